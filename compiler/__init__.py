@@ -1,0 +1,1 @@
+"""Reads, checks, lowers and draws definitions. No Temporal and no network."""

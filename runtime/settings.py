@@ -1,0 +1,90 @@
+"""Settings: `chainwright.toml`, overridden by `CHAINWRIGHT_*` variables. They never hold a secret, only its name."""
+
+import difflib
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+from ..schemas.errors import RefusedError
+from ..schemas.text import decode_text
+from .project import Project
+
+_PREFIX = "CHAINWRIGHT_"
+_WEEK = 7 * 24 * 3600
+
+
+class BackendSettings(BaseModel):
+    """A server that speaks OpenAI's Chat Completions, under a provider name of the user's choice."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    base_url: str
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(frozen=True, extra="forbid", env_prefix=_PREFIX, env_ignore_empty=True)
+
+    model: str | None = None
+    backends: dict[str, BackendSettings] = Field(default_factory=dict)
+    max_steps: int = Field(default=10_000, ge=1)
+    call_timeout_seconds: float = Field(default=600, gt=0, le=_WEEK)
+    """For one call of a task that has no `timeout`."""
+    history_events: int = Field(default=1_000, ge=20, le=10_000)
+    """A run continues as new once its Temporal history is this long."""
+    store: Path | None = None
+    task_queue: str = Field(default="chainwright", min_length=1)
+    ui_url: str | None = None
+    temporal_binary: Path | None = None
+
+    @field_validator("model")
+    @classmethod
+    def _names_a_provider(cls, model: str | None) -> str | None:
+        if model is not None and not all(part.strip() for part in model.partition("/")):
+            raise ValueError(f'write it as provider/model, such as "openai/{model.strip("/") or "gpt-4.1-mini"}"')
+        return model
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # The file's values arrive as arguments, and the environment wins over the file.
+        return env_settings, init_settings
+
+
+def load_settings(project: Project) -> Settings:
+    file = project.settings_file
+    try:
+        return Settings(**_read(file))
+    except ValidationError as error:
+        raise RefusedError("\n".join(_explain(file, problem) for problem in error.errors())) from None
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"{file}: {error}") from None
+
+
+def _read(file: Path) -> dict[str, Any]:
+    values = tomllib.loads(decode_text(file.read_bytes())) if file.exists() else {}
+    # pydantic-settings would take these as instructions to itself.
+    if private := [key for key in values if key.startswith("_")]:
+        raise ValueError(f"{private[0]}: no such setting")
+    return values
+
+
+def _explain(file: Path, problem: Any) -> str:
+    path = [str(part) for part in problem["loc"]]
+    variable = _PREFIX + path[0].upper()
+    place = variable if os.environ.get(variable) else f"{file}: {'.'.join(path)}"
+    if problem["type"] != "extra_forbidden":
+        return f"{place}: {problem['msg'].removeprefix('Value error, ')}"
+    known = list((Settings if len(path) == 1 else BackendSettings).model_fields)
+    nearest = difflib.get_close_matches(path[-1], known, n=1)
+    return f"{place}: no such setting; " + (f'did you mean "{nearest[0]}"?' if nearest else f"use {', '.join(known)}")

@@ -1,0 +1,39 @@
+"""The errors that callers of Chainwright can catch.
+
+ChainwrightError
+├── RefusedError        nothing was started: bad input, bad settings, or an id that another run has
+│   └── InvalidChainError   the definition has mistakes, listed in `findings`
+├── RunNotFoundError    no run has this id
+└── UnavailableError    Temporal or the value store cannot be reached or started
+"""
+
+from collections.abc import Sequence
+
+from .findings import Finding
+
+
+class ChainwrightError(Exception):
+    """The message says what is wrong and what to do."""
+
+
+class RefusedError(ChainwrightError):
+    """Nothing was started."""
+
+
+class InvalidChainError(RefusedError):
+    """The definition has mistakes."""
+
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        super().__init__(tuple(findings))
+        self.findings = tuple(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class RunNotFoundError(ChainwrightError):
+    """No run has this id."""
+
+
+class UnavailableError(ChainwrightError):
+    """Temporal or the value store cannot be reached or started."""

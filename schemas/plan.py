@@ -1,0 +1,121 @@
+"""`Plan`: what every definition format compiles to, and the only thing that the engine interprets."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from .base import Frozen
+
+Handler = Literal["noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools"]
+Operator = Literal[
+    "equals", "contains", "starts_with", "ends_with", "edge_traversed_at_least", "default", "gt", "ge", "lt", "le"
+]
+Think = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
+
+MODEL_HANDLERS: tuple[Handler, ...] = ("route", "chat_completion")
+
+
+def edge_name(source: str, target: str) -> str:
+    """The key of an edge's counter."""
+    return f"{source}->{target}"
+
+
+class Branch(Frozen):
+    operator: Operator
+    when: str = ""
+    goto: str | None = None
+    """`None` ends the run."""
+    edge: str | None = None
+    """An `edge_name`, for `edge_traversed_at_least`."""
+
+
+class RetryRules(Frozen):
+    """How one model call is retried. Times are in seconds."""
+
+    max_attempts: int = 1
+    initial_backoff: float = 0.5
+    max_backoff: float | None = None
+    jitter: float = 0
+    rate_limit_min_wait: float = 0
+    fallback_model: str | None = None
+    fallback_after: int = 0
+
+
+class ModelUse(Frozen):
+    """How a task uses a model. The text fields may hold macros until the run is pinned."""
+
+    models: tuple[str, ...] = ()
+    providers: tuple[str, ...] = ()
+    temperature: float | None = None
+    max_tokens: int | str | None = None
+    think: str = ""
+    shift: bool = False
+    retry: RetryRules = RetryRules()
+
+
+class ToolScope(Frozen):
+    """Which tools a task offers or may run, and what their providers receive."""
+
+    selection: tuple[str, ...] | None = None
+    """Provider names, `*` and `!name`. `None` (no list given) differs from an empty list when calls are executed."""
+    hidden: tuple[str, ...] = ()
+    client_tools: bool = False
+    args: dict[str, str] = Field(default_factory=dict)
+    policies: dict[str, dict[str, str]] = Field(default_factory=dict)
+
+
+class ToolName(Frozen):
+    provider: str
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.provider}.{self.name}" if self.name else self.provider
+
+
+class DataTemplate(Frozen):
+    """JSON whose strings are data templates. A record of its own, so that `null` differs from "not given"."""
+
+    shape: Any
+
+
+class Task(Frozen):
+    id: str
+    handler: Handler
+    description: str = ""
+
+    input_var: str | None = None
+    prompt_template: str | None = None
+    input_template: DataTemplate | None = None
+    """The chain format's `with`."""
+    input_max_bytes: int | None = None
+
+    instruction: str | None = None
+    model: ModelUse = ModelUse()
+    scope: ToolScope = ToolScope()
+    tool: ToolName | None = None
+    """What a `tools` task calls."""
+    output_template: str | None = None
+
+    eval_template: str | None = None
+    print_template: str | None = None
+    branches: tuple[Branch, ...] = ()
+    on_failure: str | None = None
+
+    retries: int = 0
+    timeout: float | None = None
+    """Seconds of working time for each attempt."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What a `route` asks the model to choose from."""
+        return tuple(branch.when for branch in self.branches if branch.operator == "equals" and branch.when.strip())
+
+
+class Plan(Frozen):
+    version: Literal[1]
+    id: str
+    description: str = ""
+    debug: bool = False
+    token_limit: int | None = None
+    tasks: tuple[Task, ...]
+    """The first is where a run begins."""

@@ -1,0 +1,41 @@
+"""Text files as editors and shells save them."""
+
+import codecs
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class NotTextError(ValueError):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(f"line {line}: {message}")
+        self.line = line
+        self.message = message
+
+
+def decode_text(raw: bytes) -> str:
+    """Decode UTF-8, or UTF-16 or UTF-32 as PowerShell writes them. Legacy code pages are refused, not guessed."""
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None) or _unmarked_encoding(raw)
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        name = encoding.removesuffix("-sig").upper()
+        byte = error.object[error.start]
+        raise NotTextError(line, f"byte 0x{byte:02X} is not {name} text; save the file as UTF-8") from None
+
+
+def _unmarked_encoding(raw: bytes) -> str:
+    # Text has no NUL characters, so a zero in every other byte means UTF-16 that begins with ASCII.
+    if len(raw) >= 4 and len(raw) % 2 == 0:
+        if raw[0] and raw[2] and not raw[1] and not raw[3]:
+            return "utf-16-le"
+        if raw[1] and raw[3] and not raw[0] and not raw[2]:
+            return "utf-16-be"
+    return "utf-8"

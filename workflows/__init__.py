@@ -1,0 +1,1 @@
+"""Deterministic Temporal workflows. They see handles and counters, never the values themselves."""
