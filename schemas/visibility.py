@@ -1,0 +1,10 @@
+"""The names under which runs are published to Temporal, so that looking at them needs no worker."""
+
+WORKFLOW_TYPE = "ChainWorkflow"
+
+MEMO_SUMMARY = "chainwright"
+MEMO_REQUEST = "chainwright_request"
+
+CHAIN_ATTRIBUTE = "ChainwrightChain"
+STATUS_ATTRIBUTE = "ChainwrightStatus"
+SEARCH_ATTRIBUTES = {CHAIN_ATTRIBUTE: "Keyword", STATUS_ATTRIBUTE: "Keyword"}
