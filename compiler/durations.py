@@ -1,0 +1,57 @@
+"""Go's durations (`1m30s`) and time layouts (`2006-01-02`)."""
+
+import re
+from datetime import UTC, datetime
+
+_NANOSECONDS = {"ns": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9}
+_NANOSECONDS["h"] = 60 * _NANOSECONDS["m"]
+_PART = re.compile(r"(?=\.?[0-9])0*([0-9]*)(?:\.([0-9]*))?([^0-9.]*)")
+_INT64 = 1 << 63
+
+
+def parse_duration(text: str) -> int:
+    """The length in nanoseconds."""
+    shown = f'"{text}"' if len(text) <= 60 else f'"{text[:60]}…"'
+    negative = text.startswith("-")
+    position = 1 if text.startswith(("-", "+")) else 0
+    if text[position:] == "0":
+        return 0
+    total = 0
+    while True:
+        part = _PART.match(text, position)
+        if not part or part[3] not in _NANOSECONDS:
+            raise ValueError(
+                f"{shown} is not a duration; write numbers with the units ns, us, ms, s, m or h, such as 30s or 1h15m"
+            )
+        unit = _NANOSECONDS[part[3]]
+        total += int(part[1][:20] or 0) * unit + _fraction(part[2] or "", unit)
+        if total >= _INT64 + negative:
+            raise ValueError(f"{shown} is too long for a duration; the most is 2562047h, about 292 years")
+        position = part.end()
+        if position == len(text):
+            return -total if negative else total
+
+
+def _fraction(digits: str, unit: int) -> int:
+    # Go keeps the digits that fit 63 bits and scales them as floats; the last nanosecond depends on both.
+    numerator, scale = 0, 1.0
+    for digit in digits:
+        if numerator * 10 + int(digit) > _INT64:
+            break
+        numerator, scale = numerator * 10 + int(digit), scale * 10
+    return int(numerator * (unit / scale))
+
+
+def format_layout(moment: datetime, layout: str) -> str:
+    """Write `moment`, in its own zone, the way `layout` writes Mon Jan 2 15:04:05 MST 2006. No zone means UTC."""
+    from gotime.go import Location, Time
+
+    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    name = moment.tzname() or ""
+    if name.startswith(("UTC+", "UTC-")):
+        # Python makes up a name for a bare offset, where Go writes the offset.
+        name = f"{moment:%z}"[:5]
+    offset = moment.utcoffset()
+    zone = Location.fixed(name, int(offset.total_seconds()) if offset else 0)
+    seconds = int(moment.replace(microsecond=0).timestamp())
+    return Time.from_unix(seconds, moment.microsecond * 1000, location=zone).format(layout)
