@@ -1,0 +1,121 @@
+"""Find the `temporal` program, or fetch it once into the user's cache."""
+
+import asyncio
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import platformdirs
+
+from ...runtime.settings import Settings
+from ...schemas.errors import UnavailableError
+
+Source = Callable[[Path, Path], None]
+"""Given a prefix and a scratch folder, installs the program as `bin/temporal` under the prefix."""
+
+# The server is tuned through internal settings, so only releases that were tried are fetched.
+_PACKAGE = "temporalio-cli >=1.7,<1.8"
+_CACHE_NAME = "temporal-1.7"
+_PROGRAM = Path("bin", "temporal")
+_FIX = "Install the Temporal CLI and put it on PATH, name it in CHAINWRIGHT_TEMPORAL_BINARY, or set TEMPORAL_ADDRESS."
+
+
+def find_binary(settings: Settings) -> Path | None:
+    """The program that would be used, if it is here already. A configured one is never replaced by another."""
+    if settings.temporal_binary is not None:
+        candidates = [settings.temporal_binary.expanduser()]
+    else:
+        on_path = shutil.which("temporal")
+        candidates = [*([Path(on_path)] if on_path else []), _cache() / _PROGRAM]
+    return next((path.absolute() for path in candidates if path.is_file() and os.access(path, os.X_OK)), None)
+
+
+def temporal_binary(settings: Settings, announce: Callable[[str], None]) -> Path:
+    if found := find_binary(settings):
+        return found
+    if settings.temporal_binary is not None:
+        raise UnavailableError(
+            f"temporal_binary: {settings.temporal_binary} is not a program that can be run. "
+            "Correct the setting, or remove it and Chainwright will fetch the Temporal CLI."
+        )
+    return fetch({"conda-forge": from_channel("conda-forge"), "Temporal's download site": _from_sdk}, announce)
+
+
+def fetch(sources: Mapping[str, Source], announce: Callable[[str], None]) -> Path:
+    """Fill the cache from the first source that works. It appears whole or not at all."""
+    from filelock import FileLock
+
+    cache = _cache()
+    failures = []
+    try:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{cache}.lock"):
+            if (cache / _PROGRAM).is_file():
+                return cache / _PROGRAM
+            for name, source in sources.items():
+                announce(f"Fetching the Temporal CLI from {name}, once, into {cache}")
+                try:
+                    _install(source, cache)
+                except Exception as error:  # The libraries' errors share no narrower base.
+                    failures.append(f"  {name}: {_without_credentials(error)}")
+                else:
+                    return cache / _PROGRAM
+    except OSError as error:
+        failures.append(f"  {error}")
+    raise UnavailableError("\n".join(["The Temporal CLI could not be fetched.", *failures, _FIX]))
+
+
+def from_channel(channel: str) -> Source:
+    async def install(prefix: Path, scratch: Path) -> None:
+        import rattler
+
+        records = await rattler.solve(
+            [channel],
+            [_PACKAGE],
+            gateway=rattler.Gateway(cache_dir=scratch / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, prefix, cache_dir=scratch, execute_link_scripts=False, show_progress=False)
+
+    return lambda prefix, scratch: asyncio.run(install(prefix, scratch))
+
+
+def _from_sdk(prefix: Path, scratch: Path) -> None:
+    from temporalio.testing import WorkflowEnvironment
+
+    async def download() -> None:
+        # The SDK downloads only as part of starting a server.
+        server = await WorkflowEnvironment.start_local(download_dest_dir=str(scratch), dev_server_log_level="never")
+        await server.shutdown()
+
+    asyncio.run(download())
+    (prefix / _PROGRAM).parent.mkdir(parents=True)
+    max(scratch.iterdir(), key=lambda file: file.stat().st_size).rename(prefix / _PROGRAM)
+
+
+def _install(source: Source, cache: Path) -> None:
+    staging = Path(f"{cache}.partial")
+    prefix, scratch = staging / "prefix", staging / "scratch"
+    shutil.rmtree(staging, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        # The caller's thread may have an event loop of its own.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(source, prefix, scratch).result()
+        with (prefix / _PROGRAM).open("rb") as program:
+            os.fsync(program.fileno())
+        shutil.rmtree(cache, ignore_errors=True)
+        prefix.rename(cache)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _without_credentials(error: Exception) -> str:
+    return re.sub(r"(?<=://)[^/\s]*@", "", " ".join(str(error).split())) or type(error).__name__
+
+
+def _cache() -> Path:
+    return platformdirs.user_cache_path("chainwright") / _CACHE_NAME

@@ -1,0 +1,189 @@
+"""The Temporal dev server: its command line, its ports, its database and how to tell that it answers."""
+
+import http.client
+import json
+import os
+import random
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...schemas.errors import UnavailableError
+from ...schemas.visibility import SEARCH_ATTRIBUTES
+from .logs import failure, size_of
+
+HOST = "127.0.0.1"
+NAMESPACE = "default"
+RETENTION_SECONDS = 10 * 365 * 24 * 3600
+START_SECONDS = 90
+POLL_SECONDS = 0.02
+
+_DATABASE_FOLDER = "database"
+# Below the ports that Linux and macOS give to outgoing connections, which could take one during a restart.
+_PORT_RANGE = range(20_000, 30_000)
+_NO_USER_CONFIG = ("--disable-config-env", "--disable-config-file", "--env-file=/dev/null")
+_PRAGMAS = ("journal_mode=WAL", "synchronous=FULL")
+_TUNING = {
+    # With one shard, the stock poll rates cap the whole server at a few steps a second.
+    "history.transferProcessorMaxPollRPS": 1000,
+    "history.timerProcessorMaxPollRPS": 1000,
+    # Otherwise no timer, retry or timeout fires in under a second.
+    "history.timerProcessorMaxTimeShift": "50ms",
+    "system.enableActivityEagerExecution": True,
+    "matching.numTaskqueueReadPartitions": 1,
+    "matching.numTaskqueueWritePartitions": 1,
+    "frontend.enableServerVersionCheck": False,
+}
+# The pipe on standard input closes when its owner dies, however that happens; then the whole group is killed.
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill -9 0) & exec "$@"'
+
+
+class Ports(NamedTuple):
+    grpc: int
+    ui: int
+    http: int
+    metrics: int
+
+    @classmethod
+    def choose(cls) -> "Ports":
+        # Not the shared generator: processes that seed it alike would all choose alike.
+        for first in random.SystemRandom().sample(_PORT_RANGE[::4], 200):
+            ports = cls(*range(first, first + 4))
+            if ports.are_free():
+                return ports
+        raise UnavailableError(
+            f"The Temporal server needs four ports on {HOST} between {_PORT_RANGE.start} and {_PORT_RANGE.stop}, "
+            "and none could be opened. Allow local servers, or set TEMPORAL_ADDRESS."
+        )
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.grpc}"
+
+    @property
+    def ui_url(self) -> str:
+        return f"http://{HOST}:{self.ui}"
+
+    def are_free(self) -> bool:
+        return all(map(_is_free, self))
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def command(binary: Path, ports: Ports) -> list[str]:
+    """To be run in the folder given to `create_database`, with `environment()`."""
+    return [
+        str(binary),
+        "server",
+        "start-dev",
+        *_NO_USER_CONFIG,
+        f"--ip={HOST}",
+        f"--port={ports.grpc}",
+        f"--ui-port={ports.ui}",
+        f"--http-port={ports.http}",
+        f"--metrics-port={ports.metrics}",
+        # Relative, because the server puts it into a URL without escaping `?`, `#` or `%`.
+        f"--db-filename={_DATABASE_FOLDER}/temporal.db",
+        *(f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS),
+        *(f"--dynamic-config-value={key}={json.dumps(value)}" for key, value in _TUNING.items()),
+        *(f"--search-attribute={name}={kind}" for name, kind in SEARCH_ATTRIBUTES.items()),
+    ]
+
+
+def environment() -> dict[str, str]:
+    """Only what a version manager's shim needs: no secret reaches the server, and no variable redirects it."""
+    inherited = {name: os.environ[name] for name in ("HOME", "PATH", "TMPDIR") if name in os.environ}
+    return inherited | {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}
+
+
+@contextmanager
+def tethered(binary: Path, ports: Ports, folder: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """A server that answers, and is killed when the block or this process ends."""
+    log_start = size_of(log)
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", _TETHER, "sh", *command(binary, ports)],
+            cwd=folder,
+            env=environment(),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    with process:
+        deadline = time.monotonic() + START_SECONDS
+        while describe_namespace(ports) is None:
+            if process.poll() is not None:
+                raise failure("The Temporal server exited while starting", log, log_start)
+            if time.monotonic() > deadline:
+                raise failure(f"The Temporal server did not answer in {START_SECONDS} s", log, log_start)
+            time.sleep(POLL_SECONDS)
+        yield process
+
+
+def create_database(binary: Path, folder: Path, log: Path) -> None:
+    """Give `folder` a database unless it has one. Only one caller at a time may do so.
+
+    A throwaway server builds it aside, for two reasons. A server killed while it writes its tables leaves a file that
+    it can never open again. And a running server takes seconds to notice a new retention, during which the runs that
+    end are given one day.
+    """
+    database = folder / _DATABASE_FOLDER
+    if (database / "temporal.db").exists():
+        return
+    for abandoned in folder.glob("unfinished-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:
+        built = Path(scratch, _DATABASE_FOLDER)
+        built.mkdir()
+        ports = Ports.choose()
+        with tethered(binary, ports, Path(scratch), log):
+            change = {"config": {"workflowExecutionRetentionTtl": f"{RETENTION_SECONDS}s"}}
+            if _call(ports, "POST", "/update", change) is None:
+                raise failure("The Temporal server did not accept a longer retention", log)
+        shutil.rmtree(database, ignore_errors=True)
+        built.rename(database)
+
+
+def describe_namespace(ports: Ports) -> dict[str, Any] | None:
+    """None until the server answers."""
+    return _call(ports, "GET")
+
+
+def missing_attributes(namespace: dict[str, Any]) -> list[str]:
+    """The command line registers search attributes only in a new database, so an older one can lack some."""
+    registered = namespace.get("config", {}).get("customSearchAttributeAliases", {}).values()
+    return [name for name in SEARCH_ATTRIBUTES if name not in registered]
+
+
+def register_attributes(binary: Path, ports: Ports, names: list[str]) -> None:
+    arguments = [binary, "operator", "search-attribute", "create", *_NO_USER_CONFIG]
+    arguments += [f"--address={ports.address}", f"--namespace={NAMESPACE}", f"--command-timeout={START_SECONDS}s"]
+    for name in names:
+        arguments += [f"--name={name}", f"--type={SEARCH_ATTRIBUTES[name]}"]
+    done = subprocess.run(arguments, env=environment(), stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if done.returncode:
+        raise UnavailableError(f"The search attributes {', '.join(names)} were not registered: {done.stderr.strip()}")
+
+
+def _call(ports: Ports, method: str, action: str = "", body: dict[str, Any] | None = None) -> dict[str, Any] | None:
+    # The HTTP API goes through the same front end as gRPC, and this client needs no SDK import and obeys no proxy.
+    try:
+        with closing(http.client.HTTPConnection(HOST, ports.http, timeout=10)) as connection:
+            connection.request(method, f"/api/v1/namespaces/{NAMESPACE}{action}", body and json.dumps(body))
+            response = connection.getresponse()
+            return json.load(response) if response.status == http.client.OK else None
+    except (OSError, ValueError, http.client.HTTPException):
+        return None
