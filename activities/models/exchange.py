@@ -1,0 +1,33 @@
+"""One request to a model and its reply, in no provider's spelling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...schemas.base import Frozen
+from ...schemas.conversation import Message, ToolCall
+from ...schemas.plan import Think
+from ...schemas.tools import ToolSpec
+from ...schemas.usage import Usage
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    model: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    known_tools: Sequence[str] = ()
+    """Qualified names that the run has, advertised or not. A model may call a tool that it saw in an earlier turn."""
+    temperature: float | None = None
+    max_tokens: int | None = None
+    think: Think | None = None
+
+
+class ModelReply(Frozen):
+    content: str = ""
+    thinking: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    finish_reason: str = ""
+    """As the server gave it. Some servers get it wrong, so only `calls` tells whether tools were called."""
+    model: str = ""
+    """As the server names it, else as it was asked for."""
+    usage: Usage = Usage(model_calls=1)
