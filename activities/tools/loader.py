@@ -1,0 +1,96 @@
+"""Imports a tools file, and the `_shared.py` files beside it.
+
+The folder is never on `sys.path`, where a `json.py` would shadow the standard library. Its files are modules of the
+package `tools`. They are compiled from source each time, since a `.pyc` misses an edit made within the same second.
+"""
+
+import contextlib
+import io
+import linecache
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from ...schemas.text import NotTextError, decode_text
+
+_PACKAGE = "tools"
+
+
+def load(file: Path) -> ModuleType:
+    folder = file.parent
+    # Last, so that the project's own packages can be imported and shadow nothing.
+    sys.path.append(str(folder.parent))
+    sys.meta_path.insert(0, _InsideFinder(folder))
+    sys.meta_path.append(_SiblingFinder(folder))
+    package = module_from_spec(ModuleSpec(_PACKAGE, None, is_package=True))
+    package.__path__ = [str(folder)]
+    sys.modules[_PACKAGE] = package
+    spec = _spec(f"{_PACKAGE}.{file.stem.replace('.', '_')}", file)
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    _Loader(spec.name, str(file)).exec_module(module)
+    return module
+
+
+class _Loader(SourceFileLoader):
+    def get_source(self, fullname: str) -> str:
+        raw = self.get_data(self.path)
+        try:
+            return io.StringIO(decode_text(raw), newline=None).read()
+        except NotTextError as error:
+            # The file may declare its encoding, as Python allows.
+            with contextlib.suppress(SyntaxError, UnicodeError):
+                return decode_source(raw)
+            raise SyntaxError(error.message, (self.path, error.line, None, None)) from None
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_source(fullname)
+        # Tracebacks then show the text that runs, whatever its encoding and however the file changes later.
+        linecache.cache[self.path] = (len(source), None, io.StringIO(source).readlines(), self.path)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+
+class _InsideFinder:
+    """Finds `tools._shared`, and the modules of a package in the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        parent = next((Path(entry) for entry in path or () if Path(entry).is_relative_to(self._folder)), None)
+        if parent is None:
+            return None
+        stem = name.rpartition(".")[2]
+        if parent == self._folder and not stem.startswith("_"):
+            # An edit there would go unnoticed, and a mistake there would break two providers.
+            raise ImportError(f"only files in tools/ whose names start with _ can be imported, and {stem} does not")
+        return _find(name, parent / stem)
+
+
+class _SiblingFinder:
+    """Finds a plain `import _shared`, when nothing else has that name."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        return _find(name, self._folder / name) if path is None and name.startswith("_") else None
+
+
+def _find(name: str, stem: Path) -> ModuleSpec | None:
+    for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
+        if file.is_file():
+            return _spec(name, file)
+    if not stem.is_dir():
+        return None
+    namespace = ModuleSpec(name, None, is_package=True)
+    namespace.submodule_search_locations = [str(stem)]
+    return namespace
+
+
+def _spec(name: str, file: Path) -> ModuleSpec:
+    spec = spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+    assert spec is not None, "a spec with a loader always exists"
+    return spec
