@@ -182,7 +182,7 @@ def _call(ports: Ports, method: str, action: str = "", body: dict[str, Any] | No
     # The HTTP API goes through the same front end as gRPC, and this client needs no SDK import and obeys no proxy.
     try:
         with closing(http.client.HTTPConnection(HOST, ports.http, timeout=10)) as connection:
-            connection.request(method, f"/api/v1/namespaces/{NAMESPACE}{action}", body and json.dumps(body))
+            connection.request(method, f"/api/v1/namespaces/{NAMESPACE}{action}", json.dumps(body) if body else None)
             response = connection.getresponse()
             return json.load(response) if response.status == http.client.OK else None
     except (OSError, ValueError, http.client.HTTPException):

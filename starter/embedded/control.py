@@ -1,0 +1,279 @@
+"""Bring a project's server and worker up, look at them, and take them down.
+
+Changes are made under one lock, and each step leaves a state that the next command can finish from, so a command may
+be killed anywhere.
+"""
+
+import fcntl
+import os
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...runtime.project import Project
+from ...runtime.settings import Settings
+from ...schemas.errors import UnavailableError
+from . import server
+from .binary import temporal_binary
+from .fingerprint import Fingerprint
+from .kept_ports import load_ports, save_ports
+from .logs import failure, size_of
+from .server import START_SECONDS, Ports
+from .service import Launch, Service, wait_until
+
+_WORKER_COMMAND = (sys.executable, "-P", "-m", "chainwright.worker")
+_PORT_RELEASE_SECONDS = 0.5
+_STOP_POLLING_SECONDS = 30
+_SERVER_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    ui_url: str
+
+
+@dataclass(frozen=True)
+class Status:
+    endpoint: Endpoint | None
+    server_pid: int | None
+    worker_pid: int | None
+    supervisor_pids: tuple[int, ...]
+    draining_pids: tuple[int, ...]
+    worker_is_current: bool
+    stopped: bool
+    """True from a deliberate `stop` until the next `ensure`."""
+    server_log: Path
+    worker_log: Path
+
+
+class _LostError(UnavailableError):
+    """A service that was found running has died since, so starting it afresh may help."""
+
+
+class Embedded:
+    def __init__(
+        self,
+        project: Project,
+        settings: Settings,
+        announce: Callable[[str], None] = lambda _: None,
+        *,
+        worker_command: Sequence[str] = _WORKER_COMMAND,
+    ) -> None:
+        self._project = Project(project.root.resolve())
+        self._settings = settings
+        self._announce = announce
+        self._worker_command = worker_command
+        state = self._project.state
+        self._server = Service(state / "server", state / "server.log")
+        self._workers_folder = state / "workers"
+        self._worker_log = state / "worker.log"
+        self._stopped = state / "stopped"
+
+    def ensure(self, *, fresh_worker: bool) -> Endpoint:
+        """Start whatever is down, and return once the server answers and a worker polls.
+
+        With `fresh_worker`, a worker started from other files or variables than the present ones is replaced.
+        """
+        with self._control() as control:
+            self._stopped.unlink(missing_ok=True)
+            # Once for the server and once for the worker.
+            for _ in range(2):
+                with suppress(_LostError):
+                    return self._bring_up(control, fresh_worker)
+            return self._bring_up(control, fresh_worker)
+
+    def status(self) -> Status:
+        """Starts nothing and creates nothing."""
+        with self._reporting_file_errors():
+            workers = self._workers()
+            worker = next((worker for worker in workers if worker.pid and not worker.is_retired()), None)
+            server_pid = self._server.pid
+            ports = load_ports(self._project) if server_pid else None
+            return Status(
+                endpoint=Endpoint(ports.address, ports.ui_url) if ports else None,
+                server_pid=server_pid,
+                worker_pid=worker.pid if worker else None,
+                supervisor_pids=tuple(pid for each in (self._server, *workers) if (pid := each.supervisor_pid)),
+                draining_pids=tuple(pid for each in workers if each != worker and (pid := each.pid)),
+                worker_is_current=worker is not None and Fingerprint(self._project).matches(worker.stamp),
+                stopped=self._stopped.exists(),
+                server_log=self._server.log,
+                worker_log=self._worker_log,
+            )
+
+    def stop(self, drain_seconds: float = 30) -> bool:
+        """Let the workers finish their calls, kill them at the limit, then stop the server. Was anything running?"""
+        if not self._project.state.is_dir():
+            return False
+        with self._control() as control:
+            self._stopped.touch()
+            workers = self._workers()
+            ran = not all(service.is_gone() for service in (self._server, *workers))
+            _end(workers, drain_seconds, control)
+            _end([self._server], _SERVER_STOP_SECONDS, control)
+            return ran
+
+    def _bring_up(self, control: int, fresh_worker: bool) -> Endpoint:
+        kept = load_ports(self._project)
+        server_is_up = kept is not None and self._server.is_viable()
+        ports = kept if kept and server_is_up else self._free_ports(kept, control)
+        # Before the worker starts, since a download can outlast its patience.
+        binary = None if server_is_up else self._binary()
+        log_starts = {log: size_of(log) for log in (self._server.log, self._worker_log)}
+
+        worker = self._find_worker(fresh_worker)
+        started = []
+        if worker is None:
+            worker = self._start_worker(ports, control, quietly=not server_is_up)
+            started.append(worker)
+        try:
+            if binary:
+                self._start_server(binary, ports, control)
+                started.append(self._server)
+            self._replace_lost_supervisors(worker, ports, control)
+            self._await_both(worker, ports, started, log_starts)
+        except UnavailableError:
+            for service in started:
+                if not service.is_proven():
+                    service.kill()
+            raise
+        self._retire_others(worker, control)
+        return Endpoint(ports.address, ports.ui_url)
+
+    def _free_ports(self, kept: Ports | None, control: int) -> Ports:
+        self._server.kill()
+        # A killed server gives up its lock a moment before its ports.
+        if kept and wait_until(kept.are_free, _PORT_RELEASE_SECONDS):
+            return kept
+        for worker in self._workers():
+            worker.retire(control)
+        ports = Ports.choose()
+        save_ports(self._project, ports)
+        if kept:
+            self._announce(f"Another program has a port of this project's Temporal server; it moves to {ports.address}")
+        return ports
+
+    def _find_worker(self, fresh: bool) -> Service | None:
+        workers = [worker for worker in self._workers() if worker.is_viable()]
+        if fresh and workers:
+            fingerprint = Fingerprint(self._project)
+            workers = [worker for worker in workers if fingerprint.matches(worker.stamp)]
+        return workers[0] if workers else None
+
+    def _start_worker(self, ports: Ports, control: int, *, quietly: bool) -> Service:
+        others = self._workers()
+        for other in others:
+            if other.is_failing():
+                other.kill()
+        if any(other.is_viable() for other in others):
+            self._announce("Tools, settings or the environment have changed: starting a new worker")
+        elif not quietly:
+            self._announce("Starting a worker in the background")
+        number = int(others[0].folder.name) + 1 if others else 1
+        worker = Service(self._workers_folder / str(number), self._worker_log)
+        worker.start(self._worker_launch(worker, ports), control)
+        return worker
+
+    def _start_server(self, binary: Path, ports: Ports, control: int) -> None:
+        self._announce("Starting this project's Temporal server in the background; `chainwright down` stops it")
+        self._server.folder.mkdir(exist_ok=True)
+        server.create_database(binary, self._server.folder, self._server.log)
+        self._server.start(self._server_launch(binary, ports), control)
+
+    def _replace_lost_supervisors(self, worker: Service, ports: Ports, control: int) -> None:
+        if self._server.supervisor_pid is None and self._server.pid:
+            self._server.supervise(self._server_launch(self._binary(), ports), control)
+        if worker.supervisor_pid is None and worker.pid:
+            worker.supervise(self._worker_launch(worker, ports), control)
+
+    def _await_both(self, worker: Service, ports: Ports, started: list[Service], log_starts: dict[Path, int]) -> None:
+        names = {self._server: "The Temporal server", worker: "The worker"}
+
+        def wait_for(awaited: Service, is_ready: Callable[[], bool]) -> None:
+            deadline = time.monotonic() + START_SECONDS
+            while not is_ready():
+                for service, name in names.items():
+                    if not service.is_viable():
+                        error = failure(f"{name} exited while starting", service.log, log_starts[service.log])
+                        raise error if service in started else _LostError(str(error))
+                if time.monotonic() > deadline:
+                    what = f"{names[awaited]} was not ready in {START_SECONDS} s; try again after `chainwright down`"
+                    raise failure(what, awaited.log)
+                time.sleep(server.POLL_SECONDS)
+            awaited.prove()
+
+        wait_for(self._server, lambda: self._server_is_ready(ports))
+        wait_for(worker, worker.is_ready)
+
+    def _server_is_ready(self, ports: Ports) -> bool:
+        namespace = server.describe_namespace(ports) if self._server.pid else None
+        if namespace and (missing := server.missing_attributes(namespace)):
+            server.register_attributes(self._binary(), ports, missing)
+        return namespace is not None
+
+    def _retire_others(self, current: Service, control: int) -> None:
+        others = [worker for worker in self._workers() if worker != current]
+        for worker in others:
+            if not worker.is_retired() or worker.supervisor_pid is None:
+                worker.retire(control)
+        for worker in others:
+            # One that goes on polling could take a new run and give it old tools.
+            if not wait_until(lambda worker=worker: not worker.is_ready(), _STOP_POLLING_SECONDS):
+                worker.kill()
+            if worker.is_gone():
+                shutil.rmtree(worker.folder, ignore_errors=True)
+
+    def _workers(self) -> list[Service]:
+        """The newest first."""
+        folders = [folder for folder in self._workers_folder.glob("*") if folder.name.isdecimal()]
+        folders.sort(key=lambda folder: -int(folder.name))
+        return [Service(folder, self._worker_log) for folder in folders]
+
+    def _server_launch(self, binary: Path, ports: Ports) -> Launch:
+        folder = self._server.folder
+        return Launch(server.command(binary, ports), folder, server.environment(), guard=folder / "database.lock")
+
+    def _worker_launch(self, worker: Service, ports: Ports) -> Launch:
+        root = self._project.root
+        added = {
+            "CHAINWRIGHT_EMBEDDED_ADDRESS": ports.address,
+            "CHAINWRIGHT_READY_FILE": str(worker.ready_file),
+            "PWD": str(root),
+        }
+        return Launch(self._worker_command, root, os.environ | added, stamp=Fingerprint(self._project).stamp())
+
+    def _binary(self) -> Path:
+        settings = self._settings
+        if configured := settings.temporal_binary:
+            settings = settings.model_copy(update={"temporal_binary": self._project.root / configured.expanduser()})
+        return temporal_binary(settings, self._announce)
+
+    @contextmanager
+    def _control(self) -> Iterator[int]:
+        # Released by closing, never by unlocking: a supervisor that is starting shares it.
+        with self._reporting_file_errors(), (self._project.make_state() / "control.lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield lock.fileno()
+
+    @contextmanager
+    def _reporting_file_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UnavailableError(
+                f"The embedded server cannot use {self._project.state}: {error}. "
+                "It needs a writable folder on a local disk; or set TEMPORAL_ADDRESS to use a cluster."
+            ) from None
+
+
+def _end(services: Sequence[Service], seconds: float, control: int) -> None:
+    for service in services:
+        service.retire(control)
+    wait_until(lambda: all(service.is_gone() for service in services), seconds)
+    for service in services:
+        service.kill()
