@@ -19,7 +19,11 @@ from .endpoints import Endpoint, UnusableProviderError, find_endpoint, source_of
 from .errors import ModelError, broken_reply, network_timeout, presentable, response_error
 from .exchange import ModelReply, ModelRequest
 
-_HEADERS = {"Content-Type": "application/json", "Accept": "text/event-stream, application/json"}
+_HEADERS = {
+    "Content-Type": "application/json",
+    "Accept": "text/event-stream, application/json",
+    "User-Agent": "chainwright",
+}
 _ERROR_BODY_BYTES = 256 * limits.KIB
 _DRAIN_SECONDS = 1.0
 _FIXES = {
@@ -33,11 +37,13 @@ _FIXES = {
 class Backends:
     """Every provider that a worker can reach. Use it from one event loop."""
 
-    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, settings: Settings, environ: Mapping[str, str], *, tracer_provider: trace.TracerProvider | None = None
+    ) -> None:
         self._settings = settings
         self._environ = environ
         self._open: dict[str, tuple[Endpoint, Connections]] = {}
-        self._tracer = trace.get_tracer("chainwright")
+        self._tracer = trace.get_tracer("chainwright", tracer_provider=tracer_provider)
 
     def problem(self, provider: str) -> str | None:
         """Why this provider cannot be used, with the fix. Nothing is sent."""
@@ -109,7 +115,7 @@ class Backends:
 async def _exchange(
     endpoint: Endpoint, connections: Connections, request: ModelRequest, decoder: ReplyDecoder
 ) -> ModelReply:
-    headers = {**_HEADERS, "User-Agent": "chainwright"}
+    headers = dict(_HEADERS)
     if endpoint.authorization:
         headers["Authorization"] = endpoint.authorization
     try:

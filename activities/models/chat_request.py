@@ -1,7 +1,8 @@
 """A request in the Chat Completions format."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -27,21 +28,26 @@ class Dialect:
     """Where servers of this format disagree."""
 
     token_limit_field: str = "max_tokens"
+    nearest_efforts: Mapping[str, str] = field(default_factory=dict)
+    """What to send for the reasoning efforts that the server refuses."""
+    parses_arguments: bool = False
+    """The server refuses a conversation in which an earlier call's arguments are not a JSON object."""
     stand_in_signature: str = ""
     """The server wants a signature on every turn with calls, and takes this for those of other models."""
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
+    effort = "none" if request.think == "off" else request.think
     optional = {
         "tools": [_tool(tool) for tool in request.tools] or None,
         "temperature": request.temperature,
         dialect.token_limit_field: request.max_tokens,
-        "reasoning_effort": "none" if request.think == "off" else request.think,
+        "reasoning_effort": effort and dialect.nearest_efforts.get(effort, effort),
     }
     body = {
         "model": request.model,
         "messages": [_message(message, request.model, dialect) for message in request.messages],
-        **{field: value for field, value in optional.items() if value is not None},
+        **{name: value for name, value in optional.items() if value is not None},
         "stream": True,
         "stream_options": {"include_usage": True},
     }
@@ -58,7 +64,7 @@ def valid_unicode(text: str) -> str:
 
 def is_json_object(text: str) -> bool:
     try:
-        return text.rstrip().endswith("}") and isinstance(json.loads(text, strict=False), dict)
+        return text.rstrip().endswith("}") and isinstance(json.loads(text), dict)
     except (ValueError, RecursionError):
         return False
 
@@ -85,7 +91,10 @@ def _message(message: Message, model: str, dialect: Dialect) -> dict[str, Any]:
 
 
 def _call(call: ToolCall, model: str, dialect: Dialect, *, first: bool) -> dict[str, Any]:
-    function = {"name": called_name(call.function.name), "arguments": call.function.arguments}
+    arguments = call.function.arguments
+    if dialect.parses_arguments and not is_json_object(arguments):
+        arguments = "{}"
+    function = {"name": called_name(call.function.name), "arguments": arguments}
     wire = {"id": wire_call_id(call.id), "type": "function", "function": function}
     own = call.provider_meta.get(SIGNATURE) if call.provider_meta.get(SIGNED_BY) == model else None
     if signature := own or (first and dialect.stand_in_signature):

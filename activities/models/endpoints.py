@@ -28,6 +28,7 @@ class Source:
     url_variable: str | None = None
     key_variable: str | None = None
     needs_key: bool = False
+    dialect: Dialect = field(default_factory=Dialect)
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,8 +51,12 @@ class Endpoint:
 _OPENAI_HOST = "api.openai.com"
 _BUILT_IN = {
     "openai": Source(f"https://{_OPENAI_HOST}/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY"),
-    "ollama": Source("127.0.0.1", "OLLAMA_HOST"),
-    "vllm": Source("", "VLLM_BASE_URL", "VLLM_API_KEY"),
+    "ollama": Source(
+        "127.0.0.1",
+        "OLLAMA_HOST",
+        dialect=Dialect(nearest_efforts={"minimal": "low", "xhigh": "high"}, parses_arguments=True),
+    ),
+    "vllm": Source("", "VLLM_BASE_URL", "VLLM_API_KEY", dialect=Dialect(parses_arguments=True)),
 }
 _DIALECT_OF_HOST = {
     _OPENAI_HOST: Dialect(token_limit_field="max_completion_tokens"),
@@ -110,7 +115,7 @@ def find_endpoint(provider: str, settings: Settings, environ: Mapping[str, str])
         url=base.copy_with(userinfo=b"", raw_path=path + mark + query, fragment=None),
         authorization=f"Bearer {key}" if key else f"Basic {_basic(base)}" if base.userinfo else None,
         proxy=proxy,
-        dialect=_DIALECT_OF_HOST.get(host, Dialect()),
+        dialect=_DIALECT_OF_HOST.get(host, source.dialect),
         secrets=(key, *_secrets_in(base), *(_secrets_in(proxy) if proxy else ())),
         url_setting=url_setting,
         key_setting=key_setting,

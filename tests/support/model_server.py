@@ -163,7 +163,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _wait(self, entry):
         sleep, hold = entry.get("sleep", 0), entry.get("hold")
-        end = time.monotonic() + (Duration.parse(sleep).nanoseconds / 1e9 if isinstance(sleep, str) else sleep)
+        end = time.monotonic() + (Duration.parse(sleep).total_seconds() if isinstance(sleep, str) else sleep)
         while (left := end - time.monotonic()) > 0:
             self.server._closing.wait(min(left, _POLL_SECONDS))
             self._check_connection()

@@ -1,0 +1,128 @@
+"""Tests that name a host other than the scripted server only resolve it; they send nothing."""
+
+import tomllib
+
+import pytest
+
+from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.endpoints import find_endpoint
+from chainwright.runtime.settings import Settings
+
+
+def problem(provider, environ, **backends):
+    return Backends(Settings(backends=backends), environ).problem(provider)
+
+
+@pytest.mark.parametrize(
+    ("host", "origin"),
+    [
+        ("", "http://127.0.0.1:11434"),
+        ("box", "http://box:11434"),
+        ("box:1234", "http://box:1234"),
+        (":1234", "http://127.0.0.1:1234"),
+        ("0.0.0.0", "http://127.0.0.1:11434"),
+        ("http://0.0.0.0:1234/", "http://127.0.0.1:1234"),
+        ("::1", "http://[::1]:11434"),
+        ("[::]", "http://[::1]:11434"),
+        ("[::1]:1234", "http://[::1]:1234"),
+        ("http://box", "http://box"),
+        ("https://box/ollama/", "https://box/ollama"),
+        ("http://box:1234/v1", "http://box:1234"),
+        (' "box:1234" ', "http://box:1234"),
+        ("https://me:pw@box", "https://box"),
+    ],
+)
+def test_ollama_host_is_read_in_each_of_its_spellings(host, origin):
+    assert find_endpoint("ollama", Settings(), {"OLLAMA_HOST": host}).url == f"{origin}/v1/chat/completions"
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/chat/completions", "\n"])
+async def test_a_base_url_needs_no_key_and_no_exact_ending(ask, connect, server, ending):
+    await ask({}, via=connect({"OPENAI_BASE_URL": server.base_url + ending}))
+    assert "authorization" not in server.requests[0].headers
+
+
+async def test_each_provider_gets_its_own_key_and_no_other(ask, connect, server):
+    environ = {"OPENAI_API_KEY": "o", "VLLM_BASE_URL": server.url_for("vllm"), "VLLM_API_KEY": "v\n", "MINE": "m"}
+    backends = connect(
+        environ,
+        openai={"base_url": server.url_for("openai")},
+        mine={"base_url": server.url_for("mine"), "api_key_env": "MINE"},
+    )
+    for provider in ("openai", "vllm", "mine"):
+        await ask({}, via=backends, provider=provider)
+    keys = {request.provider: request.headers.get("authorization") for request in server.requests}
+    assert keys == {"openai": None, "vllm": "Bearer v", "mine": "Bearer m"}
+
+
+@pytest.mark.parametrize(
+    ("provider", "environ", "fix"),
+    [
+        ("openai", {}, "set OPENAI_API_KEY"),
+        ("openai", {"OPENAI_BASE_URL": "https://api.openai.com/v1", "OPENAI_API_KEY": " "}, "set OPENAI_API_KEY"),
+        ("vllm", {}, "set VLLM_BASE_URL"),
+        ("mine", {}, "set MINE"),
+        ("olama", {}, 'did you mean "ollama"'),
+        ("zzz", {}, "use mine, ollama, openai, vllm"),
+    ],
+)
+def test_a_provider_that_cannot_be_used_says_what_to_do(provider, environ, fix):
+    assert fix in problem(provider, environ, mine={"base_url": "http://box/v1", "api_key_env": "MINE"})
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "gemini", "bedrock", "vertex-google", "my.gateway"])
+def test_the_suggested_settings_make_a_provider_usable(provider):
+    backends = tomllib.loads(problem(provider, {}).partition("\n")[2])["backends"]
+    assert problem(provider, {backends[provider]["api_key_env"]: "k"}, **backends) is None
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "secret:8000/v1",
+        "ftp://secret/v1",
+        "http:///secret",
+        "http://secret:port/v1",
+        "http://secret:99999/v1",
+        "http://se cret/v1",
+        "http://[secret/v1",
+        "http://xn--secret/v1\udcff",
+        "http://me:12/secret@box/v1",
+        "http://me:12?secret@box/v1",
+    ],
+)
+def test_a_bad_url_is_named_by_its_variable_and_not_quoted(url):
+    message = problem("openai", {"OPENAI_BASE_URL": url})
+    assert "OPENAI_BASE_URL is not a valid URL" in message
+    assert "secret" not in message
+
+
+def test_variables_are_those_that_are_set_and_that_the_provider_reads():
+    environ = {"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": "", "OLLAMA_HOST": "box", "VLLM_API_KEY": "k", "MINE": "k"}
+    backends = Backends(Settings(backends={"vllm": {"base_url": "http://box", "api_key_env": "MINE"}}), environ)
+    found = [backends.variables(provider) for provider in ("openai", "ollama", "vllm", "unknown")]
+    assert found == [("OPENAI_API_KEY",), ("OLLAMA_HOST",), ("MINE",), ()]
+
+
+@pytest.mark.parametrize(
+    ("host", "no_proxy", "proxied"),
+    [
+        ("models.example", "", True),
+        ("models.example", "other.example, 10.0.0.0/8", True),
+        ("models.example", "other.example, .example", False),
+        ("models.example:8443", "*.example", False),
+        ("models.example", "*", False),
+        ("10.1.2.3", "10.0.0.0/8", False),
+        ("localhost:8000", "", False),
+        ("127.0.0.2", "", False),
+        ("[::1]:8000", "", False),
+    ],
+)
+def test_a_proxy_serves_all_but_loopback_and_no_proxy_hosts(host, no_proxy, proxied):
+    environ = {"OPENAI_BASE_URL": f"https://{host}/v1", "HTTPS_PROXY": "proxy.example:3128", "NO_PROXY": no_proxy}
+    assert find_endpoint("openai", Settings(), environ).proxy == ("http://proxy.example:3128" if proxied else None)
+
+
+async def test_a_request_goes_through_the_proxy(ask, connect, server):
+    await ask({}, via=connect({"OPENAI_BASE_URL": "http://models.invalid/v1", "http_proxy": server.origin}))
+    assert server.requests[0].path == "http://models.invalid/v1/chat/completions"
