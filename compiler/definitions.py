@@ -1,0 +1,71 @@
+"""From a definition to a `Plan`: read, validate, lower, lint. Mistakes come back as findings, never as exceptions."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..schemas import limits
+from ..schemas.errors import InvalidChainError
+from ..schemas.findings import Finding
+from ..schemas.plan import Plan
+from .documents import Document, document_of, read_document
+from .flow import Flow
+from .lint import lint
+from .lowering import lower
+from .reading import read_chain
+from .report import Report, ReportFullError
+from .validation import validate
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan | None
+    """`None` if any finding is an error."""
+    findings: tuple[Finding, ...]
+
+    def require(self) -> Plan:
+        """The plan. Raises `InvalidChainError`, with the warnings too: a misspelt key often explains an error."""
+        if self.plan is None:
+            raise InvalidChainError(self.findings)
+        return self.plan
+
+
+def compile_file(path: Path, *, strict: bool = False) -> Compiled:
+    """Compile a JSON or YAML file. `strict` makes every warning an error."""
+    return _compile(lambda: read_document(path), strict)
+
+
+def compile_data(data: Mapping[str, Any], *, name: str = "<chain>", strict: bool = False) -> Compiled:
+    """Compile a chain given as Python data. Its findings carry `name` as their file, and no line."""
+    return _compile(lambda: document_of(data, name), strict)
+
+
+def _compile(read: Callable[[], Document], strict: bool) -> Compiled:
+    try:
+        report = Report(read(), strict=strict)
+    except InvalidChainError as error:
+        return Compiled(None, error.findings)
+    plan = None
+    with suppress(ReportFullError):
+        plan = _check(report)
+    findings = report.findings
+    return Compiled(None if any(finding.severity == "error" for finding in findings) else plan, findings)
+
+
+def _check(report: Report) -> Plan | None:
+    data = report.document.data
+    tasks = data.get("tasks") if isinstance(data, dict) else None
+    if isinstance(tasks, list) and len(tasks) > limits.TASKS:
+        message = f"a chain may have up to {limits.TASKS:,} tasks, and this one has {len(tasks):,}; split it"
+        report.error("too_large", ("tasks", limits.TASKS), message)
+        return None
+    draft = read_chain(report)
+    validate(draft, report)
+    if report.has_errors:
+        return None
+    plan = lower(draft.chain)
+    flow = Flow(plan)
+    lint(plan, flow, report)
+    return plan

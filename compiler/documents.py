@@ -1,0 +1,134 @@
+"""Documents: JSON, YAML or Python data read into plain data that remembers where it was written.
+
+A document's data is a tree of dicts with text keys, lists and scalars, within the limits on size and nesting, and
+all of its text is valid Unicode. Its numbers may still be out of range.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ..schemas import limits
+from ..schemas.errors import InvalidChainError, RefusedError
+from ..schemas.findings import Finding
+from ..schemas.text import NotTextError, decode_text
+from . import json_source
+from .places import TOO_DEEP, TOO_LARGE, DataPath, Layout, Position, SourceError
+
+Syntax = Literal["json", "yaml"]
+
+_SUFFIXES: dict[str, Syntax] = {".json": "json", ".jsonc": "json", ".yaml": "yaml", ".yml": "yaml"}
+_LOOKS_LIKE_JSON = re.compile(r"\s*(?:[{\[]|/[/*])")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str
+    data: Any
+    layout: Layout | None = None
+    """`None` for data that never was text."""
+
+    def locate(self, path: DataPath, *, key: bool = False) -> Position | None:
+        """The line and column of the value at `path`, or of its key; failing that, of the nearest thing around it."""
+        return self.layout.locate(path, key=key) if self.layout else None
+
+
+def read_document(path: Path) -> Document:
+    """Read a JSON or YAML file. Raises `InvalidChainError`, with one finding."""
+    with _as_finding(str(path)):
+        try:
+            with path.open("rb") as file:
+                raw = file.read(limits.DEFINITION_BYTES + 1)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise SourceError("unreadable", f"cannot read this file: {reason}; check the path") from None
+        if len(raw) > limits.DEFINITION_BYTES:
+            raise SourceError("too_large", TOO_LARGE)
+        try:
+            text = decode_text(raw)
+        except NotTextError as error:
+            raise SourceError("unreadable", error.message, Position(error.line, 1)) from None
+    return parse_document(text, str(path))
+
+
+def parse_document(text: str, name: str, syntax: Syntax | None = None) -> Document:
+    """Parse in the given syntax, else that of the name's suffix, else the one the text looks like.
+
+    Raises `InvalidChainError`, with one finding.
+    """
+    with _as_finding(name):
+        if len(text) > limits.DEFINITION_BYTES:
+            raise SourceError("too_large", TOO_LARGE)
+        text = valid_unicode(text).lstrip("\ufeff")
+        syntax = syntax or _SUFFIXES.get(Path(name).suffix.lower())
+        if syntax == "json" or (syntax is None and _LOOKS_LIKE_JSON.match(text)):
+            data, layout = json_source.read(text)
+        else:
+            from . import yaml_source  # Slow to import, and JSON does without it.
+
+            data, layout = yaml_source.read(text)
+        return Document(valid_unicode(name), _plain_copy(data), layout)
+
+
+def document_of(data: Any, name: str) -> Document:
+    """A document for data built in Python. Raises `InvalidChainError`, with one finding."""
+    with _as_finding(name):
+        return Document(valid_unicode(name), _plain_copy(data))
+
+
+def parse_json(text: str, name: str) -> Any:
+    """Parse a run's input: JSON that may have comments and trailing commas. Raises `RefusedError`."""
+    if len(text) > limits.VALUE_BYTES:
+        raise RefusedError(f"{name}: an input may take up to {limits.VALUE_BYTES // limits.MIB} MB; split it")
+    try:
+        return json_source.load(text.removeprefix("\ufeff"))
+    except SourceError as error:
+        place = f", line {error.position.line}, column {error.position.column}" if error.position else ""
+        raise RefusedError(f"{name}{place}: {error}") from None
+
+
+def valid_unicode(text: str) -> str:
+    """Join surrogate pairs, which YAML's escapes leave apart, and replace lone ones, which UTF-8 cannot carry."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+@contextmanager
+def _as_finding(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SourceError as error:
+        line, column = error.position or (None, None)
+        message, file = valid_unicode(str(error)), valid_unicode(name)
+        finding = Finding(severity="error", kind=error.kind, message=message, file=file, line=line, column=column)
+        raise InvalidChainError([finding]) from None
+
+
+def _plain_copy(data: Any) -> Any:
+    room = limits.DEFINITION_BYTES
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal room
+        room -= len(value) + 1 if isinstance(value, str) else 1
+        if room < 0:
+            raise SourceError("too_large", TOO_LARGE)
+        if isinstance(value, str):
+            return valid_unicode(value)
+        if value is None or isinstance(value, int | float):
+            return value
+        if depth >= limits.NESTING:
+            raise SourceError("too_large", TOO_DEEP)
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        if not isinstance(value, Mapping):
+            raise SourceError("malformed", f"a chain holds only JSON data, and this one has a {type(value).__name__}")
+        if not all(isinstance(key, str) for key in value):
+            raise SourceError("malformed", "every key in a chain must be text")
+        return {copy(key, depth): copy(item, depth + 1) for key, item in value.items()}
+
+    return copy(data, 0)

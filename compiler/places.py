@@ -1,0 +1,49 @@
+"""Places in a document, shared by its readers and by everything that reports on it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from ..schemas import limits
+
+DataPath = tuple[str | int, ...]
+"""Keys and indexes that lead from the top of a document to one value."""
+
+TOO_DEEP = f"lists and objects are nested more than {limits.NESTING} deep; flatten them"
+TOO_LARGE = f"a definition may take up to {limits.DEFINITION_BYTES // limits.MIB} MB; pass large data as the input"
+
+
+class Position(NamedTuple):
+    line: int
+    column: int
+
+
+class Duplicate(NamedTuple):
+    """A key given twice in one object. The later value is the one kept."""
+
+    key: str
+    first: Position
+    again: Position
+
+
+class SourceError(ValueError):
+    """A document cannot be read at all."""
+
+    def __init__(self, kind: str, message: str, position: Position | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.position = position
+
+
+class Layout(Protocol):
+    """How a document's values were written."""
+
+    @property
+    def duplicates(self) -> Sequence[Duplicate]: ...
+
+    def locate(self, path: DataPath, *, key: bool = False) -> Position:
+        """Where a value, or its key, begins. A path that leads nowhere gives the last key on it that exists."""
+        ...
+
+    def written(self, path: DataPath) -> str | None:
+        """The spelling of a number or boolean, in a syntax where text needs no quotes."""
+        ...

@@ -1,0 +1,100 @@
+"""Collects findings, places them in their document, and suggests spellings."""
+
+import difflib
+import json
+from collections.abc import Iterable
+from typing import Literal
+
+from ..schemas.findings import Finding
+from .documents import Document
+from .places import DataPath, Position
+
+MOST_FINDINGS = 1_000
+_MOST_SUGGESTIONS = 100
+_SHOWN_CHARS = 60
+
+
+class ReportFullError(Exception):
+    """There are so many errors that looking for more would only delay the answer."""
+
+
+class Report:
+    def __init__(self, document: Document, *, strict: bool) -> None:
+        self.document = document
+        self._strict = strict
+        self._findings: dict[Finding, None] = {}
+        self._counts = {"error": 0, "warning": 0}
+        self._suggestions = 0
+
+    @property
+    def has_errors(self) -> bool:
+        """Warnings do not count, even if they will be shown as errors, so that they hide no later stage."""
+        return self._counts["error"] > 0
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Errors first, each group in the order of the file."""
+        found = sorted(self._findings, key=lambda one: (one.severity, one.line or 0, one.column or 0))
+        return tuple(one.model_copy(update={"severity": "error"}) if self._strict else one for one in found)
+
+    def error(self, kind: str, path: DataPath, message: str, task: str | None = None) -> None:
+        if self._counts["error"] == MOST_FINDINGS:
+            self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; mend them first", None)
+            raise ReportFullError
+        self._add("error", kind, self.document.locate(path), message, task)
+
+    def warn(self, kind: str, place: DataPath | Position, message: str, task: str | None = None) -> None:
+        """A warning is about a whole field, so it points at the key."""
+        if self._counts["warning"] < MOST_FINDINGS:
+            position = place if isinstance(place, Position) else self.document.locate(place, key=True)
+            self._add("warning", kind, position, message, task)
+
+    def suggest(self, word: str, choices: Iterable[str], otherwise: str) -> str:
+        """A question that offers the nearest choice, or the advice to give when none is near."""
+        found = self.nearest(word, choices)
+        return otherwise if found is None else f"did you mean {quoted(found)}?"
+
+    def nearest(self, word: str, choices: Iterable[str]) -> str | None:
+        self._suggestions += 1
+        if self._suggestions > _MOST_SUGGESTIONS:
+            return None
+        word = word[:200].strip().casefold()
+        folded = {choice[:200].casefold(): choice for choice in choices}
+        # difflib is slow on a thousand ids, so it sees only those with the most pairs of letters in common.
+        pairs = _letter_pairs(word)
+        likely = sorted(folded, key=lambda choice: len(pairs ^ _letter_pairs(choice)))[:20]
+        found = difflib.get_close_matches(word, likely, n=1, cutoff=0.65)
+        return folded[found[0]] if found else None
+
+    def _add(
+        self, severity: Literal["error", "warning"], kind: str, at: Position | None, message: str, task: str | None
+    ) -> None:
+        line, column = at or (None, None)
+        file = self.document.name
+        message = printable(message)
+        finding = Finding(severity=severity, kind=kind, message=message, file=file, line=line, column=column, task=task)
+        self._findings[finding] = None
+        self._counts[severity] += 1
+
+
+def quoted(text: str) -> str:
+    """An author's text, cut short and in quotes."""
+    return json.dumps(shortened(text), ensure_ascii=False)
+
+
+def shortened(text: str, length: int = _SHOWN_CHARS) -> str:
+    return text if len(text) <= length else text[:length] + "…"
+
+
+def printable(text: str) -> str:
+    """Spell out invisible characters: they may be the mistake, and a terminal would obey some."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def listed(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _letter_pairs(word: str) -> set[tuple[str, str]]:
+    return set(zip(f" {word}", f"{word} ", strict=True))
