@@ -61,9 +61,7 @@ class _Channel:
         return None
 
     def send(self, message: bytes) -> None:
-        # A handler that forks returns twice, and only the original may answer.
-        if os.getpid() != self._owner:
-            os._exit(0)
+        self._end_if_forked(0)
         try:
             self._writer.write(LENGTH.pack(len(message)))
             self._writer.write(message)
@@ -72,9 +70,15 @@ class _Channel:
             os._exit(1)
 
     def give_up(self, why: str) -> None:
+        self._end_if_forked(1)
         self.send(pickle.dumps((False, why)))
         # Wait to be killed: the pool might otherwise see the exit before the reason.
         self.receive()
+
+    def _end_if_forked(self, code: int) -> None:
+        """A handler that forks returns twice, and only the original may answer."""
+        if os.getpid() != self._owner:
+            os._exit(code)
 
 
 def _start_watchdog(lifeline: int, channel: int) -> None:

@@ -25,6 +25,7 @@ __all__ = ["Child", "ChildDiedError", "ChildPool", "ChildStartError"]
 _BOOT = f"from {main.__module__} import main; main()"
 _STDERR = 2
 _STARTS_AT_ONCE = 2
+_FRESH_TRIES = 3
 _PING_SECONDS = 10
 _EXIT_SECONDS = 5
 _SMALL_BYTES = 256 * 1024
@@ -145,6 +146,7 @@ class ChildPool:
         self._idle_seconds = idle_seconds
         self._children: set[Child] = set()
         self._ready: set[Child] = set()
+        """Those that have finished starting."""
         self._idle: deque[tuple[Child, float]] = deque()
         self._waiters: deque[asyncio.Future[Child]] = deque()
         self._starting = 0
@@ -155,9 +157,12 @@ class ChildPool:
     @contextlib.asynccontextmanager
     async def reserve(self) -> AsyncIterator[Child]:
         """A child that has finished starting and has just proved to be alive. Raises `ChildStartError`."""
-        child = await self._take()
-        while not await child._responds():
+        for _ in range(len(self._idle) + _FRESH_TRIES):
             child = await self._take()
+            if await child._responds():
+                break
+        else:
+            raise ChildStartError("the process keeps dying right after it starts")
         try:
             yield child
         finally:
@@ -235,7 +240,7 @@ class ChildPool:
                 await child._started()
         except TimeoutError:
             self._start_failed(f"the process did not start within {self._start_seconds:g} s")
-        except (ChildDiedError, OSError, ValueError) as error:
+        except Exception as error:
             self._start_failed(str(error))
         else:
             self._ready.add(child)

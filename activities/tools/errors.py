@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from ...runtime.plain_json import plain_text
 from ...schemas import limits
 
-_SECRET_NAME = r"(?i)SECRET|PASSW|CREDENTIAL|(KEY|TOKEN|PASSPHRASE|AUTH|AUTHORIZATION|HEADER|COOKIE|DSN|_PASS|_PWD|_PAT)S?(?![A-Z])"
+_SECRET_NAME = (
+    r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL"
+    r"|(KEY|TOKEN|AUTH|AUTHORIZATION|HEADER|COOKIE|DSN|_PASS|_PWD|_PAT)S?(?![A-Z])"
+)
 _URL_PASSWORD = r"://[^/:@\s]*:([^/\s]+)@"
 _SHORTEST_SECRET = 6
 """Masking a shorter value, such as `true` or `4096`, would garble ordinary text."""

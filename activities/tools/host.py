@@ -35,6 +35,7 @@ class _Overdue(BaseException):
 
 class _Host:
     def __init__(self, file: Path) -> None:
+        self._pid = os.getpid()
         self._file = file
         self._root = file.parent.parent
         self._tools: dict[str, RegisteredTool] = {}
@@ -84,6 +85,8 @@ class _Host:
         except ToolError as error:
             return str(error), None
         except BaseException as error:
+            if os.getpid() != self._pid:
+                raise  # A process that the tool forked is ending, and its exit code is the tool's business.
             _log(f"tool {self._file.stem}.{name} failed", error)
             return str(ToolError(describe(error))), None
 

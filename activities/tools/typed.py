@@ -32,7 +32,7 @@ class TypedTool:
         self._positional = [p.name for p in parameters if p.kind == Parameter.POSITIONAL_ONLY]
         self._takes_any = len(self._named) < len(parameters)
         try:
-            self._adapter = _adapter(parameters, typing.get_type_hints(declared, include_extras=True))
+            self._adapter = _adapter(parameters, _namespace(declared))
             self.parameters: dict[str, Any] = _without_titles(self._adapter.json_schema())
         except PydanticUserError as error:
             reason = error.message.splitlines()[0].partition(". ")[0]
@@ -83,7 +83,12 @@ def _declaration(fn: Any) -> Any:
     return fn
 
 
-def _adapter(parameters: list[Parameter], hints: dict[str, Any]) -> TypeAdapter[Any]:
+def _namespace(declared: Any) -> dict[str, Any]:
+    """Where the names in annotations that were written as text are looked up."""
+    return getattr(inspect.unwrap(declared), "__globals__", None) or vars(inspect.getmodule(declared) or typing)
+
+
+def _adapter(parameters: list[Parameter], namespace: dict[str, Any]) -> TypeAdapter[Any]:
     """Validates arguments without calling the tool, whose own `ValidationError` is no fault of the caller."""
 
     def collect(**arguments: Any) -> dict[str, Any]:
@@ -91,10 +96,9 @@ def _adapter(parameters: list[Parameter], hints: dict[str, Any]) -> TypeAdapter[
 
     by_name = [p if p.kind == Parameter.VAR_KEYWORD else p.replace(kind=Parameter.KEYWORD_ONLY) for p in parameters]
     collect.__signature__ = inspect.Signature(by_name)  # pyright: ignore[reportFunctionMemberAccess]
-    collect.__annotations__ = {
-        p.name: hints.get(p.name, Any if p.annotation is p.empty else p.annotation) for p in by_name
-    }
-    return TypeAdapter(collect, config=ConfigDict(coerce_numbers_to_str=True))
+    collect.__annotations__ = {p.name: Any if p.annotation is p.empty else p.annotation for p in by_name}
+    collect.__annotations__ = typing.get_type_hints(collect, namespace, include_extras=True)
+    return TypeAdapter(collect, config=ConfigDict(coerce_numbers_to_str=True))  # pyright: ignore[reportArgumentType]
 
 
 def _decoded(value: Any) -> Any:

@@ -1,0 +1,160 @@
+import array
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import itertools
+import json
+import pathlib
+import uuid
+
+import pydantic
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chainwright.runtime.plain_json import NotJsonError, plain, plain_text
+from chainwright.schemas import limits
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+texts = st.lists(st.sampled_from('aé😀\0"')).map("".join)
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+class Loud(str):
+    def __str__(self):
+        return "LOUD"
+
+
+class Count(int):
+    pass
+
+
+@dataclasses.dataclass
+class Point:
+    x: float
+    tags: tuple
+
+
+class Upload(pydantic.BaseModel):
+    day: datetime.date
+    body: bytes
+    password: pydantic.SecretStr | None = None
+
+
+DAY = datetime.date(2024, 2, 29)
+
+
+def nested(levels):
+    data = 1
+    for _ in range(levels):
+        data = [data]
+    return data
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ({"a\ud800": ["b\udfffc"]}, {"a\ufffd": ["b\ufffdc"]}),
+        ([float("nan"), float("-inf"), 1.5, True], [None, None, 1.5, True]),
+        (["é".encode(), b"\xff\x00", bytearray(b"x")], ["é", "/wA=", "x"]),
+        ((1, range(2), collections.deque("a"), {"k": 1}.values()), [1, [0, 1], ["a"], [1]]),
+        ({"b", 10, "a", 9, None}, [9, 10, "a", "b", None]),
+        ((n * n for n in range(3)), [0, 1, 4]),
+        (Point(float("nan"), (1,)), {"x": None, "tags": [1]}),
+        (Upload(day=DAY, body=b"hi", password="x"), {"day": "2024-02-29", "body": "hi", "password": "**********"}),
+        (Upload(day=DAY, body=b"\xff"), {"day": "2024-02-29", "body": "/w==", "password": None}),
+        (datetime.datetime(2024, 1, 2, 3, tzinfo=datetime.UTC), "2024-01-02T03:00:00+00:00"),
+        (datetime.timedelta(minutes=1), 60.0),
+        ([decimal.Decimal("0.10"), decimal.Decimal("NaN")], ["0.10", None]),
+        ([uuid.UUID(int=1), pathlib.Path("a/b")], ["00000000-0000-0000-0000-000000000001", "a/b"]),
+        ([Colour.RED, Loud("quiet"), Count(3)], ["red", "quiet", 3]),
+        (array.array("d", [1, float("inf")]), [1.0, None]),
+        (type("Tensor", (), {"tolist": lambda _: [[1], [2]]})(), [[1], [2]]),
+        (collections.Counter("aa"), {"a": 2}),
+        ({1: 0, None: 0, (1, "a"): 0, DAY: 0}, {"1": 0, "null": 0, '[1,"a"]': 0, "2024-02-29": 0}),
+    ],
+)
+def test_python_values_become_plain_json(data, expected):
+    # repr tells 1 from 1.0 and True, and an enum from its text.
+    assert repr(plain(data)) == repr(expected)
+
+
+def test_subclasses_of_text_and_numbers_become_the_exact_types():
+    assert [type(item) for item in plain([Loud("a"), Count(1)])] == [str, int]
+
+
+def test_an_unknown_object_is_named_with_its_path():
+    with pytest.raises(NotJsonError, match=r'^\$\.rows\[1\]\["the owner"\]: a value of type complex is not JSON'):
+        plain({"rows": [1, {"the owner": 1j}]})
+
+
+def test_a_cycle_is_named_with_its_path():
+    data = {"items": []}
+    data["items"].append(data)
+    with pytest.raises(NotJsonError, match=r"^\$\.items\[0\]: the value contains itself"):
+        plain(data)
+
+
+def test_a_value_used_twice_is_no_cycle():
+    shared = [1]
+    assert plain([shared, shared]) == [[1], [1]]
+
+
+def test_keys_that_become_the_same_text_are_refused():
+    with pytest.raises(NotJsonError, match="two keys"):
+        plain({1: "a", "1": "b"})
+
+
+def test_nesting_is_allowed_up_to_the_limit():
+    assert plain(nested(limits.NESTING)) == nested(limits.NESTING)
+    with pytest.raises(NotJsonError, match="nested more than"):
+        plain(nested(limits.NESTING + 1))
+
+
+def test_an_integer_too_long_to_print_is_refused():
+    assert json.loads(json.dumps(plain(10**3999))) == 10**3999
+    with pytest.raises(NotJsonError, match=r"\$\[0\]: an integer has more than 4,000 digits"):
+        plain([-(10**5000)])
+
+
+def test_text_is_measured_in_bytes():
+    assert len(plain("x" * limits.VALUE_BYTES)) == limits.VALUE_BYTES
+    with pytest.raises(NotJsonError, match=f"{limits.VALUE_BYTES + 2:,} bytes"):
+        plain("é" * (limits.VALUE_BYTES // 2 + 1))
+
+
+def test_escapes_count_towards_the_size():
+    with pytest.raises(NotJsonError, match="the limit is 64 MiB"):
+        plain(["\0" * (limits.VALUE_BYTES // 5)])
+
+
+def test_an_endless_generator_is_refused():
+    with pytest.raises(NotJsonError, match="at least"):
+        plain(itertools.repeat("x" * 10_000))
+
+
+@seeded
+@given(st.lists(st.sampled_from(["a", "é", "😀", "\ufeff", "\0", "\ud800"])).map("".join))
+def test_only_lone_surrogates_are_replaced(text):
+    assert plain_text(text) == text.replace("\ud800", "\ufffd")
+
+
+def test_a_surrogate_pair_becomes_its_character():
+    assert plain_text("\ud83d\ude00") == "😀"
+
+
+@seeded
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
+        lambda inner: st.lists(inner) | st.dictionaries(texts, inner),
+        max_leaves=10,
+    )
+)
+def test_plain_data_is_unchanged(data):
+    assert repr(plain(data)) == repr(data)
