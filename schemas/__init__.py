@@ -1,0 +1,33 @@
+"""The records and errors that the client returns and raises. What is not exported here is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import ChainwrightError, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
+    from .findings import Finding
+    from .record import RunListing, RunRecord, Status, Step
+    from .usage import Usage
+
+__all__ = [
+    "ChainwrightError",
+    "Finding",
+    "InvalidChainError",
+    "RefusedError",
+    "RunListing",
+    "RunNotFoundError",
+    "RunRecord",
+    "Status",
+    "Step",
+    "UnavailableError",
+    "Usage",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
+    if name in __all__:
+        for module in ("findings", "errors", "usage", "record"):
+            if found := getattr(import_module(f".{module}", __name__), name, None):
+                return found
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

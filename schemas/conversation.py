@@ -1,6 +1,8 @@
 """A conversation, in the JSON spelling of the chain format."""
 
-from typing import Literal
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -36,7 +38,7 @@ class Message(Frozen):
     role: Role
     content: str = ""
     thinking: str = ""
-    calls: tuple[ToolCall, ...] = Field(default=(), alias="callTools")
+    calls: tuple[ToolCall, ...] = Field(default=(), validation_alias="callTools", serialization_alias="callTools")
     tool_call_id: str = ""
     timestamp: str = ""
     """RFC 3339, or empty."""
@@ -49,6 +51,41 @@ class Conversation(Frozen):
 
     messages: tuple[Message, ...]
     model: str = ""
-    input_tokens: int = Field(default=0, alias="inputTokens")
-    output_tokens: int = Field(default=0, alias="outputTokens")
-    finish_reason: str = Field(default="", alias="finishReason")
+    input_tokens: int = Field(default=0, validation_alias="inputTokens", serialization_alias="inputTokens")
+    output_tokens: int = Field(default=0, validation_alias="outputTokens", serialization_alias="outputTokens")
+    finish_reason: str = Field(default="", validation_alias="finishReason", serialization_alias="finishReason")
+
+    def as_json(self) -> dict[str, Any]:
+        """Plain data for tools and callers: empty fields are left out, but every message has its `content`."""
+        data = self.model_dump(mode="json", exclude_defaults=True)
+        for message in data["messages"]:
+            message.setdefault("content", "")
+            for call in message.get("callTools", ()):
+                call.setdefault("type", "function")
+                call["function"].setdefault("arguments", "")
+        return data
+
+    def open_calls(self) -> list[tuple[int, ToolCall]]:
+        """The calls that the trailing tool messages leave unanswered, each with its position in its message."""
+        answered: list[str] = []
+        for message in reversed(self.messages):
+            if message.role != "tool":
+                break
+            answered.append(message.tool_call_id)
+        else:
+            return []
+        unanswered = []
+        for position, call in enumerate(message.calls if message.role == "assistant" else ()):
+            if call.id in answered:
+                answered.remove(call.id)
+            else:
+                unanswered.append((position, call))
+        return unanswered
+
+    def with_messages(self, messages: Iterable[Message]) -> "Conversation":
+        return self.model_copy(update={"messages": tuple(messages)})
+
+
+def timestamp(moment: datetime) -> str:
+    """A moment as a message holds it."""
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

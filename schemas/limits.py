@@ -17,3 +17,9 @@ INLINE_BYTES = 1 * KIB
 """A value up to this size travels in the workflow history; a larger one travels as a digest."""
 LOSSES = 5
 """How often one call may lose its worker before the engine stops scheduling it."""
+MODEL_REQUESTS = 1_000
+"""The most that a `retry_policy` can ask for."""
+BACKOFF_SECONDS = 24 * 3600
+WAIT_FOR_WORKER_SECONDS = 7 * 24 * 3600
+"""How long a step waits for a worker that has its credentials and its store."""
+RUN_ID_CHARS = 200

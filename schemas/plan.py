@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from . import limits
 from .base import Frozen
 
 Handler = Literal["noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools"]
@@ -39,6 +40,10 @@ class RetryRules(Frozen):
     rate_limit_min_wait: float = 0
     fallback_model: str | None = None
     fallback_after: int = 0
+
+    @property
+    def requests(self) -> int:
+        return min(max(self.max_attempts, 1), limits.MODEL_REQUESTS)
 
 
 class ModelUse(Frozen):

@@ -1,6 +1,7 @@
-"""Text files as editors and shells save them."""
+"""Text: decoded as editors and shells save it, cut to a length, and kept from acting as markup."""
 
 import codecs
+import re
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -39,3 +40,16 @@ def _unmarked_encoding(raw: bytes) -> str:
         if raw[1] and raw[3] and not raw[0] and not raw[2]:
             return "utf-16-be"
     return "utf-8"
+
+
+def clip(text: str, chars: int) -> str:
+    """At most `chars` characters of the text, and a note if there were more."""
+    return text if len(text) <= chars else f"{text[:chars]}… ({len(text):,} characters in all)"
+
+
+def as_markdown(text: str) -> str:
+    """One line of Markdown that shows the text as it is. It is short, since Temporal limits a label to 400 bytes."""
+    line = "".join(char if char.isprintable() else " " for char in text[:90])
+    if re.fullmatch(r"[A-Za-z0-9 :_.-]*", line) and not re.search(r"\b_|_\b|www\.|^\W|^\d+\.", line):
+        return line
+    return f"` {line.replace('`', chr(39))} `"

@@ -8,13 +8,10 @@ class Usage(Frozen):
 
     model_calls: int = 0
     tool_calls: int = 0
+    repeated_calls: int = 0
+    """Calls that were in flight when their worker died, and were made again. The two counts above leave them out."""
     input_tokens: int = 0
     output_tokens: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            model_calls=self.model_calls + other.model_calls,
-            tool_calls=self.tool_calls + other.tool_calls,
-            input_tokens=self.input_tokens + other.input_tokens,
-            output_tokens=self.output_tokens + other.output_tokens,
-        )
+        return Usage(**{name: getattr(self, name) + getattr(other, name) for name in Usage.model_fields})

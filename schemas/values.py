@@ -25,6 +25,9 @@ class Value:
             return cls("int", data)
         return cls("json", data)
 
+    def as_json(self) -> Any:
+        return self.data.as_json() if self.type == "chat_history" else self.data
+
 
 class OpenCalls(Frozen):
     """The unanswered tool calls at the end of a conversation."""

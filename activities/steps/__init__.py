@@ -1,0 +1,1 @@
+"""What each handler does, and how a step leads to the next."""

@@ -1,0 +1,165 @@
+"""One model call under a `retry_policy`.
+
+Each request has its own claim and stored result, failures included. An activity try reads those that exist, makes at
+most one more, and leaves the backoff to Temporal. So the attempts left, the fallback and the working time are exact
+after any crash, and a lost worker changes none of them.
+"""
+
+import asyncio
+import itertools
+import random
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+
+from temporalio import activity
+
+from ...schemas import limits
+from ...schemas.base import Frozen
+from ...schemas.conversation import Message, timestamp
+from ...schemas.plan import RetryRules
+from ...schemas.usage import Usage
+from ..calls import Call, claimed, name_of
+from ..models.errors import ModelError
+from ..models.exchange import ModelReply, ModelRequest
+from .errors import AttemptError, BackOffError, UnfitError
+from .scene import Work
+
+_CLOCK_SLACK_SECONDS = 0.1
+
+
+class RequestResult(Frozen):
+    message: str | None = None
+    """Digest of the reply."""
+    model: str = ""
+    finish_reason: str = ""
+    error: str | None = None
+    backoff: float | None = None
+    """The planned wait before the next request, if the error is one that another request may not have."""
+    at: float
+    seconds: float
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Answer:
+    message: Message
+    model: str
+    finish_reason: str
+
+
+async def ask(work: Work, request: ModelRequest) -> Answer:
+    """`request.model` is filled in here, from the task's candidates."""
+    scene, attempt = work.scene, work.attempt
+    allowed = scene.task.model.retry.requests
+    # After a Reset the same place may hold another question, which must not get the old answer.
+    question = name_of(*work.place, attempt.number, scene.run.pin, attempt.value.encode().decode(), scene.instruction)
+    for number in itertools.count():
+        if work.call_seconds <= 0:
+            raise AttemptError(work.out_of_time)
+        async with claimed(scene.values.store, scene.run.key, f"{question}-{number}", RequestResult) as call:
+            result = call.result or await _request(work, call, request, number, f"{question}-{number}")
+        work.seconds += result.seconds
+        work.usage += result.usage
+        if result.message is not None:
+            (message,) = await scene.values.conversations.load_messages([result.message])
+            return Answer(message, result.model, result.finish_reason)
+        error = f"{result.error} (request {number + 1} of {allowed})" if allowed > 1 else str(result.error)
+        if result.backoff is None or number + 1 >= allowed:
+            raise AttemptError(error)
+        if work.time_left is not None and result.backoff >= work.time_left:
+            raise AttemptError(f"{work.out_of_time} before the next request was due; the last one failed: {error}")
+        work.seconds += result.backoff
+        wait = min(result.at + result.backoff - time.time(), result.backoff)
+        # On a later try, Temporal has done the waiting. On a first one, the worker that stored this died before it
+        # could ask for the wait.
+        if call.result is None or (activity.info().attempt == 1 and wait > _CLOCK_SLACK_SECONDS):
+            raise BackOffError(error, wait)
+    raise AssertionError("unreachable")
+
+
+async def _request(
+    work: Work, call: Call[RequestResult], request: ModelRequest, number: int, name: str
+) -> RequestResult:
+    rules = work.scene.task.model.retry
+    candidates = _candidates(work, failures=number)
+    await call.start()
+    began = time.monotonic()
+    try:
+        async with asyncio.timeout(work.call_seconds):
+            reply, model = await _first_to_serve(work, candidates, request)
+    except TimeoutError:
+        # The task's own deadline is final. The default one stands for a network timeout.
+        reply, model = ModelError(work.out_of_time, "timeout" if work.time_left is None else "permanent"), ""
+    except ModelError as error:
+        reply, model = error, ""
+    now = datetime.now(UTC)
+    result = partial(RequestResult, at=round(now.timestamp(), 3), seconds=round(time.monotonic() - began, 3))
+    repeats = Usage(repeated_calls=call.earlier_starts)
+
+    async def keep() -> RequestResult:
+        if isinstance(reply, ModelError):
+            wait = backoff(rules, number + 1, reply) if reply.retryable else None
+            return result(error=str(reply), backoff=wait, usage=Usage(model_calls=1) + repeats)
+        message = _message(reply, request, name_of(work.scene.run.key, name), now)
+        (digest,) = await work.scene.values.conversations.save_messages([message])
+        return result(message=digest, model=model, finish_reason=reply.finish_reason, usage=reply.usage + repeats)
+
+    return await call.finish(keep)
+
+
+def _candidates(work: Work, failures: int) -> list[tuple[str, str]]:
+    scene, rules = work.scene, work.scene.task.model.retry
+    choice = scene.pinned.pin.choices[scene.task.id]
+    for provider in choice.providers:
+        # Without this, a worker that lacks OPENAI_BASE_URL would send a local model's prompts to OpenAI.
+        if lacking := [name for name in scene.pinned.pin.needs[provider] if not scene.services.environ.get(name)]:
+            raise UnfitError(
+                f"the run began with {' and '.join(lacking)} set for the provider {provider}, and this worker has "
+                f"not; set it and run `chainwright up`, or restart `chainwright worker`"
+            )
+        if problem := scene.services.backends.problem(provider):
+            raise UnfitError(problem)
+    fallback = rules.fallback_model if 0 < rules.fallback_after <= failures else None
+    return [(provider, model) for model in ([fallback] if fallback else choice.models) for provider in choice.providers]
+
+
+async def _first_to_serve(
+    work: Work, candidates: list[tuple[str, str]], request: ModelRequest
+) -> tuple[ModelReply, str]:
+    passed_over: list[str] = []
+    for provider, model in candidates:
+        try:
+            return await work.scene.services.backends.complete(provider, replace(request, model=model)), model
+        except ModelError as error:
+            passed_over.append(str(error))
+            if len(passed_over) == len(candidates) or not (error.try_next or error.kind == "capacity"):
+                raise error.reworded("\n".join(reversed(passed_over))) from None
+    raise ModelError("the task has no model to ask")
+
+
+def backoff(rules: RetryRules, failures: int, error: ModelError) -> float:
+    wait = min(rules.initial_backoff * 2 ** min(failures - 1, 64), rules.max_backoff or limits.BACKOFF_SECONDS)
+    if error.kind == "rate_limit":
+        wait = max(wait, rules.rate_limit_min_wait)
+    wait = max(wait, error.retry_after or 0)
+    return min(wait * (1 + random.random() * max(rules.jitter, 0)), limits.BACKOFF_SECONDS)
+
+
+def _message(reply: ModelReply, request: ModelRequest, name: str, now: datetime) -> Message:
+    taken = {call.id for message in request.messages for call in message.calls}
+    calls = []
+    for position, call in enumerate(reply.calls):
+        # Some servers number each reply's calls from 0.
+        unique = call.id if call.id and call.id not in taken else f"call_{name_of(name, position)[:24]}"
+        taken.add(unique)
+        calls.append(call.model_copy(update={"id": unique}))
+    return Message(
+        id=name[:16],
+        role="assistant",
+        content=reply.content,
+        thinking=reply.thinking,
+        calls=tuple(calls),
+        timestamp=timestamp(now),
+    )

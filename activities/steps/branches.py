@@ -1,0 +1,50 @@
+"""Choosing a task's branch."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping
+from decimal import Decimal, InvalidOperation
+
+from ...schemas.plan import Branch, Task
+from ...schemas.text import clip
+from .errors import FatalError
+
+_TEXT: dict[str, Callable[[str, str], bool]] = {
+    "equals": operator.eq,
+    "contains": operator.contains,
+    "starts_with": str.startswith,
+    "ends_with": str.endswith,
+}
+_NUMERIC = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_SHOWN_CHARS = 500
+
+
+def next_task(task: Task, evaluated: str, counters: Mapping[str, int]) -> str | None:
+    """The id of the task to visit; none ends the run."""
+    if not task.branches:
+        return None
+    for branch in sorted(task.branches, key=lambda branch: branch.operator == "default"):
+        if _matches(task, branch, evaluated, counters):
+            return branch.goto
+    raise FatalError(task.id, f'no branch matches the eval "{clip(evaluated, _SHOWN_CHARS)}"; add a default branch')
+
+
+def _matches(task: Task, branch: Branch, evaluated: str, counters: Mapping[str, int]) -> bool:
+    if branch.operator in _TEXT:
+        return _TEXT[branch.operator](evaluated, branch.when)
+    if branch.operator in _NUMERIC:
+        if (number := _number(evaluated)) is None:
+            shown = clip(evaluated, _SHOWN_CHARS)
+            raise FatalError(task.id, f'the eval "{shown}" is not a number, so "{branch.operator}" cannot compare it')
+        return _NUMERIC[branch.operator](number, Decimal(branch.when.strip()))
+    if branch.operator == "edge_traversed_at_least":
+        return counters.get(branch.edge or "", 0) >= int(branch.when)
+    return True
+
+
+def _number(text: str) -> Decimal | None:
+    try:
+        return Decimal(text.strip()) if _NUMBER.fullmatch(text.strip()) else None
+    except InvalidOperation:
+        return None

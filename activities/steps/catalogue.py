@@ -1,0 +1,45 @@
+"""Which tools a task offers to a model, and which of the model's calls it may run."""
+
+from collections.abc import Sequence
+
+from ...compiler.pinning import selected_tools, selects
+from ...schemas.plan import Plan, ToolName, ToolScope
+from ...schemas.text import clip
+from ...schemas.tools import ToolSpec
+
+
+class RefusedCallError(Exception):
+    """The message is for the model."""
+
+
+class Catalogue:
+    def __init__(self, plan: Plan, pinned: Sequence[ToolSpec]) -> None:
+        selections = {task.scope.selection for task in plan.tasks}
+        self._pinned = pinned
+        # The pin also lists providers that only `tools` tasks call. A model cannot reach those.
+        self._tools = [tool for tool in pinned if any(selects(each, tool.provider) for each in selections)]
+        self.names = [tool.qualified for tool in self._tools]
+
+    def advertised(self, scope: ToolScope) -> list[ToolSpec]:
+        return [tool for tool in selected_tools(self._tools, scope.selection) if tool.qualified not in scope.hidden]
+
+    def admit(self, name: str, scope: ToolScope) -> ToolSpec:
+        """The tool that a model's call means, if the executing task may run it."""
+        tool = self._resolve(name)
+        if tool is None:
+            raise RefusedCallError(f"there is no tool called {clip(name, 200)}")
+        out_of_scope = scope.selection is not None and not selects(scope.selection, tool.provider)
+        if out_of_scope or tool.qualified in scope.hidden or tool.name in scope.hidden:
+            raise RefusedCallError(f"the tool {tool.qualified} is not allowed at this step")
+        return tool
+
+    def repeatable(self, called: ToolName) -> bool:
+        tools = [tool for tool in self._pinned if tool.provider == called.provider and called.name in ("", tool.name)]
+        return bool(tools) and all(tool.repeatable for tool in tools)
+
+    def _resolve(self, name: str) -> ToolSpec | None:
+        for spelling in ("qualified", "provider", "name"):
+            matches = [tool for tool in self._tools if getattr(tool, spelling) == name]
+            if len(matches) == 1:
+                return matches[0]
+        return None

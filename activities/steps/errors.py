@@ -1,0 +1,37 @@
+"""The ways a step goes wrong.
+
+AttemptError    the attempt fails; `retry_on_failure` and `on_failure` apply
+FatalError      the run ends
+UnfitError      this worker cannot do the step; the run waits for one that can
+BackOffError    a model request failed and Temporal is to try again later
+"""
+
+from ...schemas import limits
+from ...schemas.contracts import Failure
+from ...schemas.record import ErrorKind
+from ...schemas.text import clip
+from ...schemas.values import Handle
+
+
+class AttemptError(Exception):
+    def __init__(self, message: str, carried: Handle | None = None) -> None:
+        super().__init__(message)
+        self.carried = carried
+        """What `on_failure` passes on, if not the prepared input."""
+
+
+class FatalError(Exception):
+    def __init__(self, task: str, problem: str, kind: ErrorKind = "chain") -> None:
+        message = clip(f'task "{task}": {problem}', limits.ERROR_CHARS)
+        super().__init__(message)
+        self.failure = Failure(kind=kind, task=task, message=message)
+
+
+class UnfitError(Exception):
+    pass
+
+
+class BackOffError(Exception):
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds

@@ -1,0 +1,29 @@
+"""Which code does the next piece of an attempt."""
+
+from .chat import chat
+from .errors import AttemptError
+from .route import route
+from .scene import Done, Partial, Work
+from .tool_calls import answer_next_call, nothing_to_answer
+from .tool_task import run_tool
+
+
+async def without_call(work: Work) -> Done:
+    handler = work.scene.task.handler
+    if handler == "execute_tool_calls":
+        return await nothing_to_answer(work)
+    if handler == "raise_error":
+        value = await work.load("string", "int", "chat_history")
+        if value.type != "chat_history":
+            raise AttemptError(str(value.data))
+        raise AttemptError(value.data.messages[-1].content if value.data.messages else "the conversation is empty")
+    return Done(work.attempt.input, "noop")
+
+
+async def with_model(work: Work) -> Done:
+    return await (route(work) if work.scene.task.handler == "route" else chat(work))
+
+
+async def with_tool(work: Work) -> Done | Partial:
+    task = work.scene.task
+    return await (run_tool(work, task.tool) if task.handler == "tools" and task.tool else answer_next_call(work))

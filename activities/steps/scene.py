@@ -1,0 +1,159 @@
+"""What a step works with: the worker's services, the pinned run, and the run's state at that step."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+from ...compiler import macros, templates
+from ...compiler.pinning import macro_scope
+from ...compiler.templates import References
+from ...runtime.journal import Journal, RunState
+from ...runtime.values import Values
+from ...schemas.contracts import Attempt, RunRef
+from ...schemas.pin import Pin
+from ...schemas.plan import Plan, Task
+from ...schemas.usage import Usage
+from ...schemas.values import Handle, Value
+from ..models.backends import Backends
+from ..rendering import Renderer
+from ..tools.toolbox import Toolbox
+from .catalogue import Catalogue
+from .errors import AttemptError
+
+
+@dataclass(frozen=True)
+class Services:
+    values: Values
+    journal: Journal
+    renderer: Renderer
+    backends: Backends
+    toolbox: Toolbox
+    environ: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Pinned:
+    pin: Pin
+    plan: Plan
+
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        return {task.id: task for task in self.plan.tasks}
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(self.plan, self.pin.tools)
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One task, in one state of one run."""
+
+    services: Services
+    run: RunRef
+    pinned: Pinned
+    task: Task
+    state: RunState
+
+    @property
+    def values(self) -> Values:
+        return self.services.values
+
+    @property
+    def instruction(self) -> str:
+        return self._expand(self.task.instruction or "", "instruction")
+
+    def at(self, state: RunState, task: Task | None = None) -> "Scene":
+        return replace(self, state=state, task=task or self.task)
+
+    async def render(self, template: str, dot: Value | None = None) -> str:
+        """Render with `dot`, or else with the variables."""
+        source = self._expand(template, "template")
+        return await self.services.renderer.text(source, dot or await self._variables([source]))
+
+    async def render_data(self, shape: Any) -> Any:
+        return await self.services.renderer.data(shape, await self._variables(list(_strings(shape))))
+
+    async def render_data_text(self, source: str) -> str:
+        return await self.services.renderer.data_text(source, await self._variables([source]))
+
+    def _expand(self, text: str, field: macros.Field) -> str:
+        if "{{" not in text:
+            return text
+        scope = macro_scope(self.pinned.plan, self.pinned.pin, self.task, self.run.started, self.state.counters)
+        return macros.expand(text, scope, field)
+
+    async def _variables(self, sources: list[str]) -> dict[str, Value]:
+        """Only those that the templates can read: a 20 MB input should cost nothing where it is not used."""
+        names: set[str] = set()
+        for found in (_references(source) for source in sources if "{{" in source):
+            names.update(found.names, self.state.variables if found.whole else ())
+        return {name: await self.values.load(handle) for name in names if (handle := self.state.variable(name))}
+
+
+@dataclass
+class Work:
+    """One activity's share of an attempt. It sums what its calls consume, whether or not the attempt succeeds."""
+
+    scene: Scene
+    attempt: Attempt
+    seconds: float = 0
+    usage: Usage = Usage()  # noqa: RUF009 - immutable
+
+    @property
+    def place(self) -> tuple[str, int]:
+        """The task and the number of this visit to it. Unlike a count of steps, this survives a Reset elsewhere."""
+        return self.attempt.task, self.scene.state.visits.get(self.attempt.task, 0)
+
+    @property
+    def time_left(self) -> float | None:
+        timeout = self.scene.task.timeout
+        return None if timeout is None else timeout - self.attempt.seconds - self.seconds
+
+    @property
+    def call_seconds(self) -> float:
+        """How long the next call may take."""
+        return self.scene.pinned.pin.call_timeout if self.time_left is None else self.time_left
+
+    @property
+    def out_of_time(self) -> str:
+        if self.scene.task.timeout is None:
+            return f"no result within {self.call_seconds:g} s; give the task a timeout, or raise call_timeout_seconds"
+        return f"its timeout of {self.scene.task.timeout:g} s ran out"
+
+    async def load(self, *accepted: str) -> Value:
+        """The value to work on, if it has one of the accepted types."""
+        found = self.attempt.value
+        if accepted and found.type not in accepted:
+            hint = "" if accepted == ("chat_history",) else "; a prompt_template can turn it into text"
+            raise AttemptError(f"{self.scene.task.handler} takes {' or '.join(accepted)} input, not {found.type}{hint}")
+        return await self.scene.values.load(found)
+
+
+@dataclass(frozen=True)
+class Done:
+    """A handler's result."""
+
+    output: Handle
+    eval: str
+
+
+@dataclass(frozen=True)
+class Partial:
+    """One tool call is answered, and the attempt goes on."""
+
+    conversation: Handle
+
+
+@lru_cache(maxsize=512)
+def _references(source: str) -> References:
+    return templates.references(source)
+
+
+def _strings(shape: Any) -> Iterator[str]:
+    if isinstance(shape, str):
+        yield shape
+    elif isinstance(shape, dict | list):
+        for item in shape.values() if isinstance(shape, dict) else shape:
+            yield from _strings(item)

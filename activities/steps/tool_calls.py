@@ -1,0 +1,112 @@
+"""Answering the tool calls in a model's reply, one call to an activity."""
+
+import hashlib
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from ...compiler.go_json import to_json
+from ...runtime.plain_json import plain
+from ...schemas.conversation import CUT_OFF, Conversation, Message, ToolCall, timestamp
+from ...schemas.plan import ToolName
+from ...schemas.tools import ToolSpec
+from ...schemas.values import Handle, Value
+from ..tools.toolbox import ToolError
+from . import tokens
+from .catalogue import RefusedCallError
+from .errors import AttemptError
+from .invoking import Invocation, invoke
+from .pairing import answer, error_object, stub
+from .scene import Done, Partial, Work
+
+_SMALLEST_CAP_WITH_PREVIEW = 513
+_PREVIEW_BYTES = 4096
+
+
+async def nothing_to_answer(work: Work) -> Done:
+    conversation = (await work.load("chat_history")).data
+    return Done(work.attempt.input, "no_calls_found" if conversation.messages else "noop")
+
+
+async def answer_next_call(work: Work) -> Done | Partial:
+    conversation: Conversation = (await work.load("chat_history")).data
+    (position, call), *later = conversation.open_calls()
+    # What the engine says in a tool's place is dated like the message before it, so that every try stores the same.
+    then = conversation.messages[-1].timestamp
+    try:
+        tool = work.scene.pinned.catalogue.admit(call.function.name, work.scene.task.scope)
+    except RefusedCallError as refusal:
+        message = answer(call, error_object(str(refusal)), then)
+    else:
+        message, problem = await _run(work, conversation, tool, position, call)
+        if problem is not None:
+            results = await _extended(work, conversation, message, *(stub(each, then) for _, each in later))
+            raise AttemptError(problem, results if work.scene.task.handler == "execute_tool_calls" else None)
+    results = await _extended(work, conversation, message)
+    if later or work.scene.task.handler == "chat_completion":
+        return Partial(results)
+    return Done(results, "tools_executed" if (work.attempt.usage + work.usage).tool_calls else "no_calls_found")
+
+
+async def _run(
+    work: Work, conversation: Conversation, tool: ToolSpec, position: int, call: ToolCall
+) -> tuple[Message, str | None]:
+    """The call's tool message, and why the attempt fails if it does."""
+    conversations, then = work.scene.values.conversations, conversation.messages[-1].timestamp
+    if (arguments := _arguments(call)) is None:
+        fault = "were cut off by max_tokens" if CUT_OFF in call.provider_meta else "are not a JSON object"
+        problem = f"the model's arguments for {tool.qualified} {fault}"
+        return answer(call, error_object(problem), then), problem
+
+    async def keep(given: Value | ToolError, now: datetime) -> dict[str, Any]:
+        content = _content(given, tool, conversation, work.scene.pinned.plan.token_limit)
+        return {"message": (await conversations.save_messages([answer(call, content, timestamp(now))]))[0]}
+
+    name = ToolName(provider=tool.provider, name=tool.name)
+    result = await invoke(work, Invocation(name, arguments, call.function.arguments, position), keep)
+    if result.message is None:
+        return stub(call, then), f"{tool.qualified}: {work.out_of_time}"
+    (message,) = await conversations.load_messages([result.message])
+    # After a Reset the stored result may date from an equal call that had another id.
+    return message if message.tool_call_id == call.id else answer(call, message.content, message.timestamp), None
+
+
+async def _extended(work: Work, conversation: Conversation, *messages: Message) -> Handle:
+    extended = conversation.with_messages((*conversation.messages, *messages))
+    return await work.scene.values.save(Value("chat_history", extended), work.attempt.value)
+
+
+def _arguments(call: ToolCall) -> dict[str, Any] | None:
+    if CUT_OFF in call.provider_meta:
+        return None
+    try:
+        arguments = plain(json.loads(call.function.arguments.strip() or "{}", parse_constant=_not_json))
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def _not_json(constant: str) -> NoReturn:
+    raise ValueError(constant)
+
+
+def _content(given: Value | ToolError, tool: ToolSpec, conversation: Conversation, limit: int | None) -> str:
+    if isinstance(given, ToolError):
+        return f"The tool {tool.qualified} failed: {given}"
+    text = str(given.data) if given.type in ("string", "int") else to_json(given.data)
+    if limit is None:
+        return text
+    raw, cap = text.encode(), tokens.result_cap(limit, conversation.messages)
+    if len(raw) <= cap:
+        return text
+    report = {
+        "error": "tool_result_too_large",
+        "tool": tool.qualified,
+        "original_bytes": len(raw),
+        "max_bytes": cap,
+        "truncated": True,
+        "sha256": hashlib.sha256(raw).hexdigest(),
+    }
+    if cap >= _SMALLEST_CAP_WITH_PREVIEW:
+        report |= {"preview": raw[: min(_PREVIEW_BYTES, cap // 2)].decode(errors="ignore"), "preview_kind": "head"}
+    return to_json(report)

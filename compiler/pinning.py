@@ -1,0 +1,122 @@
+"""Settling a plan for one run: which tools each task selects, which models it asks, and that its macros expand."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from ..schemas.pin import ModelChoice, Pin
+from ..schemas.plan import MODEL_HANDLERS, Plan, Task
+from ..schemas.tools import ToolSpec
+from .macros import MacroError, MacroScope, expand, parse_max_tokens, parse_think
+
+HOW_TO_SET_A_MODEL = (
+    "set CHAINWRIGHT_MODEL=provider/model (such as openai/gpt-4.1-mini with OPENAI_API_KEY, or ollama/qwen3:8b), "
+    'or put model = "provider/model" in chainwright.toml'
+)
+_USUAL_PROVIDER = "openai"
+
+
+class PinError(Exception):
+    """The plan cannot run with these vars and settings."""
+
+    def __init__(self, task: str, problem: str) -> None:
+        super().__init__(f'task "{task}": {problem}')
+        self.task = task
+
+
+def selects(selection: Sequence[str] | None, provider: str) -> bool:
+    return selection is not None and f"!{provider}" not in selection and ("*" in selection or provider in selection)
+
+
+def providers_used(plan: Plan, available: Iterable[str]) -> list[str]:
+    called = {task.tool.provider for task in plan.tasks if task.tool}
+    selections = {task.scope.selection for task in plan.tasks}
+    return [name for name in available if name in called or any(selects(each, name) for each in selections)]
+
+
+def with_model_vars(given: Mapping[str, str], default_model: str | None) -> dict[str, str]:
+    """The caller's vars, with the default model under the names that chains use for it."""
+    if default_model is None:
+        return dict(given)
+    provider, _, model = default_model.partition("/")
+    defaults = {"model": model, "provider": provider, "default_model": model, "default_provider": provider}
+    return {**given, **{name: value for name, value in defaults.items() if not _look_up(given, name)}}
+
+
+def _look_up(given: Mapping[str, str], name: str) -> str | None:
+    return given.get(name) or given.get(name.replace("_", "-"))
+
+
+def macro_scope(plan: Plan, pin: Pin, task: Task, started: datetime, counters: Mapping[str, int]) -> MacroScope:
+    tools: dict[str, list[str]] = {}
+    for tool in selected_tools(pin.tools, task.scope.selection):
+        tools.setdefault(tool.provider, []).append(tool.name)
+    return MacroScope(
+        vars=pin.vars, chain_id=plan.id, tools=tools, started=started, os=pin.os, arch=pin.arch, counters=counters
+    )
+
+
+def selected_tools(tools: Iterable[ToolSpec], selection: Sequence[str] | None) -> list[ToolSpec]:
+    return [tool for tool in tools if selects(selection, tool.provider)]
+
+
+def choose_models(
+    plan: Plan, pin: Pin, started: datetime, default_model: str | None, problem: Callable[[str], str | None]
+) -> dict[str, ModelChoice]:
+    """Expand every task's macros once, so that a missing var costs no call, and settle each model task's candidates.
+
+    `problem` says why a provider cannot be used, if it cannot.
+    """
+    choices = {}
+    for task in plan.tasks:
+        scope = macro_scope(plan, pin, task, started, {})
+        try:
+            choice = _expand_task(task, scope)
+        except (MacroError, ValueError) as error:
+            raise PinError(task.id, _explain(error, task, scope, default_model)) from None
+        if task.handler in MODEL_HANDLERS:
+            choices[task.id] = _with_defaults(task, choice, default_model, problem)
+    return choices
+
+
+def _expand_task(task: Task, scope: MacroScope) -> ModelChoice:
+    expand(task.instruction or "", scope, "instruction")
+    for template in (task.prompt_template, task.output_template, task.print_template):
+        expand(template or "", scope, "template")
+
+    def names(texts: Iterable[str]) -> tuple[str, ...]:
+        expanded = (expand(text, scope, "setting").strip() for text in texts)
+        return tuple(dict.fromkeys(filter(None, expanded)))
+
+    use = task.model
+    max_tokens = expand(use.max_tokens, scope, "setting") if isinstance(use.max_tokens, str) else use.max_tokens
+    return ModelChoice(
+        models=names(use.models),
+        providers=names(use.providers),
+        max_tokens=parse_max_tokens(max_tokens),
+        think=parse_think(expand(use.think, scope, "setting")),
+    )
+
+
+def _explain(error: Exception, task: Task, scope: MacroScope, default_model: str | None) -> str:
+    """The error, and how to set a model if that would have given the missing var."""
+    if default_model is None:
+        try:
+            _expand_task(task, replace(scope, vars=with_model_vars(scope.vars, "some/model")))
+        except (MacroError, ValueError) as other:
+            if str(other) == str(error):
+                return str(error)
+        return f"{error}. No model is set: {HOW_TO_SET_A_MODEL}"
+    return str(error)
+
+
+def _with_defaults(
+    task: Task, choice: ModelChoice, default_model: str | None, problem: Callable[[str], str | None]
+) -> ModelChoice:
+    provider, _, model = (default_model or f"{_USUAL_PROVIDER}/").partition("/")
+    if not choice.models and not model:
+        raise PinError(task.id, f"no model is set; {HOW_TO_SET_A_MODEL}")
+    problems = {name: problem(name) for name in choice.providers or (provider,)}
+    if not (usable := tuple(name for name, why in problems.items() if why is None)):
+        raise PinError(task.id, "\n".join(filter(None, problems.values())))
+    return choice.model_copy(update={"models": choice.models or (model,), "providers": usable})

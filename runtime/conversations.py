@@ -1,0 +1,116 @@
+"""Conversations in the store. Each message is one blob, written once, and a conversation lists them.
+
+A list names its parent and the runs of the parent's messages that it keeps, so a turn costs a few bytes however long
+the conversation is, even when a shift drops its oldest messages.
+"""
+
+from collections.abc import Sequence
+
+from cachetools import LRUCache
+
+from ..schemas.base import Frozen
+from ..schemas.conversation import Conversation, Message
+from ..schemas.limits import MIB
+from .store import Store, digest_of
+
+_CACHED_MESSAGE_BYTES = 64 * MIB
+_CACHED_DIGESTS = 1_000_000
+_MESSAGE_OVERHEAD_BYTES = 1_000
+_SHALLOW = 32
+
+Part = str | tuple[int, int]
+
+
+class Listing(Frozen):
+    parent: str | None = None
+    depth: int = 0
+    parts: tuple[Part, ...] = ()
+    """A message's digest, or a slice of the parent's messages."""
+    header: Conversation = Conversation(messages=())
+
+
+class Conversations:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._messages: LRUCache[str, tuple[Message, int]] = LRUCache(
+            _CACHED_MESSAGE_BYTES, getsizeof=lambda cached: min(cached[1], _CACHED_MESSAGE_BYTES)
+        )
+        self._listings: LRUCache[str, tuple[Listing, list[str]]] = LRUCache(
+            _CACHED_DIGESTS, getsizeof=lambda cached: min(len(cached[1]) + 200, _CACHED_DIGESTS)
+        )
+
+    async def load(self, digest: str) -> Conversation:
+        listing, digests = await self._resolve(digest)
+        return listing.header.with_messages(await self.load_messages(digests))
+
+    async def save(self, conversation: Conversation, parent: str | None = None) -> str:
+        """Store a conversation, as a change to `parent` if it grew from one."""
+        base, inherited = await self._resolve(parent) if parent else (None, [])
+        # Messages that came from the cache are known by identity, which spares encoding and hashing them each turn.
+        known = {id(cached[0]): digest for digest in inherited if (cached := self._messages.get(digest))}
+        fresh = [message for message in conversation.messages if id(message) not in known]
+        known.update(zip(map(id, fresh), await self.save_messages(fresh), strict=True))
+        digests = [known[id(message)] for message in conversation.messages]
+
+        header = conversation.with_messages(())
+        # A full list now and then bounds how far a reader walks back, at the cost of one more digest a turn.
+        if base is None or base.depth >= max(_SHALLOW, len(digests)):
+            listing = Listing(parts=tuple(digests), header=header)
+        else:
+            listing = Listing(parent=parent, depth=base.depth + 1, parts=_parts(digests, inherited), header=header)
+        digest = await self._store.put(listing.encode())
+        self._listings[digest] = listing, digests
+        return digest
+
+    async def load_messages(self, digests: Sequence[str]) -> list[Message]:
+        found = {digest: cached[0] for digest in digests if (cached := self._messages.get(digest))}
+        if missing := [digest for digest in digests if digest not in found]:
+            for digest, blob in zip(missing, await self._store.get_all(missing), strict=True):
+                found[digest] = Message.model_validate_json(blob)
+                self._remember(digest, found[digest], blob)
+        return [found[digest] for digest in digests]
+
+    async def save_messages(self, messages: Sequence[Message]) -> list[str]:
+        blobs = [message.encode() for message in messages]
+        digests = [digest_of(blob) for blob in blobs]
+        if unsaved := [blob for digest, blob in zip(digests, blobs, strict=True) if digest not in self._messages]:
+            await self._store.put_all(unsaved)
+        for digest, message, blob in zip(digests, messages, blobs, strict=True):
+            self._remember(digest, message, blob)
+        return digests
+
+    def _remember(self, digest: str, message: Message, blob: bytes) -> None:
+        self._messages[digest] = message, len(blob) + _MESSAGE_OVERHEAD_BYTES
+
+    async def _resolve(self, digest: str) -> tuple[Listing, list[str]]:
+        if cached := self._listings.get(digest):
+            return cached
+        lineage = [Listing.model_validate_json(await self._store.get(digest))]
+        digests: list[str] = []
+        while parent := lineage[-1].parent:
+            if cached := self._listings.get(parent):
+                digests = cached[1]
+                break
+            lineage.append(Listing.model_validate_json(await self._store.get(parent)))
+        for listing in reversed(lineage):
+            digests = [each for part in listing.parts for each in _digests(part, digests)]
+        self._listings[digest] = lineage[0], digests
+        return lineage[0], digests
+
+
+def _digests(part: Part, inherited: list[str]) -> list[str]:
+    return [part] if isinstance(part, str) else inherited[part[0] : part[1]]
+
+
+def _parts(digests: Sequence[str], inherited: Sequence[str]) -> tuple[Part, ...]:
+    places = {digest: place for place, digest in reversed(list(enumerate(inherited)))}
+    parts: list[Part] = []
+    for digest in digests:
+        last = parts[-1] if parts else None
+        if isinstance(last, tuple) and last[1] < len(inherited) and inherited[last[1]] == digest:
+            parts[-1] = (last[0], last[1] + 1)
+        elif digest in places:
+            parts.append((places[digest], places[digest] + 1))
+        else:
+            parts.append(digest)
+    return tuple(parts)

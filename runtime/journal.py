@@ -1,0 +1,89 @@
+"""Reading and extending a run's journal. Its variables and counters are what its entries add up to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache
+
+from ..schemas.journal import Entry
+from ..schemas.plan import edge_name
+from ..schemas.values import Handle
+from .values import Values
+
+_CACHED_STATES = 2_000
+_EVAL_SUFFIX = "_eval"
+
+
+@dataclass(frozen=True)
+class RunState:
+    variables: dict[str, Handle] = field(default_factory=dict)
+    evals: dict[str, Handle] = field(default_factory=dict)
+    """By task id. Apart from the variables, so that a chain which never names one cannot tell that they exist."""
+    counters: dict[str, int] = field(default_factory=dict)
+    visits: dict[str, int] = field(default_factory=dict)
+    """Finished visits, by task id."""
+    first_error: str | None = None
+    """Of the first failure that was routed since the last success."""
+
+    def variable(self, name: str) -> Handle | None:
+        if name in self.variables or not name.endswith(_EVAL_SUFFIX):
+            return self.variables.get(name)
+        return self.evals.get(name.removesuffix(_EVAL_SUFFIX))
+
+    def with_result(self, task: str, output: Handle, evaluated: Handle | None) -> "RunState":
+        """What a task's own `eval` and `print` see: its new output, while `previous_output` is still the old one."""
+        evals = self.evals if evaluated is None else {**self.evals, task: evaluated}
+        return replace(self, variables={**self.variables, task: output}, evals=evals)
+
+    def after(self, entry: Entry) -> "RunState":
+        if entry.output is None:
+            return self
+        if entry.task is None:
+            return RunState(variables={"input": entry.output})
+        state = self.with_result(entry.task, entry.output, entry.eval)
+        state.variables["previous_output"] = entry.output
+        if entry.error is not None:
+            error = Handle(type="string", inline=entry.error)
+            state.variables.update({"last_error": error, f"{entry.task}_error": error})
+        return replace(
+            state,
+            counters=_counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters,
+            visits=_counted(self.visits, entry.task),
+            first_error=None if entry.error is None else self.first_error or entry.error,
+        )
+
+
+class Journal:
+    def __init__(self, values: Values) -> None:
+        self._values = values
+        self._states: LRUCache[str, RunState] = LRUCache(_CACHED_STATES)
+
+    async def append(self, entry: Entry) -> tuple[str, RunState]:
+        """The new head, and the state there."""
+        state = (await self.state(entry.parent) if entry.parent else RunState()).after(entry)
+        head = await self._values.save_record(entry)
+        self._states.pop(entry.parent or "", None)
+        self._states[head] = state
+        return head, state
+
+    async def state(self, head: str) -> RunState:
+        if (state := self._states.get(head)) is None:
+            state = RunState()
+            for _, entry in await self.entries(head):
+                state = state.after(entry)
+            self._states[head] = state
+        return state
+
+    async def entries(self, head: str, known: Callable[[str], bool] = lambda _: False) -> list[tuple[str, Entry]]:
+        """Digests and entries, oldest first: from the first entry, or from after the newest `known` one, to `head`."""
+        entries: list[tuple[str, Entry]] = []
+        digest = head
+        while digest is not None and not known(digest):
+            entry = await self._values.load_record(Entry, digest)
+            entries.append((digest, entry))
+            digest = entry.parent
+        return entries[::-1]
+
+
+def _counted(counts: dict[str, int], key: str) -> dict[str, int]:
+    return {**counts, key: counts.get(key, 0) + 1}

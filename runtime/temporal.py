@@ -1,0 +1,128 @@
+"""The connection to Temporal."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from temporalio.api.common.v1 import Payload
+from temporalio.api.enums.v1 import TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
+from temporalio.client import Client, Interceptor
+from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
+from temporalio.converter import (
+    CompositePayloadConverter,
+    DataConverter,
+    DefaultPayloadConverter,
+    JSONPlainPayloadConverter,
+)
+from temporalio.envconfig import ClientConfig
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..schemas.base import Frozen
+from ..schemas.errors import RefusedError, UnavailableError
+from ..schemas.visibility import SEARCH_ATTRIBUTES
+
+RPC_TIMEOUT = timedelta(seconds=10)
+
+_ADVICE = {
+    RPCStatusCode.NOT_FOUND: "create the namespace, or set TEMPORAL_NAMESPACE to one that exists",
+    RPCStatusCode.UNAUTHENTICATED: "check TEMPORAL_API_KEY and the TEMPORAL_TLS_* variables",
+    RPCStatusCode.PERMISSION_DENIED: "check TEMPORAL_API_KEY and TEMPORAL_NAMESPACE",
+}
+_DEFAULT_ADVICE = "check that the server is up, and TEMPORAL_ADDRESS, TEMPORAL_TLS and TEMPORAL_API_KEY"
+
+
+class _RecordConverter(PydanticJSONPlainPayloadConverter):
+    def to_payload(self, value: Any) -> Payload | None:
+        if isinstance(value, Frozen):
+            return Payload(metadata={"encoding": self.encoding.encode()}, data=value.encode())
+        return super().to_payload(value)
+
+
+class _PayloadConverter(CompositePayloadConverter):
+    """Temporal's pydantic converter, but our records leave out their defaults, which halves a history's payloads."""
+
+    # Shared, since the SDK makes a converter for each workflow and this one caches what it learns about types.
+    _records = _RecordConverter()
+
+    def __init__(self) -> None:
+        defaults = DefaultPayloadConverter.default_encoding_payload_converters
+        super().__init__(*(self._records if isinstance(each, JSONPlainPayloadConverter) else each for each in defaults))
+
+
+DATA_CONVERTER = DataConverter(payload_converter_class=_PayloadConverter)
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where Temporal is."""
+
+    address: str
+    namespace: str = "default"
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
+    """TLS, API key and headers."""
+
+    @classmethod
+    def configured(cls) -> "Target | None":
+        """The cluster that the `TEMPORAL_*` variables or the SDK's profile name; none means the embedded server."""
+        try:
+            options: dict[str, Any] = dict(ClientConfig.load_client_connect_config())
+        except (OSError, RuntimeError, ValueError) as error:
+            raise RefusedError(f"cannot read the Temporal connection settings: {error}") from None
+        if not (address := options.pop("target_host", None)):
+            return None
+        return cls(address, options.pop("namespace", None) or "default", options)
+
+
+async def connect(target: Target, interceptors: Sequence[Interceptor] = ()) -> Client:
+    """A client whose server and namespace have answered, since a worker that polls in vain would hang silently."""
+    try:
+        async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
+            client = await Client.connect(
+                target.address,
+                namespace=target.namespace,
+                data_converter=DATA_CONVERTER,
+                interceptors=interceptors,
+                **target.options,
+            )
+            await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=target.namespace))
+    except (RPCError, RuntimeError, ValueError, TimeoutError) as error:
+        raise unreachable(target, error) from None
+    return client
+
+
+def unreachable(target: Target, error: Exception) -> UnavailableError:
+    advice = _ADVICE.get(error.status, _DEFAULT_ADVICE) if isinstance(error, RPCError) else _DEFAULT_ADVICE
+    reason = "connection refused" if "ConnectionRefused" in str(error) else str(error) or "no answer"
+    if key := target.options.get("api_key"):
+        reason = reason.replace(key, "***")
+    return UnavailableError(
+        f'cannot use Temporal at {target.address}, namespace "{target.namespace}" ({reason}); {advice}'
+    )
+
+
+async def has_search_attributes(client: Client) -> bool:
+    # A query, because listing the attributes needs operator rights, which Temporal Cloud does not give.
+    query = " AND ".join(f"{name} = 'x'" for name in SEARCH_ATTRIBUTES)
+    try:
+        await client.count_workflows(query, rpc_timeout=RPC_TIMEOUT)
+    except RPCError:
+        return False
+    return True
+
+
+async def count_workers(client: Client, task_queue: str, within: timedelta) -> int:
+    """How many workers have polled the queue lately. The server remembers a dead one for five minutes."""
+    response = await client.workflow_service.describe_task_queue(
+        DescribeTaskQueueRequest(
+            namespace=client.namespace,
+            task_queue=TaskQueue(name=task_queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        ),
+        timeout=RPC_TIMEOUT,
+    )
+    since = datetime.now(UTC) - within
+    return sum(poller.last_access_time.ToDatetime(UTC) >= since for poller in response.pollers)

@@ -1,0 +1,27 @@
+"""The journal: a run's attempts, as a linked list in the store."""
+
+from datetime import datetime
+
+from .base import Frozen
+from .usage import Usage
+from .values import Handle
+
+
+class Entry(Frozen):
+    """One attempt. The first entry has no parent and no task: its `output` is the run's input."""
+
+    parent: str | None = None
+    task: str | None = None
+    attempt: int = 0
+    input: Handle | None = None
+    """Only under `debug`."""
+    output: Handle | None = None
+    """The task's output, or the value that `on_failure` carries. Set exactly when the visit is over."""
+    eval: Handle | None = None
+    error: str | None = None
+    printed: Handle | None = None
+    next: str | None = None
+    warnings: tuple[str, ...] = ()
+    at: datetime
+    seconds: float = 0
+    usage: Usage = Usage()

@@ -1,0 +1,44 @@
+"""What a run is started with, and what it is pinned to. Both live in the store."""
+
+from pydantic import Field
+
+from .base import Frozen
+from .plan import Think
+from .tools import ToolSpec
+from .values import Handle
+
+
+class Launch(Frozen):
+    """What the caller asked for."""
+
+    plan: str
+    """Digest of the `Plan`."""
+    input: Handle
+    vars: dict[str, str] = Field(default_factory=dict)
+    model: str | None = None
+    """The caller's default model; the worker's applies without it, and likewise for `max_steps`."""
+    max_steps: int | None = None
+
+
+class ModelChoice(Frozen):
+    """A task's model settings, with macros expanded and defaults filled in."""
+
+    models: tuple[str, ...]
+    providers: tuple[str, ...]
+    max_tokens: int | None = None
+    think: Think | None = None
+
+
+class Pin(Frozen):
+    """Everything from outside that decides a run's course, recorded once at its start."""
+
+    plan: str
+    vars: dict[str, str] = Field(default_factory=dict)
+    tools: tuple[ToolSpec, ...] = ()
+    choices: dict[str, ModelChoice] = Field(default_factory=dict)
+    """By task id."""
+    needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """By provider: the names of the environment variables that it was reached with. Never their values."""
+    os: str
+    arch: str
+    call_timeout: float

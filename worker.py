@@ -1,0 +1,154 @@
+"""The worker: wires the workflow and the activities together. `python worker.py` runs one for the current project."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+from temporalio.client import Client
+from temporalio.worker import Worker
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+
+from chainwright.activities.chain import ChainActivities
+from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from chainwright.runtime.children import ChildStartError
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import Settings, load_settings
+from chainwright.runtime.telemetry import tracing
+from chainwright.runtime.temporal import Target, connect
+from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
+from chainwright.workflows.chain import ChainWorkflow
+
+__all__ = ["open_worker"]
+
+# Passing the models through makes a workflow start five times cheaper than importing them anew in each sandbox.
+WORKFLOW_RUNNER = SandboxedWorkflowRunner(
+    restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright.schemas")
+)
+
+_CALLS_AT_ONCE = 200
+_SERVER_START_SECONDS = 60
+
+_log = logging.getLogger("chainwright.worker")
+
+
+@asynccontextmanager
+async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
+    """Run a worker for the cluster in `TEMPORAL_ADDRESS` while the block runs. Leaving it finishes the calls in flight.
+
+    `project` is a folder in the project, by default the working directory.
+    """
+    found = Project.find(Path(project) if project else None)
+    async with working(await connect(_cluster(), tracing()), found, load_settings(found), os.environ):
+        yield
+
+
+@asynccontextmanager
+async def working(
+    client: Client, project: Project, settings: Settings, environ: Mapping[str, str]
+) -> AsyncIterator[Worker]:
+    activities = ChainActivities(project, settings, environ)
+    worker = Worker(
+        client,
+        task_queue=settings.task_queue,
+        workflows=[ChainWorkflow],
+        activities=activities.all(),
+        workflow_runner=WORKFLOW_RUNNER,
+        max_concurrent_activities=_CALLS_AT_ONCE,
+        # How long a run stays tied to a worker that may be dead.
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
+        # A cancel reaches a call with the answer to a heartbeat.
+        max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        # Every call has a deadline of its own, and whoever stops the worker can kill it.
+        graceful_shutdown_timeout=timedelta(days=365),
+    )
+    warming = asyncio.create_task(activities.warm())
+    try:
+        async with worker:
+            yield worker
+        await activities.drain()
+    finally:
+        await activities.aclose()
+        with suppress(ChildStartError):
+            await warming
+
+
+async def serve(project: Project, target: Target, *, patience: float = 0, ready_file: Path | None = None) -> None:
+    """Work until SIGTERM or SIGINT, then finish the calls in flight. A second signal ends the process at once."""
+    settings = load_settings(project)
+    client = await _connect_within(target, patience)
+    stop = _stop_request()
+    async with working(client, project, settings, os.environ) as worker:
+        _log.info('polling "%s" at %s for %s', settings.task_queue, target.address, project.root)
+        if ready_file:
+            await asyncio.to_thread(ready_file.touch)
+        await stop.wait()
+        _log.info("finishing the calls in flight; signal again to stop at once")
+        shutdown = asyncio.create_task(worker.shutdown())
+        # The SDK cancels its polls as soon as it gets a turn, and has no way to say that it has.
+        await asyncio.wait([shutdown], timeout=0.25)
+        if ready_file:
+            await asyncio.to_thread(ready_file.unlink, missing_ok=True)
+        await shutdown
+
+
+def _stop_request() -> asyncio.Event:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def request(number: int) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, request, number)
+    return stop
+
+
+async def _connect_within(target: Target, seconds: float) -> Client:
+    give_up = time.monotonic() + seconds
+    while True:
+        try:
+            return await connect(target, tracing())
+        except UnavailableError:
+            if time.monotonic() >= give_up:
+                raise
+            await asyncio.sleep(0.05)
+
+
+def _cluster() -> Target:
+    if (target := Target.configured()) is None:
+        raise RefusedError(
+            "set TEMPORAL_ADDRESS to the cluster to work for; without one, `chainwright up` runs a worker"
+        )
+    return target
+
+
+def run() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # It logs each request's URL, which may hold a credential.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    # The embedded server's supervisor sets these two. They are removed so that a tool's own commands do not see them.
+    embedded = os.environ.pop("CHAINWRIGHT_EMBEDDED_ADDRESS", None)
+    ready_file = os.environ.pop("CHAINWRIGHT_READY_FILE", None)
+    asyncio.run(
+        serve(
+            Project.find(),
+            Target(embedded) if embedded else _cluster(),
+            patience=_SERVER_START_SECONDS if embedded else 0,
+            ready_file=Path(ready_file) if ready_file else None,
+        )
+    )
+
+
+if __name__ == "__main__":
+    try:
+        run()
+    except ChainwrightError as error:
+        sys.exit(f"error: {error}")
