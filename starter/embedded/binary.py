@@ -19,6 +19,7 @@ Source = Callable[[Path, Path], None]
 # The server is tuned through internal settings, so only releases that were tried are fetched.
 _PACKAGE = "temporalio-cli >=1.7,<1.8"
 _CACHE_NAME = "temporal-1.7"
+_DOWNLOAD_SECONDS = 900
 _PROGRAM = Path("bin", "temporal")
 _FIX = "Install the Temporal CLI and put it on PATH, name it in CHAINWRIGHT_TEMPORAL_BINARY, or set TEMPORAL_ADDRESS."
 
@@ -71,14 +72,18 @@ def fetch(sources: Mapping[str, Source], announce: Callable[[str], None]) -> Pat
 def from_channel(channel: str) -> Source:
     async def install(prefix: Path, scratch: Path) -> None:
         import rattler
+        from rattler.networking import RetryMiddleware
 
+        client = rattler.Client([RetryMiddleware(3)], timeout=_DOWNLOAD_SECONDS)
         records = await rattler.solve(
             [channel],
             [_PACKAGE],
-            gateway=rattler.Gateway(cache_dir=scratch / "index"),
+            gateway=rattler.Gateway(cache_dir=scratch / "index", client=client),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
-        await rattler.install(records, prefix, cache_dir=scratch, execute_link_scripts=False, show_progress=False)
+        await rattler.install(
+            records, prefix, cache_dir=scratch, client=client, execute_link_scripts=False, show_progress=False
+        )
 
     return lambda prefix, scratch: asyncio.run(install(prefix, scratch))
 

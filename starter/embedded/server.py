@@ -10,7 +10,8 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,6 +90,7 @@ def command(binary: Path, ports: Ports) -> list[str]:
         "server",
         "start-dev",
         *_NO_USER_CONFIG,
+        *_without_news(binary),
         f"--ip={HOST}",
         f"--port={ports.grpc}",
         f"--ui-port={ports.ui}",
@@ -100,6 +102,19 @@ def command(binary: Path, ports: Ports) -> list[str]:
         *(f"--dynamic-config-value={key}={json.dumps(value)}" for key, value in _TUNING.items()),
         *(f"--search-attribute={name}={kind}" for name, kind in SEARCH_ATTRIBUTES.items()),
     ]
+
+
+@cache
+def _without_news(binary: Path) -> tuple[str, ...]:
+    """The web UI of later releases fetches news. Earlier ones do not, and refuse the flag."""
+    flag = "--ui-disable-news-fetch"
+    # A program that cannot run is reported when it is started, with its log.
+    with suppress(OSError, subprocess.TimeoutExpired):
+        asking = [binary, "server", "start-dev", "--help"]
+        usage = subprocess.run(asking, env=environment(), input=b"", capture_output=True, timeout=START_SECONDS)
+        if flag.encode() in usage.stdout:
+            return (flag,)
+    return ()
 
 
 def environment() -> dict[str, str]:

@@ -1,8 +1,12 @@
 import hashlib
 import io
 import json
+import socket
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -83,6 +87,25 @@ def test_fetches_at_the_same_time_download_the_tried_release_once(channel):
 
     assert versions == ["1.7.0"] * 4
     assert len(announced) == 1
+
+
+@pytest.mark.usefixtures("channel")
+def test_the_download_goes_through_the_users_proxy(tmp_path, monkeypatch):
+    class Proxy(SimpleHTTPRequestHandler):
+        def translate_path(self, path):
+            return f"{tmp_path}{urlsplit(path).path}"
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy, socket.socket() as deaf:
+        Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{proxy.server_port}")
+        for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+            monkeypatch.delenv(name, raising=False)
+
+        fetched = fetch({"afar": from_channel(f"http://127.0.0.1:{deaf.getsockname()[1]}/channel")}, print)
+        proxy.shutdown()
+
+    assert fetched.read_text() == "1.7.0"
 
 
 def test_the_next_source_is_tried_and_gets_nothing_from_the_broken_one(channel):

@@ -20,6 +20,7 @@ from temporalio.service import RPCError
 from chainwright.schemas.errors import UnavailableError
 from chainwright.schemas.visibility import CHAIN_ATTRIBUTE, SEARCH_ATTRIBUTES
 from chainwright.starter.embedded.server import Ports
+from chainwright.starter.embedded.server import command as server_command
 from support.temporal_server import TemporalServer
 
 
@@ -243,6 +244,14 @@ def test_a_configured_program_is_found_from_the_project_root(make_site):
 
     with pytest.raises(UnavailableError, match="no such command: server"):
         site.ensure(fresh_worker=True)
+
+
+def test_news_is_turned_off_in_a_release_that_has_it(tmp_path):
+    later = tmp_path / "temporal"
+    later.write_text("#!/bin/sh\necho '  --ui-disable-news-fetch  Disable the news feed.'\n")
+    later.chmod(0o755)
+
+    assert "--ui-disable-news-fetch" in server_command(later, Ports.choose())
 
 
 def test_the_test_server_keeps_its_database_across_a_kill(tmp_path):
