@@ -106,13 +106,13 @@ def has_empty_var(text: str) -> bool:
 
 
 def edge_counts(text: str) -> list[str]:
-    """The payload of each `{{edge_count:..}}`, as written."""
-    return [macro["payload"] for macro in _macros(text) if macro["name"] == "edge_count"]
+    """The payload of each `{{edge_count:..}}`, without the spaces around it, well formed or not."""
+    return [macro["payload"].strip() for macro in _macros(text) if macro["name"] == "edge_count"]
 
 
 def parse_edge(text: str) -> tuple[str, str] | None:
-    """The two ends of `from->to`."""
-    source, _, target = (part.strip() for part in text.partition("->"))
+    """The two ends of `from->to`. A space beside the arrow is part of the task's id."""
+    source, _, target = text.partition("->")
     return (source, target) if source and target else None
 
 

@@ -1,4 +1,10 @@
-"""Go templates with the Sprig functions."""
+"""Go templates with the Sprig functions. Every failure is a `TemplateError`.
+
+gotpl supplies the parser and some of the functions. Evaluation is ours, because results depend on Go's types (`int`
+against `int64`, null against missing), and because data templates and the limits reach into every step.
+
+The parser and the interpreter are imported on first use, since checking a chain needs only the first.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,49 +18,54 @@ __all__ = ["References", "TemplateError", "check", "references", "render", "rend
 
 @dataclass(frozen=True)
 class References:
-    names: frozenset[str]
-    whole: bool
-    leading: tuple[tuple[str, int], ...]
-    impure: bool
+    """What a template reads, when its dot is the variables."""
 
-
-def _compile(source: str) -> Any:
-    import gotpl
-    from gotpl.funcs.sprig import text_func_map
-
-    try:
-        return gotpl.Template(source, functions=text_func_map(environ={}))
-    except gotpl.TemplateSyntaxError as error:
-        raise TemplateError(str(error), error.line) from None
+    names: frozenset[str] = frozenset()
+    """The variables that it may read by name."""
+    whole: bool = False
+    """It uses the variables as a whole, so it may read any of them."""
+    leading: tuple[tuple[str, int], ...] = ()
+    """Name and line of each action that begins with `.name`."""
+    impure: bool = False
+    """It may read the clock or draw random numbers."""
 
 
 def check(source: str) -> None:
-    _compile(source)
+    """Raise for bad syntax, and for a function, `$variable` or template that does not exist."""
+    if "{{" in source:
+        from .analysis import analyse
+
+        analyse(source).require_templates()
 
 
 def references(source: str) -> References:
-    import re
+    if "{{" not in source:
+        return References()
+    from .analysis import analyse
 
-    found = re.finditer(r"\{\{-?\s*\.(\w+)", source)
-    return References(frozenset(), True, tuple((m[1], source.count("\n", 0, m.start()) + 1) for m in found), True)
+    found = analyse(source)
+    return References(frozenset(found.names), found.whole, tuple(found.leading), found.impure)
 
 
 def render(source: str, dot: Value | Mapping[str, Value]) -> str:
-    import gotpl
+    """`dot` is one value, or the variables."""
+    from . import entry
 
-    try:
-        return _compile(source).render(dot.data if isinstance(dot, Value) else {k: v.data for k, v in dot.items()})
-    except gotpl.TemplateExecutionError as error:
-        raise TemplateError(error.message, error.line) from None
+    return entry.render(source, dot, for_data=False)
 
 
 def render_data(shape: Any, variables: Mapping[str, Value]) -> Any:
-    if isinstance(shape, dict):
-        return {key: render_data(item, variables) for key, item in shape.items()}
-    if isinstance(shape, list):
-        return [render_data(item, variables) for item in shape]
-    return render(shape, variables) if isinstance(shape, str) else shape
+    """Render each string in `shape` as a data template, giving plain JSON data.
+
+    A shape that is one action and yields a conversation gives the `Conversation`.
+    """
+    from . import entry
+
+    return entry.render_shape(shape, variables)
 
 
 def render_data_text(source: str, variables: Mapping[str, Value]) -> str:
-    return render(source, variables)
+    """Render a data template as text, even if it is a lone action."""
+    from . import entry
+
+    return entry.render(source, variables, for_data=True)

@@ -1,0 +1,231 @@
+"""The functions of Go's own templates, and Sprig's for defaults, types and JSON."""
+
+import html
+import json
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from urllib.parse import quote_plus
+
+from gotime.go import Time
+
+from .errors import CallError, TemplateError
+from .model import (
+    Byte,
+    Missing,
+    NilMap,
+    Record,
+    Slice,
+    StringMap,
+    Version,
+    as_integer,
+    byte_length,
+    check_size,
+    describe,
+    exact,
+    from_json,
+    identity,
+    is_integer,
+    is_number,
+    is_true,
+    kind_of,
+    to_bytes,
+    type_of,
+    valid_text,
+)
+from .printing import printf, quote, show, show_all
+from .records import to_json
+from .rendering import for_data
+
+_JS_ESCAPES = {"\\": "\\\\", "'": "\\'", '"': '\\"'}
+
+
+def _family(value: Any) -> type | None:
+    """Values compare only within a family. None for those that have no order and no simple equality."""
+    if for_data() and is_number(value):
+        return float
+    return next((kind for kind in (str, bool, int, float, complex) if isinstance(value, kind)), None)
+
+
+def _incomparable(left: Any, right: Any) -> CallError:
+    advice = ""
+    if is_number(left) and is_number(right):
+        advice = "; numbers from JSON are floats, so write 3.0 for 3, or convert with int"
+    return CallError(f"cannot compare {describe(left)} with {describe(right)}{advice}")
+
+
+def _equal(left: Any, right: Any) -> bool:
+    if left is None or right is None:
+        other = right if left is None else left
+        return other is None or isinstance(other, NilMap) or (isinstance(other, Slice) and other.nil)
+    if _family(left) is not _family(right):
+        raise _incomparable(left, right)
+    if _family(left):
+        return exact(left) == exact(right)
+    if kind_of(left) == kind_of(right):
+        if any(isinstance(value, NilMap) or (isinstance(value, Slice) and value.nil) for value in (left, right)):
+            return _equal(left, None) == _equal(right, None)
+        if isinstance(left, Time | Version):
+            return left == right
+        if isinstance(left, Record) and all(isinstance(item, str) for item in left.fields.values()):
+            return identity(left) == identity(right)
+    raise _incomparable(left, right)
+
+
+def _less(left: Any, right: Any) -> bool:
+    if _family(left) is not _family(right) or _family(left) not in (str, int, float):
+        raise _incomparable(left, right)
+    if isinstance(left, str):
+        return to_bytes(left) < to_bytes(right)
+    return exact(left) < exact(right)
+
+
+def _length(value: Any) -> int:
+    if isinstance(value, str):
+        return byte_length(value)
+    if isinstance(value, list | dict):
+        return len(value)
+    raise CallError(f"{'a missing value or null' if value is None else describe(value)} has no length")
+
+
+def _index(value: Any, *keys: Any) -> Any:
+    if value is None:
+        raise CallError("cannot look into a missing value or null")
+    for key in keys:
+        if isinstance(value, dict):
+            if not isinstance(key, str):
+                raise CallError(f"a dict's key is a string, not {describe(key)}")
+            absent = "" if isinstance(value, StringMap) else Missing(f"the key {quote(key[:100])}")
+            value = value.get(key, absent)
+        elif isinstance(value, str):
+            raw = to_bytes(value)
+            value = Byte(raw[_position(key, len(raw))])
+        elif isinstance(value, list):
+            value = value[_position(key, len(value))]
+        else:
+            what = f"{value.name}, which is missing" if isinstance(value, Missing) else describe(value)
+            raise CallError(f"cannot look into {what}")
+    return value
+
+
+def _position(key: Any, length: int) -> int:
+    key = as_integer(key)
+    if not is_integer(key):
+        raise CallError(f"a position is an int, not {describe(key)}")
+    if not 0 <= key < length:
+        raise CallError(f"position {key:d} is out of range, as the length is {length}")
+    return key
+
+
+def _escaper(escape: Callable[[str], str]) -> Callable[..., str]:
+    return lambda *values: escape(show_all(*("<no value>" if value is None else value for value in values)))
+
+
+def _html(text: str) -> str:
+    return html.escape(text, quote=False).replace('"', "&#34;").replace("'", "&#39;").replace("\0", "\ufffd")
+
+
+def _js(text: str) -> str:
+    def escape(found: re.Match[str]) -> str:
+        character = found[0]
+        if character > "\x7f" and (character.isprintable() or "\udc80" <= character <= "\udcff"):
+            return character
+        return _JS_ESCAPES.get(character) or f"\\u{ord(character):04X}"
+
+    return re.sub(r"""[^ -\x7f]|[\\'"<>&=]""", escape, text)
+
+
+def _println(*values: Any) -> str:
+    check_size(values)
+    return " ".join(map(show, values)) + "\n"
+
+
+def _call(*_: Any) -> None:
+    raise CallError("no value in a template is a function")
+
+
+def _fail(message: str) -> None:
+    raise TemplateError(message)
+
+
+def _coalesce(*values: Any) -> Any:
+    # If nothing is there, a data template still has to hear which value was missing.
+    absent = values[-1] if values and isinstance(values[-1], Missing) else None
+    return next(filter(is_true, values), absent)
+
+
+def _deep_equal(left: Any, right: Any) -> bool:
+    check_size((left, right))
+    return identity(left) == identity(right)
+
+
+def _parse_json(text: str) -> Any:
+    def number(digits: str) -> float:
+        if math.isinf(value := float(digits)):
+            raise CallError(f"the number {digits[:40]} is too large")
+        return value
+
+    def integer(digits: str) -> float:
+        value = number(digits)
+        return int(digits) if abs(value) >= 2**53 else value
+
+    def refuse(word: str) -> None:
+        raise CallError(f"the text is not JSON, which has no {word}")
+
+    try:
+        return from_json(json.loads(valid_text(text), parse_float=number, parse_int=integer, parse_constant=refuse))
+    except json.JSONDecodeError as error:
+        found = quote(text[error.pos : error.pos + 20]) if error.pos < len(text) else "its end"
+        raise CallError(f"the text is not JSON: it goes wrong at line {error.lineno}, at {found}") from None
+
+
+def _forgiving(function: Callable[[Any], Any], otherwise: Any) -> Callable[[Any], Any]:
+    def attempt(value: Any) -> Any:
+        with suppress(CallError):
+            return function(value)
+        return otherwise
+
+    return attempt
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "not": lambda value: not is_true(value),
+    "eq": lambda left, *others: any(_equal(left, other) for other in others),
+    "ne": lambda left, right: not _equal(left, right),
+    "lt": _less,
+    "le": lambda left, right: _less(left, right) or _equal(left, right),
+    "gt": lambda left, right: not (_less(left, right) or _equal(left, right)),
+    "ge": lambda left, right: not _less(left, right),
+    "len": _length,
+    "index": _index,
+    "call": _call,
+    "print": show_all,
+    "println": _println,
+    "printf": printf,
+    "html": _escaper(_html),
+    "js": _escaper(_js),
+    "urlquery": _escaper(lambda text: quote_plus(to_bytes(text))),
+    "default": lambda fallback, *given: given[0] if given and is_true(given[0]) else fallback,
+    "empty": lambda value: not is_true(value),
+    "coalesce": _coalesce,
+    "ternary": lambda yes, no, condition: yes if condition else no,
+    "all": lambda *values: all(map(is_true, values)),
+    "any": lambda *values: any(map(is_true, values)),
+    "fail": _fail,
+    "deepEqual": _deep_equal,
+    "kindOf": kind_of,
+    "kindIs": lambda kind, value: kind == kind_of(value),
+    "typeOf": type_of,
+    "typeIs": lambda name, value: name == type_of(value),
+    "typeIsLike": lambda name, value: type_of(value) in (name, "*" + name),
+    "toJson": _forgiving(to_json, ""),
+    "mustToJson": to_json,
+    "toPrettyJson": _forgiving(partial(to_json, pretty=True), ""),
+    "mustToPrettyJson": partial(to_json, pretty=True),
+    "toRawJson": partial(to_json, escape_html=False),
+    "fromJson": _forgiving(_parse_json, None),
+    "mustFromJson": _parse_json,
+}

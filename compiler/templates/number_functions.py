@@ -1,0 +1,146 @@
+"""Sprig's arithmetic. Integers wrap at 64 bits, and floats are added and multiplied as the decimals they print as."""
+
+import math
+import operator
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from functools import reduce
+from typing import Any
+
+from .errors import CallError
+from .model import Duration, Int64, Slice, exact, nearest_float
+from .printing import show
+from .rendering import check_items
+
+_MIN, _MAX = -(2**63), 2**63 - 1
+_INTEGER = re.compile(r"([+-]?)(0[xX](?:_?[0-9a-fA-F])+|0[bB](?:_?[01])+|0[oO]?(?:_?[0-7])+|0|[1-9](?:_?[0-9])*)")
+_FLOAT = re.compile(r"[+-]?(?:(?:D\.?|(?:D)?\.D)(?:e[+-]?D)?|inf|infinity)|nan".replace("D", "[0-9]+(?:_[0-9]+)*"))
+_HEX_FLOAT = re.compile(r"[+-]?0x(?:[0-9a-f]+\.?|[0-9a-f]*\.[0-9a-f]+)p[+-]?[0-9]{1,3}")
+
+
+def wrapped(number: int) -> Int64:
+    return Int64((number - _MIN) % 2**64 + _MIN)
+
+
+def to_int(value: Any) -> int:
+    if isinstance(value, str):
+        found = _INTEGER.fullmatch(re.sub(r"\.0+\Z", "", value)) if len(value) < 1000 else None
+        if not found:
+            return 0
+        number = int(found[0], 8 if re.match("0[0-7_]", found[2]) else 0)
+        return number if _MIN <= number <= _MAX else 0
+    if isinstance(value, float):
+        return int(exact(value)) if _MIN <= exact(value) <= _MAX else _MIN
+    return int(value) if isinstance(value, int) and not isinstance(value, Duration) else 0
+
+
+def to_float(value: Any) -> float:
+    if not isinstance(value, str):
+        return nearest_float(value) if isinstance(value, int | float) and not isinstance(value, Duration) else 0.0
+    text = value.lower()
+    if _HEX_FLOAT.fullmatch(text):
+        return float.fromhex(text)
+    if len(text) > 1000 or not _FLOAT.fullmatch(text):
+        return 0.0
+    return 0.0 if math.isinf(float(text)) and "inf" not in text else float(text)
+
+
+def parse_int(text: str, base: int = 10) -> int | None:
+    """Digits with an optional sign, clamped to 64 bits."""
+    found = re.fullmatch(f"([+-]?)0*([0-{base - 1}]+?)" if len(text) < 1000 else "(?!)", text)
+    return max(_MIN, min(_MAX, int(found[1] + found[2], base))) if found else None
+
+
+def _octal(value: Any) -> Int64:
+    number = parse_int(show(value), 8) or 0
+    return Int64(number if _MIN < number < _MAX else 0)
+
+
+def _divide(left: Any, right: Any) -> tuple[Int64, Int64]:
+    dividend, divisor = to_int(left), to_int(right)
+    if divisor == 0:
+        raise CallError("cannot divide by zero")
+    quotient = math.trunc(Fraction(dividend, divisor))
+    return wrapped(quotient), Int64(dividend - quotient * divisor)
+
+
+def _decimal(operation: Callable[[Fraction, Fraction], Fraction], *values: Any) -> float:
+    numbers = [to_float(value) for value in values]
+    if not all(map(math.isfinite, numbers)):
+        raise CallError("cannot calculate with NaN or infinity")
+    result = reduce(operation, (Fraction(repr(number)) for number in numbers))
+    try:
+        return float(result)
+    except OverflowError:
+        return math.inf if result > 0 else -math.inf
+
+
+def _quotient(dividend: Fraction, divisor: Fraction) -> Fraction:
+    """To 16 places, halves away from zero."""
+    if divisor == 0:
+        raise CallError("cannot divide by zero")
+    scaled = dividend / divisor * 10**16
+    return Fraction(math.trunc(scaled + Fraction(1 if scaled > 0 else -1, 2)), 10**16)
+
+
+def _whole(direction: Callable[[float], int], number: float) -> float:
+    return math.copysign(direction(number), number) if math.isfinite(number) else number
+
+
+def _round(value: Any, places: int, threshold: float = 0.5, *_: float) -> float:
+    if not -324 < places < 309:
+        return math.nan
+    scale = 10.0**places if places >= 0 else 1 / 10.0 ** min(-places, 308)
+    scaled = to_float(value) * scale
+    return _whole(math.ceil if math.modf(scaled)[0] >= threshold else math.floor, scaled) / scale
+
+
+def _extreme(choose: Callable[..., float], *values: Any) -> float:
+    numbers = [to_float(value) for value in values]
+    return math.nan if any(map(math.isnan, numbers)) else choose(numbers, key=lambda x: (x, math.copysign(1, x)))
+
+
+def _steps(start: int, stop: int, step: int) -> range:
+    if step:
+        check_items((stop - start) // step)
+    return range(start, stop, step) if step else range(0)
+
+
+def _seq(*bounds: int) -> str:
+    if not 1 <= len(bounds) <= 3:
+        return ""
+    start, end = bounds[0] if len(bounds) > 1 else 1, bounds[-1]
+    direction = -1 if end < start else 1
+    return " ".join(map(str, _steps(start, end + direction, bounds[1] if len(bounds) == 3 else direction)))
+
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "int": to_int,
+    "int64": lambda value: Int64(to_int(value)),
+    "float64": to_float,
+    "atoi": lambda text: parse_int(text) or 0,
+    "toDecimal": _octal,
+    "add": lambda *values: wrapped(sum(map(to_int, values))),
+    "add1": lambda value: wrapped(to_int(value) + 1),
+    "sub": lambda left, right: wrapped(to_int(left) - to_int(right)),
+    "mul": lambda *values: wrapped(math.prod(map(to_int, values))),
+    "div": lambda left, right: _divide(left, right)[0],
+    "mod": lambda left, right: _divide(left, right)[1],
+    "max": lambda *values: Int64(max(map(to_int, values))),
+    "biggest": lambda *values: Int64(max(map(to_int, values))),
+    "min": lambda *values: Int64(min(map(to_int, values))),
+    "addf": lambda *values: _decimal(operator.add, 0, *values),
+    "add1f": lambda value: _decimal(operator.add, value, 1),
+    "subf": lambda *values: _decimal(operator.sub, *values),
+    "mulf": lambda *values: _decimal(operator.mul, *values),
+    "divf": lambda *values: _decimal(_quotient, *values),
+    "maxf": lambda *values: _extreme(max, *values),
+    "minf": lambda *values: _extreme(min, *values),
+    "floor": lambda value: _whole(math.floor, to_float(value)),
+    "ceil": lambda value: _whole(math.ceil, to_float(value)),
+    "round": _round,
+    "until": lambda count: Slice(_steps(0, count, -1 if count < 0 else 1), "[]int"),
+    "untilStep": lambda start, stop, step: Slice(_steps(start, stop, step), "[]int"),
+    "seq": _seq,
+}

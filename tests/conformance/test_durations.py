@@ -1,0 +1,22 @@
+from datetime import datetime
+
+import pytest
+
+from chainwright.compiler.durations import format_layout, parse_duration
+from support.cases import line_cases
+
+CASES = line_cases("durations.jsonl")
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] == "duration"], ids=lambda case: case["duration"])
+def test_a_duration_parses_as_it_did_in_go(case):
+    if case.get("error"):
+        with pytest.raises(ValueError, match="duration"):
+            parse_duration(case["duration"])
+    else:
+        assert parse_duration(case["duration"]) == case["expect"]
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] == "layout"], ids=lambda case: case["layout"])
+def test_a_layout_formats_as_it_did_in_go(case):
+    assert format_layout(datetime.fromisoformat(case["time"]), case["layout"]) == case["expect"]

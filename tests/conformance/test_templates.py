@@ -1,0 +1,17 @@
+import pytest
+
+from chainwright.compiler.templates import TemplateError, render
+from chainwright.schemas.values import Value
+from support.cases import line_cases
+
+CASES = line_cases("templates.jsonl", parse_int=float)
+
+
+@pytest.mark.parametrize("case", CASES, ids=[f"{line}-{case['topic']}" for line, case in enumerate(CASES, 1)])
+def test_a_template_renders_as_it_did_in_go(case):
+    dot = Value("json", case.get("data"))
+    if case.get("error"):
+        with pytest.raises(TemplateError):
+            render(case["template"], dot)
+    else:
+        assert render(case["template"], dot) == case["expect"]
