@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
+from itertools import chain
 from typing import Any
 
 from ..schemas import limits
@@ -16,6 +17,8 @@ _INTEGER_DIGITS = 4_000
 _INTEGER_BOUND = 10**_INTEGER_DIGITS
 _GROWTH = 8
 """Escapes and digits make the JSON text at most this many times longer than `_Walk.size`."""
+_FLOAT_CHARS = 24
+_ESCAPED = bytes(range(32)) + b'"\\'
 _PATH_STEPS = 12
 _KEY_CHARS = 40
 
@@ -36,10 +39,12 @@ def plain_text(text: str) -> str:
 
 
 def plain(data: Any) -> Any:
-    """A copy made of dict, list, str, int, float, bool and None alone.
+    """The data in dict, list, str, int, float, bool and None alone: the same object if it is like that already.
 
     Its size is that of its UTF-8 if it is text, and of its compact JSON otherwise.
     """
+    if type(data) in (dict, list) and _surely_plain(data):
+        return data
     walk = _Walk()
     try:
         result = walk.value(data)
@@ -50,6 +55,48 @@ def plain(data: Any) -> Any:
         if (size := len(text) if text.isascii() else len(text.encode())) > limits.VALUE_BYTES:
             raise _too_big(f"{size:,}")
     return result
+
+
+def _surely_plain(data: Any) -> bool:
+    """Check a whole level of nesting at a time, which built-ins do several times faster than a walk.
+
+    Sizes are overestimated, and whatever is in doubt is left to the walk.
+    """
+    level, room = [data], limits.VALUE_BYTES
+    for _ in range(limits.NESTING):
+        kinds: dict[type, list[Any]] = {kind: [] for kind in (dict, list, str, int, float, bool, type(None))}
+        try:
+            for item in level:
+                kinds[type(item)].append(item)
+        except KeyError:
+            return False
+        objects, arrays, integers, floats = kinds[dict], kinds[list], kinds[int], kinds[float]
+        members = sum(map(len, objects)) + sum(map(len, arrays))
+        room -= 4 * members + 2 * (len(objects) + len(arrays) + len(kinds[str]))
+        # A container that appears twice may be part of a cycle, which would multiply from level to level.
+        if room < 0 or len(set(map(id, chain(objects, arrays)))) < len(objects) + len(arrays):
+            return False
+        keys = list(chain.from_iterable(objects))
+        bits = max(map(int.bit_length, integers), default=0)
+        if bits > 3 * _INTEGER_DIGITS or not all(map(math.isfinite, floats)) or not set(map(type, keys)) <= {str}:
+            return False
+        room -= len(integers) * (bits // 3 + 2) + len(floats) * _FLOAT_CHARS
+        room -= 5 * (len(kinds[bool]) + len(kinds[type(None)])) + _most_bytes(keys + kinds[str])
+        if room < 0 or not members:
+            return room >= 0
+        level = [*chain.from_iterable(map(dict.values, objects)), *chain.from_iterable(arrays)]
+    return False
+
+
+def _most_bytes(texts: list[str]) -> float:
+    """What the texts can take up in JSON; infinite if they are too long to join or hold a surrogate."""
+    if sum(map(len, texts)) > limits.VALUE_BYTES:
+        return math.inf
+    try:
+        raw = "".join(texts).encode()
+    except UnicodeEncodeError:
+        return math.inf
+    return len(raw) + 5 * (len(raw) - len(raw.translate(None, _ESCAPED)))
 
 
 class _PlaceError(Exception):

@@ -86,6 +86,7 @@ def test_python_values_become_plain_json(data, expected):
 
 def test_subclasses_of_text_and_numbers_become_the_exact_types():
     assert [type(item) for item in plain([Loud("a"), Count(1)])] == [str, int]
+    assert [type(key) for item in plain([{"a": 1}, {Loud("a"): 1}]) for key in item] == [str, str]
 
 
 def test_an_unknown_object_is_named_with_its_path():
@@ -97,6 +98,13 @@ def test_a_cycle_is_named_with_its_path():
     data = {"items": []}
     data["items"].append(data)
     with pytest.raises(NotJsonError, match=r"^\$\.items\[0\]: the value contains itself"):
+        plain(data)
+
+
+def test_a_cycle_that_branches_is_refused():
+    data = []
+    data.extend([data] * 1000)
+    with pytest.raises(NotJsonError, match="contains itself"):
         plain(data)
 
 
