@@ -28,6 +28,8 @@ FAILING = "failing"
 """The supervisor is waiting out a crash loop."""
 RETIRED = "retired"
 """The service is to finish its work and not come back."""
+TOLD = "told"
+"""The service has had its SIGTERM. A second one, from a later supervisor, would cut its work short."""
 STAMP = "stamp"
 """The stamp of the job that started the present process."""
 
@@ -110,7 +112,8 @@ class Supervisor:
         _note(f"process {process.pid} " + (f"ended on signal {-code}" if code < 0 else f"exited with status {code}"))
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        (self._folder / READY).unlink(missing_ok=True)
+        for mark in (READY, TOLD):
+            (self._folder / mark).unlink(missing_ok=True)
         if self._job["stamp"] != _read(self._folder / STAMP):
             (self._folder / STAMP).write_text(self._job["stamp"])
         supervisor = os.getpid()
@@ -135,7 +138,7 @@ class Supervisor:
                 os.close(guard)
 
     def _watch(self, pid: int, child: subprocess.Popen[bytes] | None) -> None:
-        told = False
+        told = (self._folder / TOLD).exists()
         while child.poll() is None if child else holder(self._service_lock) == pid:
             if self._is_abandoned():
                 # Not SIGTERM: on its way out, a service could write into a new folder at the same path.
@@ -143,6 +146,7 @@ class Supervisor:
             elif self._must_end() and not told:
                 send(pid, signal.SIGTERM)
                 told = True
+                self._mark(TOLD)
             self._pause(_TICK_SECONDS if child else _ADOPTED_TICK_SECONDS)
         send(pid, signal.SIGKILL, group=True)
 
@@ -150,12 +154,15 @@ class Supervisor:
         if not seconds:
             return
         _note(f"it keeps exiting; the next start is in {seconds} s")
-        with suppress(OSError):
-            (self._folder / FAILING).touch()
+        self._mark(FAILING)
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not self._must_end():
             self._pause(_TICK_SECONDS)
         (self._folder / FAILING).unlink(missing_ok=True)
+
+    def _mark(self, name: str) -> None:
+        with suppress(OSError):
+            (self._folder / name).touch()
 
     def _pause(self, seconds: float) -> None:
         with suppress(OSError):

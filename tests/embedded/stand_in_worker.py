@@ -18,6 +18,8 @@ if Path("chatty").exists():
 ready = Path(os.environ["CHAINWRIGHT_READY_FILE"])
 ready.touch()
 signal.sigwait({signal.SIGTERM})
+# A second SIGTERM is fatal.
+signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 ready.unlink()
 while Path("busy").exists():
     time.sleep(0.02)

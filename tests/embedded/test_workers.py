@@ -1,7 +1,11 @@
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import Client
 
 from chainwright.runtime.project import Project
 from chainwright.schemas.errors import UnavailableError
@@ -93,6 +97,23 @@ def test_a_replaced_worker_stops_polling_at_once_and_finishes_its_calls(running,
     assert running.workers() == [after.worker_pid]
 
 
+def test_a_draining_worker_that_loses_its_supervisor_still_finishes_its_calls(running):
+    before = running.status()
+    write(running.root / "busy")
+    write(running.root / "tools" / "crm.py")
+    running.ensure(fresh_worker=True)
+    running.wait_for(lambda: list(running.state.glob("workers/*/told")))
+    running.kill(before.supervisor_pids[1])
+
+    running.ensure(fresh_worker=False)
+    new_supervisor = psutil.Process(running.status().supervisor_pids[2])
+    running.wait_for(lambda: new_supervisor.status() == psutil.STATUS_SLEEPING)
+    (running.root / "busy").unlink()
+
+    running.wait_for(lambda: before.worker_pid not in running.workers())
+    assert (running.root / f"drained-{before.worker_pid}").exists()
+
+
 def test_a_restarted_worker_keeps_its_environment(running, monkeypatch):
     monkeypatch.setenv("CRM_TOKEN", "first")
     running.ensure(fresh_worker=True)
@@ -153,3 +174,21 @@ def test_only_a_deliberate_stop_counts_as_stopped_and_only_until_the_next_ensure
 
     running.ensure(fresh_worker=False)
     assert not running.status().stopped
+
+
+async def test_the_real_worker_polls_outlives_its_server_and_is_replaced(make_site):
+    site = make_site("a prøject", real_worker=True)
+    site.ensure(fresh_worker=True)
+    first = site.status()
+    site.kill(first.server_pid)
+    endpoint = site.ensure(fresh_worker=False)
+    assert site.status().worker_pid == first.worker_pid
+    write(site.root / "chainwright.toml", 'task_queue = "another"')
+
+    site.ensure(fresh_worker=True)
+
+    site.wait_for(lambda: f"process {first.worker_pid} exited with status 0" in first.worker_log.read_text())
+    service = (await Client.connect(endpoint.address)).workflow_service
+    queue = DescribeTaskQueueRequest(namespace="default", task_queue=TaskQueue(name="another"))
+    while not (await service.describe_task_queue(queue)).pollers:
+        await asyncio.sleep(0.05)
