@@ -2,7 +2,9 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 from .errors import TemplateError, suggestion
 from .signatures import IMPURE, MUTATING, SIGNATURES, WITHHELD
@@ -27,6 +29,8 @@ class Template:
         self.names: set[str] = set()
         self.whole = False
         self.leading: list[tuple[str, int]] = []
+        self.compiled: dict[int, Callable[..., Any]] = {}
+        """The interpreter's pipelines, by position, so that they are cached with the template."""
         self._functions: set[str] = set()
         self._calls: list[nodes.TemplateCallNode] = []
         self._source = source.encode()
@@ -126,7 +130,8 @@ class Template:
             case nodes.IdentifierNode(name):
                 if name not in SIGNATURES:
                     advice = f": {WITHHELD[name]}" if name in WITHHELD else suggestion(name, SIGNATURES)
-                    advice = advice or f"; to read a variable, write .{name}"
+                    if name not in WITHHELD and (not advice or name in ("input", "previous_output", "last_error")):
+                        advice = f"; to read a variable, write .{name}"
                     raise TemplateError(f'there is no function "{name}"{advice}', self.line(term.start))
                 self._functions.add(name)
 

@@ -58,6 +58,8 @@ def _incomparable(left: Any, right: Any) -> CallError:
 
 
 def _equal(left: Any, right: Any) -> bool:
+    if type(left) is type(right) and type(left) in (str, int, float):
+        return left == right
     if left is None or right is None:
         other = right if left is None else left
         return other is None or isinstance(other, NilMap) or (isinstance(other, Slice) and other.nil)
@@ -76,6 +78,8 @@ def _equal(left: Any, right: Any) -> bool:
 
 
 def _less(left: Any, right: Any) -> bool:
+    if type(left) is type(right) and type(left) in (int, float):
+        return left < right
     if _family(left) is not _family(right) or _family(left) not in (str, int, float):
         raise _incomparable(left, right)
     if isinstance(left, str):

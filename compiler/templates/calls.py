@@ -1,7 +1,8 @@
 """Calling a function or a method: Go's rules for arguments, and one kind of error."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from gotime.go import Time
 
@@ -36,14 +37,12 @@ _TAKE_MISSING = {"default", "coalesce", "ternary", "empty", "all", "any", "not",
 _TAKE_MISSING |= {"hasKey"}
 
 _CLASSES = {"string": str, "int": int, "float": float, "bool": bool, "time": Time, "duration": Duration}
-_CLASSES |= {"version": Version}
+_CLASSES |= {"list": list, "dict": dict, "version": Version}
 _CONVERTERS = {"string": "toString", "int": "int", "float": "float64"}
 
 
-class Argument(NamedTuple):
-    value: Any
-    term: nodes.TermNode | None
-    """None for a piped value."""
+Terms = Sequence[nodes.TermNode | None]
+"""The arguments as written. None stands for the piped value."""
 
 
 def require_present(value: Any) -> Any:
@@ -53,22 +52,42 @@ def require_present(value: Any) -> Any:
     return value
 
 
-def call(name: str, arguments: list[Argument]) -> Any:
+def bind_function(name: str, terms: Terms) -> Callable[[list[Any]], Any]:
     # A `must` function differs only where the plain one hides its errors.
     function = FUNCTIONS.get(name) or FUNCTIONS[name[4].lower() + name[5:]]
-    return _invoke(name, function, _values(name, SIGNATURES[name], arguments))
+    return _bind(name, function, SIGNATURES[name], terms)
 
 
 def has_method(value: Any, name: str) -> bool:
     return name in _METHODS.get(type(value), ())
 
 
-def call_method(value: Any, name: str, arguments: list[Argument]) -> Any:
+def call_method(value: Any, name: str, terms: Terms, values: list[Any]) -> Any:
     parameters, method = _METHODS[type(value)][name]
-    return _invoke(name, method, [value, *_values(name, Signature.parse(parameters), arguments)])
+    return _bind(name, partial(method, value), Signature.parse(parameters), terms)(values)
 
 
-def _invoke(name: str, function: Callable[..., Any], values: list[Any]) -> Any:
+def _bind(name: str, function: Callable[..., Any], signature: Signature, terms: Terms) -> Callable[[list[Any]], Any]:
+    required, rest = signature
+    count_fits = len(terms) == len(required) or (len(terms) > len(required) and rest)
+    kinds = [*required, *[rest or ""] * (len(terms) - len(required))]
+    typed = [(index, _CLASSES[kind]) for index, kind in enumerate(kinds) if kind in _CLASSES]
+
+    def invoke(values: list[Any]) -> Any:
+        if not count_fits:
+            wanted = f"{'at least ' if rest else ''}{len(required)} argument{'' if len(required) == 1 else 's'}"
+            raise TemplateError(f"{name} takes {wanted}, but got {len(terms)}")
+        for index, expected in typed:
+            if type(values[index]) is not expected:
+                values[index] = _converted(name, index, values[index], kinds[index], terms[index])
+        if Missing in map(type, values):
+            values = [_absent(name, value) if type(value) is Missing else value for value in values]
+        return _run(name, function, values)
+
+    return invoke
+
+
+def _run(name: str, function: Callable[..., Any], values: list[Any]) -> Any:
     check_time()
     try:
         result = function(*values)
@@ -84,37 +103,27 @@ def _invoke(name: str, function: Callable[..., Any], values: list[Any]) -> Any:
     return result
 
 
-def _values(name: str, signature: Signature, arguments: list[Argument]) -> list[Any]:
-    required, rest = signature
-    if len(arguments) < len(required) or (len(arguments) > len(required) and not rest):
-        wanted = f"{'at least ' if rest else ''}{len(required)} argument{'' if len(required) == 1 else 's'}"
-        raise TemplateError(f"{name} takes {wanted}, but got {len(arguments)}")
-    values = []
-    for index, argument in enumerate(arguments):
-        kind = required[index] if index < len(required) else rest or ""
-        value = argument.value
-        if type(value) is Missing:
-            if name not in _TAKE_MISSING:
-                require_present(value)
-            value = value if for_data() and name in _TAKE_MISSING else None
-        if kind != "any" and type(value) is not _CLASSES.get(kind):
-            value = _converted(argument, kind, f"argument {index + 1} of {name}")
-        values.append(value)
-    return values
+def _absent(name: str, value: Missing) -> Missing | None:
+    """What a function gets for a missing value."""
+    if name not in _TAKE_MISSING:
+        require_present(value)
+    return value if for_data() and name in _TAKE_MISSING else None
 
 
-def _converted(argument: Argument, kind: str, place: str) -> Any:
-    value = argument.value
-    if (kind == "list" and isinstance(value, list)) or (kind == "dict" and type(value) in (dict, NilMap)):
+def _converted(name: str, index: int, value: Any, kind: str, term: nodes.TermNode | None) -> Any:
+    if type(value) is Missing:
+        _absent(name, value)
+    if (kind == "list" and isinstance(value, list)) or (kind == "dict" and type(value) is NilMap):
         return value
-    if kind == "dict" and (type(value) is Missing or isinstance(argument.term, nodes.NilNode)):
+    if kind == "dict" and (type(value) is Missing or isinstance(term, nodes.NilNode)):
         return NilMap()
     # A number written in the template has no type until it is used, so `3.0` is a fine int.
-    if is_number(value) and (for_data() or isinstance(argument.term, nodes.NumberNode | nodes.CharacterNode)):
+    if is_number(value) and (for_data() or isinstance(term, nodes.NumberNode | nodes.CharacterNode)):
         if kind == "float":
             return nearest_float(value)
         if kind in ("int", "duration") and value % 1 == 0 and -(2**63) <= exact(value) < 2**63:
             return _CLASSES[kind](as_integer(value))
+    article = "an" if kind == "int" else "a"
     subject = f"{value.name} is missing" if type(value) is Missing and value.name else f"it is {describe(value)}"
     advice = f"; convert it with {_CONVERTERS[kind]}" if kind in _CONVERTERS and is_number(value) else ""
-    raise TemplateError(f"{place} must be {'an' if kind == 'int' else 'a'} {kind}, but {subject}{advice}")
+    raise TemplateError(f"argument {index + 1} of {name} must be {article} {kind}, but {subject}{advice}")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from goduration.go import Duration as GoDuration
-from gotime.go import Time
+from gotime.go import UTC, Location, Time
 
 from .rendering import check_bytes, check_time, for_data
 
@@ -196,9 +196,17 @@ def from_json(data: Any) -> Any:
         return data if data.isascii() else _SURROGATE.sub("\ufffd", data)
     if isinstance(data, dict):
         return {from_json(key): from_json(item) for key, item in data.items()}
-    if isinstance(data, list | tuple):
+    if isinstance(data, (list, tuple)):
         return [from_json(item) for item in data]
     return json_number(data) if type(data) is int else data
+
+
+def parse_time(layout: str, text: str) -> Time:
+    """In UTC, unless the text gives a zone. Raises ValueError."""
+    moment = Time.parse_in_location(layout, text, UTC)
+    name, offset = moment.zone()
+    # gotime prints nothing for a zone that has no name, where Go prints its offset.
+    return moment if name else moment.in_location(Location.fixed(moment.format("-0700"), offset))
 
 
 def to_bytes(text: str) -> bytes:
@@ -235,7 +243,7 @@ def _size(value: Any, known: dict[int, int]) -> int:
         return len(value)
     if isinstance(value, Record):
         value = value.fields
-    if not isinstance(value, list | tuple | dict):
+    if not isinstance(value, (list, tuple, dict)):
         return 0
     if id(value) not in known:
         items = [*value, *value.values()] if isinstance(value, dict) else value

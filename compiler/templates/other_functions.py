@@ -48,7 +48,7 @@ def _cryptographic(name: str) -> Callable[..., Any]:
             result = unwrap_function_result(_SPRIG[name](*(v.origin if isinstance(v, Record) else v for v in values)))
         except RuntimeError as error:
             if isinstance(error.__cause__, ImportError):
-                raise CallError('this needs optional libraries; run pip install "gotpl[crypto]" on the worker') from None
+                raise CallError('a library is missing; run pip install "gotpl[crypto]" on the worker') from None
             raise
         if isinstance(result, crypto.Certificate):
             return Record("sprig.certificate", {"Cert": result.Cert, "Key": result.Key}, result)

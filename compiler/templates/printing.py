@@ -8,6 +8,7 @@ from typing import Any
 
 from gotime.go import Time
 
+from .errors import CallError
 from .model import (
     BigNumber,
     Byte,
@@ -35,6 +36,8 @@ _MAX_WIDTH = 1_000_000
 _ESCAPES = {"\a": r"\a", "\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t", "\v": r"\v", "\\": r"\\"}
 _BASES = {"v": "d", "d": "d", "b": "b", "o": "o", "O": "o", "x": "x", "X": "X"}
 _FLAGS = re.compile("[-+# 0]*")
+_FIXED_POINT = re.compile(r"[^%]*%\.[0-9]f[^%]*")
+"""The commonest layout in a loop, which means the same in Python."""
 _DIGITS = re.compile("[0-9]*")
 
 
@@ -67,6 +70,8 @@ def show(value: Any) -> str:
         return value
     if type(value) is int:
         return str(value)
+    if type(value) is float and 1e-4 <= value < 1e6:
+        return repr(value).removesuffix(".0")
     check_size(value)
     return _argument(value, _PLAIN)
 
@@ -92,10 +97,14 @@ def quote(text: str, mark: str = '"', *, ascii_only: bool = False) -> str:
             return character
         return f"\\u{code:04x}" if code < 0x10000 else f"\\U{code:08x}"
 
+    if text.isprintable() and not ascii_only:
+        return mark + text.replace("\\", "\\\\").replace(mark, "\\" + mark) + mark
     return mark + re.sub(rf"[^ -~]|[\\{mark}]", escape, text) + mark
 
 
 def printf(layout: str, *values: Any) -> str:
+    if len(values) == 1 and type(values[0]) is float and math.isfinite(values[0]) and _FIXED_POINT.fullmatch(layout):
+        return layout % values
     check_size(values)
     return _Printf(layout, values).run()
 
@@ -178,9 +187,7 @@ class _Printf:
     def _number(self) -> int | None:
         digits = self._take(_DIGITS)
         if len(digits) > 20 or int(digits[:-1] or 0) > _MAX_WIDTH:
-            # Go gives up on the rest of the layout.
-            self.position = len(self.layout)
-            return None
+            raise CallError(f"the width or precision {digits[:20]} is too large")
         return int(digits) if digits else None
 
     def _star(self) -> int | None:
@@ -220,6 +227,8 @@ def _mismatch(value: Any, spec: _Format) -> str:
 
 
 def _value(value: Any, spec: _Format) -> str:
+    if spec is _PLAIN and type(value) in (str, int):
+        return str(value)
     if is_nil(value):
         return "interface {}(nil)" if spec.go_syntax else "<nil>"
     if isinstance(value, Slice) and value.go_type == BYTES and spec.verb in "sqxX":
@@ -230,7 +239,9 @@ def _value(value: Any, spec: _Format) -> str:
         value = str(value)
     text = _scalar(value, spec)
     if text is None:
-        return f"%!{spec.verb}({type_of(value)}={value})" if isinstance(value, Time | Version) else _mismatch(value, spec)
+        return (
+            f"%!{spec.verb}({type_of(value)}={value})" if isinstance(value, Time | Version) else _mismatch(value, spec)
+        )
     return text
 
 
@@ -340,7 +351,7 @@ def _magnitude(number: float, spec: _Format) -> str:
         exponent = max(math.frexp(number)[1] - 53, -1074) if number else -1074
         return f"{int(math.ldexp(number, -exponent))}p{exponent:+d}"
     if verb == "x":
-        return _hexadecimal(number, spec.precision)
+        return _hexadecimal(number, spec)
     if verb != "g" or spec.precision is not None:
         return format(number, f"{sharp}.{6 if spec.precision is None else spec.precision}{verb}")
     plain = number == 0 or 1e-4 <= number < 1e6
@@ -354,7 +365,8 @@ def _magnitude(number: float, spec: _Format) -> str:
     return f"{mantissa}e{int(exponent):+03d}"
 
 
-def _hexadecimal(number: float, precision: int | None) -> str:
+def _hexadecimal(number: float, spec: _Format) -> str:
+    precision, sharp = spec.precision, "#" in spec.flags
     fraction, exponent = math.frexp(number)
     places = 13 if precision is None else min(precision, 13)
     mantissa = round(math.ldexp(fraction, 4 * places + 1))
@@ -362,4 +374,6 @@ def _hexadecimal(number: float, precision: int | None) -> str:
         mantissa, exponent = mantissa >> 1, exponent + 1
     digits = f"{mantissa:0{places + 1}x}"
     tail = digits[1:].rstrip("0") if precision is None else digits[1:].ljust(precision, "0")
-    return f"0x{digits[0]}{'.' if tail else ''}{tail}p{exponent - 1 if number else 0:+03d}"
+    if sharp and precision is None and spec.verb == "x":
+        tail = tail.ljust(4, "0")
+    return f"0x{digits[0]}{'.' if tail or sharp else ''}{tail}p{exponent - 1 if number else 0:+03d}"

@@ -20,6 +20,7 @@ from .model import (
     check_size,
     from_json,
     is_nil,
+    parse_time,
     type_of,
     valid_text,
 )
@@ -109,7 +110,7 @@ def _call(call: ToolCall) -> Record:
 
 def _timestamp(text: str) -> Time:
     try:
-        return Time.parse("2006-01-02T15:04:05Z07:00", text) if text else Time.zero()
+        return parse_time("2006-01-02T15:04:05Z07:00", text) if text else Time.zero()
     except ValueError:
         return Time.zero()
 

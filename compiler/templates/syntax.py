@@ -13,7 +13,7 @@ from .errors import TemplateError
 
 @contextmanager
 def _without_gotpl_init() -> Iterator[None]:
-    """Import parts of gotpl without its `__init__`, whose two engines take three times as long to load as the parser."""
+    """Import parts of gotpl without its `__init__`, whose engines take three times as long to load as the parser."""
     spec = None if "gotpl" in sys.modules else importlib.util.find_spec("gotpl")
     if spec:
         sys.modules["gotpl"] = importlib.util.module_from_spec(spec)
@@ -46,12 +46,14 @@ _WORDING = {
     "unterminated raw quoted string": "a string opened with ` is never closed",
     "unterminated character constant": "a ' is not closed on its line; strings take double quotes",
     "invalid character constant": "single quotes hold one character; strings take double quotes",
-    "invalid quoted literal": r"a string has an unknown escape; write \\ for a backslash, or put the text in `backticks`",
+    "invalid quoted literal": r"a string has an unknown escape; write \\ for a backslash, or use `backticks`",
     "invalid numeric literal": "a number is too large",
     "missing value for command": "a value is missing here",
     "unexpected end": "this {{end}} closes nothing",
     "unexpected else": "this {{else}} belongs to no if, with or range, or follows another {{else}}",
     "unexpected define in control body": "a define cannot stand inside another block",
+    "break outside range": "{{break}} can stand only inside a range",
+    "continue outside range": "{{continue}} can stand only inside a range",
     "template nesting limit exceeded": TOO_DEEP,
 }
 
@@ -91,6 +93,13 @@ class _GoParser(_Parser):
         text = super().unquote_go(Token(token.kind, marked, token.start, token.end, token.line))
         return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
 
+    def validate_number(self, token: Token, *, is_complex: bool) -> None:
+        try:
+            super().validate_number(token, is_complex=is_complex)
+        except ValueError:
+            # Python refuses to read thousands of digits.
+            raise self.error(token, "invalid numeric literal") from None
+
     def unexpected(self, token: Token) -> TemplateSyntaxError:
         before = self.tokens[self.index - 1]
         if token.value == ":" and before.kind is TokenKind.IDENTIFIER:
@@ -110,6 +119,8 @@ def parse(source: str) -> nodes.ParsedTemplate:
         return _GoParser(source, tuple(lex(source)), "", ParserLimits(max_nesting=limits.NESTING)).parse_document()
     except TemplateSyntaxError as error:
         message = str(error).split(": ", 1)[1][:200]
+        if message.startswith("non executable command"):
+            message = "a | must be followed by a function"
         if dashed := re.search(r"\.(\w+(?:-\w+)+)", _around(source, error.position)):
             message += f'; a name with a dash is read with index, as in index . "{dashed[1]}"'
         raise TemplateError(_WORDING.get(message, message), error.line) from None

@@ -35,6 +35,8 @@ def _recase(text: str, whole: Callable[[str], str], single: Callable[[str], str]
     if text.isascii():
         return whole(text)
     text = valid_text(text)
+    if len(mapped := whole(text)) == len(text) and "Σ" not in text:
+        return mapped
     return text.translate({ord(character): single(character) for character in set(text)})
 
 
@@ -139,7 +141,9 @@ def _numbered(parts: list[str]) -> StringMap:
 
 
 def _to_strings(value: Any) -> Slice:
-    return Slice(_strings(value), "[]string", nil=isinstance(value, Slice) and value.nil and value.go_type == "[]string")
+    return Slice(
+        _strings(value), "[]string", nil=isinstance(value, Slice) and value.nil and value.go_type == "[]string"
+    )
 
 
 def _sort(value: Any) -> Slice:

@@ -11,7 +11,7 @@ from gotime.go import UTC, Location, Time
 
 from ..durations import parse_duration
 from .errors import CallError
-from .model import Duration, Int64, Named, as_integer, is_integer
+from .model import Duration, Int64, Named, as_integer, is_integer, parse_time
 from .number_functions import parse_int, wrapped
 from .printing import quote
 from .rendering import for_data
@@ -59,7 +59,7 @@ def _modify(change: str, moment: Time) -> Time:
 
 def _must_parse(layout: str, text: str) -> Time:
     try:
-        return Time.parse_in_location(layout, text, UTC)
+        return parse_time(layout, text)
     except ValueError:
         raise CallError(f"{quote(text[:100])} is not a date in the layout {quote(layout[:100])}") from None
 
