@@ -10,6 +10,7 @@ from ..schemas import limits
 from ..schemas.errors import InvalidChainError
 from ..schemas.findings import Finding
 from ..schemas.plan import Plan
+from .cautions import caution
 from .documents import Document, document_of, read_document
 from .flow import Flow
 from .lint import lint
@@ -68,4 +69,5 @@ def _check(report: Report) -> Plan | None:
     plan = lower(draft.chain)
     flow = Flow(plan)
     lint(plan, flow, report)
+    caution(draft.chain, plan, flow, report)
     return plan

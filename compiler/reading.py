@@ -42,8 +42,8 @@ def read_chain(report: Report) -> Draft:
 
 def describe(chain_data: Any, path: DataPath) -> str:
     """A field's name for a finding that carries no task, such as `tools.args.n of task "send"`."""
-    owner, in_task = "", path[:1] == ("tasks",) and len(path) > 1
-    if in_task:
+    owner = ""
+    if len(path) > 1 and path[0] == "tasks":
         task = _task_id(chain_data, path)
         owner, path = f"task {quoted(task) if task else int(path[1]) + 1}", path[2:]
     steps = (f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path)
@@ -89,14 +89,14 @@ class _Reader:
         if annotation is Any:
             return self._data(value, path)
         options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
-        kinds = [get_origin(option) or option for option in options if option is not NoneType]
+        kinds: list[Any] = [get_origin(option) or option for option in options if option is not NoneType]
         if isinstance(value, list) and kinds == [tuple]:
             item_type = get_args(options[0])[0]
             return tuple(self._item(item_type, item, (*path, index)) for index, item in enumerate(value))
         if isinstance(value, dict) and kinds == [dict]:
             return {key: self._item(get_args(annotation)[1], item, (*path, key)) for key, item in value.items()}
         if isinstance(value, dict) and _is_section(kinds[0]):
-            return self._section(annotation, value, path)
+            return self._section(kinds[0], value, path)
         scalar = self._scalar(kinds, value, path)
         if scalar is None:
             self._wrong_type(kinds, value, path)
@@ -183,6 +183,6 @@ def _fix(kinds: list[Any], value: Any) -> str:
         return "; put it in [ ]"
     if kinds == [str] and _is_number(value):
         return f"; write {quoted(_shown(value))}"
-    if int in kinds and _is_number(value) and abs(value) >= _INT64.stop:
+    if int in kinds and isinstance(value, int | float) and abs(value) >= _INT64.stop:
         return "; it is too large"
     return "; if it is text, put it in quotes" if kinds == [str] else ""

@@ -77,9 +77,9 @@ class Report:
         self._counts[severity] += 1
 
 
-def quoted(text: str) -> str:
+def quoted(text: str, length: int = _SHOWN_CHARS) -> str:
     """An author's text, cut short and in quotes."""
-    return json.dumps(shortened(text), ensure_ascii=False)
+    return json.dumps(shortened(text, length), ensure_ascii=False)
 
 
 def shortened(text: str, length: int = _SHOWN_CHARS) -> str:
