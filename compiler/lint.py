@@ -109,7 +109,7 @@ class _TaskLint:
                 self._error("bad_edge_count", (key,), f"{{{{edge_count:{shortened(payload)}}}}} in {key} {fault}")
 
     def _edge_count_fault(self, payload: str) -> str | None:
-        edge = macros.parse_edge(payload)
+        edge = macros.parse_edge(payload.strip())
         if edge is None:
             return "is not a move; write from->to, with two task ids"
         if edge[1] == END:

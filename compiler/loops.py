@@ -2,8 +2,8 @@
 
 An endless run would make some set of moves endlessly often, and that set is strongly connected. Once a counter's edge
 has been taken often enough, its branch always matches, and closes the task's later branches and its default. So the set
-cannot hold both a counted edge and a move that its counter closes. Either one is dropped if every cycle through it needs
-the other; that may break a component apart and let more be dropped. What stays on a cycle is reported.
+cannot hold both a counted edge and a move that its counter closes. Either one is dropped if every cycle through it
+needs the other; that may break a component apart and let more be dropped. What stays on a cycle is reported.
 """
 
 from collections import defaultdict

@@ -98,7 +98,9 @@ class _TaskCheck:
         if branch.goto:
             self._target("unknown_goto", (*path, "goto"), branch.goto, END)
         when = branch.when.strip()
-        if branch.operator == COUNTER_OPERATOR:
+        if branch.operator == COUNTER_OPERATOR and not branch.edge and not when:
+            self._error("bad_edge", (*path, "edge"), f'{COUNTER_OPERATOR} needs an edge, "from->to", and a when')
+        elif branch.operator == COUNTER_OPERATOR:
             self._edge(branch.edge, (*path, "edge"))
             if not (_INTEGER.fullmatch(when) and -(2**63) <= int(when) < 2**63):
                 message = f'when must be a whole number of moves, such as "3", not {quoted(branch.when)}'

@@ -113,6 +113,8 @@ def _explain(error: MarkedYAMLError, text: str) -> SourceError:
         problem = "found a tab; use spaces"
     elif problem.startswith("mapping values are not allowed"):
         problem = 'unexpected colon; put text that holds ": " in quotes, or check the indentation'
+    elif re.search("an (alias|anchor)", str(error.context)):
+        problem = "text that begins with * or & must be in quotes"
     elif "escape" in problem:
         problem += r"; write a backslash as \\, or use single quotes"
     elif "<block end>" in problem:

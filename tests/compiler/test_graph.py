@@ -1,0 +1,34 @@
+import re
+
+from chainwright.compiler.graph import mermaid
+from support.chains import branch, compiled, counter, task
+
+
+def test_a_chain_is_drawn_with_its_conditions_and_failure_moves():
+    plan = compiled(
+        task("triage", "route", counter("look_up->triage"), branch("equals", "billing", "look_up"), "stop"),
+        task("look_up", "tools", "triage", on_failure="stop"),
+        task("stop", "raise_error"),
+    ).require()
+    assert mermaid(plan).splitlines() == [
+        "flowchart TD",
+        '    start(["start"])',
+        '    t0{{"triage<br>route"}}',
+        '    t1["look_up<br>crm.find"]',
+        '    t2["stop<br>raise_error"]',
+        '    finish(["end"])',
+        "    start --> t0",
+        '    t0 -->|"look_up#45;#62;triage ≥ 3"| finish',
+        '    t0 -->|"billing"| t1',
+        '    t0 -->|"otherwise"| t2',
+        "    t1 --> t0",
+        '    t1 -.->|"on failure"| t2',
+    ]
+
+
+def test_ids_and_labels_stay_text():
+    text = '"]|<b>`*x*` %%{init} #1; $$ fa:fa-x'
+    drawing = mermaid(compiled(task(text, "route", branch("equals", text, text))).require())
+    labels = [label.removesuffix("<br>route") for label in re.findall(r'"([^"]*)"', drawing)[1:]]
+    assert [re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label) for label in labels] == [text, text]
+    assert all(re.fullmatch(r"(#\d+;|[\w -])+", label) for label in labels)
