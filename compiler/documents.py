@@ -64,6 +64,8 @@ def parse_document(text: str, name: str, syntax: Syntax | None = None) -> Docume
         if len(text) > limits.DEFINITION_BYTES:
             raise SourceError("too_large", TOO_LARGE)
         text = valid_unicode(text).lstrip("\ufeff")
+        if text.lstrip().startswith("```"):
+            raise SourceError("syntax", "this is a Markdown code block; delete the lines with ```", Position(1, 1))
         syntax = syntax or _SUFFIXES.get(Path(name).suffix.lower())
         if syntax == "json" or (syntax is None and _LOOKS_LIKE_JSON.match(text)):
             data, layout = json_source.read(text)

@@ -42,7 +42,7 @@ def _condition(branch: Branch) -> str:
     if branch.operator == "default":
         return "otherwise"
     if branch.operator == COUNTER_OPERATOR:
-        return f"{branch.edge} ≥ {when}"
+        return f"{str(branch.edge).replace('->', ' → ', 1)} ≥ {when}"
     if branch.operator == "equals" and when.strip():
         return when
     if branch.operator in NUMERIC_OPERATORS:
@@ -56,6 +56,9 @@ def _text(text: str) -> str:
 
     def is_plain(index: int, char: str) -> bool:
         in_word = text[index - 1 : index].isalpha() and text[index + 1 : index + 2].isalnum()
-        return char.isalnum() or char in " ≥≤…" or (char in "_-." and in_word)
+        if char == " ":
+            # Mermaid takes any line with "direction LR" in it for a statement, even inside quotes.
+            return not text.endswith("direction", 0, index)
+        return char.isalnum() or char in "→≥≤…" or (char in "_-." and in_word)
 
     return "".join(char if is_plain(index, char) else f"#{ord(char)};" for index, char in enumerate(text))

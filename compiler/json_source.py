@@ -7,7 +7,7 @@ import json
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -19,6 +19,7 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _UP_TO_COMMENT = re.compile(rf'((?:[^"/]++|{_STRING}|/(?![/*]))*+)(//[^\r\n]*|/\*.*?(?:\*/|\Z))?', re.DOTALL)
 _UP_TO_LAST_COMMA = re.compile(rf'((?:[^",]++|{_STRING}|,(?!\s*+[\]}}]))*+)(,)?', re.DOTALL)
 _TOKEN = re.compile(rf'{_STRING}|[\[\]{{}}]|[^\s"\[\]{{}},:]+', re.DOTALL)
+_KEY_OR_BRACE = re.compile(rf"{_STRING}(\s*+:)?|[{{}}]", re.DOTALL)
 _SEPARATORS = re.compile(r"[ \t\r\n,:]*")
 _LINE_END = re.compile(r"\r\n?|\n")
 
@@ -148,7 +149,11 @@ class JsonLayout:
         self._root = self._skip(0)
         self._decoder = json.JSONDecoder()
         self._indexes: dict[int, dict[str | int, tuple[int, int]]] = {}
-        self.duplicates = list(self._find_duplicates()) if repeats else []
+        self._repeats = repeats
+
+    @property
+    def duplicates(self) -> Iterable[Duplicate]:
+        return self._find_duplicates() if self._repeats else ()
 
     def locate(self, path: DataPath, *, key: bool = False) -> Position:
         key_at = value_at = self._root
@@ -175,14 +180,16 @@ class JsonLayout:
             offset, index = self._next(value_at)[1], index + 1
 
     def _find_duplicates(self) -> Iterator[Duplicate]:
-        pending = [self._root]
-        while pending:
-            seen: dict[str | int, int] = {}
-            for name, key_at, value_at in self._members(pending.pop()):
-                if seen.setdefault(name, key_at) != key_at:
-                    yield Duplicate(str(name), self._position(seen[name]), self._position(key_at))
-                if self._text[value_at] in "[{":
-                    pending.append(value_at)
+        open_objects: list[dict[str, int]] = []
+        for token in _KEY_OR_BRACE.finditer(self._text):
+            if token[0] == "{":
+                open_objects.append({})
+            elif token[0] == "}":
+                open_objects.pop()
+            elif token[1]:
+                name, at = self._next(token.start())[0], token.start()
+                if (first := open_objects[-1].setdefault(name, at)) != at:
+                    yield Duplicate(name, self._position(first), self._position(at))
 
     def _next(self, offset: int) -> tuple[Any, int]:
         value, end = self._decoder.raw_decode(self._text, offset)

@@ -14,14 +14,15 @@ from ..schemas.plan import Plan, Task, edge_name
 from .flow import Move, reach
 from .handlers import COUNTER_OPERATOR
 
-# Steps of search. Beyond it no warning is given, so that a chain with thousands of counters still loads at once.
-_EFFORT = 5_000_000
+# Steps of search. Beyond it the search gives up, so that hundreds of entangled counters do not delay a run.
+_EFFORT = 500_000
 
 
 class _Counter(NamedTuple):
     task: Task
     branch: int
-    edge: str
+    edge: str | None
+    """`None` if the threshold is met from the start."""
 
     def closes(self, move: Move) -> bool:
         if move.source != self.task.id or move.branch is None:
@@ -31,15 +32,8 @@ class _Counter(NamedTuple):
 
 def unbounded_loops(plan: Plan, moves: Iterable[Move]) -> list[list[Move]]:
     """One cycle for each group of tasks that a run could stay in for good, from the group's first task."""
-    counters: dict[str, list[_Counter]] = defaultdict(list)
-    shut: dict[str, _Counter] = {}
-    for task in plan.tasks:
-        for index, branch in enumerate(task.branches):
-            if branch.operator == COUNTER_OPERATOR and branch.edge:
-                counters[task.id].append(_Counter(task, index, branch.edge))
-                if int(branch.when) <= 0:
-                    shut.setdefault(task.id, counters[task.id][-1])
-    pending = _components([move for move in moves if not (move.source in shut and shut[move.source].closes(move))])
+    counters = {task.id: list(_counters(task)) for task in plan.tasks}
+    pending = _components(_without_self_limited(moves, [one for found in counters.values() for one in found]))
     loops, effort = [], 0
     while pending:
         group = kept = pending.pop()
@@ -55,6 +49,23 @@ def unbounded_loops(plan: Plan, moves: Iterable[Move]) -> list[list[Move]]:
         else:
             loops.append(_shortest_cycle(group))
     return loops
+
+
+def _counters(task: Task) -> Iterator[_Counter]:
+    for index, branch in enumerate(task.branches):
+        if branch.operator == COUNTER_OPERATOR and branch.edge:
+            yield _Counter(task, index, branch.edge if int(branch.when) > 0 else None)
+
+
+def _without_self_limited(moves: Iterable[Move], counters: list[_Counter]) -> list[Move]:
+    """Drop what needs no search: a move that closes itself, as in most loops, or is closed from the start."""
+    first = {(counter.task.id, counter.edge): counter for counter in reversed(counters)}
+
+    def is_limited(move: Move) -> bool:
+        found = (first.get((move.source, edge)) for edge in (edge_name(move.source, move.target), None))
+        return any(counter and counter.closes(move) for counter in found)
+
+    return [move for move in moves if not is_limited(move)]
 
 
 def _drop_bounded(moves: list[Move], counter: _Counter) -> list[Move]:

@@ -1,6 +1,6 @@
 """Places in a document, shared by its readers and by everything that reports on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from ..schemas import limits
@@ -38,7 +38,7 @@ class Layout(Protocol):
     """How a document's values were written."""
 
     @property
-    def duplicates(self) -> Sequence[Duplicate]: ...
+    def duplicates(self) -> Iterable[Duplicate]: ...
 
     def locate(self, path: DataPath, *, key: bool = False) -> Position:
         """Where a value, or its key, begins. A path that leads nowhere gives the last key on it that exists."""

@@ -8,13 +8,14 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from ..schemas import limits
 from ..schemas.chain import Chain, Section, TaskDefinition
 from .places import DataPath
-from .report import Report, listed, quoted, shortened
+from .report import MOST_FINDINGS, Report, listed, quoted, shortened
 
 _INT64 = range(-(2**63), 2**63)
 _EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list"}
@@ -33,7 +34,8 @@ class Draft:
 
 def read_chain(report: Report) -> Draft:
     reader = _Reader(report)
-    for duplicate in report.document.layout.duplicates if report.document.layout else ():
+    layout = report.document.layout
+    for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
         message = f"{quoted(duplicate.key)} was given on line {duplicate.first.line}, and this replaces it; keep one"
         report.warn("duplicate_key", duplicate.again, message)
     chain = reader.read(Chain, report.document.data, ())

@@ -2,7 +2,9 @@
 
 import difflib
 import json
+import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Literal
 
 from ..schemas.findings import Finding
@@ -58,11 +60,11 @@ class Report:
         self._suggestions += 1
         if self._suggestions > _MOST_SUGGESTIONS:
             return None
-        word = word[:200].strip().casefold()
-        folded = {choice[:200].casefold(): choice for choice in choices}
+        word = _folded(word)
+        folded = {_folded(choice): choice for choice in choices}
         # difflib is slow on a thousand ids, so it sees only those with the most pairs of letters in common.
         pairs = _letter_pairs(word)
-        likely = sorted(folded, key=lambda choice: len(pairs ^ _letter_pairs(choice)))[:20]
+        likely = sorted(folded, key=lambda choice: len(pairs ^ _letter_pairs(choice)))[:10]
         found = difflib.get_close_matches(word, likely, n=1, cutoff=0.65)
         return folded[found[0]] if found else None
 
@@ -96,5 +98,10 @@ def listed(words: Iterable[str]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def _letter_pairs(word: str) -> set[tuple[str, str]]:
-    return set(zip(f" {word}", f"{word} ", strict=True))
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFKC", word[:200]).strip().casefold()
+
+
+@lru_cache(maxsize=4096)
+def _letter_pairs(word: str) -> frozenset[tuple[str, str]]:
+    return frozenset(zip(f" {word}", f"{word} ", strict=True))

@@ -29,6 +29,7 @@ _PREFIXED = re.compile(r"0o[0-7]{1,200}|0x[0-9a-fA-F]{1,200}")
 _FLOAT = re.compile(r"[-+]?(?:\.[0-9]++|[0-9]++(?:\.[0-9]*+)?)(?:[eE][-+]?[0-9]++)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _BARE_TEMPLATE = re.compile(r"(?:^|:\s|-\s|[\[,])\s*\{\{")
+_FALSE_SPACE = re.compile(r"(?:^[ -]*+|:)([^\S \t])")
 _QUOTE_TEMPLATE = "YAML reads a value that begins with {{ as an object; put the template in quotes"
 
 
@@ -107,6 +108,10 @@ def _explain(error: MarkedYAMLError, text: str) -> SourceError:
         mark, problem = error.context_mark, "this text has no closing quote"
     lines = re.split(r"\r\n?|\n", text)
     line = lines[mark.line] if mark.line < len(lines) else ""
+    for number in range(max(mark.line - 1, 0), min(mark.line + 1, len(lines))):
+        if space := _FALSE_SPACE.search(lines[number]):
+            message = f"not valid YAML: U+{ord(space[1]):04X} only looks like a space; type a plain one"
+            return SourceError("syntax", message, Position(number + 1, space.start(1) + 1))
     if _BARE_TEMPLATE.search(line[: mark.column + 2][:1000]):
         problem = _QUOTE_TEMPLATE
     elif line[mark.column : mark.column + 1] == "\t":

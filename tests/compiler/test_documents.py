@@ -95,6 +95,8 @@ def test_nesting_is_accepted_up_to_the_limit(name):
         ("a.yaml", 'a: 1\nb: {{index . "x"}}{{var:y}}', 2, "put the template in quotes"),
         ("a.yaml", "a: 1\nb: {{- if .x -}}", 2, "put the template in quotes"),
         ("a.yaml", "a: 1\nb: Note: this", 2, "in quotes"),
+        ("a.yaml", "a:\xa01\nb: 2", 1, "U+00A0"),
+        ("a.yaml", "```yaml\na: 1\n```", 1, "Markdown"),
         ("a.yaml", "a:\n\tb: 1", 2, "tab"),
         ("a.yaml", 'a: 1\nb: "open\nc: 2\n', 2, "no closing quote"),
         ("a.yaml", "a:\n  - *", 2, "in quotes"),

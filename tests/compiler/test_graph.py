@@ -18,7 +18,7 @@ def test_a_chain_is_drawn_with_its_conditions_and_failure_moves():
         '    t2["stop<br>raise_error"]',
         '    finish(["end"])',
         "    start --> t0",
-        '    t0 -->|"look_up#45;#62;triage ≥ 3"| finish',
+        '    t0 -->|"look_up → triage ≥ 3"| finish',
         '    t0 -->|"billing"| t1',
         '    t0 -->|"otherwise"| t2',
         "    t1 --> t0",
@@ -27,8 +27,9 @@ def test_a_chain_is_drawn_with_its_conditions_and_failure_moves():
 
 
 def test_ids_and_labels_stay_text():
-    text = '"]|<b>`*x*` %%{init} #1; $$ fa:fa-x'
+    text = '"]|<b>`*x*` %%{init} #1; $$ fa:fa-x direction LR'
     drawing = mermaid(compiled(task(text, "route", branch("equals", text, text))).require())
     labels = [label.removesuffix("<br>route") for label in re.findall(r'"([^"]*)"', drawing)[1:]]
     assert [re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label) for label in labels] == [text, text]
+    assert "direction LR" not in drawing
     assert all(re.fullmatch(r"(#\d+;|[\w -])+", label) for label in labels)

@@ -33,6 +33,7 @@ MALFORMED = {(None, "malformed")}
             (task("a", "noop", branch("gt", when), eval="1"), ("a", "bad_number"))
             for when in ("", "nan", "1e999", "1,5")
         ],
+        (task("a", "noop", {"operator": "edge_traversed_at_least"}), ("a", "bad_edge")),
         (task("a", timeout="30"), ("a", "bad_timeout")),
         (task("a", timeout="{{var:t}}"), ("a", "bad_timeout")),
         (task("a", execute_config={"think": "hard"}), ("a", "bad_think")),
