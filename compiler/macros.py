@@ -27,8 +27,8 @@ _MACRO = re.compile(
     re.VERBOSE,
 )
 _LITERAL = r""""(?:\\.|[^"\\\n])*+"?|`[^`]*+`?|'(?:\\.|[^'\\\n])*+'?"""
-_ACTION = re.compile(rf"(\{{\{{(?:-\s)?/\*.*?(?:\*/|\Z)|\{{\{{(?:{_LITERAL}|(?!\}}\}}).)*+(?:\}}\}})?)", re.DOTALL)
-_COMMENT = re.compile(r"\{\{(?:-\s)?/\*")
+_COMMENT = re.compile(r"\{\{(?:-\s)?/\*.*?(?:\*/|\Z)(?:(?:\s-)?\}\})?", re.DOTALL)
+_ACTION = re.compile(rf"({_COMMENT.pattern}|\{{\{{(?:{_LITERAL}|(?!\}}\}}).)*+(?:\}}\}})?)", re.DOTALL)
 _LITERALS = re.compile(f"({_LITERAL})", re.DOTALL)
 _CONSTANT = re.compile(r"true|false|-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
 _FIELD_NAME = re.compile(r"\w+(?:\.\w+)*")
@@ -93,6 +93,7 @@ def placeholders(text: str) -> str:
             piece = re.sub(rf"(?<![\w)$])\$?\.\w*{_SLOT}[\w{_SLOT}]*", "(.)", piece)
             piece = re.sub(rf'^(\{{\{{-?\s*)template\s+(?:"[^"]*{_SLOT}[^"]*"|{_SLOT})', r'\1print ""', piece)
             piece = re.sub(rf"(?<=[\w)$]\.){_SLOT}", "x", piece)
+            piece = re.sub(r"\\.", lambda escape: escape[0].replace(_SLOT, "n"), piece)
         pieces[index] = piece.replace(_SLOT, "0") + lost
     return "".join(pieces)
 

@@ -105,14 +105,15 @@ def _run(name: str, function: Callable[..., Any], values: list[Any]) -> Any:
 
 def _absent(name: str, value: Missing) -> Missing | None:
     """What a function gets for a missing value."""
-    if name not in _TAKE_MISSING:
-        require_present(value)
-    return value if for_data() and name in _TAKE_MISSING else None
+    if name in _TAKE_MISSING:
+        return value if for_data() else None
+    require_present(value)
+    return None
 
 
 def _converted(name: str, index: int, value: Any, kind: str, term: nodes.TermNode | None) -> Any:
-    if type(value) is Missing:
-        _absent(name, value)
+    if name not in _TAKE_MISSING:
+        require_present(value)
     if (kind == "list" and isinstance(value, list)) or (kind == "dict" and type(value) is NilMap):
         return value
     if kind == "dict" and (type(value) is Missing or isinstance(term, nodes.NilNode)):

@@ -9,9 +9,10 @@ import math
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 from goduration.go import Duration as GoDuration
+from gotime._layout_parse import parse_layout
 from gotime.go import UTC, Location, Time
 
 from .rendering import check_bytes, check_time, for_data
@@ -164,7 +165,7 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, int) and type(value) is not bool
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, float) or is_integer(value)
 
 
@@ -179,7 +180,7 @@ def as_integer(value: Any) -> Any:
     return value
 
 
-def nearest_float(number: int) -> float:
+def nearest_float(number: float) -> float:
     try:
         return float(number)
     except OverflowError:
@@ -205,8 +206,11 @@ def parse_time(layout: str, text: str) -> Time:
     """In UTC, unless the text gives a zone. Raises ValueError."""
     moment = Time.parse_in_location(layout, text, UTC)
     name, offset = moment.zone()
-    # gotime prints nothing for a zone that has no name, where Go prints its offset.
-    return moment if name else moment.in_location(Location.fixed(moment.format("-0700"), offset))
+    # gotime drops the zone's name, and prints nothing for a zone that has none, where Go prints its offset.
+    written = parse_layout(layout, text).zone_name or name or moment.format("-0700")
+    if written.startswith("GMT") and not offset:
+        offset = int(written[3:] or 0) * 3600
+    return moment if written == name else moment.in_location(Location.fixed(written, offset))
 
 
 def to_bytes(text: str) -> bytes:

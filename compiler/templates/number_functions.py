@@ -108,9 +108,9 @@ def _steps(start: int, stop: int, step: int) -> range:
 
 
 def _seq(*bounds: int) -> str:
-    if not 1 <= len(bounds) <= 3:
+    if len(bounds) not in range(1, 4):
         return ""
-    start, end = bounds[0] if len(bounds) > 1 else 1, bounds[-1]
+    start, end = bounds[0] if bounds[1:] else 1, bounds[-1]
     direction = -1 if end < start else 1
     return " ".join(map(str, _steps(start, end + direction, bounds[1] if len(bounds) == 3 else direction)))
 

@@ -266,7 +266,7 @@ def _scalar(value: Any, spec: _Format) -> str | None:
 
 
 def _prints_as_digits(number: float, spec: _Format) -> bool:
-    whole = isinstance(number, BigNumber) or (number.is_integer() and abs(number) < 1e21)
+    whole = isinstance(number, BigNumber) or (number % 1 == 0 and abs(number) < 1e21)
     return whole and (spec.verb != "v" or spec.precision is None)
 
 
