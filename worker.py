@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from chainwright.activities.chain import ChainActivities
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
-from chainwright.runtime.children import ChildStartError
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings, load_settings
 from chainwright.runtime.telemetry import tracing
@@ -68,15 +67,12 @@ async def working(
         # Every call has a deadline of its own, and whoever stops the worker can kill it.
         graceful_shutdown_timeout=timedelta(days=365),
     )
-    warming = asyncio.create_task(activities.warm())
     try:
         async with worker:
             yield worker
         await activities.drain()
     finally:
         await activities.aclose()
-        with suppress(ChildStartError):
-            await warming
 
 
 async def serve(project: Project, target: Target, *, patience: float = 0, ready_file: Path | None = None) -> None:

@@ -54,10 +54,6 @@ class ChainActivities:
     def all(self) -> list[Callable[..., Any]]:
         return [self.begin_run, self.run_step, self.call_model, self.call_tool]
 
-    async def warm(self) -> None:
-        """Do ahead of the first run what it would otherwise wait for."""
-        await self._services.renderer.warm()
-
     async def drain(self) -> None:
         await self._lifeline.drain()
 

@@ -27,10 +27,6 @@ class Renderer:
     async def data_text(self, source: str, variables: Mapping[str, Value]) -> str:
         return await self._ask("render_data_text", source, variables)
 
-    async def warm(self) -> None:
-        async with self._pool.reserve():
-            pass
-
     async def aclose(self) -> None:
         await self._pool.aclose()
 
@@ -53,6 +49,7 @@ class Renderer:
 
 def serve() -> Callable[[tuple[Any, ...]], tuple[str | None, Any]]:
     """Runs in the child."""
+    # Loads the engine now, so that the time limit of the first template does not pay for it.
     templates.render("{{.}}", Value("nil", None))
 
     def handle(request: tuple[Any, ...]) -> tuple[str | None, Any]:

@@ -1,6 +1,5 @@
 """Reading and extending a run's journal. Its variables and counters are what its entries add up to."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from cachetools import LRUCache
@@ -74,11 +73,11 @@ class Journal:
             self._states[head] = state
         return state
 
-    async def entries(self, head: str, known: Callable[[str], bool] = lambda _: False) -> list[tuple[str, Entry]]:
-        """Digests and entries, oldest first: from the first entry, or from after the newest `known` one, to `head`."""
+    async def entries(self, head: str, after: str | None = None) -> list[tuple[str, Entry]]:
+        """Digests and entries, oldest first: up to `head`, from the one that follows `after` or else the first."""
         entries: list[tuple[str, Entry]] = []
         digest = head
-        while digest is not None and not known(digest):
+        while digest is not None and digest != after:
             entry = await self._values.load_record(Entry, digest)
             entries.append((digest, entry))
             digest = entry.parent

@@ -1,7 +1,11 @@
 """A project: the folder that holds a user's definitions, tools, settings and state."""
 
+import difflib
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+
+from ..schemas.errors import RefusedError
 
 SETTINGS_FILE = "chainwright.toml"
 DEFINITION_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
@@ -36,6 +40,29 @@ class Project:
     @property
     def state(self) -> Path:
         return self.root / ".chainwright"
+
+    def definition(self, name: str) -> Path | None:
+        """The file in `workflows/` with this name, which is its path there with or without the suffix."""
+        matches = [
+            path for path in definitions_in(self.workflows) if unicodedata.normalize("NFC", name) in self._names(path)
+        ]
+        if len(matches) > 1:
+            raise RefusedError(f'"{name}" could be {" or ".join(path.name for path in matches)}; give the suffix too')
+        return matches[0] if matches else None
+
+    def no_definition(self, name: str) -> RefusedError:
+        known = [self._names(path)[0] for path in definitions_in(self.workflows)]
+        if nearest := difflib.get_close_matches(name, known, n=1):
+            advice = f'did you mean "{nearest[0]}"?'
+        else:
+            advice = f"it has {', '.join(known[:20])}" if known else "`chainwright init` makes one with examples"
+        return RefusedError(f'there is no file "{name}", and no chain of that name in {self.workflows}; {advice}')
+
+    def _names(self, path: Path) -> tuple[str, str]:
+        relative = path.relative_to(self.workflows)
+        # macOS may store a name's accents apart from their letters.
+        name, file = (unicodedata.normalize("NFC", each.as_posix()) for each in (relative.with_suffix(""), relative))
+        return name, file
 
     def make_state(self) -> Path:
         """Create the state folder, private to its owner and ignored by git."""

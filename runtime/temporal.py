@@ -26,6 +26,7 @@ from ..schemas.errors import RefusedError, UnavailableError
 from ..schemas.visibility import SEARCH_ATTRIBUTES
 
 RPC_TIMEOUT = timedelta(seconds=10)
+_LONGEST_POLL = timedelta(seconds=75)
 
 _ADVICE = {
     RPCStatusCode.NOT_FOUND: "create the namespace, or set TEMPORAL_NAMESPACE to one that exists",
@@ -114,7 +115,7 @@ async def has_search_attributes(client: Client) -> bool:
     return True
 
 
-async def count_workers(client: Client, task_queue: str, within: timedelta) -> int:
+async def count_workers(client: Client, task_queue: str) -> int:
     """How many workers have polled the queue lately. The server remembers a dead one for five minutes."""
     response = await client.workflow_service.describe_task_queue(
         DescribeTaskQueueRequest(
@@ -124,5 +125,5 @@ async def count_workers(client: Client, task_queue: str, within: timedelta) -> i
         ),
         timeout=RPC_TIMEOUT,
     )
-    since = datetime.now(UTC) - within
+    since = datetime.now(UTC) - _LONGEST_POLL
     return sum(poller.last_access_time.ToDatetime(UTC) >= since for poller in response.pollers)

@@ -150,6 +150,8 @@ class Summary(Frozen):
     chain: str
     store: str
     status: Status
+    started: datetime | None = None
+    """Of the run's first execution."""
     journal: str | None = None
     output: Handle | None = None
     failure: Failure | None = None

@@ -14,7 +14,7 @@ class Entry(Frozen):
     task: str | None = None
     attempt: int = 0
     input: Handle | None = None
-    """Only under `debug`."""
+    """Only under `debug`, which it also stands for."""
     output: Handle | None = None
     """The task's output, or the value that `on_failure` carries. Set exactly when the visit is over."""
     eval: Handle | None = None

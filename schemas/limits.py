@@ -22,4 +22,4 @@ MODEL_REQUESTS = 1_000
 BACKOFF_SECONDS = 24 * 3600
 WAIT_FOR_WORKER_SECONDS = 7 * 24 * 3600
 """How long a step waits for a worker that has its credentials and its store."""
-RUN_ID_CHARS = 200
+RUN_ID_BYTES = 200

@@ -1,0 +1,20 @@
+"""The Python client, and what a tools file needs. What is not exported here is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..activities.tools.call import current_call
+    from ..activities.tools.manager import ToolManager
+    from .client import Client
+
+__all__ = ["Client", "ToolManager", "current_call"]
+
+_HOMES = {"Client": ".client", "ToolManager": "..activities.tools.manager", "current_call": "..activities.tools.call"}
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, so that neither a tools file nor `chainwright validate` waits for Temporal's client to load.
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

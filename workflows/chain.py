@@ -10,9 +10,8 @@ histories in `tests/replay` must still replay.
 import asyncio
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.common import RawValue, SearchAttributeKey
+from temporalio.common import SearchAttributeKey
 from temporalio.exceptions import ApplicationError
 
 from ..schemas.contracts import (
@@ -44,7 +43,8 @@ _NEEDS_A_PERSON = ("outcome_unknown", "worker_lost")
 _LOCAL_ACTIVITIES = 500
 
 
-@workflow.defn(name=WORKFLOW_TYPE)
+# The SDK raises these two for an input that it cannot decode at all.
+@workflow.defn(name=WORKFLOW_TYPE, failure_exception_types=[KeyError, RuntimeError])
 class ChainWorkflow:
     _request: RunRequest
 
@@ -55,7 +55,7 @@ class ChainWorkflow:
         self._local_activities = 0
 
     @workflow.run
-    async def run(self, *arguments: RawValue) -> Summary:
+    async def run(self, *arguments: Any) -> Summary:
         self._request = _read_request(arguments)
         try:
             output = await self._interpret()
@@ -139,7 +139,13 @@ class ChainWorkflow:
     def _publish(self, status: Status, **ending: Any) -> Summary:
         request = self._request
         summary = Summary(
-            chain=request.chain, store=request.store, status=status, journal=self._journal, usage=self._usage, **ending
+            chain=request.chain,
+            store=request.store,
+            status=status,
+            started=request.position.run.started if request.position else workflow.info().workflow_start_time,
+            journal=self._journal,
+            usage=self._usage,
+            **ending,
         )
         workflow.upsert_memo({MEMO_SUMMARY: summary})
         if self._searchable:
@@ -147,12 +153,12 @@ class ChainWorkflow:
         return summary
 
 
-def _read_request(arguments: tuple[RawValue, ...]) -> RunRequest:
-    # Raw, because an argument that the SDK cannot convert would leave the run hanging instead of failing it.
+def _read_request(arguments: tuple[Any, ...]) -> RunRequest:
+    # Untyped, because arguments that do not fit a signature would leave the run hanging instead of failing it.
     try:
         (argument,) = arguments
-        return workflow.payload_converter().from_payload(argument.payload, RunRequest)
-    except (ValidationError, ValueError, KeyError, RuntimeError):
+        return RunRequest.model_validate(argument)
+    except ValueError:
         message = "this is not a Chainwright run request; start runs with `chainwright run` or the Python client"
         raise ApplicationError(message, type="setup", non_retryable=True) from None
 

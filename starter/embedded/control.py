@@ -18,7 +18,7 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...schemas.errors import UnavailableError
 from . import server
-from .binary import temporal_binary
+from .binary import find_binary, temporal_binary
 from .fingerprint import Fingerprint
 from .kept_ports import load_ports, save_ports
 from .logs import failure, size_of
@@ -65,6 +65,8 @@ class Embedded:
         worker_command: Sequence[str] = _WORKER_COMMAND,
     ) -> None:
         self._project = Project(project.root.resolve())
+        if configured := settings.temporal_binary:
+            settings = settings.model_copy(update={"temporal_binary": self._project.root / configured.expanduser()})
         self._settings = settings
         self._announce = announce
         self._worker_command = worker_command
@@ -105,6 +107,10 @@ class Embedded:
                 server_log=self._server.log,
                 worker_log=self._worker_log,
             )
+
+    def binary_at_hand(self) -> Path | None:
+        """The server's program, if starting it would need no download."""
+        return find_binary(self._settings)
 
     def stop(self, drain_seconds: float = 30) -> bool:
         """Let the workers finish their calls, kill them at the limit, then stop the server. Was anything running?"""
@@ -248,10 +254,7 @@ class Embedded:
         return Launch(self._worker_command, root, os.environ | added, stamp=Fingerprint(self._project).stamp())
 
     def _binary(self) -> Path:
-        settings = self._settings
-        if configured := settings.temporal_binary:
-            settings = settings.model_copy(update={"temporal_binary": self._project.root / configured.expanduser()})
-        return temporal_binary(settings, self._announce)
+        return temporal_binary(self._settings, self._announce)
 
     @contextmanager
     def _control(self) -> Iterator[int]:

@@ -2,12 +2,11 @@ import asyncio
 import ssl
 import threading
 
-import httpx
 import pytest
 import trustme
 from models.streams import DONE, delta
 
-from chainwright.activities.models.connections import Connections
+from chainwright.activities.models.errors import ModelError
 from support.model_server import ModelServer
 
 
@@ -45,27 +44,10 @@ async def test_a_connection_that_the_server_closed_while_idle_costs_nothing(ask,
     assert len(server.requests) == 2
 
 
-async def post_all(server, stale_seconds, count):
-    connections = Connections(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), None, stale_seconds)
-    body = b'{"model": "m", "messages": [{"role": "user"}]}'
-    try:
-        for _ in range(count):
-            async with connections.post(httpx.URL(f"{server.base_url}/chat/completions"), {}, body) as response:
-                await response.aread()
-    finally:
-        await connections.aclose()
-
-
-async def test_a_used_connection_that_closes_as_the_request_goes_out_is_replaced(server):
-    server.script({}, {"hang_up": True}, {})
-    await post_all(server, stale_seconds=600, count=2)
-    assert [request.connection for request in server.requests] == [0, 0, 1]
-
-
-async def test_a_request_that_the_server_had_time_to_work_on_is_not_sent_again(server):
-    server.script({}, {"sleep": 0.02, "hang_up": True}, {})
-    with pytest.raises(httpx.RemoteProtocolError):
-        await post_all(server, stale_seconds=0.01, count=2)
+async def test_a_request_on_a_used_connection_is_never_sent_again_by_the_client(ask, server):
+    await ask({})
+    with pytest.raises(ModelError, match="connection broke"):
+        await ask({"hang_up": True})
     assert len(server.requests) == 2
 
 

@@ -1,0 +1,31 @@
+"""From what a caller names to a checked chain."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..compiler.definitions import Compiled, compile_data, compile_file
+from ..runtime.project import Project
+
+ChainSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def locate(project: Project, name: str | os.PathLike[str]) -> Path:
+    """A chain in the project's `workflows/` by name, or a file. A path object is always a file."""
+    path = Path(name)
+    if not isinstance(name, str):
+        return path
+    # A bare name means the project's chain even if some unrelated file here has the same name.
+    if not (path.suffix and os.path.isfile(path)) and (named := project.definition(name)):  # noqa: PTH113
+        return Path(os.path.relpath(named))
+    # Unlike pathlib, this says no to a name that is too long to be a file's.
+    if not os.path.exists(path):  # noqa: PTH110
+        raise project.no_definition(name)
+    return path
+
+
+def check(project: Project, chain: ChainSource, *, strict: bool) -> Compiled:
+    if isinstance(chain, Mapping):
+        return compile_data(chain, strict=strict)
+    return compile_file(locate(project, chain), strict=strict)

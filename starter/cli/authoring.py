@@ -1,0 +1,102 @@
+"""The commands for writing chains. None of them needs Temporal."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...runtime.project import SETTINGS_FILE, Project, definitions_in
+from ...schemas.errors import ChainwrightError, RefusedError
+from . import terminal
+from .options import AsJson, ChainName, Strict
+
+_SCAFFOLD = Path(__file__).parents[1] / "scaffold"
+
+
+def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path()) -> None:
+    """Make a project: settings, example chains and a tools file."""
+    if (folder / SETTINGS_FILE).exists():
+        raise ChainwrightError(f"{folder.resolve()} is a project already: it has {SETTINGS_FILE}")
+    files = [path for path in _SCAFFOLD.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    try:
+        # The settings file marks the project, so it comes last and an interrupted `init` can be repeated.
+        for source in sorted(files, key=lambda path: (path.name == SETTINGS_FILE, path)):
+            target = folder / source.relative_to(_SCAFFOLD)
+            if target.exists():
+                terminal.say(f"kept     {target}")
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(source.read_bytes())
+            terminal.say(f"created  {target}")
+    except OSError as error:
+        raise RefusedError(f"cannot write {error.filename}: {error.strerror}") from None
+    terminal.say("\nTry it, with no model or key:  chainwright run hello 'Some text to count.'")
+
+
+def validate(
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[PATH]...", help="Files, folders or chain names.  [default: the project's workflows/]"),
+    ] = None,
+    strict: Strict = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check chains without running them.
+
+    The exit code is 2 if any has an error, as when `run` refuses it.
+
+    \b
+    chainwright validate
+    chainwright validate --strict workflows/triage.yaml
+    """
+    from ...compiler.definitions import compile_file
+
+    files = _files(Project.find(), paths or [])
+    checked = [compile_file(file, strict=strict) for file in files]
+    findings = [finding for compiled in checked for finding in compiled.findings]
+    if as_json:
+        terminal.show_json([finding.model_dump(mode="json") for finding in findings])
+    elif findings:
+        terminal.show(terminal.inert("\n".join(map(str, findings))))
+    errors = sum(finding.severity == "error" for finding in findings)
+    valid = sum(compiled.plan is not None for compiled in checked)
+    terminal.say(
+        f"{valid} of {terminal.plural(len(files), 'chain')} valid: "
+        f"{terminal.plural(errors, 'error')}, {terminal.plural(len(findings) - errors, 'warning')}"
+    )
+    if errors:
+        raise typer.Exit(terminal.REFUSED)
+
+
+def _files(project: Project, paths: list[str]) -> list[Path]:
+    from ..chains import locate
+
+    files: list[Path] = []
+    for name in paths or [os.path.relpath(project.workflows)]:
+        if paths and not os.path.isdir(name):  # noqa: PTH112 - it does not raise on an impossible name
+            files.append(locate(project, name))
+        elif found := definitions_in(Path(name)):
+            files += found
+        else:
+            raise RefusedError(f"there is no .json or .yaml file in {name}; name a file, or run `chainwright init`")
+    return list(dict.fromkeys(files))
+
+
+def graph(chain: ChainName) -> None:
+    """Draw a chain as a Mermaid flowchart."""
+    from ...compiler.graph import mermaid
+    from ..chains import check
+
+    terminal.show(mermaid(check(Project.find(), chain, strict=False).require()))
+
+
+def schema() -> None:
+    """Print the chain format's JSON Schema, for editors.
+
+    \b
+    chainwright schema > task-chain.schema.json
+    """
+    from ...schemas.chain import json_schema
+
+    terminal.show_json(json_schema())

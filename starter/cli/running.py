@@ -1,0 +1,178 @@
+"""The commands that start, follow and stop runs."""
+
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from . import terminal
+from .options import AsJson, ChainName, InputType, RunId, Strict
+
+if TYPE_CHECKING:
+    from ...schemas.record import RunRecord
+    from ..client import Client
+
+_CANCEL_SECONDS = 20
+
+T = TypeVar("T")
+
+
+def run(
+    chain: ChainName,
+    text: Annotated[
+        str | None, typer.Argument(metavar="[INPUT]", help="The input. Without it, standard input if that is a pipe.")
+    ] = None,
+    input_file: Annotated[Path | None, typer.Option(help="Read the input from this file; - is standard input.")] = None,
+    input_type: Annotated[
+        InputType | None, typer.Option(help="How to read the input; the last three are JSON.  [default: string]")
+    ] = None,
+    var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
+    run_id: Annotated[
+        str | None, typer.Option("--id", help="The run's id. The same id never starts a second run.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")] = False,
+    strict: Strict = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a chain and print its result.
+
+    Progress goes to stderr. Ctrl-C detaches, and the run goes on. The exit code is 0 if the run completed, 1 if it did
+    not, and 2 if it was refused before starting.
+
+    \b
+    chainwright run hello "Some text to count."
+    chainwright run triage --input-file ticket.txt --var team=billing
+    echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
+    """
+    from .inputs import read_input, read_vars
+
+    kind = input_type or InputType.STRING
+    given, data = read_vars(var or []), read_input(text, input_file, kind)
+
+    async def start_and_follow() -> "RunRecord | None":
+        client = _client()
+        started = await client.start(chain, data, input_type=kind.value, vars=given, id=run_id, strict=strict)
+        if not detach:
+            return await _follow(client, started)
+        record = await client.status(started)
+        terminal.say(
+            f"started; follow it with `{terminal.command('result', started)}`"
+            + (f" or at {record.url}" if record.url else "")
+        )
+        terminal.show(record.model_dump_json(indent=2) if as_json else started)
+        return None
+
+    if (record := _wait(start_and_follow())) is not None:
+        unparsed = input_type is None and data.lstrip()[:1] in ("{", "[")
+        _conclude(
+            record, as_json, "the input was read as text; if it is JSON, add --input-type json" if unparsed else None
+        )
+
+
+def result(run_id: RunId, as_json: AsJson = False) -> None:
+    """Wait for a run to end and print its result."""
+    _conclude(_wait(_follow(_client(), run_id)), as_json)
+
+
+def status(run_id: RunId, as_json: AsJson = False) -> None:
+    """Show a run as it is now."""
+    from .progress import describe
+
+    record = _wait(_client().status(run_id))
+    terminal.show(record.model_dump_json(indent=2) if as_json else describe(record))
+
+
+def runs(
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List runs: unfinished ones, then the latest."""
+    found = _wait(_client().runs(limit=limit))
+    if as_json:
+        terminal.show_json([each.model_dump(mode="json") for each in found])
+    elif found:
+        rows = [
+            (each.id, each.chain, each.status, f"{each.started_at.astimezone():%Y-%m-%d %H:%M:%S}") for each in found
+        ]
+        terminal.show_table([("ID", "CHAIN", "STATUS", "STARTED"), *rows])
+    else:
+        terminal.say("no runs yet")
+
+
+def cancel(run_id: RunId) -> None:
+    """Stop a run, and the call that it has in flight."""
+    import asyncio
+
+    from ...schemas.record import Status
+
+    async def cancel_and_wait() -> "RunRecord | None":
+        client = _client()
+        await client.cancel(run_id)
+        try:
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                async for record in client.watch(run_id):
+                    if record.status.finished:
+                        return record
+                    if record.notice and record.notice.startswith("no worker"):
+                        break
+        except TimeoutError:
+            pass
+        return None
+
+    record = _wait(cancel_and_wait())
+    if record is None:
+        terminal.say(f"the cancel is recorded; {run_id} stops as soon as a worker takes it up")
+    elif record.status is Status.CANCELLED:
+        terminal.say(f"cancelled {run_id}")
+    else:
+        terminal.say(f"{run_id} was not cancelled: it had already ended as {record.status}")
+        raise typer.Exit(terminal.FAILED)
+
+
+def _client() -> "Client":
+    from ..client import Client
+
+    return Client()
+
+
+def _wait(work: Coroutine[Any, Any, T]) -> T:
+    import asyncio
+
+    try:
+        return asyncio.run(work)
+    except KeyboardInterrupt:
+        raise typer.Exit(terminal.INTERRUPTED) from None
+
+
+async def _follow(client: "Client", run_id: str) -> "RunRecord":
+    import asyncio
+
+    from .progress import live_progress
+
+    try:
+        with live_progress() as progress:
+            async for record in client.watch(run_id):
+                progress.update(record)
+                if record.status.finished:
+                    return record
+    except asyncio.CancelledError:
+        back, stop = terminal.command("result", run_id), terminal.command("cancel", run_id)
+        terminal.say(f"\ndetached; the run goes on. Come back with `{back}`, or stop it with `{stop}`")
+        raise
+    raise AssertionError("unreachable")
+
+
+def _conclude(record: "RunRecord", as_json: bool, hint: str | None = None) -> None:
+    from ...schemas.record import Status
+    from .progress import ending, show_output
+
+    terminal.say(ending(record))
+    if as_json:
+        terminal.show(record.model_dump_json(indent=2))
+    elif record.status is Status.COMPLETED:
+        show_output(record)
+    if record.status is not Status.COMPLETED:
+        if hint and record.error_kind in ("chain", "task"):
+            terminal.say(f"note: {hint}")
+        raise typer.Exit(terminal.FAILED)

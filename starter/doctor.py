@@ -1,0 +1,142 @@
+"""Examining a project's set-up without starting anything."""
+
+import asyncio
+import os
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from temporalio.service import RPCError
+
+from ..activities.models.backends import Backends
+from ..activities.tools.toolbox import Toolbox
+from ..compiler.definitions import compile_file
+from ..compiler.pinning import HOW_TO_SET_A_MODEL
+from ..runtime import telemetry
+from ..runtime.project import Project, definitions_in
+from ..runtime.settings import Settings, load_settings
+from ..runtime.store import Store
+from ..runtime.temporal import Target, connect, count_workers, has_search_attributes, unreachable
+from ..schemas.errors import ChainwrightError
+from ..schemas.visibility import SEARCH_ATTRIBUTES
+from .client import no_worker
+from .embedded import Embedded
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    verdict: Literal["ok", "note", "problem"]
+    detail: str
+
+
+async def examine(project: Project) -> list[Check]:
+    checks = [_project(project), _chains(project), *await _tools(project)]
+    try:
+        settings = load_settings(project)
+    except ChainwrightError as error:
+        return [*checks, Check("settings", "problem", str(error))]
+    checks += [_model(settings), _store(project, settings), _tracing()]
+    try:
+        cluster = Target.configured()
+        checks += await (_cluster(cluster, settings) if cluster else asyncio.to_thread(_embedded, project, settings))
+    except ChainwrightError as error:
+        checks.append(Check("temporal", "problem", str(error)))
+    return checks
+
+
+def _project(project: Project) -> Check:
+    if project.settings_file.exists():
+        return Check("project", "ok", str(project.root))
+    return Check("project", "note", f"{project.root} has no chainwright.toml; `chainwright init` makes a project")
+
+
+def _chains(project: Project) -> Check:
+    files = definitions_in(project.workflows)
+    if invalid := [file.name for file in files if compile_file(file).plan is None]:
+        return Check("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
+    return Check("chains", "ok", f"{len(files)} in workflows/, none with errors")
+
+
+async def _tools(project: Project) -> list[Check]:
+    toolbox = Toolbox(project)
+    try:
+        listing = await toolbox.list(toolbox.providers())
+    finally:
+        await toolbox.aclose()
+    counts = Counter(tool.provider for tool in listing.tools)
+    loaded = ", ".join(f"{provider} ({count})" for provider, count in counts.items()) or "none in tools/"
+    problems = [Check("tools", "problem", why) for why in listing.unavailable.values()]
+    return [Check("tools", "ok", loaded), *problems] if counts or not problems else problems
+
+
+def _model(settings: Settings) -> Check:
+    if settings.model is None:
+        return Check("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
+    if problem := Backends(settings, os.environ).problem(settings.model.partition("/")[0]):
+        return Check("model", "problem", problem)
+    return Check("model", "ok", f"{settings.model} (no request was sent)")
+
+
+def _store(project: Project, settings: Settings) -> Check:
+    if settings.store is None and not project.state.exists():
+        writable = os.access(project.root, os.W_OK)
+        return Check(
+            "store", "ok" if writable else "problem", f"{project.state} {'will' if writable else 'cannot'} be made"
+        )
+    try:
+        store = Store.of(project, settings)
+    except ChainwrightError as error:
+        return Check("store", "problem", str(error))
+    if not os.access(store.folder, os.W_OK):
+        return Check("store", "problem", f"{store.folder} is not writable")
+    return Check("store", "ok", f"{store.folder} (id {store.id})")
+
+
+def _tracing() -> Check:
+    try:
+        telemetry.tracing()
+    except ChainwrightError as error:
+        return Check("tracing", "problem", str(error))
+    return Check("tracing", "ok", ", ".join(telemetry.exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
+
+
+def _embedded(project: Project, settings: Settings) -> list[Check]:
+    embedded = Embedded(project, settings)
+    now = embedded.status()
+    if now.endpoint is None:
+        binary = embedded.binary_at_hand() or "Temporal's program, which will be downloaded once"
+        return [Check("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")]
+    server = Check(
+        "temporal", "ok", f"embedded at {now.endpoint.address}, pid {now.server_pid}; UI {now.endpoint.ui_url}"
+    )
+    if now.worker_pid is None:
+        return [
+            server,
+            Check("worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why"),
+        ]
+    outdated = (
+        "" if now.worker_is_current else "; tools, settings or environment have changed, so the next run replaces it"
+    )
+    return [server, Check("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")]
+
+
+async def _cluster(target: Target, settings: Settings) -> list[Check]:
+    client = await connect(target)
+    checks = [Check("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]
+    try:
+        workers = await count_workers(client, settings.task_queue)
+    except RPCError as error:
+        raise unreachable(target, error) from None
+    if workers:
+        checks.append(Check("worker", "ok", f'{workers} polling "{settings.task_queue}"'))
+    else:
+        checks.append(Check("worker", "problem", no_worker(settings.task_queue)))
+    if not await has_search_attributes(client):
+        names = " ".join(f"--name {name} --type {kind}" for name, kind in SEARCH_ATTRIBUTES.items())
+        advice = (
+            "the namespace lacks our search attributes. Runs work without them, but the UI cannot filter by them. "
+            f"Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
+        )
+        checks.append(Check("search", "note", advice))
+    return checks

@@ -1,0 +1,62 @@
+"""A client's way to Temporal: the configured cluster, or the project's embedded server, started when needed."""
+
+import asyncio
+from collections.abc import Callable
+from urllib.parse import quote
+
+from temporalio.client import Client
+
+from ..runtime.project import Project
+from ..runtime.settings import Settings
+from ..runtime.telemetry import tracing
+from ..runtime.temporal import Target, connect
+from ..schemas.errors import UnavailableError
+from .embedded import Embedded
+
+
+class Link:
+    def __init__(self, project: Project, settings: Settings, announce: Callable[[str], None]) -> None:
+        cluster = Target.configured()
+        self.embedded = None if cluster else Embedded(project, settings, announce)
+        self.target = cluster or Target("")
+        self._project = project
+        self._ui_url = settings.ui_url
+        self._client: Client | None = None
+        self._turn = asyncio.Lock()
+
+    @property
+    def never_ran(self) -> bool:
+        """There is no server to ask about runs, and starting one would find none."""
+        return self.embedded is not None and not self._project.state.exists()
+
+    async def client(self, *, starting: bool = False) -> Client:
+        """With `starting`, the embedded worker is first replaced if tools, settings or environment have changed."""
+        async with self._turn:
+            if self._client is None or starting:
+                await self._bring_up(fresh_worker=starting)
+            if self._client is None:
+                self._client = await connect(self.target, tracing())
+            return self._client
+
+    async def revive(self) -> None:
+        """Restart what has died of the embedded server and worker, unless they were stopped on purpose."""
+        if self.embedded is None:
+            return
+        if (await asyncio.to_thread(self.embedded.status)).stopped:
+            raise UnavailableError("the embedded server was stopped; unfinished runs go on after `chainwright up`")
+        async with self._turn:
+            await self._bring_up(fresh_worker=False)
+
+    def url(self, run_id: str) -> str | None:
+        if self._ui_url is None:
+            return None
+        # Without an execution's id, the link outlives continue-as-new.
+        namespace, workflow = quote(self.target.namespace, safe=""), quote(run_id, safe="")
+        return f"{self._ui_url.rstrip('/')}/namespaces/{namespace}/workflows/{workflow}"
+
+    async def _bring_up(self, *, fresh_worker: bool) -> None:
+        if self.embedded is not None:
+            endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=fresh_worker)
+            self._ui_url = endpoint.ui_url
+            if endpoint.address != self.target.address:
+                self.target, self._client = Target(endpoint.address), None

@@ -1,0 +1,17 @@
+"""The provider `words`: a tools file's name is its provider's name."""
+
+import re
+from collections import Counter
+
+from chainwright.starter import ToolManager
+
+
+def count(text: str, top: int = 3) -> dict[str, object]:
+    """Count the words in a text, and find the most frequent."""
+    words = re.findall(r"\w+(?:'\w+)*", text.lower())
+    return {"words": len(words), "frequent": [word for word, _ in Counter(words).most_common(top)]}
+
+
+def register(manager: ToolManager) -> None:
+    # idempotent: after a crash, the engine may call it again without asking anyone.
+    manager.tool(count, idempotent=True)

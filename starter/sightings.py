@@ -1,0 +1,147 @@
+"""What Temporal alone can tell of a run, from its memo, its pending work and its newest events. No worker is asked."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from pydantic import ValidationError
+from temporalio.api.common.v1 import Payloads
+from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, WorkflowTaskFailedCause
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import (
+    DescribeWorkflowExecutionResponse,
+    GetWorkflowExecutionHistoryReverseRequest,
+)
+from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
+
+from ..runtime.temporal import RPC_TIMEOUT
+from ..schemas.contracts import WORKER_UNFIT, Attempt, Failure, RunRequest, Summary
+from ..schemas.record import RunListing, Status
+from ..schemas.text import clip
+from ..schemas.visibility import MEMO_SUMMARY
+
+_UNATTENDED_AFTER = timedelta(seconds=2)
+_FAILED_TASKS_UNTIL_STUCK = 2
+_EVENTS_PER_PAGE = 20
+_PASSING_CAUSES = (
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_UNHANDLED_COMMAND,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_FORCE_CLOSE_COMMAND,
+    WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW,
+)
+
+
+@dataclass(frozen=True)
+class Sighting:
+    listing: RunListing
+    summary: Summary
+    task: str | None = None
+    waiting: str | None = None
+    """Why an activity is waiting for its next try."""
+    unattended: bool = False
+    """Work has been ready for a while, and no worker has taken it."""
+    stuck: str | None = None
+    """Why the workflow task keeps failing."""
+
+
+def summary_of(execution: WorkflowExecution) -> Summary:
+    """The run's own summary, corrected where it ended without the chance to publish one."""
+    try:
+        summary = Summary.model_validate_json(execution.raw_info.memo.fields[MEMO_SUMMARY].data)
+    except ValidationError:
+        summary = Summary(chain="", store="", status=Status.EXECUTING)
+    if execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+        return summary
+    if summary.status.finished:
+        return summary
+    if execution.status == WorkflowExecutionStatus.FAILED:
+        status, failure = Status.FAILED, Failure(kind="setup", message="the workflow's input is not a run request")
+    else:
+        how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
+        status, failure = Status.CANCELLED, Failure(kind="stopped", message=f"the workflow {how} in Temporal")
+    return summary.model_copy(update={"status": status, "failure": failure})
+
+
+def listing_of(execution: WorkflowExecution, summary: Summary) -> RunListing:
+    return RunListing(
+        id=execution.id,
+        chain=summary.chain,
+        status=summary.status,
+        started_at=summary.started or execution.start_time,
+        ended_at=execution.close_time if summary.status.finished else None,
+    )
+
+
+async def sight(client: Client, execution: WorkflowExecution, pending: DescribeWorkflowExecutionResponse) -> Sighting:
+    summary = summary_of(execution)
+    listing = listing_of(execution, summary)
+    if summary.status.finished and not (summary.failure and summary.failure.kind == "stopped"):
+        return Sighting(listing, summary, task=summary.failure and summary.failure.task)
+
+    # The memo is not updated at each step, which would cost a third of the throughput. The newest activity's input
+    # has the journal's head instead.
+    request = GetWorkflowExecutionHistoryReverseRequest(
+        namespace=client.namespace, execution=execution.raw_info.execution, maximum_page_size=_EVENTS_PER_PAGE
+    )
+    events: list[HistoryEvent] = []
+    place = None
+    while place is None:
+        page = await client.workflow_service.get_workflow_execution_history_reverse(
+            request, retry=True, timeout=RPC_TIMEOUT
+        )
+        events.extend(page.history.events)
+        place = next(filter(None, map(_place, page.history.events)), None)
+        if not page.next_page_token:
+            break
+        request.next_page_token = page.next_page_token
+    journal, task = place or (summary.journal, None)
+    summary = summary.model_copy(update={"journal": journal})
+    return Sighting(listing, summary, task, _waiting(pending), _unattended(pending), _stuck(pending, events))
+
+
+def _place(event: HistoryEvent) -> tuple[str, str] | None:
+    """The journal's head and the current task, if this event tells them."""
+    try:
+        if event.HasField("activity_task_scheduled_event_attributes"):
+            attempt = Attempt.model_validate_json(_first(event.activity_task_scheduled_event_attributes.input))
+            return attempt.journal, attempt.task
+        if event.HasField("workflow_execution_started_event_attributes"):
+            request = RunRequest.model_validate_json(_first(event.workflow_execution_started_event_attributes.input))
+            return request.position and (request.position.journal, request.position.at.task.id)
+    except ValidationError:
+        return None
+    return None
+
+
+def _first(payloads: Payloads) -> bytes:
+    return payloads.payloads[0].data if payloads.payloads else b""
+
+
+def _waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
+    for activity in pending.pending_activities:
+        failure = activity.last_failure
+        if failure.message and activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
+            unfit = failure.application_failure_info.type == WORKER_UNFIT
+            return f"{'waiting' if unfit else 'trying again after a pause'}: {failure.message}"
+    return None
+
+
+def _unattended(pending: DescribeWorkflowExecutionResponse) -> bool:
+    due = [
+        each.next_attempt_schedule_time if each.HasField("next_attempt_schedule_time") else each.scheduled_time
+        for each in pending.pending_activities
+        if each.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
+    ]
+    if pending.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED:
+        due.append(pending.pending_workflow_task.scheduled_time)
+    return any(datetime.now(UTC) - moment.ToDatetime(UTC) > _UNATTENDED_AFTER for moment in due)
+
+
+def _stuck(pending: DescribeWorkflowExecutionResponse, newest_first: list[HistoryEvent]) -> str | None:
+    if pending.pending_workflow_task.attempt <= _FAILED_TASKS_UNTIL_STUCK:
+        return None
+    for event in newest_first:
+        if event.HasField("workflow_task_completed_event_attributes"):
+            break
+        failed = event.workflow_task_failed_event_attributes
+        if event.HasField("workflow_task_failed_event_attributes") and failed.cause not in _PASSING_CAUSES:
+            return clip(failed.failure.message or WorkflowTaskFailedCause.Name(failed.cause), 1_000)
+    return None

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+from support.lab import Lab
+from support.model_server import ModelServer
+from support.temporal_server import TemporalServer
+
+_OURS = ("CHAINWRIGHT_", "TEMPORAL_", "OTEL_", "OPENAI_", "OLLAMA_", "VLLM_")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """No test may reach the developer's cluster, model or collector."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ:
+            if name.startswith(_OURS) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
+                patch.delenv(name)
+        patch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path_factory.mktemp("profile") / "none.toml"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory):
+    with TemporalServer(tmp_path_factory.mktemp("temporal")) as server:
+        yield server
+
+
+@pytest.fixture
+async def lab(temporal, tmp_path, monkeypatch):
+    """A project on the shared server, with a scripted model."""
+    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal.address)
+    with ModelServer() as model:
+        async with Lab(tmp_path / "project", model) as lab:
+            yield lab
+
+
+@pytest.fixture
+def own_temporal(tmp_path):
+    """A server that the test may kill."""
+    with TemporalServer(tmp_path / "temporal") as server:
+        yield server
+
+
+@pytest.fixture
+async def fragile_lab(own_temporal, tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_ADDRESS", own_temporal.address)
+    with ModelServer() as model:
+        async with Lab(tmp_path / "project", model) as lab:
+            yield lab

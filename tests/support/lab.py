@@ -1,0 +1,225 @@
+"""A project in a temporary folder, with real workers and the real client."""
+
+import asyncio
+import inspect
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from contextlib import AsyncExitStack
+from functools import cached_property
+
+import psutil
+
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import load_settings
+from chainwright.runtime.temporal import Target, connect
+from chainwright.starter import Client
+from chainwright.worker import working
+
+PATIENCE = 60
+
+# `probe.work` notes each call in calls.jsonl, then does what its input or args say.
+PROBE = """
+import json, os, time
+from pathlib import Path
+from chainwright.starter import current_call
+
+def work(given, args):
+    note = {"input": given, "args": args, "key": current_call().idempotency_key, "pid": os.getpid()}
+    with open("calls.jsonl", "a") as log:
+        log.write(json.dumps(note) + "\\n")
+    orders = {**(given if isinstance(given, dict) else {}), **args}
+    while "until" in orders and not Path(orders["until"]).exists():
+        time.sleep(0.01)
+    if "fail" in orders:
+        raise RuntimeError(orders["fail"])
+    return os.urandom(int(orders["bytes"]) // 2).hex() if "bytes" in orders else orders.get("give", "done")
+
+def register(manager):
+    manager.register_tool("work", work)
+    manager.register_tool("read", work, idempotent=True)
+"""
+
+
+def chain(*tasks, **fields):
+    return {"id": "test", "tasks": list(tasks), **fields}
+
+
+def task(id, handler="noop", goto=None, branches=(), on_failure=None, **fields):  # noqa: A002
+    branches = [*branches, *([{"operator": "default", "goto": goto}] if goto else [])]
+    return {"id": id, "handler": handler, "transition": {"branches": branches, "on_failure": on_failure}, **fields}
+
+
+def chat(id="chat", config=None, **fields):  # noqa: A002
+    return task(id, "chat_completion", execute_config=config or {}, **fields)
+
+
+def probe(id="probe", tool="work", args=None, **fields):  # noqa: A002
+    return task(id, "tools", tools={"name": "probe", "tool_name": tool, "args": args or {}}, **fields)
+
+
+def when(operator, value, goto, **fields):
+    return {"operator": operator, "when": value, "goto": goto, **fields}
+
+
+def after(edge, times, goto):
+    return when("edge_traversed_at_least", str(times), goto, edge=edge)
+
+
+def agent(config=None, act=None, **fields):
+    think = chat(
+        "think", {"tools": ["probe"], **(config or {})}, branches=[when("equals", "tool_call", "act")], goto="end"
+    )
+    return chain(think, task("act", "execute_tool_calls", goto="think", **(act or {})), **fields)
+
+
+def calls(*arguments, tool="probe.work"):
+    """A scripted reply that calls a tool once for each set of arguments."""
+    return {"tool_calls": [{"name": tool, "arguments": json.dumps(each)} for each in arguments]}
+
+
+def path_of(record):
+    return [(step.task, step.attempt, step.eval) for step in record.steps]
+
+
+def reply_of(record):
+    assert record.status == "COMPLETED", record.error
+    return record.output["messages"][-1]["content"]
+
+
+async def until(condition, what="a condition"):
+    """The condition's first true value."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        await asyncio.sleep(0.02)
+
+
+class Lab:
+    def __init__(self, root, model):
+        self.root, self.model = root, model
+        self.queue = f"queue-{uuid.uuid4().hex[:8]}"
+        self._stack = AsyncExitStack()
+        self._has_worker = False
+        root.mkdir(parents=True)
+        self.configure()
+        self.write("tools/probe.py", PROBE)
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        # A failed test may leave a call waiting, and a worker finishes its calls before it stops.
+        self.model.close()
+        (self.root / "go").touch()
+        await self._stack.aclose()
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text) if isinstance(text, str) else json.dumps(text), encoding="utf-8")
+        return path
+
+    def configure(self, providers=("scripted",), key=None, **settings):
+        settings = {"task_queue": self.queue, "model": "scripted/main", **settings}
+        lines = [f"{name} = {json.dumps(value)}" for name, value in settings.items() if value is not None]
+        for name in providers:
+            lines += [f"[backends.{json.dumps(name)}]", f'base_url = "{self.model.url_for(name)}"']
+            lines += [f'api_key_env = "{key}"'] if key else []
+        self.write("chainwright.toml", "\n".join(lines))
+        self.__dict__.pop("client", None)
+
+    @cached_property
+    def client(self):
+        return Client(self.root)
+
+    @property
+    def store(self):
+        return self.root / ".chainwright" / "store"
+
+    @property
+    def calls(self):
+        log = self.root / "calls.jsonl"
+        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+    async def temporal(self):
+        return await connect(Target.configured())
+
+    async def work(self):
+        """Start a worker in this process."""
+        project = Project(self.root)
+        await self._stack.enter_async_context(
+            working(await self.temporal(), project, load_settings(project), os.environ)
+        )
+        self._has_worker = True
+
+    async def spawn(self, **environment):
+        """Start a worker in a process of its own, and return the process once it polls."""
+        ready = self.root.parent / f"ready-{uuid.uuid4().hex}"
+        with (self.root.parent / "worker.log").open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "chainwright.worker"],
+                cwd=self.root,
+                env={**os.environ, "CHAINWRIGHT_READY_FILE": str(ready), **environment},
+                stdout=log,
+                stderr=log,
+            )
+        self._stack.callback(kill, process)
+        await until(lambda: ready.exists() or process.poll() is not None, "the worker")
+        assert process.poll() is None, (self.root.parent / "worker.log").read_text()
+        self._has_worker = True
+        return process
+
+    async def start(self, definition, given="hello", **options):
+        if not self._has_worker:
+            await self.work()
+        return await self.client.start(definition, given, **options)
+
+    async def result(self, run_id):
+        async with asyncio.timeout(PATIENCE * 2):
+            return await self.client.result(run_id)
+
+    async def run(self, definition, given="hello", **options):
+        return await self.result(await self.start(definition, given, **options))
+
+    async def requests(self, count):
+        await until(lambda: len(self.model.requests) >= count, f"model request {count}")
+        return self.model.requests[count - 1]
+
+    async def call(self, count):
+        await until(lambda: len(self.calls) >= count, f"tool call {count}")
+        return self.calls[count - 1]
+
+    async def notice(self, run_id, containing):
+        async def noticed():
+            record = await self.client.status(run_id)
+            return containing in (record.notice or "") and record
+
+        return await until(noticed, f"the notice {containing!r}")
+
+    async def histories(self, run_id):
+        """Each execution's history, oldest first."""
+        client, found, execution = await self.temporal(), [], None
+        while not found or execution:
+            found.insert(0, await client.get_workflow_handle(run_id, run_id=execution).fetch_history())
+            execution = found[0].events[0].workflow_execution_started_event_attributes.continued_execution_run_id
+        return found
+
+
+def kill(process):
+    process.kill()
+    process.wait()
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
