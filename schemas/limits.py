@@ -22,4 +22,13 @@ MODEL_REQUESTS = 1_000
 BACKOFF_SECONDS = 24 * 3600
 WAIT_FOR_WORKER_SECONDS = 7 * 24 * 3600
 """How long a step waits for a worker that has its credentials and its store."""
+ASK_SECONDS = 7 * 24 * 3600
+"""How long an ask stays open unless it says otherwise."""
+APPROVERS = 100
+QUORUM = 20
+NAME_CHARS = 100
+"""An approver's name."""
+REASON_CHARS = 1_000
+ANSWER_BYTES = 256 * KIB
+"""One signal's payload."""
 RUN_ID_BYTES = 200

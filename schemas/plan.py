@@ -13,6 +13,8 @@ Operator = Literal[
 ]
 Think = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
 
+END = "end"
+"""No task has this id."""
 MODEL_HANDLERS: tuple[Handler, ...] = ("route", "chat_completion")
 
 
@@ -83,6 +85,26 @@ class DataTemplate(Frozen):
     shape: Any
 
 
+class Gate(Frozen):
+    """Who may answer an ask, and until when."""
+
+    approvers: tuple[str, ...] = ()
+    """Empty means anyone."""
+    quorum: int = 1
+    authenticated: bool = False
+    expires: float | None = limits.ASK_SECONDS
+    """Seconds; `None` is never."""
+
+
+class Question(Frozen):
+    """The block of an `approval` or an `ask` task."""
+
+    text: str | None = None
+    """A data template."""
+    gate: Gate = Gate()
+    answer_schema: dict[str, Any] | None = None
+
+
 class Task(Frozen):
     id: str
     handler: Handler
@@ -100,11 +122,16 @@ class Task(Frozen):
     tool: ToolName | None = None
     """What a `tools` task calls."""
     output_template: str | None = None
+    question: Question = Question()
 
     eval_template: str | None = None
     print_template: str | None = None
     branches: tuple[Branch, ...] = ()
     on_failure: str | None = None
+    on_denied: str | None = None
+    """A task's id, or `END`."""
+    pauses: bool = False
+    """A failure with no `on_failure` asks an operator."""
 
     retries: int = 0
     timeout: float | None = None
