@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -53,3 +54,9 @@ def as_markdown(text: str) -> str:
     if re.fullmatch(r"[A-Za-z0-9 :_.-]*", line) and not re.search(r"\b_|_\b|www\.|^\W|^\d+\.", line):
         return line
     return f"` {line.replace('`', chr(39))} `"
+
+
+def same_person(name: str) -> str:
+    """The key under which two spellings of a name are one approver."""
+    visible = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
+    return " ".join(visible.casefold().split())
