@@ -31,7 +31,8 @@ def caution(chain: Chain, plan: Plan, flow: Flow, report: Report) -> None:
     indexes = {task.id: index for index, task in enumerate(plan.tasks)}
     for cycle in unbounded_loops(plan, flow.moves):
         first = cycle[0]
-        field = ("on_failure",) if first.branch is None else ("branches", first.branch, "goto")
+        exit_key = "on_denied" if first.denied else "on_failure"
+        field = (exit_key,) if first.branch is None else ("branches", first.branch, "goto")
         path = ("tasks", indexes[first.source], "transition", *field)
         report.warn("unbounded_cycle", path, _describe(cycle), first.source)
 
@@ -39,7 +40,7 @@ def caution(chain: Chain, plan: Plan, flow: Flow, report: Report) -> None:
 def _describe(cycle: list[Move]) -> str:
     tasks = [shortened(move.source) for move in cycle]
     route = " -> ".join([*tasks[:_SHOWN_TASKS], *(["…"] if len(tasks) > _SHOWN_TASKS else []), tasks[0]])
-    # A task that fails never reads its branches, so the counter must go on one that succeeds.
+    # A task that fails or is denied never reads its branches, so the counter must go on one that succeeds.
     move = next((move for move in cycle if move.branch is not None), None)
     if move is None:
         fix = "put a noop task with an edge_traversed_at_least branch on it, or use retry_on_failure"
@@ -53,8 +54,7 @@ def _describe(cycle: list[Move]) -> str:
 def _idle_fields(written: TaskDefinition, task: Task) -> _Idle:
     facts = HANDLERS[task.handler]
     for field in _SELECTIVE_FIELDS:
-        value = attrgetter(field)(written)
-        if field not in facts.reads and (any(dict(value).values()) if isinstance(value, Section) else value):
+        if field not in facts.reads and _is_given(attrgetter(field)(written)):
             readers = listed(name for name, other in HANDLERS.items() if field in other.reads)
             yield tuple(field.split(".")), f"{task.handler} ignores {field}; remove it, or use the handler {readers}"
     if not facts.succeeds:
@@ -63,6 +63,12 @@ def _idle_fields(written: TaskDefinition, task: Task) -> _Idle:
             if given:
                 unread = "branches are" if path == ("transition",) else f"{path[0]} is"
                 yield path, f"{task.handler} always fails, so its {unread} never read; only on_failure leads on"
+
+
+def _is_given(value: object) -> bool:
+    if isinstance(value, Section):
+        return any(getattr(value, name) for name in value.model_fields_set)
+    return bool(value)
 
 
 def _idle_branches(task: TaskDefinition) -> _Idle:

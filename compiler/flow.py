@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from ..schemas.plan import Plan, Task
+from ..schemas.plan import END, Plan, Task
 from ..schemas.values import Value
-from .handlers import HANDLERS, STRING, UNKNOWN, Types, output_template
+from .handlers import HANDLERS, HISTORY, STRING, UNKNOWN, Types, output_template
 
 Node = TypeVar("Node")
 
@@ -15,7 +15,12 @@ class Move(NamedTuple):
     source: str
     target: str
     branch: int | None
-    """The index of the branch, or `None` for `on_failure`."""
+    """The index of the branch, or `None` for `on_failure` and `on_denied`."""
+    denied: bool = False
+
+    @property
+    def failed(self) -> bool:
+        return self.branch is None and not self.denied
 
 
 def moves_of(task: Task) -> Iterator[Move]:
@@ -23,6 +28,8 @@ def moves_of(task: Task) -> Iterator[Move]:
         yield from (Move(task.id, branch.goto, index) for index, branch in enumerate(task.branches) if branch.goto)
     if task.on_failure:
         yield Move(task.id, task.on_failure, None)
+    if task.on_denied and task.on_denied != END:
+        yield Move(task.id, task.on_denied, None, denied=True)
 
 
 def reach(starts: Iterable[Node], following: Mapping[Node, Iterable[Node]]) -> set[Node]:
@@ -45,7 +52,7 @@ def variable_names(plan: Plan) -> list[str]:
 
 def _notes(move: Move) -> tuple[str, ...]:
     """The text variables that a move leaves behind, beside those that hold the value it carries."""
-    return ("last_error", f"{move.source}_error") if move.branch is None else (f"{move.source}_eval",)
+    return ("last_error", f"{move.source}_error") if move.failed else (f"{move.source}_eval",)
 
 
 class Flow:
@@ -68,9 +75,7 @@ class Flow:
         self._arise: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._handed_to: dict[tuple[str, str], set[tuple[str, str]]] = defaultdict(set)
         self._trace(tasks)
-        self._spread: dict[Any, set[tuple[str, str]]] = {
-            kind: reach(places, self._handed_to) for kind, places in self._arise.items()
-        }
+        self._spread = self._spread_types([task for task in tasks if HANDLERS[task.handler].keeps_conversation])
 
     def can_be_set(self, variable: str, task: Task) -> bool:
         """Whether some path to the task sets the variable."""
@@ -86,6 +91,16 @@ class Flow:
     def _types(self, *places: tuple[str, str]) -> Types:
         return frozenset(kind for kind, found in self._spread.items() if not found.isdisjoint(places))
 
+    def _spread_types(self, keepers: list[Task]) -> dict[Any, set[tuple[str, str]]]:
+        """The keepers hand a conversation on, and turn any other type into an unknown one."""
+        others = self._arise.keys() - HISTORY - UNKNOWN
+        spread = {kind: reach(self._arise[kind], self._handed_to) for kind in others}
+        for task in keepers:
+            self._handed_to["input", task.id].add(("output", task.id))
+            if any(("input", task.id) in places for places in spread.values()):
+                self._give(("output", task.id), UNKNOWN)
+        return spread | {kind: reach(self._arise[kind], self._handed_to) for kind in HISTORY | UNKNOWN}
+
     def _trace(self, tasks: list[Task]) -> None:
         self._give(("variable", "input"), UNKNOWN)
         for task in tasks:
@@ -93,8 +108,10 @@ class Flow:
             output = STRING if output_template(task) else HANDLERS[task.handler].output
             if output is None:
                 self._handed_to["input", task.id].add(("output", task.id))
-            else:
+            elif not HANDLERS[task.handler].keeps_conversation:
                 self._give(("output", task.id), output)
+            if task.on_denied:
+                self._give(("denial", task.id), STRING)
             self._handed_to["output", task.id] |= {("variable", task.id), ("variable", "previous_output")}
         for move in self.moves:
             for place in _carried(move):
@@ -123,7 +140,9 @@ class Flow:
 
 
 def _carried(move: Move) -> list[tuple[str, str]]:
-    return [("output", move.source), *([("input", move.source)] if move.branch is None else [])]
+    if move.denied:
+        return [("denial", move.source)]
+    return [("output", move.source), *([("input", move.source)] if move.failed else [])]
 
 
 def _types_of_shape(shape: Any) -> Types:

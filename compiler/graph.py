@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..schemas.plan import Branch, Plan, Task
-from .flow import moves_of
+from ..schemas.plan import END, Branch, Plan, Task
 from .handlers import COUNTER_OPERATOR, HANDLERS, NUMERIC_OPERATORS
 from .report import printable, shortened
 
@@ -11,7 +10,7 @@ _FINISH = "finish"
 
 
 def mermaid(plan: Plan) -> str:
-    """Nodes are numbered, since a task's id could be Mermaid syntax. Failure moves are dotted."""
+    """Nodes are numbered, since a task's id could be Mermaid syntax. Failures and denials are dotted."""
     nodes = {task.id: f"t{index}" for index, task in enumerate(plan.tasks)}
     arrows = [("start", "-->", "t0"), *(arrow for task in plan.tasks for arrow in _arrows(task, nodes))]
     lines = ['start(["start"])', *(nodes[task.id] + _box(task) for task in plan.tasks)]
@@ -32,9 +31,9 @@ def _arrows(task: Task, nodes: dict[str, str]) -> Iterator[tuple[str, str, str]]
             is_sole = branch.operator == "default" and len(task.branches) <= 1
             arrow = "-->" if is_sole else f'-->|"{_text(_condition(branch))}"|'
             yield nodes[task.id], arrow, nodes[branch.goto] if branch.goto else _FINISH
-    for move in moves_of(task):
-        if move.branch is None:
-            yield nodes[task.id], '-.->|"on failure"|', nodes[move.target]
+    for label, target in (("on failure", task.on_failure), ("on denied", task.on_denied)):
+        if target:
+            yield nodes[task.id], f'-.->|"{label}"|', _FINISH if target == END else nodes[target]
 
 
 def _condition(branch: Branch) -> str:

@@ -31,12 +31,14 @@ class HandlerFacts:
     """`None` is anything."""
     output: Types | None = None
     """`None` is the task's own input."""
+    keeps_conversation: bool = False
+    """A conversation comes out as one, and `output` is about other input."""
     evals: tuple[str, ...] | None = None
     """`None` is any text."""
     tolerated_evals: tuple[str, ...] = ()
     """Never produced, but contenox accepts a branch on them."""
     rejects_dead_text: bool = False
-    """A text branch that cannot match is an error, as in contenox. Otherwise it is a warning."""
+    """A text branch that cannot match is an error. Otherwise it is a warning."""
     succeeds: bool = True
     needs_labels: bool = False
     needs_tool: bool = False
@@ -70,7 +72,11 @@ HANDLERS: dict[Handler, HandlerFacts] = {
         output=UNKNOWN,
         evals=("tools_executed",),
         needs_tool=True,
-        reads=("tools.name", "tools.tool_name", "tools.args", "output_template"),
+        reads=("tools.name", "tools.tool_name", "tools.args", "output_template", "transition.on_denied"),
+    ),
+    "approval": HandlerFacts(evals=("approved", "rejected", "expired"), rejects_dead_text=True, reads=("approval",)),
+    "ask": HandlerFacts(
+        output=UNKNOWN, keeps_conversation=True, evals=("answered", "expired"), rejects_dead_text=True, reads=("ask",)
     ),
 }
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ..schemas.chain import END
-from ..schemas.plan import Plan, Task
+from ..schemas.plan import END, Plan, Task
 from . import macros, templates
 from .flow import Flow, Move, variable_names
 from .handlers import HANDLERS, NUMERIC_OPERATORS, TEXT_OPERATORS, output_template, possible_evals
@@ -54,6 +53,8 @@ class _TaskLint:
             elif matches and evals and not any(matches(one, branch.when) for one in evals):
                 message = f"{fault}; {self._report.suggest(branch.when, evals, 'to test anything else, set eval')}"
                 tolerated = any(matches(one, branch.when) for one in self._facts.tolerated_evals)
+                if task.tool and branch.when == "denied":
+                    message = f"{fault}; a denied call goes to on_denied"
                 if self._facts.rejects_dead_text and not tolerated:
                     self._error("dead_branch", path, message)
                 else:
@@ -75,6 +76,8 @@ class _TaskLint:
         shape = task.input_template.shape if task.input_template else None
         for path, text in (*_strings(shape, ("with",)), *_strings(task.eval_template, ("eval",))):
             self._data_template(path, text)
+        if task.question.text:
+            self._data_template((task.handler, "question"), task.question.text)
 
     def input(self, flow: Flow) -> None:
         task, accepts = self._task, self._facts.accepts
@@ -97,7 +100,8 @@ class _TaskLint:
 
     def _source(self, move: Move | None) -> tuple[str, str]:
         if move:
-            return "handler", f"{'the failure of ' if move.branch is None else ''}task {quoted(move.source)}"
+            how = "the denial of " if move.denied else "the failure of " if move.failed else ""
+            return "handler", f"{how}task {quoted(move.source)}"
         key = "prompt_template" if self._task.prompt_template else "with" if self._task.input_template else "input_var"
         return key, f"its {key}"
 
@@ -121,7 +125,8 @@ class _TaskLint:
         return None
 
     def _data_template(self, path: DataPath, text: str) -> None:
-        hint = "; macros do not work in with and eval" if macros.has_macro(text) else ""
+        fields = "a question" if path[0] == self._task.handler else "with and eval"
+        hint = f"; macros do not work in {fields}" if macros.has_macro(text) else ""
         self._template(path, text, sees_variables=True, hint=hint)
 
     def _template(self, path: DataPath, source: str, *, sees_variables: bool, hint: str = "") -> None:
@@ -134,7 +139,7 @@ class _TaskLint:
             if name and name[1] not in self._variables:
                 spelled = shortened(name[1] + name[2])
                 message = f'a name after a dot ends at the hyphen; write index . "{spelled}" for .{spelled}'
-                self._error("unknown_template_var", path, f"{path[0]}: {message}")
+                self._error("unknown_template_var", path, f"{_field(path)}: {message}")
             else:
                 self._error(
                     "bad_template", path, f"{_within(path, source, error.line)}: {shortened(str(error), 300)}{hint}"
@@ -153,7 +158,11 @@ class _TaskLint:
 
 
 def _within(path: DataPath, source: str, line: int | None) -> str:
-    return f"{path[0]}, line {line}" if line and "\n" in source.rstrip() else str(path[0])
+    return f"{_field(path)}, line {line}" if line and "\n" in source.rstrip() else _field(path)
+
+
+def _field(path: DataPath) -> str:
+    return "with" if path[0] == "with" else ".".join(map(str, path))
 
 
 def _strings(shape: Any, path: DataPath) -> Iterator[tuple[DataPath, str]]:

@@ -1,15 +1,20 @@
 """Turns a valid chain into a `Plan`: one spelling for "not given", times in seconds, values within their range."""
 
+import re
 from typing import cast
 
 from ..schemas import chain as written
+from ..schemas import limits
 from ..schemas.plan import (
+    END,
     Branch,
     DataTemplate,
+    Gate,
     Handler,
     ModelUse,
     Operator,
     Plan,
+    Question,
     RetryRules,
     Task,
     ToolName,
@@ -19,6 +24,11 @@ from ..schemas.plan import (
 from . import macros
 from .durations import parse_duration
 from .handlers import COUNTER_OPERATOR, HANDLERS, NUMERIC_OPERATORS
+from .report import quoted
+
+_DAY_SECONDS = 24 * 3600
+_MOST_DAYS = 3650
+_DAYS = re.compile(r"\+?([0-9]++(?:\.[0-9]*+)?|\.[0-9]++)d(?![+-])")
 
 
 def lower(chain: written.Chain) -> Plan:
@@ -29,12 +39,31 @@ def lower(chain: written.Chain) -> Plan:
         description=chain.description,
         debug=chain.debug,
         token_limit=_limit(chain.token_limit),
-        tasks=tuple(map(_task, chain.tasks)),
+        tasks=tuple(_task(task, chain.on_error) for task in chain.tasks),
     )
 
 
-def _task(task: written.TaskDefinition) -> Task:
+def parse_expiry(text: str) -> float | None:
+    """The seconds that `expires` stands for; `None` is never. Raises `ValueError`."""
+    if not text:
+        return limits.ASK_SECONDS
+    if text == "never":
+        return None
+    days = _DAYS.match(text)
+    try:
+        seconds = parse_duration(text[days.end() :] or "0" if days else text) / 1e9
+    except ValueError:
+        advice = 'write numbers with the units d, h, m or s, such as 7d or 1d12h, or "never"'
+        raise ValueError(f"{quoted(text)} is not a duration of up to ten years; {advice}") from None
+    seconds += float(days[1]) * _DAY_SECONDS if days else 0
+    if not 0 < seconds <= _MOST_DAYS * _DAY_SECONDS:
+        raise ValueError(f'{quoted(text)} must be above zero and at most {_MOST_DAYS}d; for no deadline, write "never"')
+    return seconds
+
+
+def _task(task: written.TaskDefinition, on_error: str) -> Task:
     handler, config = cast(Handler, task.handler), task.execute_config
+    calls_tool = HANDLERS[handler].needs_tool
     return Task(
         id=task.id,
         handler=handler,
@@ -52,28 +81,54 @@ def _task(task: written.TaskDefinition) -> Task:
             args=task.tools.args,
             policies=config.tools_policies,
         ),
-        tool=ToolName(provider=task.tools.name, name=task.tools.tool_name) if HANDLERS[handler].needs_tool else None,
+        tool=ToolName(provider=task.tools.name, name=task.tools.tool_name) if calls_tool else None,
         output_template=task.output_template or None,
+        question=_question(task),
         eval_template=task.eval or None,
         print_template=task.print or None,
         branches=tuple(map(_branch, task.transition.branches)),
         on_failure=task.transition.on_failure or None,
+        on_denied=(task.transition.on_denied or None) if calls_tool else None,
+        pauses=(task.on_error or on_error) == "pause",
         retries=max(task.retry_on_failure, 0),
         timeout=_seconds(task.timeout),
     )
 
 
+def _question(task: written.TaskDefinition) -> Question:
+    approval, ask = task.approval, task.ask
+    if task.handler == "approval":
+        gate = Gate(
+            approvers=tuple(name.strip() for name in approval.approvers),
+            quorum=approval.quorum,
+            authenticated=approval.authenticated,
+            expires=parse_expiry(approval.expires),
+        )
+        return Question(text=approval.question or None, gate=gate)
+    if task.handler == "ask":
+        gate = Gate(expires=parse_expiry(ask.expires))
+        return Question(text=ask.question or None, gate=gate, answer_schema=ask.schema_)
+    return Question()
+
+
 def _model(config: written.ExecuteConfig) -> ModelUse:
-    cap = config.max_tokens
     return ModelUse(
         models=_candidates(config.model, *config.models),
         providers=_candidates(config.provider, *config.providers),
         temperature=config.temperature,
-        max_tokens=cap if isinstance(cap, str) and macros.has_macro(cap) else macros.parse_max_tokens(cap),
+        max_tokens=_max_tokens(config.max_tokens),
         think=config.think,
         shift=config.shift,
         retry=_retry(config.retry_policy),
     )
+
+
+def _max_tokens(cap: int | str) -> int | str | None:
+    """Text that is no number is left for the start of a run, which expands its macros or fails on it."""
+    try:
+        return macros.parse_max_tokens(cap)
+    except ValueError:
+        return cap
 
 
 def _retry(policy: written.RetryPolicy) -> RetryRules:
@@ -94,7 +149,7 @@ def _branch(branch: written.Branch) -> Branch:
     return Branch(
         operator=cast(Operator, branch.operator),
         when=branch.when.strip() if counts or branch.operator in NUMERIC_OPERATORS else branch.when,
-        goto=None if branch.goto in ("", written.END) else branch.goto,
+        goto=None if branch.goto in ("", END) else branch.goto,
         edge=edge_name(*edge) if edge else None,
     )
 

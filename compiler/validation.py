@@ -6,17 +6,20 @@ from collections.abc import Callable, Collection
 from typing import Any, get_args
 
 from ..schemas import limits
-from ..schemas.chain import END, Branch, TaskDefinition
-from ..schemas.plan import Operator
+from ..schemas.chain import ON_ERROR, Branch, TaskDefinition
+from ..schemas.plan import END, Operator
+from ..schemas.text import same_person
 from . import macros
 from .durations import parse_duration
 from .handlers import COUNTER_OPERATOR, HANDLERS, NUMERIC_OPERATORS
+from .lowering import parse_expiry
 from .places import DataPath
 from .reading import Draft, describe
 from .report import Report, listed, quoted, shortened
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _BACKOFFS = ("initial_backoff", "max_backoff", "rate_limit_min_wait")
 
 
@@ -26,6 +29,8 @@ def validate(draft: Draft, report: Report) -> None:
         report.error("missing_chain_id", ("id",), 'the chain has no id; name it, as in "id": "triage"')
     if not chain.tasks and draft.is_intact(("tasks",)):
         report.error("no_tasks", ("tasks",), 'the chain has no tasks; list at least one under "tasks"')
+    if chain.on_error and chain.on_error not in ON_ERROR:
+        report.error("unknown_on_error", ("on_error",), _not_a_choice(report, "on_error", chain.on_error, ON_ERROR))
     first_uses: dict[str, int] = {}
     for index, task in enumerate(chain.tasks):
         first_uses.setdefault(task.id, index)
@@ -52,7 +57,13 @@ class _TaskCheck:
             other = "prompt_template" if task.prompt_template else "input_var"
             self._error("conflicting_input", ("with",), f"with and {other} both set the input; keep one")
         self._settings()
+        self._approval()
+        self._ask()
         self._on_failure()
+        if task.transition.on_denied:
+            self._target("unknown_on_denied", ("transition", "on_denied"), task.transition.on_denied, END)
+        if task.on_error:
+            self._choice("unknown_on_error", ("on_error",), task.on_error, ON_ERROR)
         for number, branch in enumerate(task.transition.branches):
             self._branch(branch, ("transition", "branches", number))
 
@@ -73,15 +84,51 @@ class _TaskCheck:
         task, config = self._task, self._task.execute_config
         if fault := _fault(parse_duration, task.timeout):
             self._error("bad_timeout", ("timeout",), f"timeout: {fault}")
-        for key, parse in (("think", macros.parse_think), ("max_tokens", macros.parse_max_tokens)):
-            value = getattr(config, key)
-            if (fault := _fault(parse, value)) and not macros.has_macro(value):
-                self._error(f"bad_{key}", ("execute_config", key), f"{key}: {fault}")
+        if (fault := _fault(macros.parse_think, config.think)) and not macros.has_macro(config.think):
+            self._error("bad_think", ("execute_config", "think"), f"think: {fault}")
         for key in _BACKOFFS:
             if fault := _fault(parse_duration, getattr(config.retry_policy, key)):
                 path = ("execute_config", "retry_policy", key)
                 field = describe(self._report.document.data, ("tasks", self._index, *path))
                 self._error("malformed", path, f"{field}: {fault}", named=False)
+
+    def _approval(self) -> None:
+        approvers, quorum = self._task.approval.approvers, self._task.approval.quorum
+        self._expires("approval", self._task.approval.expires)
+        if len(approvers) > limits.APPROVERS:
+            message = f"an approval may have up to {limits.APPROVERS} approvers, and this one has {len(approvers):,}"
+            self._error("too_large", ("approval", "approvers"), f"{message}; list fewer")
+        else:
+            self._approvers(approvers)
+        if not 1 <= quorum <= limits.QUORUM:
+            self._error("bad_quorum", ("approval", "quorum"), f"quorum must be from 1 to {limits.QUORUM}, not {quorum}")
+        elif approvers and quorum > len(approvers):
+            message = f"quorum is {quorum}, but approvers lists only {len(approvers)}; lower it, or add approvers"
+            self._error("bad_quorum", ("approval", "quorum"), message)
+
+    def _approvers(self, names: tuple[str, ...]) -> None:
+        people: dict[str, str] = {}
+        for index, name in enumerate(names):
+            path = ("approval", "approvers", index)
+            if len(name) > limits.NAME_CHARS:
+                self._error("too_large", path, f"a name may have up to {limits.NAME_CHARS} characters; shorten it")
+            elif not (person := same_person(name)):
+                self._error("bad_approver", path, "an approver's name is blank; fill it in, or remove it")
+            elif person in people:
+                message = f"{quoted(name)} and {quoted(people[person])} are one approver; keep one"
+                self._error("bad_approver", path, message)
+            else:
+                people[person] = name
+
+    def _ask(self) -> None:
+        ask = self._task.ask
+        self._expires("ask", ask.expires)
+        if ask.schema_ is not None and (found := _schema_fault(ask.schema_)):
+            self._error("bad_schema", ("ask", "schema", *found[0]), f"ask.schema {found[1]}")
+
+    def _expires(self, block: str, text: str) -> None:
+        if fault := _fault(parse_expiry, text):
+            self._error("bad_expires", (block, "expires"), f"expires: {fault}")
 
     def _on_failure(self) -> None:
         target, path = self._task.transition.on_failure, ("transition", "on_failure")
@@ -119,8 +166,7 @@ class _TaskCheck:
 
     def _choice(self, kind: str, path: DataPath, word: str, choices: Collection[str]) -> None:
         if word not in choices:
-            fault = f"unknown {path[-1]} {quoted(word)}" if word else f"{path[-1]} is missing"
-            self._error(kind, path, f"{fault}; {self._report.suggest(word, choices, f'use {listed(choices)}')}")
+            self._error(kind, path, _not_a_choice(self._report, str(path[-1]), word, choices))
 
     def _target(self, kind: str, path: DataPath, name: str, *also: str) -> None:
         if name in self._first_uses or name in also:
@@ -136,6 +182,59 @@ class _TaskCheck:
         if self._draft.is_intact(path):
             task = shortened(self._task.id, limits.TASK_ID_CHARS) if named else None
             self._report.error(kind, path, message, task or None)
+
+
+def _not_a_choice(report: Report, key: str, word: str, choices: Collection[str]) -> str:
+    fault = f"unknown {key} {quoted(word)}" if word else f"{key} is missing"
+    return f"{fault}; {report.suggest(word, choices, f'use {listed(choices)}')}"
+
+
+def _schema_fault(schema: Any) -> tuple[DataPath, str] | None:
+    """Where and why answers could not be checked against the schema."""
+    if not isinstance(schema, dict):
+        return (), 'must be an object, such as {"type": "integer"}'
+    from jsonschema import Draft202012Validator, SchemaError
+    from jsonschema.validators import validator_for
+
+    try:
+        dialect = validator_for(schema, default=Draft202012Validator)
+        dialect.check_schema(schema)
+        if (reference := _stray_reference(schema, dialect.META_SCHEMA["$schema"])) is not None:
+            return (), f"refers to {quoted(reference)}, which is no schema inside it; put that under $defs"
+    except SchemaError as error:
+        return tuple(error.absolute_path), f"is not a valid JSON Schema: {shortened(error.message, 300)}"
+    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError):
+        # The libraries take these parts on trust.
+        return (), "is not a valid JSON Schema; check its $schema, $id, $ref and patterns, or nest it less deeply"
+    return None
+
+
+def _stray_reference(schema: dict[str, Any], dialect: str) -> str | None:
+    """A reference that leads to no schema in the document. The registry is empty, so nothing is fetched."""
+    from referencing import Registry, Resource
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import specification_with
+
+    specification = specification_with(dialect)
+    root = specification.create_resource(schema)
+    registry = Registry().with_resource(root.id() or "", root).crawl()
+    pending, seen = [(root, registry.resolver(root.id() or ""))], set()
+    while pending:
+        resource, resolver = pending.pop()
+        if not isinstance(resource.contents, dict) or id(resource.contents) in seen:
+            continue
+        seen.add(id(resource.contents))
+        pending += ((inner, resolver.in_subresource(inner)) for inner in resource.subresources())
+        for reference in (resource.contents[key] for key in _REFERENCES if key in resource.contents):
+            try:
+                target = resolver.lookup(reference)
+            except Unresolvable:
+                return reference
+            if not isinstance(target.contents, dict | bool):
+                return reference
+            # A pointer can make a schema of any part of the document, with references of its own.
+            pending.append((Resource.from_contents(target.contents, specification), target.resolver))
+    return None
 
 
 def _fault(parse: Callable[[str], Any], value: str | int) -> str | None:

@@ -10,14 +10,16 @@ from typing import Any, ClassVar, get_args
 
 from pydantic import Field
 
+from . import limits
 from .base import Frozen
 from .plan import Handler, Operator
 
-END = "end"
-"""The `goto` that ends a run."""
+ON_ERROR = ("fail", "pause")
 SCHEMA_FILE = Path(__file__).with_name("task-chain.schema.json")
 
 _DURATION = 'A duration such as "2s", or whole nanoseconds.'
+_EXPIRES = 'How long the question stays open, such as "90m" or "1d12h", or `never`. Seven days unless given.'
+_ON_ERROR = "What a failure with no `on_failure` does: `fail` ends the run, and `pause` asks an operator."
 
 
 class Section(Frozen):
@@ -68,6 +70,35 @@ class ToolCall(Section):
     args: dict[str, str] = Field({}, description="Fixed arguments, passed as written. Compute arguments with `with`.")
 
 
+class Approval(Section):
+    """What an `approval` task asks, and of whom. Not in contenox."""
+
+    question: str = Field("", description="A data template, shown with the task's input.")
+    approvers: tuple[str, ...] = Field(
+        (), description="Who may answer. Without any, anyone.", json_schema_extra={"maxItems": limits.APPROVERS}
+    )
+    quorum: int = Field(
+        1,
+        description="How many people must approve; one unless given.",
+        json_schema_extra={"minimum": 1, "maximum": limits.QUORUM},
+    )
+    authenticated: bool = Field(False, description="Count only verdicts from an HTTP API. This release has none.")
+    expires: str = Field("", description=_EXPIRES)
+
+
+class Ask(Section):
+    """What an `ask` task asks. Not in contenox."""
+
+    question: str = Field("", description="A data template. Without it, the conversation's last reply or the text.")
+    expires: str = Field("", description=_EXPIRES)
+    schema_: Any = Field(
+        None,
+        alias="schema",
+        description="A JSON Schema that the answer must fit. Each `$ref` must point inside it.",
+        json_schema_extra={"type": "object"},
+    )
+
+
 class Branch(Section):
     """One way on from a task that succeeded."""
 
@@ -88,6 +119,9 @@ class Transition(Section):
 
     branches: tuple[Branch, ...] = Field((), description="Tested in order, `default` last; the first match is taken.")
     on_failure: str = Field("", description="The task that takes over once every attempt has failed.")
+    on_denied: str = Field(
+        "", description="For `tools`: the next task, or `end`, if the call is denied or expires. Not in contenox."
+    )
 
 
 class TaskDefinition(Section):
@@ -110,6 +144,8 @@ class TaskDefinition(Section):
     system_instruction: str = Field("", description="The system message for the model. Takes macros; not a template.")
     execute_config: ExecuteConfig = Field(default_factory=ExecuteConfig.model_construct)
     tools: ToolCall = Field(default_factory=ToolCall.model_construct)
+    approval: Approval = Field(default_factory=Approval.model_construct)
+    ask: Ask = Field(default_factory=Ask.model_construct)
     output_template: str = Field(
         "", description="For `tools`: a template over the tool's result; its text becomes the output and the eval."
     )
@@ -118,6 +154,11 @@ class TaskDefinition(Section):
     transition: Transition = Field(default_factory=Transition.model_construct)
     timeout: str = Field("", description='The working time allowed to each attempt, such as "90s" or "1h30m".')
     retry_on_failure: int = Field(0, description="How many more attempts follow a failed one, whatever the error.")
+    on_error: str = Field(
+        "",
+        description=f"{_ON_ERROR} Overrides the chain's. Not in contenox.",
+        json_schema_extra={"enum": [*ON_ERROR, "", None]},
+    )
 
 
 class Chain(Section):
@@ -129,17 +170,22 @@ class Chain(Section):
     description: str = Field("", description="A note for readers.")
     debug: bool = Field(False, description="Keep each step's input and output in the run record.")
     token_limit: int = Field(0, description="The most estimated tokens in a model request; 0 sets no limit.")
+    on_error: str = Field(
+        "", description=f"{_ON_ERROR} Not in contenox.", json_schema_extra={"enum": [*ON_ERROR, "", None]}
+    )
     tasks: tuple[TaskDefinition, ...] = Field(
         (), description="A run begins at the first task and follows transitions.", json_schema_extra={"minItems": 1}
     )
 
 
 def json_schema() -> dict[str, Any]:
-    """The format as a JSON Schema for editors. It allows unknown keys and nulls, as the compiler does."""
+    """The format as a JSON Schema for editors. It allows unknown keys and nulls where the compiler does."""
     schema = Chain.model_json_schema()
     for section in (Chain, *(kind for kind in Section.__subclasses__() if kind.__name__ in schema["$defs"])):
         described = schema["$defs"].get(section.__name__, schema)
         described.pop("title")
+        if section is Approval:
+            described["additionalProperties"] = False
         if section.required:
             described["required"] = list(section.required)
         for key, field in described["properties"].items():

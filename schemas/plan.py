@@ -7,7 +7,7 @@ from pydantic import Field
 from . import limits
 from .base import Frozen
 
-Handler = Literal["noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools"]
+Handler = Literal["noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools", "approval", "ask"]
 Operator = Literal[
     "equals", "contains", "starts_with", "ends_with", "edge_traversed_at_least", "default", "gt", "ge", "lt", "le"
 ]
