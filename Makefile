@@ -1,0 +1,68 @@
+# Needs only Python 3.11+ and make. Paths stay relative, so the clone's own may hold spaces.
+
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCE := activities compiler runtime schemas starter workflows worker.py
+# Each process runs a Temporal server of its own, so more than four gain little.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The tests start hundreds of processes, which would spend most of their time compiling imports.
+unexport PYTHONDONTWRITEBYTECODE
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: help demo down test lint conformance test-live docs temporal
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/installed ## Check the links in docs/ with an example chain; needs no model or key
+	cd examples && ../$(BIN)/chainwright run check-links ../docs
+	@printf '\n%s\n' 'The run is in the Temporal UI, at the link above. Stop the server and its worker with: make down'
+
+down: .venv/installed ## Stop the demo's server and worker
+	cd examples && ../$(BIN)/chainwright down
+
+test: temporal ## Run every test that needs no real model
+	$(PYTEST)
+
+lint: .venv/installed-dev ## Check style, types and imports
+	@rm -rf .venv/source && mkdir -p .venv/source/chainwright && touch .venv/source/chainwright/__init__.py
+	@ln -s $(addprefix ../../../,$(SOURCE)) .venv/source/chainwright
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/basedpyright --pythonpath $(BIN)/python
+	PYTHONPATH=.venv/source $(BIN)/lint-imports --no-cache
+
+conformance: temporal ## Run the recorded cases, or those in CONFORMANCE_DIR
+	@PYTHONPATH=tests $(BIN)/python -c "import sys; from support.cases import FOLDER, chain_cases, line_cases; \
+	chain_cases() or line_cases('templates.jsonl') or line_cases('durations.jsonl') or \
+	sys.exit(f'{FOLDER} has no cases in chains/*.json, templates.jsonl or durations.jsonl')"
+	$(PYTEST) tests/conformance
+
+test-live: temporal ## Set up a small real model in .live/ and run chains through it
+	$(BIN)/python tests/live/real_model.py
+	$(BIN)/pytest -m live tests/live
+
+docs: .venv/installed ## Write docs/commands.md from the commands' help
+	$(BIN)/python tests/support/command_reference.py
+
+# Fetched first, so that no test spends its time limit on the download.
+temporal: .venv/installed-dev
+	@$(BIN)/python -c "from chainwright.runtime.settings import Settings; \
+	from chainwright.starter.embedded.binary import temporal_binary; temporal_binary(Settings(), print)"
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	@echo 'Installing Chainwright into .venv'
+	@$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	@echo 'Installing Chainwright and its development tools into .venv'
+	@$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch .venv/installed $@
+
+$(BIN)/pip:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	echo "Chainwright needs Python 3.11 or later, and $(PYTHON) is $$("$(PYTHON)" -V 2>&1 | grep ^Python || echo missing)."; \
+	echo 'Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12'; exit 1; } >&2
+	"$(PYTHON)" -m venv .venv
