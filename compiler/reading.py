@@ -1,11 +1,13 @@
-"""Fills the models of `schemas.chain` from a document, field by field.
+"""Fills the models of a format, a chain's or a policy's, from a document, field by field.
 
 Pydantic's validation gives all or nothing. Here a value of the wrong type is reported and left out, so that the rest of
-the chain can still be checked.
+the file can still be checked.
 """
 
 import math
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -29,11 +31,15 @@ class Draft:
 
     def is_intact(self, path: DataPath) -> bool:
         """Whether the chain holds what the author wrote here. What is not intact has been reported already."""
-        return not any(path[:length] in self.malformed for length in range(len(path) + 1))
+        return is_intact(path, self.malformed)
+
+
+def is_intact(path: DataPath, malformed: Container[DataPath]) -> bool:
+    return not any(path[:length] in malformed for length in range(len(path) + 1))
 
 
 def read_chain(report: Report) -> Draft:
-    reader = _Reader(report)
+    reader = _ChainReader(report)
     layout = report.document.layout
     for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
         message = f"{quoted(duplicate.key)} was given on line {duplicate.first.line}, and this replaces it; keep one"
@@ -80,11 +86,22 @@ def _homes(key: str, section: type[Section] = TaskDefinition, home: str = "") ->
     return found
 
 
-class _Reader:
+class Reader(ABC):
+    """Each format says how its places are named and what an unknown key means."""
+
+    outline: str
+    """What the whole document needs, to follow "must be an object"."""
+
     def __init__(self, report: Report) -> None:
         self.malformed: set[DataPath] = set()
         self._report = report
         self._document = report.document
+
+    @abstractmethod
+    def _describe(self, path: DataPath) -> str: ...
+
+    @abstractmethod
+    def _unknown_key(self, section: type[Section], key: str, path: DataPath) -> None: ...
 
     def read(self, annotation: Any, value: Any, path: DataPath) -> Any:
         """The value as the annotation wants it, or `None`."""
@@ -143,12 +160,19 @@ class _Reader:
 
     def _wrong_type(self, kinds: list[Any], value: Any, path: DataPath) -> None:
         expected = listed(_EXPECTED.get(kind, "an object") for kind in kinds)
-        fix = ' with "id" and "tasks"' if not path else ""
+        fix = f" {self.outline}" if not path else ""
         self._malformed(path, f"must be {expected}{fix}, not {_shown(value)}{_fix(kinds, value)}")
 
     def _malformed(self, path: DataPath, fault: str) -> None:
         self.malformed.add(path)
-        self._report.error("malformed", path, f"{describe(self._document.data, path)} {fault}")
+        self._report.error("malformed", path, f"{self._describe(path)} {fault}")
+
+
+class _ChainReader(Reader):
+    outline = 'with "id" and "tasks"'
+
+    def _describe(self, path: DataPath) -> str:
+        return describe(self._document.data, path)
 
     def _unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
         if key == "$schema":

@@ -39,11 +39,11 @@ class Report:
         found = sorted(self._findings, key=lambda one: (one.severity, one.line or 0, one.column or 0))
         return tuple(one.model_copy(update={"severity": "error"}) if self._strict else one for one in found)
 
-    def error(self, kind: str, path: DataPath, message: str, task: str | None = None) -> None:
+    def error(self, kind: str, place: DataPath | Position, message: str, task: str | None = None) -> None:
         if self._counts["error"] == MOST_FINDINGS:
             self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; mend them first", None)
             raise ReportFullError
-        self._add("error", kind, self.document.locate(path), message, task)
+        self._add("error", kind, place if isinstance(place, Position) else self.document.locate(place), message, task)
 
     def warn(self, kind: str, place: DataPath | Position, message: str, task: str | None = None) -> None:
         """A warning is about a whole field, so it points at the key."""
