@@ -31,7 +31,7 @@ lint: .venv/installed-dev ## Check style, types and imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/basedpyright --pythonpath $(BIN)/python
-	PYTHONPATH=.venv/source $(BIN)/lint-imports --no-cache
+	PYTHONPATH=.venv/source $(BIN)/lint-imports --no-cache --no-logo
 
 conformance: temporal ## Run the recorded cases, or those in CONFORMANCE_DIR
 	@PYTHONPATH=tests $(BIN)/python -c "import sys; from support.cases import FOLDER, chain_cases, line_cases; \

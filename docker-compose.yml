@@ -16,6 +16,7 @@ services:
       - --sqlite-pragma=synchronous=FULL
       - --search-attribute=ChainwrightChain=Keyword
       - --search-attribute=ChainwrightStatus=Keyword
+      - --search-attribute=ChainwrightWaitingFor=Keyword
       # The defaults allow only a few steps a second, and no retry in under a second.
       - --dynamic-config-value=history.transferProcessorMaxPollRPS=1000
       - --dynamic-config-value=history.timerProcessorMaxPollRPS=1000
@@ -49,6 +50,7 @@ services:
       TEMPORAL_ADDRESS: temporal:7233
       # These are passed on if they are set.
       CHAINWRIGHT_MODEL:
+      CHAINWRIGHT_WEBHOOK_SECRET:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
       OLLAMA_HOST:

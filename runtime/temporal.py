@@ -34,6 +34,15 @@ _ADVICE = {
     RPCStatusCode.PERMISSION_DENIED: "check TEMPORAL_API_KEY and TEMPORAL_NAMESPACE",
 }
 _DEFAULT_ADVICE = "check that the server is up, and TEMPORAL_ADDRESS, TEMPORAL_TLS and TEMPORAL_API_KEY"
+# The SDK reports a failure to connect as a dump of Rust values, with no code. Rows: mark, reason, advice.
+_CONNECT_FAILURES = (
+    ("ConnectionRefused", "connection refused", _DEFAULT_ADVICE),
+    ("UnknownIssuer", "its certificate is not trusted", "name its authority in TEMPORAL_TLS_SERVER_CA_CERT_PATH"),
+    ("NotValidForName", "its certificate has another name", "check TEMPORAL_ADDRESS and TEMPORAL_TLS_SERVER_NAME"),
+    ("InvalidContentType", "it does not speak TLS", "set TEMPORAL_TLS=false, since an API key turns TLS on"),
+    ("code: Unauthenticated", "the credentials were refused", _ADVICE[RPCStatusCode.UNAUTHENTICATED]),
+    ("code: PermissionDenied", "permission denied", _ADVICE[RPCStatusCode.PERMISSION_DENIED]),
+)
 
 
 class _RecordConverter(PydanticJSONPlainPayloadConverter):
@@ -97,7 +106,8 @@ async def connect(target: Target, interceptors: Sequence[Interceptor] = ()) -> C
 
 def unreachable(target: Target, error: Exception) -> UnavailableError:
     advice = _ADVICE.get(error.status, _DEFAULT_ADVICE) if isinstance(error, RPCError) else _DEFAULT_ADVICE
-    reason = "connection refused" if "ConnectionRefused" in str(error) else str(error) or "no answer"
+    reason = str(error) or "no answer"
+    reason, advice = next((known[1:] for known in _CONNECT_FAILURES if known[0] in reason), (reason, advice))
     if key := target.options.get("api_key"):
         reason = reason.replace(key, "***")
     return UnavailableError(

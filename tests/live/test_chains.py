@@ -1,0 +1,72 @@
+"""Whole chains on a real model. It is too small to judge its answers, so these check their shape."""
+
+import json
+
+import pytest
+
+from support.lab import after, chain, chat, path_of, reply_of, task, when
+
+pytestmark = pytest.mark.live
+
+BRIEF = {"temperature": 0, "max_tokens": 60}
+WEATHER = """
+def register(manager):
+    manager.register_tool(
+        "get_weather",
+        lambda given, args: f"It is 18 degrees and sunny in {given['city']}.",
+        description="Get the current weather in a city",
+        parameters={"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]},
+        idempotent=True,
+    )
+"""
+
+
+@pytest.fixture
+async def live(real_model, lab):
+    provider, variable = ("ollama", "OLLAMA_HOST") if real_model.server == "ollama" else ("openai", "OPENAI_BASE_URL")
+    lab.configure(providers=(), model=f"{provider}/{real_model.model}")
+    lab.write("tools/weather.py", WEATHER)
+    await lab.spawn(**{variable: real_model.base_url})
+    return lab
+
+
+async def test_a_route_takes_the_branch_of_its_eval_and_passes_its_input_on(live):
+    labels = ["billing", "bug"]
+    branches = [when("equals", label, label) for label in labels]
+    sort = task("sort", "route", "other", branches, system_instruction="Sort this ticket.", execute_config=BRIEF)
+
+    record = await live.run(chain(sort, *map(task, [*labels, "other"])), "I was charged twice on my bill.")
+
+    assert (record.status, record.output) == ("COMPLETED", "I was charged twice on my bill."), record.error
+    routed, taken = record.steps
+    assert taken.task == (routed.eval if routed.eval in labels else "other")
+    assert routed.usage.output_tokens > 0
+
+
+async def test_a_chat_adds_one_reply_and_counts_its_tokens(live):
+    record = await live.run(chain(chat(config=BRIEF, system_instruction="Be brief.")), "What is the capital of France?")
+
+    assert reply_of(record).strip()
+    assert [message["role"] for message in record.output["messages"]] == ["system", "user", "assistant"]
+    assert record.usage.model_calls == 1
+    assert record.usage.input_tokens > 0
+    assert 0 < record.usage.output_tokens <= BRIEF["max_tokens"]
+
+
+async def test_a_tool_loop_runs_the_call_and_gives_the_model_its_result(live):
+    branches = [after("think->act", 1, "end"), when("equals", "tool_call", "act")]
+    think = chat("think", {**BRIEF, "tools": ["weather"]}, branches=branches, goto="end")
+
+    # With most other wordings this model writes prose instead of a call.
+    prompt = 'Call the weather__get_weather tool with city "Paris".'
+    record = await live.run(chain(think, task("act", "execute_tool_calls", goto="think")), prompt)
+
+    assert record.status == "COMPLETED", record.error
+    assert path_of(record)[:2] == [("think", 0, "tool_call"), ("act", 0, "tools_executed")]
+    _, asked, result, answered = record.output["messages"]
+    (call,) = asked["callTools"]
+    assert call["function"]["name"] == "weather.get_weather"
+    assert result["tool_call_id"] == call["id"]
+    assert result["content"] == f"It is 18 degrees and sunny in {json.loads(call['function']['arguments'])['city']}."
+    assert answered["role"] == "assistant"
+    assert record.steps[2].usage.input_tokens > record.steps[0].usage.input_tokens

@@ -1,0 +1,92 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.command import Command
+from support.lab import calls, reply_of
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+async def examples(lab):
+    copy(EXAMPLES, lab)
+    await lab.work()
+    return lab
+
+
+def copy(project, lab):
+    ours = shutil.ignore_patterns("chainwright.toml", ".chainwright", "__pycache__")
+    shutil.copytree(project, lab.root, ignore=ours, dirs_exist_ok=True)
+
+
+async def test_the_examples_are_strictly_valid():
+    assert "0 errors, 0 warnings" in (await Command(EXAMPLES)("validate", "--strict")).err
+
+
+async def test_the_link_check_finds_the_broken_links_of_every_page(examples):
+    examples.write("site/a.md", "# One `two`!\n[ok](b%20c.md#é) [gone](gone.md) [web](https://x.test) `[code](no.md)`")
+    examples.write("site/b c.md", "# É\n[ok](a.md#one-two) [self](#é) [renamed](a.md#old)")
+    examples.write("site/sub/c.md", "![ok](../a.md)")
+
+    record = await examples.run("check-links", "site")
+
+    assert record.output.splitlines() == [
+        "Pages: 3. Local links: 6. Broken: 2.",
+        "site/a.md: gone.md (no such file)",
+        "site/b c.md: a.md#old (no such heading)",
+    ]
+
+
+async def test_the_link_check_stops_at_its_counter_and_says_what_is_left(examples):
+    definition = examples.root / "workflows" / "check-links.yaml"
+    definition.write_text(definition.read_text().replace("when: 500", "when: 2"))
+    for name in "abcde":
+        examples.write(f"site/{name}.md", "")
+
+    record = await examples.run("check-links", "site")
+
+    assert record.output.splitlines() == ["Pages: 2. Local links: 0. Broken: 0.", "Pages not checked: 3."]
+
+
+async def test_the_link_check_fails_where_there_are_no_pages(examples):
+    assert "no Markdown files in tools" in (await examples.run("check-links", "tools")).error
+
+
+async def test_the_starter_script_prints_the_result(examples):
+    examples.write("site/a.md", "[self](a.md)")
+
+    ran = await Command(examples.root / "site", [sys.executable, examples.root / "start_run.py"])(".")
+
+    assert ran.out == "Pages: 1. Local links: 1. Broken: 0.\n"
+
+
+@pytest.mark.parametrize(("label", "instruction"), [("billing", "billing tickets"), ("bug", "bug reports")])
+async def test_triage_drafts_a_reply_to_suit_the_label(examples, label, instruction):
+    examples.model.script({"content": label}, {"content": "Sorry about that."})
+
+    record = await examples.run("triage", "Help!", vars={"shop": "Acme"})
+
+    assert reply_of(record) == "Sorry about that."
+    system, user = examples.model.requests[1].body["messages"]
+    assert f"{instruction} for Acme" in system["content"]
+    assert user["content"] == "Help!"
+
+
+async def test_triage_leaves_an_unclear_ticket_to_a_person(examples):
+    examples.model.script({"content": "I cannot tell."})
+
+    assert (await examples.run("triage", "Hm.")).output == "For a person to answer: Hm."
+
+
+async def test_the_scaffold_s_assistant_uses_its_tool(lab):
+    copy(ROOT / "starter" / "scaffold", lab)
+    lab.model.script(calls({"text": "to be or not"}, tool="words.count"), {"content": "Four."})
+
+    record = await lab.run("assistant", "How many words?")
+
+    assert reply_of(record) == "Four."
+    assert '"words":4' in lab.model.requests[1].body["messages"][-1]["content"].replace(" ", "")
