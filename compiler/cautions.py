@@ -1,33 +1,41 @@
 """Warnings: what a chain may do, but its author is unlikely to mean."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from ..schemas.chain import Chain, Section, TaskDefinition
 from ..schemas.plan import Plan, Task, edge_name
-from . import macros
+from . import macros, templates
 from .flow import Flow, Move, variable_names
-from .handlers import COUNTER_OPERATOR, HANDLERS
+from .handlers import COUNTER_OPERATOR, HANDLERS, TEXT_OPERATORS
 from .loops import unbounded_loops
 from .places import DataPath
 from .report import Report, listed, quoted, shortened
+
+if TYPE_CHECKING:
+    from ..schemas.policy import Policy
 
 _SELECTIVE_FIELDS = sorted({field for facts in HANDLERS.values() for field in facts.reads})
 _VARIABLE = re.compile(r"\{\{-?\s*+\.(\w+)")
 _SHOWN_TASKS = 8
 
 _Idle = Iterator[tuple[DataPath, str]]
+_Doubts = Iterator[tuple[str, DataPath, str]]
 
 
-def caution(chain: Chain, plan: Plan, flow: Flow, report: Report) -> None:
-    variables = set(variable_names(plan))
+def caution(chain: Chain, plan: Plan, flow: Flow, report: Report, policy: "Policy | None") -> None:
+    variables, tasks = set(variable_names(plan)), {task.id: task for task in plan.tasks}
     for index, (written, task) in enumerate(zip(chain.tasks, plan.tasks, strict=True)):
         if task.id not in flow.reachable:
             message = "no run can reach this task; name it in a goto or an on_failure, or remove it"
             report.warn("unreachable_task", ("tasks", index), message, task.id)
-        for path, message in (*_idle_fields(written, task), *_idle_branches(written), *_idle_text(task, variables)):
+        idle = (*_idle_fields(written, task), *_idle_branches(written), *_idle_expiry(task))
+        for path, message in (*idle, *_idle_text(task, variables)):
             report.warn("no_effect", ("tasks", index, *path), message, task.id)
+        for kind, path, message in (*_sure_failures(task), *_lost_verdicts(task, tasks), *_lost_denial(task, policy)):
+            report.warn(kind, ("tasks", index, *path), message, task.id)
     indexes = {task.id: index for index, task in enumerate(plan.tasks)}
     for cycle in unbounded_loops(plan, flow.moves):
         first = cycle[0]
@@ -51,12 +59,92 @@ def _describe(cycle: list[Move]) -> str:
     return f"no counter ends the loop {route}, so it may go on until the step limit; {fix}"
 
 
+def _sure_failures(task: Task) -> _Doubts:
+    cap, gate = task.model.max_tokens, task.question.gate
+    if isinstance(cap, str) and not macros.has_macro(cap):
+        message = f"max_tokens {quoted(cap)} is not a number of tokens, so the run will fail before its first step"
+        yield "bad_max_tokens", ("execute_config", "max_tokens"), f"{message}; use a whole number, or 0 for no limit"
+    if gate.authenticated:
+        fate = "can only expire" if gate.expires else "will wait until the run is cancelled"
+        message = f"only verdicts from an HTTP API count, and this release has none, so the approval {fate}"
+        yield "unanswerable", ("approval", "authenticated"), f"{message}; remove authenticated"
+
+
+def _lost_verdicts(task: Task, tasks: Mapping[str, Task]) -> _Doubts:
+    if task.handler != "approval":
+        return
+
+    def decides(reader: Task) -> bool:
+        """Whether its branches test the verdict, by way of its `eval`."""
+        return _tests_eval(reader) and _may_read(reader.eval_template or "", f"{task.id}_eval")
+
+    def goes_on_regardless(target: str | None) -> bool:
+        return target is not None and not decides(tasks[target])
+
+    if task.eval_template and _tests_eval(task):
+        if not decides(task) and any(goes_on_regardless(branch.goto) for branch in task.branches):
+            message = "eval replaces the verdict, so a rejection leads where an approval does"
+            yield "refusal_ignored", ("eval",), f"{message}; read the variable {quoted(task.id + '_eval', 200)} in it"
+        return
+    refusals = {"rejected": "a rejection"} | ({"expired": "an expiry"} if task.question.gate.expires else {})
+    approved = _ways_on(task, "approved")
+    shared: dict[tuple[int, str], list[str]] = {}
+    for verdict in refusals:
+        for yes, no in zip(approved, _ways_on(task, verdict), strict=True):
+            target = None if yes is None or no is None else task.branches[yes].goto
+            if no is not None and target and target == task.branches[no].goto and goes_on_regardless(target):
+                shared.setdefault((no, target), []).append(verdict)
+                break
+    for (index, target), verdicts in shared.items():
+        fault = f"{listed(refusals[one] for one in verdicts)} can lead to {quoted(target)}, as an approval does"
+        fix = 'let the first branch take "approved", and send the other verdicts elsewhere'
+        yield "refusal_ignored", ("transition", "branches", index, "goto"), f"{fault}; {fix}"
+
+
+def _tests_eval(task: Task) -> bool:
+    return any(branch.operator not in ("default", COUNTER_OPERATOR) for branch in task.branches)
+
+
+def _may_read(template: str, variable: str) -> bool:
+    try:
+        found = templates.references(template)
+    except templates.TemplateError:
+        return True  # Lint reports it, and a guess about its meaning would only add noise.
+    return found.whole or variable in found.names
+
+
+def _ways_on(task: Task, evaluated: str) -> list[int | None]:
+    """The branch that an eval takes while no counter is reached, and then with each counter as the first reached."""
+    counters, matching, defaults = [], [], []
+    for index, branch in enumerate(task.branches):
+        if branch.operator == "default":
+            defaults.append(index)
+        elif branch.operator == COUNTER_OPERATOR:
+            (counters if int(branch.when) > 0 else matching).append(index)
+        elif branch.operator in TEXT_OPERATORS and TEXT_OPERATORS[branch.operator](evaluated, branch.when):
+            matching.append(index)
+    return [next(iter(matching + defaults), None), *(min([index, *matching[:1]]) for index in counters)]
+
+
+def _lost_denial(task: Task, policy: "Policy | None") -> _Doubts:
+    if policy is None or task.tool is None or task.on_denied:
+        return
+    from .policy_decisions import may_refuse
+
+    if may_refuse(policy, task.tool.provider, task.tool.name, task.scope.args):
+        sequel = "go on" if any(branch.goto for branch in task.branches) else "complete"
+        fault = f"the policy can refuse {shortened(str(task.tool))}, and the run would {sequel} as if the tool had run"
+        yield "missing_on_denied", ("tools",), f'{fault}; set transition.on_denied to a task, or to "end"'
+
+
 def _idle_fields(written: TaskDefinition, task: Task) -> _Idle:
     facts = HANDLERS[task.handler]
     for field in _SELECTIVE_FIELDS:
         if field not in facts.reads and _is_given(attrgetter(field)(written)):
             readers = listed(name for name, other in HANDLERS.items() if field in other.reads)
             yield tuple(field.split(".")), f"{task.handler} ignores {field}; remove it, or use the handler {readers}"
+    if written.on_error == "pause" and task.on_failure:
+        yield ("on_error",), "a failure goes to on_failure, so the task never pauses; remove one of them"
     if not facts.succeeds:
         leads_on = any(branch.goto for branch in task.branches)
         for path, given in ((("print",), written.print), (("eval",), written.eval), (("transition",), leads_on)):
@@ -80,6 +168,16 @@ def _idle_branches(task: TaskDefinition) -> _Idle:
         if has_default and branch.operator == "default":
             yield path, "only the first default branch is ever taken; remove this one"
         has_default = has_default or branch.operator == "default"
+
+
+def _idle_expiry(task: Task) -> _Idle:
+    if task.question.gate.expires is None and not task.eval_template:
+        for index, branch in enumerate(task.branches):
+            if (branch.operator, branch.when) == ("equals", "expired"):
+                yield (
+                    ("transition", "branches", index),
+                    "the question never expires; remove this branch, or set expires",
+                )
 
 
 def _idle_text(task: Task, variables: Collection[str]) -> _Idle:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..schemas import limits
 from ..schemas.errors import InvalidChainError
@@ -17,7 +17,10 @@ from .lint import lint
 from .lowering import lower
 from .reading import read_chain
 from .report import Report, ReportFullError
-from .validation import validate
+from .validation import ChainReport, validate
+
+if TYPE_CHECKING:
+    from ..schemas.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -33,29 +36,31 @@ class Compiled:
         return self.plan
 
 
-def compile_file(path: Path, *, strict: bool = False) -> Compiled:
-    """Compile a JSON or YAML file. `strict` makes every warning an error."""
-    return _compile(lambda: read_document(path), strict)
+def compile_file(path: Path, *, strict: bool = False, policy: "Policy | None" = None) -> Compiled:
+    """Compile a JSON or YAML file. `strict` makes every warning an error. `policy` adds the warnings that need one."""
+    return _compile(lambda: read_document(path), strict, policy)
 
 
-def compile_data(data: Mapping[str, Any], *, name: str = "<chain>", strict: bool = False) -> Compiled:
+def compile_data(
+    data: Mapping[str, Any], *, name: str = "<chain>", strict: bool = False, policy: "Policy | None" = None
+) -> Compiled:
     """Compile a chain given as Python data. Its findings carry `name` as their file, and no line."""
-    return _compile(lambda: document_of(data, name), strict)
+    return _compile(lambda: document_of(data, name), strict, policy)
 
 
-def _compile(read: Callable[[], Document], strict: bool) -> Compiled:
+def _compile(read: Callable[[], Document], strict: bool, policy: "Policy | None") -> Compiled:
     try:
-        report = Report(read(), strict=strict)
+        report = ChainReport(read(), strict=strict)
     except InvalidChainError as error:
         return Compiled(None, error.findings)
     plan = None
     with suppress(ReportFullError):
-        plan = _check(report)
+        plan = _check(report, policy)
     findings = report.findings
     return Compiled(None if any(finding.severity == "error" for finding in findings) else plan, findings)
 
 
-def _check(report: Report) -> Plan | None:
+def _check(report: Report, policy: "Policy | None") -> Plan | None:
     data = report.document.data
     tasks = data.get("tasks") if isinstance(data, dict) else None
     if isinstance(tasks, list) and len(tasks) > limits.TASKS:
@@ -69,5 +74,5 @@ def _check(report: Report) -> Plan | None:
     plan = lower(draft.chain)
     flow = Flow(plan)
     lint(plan, flow, report)
-    caution(draft.chain, plan, flow, report)
+    caution(draft.chain, plan, flow, report, policy)
     return plan

@@ -2,25 +2,51 @@
 
 import math
 import re
-from collections.abc import Callable, Collection
-from typing import Any, get_args
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from difflib import get_close_matches
+from graphlib import CycleError, TopologicalSorter
+from typing import TYPE_CHECKING, Any, get_args
 
 from ..schemas import limits
-from ..schemas.chain import ON_ERROR, Branch, TaskDefinition
+from ..schemas.chain import ON_ERROR, Approval, Branch, TaskDefinition
 from ..schemas.plan import END, Operator
 from ..schemas.text import same_person
 from . import macros
 from .durations import parse_duration
 from .handlers import COUNTER_OPERATOR, HANDLERS, NUMERIC_OPERATORS
 from .lowering import parse_expiry
-from .places import DataPath
+from .places import DataPath, Position
 from .reading import Draft, describe
 from .report import Report, listed, quoted, shortened
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _BACKOFFS = ("initial_backoff", "max_backoff", "rate_limit_min_wait")
+
+
+class ChainReport(Report):
+    """An unknown key is an error where ignoring it could let anyone approve."""
+
+    def warn(self, kind: str, place: DataPath | Position, message: str, task: str | None = None) -> None:
+        if kind == "unknown_key" and not isinstance(place, Position) and self._guards_approval(place):
+            message = message.replace('" is ignored;', '" could weaken this approval;')
+            self.error(kind, self.document.locate(place, key=True) or place, message, task)
+        else:
+            super().warn(kind, place, message, task)
+
+    def _guards_approval(self, path: DataPath) -> bool:
+        match path:
+            case ("tasks", _, "approval", _):
+                return True
+            case ("tasks", index, str(key)) if self.document.data["tasks"][index].get("handler") == "approval":
+                return bool(get_close_matches(key[:200].casefold(), ["approval", *Approval.model_fields], cutoff=0.75))
+            case _:
+                return False
 
 
 def validate(draft: Draft, report: Report) -> None:
@@ -199,8 +225,8 @@ def _schema_fault(schema: Any) -> tuple[DataPath, str] | None:
     try:
         dialect = validator_for(schema, default=Draft202012Validator)
         dialect.check_schema(schema)
-        if (reference := _stray_reference(schema, dialect.META_SCHEMA["$schema"])) is not None:
-            return (), f"refers to {quoted(reference)}, which is no schema inside it; put that under $defs"
+        if fault := _reference_fault(schema, dialect):
+            return (), fault
     except SchemaError as error:
         return tuple(error.absolute_path), f"is not a valid JSON Schema: {shortened(error.message, 300)}"
     except (AttributeError, TypeError, ValueError, OverflowError, RecursionError):
@@ -209,32 +235,49 @@ def _schema_fault(schema: Any) -> tuple[DataPath, str] | None:
     return None
 
 
-def _stray_reference(schema: dict[str, Any], dialect: str) -> str | None:
-    """A reference that leads to no schema in the document. The registry is empty, so nothing is fetched."""
+def _reference_fault(schema: dict[str, Any], dialect: "type[Validator]") -> str | None:
+    """Follows every reference. The registry holds only this document, so nothing is fetched."""
     from referencing import Registry, Resource
     from referencing.exceptions import Unresolvable
     from referencing.jsonschema import specification_with
 
-    specification = specification_with(dialect)
+    specification = specification_with(dialect.META_SCHEMA["$schema"])
     root = specification.create_resource(schema)
     registry = Registry().with_resource(root.id() or "", root).crawl()
-    pending, seen = [(root, registry.resolver(root.id() or ""))], set()
+    pending = deque([(root, registry.resolver(root.id() or ""), True)])
+    applies: dict[int, list[int]] = {}
     while pending:
-        resource, resolver = pending.pop()
-        if not isinstance(resource.contents, dict) or id(resource.contents) in seen:
+        resource, resolver, is_checked = pending.pop()
+        part = resource.contents
+        if not isinstance(part, dict) or id(part) in applies:
             continue
-        seen.add(id(resource.contents))
-        pending += ((inner, resolver.in_subresource(inner)) for inner in resource.subresources())
-        for reference in (resource.contents[key] for key in _REFERENCES if key in resource.contents):
+        if not is_checked:
+            # A pointer can make a schema of any part of the document, such as a `default`.
+            dialect.check_schema(part)
+        applies[id(part)] = [id(inner) for inner in _applied_in_place(part)]
+        pending += ((inner, resolver.in_subresource(inner), True) for inner in resource.subresources())
+        for reference in (part[key] for key in _REFERENCES if key in part):
             try:
                 target = resolver.lookup(reference)
             except Unresolvable:
-                return reference
-            if not isinstance(target.contents, dict | bool):
-                return reference
-            # A pointer can make a schema of any part of the document, with references of its own.
-            pending.append((Resource.from_contents(target.contents, specification), target.resolver))
+                target = None
+            if target is None or not isinstance(target.contents, dict | bool):
+                return f"refers to {quoted(reference)}, which is no schema inside it; put that schema under $defs"
+            applies[id(part)].append(id(target.contents))
+            pending.appendleft((Resource.from_contents(target.contents, specification), target.resolver, False))
+    try:
+        TopologicalSorter(applies).prepare()
+    except CycleError:
+        return "has a $ref that leads back to itself, so a check would never end; recur only under properties or items"
     return None
+
+
+def _applied_in_place(schema: dict[str, Any]) -> Iterator[Any]:
+    """The parts that test the same value as the schema itself."""
+    for key in ("allOf", "anyOf", "oneOf", "not", "if", "then", "else"):
+        part = schema.get(key, [])
+        yield from part if isinstance(part, list) else [part]
+    yield from schema.get("dependentSchemas", {}).values()
 
 
 def _fault(parse: Callable[[str], Any], value: str | int) -> str | None:

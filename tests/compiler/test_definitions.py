@@ -19,11 +19,13 @@ MANUAL = (Path(__file__).parents[2] / "docs" / "chain-format.md").read_text("utf
 EXAMPLES = re.findall(r"^```(json|yaml)\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 CASES = chain_cases()
 SCHEMA = Draft202012Validator(json_schema())
-KEYS = sorted({field.alias or name for kind in Section.__subclasses__() for name, field in kind.model_fields.items()})
+SECTIONS = [kind for kind in Section.__subclasses__() if kind.__module__ == Section.__module__]
+KEYS = sorted({field.alias or name for kind in SECTIONS for name, field in kind.model_fields.items()})
 ODD_VALUES = [
     *(None, True, 0, -1, 2.5, 2**63, 10**400, float("nan"), float("inf"), [], {}, [None], [[]], {"": None}),
     *("", " ", "end", "a", "a->a", "\ud800", "\x00", "9" * 5000, "{{", "{{.}}", "{{var:}}", "{{edge_count:->}}"),
     *("tools", "route", "raise_error", "default", "gt", "edge_traversed_at_least", "previous_output", "1e400h"),
+    *("approval", "ask", "pause", "never", "1d"),
 ]
 ODD_TEXT = [*"{}[]:,\"'\\#&*!|>-?%@`\t\r\n\x00\x85\u2028\ufeff", "/*", "//", "<<: ", "&a ", "*a", "---\n", "\\ud800"]
 
@@ -44,6 +46,16 @@ def test_the_schema_accepts_every_valid_recorded_chain():
 
 def test_the_schema_accepts_our_additions():
     assert SCHEMA.is_valid({"id": "c", "tasks": [task("a", "noop", branch("ge", "1"), with_={"n": 1}, eval="1")]})
+
+
+def test_the_schema_accepts_questions_and_pauses():
+    tasks = [task("a", "approval", approval={"quorum": 2}, on_error=None), task("b", "ask", ask={"schema": {}})]
+    assert SCHEMA.is_valid({"id": "c", "on_error": "pause", "tasks": tasks})
+
+
+@pytest.mark.parametrize("fields", [{"approval": {"aprovers": []}}, {"on_error": "wait"}, {"ask": {"schema": "x"}}])
+def test_the_schema_shows_an_editor_a_faulty_question(fields):
+    assert not SCHEMA.is_valid({"id": "c", "tasks": [task("a", **fields)]})
 
 
 @pytest.mark.parametrize("tasks", [[], [task("a", "chat")], [task("a", "noop", branch("is", "x"))], [{"id": "a"}]])

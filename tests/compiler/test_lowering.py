@@ -49,8 +49,8 @@ def test_model_settings_are_merged_and_times_become_seconds():
     )
 
 
-@pytest.mark.parametrize(("written", "cap"), [(5, 5), (" 5 ", 5), ("", None), ("{{var:n}}", "{{var:n}}")])
-def test_max_tokens_stays_text_only_for_a_macro(written, cap):
+@pytest.mark.parametrize(("written", "cap"), [(5, 5), (" 5 ", 5), ("", None), ("{{var:n}}", "{{var:n}}"), ("-1", "-1")])
+def test_max_tokens_stays_text_only_if_it_is_no_number(written, cap):
     assert lowered(execute_config={"max_tokens": written}).model.max_tokens == cap
 
 

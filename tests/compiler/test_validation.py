@@ -37,7 +37,6 @@ MALFORMED = {(None, "malformed")}
         (task("a", timeout="30"), ("a", "bad_timeout")),
         (task("a", timeout="{{var:t}}"), ("a", "bad_timeout")),
         (task("a", execute_config={"think": "hard"}), ("a", "bad_think")),
-        (task("a", execute_config={"max_tokens": "many"}), ("a", "bad_max_tokens")),
         (task("a", with_={}, prompt_template="x"), ("a", "conflicting_input")),
         (task("a", with_=0, input_var="input"), ("a", "conflicting_input")),
         (task("a", execute_config={"retry_policy": {"max_backoff": "soon"}}), (None, "malformed")),
@@ -86,6 +85,13 @@ def test_an_unusual_but_lawful_task_is_accepted(definition):
 )
 def test_a_malformed_field_causes_no_other_finding(definitions):
     assert errors(compiled(*definitions)) == MALFORMED
+
+
+@pytest.mark.parametrize("cap", ["many", "-1", "1.5"])
+def test_max_tokens_that_is_no_number_warns_that_the_run_will_fail(cap):
+    (finding,) = compiled(task("a", execute_config={"max_tokens": cap})).findings
+    assert (finding.severity, finding.kind) == ("warning", "bad_max_tokens")
+    assert "the run will fail" in finding.message
 
 
 def test_all_validation_findings_come_at_once_and_lint_waits():
