@@ -18,7 +18,19 @@ from ..runtime.store import DamagedValueError, Store, StoreUnavailableError
 from ..runtime.temporal import has_search_attributes
 from ..runtime.values import Values
 from ..schemas import contracts
-from ..schemas.contracts import Attempt, Beginning, Begun, Failure, Outcome
+from ..schemas.contracts import (
+    Announcement,
+    Attempt,
+    Beginning,
+    Begun,
+    Closing,
+    Failure,
+    Judgement,
+    Judging,
+    Outcome,
+    RunRef,
+)
+from ..schemas.journal import Entry
 from ..schemas.pin import Pin
 from ..schemas.plan import Plan
 from ..schemas.text import clip
@@ -27,9 +39,11 @@ from .models.backends import Backends
 from .rendering import Renderer
 from .steps import flow, handlers
 from .steps.begin import begin
-from .steps.errors import AttemptError, BackOffError, FatalError, UnfitError
+from .steps.errors import AttemptError, BackOffError, FatalError, MustAskError, UnfitError
+from .steps.judging import judge
 from .steps.scene import Done, Partial, Pinned, Scene, Services, Work
 from .tools.toolbox import Toolbox
+from .webhook import WebhookError, announce
 
 _CACHED_PINS = 256
 _MESSAGE_CHARS = 600
@@ -43,7 +57,7 @@ T = TypeVar("T")
 class ChainActivities:
     def __init__(self, project: Project, settings: Settings, environ: Mapping[str, str]) -> None:
         values = Values(Store.of(project, settings))
-        self._settings = settings
+        self._project, self._settings = project, settings
         self._services = Services(
             values, Journal(values), Renderer(), Backends(settings, environ), Toolbox(project), environ
         )
@@ -52,7 +66,10 @@ class ChainActivities:
         self._searchable: bool | None = None
 
     def all(self) -> list[Callable[..., Any]]:
-        return [self.begin_run, self.run_step, self.call_model, self.call_tool]
+        return [
+            *(self.begin_run, self.run_step, self.call_model, self.call_tool),
+            *(self.report_losses, self.judge_answer, self.record_ask, self.announce_ask),
+        ]
 
     async def drain(self) -> None:
         await self._lifeline.drain()
@@ -77,20 +94,53 @@ class ChainActivities:
     async def call_tool(self, attempt: Attempt) -> Outcome:
         return await self._guarded(self._advance(attempt, handlers.with_tool), attempt.task)
 
+    @activity.defn(name=contracts.REPORT_LOSSES)
+    async def report_losses(self, attempt: Attempt) -> Outcome:
+        return await self._guarded(self._advance(attempt, handlers.after_losses), attempt.task)
+
+    @activity.defn(name=contracts.JUDGE_ANSWER)
+    async def judge_answer(self, judging: Judging) -> Judgement:
+        async def work() -> Judgement:
+            return await judge(self._services, await self._pinned(judging.run), judging)
+
+        return await self._guarded(work(), judging.ask.request.task)
+
+    @activity.defn(name=contracts.RECORD_ASK)
+    async def record_ask(self, closing: Closing) -> Outcome:
+        async def work() -> Outcome:
+            self._check_store(closing.run.store)
+            head, _ = await self._services.journal.append(
+                Entry(parent=closing.journal, ask=closing.ask, at=closing.ask.at)
+            )
+            return Outcome(then="continue", journal=head)
+
+        return await self._guarded(work(), closing.ask.ask.request.task)
+
+    @activity.defn(name=contracts.ANNOUNCE_ASK)
+    async def announce_ask(self, announcement: Announcement) -> None:
+        run_id = activity.info().workflow_id or ""
+        try:
+            await announce(self._settings.webhook_url, self._services.environ, run_id, announcement)
+        except WebhookError as error:
+            _log.warning("%s", error)
+            raise _failure("WebhookFailed", str(error), final=not error.retryable) from None
+
     async def _begin(self, beginning: Beginning) -> Begun:
-        self._check_store(beginning.request.store)
+        if beginning.request.store is not None:
+            self._check_store(beginning.request.store)
         if self._searchable is None:
             self._searchable = await has_search_attributes(activity.client())
-        begun = await begin(self._services, self._settings, beginning)
+        begun = await begin(self._services, self._project, self._settings, beginning)
         return begun.model_copy(update={"searchable": self._searchable})
 
     async def _advance(self, attempt: Attempt, handler: Callable[[Work], Awaitable[Done | Partial]]) -> Outcome:
-        self._check_store(attempt.run.store)
-        pinned = await self._pinned(attempt.run.pin)
+        pinned = await self._pinned(attempt.run)
         state = await self._services.journal.state(attempt.journal)
         work = Work(Scene(self._services, attempt.run, pinned, pinned.tasks[attempt.task], state), attempt)
         try:
             result = await handler(work)
+        except MustAskError as error:
+            return flow.ask(work, error.request)
         except AttemptError as error:
             outcome, text = await flow.fail(work, error)
         else:
@@ -101,8 +151,9 @@ class ChainActivities:
             )
         raise _failure(contracts.ATTEMPT_FAILED, text, outcome)
 
-    async def _pinned(self, digest: str) -> Pinned:
-        if (pinned := self._pins.get(digest)) is None:
+    async def _pinned(self, run: RunRef) -> Pinned:
+        self._check_store(run.store)
+        if (pinned := self._pins.get(digest := run.pin)) is None:
             values = self._services.values
             pin = await values.load_record(Pin, digest)
             pinned = self._pins[digest] = Pinned(pin, await values.load_record(Plan, pin.plan))

@@ -1,4 +1,4 @@
-"""Rendering templates in child processes, where a runaway one can be killed and starves no heartbeat."""
+"""Templates and JSON Schemas run in child processes, where a runaway one can be killed and starves no heartbeat."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -27,6 +27,13 @@ class Renderer:
     async def data_text(self, source: str, variables: Mapping[str, Value]) -> str:
         return await self._ask("render_data_text", source, variables)
 
+    async def schema_problem(self, data: Any, schema: dict[str, Any]) -> str | None:
+        """How the data breaks the schema, if it does."""
+        try:
+            return await self._ask("schema_problem", data, schema)
+        except TemplateError as error:
+            return f"it cannot be checked against its schema: {error}"
+
     async def aclose(self) -> None:
         await self._pool.aclose()
 
@@ -47,6 +54,24 @@ class Renderer:
         return result
 
 
+def _schema_problem(data: Any, schema: dict[str, Any]) -> str | None:
+    from jsonschema import Draft202012Validator, exceptions, validators
+    from referencing import Registry
+
+    # An empty registry, so that a `$ref` never reaches the network.
+    validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    error = exceptions.best_match(validator.iter_errors(data))
+    return error and f"{error.json_path}: {error.message}"
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "render": templates.render,
+    "render_data": templates.render_data,
+    "render_data_text": templates.render_data_text,
+    "schema_problem": _schema_problem,
+}
+
+
 def serve() -> Callable[[tuple[Any, ...]], tuple[str | None, Any]]:
     """Runs in the child."""
     # Loads the engine now, so that the time limit of the first template does not pay for it.
@@ -55,7 +80,7 @@ def serve() -> Callable[[tuple[Any, ...]], tuple[str | None, Any]]:
     def handle(request: tuple[Any, ...]) -> tuple[str | None, Any]:
         function, *arguments = request
         try:
-            return None, getattr(templates, function)(*arguments)
+            return None, _FUNCTIONS[function](*arguments)
         except TemplateError as error:
             return str(error), None
 

@@ -1,13 +1,17 @@
-"""Settling a plan for one run: which tools each task selects, which models it asks, and that its macros expand."""
+"""Settling a plan for one run: its policy, the tools and models of each task, and that its macros expand."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 from ..schemas.pin import ModelChoice, Pin
 from ..schemas.plan import MODEL_HANDLERS, Plan, Task
+from ..schemas.policy import Policy
 from ..schemas.tools import ToolSpec
 from .macros import MacroError, MacroScope, expand, parse_max_tokens, parse_think
+from .policy import compile_policy
 
 HOW_TO_SET_A_MODEL = (
     "set CHAINWRIGHT_MODEL=provider/model (such as openai/gpt-4.1-mini with OPENAI_API_KEY, or ollama/qwen3:8b), "
@@ -22,6 +26,12 @@ class PinError(Exception):
     def __init__(self, task: str, problem: str) -> None:
         super().__init__(f'task "{task}": {problem}')
         self.task = task
+
+
+def project_policy(file: Path) -> Policy | None:
+    """The policy in force, if there is one. Raises `InvalidChainError`: a guard that does not load stops the run."""
+    # A broken link counts as a policy, which then cannot be read.
+    return compile_policy(file).require() if os.path.lexists(file) else None
 
 
 def selects(selection: Sequence[str] | None, provider: str) -> bool:

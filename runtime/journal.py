@@ -23,6 +23,8 @@ class RunState:
     """Finished visits, by task id."""
     first_error: str | None = None
     """Of the first failure that was routed since the last success."""
+    latest_error: str | None = None
+    """Of the latest failed attempt that was not routed."""
 
     def variable(self, name: str) -> Handle | None:
         if name in self.variables or not name.endswith(_EVAL_SUFFIX):
@@ -36,7 +38,7 @@ class RunState:
 
     def after(self, entry: Entry) -> "RunState":
         if entry.output is None:
-            return self
+            return replace(self, latest_error=entry.error) if entry.error else self
         if entry.task is None:
             return RunState(variables={"input": entry.output})
         state = self.with_result(entry.task, entry.output, entry.eval)

@@ -38,6 +38,10 @@ class Project:
         return self.root / "tools"
 
     @property
+    def policy_file(self) -> Path:
+        return self.root / "policy.json"
+
+    @property
     def state(self) -> Path:
         return self.root / ".chainwright"
 

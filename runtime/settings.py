@@ -40,6 +40,8 @@ class Settings(BaseSettings):
     task_queue: str = Field(default="chainwright", min_length=1)
     ui_url: str | None = None
     temporal_binary: Path | None = None
+    webhook_url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+\S*$", repr=False)
+    """Told of each new ask. The signing key is in `CHAINWRIGHT_WEBHOOK_SECRET`, which is no setting."""
 
     @field_validator("model")
     @classmethod

@@ -4,6 +4,7 @@
     values/ab/ab12…         blobs
     calls/RUN/NAME.claim    locked while its call is in flight; one byte for each time the call was started
     calls/RUN/NAME          the call's result
+    asks/ID                 the id of the run that the ask belongs to
 
 A file appears whole or not at all, and is on disk before the method that wrote it returns.
 """
@@ -26,7 +27,7 @@ from .settings import Settings
 
 FORMAT_VERSION = 1
 _CLAIM_POLL_SECONDS = 0.05
-_NAME = re.compile(r"[0-9a-z][0-9a-z-]*")
+_NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,99}")
 
 T = TypeVar("T")
 
@@ -71,6 +72,13 @@ class Store:
 
     async def get_all(self, digests: Sequence[str]) -> list[bytes]:
         return await self._off_loop(lambda: [self._get(digest) for digest in digests])
+
+    async def note_ask(self, ask: str, run_id: str) -> None:
+        await self._off_loop(lambda: _write_all([(self.folder / "asks" / _checked(ask), run_id.encode())]))
+
+    async def run_of_ask(self, ask: str) -> str | None:
+        found = await self._off_loop(lambda: _read(self.folder / "asks" / ask)) if _NAME.fullmatch(ask) else None
+        return None if found is None else found.decode(errors="replace")
 
     @asynccontextmanager
     async def claim(self, run: str, name: str) -> AsyncIterator["Claim"]:

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .errors import ChainwrightError, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
     from .findings import Finding
-    from .record import RunListing, RunRecord, Status, Step
+    from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
     from .usage import Usage
 
 __all__ = [
+    "Answer",
+    "Ask",
     "ChainwrightError",
     "Finding",
     "InvalidChainError",
+    "Receipt",
     "RefusedError",
     "RunListing",
     "RunNotFoundError",

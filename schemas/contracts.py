@@ -4,18 +4,26 @@ All of it is recorded in Temporal's history, so every field is small, and none i
 """
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic import Field
+
+from . import limits
+from .asks import AskOutcome, ClosedAsk, OpenAsk, Refusal, Request, Settlement, Signal, Vote
 from .base import Frozen
 from .plan import Handler
 from .record import ErrorKind, Status
 from .usage import Usage
-from .values import Handle
+from .values import Handle, ValueType
 
 BEGIN_RUN = "begin_run"
 RUN_STEP = "run_step"
 CALL_MODEL = "call_model"
 CALL_TOOL = "call_tool"
+REPORT_LOSSES = "report_losses"
+JUDGE_ANSWER = "judge_answer"
+RECORD_ASK = "record_ask"
+ANNOUNCE_ASK = "announce_ask"
 
 ATTEMPT_FAILED = "AttemptFailed"
 """Failure type whose one detail is an `Outcome`. It is a failure so that Temporal's UI shows the call in red."""
@@ -63,7 +71,7 @@ class Entrance(Frozen):
 
 
 class Attempt(Frozen):
-    """The input of every activity but the first: one attempt at a task, as far as it has come."""
+    """The input of a step's activities: one attempt at a task, as far as it has come."""
 
     run: RunRef
     journal: str
@@ -75,6 +83,12 @@ class Attempt(Frozen):
     seconds: float = 0
     """Working time so far."""
     usage: Usage = Usage()
+    approval: Settlement | None = None
+    """How the latest approval or question of the present call or task ended."""
+    resolution: Settlement | None = None
+    """What an operator said of its latest trouble."""
+    asks: int = 0
+    """How many the run has had. It makes the next one's id unique."""
 
     @property
     def value(self) -> Handle:
@@ -84,12 +98,13 @@ class Attempt(Frozen):
 class Outcome(Frozen):
     """Where an activity leaves the run."""
 
-    then: Literal["continue", "retry", "move", "end", "fail"]
-    """Go on with this attempt; make the next attempt; visit `next`; complete with `value`; end with `failure`."""
+    then: Literal["continue", "ask", "retry", "move", "end", "fail"]
+    """Go on with this attempt; open `ask`; try again; visit `next`; complete with `value`; end with `failure`."""
     journal: str | None = None
     """The journal's new head, if it grew."""
     value: Handle | None = None
     next: Entrance | None = None
+    ask: Request | None = None
     failure: Failure | None = None
     seconds: float = 0
     usage: Usage = Usage()
@@ -102,27 +117,32 @@ class Rules(Frozen):
     max_steps: int
     call_timeout: float
     history_events: int
+    webhook: bool = False
 
 
 class Position(Frozen):
-    """A run between two attempts: all that continue-as-new carries."""
+    """A run between two activities: all that continue-as-new carries."""
 
-    run: RunRef
     rules: Rules
-    journal: str
-    at: Entrance
-    attempt: int = 0
+    task: Brief
+    attempt: Attempt
     steps: int = 0
     usage: Usage = Usage()
+    waiting: OpenAsk | None = None
+    refusals: tuple[Refusal, ...] = ()
 
 
 class RunRequest(Frozen):
-    """The workflow's input."""
+    """The workflow's input. The client gives a `launch`; someone in the Temporal UI gives a chain's name and input."""
 
-    chain: str
-    launch: str
+    chain: str = Field(min_length=1, max_length=limits.CHAIN_NAME_CHARS)
+    input: Any = ""
+    input_type: ValueType | None = None
+    vars: dict[str, str] = Field(default_factory=dict)
+
+    launch: str | None = None
     """Digest of the `Launch`."""
-    store: str
+    store: str | None = None
     position: Position | None = None
 
 
@@ -144,6 +164,36 @@ class Begun(Frozen):
     """The namespace has our search attributes. Setting one that it lacks would wedge the workflow."""
 
 
+class Judging(Frozen):
+    """An answer that has passed the checks that need no store."""
+
+    run: RunRef
+    ask: OpenAsk
+    signal: Signal
+    ordinal: int
+    """Its place among this execution's `answer` signals, from 0."""
+
+
+class Judgement(Frozen):
+    """A refusal, or a vote. An edit also brings the outcome that it leads to."""
+
+    refusal: str | None = None
+    vote: Vote | None = None
+    outcome: AskOutcome | None = None
+    note: str = ""
+
+
+class Closing(Frozen):
+    run: RunRef
+    journal: str
+    ask: ClosedAsk
+
+
+class Announcement(Frozen):
+    chain: str
+    ask: OpenAsk
+
+
 class Summary(Frozen):
     """The workflow's result, and its memo."""
 
@@ -153,6 +203,10 @@ class Summary(Frozen):
     started: datetime | None = None
     """Of the run's first execution."""
     journal: str | None = None
+    task: str | None = None
     output: Handle | None = None
     failure: Failure | None = None
     usage: Usage = Usage()
+    waiting: OpenAsk | None = None
+    refusals: tuple[Refusal, ...] = ()
+    """The latest few."""

@@ -2,8 +2,8 @@
 
 ChainwrightError
 ├── RefusedError        nothing was started: bad input, bad settings, or an id that another run has
-│   └── InvalidChainError   the definition has mistakes, listed in `findings`
-├── RunNotFoundError    no run has this id
+│   └── InvalidChainError   the definition or the policy has mistakes, listed in `findings`
+├── RunNotFoundError    no run or ask has this id
 └── UnavailableError    Temporal or the value store cannot be reached or started
 """
 
@@ -21,7 +21,7 @@ class RefusedError(ChainwrightError):
 
 
 class InvalidChainError(RefusedError):
-    """The definition has mistakes."""
+    """The definition or the policy has mistakes."""
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(tuple(findings))
@@ -32,7 +32,7 @@ class InvalidChainError(RefusedError):
 
 
 class RunNotFoundError(ChainwrightError):
-    """No run has this id."""
+    """No run or ask has this id."""
 
 
 class UnavailableError(ChainwrightError):

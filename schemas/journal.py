@@ -1,14 +1,15 @@
-"""The journal: a run's attempts, as a linked list in the store."""
+"""The journal: a run's attempts and closed asks, as a linked list in the store."""
 
 from datetime import datetime
 
+from .asks import ClosedAsk
 from .base import Frozen
 from .usage import Usage
 from .values import Handle
 
 
 class Entry(Frozen):
-    """One attempt. The first entry has no parent and no task: its `output` is the run's input."""
+    """One attempt, or one `ask`. The first entry has no parent and no task: its `output` is the run's input."""
 
     parent: str | None = None
     task: str | None = None
@@ -21,6 +22,7 @@ class Entry(Frozen):
     error: str | None = None
     printed: Handle | None = None
     next: str | None = None
+    ask: ClosedAsk | None = None
     warnings: tuple[str, ...] = ()
     at: datetime
     seconds: float = 0

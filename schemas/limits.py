@@ -16,7 +16,7 @@ ERROR_CHARS = 8_000
 INLINE_BYTES = 1 * KIB
 """A value up to this size travels in the workflow history; a larger one travels as a digest."""
 LOSSES = 5
-"""How often one call may lose its worker before the engine stops scheduling it."""
+"""How often one call may lose its worker before an operator is asked."""
 MODEL_REQUESTS = 1_000
 """The most that a `retry_policy` can ask for."""
 BACKOFF_SECONDS = 24 * 3600
@@ -31,4 +31,6 @@ NAME_CHARS = 100
 REASON_CHARS = 1_000
 ANSWER_BYTES = 256 * KIB
 """One signal's payload."""
+CHAIN_NAME_CHARS = 200
+"""What Temporal shows of a chain's id."""
 RUN_ID_BYTES = 200

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from .base import Frozen
 from .plan import Think
+from .policy import Policy
 from .tools import ToolSpec
 from .values import Handle
 
@@ -18,6 +19,8 @@ class Launch(Frozen):
     model: str | None = None
     """The caller's default model; the worker's applies without it, and likewise for `max_steps`."""
     max_steps: int | None = None
+    policy: Policy | None = None
+    """The caller's. It applies if the worker has none, since the tools that it guards are the worker's."""
 
 
 class ModelChoice(Frozen):
@@ -35,6 +38,7 @@ class Pin(Frozen):
     plan: str
     vars: dict[str, str] = Field(default_factory=dict)
     tools: tuple[ToolSpec, ...] = ()
+    policy: Policy | None = None
     choices: dict[str, ModelChoice] = Field(default_factory=dict)
     """By task id."""
     needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)

@@ -4,27 +4,27 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
+from .asks import Action, AskKind, AskOutcome
 from .base import Frozen
 from .usage import Usage
 from .values import ValueType
 
-ErrorKind = Literal[
-    "setup", "task", "chain", "step_limit", "outcome_unknown", "worker_lost", "store", "stopped", "internal"
-]
+ErrorKind = Literal["setup", "task", "chain", "step_limit", "store", "stopped", "internal"]
 
 
 class Status(StrEnum):
     """Later releases add statuses, so ask `finished` rather than listing them."""
 
     EXECUTING = "EXECUTING"
+    WAITING_APPROVAL = "WAITING_APPROVAL"
+    """For the answer to an ask of any kind."""
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
-    BLOCKED = "BLOCKED"
     CANCELLED = "CANCELLED"
 
     @property
     def finished(self) -> bool:
-        return self is not Status.EXECUTING
+        return self not in (Status.EXECUTING, Status.WAITING_APPROVAL)
 
 
 class Step(Frozen):
@@ -44,6 +44,60 @@ class Step(Frozen):
     """Working time of its calls, backoff included."""
     usage: Usage
     ended_at: datetime
+
+
+class Answer(Frozen):
+    """An answer that counted."""
+
+    action: Action
+    by: str
+    authenticated: bool
+    """False means that `by` is only what the sender claimed."""
+    sender: str
+    """The identity of the Temporal client that sent it."""
+    reason: str
+    value: Any
+    """The edit, the answer or the result."""
+    at: datetime
+    """When the server recorded it."""
+
+
+class Ask(Frozen):
+    """A question to a person, open or closed."""
+
+    id: str
+    run_id: str
+    chain: str
+    kind: AskKind
+    task: str
+    tool: str | None
+    question: str
+    arguments: Any
+    """The tool's or the task's input, exactly."""
+    fixed_args: dict[str, str]
+    """The task's `tools.args`, which the tool gets as well and no edit changes."""
+    value_schema: dict[str, Any] | None
+    digest: str
+    actions: tuple[Action, ...]
+    approvers: tuple[str, ...]
+    quorum: int
+    authenticated: bool
+    opened_at: datetime
+    expires_at: datetime | None
+    answers: tuple[Answer, ...]
+    outcome: AskOutcome | None
+    """Null while the ask is open."""
+    note: str
+    closed_at: datetime | None
+
+
+class Receipt(Frozen):
+    """What became of an answer."""
+
+    state: Literal["applied", "counted", "queued", "refused"]
+    """It closed the ask as meant; it is one of a quorum; it waits for a worker; or it did not have its effect."""
+    message: str
+    ask: Ask
 
 
 class RunListing(Frozen):
@@ -71,5 +125,8 @@ class RunRecord(RunListing):
     steps: tuple[Step, ...]
     prints: tuple[str, ...]
     warnings: tuple[str, ...]
-    approvals: tuple[Any, ...]
+    approvals: tuple[Ask, ...]
+    """Every ask, oldest first."""
+    refusals: tuple[str, ...]
+    """Why the latest few refused answers changed nothing."""
     usage: Usage

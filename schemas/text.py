@@ -1,6 +1,7 @@
 """Text: decoded as editors and shells save it, cut to a length, and kept from acting as markup."""
 
 import codecs
+import json
 import re
 import unicodedata
 
@@ -12,6 +13,9 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+# Controls but tab and newline; bidirectional overrides; zero-width spaces; and tags, which can smuggle whole words.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\U000e0000-\U000e007f]")
 
 
 class NotTextError(ValueError):
@@ -60,3 +64,14 @@ def same_person(name: str) -> str:
     """The key under which two spellings of a name are one approver."""
     visible = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
     return " ".join(visible.casefold().split())
+
+
+def as_markdown_block(text: str) -> str:
+    """A code block that the text cannot close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{inert(text)}\n{fence}"
+
+
+def inert(text: str) -> str:
+    """With the characters that steer a terminal, reorder a line or hide in it spelt out, in JSON's way."""
+    return _ACTIVE.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text.replace("\r\n", "\n"))

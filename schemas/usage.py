@@ -10,6 +10,8 @@ class Usage(Frozen):
     tool_calls: int = 0
     repeated_calls: int = 0
     """Calls that were in flight when their worker died, and were made again. The two counts above leave them out."""
+    denied_calls: int = 0
+    """Tool calls that a policy, a person or an expiry kept from being made."""
     input_tokens: int = 0
     output_tokens: int = 0
 

@@ -7,4 +7,5 @@ MEMO_REQUEST = "chainwright_request"
 
 CHAIN_ATTRIBUTE = "ChainwrightChain"
 STATUS_ATTRIBUTE = "ChainwrightStatus"
-SEARCH_ATTRIBUTES = {CHAIN_ATTRIBUTE: "Keyword", STATUS_ATTRIBUTE: "Keyword"}
+WAITING_ATTRIBUTE = "ChainwrightWaitingFor"
+SEARCH_ATTRIBUTES = {CHAIN_ATTRIBUTE: "Keyword", STATUS_ATTRIBUTE: "Keyword", WAITING_ATTRIBUTE: "Keyword"}

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..compiler.definitions import Compiled, compile_data, compile_file
 from ..runtime.project import Project
+from ..schemas.policy import Policy
 
 ChainSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -25,7 +26,7 @@ def locate(project: Project, name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check(project: Project, chain: ChainSource, *, strict: bool) -> Compiled:
+def check(project: Project, chain: ChainSource, *, strict: bool, policy: Policy | None = None) -> Compiled:
     if isinstance(chain, Mapping):
-        return compile_data(chain, strict=strict)
-    return compile_file(locate(project, chain), strict=strict)
+        return compile_data(chain, strict=strict, policy=policy)
+    return compile_file(locate(project, chain), strict=strict, policy=policy)

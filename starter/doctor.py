@@ -10,8 +10,9 @@ from temporalio.service import RPCError
 
 from ..activities.models.backends import Backends
 from ..activities.tools.toolbox import Toolbox
+from ..activities.webhook import WebhookError, signing_key
 from ..compiler.definitions import compile_file
-from ..compiler.pinning import HOW_TO_SET_A_MODEL
+from ..compiler.pinning import HOW_TO_SET_A_MODEL, project_policy
 from ..runtime import telemetry
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
@@ -19,8 +20,8 @@ from ..runtime.store import Store
 from ..runtime.temporal import Target, connect, count_workers, has_search_attributes, unreachable
 from ..schemas.errors import ChainwrightError
 from ..schemas.visibility import SEARCH_ATTRIBUTES
-from .client import no_worker
 from .embedded import Embedded
+from .lookout import no_worker
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ class Check:
 
 
 async def examine(project: Project) -> list[Check]:
-    checks = [_project(project), _chains(project), *await _tools(project)]
+    checks = [_project(project), _chains(project), _policy(project), *await _tools(project)]
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
         return [*checks, Check("settings", "problem", str(error))]
-    checks += [_model(settings), _store(project, settings), _tracing()]
+    checks += [_model(settings), _store(project, settings), _tracing(), *_webhook(settings)]
     try:
         cluster = Target.configured()
         checks += await (_cluster(cluster, settings) if cluster else asyncio.to_thread(_embedded, project, settings))
@@ -56,6 +57,26 @@ def _chains(project: Project) -> Check:
     if invalid := [file.name for file in files if compile_file(file).plan is None]:
         return Check("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
     return Check("chains", "ok", f"{len(files)} in workflows/, none with errors")
+
+
+def _policy(project: Project) -> Check:
+    try:
+        policy = project_policy(project.policy_file)
+    except ChainwrightError as error:
+        return Check("policy", "problem", str(error))
+    if policy is None:
+        return Check("policy", "ok", "no policy.json, so every project tool is allowed")
+    return Check("policy", "ok", f"policy.json; rules: {len(policy.rules)}")
+
+
+def _webhook(settings: Settings) -> list[Check]:
+    if settings.webhook_url is None:
+        return []
+    try:
+        signing_key(os.environ)
+    except WebhookError as error:
+        return [Check("webhook", "problem", str(error))]
+    return [Check("webhook", "ok", "set, with its key (no request was sent)")]
 
 
 async def _tools(project: Project) -> list[Check]:

@@ -5,66 +5,17 @@ import re
 import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, get_args
-
-from pydantic import ValidationError
 
 from ..compiler import macros
 from ..compiler.pinning import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
-from ..runtime.plain_json import NotJsonError, plain, plain_text
 from ..runtime.store import digest_of
 from ..schemas import limits
-from ..schemas.conversation import Conversation
+from ..schemas.conversation import Conversation, Message
 from ..schemas.errors import RefusedError
 from ..schemas.pin import Pin
 from ..schemas.plan import Plan
-from ..schemas.values import Value, ValueType
-
-_VARS_BYTES = limits.DEFINITION_BYTES
-
-
-def typed_input(data: Any, kind: ValueType | None) -> Value:
-    try:
-        data = plain(data)
-    except NotJsonError as error:
-        raise RefusedError(f"the input cannot be used: {error}") from None
-    natural = Value.of(data)
-    if kind is None:
-        return natural
-    if kind not in get_args(ValueType):
-        raise RefusedError(f'"{kind}" is not an input type; use {", ".join(get_args(ValueType))}')
-    if kind == "chat_history":
-        return Value(kind, _conversation(data))
-    if kind not in ("json", "any", natural.type):
-        raise RefusedError(f"the input type is {kind}, but the input is {natural.type}")
-    return Value(kind, data)
-
-
-def _conversation(data: Any) -> Conversation:
-    try:
-        return Conversation.model_validate(_without_nulls({"messages": data} if isinstance(data, list) else data))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
-        raise RefusedError(
-            f"the input is not a chat_history ({place or 'top level'}: {problem['msg']}); "
-            'it looks like {"messages": [{"role": "user", "content": "Hello"}]}'
-        ) from None
-
-
-def _without_nulls(data: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _without_nulls(item) for key, item in data.items() if item is not None}
-    return [_without_nulls(item) for item in data] if isinstance(data, list) else data
-
-
-def checked_vars(given: Mapping[str, str]) -> dict[str, str]:
-    for name, value in given.items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise RefusedError(f"vars are text, and {name!r} is {type(value).__name__}; pass it through str()")
-    if sum(len(name) + len(value) for name, value in given.items()) > _VARS_BYTES:
-        raise RefusedError(f"vars may take up to {_VARS_BYTES // limits.MIB} MiB in all; pass large text as the input")
-    return {plain_text(name): plain_text(value) for name, value in sorted(given.items())}
+from ..schemas.record import RunRecord, Status
+from ..schemas.values import Value
 
 
 def checked_id(run_id: str) -> str:
@@ -76,6 +27,21 @@ def checked_id(run_id: str) -> str:
 def new_id(plan: Plan) -> str:
     stem = re.sub(r"[^\w.-]+", "-", plan.id)[:40].strip("-.") or "run"
     return f"{stem}-{secrets.token_hex(5)}"
+
+
+def next_turn(earlier: RunRecord, message: Value) -> Value:
+    """The earlier run's conversation, with the user's next message."""
+    if earlier.status is not Status.COMPLETED:
+        waits = earlier.status is Status.WAITING_APPROVAL
+        hint = f"; it waits for an answer to ask {earlier.approvals[-1].id}" if waits else ""
+        raise RefusedError(f'only a completed run can be continued, and "{earlier.id}" is {earlier.status}{hint}')
+    if earlier.output_type != "chat_history":
+        raise RefusedError(f'the result of "{earlier.id}" is {earlier.output_type}, not a conversation to continue')
+    if message.type != "string" or not message.data.strip():
+        raise RefusedError("to continue a conversation, give the next message as text")
+    conversation = Conversation.model_validate(earlier.output)
+    turn = Message(role="user", content=message.data)
+    return Value("chat_history", conversation.with_messages((*conversation.messages, turn)))
 
 
 def request_digest(plan: Plan, value: Value, given: Mapping[str, str]) -> str:

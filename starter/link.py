@@ -1,15 +1,17 @@
 """A client's way to Temporal: the configured cluster, or the project's embedded server, started when needed."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from urllib.parse import quote
 
 from temporalio.client import Client
+from temporalio.service import RPCError
 
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.telemetry import tracing
-from ..runtime.temporal import Target, connect
+from ..runtime.temporal import Target, connect, unreachable
 from ..schemas.errors import UnavailableError
 from .embedded import Embedded
 
@@ -46,6 +48,14 @@ class Link:
             raise UnavailableError("the embedded server was stopped; unfinished runs go on after `chainwright up`")
         async with self._turn:
             await self._bring_up(fresh_worker=False)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Turn Temporal's errors into ours."""
+        try:
+            yield
+        except RPCError as error:
+            raise unreachable(self.target, error) from None
 
     def url(self, run_id: str) -> str | None:
         if self._ui_url is None:

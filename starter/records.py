@@ -4,9 +4,10 @@ from typing import Any
 
 from ..runtime.journal import Journal
 from ..runtime.values import Values
+from ..schemas.asks import ACTIONS, AskDetail, ClosedAsk, OpenAsk
 from ..schemas.errors import UnavailableError
 from ..schemas.journal import Entry
-from ..schemas.record import RunRecord, Step
+from ..schemas.record import Answer, Ask, RunListing, RunRecord, Step
 from ..schemas.usage import Usage
 from ..schemas.values import Handle
 from .sightings import Sighting
@@ -15,65 +16,117 @@ from .sightings import Sighting
 class RecordReader:
     """Reads one run, again and again. Each journal entry is loaded once."""
 
-    def __init__(self, values: Values) -> None:
-        self._values = values
-        self._journal = Journal(values)
+    def __init__(self) -> None:
         self._steps: list[Step] = []
+        self.closed: list[ClosedAsk] = []
+        self._asks: list[Ask] = []
         self._usage = Usage()
         self._warnings: tuple[str, ...] = ()
         self._head: str | None = None
 
-    async def record(self, sighting: Sighting, url: str | None, notice: str | None) -> RunRecord:
-        summary, store = sighting.summary, self._values.store
+    async def record(self, values: Values, sighting: Sighting, url: str | None, notice: str | None) -> RunRecord:
+        summary, store = sighting.summary, values.store
         if summary.store not in ("", store.id):
             raise UnavailableError(
                 f'the values of run "{sighting.listing.id}" are in another store (id {summary.store}) than '
                 f"{store.folder} (id {store.id}); point CHAINWRIGHT_STORE at the folder that its workers use"
             )
         if summary.journal is not None:
-            await self._catch_up(summary.journal)
+            await self._catch_up(values, summary.journal, sighting.listing)
         failure = summary.failure
         return RunRecord.model_construct(
             **dict(sighting.listing),
             url=url,
             task=sighting.task,
             notice=notice,
-            output=await self._json(summary.output),
+            output=await _json(values, summary.output),
             output_type=summary.output.type if summary.output else None,
             error=failure.message if failure else None,
             error_kind=failure.kind if failure else None,
             steps=tuple(self._steps),
             prints=tuple(step.printed for step in self._steps if step.printed is not None),
             warnings=self._warnings,
-            approvals=(),
+            approvals=(*self._asks, *await _unclosed(values, sighting)),
+            refusals=tuple(each.why for each in summary.refusals),
             # A run that ends inside an attempt has made calls that no entry covers.
             usage=max(summary.usage, self._usage, key=lambda usage: usage.model_calls + usage.tool_calls),
         )
 
-    async def _catch_up(self, head: str) -> None:
-        for digest, entry in await self._journal.entries(head, after=self._head):
-            if entry.task is None:
+    async def _catch_up(self, values: Values, head: str, listing: RunListing) -> None:
+        for digest, entry in await Journal(values).entries(head, after=self._head):
+            if entry.parent is None:
                 # The walk reached the first entry, so this is a first reading, or a Reset has cut the journal back.
                 self._steps, self._usage, self._warnings = [], Usage(), entry.warnings
-            else:
-                self._steps.append(await self._step(entry, entry.task))
+                self.closed, self._asks = [], []
+            elif closed := entry.ask:
+                ending = {"outcome": closed.outcome, "note": closed.note, "closed_at": closed.at}
+                self._asks.append((await describe_ask(values, listing, closed.ask)).model_copy(update=ending))
+                self.closed.append(closed)
+            elif entry.task is not None:
+                self._steps.append(await _step(values, entry, entry.task))
                 self._usage += entry.usage
             self._head = digest
 
-    async def _step(self, entry: Entry, task: str) -> Step:
-        return Step.model_construct(
-            task=task,
-            attempt=entry.attempt,
-            failed=entry.error is not None,
-            eval=await self._json(entry.eval),
-            error=entry.error,
-            printed=await self._json(entry.printed),
-            input=await self._json(entry.input),
-            output=await self._json(entry.output if entry.input and entry.error is None else None),
-            seconds=entry.seconds,
-            usage=entry.usage,
-            ended_at=entry.at,
-        )
 
-    async def _json(self, handle: Handle | None) -> Any:
-        return None if handle is None else (await self._values.load(handle)).as_json()
+async def _step(values: Values, entry: Entry, task: str) -> Step:
+    return Step.model_construct(
+        task=task,
+        attempt=entry.attempt,
+        failed=entry.error is not None,
+        eval=await _json(values, entry.eval),
+        error=entry.error,
+        printed=await _json(values, entry.printed),
+        input=await _json(values, entry.input),
+        output=await _json(values, entry.output if entry.input and entry.error is None else None),
+        seconds=entry.seconds,
+        usage=entry.usage,
+        ended_at=entry.at,
+    )
+
+
+async def _unclosed(values: Values, sighting: Sighting) -> list[Ask]:
+    if (waiting := sighting.summary.waiting) is None:
+        return []
+    listing = sighting.listing
+    ask = await describe_ask(values, listing, waiting)
+    return [
+        ask.model_copy(update={"outcome": "cancelled", "closed_at": listing.ended_at})
+        if listing.status.finished
+        else ask
+    ]
+
+
+async def describe_ask(values: Values, run: RunListing, ask: OpenAsk) -> Ask:
+    request = ask.request
+    detail = await values.load_record(AskDetail, request.detail)
+    answers = [
+        Answer(**vote.model_dump(exclude={"value", "nonce"}), value=await _json(values, vote.value))
+        for vote in ask.votes
+    ]
+    return Ask(
+        id=request.id,
+        run_id=run.id,
+        chain=run.chain,
+        kind=request.kind,
+        task=request.task,
+        tool=request.tool,
+        question=detail.question,
+        arguments=await _json(values, detail.arguments),
+        fixed_args=detail.fixed_args,
+        value_schema=detail.value_schema,
+        digest=request.digest,
+        actions=ACTIONS[request.kind],
+        approvers=request.gate.approvers,
+        quorum=request.gate.quorum,
+        authenticated=request.gate.authenticated,
+        opened_at=ask.opened_at,
+        expires_at=ask.expires_at,
+        answers=tuple(answers),
+        outcome=None,
+        note="",
+        closed_at=None,
+    )
+
+
+async def _json(values: Values, handle: Handle | None) -> Any:
+    return None if handle is None else (await values.load(handle)).as_json()

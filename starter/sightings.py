@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from temporalio.api.common.v1 import Payloads
 from temporalio.api.enums.v1 import PendingActivityState, PendingWorkflowTaskState, WorkflowTaskFailedCause
 from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.api.workflowservice.v1 import (
     DescribeWorkflowExecutionResponse,
     GetWorkflowExecutionHistoryReverseRequest,
@@ -14,7 +15,7 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
 
 from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas.contracts import WORKER_UNFIT, Attempt, Failure, RunRequest, Summary
+from ..schemas.contracts import ANNOUNCE_ASK, WORKER_UNFIT, Attempt, Failure, RunRequest, Summary
 from ..schemas.record import RunListing, Status
 from ..schemas.text import clip
 from ..schemas.visibility import MEMO_SUMMARY
@@ -53,7 +54,10 @@ def summary_of(execution: WorkflowExecution) -> Summary:
     if summary.status.finished:
         return summary
     if execution.status == WorkflowExecutionStatus.FAILED:
-        status, failure = Status.FAILED, Failure(kind="setup", message="the workflow's input is not a run request")
+        status, failure = (
+            Status.FAILED,
+            Failure(kind="setup", message="the workflow's input is not a run request; the Temporal UI shows why"),
+        )
     else:
         how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
         status, failure = Status.CANCELLED, Failure(kind="stopped", message=f"the workflow {how} in Temporal")
@@ -93,19 +97,25 @@ async def sight(client: Client, execution: WorkflowExecution, pending: DescribeW
             break
         request.next_page_token = page.next_page_token
     journal, task = place or (summary.journal, None)
-    summary = summary.model_copy(update={"journal": journal})
+    # The history may be newer than the memo. An open ask is shown with the journal that it was published with.
+    if summary.waiting is None:
+        summary = summary.model_copy(update={"journal": journal})
     return Sighting(listing, summary, task, _waiting(pending), _unattended(pending), _stuck(pending, events))
 
 
-def _place(event: HistoryEvent) -> tuple[str, str] | None:
+def _place(event: HistoryEvent) -> tuple[str | None, str | None] | None:
     """The journal's head and the current task, if this event tells them."""
     try:
         if event.HasField("activity_task_scheduled_event_attributes"):
             attempt = Attempt.model_validate_json(_first(event.activity_task_scheduled_event_attributes.input))
             return attempt.journal, attempt.task
+        if event.HasField("workflow_properties_modified_event_attributes"):
+            memo = event.workflow_properties_modified_event_attributes.upserted_memo
+            summary = Summary.model_validate_json(memo.fields[MEMO_SUMMARY].data)
+            return summary.journal, summary.task
         if event.HasField("workflow_execution_started_event_attributes"):
             request = RunRequest.model_validate_json(_first(event.workflow_execution_started_event_attributes.input))
-            return request.position and (request.position.journal, request.position.at.task.id)
+            return request.position and (request.position.attempt.journal, request.position.task.id)
     except ValidationError:
         return None
     return None
@@ -115,8 +125,13 @@ def _first(payloads: Payloads) -> bytes:
     return payloads.payloads[0].data if payloads.payloads else b""
 
 
+def _steps(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityInfo]:
+    """The activities that the run waits for."""
+    return [each for each in pending.pending_activities if each.activity_type.name != ANNOUNCE_ASK]
+
+
 def _waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
-    for activity in pending.pending_activities:
+    for activity in _steps(pending):
         failure = activity.last_failure
         if failure.message and activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
             unfit = failure.application_failure_info.type == WORKER_UNFIT
@@ -127,7 +142,7 @@ def _waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
 def _unattended(pending: DescribeWorkflowExecutionResponse) -> bool:
     due = [
         each.next_attempt_schedule_time if each.HasField("next_attempt_schedule_time") else each.scheduled_time
-        for each in pending.pending_activities
+        for each in _steps(pending)
         if each.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
     ]
     if pending.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_SCHEDULED:

@@ -39,6 +39,10 @@ class RunFailedError(Exception):
         self.failure = failure
 
 
+class LostTooOftenError(Exception):
+    """One call has lost its worker so often that it may be the cause."""
+
+
 @dataclass(frozen=True)
 class Job:
     activity: str
@@ -66,8 +70,7 @@ async def perform(job: Job, argument: Frozen, result: type[Result]) -> Result:
         if isinstance(cause, TemporalTimeoutError):
             losses += 1
             if losses >= limits.LOSSES:
-                message = f'task "{job.task}" lost its worker {losses} times in one call; see the worker\'s log'
-                raise RunFailedError(Failure(kind="worker_lost", task=job.task, message=message))
+                raise LostTooOftenError(f"{job.activity} lost its worker {losses} times; see the worker's log")
         elif isinstance(cause, ApplicationError) and cause.type == WORKER_UNFIT and not patient:
             patient = True
         else:

@@ -1,24 +1,55 @@
 """The start of a run: pinning everything that it depends on, and preparing its first task."""
 
+import asyncio
 from datetime import UTC, datetime
 
 from ...compiler import macros
-from ...compiler.pinning import PinError, choose_models, providers_used, with_model_vars
+from ...compiler.definitions import compile_file
+from ...compiler.pinning import PinError, choose_models, project_policy, providers_used, with_model_vars
+from ...runtime.inputs import checked_vars, typed_input
+from ...runtime.plain_json import plain_text
+from ...runtime.project import Project
 from ...runtime.settings import Settings
+from ...runtime.values import Values
 from ...schemas import limits
-from ...schemas.contracts import Beginning, Begun, Failure, Position, Rules, RunRef
+from ...schemas.contracts import Attempt, Beginning, Begun, Failure, Position, Rules, RunRef, RunRequest
+from ...schemas.errors import RefusedError
 from ...schemas.journal import Entry
 from ...schemas.pin import Launch, Pin
 from ...schemas.plan import Plan
+from ...schemas.policy import Policy
 from ...schemas.text import clip
 from .errors import FatalError
 from .flow import enter
 from .scene import Pinned, Scene, Services
 
 
-async def begin(services: Services, settings: Settings, beginning: Beginning) -> Begun:
+async def begin(services: Services, project: Project, settings: Settings, beginning: Beginning) -> Begun:
+    request = beginning.request
+    try:
+        policy = await asyncio.to_thread(project_policy, project.policy_file)
+        if request.launch is None:
+            launch = await _launch_by_name(services.values, project, request)
+        else:
+            launch = await services.values.load_record(Launch, request.launch)
+    except RefusedError as error:
+        return Begun(failure=Failure(kind="setup", message=plain_text(clip(str(error), limits.ERROR_CHARS))))
+    return await _pin(services, settings, beginning, launch, policy or launch.policy)
+
+
+async def _launch_by_name(values: Values, project: Project, request: RunRequest) -> Launch:
+    """For a run started outside the client. Only the worker's own `workflows/` can be named, never a path."""
+    if (file := await asyncio.to_thread(project.definition, request.chain)) is None:
+        raise project.no_definition(request.chain)
+    plan = (await asyncio.to_thread(compile_file, file)).require()
+    given = await values.save(typed_input(request.input, request.input_type))
+    return Launch(plan=await values.save_record(plan), input=given, vars=checked_vars(request.vars))
+
+
+async def _pin(
+    services: Services, settings: Settings, beginning: Beginning, launch: Launch, policy: Policy | None
+) -> Begun:
     values = services.values
-    launch = await values.load_record(Launch, beginning.request.launch)
     plan = await values.load_record(Plan, launch.plan)
     listing = await services.toolbox.list(providers_used(plan, services.toolbox.providers()))
     warnings = tuple(
@@ -33,6 +64,7 @@ async def begin(services: Services, settings: Settings, beginning: Beginning) ->
         plan=launch.plan,
         vars=with_model_vars(launch.vars, default_model),
         tools=listing.tools,
+        policy=policy,
         os=system,
         arch=arch,
         call_timeout=settings.call_timeout_seconds,
@@ -55,5 +87,7 @@ async def begin(services: Services, settings: Settings, beginning: Beginning) ->
         max_steps=launch.max_steps or settings.max_steps,
         call_timeout=settings.call_timeout_seconds,
         history_events=settings.history_events,
+        webhook=settings.webhook_url is not None,
     )
-    return Begun(position=Position(run=run, rules=rules, journal=head, at=entrance))
+    attempt = Attempt(run=run, journal=head, task=entrance.task.id, input=entrance.input)
+    return Begun(position=Position(rules=rules, task=entrance.task, attempt=attempt))

@@ -2,19 +2,14 @@
 
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 
+from ...compiler.handlers import TEXT_OPERATORS
 from ...schemas.plan import Branch, Task
 from ...schemas.text import clip
 from .errors import FatalError
 
-_TEXT: dict[str, Callable[[str, str], bool]] = {
-    "equals": operator.eq,
-    "contains": operator.contains,
-    "starts_with": str.startswith,
-    "ends_with": str.endswith,
-}
 _NUMERIC = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _SHOWN_CHARS = 500
@@ -31,8 +26,8 @@ def next_task(task: Task, evaluated: str, counters: Mapping[str, int]) -> str | 
 
 
 def _matches(task: Task, branch: Branch, evaluated: str, counters: Mapping[str, int]) -> bool:
-    if branch.operator in _TEXT:
-        return _TEXT[branch.operator](evaluated, branch.when)
+    if branch.operator in TEXT_OPERATORS:
+        return TEXT_OPERATORS[branch.operator](evaluated, branch.when)
     if branch.operator in _NUMERIC:
         if (number := _number(evaluated)) is None:
             shown = clip(evaluated, _SHOWN_CHARS)

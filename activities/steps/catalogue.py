@@ -1,6 +1,7 @@
 """Which tools a task offers to a model, and which of the model's calls it may run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ...compiler.pinning import selected_tools, selects
 from ...schemas.plan import Plan, ToolName, ToolScope
@@ -33,9 +34,22 @@ class Catalogue:
             raise RefusedCallError(f"the tool {tool.qualified} is not allowed at this step")
         return tool
 
+    def completed(self, written: ToolName, args: Mapping[str, str]) -> ToolName:
+        """With the tool's name filled in where a task leaves it out, so that a policy sees what will really run."""
+        own = [tool.name for tool in self._pinned if tool.provider == written.provider]
+        name = written.name or (own[0] if len(own) == 1 else args.get("tool", ""))
+        return ToolName(provider=written.provider, name=name)
+
     def repeatable(self, called: ToolName) -> bool:
-        tools = [tool for tool in self._pinned if tool.provider == called.provider and called.name in ("", tool.name)]
-        return bool(tools) and all(tool.repeatable for tool in tools)
+        return (tool := self._spec(called)) is not None and tool.repeatable
+
+    def parameters(self, called: ToolName) -> dict[str, Any] | None:
+        return (tool := self._spec(called)) and tool.parameters
+
+    def _spec(self, called: ToolName) -> ToolSpec | None:
+        return next(
+            (tool for tool in self._pinned if (tool.provider, tool.name) == (called.provider, called.name)), None
+        )
 
     def _resolve(self, name: str) -> ToolSpec | None:
         for spelling in ("qualified", "provider", "name"):

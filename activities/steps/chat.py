@@ -6,9 +6,9 @@ from ...schemas.conversation import Conversation, Message
 from ...schemas.values import Value
 from ..models.exchange import ModelRequest
 from . import tokens
-from .asking import ask
 from .errors import AttemptError
 from .pairing import paired
+from .requesting import ask_model
 from .scene import Done, Work
 
 _NO_TOOLS = Message(role="system", content="No tools are available in this turn. Do not claim to have used one.")
@@ -33,7 +33,7 @@ async def chat(work: Work) -> Done:
     if not messages:
         raise AttemptError("the conversation is empty")
 
-    answer = await ask(
+    answer = await ask_model(
         work,
         ModelRequest(
             model="",

@@ -2,11 +2,13 @@
 
 AttemptError    the attempt fails; `retry_on_failure` and `on_failure` apply
 FatalError      the run ends
+MustAskError    a person has to answer first; the step then runs again
 UnfitError      this worker cannot do the step; the run waits for one that can
 BackOffError    a model request failed and Temporal is to try again later
 """
 
 from ...schemas import limits
+from ...schemas.asks import Request
 from ...schemas.contracts import Failure
 from ...schemas.record import ErrorKind
 from ...schemas.text import clip
@@ -25,6 +27,12 @@ class FatalError(Exception):
         message = clip(f'task "{task}": {problem}', limits.ERROR_CHARS)
         super().__init__(message)
         self.failure = Failure(kind=kind, task=task, message=message)
+
+
+class MustAskError(Exception):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.id)
+        self.request = request
 
 
 class UnfitError(Exception):

@@ -5,14 +5,17 @@ from typing import Any
 
 from ...compiler.templates import TemplateError
 from ...schemas import limits
+from ...schemas.asks import Request
 from ...schemas.contracts import Brief, Entrance, Failure, Outcome
 from ...schemas.journal import Entry
+from ...schemas.plan import END
 from ...schemas.text import clip
 from ...schemas.values import Handle, Value
 from .branches import next_task
 from .errors import AttemptError, FatalError
 from .inputs import prepare
 from .scene import Done, Scene, Work
+from .troubles import about_failure
 
 _LABEL_CHARS = 100
 
@@ -32,6 +35,9 @@ async def enter(scene: Scene, incoming: Handle) -> Entrance:
 async def succeed(work: Work, done: Done) -> Outcome:
     scene, task = work.scene, work.scene.task
     evaluated, handle = done.eval, await scene.values.save_text(done.eval)
+    if done.detour is not None:
+        target = None if done.detour == END else done.detour
+        return await _move(work, _entry(work, output=done.output, eval=handle, next=target), done.output)
     printed = target = fatal = None
     field = "eval"
     try:
@@ -64,6 +70,8 @@ async def fail(work: Work, error: AttemptError) -> tuple[Outcome, str]:
     head, _ = await scene.services.journal.append(_entry(work, error=text))
     if not last:
         return _outcome(work, then="retry", journal=head), text
+    if task.pauses:
+        return _outcome(work, then="ask", journal=head, ask=await about_failure(work, text)), text
     cause = f"\nIt was handling an earlier failure: {scene.state.first_error}" if scene.state.first_error else ""
     failure = Failure(kind="task", task=task.id, message=text + cause)
     return _outcome(work, then="fail", journal=head, failure=failure), text
@@ -71,6 +79,10 @@ async def fail(work: Work, error: AttemptError) -> tuple[Outcome, str]:
 
 def proceed(work: Work, conversation: Handle) -> Outcome:
     return _outcome(work, then="continue", value=conversation)
+
+
+def ask(work: Work, request: Request) -> Outcome:
+    return _outcome(work, then="ask", ask=request)
 
 
 async def _move(work: Work, entry: Entry, output: Handle, failure: Failure | None = None) -> Outcome:

@@ -1,15 +1,21 @@
 """Which code does the next piece of an attempt."""
 
 from .chat import chat
-from .errors import AttemptError
+from .errors import AttemptError, MustAskError
+from .questions import approval, question
 from .route import route
 from .scene import Done, Partial, Work
 from .tool_calls import answer_next_call, nothing_to_answer
 from .tool_task import run_tool
+from .troubles import about_losses, as_resolved
 
 
 async def without_call(work: Work) -> Done:
     handler = work.scene.task.handler
+    if work.attempt.resolution is not None:
+        return await as_resolved(work, work.attempt.resolution)
+    if handler in ("approval", "ask"):
+        return await (approval(work) if handler == "approval" else question(work))
     if handler == "execute_tool_calls":
         return await nothing_to_answer(work)
     if handler == "raise_error":
@@ -27,3 +33,7 @@ async def with_model(work: Work) -> Done:
 async def with_tool(work: Work) -> Done | Partial:
     task = work.scene.task
     return await (run_tool(work, task.tool) if task.handler == "tools" and task.tool else answer_next_call(work))
+
+
+async def after_losses(work: Work) -> Done:
+    raise MustAskError(await about_losses(work))

@@ -1,4 +1,4 @@
-"""One tool call. The engine repeats it only if the tool says that doing so is harmless."""
+"""One tool call. The engine repeats it only if the tool says that doing so is harmless, or an operator does."""
 
 import asyncio
 import time
@@ -16,9 +16,11 @@ from ...schemas.plan import ToolName
 from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
-from ..calls import claimed, name_of
+from ..calls import Call, claimed, name_of
 from ..tools.toolbox import ToolError, ToolSession
-from .errors import FatalError
+from .asks import UNTIL_ANSWERED, draw_up, who_and_why
+from .clearance import Cleared, Denied, about_call, clear
+from .errors import MustAskError
 from .scene import Work
 
 _tracer = trace.get_tracer("chainwright")
@@ -26,7 +28,7 @@ _tracer = trace.get_tracer("chainwright")
 
 class ToolResult(Frozen):
     request: str
-    """What was asked for, as a digest."""
+    """A digest of what the chain or the model asked for, before any edit."""
     value: Handle | None = None
     message: str | None = None
     """In place of `value` for a model's call: the digest of the tool message, so that the result is stored once."""
@@ -37,76 +39,110 @@ class ToolResult(Frozen):
 
 
 @dataclass(frozen=True)
+class Returned:
+    """What a call came to."""
+
+    result: Value | ToolError
+    at: datetime | None = None
+    """None if no tool ran."""
+    cleared: Cleared | None = None
+
+
+@dataclass(frozen=True)
 class Invocation:
     tool: ToolName
     input: Any
     fingerprint: str
     """Text that differs when the input does."""
+    keep: Callable[[Returned], Awaitable[dict[str, Any]]]
+    """Stores what was returned, and gives the fields of `ToolResult` that point to it."""
     position: int | None = None
     """Among the calls of a model's reply."""
 
+    @property
+    def request(self) -> str:
+        return name_of(str(self.tool), self.fingerprint)[:16]
 
-Keep = Callable[[Value | ToolError, datetime], Awaitable[dict[str, Any]]]
-"""Stores what the tool gave, and returns the fields of `ToolResult` that point to it."""
 
-
-async def invoke(work: Work, invocation: Invocation, keep: Keep) -> ToolResult:
-    scene, tool = work.scene, invocation.tool
-    repeatable = scene.pinned.catalogue.repeatable(tool)
-    request = name_of(str(tool), invocation.fingerprint)[:16]
-    key = name_of(scene.run.key, *work.place, invocation.position)
+async def invoke(work: Work, invocation: Invocation) -> ToolResult:
+    store, run, request = work.scene.values.store, work.scene.run.key, invocation.request
+    repeatable = work.scene.pinned.catalogue.repeatable(invocation.tool)
+    key = name_of(run, *work.place, invocation.position)
     # A side effect is claimed by its place alone, so that a Reset which changes its arguments cannot slip past it.
     name = name_of(key, work.attempt.number, request if repeatable else None)
 
-    async with claimed(scene.values.store, scene.run.key, name, ToolResult) as call:
-        result = call.result
-        if result is not None and result.request != request:
-            raise _unknown(work, f"{tool} is due at a place where this run has already made a different call", key)
-        if result is None and call.earlier_starts and not repeatable:
-            raise _unknown(work, f"a worker died while {tool} was running, so it may or may not have taken effect", key)
-        if result is None and work.call_seconds <= 0:
-            return ToolResult(request=request, timed_out=True)
-        if result is None:
-            try:
-                async with scene.services.toolbox.reserve(tool.provider) as session:
-                    await call.start()
-                    began = time.monotonic()
-                    given = await _call(work, session, invocation, key)
-                    seconds = round(time.monotonic() - began, 3)
-            except ToolError as error:
-                # The provider did not load, so nothing was called.
-                return ToolResult(request=request, **await keep(error, datetime.now(UTC)))
-            now, usage = datetime.now(UTC), Usage(tool_calls=1, repeated_calls=call.earlier_starts)
-
-            async def record() -> ToolResult:
-                fields = {"timed_out": True} if given is None else await keep(given, now)
-                return ToolResult.model_validate({"request": request, "seconds": seconds, "usage": usage, **fields})
-
-            result = await call.finish(record)
+    async with claimed(store, run, name, ToolResult) as call:
+        doubt = None if repeatable or not call.earlier_starts else "a worker died while it was running"
+        result = call.result or await _make(work, invocation, call, key, doubt)
+    if result.request != request:
+        async with claimed(store, run, name_of(name, request), ToolResult) as call:
+            doubt = "before a Reset, this run made a call with other arguments at the same place"
+            result = call.result or await _make(work, invocation, call, name_of(key, request), doubt)
     work.seconds += result.seconds
     work.usage += result.usage
     return result
 
 
-async def _call(work: Work, session: ToolSession, invocation: Invocation, key: str) -> Value | ToolError | None:
+async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key: str, doubt: str | None) -> ToolResult:
+    async def record(returned: Returned | None, **fields: Any) -> ToolResult:
+        kept = {"timed_out": True} if returned is None else await invocation.keep(returned)
+        return ToolResult.model_validate({"request": invocation.request, **kept, **fields})
+
+    cleared = await clear(work, invocation.tool, invocation.input)
+    if isinstance(cleared, Denied):
+        return await record(Returned(Value("string", cleared.explanation)), usage=Usage(denied_calls=1))
+    if doubt and (word := await _operators_word(work, invocation.tool, cleared, call, key, doubt)):
+        return await call.finish(lambda: record(word, usage=Usage(tool_calls=1)))
+    if work.call_seconds <= 0:
+        return await record(None)
+    try:
+        async with work.scene.services.toolbox.reserve(invocation.tool.provider) as session:
+            await call.start()
+            began = time.monotonic()
+            given = await _call(work, session, invocation.tool, cleared.input, key)
+            seconds = round(time.monotonic() - began, 3)
+    except ToolError as error:
+        # The provider did not load, so nothing was called.
+        return await record(Returned(error))
+    returned = None if given is None else Returned(given, datetime.now(UTC), cleared)
+    usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
+    return await call.finish(lambda: record(returned, seconds=seconds, usage=usage))
+
+
+async def _operators_word(
+    work: Work, tool: ToolName, cleared: Cleared, call: Call[ToolResult], key: str, doubt: str
+) -> Returned | None:
+    """What an operator says the call returned; none if they say to make it again."""
+    word = work.attempt.resolution
+    # An order to run it again is good for one start. If that worker dies too, the question is a new one.
+    if word is None or word.starts != call.earlier_starts:
+        question = (
+            f"Did {tool} take effect? The engine cannot tell: {doubt}. Its idempotency key is {key}.\n"
+            "Run it again, take it as done with a result, or fail it?"
+        )
+        detail = await about_call(work, tool, cleared.input, question)
+        raise MustAskError(await draw_up(work, "unknown_outcome", UNTIL_ANSWERED, detail, starts=call.earlier_starts))
+    if word.outcome == "retried":
+        return None
+    at = word.vote and word.vote.at
+    if word.outcome == "failed":
+        return Returned(
+            ToolError(f"its outcome is unknown, and it was declared failed{who_and_why(word)}"), at, cleared
+        )
+    return Returned(await work.scene.values.load(word.value) if word.value else Value.of(None), at, cleared)
+
+
+async def _call(work: Work, session: ToolSession, tool: ToolName, given: Any, key: str) -> Value | ToolError | None:
     """The tool's result or error; none if it ran out of time."""
-    scope, tool = work.scene.task.scope, invocation.tool
+    scope = work.scene.task.scope
     attributes = {genai.OPERATION_NAME: genai.EXECUTE_TOOL, genai.TOOL_NAME: str(tool), genai.TOOL_CALL_ID: key}
     with _tracer.start_as_current_span(f"{genai.EXECUTE_TOOL} {tool}", attributes=attributes) as span:
         try:
             async with asyncio.timeout(work.call_seconds):
                 policy = scope.policies.get(tool.provider, {})
-                return await session.call(tool.name, invocation.input, scope.args, key=key, policy=policy)
+                return await session.call(tool.name, given, scope.args, key=key, policy=policy)
         except (ToolError, TimeoutError) as error:
             # Only the kind: the text may quote the tool's input.
             span.set_attribute(genai.ERROR_TYPE, type(error).__name__)
             span.set_status(trace.StatusCode.ERROR)
             return ToolError(clip(str(error), limits.ERROR_CHARS)) if isinstance(error, ToolError) else None
-
-
-def _unknown(work: Work, what: str, key: str) -> FatalError:
-    advice = (
-        f"It was not called again. Check what it did (idempotency key {key}). "
-        "If repeating this tool is harmless, register it with idempotent=True"
-    )
-    return FatalError(work.attempt.task, f"{what}. {advice}", "outcome_unknown")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from ...schemas.conversation import Message
 from ..models.exchange import ModelRequest
 from . import tokens
-from .asking import ask
 from .errors import AttemptError
+from .requesting import ask_model
 from .scene import Done, Work
 
 _DEMAND = "Answer with just one label from this list, and with no other text: "
@@ -34,7 +34,7 @@ async def route(work: Work) -> Done:
             "raise the limit, or set input_max_bytes"
         )
 
-    answer = await ask(
+    answer = await ask_model(
         work,
         ModelRequest(
             model="",

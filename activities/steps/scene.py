@@ -137,6 +137,8 @@ class Done:
 
     output: Handle
     eval: str
+    detour: str | None = None
+    """Where to go without the task's `eval`, `print` and branches."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from datetime import datetime
 from typing import Any, NoReturn
 
 from ...compiler.go_json import to_json
@@ -15,7 +14,7 @@ from ..tools.toolbox import ToolError
 from . import tokens
 from .catalogue import RefusedCallError
 from .errors import AttemptError
-from .invoking import Invocation, invoke
+from .invoking import Invocation, Returned, invoke
 from .pairing import answer, error_object, stub
 from .scene import Done, Partial, Work
 
@@ -45,7 +44,8 @@ async def answer_next_call(work: Work) -> Done | Partial:
     results = await _extended(work, conversation, message)
     if later or work.scene.task.handler == "chat_completion":
         return Partial(results)
-    return Done(results, "tools_executed" if (work.attempt.usage + work.usage).tool_calls else "no_calls_found")
+    used = work.attempt.usage + work.usage
+    return Done(results, "tools_executed" if used.tool_calls or used.denied_calls else "no_calls_found")
 
 
 async def _run(
@@ -58,12 +58,18 @@ async def _run(
         problem = f"the model's arguments for {tool.qualified} {fault}"
         return answer(call, error_object(problem), then), problem
 
-    async def keep(given: Value | ToolError, now: datetime) -> dict[str, Any]:
-        content = _content(given, tool, conversation, work.scene.pinned.plan.token_limit)
-        return {"message": (await conversations.save_messages([answer(call, content, timestamp(now))]))[0]}
+    limit = work.scene.pinned.plan.token_limit
+
+    async def keep(returned: Returned) -> dict[str, Any]:
+        content = _content(returned.result, tool, conversation, limit if returned.at else None)
+        if returned.cleared and returned.cleared.edited:
+            # The model would otherwise report the arguments that it chose as those that ran.
+            content = f"An approver changed the arguments to {to_json(returned.cleared.input)}. The result:\n{content}"
+        message = answer(call, content, timestamp(returned.at) if returned.at else then)
+        return {"message": (await conversations.save_messages([message]))[0]}
 
     name = ToolName(provider=tool.provider, name=tool.name)
-    result = await invoke(work, Invocation(name, arguments, call.function.arguments, position), keep)
+    result = await invoke(work, Invocation(name, arguments, call.function.arguments, keep, position))
     if result.message is None:
         return stub(call, then), f"{tool.qualified}: {work.out_of_time}"
     (message,) = await conversations.load_messages([result.message])

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
-from . import authoring, running, serving, terminal
+from . import answering, authoring, running, serving, terminal
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -28,6 +28,11 @@ for _command in (
     running.status,
     running.result,
     running.cancel,
+    answering.approvals,
+    answering.approve,
+    answering.reject,
+    answering.answer,
+    answering.resolve,
     serving.up,
     serving.down,
     serving.worker,

@@ -1,8 +1,9 @@
 """The commands for writing chains. None of them needs Temporal."""
 
 import os
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,6 +12,11 @@ from ...schemas.errors import ChainwrightError, RefusedError
 from . import terminal
 from .options import AsJson, ChainName, Strict
 
+if TYPE_CHECKING:
+    from ...compiler.policy import CompiledPolicy
+
+# The second is contenox's name for one.
+_POLICY_NAME = re.compile(r"policy\.json|hitl-policy-.*\.json")
 _SCAFFOLD = Path(__file__).parents[1] / "scaffold"
 
 
@@ -42,7 +48,7 @@ def validate(
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check chains without running them.
+    """Check chains, and the project's policy, without running anything.
 
     The exit code is 2 if any has an error, as when `run` refuses it.
 
@@ -52,9 +58,17 @@ def validate(
     """
     from ...compiler.definitions import compile_file
 
-    files = _files(Project.find(), paths or [])
-    checked = [compile_file(file, strict=strict) for file in files]
-    findings = [finding for compiled in checked for finding in compiled.findings]
+    project = Project.find()
+    files = _files(project, paths or [])
+    policies = [file for file in files if _POLICY_NAME.fullmatch(file.name)]
+    files = [file for file in files if file not in policies]
+    own = Path(os.path.relpath(project.policy_file))
+    if os.path.lexists(own) and not any(file.resolve() == own.resolve() for file in policies):
+        policies.append(own)
+    guards = {file.resolve(): _compile_policy(file, strict) for file in policies}
+    policy = guards[own.resolve()].policy if own.resolve() in guards else None
+    checked = [compile_file(file, strict=strict, policy=policy) for file in files]
+    findings = [finding for compiled in (*guards.values(), *checked) for finding in compiled.findings]
     if as_json:
         terminal.show_json([finding.model_dump(mode="json") for finding in findings])
     elif findings:
@@ -62,11 +76,17 @@ def validate(
     errors = sum(finding.severity == "error" for finding in findings)
     valid = sum(compiled.plan is not None for compiled in checked)
     terminal.say(
-        f"{valid} of {terminal.plural(len(files), 'chain')} valid: "
+        f"{valid} of {terminal.plural(len(files), 'chain')} valid{', policy checked' if guards else ''}: "
         f"{terminal.plural(errors, 'error')}, {terminal.plural(len(findings) - errors, 'warning')}"
     )
     if errors:
         raise typer.Exit(terminal.REFUSED)
+
+
+def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":
+    from ...compiler.policy import compile_policy
+
+    return compile_policy(file, strict=strict)
 
 
 def _files(project: Project, paths: list[str]) -> list[Path]:
@@ -91,12 +111,13 @@ def graph(chain: ChainName) -> None:
     terminal.show(mermaid(check(Project.find(), chain, strict=False).require()))
 
 
-def schema() -> None:
+def schema(policy: Annotated[bool, typer.Option("--policy", help="Print that of policy.json.")] = False) -> None:
     """Print the chain format's JSON Schema, for editors.
 
     \b
     chainwright schema > task-chain.schema.json
     """
-    from ...schemas.chain import json_schema
+    from ...schemas import chain as chain_format
+    from ...schemas import policy as policy_format
 
-    terminal.show_json(json_schema())
+    terminal.show_json((policy_format if policy else chain_format).json_schema())

@@ -2,12 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ...schemas.record import RunRecord, Status, Step
-from .terminal import inert, one_line, plural, say, show
+from ...schemas.record import Ask, RunRecord, Status, Step
+from ...schemas.text import inert
+from . import asks
+from .terminal import one_line, plural, say, show
 
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
@@ -26,13 +28,23 @@ class Progress:
             say(f"run {record.id}" + (f"  {record.url}" if record.url else ""))
         for warning in record.warnings[len(last.warnings) if last else 0 :]:
             say(f"warning: {warning}")
-        for step in record.steps[len(last.steps) if last else 0 :]:
-            say("\n".join(step_lines(step)))
+        seen = {ask.id: ask for ask in last.approvals} if last else {}
+        closed = [ask for ask in record.approvals if ask.outcome and seen.get(ask.id) != ask]
+        for line in history_lines(record.steps[len(last.steps) if last else 0 :], closed):
+            say(line)
+        if record.refusals and last and record.refusals != last.refusals and not self._spinner:
+            say(f"  … an answer was refused: {one_line(record.refusals[-1], 500)}")
+        waiting = next((ask for ask in record.approvals[-1:] if ask.outcome is None), None)
+        if self._spinner and waiting:
+            self._spinner.stop()
+        if waiting and waiting.id not in seen:
+            say(f"waiting for {asks.describe(waiting)}\n{asks.how_to_answer(waiting)}")
         if record.notice and record.notice != (last and last.notice):
             say(f"  … {record.notice}")
-        if self._spinner:
+        if self._spinner and not waiting:
             from rich.text import Text
 
+            self._spinner.start()
             self._spinner.update(Text(one_line(record.task or "starting")))
 
 
@@ -48,7 +60,16 @@ def live_progress() -> Iterator[Progress]:
         yield Progress(spinner)
 
 
-def step_lines(step: Step) -> list[str]:
+def history_lines(steps: Sequence[Step], closed: Sequence[Ask]) -> list[str]:
+    """Steps and closed asks, in the order in which they ended."""
+    events = [(step.ended_at, _step_lines(step)) for step in steps]
+    for ask in closed:
+        answers = "; ".join(asks.answer_lines(ask))
+        events.append((ask.closed_at or ask.opened_at, [f"  ? ask {ask.id} {ask.outcome}{answers and f': {answers}'}"]))
+    return [line for _, lines in sorted(events, key=lambda event: event[0]) for line in lines]
+
+
+def _step_lines(step: Step) -> list[str]:
     name = one_line(step.task) + (f" (attempt {step.attempt + 1})" if step.attempt else "")
     seconds = f"  {step.seconds:.1f} s" if step.seconds >= 0.05 else ""
     if step.error is not None:
@@ -86,6 +107,8 @@ def totals(record: RunRecord) -> str:
         )
     if usage.tool_calls:
         parts.append(plural(usage.tool_calls, "tool call"))
+    if usage.denied_calls:
+        parts.append(f"{plural(usage.denied_calls, 'call')} denied")
     if usage.repeated_calls:
         parts.append(f"{plural(usage.repeated_calls, 'call')} made again after a lost worker")
     return ", ".join(parts)
@@ -105,5 +128,7 @@ def describe(record: RunRecord) -> str:
     }
     lines = [f"{name:<8} {value}".replace("\n", "\n" + " " * 9) for name, value in facts.items() if value]
     lines += [f"warning  {warning}" for warning in record.warnings]
-    lines += [line for step in record.steps for line in step_lines(step)]
+    lines += history_lines(record.steps, [ask for ask in record.approvals if ask.outcome])
+    lines += [f"refused  {one_line(why, 500)}" for why in record.refusals[-1:] if not record.status.finished]
+    lines += [f"{asks.describe(ask)}\n{asks.how_to_answer(ask)}" for ask in record.approvals if ask.outcome is None]
     return inert("\n".join(lines))

@@ -1,21 +1,18 @@
 """The commands that start, follow and stop runs."""
 
-from collections.abc import Coroutine
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from . import terminal
 from .options import AsJson, ChainName, InputType, RunId, Strict
+from .session import client, wait
 
 if TYPE_CHECKING:
     from ...schemas.record import RunRecord
-    from ..client import Client
 
 _CANCEL_SECONDS = 20
-
-T = TypeVar("T")
 
 
 def run(
@@ -31,31 +28,38 @@ def run(
     run_id: Annotated[
         str | None, typer.Option("--id", help="The run's id. The same id never starts a second run.")
     ] = None,
+    continues: Annotated[
+        str | None,
+        typer.Option("--continue", metavar="ID", help="INPUT is the next message in that run's conversation."),
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")] = False,
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
     """Run a chain and print its result.
 
-    Progress goes to stderr. Ctrl-C detaches, and the run goes on. The exit code is 0 if the run completed, 1 if it did
-    not, and 2 if it was refused before starting.
+    Progress goes to stderr, and on a terminal you can answer the run's asks in place. Ctrl-C detaches, and the run
+    goes on. The exit code is 0 if the run completed, 1 if it did not, and 2 if it was refused before starting.
 
     \b
     chainwright run hello "Some text to count."
     chainwright run triage --input-file ticket.txt --var team=billing
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     """
+    from .following import follow
     from .inputs import read_input, read_vars
 
     kind = input_type or InputType.STRING
     given, data = read_vars(var or []), read_input(text, input_file, kind)
 
     async def start_and_follow() -> "RunRecord | None":
-        client = _client()
-        started = await client.start(chain, data, input_type=kind.value, vars=given, id=run_id, strict=strict)
+        connected = client()
+        started = await connected.start(
+            chain, data, input_type=kind.value, vars=given, id=run_id, strict=strict, continues=continues
+        )
         if not detach:
-            return await _follow(client, started)
-        record = await client.status(started)
+            return await follow(connected, started)
+        record = await connected.status(started)
         terminal.say(
             f"started; follow it with `{terminal.command('result', started)}`"
             + (f" or at {record.url}" if record.url else "")
@@ -63,7 +67,7 @@ def run(
         terminal.show(record.model_dump_json(indent=2) if as_json else started)
         return None
 
-    if (record := _wait(start_and_follow())) is not None:
+    if (record := wait(start_and_follow())) is not None:
         unparsed = input_type is None and data.lstrip()[:1] in ("{", "[")
         _conclude(
             record, as_json, "the input was read as text; if it is JSON, add --input-type json" if unparsed else None
@@ -72,14 +76,16 @@ def run(
 
 def result(run_id: RunId, as_json: AsJson = False) -> None:
     """Wait for a run to end and print its result."""
-    _conclude(_wait(_follow(_client(), run_id)), as_json)
+    from .following import follow
+
+    _conclude(wait(follow(client(), run_id)), as_json)
 
 
 def status(run_id: RunId, as_json: AsJson = False) -> None:
     """Show a run as it is now."""
     from .progress import describe
 
-    record = _wait(_client().status(run_id))
+    record = wait(client().status(run_id))
     terminal.show(record.model_dump_json(indent=2) if as_json else describe(record))
 
 
@@ -88,7 +94,7 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs: unfinished ones, then the latest."""
-    found = _wait(_client().runs(limit=limit))
+    found = wait(client().runs(limit=limit))
     if as_json:
         terminal.show_json([each.model_dump(mode="json") for each in found])
     elif found:
@@ -107,11 +113,11 @@ def cancel(run_id: RunId) -> None:
     from ...schemas.record import Status
 
     async def cancel_and_wait() -> "RunRecord | None":
-        client = _client()
-        await client.cancel(run_id)
+        connected = client()
+        await connected.cancel(run_id)
         try:
             async with asyncio.timeout(_CANCEL_SECONDS):
-                async for record in client.watch(run_id):
+                async for record in connected.watch(run_id):
                     if record.status.finished:
                         return record
                     if record.notice and record.notice.startswith("no worker"):
@@ -120,7 +126,7 @@ def cancel(run_id: RunId) -> None:
             pass
         return None
 
-    record = _wait(cancel_and_wait())
+    record = wait(cancel_and_wait())
     if record is None:
         terminal.say(f"the cancel is recorded; {run_id} stops as soon as a worker takes it up")
     elif record.status is Status.CANCELLED:
@@ -128,39 +134,6 @@ def cancel(run_id: RunId) -> None:
     else:
         terminal.say(f"{run_id} was not cancelled: it had already ended as {record.status}")
         raise typer.Exit(terminal.FAILED)
-
-
-def _client() -> "Client":
-    from ..client import Client
-
-    return Client()
-
-
-def _wait(work: Coroutine[Any, Any, T]) -> T:
-    import asyncio
-
-    try:
-        return asyncio.run(work)
-    except KeyboardInterrupt:
-        raise typer.Exit(terminal.INTERRUPTED) from None
-
-
-async def _follow(client: "Client", run_id: str) -> "RunRecord":
-    import asyncio
-
-    from .progress import live_progress
-
-    try:
-        with live_progress() as progress:
-            async for record in client.watch(run_id):
-                progress.update(record)
-                if record.status.finished:
-                    return record
-    except asyncio.CancelledError:
-        back, stop = terminal.command("result", run_id), terminal.command("cancel", run_id)
-        terminal.say(f"\ndetached; the run goes on. Come back with `{back}`, or stop it with `{stop}`")
-        raise
-    raise AssertionError("unreachable")
 
 
 def _conclude(record: "RunRecord", as_json: bool, hint: str | None = None) -> None:

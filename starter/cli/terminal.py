@@ -6,25 +6,17 @@ Text from a chain, a model or a tool can hold escape sequences, so none reaches 
 import io
 import json
 import logging
-import re
 import shlex
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ...schemas.errors import ChainwrightError, InvalidChainError
+from ...schemas.text import inert
 
 FAILED = 1
 REFUSED = 2
 INTERRUPTED = 130
-
-# Control characters but tab and newline, and those that reorder a line.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def inert(text: str) -> str:
-    """The escapes are JSON's, so JSON stays valid."""
-    return _ACTIVE.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, chars: int = 160) -> str:

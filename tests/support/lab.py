@@ -204,6 +204,20 @@ class Lab:
 
         return await until(noticed, f"the notice {containing!r}")
 
+    async def ask(self, run_id, after=None):
+        """The run's open ask, once it has one other than `after`."""
+
+        async def opened():
+            record = await self.client.status(run_id)
+            assert not record.status.finished, record.error or record.output
+            return next((ask for ask in record.approvals if not ask.outcome and ask.id != (after and after.id)), None)
+
+        return await until(opened, "an ask")
+
+    async def signal(self, run_id, *arguments, name="answer"):
+        """As `temporal workflow signal` and the web UI send one: plain JSON, with nothing read back."""
+        await (await self.temporal()).get_workflow_handle(run_id).signal(name, args=arguments)
+
     async def histories(self, run_id):
         """Each execution's history, oldest first."""
         client, found, execution = await self.temporal(), [], None
@@ -223,3 +237,8 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def gated(default="allow", **rule):
+    """A policy under which `probe.work` needs approval."""
+    return {"default_action": default, "rules": [{"tools": "probe", "tool": "work", "action": "approve", **rule}]}

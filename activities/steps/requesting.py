@@ -43,13 +43,13 @@ class RequestResult(Frozen):
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     message: Message
     model: str
     finish_reason: str
 
 
-async def ask(work: Work, request: ModelRequest) -> Answer:
+async def ask_model(work: Work, request: ModelRequest) -> Reply:
     """`request.model` is filled in here, from the task's candidates."""
     scene, attempt = work.scene, work.attempt
     allowed = scene.task.model.retry.requests
@@ -64,7 +64,7 @@ async def ask(work: Work, request: ModelRequest) -> Answer:
         work.usage += result.usage
         if result.message is not None:
             (message,) = await scene.values.conversations.load_messages([result.message])
-            return Answer(message, result.model, result.finish_reason)
+            return Reply(message, result.model, result.finish_reason)
         error = f"{result.error} (request {number + 1} of {allowed})" if allowed > 1 else str(result.error)
         if result.backoff is None or number + 1 >= allowed:
             raise AttemptError(error)

@@ -1,0 +1,100 @@
+"""The checks of an answer that the workflow cannot make: when the server recorded it, and the value that it brings."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from temporalio import activity
+from temporalio.service import RPCError
+
+from ...compiler.policy_decisions import decide
+from ...runtime.inputs import typed_input
+from ...runtime.plain_json import plain_text
+from ...schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, why_not
+from ...schemas.contracts import Judgement, Judging
+from ...schemas.errors import RefusedError
+from ...schemas.plan import Gate
+from ...schemas.text import clip
+from ...schemas.values import Value
+from .errors import UnfitError
+from .scene import Pinned, Services
+
+
+async def judge(services: Services, pinned: Pinned, judging: Judging) -> Judgement:
+    ask, signal = judging.ask, judging.signal
+    at, sender = await _recorded(judging.ordinal)
+    if ask.expires_at is not None and at >= ask.expires_at:
+        return Judgement(refusal=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC, before this answer came")
+    vote = Vote(
+        action=signal.action, by=signal.by.strip(), reason=signal.reason, at=at, sender=sender, nonce=signal.nonce
+    )
+    if signal.action not in ("answer", "done") and signal.value is None:
+        return Judgement(vote=vote)
+
+    detail = await services.values.load_record(AskDetail, ask.request.detail)
+    try:
+        if signal.action != "approve":
+            value = typed_input(signal.value, None)
+            await _check(services, value.data, detail.value_schema)
+        elif (value := await _edit(services, detail, signal.value)) is None:
+            return Judgement(vote=vote)
+    except RefusedError as error:
+        return Judgement(refusal=plain_text(clip(f"the value is refused: {error}", 500)))
+    vote = vote.model_copy(update={"value": await services.values.save(value, detail.arguments)})
+    if signal.action != "approve":
+        return Judgement(vote=vote)
+    if detail.provider is None:
+        return Judgement(vote=vote, outcome=_after_edit(ask.request.gate, vote))
+    decision = decide(pinned.pin.policy, detail.provider, detail.tool, value.data, detail.fixed_args)
+    outcomes: dict[str, AskOutcome] = {
+        "deny": "denied",
+        "allow": "approved",
+        "approve": _after_edit(decision.gate, vote),
+    }
+    return Judgement(vote=vote, outcome=outcomes[decision.action], note=decision.why)
+
+
+async def _recorded(ordinal: int) -> tuple[datetime, str]:
+    """When the server recorded the signal, and from whom. Workflow time only tells when a worker got to it."""
+    info = activity.info()
+    handle = activity.client().get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+    try:
+        async for event in handle.fetch_history_events():
+            signal = event.workflow_execution_signaled_event_attributes
+            if signal.signal_name == SIGNAL and (ordinal := ordinal - 1) < 0:
+                return event.event_time.ToDatetime(UTC), signal.identity[:200]
+    except RPCError as error:
+        raise UnfitError(f"cannot read the run's history: {error}") from None
+    raise UnfitError("the answer is not in the run's history yet")
+
+
+async def _edit(services: Services, detail: AskDetail, given: Any) -> Value | None:
+    """The edited arguments; none if they are what was asked about."""
+    assert detail.arguments is not None
+    old = await services.values.load(detail.arguments)
+    try:
+        new = typed_input(given, old.type)
+    except RefusedError as error:
+        raise RefusedError(f"an edit must have the type of what it replaces ({error})") from None
+    if json.dumps(new.as_json(), sort_keys=True) == json.dumps(old.as_json(), sort_keys=True):
+        return None
+    if detail.provider is None or not isinstance(old.data, dict):
+        return new
+    if not isinstance(new.data, dict):
+        raise RefusedError("an edit gives all the arguments, as a JSON object")
+    if fixed := [name for name in detail.fixed_args if new.data.get(name) != old.data.get(name)]:
+        raise RefusedError(f'"{fixed[0]}" is fixed by the task\'s args, so an edit cannot change it')
+    if schema := detail.value_schema:
+        required = [name for name in schema.get("required", ()) if name not in detail.fixed_args]
+        await _check(services, new.data, {**schema, "required": required})
+    return new
+
+
+async def _check(services: Services, data: Any, schema: dict[str, Any] | None) -> None:
+    if schema is not None and (problem := await services.renderer.schema_problem(data, schema)):
+        raise RefusedError(problem)
+
+
+def _after_edit(gate: Gate, vote: Vote) -> AskOutcome:
+    """Others approved the old arguments, so an edit that needs more than its author leads to a new ask."""
+    return "approved" if gate.quorum == 1 and not why_not(gate, vote.by, authenticated=vote.authenticated) else "edited"

@@ -1,0 +1,55 @@
+"""The `approval` and `ask` handlers. Each runs twice: to draw up its ask, and to go on from the answer."""
+
+from ...compiler.go_json import to_json
+from ...compiler.templates import TemplateError
+from ...schemas.asks import AskDetail
+from ...schemas.conversation import Message, timestamp
+from ...schemas.values import Value
+from .asks import draw_up
+from .errors import FatalError, MustAskError
+from .scene import Done, Work
+
+
+async def approval(work: Work) -> Done:
+    settled = work.attempt.approval
+    subject = (settled and settled.value) or work.attempt.input
+    if settled is None or settled.outcome == "edited":
+        detail = AskDetail(question=await _question(work) or "Approve this?", arguments=subject)
+        raise MustAskError(await draw_up(work, "approval", work.scene.task.question.gate, detail))
+    return Done(subject if settled.outcome == "approved" else work.attempt.input, settled.outcome)
+
+
+async def question(work: Work) -> Done:
+    scene, settled = work.scene, work.attempt.approval
+    given = await work.load()
+    if settled is None:
+        text = await _question(work) or _last_reply(given)
+        detail = AskDetail(
+            question=text or "What is your answer?",
+            arguments=None if text else work.attempt.input,
+            value_schema=scene.task.question.answer_schema,
+        )
+        raise MustAskError(await draw_up(work, "question", scene.task.question.gate, detail))
+    if settled.value is None or settled.vote is None:
+        return Done(work.attempt.input, "expired")
+    if given.type != "chat_history":
+        return Done(settled.value, "answered")
+    answer = (await scene.values.load(settled.value)).data
+    content = answer if isinstance(answer, str) else to_json(answer)
+    turn = Message(role="user", content=content, timestamp=timestamp(settled.vote.at))
+    conversation = Value("chat_history", given.data.with_messages((*given.data.messages, turn)))
+    return Done(await scene.values.save(conversation, work.attempt.input), "answered")
+
+
+async def _question(work: Work) -> str:
+    task = work.scene.task
+    try:
+        return await work.scene.render_data_text(task.question.text) if task.question.text else ""
+    except TemplateError as error:
+        raise FatalError(task.id, f"question: {error}") from None
+
+
+def _last_reply(value: Value) -> str:
+    if value.type != "chat_history":
+        return value.data if value.type == "string" else ""
+    return next((each.content for each in reversed(value.data.messages) if each.role == "assistant"), "")

@@ -1,0 +1,58 @@
+"""Checking the values that callers and operators give to a run."""
+
+from collections.abc import Mapping
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from ..schemas import limits
+from ..schemas.conversation import Conversation
+from ..schemas.errors import RefusedError
+from ..schemas.values import Value, ValueType
+from .plain_json import NotJsonError, plain, plain_text
+
+_VARS_BYTES = limits.DEFINITION_BYTES
+
+
+def typed_input(data: Any, kind: ValueType | None) -> Value:
+    try:
+        data = plain(data)
+    except NotJsonError as error:
+        raise RefusedError(f"the input cannot be used: {error}") from None
+    natural = Value.of(data)
+    if kind is None:
+        return natural
+    if kind not in get_args(ValueType):
+        raise RefusedError(f'"{kind}" is not an input type; use {", ".join(get_args(ValueType))}')
+    if kind == "chat_history":
+        return Value(kind, _conversation(data))
+    if kind not in ("json", "any", natural.type):
+        raise RefusedError(f"the input type is {kind}, but the input is {natural.type}")
+    return Value(kind, data)
+
+
+def _conversation(data: Any) -> Conversation:
+    try:
+        return Conversation.model_validate(_without_nulls({"messages": data} if isinstance(data, list) else data))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+        raise RefusedError(
+            f"the input is not a chat_history ({place or 'top level'}: {problem['msg']}); "
+            'it looks like {"messages": [{"role": "user", "content": "Hello"}]}'
+        ) from None
+
+
+def _without_nulls(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _without_nulls(item) for key, item in data.items() if item is not None}
+    return [_without_nulls(item) for item in data] if isinstance(data, list) else data
+
+
+def checked_vars(given: Mapping[str, str]) -> dict[str, str]:
+    for name, value in given.items():
+        if not isinstance(name, str) or not isinstance(value, str):
+            raise RefusedError(f"vars are text, and {name!r} is {type(value).__name__}; pass it through str()")
+    if sum(len(name) + len(value) for name, value in given.items()) > _VARS_BYTES:
+        raise RefusedError(f"vars may take up to {_VARS_BYTES // limits.MIB} MiB in all; pass large text as the input")
+    return {plain_text(name): plain_text(value) for name, value in sorted(given.items())}

@@ -1,0 +1,104 @@
+"""Showing an ask, and reading what a person types in answer."""
+
+import getpass
+import json
+import shlex
+from typing import Any
+
+from ...compiler.documents import parse_json
+from ...schemas.errors import RefusedError
+from ...schemas.record import Ask, Receipt
+from ...schemas.text import inert
+from .terminal import one_line
+
+_TITLES = {
+    "approval": "approval",
+    "question": "question",
+    "unknown_outcome": "unknown outcome",
+    "failure": "failure",
+    "lost_worker": "lost worker",
+}
+_COMMANDS = {
+    "approve": "approve {}",
+    "reject": "reject {}",
+    "answer": "answer {} TEXT",
+    "retry": "resolve {} retry",
+    "done": "resolve {} done --result JSON",
+    "fail": "resolve {} fail",
+}
+
+
+def describe(ask: Ask) -> str:
+    """The arguments are shown whole, since they are what a person approves."""
+    lines = [f"{_TITLES[ask.kind]} {ask.id}: task {one_line(ask.task)} of run {ask.run_id}"]
+    # The bar keeps a question from passing for one of the lines below it.
+    lines += [f"  │ {line}" for line in ask.question.split("\n")]
+    facts = {
+        "tool": ask.tool and one_line(ask.tool, 300),
+        "arguments": None if ask.arguments is None and ask.tool is None else _json(ask.arguments),
+        "fixed args": ask.fixed_args and _json(ask.fixed_args),
+        "schema": ask.kind == "question" and ask.value_schema and _json(ask.value_schema),
+        "digest": ask.digest,
+        "approvers": ", ".join(map(one_line, ask.approvers)),
+        "quorum": ask.quorum > 1 and f"{len(ask.answers)} of {ask.quorum}",
+        "expires": ask.outcome is None and ask.expires_at and f"{ask.expires_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
+        "answers": "\n".join(answer_lines(ask)),
+        "outcome": ask.outcome and ask.outcome + (f" ({ask.note})" if ask.note else ""),
+    }
+    lines += [f"  {name:<11}{value}".replace("\n", "\n" + " " * 13) for name, value in facts.items() if value]
+    return inert("\n".join(lines))
+
+
+def answer_lines(ask: Ask) -> list[str]:
+    return [
+        f"{answer.action} by {one_line(answer.by) or 'someone'}{'' if answer.authenticated else ' (unverified)'}"
+        f" at {answer.at.astimezone():%Y-%m-%d %H:%M:%S}"
+        + (f": {one_line(answer.reason, 1_000)}" if answer.reason else "")
+        + ("" if answer.value is None else f" with {one_line(json.dumps(answer.value, ensure_ascii=False), 1_000)}")
+        for answer in ask.answers
+    ]
+
+
+def how_to_answer(ask: Ask) -> str:
+    return "\n".join(f"  chainwright {_COMMANDS[action].format(shlex.quote(ask.id))}" for action in ask.actions)
+
+
+def report(receipt: Receipt) -> str:
+    word = "not applied" if receipt.state == "refused" else receipt.state
+    return inert(f"{word}: {receipt.message}")
+
+
+def own_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return ""
+
+
+def read_edit(text: str, ask: Ask) -> Any:
+    """JSON, unless the arguments are text and this is not a JSON string."""
+    if isinstance(ask.arguments, str):
+        return value if isinstance(value := read_value(text, None), str) else text
+    if (value := parse_json(text, "the edit")) is None:
+        raise RefusedError("an edit cannot be null; leave it out to approve the arguments as they are")
+    return value
+
+
+def read_answer(text: str, ask: Ask) -> Any:
+    return text if ask.value_schema is None else read_value(text, ask.value_schema)
+
+
+def read_value(text: str, schema: dict[str, Any] | None) -> Any:
+    """JSON where it parses and the schema does not want text; else the text itself."""
+    if schema is not None and (schema.get("type") == "string" or text in schema.get("enum", ())):
+        return text
+    try:
+        return parse_json(text, "the value")
+    except RefusedError:
+        if text.lstrip().startswith(("{", "[")):
+            raise
+        return text
+
+
+def _json(data: Any) -> str:
+    return json.dumps(data, ensure_ascii=False, indent=2)

@@ -1,0 +1,137 @@
+"""Looking at runs and following them. None of it needs a worker."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from functools import cached_property
+
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.enums.v1 import HistoryEventFilterType
+from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
+from temporalio.client import WorkflowExecutionDescription
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..runtime.project import Project
+from ..runtime.settings import Settings
+from ..runtime.store import Store
+from ..runtime.temporal import RPC_TIMEOUT, unreachable
+from ..runtime.values import Values
+from ..schemas.contracts import Summary
+from ..schemas.errors import RunNotFoundError, UnavailableError
+from ..schemas.record import RunListing, RunRecord
+from ..schemas.visibility import WORKFLOW_TYPE
+from .launching import checked_id
+from .link import Link
+from .records import RecordReader
+from .sightings import Sighting, listing_of, sight, summary_of
+
+_PASSING = (
+    RPCStatusCode.UNAVAILABLE,
+    RPCStatusCode.DEADLINE_EXCEEDED,
+    RPCStatusCode.CANCELLED,
+    RPCStatusCode.RESOURCE_EXHAUSTED,
+    RPCStatusCode.UNKNOWN,
+    RPCStatusCode.INTERNAL,
+)
+
+
+class Lookout:
+    def __init__(self, project: Project, settings: Settings, link: Link) -> None:
+        self._project = project
+        self._settings = settings
+        self.link = link
+
+    @cached_property
+    def values(self) -> Values:
+        return Values(Store.of(self._project, self._settings))
+
+    @property
+    def no_worker(self) -> str:
+        return no_worker(self._settings.task_queue)
+
+    async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, Summary], None]:
+        if self.link.never_ran:
+            return
+        seen: set[str] = set()
+        with self.link.reporting():
+            query = f"WorkflowType = '{WORKFLOW_TYPE}' AND {condition}"
+            async for execution in (await self.link.client()).list_workflows(query, page_size=page_size):
+                # A Reset leaves an older execution with the same id.
+                if execution.id not in seen:
+                    seen.add(execution.id)
+                    summary = summary_of(execution)
+                    yield listing_of(execution, summary), summary
+
+    async def describe(self, run_id: str) -> WorkflowExecutionDescription:
+        missing = RunNotFoundError(f'there is no run "{run_id}"; `chainwright runs` lists them')
+        if self.link.never_ran:
+            raise missing
+        handle = (await self.link.client()).get_workflow_handle(checked_id(run_id))
+        try:
+            description = await handle.describe(rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace"):
+                raise missing from None
+            raise
+        if description.workflow_type != WORKFLOW_TYPE:
+            raise missing
+        return description
+
+    async def look(self, run_id: str, reader: RecordReader) -> tuple[Sighting, RunRecord]:
+        description = await self.describe(run_id)
+        sighting = await sight(await self.link.client(), description, description.raw_description)
+        notice = sighting.waiting
+        if sighting.stuck:
+            notice = f"its workflow task keeps failing: {sighting.stuck}"
+        elif sighting.unattended and self.link.embedded is None:
+            notice = self.no_worker
+        return sighting, await reader.record(self.values, sighting, self.link.url(run_id), notice)
+
+    async def follow(
+        self, run_id: str, reader: RecordReader, interval: float
+    ) -> AsyncGenerator[tuple[Sighting, RunRecord], None]:
+        """Look again and again, through restarts of the server, until the run has ended."""
+        last: tuple[Sighting, RunRecord] | None = None
+        while True:
+            try:
+                last = sighting, record = await self.look(run_id, reader)
+            except RPCError as error:
+                problem = unreachable(self.link.target, error)
+                if error.status not in _PASSING:
+                    raise problem from None
+                await self.link.revive()
+                if last and self.link.embedded is None:
+                    yield last[0], last[1].model_copy(update={"notice": str(problem)})
+                await asyncio.sleep(interval)
+                continue
+            yield last
+            if record.status.finished:
+                return
+            if sighting.stuck:
+                raise UnavailableError(
+                    f'run "{run_id}" cannot go on, because {record.notice}. Nothing is lost: it continues once a '
+                    "worker with the release that started it, or a later one, polls the queue"
+                )
+            if sighting.unattended:
+                await self.link.revive()
+            await self._pause(run_id, interval)
+
+    async def _pause(self, run_id: str, seconds: float) -> None:
+        """Wait, but only until the run's current execution closes."""
+        client = await self.link.client()
+        request = GetWorkflowExecutionHistoryRequest(
+            namespace=client.namespace,
+            execution=WorkflowExecution(workflow_id=run_id),
+            wait_new_event=True,
+            history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
+        )
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                try:
+                    await client.workflow_service.get_workflow_execution_history(request)
+                except RPCError:
+                    await asyncio.sleep(seconds)
+
+
+def no_worker(task_queue: str) -> str:
+    return f'no worker is polling the task queue "{task_queue}", or all are busy; start one with `chainwright worker`'

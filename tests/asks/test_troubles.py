@@ -1,0 +1,131 @@
+"""An unknown outcome, a paused failure and a call that keeps losing its worker are an operator's to settle."""
+
+import threading
+
+import pytest
+
+from support.lab import agent, calls, chain, chat, gated, kill, path_of, probe, reply_of, task, when
+
+
+async def test_a_side_effect_cut_off_by_a_kill_is_not_repeated_and_can_be_taken_as_done(lab):
+    worker = await lab.spawn()
+    run = await lab.start(
+        chain(probe(args={"until": "go"}, retry_on_failure=3, output_template="{{.id}}")), {"amount": 5}
+    )
+    await lab.call(1)
+    kill(worker)
+    lab.write("go", "")
+    await lab.spawn()
+    ask = await lab.ask(run)
+
+    assert (ask.kind, ask.tool, ask.arguments, ask.expires_at) == ("unknown_outcome", "probe.work", {"amount": 5}, None)
+    assert lab.calls[0]["key"] in ask.question
+    await lab.client.answer(ask.id, "done", by="Ana", value={"id": "re_1"})
+    record = await lab.result(run)
+    assert (path_of(record), len(lab.calls)) == ([("probe", 0, "re_1")], 1)
+
+
+async def test_an_order_to_run_it_again_is_good_for_one_start_and_needs_no_new_approval(lab):
+    lab.write("policy.json", gated())
+    worker = await lab.spawn()
+    run = await lab.start(chain(probe(args={"until": "go"})))
+    ask = await lab.ask(run)
+    await lab.client.answer(ask.id, "approve", value="edited")
+    for starts in (1, 2):
+        await lab.call(starts)
+        kill(worker)
+        worker = await lab.spawn()
+        ask = await lab.ask(run, after=ask)
+        assert (ask.kind, ask.arguments, len(lab.calls)) == ("unknown_outcome", "edited", starts)
+        await lab.client.answer(ask.id, "retry")
+    lab.write("go", "")
+    record = await lab.result(run)
+
+    assert [ask.outcome for ask in record.approvals] == ["approved", "retried", "retried"]
+    assert [(call["input"], call["key"]) for call in lab.calls] == [("edited", lab.calls[0]["key"])] * 3
+    assert record.usage.repeated_calls == 2
+
+
+async def test_a_models_call_that_is_declared_failed_is_reported_to_the_model(lab):
+    lab.model.script(calls({"give": "first"}, {"until": "go"}), {"content": "Sorry."})
+    worker = await lab.spawn()
+    run = await lab.start(agent())
+    await lab.call(2)
+    kill(worker)
+    await lab.spawn()
+
+    await lab.client.answer((await lab.ask(run)).id, "fail", by="Ana", reason="not in the ledger")
+    record = await lab.result(run)
+
+    assert (reply_of(record), len(lab.calls)) == ("Sorry.", 2)
+    assert "declared failed by Ana: not in the ledger" in record.output["messages"][3]["content"]
+
+
+async def test_a_call_that_loses_its_worker_five_times_asks_an_operator(lab):
+    lab.model.script(*[{"hold": threading.Event()}] * 5, {"content": "At last."})
+    worker = await lab.spawn()
+    run = await lab.start(chain(chat()))
+    for count in range(1, 6):
+        await lab.requests(count)
+        kill(worker)
+        worker = await lab.spawn()
+    ask = await lab.ask(run)
+
+    assert (ask.kind, len(lab.model.requests)) == ("lost_worker", 5)
+    await lab.client.answer(ask.id, "retry")
+    record = await lab.result(run)
+    assert (reply_of(record), path_of(record)) == ("At last.", [("chat", 0, "executed")])
+    assert record.usage.repeated_calls == 5
+
+
+async def test_a_paused_failure_can_be_tried_again_and_given_up(lab):
+    run = await lab.start(chain(probe(args={"fail": "card declined"}, retry_on_failure=1), on_error="pause"))
+    first = await lab.ask(run)
+
+    assert (first.kind, len(lab.calls)) == ("failure", 2)
+    assert "card declined" in first.question
+    await lab.client.answer(first.id, "retry")
+    await lab.client.answer((await lab.ask(run, after=first)).id, "fail", by="Ana", reason="no funds")
+    record = await lab.result(run)
+
+    assert (record.status, record.error_kind, [step.attempt for step in record.steps]) == ("FAILED", "task", [0, 1, 2])
+    assert all(part in record.error for part in ("Ana", "no funds", "card declined"))
+    assert record.usage.tool_calls == len(lab.calls) == 3
+
+
+async def test_on_failure_comes_before_a_pause(lab):
+    record = await lab.run(chain(probe(args={"fail": "no"}, on_failure="rescue"), task("rescue"), on_error="pause"))
+
+    assert (record.status, record.approvals) == ("COMPLETED", ())
+
+
+@pytest.mark.parametrize(
+    ("failing", "given", "evaluated", "output"),
+    [
+        (probe("x", args={"fail": "no"}), {"id": 7}, "tools_executed", {"id": 7}),
+        (task("x", "route", branches=[when("equals", "left", "end")]), "left", "left", "hello"),
+        (chat("x"), "By hand.", "executed", ["hello", "By hand."]),
+    ],
+    ids=["tools", "route", "chat"],
+)
+async def test_a_given_result_stands_for_the_failed_call(lab, failing, given, evaluated, output):
+    run = await lab.start(chain({**failing, "on_error": "pause"}))
+    await lab.client.answer((await lab.ask(run)).id, "done", value=given)
+    record = await lab.result(run)
+
+    found = [each["content"] for each in record.output["messages"]] if isinstance(output, list) else record.output
+    assert (path_of(record), found) == ([("x", 0, None), ("x", 1, evaluated)], output)
+    assert record.usage.model_calls + record.usage.tool_calls == 1
+
+
+async def test_a_result_given_for_a_failed_batch_keeps_the_results_before_it(lab):
+    batch = calls({"give": "one"}, {}, {"give": "three"})
+    batch["tool_calls"][1]["arguments"] = "{broken"
+    lab.model.script(batch, {"content": "Done."})
+    run = await lab.start(agent(on_error="pause"))
+    await lab.client.answer((await lab.ask(run)).id, "done", value="two")
+    record = await lab.result(run)
+
+    results = [message["content"] for message in record.output["messages"][2:5]]
+    assert (results[:2], len(lab.calls)) == (["one", "two"], 1)
+    assert "no result" in results[2]
