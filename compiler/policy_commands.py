@@ -48,10 +48,14 @@ class CommandLine:
         return self._plain_words[: len(prefix)] == list(prefix)
 
     def may_run(self, prefix: Sequence[str]) -> bool:
-        """Whether any command in the line might begin with these words, by whatever path to its program."""
+        """Whether any command in the line might be this one, by whatever path and with options between its words."""
         words, starts = self._wide_reading
-        rest = list(prefix[1:])
-        return any(words[at + 1 : at + len(prefix)] == rest for at in starts.get(program_name(prefix[0]), ()))
+        places = starts.get(program_name(prefix[0]))
+        if not places:
+            return False
+        after = words[min(places) + 1 :]
+        remaining = iter(after)
+        return all(word in remaining for word in prefix[1:]) or any("$" in word or word == "`" for word in after)
 
     @cached_property
     def computes_a_program(self) -> bool:
@@ -76,7 +80,7 @@ class CommandLine:
         places = []
         for at, token in enumerate(tokens):
             is_first = (at == 0 or tokens[at - 1] in _SEPARATORS) and (token == "`" or token not in _SEPARATORS)
-            if token in _FIND_ACTIONS or (is_first and _hides_the_program(token)):
+            if token in _FIND_ACTIONS or (is_first and (_hides_the_program(token) or "`" in tokens[at + 1 : at + 2])):
                 tokens += _TOKEN.findall(self.stdin)
                 places += range(at, len(tokens))
                 break

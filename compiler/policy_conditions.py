@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..schemas.policy import Condition
@@ -18,12 +19,15 @@ from .policy_globs import cleaned, glob_matches
 from .policy_hosts import host_of, is_under
 from .report import printable, quoted
 
-LIST_ITEMS = 10_000
-COMMAND_CHARS = 128 * 1024
+LIST_ITEMS = 1_000
+TEXT_CHARS = 128 * 1024
+"""Of a path, a URL or a command line. Decisions are made on the worker's event loop, so more is not read."""
 NUMBER_CHARS = 1_000
 COMPARISONS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+_FLAGS: dict[str, str] = dict.fromkeys(("1", "1.0", "on", "t", "true", "y", "yes"), "true")
+_FLAGS |= dict.fromkeys(("0", "0.0", "f", "false", "n", "no", "off"), "false")
 _COMMAND_OPS = ("command_blacklist", "command_ask_always", "command_prefix_allowlist")
 
 
@@ -79,7 +83,7 @@ class Arguments:
         if len(items) > LIST_ITEMS:
             return _maybe("has too many items to check")
         if condition.op == "no_command_substitution":
-            return self._substitution()
+            return self._substitution
         if condition.op in _COMMAND_OPS:
             if condition.key not in self._lines:
                 self._lines[condition.key] = self._command_lines(condition.key)
@@ -87,12 +91,15 @@ class Arguments:
             if lines is None:
                 return _maybe("cannot be read as a command line")
             return _of_all(_runs(condition, line) for line in lines)
+        if condition.op != "eq" and sum(len(item) for item in items if isinstance(item, str)) > TEXT_CHARS:
+            return _maybe("is too long to check")
         test = _TESTS[condition.op]
         return _of_all(
             _maybe("is neither text nor a number") if (text := _text(item)) is None else test(condition, text, item)
             for item in items
         )
 
+    @cached_property
     def _substitution(self) -> Outcome:
         """Any argument may reach the shell, so all are searched."""
         room = LIST_ITEMS
@@ -113,7 +120,7 @@ class Arguments:
         if own is None or more is None:
             return None
         # Long input matters only to a program that runs it, so it stands as a word whose value is unknown.
-        stdin = "" if not isinstance(stdin, str) else stdin if len(stdin) <= COMMAND_CHARS else "$stdin"
+        stdin = "" if not isinstance(stdin, str) else stdin if len(stdin) <= TEXT_CHARS else "$stdin"
         shell = self._values.get("shell") not in (None, False, "", "false")
         more = tuple(beside.split()) if isinstance(beside, str) and beside.isprintable() else more
         if isinstance(value, str):
@@ -141,7 +148,7 @@ def _text(value: Any) -> str | None:
 def _command_texts(value: Any) -> tuple[str, ...] | None:
     items = _items(value)
     texts = tuple(text for item in items[:LIST_ITEMS] if (text := _text(item)) is not None)
-    return texts if len(texts) == len(items) and sum(map(len, texts)) <= COMMAND_CHARS else None
+    return texts if len(texts) == len(items) and sum(map(len, texts)) <= TEXT_CHARS else None
 
 
 def _of_all(outcomes: Iterable[Outcome]) -> Outcome:
@@ -162,9 +169,14 @@ def _compare(condition: Condition, items: list[Any]) -> Outcome:
 
 def _equals(condition: Condition, text: str, item: Any) -> Outcome:
     wanted = condition.values[0]
-    number = number_of(item)
     if text == wanted:
         return YES
+    if len(text) > NUMBER_CHARS:
+        return NO
+    # A tool with typed parameters takes "yes" for true and "1_000" for 1000.
+    if _FLAGS.get(text.strip().lower()) == wanted:
+        return _maybe(f"may be taken for {wanted}")
+    number = number_of(text.replace("_", ""))
     if number is None or number != number_of(wanted):
         return NO
     return _maybe("spells the same number in another way") if isinstance(item, str) else YES
@@ -177,7 +189,7 @@ def _glob(condition: Condition, text: str, _: Any) -> Outcome:
         return NO
     if not all(glob_matches(pattern, path) for path in paths):
         return _maybe("matches on some file systems")
-    if ".." not in pattern and any(path == ".." or path.startswith("../") for path in paths):
+    if any(path.split("/").count("..") > pattern.count("..") for path in paths):
         return _maybe("leads out of its folder")
     return YES
 

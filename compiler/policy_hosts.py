@@ -2,9 +2,11 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import IPv6Address, ip_address
 
 _HOST_CHARS = 254
+_LABEL_CHARS = 63
 _URL = re.compile(
     r"[A-Za-z][A-Za-z0-9+.-]*+://(?:[^/?#@\\\s]*+@)?+(\[[0-9A-Fa-f:.]++\]|[^/?#@:\[\]]++)(?::[0-9]*+)?+(?:[/?#]|\Z)"
 )
@@ -25,9 +27,17 @@ def canonical_host(host: str) -> str | None:
     """An address in its usual form, or a name in lower-case ASCII with no final dot."""
     if len(host) > _HOST_CHARS or "%" in host or not _DISPUTED.isdisjoint(host):
         return None
+    return _respelt(host)
+
+
+@lru_cache(maxsize=2048)
+def _respelt(host: str) -> str | None:
+    """Cached, since IDNA is slow and each rule asks again."""
     with suppress(ValueError):
         address = ip_address(host.removeprefix("[").removesuffix("]"))
         return str((isinstance(address, IPv6Address) and address.ipv4_mapped) or address)
+    if max(map(len, host.split("."))) > _LABEL_CHARS:
+        return None
     try:
         name = host.encode("idna").decode().lower().removesuffix(".")
     except UnicodeError:
