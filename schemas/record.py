@@ -13,18 +13,24 @@ ErrorKind = Literal["setup", "task", "chain", "step_limit", "store", "stopped", 
 
 
 class Status(StrEnum):
-    """Later releases add statuses, so ask `finished` rather than listing them."""
+    """A chain is only ever executing, waiting, completed, failed or cancelled. The rest are a simulation task's."""
 
+    RECEIVED = "RECEIVED"
+    AUTHORIZED = "AUTHORIZED"
+    DISCOVERING_RESOURCES = "DISCOVERING_RESOURCES"
+    PLANNING = "PLANNING"
     EXECUTING = "EXECUTING"
+    VALIDATING = "VALIDATING"
     WAITING_APPROVAL = "WAITING_APPROVAL"
     """For the answer to an ask of any kind."""
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
+    BLOCKED = "BLOCKED"
     CANCELLED = "CANCELLED"
 
     @property
     def finished(self) -> bool:
-        return self not in (Status.EXECUTING, Status.WAITING_APPROVAL)
+        return self in (Status.COMPLETED, Status.FAILED, Status.BLOCKED, Status.CANCELLED)
 
 
 class Step(Frozen):

@@ -1,0 +1,141 @@
+"""What adapters and the engine exchange, as it is stored. All numbers in it are finite."""
+
+import hashlib
+import json
+from typing import Any, Literal
+
+from pydantic import Field
+
+from .base import Frozen
+
+Mode = Literal["SIMULATION", "PHYSICAL", "EXTERNAL"]
+Level = Literal["NUMERICAL_SIMULATION", "REPRODUCED_NUMERICAL_RESULT"]
+
+COMMON_CAPABILITIES = ("SIMULATION", "VERIFICATION", "REPRODUCTION")
+
+
+class Loop(Frozen):
+    """An adapter's loop: the `task_type` that asks for it, and the constraint that sets its tolerance."""
+
+    task_type: str
+    tolerance: str
+    """The name of a key in the request's `constraints`."""
+    default_tolerance: float
+    least_tolerance: float = 0
+    greatest_tolerance: float | None = None
+
+
+class AdapterSpec(Frozen):
+    domain: str
+    name: str
+    version: str
+    description: str = ""
+    capabilities: tuple[str, ...]
+    """With the common ones."""
+    modes: tuple[Mode, ...]
+    input_schema: dict[str, Any]
+    outputs: tuple[str, ...]
+    loop: Loop | None = None
+    max_runtime_ms: int | None = None
+
+    @property
+    def acts_on_the_world(self) -> bool:
+        return any(mode != "SIMULATION" for mode in self.modes)
+
+
+class Series(Frozen):
+    """A curve to plot. Curves with the same two labels share a plot."""
+
+    name: str
+    x_label: str
+    y_label: str
+    x: tuple[float, ...]
+    y: tuple[float, ...]
+    points: bool = False
+    """Draw it as separate points, as for measurements."""
+
+
+class Experiment(Frozen):
+    """What an adapter's `run` gives."""
+
+    outputs: dict[str, Any]
+    series: tuple[Series, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+class Check(Frozen):
+    """One thing that was verified."""
+
+    name: str
+    passed: bool
+    measured: float | None = None
+    limit: float | None = None
+    note: str = ""
+
+
+class Verification(Frozen):
+    """What an adapter's `verify` gives. It holds if it has checks and all of them passed."""
+
+    checks: tuple[Check, ...]
+    error: float | None = None
+    """What a loop drives below its tolerance. It must not be less than the true error."""
+    unstable: bool = False
+    """The checks failed because of the inputs that feedback chooses, so a loop goes on."""
+    outputs: dict[str, Any] = Field(default_factory=dict)
+    """Outputs that only the check can know, such as a reference value."""
+    series: tuple[Series, ...] = ()
+    notes: tuple[str, ...] = ()
+    weak: bool = False
+    """It is the step-halving check, which shares its solver with the experiment."""
+
+    @property
+    def holds(self) -> bool:
+        return bool(self.checks) and all(check.passed for check in self.checks)
+
+
+class Proposal(Frozen):
+    """What an adapter's `feedback` gives: the inputs to change for the next round, and why."""
+
+    changes: dict[str, Any]
+    why: str
+
+
+class Result(Frozen):
+    """The record of one experiment. It grows as the round goes on."""
+
+    id: str
+    """A UUID."""
+    round: int
+    """From 1."""
+    domain: str
+    adapter: str
+    adapter_version: str
+    inputs: dict[str, Any]
+    experiment: Experiment
+    digest: str
+    """SHA-256 of the domain, adapter, version, inputs and experiment: see `result_digest`."""
+    libraries: dict[str, str]
+    verification: Verification | None = None
+    reproduction: Check | None = None
+    feedback: Proposal | None = None
+
+    @property
+    def outputs(self) -> dict[str, Any]:
+        return {**self.experiment.outputs, **(self.verification.outputs if self.verification else {})}
+
+    @property
+    def error(self) -> float | None:
+        return self.verification.error if self.verification else None
+
+    @property
+    def level(self) -> Level | None:
+        if self.verification is None or not self.verification.holds:
+            return None
+        reproduced = self.reproduction is not None and self.reproduction.passed
+        return "REPRODUCED_NUMERICAL_RESULT" if reproduced else "NUMERICAL_SIMULATION"
+
+
+def result_digest(domain: str, adapter: str, version: str, inputs: dict[str, Any], experiment: Experiment) -> str:
+    """Over JSON with sorted keys, no spaces and ASCII only, leaving out the experiment's fields that are empty."""
+    content = [domain, adapter, version, inputs, experiment.model_dump(mode="json", exclude_defaults=True)]
+    return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
