@@ -1,0 +1,88 @@
+"""A new ask is announced to a webhook, whose signature an independent library verifies."""
+
+import base64
+import queue
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from support.lab import chain, gated, probe, until
+
+SECRET = "whsec_" + base64.b64encode(b"a key for this test alone").decode()
+
+
+@pytest.fixture
+def receiver():
+    """It answers each post with the next of `statuses`, waiting for one if there is none."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.posts.append((self.rfile.read(int(self.headers["content-length"])), dict(self.headers)))
+            self.send_response(server.statuses.get())
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.posts, server.statuses = [], queue.Queue()
+        server.url = f"http://127.0.0.1:{server.server_port}/hooks/a-secret-path"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        for _ in range(10):
+            server.statuses.put(200)
+        server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _gate(lab, monkeypatch):
+    monkeypatch.setenv("CHAINWRIGHT_WEBHOOK_SECRET", SECRET)
+    lab.write("policy.json", gated())
+
+
+async def test_a_new_ask_is_announced_signed_and_again_after_a_failure(lab, receiver):
+    lab.configure(webhook_url=receiver.url)
+    receiver.statuses.put(503)
+    receiver.statuses.put(204)
+    run = await lab.start(chain(probe()), "confidential")
+    ask = await lab.ask(run)
+    await until(lambda: len(receiver.posts) == 2, "two posts")
+
+    body, headers = receiver.posts[1]
+    event = Webhook(SECRET).verify(body, headers)
+    assert event["type"] == "ask.opened"
+    assert [event["data"][name] for name in ("id", "run_id", "tool", "digest")] == [ask.id, run, ask.tool, ask.digest]
+    assert headers["webhook-id"] == receiver.posts[0][1]["webhook-id"]
+    assert b"confidential" not in body
+    with pytest.raises(WebhookVerificationError):
+        Webhook(SECRET).verify(body.replace(b"probe", b"other"), headers)
+    history = b"".join(event.SerializeToString() for event in (await lab.histories(run))[0].events)
+    assert b"a-secret-path" not in history
+    assert SECRET.encode() not in history
+
+
+async def test_a_webhook_that_hangs_does_not_hold_the_run(lab, receiver):
+    lab.configure(webhook_url=receiver.url)
+    run = await lab.start(chain(probe()))
+    await until(lambda: receiver.posts, "the post")
+
+    await lab.client.answer((await lab.ask(run)).id, "approve")
+
+    assert (await lab.result(run)).output == "done"
+    assert receiver.statuses.empty()
+
+
+async def test_a_webhook_that_is_down_is_logged_and_does_not_hold_the_run(lab, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        lab.configure(webhook_url=f"http://127.0.0.1:{closed.getsockname()[1]}/a-secret-path")
+        run = await lab.start(chain(probe()))
+        await until(lambda: "cannot announce" in caplog.text, "the warning")
+
+    assert (await lab.client.status(run)).notice is None
+    await lab.client.answer((await lab.ask(run)).id, "approve")
+    assert (await lab.result(run)).output == "done"
+    assert "a-secret-path" not in caplog.text

@@ -1,0 +1,55 @@
+"""Runs that are in flight must go on under new workflow code."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from temporalio.client import WorkflowHistory
+from temporalio.worker import Replayer
+from temporalio.workflow import NondeterminismError
+
+from chainwright.runtime.temporal import DATA_CONVERTER
+from chainwright.worker import WORKFLOW_RUNNER
+from chainwright.workflows.chain import ChainWorkflow
+from support.lab import agent, calls, reply_of
+
+HISTORIES = Path(__file__).parent / "histories"
+
+
+async def replay(text):
+    replayer = Replayer(workflows=[ChainWorkflow], workflow_runner=WORKFLOW_RUNNER, data_converter=DATA_CONVERTER)
+    return await replayer.replay_workflow(WorkflowHistory.from_json("recorded", text), raise_on_replay_failure=False)
+
+
+@pytest.mark.parametrize("file", sorted(HISTORIES.glob("*.json")), ids=lambda file: file.stem)
+async def test_a_recorded_history_replays(file):
+    assert (await replay(file.read_text())).replay_failure is None
+
+
+async def test_a_history_of_other_commands_does_not():
+    text = (HISTORIES / "tool_loop-1.json").read_text()
+    changed = text.replace(json.dumps("call_tool"), json.dumps("call_model"))
+
+    assert isinstance((await replay(changed)).replay_failure, NondeterminismError)
+
+
+async def test_the_second_run_of_a_warm_worker_replays_in_a_new_process(lab):
+    for _ in range(2):
+        lab.model.script(calls({}), {"content": "Done."})
+        record = await lab.run(agent())
+        assert reply_of(record) == "Done."
+    (history,) = await lab.histories(record.id)
+
+    environment = {"PYTHONPATH": str(Path(__file__).parents[1])}
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, __file__, stdin=asyncio.subprocess.PIPE, env=environment
+    )
+    await process.communicate(history.to_json().encode())
+
+    assert process.returncode == 0
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(replay(sys.stdin.read())).replay_failure)

@@ -1,0 +1,130 @@
+import asyncio
+import json
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chainwright.runtime.conversations import Conversations
+from chainwright.runtime.store import DamagedValueError, Store, StoreUnavailableError
+from chainwright.schemas import UnavailableError
+from chainwright.schemas.conversation import Conversation, Message
+
+HOLDER = """
+import asyncio, sys
+from pathlib import Path
+from chainwright.runtime.store import Store
+
+async def hold():
+    async with Store(Path(sys.argv[1])).claim("run", "call") as claim:
+        await claim.start()
+        print("started", flush=True)
+        await asyncio.sleep(600)
+
+asyncio.run(hold())
+"""
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+def stored_bytes(store):
+    return sum(path.stat().st_size for path in store.folder.glob("values/*/*"))
+
+
+async def test_a_damaged_blob_is_refused_and_mended_by_storing_it_again(store):
+    digest = await store.put(b"value")
+    next(store.folder.glob("values/*/*")).write_bytes(b"valve")
+
+    with pytest.raises(DamagedValueError, match="damaged"):
+        await store.get(digest)
+    await store.put(b"value")
+    assert await store.get(digest) == b"value"
+
+
+async def test_a_store_that_is_gone_is_unavailable_rather_than_damaged(store, tmp_path):
+    digest = await store.put(b"value")
+    store.folder.rename(tmp_path / "unmounted")
+
+    with pytest.raises(StoreUnavailableError):
+        await store.get(digest)
+
+
+@pytest.mark.parametrize("name", ["../store.json", "/etc", "", "A" * 300])
+async def test_no_name_leads_out_of_the_folder(store, name):
+    with pytest.raises(DamagedValueError, match="not the name"):
+        await store.get(name)
+
+
+def test_a_store_of_a_later_format_is_refused(store):
+    (store.folder / "store.json").write_text(json.dumps({"version": 2, "id": store.id}))
+
+    with pytest.raises(UnavailableError, match="newer Chainwright"):
+        Store(store.folder)
+
+
+async def test_a_claim_is_held_until_its_process_dies_and_then_shows_the_start(store):
+    holder = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-c", HOLDER, store.folder, stdout=asyncio.subprocess.PIPE
+    )
+    try:
+        await holder.stdout.readline()
+
+        async def take():
+            async with store.claim("run", "call") as claim:
+                return claim.starts, await claim.result()
+
+        taking = asyncio.create_task(take())
+        assert not (await asyncio.wait([taking], timeout=0.3))[0]
+    finally:
+        holder.kill()
+        await holder.wait()
+
+    assert await taking == (1, None)
+
+
+async def test_a_damaged_result_is_never_taken_for_no_result(store):
+    async with store.claim("run", "call") as claim:
+        await claim.finish(b'{"paid":100}')
+        file = store.folder / "calls" / "run" / "call"
+        file.write_bytes(file.read_bytes().replace(b"100", b"900"))
+
+        with pytest.raises(DamagedValueError):
+            await claim.result()
+
+
+@settings(derandomize=True, deadline=None, max_examples=15)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 9), st.integers(0, 3), st.lists(st.sampled_from("abcde"), max_size=3)), max_size=45
+    )
+)
+def test_any_series_of_edits_reads_back_in_another_process(tmp_path_factory, edits):
+    async def check():
+        store = Store(tmp_path_factory.mktemp("store"))
+        writer, saved, parent, messages = Conversations(store), [], None, []
+        for place, removed, added in edits:
+            messages[place : place + removed] = [Message(role="user", content=text) for text in added]
+            conversation = Conversation(messages=tuple(messages), model=str(place))
+            parent = await writer.save(conversation, parent)
+            saved.append((parent, conversation))
+        for digest, conversation in saved[::-7]:
+            assert await Conversations(store).load(digest) == conversation
+
+    asyncio.run(check())
+
+
+async def test_a_sliding_window_costs_the_same_for_each_turn(store):
+    conversations, parent, sizes = Conversations(store), None, []
+    messages = [Message(role="system", content="rules")]
+    for turn in range(300):
+        messages = [messages[0], *messages[1:][-99:], Message(role="user", content=f"{turn:04}")]
+        parent = await conversations.save(Conversation(messages=tuple(messages)), parent)
+        if turn in (99, 299):
+            sizes.append(stored_bytes(store))
+
+    # A full list of the window's digests would be 6,700 bytes a turn.
+    assert (sizes[1] - sizes[0]) / 200 < 400
