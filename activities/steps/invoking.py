@@ -92,7 +92,8 @@ async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key:
     if isinstance(cleared, Denied):
         return await record(Returned(Value("string", cleared.explanation)), usage=Usage(denied_calls=1))
     if doubt and (word := await _operators_word(work, invocation.tool, cleared, call, key, doubt)):
-        return await call.finish(lambda: record(word, usage=Usage(tool_calls=1)))
+        settled = Usage(tool_calls=1, repeated_calls=max(call.earlier_starts - 1, 0))
+        return await call.finish(lambda: record(word, usage=settled))
     if work.call_seconds <= 0:
         return await record(None)
     try:

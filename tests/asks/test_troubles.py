@@ -129,3 +129,17 @@ async def test_a_result_given_for_a_failed_batch_keeps_the_results_before_it(lab
     results = [message["content"] for message in record.output["messages"][2:5]]
     assert (results[:2], len(lab.calls)) == (["one", "two"], 1)
     assert "no result" in results[2]
+
+
+async def test_a_repeat_that_is_then_taken_as_done_is_still_counted(lab):
+    worker = await lab.spawn()
+    run, ask = await lab.start(chain(probe(args={"until": "go"}))), None
+    for starts, action in enumerate(("retry", "done"), 1):
+        await lab.call(starts)
+        kill(worker)
+        worker = await lab.spawn()
+        ask = await lab.ask(run, after=ask)
+        await lab.client.answer(ask.id, action)
+    record = await lab.result(run)
+
+    assert (len(lab.calls), record.usage.tool_calls, record.usage.repeated_calls) == (2, 1, 1)
