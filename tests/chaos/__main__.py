@@ -1,0 +1,53 @@
+"""`make chaos`: kill workers and the server among running chains, and judge what became of them."""
+
+import argparse
+import asyncio
+import os
+import shutil
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from support.lab import Lab
+from support.model_server import ModelServer
+from support.temporal_server import TemporalServer
+
+from .judge import Judge
+from .session import FEWEST_KILLS, Session
+
+
+async def gather_evidence(folder, options):
+    for name in list(os.environ):
+        if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_")) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
+            del os.environ[name]
+    with TemporalServer(folder / "temporal") as server, ModelServer() as model:
+        os.environ.update(TEMPORAL_ADDRESS=server.address, TEMPORAL_CONFIG_FILE=str(folder / "none.toml"))
+        async with Lab(folder / "project", model) as lab:
+            session = Session(lab, server, seed=options.seed, workers=3, report=partial(print, file=sys.stderr))
+            return await session.run(options.runs, options.kills)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
+    for name, default in {"--seed": 1, "--runs": 200, "--kills": 64}.items():
+        parser.add_argument(name, type=int, default=default)
+    options = parser.parse_args()
+    if not FEWEST_KILLS <= options.kills <= options.runs:
+        parser.error(f"give at least {FEWEST_KILLS} kills, one of each kind, and at least as many runs as kills")
+
+    folder, began = Path(tempfile.mkdtemp(prefix="chainwright-chaos-")), time.monotonic()
+    print(f"Logs are in {folder}, and stay there if this fails.", file=sys.stderr)
+    evidence = asyncio.run(gather_evidence(folder, options))
+    judge = Judge(evidence)
+    print(f"\nseed {options.seed}, {time.monotonic() - began:.0f} s, load average {os.getloadavg()[1]:.1f}\n")
+    print(judge.report())
+    if not judge.passed:
+        (folder / "evidence.txt").write_text(repr(evidence))
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A scripted operator. It answers each ask once, by bare signal, and never checks that the answer took."""
+
+import asyncio
+import random
+import time
+from datetime import timedelta
+
+from temporalio.service import RPCError, RPCStatusCode
+
+from chainwright.schemas.errors import UnavailableError
+
+from .evidence import Answer, read_calls
+
+_CONTRARY = {"approve": "reject", "reject": "approve", "retry": "fail", "done": "retry"}
+
+
+async def insist(attempt):
+    """Try until the server is back."""
+    while True:
+        try:
+            return await attempt()
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND and "amespace" not in error.message:
+                raise
+        except UnavailableError:
+            pass
+        await asyncio.sleep(0.2)
+
+
+class Operator:
+    def __init__(self, lab, temporal, seed, workers):
+        self.answers = []
+        self.at_desk = asyncio.Event()
+        self.at_desk.set()
+        self.held = set()
+        """The asks that wait for `at_desk`, until the server has their answers."""
+        self._lab, self._temporal, self._seed, self._workers = lab, temporal, seed, workers
+
+    async def work(self):
+        seen = set()
+        async with asyncio.TaskGroup() as group:
+            while True:
+                for ask in await insist(self._lab.client.approvals):
+                    if ask.id not in seen:
+                        seen.add(ask.id)
+                        group.create_task(self._handle(ask))
+                await asyncio.sleep(0.3)
+
+    async def _handle(self, ask):
+        ref = ask.arguments["ref"] if ask.kind in ("approval", "unknown_outcome") else None
+        # Seeded by the call, so that a seed gives the same verdicts in whatever order the asks come.
+        chance = random.Random(f"{self._seed} {ask.kind} {ref}")
+        await asyncio.sleep(chance.uniform(0, 0.8))
+        if not self.at_desk.is_set():
+            self.held.add(ask.id)
+            await self.at_desk.wait()
+        action, value = self._decide(ask, ref, chance.random())
+        await self._send(ask, ref, action, value)
+        self.held.discard(ask.id)
+        if chance.random() < 0.25:
+            await asyncio.sleep(chance.choice((0, 0, 0.3, 2)))
+            await self._send(ask, ref, _CONTRARY[action], None)
+
+    def _decide(self, ask, ref, lot):
+        if ask.kind == "approval":
+            if lot < 0.2:
+                return "reject", None
+            return "approve", {"ref": ref, "amount": ask.arguments["amount"] + 1000} if lot < 0.4 else None
+        if ask.kind == "unknown_outcome":
+            for effect in read_calls(self._lab.root / "effects.jsonl"):
+                if effect.ref == ref:
+                    return "done", f"{effect.receipt} {ref} {effect.amount}"
+        return "retry", None
+
+    async def _send(self, ask, ref, action, value):
+        payload = {"ask": ask.id, "action": action, "by": "operator", "value": value}
+        handle, at, acknowledged = self._temporal.get_workflow_handle(ask.run_id), time.time(), True
+        try:
+            await insist(lambda: handle.signal("answer", payload, rpc_timeout=timedelta(seconds=10)))
+        except RPCError:
+            # The run has ended, perhaps on a copy of this answer whose acknowledgement died with the server.
+            acknowledged = False
+        amount = (value or ask.arguments)["amount"] if action == "approve" else None
+        edited = action == "approve" and value is not None
+        self.answers.append(
+            Answer(ask.id, ask.run_id, ask.kind, ref, action, amount, edited, at, acknowledged, len(self._workers))
+        )

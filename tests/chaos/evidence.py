@@ -1,0 +1,99 @@
+"""What the witnesses of a chaos session wrote down. Only `Ending` comes from the engine."""
+
+import json
+import re
+from dataclasses import dataclass, field
+
+RECEIPT = re.compile(r"#[0-9a-f]{12}")
+ROUNDS = 2
+SIDE_EFFECTS = ("pay", "note")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One arrival at a tool or at the model server."""
+
+    kind: str
+    ref: str
+    """Its place, as in `run-7/2/task/pay`: the run, the round, who asked for it, and what. A repeat has the same."""
+    amount: int
+    worker: str
+    receipt: str
+    """Random, and the first thing in its result, so a result tells which arrival it came from."""
+    at: float
+
+    @property
+    def run(self):
+        return self.ref.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class Answer:
+    ask: str
+    run: str
+    kind: str
+    ref: str | None
+    action: str
+    amount: int | None
+    """The amount that an approval is for."""
+    edited: bool
+    at: float
+    """When it was first sent."""
+    acknowledged: bool
+    workers_up: int
+
+
+@dataclass(frozen=True)
+class Kill:
+    kind: str
+    workers: tuple[str, ...]
+    at: float
+    runs_in_flight: int
+
+
+@dataclass(frozen=True)
+class Ending:
+    """From the run record."""
+
+    status: str
+    output: str | None
+    repeated_calls: int
+    outcomes: dict[str, str | None]
+    executions: int
+
+
+@dataclass
+class Evidence:
+    amounts: dict[str, int] = field(default_factory=dict)
+    """The input of each run that was started."""
+    starts: list[Call] = field(default_factory=list)
+    effects: list[Call] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    kills: list[Kill] = field(default_factory=list)
+    stored: set[str] = field(default_factory=set)
+    """The receipts that the store's results held after any kill, or at the end."""
+    endings: dict[str, Ending] = field(default_factory=dict)
+
+
+def read_calls(log):
+    return [Call(**json.loads(line)) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+
+class StoreWatch:
+    """Reads results from the store's files, with none of the engine's code."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self._seen = set()
+
+    def new_receipts(self):
+        found = set()
+        for path in self._folder.glob("calls/*/*"):
+            if path.suffix or (version := (path, path.stat().st_mtime_ns)) in self._seen:
+                continue
+            self._seen.add(version)
+            text = path.read_text().partition("\n")[2]
+            if digest := json.loads(text).get("message"):
+                text = (self._folder / "values" / digest[:2] / digest).read_text()
+            found.update(RECEIPT.findall(text)[:1])
+        return found

@@ -1,0 +1,186 @@
+"""From the evidence to a verdict. The run record can convict the engine here, but never clear it."""
+
+from collections import Counter, defaultdict
+from functools import cached_property
+from itertools import pairwise
+from operator import attrgetter
+
+from .evidence import ROUNDS, SIDE_EFFECTS
+
+_OUTCOMES = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done", "fail": "failed"}
+# The order in which the model's report lists the results of a round.
+_REPORT = ("model/report", "task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note")
+
+
+def _grouped(items, name):
+    groups = defaultdict(list)
+    for item in sorted(items, key=attrgetter("at")):
+        groups[getattr(item, name)].append(item)
+    return dict(groups)
+
+
+class Judge:
+    def __init__(self, evidence):
+        self._evidence = evidence
+        self._starts = _grouped(evidence.starts, "ref")
+        self._effects = _grouped(evidence.effects, "ref")
+        self._calls_of_run = _grouped(evidence.starts, "run")
+        self._repeats = [pair for starts in self._starts.values() for pair in pairwise(starts)]
+        self._answers = _grouped(evidence.answers, "ask")
+        # A contrary answer is sent only once the first is acknowledged or its run is over.
+        self._firsts = [answers[0] for answers in self._answers.values()]
+        self._verdicts = _grouped((each for each in self._firsts if each.kind == "approval"), "ref")
+        self._doubts = _grouped((each for each in self._firsts if each.kind == "unknown_outcome"), "ref")
+
+    @cached_property
+    def violations(self):
+        checks = {
+            "runs lost or stuck": self._lost_runs,
+            "runs with a wrong output": self._wrong_outputs,
+            "side effects not approved": self._unapproved,
+            "side effects with other arguments than approved": self._altered,
+            "side effects repeated without an order": self._unordered_repeats,
+            "side effects missing or doubled": self._miscounted_effects,
+            "acknowledged answers lost": self._lost_answers,
+            "calls repeated after their result was stored": self._repeats_of_finished,
+            "repeats of a call not in flight at a kill": self._repeats_without_kill,
+            "runs whose record leaves out a repeat": self._unrecorded_repeats,
+        }
+        return {name: list(check()) for name, check in checks.items()}
+
+    @cached_property
+    def happenings(self):
+        """What must have happened at least once for a clean verdict to mean anything."""
+        evidence, repeats = self._evidence, Counter(again.kind for _, again in self._repeats)
+        actions = Counter((each.kind, each.action) for each in self._firsts)
+        return {
+            "kills of a worker": sum(bool(kill.workers) for kill in evidence.kills),
+            "kills of the server": sum("server" in kill.kind for kill in evidence.kills),
+            "continue-as-new": sum(ending.executions - 1 for ending in evidence.endings.values()),
+            "approvals": actions["approval", "approve"],
+            "approvals with an edit": sum(each.edited for each in self._firsts),
+            "rejections": actions["approval", "reject"],
+            "contrary second answers": sum(each.acknowledged for _, *later in self._answers.values() for each in later),
+            "answers while no worker was up": sum(each.acknowledged and not each.workers_up for each in self._firsts),
+            "unknown outcomes settled as done": actions["unknown_outcome", "done"],
+            "unknown outcomes settled by a retry": actions["unknown_outcome", "retry"],
+            "model calls repeated": repeats["model"],
+            "reads repeated": repeats["read"],
+        }
+
+    @cached_property
+    def weaknesses(self):
+        evidence = self._evidence
+        found = [f"no {name}" for name, count in self.happenings.items() if not count]
+        if idle := sum(not kill.runs_in_flight for kill in evidence.kills):
+            found.append(f"{idle} kills fell while no run was in flight")
+        if unseen := sum(starts[-1].receipt not in evidence.stored for starts in self._starts.values()):
+            found.append(f"the results of {unseen} calls were never seen in the store")
+        return found
+
+    @property
+    def passed(self):
+        return not self.weaknesses and not any(self.violations.values())
+
+    def report(self):
+        evidence = self._evidence
+        rows = {
+            "runs": len(evidence.amounts),
+            "calls": len(self._starts),
+            "side effects": len(evidence.effects),
+            "kills": len(evidence.kills),
+            **{f"  {kind}": count for kind, count in Counter(kill.kind for kill in evidence.kills).most_common()},
+            "fewest runs in flight at a kill": min((kill.runs_in_flight for kill in evidence.kills), default=0),
+            **self.happenings,
+            "side effects started again by order": sum(again.kind in SIDE_EFFECTS for _, again in self._repeats),
+            "repeats in the run records": sum(ending.repeated_calls for ending in evidence.endings.values()),
+            "lost_worker asks": sum(each.kind == "lost_worker" for each in self._firsts),
+        }
+        lines = [f"{name:<50}{count:>6}" for name, count in rows.items()]
+        lines += ["", *(f"{name:<50}{len(found):>6}" for name, found in self.violations.items()), ""]
+        lines += [f"{name}: {each}" for name, found in self.violations.items() for each in found[:5]]
+        lines += [f"too tame: {each}" for each in self.weaknesses]
+        return "\n".join([*lines, "PASSED" if self.passed else "FAILED"])
+
+    def _completed(self):
+        return {run: ending for run, ending in self._evidence.endings.items() if ending.status == "COMPLETED"}
+
+    def _verdict(self, ref):
+        return self._verdicts.get(ref, [None])[0]
+
+    def _due(self, run):
+        """Each call of a run, with the amount that its input and verdicts imply; none if it must not be made."""
+        for number in range(1, ROUNDS + 1):
+            for ref in (f"{run}/{number}/{place}" for place in _REPORT):
+                verdict = self._verdict(ref)
+                yield ref, (verdict and verdict.amount) if ref.endswith("pay") else self._evidence.amounts[run]
+
+    def _lost_runs(self):
+        for run in sorted(self._evidence.amounts.keys() - self._completed().keys()):
+            ending = self._evidence.endings.get(run)
+            yield f"{run} is {ending.status if ending else 'gone'}"
+
+    def _wrong_outputs(self):
+        for run, ending in self._completed().items():
+            expected = ""
+            for ref, amount in self._due(run):
+                receipt = self._starts[ref][-1].receipt if ref in self._starts else "(never called)"
+                expected += "rejected\n" if amount is None else f"{receipt} {ref} {amount}\n"
+            if ending.output != expected:
+                yield f"{run} gave {ending.output!r}, not {expected!r}"
+
+    def _unapproved(self):
+        for call in self._evidence.starts:
+            verdict = self._verdict(call.ref)
+            if call.kind == "pay" and not (verdict and verdict.action == "approve" and verdict.at < call.at):
+                yield call.ref
+
+    def _altered(self):
+        for call in self._evidence.starts:
+            verdict = self._verdict(call.ref)
+            if verdict and verdict.amount not in (None, call.amount):
+                yield f"{call.ref} ran with {call.amount}, not {verdict.amount}"
+
+    def _unordered_repeats(self):
+        for ref, starts in self._starts.items():
+            for earlier, call in pairwise(starts):
+                orders = (each for each in self._doubts.get(ref, ()) if each.action == "retry")
+                if call.kind in SIDE_EFFECTS and not any(earlier.at < order.at < call.at for order in orders):
+                    yield ref
+
+    def _miscounted_effects(self):
+        """The operator orders a retry only when the ledger has no effect, so each must be there exactly once."""
+        for run in self._completed():
+            for ref, amount in self._due(run):
+                if ref.endswith(SIDE_EFFECTS) and amount is not None and len(self._effects.get(ref, ())) != 1:
+                    yield f"{ref} took effect {len(self._effects.get(ref, ()))} times"
+
+    def _lost_answers(self):
+        for answer in (each for each in self._firsts if each.acknowledged):
+            ending = self._evidence.endings.get(answer.run)
+            outcome = ending and ending.outcomes.get(answer.ask)
+            ran = any(call.at > answer.at for call in self._starts.get(answer.ref, ()))
+            if outcome != _OUTCOMES[answer.action]:
+                yield f"{answer.ask} of {answer.run} got {answer.action}, and its outcome is {outcome}"
+            elif answer.ref and ran != (answer.action in ("approve", "retry")):
+                yield f"{answer.ref} got {answer.action}, and then {'ran' if ran else 'did not run'}"
+            elif answer.kind == "approval" and answer is not self._verdict(answer.ref):
+                yield f"{answer.ref} was asked about again"
+
+    def _repeats_of_finished(self):
+        for earlier, again in self._repeats:
+            if earlier.receipt in self._evidence.stored:
+                yield f"{again.ref}: the store had its result"
+            elif any(earlier.at < call.at < again.at for call in self._calls_of_run[again.run]):
+                yield f"{again.ref}: its run had gone on to another call"
+
+    def _repeats_without_kill(self):
+        for earlier, again in self._repeats:
+            if not any(earlier.worker in kill.workers and kill.at < again.at for kill in self._evidence.kills):
+                yield f"{again.ref}: {earlier.worker} was alive"
+
+    def _unrecorded_repeats(self):
+        logged = Counter(again.run for _, again in self._repeats)
+        for run, ending in self._completed().items():
+            if ending.repeated_calls < logged[run]:
+                yield f"{run} records {ending.repeated_calls} of {logged[run]}"

@@ -1,0 +1,94 @@
+"""The chain under test, and the model that plays its part in it."""
+
+import random
+import re
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from support.lab import after, chain, chat, task, when
+
+from .evidence import RECEIPT, ROUNDS, Call
+
+TOOLS = ("read", "pay", "note")
+_RESULT = re.compile(RECEIPT.pattern + r" \S+ \d+")
+
+
+def _tool_task(name, goto):
+    given = {"ref": "{{.input.run}}/{{.round}}/task/" + name, "amount": "{{.input.amount}}"}
+    return task(name, "tools", goto, tools={"name": "bank", "tool_name": name}, **{"with": given})
+
+
+def _noop(name, template, **transition):
+    return task(name, **transition, **{"with": template})
+
+
+# A round calls each tool from a task, then has the model call each. Every result ends up in the run's output.
+CHAIN = chain(
+    _noop("round", "{{.round | default 0 | add 1}}", goto="read"),
+    _tool_task("read", "pay"),
+    _tool_task("pay", "note"),
+    _tool_task("note", "brief"),
+    _noop("brief", "{{.input.run}}/{{.round}} {{.input.amount}}\n{{.read}}\n{{.pay}}\n{{.note}}", goto="think"),
+    chat(
+        "think",
+        {"tools": ["bank"]},
+        branches=[after("think->act", ROUNDS, "tally"), when("equals", "tool_call", "act")],
+        goto="tally",
+    ),
+    task("act", "execute_tool_calls", goto="think"),
+    _noop(
+        "tally",
+        '{{.tally | default ""}}{{(last .think.Messages).Content}}\n',
+        branches=[after("tally->round", ROUNDS - 1, "end")],
+        goto="round",
+    ),
+)
+CHAIN["tasks"][2]["transition"]["on_denied"] = "note"
+
+
+def furnish(lab):
+    lab.configure(key="WORKER_NAME", history_events=60)
+    lab.write("tools/bank.py", Path(__file__).with_name("bank.py").read_text())
+    lab.write("workflows/rounds.json", CHAIN)
+    lab.write(
+        "policy.json", {"default_action": "allow", "rules": [{"tools": "bank", "tool": "pay", "action": "approve"}]}
+    )
+    for folder in ("traps", "caught"):
+        (lab.root / folder).mkdir()
+
+
+class Model:
+    """Asks for the three tools, then reports every result that it was shown. A worker's name is its API key."""
+
+    def __init__(self, root):
+        self.calls = []
+        self._root = root
+
+    def __call__(self, request):
+        brief, *later = (message.get("content") or "" for message in request.body["messages"])
+        heading, *results = brief.split("\n")
+        place, amount = heading.split()
+        worker, receipt = request.headers["authorization"].removeprefix("Bearer "), f"#{secrets.token_hex(6)}"
+        ref = f"{place}/model/{'report' if later else 'plan'}"
+        self.calls.append(Call("model", ref, int(amount), worker, receipt, time.time()))
+
+        seconds = random.Random(ref).uniform(0.1, 0.5)
+        with suppress(FileNotFoundError):
+            (self._root / "traps" / "in a model call").rename(self._root / "caught" / worker)
+            seconds = 3600
+        lines = [f"{receipt} {ref} {amount}"]
+        if later:
+            return {"content": "\n".join(lines + [_gist(each) for each in results + later]), "sleep": seconds}
+        calls = [
+            {"name": f"bank.{name}", "arguments": {"ref": f"{place}/model/{name}", "amount": int(amount)}}
+            for name in TOOLS
+        ]
+        return {"content": lines[0], "tool_calls": calls, "sleep": seconds}
+
+
+def _gist(text):
+    if result := _RESULT.search(text):
+        return result[0]
+    return "rejected" if "rejected" in text else text

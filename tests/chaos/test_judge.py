@@ -1,0 +1,147 @@
+"""The judge can fail: each test doctors the logs of a faultless session."""
+
+from dataclasses import replace
+
+import pytest
+from chaos.evidence import Answer, Call, Ending, Evidence, Kill
+from chaos.judge import Judge
+
+PLACES = ("task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note", "model/report")
+REFS = [f"run/{number}/{place}" for number in (1, 2) for place in PLACES]
+READ, APPROVED, RETRIED, PLAN, _, EDITED, DONE, _, ONCE, REJECTED, NOTE = REFS[:11]
+
+
+def time_of(ref):
+    return 10 * REFS.index(ref)
+
+
+def call(ref, later=0, worker="survivor"):
+    kind = "model" if ref.endswith(("plan", "report")) else ref.rpartition("/")[2]
+    at = time_of(ref) + later
+    return Call(kind, ref, 70 if ref == EDITED else 7, worker, f"#{at + 100:012}", at)
+
+
+def answer(ref, action, later=-1):
+    kind = "approval" if action in ("approve", "reject") else "unknown_outcome"
+    amount = call(ref).amount if action == "approve" else None
+    return Answer(f"ask {ref}", "run", kind, ref, action, amount, ref == EDITED, time_of(ref) + later, True, 0)
+
+
+@pytest.fixture
+def evidence():
+    """One run in which everything happens once, and nothing goes wrong."""
+    finished = {ref: call(ref) for ref in REFS if ref != REJECTED}
+    answers = [answer(ref, "reject" if ref == REJECTED else "approve") for ref in REFS if ref.endswith("pay")]
+    answers += [answer(RETRIED, "retry"), answer(DONE, "done", 2)]
+    words = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done"}
+    lines = [f"{each.receipt} {ref} {each.amount}\n" if (each := finished.get(ref)) else "rejected\n" for ref in REFS]
+    output = "".join([lines[7], *lines[:7], lines[15], *lines[8:15]])
+    return Evidence(
+        amounts={"run": 7},
+        starts=[*finished.values(), *(call(ref, -3, ref) for ref in (READ, RETRIED, PLAN))],
+        effects=[each for each in finished.values() if each.kind in ("pay", "note")],
+        answers=[*answers, answer(APPROVED, "reject", -0.5)],
+        kills=[Kill("server and all workers", (ref,), time_of(ref) - 2, 1) for ref in (READ, RETRIED, PLAN)],
+        stored={each.receipt for each in finished.values()},
+        endings={"run": Ending("COMPLETED", output, 3, {each.ask: words[each.action] for each in answers}, 2)},
+    )
+
+
+def change(items, ref, **fields):
+    index = next(index for index, item in enumerate(items) if item.ref == ref)
+    items[index] = replace(items[index], **fields)
+
+
+def drop(items, ref):
+    items[:] = [item for item in items if item.ref != ref]
+
+
+def end(evidence, **fields):
+    evidence.endings["run"] = replace(evidence.endings["run"], **fields)
+
+
+def ask_again(evidence):
+    evidence.answers.append(replace(answer(EDITED, "approve", -0.5), ask="again"))
+    evidence.endings["run"].outcomes["again"] = "approved"
+
+
+DOCTORINGS = {
+    "runs lost or stuck": [
+        lambda e: e.amounts.update(other=1),
+        lambda e: end(e, status="WAITING_APPROVAL"),
+        lambda e: end(e, status="FAILED"),
+    ],
+    "runs with a wrong output": [
+        lambda e: end(e, output=e.endings["run"].output.replace(" 70", " 7")),
+        lambda e: end(e, output=e.endings["run"].output.replace(call(READ).receipt, call(READ, -3).receipt)),
+        lambda e: drop(e.starts, ONCE),
+    ],
+    "side effects not approved": [
+        lambda e: e.starts.append(call(REJECTED)),
+        lambda e: drop(e.answers, APPROVED),
+        lambda e: change(e.starts, APPROVED, at=time_of(APPROVED) - 2),
+    ],
+    "side effects with other arguments than approved": [lambda e: change(e.starts, EDITED, amount=7)],
+    "side effects repeated without an order": [
+        lambda e: drop(e.answers, RETRIED),
+        lambda e: e.starts.append(call(RETRIED, 1)),
+        lambda e: e.starts.append(call(DONE, 3)),
+    ],
+    "side effects missing or doubled": [lambda e: drop(e.effects, NOTE), lambda e: e.effects.append(call(NOTE, 1))],
+    "acknowledged answers lost": [
+        lambda e: e.endings["run"].outcomes.update({f"ask {APPROVED}": "rejected"}),
+        lambda e: e.endings["run"].outcomes.update({f"ask {DONE}": None}),
+        lambda e: drop(e.starts, APPROVED),
+        ask_again,
+    ],
+    "calls repeated after their result was stored": [
+        lambda e: e.stored.add(call(PLAN, -3).receipt),
+        lambda e: e.starts.append(call(ONCE, 25)),
+    ],
+    "repeats of a call not in flight at a kill": [
+        lambda e: e.starts.append(call(ONCE, -1)),
+        lambda e: e.kills.append(replace(e.kills.pop(), at=1000)),
+    ],
+    "runs whose record leaves out a repeat": [lambda e: end(e, repeated_calls=2)],
+}
+
+
+def test_a_faultless_session_passes(evidence):
+    assert Judge(evidence).passed, Judge(evidence).report()
+
+
+def test_every_check_has_a_doctored_log(evidence):
+    assert Judge(evidence).violations.keys() == DOCTORINGS.keys()
+
+
+@pytest.mark.parametrize(("violation", "doctor"), [(name, each) for name in DOCTORINGS for each in DOCTORINGS[name]])
+def test_a_violation_is_found_and_named(evidence, violation, doctor):
+    doctor(evidence)
+    judge = Judge(evidence)
+
+    assert not judge.passed
+    assert f"\n{violation}: " in judge.report()
+
+
+def test_a_record_may_count_a_start_that_never_reached_a_log(evidence):
+    end(evidence, repeated_calls=4)
+
+    assert Judge(evidence).passed
+
+
+@pytest.mark.parametrize(
+    ("weakness", "doctor"),
+    [
+        ("no kills of the server", lambda e: setattr(e, "kills", [replace(k, kind="one worker") for k in e.kills])),
+        ("no continue-as-new", lambda e: end(e, executions=1)),
+        ("no contrary second answers", lambda e: e.answers.pop()),
+        ("no model calls repeated", lambda e: e.starts.pop()),
+        ("1 kills fell while no run was in flight", lambda e: e.kills.append(Kill("server", (), 1000, 0))),
+        ("the results of 15 calls were never seen in the store", lambda e: e.stored.clear()),
+    ],
+)
+def test_a_tame_session_fails_without_any_violation(evidence, weakness, doctor):
+    doctor(evidence)
+    judge = Judge(evidence)
+
+    assert (judge.passed, judge.weaknesses, any(judge.violations.values())) == (False, [weakness], False)
