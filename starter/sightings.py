@@ -54,10 +54,8 @@ def summary_of(execution: WorkflowExecution) -> Summary:
     if summary.status.finished:
         return summary
     if execution.status == WorkflowExecutionStatus.FAILED:
-        status, failure = (
-            Status.FAILED,
-            Failure(kind="setup", message="the workflow's input is not a run request; the Temporal UI shows why"),
-        )
+        message = "the workflow's input could not be read: it must be valid JSON, with no lone surrogate in its text"
+        status, failure = Status.FAILED, Failure(kind="setup", message=message)
     else:
         how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
         status, failure = Status.CANCELLED, Failure(kind="stopped", message=f"the workflow {how} in Temporal")

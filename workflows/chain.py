@@ -12,6 +12,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, SearchAttributeKey
 from temporalio.exceptions import ApplicationError
@@ -49,10 +50,11 @@ _BY_NAME = {"chain", "input", "input_type", "vars"}
 # The SDK raises these two for an input that it cannot decode at all.
 @workflow.defn(name=WORKFLOW_TYPE, failure_exception_types=[KeyError, RuntimeError])
 class ChainWorkflow:
-    _request: RunRequest
     _position: Position
 
     def __init__(self) -> None:
+        # Nameless until the input is read, so that a bad input can be published like any other failure.
+        self._request = RunRequest.model_construct(chain="")
         self._gate = AskGate(self._publish)
         self._begun: Begun | None = None
         self._searchable = _CHAIN in workflow.info().typed_search_attributes
@@ -66,8 +68,8 @@ class ChainWorkflow:
 
     @workflow.run
     async def run(self, *arguments: Any) -> Summary:
-        self._request = _read_request(arguments)
         try:
+            self._request = _read_request(arguments)
             output = await self._interpret()
         except asyncio.CancelledError:
             self._publish(Status.CANCELLED)
@@ -179,17 +181,20 @@ class ChainWorkflow:
 
 def _read_request(arguments: tuple[Any, ...]) -> RunRequest:
     # Untyped, because arguments that do not fit a signature would leave the run hanging instead of failing it.
-    try:
-        (argument,) = arguments
-        request = RunRequest.model_validate(argument)
-        if request.launch or request.position or argument.keys() <= _BY_NAME:
-            return request
-    except ValueError:
-        pass
-    message = (
-        'the input must be one JSON object like {"chain": "NAME", "input": "…"}, with "vars" and "input_type" if needed'
-    )
-    raise ApplicationError(message, type="setup", non_retryable=True)
+    fault = ""
+    if len(arguments) == 1 and isinstance(given := arguments[0], dict):
+        try:
+            request = RunRequest.model_validate(given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            fault = f'; its "{problem["loc"][0]}" is wrong: {problem["msg"]}'
+        else:
+            if request.launch or request.position or given.keys() <= _BY_NAME:
+                return request
+        if unknown := sorted(given.keys() - _BY_NAME):
+            fault = f'; it cannot have "{clip(unknown[0], 50)}"'
+    shape = 'one JSON object like {"chain": "NAME", "input": "…"}, with "vars" and "input_type" if needed'
+    raise RunFailedError(Failure(kind="setup", message=f"the input must be {shape}{fault}"))
 
 
 def _check_step_limit(position: Position) -> None:
