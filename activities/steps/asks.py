@@ -22,7 +22,9 @@ async def draw_up(work: Work, kind: AskKind, gate: Gate, detail: AskDetail, *, s
     values, attempt = work.scene.values, work.attempt
     # The stored detail holds the tool and its arguments, or their digest, so its own digest stands for them.
     stored = await values.save_record(detail)
-    seed = name_of(attempt.run.key, attempt.asks, kind, stored)
+    # After a Reset, finished calls ask nothing, so the count alone would give a spent ask's id to a later call.
+    progress = attempt.partial and attempt.partial.model_dump_json()
+    seed = name_of(attempt.run.key, attempt.asks, *work.place, attempt.number, progress, starts, kind, stored)
     ask_id = base64.b32encode(bytes.fromhex(seed)).decode().lower()[:_ID_CHARS]
     await values.store.note_ask(ask_id, activity.info().workflow_id or "")
 
