@@ -43,7 +43,7 @@ test-live: temporal ## Set up a small real model in .live/ and run chains throug
 	$(BIN)/python tests/live/real_model.py
 	$(BIN)/pytest -m live tests/live
 
-docs: .venv/installed ## Write docs/commands.md from the commands' help
+docs: .venv/installed-dev ## Write docs/commands.md from the commands' help
 	$(BIN)/python tests/support/command_reference.py
 
 # Fetched first, so that no test spends its time limit on the download.
