@@ -102,7 +102,9 @@ class AskGate:
         timer = None
         if deadline is not None:
             left = max(deadline - workflow.now(), _SHORTEST_TIMER)
-            timer = asyncio.create_task(workflow.sleep(left, summary=f"expiry of {self._open.request.id}"))
+            # A link opens the timeline, where this bar is the only sign of the ask.
+            label = f"ask {self._open.request.id}: see the User Metadata tab"
+            timer = asyncio.create_task(workflow.sleep(left, summary=label))
         try:
             while True:
                 await workflow.wait_condition(lambda: self.has_mail or (timer is not None and timer.done()))
