@@ -4,6 +4,8 @@ import codecs
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
+from itertools import accumulate
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -16,6 +18,12 @@ _MARKS = (
 
 # Controls but tab and newline; bidirectional overrides; zero-width spaces; and tags, which can smuggle whole words.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\U000e0000-\U000e007f]")
+
+# Words with single marks between them, which no Markdown dialect reads as markup, a link or a typographic dash.
+_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:(?:[ _.-]|: )[^\W_]+)*")
+# Temporal allows a summary 400 bytes, its JSON encoding and metadata included.
+_LABEL_BYTES = 300
+_BLOCK_COLUMNS = 56
 
 
 class NotTextError(ValueError):
@@ -53,11 +61,27 @@ def clip(text: str, chars: int) -> str:
 
 
 def as_markdown(text: str) -> str:
-    """One line of Markdown that shows the text as it is. It is short, since Temporal limits a label to 400 bytes."""
-    line = "".join(char if char.isprintable() else " " for char in text[:90])
-    if re.fullmatch(r"[A-Za-z0-9 :_.-]*", line) and not re.search(r"\b_|_\b|www\.|^\W|^\d+\.", line):
-        return line
-    return f"` {line.replace('`', chr(39))} `"
+    """One line of Markdown that shows the text as it is. A long one loses its middle, to fit Temporal's labels."""
+    shown = [r"\u0060" if char == "`" else _visible(char) for char in text]
+    if _json_bytes(shown) > _LABEL_BYTES:
+        head, tail = _fitting(shown), _fitting(shown[::-1])
+        shown = [*head, "…", *tail[::-1]]
+    line = "".join(shown)
+    return line if _WORDS.fullmatch(line) and "www." not in line.lower() else f"` {line} `"
+
+
+def _visible(char: str) -> str:
+    return char if char.isprintable() else json.dumps(char)[1:-1].replace("\x7f", "\\u007f")
+
+
+def _json_bytes(pieces: list[str]) -> int:
+    return len(json.dumps("".join(pieces), ensure_ascii=False).encode())
+
+
+def _fitting(pieces: list[str]) -> list[str]:
+    """As many of the first pieces as fit in half a label."""
+    sizes = accumulate(_json_bytes([piece]) - len('""') for piece in pieces)
+    return pieces[: sum(size <= _LABEL_BYTES // 2 for size in sizes)]
 
 
 def same_person(name: str) -> str:
@@ -67,9 +91,23 @@ def same_person(name: str) -> str:
 
 
 def as_markdown_block(text: str) -> str:
-    """A code block that the text cannot close."""
+    """A code block that the text cannot close. The Temporal UI hides the end of a long line, so lines are wrapped."""
+    lines = ("".join(map(_visible, line.expandtabs(4))) for line in re.split(r"\r?\n", text))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{inert(text)}\n{fence}"
+    return "\n".join((fence, *(row for line in lines for row in _rows(line)), fence))
+
+
+def _rows(line: str) -> Iterator[str]:
+    """The line in pieces that fit the panel, broken after a space where there is one. No character is dropped."""
+    while True:
+        widths = accumulate(1 + (unicodedata.east_asian_width(char) in "WF") for char in line[:_BLOCK_COLUMNS])
+        end = sum(width <= _BLOCK_COLUMNS for width in widths)
+        if end == len(line):
+            yield line
+            return
+        end = line.rfind(" ", end // 2, end) + 1 or end
+        yield line[:end]
+        line = line[end:]
 
 
 def inert(text: str) -> str:

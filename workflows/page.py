@@ -2,53 +2,89 @@
 
 import json
 
-from ..schemas.asks import ACTIONS, SIGNAL, Action, OpenAsk
+from ..schemas.asks import ACTIONS, SIGNAL, AskKind, OpenAsk, Refusal
 from ..schemas.contracts import Summary
-from ..schemas.text import as_markdown, as_markdown_block
+from ..schemas.text import as_markdown, as_markdown_block, clip
 
-_TITLES = {
+_TITLES: dict[AskKind, str] = {
     "approval": "Waiting for approval",
     "question": "Waiting for an answer",
     "unknown_outcome": "Outcome unknown",
     "failure": "Paused on a failure",
     "lost_worker": "A call keeps losing its worker",
 }
+_RESOLVE = "Set `action` to `retry`, to `fail`, or to `done` with the result in `value`."
+_ADVICE: dict[AskKind, str] = {
+    "approval": "To refuse, change `approve` to `reject`.",
+    "question": "Put your answer in `value`.",
+    "unknown_outcome": _RESOLVE,
+    "failure": _RESOLVE,
+    "lost_worker": _RESOLVE,
+}
+_ERROR_CHARS = 2_000
+_NAMES = 20
 
 
 def details(summary: Summary) -> str:
-    task = f", task {as_markdown(summary.task)}" if summary.task and not summary.status.finished else ""
-    parts = [f"Chain {as_markdown(summary.chain)}{task}: **{summary.status.value.replace('_', ' ').lower()}**"]
-    if summary.failure:
-        parts.append(as_markdown_block(summary.failure.message[:2_000]))
-    if summary.refusals and not summary.status.finished:
-        parts += ["**The last refused answer**", as_markdown_block(summary.refusals[-1].why)]
-    if summary.waiting and not summary.status.finished:
-        parts += _ask(summary.waiting)
-    return "\n\n".join(parts)
-
-
-def _ask(ask: OpenAsk) -> list[str]:
-    request, gate = ask.request, ask.request.gate
-    facts = [f"Ask `{request.id}`"]
-    if gate.approvers:
-        facts.append(f"approvers: {', '.join(map(as_markdown, gate.approvers[:20]))}")
-    if gate.quorum > 1:
-        facts.append(f"{len(ask.votes)} of {gate.quorum} approvals")
-    if ask.expires_at:
-        facts.append(f"expires {ask.expires_at:%Y-%m-%d %H:%M} UTC")
-    first, *others = ACTIONS[request.kind]
-    return [
-        f"### {_TITLES[request.kind]}",
-        as_markdown_block("\n".join(filter(None, (request.question, request.preview)))),
-        "; ".join(facts) + ".",
-        f"Send the signal `{SIGNAL}` with this data"
-        + "".join(f", or with the action `{each}`" for each in others)
-        + ":",
-        as_markdown_block(_payload(ask, first)),
+    live = not summary.status.finished
+    ask = summary.waiting if live else None
+    task = summary.task if live else summary.failure and summary.failure.task
+    place = {"Chain": summary.chain, "task": task, "tool": ask and ask.request.tool}
+    parts = [
+        f"### {_TITLES[ask.request.kind] if ask else summary.status.value.capitalize()}",
+        ", ".join(f"{what} {_name(name)}" for what, name in place.items() if name),
     ]
+    if summary.failure:
+        parts.append(as_markdown_block(clip(summary.failure.message, _ERROR_CHARS)))
+    if ask:
+        parts += [as_markdown_block(text) for text in (ask.request.question, ask.request.preview) if text]
+        parts += [_terms(ask), *_how_to_answer(ask)]
+    if live and summary.refusals:
+        # First, since whoever has just sent it is looking for what became of it.
+        parts[:0] = _refusal(summary.refusals[-1])
+    return "\n\n".join(filter(None, parts))
 
 
-def _payload(ask: OpenAsk, action: Action) -> str:
+def _name(text: str) -> str:
+    """Always as code, so that a name cannot pass for the page's own words."""
+    shown = as_markdown(text)
+    return shown if shown.startswith("`") else f"`{shown}`"
+
+
+def _names(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
+    return ", ".join(map(_name, names[:_NAMES])) + more
+
+
+def _refusal(refusal: Refusal) -> list[str]:
+    sender = f" from {_name(refusal.by)}" if refusal.by else ""
+    ask = f" to {_name(refusal.ask)}" if refusal.ask else ""
+    return [f"**Last refused answer**{sender}{ask}:", as_markdown_block(refusal.why)]
+
+
+def _terms(ask: OpenAsk) -> str:
+    gate, terms = ask.request.gate, []
+    if gate.approvers:
+        terms.append(f"Approvers: {_names(list(gate.approvers))}.")
+    if gate.quorum > 1:
+        voters = f", from {_names([vote.by for vote in ask.votes])}" if ask.votes else ""
+        terms.append(f"It has {len(ask.votes)} of {gate.quorum} approvals{voters}.")
+    if ask.expires_at:
+        terms.append(f"Expires {ask.expires_at:%Y-%m-%d %H:%M} UTC.")
+    return " ".join(terms)
+
+
+def _how_to_answer(ask: OpenAsk) -> list[str]:
+    request = ask.request
+    if request.gate.authenticated:
+        return [f"Ask `{request.id}` takes only authenticated answers, so a signal from this page would be refused."]
+    # An operator must choose what becomes of a call in doubt: pasting this unchanged must not run it again.
+    action = "" if "retry" in ACTIONS[request.kind] else ACTIONS[request.kind][0]
     # `by` is left blank so that pasting it unchanged cannot put a placeholder on record as someone's name.
-    payload = {"ask": ask.request.id, "action": action, "by": "", "reason": "", "digest": ask.request.digest}
-    return json.dumps(payload | ({"value": None} if action == "answer" else {}))
+    payload = {"ask": request.id, "action": action, "by": "", "reason": ""}
+    payload |= {"digest": request.digest} | ({} if request.kind == "approval" else {"value": None})
+    return [
+        f"Choose **More Actions > Send a Signal > Custom**, name it `{SIGNAL}`, and paste this with your name in `by`. "
+        + _ADVICE[request.kind],
+        as_markdown_block(json.dumps(payload).replace(', "by"', ',\n "by"').replace(', "digest"', ',\n "digest"')),
+    ]

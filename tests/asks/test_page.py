@@ -1,0 +1,119 @@
+"""The Markdown that the Temporal web UI shows. `tests/ui` looks at it in a browser."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from chainwright.runtime.temporal import DATA_CONVERTER
+from chainwright.schemas.asks import OpenAsk, Refusal, Request, Signal, Vote, why_unfit
+from chainwright.schemas.contracts import Failure, Summary
+from chainwright.schemas.plan import Gate
+from chainwright.schemas.record import Status
+from chainwright.schemas.text import as_markdown, as_markdown_block
+from chainwright.workflows.page import details
+
+NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
+MARKUP = ["`", "```", "~~~", "\n", "\r", "    ", "\t", "*", "_", "# ", "1. ", "- ", "> ", "|", "\\", "&lt;", "<b>", "a"]
+HOSTILE = st.lists(st.sampled_from([*MARKUP, "![a](b)", "\u202e", "\x1b", "支", "x" * 50]), min_size=1).map("".join)
+seeded = settings(derandomize=True, deadline=None, max_examples=200)
+
+
+def waiting(kind="approval", votes=(), refusals=(), chain="refund", **fields):
+    fields = {"task": "pay", "question": "May it?", **fields}
+    request = Request(id="abcde23456", kind=kind, detail="d" * 64, digest="d" * 16, **fields)
+    ask = OpenAsk(request=request, opened_at=NOON, expires_at=NOON, votes=votes)
+    return Summary(
+        chain=chain, store="", status=Status.WAITING_APPROVAL, task=request.task, waiting=ask, refusals=refusals
+    )
+
+
+def blocks(markdown):
+    return [token.content for token in MarkdownIt().parse(markdown) if token.type == "fence"]
+
+
+def structure(markdown):
+    return [each.type for token in MarkdownIt().parse(markdown) for each in (token, *(token.children or ()))]
+
+
+def test_the_shown_payload_is_an_answer_to_the_open_ask():
+    summary = waiting(preview='{"amount": 5}')
+    question, arguments, payload = blocks(details(summary))
+    signal = Signal.model_validate_json(payload)
+
+    assert (question, arguments) == ("May it?\n", '{"amount": 5}\n')
+    assert (signal.action, signal.digest, why_unfit(summary.waiting.request, signal)) == ("approve", "d" * 16, None)
+
+
+@pytest.mark.parametrize("kind", ["unknown_outcome", "failure", "lost_worker"])
+def test_the_payload_for_a_trouble_leaves_the_choice_to_the_operator(kind):
+    summary = waiting(kind)
+    payload = json.loads(blocks(details(summary))[-1])
+
+    assert payload["action"] == ""
+    for action in ("retry", "done", "fail"):
+        assert why_unfit(summary.waiting.request, Signal(**{**payload, "action": action})) is None
+
+
+def test_no_signal_is_offered_where_none_could_count():
+    page = details(waiting(gate=Gate(authenticated=True)))
+
+    assert blocks(page) == ["May it?\n"]
+    assert "only authenticated answers" in page
+
+
+def test_the_page_says_who_may_approve_who_has_and_until_when():
+    vote = Vote(action="approve", by="Ana", at=NOON)
+    page = details(waiting(gate=Gate(approvers=("Ana", "Bo"), quorum=2), votes=(vote,)))
+
+    assert "Approvers: `Ana`, `Bo`. It has 1 of 2 approvals, from `Ana`. Expires 2030-01-02 12:00 UTC." in page
+
+
+def test_a_finished_run_shows_its_error_and_offers_no_signal():
+    ending = {"status": Status.FAILED, "failure": Failure(kind="task", task="pay", message="no funds")}
+    page = details(waiting(refusals=(Refusal(why="late"),)).model_copy(update=ending))
+
+    assert page == "### Failed\n\nChain `refund`, task `pay`\n\n```\nno funds\n```"
+
+
+@seeded
+@given(HOSTILE)
+def test_no_text_changes_the_structure_of_the_page(text):
+    def page(text):
+        refusals, gate = (Refusal(ask=text, by=text, why=text),), Gate(approvers=(text,))
+        return details(
+            waiting(chain=text, task=text, tool=text, question=text, preview=text, gate=gate, refusals=refusals)
+        )
+
+    assert structure(page(text)) == structure(page("plain"))
+    assert page(text).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("text", ["pay: crm.refund_order", "step-2", "支払い", "Åse Berg"])
+def test_an_ordinary_label_is_left_as_it_is(text):
+    assert as_markdown(text) == text
+
+
+@pytest.mark.parametrize("text", ["WWW.example.test", "a@example.test", "http://example.test", "_a_", "1. a", "a--b"])
+def test_a_label_that_some_dialect_would_restyle_is_code(text):
+    assert as_markdown(text) == f"` {text} `"
+
+
+@pytest.mark.parametrize("char", ["a", "я", "支", "𠮷", '"', "`", "\n", "\U000e0041"])
+def test_a_long_label_fits_temporals_limit_and_keeps_both_ends(char):
+    label = as_markdown(f"task{char * 400}: crm.refund")
+
+    assert DATA_CONVERTER.payload_converter.to_payload(label).ByteSize() <= 400
+    assert label.startswith("` task")
+    assert label.endswith(": crm.refund `")
+
+
+@pytest.mark.parametrize(("text", "longest"), [("x" * 500, 56), ("支" * 500, 28), ("ab" + " " * 300 + "rm -rf", 56)])
+def test_a_long_line_is_wrapped_and_loses_nothing(text, longest):
+    (shown,) = blocks(as_markdown_block(text))
+
+    assert shown.replace("\n", "") == text
+    assert max(map(len, shown.splitlines())) == longest
