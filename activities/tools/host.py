@@ -1,21 +1,16 @@
 """One tools file, served inside a child process. Only plain data goes back to the worker."""
 
-import contextlib
 import inspect
 import os
-import signal
-import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from ...runtime.child import ChildStartError
 from ...runtime.plain_json import NotJsonError, plain
 from .call import CurrentCall, serving
-from .errors import ToolError, describe, mask_secrets, suggest
-from .loader import load
+from .errors import ToolError, describe, suggest
+from .loader import load, loading, log_failure
 from .manager import RegisteredTool, ToolManager
 
 if TYPE_CHECKING:
@@ -29,10 +24,6 @@ def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
     return lambda request: host.listing() if request is None else host.answer(*request)
 
 
-class _Overdue(BaseException):
-    """Not an `Exception`, which the file's own retry loop would swallow."""
-
-
 class _Host:
     def __init__(self, file: Path) -> None:
         self._pid = os.getpid()
@@ -42,21 +33,11 @@ class _Host:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def load(self, seconds: float) -> None:
-        try:
-            with _alarm(seconds):
-                register = getattr(load(self._file), "register", None)
-                if not callable(register):
-                    raise ToolError("it has no register function; add `def register(manager):` and register its tools")
-                self._finish(register(ToolManager(self._tools)))
-        except BaseException as error:
-            _log(f"{self._file} failed to load", error)
-            if isinstance(error, _Overdue):
-                why = f"still loading after {seconds:g} s; move slow work into a tool"
-            elif isinstance(error, SyntaxError) and error.filename:
-                why = f"{type(error).__name__}: {error.msg}"
-            else:
-                why = describe(error)
-            raise ChildStartError(str(ToolError(f"{self._place(error)}: {why}"))) from None
+        with loading(self._file, seconds, "a tool"):
+            register = getattr(load(self._file), "register", None)
+            if not callable(register):
+                raise ToolError("it has no register function; add `def register(manager):` and register its tools")
+            self._finish(register(ToolManager(self._tools)))
 
     def listing(self) -> list[dict[str, Any]]:
         return [
@@ -87,7 +68,7 @@ class _Host:
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise  # A process that the tool forked is ending, and its exit code is the tool's business.
-            _log(f"tool {self._file.stem}.{name} failed", error)
+            log_failure(f"tool {self._file.stem}.{name} failed", error)
             return str(ToolError(describe(error))), None
 
     def _resolve(self, name: str, args: dict[str, str]) -> str:
@@ -112,39 +93,6 @@ class _Host:
         asyncio.set_event_loop(self._loop)
         return self._loop.run_until_complete(result)
 
-    def _place(self, error: BaseException) -> str:
-        """The innermost line in the tools folder."""
-        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        if isinstance(error, SyntaxError) and error.filename and error.lineno:
-            places.append((error.filename, error.lineno))
-        for file, line in reversed(places):
-            if Path(file).is_relative_to(self._file.parent):
-                return f"{Path(file).relative_to(self._root)}:{line}"
-        return str(self._file.relative_to(self._root))
-
 
 async def _collect(items: Any) -> list[Any]:
     return [item async for item in items]
-
-
-@contextlib.contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """The pool would end a hang too, but could not say at which line."""
-
-    def ring(*_: object) -> None:
-        raise _Overdue
-
-    signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        if signal.getsignal(signal.SIGALRM) is ring:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-
-
-def _log(heading: str, error: BaseException) -> None:
-    # The tool may have closed stderr.
-    with contextlib.suppress(OSError, ValueError):
-        sys.stderr.write(mask_secrets(f"{heading}\n{''.join(traceback.format_exception(error))}"))

@@ -1,22 +1,24 @@
-"""Imports a tools file, and the `_shared.py` files beside it.
+"""Imports a tools or adapters file, and the `_shared.py` files beside it.
 
-The folder is never on `sys.path`, where a `json.py` would shadow the standard library. Its files are modules of the
-package `tools`. They are compiled from source each time, since a `.pyc` misses an edit made within the same second.
+The folder is never on `sys.path`, where a `json.py` would shadow the standard library. Its files are modules of a
+package named after it. They are compiled from source each time, since a `.pyc` misses an edit in the same second.
 """
 
 import contextlib
 import io
 import linecache
+import signal
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from ...runtime.child import ChildStartError
 from ...schemas.text import NotTextError, decode_text
-
-_PACKAGE = "tools"
+from .errors import ToolError, describe, mask_secrets
 
 
 def load(file: Path) -> ModuleType:
@@ -25,13 +27,69 @@ def load(file: Path) -> ModuleType:
     sys.path.append(str(folder.parent))
     sys.meta_path.insert(0, _InsideFinder(folder))
     sys.meta_path.append(_SiblingFinder(folder))
-    package = module_from_spec(ModuleSpec(_PACKAGE, None, is_package=True))
+    package = module_from_spec(ModuleSpec(folder.name, None, is_package=True))
     package.__path__ = [str(folder)]
-    sys.modules[_PACKAGE] = package
-    spec = _spec(f"{_PACKAGE}.{file.stem.replace('.', '_')}", file)
+    sys.modules[folder.name] = package
+    spec = _spec(f"{folder.name}.{file.stem.replace('.', '_')}", file)
     module = sys.modules[spec.name] = module_from_spec(spec)
     _Loader(spec.name, str(file)).exec_module(module)
     return module
+
+
+@contextlib.contextmanager
+def loading(file: Path, seconds: float, home_of_slow_work: str) -> Iterator[None]:
+    """Turns a failure or a hang inside into a `ChildStartError` that names the file and the line."""
+    try:
+        with _alarm(seconds):
+            yield
+    except BaseException as error:
+        log_failure(f"{file} failed to load", error)
+        if isinstance(error, _Overdue):
+            why = f"still loading after {seconds:g} s; move slow work into {home_of_slow_work}"
+        elif isinstance(error, SyntaxError) and error.filename:
+            why = f"{type(error).__name__}: {error.msg}"
+        else:
+            why = describe(error)
+        raise ChildStartError(str(ToolError(f"{place_of(file, error)}: {why}"))) from None
+
+
+def place_of(file: Path, error: BaseException) -> str:
+    """The innermost line in the file's folder."""
+    root = file.parent.parent
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        places.append((error.filename, error.lineno))
+    for name, line in reversed(places):
+        if Path(name).is_relative_to(file.parent):
+            return f"{Path(name).relative_to(root)}:{line}"
+    return str(file.relative_to(root))
+
+
+class _Overdue(BaseException):
+    """Not an `Exception`, which the file's own retry loop would swallow."""
+
+
+@contextlib.contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """The pool would end a hang too, but could not say at which line."""
+
+    def ring(*_: object) -> None:
+        raise _Overdue
+
+    signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if signal.getsignal(signal.SIGALRM) is ring:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def log_failure(heading: str, error: BaseException) -> None:
+    # The file's code may have closed stderr.
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(mask_secrets(f"{heading}\n{''.join(traceback.format_exception(error))}"))
 
 
 class _Loader(SourceFileLoader):
@@ -65,7 +123,9 @@ class _InsideFinder:
         stem = name.rpartition(".")[2]
         if parent == self._folder and not stem.startswith("_"):
             # An edit there would go unnoticed, and a mistake there would break two providers.
-            raise ImportError(f"only files in tools/ whose names start with _ can be imported, and {stem} does not")
+            raise ImportError(
+                f"only files in {parent.name}/ whose names start with _ can be imported, and {stem} does not"
+            )
         return _find(name, parent / stem)
 
 

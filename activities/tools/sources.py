@@ -1,4 +1,4 @@
-"""The files in a project's tools folder, and whether they have changed."""
+"""The files in a project's tools or adapters folder, and whether they have changed."""
 
 import hashlib
 import os

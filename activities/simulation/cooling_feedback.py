@@ -1,0 +1,79 @@
+"""Chooses the next round of a cooling loop from the errors measured so far."""
+
+import math
+from collections.abc import Sequence
+
+from ...schemas.simulation import Proposal, Result
+from .cooling_law import LEAST_STEP_S, Body, Method, step_count
+
+_ORDER: dict[Method, int] = {"euler": 1, "heun": 2, "rk4": 4}
+"""Also the number of slopes that a step evaluates."""
+_HIGHER: dict[Method, Method] = {"euler": "heun", "heun": "rk4"}
+_AIM = 0.25
+"""Of the tolerance, since an order only holds in the limit of short steps."""
+_CHEAP_SLOPES = 2_000
+"""A method is kept while it can do the job with this many evaluations."""
+_MOST_STEPS = 1_000_000
+"""A few seconds of computing."""
+_SAFE_STEP = 0.5
+"""In units of the fastest time constant: stable for every method, and near where errors follow their order."""
+
+
+def propose(rounds: Sequence[Result], tolerance: float) -> Proposal | None:
+    last = rounds[-1]
+    verification = last.verification
+    if verification is None or not (verification.holds or verification.unstable):
+        return None
+    body, duration = Body.of(last.inputs, last.outputs), last.inputs["duration_s"]
+    method, step = last.inputs["method"], _step(last)
+    safe = _SAFE_STEP / body.stiffness if body.stiffness else duration
+    if last.error is None:
+        chosen, shorter = "rk4", min(safe, step / 2)
+        why = f"{method} was unstable at {step:.3g} s, with a fastest time constant of {safe / _SAFE_STEP:.3g} s"
+    elif last.error <= tolerance:
+        return None
+    else:
+        chosen, shorter, why = _refine(rounds, last.error, tolerance, safe)
+    steps = min(step_count(shorter, duration), _MOST_STEPS)
+    shorter = duration / steps
+    if shorter < LEAST_STEP_S or body.step_advice(chosen, shorter) or (chosen == method and shorter >= step):
+        return None
+    return Proposal(
+        changes={"method": chosen, "time_step_s": shorter},
+        why=f"{why}; next is {chosen} in {steps:,} steps of {shorter:.3g} s",
+    )
+
+
+def _refine(rounds: Sequence[Result], error: float, tolerance: float, safe: float) -> tuple[Method, float, str]:
+    last = rounds[-1]
+    method, step, duration = last.inputs["method"], _step(last), last.inputs["duration_s"]
+    why = f"{method} at {step:.3g} s erred by {error:.3g} °C, {error / tolerance:.3g} times the tolerance"
+    observed = _observed_order(rounds)
+    # Trusting a higher order than the method has, or one near zero, would leave the step too long or absurdly short.
+    order = _ORDER[method] if observed is None else min(max(observed, _ORDER[method] / 2), _ORDER[method])
+    why += f"; at its nominal order {order}" if observed is None else f"; at the observed order {observed:.2f}"
+    gain = _AIM * tolerance / error
+    shorter = min(step * gain ** (1 / order), safe)
+    why += f" it needs {step_count(shorter, duration):,} steps"
+    chosen: Method = method
+    while chosen in _HIGHER and duration / shorter * _ORDER[chosen] > _CHEAP_SLOPES:
+        chosen = _HIGHER[chosen]
+        # Each further order multiplies the error by about the step in time constants; the ratio of factorials is left
+        # out as a margin.
+        scale = min(safe / _SAFE_STEP, duration)
+        constant = error / min(step / scale, 1) ** _ORDER[method]
+        shorter = min(scale * (_AIM * tolerance / constant) ** (1 / _ORDER[chosen]), safe)
+    return chosen, shorter, why if chosen == method else f"{why}, so a higher order is cheaper"
+
+
+def _observed_order(rounds: Sequence[Result]) -> float | None:
+    last = rounds[-1]
+    for earlier in reversed(rounds[:-1]):
+        if earlier.inputs["method"] == last.inputs["method"] and _step(earlier) != _step(last):
+            if earlier.error and last.error:
+                return math.log(earlier.error / last.error) / math.log(_step(earlier) / _step(last))
+    return None
+
+
+def _step(result: Result) -> float:
+    return min(result.inputs["time_step_s"], result.inputs["duration_s"])

@@ -1,0 +1,227 @@
+"""The adapters that a worker can run. They compute in child processes, so that a cancel really stops them.
+
+A process serves a project's adapter for one computation only. Whatever it cached or seeded is then gone, and a
+reproduction is a true second run. The built-in adapters keep no state, and share warm processes.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
+from ...runtime.project import Project
+from ...schemas import limits
+from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
+from ..tools.sources import Sources, Version
+from .built_in import built_in
+from .errors import AdapterError, InputError
+
+__all__ = ["AdapterError", "AdapterListing", "Bench", "InputError", "Laboratory"]
+
+MEMORY_BYTES = 4096 * limits.MIB
+
+_HOST = f"{__package__}.host:start"
+_FOLDER = "adapters"
+_START_SECONDS = 15
+"""Allowed to a child beyond the time for loading its file."""
+_FAILURE_SECONDS = 10
+"""How long a failure to load is remembered. Its cause may lie outside the files, as with a missing package."""
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterListing:
+    adapters: tuple[AdapterSpec, ...]
+    unavailable: dict[str, str]
+    """The files that cannot be used, as in `adapters/beam.py`, and why. The reason starts with the file's name."""
+
+
+@dataclass(eq=False)
+class _Source:
+    """One version of an adapters file, or the built-in adapters. It outlives an edit for as long as it has users."""
+
+    file: str
+    version: Version | None
+    pool: ChildPool
+    users: int = 0
+    adapters: Sequence[tuple[AdapterSpec, str]] = ()
+    """Each with its file and line."""
+    fault: str | None = None
+    listed_at: float | None = None
+    listing_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @contextlib.asynccontextmanager
+    async def child(self) -> AsyncIterator[Child]:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                child = await stack.enter_async_context(self.pool.reserve())
+            except ChildStartError as error:
+                name = self.file or "the built-in adapters"
+                told = str(error) if str(error).startswith(f"{name}:") else f"{name}: while loading, {error}"
+                raise AdapterError(told) from None
+            yield child
+
+    async def list(self) -> None:
+        async with self.listing_turn:
+            if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + _FAILURE_SECONDS):
+                try:
+                    async with self.child() as child:
+                        self.adapters, self.fault = (await _ask(child, self.file, "list"))[0], None
+                except AdapterError as error:
+                    self.adapters, self.fault = (), str(error)
+                self.listed_at = time.monotonic()
+
+
+class Bench:
+    """An adapter that is ready to work at once. Cancelling a call kills its process and any that it started."""
+
+    def __init__(self, domain: str, source: _Source, child: Child, libraries: dict[str, str]) -> None:
+        self._domain = domain
+        self._source = source
+        self._child = child
+        self.libraries = libraries
+        """The versions of Python and of the numeric libraries that the adapter has loaded."""
+
+    async def run(self, inputs: Mapping[str, Any]) -> Experiment:
+        return await self._compute("run", dict(inputs))
+
+    async def verify(self, inputs: Mapping[str, Any], experiment: Experiment) -> Verification:
+        return await self._compute("verify", dict(inputs), experiment)
+
+    async def reproduce(self, result: Result) -> Check:
+        return await self._compute("reproduce", result)
+
+    async def feedback(self, rounds: Sequence[Result], tolerance: float) -> Proposal | None:
+        return await self._compute("feedback", tuple(rounds), tolerance)
+
+    async def _compute(self, method: str, *arguments: Any) -> Any:
+        async with contextlib.nullcontext(self._child) if self._child.alive else self._source.child() as child:
+            try:
+                answer, libraries = await _ask(child, f"the {self._domain} adapter", method, self._domain, *arguments)
+            finally:
+                if self._source.file:
+                    child.kill()
+        self.libraries = {**self.libraries, **libraries}
+        return answer
+
+
+class Laboratory:
+    def __init__(self, project: Project, *, load_seconds: float = 60) -> None:
+        self._root = project.root.absolute()
+        self._load_seconds = load_seconds
+        self._sources = Sources(self._root / _FOLDER)
+        self._built_in = self._open("", None)
+        self._current: dict[str, _Source] = {}
+        self._outdated: set[_Source] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._closed = False
+
+    async def catalogue(self) -> AdapterListing:
+        with self._files() as files:
+            usable, unavailable = await _survey(files)
+        specs = [*(each.spec for each in built_in().values()), *(spec for spec, _ in usable.values())]
+        return AdapterListing(tuple(sorted(specs, key=lambda spec: spec.domain)), unavailable)
+
+    async def spec(self, domain: str) -> AdapterSpec | None:
+        if domain in built_in():
+            return built_in()[domain].spec
+        return next((spec for spec in (await self.catalogue()).adapters if spec.domain == domain), None)
+
+    async def normalise(self, domain: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The inputs with their defaults. Raises `InputError`, or `AdapterError` if the adapter is at fault."""
+        if domain in built_in():
+            return await asyncio.to_thread(built_in()[domain].normalise, inputs)
+        async with self._source(domain) as source, source.child() as child:
+            try:
+                async with asyncio.timeout(self._load_seconds):
+                    return (await _ask(child, source.file, "normalise", domain, dict(inputs)))[0]
+            except TimeoutError:
+                raise AdapterError(f"{source.file}: still checking the inputs after {self._load_seconds:g} s") from None
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, domain: str) -> AsyncIterator[Bench]:
+        """Wait until the adapter is loaded, so that a deadline set around the first call counts computing alone."""
+        async with self._source(domain) as source, source.child() as child:
+            _, libraries = await _ask(child, f"the {domain} adapter", "greet")
+            yield Bench(domain, source, child, libraries)
+
+    async def aclose(self) -> None:
+        """End every adapter's process, busy or not."""
+        self._closed = True
+        sources = (self._built_in, *self._current.values(), *self._outdated)
+        await asyncio.gather(*self._closing, *(source.pool.aclose() for source in sources))
+
+    @contextlib.asynccontextmanager
+    async def _source(self, domain: str) -> AsyncIterator[_Source]:
+        if domain in built_in():
+            yield self._built_in
+            return
+        with self._files() as files:
+            usable, unavailable = await _survey(files)
+            if domain not in usable:
+                raise AdapterError("; ".join((f"no adapter has the domain {domain}", *unavailable.values())))
+            yield usable[domain][1]
+
+    @contextlib.contextmanager
+    def _files(self) -> Iterator[list[_Source]]:
+        if self._closed:
+            raise AdapterError("the worker is shutting down")
+        versions = {f"{_FOLDER}/{name}.py": self._sources.version(name) for name in self._sources.providers()}
+        for file in [file for file, source in self._current.items() if source.version != versions.get(file)]:
+            self._outdated.add(self._current.pop(file))
+        for file, version in versions.items():
+            if version and file not in self._current:
+                self._current[file] = self._open(file, version)
+        files = [self._current[file] for file in sorted(self._current)]
+        for source in files:
+            source.users += 1
+        try:
+            yield files
+        finally:
+            for source in files:
+                source.users -= 1
+            self._close_outdated()
+
+    def _open(self, file: str, version: Version | None) -> _Source:
+        pool = ChildPool(
+            _HOST,
+            file and str(self._root / file),
+            str(self._load_seconds),
+            cwd=self._root if file else None,
+            memory_limit=MEMORY_BYTES,
+            start_seconds=self._load_seconds + _START_SECONDS,
+        )
+        return _Source(file, version, pool)
+
+    def _close_outdated(self) -> None:
+        for source in [source for source in self._outdated if not source.users]:
+            self._outdated.remove(source)
+            task = asyncio.create_task(source.pool.aclose())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+
+async def _survey(files: Sequence[_Source]) -> tuple[dict[str, tuple[AdapterSpec, _Source]], dict[str, str]]:
+    """The usable adapters by domain, and the faults by file. Of two files that claim a domain, neither gets it."""
+    await asyncio.gather(*(source.list() for source in files))
+    faults = {source.file: source.fault for source in files if source.fault}
+    claims = [(spec, place, source) for source in files for spec, place in source.adapters]
+    for spec, place, source in claims:
+        rivals = [where for other, where, owner in claims if other.domain == spec.domain and owner is not source]
+        if spec.domain in built_in():
+            rivals = ["a built-in adapter"]
+        if rivals:
+            faults.setdefault(source.file, f"{place}: the domain {spec.domain} is also that of {rivals[0]}")
+    return {spec.domain: (spec, source) for spec, _, source in claims if source.file not in faults}, faults
+
+
+async def _ask(child: Child, who: str, *request: Any) -> tuple[Any, dict[str, str]]:
+    try:
+        error, answer, libraries = await child.ask(request)
+    except ChildDiedError as death:
+        raise AdapterError(f"{who} crashed: {death}") from None
+    if error:
+        raise error
+    return answer, libraries

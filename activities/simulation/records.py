@@ -1,0 +1,160 @@
+"""What an adapter gives, made fit to store: plain, finite and small. Also how far two such records differ."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ...runtime.plain_json import NotJsonError, plain, plain_text
+from ...schemas import limits
+from ...schemas.simulation import Check, Experiment, Series, Verification
+from ...schemas.text import clip
+from .errors import AdapterError
+
+SERIES_POINTS = 400
+SERIES = 50
+NOTES = 100
+OUTPUT_BYTES = 4 * limits.MIB
+
+_NOT_FINITE = "Not finite, and so stored as null: "
+"""Starts the note by which verification, which sees only the stored record, tells such a null from a deliberate one."""
+
+
+def tidy_experiment(given: Any) -> Experiment:
+    if isinstance(given, Mapping):
+        given = Experiment.model_construct(outputs=dict(given))
+    if not isinstance(given, Experiment):
+        raise AdapterError(f"it must return an Experiment or a dict of outputs, not {type(given).__name__}")
+    notes = _notes(given.notes)
+    outputs = _outputs(given.outputs)
+    if lost := _lost(given.outputs):
+        notes += (_NOT_FINITE + lost,)
+    return Experiment(outputs=outputs, series=_series(given.series), notes=notes)
+
+
+def not_finite(experiment: Experiment) -> Check | None:
+    """The failed check of an experiment that lost an output."""
+    note = next((note for note in experiment.notes if note.startswith(_NOT_FINITE)), None)
+    return _finite_check(note.removeprefix(_NOT_FINITE)) if note else None
+
+
+def tidy_verification(given: Any) -> Verification:
+    if not isinstance(given, Verification):
+        raise AdapterError(f"it must return a Verification, not {type(given).__name__}")
+    if given.error is not None and given.error < 0:
+        raise AdapterError(f"it gave the error {given.error:g}; an error is a size, so take its abs()")
+    measured = {check.name: check.measured for check in given.checks if check.passed}
+    lost = _lost({**measured, **given.outputs, "the error": given.error})
+    checks = [
+        Check(
+            name=_text(check.name),
+            passed=check.passed,
+            measured=_finite(check.measured),
+            limit=_finite(check.limit),
+            note=_text(check.note),
+        )
+        for check in (*given.checks, *([_finite_check(lost)] if lost else []))
+    ]
+    return Verification(
+        checks=tuple(checks),
+        error=_finite(given.error),
+        unstable=bool(lost) or (given.unstable and not given.holds),
+        outputs=_outputs(given.outputs),
+        series=_series(given.series),
+        notes=_notes(given.notes),
+        weak=given.weak,
+    )
+
+
+def differences(one: Any, other: Any, place: str, floor: float = 0) -> Iterator[tuple[float, float, str]]:
+    """Each difference as (relative, absolute, place); infinite if it is not between numbers.
+
+    It is relative to the larger number, the largest in the same list, or `floor`: a curve that crosses zero does not
+    agree to many digits there.
+    """
+    if _is_number(one) and _is_number(other):
+        if one != other:
+            yield abs(one - other) / max(abs(one), abs(other), floor), abs(one - other), place
+    elif isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+        for key in one:
+            yield from differences(one[key], other[key], f"{place}.{key}", floor)
+    elif isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
+        floor = max([floor, *(abs(each) for each in one if _is_number(each))])
+        for index, pair in enumerate(zip(one, other, strict=True)):
+            yield from differences(*pair, f"{place}[{index}]", floor)
+    elif one != other:
+        yield math.inf, math.inf, place
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _finite_check(lost: str) -> Check:
+    return Check(name="finite outputs", passed=False, note=f"NaN or infinite: {lost}; the computation diverged")
+
+
+def _finite(number: float | None) -> float | None:
+    return number if number is not None and math.isfinite(number) else None
+
+
+def _outputs(given: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        outputs = plain(given)
+    except NotJsonError as error:
+        raise AdapterError(f"its outputs cannot be stored: {error}") from None
+    if len(json.dumps(outputs)) > OUTPUT_BYTES:
+        raise AdapterError(f"its outputs are over {OUTPUT_BYTES // limits.MIB} MiB; give long arrays as a Series")
+    return outputs
+
+
+def _lost(outputs: Mapping[str, Any]) -> str:
+    return _text(", ".join(str(name) for name, value in outputs.items() if _has_non_finite(value)))
+
+
+def _has_non_finite(value: Any) -> bool:
+    if isinstance(value, float):
+        return not math.isfinite(value)
+    if isinstance(value, Mapping):
+        return any(map(_has_non_finite, value.values()))
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return any(map(_has_non_finite, value))
+    if hasattr(value, "tolist"):
+        return _has_non_finite(value.tolist())
+    return hasattr(value, "__dict__") and not isinstance(value, type) and _has_non_finite_field(value)
+
+
+def _has_non_finite_field(value: Any) -> bool:
+    fields = getattr(type(value), "__pydantic_fields__", None) or getattr(value, "__dataclass_fields__", ())
+    return any(_has_non_finite(getattr(value, name)) for name in fields)
+
+
+def _text(text: str) -> str:
+    return clip(plain_text(text), limits.ERROR_CHARS)
+
+
+def _notes(notes: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(_text, notes[:NOTES]))
+
+
+def _series(series: Sequence[Series]) -> tuple[Series, ...]:
+    if len(series) > SERIES:
+        raise AdapterError(f"it gave {len(series)} series, and the limit is {SERIES}")
+    return tuple(map(_thinned, series))
+
+
+def _thinned(series: Series) -> Series:
+    """By position alone: a choice by value would differ between machines, and reproduction with it."""
+    if len(series.x) != len(series.y):
+        raise AdapterError(f'the series "{series.name}" has {len(series.x)} x values and {len(series.y)} y values')
+    last = len(series.x) - 1
+    kept = range(last + 1) if last < SERIES_POINTS else (n * last // (SERIES_POINTS - 1) for n in range(SERIES_POINTS))
+    finite = [n for n in kept if math.isfinite(series.x[n]) and math.isfinite(series.y[n])]
+    return Series(
+        name=_text(series.name),
+        x_label=_text(series.x_label),
+        y_label=_text(series.y_label),
+        x=tuple(series.x[n] for n in finite),
+        y=tuple(series.y[n] for n in finite),
+        points=series.points,
+    )
