@@ -1,4 +1,4 @@
-"""The worker: wires the workflow and the activities together. `python worker.py` runs one for the current project."""
+"""The worker: wires the workflows and the activities together. `python worker.py` runs one for the current project."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from temporalio.client import Client
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
-from chainwright.activities.chain import ChainActivities
+from chainwright.activities.assembly import Activities
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings, load_settings
@@ -23,9 +23,11 @@ from chainwright.runtime.telemetry import tracing
 from chainwright.runtime.temporal import Target, connect
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.workflows.chain import ChainWorkflow
+from chainwright.workflows.task import TaskWorkflow
 
 __all__ = ["open_worker"]
 
+WORKFLOWS = (ChainWorkflow, TaskWorkflow)
 # Passing the models through makes a workflow start five times cheaper than importing them anew in each sandbox.
 WORKFLOW_RUNNER = SandboxedWorkflowRunner(
     restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright.schemas")
@@ -52,12 +54,12 @@ async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
 async def working(
     client: Client, project: Project, settings: Settings, environ: Mapping[str, str]
 ) -> AsyncIterator[Worker]:
-    activities = ChainActivities(project, settings, environ)
+    activities = Activities(project, settings, environ)
     worker = Worker(
         client,
         task_queue=settings.task_queue,
-        workflows=[ChainWorkflow],
-        activities=activities.all(),
+        workflows=WORKFLOWS,
+        activities=activities.all,
         workflow_runner=WORKFLOW_RUNNER,
         max_concurrent_activities=_CALLS_AT_ONCE,
         # How long a run stays tied to a worker that may be dead.

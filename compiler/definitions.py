@@ -48,6 +48,10 @@ def compile_data(
     return _compile(lambda: document_of(data, name), strict, policy)
 
 
+def compile_document(document: Document, *, strict: bool = False, policy: "Policy | None" = None) -> Compiled:
+    return _compile(lambda: document, strict, policy)
+
+
 def _compile(read: Callable[[], Document], strict: bool, policy: "Policy | None") -> Compiled:
     try:
         report = ChainReport(read(), strict=strict)

@@ -13,6 +13,7 @@ Types = frozenset[ValueType]
 UNKNOWN: Types = frozenset({"any"})
 STRING: Types = frozenset({"string"})
 HISTORY: Types = frozenset({"chat_history"})
+_JSON: Types = frozenset({"json"})
 _TEXTUAL: Types = frozenset({"string", "int", "chat_history"})
 
 TEXT_OPERATORS: dict[Operator, Callable[[str, str], bool]] = {
@@ -77,6 +78,9 @@ HANDLERS: dict[Handler, HandlerFacts] = {
     "approval": HandlerFacts(evals=("approved", "rejected", "expired"), rejects_dead_text=True, reads=("approval",)),
     "ask": HandlerFacts(
         output=UNKNOWN, keeps_conversation=True, evals=("answered", "expired"), rejects_dead_text=True, reads=("ask",)
+    ),
+    "simulate": HandlerFacts(
+        accepts=_JSON, output=_JSON, evals=("completed", "failed", "blocked", "cancelled"), rejects_dead_text=True
     ),
 }
 

@@ -1,5 +1,6 @@
 """Settling a plan for one run: its policy, the tools and models of each task, and that its macros expand."""
 
+import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -42,6 +43,25 @@ def providers_used(plan: Plan, available: Iterable[str]) -> list[str]:
     called = {task.tool.provider for task in plan.tasks if task.tool}
     selections = {task.scope.selection for task in plan.tasks}
     return [name for name in available if name in called or any(selects(each, name) for each in selections)]
+
+
+def names_provider(plan: Plan, provider: str) -> bool:
+    """A built-in provider is there only for a chain that asks for it by name: `*` must not grow with each release."""
+    return any(provider in (*(task.scope.selection or ()), task.tool and task.tool.provider) for task in plan.tasks)
+
+
+def idle_rules(policy: Policy, providers: Sequence[str], tools: Sequence[ToolSpec]) -> list[str]:
+    """Warnings of rules that look misspelt, and so guard nothing. `tools` are those of the providers in use."""
+    warnings = []
+    for number, rule in enumerate(policy.rules, 1):
+        if rule.provider and rule.provider not in providers:
+            written, known = rule.provider, list(providers)
+        else:
+            written, known = rule.tool, [tool.name for tool in tools if rule.provider in ("", tool.provider)]
+        spellings = {name.lower(): name for name in known}
+        if written and written not in known and (near := difflib.get_close_matches(written.lower(), spellings, 1, 0.8)):
+            warnings.append(f'rule {number} of policy.json names "{written}"; did you mean "{spellings[near[0]]}"?')
+    return warnings[:20]
 
 
 def with_model_vars(given: Mapping[str, str], default_model: str | None) -> dict[str, str]:

@@ -18,12 +18,14 @@ from collections.abc import AsyncIterator, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..schemas.errors import UnavailableError
 from .child import LENGTH, ChildStartError, main
 
-__all__ = ["Child", "ChildDiedError", "ChildPool", "ChildStartError"]
+__all__ = ["Child", "ChildDiedError", "ChildKilledError", "ChildPool", "ChildStartError"]
 
 _BOOT = f"from {main.__module__} import main; main()"
 _STDERR = 2
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _STARTS_AT_ONCE = 2
 _FRESH_TRIES = 3
 _PING_SECONDS = 10
@@ -34,6 +36,10 @@ _SMALL_BYTES = 256 * 1024
 
 class ChildDiedError(Exception):
     """A child ended before it replied. The message says how, as in "the process exited with code 3"."""
+
+
+class ChildKilledError(UnavailableError):
+    """A child was ended from outside, as by `kill` or a shutdown. That is no fault of its work, like a lost worker."""
 
 
 class Child:
@@ -70,7 +76,7 @@ class Child:
         try:
             async with asyncio.timeout(_PING_SECONDS):
                 await self._exchange([])
-        except (ChildDiedError, TimeoutError):
+        except (ChildDiedError, ChildKilledError, TimeoutError):
             return False
         return True
 
@@ -81,7 +87,7 @@ class Child:
                     await self._send(frames)
                 return await self._reader.readexactly(*LENGTH.unpack(await self._reader.readexactly(LENGTH.size)))
             except (EOFError, OSError):
-                raise ChildDiedError(await self._cause_of_death()) from None
+                raise await self._death() from None
         except BaseException:
             self.kill()
             raise
@@ -110,16 +116,17 @@ class Child:
             raise ChildDiedError(content)
         return content
 
-    async def _cause_of_death(self) -> str:
+    async def _death(self) -> ChildDiedError | ChildKilledError:
         try:
             async with asyncio.timeout(_EXIT_SECONDS):
                 code = await self._process.wait()
         except TimeoutError:
-            return "the process closed its connection to the worker"
+            return ChildDiedError("the process closed its connection to the worker")
         if code >= 0:
-            return f"the process exited with code {code}"
+            return ChildDiedError(f"the process exited with code {code}")
         names = {known.value: known.name for known in signal.Signals}
-        return f"the process was killed by {names.get(-code, f'signal {-code}')}"
+        how = f"the process was killed by {names.get(-code, f'signal {-code}')}"
+        return ChildKilledError(how) if -code in _FROM_OUTSIDE else ChildDiedError(how)
 
 
 class ChildPool:
@@ -218,10 +225,10 @@ class ChildPool:
             self._idle.popleft()
             child.kill()
 
-    def _refuse(self, count: int, why: str) -> None:
+    def _refuse(self, count: int, why: str, kind: type[Exception] = ChildStartError) -> None:
         for _ in range(min(count, len(self._waiters))):
             if not (waiter := self._waiters.pop()).done():
-                waiter.set_exception(ChildStartError(why))
+                waiter.set_exception(kind(why))
 
     def _grow(self) -> None:
         while self._starting < min(len(self._waiters), _STARTS_AT_ONCE):
@@ -240,6 +247,8 @@ class ChildPool:
                 await child._started()
         except TimeoutError:
             self._start_failed(f"the process did not start within {self._start_seconds:g} s")
+        except ChildKilledError as error:
+            self._refuse(1, str(error), ChildKilledError)
         except Exception as error:
             self._start_failed(str(error))
         else:

@@ -36,6 +36,8 @@ class Settings(BaseSettings):
     """For one call of a task that has no `timeout`."""
     history_events: int = Field(default=1_000, ge=20, le=10_000)
     """A run continues as new once its Temporal history is this long."""
+    network_scope: str = Field(default="local", min_length=1, max_length=200)
+    task_approval_seconds: float = Field(default=_WEEK, gt=0, le=520 * _WEEK)
     store: Path | None = None
     task_queue: str = Field(default="chainwright", min_length=1)
     ui_url: str | None = None

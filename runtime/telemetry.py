@@ -2,6 +2,9 @@
 
 import os
 import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -9,6 +12,7 @@ from typing import TYPE_CHECKING
 from temporalio.client import Interceptor
 
 from ..schemas.errors import RefusedError
+from . import genai
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace.export import SpanExporter
@@ -36,6 +40,30 @@ def tracing() -> list[Interceptor]:
     from temporalio.contrib.opentelemetry import TracingInterceptor
 
     return [TracingInterceptor()]
+
+
+@contextmanager
+def run_span(name: str) -> Iterator[None]:
+    """The span in which a run is started, if this process traces."""
+    if not tracing():
+        yield
+        return
+    from opentelemetry import trace
+
+    attributes = {genai.OPERATION_NAME: genai.INVOKE_WORKFLOW, genai.WORKFLOW_NAME: name}
+    tracer, span = trace.get_tracer("chainwright"), f"{genai.INVOKE_WORKFLOW} {name}"
+    # A refusal can quote the input.
+    with tracer.start_as_current_span(
+        span, attributes=attributes, record_exception=False, set_status_on_exception=False
+    ):
+        yield
+
+
+def trace_id() -> str:
+    """The current trace's id as a UUID, or a random one where nothing traces."""
+    trace = sys.modules.get("opentelemetry.trace")
+    current = trace.get_current_span().get_span_context().trace_id if trace else 0
+    return str(uuid.UUID(int=current) if current else uuid.uuid4())
 
 
 def _has_provider() -> bool:

@@ -1,36 +1,46 @@
-"""The records and errors that the client returns and raises. What is not exported here is private."""
+"""The records and errors of the client and of adapters. What is not exported here is private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .errors import ChainwrightError, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
+    from .evidence import Evidence
     from .findings import Finding
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
+    from .simulation import Check, Experiment, Loop, Proposal, Result, Series, Verification
     from .usage import Usage
 
 __all__ = [
     "Answer",
     "Ask",
     "ChainwrightError",
+    "Check",
+    "Evidence",
+    "Experiment",
     "Finding",
     "InvalidChainError",
+    "Loop",
+    "Proposal",
     "Receipt",
     "RefusedError",
+    "Result",
     "RunListing",
     "RunNotFoundError",
     "RunRecord",
+    "Series",
     "Status",
     "Step",
     "UnavailableError",
     "Usage",
+    "Verification",
 ]
 
 
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("findings", "errors", "usage", "record"):
+        for module in ("findings", "errors", "usage", "simulation", "record", "evidence"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Questions to people, as the engine holds them. One gate serves every kind."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any, Literal
 
@@ -108,8 +109,14 @@ class Request(Frozen):
     edit: Handle | None = None
     """The edit of an earlier ask that this one is about."""
     votes: tuple[Vote, ...] = ()
+    takes_value: bool = True
+    """False where there is nothing to edit and no result to give."""
     starts: int = 0
     """For an unknown outcome: how often the call had been started."""
+
+    @property
+    def actions(self) -> tuple[Action, ...]:
+        return tuple(action for action in ACTIONS[self.kind] if self.takes_value or action != "done")
 
 
 class OpenAsk(Frozen):
@@ -144,23 +151,28 @@ def why_not(gate: Gate, by: str, *, authenticated: bool = False) -> str | None:
     """Why this person's answer cannot count at this gate, if it cannot."""
     if gate.authenticated and not authenticated:
         return "this ask counts only authenticated answers, and a name in a signal is just a claim"
-    if (gate.approvers or gate.quorum > 1) and not same_person(by):
+    if (gate.approvers or gate.quorum > 1 or gate.excluded) and not same_person(by):
         return 'this ask needs to know who answers: give a name in "by"'
+    if gate.excluded is not None and same_person(by) == same_person(gate.excluded):
+        return f"{by} submitted this task, so someone else must answer"
     if gate.approvers and same_person(by) not in map(same_person, gate.approvers):
         return f"{by} is not one of this ask's approvers"
     return None
 
 
-def why_unfit(request: Request | None, signal: Signal) -> str | None:
-    """Why this answer cannot count for the open ask, as far as that can be told without the store."""
-    if request is None or signal.ask != request.id:
-        return f'the ask "{signal.ask}" is over or unknown; ' + (f"{request.id} is open" if request else "none is open")
-    if signal.action not in ACTIONS[request.kind]:
-        return f'this ask takes the action {" or ".join(ACTIONS[request.kind])}, not "{signal.action}"'
+def why_unfit(waiting: Sequence[OpenAsk], signal: Signal) -> str | None:
+    """Why this answer cannot count for any of the open asks, as far as that can be told without the store."""
+    requests = {ask.request.id: ask.request for ask in waiting}
+    if (request := requests.get(signal.ask)) is None:
+        return f'the ask "{signal.ask}" is over or unknown; open now: {", ".join(requests) or "none"}'
+    if signal.action not in request.actions:
+        return f'this ask takes the action {" or ".join(request.actions)}, not "{signal.action}"'
     if signal.digest and signal.digest != request.digest:
         return f"the digest {signal.digest} is not that of what is being asked, which is {request.digest}"
     if signal.value is not None and signal.action not in ("approve", "answer", "done"):
         return f'the action "{signal.action}" takes no value'
+    if signal.value is not None and not request.takes_value:
+        return "this ask cannot be edited; reject it, and submit the task again with other inputs"
     if signal.value is None and signal.action == "answer":
         return 'the answer is missing: give it in "value"'
     return why_not(request.gate, signal.by)

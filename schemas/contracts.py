@@ -12,7 +12,7 @@ from . import limits
 from .asks import AskOutcome, ClosedAsk, OpenAsk, Refusal, Request, Settlement, Signal, Vote
 from .base import Frozen
 from .plan import Handler
-from .record import ErrorKind, Status
+from .record import ErrorKind, Status, StatusChange
 from .usage import Usage
 from .values import Handle, ValueType
 
@@ -29,6 +29,8 @@ ATTEMPT_FAILED = "AttemptFailed"
 """Failure type whose one detail is an `Outcome`. It is a failure so that Temporal's UI shows the call in red."""
 RUN_FAILED = "RunFailed"
 """Failure type whose one detail is a `Failure`: no retry and no `on_failure` applies."""
+PROCESS_LOST = "ProcessLost"
+"""Failure type: the child process that did the work was killed from outside, which counts as a lost worker."""
 WORKER_UNFIT = "WorkerUnfit"
 """Failure type: this worker cannot do the step (it lacks a credential or the store), but another may."""
 
@@ -70,6 +72,17 @@ class Entrance(Frozen):
     input: Handle
 
 
+class TaskStart(Frozen):
+    """The input of a simulation task's workflow."""
+
+    name: str
+    order: str
+    """Digest of the `Order`."""
+    store: str
+    key: str | None = None
+    """A chain gives its child the key for its calls, so that the child of a Reset chain finds them made."""
+
+
 class Attempt(Frozen):
     """The input of a step's activities: one attempt at a task, as far as it has come."""
 
@@ -87,6 +100,8 @@ class Attempt(Frozen):
     """How the latest approval or question of the present call or task ended."""
     resolution: Settlement | None = None
     """What an operator said of its latest trouble."""
+    child: str | None = None
+    """The id of the simulation task that the present call or task has run."""
     asks: int = 0
     """How many the run has had. It makes the next one's id unique."""
 
@@ -98,13 +113,14 @@ class Attempt(Frozen):
 class Outcome(Frozen):
     """Where an activity leaves the run."""
 
-    then: Literal["continue", "ask", "retry", "move", "end", "fail"]
-    """Go on with this attempt; open `ask`; try again; visit `next`; complete with `value`; end with `failure`."""
+    then: Literal["continue", "ask", "simulate", "retry", "move", "end", "fail"]
+    """Go on; open `ask`; run `child`; try again; visit `next`; complete with `value`; end with `failure`."""
     journal: str | None = None
     """The journal's new head, if it grew."""
     value: Handle | None = None
     next: Entrance | None = None
     ask: Request | None = None
+    child: TaskStart | None = None
     failure: Failure | None = None
     seconds: float = 0
     usage: Usage = Usage()
@@ -128,7 +144,7 @@ class Position(Frozen):
     attempt: Attempt
     steps: int = 0
     usage: Usage = Usage()
-    waiting: OpenAsk | None = None
+    waiting: tuple[OpenAsk, ...] = ()
     refusals: tuple[Refusal, ...] = ()
 
 
@@ -194,6 +210,16 @@ class Announcement(Frozen):
     ask: OpenAsk
 
 
+class TaskProgress(Frozen):
+    order: str
+    timeline: tuple[StatusChange, ...]
+    results: tuple[str, ...] = ()
+    """The digest of each round's `Result`."""
+    reported: int | None = None
+    """The index of the one whose outputs the task gives."""
+    seconds: float = 0
+
+
 class Summary(Frozen):
     """The workflow's result, and its memo."""
 
@@ -207,6 +233,9 @@ class Summary(Frozen):
     output: Handle | None = None
     failure: Failure | None = None
     usage: Usage = Usage()
-    waiting: OpenAsk | None = None
+    waiting: tuple[OpenAsk, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     """The latest few."""
+    child: str | None = None
+    """The simulation task that a chain is waiting for."""
+    simulation: TaskProgress | None = None

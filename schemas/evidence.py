@@ -1,17 +1,10 @@
 """A simulation task's evidence, whole: what `report` shows, exports and checks."""
 
-from datetime import datetime
 from typing import Any, Literal
 
 from .base import Frozen
-from .record import Ask, Status
+from .record import Ask, StatusChange
 from .simulation import Result
-
-
-class StatusChange(Frozen):
-    status: Status
-    at: datetime
-    reason: str
 
 
 class Evidence(Frozen):

@@ -23,6 +23,7 @@ class Entry(Frozen):
     printed: Handle | None = None
     next: str | None = None
     ask: ClosedAsk | None = None
+    child: str | None = None
     warnings: tuple[str, ...] = ()
     at: datetime
     seconds: float = 0

@@ -33,4 +33,5 @@ ANSWER_BYTES = 256 * KIB
 """One signal's payload."""
 CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
+ROUNDS = 6
 RUN_ID_BYTES = 200

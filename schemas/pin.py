@@ -9,12 +9,20 @@ from .tools import ToolSpec
 from .values import Handle
 
 
+class Caller(Frozen):
+    """Who really submitted a run. A request's own fields are checked against this and grant nothing."""
+
+    principal: str
+    scope: str
+
+
 class Launch(Frozen):
     """What the caller asked for."""
 
     plan: str
     """Digest of the `Plan`."""
     input: Handle
+    caller: Caller
     vars: dict[str, str] = Field(default_factory=dict)
     model: str | None = None
     """The caller's default model; the worker's applies without it, and likewise for `max_steps`."""
@@ -36,8 +44,11 @@ class Pin(Frozen):
     """Everything from outside that decides a run's course, recorded once at its start."""
 
     plan: str
+    caller: Caller
     vars: dict[str, str] = Field(default_factory=dict)
     tools: tuple[ToolSpec, ...] = ()
+    simulates: bool = False
+    """The provider `simulation` is the built-in one, and not a tools file of that name."""
     policy: Policy | None = None
     choices: dict[str, ModelChoice] = Field(default_factory=dict)
     """By task id."""

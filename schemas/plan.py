@@ -7,7 +7,9 @@ from pydantic import Field
 from . import limits
 from .base import Frozen
 
-Handler = Literal["noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools", "approval", "ask"]
+Handler = Literal[
+    "noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools", "approval", "ask", "simulate"
+]
 Operator = Literal[
     "equals", "contains", "starts_with", "ends_with", "edge_traversed_at_least", "default", "gt", "ge", "lt", "le"
 ]
@@ -92,6 +94,8 @@ class Gate(Frozen):
     """Empty means anyone."""
     quorum: int = 1
     authenticated: bool = False
+    excluded: str | None = None
+    """Someone who may not answer, such as the person who asks to spend."""
     expires: float | None = limits.ASK_SECONDS
     """Seconds; `None` is never."""
 

@@ -9,7 +9,20 @@ from .base import Frozen
 from .usage import Usage
 from .values import ValueType
 
-ErrorKind = Literal["setup", "task", "chain", "step_limit", "store", "stopped", "internal"]
+ErrorKind = Literal[
+    "setup",
+    "task",
+    "chain",
+    "step_limit",
+    "store",
+    "stopped",
+    "internal",
+    "blocked",
+    "budget",
+    "verification",
+    "unreachable",
+    "outcome_unknown",
+]
 
 
 class Status(StrEnum):
@@ -33,8 +46,14 @@ class Status(StrEnum):
         return self in (Status.COMPLETED, Status.FAILED, Status.BLOCKED, Status.CANCELLED)
 
 
+class StatusChange(Frozen):
+    status: Status
+    at: datetime
+    reason: str
+
+
 class Step(Frozen):
-    """One attempt at a task."""
+    """One attempt at a chain's task, or one stage of a simulation's round."""
 
     task: str
     attempt: int
@@ -50,6 +69,8 @@ class Step(Frozen):
     """Working time of its calls, backoff included."""
     usage: Usage
     ended_at: datetime
+    child: str | None
+    """The id of the simulation task that it ran last, if any."""
 
 
 class Answer(Frozen):
@@ -111,6 +132,7 @@ class RunListing(Frozen):
 
     id: str
     chain: str
+    """The chain's id, or a simulation task's domain."""
     status: Status
     started_at: datetime
     ended_at: datetime | None
@@ -136,3 +158,5 @@ class RunRecord(RunListing):
     refusals: tuple[str, ...]
     """Why the latest few refused answers changed nothing."""
     usage: Usage
+    envelope: dict[str, Any] | None
+    """Of a simulation task."""

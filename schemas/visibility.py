@@ -1,6 +1,7 @@
 """The names under which runs are published to Temporal, so that looking at them needs no worker."""
 
-WORKFLOW_TYPE = "ChainWorkflow"
+CHAIN_WORKFLOW = "ChainWorkflow"
+TASK_WORKFLOW = "TaskWorkflow"
 
 MEMO_SUMMARY = "chainwright"
 MEMO_REQUEST = "chainwright_request"

@@ -1,16 +1,22 @@
-"""The Python client, and what a tools file needs. What is not exported here is private."""
+"""The Python client, and what tools files and adapters need. What is not exported here is private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ..activities.simulation.adapter import Adapter
     from ..activities.tools.call import current_call
     from ..activities.tools.manager import ToolManager
     from .client import Client
 
-__all__ = ["Client", "ToolManager", "current_call"]
+__all__ = ["Adapter", "Client", "ToolManager", "current_call"]
 
-_HOMES = {"Client": ".client", "ToolManager": "..activities.tools.manager", "current_call": "..activities.tools.call"}
+_HOMES = {
+    "Adapter": "..activities.simulation.adapter",
+    "Client": ".client",
+    "ToolManager": "..activities.tools.manager",
+    "current_call": "..activities.tools.call",
+}
 
 
 def __getattr__(name: str) -> object:

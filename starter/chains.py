@@ -1,13 +1,17 @@
-"""From what a caller names to a checked chain."""
+"""From what a caller names to a checked chain or simulation task."""
 
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..compiler.definitions import Compiled, compile_data, compile_file
+from ..compiler.definitions import Compiled
+from ..compiler.formats import compile_definition
+from ..compiler.tasks import CompiledTask
 from ..runtime.project import Project
-from ..schemas.policy import Policy
+
+if TYPE_CHECKING:
+    from ..schemas.policy import Policy
 
 ChainSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -26,7 +30,9 @@ def locate(project: Project, name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check(project: Project, chain: ChainSource, *, strict: bool, policy: Policy | None = None) -> Compiled:
-    if isinstance(chain, Mapping):
-        return compile_data(chain, strict=strict, policy=policy)
-    return compile_file(locate(project, chain), strict=strict, policy=policy)
+def check(
+    project: Project, chain: ChainSource, *, strict: bool, policy: "Policy | None" = None
+) -> Compiled | CompiledTask:
+    return compile_definition(
+        chain if isinstance(chain, Mapping) else locate(project, chain), strict=strict, policy=policy
+    )

@@ -17,18 +17,25 @@ from ..compiler.pinning import project_policy
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
+from ..runtime.telemetry import run_span
 from ..runtime.temporal import RPC_TIMEOUT, count_workers
 from ..schemas import limits
 from ..schemas.asks import Action
-from ..schemas.contracts import RunRequest, Summary
+from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
 from ..schemas.errors import RefusedError
-from ..schemas.pin import Launch
-from ..schemas.record import Ask, Receipt, RunListing, RunRecord, Status
+from ..schemas.evidence import Evidence
+from ..schemas.pin import Caller, Launch
+from ..schemas.plan import Plan
+from ..schemas.policy import Policy
+from ..schemas.record import Ask, Receipt, RunListing, RunRecord, Status, StatusChange
+from ..schemas.task import TaskRequest
+from ..schemas.task_contracts import RECEIVED_REASON
 from ..schemas.text import as_markdown
-from ..schemas.values import ValueType
-from ..schemas.visibility import MEMO_REQUEST, MEMO_SUMMARY, WORKFLOW_TYPE
+from ..schemas.values import Value, ValueType
+from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, MEMO_SUMMARY, TASK_WORKFLOW
 from . import inbox, launching
 from .chains import ChainSource, check
+from .evidence import evidence_of
 from .link import Link
 from .lookout import Lookout
 from .records import RecordReader
@@ -37,6 +44,7 @@ from .records import RecordReader
 _WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
 _WATCH_SECONDS = 0.25
 _WAIT_SECONDS = 3
+_ASKS_AT_ONCE = 12
 
 _log = logging.getLogger("chainwright")
 
@@ -68,6 +76,7 @@ class Client:
         id: str | None = None,  # noqa: A002
         strict: bool = False,
         continues: str | None = None,
+        measurements: str | os.PathLike[str] | None = None,
     ) -> str:
         """Start a run and return its id.
 
@@ -75,33 +84,32 @@ class Client:
         `input_type` is given. With `continues`, the id of a run whose result is a conversation, the input is the user's
         next message in it. Starting again with the same `id` and input returns the same run; with other input it raises
         `RefusedError`. Mistakes in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
+
+        For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file.
         """
         policy = await asyncio.to_thread(project_policy, self._project.policy_file)
         compiled = await asyncio.to_thread(check, self._project, chain, strict=strict, policy=policy)
-        plan = compiled.require()
+        definition = compiled.require()
         for finding in compiled.findings:
             _log.warning("%s", finding)
-        value, given = typed_input(input, input_type), checked_vars(vars or {})
-        run_id = launching.new_id(plan) if id is None else launching.checked_id(id)
-        # On a cluster, the workers may have a default model that this process does not know.
-        if self._link.embedded:
-            launching.require_model(plan, given, self._settings.model)
-        if continues is not None:
-            value = launching.next_turn(await self.status(continues), value)
-
-        values = self._lookout.values
-        launch = Launch(
-            plan=await values.save_record(plan),
-            input=await values.save(value),
-            vars=given,
-            model=self._settings.model,
-            max_steps=self._settings.max_steps if "max_steps" in self._settings.model_fields_set else None,
-            policy=policy,
+        name = definition.id[: limits.CHAIN_NAME_CHARS] if isinstance(definition, Plan) else definition.domain
+        run_id = (
+            launching.new_id(name if isinstance(definition, Plan) else name.lower())
+            if id is None
+            else launching.checked_id(id)
         )
-        name = plan.id[: limits.CHAIN_NAME_CHARS]
-        request = RunRequest(chain=name, launch=await values.save_record(launch), store=values.store.id)
-        with self._link.reporting():
-            await self._submit(run_id, request, launching.request_digest(plan, value, given))
+        with run_span(name), self._link.reporting():
+            if isinstance(definition, TaskRequest):
+                if continues is not None or vars:
+                    raise RefusedError("a simulation task takes no vars, and continues no conversation")
+                await self._start_task(run_id, definition, input, measurements)
+                return run_id
+            if measurements is not None:
+                raise RefusedError("measurements are for a simulation task, and this is a chain")
+            value = typed_input(input, input_type)
+            if continues is not None:
+                value = launching.next_turn(await self.status(continues), value)
+            await self._start_chain(run_id, definition, value, checked_vars(vars or {}), policy)
         return run_id
 
     async def status(self, run_id: str) -> RunRecord:
@@ -163,19 +171,77 @@ class Client:
         fields = {"action": action, "by": by, "reason": reason, "value": value, "digest": digest}
         return await inbox.answer(self._lookout, ask_id, fields)
 
-    async def _submit(self, run_id: str, request: RunRequest, digest: str) -> None:
+    async def evidence(self, run_id: str) -> Evidence:
+        """A simulation task's rounds, checks and approvals so far. For a chain, those of the last task that it ran."""
+        with self._link.reporting():
+            sighting, record = await self._lookout.look(run_id, RecordReader())
+        if progress := sighting.summary.simulation:
+            return await evidence_of(self._lookout.values, record, progress)
+        if child := sighting.summary.child or next((step.child for step in reversed(record.steps) if step.child), None):
+            return await self.evidence(child)
+        raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
+
+    @property
+    def _caller(self) -> Caller:
+        return Caller(principal=launching.own_name(), scope=self._settings.network_scope)
+
+    async def _start_chain(
+        self, run_id: str, plan: Plan, value: Value, given: dict[str, str], policy: Policy | None
+    ) -> None:
+        settings = self._settings
+        # On a cluster, the workers may have a default model that this process does not know.
+        if self._link.embedded:
+            launching.require_model(plan, given, settings.model)
+        values = self._lookout.values
+        launch = Launch(
+            plan=await values.save_record(plan),
+            input=await values.save(value),
+            caller=self._caller,
+            vars=given,
+            model=settings.model,
+            max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
+            policy=policy,
+        )
+        name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id
+        request = RunRequest(chain=name, launch=await values.save_record(launch), store=store)
+        # The chain counts by its id, since an edit does not reach a run that has started.
+        digest = launching.request_digest(plan.id, value.type, value.as_json(), given)
+        await self._submit(
+            run_id, CHAIN_WORKFLOW, request, Summary(chain=name, store=store, status=Status.EXECUTING), digest
+        )
+
+    async def _start_task(
+        self, run_id: str, request: TaskRequest, given: Any, csv: str | os.PathLike[str] | None
+    ) -> None:
+        request, notes = await asyncio.to_thread(
+            launching.with_inputs, request, given, None if csv is None else Path(csv)
+        )
+        for note in notes:
+            _log.warning("%s", note)
+        order = await launching.order_for(self._project, request, self._caller)
+        values = self._lookout.values
+        start = TaskStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
+        received = StatusChange(status=Status.RECEIVED, at=order.created_at, reason=RECEIVED_REASON)
+        progress = TaskProgress(order=start.order, timeline=(received,))
+        summary = Summary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
+        await self._submit(
+            run_id, TASK_WORKFLOW, start, summary, launching.request_digest(request.model_dump(mode="json"))
+        )
+
+    async def _submit(
+        self, run_id: str, workflow: str, request: RunRequest | TaskStart, summary: Summary, digest: str
+    ) -> None:
         client = await self._link.client(starting=True)
-        summary = Summary(chain=request.chain, store=request.store or "", status=Status.EXECUTING)
         try:
             await client.start_workflow(
-                WORKFLOW_TYPE,
+                workflow,
                 request,
                 id=run_id,
                 task_queue=self._settings.task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 memo={MEMO_SUMMARY: summary, MEMO_REQUEST: digest},
-                static_summary=as_markdown(request.chain),
+                static_summary=as_markdown(summary.chain),
             )
         except WorkflowAlreadyStartedError:
             existing = await client.get_workflow_handle(run_id).describe(rpc_timeout=RPC_TIMEOUT)
@@ -194,7 +260,7 @@ class Client:
     async def _changes(self, run_id: str, interval: float) -> AsyncIterator[RunRecord]:
         shown = None
         async for _, record in self._lookout.follow(run_id, RecordReader(), interval):
-            asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-1:]]
+            asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-_ASKS_AT_ONCE:]]
             progress = (
                 record.status,
                 record.task,

@@ -3,15 +3,17 @@
 import asyncio
 import os
 from collections import Counter
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Literal
 
 from temporalio.service import RPCError
 
 from ..activities.models.backends import Backends
+from ..activities.simulation.laboratory import Laboratory
 from ..activities.tools.toolbox import Toolbox
 from ..activities.webhook import WebhookError, signing_key
-from ..compiler.definitions import compile_file
+from ..compiler.formats import compile_definition
 from ..compiler.pinning import HOW_TO_SET_A_MODEL, project_policy
 from ..runtime import telemetry
 from ..runtime.project import Project, definitions_in
@@ -32,7 +34,7 @@ class Check:
 
 
 async def examine(project: Project) -> list[Check]:
-    checks = [_project(project), _chains(project), _policy(project), *await _tools(project)]
+    checks = [_project(project), _chains(project), _policy(project), *await _tools(project), *await _adapters(project)]
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
@@ -54,7 +56,9 @@ def _project(project: Project) -> Check:
 
 def _chains(project: Project) -> Check:
     files = definitions_in(project.workflows)
-    if invalid := [file.name for file in files if compile_file(file).plan is None]:
+    if invalid := [
+        file.name for file in files if any(each.severity == "error" for each in compile_definition(file).findings)
+    ]:
         return Check("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
     return Check("chains", "ok", f"{len(files)} in workflows/, none with errors")
 
@@ -89,6 +93,13 @@ async def _tools(project: Project) -> list[Check]:
     loaded = ", ".join(f"{provider} ({count})" for provider, count in counts.items()) or "none in tools/"
     problems = [Check("tools", "problem", why) for why in listing.unavailable.values()]
     return [Check("tools", "ok", loaded), *problems] if counts or not problems else problems
+
+
+async def _adapters(project: Project) -> list[Check]:
+    async with aclosing(Laboratory(project)) as laboratory:
+        listing = await laboratory.catalogue()
+    problems = [Check("adapters", "problem", why) for why in listing.unavailable.values()]
+    return [Check("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 
 
 def _model(settings: Settings) -> Check:

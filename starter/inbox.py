@@ -26,9 +26,10 @@ _READ_BACK_SECONDS = 30
 async def open_asks(lookout: Lookout) -> list[Ask]:
     # By the memo rather than a search attribute, which a cluster may lack.
     asks = [
-        await describe_ask(lookout.values, run, summary.waiting)
+        await describe_ask(lookout.values, run, waiting)
         async for run, summary in lookout.list("ExecutionStatus = 'Running'", 1_000)
-        if summary.waiting and summary.store == lookout.values.store.id
+        for waiting in summary.waiting
+        if summary.store == lookout.values.store.id
     ]
     return sorted(asks, key=lambda ask: ask.opened_at)
 
@@ -89,7 +90,7 @@ def _ask_in(record: RunRecord, ask_id: str) -> Ask | None:
 def _verdict(signal: Signal, ask: Ask, sighting: Sighting, record: RunRecord, reader: RecordReader) -> Receipt | None:
     """What became of the signal, once the run shows it."""
     waiting = sighting.summary.waiting
-    held = [each for each in (*(closed.ask for closed in reader.closed), waiting) if each and each.request.id == ask.id]
+    held = [each for each in (*(closed.ask for closed in reader.closed), *waiting) if each.request.id == ask.id]
     if not any(vote.nonce == signal.nonce for each in held for vote in each.votes):
         if ask.outcome is not None:
             return _too_late(ask)
@@ -115,11 +116,11 @@ def _too_late(ask: Ask) -> Receipt:
     return Receipt(state="refused", message=f"the ask is over: {ask.outcome}{last and f' by {last}'}{when}", ask=ask)
 
 
-def _queued(signal: Signal, ask: Ask, waiting: OpenAsk | None, sent: datetime) -> Receipt:
+def _queued(signal: Signal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: datetime) -> Receipt:
     """Where it is plain that a worker will refuse the answer, this says so now."""
     if ask.expires_at is not None and sent >= ask.expires_at:
         return Receipt(state="refused", message=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC", ask=ask)
-    if waiting and (why := why_unfit(waiting.request, signal)):
+    if waiting and (why := why_unfit(waiting, signal)):
         return Receipt(state="refused", message=why, ask=ask)
     message = "Temporal has recorded it, and no worker has taken it up yet; it counts unless an earlier answer wins"
     return Receipt(state="queued", message=message, ask=ask)

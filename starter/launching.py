@@ -1,20 +1,32 @@
 """Checking what a caller starts a run with. Everything here refuses before a workflow exists."""
 
 import json
+import os
+import pwd
 import re
 import secrets
+import uuid
 from collections.abc import Mapping
+from contextlib import aclosing
 from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
 
 from ..compiler import macros
+from ..compiler.documents import parse_json
 from ..compiler.pinning import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
+from ..runtime.inputs import typed_input
+from ..runtime.project import Project
 from ..runtime.store import digest_of
+from ..runtime.telemetry import trace_id
 from ..schemas import limits
 from ..schemas.conversation import Conversation, Message
 from ..schemas.errors import RefusedError
-from ..schemas.pin import Pin
+from ..schemas.order import Order
+from ..schemas.pin import Caller, Pin
 from ..schemas.plan import Plan
 from ..schemas.record import RunRecord, Status
+from ..schemas.task import TaskRequest
 from ..schemas.values import Value
 
 
@@ -24,8 +36,8 @@ def checked_id(run_id: str) -> str:
     return run_id
 
 
-def new_id(plan: Plan) -> str:
-    stem = re.sub(r"[^\w.-]+", "-", plan.id)[:40].strip("-.") or "run"
+def new_id(name: str) -> str:
+    stem = re.sub(r"[^\w.-]+", "-", name)[:40].strip("-.") or "run"
     return f"{stem}-{secrets.token_hex(5)}"
 
 
@@ -44,15 +56,56 @@ def next_turn(earlier: RunRecord, message: Value) -> Value:
     return Value("chat_history", conversation.with_messages((*conversation.messages, turn)))
 
 
-def request_digest(plan: Plan, value: Value, given: Mapping[str, str]) -> str:
-    """Equal for two starts that ask the same. The chain counts by id, since an edit does not reach a started run."""
-    return digest_of(json.dumps([plan.id, value.type, value.as_json(), given], sort_keys=True).encode())[:32]
+def request_digest(*asked: Any) -> str:
+    """Equal for two starts that ask the same."""
+    return digest_of(json.dumps(asked, sort_keys=True).encode())[:32]
+
+
+def own_name() -> str:
+    """The operating system's name for this user. `$USER` would be anyone's to choose."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+
+
+def with_inputs(request: TaskRequest, given: Any, measurements: Path | None) -> tuple[TaskRequest, tuple[str, ...]]:
+    """The request with the caller's own inputs laid over its `inputs`, and notes on how they were read."""
+    if isinstance(given, str):
+        given = parse_json(given, "the input") if given.strip() else {}
+    if not isinstance(overrides := typed_input(given, None).data, dict):
+        raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
+    notes: tuple[str, ...] = ()
+    if measurements is not None:
+        from ..compiler.measurements import read_measurements
+
+        readings = read_measurements(measurements)
+        overrides, notes = {**overrides, "measurements": readings.pairs}, readings.notes
+    return request.model_copy(update={"inputs": {**request.inputs, **overrides}}), notes
+
+
+async def order_for(project: Project, request: TaskRequest, caller: Caller) -> Order:
+    from ..activities.simulation.laboratory import Laboratory
+    from ..activities.tasks.orders import accepted
+
+    draft = Order(
+        request=request, caller=caller, task_id=str(uuid.uuid4()), trace_id=trace_id(), created_at=datetime.now(UTC)
+    )
+    async with aclosing(Laboratory(project)) as laboratory:
+        return await accepted(laboratory, draft)
 
 
 def require_model(plan: Plan, given: Mapping[str, str], default_model: str | None) -> None:
     """Refuse a chain that needs a default model where there is none. The worker checks the rest."""
     system, arch = macros.host()
-    pin = Pin(plan="", vars=with_model_vars(given, default_model), os=system, arch=arch, call_timeout=1)
+    pin = Pin(
+        plan="",
+        caller=Caller(principal="", scope=""),
+        vars=with_model_vars(given, default_model),
+        os=system,
+        arch=arch,
+        call_timeout=1,
+    )
     try:
         choose_models(plan, pin, datetime.now(UTC), default_model, lambda _: None)
     except PinError as error:

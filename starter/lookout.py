@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 from temporalio.api.common.v1 import WorkflowExecution
@@ -14,16 +15,17 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
+from ..runtime.summaries import summary_of
 from ..runtime.temporal import RPC_TIMEOUT, unreachable
 from ..runtime.values import Values
 from ..schemas.contracts import Summary
 from ..schemas.errors import RunNotFoundError, UnavailableError
-from ..schemas.record import RunListing, RunRecord
-from ..schemas.visibility import WORKFLOW_TYPE
+from ..schemas.record import RunListing, RunRecord, Status
+from ..schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
 from .launching import checked_id
 from .link import Link
 from .records import RecordReader
-from .sightings import Sighting, listing_of, sight, summary_of
+from .sightings import Sighting, listing_of, sight
 
 _PASSING = (
     RPCStatusCode.UNAVAILABLE,
@@ -54,7 +56,7 @@ class Lookout:
             return
         seen: set[str] = set()
         with self.link.reporting():
-            query = f"WorkflowType = '{WORKFLOW_TYPE}' AND {condition}"
+            query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}') AND {condition}"
             async for execution in (await self.link.client()).list_workflows(query, page_size=page_size):
                 # A Reset leaves an older execution with the same id.
                 if execution.id not in seen:
@@ -73,7 +75,7 @@ class Lookout:
             if error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace"):
                 raise missing from None
             raise
-        if description.workflow_type != WORKFLOW_TYPE:
+        if description.workflow_type not in (CHAIN_WORKFLOW, TASK_WORKFLOW):
             raise missing
         return description
 
@@ -85,7 +87,13 @@ class Lookout:
             notice = f"its workflow task keeps failing: {sighting.stuck}"
         elif sighting.unattended and self.link.embedded is None:
             notice = self.no_worker
-        return sighting, await reader.record(self.values, sighting, self.link.url(run_id), notice)
+        record = await reader.record(self.values, sighting, self.link.url(run_id), notice)
+        if sighting.summary.child and not record.status.finished:
+            # It may be just about to start.
+            with suppress(RunNotFoundError):
+                child_sighting, child = await self.look(sighting.summary.child, RecordReader())
+                return replace(sighting, unattended=child_sighting.unattended), _held_up_by(record, child)
+        return sighting, record
 
     async def follow(
         self, run_id: str, reader: RecordReader, interval: float
@@ -131,6 +139,13 @@ class Lookout:
                     await client.workflow_service.get_workflow_execution_history(request)
                 except RPCError:
                     await asyncio.sleep(seconds)
+
+
+def _held_up_by(record: RunRecord, child: RunRecord) -> RunRecord:
+    """A chain is waiting for whatever its simulation task is waiting for."""
+    asks = tuple(ask for ask in child.approvals if ask.outcome is None)
+    status = Status.WAITING_APPROVAL if asks else record.status
+    return record.model_copy(update={"status": status, "approvals": record.approvals + asks, "notice": child.notice})
 
 
 def no_worker(task_queue: str) -> str:

@@ -4,12 +4,13 @@ from typing import Any
 
 from ..runtime.journal import Journal
 from ..runtime.values import Values
-from ..schemas.asks import ACTIONS, AskDetail, ClosedAsk, OpenAsk
+from ..schemas.asks import AskDetail, ClosedAsk, OpenAsk
 from ..schemas.errors import UnavailableError
 from ..schemas.journal import Entry
 from ..schemas.record import Answer, Ask, RunListing, RunRecord, Step
 from ..schemas.usage import Usage
 from ..schemas.values import Handle
+from .evidence import envelope_of
 from .sightings import Sighting
 
 
@@ -47,6 +48,7 @@ class RecordReader:
             prints=tuple(step.printed for step in self._steps if step.printed is not None),
             warnings=self._warnings,
             approvals=(*self._asks, *await _unclosed(values, sighting)),
+            envelope=summary.simulation and await envelope_of(values, summary, summary.simulation),
             refusals=tuple(each.why for each in summary.refusals),
             # A run that ends inside an attempt has made calls that no entry covers.
             usage=max(summary.usage, self._usage, key=lambda usage: usage.model_calls + usage.tool_calls),
@@ -81,19 +83,15 @@ async def _step(values: Values, entry: Entry, task: str) -> Step:
         seconds=entry.seconds,
         usage=entry.usage,
         ended_at=entry.at,
+        child=entry.child,
     )
 
 
 async def _unclosed(values: Values, sighting: Sighting) -> list[Ask]:
-    if (waiting := sighting.summary.waiting) is None:
-        return []
     listing = sighting.listing
-    ask = await describe_ask(values, listing, waiting)
-    return [
-        ask.model_copy(update={"outcome": "cancelled", "closed_at": listing.ended_at})
-        if listing.status.finished
-        else ask
-    ]
+    asks = [await describe_ask(values, listing, waiting) for waiting in sighting.summary.waiting]
+    withdrawn = {"outcome": "cancelled", "closed_at": listing.ended_at} if listing.status.finished else {}
+    return [ask.model_copy(update=withdrawn) for ask in asks]
 
 
 async def describe_ask(values: Values, run: RunListing, ask: OpenAsk) -> Ask:
@@ -115,7 +113,7 @@ async def describe_ask(values: Values, run: RunListing, ask: OpenAsk) -> Ask:
         fixed_args=detail.fixed_args,
         value_schema=detail.value_schema,
         digest=request.digest,
-        actions=ACTIONS[request.kind],
+        actions=request.actions,
         approvers=request.gate.approvers,
         quorum=request.gate.quorum,
         authenticated=request.gate.authenticated,

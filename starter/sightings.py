@@ -12,11 +12,13 @@ from temporalio.api.workflowservice.v1 import (
     DescribeWorkflowExecutionResponse,
     GetWorkflowExecutionHistoryReverseRequest,
 )
-from temporalio.client import Client, WorkflowExecution, WorkflowExecutionStatus
+from temporalio.client import Client, WorkflowExecution
 
+from ..runtime.summaries import summary_of
 from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas.contracts import ANNOUNCE_ASK, WORKER_UNFIT, Attempt, Failure, RunRequest, Summary
-from ..schemas.record import RunListing, Status
+from ..schemas.contracts import ANNOUNCE_ASK, WORKER_UNFIT, Attempt, RunRequest, Summary
+from ..schemas.record import RunListing
+from ..schemas.task_contracts import STAGE_ACTIVITIES, Stage
 from ..schemas.text import clip
 from ..schemas.visibility import MEMO_SUMMARY
 
@@ -41,25 +43,6 @@ class Sighting:
     """Work has been ready for a while, and no worker has taken it."""
     stuck: str | None = None
     """Why the workflow task keeps failing."""
-
-
-def summary_of(execution: WorkflowExecution) -> Summary:
-    """The run's own summary, corrected where it ended without the chance to publish one."""
-    try:
-        summary = Summary.model_validate_json(execution.raw_info.memo.fields[MEMO_SUMMARY].data)
-    except ValidationError:
-        summary = Summary(chain="", store="", status=Status.EXECUTING)
-    if execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
-        return summary
-    if summary.status.finished:
-        return summary
-    if execution.status == WorkflowExecutionStatus.FAILED:
-        message = "the workflow's input could not be read: it must be valid JSON, with no lone surrogate in its text"
-        status, failure = Status.FAILED, Failure(kind="setup", message=message)
-    else:
-        how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
-        status, failure = Status.CANCELLED, Failure(kind="stopped", message=f"the workflow {how} in Temporal")
-    return summary.model_copy(update={"status": status, "failure": failure})
 
 
 def listing_of(execution: WorkflowExecution, summary: Summary) -> RunListing:
@@ -96,7 +79,7 @@ async def sight(client: Client, execution: WorkflowExecution, pending: DescribeW
         request.next_page_token = page.next_page_token
     journal, task = place or (summary.journal, None)
     # The history may be newer than the memo. An open ask is shown with the journal that it was published with.
-    if summary.waiting is None:
+    if not summary.waiting:
         summary = summary.model_copy(update={"journal": journal})
     return Sighting(listing, summary, task, _waiting(pending), _unattended(pending), _stuck(pending, events))
 
@@ -105,7 +88,11 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None] | None:
     """The journal's head and the current task, if this event tells them."""
     try:
         if event.HasField("activity_task_scheduled_event_attributes"):
-            attempt = Attempt.model_validate_json(_first(event.activity_task_scheduled_event_attributes.input))
+            scheduled = event.activity_task_scheduled_event_attributes
+            if scheduled.activity_type.name in STAGE_ACTIVITIES.values():
+                stage = Stage.model_validate_json(_first(scheduled.input))
+                return stage.journal, stage.label
+            attempt = Attempt.model_validate_json(_first(scheduled.input))
             return attempt.journal, attempt.task
         if event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo

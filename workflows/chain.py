@@ -8,83 +8,59 @@ Its commands depend on its input and history alone. A change that alters them ne
 histories in `tests/replay` must still replay.
 """
 
-import asyncio
-from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
 from temporalio import workflow
-from temporalio.common import RawValue, SearchAttributeKey
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ChildWorkflowError
 
+from ..schemas import limits
 from ..schemas.contracts import (
     BEGIN_RUN,
-    RECORD_ASK,
     REPORT_LOSSES,
     Beginning,
     Begun,
-    Closing,
     Failure,
     Outcome,
     Position,
     RunRequest,
     Summary,
+    TaskStart,
 )
 from ..schemas.record import Status
 from ..schemas.text import clip
 from ..schemas.usage import Usage
 from ..schemas.values import Handle
-from ..schemas.visibility import CHAIN_ATTRIBUTE, MEMO_SUMMARY, STATUS_ATTRIBUTE, WAITING_ATTRIBUTE, WORKFLOW_TYPE
-from . import moves, page
-from .gate import AskGate
+from ..schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
+from . import moves
+from .run import UNDECODABLE, Run
 from .scheduling import Job, LostTooOftenError, RunFailedError, perform, stop_if_cancelled
 
-_CHAIN = SearchAttributeKey.for_keyword(CHAIN_ATTRIBUTE)
-_STATUS = SearchAttributeKey.for_keyword(STATUS_ATTRIBUTE)
-_WAITING = SearchAttributeKey.for_keyword(WAITING_ATTRIBUTE)
 # Local activities reach the server together when their workflow task ends, in one message of at most 4 MB.
 _LOCAL_ACTIVITIES = 500
 _BY_NAME = {"chain", "input", "input_type", "vars"}
 
 
-# The SDK raises these two for an input that it cannot decode at all.
-@workflow.defn(name=WORKFLOW_TYPE, failure_exception_types=[KeyError, RuntimeError])
-class ChainWorkflow:
+@workflow.defn(name=CHAIN_WORKFLOW, failure_exception_types=UNDECODABLE)
+class ChainWorkflow(Run):
     _position: Position
 
     def __init__(self) -> None:
+        super().__init__()
         # Nameless until the input is read, so that a bad input can be published like any other failure.
         self._request = RunRequest.model_construct(chain="")
-        self._gate = AskGate(self._publish)
         self._begun: Begun | None = None
-        self._searchable = _CHAIN in workflow.info().typed_search_attributes
-        self._indexed: tuple[object, ...] = ()
+        self._child: str | None = None
+        self._output: Handle | None = None
         self._local_activities = 0
-
-    @workflow.signal(dynamic=True)
-    def receive(self, name: str, payloads: Sequence[RawValue]) -> None:
-        # Dynamic and raw, because a typed handler fails the workflow task on a signal that does not fit it.
-        self._gate.receive(name, payloads)
 
     @workflow.run
     async def run(self, *arguments: Any) -> Summary:
-        try:
-            self._request = _read_request(arguments)
-            output = await self._interpret()
-        except asyncio.CancelledError:
-            self._publish(Status.CANCELLED)
-            raise
-        except RunFailedError as error:
-            failure = error.failure
-        except Exception as error:
-            # Any other exception would fail the workflow task, which Temporal retries for ever.
-            failure = Failure(kind="internal", message=clip(f"{type(error).__name__}: {error}", 1_000))
-        else:
-            return self._publish(Status.COMPLETED, output=output)
-        self._publish(Status.FAILED, failure=failure)
-        raise ApplicationError(failure.message, type=failure.kind, non_retryable=True)
+        return await self._live(self._interpret(arguments))
 
-    async def _interpret(self) -> Handle | None:
+    async def _interpret(self, arguments: tuple[Any, ...]) -> None:
+        self._request = _read_request(arguments)
         self._position = self._request.position or await self._begin()
         self._gate.waiting, self._gate.refusals = self._position.waiting, self._position.refusals
         self._publish()
@@ -92,7 +68,8 @@ class ChainWorkflow:
             if self._gate.waiting:
                 await self._wait_for_people()
             elif (outcome := await self._take_step()).then == "end":
-                return outcome.value
+                self._output = outcome.value
+                return
             # Unread answers would not reach the next execution.
             if self._history_is_long() and not self._gate.has_mail:
                 self._continue_as_new()
@@ -109,7 +86,7 @@ class ChainWorkflow:
     async def _take_step(self) -> Outcome:
         self._gate.refuse_strays()
         _check_step_limit(self._position)
-        workflow.set_current_details(page.details(self._summary()))
+        self._show()
         job, attempt = moves.next_job(self._position), self._position.attempt
         self._local_activities += job.local
         try:
@@ -122,18 +99,36 @@ class ChainWorkflow:
         if outcome.ask:
             self._gate.open(outcome.ask)
             self._publish()
+        if outcome.child:
+            await self._simulate(outcome.child, job.label)
         return outcome
 
     async def _wait_for_people(self) -> None:
-        attempt = self._position.attempt
-        if self._position.rules.webhook:
-            self._gate.announce(self._request.chain)
-        if closed := await self._gate.wait(attempt.run, must_leave=self._history_is_long):
-            job = Job(RECORD_ASK, f"{closed.ask.request.id} {closed.outcome}", attempt.task, local=True)
-            recorded = await perform(job, Closing(run=attempt.run, journal=attempt.journal, ask=closed), Outcome)
-            self._position = moves.after_ask(self._position, closed, recorded.journal or attempt.journal)
-            self._gate.waiting = None
+        attempt, webhook = self._position.attempt, self._position.rules.webhook
+        if ending := await self._next_closed(
+            attempt.run, attempt.journal, webhook=webhook, must_leave=self._history_is_long
+        ):
+            self._position = moves.after_ask(self._position, *ending)
             self._publish()
+
+    async def _simulate(self, start: TaskStart, label: str) -> None:
+        # Random, so that after a Reset it cannot collide with the child of the abandoned execution.
+        stem = workflow.info().workflow_id.encode()[: limits.RUN_ID_BYTES - 9].decode(errors="ignore")
+        self._child = f"{stem}.{workflow.uuid4().hex[:8]}"
+        self._publish()
+        # However the child ends, the next activity reads that from its memo.
+        with suppress(ChildWorkflowError):
+            await workflow.execute_child_workflow(
+                TASK_WORKFLOW,
+                start,
+                id=self._child,
+                task_timeout=workflow.info().task_timeout,
+                parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                static_summary=label,
+            )
+        attempt = self._position.attempt.model_copy(update={"child": self._child})
+        self._position, self._child = self._position.model_copy(update={"attempt": attempt}), None
+        self._publish()
 
     def _history_is_long(self) -> bool:
         info = workflow.info()
@@ -149,34 +144,19 @@ class ChainWorkflow:
         position = self._position.model_copy(update={"waiting": self._gate.waiting, "refusals": self._gate.refusals})
         workflow.continue_as_new(RunRequest(chain=self._request.chain, position=position))
 
-    def _summary(self, status: Status | None = None, **ending: Any) -> Summary:
+    def _summary(self) -> Summary:
         position: Position | None = getattr(self, "_position", None)
         return Summary(
             chain=self._request.chain,
             store=position.attempt.run.store if position else self._request.store or "",
-            status=status or (Status.WAITING_APPROVAL if self._gate.waiting else Status.EXECUTING),
+            status=Status.WAITING_APPROVAL if self._gate.waiting else Status.EXECUTING,
             started=position.attempt.run.started if position else workflow.info().workflow_start_time,
             journal=position.attempt.journal if position else self._begun and self._begun.journal,
             task=position.task.id if position else None,
+            output=self._output,
             usage=position.usage if position else Usage(),
-            waiting=self._gate.waiting,
-            refusals=self._gate.refusals,
-            **ending,
+            child=self._child,
         )
-
-    def _publish(self, status: Status | None = None, **ending: Any) -> Summary:
-        """At the start, on asks and at the end. Doing so at each step would cost a third of the throughput."""
-        summary = self._summary(status, **ending)
-        workflow.upsert_memo({MEMO_SUMMARY: summary})
-        workflow.set_current_details(page.details(summary))
-        kind = summary.waiting.request.kind if summary.waiting and not summary.status.finished else None
-        if self._searchable and self._indexed != (summary.status, kind):
-            self._indexed = (summary.status, kind)
-            waiting = _WAITING.value_set(kind) if kind else _WAITING.value_unset()
-            workflow.upsert_search_attributes(
-                [_CHAIN.value_set(summary.chain), _STATUS.value_set(summary.status.value), waiting]
-            )
-        return summary
 
 
 def _read_request(arguments: tuple[Any, ...]) -> RunRequest:

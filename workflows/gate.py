@@ -46,12 +46,12 @@ class _Letter:
 
 class AskGate:
     def __init__(self, changed: Callable[[], object]) -> None:
-        self.waiting: OpenAsk | None = None
+        self.waiting: tuple[OpenAsk, ...] = ()
         self.refusals: tuple[Refusal, ...] = ()
         self._changed = changed
         self._inbox: deque[_Letter] = deque()
         self._received = 0
-        self._announcing: str | None = None
+        self._announcing: set[str] = set()
 
     def receive(self, name: str, payloads: Sequence[RawValue]) -> None:
         """The handler of every signal. It never raises."""
@@ -65,28 +65,32 @@ class AskGate:
     def open(self, request: Request) -> None:
         now, seconds = workflow.now(), request.gate.expires
         deadline = None if seconds is None else now + timedelta(seconds=seconds)
-        self.waiting = OpenAsk(request=request, opened_at=now, expires_at=deadline, votes=request.votes)
+        self.waiting += (OpenAsk(request=request, opened_at=now, expires_at=deadline, votes=request.votes),)
+
+    def forget(self, ask_id: str) -> None:
+        """Once a closed ask is on record."""
+        self.waiting = tuple(ask for ask in self.waiting if ask.request.id != ask_id)
 
     def refuse_strays(self) -> None:
         """While no ask is open."""
         if self._inbox:
             while self._inbox:
                 content = self._inbox.popleft().content
-                self._refuse(content, content if isinstance(content, str) else why_unfit(None, content) or "")
+                self._refuse(content, content if isinstance(content, str) else why_unfit((), content) or "")
             self._changed()
 
     def announce(self, chain: str) -> None:
-        """Tell the webhook of the open ask, without waiting for it or minding a failure."""
-        ask = self.waiting
-        if ask is None or ask.announced or self._announcing == ask.request.id:
-            return
-        self._announcing = ask.request.id
+        """Tell the webhook of the open asks, without waiting for it or minding a failure."""
+        for ask in self.waiting:
+            if not ask.announced and ask.request.id not in self._announcing:
+                self._announcing.add(ask.request.id)
+                self._announce(chain, ask)
 
+    def _announce(self, chain: str, ask: OpenAsk) -> None:
         def sent(handle: asyncio.Future[None]) -> None:
             if not handle.cancelled():
                 handle.exception()
-            if self.waiting and self.waiting.request.id == ask.request.id:
-                self.waiting = self.waiting.model_copy(update={"announced": True})
+            self._update(ask.request.id, announced=True)
 
         workflow.start_activity(
             ANNOUNCE_ASK,
@@ -97,13 +101,14 @@ class AskGate:
         ).add_done_callback(sent)
 
     async def wait(self, run: RunRef, must_leave: Callable[[], bool]) -> ClosedAsk | None:
-        """Wait for the open ask to close. With nothing returned it is still open, and `must_leave` said so."""
-        deadline = self._open.expires_at
+        """Wait for an open ask to close. With nothing returned they are all still open, and `must_leave` said so."""
+        deadlines = [(ask.expires_at, ask.request.id) for ask in self.waiting if ask.expires_at]
+        deadline, first = min(deadlines, default=(None, ""))
         timer = None
         if deadline is not None:
             left = max(deadline - workflow.now(), _SHORTEST_TIMER)
             # A link opens the timeline, where this bar is the only sign of the ask.
-            label = f"ask {self._open.request.id}: see the User Metadata tab"
+            label = f"ask {first}: see the User Metadata tab"
             timer = asyncio.create_task(workflow.sleep(left, summary=label))
         try:
             while True:
@@ -111,7 +116,7 @@ class AskGate:
                 # Only the timer expires an ask, never the clock: by the time it has fired, every answer that the
                 # server recorded in time has been delivered.
                 if not self._inbox and deadline is not None:
-                    return ClosedAsk(ask=self._open, outcome="expired", at=deadline)
+                    return ClosedAsk(ask=self._ask(first), outcome="expired", at=deadline)
                 while self._inbox:
                     if closed := await self._take_up(run, self._inbox.popleft()):
                         return closed
@@ -122,26 +127,31 @@ class AskGate:
             if timer is not None:
                 timer.cancel()
 
-    @property
-    def _open(self) -> OpenAsk:
-        assert self.waiting is not None
-        return self.waiting
+    def _ask(self, ask_id: str) -> OpenAsk:
+        return next(ask for ask in self.waiting if ask.request.id == ask_id)
+
+    def _update(self, ask_id: str, **changes: object) -> None:
+        self.waiting = tuple(
+            ask.model_copy(update=changes) if ask.request.id == ask_id else ask for ask in self.waiting
+        )
 
     async def _take_up(self, run: RunRef, letter: _Letter) -> ClosedAsk | None:
         signal = letter.content
         if isinstance(signal, str):
             return self._refuse(signal, signal)
-        if why := why_unfit(self._open.request, signal):
+        if why := why_unfit(self.waiting, signal):
             return self._refuse(signal, why)
-        judging = Judging(run=run, ask=self._open, signal=signal, ordinal=letter.ordinal)
+        ask = self._ask(signal.ask)
+        judging = Judging(run=run, ask=ask, signal=signal, ordinal=letter.ordinal)
         judgement = await perform(Job(JUDGE_ANSWER, f"check an answer to {signal.ask}", local=True), judging, Judgement)
         if (vote := judgement.vote) is None:
             return self._refuse(signal, judgement.refusal or "")
-        if vote.action == "approve" and vote.value is None and _has_voted(self._open, vote):
+        if vote.action == "approve" and vote.value is None and _has_voted(ask, vote):
             return self._refuse(signal, f"{vote.by} has approved this ask already, and it needs someone else too")
-        self.waiting = self._open.model_copy(update={"votes": (*self._open.votes, vote)})
-        outcome = judgement.outcome or _outcome(self._open, vote)
-        return outcome and ClosedAsk(ask=self._open, outcome=outcome, note=judgement.note, at=vote.at)
+        self._update(signal.ask, votes=(*ask.votes, vote))
+        ask = self._ask(signal.ask)
+        outcome = judgement.outcome or _outcome(ask, vote)
+        return outcome and ClosedAsk(ask=ask, outcome=outcome, note=judgement.note, at=vote.at)
 
     def _refuse(self, content: Signal | str, why: str) -> None:
         sender = {} if isinstance(content, str) else {"ask": content.ask, "by": content.by, "nonce": content.nonce}

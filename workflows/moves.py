@@ -42,7 +42,9 @@ def after_activity(position: Position, outcome: Outcome) -> Position:
         }
     )
     if outcome.then == "continue":
-        attempt = attempt.model_copy(update={"partial": outcome.value, "approval": None, "resolution": None})
+        attempt = attempt.model_copy(
+            update={"partial": outcome.value, "approval": None, "resolution": None, "child": None}
+        )
     elif outcome.then == "retry":
         attempt = _next_attempt(attempt)
     elif outcome.next is not None:

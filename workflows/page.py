@@ -27,18 +27,25 @@ _NAMES = 20
 
 def details(summary: Summary) -> str:
     live = not summary.status.finished
-    ask = summary.waiting if live else None
+    asks = summary.waiting if live else ()
+    ask = asks[0] if asks else None
     task = summary.task if live else summary.failure and summary.failure.task
-    place = {"Chain": summary.chain, "task": task, "tool": ask and ask.request.tool}
+    place = {
+        "Simulation" if summary.simulation else "Chain": summary.chain,
+        "task": task,
+        "tool": ask and ask.request.tool,
+    }
     parts = [
         f"### {_TITLES[ask.request.kind] if ask else summary.status.value.capitalize()}",
         ", ".join(f"{what} {_name(name)}" for what, name in place.items() if name),
     ]
     if summary.failure:
         parts.append(as_markdown_block(clip(summary.failure.message, _ERROR_CHARS)))
-    if ask:
+    for ask in asks:
         parts += [as_markdown_block(text) for text in (ask.request.question, ask.request.preview) if text]
         parts += [_terms(ask), *_how_to_answer(ask)]
+    if live and summary.child:
+        parts.append(f"It is running the simulation task {_name(summary.child)}, whose own page has its asks.")
     if live and summary.refusals:
         # First, since whoever has just sent it is looking for what became of it.
         parts[:0] = _refusal(summary.refusals[-1])

@@ -12,7 +12,7 @@ from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
 from ..schemas import limits
 from ..schemas.base import Frozen
-from ..schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, WORKER_UNFIT, Failure
+from ..schemas.contracts import ATTEMPT_FAILED, PROCESS_LOST, RUN_FAILED, WORKER_UNFIT, Failure
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=3)
 
@@ -67,7 +67,9 @@ async def perform(job: Job, argument: Frozen, result: type[Result]) -> Result:
         if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED:
             return result.model_validate(cause.details[0])
         stop_if_cancelled()
-        if isinstance(cause, TemporalTimeoutError):
+        if isinstance(cause, TemporalTimeoutError) or (
+            isinstance(cause, ApplicationError) and cause.type == PROCESS_LOST
+        ):
             losses += 1
             if losses >= limits.LOSSES:
                 raise LostTooOftenError(f"{job.activity} lost its worker {losses} times; see the worker's log")

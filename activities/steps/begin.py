@@ -5,7 +5,15 @@ from datetime import UTC, datetime
 
 from ...compiler import macros
 from ...compiler.definitions import compile_file
-from ...compiler.pinning import PinError, choose_models, project_policy, providers_used, with_model_vars
+from ...compiler.pinning import (
+    PinError,
+    choose_models,
+    idle_rules,
+    names_provider,
+    project_policy,
+    providers_used,
+    with_model_vars,
+)
 from ...runtime.inputs import checked_vars, typed_input
 from ...runtime.plain_json import plain_text
 from ...runtime.project import Project
@@ -15,10 +23,11 @@ from ...schemas import limits
 from ...schemas.contracts import Attempt, Beginning, Begun, Failure, Position, Rules, RunRef, RunRequest
 from ...schemas.errors import RefusedError
 from ...schemas.journal import Entry
-from ...schemas.pin import Launch, Pin
+from ...schemas.pin import Caller, Launch, Pin
 from ...schemas.plan import Plan
 from ...schemas.policy import Policy
 from ...schemas.text import clip
+from . import simulating
 from .errors import FatalError
 from .flow import enter
 from .scene import Pinned, Scene, Services
@@ -29,7 +38,7 @@ async def begin(services: Services, project: Project, settings: Settings, beginn
     try:
         policy = await asyncio.to_thread(project_policy, project.policy_file)
         if request.launch is None:
-            launch = await _launch_by_name(services.values, project, request)
+            launch = await _launch_by_name(services.values, project, settings, request)
         else:
             launch = await services.values.load_record(Launch, request.launch)
     except RefusedError as error:
@@ -37,13 +46,14 @@ async def begin(services: Services, project: Project, settings: Settings, beginn
     return await _pin(services, settings, beginning, launch, policy or launch.policy)
 
 
-async def _launch_by_name(values: Values, project: Project, request: RunRequest) -> Launch:
+async def _launch_by_name(values: Values, project: Project, settings: Settings, request: RunRequest) -> Launch:
     """For a run started outside the client. Only the worker's own `workflows/` can be named, never a path."""
     if (file := await asyncio.to_thread(project.definition, request.chain)) is None:
         raise project.no_definition(request.chain)
     plan = (await asyncio.to_thread(compile_file, file)).require()
     given = await values.save(typed_input(request.input, request.input_type))
-    return Launch(plan=await values.save_record(plan), input=given, vars=checked_vars(request.vars))
+    caller = Caller(principal="unknown", scope=settings.network_scope)
+    return Launch(plan=await values.save_record(plan), input=given, caller=caller, vars=checked_vars(request.vars))
 
 
 async def _pin(
@@ -51,19 +61,28 @@ async def _pin(
 ) -> Begun:
     values = services.values
     plan = await values.load_record(Plan, launch.plan)
-    listing = await services.toolbox.list(providers_used(plan, services.toolbox.providers()))
-    warnings = tuple(
-        clip(f'the tools of "{provider}" are left out: {why}', limits.ERROR_CHARS)
-        for provider, why in listing.unavailable.items()
+    own = services.toolbox.providers()
+    listing = await services.toolbox.list(providers_used(plan, own))
+    simulates = simulating.PROVIDER not in own and names_provider(plan, simulating.PROVIDER)
+    tools = (*listing.tools, *(simulating.simulation_tools(await services.laboratory.catalogue()) if simulates else ()))
+    warnings = [f'the tools of "{provider}" are left out: {why}' for provider, why in listing.unavailable.items()]
+    warnings += idle_rules(policy, own, listing.tools) if policy else []
+    head, state = await services.journal.append(
+        Entry(
+            output=launch.input,
+            warnings=tuple(clip(each, limits.ERROR_CHARS) for each in warnings),
+            at=datetime.now(UTC),
+        )
     )
-    head, state = await services.journal.append(Entry(output=launch.input, warnings=warnings, at=datetime.now(UTC)))
 
     default_model = launch.model or settings.model
     system, arch = macros.host()
     pin = Pin(
         plan=launch.plan,
         vars=with_model_vars(launch.vars, default_model),
-        tools=listing.tools,
+        caller=launch.caller,
+        tools=tools,
+        simulates=simulates,
         policy=policy,
         os=system,
         arch=arch,

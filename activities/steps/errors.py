@@ -1,15 +1,16 @@
 """The ways a step goes wrong.
 
-AttemptError    the attempt fails; `retry_on_failure` and `on_failure` apply
-FatalError      the run ends
-MustAskError    a person has to answer first; the step then runs again
-UnfitError      this worker cannot do the step; the run waits for one that can
-BackOffError    a model request failed and Temporal is to try again later
+AttemptError        the attempt fails; `retry_on_failure` and `on_failure` apply
+FatalError          the run ends
+MustAskError        a person has to answer first; the step then runs again
+MustSimulateError   a simulation task has to run first; likewise
+UnfitError          this worker cannot do the step; the run waits for one that can
+BackOffError        a call failed and Temporal is to try again later
 """
 
 from ...schemas import limits
 from ...schemas.asks import Request
-from ...schemas.contracts import Failure
+from ...schemas.contracts import Failure, TaskStart
 from ...schemas.record import ErrorKind
 from ...schemas.text import clip
 from ...schemas.values import Handle
@@ -33,6 +34,12 @@ class MustAskError(Exception):
     def __init__(self, request: Request) -> None:
         super().__init__(request.id)
         self.request = request
+
+
+class MustSimulateError(Exception):
+    def __init__(self, start: TaskStart) -> None:
+        super().__init__(start.name)
+        self.start = start
 
 
 class UnfitError(Exception):

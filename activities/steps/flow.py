@@ -5,7 +5,6 @@ from typing import Any
 
 from ...compiler.templates import TemplateError
 from ...schemas import limits
-from ...schemas.asks import Request
 from ...schemas.contracts import Brief, Entrance, Failure, Outcome
 from ...schemas.journal import Entry
 from ...schemas.plan import END
@@ -69,34 +68,26 @@ async def fail(work: Work, error: AttemptError) -> tuple[Outcome, str]:
         return await _move(work, _entry(work, error=text, output=carried, next=task.on_failure), carried), text
     head, _ = await scene.services.journal.append(_entry(work, error=text))
     if not last:
-        return _outcome(work, then="retry", journal=head), text
+        return outcome(work, then="retry", journal=head), text
     if task.pauses:
-        return _outcome(work, then="ask", journal=head, ask=await about_failure(work, text)), text
+        return outcome(work, then="ask", journal=head, ask=await about_failure(work, text)), text
     cause = f"\nIt was handling an earlier failure: {scene.state.first_error}" if scene.state.first_error else ""
     failure = Failure(kind="task", task=task.id, message=text + cause)
-    return _outcome(work, then="fail", journal=head, failure=failure), text
-
-
-def proceed(work: Work, conversation: Handle) -> Outcome:
-    return _outcome(work, then="continue", value=conversation)
-
-
-def ask(work: Work, request: Request) -> Outcome:
-    return _outcome(work, then="ask", ask=request)
+    return outcome(work, then="fail", journal=head, failure=failure), text
 
 
 async def _move(work: Work, entry: Entry, output: Handle, failure: Failure | None = None) -> Outcome:
     scene = work.scene
     head, state = await scene.services.journal.append(entry)
     if failure is not None:
-        return _outcome(work, then="fail", journal=head, failure=failure)
+        return outcome(work, then="fail", journal=head, failure=failure)
     if entry.next is None:
-        return _outcome(work, then="end", journal=head, value=await _typed(scene, output))
+        return outcome(work, then="end", journal=head, value=await _typed(scene, output))
     try:
         entrance = await enter(scene.at(state, scene.pinned.tasks[entry.next]), output)
     except FatalError as error:
-        return _outcome(work, then="fail", journal=head, failure=error.failure)
-    return _outcome(work, then="move", journal=head, next=entrance)
+        return outcome(work, then="fail", journal=head, failure=error.failure)
+    return outcome(work, then="move", journal=head, next=entrance)
 
 
 async def _typed(scene: Scene, output: Handle) -> Handle:
@@ -119,9 +110,10 @@ def _entry(work: Work, **result: Any) -> Entry:
         at=datetime.now(UTC),
         seconds=round(attempt.seconds + work.seconds, 3),
         usage=attempt.usage + work.usage,
+        child=attempt.child,
         **result,
     )
 
 
-def _outcome(work: Work, **where: Any) -> Outcome:
+def outcome(work: Work, **where: Any) -> Outcome:
     return Outcome(seconds=round(work.seconds, 3), usage=work.usage, **where)

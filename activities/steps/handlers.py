@@ -5,6 +5,7 @@ from .errors import AttemptError, MustAskError
 from .questions import approval, question
 from .route import route
 from .scene import Done, Partial, Work
+from .simulating import simulate
 from .tool_calls import answer_next_call, nothing_to_answer
 from .tool_task import run_tool
 from .troubles import about_losses, as_resolved
@@ -16,6 +17,8 @@ async def without_call(work: Work) -> Done:
         return await as_resolved(work, work.attempt.resolution)
     if handler in ("approval", "ask"):
         return await (approval(work) if handler == "approval" else question(work))
+    if handler == "simulate":
+        return await simulate(work)
     if handler == "execute_tool_calls":
         return await nothing_to_answer(work)
     if handler == "raise_error":

@@ -18,6 +18,7 @@ from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..calls import Call, claimed, name_of
 from ..tools.toolbox import ToolError, ToolSession
+from . import simulating
 from .asks import UNTIL_ANSWERED, draw_up, who_and_why
 from .clearance import Cleared, Denied, about_call, clear
 from .errors import MustAskError
@@ -96,6 +97,11 @@ async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key:
         return await call.finish(lambda: record(word, usage=settled))
     if work.call_seconds <= 0:
         return await record(None)
+    if work.scene.pinned.pin.simulates and invocation.tool.provider == simulating.PROVIDER:
+        ending = await simulating.call_simulation(work, invocation.tool, cleared.input, key)
+        return await call.finish(
+            lambda: record(Returned(ending, datetime.now(UTC), cleared), usage=Usage(tool_calls=1))
+        )
     try:
         async with work.scene.services.toolbox.reserve(invocation.tool.provider) as session:
             await call.start()

@@ -17,10 +17,10 @@ from ...schemas.plan import Gate
 from ...schemas.text import clip
 from ...schemas.values import Value
 from .errors import UnfitError
-from .scene import Pinned, Services
+from .scene import Services
 
 
-async def judge(services: Services, pinned: Pinned, judging: Judging) -> Judgement:
+async def judge(services: Services, judging: Judging) -> Judgement:
     ask, signal = judging.ask, judging.signal
     at, sender = await _recorded(judging.ordinal)
     if ask.expires_at is not None and at >= ask.expires_at:
@@ -45,7 +45,9 @@ async def judge(services: Services, pinned: Pinned, judging: Judging) -> Judgeme
         return Judgement(vote=vote)
     if detail.provider is None:
         return Judgement(vote=vote, outcome=_after_edit(ask.request.gate, vote))
-    decision = decide(pinned.pin.policy, detail.provider, detail.tool, value.data, detail.fixed_args)
+    decision = decide(
+        (await services.pinned(judging.run)).pin.policy, detail.provider, detail.tool, value.data, detail.fixed_args
+    )
     outcomes: dict[str, AskOutcome] = {
         "deny": "denied",
         "allow": "approved",

@@ -1,9 +1,11 @@
 """What a step works with: the worker's services, the pinned run, and the run's state at that step."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
+
+from cachetools import LRUCache
 
 from ...compiler import macros, templates
 from ...compiler.pinning import macro_scope
@@ -17,9 +19,12 @@ from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..models.backends import Backends
 from ..rendering import Renderer
+from ..simulation.laboratory import Laboratory
 from ..tools.toolbox import Toolbox
 from .catalogue import Catalogue
 from .errors import AttemptError
+
+_CACHED_PINS = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,15 @@ class Services:
     renderer: Renderer
     backends: Backends
     toolbox: Toolbox
+    laboratory: Laboratory
     environ: Mapping[str, str]
+    _pins: "LRUCache[str, Pinned]" = field(default_factory=lambda: LRUCache(_CACHED_PINS))
+
+    async def pinned(self, run: RunRef) -> "Pinned":
+        if (pinned := self._pins.get(run.pin)) is None:
+            pin = await self.values.load_record(Pin, run.pin)
+            pinned = self._pins[run.pin] = Pinned(pin, await self.values.load_record(Plan, pin.plan))
+        return pinned
 
 
 @dataclass(frozen=True)
@@ -78,11 +91,11 @@ class Scene:
     async def render_data_text(self, source: str) -> str:
         return await self.services.renderer.data_text(source, await self._variables([source]))
 
-    def _expand(self, text: str, field: macros.Field) -> str:
+    def _expand(self, text: str, kind: macros.Field) -> str:
         if "{{" not in text:
             return text
         scope = macro_scope(self.pinned.plan, self.pinned.pin, self.task, self.run.started, self.state.counters)
-        return macros.expand(text, scope, field)
+        return macros.expand(text, scope, kind)
 
     async def _variables(self, sources: list[str]) -> dict[str, Value]:
         """Only those that the templates can read: a 20 MB input should cost nothing where it is not used."""

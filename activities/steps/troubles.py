@@ -51,7 +51,7 @@ async def as_resolved(work: Work, resolution: Settlement) -> Done:
         # Its branches are never followed, so nothing has checked them.
         return Done(handle, "", detour=END)
     if task.handler not in ("chat_completion", "execute_tool_calls"):
-        return Done(handle, "noop")
+        return Done(handle, "completed" if task.handler == "simulate" else "noop")
 
     value = await work.load()
     said = () if value.type != "string" else (Message(role="user", content=value.data),)

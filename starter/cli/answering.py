@@ -122,7 +122,8 @@ def _send(
     digest: str,
     as_json: bool,
 ) -> None:
-    from .asks import describe, own_name, report
+    from ..launching import own_name
+    from .asks import describe, report
 
     async def show_and_send() -> "Receipt":
         connected = client()

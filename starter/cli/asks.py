@@ -1,6 +1,5 @@
 """Showing an ask, and reading what a person types in answer."""
 
-import getpass
 import json
 import shlex
 from typing import Any
@@ -66,13 +65,6 @@ def how_to_answer(ask: Ask) -> str:
 def report(receipt: Receipt) -> str:
     word = "not applied" if receipt.state == "refused" else receipt.state
     return inert(f"{word}: {receipt.message}")
-
-
-def own_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):
-        return ""
 
 
 def read_edit(text: str, ask: Ask) -> Any:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from enum import StrEnum
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +15,10 @@ from . import terminal
 from .options import AsJson, ChainName, Strict
 
 if TYPE_CHECKING:
+    from ...compiler.definitions import Compiled
     from ...compiler.policy import CompiledPolicy
+    from ...compiler.tasks import CompiledTask
+    from ...schemas.findings import Finding
 
 # The second is contenox's name for one.
 _POLICY_NAME = re.compile(r"policy\.json|hitl-policy-.*\.json")
@@ -48,7 +53,7 @@ def validate(
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check chains, and the project's policy, without running anything.
+    """Check chains, simulation tasks and the project's policy, without running anything.
 
     The exit code is 2 if any has an error, as when `run` refuses it.
 
@@ -56,7 +61,7 @@ def validate(
     chainwright validate
     chainwright validate --strict workflows/triage.yaml
     """
-    from ...compiler.definitions import compile_file
+    from ...compiler.formats import compile_definition
 
     project = Project.find()
     files = _files(project, paths or [])
@@ -67,20 +72,48 @@ def validate(
         policies.append(own)
     guards = {file.resolve(): _compile_policy(file, strict) for file in policies}
     policy = guards[own.resolve()].policy if own.resolve() in guards else None
-    checked = [compile_file(file, strict=strict, policy=policy) for file in files]
-    findings = [finding for compiled in (*guards.values(), *checked) for finding in compiled.findings]
+    checked = [_findings(project, file, compile_definition(file, strict=strict, policy=policy)) for file in files]
+    findings = [finding for found in (*(each.findings for each in guards.values()), *checked) for finding in found]
     if as_json:
         terminal.show_json([finding.model_dump(mode="json") for finding in findings])
     elif findings:
         terminal.show(terminal.inert("\n".join(map(str, findings))))
     errors = sum(finding.severity == "error" for finding in findings)
-    valid = sum(compiled.plan is not None for compiled in checked)
+    valid = sum(all(finding.severity != "error" for finding in found) for found in checked)
     terminal.say(
         f"{valid} of {terminal.plural(len(files), 'chain')} valid{', policy checked' if guards else ''}: "
         f"{terminal.plural(errors, 'error')}, {terminal.plural(len(findings) - errors, 'warning')}"
     )
     if errors:
         raise typer.Exit(terminal.REFUSED)
+
+
+def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask") -> "tuple[Finding, ...]":
+    """With what a task's adapter says of its inputs."""
+    from ...compiler.tasks import CompiledTask
+
+    if not isinstance(compiled, CompiledTask) or compiled.request is None:
+        return compiled.findings
+    import asyncio
+
+    from ...activities.tasks.orders import cautions
+    from ...schemas.findings import Finding
+    from ...schemas.pin import Caller
+    from ..launching import order_for
+
+    request = compiled.request
+    # Who will submit it is not known yet.
+    caller = Caller(principal=request.authorized_principal or "", scope=request.network_scope or "")
+    try:
+        order = asyncio.run(order_for(project, request, caller))
+    except RefusedError as error:
+        return (*compiled.findings, Finding(severity="error", kind="bad_inputs", message=str(error), file=str(file)))
+    notes = [("no_effect", each) for each in cautions(order)]
+    notes += [] if order.adapter else [("no_adapter", f"no adapter here has the domain {request.domain}")]
+    return (
+        *compiled.findings,
+        *(Finding(severity="warning", kind=kind, message=text, file=str(file)) for kind, text in notes),
+    )
 
 
 def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":
@@ -106,18 +139,24 @@ def _files(project: Project, paths: list[str]) -> list[Path]:
 def graph(chain: ChainName) -> None:
     """Draw a chain as a Mermaid flowchart."""
     from ...compiler.graph import mermaid
+    from ...schemas.plan import Plan
     from ..chains import check
 
-    terminal.show(mermaid(check(Project.find(), chain, strict=False).require()))
+    if not isinstance(plan := check(Project.find(), chain, strict=False).require(), Plan):
+        raise RefusedError(f"{chain} is a simulation task, which has no graph")
+    terminal.show(mermaid(plan))
 
 
-def schema(policy: Annotated[bool, typer.Option("--policy", help="Print that of policy.json.")] = False) -> None:
-    """Print the chain format's JSON Schema, for editors.
+class Format(StrEnum):
+    CHAIN = "chain"
+    POLICY = "policy"
+    TASK = "task"
+
+
+def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.CHAIN) -> None:
+    """Print a format's JSON Schema, for editors.
 
     \b
     chainwright schema > task-chain.schema.json
     """
-    from ...schemas import chain as chain_format
-    from ...schemas import policy as policy_format
-
-    terminal.show_json((policy_format if policy else chain_format).json_schema())
+    terminal.show_json(import_module(f"...schemas.{of}", __package__).json_schema())

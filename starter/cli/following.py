@@ -10,13 +10,9 @@ from ...schemas.asks import Action
 from ...schemas.errors import ChainwrightError
 from ...schemas.record import Ask, RunRecord
 from ..client import Client
+from ..launching import own_name
 from . import asks, terminal
 from .progress import live_progress
-
-_PROMPTS = {
-    ("approve", "reject"): "approve, reject or edit?",
-    ("retry", "done", "fail"): "retry, done or fail?",
-}
 
 
 async def follow(client: Client, run_id: str) -> RunRecord:
@@ -24,7 +20,7 @@ async def follow(client: Client, run_id: str) -> RunRecord:
     try:
         with live_progress() as progress:
             async for record in client.watch(run_id):
-                waiting = next((ask for ask in record.approvals[-1:] if ask.outcome is None), None)
+                waiting = next((ask for ask in record.approvals if ask.outcome is None), None)
                 if offered and offered[0] != (waiting and waiting.id):
                     offered[1].cancel()
                     await asyncio.wait([offered[1]])
@@ -60,9 +56,7 @@ async def _offer(client: Client, ask: Ask) -> None:
     while True:
         try:
             action, value, reason = await _choose(ask)
-            receipt = await client.answer(
-                ask.id, action, by=asks.own_name(), reason=reason, value=value, digest=ask.digest
-            )
+            receipt = await client.answer(ask.id, action, by=own_name(), reason=reason, value=value, digest=ask.digest)
         except ChainwrightError as error:
             terminal.complain(error)
         except EOFError:
@@ -82,7 +76,7 @@ async def _choose(ask: Ask) -> tuple[Action, Any, str]:
         return "answer", asks.read_answer(text, ask), ""
     words = [*ask.actions, *(["edit"] if ask.kind == "approval" else [])]
     while True:
-        typed = (await _line(_PROMPTS[ask.actions])).lower()
+        typed = (await _line(f"{ask.id}: {', '.join(words[:-1])} or {words[-1]}?")).lower()
         if len(meant := [word for word in words if typed and word.startswith(typed)]) == 1:
             break
     if meant[0] == "edit":

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ...schemas.record import Ask, RunRecord, Status, Step
 from ...schemas.text import inert
 from . import asks
-from .terminal import one_line, plural, say, show
+from .terminal import command, one_line, plural, say, show
 
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
@@ -34,11 +34,12 @@ class Progress:
             say(line)
         if record.refusals and last and record.refusals != last.refusals and not self._spinner:
             say(f"  … an answer was refused: {one_line(record.refusals[-1], 500)}")
-        waiting = next((ask for ask in record.approvals[-1:] if ask.outcome is None), None)
+        waiting = [ask for ask in record.approvals if ask.outcome is None]
         if self._spinner and waiting:
             self._spinner.stop()
-        if waiting and waiting.id not in seen:
-            say(f"waiting for {asks.describe(waiting)}\n{asks.how_to_answer(waiting)}")
+        for ask in waiting:
+            if ask.id not in seen:
+                say(f"waiting for {asks.describe(ask)}\n{asks.how_to_answer(ask)}")
         if record.notice and record.notice != (last and last.notice):
             say(f"  … {record.notice}")
         if self._spinner and not waiting:
@@ -75,7 +76,9 @@ def _step_lines(step: Step) -> list[str]:
     if step.error is not None:
         reason = step.error.removeprefix(f'task "{step.task}" failed: ')
         return [f"  ✗ {name}: {one_line(reason)}{seconds}"]
-    lines = [f"  ✓ {name} → {one_line(step.eval or '', 60)}{seconds}"]
+    lines = [f"  ✓ {name} → {one_line(step.eval or '', 100)}{seconds}"]
+    if step.child is not None:
+        lines.append(f"    ran the simulation task {step.child}")
     if step.printed is not None:
         lines += [f"    │ {line}" for line in inert(step.printed).rstrip("\n").split("\n")]
     return lines
@@ -93,6 +96,9 @@ def show_output(record: RunRecord) -> None:
 
 
 def ending(record: RunRecord) -> str:
+    if record.envelope:
+        report = f"; its evidence: {command('report', record.id)}" if record.envelope["result_references"] else ""
+        return f"{record.status.lower()}: {record.envelope['reason']}{report}"
     if record.status is Status.COMPLETED:
         return f"completed: {totals(record)}"
     return record.status.lower() + (f": {record.error}" if record.error else "")

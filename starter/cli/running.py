@@ -32,30 +32,47 @@ def run(
         str | None,
         typer.Option("--continue", metavar="ID", help="INPUT is the next message in that run's conversation."),
     ] = None,
+    measurements: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="For a cooling task: times and temperatures to fit.")
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")] = False,
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a chain and print its result.
+    """Run a chain or a simulation task, and print its result.
 
     Progress goes to stderr, and on a terminal you can answer the run's asks in place. Ctrl-C detaches, and the run
     goes on. The exit code is 0 if the run completed, 1 if it did not, and 2 if it was refused before starting.
 
     \b
     chainwright run hello "Some text to count."
+    chainwright run cooling.json '{"method": "rk4"}' --measurements log.csv
     chainwright run triage --input-file ticket.txt --var team=billing
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     """
+    from ...compiler.tasks import CompiledTask
+    from ...runtime.project import Project
+    from ..chains import check
     from .following import follow
     from .inputs import read_input, read_vars
 
+    # A task has its inputs in its file, so it does not wait for a pipe to close.
+    if text is None and input_file is None and isinstance(check(Project.find(), chain, strict=False), CompiledTask):
+        text = ""
     kind = input_type or InputType.STRING
     given, data = read_vars(var or []), read_input(text, input_file, kind)
 
     async def start_and_follow() -> "RunRecord | None":
         connected = client()
         started = await connected.start(
-            chain, data, input_type=kind.value, vars=given, id=run_id, strict=strict, continues=continues
+            chain,
+            data,
+            input_type=kind.value,
+            vars=given,
+            id=run_id,
+            strict=strict,
+            continues=continues,
+            measurements=measurements,
         )
         if not detach:
             return await follow(connected, started)
@@ -146,6 +163,6 @@ def _conclude(record: "RunRecord", as_json: bool, hint: str | None = None) -> No
     elif record.status is Status.COMPLETED:
         show_output(record)
     if record.status is not Status.COMPLETED:
-        if hint and record.error_kind in ("chain", "task"):
+        if hint and record.error_kind in ("chain", "task") and record.envelope is None:
             terminal.say(f"note: {hint}")
         raise typer.Exit(terminal.FAILED)

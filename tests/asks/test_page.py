@@ -27,7 +27,7 @@ def waiting(kind="approval", votes=(), refusals=(), chain="refund", **fields):
     request = Request(id="abcde23456", kind=kind, detail="d" * 64, digest="d" * 16, **fields)
     ask = OpenAsk(request=request, opened_at=NOON, expires_at=NOON, votes=votes)
     return Summary(
-        chain=chain, store="", status=Status.WAITING_APPROVAL, task=request.task, waiting=ask, refusals=refusals
+        chain=chain, store="", status=Status.WAITING_APPROVAL, task=request.task, waiting=(ask,), refusals=refusals
     )
 
 
@@ -45,7 +45,7 @@ def test_the_shown_payload_is_an_answer_to_the_open_ask():
     signal = Signal.model_validate_json(payload)
 
     assert (question, arguments) == ("May it?\n", '{"amount": 5}\n')
-    assert (signal.action, signal.digest, why_unfit(summary.waiting.request, signal)) == ("approve", "d" * 16, None)
+    assert (signal.action, signal.digest, why_unfit(summary.waiting, signal)) == ("approve", "d" * 16, None)
 
 
 @pytest.mark.parametrize("kind", ["unknown_outcome", "failure", "lost_worker"])
@@ -55,7 +55,7 @@ def test_the_payload_for_a_trouble_leaves_the_choice_to_the_operator(kind):
 
     assert payload["action"] == ""
     for action in ("retry", "done", "fail"):
-        assert why_unfit(summary.waiting.request, Signal(**{**payload, "action": action})) is None
+        assert why_unfit(summary.waiting, Signal(**{**payload, "action": action})) is None
 
 
 def test_no_signal_is_offered_where_none_could_count():

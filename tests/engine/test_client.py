@@ -14,10 +14,10 @@ def test_the_public_names_are_these_for_good():
     methods = sorted(name for name in vars(chainwright.starter.Client) if not name.startswith("_"))
 
     assert public == {
-        "chainwright.starter": ["Client", "ToolManager", "current_call"],
+        "chainwright.starter": ["Adapter", "Client", "ToolManager", "current_call"],
         "chainwright.worker": ["open_worker"],
     }
-    assert methods == ["answer", "approvals", "ask", "cancel", "result", "runs", "start", "status", "watch"]
+    assert methods == ["answer", "approvals", "ask", "cancel", "evidence", "result", "runs", "start", "status", "watch"]
     assert [
         getattr(chainwright.schemas, name).__name__ for name in chainwright.schemas.__all__
     ] == chainwright.schemas.__all__

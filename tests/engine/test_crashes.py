@@ -1,5 +1,6 @@
 """kill -9 of workers and of the server, judged by the model server's and the tools' own logs."""
 
+import os
 import signal
 import threading
 
@@ -165,3 +166,15 @@ def stored_results(lab):
 async def has_timed_out(lab, run):
     events = (await lab.histories(run))[-1].events
     return any(event.HasField("activity_task_timed_out_event_attributes") for event in events)
+
+
+async def test_a_tools_process_killed_from_outside_is_a_lost_worker_and_not_a_failure(lab):
+    run = await lab.start(chain(probe("read", "read", {"until": "on"}, goto="pay"), probe("pay", args={"until": "go"})))
+    os.kill((await lab.call(1))["pid"], signal.SIGKILL)
+    await lab.call(2)
+    lab.write("on", "")
+    os.kill((await lab.call(3))["pid"], signal.SIGTERM)
+
+    assert (await lab.ask(run)).kind == "unknown_outcome"
+    record = await lab.client.status(run)
+    assert (path_of(record), len(lab.calls)) == ([("read", 0, "tools_executed")], 3)

@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.lab import Lab, after, agent, calls, chain, chat, gated, kill, probe, task, when
 from support.model_server import ModelServer
+from support.tasks import COOLING, request
 from support.temporal_server import TemporalServer
 
 FOLDER = Path(__file__).parent / "histories"
@@ -93,6 +94,22 @@ async def paused(lab):
     return run
 
 
+async def simulation(lab):
+    given = request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP", approval_requirements=["one", "two"])
+    run, ask = await lab.start(given, ""), None
+    for _ in range(2):
+        ask = await lab.ask(run, after=ask)
+        await lab.client.answer(ask.id, "approve")
+    return run
+
+
+async def child(lab):
+    return await lab.start(chain(task("sim", "simulate")), request(COOLING))
+
+
+SCENARIOS = (tool_loop, failures, continued, cancelled, lost_worker, missing_key, approvals, paused, simulation, child)
+
+
 def without_local_details(data):
     if isinstance(data, dict):
         return {key: without_local_details(item) for key, item in data.items() if key not in LOCAL_DETAILS}
@@ -116,7 +133,7 @@ async def main():
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, TemporalServer(Path(folder) / "temporal") as server:
         os.environ["TEMPORAL_ADDRESS"] = server.address
-        for scenario in (tool_loop, failures, continued, cancelled, lost_worker, missing_key, approvals, paused):
+        for scenario in SCENARIOS:
             if not any(FOLDER.glob(f"{scenario.__name__}-*.json")):
                 await record(scenario, Path(folder))
 

@@ -11,15 +11,14 @@ from temporalio.worker import Replayer
 from temporalio.workflow import NondeterminismError
 
 from chainwright.runtime.temporal import DATA_CONVERTER
-from chainwright.worker import WORKFLOW_RUNNER
-from chainwright.workflows.chain import ChainWorkflow
+from chainwright.worker import WORKFLOW_RUNNER, WORKFLOWS
 from support.lab import agent, calls, reply_of
 
 HISTORIES = Path(__file__).parent / "histories"
 
 
 async def replay(text):
-    replayer = Replayer(workflows=[ChainWorkflow], workflow_runner=WORKFLOW_RUNNER, data_converter=DATA_CONVERTER)
+    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=DATA_CONVERTER)
     return await replayer.replay_workflow(WorkflowHistory.from_json("recorded", text), raise_on_replay_failure=False)
 
 

@@ -1,0 +1,47 @@
+"""A worker's activities, and the services that they share."""
+
+from collections.abc import Mapping
+
+from ..runtime.journal import Journal
+from ..runtime.project import Project
+from ..runtime.settings import Settings
+from ..runtime.store import Store
+from ..runtime.values import Values
+from .boundary import Boundary
+from .chain import ChainActivities
+from .gate import GateActivities
+from .models.backends import Backends
+from .rendering import Renderer
+from .simulation.laboratory import Laboratory
+from .steps.scene import Services
+from .task import TaskActivities
+from .tools.toolbox import Toolbox
+
+
+class Activities:
+    def __init__(self, project: Project, settings: Settings, environ: Mapping[str, str]) -> None:
+        values = Values(Store.of(project, settings))
+        self._boundary = boundary = Boundary(values.store)
+        self._services = services = Services(
+            values=values,
+            journal=Journal(values),
+            renderer=Renderer(),
+            backends=Backends(settings, environ),
+            toolbox=Toolbox(project),
+            laboratory=Laboratory(project),
+            environ=environ,
+        )
+        self.all = [
+            *ChainActivities(services, project, settings, boundary).all(),
+            *TaskActivities(services, settings, boundary).all(),
+            *GateActivities(services, settings, boundary).all(),
+        ]
+
+    async def drain(self) -> None:
+        """Wait for the calls that Temporal has given up on."""
+        await self._boundary.lifeline.drain()
+
+    async def aclose(self) -> None:
+        services = self._services
+        for service in (services.toolbox, services.laboratory, services.renderer, services.backends):
+            await service.aclose()

@@ -1,0 +1,67 @@
+"""The activities of a simulation task."""
+
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import activity
+
+from ..runtime.settings import Settings
+from ..schemas import limits
+from ..schemas.asks import AskDetail
+from ..schemas.contracts import ATTEMPT_FAILED
+from ..schemas.task_contracts import (
+    BEGIN_TASK,
+    REPORT_TASK_LOSSES,
+    STAGE_ACTIVITIES,
+    Stage,
+    StageOutcome,
+    TaskBeginning,
+    TaskBegun,
+)
+from .boundary import Boundary, failure
+from .calls import name_of
+from .steps.asks import UNTIL_ANSWERED, request_for
+from .steps.scene import Services
+from .tasks import planning, stages
+
+
+class TaskActivities:
+    def __init__(self, services: Services, settings: Settings, boundary: Boundary) -> None:
+        self._services = services
+        self._settings = settings
+        self._boundary = boundary
+
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.begin_task, self.report_losses, *map(self._stage_activity, STAGE_ACTIVITIES.values())]
+
+    @activity.defn(name=BEGIN_TASK)
+    async def begin_task(self, beginning: TaskBeginning) -> TaskBegun:
+        async def work() -> TaskBegun:
+            begun = await planning.begin(self._services, self._settings, beginning)
+            return begun.model_copy(update={"searchable": await self._boundary.searchable()})
+
+        return await self._boundary.guard(work, beginning.start.store, None)
+
+    @activity.defn(name=REPORT_TASK_LOSSES)
+    async def report_losses(self, stage: Stage) -> StageOutcome:
+        async def work() -> StageOutcome:
+            detail = AskDetail(question=f"This stage lost its worker {limits.LOSSES} times. Try again, or fail it?")
+            seed = name_of(stage.run.key, stage.label, stage.asks)
+            ask = await request_for(self._services.values, seed, "lost_worker", stage.label, UNTIL_ANSWERED, detail)
+            return StageOutcome(journal=stage.journal, ask=ask.model_copy(update={"takes_value": False}))
+
+        return await self._boundary.guard(work, stage.run.store, stage.label)
+
+    def _stage_activity(self, name: str) -> Callable[..., Any]:
+        """One code under four names, so that a history reads as what happened."""
+
+        @activity.defn(name=name)
+        async def advance(stage: Stage) -> StageOutcome:
+            outcome = await self._boundary.guard(
+                lambda: stages.advance(self._services, stage), stage.run.store, stage.label
+            )
+            if outcome.failure:
+                raise failure(ATTEMPT_FAILED, outcome.failure.message, outcome)
+            return outcome
+
+        return advance

@@ -1,0 +1,1 @@
+"""What a simulation task does: its order, its plan and the stages of its rounds."""

@@ -1,0 +1,201 @@
+"""The four stages of a round. Each try is claimed and stored like any other call."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from ...schemas import limits
+from ...schemas.base import Frozen
+from ...schemas.contracts import Failure
+from ...schemas.journal import Entry
+from ...schemas.order import Order
+from ...schemas.record import ErrorKind
+from ...schemas.simulation import Check, Proposal, Result, result_digest
+from ...schemas.task_contracts import Stage, StageOutcome
+from ...schemas.text import clip
+from ...schemas.usage import Usage
+from ...schemas.values import Value
+from ..calls import Call, claimed, name_of
+from ..simulation.laboratory import AdapterError, Bench, InputError
+from ..steps.errors import BackOffError, UnfitError
+from ..steps.scene import Services
+
+_RETRY_SECONDS = 0.1
+_NOTE_CHARS = 600
+
+
+class StageResult(Frozen):
+    asked: str
+    """A digest of the request."""
+    result: str | None = None
+    error: str | None = None
+    """With neither this nor a result, it ran out of time."""
+    seconds: float = 0
+    repeats: int = 0
+
+
+@dataclass(frozen=True)
+class _Job:
+    services: Services
+    stage: Stage
+    order: Order
+    results: Sequence[Result]
+
+    @property
+    def asked(self) -> str:
+        return name_of(self.order.request.encode().decode())
+
+
+async def advance(services: Services, stage: Stage) -> StageOutcome:
+    values = services.values
+    order = await values.load_record(Order, stage.run.pin)
+    job = _Job(services, stage, order, [await values.load_record(Result, digest) for digest in stage.results])
+    # What acts on the world is claimed by its place alone, so that not even a Reset with other inputs runs it twice.
+    once = order.acts_on_the_world and stage.kind == "experiment"
+    asked, seconds, repeats = job.asked, 0.0, 0
+    for number in range(order.attempts):
+        name = name_of(stage.round, stage.kind, number, None if once else asked)
+        async with claimed(values.store, stage.run.key, name, StageResult) as call:
+            if once and (call.result.asked != asked if call.result else call.earlier_starts):
+                problem = "the adapter was started before, its outcome is unknown, and it runs at most once"
+                return await _failed(job, "outcome_unknown", f"{problem}; check what it did", 0, 0)
+            tried = call.result or await _try(job, call, stage.seconds_left - seconds)
+        seconds, repeats = seconds + tried.seconds, repeats + tried.repeats
+        if tried.result is not None:
+            return await _succeeded(job, tried.result, number, seconds, repeats)
+        if tried.error is None:
+            return await _failed(job, "budget", f"max_runtime_ms ({order.runtime_ms:,}) was used up", number, seconds)
+        if number + 1 == order.attempts:
+            return await _failed(
+                job, "task", f"{tried.error} (attempt {number + 1} of {order.attempts})", number, seconds
+            )
+        if call.result is None:
+            raise BackOffError(tried.error, _RETRY_SECONDS)
+    raise AssertionError("unreachable")
+
+
+async def _try(job: _Job, call: Call[StageResult], seconds_left: float) -> StageResult:
+    domain, laboratory = job.order.request.domain, job.services.laboratory
+    if await laboratory.spec(domain) is None:
+        raise UnfitError(f"this worker has no adapter for {domain} that loads; `chainwright doctor` says why")
+    result = error = None
+    seconds = 0.0
+    try:
+        if seconds_left > 0:
+            async with laboratory.reserve(domain) as bench:
+                await call.start()
+                began = time.monotonic()
+                try:
+                    async with asyncio.timeout(seconds_left):
+                        result = await _compute(job, bench)
+                finally:
+                    seconds = round(time.monotonic() - began, 4)
+    except TimeoutError:
+        pass
+    except (AdapterError, InputError) as problem:
+        error = clip(str(problem), limits.ERROR_CHARS)
+
+    async def keep() -> StageResult:
+        digest = result and await job.services.values.save_record(result)
+        return StageResult(asked=job.asked, result=digest, error=error, seconds=seconds, repeats=call.earlier_starts)
+
+    return await call.finish(keep)
+
+
+async def _compute(job: _Job, bench: Bench) -> Result:
+    kind = job.stage.kind
+    if kind == "experiment":
+        return await _experiment(job, bench)
+    result = job.results[-1]
+    if kind == "verification":
+        return result.model_copy(update={"verification": await bench.verify(result.inputs, result.experiment)})
+    if kind == "reproduction":
+        return result.model_copy(update={"reproduction": await bench.reproduce(result)})
+    tolerance = job.order.tolerance or 0
+    if result.level and result.error is not None and result.error <= tolerance:
+        why = f"the error of {result.error:.3g} is within the tolerance of {tolerance:g}, so the loop ends"
+        return result.model_copy(update={"feedback": Proposal(changes={}, why=why)})
+    return result.model_copy(update={"feedback": await bench.feedback(job.results, tolerance)})
+
+
+async def _experiment(job: _Job, bench: Bench) -> Result:
+    adapter, inputs = job.order.adapter, job.order.request.inputs
+    assert adapter is not None
+    if job.results and (feedback := job.results[-1].feedback):
+        inputs = {**job.results[-1].inputs, **feedback.changes}
+    experiment = await bench.run(inputs)
+    return Result(
+        id=str(uuid.UUID(name_of(job.stage.run.key, job.stage.round, job.asked), version=4)),
+        round=job.stage.round,
+        domain=adapter.domain,
+        adapter=adapter.name,
+        adapter_version=adapter.version,
+        inputs=inputs,
+        experiment=experiment,
+        digest=result_digest(adapter.domain, adapter.name, adapter.version, inputs, experiment),
+        libraries=bench.libraries,
+    )
+
+
+async def _succeeded(job: _Job, digest: str, attempt: int, seconds: float, repeats: int) -> StageOutcome:
+    values = job.services.values
+    result = await values.load_record(Result, digest)
+    passed, note = _verdict(job, result)
+    note = clip(note, _NOTE_CHARS)
+    notes = {"experiment": result.experiment.notes, "verification": result.verification and result.verification.notes}
+    printed = "\n".join(notes.get(job.stage.kind) or ())
+    head = await _record(
+        job,
+        attempt=attempt,
+        seconds=seconds,
+        usage=Usage(repeated_calls=repeats),
+        eval=await values.save_text(note) if passed else None,
+        error=None if passed else note,
+        printed=await values.save_text(printed) if printed else None,
+    )
+    return StageOutcome(
+        journal=head,
+        seconds=seconds,
+        result=digest,
+        outputs=await values.save(Value("json", result.outputs)),
+        note=note,
+        passed=passed,
+        unstable=result.verification is not None and result.verification.unstable,
+        error=result.error,
+    )
+
+
+def _verdict(job: _Job, result: Result) -> tuple[bool, str]:
+    kind, verification, feedback = job.stage.kind, result.verification, result.feedback
+    if kind == "verification" and verification:
+        if not verification.holds:
+            return False, "; ".join(_told(each) for each in verification.checks if not each.passed) or "it has no check"
+        by = "step halving (weaker evidence)" if verification.weak else "its checks"
+        return True, f"verified by {by}" if verification.error is None else f"verified, error {verification.error:.3g}"
+    if kind == "reproduction" and result.reproduction:
+        return (True, "reproduced") if result.reproduction.passed else (False, _told(result.reproduction))
+    if kind == "feedback":
+        return (True, feedback.why) if feedback else (False, "no change of inputs would help")
+    return True, "computed"
+
+
+def _told(check: Check) -> str:
+    numbers = (
+        "" if check.measured is None or check.limit is None else f" ({check.measured:.3g}, limit {check.limit:.3g})"
+    )
+    return f"{check.name}{numbers}" + (f": {check.note}" if check.note else "")
+
+
+async def _failed(job: _Job, kind: ErrorKind, problem: str, attempt: int, seconds: float) -> StageOutcome:
+    head = await _record(job, attempt=attempt, seconds=seconds, error=problem)
+    failure = Failure(kind=kind, task=job.stage.label, message=f"{job.stage.label}: {problem}")
+    return StageOutcome(journal=head, seconds=seconds, failure=failure)
+
+
+async def _record(job: _Job, **fields: Any) -> str:
+    entry = Entry(parent=job.stage.journal, task=job.stage.label, at=datetime.now(UTC), **fields)
+    return (await job.services.journal.append(entry))[0]

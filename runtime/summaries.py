@@ -1,0 +1,27 @@
+"""Reading what a run has published."""
+
+from pydantic import ValidationError
+from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
+
+from ..schemas.contracts import Failure, Summary
+from ..schemas.record import Status
+from ..schemas.visibility import MEMO_SUMMARY
+
+
+def summary_of(execution: WorkflowExecution) -> Summary:
+    """The run's own summary, corrected where it ended without the chance to publish one."""
+    try:
+        summary = Summary.model_validate_json(execution.raw_info.memo.fields[MEMO_SUMMARY].data)
+    except ValidationError:
+        summary = Summary(chain="", store="", status=Status.EXECUTING)
+    if execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+        return summary
+    if summary.status.finished:
+        return summary
+    if execution.status == WorkflowExecutionStatus.FAILED:
+        message = "the workflow's input could not be read: it must be valid JSON, with no lone surrogate in its text"
+        status, failure = Status.FAILED, Failure(kind="setup", message=message)
+    else:
+        how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
+        status, failure = Status.CANCELLED, Failure(kind="stopped", message=f"the workflow {how} in Temporal")
+    return summary.model_copy(update={"status": status, "failure": failure})

@@ -1,0 +1,241 @@
+"""A simulation task from its request to each way of ending."""
+
+import psutil
+import pytest
+
+from chainwright.runtime.store import Store
+from chainwright.runtime.values import Values
+from chainwright.schemas import RefusedError
+from chainwright.schemas.contracts import Summary
+from chainwright.starter.evidence import envelope_of
+from chainwright.starter.launching import own_name
+from support.lab import is_running, kill, until
+from support.tasks import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
+
+
+async def run(lab, *arguments, **fields):
+    return await lab.run(request(*arguments, **fields), "")
+
+
+async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envelope(lab):
+    record = await run(lab, COOLING)
+    (result,) = (await lab.client.evidence(record.id)).results
+
+    assert (record.status, result.level) == ("COMPLETED", "REPRODUCED_NUMERICAL_RESULT")
+    assert record.output["final_temperature_c"] == pytest.approx(20.000472, abs=1e-6)
+    assert record.output["reference_temperature_c"] == pytest.approx(20.072951, abs=1e-6)
+    envelope = record.envelope
+    assert (envelope["originator"], envelope["network_scope"], envelope["task_type"]) == (
+        own_name(),
+        "local",
+        "SIMULATION",
+    )
+    assert (envelope["inputs"]["method"], envelope["result_references"]) == ("euler", [result.id])
+    assert envelope["resource_budget"] == {"max_external_usd": 0, "max_runtime_ms": 10_000, "max_attempts": 2}
+    assert set(envelope["expected_outputs"]) <= set(record.output)
+
+
+async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(lab):
+    add_rig(lab)
+    approved = await lab.start(request(approval_requirements=["safety"]), "")
+    await lab.client.answer((await lab.ask(approved)).id, "approve")
+    cancelled = await lab.start(request(approval_requirements=["safety"]), "")
+    await lab.ask(cancelled)
+    await lab.client.cancel(cancelled)
+    others = [await lab.start(each, "") for each in (request("NOWHERE"), request(inputs={"fault": "wrong"}))]
+
+    values, seen = Values(Store(lab.store)), set()
+    for run_id in (approved, cancelled, *others):
+        await lab.result(run_id)
+        for summary in map(Summary.model_validate, published((await lab.histories(run_id))[0])):
+            envelope = await envelope_of(values, summary, summary.simulation)
+            ENVELOPE.validate(envelope)
+            seen.add(envelope["status"])
+
+    assert seen == set(ENVELOPE.schema["properties"]["status"]["enum"])
+    assert len(seen) == 11
+    timeline = (await lab.client.evidence(approved)).timeline
+    assert " ".join(change.status for change in timeline) == (
+        "RECEIVED AUTHORIZED DISCOVERING_RESOURCES PLANNING WAITING_APPROVAL EXECUTING VALIDATING COMPLETED"
+    )
+    assert all(change.reason for change in timeline)
+    assert [change.at for change in timeline] == sorted(change.at for change in timeline)
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"objective": ""}, "objective"),
+        ({"resource_budget": {"max_attempts": 9}}, "max_attempts"),
+        ({"inputs": {"time_stepp_s": 1}}, "time_stepp_s"),
+        ({"inputs": {"duration_s": float("nan")}}, "duration_s|NaN"),
+        ({"inputs": {"initial_temperature_c": -300}}, "initial_temperature_c"),
+        ({"domain": "AERONAUTICS", "inputs": {"mass_kg": -1}}, "mass_kg"),
+        ({"authorized_principal": "someone else"}, "authorized_principal"),
+        ({"network_scope": "elsewhere"}, "network_scope"),
+        ({"task_type": "ADAPTIVE_DISCOVERY_LOOP", "domain": "ROBOTICS"}, "SCIENTIFIC_DISCOVERY"),
+        ({"task_type": "ADAPTIVE_DISCOVERY_LOOP", "constraints": {"max_iterations": 7}}, "max_iterations"),
+        ({"constraints": {"endpoint_error_tolerance_c": 1e-9}}, "endpoint_error_tolerance_c"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_bad_request_is_refused_before_anything_starts(lab, fields, named):
+    with pytest.raises(RefusedError, match=named):
+        await lab.client.start(request(COOLING) | fields)
+    assert not lab.store.exists()
+
+
+async def test_what_cannot_run_is_blocked_and_nobody_is_asked(lab):
+    cases = [
+        ({"domain": "GEOLOGY"}, "GEOLOGY", "ROBOTICS"),
+        ({"required_capabilities": ["TELEPATHY"]}, "TELEPATHY", "THERMAL_MODELING"),
+        ({"evidence_requirements": {"minimum_level": "FIELD_TESTED"}}, "FIELD_TESTED", "REPRODUCED_NUMERICAL_RESULT"),
+        ({"execution_policy": {"mode": "PHYSICAL"}}, "PHYSICAL", "SIMULATION"),
+    ]
+    for fields, missing, existing in cases:
+        record = await lab.run(request(COOLING, approval_requirements=["safety"]) | fields, "")
+
+        assert (record.status, record.approvals, record.steps) == ("BLOCKED", (), ())
+        assert missing in record.error
+        assert existing in record.error
+
+
+async def test_named_approvals_are_asked_together_and_spending_needs_someone_else(lab):
+    add_rig(lab)
+    budget = {"max_external_usd": 5}
+    run_id = await lab.start(request(approval_requirements=["safety", "legal"], resource_budget=budget), "")
+    await lab.ask(run_id)
+    safety, legal, spend = (await lab.client.status(run_id)).approvals
+
+    assert [ask.task for ask in (safety, legal, spend)] == ["safety", "legal", "external spend"]
+    assert (await lab.client.answer(legal.id, "approve", value={"inputs": {}})).state == "refused"
+    for name in (own_name().upper(), ""):
+        assert (await lab.client.answer(spend.id, "approve", by=name)).state == "refused"
+    for ask in (spend, safety):
+        assert (await lab.client.answer(ask.id, "approve", by="Ana")).state == "applied"
+    assert ((await lab.client.status(run_id)).status, lab.calls) == ("WAITING_APPROVAL", [])
+    await lab.client.answer(legal.id, "approve", by=own_name())
+    assert (await lab.result(run_id)).status == "COMPLETED"
+
+
+async def test_one_rejection_blocks_the_task_with_who_and_why(lab):
+    run_id = await lab.start(request(COOLING, approval_requirements=["safety", "legal"]), "")
+    await lab.client.answer((await lab.ask(run_id)).id, "reject", by="Ana", reason="no guard rail")
+    record = await lab.result(run_id)
+
+    assert (record.status, [ask.outcome for ask in record.approvals]) == ("BLOCKED", ["rejected", "cancelled"])
+    assert '"safety" was rejected by Ana: no guard rail' in record.error
+
+
+async def test_an_expired_approval_blocks_the_task(lab):
+    lab.configure(task_approval_seconds=0.2)
+    record = await run(lab, COOLING, approval_requirements=["safety"])
+
+    assert (record.status, record.steps) == ("BLOCKED", ())
+    assert "expired" in record.error
+
+
+async def approved_physical(lab, **inputs):
+    add_rig(lab, PHYSICAL)
+    fields = {"execution_policy": {"mode": "PHYSICAL"}, "inputs": inputs, "resource_budget": {"max_attempts": 3}}
+    run_id = await lab.start(request(**fields), "")
+    ask = await lab.ask(run_id)
+    assert (ask.task, lab.calls) == ("outside action", [])
+    await lab.client.answer(ask.id, "approve")
+    return run_id
+
+
+@pytest.mark.parametrize(("fault", "status"), [("", "COMPLETED"), ("raise", "FAILED")])
+async def test_an_adapter_that_acts_on_the_world_is_approved_and_runs_once(lab, fault, status):
+    record = await lab.result(await approved_physical(lab, fault=fault))
+
+    assert (record.status, stages(lab).count(("run", 1))) == (status, 1)
+
+
+async def test_an_adapter_that_acts_on_the_world_is_not_run_again_after_a_kill(lab):
+    worker = await lab.spawn()
+    run_id = await approved_physical(lab, hold_at=1)
+    await lab.call(1)
+    kill(worker)
+    await lab.work()
+    record = await lab.result(run_id)
+
+    assert (record.status, record.error_kind, len(lab.calls)) == ("FAILED", "outcome_unknown", 1)
+
+
+async def test_an_adapter_that_never_returns_ends_at_its_own_budget_and_is_killed(lab):
+    add_rig(lab, f"{LOOPING}; max_runtime_ms = 1500")
+    record = await run(lab, task_type="REFINE", inputs={"hold_at": 0.1})
+
+    assert (record.status, record.error_kind, record.task) == ("FAILED", "budget", "round 2: experiment")
+    assert (len(record.envelope["result_references"]), record.output) == (1, {"answer": 42.5})
+    await until(lambda: not is_running(lab.calls[-1]["pid"]), "the adapter to be killed")
+
+
+async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_computing(lab):
+    await lab.spawn()
+    record = await run(lab, COOLING, inputs={"time_step_s": 1e-12}, resource_budget={"max_runtime_ms": 300})
+
+    assert (record.status, record.error_kind) == ("FAILED", "budget")
+
+    def idle():
+        adapters = [each for each in psutil.Process().children(recursive=True) if is_running(each.pid)]
+        return not any("simulation" in " ".join(each.cmdline()) and each.status() == "running" for each in adapters)
+
+    await until(idle, "the adapter to stop")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
+)
+async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(lab, fault, status, runs):
+    add_rig(lab)
+    record = await run(lab, inputs={"fault": fault}, resource_budget={"max_attempts": 3})
+
+    # Where it completes, the third run is the reproduction.
+    assert (record.status, stages(lab).count(("run", 1))) == (status, runs)
+    assert status == "COMPLETED" or "attempt 3 of 3" in record.error
+
+
+@pytest.mark.parametrize(("fault", "stage"), [("wrong", "failed verification"), ("random", "could not be reproduced")])
+async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(lab, fault, stage):
+    add_rig(lab)
+    record = await run(lab, task_type="REFINE", inputs={"fault": fault}, constraints={"miss": 5})
+    (result,) = (await lab.client.evidence(record.id)).results
+
+    assert (record.status, record.error_kind) == ("FAILED", "verification")
+    assert stage in record.error
+    assert result.level != "REPRODUCED_NUMERICAL_RESULT"
+
+
+async def test_a_goal_out_of_reach_fails_with_its_evidence(lab):
+    far = await run(lab, "ROBOTICS", inputs={"target_m": [5, 5]})
+    coarse = await run(lab, COOLING, constraints={"endpoint_error_tolerance_c": 0.01})
+
+    assert (far.status, len(far.envelope["result_references"])) == ("FAILED", 1)
+    assert (coarse.status, coarse.error_kind) == ("FAILED", "unreachable")
+
+
+async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(lab):
+    add_rig(lab)
+    run_id = await lab.start(request(task_type="REFINE", inputs={"hold_at": 0.1}), "")
+    held = await lab.call(5)
+
+    await lab.client.cancel(run_id)
+    record = await lab.result(run_id)
+
+    assert (record.status, len(record.envelope["result_references"]), record.output) == (
+        "CANCELLED",
+        1,
+        {"answer": 42.5},
+    )
+    await until(lambda: not is_running(held["pid"]), "the adapter to be killed")
+
+
+async def test_a_constraint_or_a_loop_that_does_not_exist_is_a_warning(lab):
+    record = await run(lab, COOLING, task_type="ADAPTIVE_DISCOVERY", constraints={"tolerance": 1})
+
+    assert [word in warning for word, warning in zip(("tolerance", "runs once"), record.warnings, strict=True)] == [
+        True,
+        True,
+    ]
