@@ -1,0 +1,103 @@
+"""The command that exports a simulation task's evidence, and checks an export."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...schemas.errors import RefusedError
+from . import terminal
+from .session import client, wait
+
+if TYPE_CHECKING:
+    from ..report.checking import Verdict
+
+_NAME_CHARS = 80
+
+
+def report(
+    run_id: Annotated[str | None, typer.Argument(metavar="ID", help="The id of a simulation task's run.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write. Default: report-ID.html.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the evidence as JSON, or write it to --output.")
+    ] = False,
+    check: Annotated[
+        Path | None, typer.Option("--check", metavar="FILE", help="Recompute an exported page or JSON file.")
+    ] = None,
+) -> None:
+    """Write a simulation task's evidence as one HTML page, or check exported evidence.
+
+    --check exits with 0 if the evidence holds, 1 if it does not, and 2 if the file is not evidence.
+
+    \b
+    chainwright report cooling-1
+    chainwright report cooling-1 --json > evidence.json
+    chainwright report --check evidence.json
+    """
+    if check is not None:
+        if run_id is not None or output is not None or as_json:
+            raise RefusedError("--check takes only a file; leave out the id, --output and --json")
+        _show(wait(_check(check)))
+    elif run_id is None:
+        raise RefusedError("give a run's id, which `chainwright runs` lists, or --check FILE")
+    else:
+        _export(run_id, output, as_json)
+
+
+def _export(run_id: str, output: Path | None, as_json: bool) -> None:
+    evidence = wait(client().evidence(run_id))
+    if as_json:
+        # Only ASCII, which no shell's redirection recodes.
+        text = json.dumps(evidence.model_dump(mode="json"), indent=2) + "\n"
+        if output is None:
+            terminal.show(text)
+            return
+    else:
+        from ..report.page import render
+
+        text = render(evidence)
+    name = file_name(run_id, ".json" if as_json else ".html")
+    path = Path(name) if output is None else output / name if output.is_dir() else output
+    try:
+        path.write_text(text, "utf-8", newline="\n")
+    except OSError as error:
+        raise RefusedError(f"cannot write {path}: {error.strerror}; choose another place with --output") from None
+    terminal.show(str(path))
+
+
+def file_name(run_id: str, suffix: str) -> str:
+    """An id that had to be changed gets a digest, so that two runs do not share a file."""
+    safe = re.sub(r"[^A-Za-z0-9_-]+", "-", run_id)[:_NAME_CHARS]
+    if safe != run_id:
+        safe = f"{safe.strip('-')}-{hashlib.sha256(run_id.encode(errors='replace')).hexdigest()[:8]}"
+    return f"report-{safe}{suffix}"
+
+
+async def _check(path: Path) -> "list[Verdict]":
+    from ...activities.simulation.laboratory import Laboratory
+    from ...runtime.project import Project
+    from ..report.checking import check
+    from ..report.exports import read_export
+
+    export = read_export(path)
+    laboratory = Laboratory(Project.find())
+    try:
+        return await check(export, laboratory)
+    finally:
+        await laboratory.aclose()
+
+
+def _show(verdicts: "list[Verdict]") -> None:
+    for verdict in verdicts:
+        terminal.show(f"{verdict.subject}: " + (f"holds: {verdict.remark}" if verdict.holds else "DOES NOT HOLD"))
+        for fault in verdict.faults:
+            terminal.show(f"  {terminal.one_line(fault, 500)}")
+    if not all(verdict.holds for verdict in verdicts):
+        terminal.show("The evidence does not hold.")
+        raise typer.Exit(terminal.FAILED)
+    terminal.show("The evidence holds. Its objective, names, approvals and times cannot be recomputed.")
