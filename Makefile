@@ -10,14 +10,14 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: help demo down test lint conformance test-live docs temporal
+.PHONY: help demo down test lint conformance test-live chaos bench-recovery docs temporal
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
-demo: .venv/installed ## Check the links in docs/ with an example chain; needs no model or key
-	cd examples && ../$(BIN)/chainwright run check-links ../docs
-	@printf '\n%s\n' 'The run is in the Temporal UI, at the link above. Stop the server and its worker with: make down'
+demo: .venv/installed ## Watch a run survive a killed worker; needs no model or key
+	@$(BIN)/python examples/demo.py
+	@printf '\n%s\n' 'Stop the Temporal server and its worker with: make down'
 
 down: .venv/installed ## Stop the demo's server and worker
 	cd examples && ../$(BIN)/chainwright down
@@ -42,6 +42,12 @@ conformance: temporal ## Run the recorded cases, or those in CONFORMANCE_DIR
 test-live: temporal ## Set up a small real model in .live/ and run chains through it
 	$(BIN)/python tests/live/real_model.py
 	$(BIN)/pytest -m live tests/live
+
+chaos: temporal ## Kill workers and the server among 200 runs, and judge them; takes SEED, RUNS and KILLS
+	PYTHONPATH=tests $(BIN)/python -m chaos $(SEED:%=--seed=%) $(RUNS:%=--runs=%) $(KILLS:%=--kills=%)
+
+bench-recovery: temporal ## Time how long runs stand still after their worker is killed
+	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 
 docs: .venv/installed-dev ## Write docs/commands.md from the commands' help
 	$(BIN)/python tests/support/command_reference.py

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from temporalio.client import Client
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
@@ -128,10 +129,18 @@ def _cluster() -> Target:
     return target
 
 
+def _log_to_stderr() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # Ours alone, since httpx's INFO has each request's URL, which may hold a credential.
+    _log.setLevel(logging.INFO)
+    # The SDK's core would write its own lines, in colour.
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
+    core = LoggingConfig(filter=LoggingConfig.default.filter, forwarding=forwarding)
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=core)), error_if_already_set=False)
+
+
 def run() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    # It logs each request's URL, which may hold a credential.
-    logging.getLogger("httpx").setLevel(logging.WARNING)
+    _log_to_stderr()
     # The embedded server's supervisor sets these two. They are removed so that a tool's own commands do not see them.
     embedded = os.environ.pop("CHAINWRIGHT_EMBEDDED_ADDRESS", None)
     ready_file = os.environ.pop("CHAINWRIGHT_READY_FILE", None)

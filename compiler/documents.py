@@ -89,7 +89,7 @@ def parse_json(text: str, name: str) -> Any:
     try:
         return json_source.load(text.removeprefix("\ufeff"))
     except SourceError as error:
-        place = f", line {error.position.line}, column {error.position.column}" if error.position else ""
+        place = f":{error.position.line}:{error.position.column}" if error.position else ""
         raise RefusedError(f"{name}{place}: {error}") from None
 
 

@@ -23,7 +23,7 @@ _STAMP = re.compile(
 )
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}")
 _MISSING = re.compile(
-    r"|[-—?*.]+|#?n/?a|n\.a\.|[+-]?nan|null|none|nil|missing|err(?:or)?|ol|#\w+[!?]|-9999?(?:[.,]0+)?"
+    r"|[-—?*.]+|#?n/?a|n\.a\.|[+-]?nan|null|none|nil|missing|err(?:or)?|ol|#[\w/]+[!?]|-9999?(?:[.,]0+)?"
 )
 _DATE_FORMATS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),

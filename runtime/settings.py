@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,7 @@ def load_settings(project: Project) -> Settings:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    values = tomllib.loads(decode_text(file.read_bytes())) if file.exists() else {}
+    values = tomllib.loads(re.sub(r"\r\n?", "\n", decode_text(file.read_bytes()))) if file.exists() else {}
     # pydantic-settings would take these as instructions to itself.
     if private := [key for key in values if key.startswith("_")]:
         raise ValueError(f"{private[0]}: no such setting")

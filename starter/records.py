@@ -51,7 +51,7 @@ class RecordReader:
             envelope=summary.simulation and await envelope_of(values, summary, summary.simulation),
             refusals=tuple(each.why for each in summary.refusals),
             # A run that ends inside an attempt has made calls that no entry covers.
-            usage=max(summary.usage, self._usage, key=lambda usage: usage.model_calls + usage.tool_calls),
+            usage=max(summary.usage, self._usage, key=lambda usage: sum(dict(usage).values())),
         )
 
     async def _catch_up(self, values: Values, head: str, listing: RunListing) -> None:

@@ -90,3 +90,39 @@ async def test_the_scaffold_s_assistant_uses_its_tool(lab):
 
     assert reply_of(record) == "Four."
     assert '"words":4' in lab.model.requests[1].body["messages"][-1]["content"].replace(" ", "")
+
+
+async def test_the_wing_loop_teaches_the_model_until_a_wing_passes_and_is_signed_off(examples):
+    replies = [
+        "I would rather not.",
+        '{"wing_area_m2": 12, "aspect_ratio": 8}',
+        'Try {"wing_area_m2": 24, "aspect_ratio": 8}!',
+    ]
+    examples.model.script(*({"content": reply} for reply in replies))
+    run = await examples.start("size-wing", {"mass_kg": 1100, "max_stall_m_s": 25})
+    await examples.client.answer((await examples.ask(run)).id, "approve")
+
+    assert (await examples.result(run)).output == {"wing_area_m2": 24, "aspect_ratio": 8}
+    _, second, third = (request.body["messages"][-1]["content"] for request in examples.model.requests)
+    assert "was refused" in second
+    assert "stalls at 33.4 m/s" in third
+
+
+async def test_the_wing_loop_gives_up_after_five_proposals(examples):
+    examples.model.respond = lambda _: {"content": "{}"}
+
+    record = await examples.run("size-wing", {"mass_kg": 1100, "max_stall_m_s": 25})
+
+    assert "No wing was accepted" in record.error
+    assert len(examples.model.requests) == 5
+
+
+async def test_the_demo_survives_its_killed_worker(tmp_path):
+    project = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns(".chainwright"))
+    try:
+        ran = await Command(project, [sys.executable, project / "demo.py"])()
+    finally:
+        await Command(project)("down")
+
+    assert "kill -9" in ran.out
+    assert "Calls made again: 0.\n\nSigned off: 20.072951 °C after 100 s." in ran.out

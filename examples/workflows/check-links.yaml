@@ -29,7 +29,7 @@ tasks:
       left: "{{rest (.tally.left | default .find.pages)}}"
       pages: "{{add1 (.tally.pages | default 0)}}"
       links: "{{add (.tally.links | default 0) .check.links}}"
-      broken: "{{concat (.tally.broken | default list) .check.broken | default list}}"
+      broken: "{{concat (.tally.broken | default list) .check.broken}}"
     eval: "{{len .tally.left}}"
     transition:
       branches:

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
-from . import answering, authoring, running, serving, terminal
+from . import answering, authoring, reporting, running, serving, terminal
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -33,6 +33,7 @@ for _command in (
     answering.reject,
     answering.answer,
     answering.resolve,
+    reporting.report,
     serving.up,
     serving.down,
     serving.worker,
@@ -51,9 +52,12 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     _: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
 ) -> None:
-    terminal.show_log()
+    # A worker keeps a log, with times.
+    if context.invoked_subcommand != "worker":
+        terminal.show_log()
 
 
 def main() -> None:

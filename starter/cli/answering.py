@@ -28,7 +28,7 @@ class Resolution(StrEnum):
 
 
 def approvals(
-    ask_id: Annotated[str | None, typer.Argument(metavar="[ASK]", help="Show only this ask, open or closed.")] = None,
+    ask_id: Annotated[str | None, typer.Argument(metavar="ASK", help="Show only this ask, open or closed.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List what waits for a person, with the exact arguments."""

@@ -48,7 +48,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Pat
 def validate(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PATH]...", help="Files, folders or chain names.  [default: the project's workflows/]"),
+        typer.Argument(metavar="PATH", help="Files, folders or chain names.  [default: the project's workflows/]"),
     ] = None,
     strict: Strict = False,
     as_json: AsJson = False,

@@ -18,7 +18,7 @@ _CANCEL_SECONDS = 20
 def run(
     chain: ChainName,
     text: Annotated[
-        str | None, typer.Argument(metavar="[INPUT]", help="The input. Without it, standard input if that is a pipe.")
+        str | None, typer.Argument(metavar="INPUT", help="The input. Without it, standard input if that is a pipe.")
     ] = None,
     input_file: Annotated[Path | None, typer.Option(help="Read the input from this file; - is standard input.")] = None,
     input_type: Annotated[

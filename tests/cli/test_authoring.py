@@ -78,7 +78,7 @@ async def test_schema_prints_a_schema_that_tells_chains_from_mistakes(alone):
         (["typo.yaml"], ["typo.yaml:7:", '"second"']),
         (["helo"], ['did you mean "hello"']),
         (["ask"], ["CHAINWRIGHT_MODEL"]),
-        (["hello", "--input-file", "bad.json", "--input-type", "json"], ["bad.json, line 2"]),
+        (["hello", "--input-file", "bad.json", "--input-type", "json"], ["bad.json:2:"]),
         (["hello", "--input-file", "huge.txt"], ["huge.txt", "at most 64 MiB"]),
         (["hello", "--input-file", "absent.txt"], ["absent.txt", "No such file"]),
         (["hello", "--var", "team"], ["NAME=VALUE"]),

@@ -187,5 +187,5 @@ def test_an_input_may_have_a_mark_comments_and_trailing_commas():
 
 
 def test_a_bad_input_is_refused_with_its_place():
-    with pytest.raises(RefusedError, match=r"in\.json, line 2, column 7: not valid JSON"):
+    with pytest.raises(RefusedError, match=r"in\.json:2:7: not valid JSON"):
         parse_json('{ /* a */\n "a": tru}', "in.json")

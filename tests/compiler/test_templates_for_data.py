@@ -24,6 +24,7 @@ VARIABLES = {
         ("{{.order.rate}}", 0.5),
         ("{{.order.note}}", None),
         ("{{.text}}", "12"),
+        ("{{concat list list}}", []),
         ("{{gt .order.total 5}}", True),
         ("{{add .order.id 1}}", ID + 1),
         ("{{(fromJson .reply).id}}", ID),
