@@ -25,7 +25,7 @@ _MOST_LINES = 4 * MOST_READINGS
 _SAMPLED_CHARS = 64_000
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_SUMMARY = re.compile(r"(?:(?:grand )?total|sum|mean|average|avg|median|min|max|count|std|summary)", re.IGNORECASE)
+_SUMMARY = re.compile(r"(?i)(?:(?:grand )?totals?|sum|mean|average|avg|median|(?:min|max)(?:imum)?|count|std|stdev)\b")
 _BEGINS_LIKE_A_NUMBER = re.compile(r"[<>~'+.,-]*\s*\d")
 _MARKS = str.maketrans({"º": "°", "˚": "°", "\u2212": "-", "\u2013": "-", "\u2019": "'", "\ufeff": "", "\u200b": ""})
 _TOO_MANY = f"a file may have up to {MOST_READINGS:,} readings; keep every second or tenth one"
@@ -82,9 +82,11 @@ def _pairs(text: str, notes: list[str]) -> list[list[float]]:
         if _is_aside(row, time, temperature) or row.cells == columns.header:
             skipped.append(row)
             continue
-        if len(row.cells) > columns.count and separator in ", ":
-            fault = f"{quoted(separator.join(row.cells))} has {len(row.cells)} cells, and the header {columns.count}"
-            raise TableError(row.line, f"{fault}; name every column, and put numbers with commas in quotes")
+        if any(map(is_value, row.cells[columns.count :])):
+            fault = f"{quoted(separator.join(row.cells))} has {len(row.cells)} cells, not {columns.count}"
+            raise TableError(
+                row.line, f"{fault}; name every column in the header, and put numbers with commas in quotes"
+            )
         times.append(time)
         temperatures.append(temperature)
         if len(times) > MOST_READINGS:
@@ -124,7 +126,8 @@ def _separator(text: str) -> str:
 
 def _split(text: str, separator: str) -> Iterator[Row]:
     if separator == " ":
-        text = re.sub(r"(?<=\S) (?=[(\[°])", "\xa0", text.replace("\t", " "))
+        # A unit, and the mark of a comment, belong to the word beside them.
+        text = re.sub(r"(?<=\S) (?=[(\[°])|(?<=^#) +", "\xa0", text.replace("\t", " "), flags=re.MULTILINE)
     reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
@@ -152,7 +155,7 @@ def _rows(text: str, separator: str) -> list[Row]:
 def _is_aside(row: Row, time: Cell, temperature: Cell) -> bool:
     """Whether the row is a comment, a summary or the like, as opposed to a reading, even a faulty one."""
     first = next(cell for cell in row.cells if cell)
-    if row.is_comment or (_SUMMARY.match(first) and len(first.split()[0]) <= len("average:")):
+    if row.is_comment or _SUMMARY.match(first):
         return True
     if is_value(time.text):
         return False
