@@ -1,0 +1,144 @@
+"""`make bench-recovery`: seconds from `kill -9` of the embedded worker until its runs move again.
+
+Each trial has four runs, one in each state, and one kill. The clock is read by the model server and by the tool.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from temporalio.api.enums.v1 import PendingWorkflowTaskState
+from temporalio.client import Client, WorkflowHandle
+
+from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from support.command import Command
+from support.lab import Lab, chain, chat, gated, probe, until
+from support.model_server import ModelServer, Request
+
+TARGET_SECONDS = 5
+MODEL, TOOL, APPROVAL, DECIDING = STATES = (
+    "model call in flight",
+    "idempotent tool in flight",
+    "approved right after the kill",
+    "workflow task in flight",
+)
+# The supervisor takes a worker that dies younger than 10 s for a crash loop, and delays its restart.
+WORKER_AGE_SECONDS = 11
+
+PROBE = """
+import time
+from pathlib import Path
+
+def work(given, args):
+    log = Path(given)
+    first = not log.exists()
+    with log.open("a") as file:
+        file.write(f"{time.time()}\\n")
+    if first and "hold" in args:
+        time.sleep(3600)
+    return "done"
+
+def register(manager):
+    manager.register_tool("work", work)
+    manager.register_tool("read", work, idempotent=True)
+"""
+
+
+async def trial(lab: Lab, command: Command, born: float, phase: float) -> dict[str, float]:
+    up = (await command("up", "--json")).json
+    temporal, worker = await Client.connect(up["address"]), up["worker_pid"]
+    logs = {state: lab.root.parent / f"{worker} {state}" for state in STATES}
+
+    def arrivals(state: str) -> list[float]:
+        return [float(line) for line in logs[state].read_text().split("\n")[:-1]] if logs[state].exists() else []
+
+    def respond(_: Request) -> dict[str, object]:
+        with logs[MODEL].open("a") as file:
+            file.write(f"{time.time()}\n")
+        return {"content": "Back."} if arrivals(MODEL)[1:] else {"hold": threading.Event()}
+
+    lab.model.respond = respond
+    gated_call = probe(transition={"on_denied": "end"})
+    tasks = {MODEL: chat(), TOOL: probe(tool="read", args={"hold": "yes"}), APPROVAL: gated_call, DECIDING: gated_call}
+    runs = {state: await lab.client.start(chain(task), str(logs[state])) for state, task in tasks.items()}
+    asks = {state: await lab.ask(runs[state]) for state in (APPROVAL, DECIDING)}
+    await until(lambda: arrivals(MODEL) and arrivals(TOOL), "the calls")
+    await asyncio.sleep(max(born + WORKER_AGE_SECONDS - time.time(), 2) + phase)
+
+    async def approve(state: str) -> None:
+        await temporal.get_workflow_handle(runs[state]).signal("answer", {"ask": asks[state].id, "action": "approve"})
+
+    # A workflow task lasts milliseconds. To catch one, the worker is frozen until the server has handed it one, and
+    # every figure counts from the freeze.
+    killed = time.time()
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        await approve(DECIDING)
+        await until(lambda: is_deciding(temporal.get_workflow_handle(runs[DECIDING])), "the workflow task")
+    finally:
+        os.kill(worker, signal.SIGKILL)
+    await approve(APPROVAL)
+
+    await until(lambda: all(max(arrivals(state), default=0) > killed for state in STATES), "the runs to move")
+    for run in runs.values():
+        if (record := await lab.result(run)).status != "COMPLETED":
+            sys.exit(f"{run} is {record.status}: {record.error}")
+    return {"at": killed, **{state: arrivals(state)[-1] - killed for state in STATES}}
+
+
+async def is_deciding(run: WorkflowHandle) -> bool:
+    state = (await run.describe()).raw_description.pending_workflow_task.state
+    return state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED
+
+
+async def measure(folder: Path, count: int) -> list[dict[str, float]]:
+    for name in list(os.environ):
+        if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_")) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
+            del os.environ[name]
+    os.environ["TEMPORAL_CONFIG_FILE"] = str(folder / "none.toml")
+    phases, trials = random.Random(1), []
+    with ModelServer() as model:
+        lab = Lab(folder / "project", model)
+        lab.write("tools/probe.py", PROBE)
+        lab.write("policy.json", gated())
+        command = Command(lab.root)
+        try:
+            await command("up")
+            born = time.time()
+            for number in range(1, count + 1):
+                seconds = await trial(lab, command, born, phases.uniform(0, HEARTBEAT_SECONDS))
+                born = seconds.pop("at")
+                trials.append(seconds)
+                figures = " ".join(f"{each:.2f}" for each in seconds.values())
+                print(f"trial {number} of {count}: {figures} s, load {os.getloadavg()[0]:.1f}", file=sys.stderr)
+        finally:
+            await command("down")
+    return trials
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=7)
+    count = parser.parse_args().trials
+    if count < 1:
+        parser.error("--trials must be at least 1")
+    with tempfile.TemporaryDirectory(prefix="chainwright-recovery-") as folder:
+        trials = asyncio.run(measure(Path(folder), count))
+    print(f"\n{'seconds until the run moves':<32}{'median':>8}{'maximum':>9}")
+    for state in STATES:
+        seconds = [each[state] for each in trials]
+        print(f"{state:<32}{statistics.median(seconds):>8.2f}{max(seconds):>9.2f}")
+    if (worst := max(max(each.values()) for each in trials)) >= TARGET_SECONDS:
+        sys.exit(f"The target of {TARGET_SECONDS} s was missed: the slowest recovery took {worst:.2f} s.")
+
+
+if __name__ == "__main__":
+    main()
