@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...schemas.simulation import Check, Experiment, Series, Verification
+from .cooling_fit_check import check_fit
 from .cooling_law import AXES, KELVIN, STABLE_UP_TO, Body, Method, step_count
 from .cooling_reference import Array, reference, uncertainty
 
@@ -32,14 +33,14 @@ def check(inputs: "CoolingInputs", experiment: Experiment) -> Verification:
     truth = float(curve[-1])
     with np.errstate(all="ignore"):
         stability, replay = _check_steps(body, inputs, experiment.series[0], final)
-    fit_checks, notes = (), ()
+    fit = check_fit(inputs, body, experiment.outputs) if inputs.measurements else Verification(checks=())
     return Verification(
-        checks=(*fit_checks, stability, *([replay] if replay else [])),
+        checks=(*fit.checks, stability, *([replay] if replay else [])),
         error=abs(final - truth) + uncertainty(body, duration, truth) if stability.passed else None,
-        unstable=not stability.passed and all(each.passed for each in fit_checks),
-        outputs={"reference_temperature_c": truth, "endpoint_error_c": abs(final - truth)},
+        unstable=not stability.passed and all(each.passed for each in fit.checks),
+        outputs={"reference_temperature_c": truth, "endpoint_error_c": abs(final - truth), **fit.outputs},
         series=(Series(name="reference", x=tuple(times), y=tuple(curve), **AXES),),
-        notes=notes,
+        notes=fit.notes,
     )
 
 

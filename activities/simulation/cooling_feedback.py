@@ -69,9 +69,9 @@ def _refine(rounds: Sequence[Result], error: float, tolerance: float, safe: floa
 def _observed_order(rounds: Sequence[Result]) -> float | None:
     last = rounds[-1]
     for earlier in reversed(rounds[:-1]):
-        if earlier.inputs["method"] == last.inputs["method"] and _step(earlier) != _step(last):
-            if earlier.error and last.error:
-                return math.log(earlier.error / last.error) / math.log(_step(earlier) / _step(last))
+        comparable = earlier.inputs["method"] == last.inputs["method"] and _step(earlier) != _step(last)
+        if comparable and earlier.error and last.error:
+            return math.log(earlier.error / last.error) / math.log(_step(earlier) / _step(last))
     return None
 
 

@@ -11,6 +11,13 @@ COLDEST_C = -KELVIN
 HOTTEST_C = 10_000
 FASTEST_RATE = 1e6
 LEAST_STEP_S = 1e-15
+LEAST_NOISE_C = 1e-6
+"""A fit takes its data to scatter by at least this, so that rounding is not mistaken for precision."""
+STANDARD_ERRORS = {
+    "cooling_rate_per_s": "cooling_rate_standard_error_per_s",
+    "ambient_temperature_c": "ambient_temperature_standard_error_c",
+    "initial_temperature_c": "initial_temperature_standard_error_c",
+}
 AXES: dict[str, Any] = {"x_label": "time (s)", "y_label": "temperature (°C)"}
 
 STABLE_UP_TO: dict[Method, float] = {"euler": 1.0, "heun": 1.99, "rk4": 2.78}

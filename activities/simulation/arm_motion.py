@@ -1,0 +1,125 @@
+"""The arm's experiment: inverse kinematics, then a computed-torque move along a minimum-jerk path."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+from scipy.integrate import solve_ivp
+
+from ...schemas.simulation import Experiment, Series
+from .arm import GRAVITY, ArmInputs
+
+Pair = tuple[float, float]
+
+_MOVING = 0.75
+"""The share of the duration for which the path moves. The rest is for settling."""
+_BANDWIDTH = 40
+"""Of the tracking, in radians per duration."""
+_SAMPLES = 3001
+_PLOTTED = slice(None, None, 10)
+_ERROR_DIGITS = 8
+"""Below this the error is the integrator's noise, which another machine would not reproduce."""
+
+
+class Linkage:
+    def __init__(self, inputs: ArmInputs) -> None:
+        self.inputs = inputs
+        self.goal = min(self.solutions(), key=self._preference)
+
+    def solutions(self) -> Iterator[Pair]:
+        """The angles that put the tip on the target, or as near to it as it gets."""
+        (upper, lower), (x, y) = self.inputs.link_lengths_m, self.inputs.target_m
+        bend = math.acos(max(-1, min(1, (x * x + y * y - upper**2 - lower**2) / (2 * upper * lower))))
+        turns = [count * math.tau for count in range(-4, 5)]
+        for elbow in (bend, -bend):
+            shoulder = math.atan2(y, x) - math.atan2(lower * math.sin(elbow), upper + lower * math.cos(elbow))
+            yield from ((shoulder + first, elbow + second) for first, second in product(turns, turns))
+
+    def dynamics(self, angles: Pair, speeds: Pair) -> tuple[tuple[float, float, float], Pair]:
+        """The inertia matrix as (m11, m12, m22), and the torques of gravity and of the Coriolis terms."""
+        (upper, lower), (first, second) = self.inputs.link_lengths_m, self.inputs.link_masses_kg
+        coupling, m22 = second * upper * lower / 2, second * lower**2 / 3
+        m12 = m22 + coupling * math.cos(angles[1])
+        m11 = (first / 3 + second) * upper**2 + 2 * m12 - m22
+        whirl = coupling * math.sin(angles[1])
+        forearm = second * GRAVITY * lower / 2 * math.cos(angles[0] + angles[1])
+        shoulder = forearm + (first / 2 + second) * GRAVITY * upper * math.cos(angles[0])
+        return (m11, m12, m22), (
+            shoulder - whirl * speeds[1] * (2 * speeds[0] + speeds[1]),
+            forearm + whirl * speeds[0] ** 2,
+        )
+
+    def move(self) -> Experiment:
+        inputs = self.inputs
+        times = np.linspace(0, inputs.duration_s, _SAMPLES)
+        solved = solve_ivp(
+            self._slopes,
+            (0, inputs.duration_s),
+            [*inputs.start_angles_rad, 0, 0, 0],
+            "DOP853",
+            t_eval=times,
+            rtol=1e-11,
+            atol=1e-11,
+            max_step=inputs.duration_s / 100,
+        )
+        if not solved.success:
+            raise ArithmeticError(f"the motion could not be integrated: {solved.message}")
+        states = solved.y
+        torques = np.array([self._drive(*each)[0] for each in zip(times.tolist(), states.T.tolist(), strict=True)]).T
+        upper, lower = inputs.link_lengths_m
+        tip = upper * np.exp(1j * states[0]) + lower * np.exp(1j * (states[0] + states[1]))
+        misses = np.abs(tip - complex(*inputs.target_m))
+        settled = np.flatnonzero(misses > inputs.tolerance_m).max(initial=-1) + 1
+        curves = {
+            "angle (rad)": {"shoulder angle": states[0], "elbow angle": states[1]},
+            "speed (rad/s)": {"shoulder speed": states[2], "elbow speed": states[3]},
+            "torque (N m)": {"shoulder torque": torques[0], "elbow torque": torques[1]},
+            "energy (J)": {"work of the motors": states[4]},
+        }
+        return Experiment(
+            outputs={
+                "joint_angles_rad": states[:2, -1].tolist(),
+                "position_error_m": round(float(misses[-1]), _ERROR_DIGITS),
+                "peak_torque_nm": float(np.abs(torques).max()),
+                "settling_time_s": float(times[settled]) if settled < _SAMPLES else None,
+                "goal_angles_rad": list(self.goal),
+                "peak_joint_torques_nm": np.abs(torques).max(axis=1).tolist(),
+            },
+            series=tuple(
+                Series(name=name, x_label="time (s)", y_label=label, x=tuple(times[_PLOTTED]), y=values[_PLOTTED])
+                for label, group in curves.items()
+                for name, values in group.items()
+            ),
+        )
+
+    def _preference(self, angles: Pair) -> tuple[float, float]:
+        """Within the joint limits if possible, then the shortest way."""
+        limits = zip(angles, self.inputs.joint_limits_rad or (), strict=False)
+        beyond = sum(max(least - angle, angle - greatest, 0) for angle, (least, greatest) in limits)
+        return round(beyond, 9), round(math.dist(angles, self.inputs.start_angles_rad), 9)
+
+    def _slopes(self, time: float, state: np.ndarray) -> list[float]:
+        values = state.tolist()
+        torques, accelerations = self._drive(time, values)
+        return [*values[2:4], *accelerations, torques[0] * values[2] + torques[1] * values[3]]
+
+    def _drive(self, time: float, state: list[float]) -> tuple[Pair, Pair]:
+        """The motors' torques, and the accelerations that they cause."""
+        angles, speeds = (state[0], state[1]), (state[2], state[3])
+        (m11, m12, m22), load = self.dynamics(angles, speeds)
+        first, second = (self._wanted(time, joint, angles[joint], speeds[joint]) for joint in (0, 1))
+        torques = (m11 * first + m12 * second + load[0], m12 * first + m22 * second + load[1])
+        if limits := self.inputs.torque_limits_nm:
+            torques = (max(-limits[0], min(limits[0], torques[0])), max(-limits[1], min(limits[1], torques[1])))
+        shoulder, elbow, determinant = torques[0] - load[0], torques[1] - load[1], m11 * m22 - m12 * m12
+        return torques, ((m22 * shoulder - m12 * elbow) / determinant, (m11 * elbow - m12 * shoulder) / determinant)
+
+    def _wanted(self, time: float, joint: int, angle: float, speed: float) -> float:
+        """The acceleration that follows the path, and returns to it critically damped."""
+        start, moving = self.inputs.start_angles_rad[joint], _MOVING * self.inputs.duration_s
+        way, done, gain = self.goal[joint] - start, min(time / moving, 1), _BANDWIDTH / self.inputs.duration_s
+        path_angle = start + way * done**3 * (10 - 15 * done + 6 * done**2)
+        path_speed = way / moving * 30 * (done * (1 - done)) ** 2
+        path_acceleration = way / moving**2 * 60 * done * (1 - done) * (1 - 2 * done)
+        return path_acceleration + 2 * gain * (path_speed - speed) + gain**2 * (path_angle - angle)

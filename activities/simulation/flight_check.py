@@ -1,0 +1,117 @@
+"""Verifies a flight result by other routes: the air's weight is integrated, the polar searched, the glide flown."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy.integrate import solve_ivp
+from scipy.optimize import minimize_scalar
+
+from ...schemas.simulation import Check, Experiment, Verification
+from .flight import GAS_CONSTANT, GRAVITY, FlightInputs
+
+_ALTITUDES = (0, 11_000, 20_000, 32_000, 47_000)
+_TEMPERATURES = (288.15, 216.65, 216.65, 228.65, 270.65)
+_TOLERANCE = 1e-6
+
+
+def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
+    outputs, weight, speed = experiment.outputs, inputs.mass_kg * GRAVITY, inputs.airspeed_m_s
+    pressure, stall = _pressure(), outputs["stall_speed_m_s"]
+
+    def density(altitude: float) -> float:
+        return pressure(altitude) / (GAS_CONSTANT * _temperature(altitude))
+
+    altitude, span_squared = inputs.altitude_m, inputs.aspect_ratio * inputs.wing_area_m2
+    dynamic = density(altitude) * speed**2 / 2
+    drag = dynamic * inputs.wing_area_m2 * inputs.zero_lift_drag_coefficient
+    drag += weight**2 / (dynamic * math.pi * span_squared * inputs.oswald_efficiency)
+    lift_at_stall = density(altitude) * stall**2 / 2 * inputs.wing_area_m2 * inputs.max_lift_coefficient
+    lift_coefficient, drag_coefficient = _best_glide(inputs)
+    glide_time, glide_range = _glide(inputs, density, lift_coefficient, drag_coefficient)
+    advice = "" if speed >= stall else "; fly faster or lower, or carry less"
+    checks = (
+        _agree(
+            "hydrostatic balance",
+            (outputs["air_density_kg_m3"], density(altitude)),
+            (outputs["air_pressure_pa"], pressure(altitude)),
+            (outputs["air_temperature_k"], _temperature(altitude)),
+        ),
+        _agree(
+            "lift equals weight",
+            (outputs["lift_coefficient"] * dynamic * inputs.wing_area_m2, weight),
+            (lift_at_stall, weight),
+        ),
+        _agree("drag and power", (outputs["drag_n"], drag), (outputs["power_required_w"], drag * speed)),
+        _agree("best lift-to-drag ratio", (outputs["max_lift_to_drag"], lift_coefficient / drag_coefficient)),
+        _agree("glide", (outputs["glide_range_m"], glide_range), (outputs["glide_time_s"], glide_time)),
+        Check(
+            name="above the stall",
+            passed=speed >= stall,
+            measured=speed,
+            limit=stall,
+            note=f"the wing stalls below {stall:.4g} m/s at this altitude{advice}",
+        ),
+    )
+    return Verification(checks=checks)
+
+
+def _agree(name: str, *pairs: tuple[float, float]) -> Check:
+    worst = max(abs(found - expected) / max(abs(expected), 1e-9) for found, expected in pairs)
+    return Check(name=name, passed=bool(worst <= _TOLERANCE), measured=worst, limit=_TOLERANCE, note="relative error")
+
+
+def _temperature(altitude: float) -> float:
+    return float(np.interp(altitude, _ALTITUDES, _TEMPERATURES))
+
+
+def _pressure() -> Callable[[float], float]:
+    column = solve_ivp(
+        lambda altitude, pressure: -pressure * GRAVITY / (GAS_CONSTANT * _temperature(altitude)),
+        (0, _ALTITUDES[-1]),
+        [101_325.0],
+        rtol=1e-11,
+        atol=0,
+        dense_output=True,
+    )
+    return lambda altitude: float(column.sol(min(max(altitude, 0), _ALTITUDES[-1]))[0])
+
+
+def _best_glide(inputs: FlightInputs) -> tuple[float, float]:
+    """The lift and drag coefficients."""
+
+    def polar(lift: float) -> float:
+        return inputs.zero_lift_drag_coefficient + lift**2 / math.pi / inputs.aspect_ratio / inputs.oswald_efficiency
+
+    found = minimize_scalar(
+        lambda lift: polar(lift) / lift,
+        bounds=(0, inputs.max_lift_coefficient),
+        method="bounded",
+        options={"xatol": 1e-12},
+    )
+    lift = float(found.x)  # pyright: ignore[reportAttributeAccessIssue]
+    return lift, polar(lift)
+
+
+def _glide(inputs: FlightInputs, density: Callable[[float], float], lift: float, drag: float) -> tuple[float, float]:
+    """The time and the distance to sea level, with the air's force balancing the weight throughout."""
+    if not (start := inputs.altitude_m):
+        return 0, 0
+    force = math.hypot(lift, drag)
+
+    def speed(altitude: float) -> float:
+        return math.sqrt(2 * inputs.mass_kg * GRAVITY / (density(altitude) * inputs.wing_area_m2 * force))
+
+    # In units of the starting altitude, and of the time that sinking through it takes at sea level's rate.
+    unit = start / (speed(0) * drag / force)
+
+    def slopes(_: float, state: np.ndarray) -> list[float]:
+        pace = speed(state[0] * start) / speed(0)
+        return [-pace, pace * lift / drag]
+
+    def ground(_: float, state: np.ndarray) -> float:
+        return state[0]
+
+    ground.terminal = True  # pyright: ignore[reportFunctionMemberAccess]
+    flown = solve_ivp(slopes, (0, 2), [1, 0], events=ground, rtol=1e-10, atol=1e-12)
+    return flown.t[-1] * unit, flown.y[1, -1] * start
