@@ -1,0 +1,309 @@
+import asyncio
+import base64
+import json
+import re
+import uuid
+from datetime import UTC, datetime
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from chainwright.activities.simulation.built_in import built_in
+from chainwright.activities.simulation.laboratory import Laboratory
+from chainwright.runtime.project import Project
+from chainwright.schemas.errors import RefusedError
+from chainwright.schemas.evidence import Evidence
+from chainwright.schemas.simulation import Experiment, Result, result_digest
+from chainwright.starter.cli.reporting import file_name
+from chainwright.starter.report.checking import check
+from chainwright.starter.report.exports import Export, Page, read_export
+from chainwright.starter.report.page import render
+from support.command import Command
+from support.tasks import COOLING, LOOPING, PHYSICAL, RIG, request
+
+NOW = datetime(2025, 1, 2, tzinfo=UTC)
+HOSTILE = '</script><img src=x onerror=alert(1)><!-- $\\frac{$ {{ 7*7 }} "温度" \u202e\x00'
+
+
+def result_of(spec, number, inputs, experiment):
+    return Result(
+        id=str(uuid.UUID(int=number, version=4)),
+        round=number,
+        domain=spec.domain,
+        adapter=spec.name,
+        adapter_version=spec.version,
+        inputs=inputs,
+        experiment=experiment,
+        digest=result_digest(spec.domain, spec.name, spec.version, inputs, experiment),
+        libraries={"python": "3.11.2"},
+    )
+
+
+def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):
+    texts = ("task_id", "trace_id", "originator", "network_scope", "created_at", "objective", "reason")
+    sections = ("constraints", "resource_budget", "execution_policy", "evidence_requirements")
+    envelope = {
+        **{name: f"the {name}" for name in texts},
+        **{name: {} for name in sections},
+        "domain": results[0].domain if results else COOLING,
+        "task_type": "SIMULATION",
+        "status": status,
+        "inputs": results[0].inputs if results else {},
+        "approval_requirements": [],
+        "result_references": [result.id for result in results],
+        **envelope,
+    }
+    return Evidence(
+        format="chainwright-evidence/1",
+        run_id="run-1",
+        envelope=envelope,
+        timeline=[{"status": status, "at": NOW, "reason": envelope["reason"]}],
+        approvals=(),
+        results=results,
+        reported=results[-1].id if results else None,
+        tolerance=tolerance,
+        computing_seconds=0.5,
+    )
+
+
+@pytest.fixture(scope="module")
+def loop():
+    """A cooling loop whose first round is unstable."""
+    cooling, results, tolerance = built_in()[COOLING], [], 1e-4
+    inputs = cooling.normalise({"time_step_s": 50})
+    while not results or results[-1].feedback:
+        result = result_of(cooling.spec, len(results) + 1, inputs, cooling.run(inputs))
+        checked = {"verification": cooling.verify(inputs, result.experiment), "reproduction": cooling.reproduce(result)}
+        result = result.model_copy(update=checked)
+        if not (result.level and result.error <= tolerance):
+            result = result.model_copy(update={"feedback": cooling.feedback([*results, result], tolerance)})
+            inputs = {**inputs, **result.feedback.changes}
+        results.append(result)
+    constraints = {"max_iterations": 6, "endpoint_error_tolerance_c": tolerance}
+    return evidence_of(results, tolerance=tolerance, task_type="ADAPTIVE_DISCOVERY_LOOP", constraints=constraints)
+
+
+@pytest.fixture(scope="module")
+def page(loop):
+    return render(loop)
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    """The faults of an export by subject, from one laboratory that stays warm."""
+    laboratory = Laboratory(Project(tmp_path_factory.mktemp("project")))
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        yield lambda export: {one.subject: one.faults for one in runner.run(check(export, laboratory)) if one.faults}
+        runner.run(laboratory.aclose())
+
+
+def edited(evidence, edit):
+    """As a careful forger would do it, with the digests made to fit."""
+    data = evidence.model_dump(mode="json")
+    edit(data)
+    for result in data["results"]:
+        made_by = (result["domain"], result["adapter"], result["adapter_version"])
+        result["digest"] = result_digest(*made_by, result["inputs"], Experiment(**result["experiment"]))
+    return Evidence.model_validate(data)
+
+
+def numbers(value, path=()):
+    """The path of every number; of a long list, only the middle one."""
+    if isinstance(value, float):
+        yield path
+    elif isinstance(value, dict):
+        for key in value:
+            yield from numbers(value[key], (*path, key))
+    elif isinstance(value, list):
+        for index in range(len(value)) if len(value) < 9 else [len(value) // 2]:
+            yield from numbers(value[index], (*path, index))
+
+
+def text_of(html):
+    return " ".join(Page(html).words)
+
+
+def plot_texts(html):
+    images = (base64.b64decode(source.partition(",")[2]) for source in Page(html).images)
+    return [text.strip() for image in images for text in ElementTree.fromstring(image).itertext()]
+
+
+def test_the_page_shows_the_verdict_the_rounds_and_their_digests(loop, page):
+    last = loop.results[-1]
+    expected = ["the objective", "COMPLETED", "the reason", "REPRODUCED_NUMERICAL_RESULT", "unstable", "python 3.11.2"]
+    expected += [f"{last.outputs['final_temperature_c']:.10g}", "time_step_s: 50 →", loop.results[0].feedback.why]
+    expected += [result.digest for result in loop.results]
+    assert [each for each in expected if each not in text_of(page)] == []
+
+
+def test_the_plots_show_the_reference_the_tolerance_and_the_unstable_round(page):
+    assert {"reference", "tolerance, 0.0001", "unstable"} <= set(plot_texts(page))
+
+
+@pytest.mark.parametrize("error", [0.0, 1e-320, 1e308])
+def test_an_error_that_has_no_place_on_a_log_scale_is_written_out(loop, error):
+    html = render(edited(loop, lambda data: data["results"][-1]["verification"].update(error=error)))
+    assert f"{error:.3g}" in plot_texts(html)
+
+
+def test_a_weak_check_is_labelled_weaker(loop, page):
+    html = render(edited(loop, lambda data: data["results"][-1]["verification"].update(weak=True)))
+    assert "Weaker evidence" in text_of(html)
+    assert "weaker" not in text_of(page).lower()
+
+
+@pytest.mark.parametrize("status", ["BLOCKED", "FAILED", "CANCELLED", "WAITING_APPROVAL"])
+def test_a_task_with_no_rounds_has_a_page_that_holds(status, faults):
+    evidence = evidence_of([], status)
+    html = render(evidence)
+    assert re.search(f"{status}.* the reason .*No experiment", text_of(html))
+    assert faults(Export(evidence, Page(html))) == {}
+
+
+def test_the_numbers_of_a_failed_task_are_not_shown_as_its_answer(loop):
+    assert "not its answer" in text_of(render(evidence_of(loop.results[:1], "FAILED")))
+
+
+def test_users_text_stays_text(loop):
+    def attack(data):
+        data["run_id"] = data["timeline"][0]["reason"] = data["results"][0]["feedback"]["why"] = HOSTILE
+        data["envelope"].update(objective=HOSTILE, reason=HOSTILE, inputs={HOSTILE: HOSTILE})
+        experiment = data["results"][-1]["experiment"]
+        experiment.update(notes=[HOSTILE], outputs={HOSTILE: [HOSTILE]})
+        experiment["series"][0].update(name="_$\\frac{$ <b>\x00", x_label=HOSTILE, y_label="$温度$")
+
+    class Tags(HTMLParser):
+        def handle_starttag(self, tag, attrs):
+            tags.append((tag, dict(attrs)))
+
+    evidence, tags = edited(loop, attack), []
+    Tags().feed(html := render(evidence))
+    assert [attrs for tag, attrs in tags if tag == "script"] == [{"type": "application/json", "id": "evidence"}]
+    assert all(attrs["src"].startswith("data:") for _, attrs in tags if "src" in attrs)
+    assert not any(name == "href" or name.startswith("on") for _, attrs in tags for name in attrs)
+    assert any("default-src 'none'" in attrs.get("content", "") for _, attrs in tags)
+    assert HOSTILE[:-2] + "\\u202e\\u0000" in text_of(html)
+    assert {"_$\\frac{$ <b>\\x00", "$温度$"} <= set(plot_texts(html))
+    assert Evidence.model_validate_json(Page(html).data) == evidence
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("form", ["json", "html"])
+def test_an_export_holds_however_it_was_saved(loop, page, faults, tmp_path, form, encoding):
+    (path := tmp_path / "export").write_text(
+        page if form == "html" else loop.model_dump_json(), encoding, newline="\r\n"
+    )
+    assert read_export(path).evidence == loop
+    assert faults(read_export(path)) == {}
+
+
+def test_every_doctored_number_of_a_round_is_caught(loop, faults):
+    data = loop.model_dump(mode="json")
+    paths = [
+        *numbers(data["results"][-1], ("results", -1)),
+        *numbers(data["results"][0]["feedback"], ("results", 0, "feedback")),
+    ]
+    paths += [("tolerance",), *numbers(data["envelope"], ("envelope",))]
+    assert len(paths) > 25
+
+    def nudged(path):
+        def edit(data):
+            for step in path[:-1]:
+                data = data[step]
+            data[path[-1]] = data[path[-1]] * 1.001 + 1e-9
+
+        return edited(loop, edit)
+
+    assert [path for path in paths if not faults(Export(nudged(path)))] == []
+
+
+def drop_the_last_round(data):
+    data["results"].pop()
+    data["envelope"]["result_references"].pop()
+    data["reported"] = data["results"][-1]["id"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (drop_the_last_round, "it is COMPLETED, but"),
+        (lambda data: data["envelope"]["result_references"].reverse(), "result_references"),
+        (lambda data: data["envelope"].update(status="FAILED"), "timeline"),
+        (lambda data: data["envelope"].update(reason="round 3: verified, error 1e-12"), "error in the reason"),
+        (lambda data: data["envelope"].update(approval_requirements=["safety"]), "without the approval"),
+        (lambda data: data["envelope"]["constraints"].update(max_iterations=1), "not within the envelope"),
+        (lambda data: data.update(tolerance=None), "tolerance"),
+        (lambda data: data.update(reported=data["results"][0]["id"]), "last round"),
+        (lambda data: data["results"][-1].update(verification=None), "not verified"),
+        (lambda data: data["results"][-1].update(adapter_version="0"), "made by"),
+        (lambda data: data["results"][-1]["experiment"].update(notes=["k = 0.5"]), "notes"),
+        (lambda data: data["results"][0]["verification"]["checks"][0].update(passed=True), "passed"),
+        (lambda data: data["results"][0]["feedback"].update(why="the error was 0"), "feedback.why"),
+    ],
+)
+def test_a_doctored_claim_is_caught(loop, faults, edit, expected):
+    assert expected in str(faults(Export(edited(loop, edit))))
+
+
+def test_a_wrong_digest_is_caught(loop, faults):
+    wrong = loop.results[0].model_copy(update={"digest": "0" * 64})
+    assert list(faults(Export(loop.model_copy(update={"results": (wrong, *loop.results[1:])})))) == ["round 1"]
+
+
+@pytest.mark.parametrize(("old", "new"), [("<dd>20.07", "<dd>21.07"), ("base64,", "base64,AAAA")])
+def test_a_page_that_shows_other_than_its_data_is_caught(loop, page, faults, old, new):
+    assert list(faults(Export(loop, Page(page.replace(old, new, 1))))) == ["page"]
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"objective": "x"}', "<p>Hello", "[" * 100_000, "\x89PNG\x00"], ids=len)
+def test_another_kind_of_file_is_refused(tmp_path, text):
+    (path := tmp_path / "other").write_text(text, "latin-1")
+    with pytest.raises(RefusedError, match="other is not an evidence file"):
+        read_export(path)
+
+
+async def rig_verdict(folder, settings, inputs, **options):
+    if settings:
+        (folder / "adapters").mkdir()
+        (folder / "adapters/rig.py").write_text(RIG.replace("SETTINGS", settings))
+    spec = built_in()[COOLING].spec.model_copy(update={"domain": "RIG", "name": "Rig", "version": "1"})
+    evidence = evidence_of([result_of(spec, 1, inputs, Experiment(outputs={"answer": 42.5}))], "CANCELLED")
+    laboratory = Laboratory(Project(folder))
+    try:
+        return (await check(Export(evidence), laboratory, **options))[0]
+    finally:
+        await laboratory.aclose()
+
+
+async def test_an_adapter_that_acts_on_the_world_is_never_run(tmp_path):
+    assert "acts on the world" in (await rig_verdict(tmp_path, PHYSICAL, {})).faults[0]
+    assert not (tmp_path / "calls.jsonl").exists()
+
+
+async def test_a_computation_that_never_ends_is_stopped(tmp_path):
+    assert "stopped after 0.2 s" in (await rig_verdict(tmp_path, LOOPING, {"hold_at": 1}, seconds=0.2)).faults[0]
+
+
+async def test_evidence_does_not_hold_where_its_adapter_is_missing(tmp_path):
+    assert "no adapter here" in (await rig_verdict(tmp_path, None, {})).faults[0]
+
+
+def test_any_id_gives_a_plain_file_name_of_its_own():
+    names = {file_name(run_id, ".html") for run_id in ("a-b", "a/b", "../a b", "温度", "速度", "x" * 200)}
+    assert len(names) == 6
+    assert all(re.fullmatch(r"report-[\w-]{1,90}\.html", name, re.ASCII) for name in names)
+
+
+async def test_the_command_exports_a_real_run_and_checks_it(lab):
+    await lab.work()
+    run = await lab.run(request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP"), {})
+    cli = Command(lab.root)
+    written = (await cli("report", run.id)).out.strip()
+    assert "The evidence holds" in (await cli("report", "--check", written)).out
+
+    data = (await cli("report", run.id, "--json")).json
+    data["results"][-1]["verification"]["error"] /= 2
+    lab.write("doctored.json", json.dumps(data))
+    assert "verification.error is recorded as" in (await cli("report", "--check", "doctored.json", code=1)).out
+    await cli("report", "--check", "chainwright.toml", code=2)
