@@ -24,6 +24,7 @@ SECONDS = 60
 
 _RELATIVE = 1e-9
 _ROUNDING = 1e-12
+_NEGLIGIBLE = 1e-5
 _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)")
 _QUOTED_ERROR = re.compile(rf"(?:verified, error|the least error,) {_NUMBER.pattern}")
 
@@ -151,7 +152,8 @@ class _Rerun:
 
 def _differences(recorded: Any, afresh: Any, place: str, noise: float) -> Iterator[str]:
     if isinstance(recorded, dict) and isinstance(afresh, dict) and recorded.keys() == afresh.keys():
-        for key in recorded:
+        exempt = "measured" if _negligible(recorded) and _negligible(afresh) else None
+        for key in (key for key in recorded if key != exempt):
             yield from _differences(recorded[key], afresh[key], f"{place}.{key}", noise)
     elif isinstance(recorded, list | tuple) and isinstance(afresh, list | tuple) and len(recorded) == len(afresh):
         # A curve that crosses zero does not agree to many digits there.
@@ -161,6 +163,12 @@ def _differences(recorded: Any, afresh: Any, place: str, noise: float) -> Iterat
     elif not _same(recorded, afresh, noise):
         was, now = (shortened(json.dumps(each, ensure_ascii=False), 120) for each in (recorded, afresh))
         yield f"{place} is recorded as {was}, and comes out as {now}"
+
+
+def _negligible(check: dict[str, Any]) -> bool:
+    """Whether this is a check that measured only a solver's own noise, which differs between machines."""
+    measured, limit = check.get("measured"), check.get("limit")
+    return isinstance(measured, float) and isinstance(limit, float) and abs(measured) < _NEGLIGIBLE * limit
 
 
 def _same(recorded: Any, afresh: Any, noise: float) -> bool:
