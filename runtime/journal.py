@@ -23,6 +23,8 @@ class RunState:
     """Finished visits, by task id."""
     first_error: str | None = None
     """Of the first failure that was routed since the last success."""
+    first_failed: tuple[str, int] | None = None
+    """That failure's task and visit."""
     latest_error: str | None = None
     """Of the latest failed attempt that was not routed."""
 
@@ -51,6 +53,9 @@ class RunState:
             counters=_counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters,
             visits=_counted(self.visits, entry.task),
             first_error=None if entry.error is None else self.first_error or entry.error,
+            first_failed=None
+            if entry.error is None
+            else self.first_failed or (entry.task, self.visits.get(entry.task, 0)),
         )
 
 

@@ -32,7 +32,7 @@ from ..schemas.record import Status
 from ..schemas.text import clip
 from ..schemas.usage import Usage
 from ..schemas.values import Handle
-from ..schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
+from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SUMMARY, TASK_WORKFLOW
 from . import moves
 from .run import UNDECODABLE, Run
 from .scheduling import Job, LostTooOftenError, RunFailedError, perform, stop_if_cancelled
@@ -112,6 +112,7 @@ class ChainWorkflow(Run):
             self._publish()
 
     async def _simulate(self, start: TaskStart, label: str) -> None:
+        stop_if_cancelled()
         # Random, so that after a Reset it cannot collide with the child of the abandoned execution.
         stem = workflow.info().workflow_id.encode()[: limits.RUN_ID_BYTES - 9].decode(errors="ignore")
         self._child = f"{stem}.{workflow.uuid4().hex[:8]}"
@@ -142,7 +143,9 @@ class ChainWorkflow(Run):
         # A cancel request belongs to this execution, and would not reach the next.
         stop_if_cancelled()
         position = self._position.model_copy(update={"waiting": self._gate.waiting, "refusals": self._gate.refusals})
-        workflow.continue_as_new(RunRequest(chain=self._request.chain, position=position))
+        # The next execution may wait long for a worker, and its open ask must be visible meanwhile.
+        memo = {**workflow.memo(), MEMO_SUMMARY: self._with_asks(self._summary())}
+        workflow.continue_as_new(RunRequest(chain=self._request.chain, position=position), memo=memo)
 
     def _summary(self) -> Summary:
         position: Position | None = getattr(self, "_position", None)

@@ -5,6 +5,7 @@ them, so the first outcome wins; one that cannot count is refused with a reason 
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from ..schemas.asks import (
 )
 from ..schemas.contracts import ANNOUNCE_ASK, JUDGE_ANSWER, Announcement, Judgement, Judging, RunRef
 from ..schemas.text import clip, same_person
-from .scheduling import Job, perform
+from .scheduling import Job, perform, stop_if_cancelled
 
 _KEPT_REFUSALS = 10
 _WHY_CHARS = 500
@@ -102,6 +103,7 @@ class AskGate:
 
     async def wait(self, run: RunRef, must_leave: Callable[[], bool]) -> ClosedAsk | None:
         """Wait for an open ask to close. With nothing returned they are all still open, and `must_leave` said so."""
+        stop_if_cancelled()
         deadlines = [(ask.expires_at, ask.request.id) for ask in self.waiting if ask.expires_at]
         deadline, first = min(deadlines, default=(None, ""))
         timer = None
@@ -167,7 +169,7 @@ def _read(name: str, payloads: Sequence[RawValue]) -> Signal | str:
     if len(data) > limits.ANSWER_BYTES:
         return f"an answer may take up to {limits.ANSWER_BYTES // limits.KIB} KiB"
     try:
-        return Signal.model_validate_json(data)
+        signal = Signal.model_validate_json(data)
     except ValidationError as error:
         problem = error.errors()[0]
         if not problem["loc"]:
@@ -176,6 +178,21 @@ def _read(name: str, payloads: Sequence[RawValue]) -> Signal | str:
         if problem["type"] == "extra_forbidden":
             return f'the payload has no field "{field}"; its fields are {", ".join(Signal.model_fields)}'
         return f'the payload\'s "{field}" is wrong: {problem["msg"]}'
+    return _fault_in(signal.value) or signal
+
+
+def _fault_in(value: object) -> str | None:
+    """What would be altered, or not read at all, on its way to an activity."""
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        if any(isinstance(item, float) and not math.isfinite(item) for item in level):
+            return 'the payload\'s "value" has a number that is not finite'
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        if not (level := [item for container in containers for item in container]):
+            return None
+    return f'the payload\'s "value" is nested more than {limits.NESTING} deep'
 
 
 def _has_voted(ask: OpenAsk, vote: Vote) -> bool:

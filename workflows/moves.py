@@ -74,7 +74,8 @@ def after_ask(position: Position, closed: ClosedAsk, journal: str) -> Position:
     if request.kind in ("approval", "question"):
         attempt = attempt.model_copy(update={"approval": settlement})
     elif request.kind == "failure" and closed.outcome == "retried":
-        attempt = _next_attempt(attempt)
+        # The operator was shown the failure, not the calls that had succeeded before it, so those stand.
+        attempt = _next_attempt(attempt).model_copy(update={"partial": attempt.partial})
     elif request.kind == "failure":
         attempt = attempt.model_copy(update={"number": attempt.number + 1, "resolution": settlement})
     elif request.kind == "unknown_outcome" or closed.outcome != "retried":

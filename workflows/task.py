@@ -114,6 +114,8 @@ class TaskWorkflow(Run):
             raise _failed("verification", f"round {number} could not be reproduced: {reproduction.note}")
         current.verified, current.error = verification.passed, verification.error
         self._conclusion = f"round {number}: {verification.note}" + (", and reproduced" if rules.reproduces else "")
+        if rules.tolerance is None and current.error is not None:
+            self._conclusion += "; the request set no tolerance"
         within = rules.tolerance is None or (current.error is not None and current.error <= rules.tolerance)
         return current.verified and within
 

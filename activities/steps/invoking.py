@@ -68,7 +68,7 @@ class Invocation:
 async def invoke(work: Work, invocation: Invocation) -> ToolResult:
     store, run, request = work.scene.values.store, work.scene.run.key, invocation.request
     repeatable = work.scene.pinned.catalogue.repeatable(invocation.tool)
-    key = name_of(run, *work.place, invocation.position)
+    key = name_of(run, *(work.place if repeatable else _first_place(work, invocation)), invocation.position)
     # A side effect is claimed by its place alone, so that a Reset which changes its arguments cannot slip past it.
     name = name_of(key, work.attempt.number, request if repeatable else None)
 
@@ -77,11 +77,19 @@ async def invoke(work: Work, invocation: Invocation) -> ToolResult:
         result = call.result or await _make(work, invocation, call, key, doubt)
     if result.request != request:
         async with claimed(store, run, name_of(name, request), ToolResult) as call:
-            doubt = "before a Reset, this run made a call with other arguments at the same place"
+            doubt = "this run has made a call with other arguments at the same place, as before a Reset"
             result = call.result or await _make(work, invocation, call, name_of(key, request), doubt)
     work.seconds += result.seconds
     work.usage += result.usage
     return result
+
+
+def _first_place(work: Work, invocation: Invocation) -> tuple[str, int]:
+    """A chat that fails hands on its input, whose calls it may have made. To its handler they are the same calls."""
+    failed = work.scene.state.first_failed
+    if failed and invocation.position is not None and work.scene.pinned.tasks[failed[0]].handler == "chat_completion":
+        return failed
+    return work.place
 
 
 async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key: str, doubt: str | None) -> ToolResult:
@@ -109,8 +117,10 @@ async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key:
             given = await _call(work, session, invocation.tool, cleared.input, key)
             seconds = round(time.monotonic() - began, 3)
     except ToolError as error:
-        # The provider did not load, so nothing was called.
-        return await record(Returned(error))
+        # The provider did not load, so nothing was called. It is stored all the same: a later attempt may make the
+        # call, and after a Reset this one must not make it too.
+        failed = Returned(error)
+        return await call.finish(lambda: record(failed))
     returned = None if given is None else Returned(given, datetime.now(UTC), cleared)
     usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
     return await call.finish(lambda: record(returned, seconds=seconds, usage=usage))

@@ -22,7 +22,9 @@ async def route(work: Work) -> Done:
         messages = value.data.messages
         if limit is not None and task.model.shift:
             budget = limit - tokens.count(system) - tokens.reply_reserve(limit, choice.max_tokens)
-            messages = tokens.shifted(messages, budget) or messages
+            messages = tokens.shifted(messages, budget) if budget > 0 and messages else messages
+            if messages is None:
+                raise AttemptError(f"shift cannot keep the system messages and the newest one within {budget:,} tokens")
         prompt = "\n".join(f"{message.role}: {message.content.strip()}" for message in messages)
     else:
         prompt = str(value.data)

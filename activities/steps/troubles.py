@@ -1,10 +1,12 @@
 """Asking an operator about an attempt that failed or keeps losing its worker, and doing as they say."""
 
+from typing import Any
+
 from ...compiler.go_json import to_json
 from ...schemas import limits
 from ...schemas.asks import AskDetail, AskKind, Request, Settlement
 from ...schemas.conversation import Conversation, Message, timestamp
-from ...schemas.plan import END, MODEL_HANDLERS
+from ...schemas.plan import END, MODEL_HANDLERS, Task
 from ...schemas.values import Value
 from .asks import UNTIL_ANSWERED, draw_up, who_and_why
 from .errors import AttemptError, FatalError
@@ -29,9 +31,16 @@ async def _draw_up(work: Work, kind: AskKind, question: str) -> Request:
     detail = AskDetail(
         question=question,
         arguments=None if given.type == "chat_history" else given,
-        value_schema={"type": "string"} if task.handler in MODEL_HANDLERS else None,
+        value_schema=_result_schema(task),
     )
     return await draw_up(work, kind, UNTIL_ANSWERED, detail)
+
+
+def _result_schema(task: Task) -> dict[str, Any] | None:
+    if task.handler == "route" and all(branch.operator == "equals" for branch in task.branches):
+        # Any other text would match no branch, and end the run that the operator meant to save.
+        return {"enum": list(task.labels)}
+    return {"type": "string"} if task.handler in MODEL_HANDLERS else None
 
 
 async def as_resolved(work: Work, resolution: Settlement) -> Done:

@@ -9,6 +9,7 @@ from temporalio.common import RawValue
 
 from chainwright.schemas import RunNotFoundError
 from support.lab import after, chain, gated, kill, probe, until
+from support.tasks import published
 
 
 async def passed(moment):
@@ -36,6 +37,11 @@ async def test_malformed_answers_are_refused_with_a_reason_and_never_harm_the_ru
         ((raw(b"[" * 100_000),), "JSON object"),
         ((raw(b'{"ask": "\\ud800", "action": "approve"}'),), "JSON object"),
         (({**good, "value": "x" * 300_000},), "256 KiB"),
+        ((raw(b'{"ask": "%b", "action": "approve", "value": {"n": 1e999}}' % ask.id.encode()),), "not finite"),
+        (
+            (raw(b'{"ask": "%b", "action": "approve", "value": %b}' % (ask.id.encode(), b"[" * 150 + b"]" * 150)),),
+            "nested",
+        ),
         (({**good, "edit": {}},), 'no field "edit"'),
         (({**good, "action": "yes"},), '"action" is wrong'),
         (({**good, "action": "retry"},), "approve or reject"),
@@ -180,6 +186,8 @@ async def test_an_open_ask_and_its_votes_outlive_continue_as_new(lab):
     while len(await lab.histories(run)) < 3:
         assert (await lab.client.answer(ask.id, "approve", by="Ana")).state == "refused"
 
+    # Before any worker has touched an execution, its memo has the ask.
+    assert published((await lab.histories(run))[-1])[0]["waiting"][0]["request"]["id"] == ask.id
     again = await lab.ask(run)
     assert (again.id, again.expires_at, len(again.answers)) == (ask.id, ask.expires_at, 1)
     assert (await lab.client.answer(ask.id, "approve", by="Bo")).state == "applied"

@@ -7,7 +7,7 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
-from support.lab import after, agent, calls, chain, gated, path_of, probe, reply_of, task, until, when
+from support.lab import PROBE, after, agent, calls, chain, gated, path_of, probe, reply_of, task, until, when
 
 
 def points(history):
@@ -176,3 +176,18 @@ async def test_a_reset_during_a_side_effect_waits_for_its_result(lab):
     record = await lab.result(run)
 
     assert (record.output, record.approvals, len(lab.calls)) == ("done", (), 1)
+
+
+async def test_an_attempt_whose_tools_file_did_not_load_does_not_make_the_call_after_a_reset(lab):
+    lab.write("tools/probe.py", "import not_installed")
+    run = await lab.start(chain(probe(), on_error="pause"))
+    ask = await lab.ask(run)
+    lab.write("tools/probe.py", PROBE)
+    await lab.client.answer(ask.id, "retry")
+    await lab.result(run)
+    (history,) = await lab.histories(run)
+
+    await reset(lab, history, points(history)[0], signals=False)
+    await lab.client.answer((await lab.ask(run)).id, "retry")
+
+    assert ((await lab.result(run)).output, len(lab.calls)) == ("done", 1)

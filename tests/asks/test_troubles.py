@@ -143,3 +143,38 @@ async def test_a_repeat_that_is_then_taken_as_done_is_still_counted(lab):
     record = await lab.result(run)
 
     assert (len(lab.calls), record.usage.tool_calls, record.usage.repeated_calls) == (2, 1, 1)
+
+
+async def test_trying_a_paused_chat_again_keeps_the_calls_that_it_had_made(lab):
+    lab.model.script(calls({}), {"error": {"status": 500, "message": "down"}}, {"content": "Done."})
+    run = await lab.start(chain(chat("one", {"tools": ["probe"]}, goto="two"), chat("two"), on_error="pause"))
+    await lab.client.answer((await lab.ask(run)).id, "retry")
+
+    assert (reply_of(await lab.result(run)), len(lab.calls)) == ("Done.", 1)
+
+
+async def test_the_handler_of_a_failed_chat_does_not_make_its_calls_again(lab):
+    lab.model.script(calls({"give": "paid"}), {"error": {"status": 500, "message": "down"}}, {"content": "Done."})
+    record = await lab.run(
+        chain(chat("one", {"tools": ["probe"]}, goto="two"), chat("two", on_failure="spare"), chat("spare"))
+    )
+
+    assert (reply_of(record), record.output["messages"][2]["content"], len(lab.calls)) == ("Done.", "paid", 1)
+
+
+async def test_a_route_is_given_only_a_result_that_has_a_branch(lab):
+    run = await lab.start(chain(task("pick", "route", branches=[when("equals", "billing", "end")]), on_error="pause"))
+
+    receipt = await lab.client.answer((await lab.ask(run)).id, "done", value="Billing")
+
+    assert (receipt.state, "billing" in receipt.message) == ("refused", True)
+
+
+async def test_a_cancel_is_not_forgotten_when_the_call_in_flight_ends_in_an_ask(lab):
+    run = await lab.start(chain(probe(args={"until": "go", "fail": "no"}), on_error="pause"))
+    await lab.call(1)
+
+    await lab.client.cancel(run)
+    lab.write("go", "")
+
+    assert (await lab.result(run)).status == "CANCELLED"

@@ -68,6 +68,7 @@ async def test_run_on_a_terminal_takes_answers_in_place_and_from_elsewhere(cli, 
     )
 
     async with terminal(cli, "run", "pay", HOSTILE, "--id", lab.queue) as screen:
+        await screen.shows("waiting for approval")
         first = await lab.ask(lab.queue)
         await screen.answer(f"{first.id}: approve, reject or edit?", "")
         await screen.answer("edit?", "e")

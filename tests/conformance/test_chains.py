@@ -1,6 +1,7 @@
 """Every recorded chain case, through the client, the workflow on a real server, real HTTP and real tool processes."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,16 @@ from support.cases import chain_cases
 
 CASES = chain_cases()
 DEFAULT = "the-default"
+PROVIDER_TYPES = ("openai", "anthropic", "ollama", "vllm", "gemini", "bedrock", "vertex-google")
 SCRIPTED_PROVIDER = (Path(__file__).parent / "scripted_provider.py").read_text()
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_the_case_holds(name, lab):
+async def test_the_case_holds(name, lab, monkeypatch):
     case, expect = CASES[name], CASES[name]["expect"]
-    set_up(lab, case)
+    requests = set_up(lab, case)
+    # The cases were recorded with a default model that sets no vars, while ours sets `model` and `provider`.
+    monkeypatch.setattr("chainwright.activities.steps.begin.with_model_vars", lambda given, _: dict(given))
     options = {"input_type": case["input_type"], "vars": case.get("vars")}
 
     if expect["status"] == "invalid":
@@ -36,7 +40,7 @@ async def test_the_case_holds(name, lab):
     observed = {
         "path": [{"task": s.task, "attempt": s.attempt, "eval": s.eval, "failed": s.failed} for s in record.steps],
         "prints": list(record.prints),
-        "model_requests": [request_view(request, names) for request in lab.model.requests],
+        "model_requests": [request_view(request, names) for request in requests],
         "tool_calls": [{**call, "input": value_view(call["input"], case)} for call in lab.calls],
     }
     if expect["status"] == "completed":
@@ -44,7 +48,7 @@ async def test_the_case_holds(name, lab):
         observed |= {"output_type": record.output_type, "output": output}
     expected = {key: expect[key] for key in observed}
     assert comparable(observed, expected) == comparable(expected, None)
-    assert lab.model.unused == []
+    assert len(requests) == len(case.get("model_script", ()))
     assert len(lab.calls) == sum(len(each) for tools in case.get("tool_script", {}).values() for each in tools.values())
 
 
@@ -54,30 +58,41 @@ def set_up(lab, case):
     (lab.root / "tools" / "probe.py").unlink()
     for provider in {*case.get("tool_script", {}), *case.get("unavailable_providers", ())}:
         lab.write(f"tools/{provider}.py", SCRIPTED_PROVIDER)
-    lab.model.script(*case.get("model_script", ()))
-    # A default model also sets the vars `model` and `provider`, so it is given only to a case that asks for it.
-    requests = case["expect"].get("model_requests", ())
-    needs_default = any(None in (each["model"], each["provider"]) for each in requests) or lacks_a_model(case)
-    providers = {DEFAULT, *(each["provider"] for each in requests if each["provider"]), *named_providers(case)}
-    lab.configure(providers, model=f"{DEFAULT}/{DEFAULT}" if needs_default else None)
+    named = {each["provider"] for each in case["expect"].get("model_requests", ()) if each["provider"]}
+    lab.configure({DEFAULT, *PROVIDER_TYPES, *named, *named_providers(case)}, model=f"{DEFAULT}/{DEFAULT}")
+    return play_model_script(lab.model, case)
 
 
-def model_settings(case):
+def play_model_script(server, case):
+    """The requests as a case counts them: asking a task's further candidates after a refusal is part of the first."""
+    script, counted, last = list(case.get("model_script", ())), [], {}
+
+    def respond(request):
+        asked = request.provider, request.body["model"]
+        moved_on = last.get("entry", {}).get("error", {}).get("status") in (403, 404, 413)
+        if not (moved_on and any((last["asked"], asked) in pairwise(each) for each in candidates(case))):
+            counted.append(request)
+            last["entry"] = script.pop(0) if script else {"error": {"status": 400, "message": "the script has ended"}}
+        last["asked"] = asked
+        return last["entry"]
+
+    server.respond = respond
+    return counted
+
+
+def candidates(case):
+    def listed(config, key):
+        return [name for name in (config.get(key), *(config.get(f"{key}s") or ())) if name] or [DEFAULT]
+
     tasks = case["chain"].get("tasks") if case["expect"]["status"] != "invalid" else ()
-    return [task.get("execute_config") or {} for task in tasks if task["handler"] in ("chat_completion", "route")]
-
-
-def lacks_a_model(case):
-    return any(
-        not (each.get("model") or each.get("models")) or not (each.get("provider") or each.get("providers"))
-        for each in model_settings(case)
-    )
+    configs = [task.get("execute_config") or {} for task in tasks]
+    return [[(name, model) for model in listed(each, "model") for name in listed(each, "provider")] for each in configs]
 
 
 def named_providers(case):
-    names = {name for each in model_settings(case) for name in (each.get("provider"), *(each.get("providers") or ()))}
-    names |= {"openai", *(value for name, value in (case.get("vars") or {}).items() if "provider" in name)}
-    return {name for name in names if name and "{{" not in name}
+    names = {provider for each in candidates(case) for provider, _ in each}
+    names |= {value for name, value in (case.get("vars") or {}).items() if "provider" in name}
+    return {name.rpartition("|")[2].strip("} ") for name in names if name.strip()}
 
 
 def real_names(case):

@@ -169,3 +169,13 @@ async def test_retry_after_becomes_temporals_delay(lab):
     (pending,) = (await (await lab.temporal()).get_workflow_handle(run).describe()).raw_description.pending_activities
     assert 890 < pending.last_failure.application_failure_info.next_retry_delay.ToSeconds() <= 900
     assert pending.maximum_attempts == 2
+
+
+async def test_a_route_fails_if_shift_cannot_keep_the_system_messages(lab):
+    history = [{"role": "system", "content": "x" * 100}, {"role": "user", "content": "Hi"}]
+    router = task(
+        "pick", "route", branches=[when("equals", "a", "end")], execute_config={"shift": True, "max_tokens": 70}
+    )
+    record = await lab.run(chain(router, token_limit=100), history, input_type="chat_history")
+
+    assert ("shift cannot keep" in record.error, lab.model.requests) == (True, [])

@@ -19,7 +19,8 @@ HISTORIES = Path(__file__).parent / "histories"
 
 async def replay(text):
     replayer = Replayer(workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=DATA_CONVERTER)
-    return await replayer.replay_workflow(WorkflowHistory.from_json("recorded", text), raise_on_replay_failure=False)
+    run_id = json.loads(text)["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"]
+    return await replayer.replay_workflow(WorkflowHistory.from_json(run_id, text), raise_on_replay_failure=False)
 
 
 @pytest.mark.parametrize("file", sorted(HISTORIES.glob("*.json")), ids=lambda file: file.stem)

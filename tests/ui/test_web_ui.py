@@ -184,7 +184,8 @@ async def test_hostile_text_is_only_ever_text(lab, page, temporal):
     lab.write("policy.json", {"rules": [{"tools": "odd", "action": "approve", "approvers": approvers}]})
     call = task(short + wide, "tools", tools={"name": "odd", "tool_name": short}, goto="end", on_error="pause")
     sign = task("sign", "approval", approval={"question": "{{.input}}"}, goto=call["id"])
-    run = await lab.start(chain(sign, call, id=short + wide * 2), long)
+    # A run's id is made from its chain's, and the UI's own links would then have the word that is looked for below.
+    run = await lab.start(chain(sign, call, id=short + wide * 2), long, id=lab.queue)
     ask = await waiting(lab, run)
 
     await page.goto((await lab.client.status(run)).url)
