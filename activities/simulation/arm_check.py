@@ -52,6 +52,9 @@ def check(inputs: ArmInputs, experiment: Experiment) -> Verification:
         ),
         *_limits(inputs, angles, torques, outputs),
     ]
+    if times[-1] < inputs.duration_s:
+        note = f"the arm flails, so the simulation stopped at {times[-1]:.3g} s; raise torque_limits_nm"
+        checks.append(Check(name="under control", passed=False, note=note))
     if reach.passed:
         checks.append(_arrival(inputs, _miss(inputs, angles[:, times >= (1 - _RESTING) * times[-1]]), outputs))
     gained = Series(

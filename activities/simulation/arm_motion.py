@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
-from scipy.integrate import solve_ivp
+from scipy.integrate import DOP853, OdeSolution
 
 from ...schemas.simulation import Experiment, Series
 from .arm import GRAVITY, ArmInputs
@@ -17,6 +17,8 @@ _MOVING = 0.75
 _BANDWIDTH = 40
 """Of the tracking, in radians per duration."""
 _SAMPLES = 3001
+_MOST_STEPS = 3000
+"""A controlled move takes a few hundred. An arm that flails for minutes would use up any budget."""
 _PLOTTED = slice(None, None, 10)
 _ERROR_DIGITS = 8
 """Below this the error is the integrator's noise, which another machine would not reproduce."""
@@ -52,25 +54,13 @@ class Linkage:
 
     def move(self) -> Experiment:
         inputs = self.inputs
-        times = np.linspace(0, inputs.duration_s, _SAMPLES)
-        solved = solve_ivp(
-            self._slopes,
-            (0, inputs.duration_s),
-            [*inputs.start_angles_rad, 0, 0, 0],
-            "DOP853",
-            t_eval=times,
-            rtol=1e-11,
-            atol=1e-11,
-            max_step=inputs.duration_s / 100,
-        )
-        if not solved.success:
-            raise ArithmeticError(f"the motion could not be integrated: {solved.message}")
-        states = solved.y
+        times, states = self._integrate()
         torques = np.array([self._drive(*each)[0] for each in zip(times.tolist(), states.T.tolist(), strict=True)]).T
         upper, lower = inputs.link_lengths_m
         tip = upper * np.exp(1j * states[0]) + lower * np.exp(1j * (states[0] + states[1]))
         misses = np.abs(tip - complex(*inputs.target_m))
         settled = np.flatnonzero(misses > inputs.tolerance_m).max(initial=-1) + 1
+        finished = times[-1] == inputs.duration_s
         curves = {
             "angle (rad)": {"shoulder angle": states[0], "elbow angle": states[1]},
             "speed (rad/s)": {"shoulder speed": states[2], "elbow speed": states[3]},
@@ -82,7 +72,7 @@ class Linkage:
                 "joint_angles_rad": states[:2, -1].tolist(),
                 "position_error_m": round(float(misses[-1]), _ERROR_DIGITS),
                 "peak_torque_nm": float(np.abs(torques).max()),
-                "settling_time_s": float(times[settled]) if settled < _SAMPLES else None,
+                "settling_time_s": float(times[settled]) if settled < _SAMPLES and finished else None,
                 "goal_angles_rad": list(self.goal),
                 "peak_joint_torques_nm": np.abs(torques).max(axis=1).tolist(),
             },
@@ -92,6 +82,19 @@ class Linkage:
                 for name, values in group.items()
             ),
         )
+
+    def _integrate(self) -> tuple[np.ndarray, np.ndarray]:
+        """Times, and at each the angles, the speeds and the work done. They end early if the arm is out of control."""
+        start, duration = [*self.inputs.start_angles_rad, 0, 0, 0], self.inputs.duration_s
+        solver = DOP853(self._slopes, 0, start, duration, rtol=1e-11, atol=1e-11, max_step=duration / 100)
+        ends, pieces = [0.0], []
+        while solver.status == "running" and len(pieces) < _MOST_STEPS:
+            if failure := solver.step():
+                raise ArithmeticError(f"the motion could not be integrated: {failure}")
+            ends.append(solver.t)
+            pieces.append(solver.dense_output())
+        times = np.linspace(0, ends[-1], _SAMPLES)
+        return times, OdeSolution(ends, pieces)(times)
 
     def _preference(self, angles: Pair) -> tuple[float, float]:
         """Within the joint limits if possible, then the shortest way."""

@@ -33,7 +33,7 @@ def reference(body: Body, times: Array, tolerance: float = 1e-13) -> Array:
 
 def uncertainty(body: Body, time: float, value: float) -> float:
     """How far `value`, the reference at `time`, may be from the truth."""
-    rounding = 16 * sys.float_info.epsilon * (abs(body.initial) + abs(body.ambient))
+    rounding = 16 * sys.float_info.epsilon * (abs(body.initial) + abs(body.ambient) + KELVIN)
     if not body.radiation:
         return rounding
     coarser = float(reference(body, np.array([time]), 1e-11)[0])

@@ -7,6 +7,8 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, Strict, ValidationError
 
+from ...runtime.plain_json import plain_text
+from ...schemas import limits
 from ...schemas.text import clip
 from ..tools.errors import suggest
 from .errors import AdapterError, InputError
@@ -22,11 +24,9 @@ _Place = Sequence[str | int]
 
 def parse(model: type[BaseModel], given: Mapping[str, Any]) -> BaseModel:
     try:
-        text = json.dumps(given, allow_nan=False)
+        text = json.dumps(given, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, TypeError, RecursionError) as error:
-        if isinstance(error, ValueError):
-            _refuse_non_finite(given)
-        raise InputError(f"inputs: not JSON data ({error})") from None
+        raise InputError(next(_not_json(given, ()), f"inputs: not JSON data ({error})")) from None
     try:
         return model.model_validate_json(text, extra="forbid")
     except ValidationError as error:
@@ -52,17 +52,14 @@ def _dump(inputs: BaseModel) -> dict[str, Any]:
     return inputs.model_dump(mode="json", by_alias=True, round_trip=True, warnings=False)
 
 
-def _refuse_non_finite(given: Any) -> None:
-    if place := next(_non_finite(given, ()), None):
-        raise InputError(f"{_path(place)}: must be a finite number")
-
-
-def _non_finite(data: Any, place: _Place) -> Iterator[_Place]:
+def _not_json(data: Any, place: _Place) -> Iterator[str]:
     if isinstance(data, float) and not math.isfinite(data):
-        yield place
-    elif isinstance(data, Mapping | list | tuple):
+        yield f"{_path(place)}: must be a finite number"
+    elif isinstance(data, str) and plain_text(data) != data:
+        yield f"{_path(place)}: must be valid Unicode"
+    elif isinstance(data, Mapping | list | tuple) and len(place) < limits.NESTING:
         for key, member in data.items() if isinstance(data, Mapping) else enumerate(data):
-            yield from _non_finite(member, (*place, key))
+            yield from _not_json(member, (*place, key))
 
 
 def _path(place: _Place) -> str:

@@ -63,7 +63,9 @@ class _Source:
                 raise AdapterError(told) from None
             yield child
 
-    async def list(self) -> None:
+    async def list(self, *, retry: bool) -> None:
+        if self.listed_at is not None and not retry:
+            return
         async with self.listing_turn:
             if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + _FAILURE_SECONDS):
                 try:
@@ -120,14 +122,16 @@ class Laboratory:
 
     async def catalogue(self) -> AdapterListing:
         with self._files() as files:
-            usable, unavailable = await _survey(files)
+            usable, unavailable = await _survey(files, retry=True)
         specs = [*(each.spec for each in built_in().values()), *(spec for spec, _ in usable.values())]
         return AdapterListing(tuple(sorted(specs, key=lambda spec: spec.domain)), unavailable)
 
     async def spec(self, domain: str) -> AdapterSpec | None:
         if domain in built_in():
             return built_in()[domain].spec
-        return next((spec for spec in (await self.catalogue()).adapters if spec.domain == domain), None)
+        with self._files() as files:
+            usable, _ = await _search(files, domain)
+        return usable[domain][0] if domain in usable else None
 
     async def normalise(self, domain: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs with their defaults. Raises `InputError`, or `AdapterError` if the adapter is at fault."""
@@ -159,7 +163,7 @@ class Laboratory:
             yield self._built_in
             return
         with self._files() as files:
-            usable, unavailable = await _survey(files)
+            usable, unavailable = await _search(files, domain)
             if domain not in usable:
                 raise AdapterError("; ".join((f"no adapter has the domain {domain}", *unavailable.values())))
             yield usable[domain][1]
@@ -203,9 +207,19 @@ class Laboratory:
             task.add_done_callback(self._closing.discard)
 
 
-async def _survey(files: Sequence[_Source]) -> tuple[dict[str, tuple[AdapterSpec, _Source]], dict[str, str]]:
-    """The usable adapters by domain, and the faults by file. Of two files that claim a domain, neither gets it."""
-    await asyncio.gather(*(source.list() for source in files))
+_Survey = tuple[dict[str, tuple[AdapterSpec, _Source]], dict[str, str]]
+"""The usable adapters by domain, and the faults by file."""
+
+
+async def _search(files: Sequence[_Source], domain: str) -> _Survey:
+    """A file that failed is tried again only if the domain is missing, so that one that hangs delays the rest once."""
+    found = await _survey(files, retry=False)
+    return found if domain in found[0] else await _survey(files, retry=True)
+
+
+async def _survey(files: Sequence[_Source], *, retry: bool) -> _Survey:
+    """Of two files that claim a domain, neither gets it."""
+    await asyncio.gather(*(source.list(retry=retry) for source in files))
     faults = {source.file: source.fault for source in files if source.fault}
     claims = [(spec, place, source) for source in files for spec, place in source.adapters]
     for spec, place, source in claims:
