@@ -68,6 +68,7 @@ class Cooling(Adapter):
         least_tolerance=0.000001,
         greatest_tolerance=100,
     )
+    integrate = staticmethod(integrate)
 
     def run(self, inputs: CoolingInputs) -> Experiment:
         outputs: dict[str, Any] = {"cooling_rate_per_s": inputs.cooling_rate_per_s}
@@ -82,8 +83,6 @@ class Cooling(Adapter):
             notes += (f"The step is too long: {advice}.",)
         outputs = {"final_temperature_c": temperatures[-1], **outputs}
         return Experiment(outputs=outputs, series=(curve, *series), notes=notes)
-
-    integrate = staticmethod(integrate)
 
     def fit(self, inputs: CoolingInputs) -> Experiment:
         from .cooling_fit import fit

@@ -81,11 +81,13 @@ def _replay(body: Body, method: Method, kelvin: Array, sizes: Array, counts: Arr
     """Advance all stretches of the curve side by side. Also gives the most that a step left the way to the ambient."""
     stages, weights = _TABLEAUS[method]
     ambient, strayed = body.ambient + KELVIN, 0.0
+    # Rounded as the other fourth power is, so that a body at the ambient temperature stays there at any step.
+    fourth = np.square(ambient * ambient)
     for number in range(int(counts.max())):
         h, slopes = sizes * (number < counts), []
         for row in stages:
             at = kelvin + h * sum(a * slope for a, slope in zip(row, slopes, strict=True) if a)
-            slopes.append(body.rate * (ambient - at) + body.radiation * (ambient**4 - np.square(at * at)))
+            slopes.append(body.rate * (ambient - at) + body.radiation * (fourth - np.square(at * at)))
         after = kelvin + h * sum(b * slope for b, slope in zip(weights, slopes, strict=True))
         detour = np.abs(after - kelvin) + np.abs(ambient - after) - np.abs(ambient - kelvin)
         kelvin, strayed = after, max(strayed, float(detour.max()) / 2)

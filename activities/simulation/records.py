@@ -119,12 +119,8 @@ def _has_non_finite(value: Any) -> bool:
         return any(map(_has_non_finite, value.values()))
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return any(map(_has_non_finite, value))
-    if hasattr(value, "tolist"):
-        return _has_non_finite(value.tolist())
-    return hasattr(value, "__dict__") and not isinstance(value, type) and _has_non_finite_field(value)
-
-
-def _has_non_finite_field(value: Any) -> bool:
+    if tolist := getattr(value, "tolist", None):
+        return _has_non_finite(tolist())
     fields = getattr(type(value), "__pydantic_fields__", None) or getattr(value, "__dataclass_fields__", ())
     return any(_has_non_finite(getattr(value, name)) for name in fields)
 

@@ -55,6 +55,12 @@ def test_the_last_step_ends_at_the_duration(step, duration, factor):
     assert result.outputs["final_temperature_c"] == pytest.approx(20 + 80 * factor, abs=1e-12)
 
 
+def test_a_body_at_the_ambient_temperature_stays_there_whatever_the_step():
+    result = cool(initial_temperature_c=1e4, ambient_temperature_c=1e4, radiative_coefficient=1e-11, method="rk4")
+
+    assert (result.verification.holds, result.outputs["final_temperature_c"]) == (True, 1e4)
+
+
 def test_many_steps_give_a_short_curve_that_still_verifies():
     result = cool(**FURNACE, time_step_s=0.0031)
 
