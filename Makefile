@@ -3,8 +3,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := activities compiler runtime schemas starter workflows worker.py
-# Each process runs a Temporal server of its own, so more than four gain little.
-PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# Many tests wait for Temporal's timeouts, so three processes fill two cores. Each runs a server of its own.
+JOBS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 
 # The tests start hundreds of processes, which would spend most of their time compiling imports.
 unexport PYTHONDONTWRITEBYTECODE

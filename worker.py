@@ -29,9 +29,10 @@ from chainwright.workflows.task import TaskWorkflow
 __all__ = ["open_worker"]
 
 WORKFLOWS = (ChainWorkflow, TaskWorkflow)
-# Passing the models through makes a workflow start five times cheaper than importing them anew in each sandbox.
-WORKFLOW_RUNNER = SandboxedWorkflowRunner(
-    restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright.schemas")
+# Importing our modules anew in each run's sandbox would cost several times the rest of its start. They hold no state,
+# and the replay tests run the workflows fully sandboxed.
+_WORKFLOW_RUNNER = SandboxedWorkflowRunner(
+    restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright")
 )
 
 _CALLS_AT_ONCE = 200
@@ -61,7 +62,7 @@ async def working(
         task_queue=settings.task_queue,
         workflows=WORKFLOWS,
         activities=activities.all,
-        workflow_runner=WORKFLOW_RUNNER,
+        workflow_runner=_WORKFLOW_RUNNER,
         max_concurrent_activities=_CALLS_AT_ONCE,
         # How long a run stays tied to a worker that may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),

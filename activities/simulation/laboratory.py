@@ -8,13 +8,14 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
 from ...runtime.project import Project
 from ...schemas import limits
 from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
+from ..tools.shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
 from ..tools.sources import Sources, Version
 from .built_in import built_in
 from .errors import AdapterError, InputError
@@ -25,10 +26,6 @@ MEMORY_BYTES = 4096 * limits.MIB
 
 _HOST = f"{__package__}.host:start"
 _FOLDER = "adapters"
-_START_SECONDS = 15
-"""Allowed to a child beyond the time for loading its file."""
-_FAILURE_SECONDS = 10
-"""How long a failure to load is remembered. Its cause may lie outside the files, as with a missing package."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +36,13 @@ class AdapterListing:
 
 
 @dataclass(eq=False)
-class _Source:
-    """One version of an adapters file, or the built-in adapters. It outlives an edit for as long as it has users."""
+class _Source(Edition):
+    """An adapters file, or with no name the built-in adapters."""
 
-    file: str
-    version: Version | None
-    pool: ChildPool
-    users: int = 0
     adapters: Sequence[tuple[AdapterSpec, str]] = ()
     """Each with its file and line."""
     fault: str | None = None
     listed_at: float | None = None
-    listing_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @contextlib.asynccontextmanager
     async def child(self) -> AsyncIterator[Child]:
@@ -58,7 +50,7 @@ class _Source:
             try:
                 child = await stack.enter_async_context(self.pool.reserve())
             except ChildStartError as error:
-                name = self.file or "the built-in adapters"
+                name = self.name or "the built-in adapters"
                 told = str(error) if str(error).startswith(f"{name}:") else f"{name}: while loading, {error}"
                 raise AdapterError(told) from None
             yield child
@@ -67,10 +59,10 @@ class _Source:
         if self.listed_at is not None and not retry:
             return
         async with self.listing_turn:
-            if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + _FAILURE_SECONDS):
+            if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + FAILURE_SECONDS):
                 try:
                     async with self.child() as child:
-                        self.adapters, self.fault = (await _ask(child, self.file, "list"))[0], None
+                        self.adapters, self.fault = (await _ask(child, self.name, "list"))[0], None
                 except AdapterError as error:
                     self.adapters, self.fault = (), str(error)
                 self.listed_at = time.monotonic()
@@ -103,7 +95,7 @@ class Bench:
             try:
                 answer, libraries = await _ask(child, f"the {self._domain} adapter", method, self._domain, *arguments)
             finally:
-                if self._source.file:
+                if self._source.name:
                     child.kill()
         self.libraries = {**self.libraries, **libraries}
         return answer
@@ -115,10 +107,7 @@ class Laboratory:
         self._load_seconds = load_seconds
         self._sources = Sources(self._root / _FOLDER)
         self._built_in = self._open("", None)
-        self._current: dict[str, _Source] = {}
-        self._outdated: set[_Source] = set()
-        self._closing: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self._shelf = Shelf(self._open)
 
     async def catalogue(self) -> AdapterListing:
         with self._files() as files:
@@ -140,9 +129,9 @@ class Laboratory:
         async with self._source(domain) as source, source.child() as child:
             try:
                 async with asyncio.timeout(self._load_seconds):
-                    return (await _ask(child, source.file, "normalise", domain, dict(inputs)))[0]
+                    return (await _ask(child, source.name, "normalise", domain, dict(inputs)))[0]
             except TimeoutError:
-                raise AdapterError(f"{source.file}: still checking the inputs after {self._load_seconds:g} s") from None
+                raise AdapterError(f"{source.name}: still checking the inputs after {self._load_seconds:g} s") from None
 
     @contextlib.asynccontextmanager
     async def reserve(self, domain: str) -> AsyncIterator[Bench]:
@@ -153,9 +142,7 @@ class Laboratory:
 
     async def aclose(self) -> None:
         """End every adapter's process, busy or not."""
-        self._closed = True
-        sources = (self._built_in, *self._current.values(), *self._outdated)
-        await asyncio.gather(*self._closing, *(source.pool.aclose() for source in sources))
+        await asyncio.gather(self._shelf.aclose(), self._built_in.pool.aclose())
 
     @contextlib.asynccontextmanager
     async def _source(self, domain: str) -> AsyncIterator[_Source]:
@@ -170,23 +157,12 @@ class Laboratory:
 
     @contextlib.contextmanager
     def _files(self) -> Iterator[list[_Source]]:
-        if self._closed:
+        if self._shelf.closed:
             raise AdapterError("the worker is shutting down")
         versions = {f"{_FOLDER}/{name}.py": self._sources.version(name) for name in self._sources.providers()}
-        for file in [file for file, source in self._current.items() if source.version != versions.get(file)]:
-            self._outdated.add(self._current.pop(file))
-        for file, version in versions.items():
-            if version and file not in self._current:
-                self._current[file] = self._open(file, version)
-        files = [self._current[file] for file in sorted(self._current)]
-        for source in files:
-            source.users += 1
-        try:
+        editions = [self._shelf.refresh(file, versions.get(file)) for file in sorted({*self._shelf.current, *versions})]
+        with self._shelf.using(files := [edition for edition in editions if edition]):
             yield files
-        finally:
-            for source in files:
-                source.users -= 1
-            self._close_outdated()
 
     def _open(self, file: str, version: Version | None) -> _Source:
         pool = ChildPool(
@@ -195,16 +171,9 @@ class Laboratory:
             str(self._load_seconds),
             cwd=self._root if file else None,
             memory_limit=MEMORY_BYTES,
-            start_seconds=self._load_seconds + _START_SECONDS,
+            start_seconds=self._load_seconds + START_SECONDS,
         )
         return _Source(file, version, pool)
-
-    def _close_outdated(self) -> None:
-        for source in [source for source in self._outdated if not source.users]:
-            self._outdated.remove(source)
-            task = asyncio.create_task(source.pool.aclose())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
 
 
 _Survey = tuple[dict[str, tuple[AdapterSpec, _Source]], dict[str, str]]
@@ -220,15 +189,15 @@ async def _search(files: Sequence[_Source], domain: str) -> _Survey:
 async def _survey(files: Sequence[_Source], *, retry: bool) -> _Survey:
     """Of two files that claim a domain, neither gets it."""
     await asyncio.gather(*(source.list(retry=retry) for source in files))
-    faults = {source.file: source.fault for source in files if source.fault}
+    faults = {source.name: source.fault for source in files if source.fault}
     claims = [(spec, place, source) for source in files for spec, place in source.adapters]
     for spec, place, source in claims:
         rivals = [where for other, where, owner in claims if other.domain == spec.domain and owner is not source]
         if spec.domain in built_in():
             rivals = ["a built-in adapter"]
         if rivals:
-            faults.setdefault(source.file, f"{place}: the domain {spec.domain} is also that of {rivals[0]}")
-    return {spec.domain: (spec, source) for spec, _, source in claims if source.file not in faults}, faults
+            faults.setdefault(source.name, f"{place}: the domain {spec.domain} is also that of {rivals[0]}")
+    return {spec.domain: (spec, source) for spec, _, source in claims if source.name not in faults}, faults
 
 
 async def _ask(child: Child, who: str, *request: Any) -> tuple[Any, dict[str, str]]:

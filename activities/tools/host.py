@@ -54,7 +54,7 @@ class _Host:
         self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
     ) -> tuple[str | None, Any]:
         try:
-            name = self._resolve(name, args)
+            name = self._resolve(name)
             # An earlier call may have moved.
             os.chdir(self._root)
             with serving(CurrentCall(key, MappingProxyType(policy))):
@@ -71,14 +71,11 @@ class _Host:
             log_failure(f"tool {self._file.stem}.{name} failed", error)
             return str(ToolError(describe(error))), None
 
-    def _resolve(self, name: str, args: dict[str, str]) -> str:
-        if not name:
-            name = next(iter(self._tools)) if len(self._tools) == 1 else args.get("tool", "")
+    def _resolve(self, name: str) -> str:
         if name in self._tools:
             return name
         advice = suggest(name, self._tools, f"tools/{self._file.name} registers none")
-        fault = f'has no tool "{name}"' if name else "needs a tool_name"
-        raise ToolError(f'provider "{self._file.stem}" {fault}; {advice}')
+        raise ToolError(f'provider "{self._file.stem}" has no tool "{name}"; {advice}')
 
     def _finish(self, result: Any) -> Any:
         if inspect.isasyncgen(result):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
@@ -12,15 +12,12 @@ from ...runtime.project import Project
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Value
 from .errors import ToolError, suggest
+from .shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
 from .sources import Sources, Version
 
 __all__ = ["ToolError", "ToolListing", "ToolSession", "Toolbox"]
 
 _HOST = f"{__package__}.host:start"
-_START_SECONDS = 15
-"""Allowed to a child beyond the time for loading its file."""
-_FAILURE_SECONDS = 10
-"""How long a failure to load is remembered. Its cause may lie outside the files: a missing package, a service down."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,16 +49,9 @@ class ToolSession:
 
 
 @dataclass(eq=False)
-class _Provider:
-    """One version of a tools file. It outlives an edit for as long as it has users."""
-
-    name: str
-    version: Version
-    pool: ChildPool
-    users: int = 0
+class _Provider(Edition):
     listing: ToolListing | None = None
     listed_at: float = 0
-    listing_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @contextlib.asynccontextmanager
     async def child(self) -> AsyncIterator[Child]:
@@ -74,7 +64,7 @@ class _Provider:
 
     async def list(self) -> ToolListing:
         async with self.listing_turn:
-            if not self.listing or (self.listing.unavailable and time.monotonic() > self.listed_at + _FAILURE_SECONDS):
+            if not self.listing or (self.listing.unavailable and time.monotonic() > self.listed_at + FAILURE_SECONDS):
                 self.listing = await self._ask_for_list()
                 self.listed_at = time.monotonic()
             return self.listing
@@ -96,10 +86,7 @@ class Toolbox:
         self._project = project
         self._load_seconds = load_seconds
         self._sources = Sources(project.tools)
-        self._current: dict[str, _Provider] = {}
-        self._outdated: set[_Provider] = set()
-        self._closing: set[asyncio.Task[None]] = set()
-        self._closed = False
+        self._shelf = Shelf(self._open)
 
     def providers(self) -> list[str]:
         return self._sources.providers()
@@ -118,9 +105,7 @@ class Toolbox:
 
     async def aclose(self) -> None:
         """End every tool process, busy or not."""
-        self._closed = True
-        providers = (*self._current.values(), *self._outdated)
-        await asyncio.gather(*self._closing, *(provider.pool.aclose() for provider in providers))
+        await self._shelf.aclose()
 
     async def _list(self, name: str) -> ToolListing:
         try:
@@ -131,38 +116,20 @@ class Toolbox:
 
     @contextlib.contextmanager
     def _use(self, name: str) -> Iterator[_Provider]:
-        provider = self._up_to_date(name)
-        provider.users += 1
-        try:
-            yield provider
-        finally:
-            provider.users -= 1
-            self._close_outdated()
-
-    def _up_to_date(self, name: str) -> _Provider:
-        if self._closed:
+        if self._shelf.closed:
             raise ToolError("the worker is shutting down")
-        version = self._sources.version(name)
-        if name in self._current and self._current[name].version != version:
-            self._outdated.add(self._current.pop(name))
-            self._close_outdated()
-        if version is None:
+        if (provider := self._shelf.refresh(name, self._sources.version(name))) is None:
             advice = suggest(name, self.providers(), f"add tools/{name}.py to {self._project.root}")
             raise ToolError(f'no tool provider "{name}"; {advice}')
-        if name not in self._current:
-            pool = ChildPool(
-                _HOST,
-                str(self._project.tools.absolute() / f"{name}.py"),
-                str(self._load_seconds),
-                cwd=self._project.root,
-                start_seconds=self._load_seconds + _START_SECONDS,
-            )
-            self._current[name] = _Provider(name, version, pool)
-        return self._current[name]
+        with self._shelf.using([provider]):
+            yield provider
 
-    def _close_outdated(self) -> None:
-        for provider in [provider for provider in self._outdated if not provider.users]:
-            self._outdated.remove(provider)
-            task = asyncio.create_task(provider.pool.aclose())
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+    def _open(self, name: str, version: Version) -> _Provider:
+        pool = ChildPool(
+            _HOST,
+            str(self._project.tools.absolute() / f"{name}.py"),
+            str(self._load_seconds),
+            cwd=self._project.root,
+            start_seconds=self._load_seconds + START_SECONDS,
+        )
+        return _Provider(name, version, pool)

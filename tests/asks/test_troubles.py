@@ -1,10 +1,16 @@
 """An unknown outcome, a paused failure and a call that keeps losing its worker are an operator's to settle."""
 
-import threading
+import os
+import signal
 
 import pytest
 
 from support.lab import agent, calls, chain, chat, gated, kill, path_of, probe, reply_of, task, when
+
+
+async def kill_call(lab, count):
+    """It counts as a lost worker, and Temporal need not wait for a heartbeat to see that."""
+    os.kill((await lab.call(count))["pid"], signal.SIGKILL)
 
 
 async def test_a_side_effect_cut_off_by_a_kill_is_not_repeated_and_can_be_taken_as_done(lab):
@@ -27,14 +33,11 @@ async def test_a_side_effect_cut_off_by_a_kill_is_not_repeated_and_can_be_taken_
 
 async def test_an_order_to_run_it_again_is_good_for_one_start_and_needs_no_new_approval(lab):
     lab.write("policy.json", gated())
-    worker = await lab.spawn()
     run = await lab.start(chain(probe(args={"until": "go"})))
     ask = await lab.ask(run)
     await lab.client.answer(ask.id, "approve", value="edited")
     for starts in (1, 2):
-        await lab.call(starts)
-        kill(worker)
-        worker = await lab.spawn()
+        await kill_call(lab, starts)
         ask = await lab.ask(run, after=ask)
         assert (ask.kind, ask.arguments, len(lab.calls)) == ("unknown_outcome", "edited", starts)
         await lab.client.answer(ask.id, "retry")
@@ -48,11 +51,8 @@ async def test_an_order_to_run_it_again_is_good_for_one_start_and_needs_no_new_a
 
 async def test_a_models_call_that_is_declared_failed_is_reported_to_the_model(lab):
     lab.model.script(calls({"give": "first"}, {"until": "go"}), {"content": "Sorry."})
-    worker = await lab.spawn()
     run = await lab.start(agent())
-    await lab.call(2)
-    kill(worker)
-    await lab.spawn()
+    await kill_call(lab, 2)
 
     await lab.client.answer((await lab.ask(run)).id, "fail", by="Ana", reason="not in the ledger")
     record = await lab.result(run)
@@ -61,21 +61,17 @@ async def test_a_models_call_that_is_declared_failed_is_reported_to_the_model(la
     assert "declared failed by Ana: not in the ledger" in record.output["messages"][3]["content"]
 
 
-async def test_a_call_that_loses_its_worker_five_times_asks_an_operator(lab):
-    lab.model.script(*[{"hold": threading.Event()}] * 5, {"content": "At last."})
-    worker = await lab.spawn()
-    run = await lab.start(chain(chat()))
+async def test_a_call_that_is_lost_five_times_asks_an_operator(lab):
+    run = await lab.start(chain(probe(tool="read", args={"until": "go"})))
     for count in range(1, 6):
-        await lab.requests(count)
-        kill(worker)
-        worker = await lab.spawn()
+        await kill_call(lab, count)
     ask = await lab.ask(run)
 
-    assert (ask.kind, len(lab.model.requests)) == ("lost_worker", 5)
+    assert (ask.kind, len(lab.calls)) == ("lost_worker", 5)
+    lab.write("go", "")
     await lab.client.answer(ask.id, "retry")
     record = await lab.result(run)
-    assert (reply_of(record), path_of(record)) == ("At last.", [("chat", 0, "executed")])
-    assert record.usage.repeated_calls == 5
+    assert (path_of(record), record.usage.repeated_calls) == ([("probe", 0, "tools_executed")], 5)
 
 
 async def test_a_paused_failure_can_be_tried_again_and_given_up(lab):
@@ -132,12 +128,9 @@ async def test_a_result_given_for_a_failed_batch_keeps_the_results_before_it(lab
 
 
 async def test_a_repeat_that_is_then_taken_as_done_is_still_counted(lab):
-    worker = await lab.spawn()
     run, ask = await lab.start(chain(probe(args={"until": "go"}))), None
     for starts, action in enumerate(("retry", "done"), 1):
-        await lab.call(starts)
-        kill(worker)
-        worker = await lab.spawn()
+        await kill_call(lab, starts)
         ask = await lab.ask(run, after=ask)
         await lab.client.answer(ask.id, action)
     record = await lab.result(run)

@@ -179,3 +179,10 @@ async def test_a_route_fails_if_shift_cannot_keep_the_system_messages(lab):
     record = await lab.run(chain(router, token_limit=100), history, input_type="chat_history")
 
     assert ("shift cannot keep" in record.error, lab.model.requests) == (True, [])
+
+
+async def test_without_a_tool_name_the_args_choose_among_several_tools(lab):
+    chosen = await lab.run(chain(probe(tool="", args={"tool": "read"})))
+    unchosen = await lab.run(chain(probe(tool="")))
+
+    assert (chosen.output, "give tools.tool_name" in unchosen.error) == ("done", True)

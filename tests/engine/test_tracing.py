@@ -57,7 +57,7 @@ async def test_one_trace_leads_from_the_command_to_each_call_and_holds_no_conten
 
     lineages = sorted(lineage(span) for span in spans.values() if span.name.startswith(("chat", "execute_tool")))
     assert sorted(each[-1] for each in lineages) == ["chat main"] * 2 + ["execute_tool probe.work"] * 2
-    assert {each[0] for each in lineages} == {"StartWorkflow:ChainWorkflow"}
+    assert {tuple(each[:2]) for each in lineages} == {("invoke_workflow test", "StartWorkflow:ChainWorkflow")}
     assert "RunWorkflow:ChainWorkflow" in {span.name for span in spans.values()}
     assert len({span.trace_id for span in spans.values()}) == 1
     assert not any(b"private" in body for _, body in collector.posts)

@@ -8,17 +8,22 @@ from pathlib import Path
 import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 from temporalio.workflow import NondeterminismError
 
 from chainwright.runtime.temporal import DATA_CONVERTER
-from chainwright.worker import WORKFLOW_RUNNER, WORKFLOWS
+from chainwright.worker import WORKFLOWS
 from support.lab import agent, calls, reply_of
 
+# Unlike the worker's, it restricts our workflow modules, so a clock or a random number in them fails here.
+SANDBOX = SandboxedWorkflowRunner(
+    restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright.schemas")
+)
 HISTORIES = Path(__file__).parent / "histories"
 
 
 async def replay(text):
-    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=WORKFLOW_RUNNER, data_converter=DATA_CONVERTER)
+    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=SANDBOX, data_converter=DATA_CONVERTER)
     run_id = json.loads(text)["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"]
     return await replayer.replay_workflow(WorkflowHistory.from_json(run_id, text), raise_on_replay_failure=False)
 

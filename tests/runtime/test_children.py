@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from chainwright.runtime.children import ChildDiedError, ChildPool, ChildStartError
+from chainwright.runtime.children import ChildDiedError, ChildKilledError, ChildPool, ChildStartError
 
 HANDLERS = """
 import ctypes, os, pathlib, signal, subprocess, sys, time
@@ -151,7 +151,7 @@ async def test_closing_ends_a_call_in_flight_and_refuses_new_ones(pool, tmp_path
     child = await hanging(tmp_path)
     await pool.aclose()
     assert not running(child)
-    with pytest.raises(ChildDiedError):
+    with pytest.raises(ChildKilledError):
         await call
     with pytest.raises(ChildStartError, match="shutting down"):
         await ask(pool, "1")

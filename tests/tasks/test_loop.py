@@ -3,7 +3,9 @@
 import asyncio
 import json
 import math
+import os
 import random
+import signal
 
 import pytest
 
@@ -162,3 +164,16 @@ async def test_a_model_calls_the_adapters_as_tools_under_the_policy(lab):
     assert (json.loads(good)["status"], json.loads(good)["outputs"]) == ("COMPLETED", {"answer": 42.25})
     assert "mass_kg" in bad
     assert stages(lab) == [("run", 0.5), ("verify", 0.5), ("run", 0.5)]
+
+
+async def test_a_stage_that_is_lost_five_times_asks_an_operator_who_cannot_invent_its_result(lab):
+    add_rig(lab)
+    run = await lab.start(request(inputs={"hold_at": 1}), "")
+    for count in range(1, 6):
+        os.kill((await lab.call(count))["pid"], signal.SIGKILL)
+    ask = await lab.ask(run)
+
+    assert (ask.kind, (await lab.client.answer(ask.id, "done")).state) == ("lost_worker", "refused")
+    lab.write("go", "")
+    await lab.client.answer(ask.id, "retry")
+    assert (await lab.result(run)).status == "COMPLETED"

@@ -27,7 +27,7 @@ class Bench:
     async def call(self, name, given=None, args=None, key="key", policy=None):
         provider, _, tool = name.partition(".")
         async with self.toolbox.reserve(provider) as session:
-            return await session.call(tool, given, args or {}, key=key, policy=policy or {})
+            return await session.call(tool or "run", given, args or {}, key=key, policy=policy or {})
 
     async def data(self, *arguments, **options):
         return (await self.call(*arguments, **options)).data

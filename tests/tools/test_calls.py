@@ -156,7 +156,7 @@ async def test_secrets_are_masked_in_the_error_and_the_logged_traceback(bench, m
             manager.register_tool("leak", leak)
         """,
     )
-    assert await failure(bench.call("crm")) == "*** *** postgres://app:***@db/crm"
+    assert await failure(bench.call("crm.leak")) == "*** *** postgres://app:***@db/crm"
     log = capfd.readouterr().err
     assert 'crm.py", line 4, in leak' in log
     assert "123456" not in log
@@ -189,9 +189,3 @@ async def test_only_a_providers_file_can_be_called(bench, name):
     bench.write_tool("_private", "1")
     bench.write_tool("../outside", "1")
     assert "no tool provider" in (await bench.toolbox.list([name])).unavailable[name]
-
-
-async def test_without_a_name_the_args_choose_among_several_tools(bench):
-    bench.write("crm.py", TWO_TOOLS)
-    assert await bench.data("crm", args={"tool": "update"}) == "updated"
-    assert await failure(bench.call("crm")) == 'provider "crm" needs a tool_name; use one of: lookup, update'

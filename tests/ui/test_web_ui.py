@@ -90,6 +90,8 @@ async def test_an_operator_follows_the_link_is_refused_and_then_approves(lab, pa
     await expect(panel(page)).to_contain_text('Last refused answer: the payload\'s "action" is wrong')
     assert [call["input"] for call in lab.calls].count(REFUND) == 1
 
+    # The form keeps its last text, and typing over that races with its editor.
+    await page.goto(link)
     await send_answer(page, payload.replace('"by": ""', '"by": "Ana"'))
     record = await lab.result(run)
     assert ([answer.by for answer in record.approvals[0].answers], lab.calls[-1]["input"]) == (["Ana"], REFUND)
