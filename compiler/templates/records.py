@@ -130,7 +130,7 @@ def to_data(value: Any) -> Any:
         return valid_text(value)
     if kind is list:
         return [to_data(item) for item in value]
-    if isinstance(value, Slice) and value.nil:
+    if kind is Slice and value.nil:
         # Go's JSON would make it null, on which the next task's `len` or a tool's schema fails.
         return []
     if kind is dict or kind is go_json.Fields:

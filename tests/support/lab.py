@@ -96,10 +96,12 @@ async def until(condition, what="a condition"):
     deadline = time.monotonic() + PATIENCE
     while True:
         value = condition()
-        if value := await value if inspect.isawaitable(value) else value:
+        # One that asks the server would take the CPU from what it is waiting for.
+        remote = inspect.isawaitable(value)
+        if value := await value if remote else value:
             return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.15 if remote else 0.02)
 
 
 class Lab:
