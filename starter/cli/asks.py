@@ -10,13 +10,6 @@ from ...schemas.record import Ask, Receipt
 from ...schemas.text import inert
 from .terminal import one_line
 
-_TITLES = {
-    "approval": "approval",
-    "question": "question",
-    "unknown_outcome": "unknown outcome",
-    "failure": "failure",
-    "lost_worker": "lost worker",
-}
 _COMMANDS = {
     "approve": "approve {}",
     "reject": "reject {}",
@@ -29,7 +22,7 @@ _COMMANDS = {
 
 def describe(ask: Ask) -> str:
     """The arguments are shown whole, since they are what a person approves."""
-    lines = [f"{_TITLES[ask.kind]} {ask.id}: task {one_line(ask.task)} of run {ask.run_id}"]
+    lines = [f"{ask.kind.replace('_', ' ')} {ask.id}: task {one_line(ask.task)} of run {ask.run_id}"]
     # The bar keeps a question from passing for one of the lines below it.
     lines += [f"  │ {line}" for line in ask.question.split("\n")]
     facts = {

@@ -14,12 +14,13 @@ from chainwright.activities.simulation.laboratory import Laboratory
 from chainwright.runtime.project import Project
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.evidence import Evidence
-from chainwright.schemas.simulation import Experiment, Result, result_digest
+from chainwright.schemas.simulation import Experiment, result_digest
 from chainwright.starter.cli.reporting import file_name
 from chainwright.starter.report.checking import check
 from chainwright.starter.report.exports import Export, Page, read_export
 from chainwright.starter.report.page import render
 from support.command import Command
+from support.rounds import record
 from support.tasks import COOLING, LOOPING, PHYSICAL, RIG, request
 
 NOW = datetime(2025, 1, 2, tzinfo=UTC)
@@ -27,17 +28,8 @@ HOSTILE = '</script><img src=x onerror=alert(1)><!-- $\\frac{$ {{ 7*7 }} "温度
 
 
 def result_of(spec, number, inputs, experiment):
-    return Result(
-        id=str(uuid.UUID(int=number, version=4)),
-        round=number,
-        domain=spec.domain,
-        adapter=spec.name,
-        adapter_version=spec.version,
-        inputs=inputs,
-        experiment=experiment,
-        digest=result_digest(spec.domain, spec.name, spec.version, inputs, experiment),
-        libraries={"python": "3.11.2"},
-    )
+    own = {"id": str(uuid.UUID(int=number, version=4)), "libraries": {"python": "3.11.2"}}
+    return record(spec, inputs, experiment, number).model_copy(update=own)
 
 
 def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):
