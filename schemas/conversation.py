@@ -33,6 +33,25 @@ class ToolCall(Frozen):
     provider_meta: dict[str, str] = Field(default_factory=dict)
 
 
+class NativeBlock(Frozen):
+    """One block of a reply. Text and calls only keep their place here, so a message that was edited stays edited."""
+
+    kind: Literal["reasoning", "text", "call"]
+    fields: str = ""
+    """A JSON object in the provider's spelling: the whole of a reasoning block, or what text or a call came with."""
+    length: int = 0
+    """How many characters of the message's content a text block holds."""
+
+
+class NativeTurn(Frozen):
+    """How a model laid out and signed a reply. It goes back unchanged to that model, and to no other."""
+
+    provider: str
+    model: str
+    protocol: str
+    blocks: tuple[NativeBlock, ...] = ()
+
+
 class Message(Frozen):
     id: str = ""
     role: Role
@@ -44,6 +63,8 @@ class Message(Frozen):
     """RFC 3339, or empty."""
     images: tuple[Attachment, ...] = ()
     audio: tuple[Attachment, ...] = ()
+    native: NativeTurn | None = None
+    """Only on a reply that came with signed reasoning. Templates do not see it."""
 
 
 class Conversation(Frozen):

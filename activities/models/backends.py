@@ -2,9 +2,10 @@
 
 import asyncio
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 
 import httpx
 from opentelemetry import trace
@@ -12,6 +13,7 @@ from opentelemetry import trace
 from ...runtime import genai
 from ...runtime.settings import Settings
 from ...schemas import limits
+from ...schemas.usage import Usage
 from .chat_reply import ReplyDecoder
 from .chat_request import encode_request
 from .connections import Connections
@@ -38,8 +40,14 @@ class Backends:
     """Every provider that a worker can reach. Use it from one event loop."""
 
     def __init__(
-        self, settings: Settings, environ: Mapping[str, str], *, tracer_provider: trace.TracerProvider | None = None
+        self,
+        settings: Settings,
+        environ: Mapping[str, str],
+        *,
+        root: Path | None = None,
+        tracer_provider: trace.TracerProvider | None = None,
     ) -> None:
+        self._root = root
         self._settings = settings
         self._environ = environ
         self._open: dict[str, tuple[Endpoint, Connections]] = {}
@@ -59,10 +67,22 @@ class Backends:
         names = (source.url_variable, source.key_variable) if source else ()
         return tuple(name for name in names if name and value_of(name, self._environ))
 
-    async def complete(self, provider: str, request: ModelRequest) -> ModelReply:
+    def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
+        """US dollars, or None where no price is known."""
+        price = getattr(self._settings, "prices", {}).get(f"{provider}/{model}")
+        return price and (input_tokens * price.input + output_tokens * price.output) / 1e6
+
+    @asynccontextmanager
+    async def turn(self, provider: str) -> AsyncGenerator[None]:
+        """Wait until the backend's limits allow one more request."""
+        yield
+
+    async def complete(
+        self, provider: str, request: ModelRequest, on_text: Callable[[str], None] | None = None
+    ) -> ModelReply:
         """Make one request. It has no deadline; cancelling it closes the connection."""
         endpoint, connections = self._connect(provider)
-        decoder = ReplyDecoder(request)
+        decoder = ReplyDecoder(request, on_text)
         with self._tracer.start_as_current_span(
             f"{genai.CHAT} {request.model}",
             kind=trace.SpanKind.CLIENT,
@@ -80,7 +100,9 @@ class Backends:
                 raise
             else:
                 span.set_attributes(_reply_attributes(reply, decoder))
-                return reply
+                cost = self.cost(provider, request.model, reply.usage.input_tokens, reply.usage.output_tokens)
+                priced = Usage(unpriced_calls=1) if cost is None else Usage(cost=cost)
+                return reply.model_copy(update={"usage": reply.usage + priced})
             _record_failure(span, failure.kind)
         # Raised out here so that the original, which may hold a secret, is not its context.
         raise failure

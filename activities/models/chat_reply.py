@@ -5,6 +5,7 @@ Only the end marker, or a whole JSON completion, makes a reply. A field of an un
 
 import codecs
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +47,8 @@ class _Call:
 class ReplyDecoder:
     """Feed it a response's body, then call `finish`. Either may raise `ModelError`."""
 
-    def __init__(self, request: ModelRequest) -> None:
+    def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
+        self._on_text = on_text
         self.done = False
         """The end marker has come; whatever follows is ignored."""
         self.response_id = ""
@@ -151,6 +153,8 @@ class ReplyDecoder:
             self._content, self._thinking, self._calls, self._size = [], [], [], 0
         if text := _content(message.get("content")) + _text(message.get("refusal")):
             self._content.append(self._counted(text))
+            if self._on_text:
+                self._on_text(valid_unicode(text))
         if thought := _text(message.get("reasoning")) or _text(message.get("reasoning_content")):
             self._thinking.append(self._counted(thought))
         for position, fragment in enumerate(_objects(message.get("tool_calls"))):

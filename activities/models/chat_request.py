@@ -43,6 +43,8 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
         "temperature": request.temperature,
         dialect.token_limit_field: request.max_tokens,
         "reasoning_effort": effort and dialect.nearest_efforts.get(effort, effort),
+        "response_format": request.schema
+        and {"type": "json_schema", "json_schema": {"name": "result", "schema": request.schema}},
     }
     body = {
         "model": request.model,

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ...schemas.base import Frozen
-from ...schemas.conversation import Message, ToolCall
+from ...schemas.conversation import Message, NativeTurn, ToolCall
 from ...schemas.plan import Think
 from ...schemas.tools import ToolSpec
 from ...schemas.usage import Usage
@@ -20,6 +22,10 @@ class ModelRequest:
     temperature: float | None = None
     max_tokens: int | None = None
     think: Think | None = None
+    schema: dict[str, Any] | None = None
+    """A JSON Schema for the reply. A provider enforces what it can of it, so the caller still validates."""
+    mcp_config: Path | None = None
+    """An `mcp.json` whose servers the `claude` program may use. Other providers ignore it."""
 
 
 class ModelReply(Frozen):
@@ -31,3 +37,4 @@ class ModelReply(Frozen):
     model: str = ""
     """As the server names it, else as it was asked for."""
     usage: Usage = Usage(model_calls=1)
+    native: NativeTurn | None = None
