@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: help demo down test test-ui lint conformance test-live chaos bench-recovery docs temporal
+.PHONY: help demo down test test-long test-ui lint conformance test-live chaos bench-recovery docs temporal
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -23,8 +23,11 @@ demo: .venv/installed ## Watch a run survive a killed worker; needs no model or 
 down: .venv/installed ## Stop the demo's server and worker
 	cd examples && ../$(BIN)/chainwright down
 
-test: temporal ## Run every test that needs no real model and no browser
+test: temporal ## Run the quick tests, on a real Temporal server with a scripted model
 	$(PYTEST) --ignore tests/ui
+
+test-long: temporal ## Run the tests that wait for timeouts or start many processes
+	$(PYTEST) --ignore tests/ui -m long
 
 test-ui: temporal ## Drive the Temporal web UI in Chromium, which must be on PATH
 	$(BIN)/pytest tests/ui

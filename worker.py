@@ -54,9 +54,14 @@ async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
 
 @asynccontextmanager
 async def working(
-    client: Client, project: Project, settings: Settings, environ: Mapping[str, str]
+    client: Client,
+    project: Project,
+    settings: Settings,
+    environ: Mapping[str, str],
+    *,
+    activities: Activities | None = None,
 ) -> AsyncIterator[Worker]:
-    activities = Activities(project, settings, environ)
+    activities = activities or Activities(project, settings, environ)
     worker = Worker(
         client,
         task_queue=settings.task_queue,

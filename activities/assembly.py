@@ -19,15 +19,24 @@ from .tools.toolbox import Toolbox
 
 
 class Activities:
-    def __init__(self, project: Project, settings: Settings, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        project: Project,
+        settings: Settings,
+        environ: Mapping[str, str],
+        *,
+        backends: Backends | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> None:
         values = Values(Store.of(project, settings))
         self._boundary = boundary = Boundary(values.store)
         self._services = services = Services(
+            project=project,
             values=values,
             journal=Journal(values),
             renderer=Renderer(),
-            backends=Backends(settings, environ),
-            toolbox=Toolbox(project),
+            backends=backends or Backends(settings, environ, root=project.root),
+            toolbox=toolbox or Toolbox(project, settings, environ, values.store),
             laboratory=Laboratory(project),
             environ=environ,
         )

@@ -60,14 +60,10 @@ def _describe(cycle: list[Move]) -> str:
 
 
 def _sure_failures(task: Task) -> _Doubts:
-    cap, gate = task.model.max_tokens, task.question.gate
+    cap = task.model.max_tokens
     if isinstance(cap, str) and not macros.has_macro(cap):
         message = f"max_tokens {quoted(cap)} is not a number of tokens, so the run will fail before its first step"
         yield "bad_max_tokens", ("execute_config", "max_tokens"), f"{message}; use a whole number, or 0 for no limit"
-    if gate.authenticated:
-        fate = "can only expire" if gate.expires else "will wait until the run is cancelled"
-        message = f"only verdicts from an HTTP API count, and this release has none, so the approval {fate}"
-        yield "unanswerable", ("approval", "authenticated"), f"{message}; remove authenticated"
 
 
 def _lost_verdicts(task: Task, tasks: Mapping[str, Task]) -> _Doubts:
@@ -143,6 +139,8 @@ def _idle_fields(written: TaskDefinition, task: Task) -> _Idle:
         if field not in facts.reads and _is_given(attrgetter(field)(written)):
             readers = listed(name for name, other in HANDLERS.items() if field in other.reads)
             yield tuple(field.split(".")), f"{task.handler} ignores {field}; remove it, or use the handler {readers}"
+    if task.callee and task.timeout is not None:
+        yield ("timeout",), f"{task.handler} ignores timeout; give the tasks of its workflow one"
     if written.on_error == "pause" and task.on_failure:
         yield ("on_error",), "a failure goes to on_failure, so the task never pauses; remove one of them"
     if not facts.succeeds:

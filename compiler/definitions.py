@@ -1,18 +1,19 @@
 """From a definition to a `Plan`: read, validate, lower, lint. Mistakes come back as findings, never as exceptions."""
 
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..schemas import limits
+from ..schemas.chain import Chain
 from ..schemas.errors import InvalidChainError
 from ..schemas.findings import Finding
 from ..schemas.plan import Plan
 from .cautions import caution
-from .documents import Document, document_of, read_document
+from .documents import Document
 from .flow import Flow
+from .json_schemas import load_schema
 from .lint import lint
 from .lowering import lower
 from .reading import read_chain
@@ -36,35 +37,17 @@ class Compiled:
         return self.plan
 
 
-def compile_file(path: Path, *, strict: bool = False, policy: "Policy | None" = None) -> Compiled:
-    """Compile a JSON or YAML file. `strict` makes every warning an error. `policy` adds the warnings that need one."""
-    return _compile(lambda: read_document(path), strict, policy)
-
-
-def compile_data(
-    data: Mapping[str, Any], *, name: str = "<chain>", strict: bool = False, policy: "Policy | None" = None
-) -> Compiled:
-    """Compile a chain given as Python data. Its findings carry `name` as their file, and no line."""
-    return _compile(lambda: document_of(data, name), strict, policy)
-
-
-def compile_document(document: Document, *, strict: bool = False, policy: "Policy | None" = None) -> Compiled:
-    return _compile(lambda: document, strict, policy)
-
-
-def _compile(read: Callable[[], Document], strict: bool, policy: "Policy | None") -> Compiled:
-    try:
-        report = ChainReport(read(), strict=strict)
-    except InvalidChainError as error:
-        return Compiled(None, error.findings)
+def compile_chain(document: Document, *, strict: bool, policy: "Policy | None", root: Path | None) -> Compiled:
+    """`strict` makes every warning an error. `policy` adds the warnings that need one. Paths start at `root`."""
+    report = ChainReport(document, strict=strict)
     plan = None
     with suppress(ReportFullError):
-        plan = _check(report, policy)
+        plan = _check(report, policy, root)
     findings = report.findings
     return Compiled(None if any(finding.severity == "error" for finding in findings) else plan, findings)
 
 
-def _check(report: Report, policy: "Policy | None") -> Plan | None:
+def _check(report: Report, policy: "Policy | None", root: Path | None) -> Plan | None:
     data = report.document.data
     tasks = data.get("tasks") if isinstance(data, dict) else None
     if isinstance(tasks, list) and len(tasks) > limits.TASKS:
@@ -73,10 +56,22 @@ def _check(report: Report, policy: "Policy | None") -> Plan | None:
         return None
     draft = read_chain(report)
     validate(draft, report)
+    schemas = _load_schemas(draft.chain, root, report)
     if report.has_errors:
         return None
-    plan = lower(draft.chain)
+    plan = lower(draft.chain, schemas)
     flow = Flow(plan)
     lint(plan, flow, report)
     caution(draft.chain, plan, flow, report, policy)
     return plan
+
+
+def _load_schemas(chain: Chain, root: Path | None, report: Report) -> dict[str, dict[str, Any]]:
+    schemas = {}
+    for index, task in enumerate(chain.tasks):
+        if task.handler == "extract" and (path := task.extract.schema_path) and path not in schemas:
+            try:
+                schemas[path] = load_schema(root, path)
+            except ValueError as error:
+                report.error("bad_schema", ("tasks", index, "extract", "schema_path"), str(error), task.id or None)
+    return schemas

@@ -82,6 +82,15 @@ HANDLERS: dict[Handler, HandlerFacts] = {
     "simulate": HandlerFacts(
         accepts=_JSON, output=_JSON, evals=("completed", "failed", "blocked", "cancelled"), rejects_dead_text=True
     ),
+    "extract": HandlerFacts(
+        output=UNKNOWN,
+        evals=("extracted",),
+        rejects_dead_text=True,
+        reads=("system_instruction", "execute_config.retry_policy", "extract"),
+    ),
+    "call": HandlerFacts(output=UNKNOWN, evals=("completed",), rejects_dead_text=True, reads=("call",)),
+    "map": HandlerFacts(accepts=_JSON, output=_JSON, evals=("ok", "partial"), rejects_dead_text=True, reads=("map",)),
+    "tool_chain": HandlerFacts(output=UNKNOWN),
 }
 
 

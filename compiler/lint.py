@@ -78,6 +78,8 @@ class _TaskLint:
             self._data_template(path, text)
         if task.question.text:
             self._data_template((task.handler, "question"), task.question.text)
+        for path, text in _strings(task.callee and task.callee.vars, (task.handler, "vars")):
+            self._data_template(path, text)
 
     def input(self, flow: Flow) -> None:
         task, accepts = self._task, self._facts.accepts
@@ -125,7 +127,7 @@ class _TaskLint:
         return None
 
     def _data_template(self, path: DataPath, text: str) -> None:
-        fields = "a question" if path[0] == self._task.handler else "with and eval"
+        fields = {"question": "a question", "vars": "vars"}[str(path[1])] if path[0] in HANDLERS else "with and eval"
         hint = f"; macros do not work in {fields}" if macros.has_macro(text) else ""
         self._template(path, text, sees_variables=True, hint=hint)
 

@@ -1,14 +1,17 @@
 """Turns a valid chain into a `Plan`: one spelling for "not given", times in seconds, values within their range."""
 
 import re
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 from ..schemas import chain as written
 from ..schemas import limits
 from ..schemas.plan import (
     END,
     Branch,
+    Callee,
     DataTemplate,
+    Extraction,
     Gate,
     Handler,
     ModelUse,
@@ -31,15 +34,18 @@ _MOST_DAYS = 3650
 _DAYS = re.compile(r"\+?([0-9]++(?:\.[0-9]*+)?|\.[0-9]++)d(?![+-])")
 
 
-def lower(chain: written.Chain) -> Plan:
-    """Tasks and branches keep their order, so an index in the plan is an index in the document."""
+def lower(chain: written.Chain, schemas: Mapping[str, dict[str, Any]]) -> Plan:
+    """Tasks and branches keep their order, so an index in the plan is an index in the document.
+
+    `schemas` has the file of each `schema_path`.
+    """
     return Plan(
         version=1,
         id=chain.id,
         description=chain.description,
         debug=chain.debug,
         token_limit=_limit(chain.token_limit),
-        tasks=tuple(_task(task, chain.on_error) for task in chain.tasks),
+        tasks=tuple(_task(task, chain.on_error, schemas) for task in chain.tasks),
     )
 
 
@@ -61,9 +67,10 @@ def parse_expiry(text: str) -> float | None:
     return seconds
 
 
-def _task(task: written.TaskDefinition, on_error: str) -> Task:
+def _task(task: written.TaskDefinition, on_error: str, schemas: Mapping[str, dict[str, Any]]) -> Task:
     handler, config = cast(Handler, task.handler), task.execute_config
     calls_tool = HANDLERS[handler].needs_tool
+    schema = schemas.get(task.extract.schema_path, task.extract.schema_)
     return Task(
         id=task.id,
         handler=handler,
@@ -84,6 +91,8 @@ def _task(task: written.TaskDefinition, on_error: str) -> Task:
         tool=ToolName(provider=task.tools.name, name=task.tools.tool_name) if calls_tool else None,
         output_template=task.output_template or None,
         question=_question(task),
+        extraction=Extraction(json_schema=schema if handler == "extract" else None),
+        callee=_callee(task),
         eval_template=task.eval or None,
         print_template=task.print or None,
         branches=tuple(map(_branch, task.transition.branches)),
@@ -109,6 +118,13 @@ def _question(task: written.TaskDefinition) -> Question:
         gate = Gate(expires=parse_expiry(ask.expires))
         return Question(text=ask.question or None, gate=gate, answer_schema=ask.schema_)
     return Question()
+
+
+def _callee(task: written.TaskDefinition) -> Callee | None:
+    if task.handler == "map":
+        block, collects = task.map, task.map.on_item_error == "collect"
+        return Callee(workflow=block.workflow, vars=block.vars, concurrency=block.concurrency, collects=collects)
+    return Callee(workflow=task.call.workflow, vars=task.call.vars) if task.handler == "call" else None
 
 
 def _model(config: written.ExecuteConfig) -> ModelUse:

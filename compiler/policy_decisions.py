@@ -21,10 +21,12 @@ class Decision:
     why: str
 
 
-def decide(policy: Policy | None, provider: str, tool: str, given: Any, args: Mapping[str, str]) -> Decision:
+def decide(
+    policy: Policy | None, provider: str, tool: str, given: Any, args: Mapping[str, str], *, gated: bool = False
+) -> Decision:
     """`given` is the call's input as plain JSON data. Never raises, and takes time linear in the arguments."""
     if policy is None:
-        return Decision("allow", Gate(), f"the default without a {FILE_NAME}")
+        return Decision("approve" if gated else "allow", Gate(), f"the default without a {FILE_NAME}")
     arguments = Arguments(_arguments(provider, given, args))
     asks: list[Decision] = []
     for number, rule in enumerate(policy.rules, 1):

@@ -2,30 +2,25 @@
 
 import math
 import re
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from difflib import get_close_matches
-from graphlib import CycleError, TopologicalSorter
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from ..schemas import limits
-from ..schemas.chain import ON_ERROR, Approval, Branch, TaskDefinition
-from ..schemas.plan import END, Operator
+from ..schemas.chain import ON_ERROR, ON_ITEM_ERROR, Approval, Branch, TaskDefinition
+from ..schemas.plan import END, ChainHandler, Operator
 from ..schemas.text import same_person
 from . import macros
 from .durations import parse_duration
 from .handlers import COUNTER_OPERATOR, HANDLERS, NUMERIC_OPERATORS
+from .json_schemas import schema_fault
 from .lowering import parse_expiry
 from .places import DataPath, Position
 from .reading import Draft, describe
 from .report import Report, listed, quoted, shortened
 
-if TYPE_CHECKING:
-    from jsonschema.protocols import Validator
-
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _BACKOFFS = ("initial_backoff", "max_backoff", "rate_limit_min_wait")
 
 
@@ -75,7 +70,7 @@ class _TaskCheck:
     def run(self) -> None:
         task = self._task
         self._id()
-        self._choice("unknown_handler", ("handler",), task.handler, HANDLERS)
+        self._choice("unknown_handler", ("handler",), task.handler, get_args(ChainHandler))
         if not task.tools.name and any(facts.needs_tool for name, facts in HANDLERS.items() if name == task.handler):
             message = 'it calls no tool; add "tools": {"name": "<provider>", "tool_name": "<tool>"}'
             self._error("missing_tools", ("tools", "name"), message)
@@ -85,6 +80,8 @@ class _TaskCheck:
         self._settings()
         self._approval()
         self._ask()
+        self._extract()
+        self._callee()
         self._on_failure()
         if task.transition.on_denied:
             self._target("unknown_on_denied", ("transition", "on_denied"), task.transition.on_denied, END)
@@ -149,8 +146,30 @@ class _TaskCheck:
     def _ask(self) -> None:
         ask = self._task.ask
         self._expires("ask", ask.expires)
-        if ask.schema_ is not None and (found := _schema_fault(ask.schema_)):
+        if ask.schema_ is not None and (found := schema_fault(ask.schema_)):
             self._error("bad_schema", ("ask", "schema", *found[0]), f"ask.schema {found[1]}")
+
+    def _extract(self) -> None:
+        block = self._task.extract
+        if block.schema_ is not None and (found := schema_fault(block.schema_)):
+            self._error("bad_schema", ("extract", "schema", *found[0]), f"extract.schema {found[1]}")
+        if self._task.handler == "extract" and (block.schema_ is None) == (not block.schema_path):
+            fault = (
+                "has both schema and schema_path; keep one" if block.schema_path else 'needs a schema; add "extract"'
+            )
+            example = "" if block.schema_path else ': {"schema": {…}} or {"schema_path": "schemas/NAME.json"}'
+            self._error("bad_schema", ("extract",), f"extract {fault}{example}")
+
+    def _callee(self) -> None:
+        handler, block = self._task.handler, self._task.map
+        if handler in ("call", "map") and not getattr(self._task, handler).workflow.strip():
+            message = f'it names no workflow; add "{handler}": {{"workflow": "<a name in workflows/>"}}'
+            self._error("missing_workflow", (handler, "workflow"), message)
+        if not 1 <= block.concurrency <= limits.MAP_CONCURRENCY:
+            message = f"concurrency must be from 1 to {limits.MAP_CONCURRENCY}, not {block.concurrency}"
+            self._error("bad_concurrency", ("map", "concurrency"), message)
+        if block.on_item_error:
+            self._choice("unknown_on_item_error", ("map", "on_item_error"), block.on_item_error, ON_ITEM_ERROR)
 
     def _expires(self, block: str, text: str) -> None:
         if fault := _fault(parse_expiry, text):
@@ -213,71 +232,6 @@ class _TaskCheck:
 def _not_a_choice(report: Report, key: str, word: str, choices: Collection[str]) -> str:
     fault = f"unknown {key} {quoted(word)}" if word else f"{key} is missing"
     return f"{fault}; {report.suggest(word, choices, f'use {listed(choices)}')}"
-
-
-def _schema_fault(schema: Any) -> tuple[DataPath, str] | None:
-    """Where and why answers could not be checked against the schema."""
-    if not isinstance(schema, dict):
-        return (), 'must be an object, such as {"type": "integer"}'
-    from jsonschema import Draft202012Validator, SchemaError
-    from jsonschema.validators import validator_for
-
-    try:
-        dialect = validator_for(schema, default=Draft202012Validator)
-        dialect.check_schema(schema)
-        if fault := _reference_fault(schema, dialect):
-            return (), fault
-    except SchemaError as error:
-        return tuple(error.absolute_path), f"is not a valid JSON Schema: {shortened(error.message, 300)}"
-    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError):
-        # The libraries take these parts on trust.
-        return (), "is not a valid JSON Schema; check its $schema, $id, $ref and patterns, or nest it less deeply"
-    return None
-
-
-def _reference_fault(schema: dict[str, Any], dialect: "type[Validator]") -> str | None:
-    """Follows every reference. The registry holds only this document, so nothing is fetched."""
-    from referencing import Registry, Resource
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import specification_with
-
-    specification = specification_with(dialect.META_SCHEMA["$schema"])
-    root = specification.create_resource(schema)
-    registry = Registry().with_resource(root.id() or "", root).crawl()
-    pending = deque([(root, registry.resolver(root.id() or ""), True)])
-    applies: dict[int, list[int]] = {}
-    while pending:
-        resource, resolver, is_checked = pending.pop()
-        part = resource.contents
-        if not isinstance(part, dict) or id(part) in applies:
-            continue
-        if not is_checked:
-            # A pointer can make a schema of any part of the document, such as a `default`.
-            dialect.check_schema(part)
-        applies[id(part)] = [id(inner) for inner in _applied_in_place(part)]
-        pending += ((inner, resolver.in_subresource(inner), True) for inner in resource.subresources())
-        for reference in (part[key] for key in _REFERENCES if key in part):
-            try:
-                target = resolver.lookup(reference)
-            except Unresolvable:
-                target = None
-            if target is None or not isinstance(target.contents, dict | bool):
-                return f"refers to {quoted(reference)}, which is no schema inside it; put that schema under $defs"
-            applies[id(part)].append(id(target.contents))
-            pending.appendleft((Resource.from_contents(target.contents, specification), target.resolver, False))
-    try:
-        TopologicalSorter(applies).prepare()
-    except CycleError:
-        return "has a $ref that leads back to itself, so a check would never end; recur only under properties or items"
-    return None
-
-
-def _applied_in_place(schema: dict[str, Any]) -> Iterator[Any]:
-    """The parts that test the same value as the schema itself."""
-    for key in ("allOf", "anyOf", "oneOf", "not", "if", "then", "else"):
-        part = schema.get(key, [])
-        yield from part if isinstance(part, list) else [part]
-    yield from schema.get("dependentSchemas", {}).values()
 
 
 def _fault(parse: Callable[[str], Any], value: str | int) -> str | None:

@@ -54,12 +54,15 @@ class Project:
             raise RefusedError(f'"{name}" could be {" or ".join(path.name for path in matches)}; give the suffix too')
         return matches[0] if matches else None
 
-    def no_definition(self, name: str) -> RefusedError:
+    def advice_on(self, name: str) -> str:
+        """For a name that no definition has."""
         known = [self._names(path)[0] for path in definitions_in(self.workflows)]
         if nearest := difflib.get_close_matches(name, known, n=1):
-            advice = f'did you mean "{nearest[0]}"?'
-        else:
-            advice = f"it has {', '.join(known[:20])}" if known else "`chainwright init` makes one with examples"
+            return f'did you mean "{nearest[0]}"?'
+        return f"it has {', '.join(known[:20])}" if known else "`chainwright init` makes one with examples"
+
+    def no_definition(self, name: str) -> RefusedError:
+        advice = self.advice_on(name)
         return RefusedError(f'there is no file "{name}", and no chain of that name in {self.workflows}; {advice}')
 
     def _names(self, path: Path) -> tuple[str, str]:

@@ -5,26 +5,21 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
 from ..schemas.text import decode_text
+from .model_settings import BackendSettings, Price
 from .project import Project
+from .service_settings import ServiceSettings
 
 _PREFIX = "CHAINWRIGHT_"
+_KERF_MODEL = "claude-cli/default"
 _WEEK = 7 * 24 * 3600
-
-
-class BackendSettings(BaseModel):
-    """A server that speaks OpenAI's Chat Completions, under a provider name of the user's choice."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    base_url: str
-    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
 
 
 class Settings(BaseSettings):
@@ -32,6 +27,9 @@ class Settings(BaseSettings):
 
     model: str | None = None
     backends: dict[str, BackendSettings] = Field(default_factory=dict)
+    prices: dict[str, Price] = Field(default_factory=dict)
+    openapi: dict[str, ServiceSettings] = Field(default_factory=dict)
+    budget: Budget = Budget()
     max_steps: int = Field(default=10_000, ge=1)
     call_timeout_seconds: float = Field(default=600, gt=0, le=_WEEK)
     """For one call of a task that has no `timeout`."""
@@ -69,7 +67,9 @@ class Settings(BaseSettings):
 def load_settings(project: Project) -> Settings:
     file = project.settings_file
     try:
-        return Settings(**_read(file))
+        # kerf's users have the `claude` program, and often no API key.
+        defaults = {"model": _KERF_MODEL} if (project.root / ".kerf").exists() else {}
+        return Settings(**(defaults | _read(file)))
     except ValidationError as error:
         raise RefusedError("\n".join(_explain(file, problem) for problem in error.errors())) from None
     except (OSError, ValueError) as error:
@@ -90,6 +90,14 @@ def _explain(file: Path, problem: Any) -> str:
     place = variable if os.environ.get(variable) else f"{file}: {'.'.join(path)}"
     if problem["type"] != "extra_forbidden":
         return f"{place}: {problem['msg'].removeprefix('Value error, ')}"
-    known = list((Settings if len(path) == 1 else BackendSettings).model_fields)
+    known = list(_section_of(path).model_fields)
     nearest = difflib.get_close_matches(path[-1], known, n=1)
     return f"{place}: no such setting; " + (f'did you mean "{nearest[0]}"?' if nearest else f"use {', '.join(known)}")
+
+
+def _section_of(path: list[str]) -> type[BaseModel]:
+    """The model that has no field for the last part of the path."""
+    if len(path) == 1:
+        return Settings
+    annotation: Any = Settings.model_fields[path[0]].annotation
+    return (get_args(annotation) or (annotation,))[-1]

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .budget import Budget
     from .errors import ChainwrightError, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
     from .evidence import Evidence
     from .findings import Finding
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Answer",
     "Ask",
+    "Budget",
     "ChainwrightError",
     "Check",
     "Evidence",
@@ -40,7 +42,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("findings", "errors", "usage", "simulation", "record", "evidence"):
+        for module in ("findings", "errors", "usage", "budget", "simulation", "record", "evidence"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

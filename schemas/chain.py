@@ -12,14 +12,17 @@ from pydantic import Field
 
 from . import limits
 from .base import Frozen
-from .plan import Handler, Operator
+from .plan import ChainHandler, Operator
 
 ON_ERROR = ("fail", "pause")
+ON_ITEM_ERROR = ("fail", "collect")
 SCHEMA_FILE = Path(__file__).with_name("task-chain.schema.json")
 
 _DURATION = 'A duration such as "2s", or whole nanoseconds.'
 _EXPIRES = 'How long the question stays open, such as "90m" or "1d12h", or `never`. Seven days unless given.'
 _ON_ERROR = "What a failure with no `on_failure` does: `fail` ends the run, and `pause` asks an operator."
+_WORKFLOW = "A name in the project's workflows/: a chain, a kerf workflow or a simulation task."
+_VARS = "Data templates for the callee's vars. It has its caller's as well."
 
 
 class Section(Frozen):
@@ -82,7 +85,7 @@ class Approval(Section):
         description="How many people must approve; one unless given.",
         json_schema_extra={"minimum": 1, "maximum": limits.QUORUM},
     )
-    authenticated: bool = Field(False, description="Count only verdicts from an HTTP API. This release has none.")
+    authenticated: bool = Field(False, description="Count only verdicts that came through the HTTP API.")
     expires: str = Field("", description=_EXPIRES)
 
 
@@ -96,6 +99,42 @@ class Ask(Section):
         alias="schema",
         description="A JSON Schema that the answer must fit. Each `$ref` must point inside it.",
         json_schema_extra={"type": "object"},
+    )
+
+
+class Extract(Section):
+    """What an `extract` task wants from the model. Not in contenox."""
+
+    schema_: Any = Field(
+        None,
+        alias="schema",
+        description="A JSON Schema that the reply must fit. Each `$ref` must point inside it.",
+        json_schema_extra={"type": "object"},
+    )
+    schema_path: str = Field("", description="In place of `schema`: its file, from the project's root.")
+
+
+class Call(Section):
+    """The workflow that a `call` task runs. Not in contenox."""
+
+    workflow: str = Field("", description=_WORKFLOW)
+    vars: dict[str, str] = Field({}, description=_VARS)
+
+
+class Map(Section):
+    """The workflow that a `map` task runs for each item of a list. Not in contenox."""
+
+    workflow: str = Field("", description=_WORKFLOW)
+    vars: dict[str, str] = Field({}, description=_VARS)
+    concurrency: int = Field(
+        8,
+        description="How many items run at once; eight unless given.",
+        json_schema_extra={"minimum": 1, "maximum": limits.MAP_CONCURRENCY},
+    )
+    on_item_error: str = Field(
+        "",
+        description="`fail`, the default, cancels the other items and fails the attempt; `collect` goes on.",
+        json_schema_extra={"enum": [*ON_ITEM_ERROR, "", None]},
     )
 
 
@@ -131,7 +170,9 @@ class TaskDefinition(Section):
 
     id: str = Field("", description="Unique in the chain, and not `end`. Also names the variable with its output.")
     description: str = Field("", description="A note for readers.")
-    handler: str = Field("", description="What the task does.", json_schema_extra={"enum": list(get_args(Handler))})
+    handler: str = Field(
+        "", description="What the task does.", json_schema_extra={"enum": list(get_args(ChainHandler))}
+    )
     input_var: str = Field("", description="The variable to take as input, in place of the preceding task's output.")
     prompt_template: str = Field("", description="A template over the variables; its text becomes the input.")
     with_: Any = Field(
@@ -146,6 +187,9 @@ class TaskDefinition(Section):
     tools: ToolCall = Field(default_factory=ToolCall.model_construct)
     approval: Approval = Field(default_factory=Approval.model_construct)
     ask: Ask = Field(default_factory=Ask.model_construct)
+    extract: Extract = Field(default_factory=Extract.model_construct)
+    call: Call = Field(default_factory=Call.model_construct)
+    map: Map = Field(default_factory=Map.model_construct)
     output_template: str = Field(
         "", description="For `tools`: a template over the tool's result; its text becomes the output and the eval."
     )

@@ -11,6 +11,7 @@ from pydantic import Field
 from . import limits
 from .asks import AskOutcome, ClosedAsk, OpenAsk, Refusal, Request, Settlement, Signal, Vote
 from .base import Frozen
+from .budget import Budget, Limit
 from .plan import Handler
 from .record import ErrorKind, Status, StatusChange
 from .usage import Usage
@@ -41,6 +42,8 @@ class Failure(Frozen):
     kind: ErrorKind
     message: str
     task: str | None = None
+    limit: Limit | None = None
+    """Which part of the budget was reached."""
 
 
 class RunRef(Frozen):
@@ -53,6 +56,8 @@ class RunRef(Frozen):
     pin: str
     """Digest of the `Pin`."""
     started: datetime
+    lineage: str | None = None
+    """Stands in for `key` in idempotency keys, so that a callee which is run again shows its tools the same ones."""
 
 
 class Brief(Frozen):
@@ -104,23 +109,54 @@ class Attempt(Frozen):
     """The id of the simulation task that the present call or task has run."""
     asks: int = 0
     """How many the run has had. It makes the next one's id unique."""
+    allowance: Budget = Budget()
+    """What is left of the budget."""
+    ledger: str | None = None
+    """The items of a `call` or a `map`, and what has become of them. It outlives the attempt, but not the visit."""
+    running: tuple[str, ...] = ()
+    """The ids of the callees that have not ended."""
+    draining: bool = False
+    """The workflow is to continue as new, which it can only do once no callee is running."""
 
     @property
     def value(self) -> Handle:
         return self.partial or self.input
 
+    def next(self, partial: Handle | None = None) -> "Attempt":
+        """It has no approval, so a call that needs one is asked about again."""
+        kept = {name: getattr(self, name) for name in ("run", "journal", "task", "input", "asks", "ledger")}
+        return Attempt(**kept, number=self.number + 1, partial=partial)
+
+
+class CalleeStart(Frozen):
+    id: str
+    label: str
+    chain: str
+    launch: str | None = None
+    resume: str | None = None
+
+
+class Orders(Frozen):
+    """What to do about the callees of a `call` or a `map`, before waiting for one of them to end."""
+
+    starts: tuple[CalleeStart, ...] = ()
+    cancels: bool = False
+    progress: str | None = None
+
 
 class Outcome(Frozen):
     """Where an activity leaves the run."""
 
-    then: Literal["continue", "ask", "simulate", "retry", "move", "end", "fail"]
-    """Go on; open `ask`; run `child`; try again; visit `next`; complete with `value`; end with `failure`."""
+    then: Literal["continue", "ask", "simulate", "call", "retry", "move", "end", "fail"]
+    """Go on; open `ask`; run `child`; follow `orders`; try again; visit `next`; end with `value`, or `failure`."""
     journal: str | None = None
     """The journal's new head, if it grew."""
     value: Handle | None = None
     next: Entrance | None = None
     ask: Request | None = None
     child: TaskStart | None = None
+    orders: Orders | None = None
+    ledger: str | None = None
     failure: Failure | None = None
     seconds: float = 0
     usage: Usage = Usage()
@@ -134,6 +170,7 @@ class Rules(Frozen):
     call_timeout: float
     history_events: int
     webhook: bool = False
+    budget: Budget = Budget()
 
 
 class Position(Frozen):
@@ -148,6 +185,14 @@ class Position(Frozen):
     refusals: tuple[Refusal, ...] = ()
 
 
+class Resumption(Frozen):
+    """Where a run that has ended is to go on. It lives in the store."""
+
+    position: Position
+    rewind: str | None = None
+    """With this, the position names a task whose last visit ended at this entry, and is taken up again."""
+
+
 class RunRequest(Frozen):
     """The workflow's input. The client gives a `launch`; someone in the Temporal UI gives a chain's name and input."""
 
@@ -155,11 +200,14 @@ class RunRequest(Frozen):
     input: Any = ""
     input_type: ValueType | None = None
     vars: dict[str, str] = Field(default_factory=dict)
+    budget: Budget = Budget()
 
     launch: str | None = None
     """Digest of the `Launch`."""
     store: str | None = None
     position: Position | None = None
+    resume: str | None = None
+    """Digest of the `Resumption`."""
 
 
 class Beginning(Frozen):
@@ -239,3 +287,10 @@ class Summary(Frozen):
     child: str | None = None
     """The simulation task that a chain is waiting for."""
     simulation: TaskProgress | None = None
+    pin: str | None = None
+    """Digest of a chain's `Pin`."""
+    parent: str | None = None
+    """The id of the run whose `call` or `map` this is."""
+    progress: str | None = None
+    position: Position | None = None
+    """Where a chain stood when it ended."""

@@ -9,7 +9,7 @@ from .values import Handle
 
 
 class Entry(Frozen):
-    """One attempt, or one `ask`. The first entry has no parent and no task: its `output` is the run's input."""
+    """One attempt, one `ask`, or a `rewind`. The first has no parent and no task: its `output` is the run's input."""
 
     parent: str | None = None
     task: str | None = None
@@ -28,3 +28,11 @@ class Entry(Frozen):
     at: datetime
     seconds: float = 0
     usage: Usage = Usage()
+    ledger: str | None = None
+    """Of a `call` or a `map`."""
+    failed_items: int = 0
+    """How many errors a `map` collected."""
+    inherits: str | None = None
+    """In the first entry of a fork: the entry of the other run whose variables and counters it begins with."""
+    rewind: str | None = None
+    """A retry goes back to the variables and counters at this entry, to take up the last visit to `next` again."""

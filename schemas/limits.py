@@ -35,3 +35,9 @@ CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
 ROUNDS = 6
 RUN_ID_BYTES = 200
+CALL_DEPTH = 10
+"""How deep `call` and `map` may nest."""
+MAP_ITEMS = 100_000
+MAP_CONCURRENCY = 200
+CALLEES = 200
+"""Workflows that one run can come to call."""

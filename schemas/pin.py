@@ -1,8 +1,11 @@
 """What a run is started with, and what it is pinned to. Both live in the store."""
 
+from datetime import datetime
+
 from pydantic import Field
 
 from .base import Frozen
+from .budget import Budget
 from .plan import Think
 from .policy import Policy
 from .tools import ToolSpec
@@ -14,6 +17,36 @@ class Caller(Frozen):
 
     principal: str
     scope: str
+
+
+class Library(Frozen):
+    """What the outermost run has pinned for the runs that it calls."""
+
+    plans: dict[str, str]
+    """Digests, by name."""
+    tools: tuple[ToolSpec, ...] = ()
+    """Of all the plans together."""
+    own_providers: tuple[str, ...] = ()
+    """Those that `*` selects."""
+    model: str | None = None
+    needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+
+
+class Kin(Frozen):
+    """A callee's place under its caller. It is the same after a Reset, so the callee finds its calls made."""
+
+    key: str
+    lineage: str
+    started: datetime
+    library: str
+    depth: int
+
+
+class Fork(Frozen):
+    journal: str
+    """The entry whose variables and counters the run begins with."""
+    task: str
+    warnings: tuple[str, ...] = ()
 
 
 class Launch(Frozen):
@@ -29,6 +62,10 @@ class Launch(Frozen):
     max_steps: int | None = None
     policy: Policy | None = None
     """The caller's. It applies if the worker has none, since the tools that it guards are the worker's."""
+    budget: Budget = Budget()
+    """Laid over the worker's."""
+    kin: Kin | None = None
+    fork: Fork | None = None
 
 
 class ModelChoice(Frozen):
@@ -57,3 +94,6 @@ class Pin(Frozen):
     os: str
     arch: str
     call_timeout: float
+    library: str | None = None
+    """Digest of the `Library`, if the plan calls others."""
+    depth: int = 0

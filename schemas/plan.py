@@ -7,9 +7,22 @@ from pydantic import Field
 from . import limits
 from .base import Frozen
 
-Handler = Literal[
-    "noop", "raise_error", "route", "chat_completion", "execute_tool_calls", "tools", "approval", "ask", "simulate"
+ChainHandler = Literal[
+    "noop",
+    "raise_error",
+    "route",
+    "chat_completion",
+    "execute_tool_calls",
+    "tools",
+    "approval",
+    "ask",
+    "simulate",
+    "extract",
+    "call",
+    "map",
 ]
+Handler = Literal[ChainHandler, "tool_chain"]
+"""`tool_chain` is a kerf workflow's, and cannot be written in a chain."""
 Operator = Literal[
     "equals", "contains", "starts_with", "ends_with", "edge_traversed_at_least", "default", "gt", "ge", "lt", "le"
 ]
@@ -17,7 +30,7 @@ Think = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
 
 END = "end"
 """No task has this id."""
-MODEL_HANDLERS: tuple[Handler, ...] = ("route", "chat_completion")
+MODEL_HANDLERS: tuple[Handler, ...] = ("route", "chat_completion", "extract")
 
 
 def edge_name(source: str, target: str) -> str:
@@ -109,6 +122,36 @@ class Question(Frozen):
     answer_schema: dict[str, Any] | None = None
 
 
+class Extraction(Frozen):
+    """The block of an `extract` task."""
+
+    json_schema: dict[str, Any] | None = None
+    """`None` takes any JSON."""
+    objects_only: bool = False
+    lends_mcp: bool = False
+    """A model program that speaks MCP itself is given the project's `mcp.json`, as kerf does."""
+
+
+class ToolStep(Frozen):
+    """One step of a `tool_chain`."""
+
+    tool: str
+    condition: str = "always_true"
+    params: dict[str, Any] = Field(default_factory=dict)
+
+
+class Callee(Frozen):
+    """The block of a `call` or a `map` task."""
+
+    workflow: str
+    """A key of the outermost plan's `callees`."""
+    vars: dict[str, str] = Field(default_factory=dict)
+    """Data templates."""
+    concurrency: int = 8
+    collects: bool = False
+    """An item's failure goes into the output, and the others go on."""
+
+
 class Task(Frozen):
     id: str
     handler: Handler
@@ -127,6 +170,11 @@ class Task(Frozen):
     """What a `tools` task calls."""
     output_template: str | None = None
     question: Question = Question()
+    extraction: Extraction = Extraction()
+    steps: tuple[ToolStep, ...] = ()
+    callee: Callee | None = None
+    request: dict[str, Any] | None = None
+    """For a `simulate` task that stands for a task file: the request, whose `inputs` the task's input overrides."""
 
     eval_template: str | None = None
     print_template: str | None = None
@@ -155,3 +203,7 @@ class Plan(Frozen):
     token_limit: int | None = None
     tasks: tuple[Task, ...]
     """The first is where a run begins."""
+    origin: Literal["chain", "kerf", "task"] = "chain"
+    """The format that it was written in. For commands that show a run; the engine does not read it."""
+    callees: dict[str, "Plan"] = Field(default_factory=dict)
+    """By name, every workflow that a run can come to call, at any depth. They have none of their own."""

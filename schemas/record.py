@@ -70,7 +70,7 @@ class Step(Frozen):
     usage: Usage
     ended_at: datetime
     child: str | None
-    """The id of the simulation task that it ran last, if any."""
+    """The id of the run that it called, or of the simulation task that it ran last, if any."""
 
 
 class Answer(Frozen):
@@ -160,3 +160,5 @@ class RunRecord(RunListing):
     usage: Usage
     envelope: dict[str, Any] | None
     """Of a simulation task."""
+    progress: str | None = None
+    """How far an unfinished `map` has come, such as `120 of 500 items`."""

@@ -13,6 +13,8 @@ class ToolSpec(Frozen):
     """A JSON Schema of the arguments."""
     repeatable: bool = False
     """Running a call twice does no harm, so the engine may repeat one whose outcome it does not know."""
+    gated: bool = False
+    """It needs approval where there is no policy."""
 
     @property
     def qualified(self) -> str:

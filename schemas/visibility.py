@@ -5,6 +5,8 @@ TASK_WORKFLOW = "TaskWorkflow"
 
 MEMO_SUMMARY = "chainwright"
 MEMO_REQUEST = "chainwright_request"
+MEMO_SCOPE = "chainwright_scope"
+"""The scope of the run's caller. A run without it belongs to the `network_scope` setting."""
 
 CHAIN_ATTRIBUTE = "ChainwrightChain"
 STATUS_ATTRIBUTE = "ChainwrightStatus"

@@ -34,5 +34,5 @@ def check(
     project: Project, chain: ChainSource, *, strict: bool, policy: "Policy | None" = None
 ) -> Compiled | CompiledTask:
     return compile_definition(
-        chain if isinstance(chain, Mapping) else locate(project, chain), strict=strict, policy=policy
+        chain if isinstance(chain, Mapping) else locate(project, chain), strict=strict, policy=policy, home=project
     )

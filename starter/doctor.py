@@ -57,7 +57,9 @@ def _project(project: Project) -> Check:
 def _chains(project: Project) -> Check:
     files = definitions_in(project.workflows)
     if invalid := [
-        file.name for file in files if any(each.severity == "error" for each in compile_definition(file).findings)
+        file.name
+        for file in files
+        if any(each.severity == "error" for each in compile_definition(file, home=project).findings)
     ]:
         return Check("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
     return Check("chains", "ok", f"{len(files)} in workflows/, none with errors")

@@ -6,7 +6,19 @@ from support.lab import Lab
 from support.model_server import ModelServer
 from support.temporal_server import TemporalServer
 
-_OURS = ("CHAINWRIGHT_", "TEMPORAL_", "OTEL_", "OPENAI_", "OLLAMA_", "VLLM_")
+_OURS = (
+    "CHAINWRIGHT_",
+    "TEMPORAL_",
+    "OTEL_",
+    "OPENAI_",
+    "OLLAMA_",
+    "VLLM_",
+    "ANTHROPIC_",
+    "GEMINI_",
+    "GOOGLE_API",
+    "AZURE_",
+    "OPENROUTER_",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,8 @@ import asyncio
 from datetime import UTC, datetime
 
 from ...compiler import macros
-from ...compiler.definitions import compile_file
+from ...compiler.callees import plan_of
+from ...compiler.formats import compile_definition
 from ...compiler.pinning import (
     PinError,
     choose_models,
@@ -21,7 +22,7 @@ from ...runtime.settings import Settings
 from ...runtime.values import Values
 from ...schemas import limits
 from ...schemas.contracts import Attempt, Beginning, Begun, Failure, Position, Rules, RunRef, RunRequest
-from ...schemas.errors import RefusedError
+from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.journal import Entry
 from ...schemas.pin import Caller, Launch, Pin
 from ...schemas.plan import Plan
@@ -50,7 +51,9 @@ async def _launch_by_name(values: Values, project: Project, settings: Settings, 
     """For a run started outside the client. Only the worker's own `workflows/` can be named, never a path."""
     if (file := await asyncio.to_thread(project.definition, request.chain)) is None:
         raise project.no_definition(request.chain)
-    plan = (await asyncio.to_thread(compile_file, file)).require()
+    compiled = await asyncio.to_thread(compile_definition, file, home=project)
+    if (plan := plan_of(request.chain, compiled)) is None:
+        raise InvalidChainError(compiled.findings)
     given = await values.save(typed_input(request.input, request.input_type))
     caller = Caller(principal="unknown", scope=settings.network_scope)
     return Launch(plan=await values.save_record(plan), input=given, caller=caller, vars=checked_vars(request.vars))

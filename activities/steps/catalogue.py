@@ -43,6 +43,10 @@ class Catalogue:
     def repeatable(self, called: ToolName) -> bool:
         return (tool := self._spec(called)) is not None and tool.repeatable
 
+    def gated(self, called: ToolName) -> bool | None:
+        """`None` if the run did not list the tool."""
+        return (tool := self._spec(called)) and tool.gated
+
     def parameters(self, called: ToolName) -> dict[str, Any] | None:
         return (tool := self._spec(called)) and tool.parameters
 

@@ -30,7 +30,9 @@ async def clear(work: Work, tool: ToolName, given: Any) -> Cleared | Denied:
         return Denied(f"The call of {tool} was not made: {_refusal(settled)}")
     if edit := settled and settled.value:
         given = (await scene.values.load(edit)).as_json()
-    decision = decide(scene.pinned.pin.policy, tool.provider, tool.name, given, scene.task.scope.args)
+    if (gated := scene.pinned.catalogue.gated(tool)) is None:
+        gated = scene.services.toolbox.guards(tool.provider)
+    decision = decide(scene.pinned.pin.policy, tool.provider, tool.name, given, scene.task.scope.args, gated=gated)
     if decision.action == "deny":
         return Denied(f"The call of {tool} was not made: it is denied by {decision.why}")
     if decision.action == "approve" and not (settled and settled.outcome == "approved"):

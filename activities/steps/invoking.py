@@ -17,7 +17,8 @@ from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..calls import Call, claimed, name_of
-from ..tools.toolbox import ToolError, ToolSession
+from ..tools.provider import Session
+from ..tools.toolbox import ToolError
 from . import simulating
 from .asks import UNTIL_ANSWERED, draw_up, who_and_why
 from .clearance import Cleared, Denied, about_call, clear
@@ -68,7 +69,8 @@ class Invocation:
 async def invoke(work: Work, invocation: Invocation) -> ToolResult:
     store, run, request = work.scene.values.store, work.scene.run.key, invocation.request
     repeatable = work.scene.pinned.catalogue.repeatable(invocation.tool)
-    key = name_of(run, *(work.place if repeatable else _first_place(work, invocation)), invocation.position)
+    place = work.place if repeatable else _first_place(work, invocation)
+    key = name_of(work.scene.run.lineage or run, *place, invocation.position)
     # A side effect is claimed by its place alone, so that a Reset which changes its arguments cannot slip past it.
     name = name_of(key, work.attempt.number, request if repeatable else None)
 
@@ -149,7 +151,7 @@ async def _operators_word(
     return Returned(await work.scene.values.load(word.value) if word.value else Value.of(None), at, cleared)
 
 
-async def _call(work: Work, session: ToolSession, tool: ToolName, given: Any, key: str) -> Value | ToolError | None:
+async def _call(work: Work, session: Session, tool: ToolName, given: Any, key: str) -> Value | ToolError | None:
     """The tool's result or error; none if it ran out of time."""
     scope = work.scene.task.scope
     attributes = {genai.OPERATION_NAME: genai.EXECUTE_TOOL, genai.TOOL_NAME: str(tool), genai.TOOL_CALL_ID: key}
@@ -157,7 +159,7 @@ async def _call(work: Work, session: ToolSession, tool: ToolName, given: Any, ke
         try:
             async with asyncio.timeout(work.call_seconds):
                 policy = scope.policies.get(tool.provider, {})
-                return await session.call(tool.name, given, scope.args, key=key, policy=policy)
+                return await session.call(tool.name, given, scope.args, key=key, policy=policy, run=work.scene.run.key)
         except (ToolError, TimeoutError) as error:
             # Only the kind: the text may quote the tool's input.
             span.set_attribute(genai.ERROR_TYPE, type(error).__name__)

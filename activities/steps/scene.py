@@ -11,6 +11,7 @@ from ...compiler import macros, templates
 from ...compiler.pinning import macro_scope
 from ...compiler.templates import References
 from ...runtime.journal import Journal, RunState
+from ...runtime.project import Project
 from ...runtime.values import Values
 from ...schemas.contracts import Attempt, RunRef
 from ...schemas.pin import Pin
@@ -29,6 +30,7 @@ _CACHED_PINS = 256
 
 @dataclass(frozen=True)
 class Services:
+    project: Project
     values: Values
     journal: Journal
     renderer: Renderer
@@ -113,6 +115,9 @@ class Work:
     attempt: Attempt
     seconds: float = 0
     usage: Usage = Usage()  # noqa: RUF009 - immutable
+    ledger: str | None = None
+    failed_items: int = 0
+    callee: str | None = None
 
     @property
     def place(self) -> tuple[str, int]:

@@ -1,135 +1,57 @@
-"""The tools that a worker can call. Each provider has child processes of its own, so a broken one harms only itself."""
+"""Every tool that a worker can call, of whatever kind."""
 
 import asyncio
-import contextlib
-import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 
-from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
 from ...runtime.project import Project
-from ...schemas.tools import ToolSpec
-from ...schemas.values import Value
-from .errors import ToolError, suggest
-from .shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
-from .sources import Sources, Version
+from ...runtime.settings import Settings
+from ...runtime.store import Store
+from .errors import ToolError
+from .project_tools import ProjectTools
+from .provider import Session, Source, ToolListing
 
-__all__ = ["ToolError", "ToolListing", "ToolSession", "Toolbox"]
-
-_HOST = f"{__package__}.host:start"
-
-
-@dataclass(frozen=True, slots=True)
-class ToolListing:
-    tools: tuple[ToolSpec, ...]
-    unavailable: dict[str, str]
-    """The providers whose tools cannot be listed, and why."""
-
-
-class ToolSession:
-    """A provider that is ready to work at once."""
-
-    def __init__(self, provider: str, child: Child) -> None:
-        self._provider = provider
-        self._child = child
-
-    async def call(
-        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str]
-    ) -> Value:
-        """Run a tool, or raise `ToolError`. Cancelling this kills the tool and its subprocesses."""
-        try:
-            error, result = await self._child.ask((tool, given, dict(args), key, dict(policy)))
-        except ChildDiedError as death:
-            name = f"{self._provider}.{tool}" if tool else self._provider
-            raise ToolError(f"{name} crashed: {death}") from None
-        if error is not None:
-            raise ToolError(error)
-        return Value.of(result)
-
-
-@dataclass(eq=False)
-class _Provider(Edition):
-    listing: ToolListing | None = None
-    listed_at: float = 0
-
-    @contextlib.asynccontextmanager
-    async def child(self) -> AsyncIterator[Child]:
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                child = await stack.enter_async_context(self.pool.reserve())
-            except ChildStartError as error:
-                raise self._load_error(error) from None
-            yield child
-
-    async def list(self) -> ToolListing:
-        async with self.listing_turn:
-            if not self.listing or (self.listing.unavailable and time.monotonic() > self.listed_at + FAILURE_SECONDS):
-                self.listing = await self._ask_for_list()
-                self.listed_at = time.monotonic()
-            return self.listing
-
-    async def _ask_for_list(self) -> ToolListing:
-        try:
-            async with self.pool.reserve() as child:
-                return ToolListing(tuple(ToolSpec(provider=self.name, **tool) for tool in await child.ask(None)), {})
-        except (ChildStartError, ChildDiedError) as error:
-            return ToolListing((), {self.name: str(self._load_error(error))})
-
-    def _load_error(self, error: Exception) -> ToolError:
-        file = f"tools/{self.name}.py"
-        return ToolError(str(error) if str(error).startswith(f"{file}:") else f"{file}: while loading, {error}")
+__all__ = ["ToolError", "Toolbox"]
 
 
 class Toolbox:
-    def __init__(self, project: Project, *, load_seconds: float = 60) -> None:
-        self._project = project
-        self._load_seconds = load_seconds
-        self._sources = Sources(project.tools)
-        self._shelf = Shelf(self._open)
+    def __init__(
+        self,
+        project: Project,
+        settings: Settings | None = None,
+        environ: Mapping[str, str] | None = None,
+        store: Store | None = None,
+        *,
+        sources: Sequence[Source] | None = None,
+        load_seconds: float = 60,
+    ) -> None:
+        """`sources` replaces every real one."""
+        self._own = [ProjectTools(project, load_seconds=load_seconds)] if sources is None else list(sources)
+        self._built_in: list[Source] = []
 
     def providers(self) -> list[str]:
-        return self._sources.providers()
+        """The project's own, which `*` selects."""
+        return sorted({name for source in self._own for name in source.providers()})
+
+    def built_in(self) -> list[str]:
+        """Those that are there only for a chain that names them."""
+        return sorted({name for source in self._built_in for name in source.providers()} - {*self.providers()})
+
+    def guards(self, provider: str) -> bool:
+        """Whether a tool of this provider that the run did not list needs approval where there is no policy."""
+        return self._source(provider) is not self._own[0]
 
     async def list(self, providers: Iterable[str]) -> ToolListing:
-        listings = await asyncio.gather(*map(self._list, sorted(set(providers))))
-        tools = sorted((tool for listing in listings for tool in listing.tools), key=lambda t: (t.provider, t.name))
-        return ToolListing(tuple(tools), {name: why for one in listings for name, why in one.unavailable.items()})
+        listings = await asyncio.gather(*(self._source(name).list([name]) for name in sorted(set(providers))))
+        tools = tuple(tool for listing in listings for tool in listing.tools)
+        return ToolListing(tools, {name: why for one in listings for name, why in one.unavailable.items()})
 
-    @contextlib.asynccontextmanager
-    async def reserve(self, provider: str) -> AsyncIterator[ToolSession]:
-        """Wait until the provider can take a call, so that a deadline set inside counts working time alone."""
-        with self._use(provider) as loaded:
-            async with loaded.child() as child:
-                yield ToolSession(provider, child)
+    def reserve(self, provider: str) -> AbstractAsyncContextManager[Session]:
+        return self._source(provider).reserve(provider)
 
     async def aclose(self) -> None:
-        """End every tool process, busy or not."""
-        await self._shelf.aclose()
+        await asyncio.gather(*(source.aclose() for source in (*self._own, *self._built_in)))
 
-    async def _list(self, name: str) -> ToolListing:
-        try:
-            with self._use(name) as provider:
-                return await provider.list()
-        except ToolError as error:
-            return ToolListing((), {name: str(error)})
-
-    @contextlib.contextmanager
-    def _use(self, name: str) -> Iterator[_Provider]:
-        if self._shelf.closed:
-            raise ToolError("the worker is shutting down")
-        if (provider := self._shelf.refresh(name, self._sources.version(name))) is None:
-            advice = suggest(name, self.providers(), f"add tools/{name}.py to {self._project.root}")
-            raise ToolError(f'no tool provider "{name}"; {advice}')
-        with self._shelf.using([provider]):
-            yield provider
-
-    def _open(self, name: str, version: Version) -> _Provider:
-        pool = ChildPool(
-            _HOST,
-            str(self._project.tools.absolute() / f"{name}.py"),
-            str(self._load_seconds),
-            cwd=self._project.root,
-            start_seconds=self._load_seconds + START_SECONDS,
-        )
-        return _Provider(name, version, pool)
+    def _source(self, provider: str) -> Source:
+        # The first explains what is wrong with a name that none has.
+        return next((each for each in (*self._own, *self._built_in) if provider in each.providers()), self._own[0])

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
-from . import answering, authoring, reporting, running, serving, terminal
+from . import answering, api, authoring, drawing, logbook, reporting, running, scheduling, serving, terminal, testing
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -22,7 +22,7 @@ for _command in (
     authoring.init,
     running.run,
     authoring.validate,
-    authoring.graph,
+    drawing.graph,
     authoring.schema,
     running.runs,
     running.status,
@@ -34,12 +34,19 @@ for _command in (
     answering.answer,
     answering.resolve,
     reporting.report,
+    *logbook.COMMANDS,
+    *testing.COMMANDS,
+    *scheduling.COMMANDS,
+    *api.COMMANDS,
     serving.up,
     serving.down,
     serving.worker,
     serving.doctor,
 ):
-    app.command()(_command)
+    if isinstance(_command, typer.Typer):
+        app.add_typer(_command)
+    else:
+        app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -12,7 +12,7 @@ import typer
 from ...runtime.project import SETTINGS_FILE, Project, definitions_in
 from ...schemas.errors import ChainwrightError, RefusedError
 from . import terminal
-from .options import AsJson, ChainName, Strict
+from .options import AsJson, Strict
 
 if TYPE_CHECKING:
     from ...compiler.definitions import Compiled
@@ -72,7 +72,9 @@ def validate(
         policies.append(own)
     guards = {file.resolve(): _compile_policy(file, strict) for file in policies}
     policy = guards[own.resolve()].policy if own.resolve() in guards else None
-    checked = [_findings(project, file, compile_definition(file, strict=strict, policy=policy)) for file in files]
+    checked = [
+        _findings(project, file, compile_definition(file, strict=strict, policy=policy, home=project)) for file in files
+    ]
     findings = [finding for found in (*(each.findings for each in guards.values()), *checked) for finding in found]
     if as_json:
         terminal.show_json([finding.model_dump(mode="json") for finding in findings])
@@ -134,17 +136,6 @@ def _files(project: Project, paths: list[str]) -> list[Path]:
         else:
             raise RefusedError(f"there is no .json or .yaml file in {name}; name a file, or run `chainwright init`")
     return list(dict.fromkeys(files))
-
-
-def graph(chain: ChainName) -> None:
-    """Draw a chain as a Mermaid flowchart."""
-    from ...compiler.graph import mermaid
-    from ...schemas.plan import Plan
-    from ..chains import check
-
-    if not isinstance(plan := check(Project.find(), chain, strict=False).require(), Plan):
-        raise RefusedError(f"{chain} is a simulation task, which has no graph")
-    terminal.show(mermaid(plan))
 
 
 class Format(StrEnum):

@@ -2,7 +2,8 @@
 
 import re
 
-from chainwright.runtime.settings import BackendSettings, Settings
+from chainwright.runtime.model_settings import BackendSettings
+from chainwright.runtime.settings import Settings
 from support.command_reference import PAGE, reference
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.compiler.definitions import compile_data
+from chainwright.compiler.formats import compile_definition
 from chainwright.compiler.graph import mermaid
 from chainwright.schemas import limits
 from chainwright.schemas.plan import END, Gate, Question
@@ -229,12 +229,14 @@ def test_a_setting_without_effect_is_a_warning(tasks):
     assert warnings(compiled(*tasks)) == {("a", "no_effect")}
 
 
-def test_an_authenticated_approval_is_said_to_be_unanswerable():
-    assert warnings(compiled(approval(authenticated=True))) == {("a", "unanswerable")}
+def test_an_authenticated_approval_is_sound():
+    assert compiled(approval(authenticated=True)).findings == ()
 
 
 def under_policy(action, *tasks):
-    return compile_data({"id": "chain", "tasks": list(tasks)}, policy=Policy(version=1, default_action=action)).findings
+    return compile_definition(
+        {"id": "chain", "tasks": list(tasks)}, policy=Policy(version=1, default_action=action)
+    ).findings
 
 
 @pytest.mark.parametrize("action", ["deny", "approve"])

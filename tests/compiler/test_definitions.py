@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from chainwright.compiler.definitions import compile_data, compile_file
+from chainwright.compiler.formats import compile_definition
 from chainwright.compiler.graph import mermaid
 from chainwright.schemas.chain import SCHEMA_FILE, Section, json_schema
 from chainwright.schemas.plan import Plan
@@ -68,7 +68,7 @@ def test_every_upstream_chain_is_valid():
     paths = sorted(Path(os.environ["UPSTREAM_CHAINS"]).glob("*.json"))
     assert paths
     for path in paths:
-        compile_file(path).require()
+        compile_definition(path).require()
         SCHEMA.validate(json.loads(path.read_text("utf-8")))
 
 
@@ -76,7 +76,7 @@ def test_the_manuals_examples_compile_without_a_finding(tmp_path):
     assert EXAMPLES
     for syntax, text in EXAMPLES:
         (tmp_path / f"example.{syntax}").write_text(text, "utf-8")
-        assert compile_file(tmp_path / f"example.{syntax}").findings == ()
+        assert compile_definition(tmp_path / f"example.{syntax}").findings == ()
 
 
 def test_the_manual_names_every_field():
@@ -112,7 +112,7 @@ def test_no_change_to_a_chains_data_crashes_the_compiler(seed):
                 node.insert(chance.randint(0, len(node)), value)
             else:
                 node[chance.choice(list(node) if node and chance.random() < 0.5 else KEYS)] = value
-        assert_sound(compile_data(chain))
+        assert_sound(compile_definition(chain))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -124,4 +124,4 @@ def test_no_change_to_a_chains_text_crashes_the_compiler(tmp_path, seed):
             at = chance.randrange(len(text))
             text = text[:at] + chance.choice(ODD_TEXT) + text[at + chance.choice([0, 0, 1, 20]) :]
         (tmp_path / f"chain.{syntax}").write_bytes(text.encode())
-        assert_sound(compile_file(tmp_path / f"chain.{syntax}"))
+        assert_sound(compile_definition(tmp_path / f"chain.{syntax}"))

@@ -1,6 +1,6 @@
 """Short ways to write a chain in a test."""
 
-from chainwright.compiler.definitions import compile_data
+from chainwright.compiler.formats import compile_definition
 
 
 def task(name, handler="noop", *branches, on_failure=None, **fields):
@@ -21,7 +21,7 @@ def counter(edge, goto="end", when="3"):
 
 
 def compiled(*tasks, strict=False, **fields):
-    return compile_data({"id": "chain", "tasks": list(tasks), **fields}, strict=strict)
+    return compile_definition({"id": "chain", "tasks": list(tasks), **fields}, strict=strict)
 
 
 def errors(result):

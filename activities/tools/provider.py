@@ -1,0 +1,46 @@
+"""What every kind of tool provider offers to the worker."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ...schemas.tools import ToolSpec
+from ...schemas.values import Value
+
+
+@dataclass(frozen=True, slots=True)
+class ToolListing:
+    tools: tuple[ToolSpec, ...]
+    unavailable: dict[str, str]
+    """The providers whose tools cannot be listed, and why."""
+
+
+class Session(Protocol):
+    """A provider that is ready to work at once."""
+
+    async def call(
+        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+    ) -> Value:
+        """Run a tool, or raise `ToolError`. Cancelling this stops the tool.
+
+        `key` is the call's idempotency key, `policy` its `tools_policies` entry and `run` its run's key in the store.
+        """
+        ...
+
+
+class Source(Protocol):
+    """Some providers of one kind."""
+
+    def providers(self) -> list[str]: ...
+
+    async def list(self, providers: Iterable[str]) -> ToolListing: ...
+
+    def reserve(self, provider: str) -> AbstractAsyncContextManager[Session]:
+        """Wait until the provider can take a call, so that a deadline set inside counts working time alone.
+
+        Raises `ToolError` if it cannot, in which case nothing was called.
+        """
+        ...
+
+    async def aclose(self) -> None: ...

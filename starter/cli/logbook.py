@@ -1,0 +1,3 @@
+"""The commands that list a project's workflows and past runs."""
+
+COMMANDS = ()

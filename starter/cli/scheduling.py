@@ -1,0 +1,3 @@
+"""The commands for recurring runs."""
+
+COMMANDS = ()

@@ -1,0 +1,3 @@
+"""The command that runs chain tests."""
+
+COMMANDS = ()

@@ -1,0 +1,198 @@
+"""Starting runs: from what a caller names to a workflow in Temporal."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from temporalio.common import WorkflowIDReusePolicy
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError
+
+from ..compiler.pinning import project_policy
+from ..runtime.inputs import checked_vars, typed_input
+from ..runtime.project import Project
+from ..runtime.settings import Settings
+from ..runtime.telemetry import run_span
+from ..runtime.temporal import RPC_TIMEOUT, count_workers
+from ..schemas import limits
+from ..schemas.budget import Budget, overlaid
+from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
+from ..schemas.errors import RefusedError
+from ..schemas.pin import Caller, Fork, Launch
+from ..schemas.plan import Plan
+from ..schemas.policy import Policy
+from ..schemas.record import Status, StatusChange
+from ..schemas.task import TaskRequest
+from ..schemas.task_contracts import RECEIVED_REASON
+from ..schemas.text import as_markdown
+from ..schemas.values import Value, ValueType
+from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, MEMO_SCOPE, MEMO_SUMMARY, TASK_WORKFLOW
+from . import launching
+from .chains import ChainSource, check
+from .lookout import Lookout
+
+WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
+"""A worker that dies while it decides costs this long. Temporal's default is 10 s."""
+
+_log = logging.getLogger("chainwright")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A checked definition, for as many runs as are wanted."""
+
+    definition: Plan | TaskRequest
+    policy: Policy | None
+
+    @property
+    def name(self) -> str:
+        definition = self.definition
+        return definition.id[: limits.CHAIN_NAME_CHARS] if isinstance(definition, Plan) else definition.domain
+
+
+class Launcher:
+    def __init__(self, project: Project, settings: Settings, lookout: Lookout) -> None:
+        self._project = project
+        self._settings = settings
+        self._lookout = lookout
+        self._link = lookout.link
+        self._saw_worker = False
+
+    async def prepare(self, chain: ChainSource, *, strict: bool = False) -> Prepared:
+        policy = await asyncio.to_thread(project_policy, self._project.policy_file)
+        compiled = await asyncio.to_thread(check, self._project, chain, strict=strict, policy=policy)
+        definition = compiled.require()
+        for finding in compiled.findings:
+            _log.warning("%s", finding)
+        return Prepared(definition, policy)
+
+    async def start(
+        self,
+        prepared: Prepared,
+        input: Any = "",  # noqa: A002 - as in `Client.start`
+        *,
+        input_type: ValueType | None = None,
+        vars: Mapping[str, str] | None = None,  # noqa: A002
+        id: str | None = None,  # noqa: A002
+        budget: Budget | None = None,
+        measurements: str | os.PathLike[str] | None = None,
+        caller: Caller | None = None,
+        fork: Fork | None = None,
+    ) -> str:
+        definition, name = prepared.definition, prepared.name
+        stem = name if isinstance(definition, Plan) else name.lower()
+        run_id = launching.new_id(stem) if id is None else launching.checked_id(id)
+        caller = caller or Caller(principal=launching.own_name(), scope=self._settings.network_scope)
+        with run_span(name), self._link.reporting():
+            if isinstance(definition, TaskRequest):
+                if vars:
+                    raise RefusedError("a simulation task takes no vars, and continues no conversation")
+                await self._start_task(run_id, definition, input, measurements, caller)
+            elif measurements is not None:
+                raise RefusedError("measurements are for a simulation task, and this is a chain")
+            else:
+                value, given = typed_input(input, input_type), checked_vars(vars or {})
+                extras = {"caller": caller, "policy": prepared.policy, "fork": fork}
+                await self._start_chain(run_id, definition, value, given, budget, extras)
+        return run_id
+
+    async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
+        """Start a further execution of a run that has ended."""
+        with run_span(request.chain), self._link.reporting():
+            try:
+                await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
+            except WorkflowAlreadyStartedError:
+                _log.info('run "%s" is being retried already', run_id)
+
+    async def _start_chain(
+        self,
+        run_id: str,
+        plan: Plan,
+        value: Value,
+        given: dict[str, str],
+        budget: Budget | None,
+        extras: dict[str, Any],
+    ) -> None:
+        settings = self._settings
+        # On a cluster, the workers may have a default model that this process does not know.
+        if self._link.embedded:
+            launching.require_model(plan, given, settings.model)
+        values = self._lookout.values
+        launch = Launch(
+            plan=await values.save_record(plan),
+            input=await values.save(value),
+            vars=given,
+            model=settings.model,
+            max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
+            budget=overlaid(settings.budget, budget),
+            **extras,
+        )
+        name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id
+        request = RunRequest(chain=name, launch=await values.save_record(launch), store=store)
+        # The chain counts by its id, since an edit does not reach a run that has started.
+        origin = (launch.fork.journal, launch.fork.task) if launch.fork else ()
+        digest = launching.request_digest(plan.id, value.type, value.as_json(), given, *origin)
+        summary = Summary(chain=name, store=store, status=Status.EXECUTING)
+        await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, launch.caller)
+
+    async def _start_task(
+        self, run_id: str, request: TaskRequest, given: Any, csv: str | os.PathLike[str] | None, caller: Caller
+    ) -> None:
+        request, notes = await asyncio.to_thread(
+            launching.with_inputs, request, given, None if csv is None else Path(csv)
+        )
+        for note in notes:
+            _log.warning("%s", note)
+        order = await launching.order_for(self._project, request, caller)
+        values = self._lookout.values
+        start = TaskStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
+        received = StatusChange(status=Status.RECEIVED, at=order.created_at, reason=RECEIVED_REASON)
+        progress = TaskProgress(order=start.order, timeline=(received,))
+        summary = Summary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
+        digest = launching.request_digest(request.model_dump(mode="json"))
+        await self._submit_once(run_id, TASK_WORKFLOW, start, summary, digest, caller)
+
+    async def _submit_once(
+        self, run_id: str, workflow: str, request: RunRequest | TaskStart, summary: Summary, digest: str, caller: Caller
+    ) -> None:
+        memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, MEMO_SCOPE: caller.scope}
+        try:
+            await self._submit(run_id, workflow, request, memo, WorkflowIDReusePolicy.REJECT_DUPLICATE)
+        except WorkflowAlreadyStartedError:
+            existing = await (await self._link.client()).get_workflow_handle(run_id).describe(rpc_timeout=RPC_TIMEOUT)
+            if await existing.memo_value(MEMO_REQUEST, None) != digest:
+                raise RefusedError(
+                    f'the id "{run_id}" belongs to a run with another chain, input or vars; choose a new id'
+                ) from None
+            _log.info('run "%s" was started before, so it is not started again', run_id)
+
+    async def _submit(
+        self,
+        run_id: str,
+        workflow: str,
+        request: RunRequest | TaskStart,
+        memo: Mapping[str, Any],
+        reuse: WorkflowIDReusePolicy,
+    ) -> None:
+        client = await self._link.client(starting=True)
+        await client.start_workflow(
+            workflow,
+            request,
+            id=run_id,
+            task_queue=self._settings.task_queue,
+            id_reuse_policy=reuse,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            memo=memo,
+            static_summary=as_markdown(memo[MEMO_SUMMARY].chain),
+        )
+        if self._link.embedded is None and not self._saw_worker:
+            with suppress(RPCError):
+                self._saw_worker = await count_workers(client, self._settings.task_queue) > 0
+                if not self._saw_worker:
+                    _log.warning("%s", self._lookout.no_worker)
