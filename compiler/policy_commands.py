@@ -35,6 +35,11 @@ def program_name(word: str) -> str:
     return word.rpartition("/")[2].casefold().removesuffix(".exe")
 
 
+def is_launcher(word: str) -> bool:
+    """Whether this program's job is to run another, as that of `env` is."""
+    return program_name(word) in _LAUNCHERS
+
+
 @dataclass(frozen=True)
 class CommandLine:
     text: str
@@ -99,4 +104,4 @@ class CommandLine:
 
 def _hides_the_program(first_word: str) -> bool:
     """After `sudo`, an assignment, a redirection or a quote, any later word might be the program."""
-    return not _SIMPLE_WORD.fullmatch(first_word) or first_word.isdigit() or program_name(first_word) in _LAUNCHERS
+    return not _SIMPLE_WORD.fullmatch(first_word) or first_word.isdigit() or is_launcher(first_word)

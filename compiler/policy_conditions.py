@@ -7,6 +7,7 @@ lies between is reported as doubt, for the rule's action to settle on the safe s
 import json
 import operator
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from enum import IntEnum
@@ -185,7 +186,9 @@ def _equals(condition: Condition, text: str, item: Any) -> Outcome:
 def _glob(condition: Condition, text: str, _: Any) -> Outcome:
     pattern = condition.values[0]
     paths = {cleaned(spelling) for spelling in {text, text.replace("\\", "/")}}
-    if not any(glob_matches(pattern, path, any_case=True) for path in paths):
+    # macOS takes a letter and its accent for one name, whether they are one character or two.
+    forms = {unicodedata.normalize(form, path) for path in paths for form in ("NFC", "NFD")}
+    if not any(glob_matches(pattern, path, any_case=True) for path in paths | forms):
         return NO
     if not all(glob_matches(pattern, path) for path in paths):
         return _maybe("matches on some file systems")

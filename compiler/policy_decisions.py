@@ -10,6 +10,7 @@ from typing import Any
 
 from ..schemas.plan import Gate
 from ..schemas.policy import FILE_NAME, WEB, Action, Policy, Rule, provider_named
+from .policy_arguments import arguments_of
 from .policy_conditions import COMPARISONS, NO, YES, Arguments, Outcome, Truth
 
 
@@ -27,7 +28,7 @@ def decide(
     """`given` is the call's input as plain JSON data. Never raises, and takes time linear in the arguments."""
     if policy is None:
         return Decision("approve" if gated else "allow", Gate(), f"the default without a {FILE_NAME}")
-    arguments = Arguments(_arguments(provider, given, args))
+    arguments = Arguments(arguments_of(provider, tool, given, args))
     asks: list[Decision] = []
     for number, rule in enumerate(policy.rules, 1):
         truth, cause = _fit(rule, arguments) if rule.covers(provider, tool) else NO
@@ -64,14 +65,6 @@ def may_refuse(policy: Policy | None, provider: str, tool: str, args: Mapping[st
         if not unknown:
             return False
     return policy.default_action != "allow"
-
-
-def _arguments(provider: str, given: Any, args: Mapping[str, str]) -> Mapping[str, Any]:
-    """The arguments as the tool will take them."""
-    own = given if isinstance(given, dict) else {"stdin": given} if isinstance(given, str) else {}
-    if provider == "local_shell" and isinstance(given, str):
-        own = {**own, "command": given}
-    return {**args, **own} if provider_named(provider) == WEB else {**own, **args}
 
 
 def _fit(rule: Rule, arguments: Arguments) -> Outcome:

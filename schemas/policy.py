@@ -33,12 +33,16 @@ Op = Literal[
 FILE_NAME = "policy.json"
 SCHEMA_FILE = Path(__file__).with_name("policy.schema.json")
 COMMENT_KEY = re.compile(r"^(?://|#|[_$]?(?:description|comments?|notes?)$)")
+FILES = "local_fs"
+BROWSE = "native-fs-browse"
+SHELL = "local_shell"
 WEB = "native-web"
+OLD_WEB = "webtools"
 
 
 def provider_named(name: str) -> str:
     """The one name of a provider that has two."""
-    return WEB if name == "webtools" else name
+    return WEB if name == OLD_WEB else name
 
 
 class Condition(Frozen):
