@@ -35,6 +35,12 @@ CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
 ROUNDS = 6
 RUN_ID_BYTES = 200
+BATCH_ID_BYTES = 150
+BATCH_CONCURRENCY = 200
+BATCH_LINES_AHEAD = 1_000
+"""How far a batch goes on past its first unfinished line."""
+BATCH_LINES_WAITING = 200
+"""Lines that can wait for people without taking up a batch's concurrency."""
 CALL_DEPTH = 10
 """How deep `call` and `map` may nest."""
 MAP_ITEMS = 100_000
