@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ..runtime.journal import Journal
+from ..runtime.ledgers import Ledgers
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
@@ -10,6 +11,7 @@ from ..runtime.values import Values
 from .boundary import Boundary
 from .chain import ChainActivities
 from .gate import GateActivities
+from .kerf.tool_chains import ToolChains
 from .models.backends import Backends
 from .rendering import Renderer
 from .simulation.laboratory import Laboratory
@@ -34,9 +36,11 @@ class Activities:
             project=project,
             values=values,
             journal=Journal(values),
+            ledgers=Ledgers(values),
             renderer=Renderer(),
             backends=backends or Backends(settings, environ, root=project.root),
             toolbox=toolbox or Toolbox(project, settings, environ, values.store),
+            tool_chains=ToolChains(project),
             laboratory=Laboratory(project),
             environ=environ,
         )
@@ -52,5 +56,11 @@ class Activities:
 
     async def aclose(self) -> None:
         services = self._services
-        for service in (services.toolbox, services.laboratory, services.renderer, services.backends):
+        for service in (
+            services.toolbox,
+            services.tool_chains,
+            services.laboratory,
+            services.renderer,
+            services.backends,
+        ):
             await service.aclose()

@@ -140,6 +140,15 @@ class ToolStep(Frozen):
     params: dict[str, Any] = Field(default_factory=dict)
 
 
+class Wrap(Frozen):
+    """Makes the output of a `tool_chain` an object, with the value under `key`."""
+
+    key: str
+    variable: str | None = None
+    """Gives the value, exactly as it is, in place of the task's input."""
+    beside: dict[str, Any] = Field(default_factory=dict)
+
+
 class Callee(Frozen):
     """The block of a `call` or a `map` task."""
 
@@ -172,6 +181,7 @@ class Task(Frozen):
     question: Question = Question()
     extraction: Extraction = Extraction()
     steps: tuple[ToolStep, ...] = ()
+    wrap: Wrap | None = None
     callee: Callee | None = None
     request: dict[str, Any] | None = None
     """For a `simulate` task that stands for a task file: the request, whose `inputs` the task's input overrides."""
@@ -205,5 +215,7 @@ class Plan(Frozen):
     """The first is where a run begins."""
     origin: Literal["chain", "kerf", "task"] = "chain"
     """The format that it was written in. For commands that show a run; the engine does not read it."""
+    fallback: str | None = None
+    """A kerf workflow's, likewise only for showing."""
     callees: dict[str, "Plan"] = Field(default_factory=dict)
     """By name, every workflow that a run can come to call, at any depth. They have none of their own."""

@@ -11,13 +11,15 @@ from ...compiler import macros, templates
 from ...compiler.pinning import macro_scope
 from ...compiler.templates import References
 from ...runtime.journal import Journal, RunState
+from ...runtime.ledgers import Ledgers
 from ...runtime.project import Project
 from ...runtime.values import Values
 from ...schemas.contracts import Attempt, RunRef
-from ...schemas.pin import Pin
+from ...schemas.pin import Library, Pin
 from ...schemas.plan import Plan, Task
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
+from ..kerf.tool_chains import ToolChains
 from ..models.backends import Backends
 from ..rendering import Renderer
 from ..simulation.laboratory import Laboratory
@@ -33,12 +35,20 @@ class Services:
     project: Project
     values: Values
     journal: Journal
+    ledgers: Ledgers
     renderer: Renderer
     backends: Backends
     toolbox: Toolbox
+    tool_chains: ToolChains
     laboratory: Laboratory
     environ: Mapping[str, str]
     _pins: "LRUCache[str, Pinned]" = field(default_factory=lambda: LRUCache(_CACHED_PINS))
+    _libraries: "LRUCache[str, Library]" = field(default_factory=lambda: LRUCache(_CACHED_PINS))
+
+    async def library(self, digest: str) -> Library:
+        if (library := self._libraries.get(digest)) is None:
+            library = self._libraries[digest] = await self.values.load_record(Library, digest)
+        return library
 
     async def pinned(self, run: RunRef) -> "Pinned":
         if (pinned := self._pins.get(run.pin)) is None:

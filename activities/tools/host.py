@@ -1,20 +1,17 @@
 """One tools file, served inside a child process. Only plain data goes back to the worker."""
 
-import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...runtime.plain_json import NotJsonError, plain
+from .awaiting import finished
 from .call import CurrentCall, serving
 from .errors import ToolError, describe, suggest
-from .loader import load, loading, log_failure
-from .manager import RegisteredTool, ToolManager
-
-if TYPE_CHECKING:
-    import asyncio
+from .loader import log_failure
+from .manager import RegisteredTool, ToolManager, register_file
 
 
 def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
@@ -30,14 +27,9 @@ class _Host:
         self._file = file
         self._root = file.parent.parent
         self._tools: dict[str, RegisteredTool] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def load(self, seconds: float) -> None:
-        with loading(self._file, seconds, "a tool"):
-            register = getattr(load(self._file), "register", None)
-            if not callable(register):
-                raise ToolError("it has no register function; add `def register(manager):` and register its tools")
-            self._finish(register(ToolManager(self._tools)))
+        register_file(self._file, ToolManager(self._tools), seconds)
 
     def listing(self) -> list[dict[str, Any]]:
         return [
@@ -58,7 +50,7 @@ class _Host:
             # An earlier call may have moved.
             os.chdir(self._root)
             with serving(CurrentCall(key, MappingProxyType(policy))):
-                result = self._finish(self._tools[name].fn(given, args))
+                result = finished(self._tools[name].fn(given, args))
                 try:
                     return None, plain(result)
                 except NotJsonError as error:
@@ -76,20 +68,3 @@ class _Host:
             return name
         advice = suggest(name, self._tools, f"tools/{self._file.name} registers none")
         raise ToolError(f'provider "{self._file.stem}" has no tool "{name}"; {advice}')
-
-    def _finish(self, result: Any) -> Any:
-        if inspect.isasyncgen(result):
-            result = _collect(result)
-        if not inspect.isawaitable(result):
-            return result
-        import asyncio
-
-        # One loop for the life of the process, since clients and pools made in one call are bound to it.
-        if self._loop is None or self._loop.is_closed():
-            self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
-        return self._loop.run_until_complete(result)
-
-
-async def _collect(items: Any) -> list[Any]:
-    return [item async for item in items]

@@ -5,6 +5,7 @@ package named after it. They are compiled from source each time, since a `.pyc` 
 """
 
 import contextlib
+import functools
 import io
 import linecache
 import signal
@@ -23,17 +24,22 @@ from .errors import ToolError, describe, mask_secrets
 
 def load(file: Path) -> ModuleType:
     folder = file.parent
+    _make_importable(folder)
+    spec = _spec(f"{folder.name}.{file.stem.replace('.', '_')}", file)
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    _Loader(spec.name, str(file)).exec_module(module)
+    return module
+
+
+@functools.cache
+def _make_importable(folder: Path) -> None:
     # Last, so that the project's own packages can be imported and shadow nothing.
     sys.path.append(str(folder.parent))
     sys.meta_path.insert(0, _InsideFinder(folder))
     sys.meta_path.append(_SiblingFinder(folder))
     package = module_from_spec(ModuleSpec(folder.name, None, is_package=True))
     package.__path__ = [str(folder)]
-    sys.modules[folder.name] = package
-    spec = _spec(f"{folder.name}.{file.stem.replace('.', '_')}", file)
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    _Loader(spec.name, str(file)).exec_module(module)
-    return module
+    sys.modules.setdefault(folder.name, package)
 
 
 @contextlib.contextmanager

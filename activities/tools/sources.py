@@ -30,6 +30,11 @@ class Sources:
         shared = _sources([entry for entry in entries if entry.name.startswith("_")])
         return frozenset((path, self._digest(path)) for path in (*own, *shared))
 
+    def whole_version(self) -> Version:
+        """The contents of every provider's file and of all that they may import."""
+        entries = [entry for entry in _entries(self._folder) if entry.name.startswith("_") or _is_source(entry)]
+        return frozenset((path, self._digest(path)) for path in _sources(entries))
+
     def _digest(self, path: str) -> bytes:
         try:
             now, status = time.time_ns(), os.stat(path)  # noqa: PTH116 - on the path of every call

@@ -1,0 +1,130 @@
+"""kerf's built-in tools and conditions. A tool raises `ValueError` for input or params that it cannot work with."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ...compiler.kerf_params import REGEX_FLAGS, param_fault
+from .markup import text_of
+
+Params = dict[str, Any]
+Tool = Callable[[Any, Params], Any]
+Condition = Callable[[dict[str, Any]], Any]
+
+_LONG_CHARS = 500
+_TRUNCATED_CHARS = 1_000
+_KINDS = {dict: "an object", list: "a list", type(None): "null", bool: "true or false", int: "a number"}
+_KINDS[float] = _KINDS[int]
+
+
+def normalize_text(text: str, _: Params) -> str:
+    """Trim a text, and turn each run of whitespace into one space."""
+    return " ".join(text.split())
+
+
+def lowercase(text: str, _: Params) -> str:
+    """Put a text in lower case."""
+    return text.lower()
+
+
+def uppercase(text: str, _: Params) -> str:
+    """Put a text in upper case."""
+    return text.upper()
+
+
+def truncate(text: str, params: Params) -> str:
+    """Keep the first max_length characters of a text."""
+    return text[: params.get("max_length", _TRUNCATED_CHARS)]
+
+
+def count_tokens(text: str, _: Params) -> dict[str, Any]:
+    """Estimate a text's tokens from its number of words."""
+    return {"token_count": len(text.split()) * 4 // 3, "text": text}
+
+
+def regex_replace(text: str, params: Params) -> str:
+    """Replace every match of a regular expression in a text."""
+    flags = sum(flag for letter, flag in REGEX_FLAGS.items() if letter in params.get("flags", ""))
+    try:
+        return re.sub(params["pattern"], params.get("replacement", ""), text, flags=flags)
+    except (re.error, IndexError) as error:
+        raise ValueError(f"the replacement does not fit the pattern: {error}") from None
+
+
+def strip_html(text: str, _: Params) -> str:
+    """Give the text of some HTML, without tags, comments, scripts and styles."""
+    return text_of(text)
+
+
+def extract_json(text: str, _: Params) -> Any:
+    """Find the first JSON object or array in a text."""
+    decoder = json.JSONDecoder(parse_constant=_refuse)
+    for opening in re.finditer(r'\{\s*["}]|\[', text):
+        try:
+            return decoder.raw_decode(text, opening.start())[0]
+        except ValueError:
+            continue
+        except RecursionError:
+            raise ValueError("the JSON in the text is nested too deeply") from None
+    raise ValueError("the text holds no JSON object or array")
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
+
+
+def route_by_length(text: str, params: Params) -> Any:
+    """Give routes.short_text for a text shorter than the threshold, and routes.long_text otherwise."""
+    route = "short_text" if len(text) < params.get("threshold", _LONG_CHARS) else "long_text"
+    if (name := params["routes"].get(route)) is None:
+        raise ValueError(f'the text has {len(text):,} characters, and the param "routes" has no "{route}"; add it')
+    return name
+
+
+def _checked(tool: Tool) -> Tool:
+    # These two only measure and slice, so a list works in kerf, and workflows may rely on that.
+    accepted = (str, list) if tool in (truncate, route_by_length) else str
+
+    def run(value: Any, params: Params) -> Any:
+        if not isinstance(value, accepted):
+            raise ValueError(f"it needs text, and got {_KINDS.get(type(value), f'a {type(value).__name__}')}")
+        if fault := param_fault(tool.__name__, params):
+            raise ValueError(fault[1])
+        return tool(value, params)
+
+    run.__doc__ = tool.__doc__
+    return run
+
+
+def always_true(_: dict[str, Any]) -> bool:
+    return True
+
+
+def has_long_input(context: dict[str, Any]) -> bool:
+    value = context.get("last_output", "")
+    return isinstance(value, str) and len(value) > context.get("long_input_threshold", _LONG_CHARS)
+
+
+def has_html(context: dict[str, Any]) -> bool:
+    value = context.get("last_output")
+    # In two searches, since one pattern for the whole tag takes quadratic time on `<a<a<a…`.
+    opening = re.search(r"<[A-Za-z]", value) if isinstance(value, str) else None
+    return opening is not None and opening.string.find(">", opening.end()) >= 0
+
+
+TOOLS: dict[str, Tool] = {
+    tool.__name__: _checked(tool)
+    for tool in (
+        normalize_text,
+        lowercase,
+        uppercase,
+        truncate,
+        count_tokens,
+        regex_replace,
+        strip_html,
+        extract_json,
+        route_by_length,
+    )
+}
+CONDITIONS: dict[str, Condition] = {each.__name__: each for each in (always_true, has_long_input, has_html)}

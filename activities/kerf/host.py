@@ -1,0 +1,98 @@
+"""Running the steps of a `tool_chain`: in a child process, unless they are cheap and built in."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from ...runtime.plain_json import NotJsonError, plain
+from ..tools.call import CurrentCall, serving
+from ..tools.errors import ToolError, describe
+from ..tools.loader import log_failure
+from ..tools.manager import ToolManager, registering_place, wrong_signature
+from . import built_in
+
+Step = Mapping[str, Any]
+
+
+class Survey(NamedTuple):
+    """What loading a project's tools files shows."""
+
+    replaced: frozenset[str] = frozenset()
+    """The built-in tools and conditions that are no longer ours."""
+    warnings: tuple[str, ...] = ()
+
+
+def start(folder: str) -> Callable[[Any], Any]:
+    """The handler. `None` asks for a `Survey`; `(value, steps, key)` is answered with `(error, result)`."""
+    tools, pid = Path(folder), os.getpid()
+
+    def answer(request: tuple[Any, Sequence[Step], str] | None) -> Survey | tuple[str | None, Any]:
+        # An earlier call may have moved.
+        os.chdir(tools.parent)
+        # As in kerf, the files run anew each time, so that one run never sees another's globals.
+        manager = _ProjectManager()
+        manager.load_project_tools(tools)
+        if request is None:
+            return manager.survey()
+        value, steps, key = request
+        try:
+            with serving(CurrentCall(key, MappingProxyType({}))):
+                return None, run_steps(manager, value, steps)
+        except ToolError as error:
+            if os.getpid() != pid and error.__cause__:
+                raise error.__cause__ from None  # A process that the tool forked is ending.
+            return str(ToolError("; ".join((str(error), *manager.skipped)))), None
+
+    return answer
+
+
+def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
+    """The final value, as plain JSON data. Raises `ToolError`, in the words that `is_refusal` tells apart."""
+    context = {"input": value, "last_output": value}
+    for number, step in enumerate(steps, 1):
+        try:
+            value = manager.run_tool_chain(value, [step], context)
+        except ValueError as error:
+            raise ToolError(f"step {number}: {step['tool']}: {describe(error)}") from error
+        except BaseException as error:
+            log_failure(f"tool {step['tool']} failed", error)
+            raise ToolError(f"step {number} crashed: {step['tool']}: {describe(error)}") from error
+    try:
+        return plain(value)
+    except NotJsonError as error:
+        raise ToolError(f"its result cannot be used: {error}") from None
+
+
+class _ProjectManager(ToolManager):
+    def __init__(self) -> None:
+        super().__init__()
+        self.skipped: list[str] = []
+        self._replacements: list[str] = []
+
+    def register_tool(self, name: str, fn: Any = None, *, func: Any = None, **options: Any) -> None:
+        """`func` is kerf's name for the function."""
+        if name in built_in.TOOLS and name not in self._tools:
+            self._note_replaced("built-in tool", name)
+        super().register_tool(name, fn if func is None else func, **options)
+
+    def register_condition(self, name: str, fn: Any = None, *, func: Any = None) -> None:
+        super().register_condition(name, fn if func is None else func)
+
+    def survey(self) -> Survey:
+        pairs = ((built_in.TOOLS, self.tools), (built_in.CONDITIONS, self.conditions))
+        replaced = frozenset(name for ours, now in pairs for name in ours if now.get(name) is not ours[name])
+        return Survey(replaced, tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements)))
+
+    def _note_skipped(self, why: str) -> None:
+        self.skipped.append(f"skipped {why}")
+
+    def _note_replaced(self, kind: str, name: str) -> None:
+        self._replacements.append(f'{os.path.relpath(registering_place())} replaces the {kind} "{name}"')
+
+    def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
+        # kerf's rule: a function with too many parameters costs only the steps that call it, not its whole file.
+        if len((signature := inspect.signature(fn)).parameters) < 2:
+            raise wrong_signature(name, signature)

@@ -1,0 +1,109 @@
+"""Where the steps of a `tool_chain` run. All tools files share a process, since each may use or replace another's."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...runtime.children import Child, ChildDiedError, ChildPool
+from ...runtime.project import Project
+from ...schemas.plan import ToolStep
+from ..tools.errors import ToolError
+from ..tools.manager import ToolManager
+from ..tools.shelf import FAILURE_SECONDS, Edition, Shelf
+from ..tools.sources import Sources, Version
+from . import built_in, host
+from .host import Survey
+
+_CHEAP = (built_in.TOOLS.keys() | built_in.CONDITIONS.keys()) - {"regex_replace"}
+_SHORT_CHARS = 16_000
+"""On a longer text even a built-in tool could keep the worker from its heartbeats."""
+
+
+@dataclass(eq=False)
+class _Tools(Edition):
+    survey: Survey | None = None
+    surveyed_at: float = 0
+
+
+class Runner:
+    """A process that is ready to work at once."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+
+    async def run(self, value: Any, steps: Sequence[ToolStep], key: str) -> Any:
+        """The final value. Raises `ToolError`. Cancelling this kills the tool and its subprocesses."""
+        try:
+            error, result = await self._child.ask((value, [step.model_dump() for step in steps], key))
+        except ChildDiedError as death:
+            raise ToolError(f"a tool crashed: {death}") from None
+        if error is not None:
+            raise ToolError(error)
+        return result
+
+
+class ToolChains:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._sources = Sources(project.tools)
+        self._shelf = Shelf(self._open)
+
+    def is_pure(self, steps: Sequence[ToolStep]) -> bool:
+        """Whether the steps are known to run none of the project's code and no regular expression of an author's."""
+        names = {name for step in steps for name in (step.tool, step.condition)}
+        if not names <= _CHEAP:
+            return False
+        if not names or not self._sources.providers():
+            return True
+        with self._current() as tools:
+            return tools.survey is not None and names.isdisjoint(tools.survey.replaced)
+
+    async def survey(self) -> tuple[str, ...]:
+        """Warnings of files that are skipped and of names that are replaced."""
+        if not self._sources.providers():
+            return ()
+        with self._current() as tools:
+            async with tools.listing_turn:
+                overdue = time.monotonic() > tools.surveyed_at + FAILURE_SECONDS
+                if tools.survey is None or (tools.survey.warnings and overdue):
+                    tools.survey, tools.surveyed_at = await _survey(tools.pool), time.monotonic()
+                return tools.survey.warnings
+
+    async def run_pure(self, value: Any, steps: Sequence[ToolStep]) -> Any:
+        """For steps that are pure. Raises `ToolError`."""
+        if not steps:
+            return value
+        if isinstance(value, str) and len(value) <= _SHORT_CHARS:
+            return host.run_steps(ToolManager(), value, [step.model_dump() for step in steps])
+        async with self.reserve() as runner:
+            return await runner.run(value, steps, "")
+
+    @contextlib.asynccontextmanager
+    async def reserve(self) -> AsyncIterator[Runner]:
+        with self._current() as tools:
+            async with tools.pool.reserve() as child:
+                yield Runner(child)
+
+    async def aclose(self) -> None:
+        await self._shelf.aclose()
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[_Tools]:
+        tools = self._shelf.refresh("tools", self._sources.whole_version())
+        assert tools is not None, "an empty folder has a version too"
+        with self._shelf.using([tools]):
+            yield tools
+
+    def _open(self, name: str, version: Version) -> _Tools:
+        pool = ChildPool(f"{host.__name__}:start", str(self._project.tools.absolute()), cwd=self._project.root)
+        return _Tools(name, version, pool)
+
+
+async def _survey(pool: ChildPool) -> Survey:
+    async with pool.reserve() as child:
+        try:
+            return await child.ask(None)
+        except ChildDiedError as death:
+            return Survey(frozenset(_CHEAP), (f"a file in tools/ crashes while it loads: {death}",))

@@ -1,0 +1,80 @@
+"""The `tool_chain` handler. All of its steps together are one repeatable call, or none if they are pure."""
+
+import asyncio
+import time
+from typing import Any
+
+from ...schemas.plan import Plan, Task
+from ...schemas.usage import Usage
+from ...schemas.values import Handle, Value
+from ..calls import Call, claimed, name_of
+from ..tools.errors import ToolError
+from .errors import AttemptError
+from .invoking import ToolResult
+from .scene import Done, Scene, Services, Work
+
+_EVAL = "tools_executed"
+
+
+def is_pure(services: Services, task: Task) -> bool:
+    """Whether the task can do without a claim and an activity of its own."""
+    return services.tool_chains.is_pure(task.steps)
+
+
+async def survey(services: Services, plan: Plan) -> list[str]:
+    """Warnings about the project's tools files. Until a worker has looked at them, no step counts as pure."""
+    has_steps = any(task.steps for each in (plan, *plan.callees.values()) for task in each.tasks)
+    return list(await services.tool_chains.survey()) if has_steps else []
+
+
+async def run_tool_chain(work: Work) -> Done:
+    scene, task = work.scene, work.scene.task
+    named = scene.state.variable(task.wrap.variable) if task.wrap and task.wrap.variable else None
+    given = named or work.attempt.input
+    value = (await scene.values.load(given)).as_json()
+    if is_pure(scene.services, task):
+        try:
+            async with asyncio.timeout(work.call_seconds):
+                result = await scene.services.tool_chains.run_pure(value, task.steps)
+        except (ToolError, TimeoutError) as error:
+            raise AttemptError(str(error) if isinstance(error, ToolError) else work.out_of_time) from None
+        return Done(await _save(scene, result), _EVAL)
+
+    key = name_of(scene.run.lineage or scene.run.key, *work.place, None)
+    request = name_of(given.encode().decode())[:16]
+    name = name_of(key, work.attempt.number, request)
+    async with claimed(scene.values.store, scene.run.key, name, ToolResult) as call:
+        made = call.result or await _make(work, call, value, key, request)
+    work.seconds += made.seconds
+    work.usage += made.usage
+    if made.value is None:
+        raise AttemptError(made.error or work.out_of_time)
+    return Done(made.value, _EVAL)
+
+
+async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, request: str) -> ToolResult:
+    scene = work.scene
+    failure: dict[str, Any] = {}
+    async with scene.services.tool_chains.reserve() as runner:
+        await call.start()
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(work.call_seconds):
+                value = await runner.run(value, scene.task.steps, key)
+        except ToolError as error:
+            failure = {"error": str(error)}
+        except TimeoutError:
+            failure = {"timed_out": True}
+        seconds = round(time.monotonic() - began, 3)
+
+    async def keep() -> ToolResult:
+        usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
+        saved = None if failure else await _save(scene, value)
+        return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, **failure)
+
+    return await call.finish(keep)
+
+
+async def _save(scene: Scene, result: Any) -> Handle:
+    wrap = scene.task.wrap
+    return await scene.values.save(Value.of(result if wrap is None else {wrap.key: result, **wrap.beside}))
