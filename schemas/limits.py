@@ -12,6 +12,10 @@ VALUE_BYTES = 64 * MIB
 TEMPLATE_SECONDS = 20
 TEMPLATE_MEMORY_BYTES = 2048 * MIB
 CALLS_PER_REPLY = 512
+MCP_SERVERS = 100
+PROVIDER_TOOLS = 2_000
+LISTING_BYTES = 16 * MIB
+"""The descriptions and schemas of one MCP server's or OpenAPI service's tools."""
 ERROR_CHARS = 8_000
 INLINE_BYTES = 1 * KIB
 """A value up to this size travels in the workflow history; a larger one travels as a digest."""
@@ -35,6 +39,11 @@ CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
 ROUNDS = 6
 RUN_ID_BYTES = 200
+REQUEST_BYTES = 8 * MIB
+"""The body of a request to the HTTP API."""
+LONG_POLL_SECONDS = 300
+RUNS_SEARCHED = 10_000
+"""How many ended runs the HTTP API reads through to list one scope's."""
 BATCH_ID_BYTES = 150
 BATCH_CONCURRENCY = 200
 BATCH_LINES_AHEAD = 1_000

@@ -40,6 +40,9 @@ class Catalogue:
         name = written.name or (own[0] if len(own) == 1 else args.get("tool", ""))
         return ToolName(provider=written.provider, name=name)
 
+    def lists(self, provider: str) -> bool:
+        return any(tool.provider == provider for tool in self._pinned)
+
     def repeatable(self, called: ToolName) -> bool:
         return (tool := self._spec(called)) is not None and tool.repeatable
 

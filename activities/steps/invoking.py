@@ -9,21 +9,25 @@ from typing import Any
 
 from opentelemetry import trace
 
+from ...compiler.policy_arguments import keys_of
 from ...runtime import genai
-from ...schemas import limits
+from ...runtime.secrets import mask_data
 from ...schemas.base import Frozen
 from ...schemas.plan import ToolName
-from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..calls import Call, claimed, name_of
-from ..tools.provider import Session
-from ..tools.toolbox import ToolError
+from ..tools.errors import MissingVariableError, NoAnswerError, ToolError
+from ..tools.provider import Remembering, Session
 from . import simulating
 from .asks import UNTIL_ANSWERED, draw_up, who_and_why
 from .clearance import Cleared, Denied, about_call, clear
-from .errors import MustAskError
+from .errors import MustAskError, UnfitError
+from .memories import has_forgotten, loss_of
 from .scene import Work
+
+_REPEATS_WITHOUT_ANSWER = 2
+_SMALL_RESULT_CHARS = 64 * 1024
 
 _tracer = trace.get_tracer("chainwright")
 
@@ -38,6 +42,7 @@ class ToolResult(Frozen):
     timed_out: bool = False
     seconds: float = 0
     usage: Usage = Usage()
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Returned:
     at: datetime | None = None
     """None if no tool ran."""
     cleared: Cleared | None = None
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -113,19 +119,69 @@ async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key:
             lambda: record(Returned(ending, datetime.now(UTC), cleared), usage=Usage(tool_calls=1))
         )
     try:
-        async with work.scene.services.toolbox.reserve(invocation.tool.provider) as session:
-            await call.start()
-            began = time.monotonic()
-            given = await _call(work, session, invocation.tool, cleared.input, key)
-            seconds = round(time.monotonic() - began, 3)
+        made = await _make_with_provider(work, invocation.tool, cleared, call, key)
     except ToolError as error:
         # The provider did not load, so nothing was called. It is stored all the same: a later attempt may make the
         # call, and after a Reset this one must not make it too.
         failed = Returned(error)
         return await call.finish(lambda: record(failed))
-    returned = None if given is None else Returned(given, datetime.now(UTC), cleared)
-    usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
-    return await call.finish(lambda: record(returned, seconds=seconds, usage=usage))
+    usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts + made.repeats)
+    now = datetime.now(UTC)
+
+    async def keep() -> ToolResult:
+        if made.memory and not made.warning:
+            store, provider = work.scene.values.store, invocation.tool.provider
+            forgotten = await has_forgotten(store, work.scene.run.key, provider, made.memory)
+            made.warning = loss_of(provider) if forgotten else None
+        returned = None if made.result is None else Returned(made.result, now, cleared, made.warning)
+        return await record(returned, seconds=round(made.seconds, 3), usage=usage, warning=made.warning)
+
+    return await call.finish(keep)
+
+
+@dataclass
+class _Made:
+    result: Value | ToolError | None = None
+    """None if it ran out of time."""
+    seconds: float = 0
+    repeats: int = 0
+    memory: str | None = None
+    warning: str | None = None
+
+
+async def _make_with_provider(work: Work, tool: ToolName, cleared: Cleared, call: Call[ToolResult], key: str) -> _Made:
+    """Raises `ToolError` if the provider is not there to be called."""
+    catalogue, made = work.scene.pinned.catalogue, _Made()
+    while True:
+        try:
+            async with work.scene.services.toolbox.reserve(tool.provider) as session:
+                await call.start()
+                began = time.monotonic()
+                made.result = await _call(work, session, tool, cleared.input, key, work.call_seconds - made.seconds)
+                made.seconds += time.monotonic() - began
+                made.memory = session.memory if isinstance(session, Remembering) else None
+        except MissingVariableError as error:
+            if catalogue.lists(tool.provider):
+                # The run began on a worker that had it.
+                raise UnfitError(str(error)) from None
+            raise
+        if not isinstance(made.result, NoAnswerError):
+            return made
+        if not catalogue.repeatable(tool):
+            raise await _question(work, tool, cleared, key, str(made.result), call.earlier_starts + 1)
+        if made.repeats == _REPEATS_WITHOUT_ANSWER:
+            return made
+        made.repeats += 1
+
+
+async def _question(work: Work, tool: ToolName, cleared: Cleared, key: str, doubt: str, starts: int) -> MustAskError:
+    why, newline, evidence = doubt.partition("\n")
+    question = (
+        f"Did {tool} take effect? The engine cannot tell: {why}. Its idempotency key is {key}.\n"
+        f"{evidence}{newline}Run it again, take it as done with a result, or fail it?"
+    )
+    detail = await about_call(work, tool, cleared.input, question)
+    return MustAskError(await draw_up(work, "unknown_outcome", UNTIL_ANSWERED, detail, starts=starts))
 
 
 async def _operators_word(
@@ -135,12 +191,7 @@ async def _operators_word(
     word = work.attempt.resolution
     # An order to run it again is good for one start. If that worker dies too, the question is a new one.
     if word is None or word.starts != call.earlier_starts:
-        question = (
-            f"Did {tool} take effect? The engine cannot tell: {doubt}. Its idempotency key is {key}.\n"
-            "Run it again, take it as done with a result, or fail it?"
-        )
-        detail = await about_call(work, tool, cleared.input, question)
-        raise MustAskError(await draw_up(work, "unknown_outcome", UNTIL_ANSWERED, detail, starts=call.earlier_starts))
+        raise await _question(work, tool, cleared, key, doubt, call.earlier_starts)
     if word.outcome == "retried":
         return None
     at = word.vote and word.vote.at
@@ -151,17 +202,23 @@ async def _operators_word(
     return Returned(await work.scene.values.load(word.value) if word.value else Value.of(None), at, cleared)
 
 
-async def _call(work: Work, session: Session, tool: ToolName, given: Any, key: str) -> Value | ToolError | None:
+async def _call(
+    work: Work, session: Session, tool: ToolName, given: Any, key: str, seconds: float
+) -> Value | ToolError | None:
     """The tool's result or error; none if it ran out of time."""
     scope = work.scene.task.scope
     attributes = {genai.OPERATION_NAME: genai.EXECUTE_TOOL, genai.TOOL_NAME: str(tool), genai.TOOL_CALL_ID: key}
     with _tracer.start_as_current_span(f"{genai.EXECUTE_TOOL} {tool}", attributes=attributes) as span:
         try:
-            async with asyncio.timeout(work.call_seconds):
-                policy = scope.policies.get(tool.provider, {})
-                return await session.call(tool.name, given, scope.args, key=key, policy=policy, run=work.scene.run.key)
+            async with asyncio.timeout(seconds):
+                policy = keys_of(scope.policies, tool.provider, work.scene.pinned.pin.policy)
+                value = await session.call(tool.name, given, scope.args, key=key, policy=policy, run=work.scene.run.key)
         except (ToolError, TimeoutError) as error:
             # Only the kind: the text may quote the tool's input.
             span.set_attribute(genai.ERROR_TYPE, type(error).__name__)
             span.set_status(trace.StatusCode.ERROR)
-            return ToolError(clip(str(error), limits.ERROR_CHARS)) if isinstance(error, ToolError) else None
+            return error if isinstance(error, ToolError) else None
+    if value.type not in ("string", "json"):
+        return value
+    small = isinstance(value.data, str) and len(value.data) <= _SMALL_RESULT_CHARS
+    return Value(value.type, mask_data(value.data) if small else await asyncio.to_thread(mask_data, value.data))

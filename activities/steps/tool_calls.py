@@ -65,6 +65,8 @@ async def _run(
         if returned.cleared and returned.cleared.edited:
             # The model would otherwise report the arguments that it chose as those that ran.
             content = f"An approver changed the arguments to {to_json(returned.cleared.input)}. The result:\n{content}"
+        if returned.warning:
+            content = f"Note: {returned.warning}.\n{content}"
         message = answer(call, content, timestamp(returned.at) if returned.at else then)
         return {"message": (await conversations.save_messages([message]))[0]}
 

@@ -1,19 +1,13 @@
 """How a tool's failure is put into words."""
 
-import os
-import re
 from collections.abc import Iterable
 
 from ...runtime.plain_json import plain_text
+from ...runtime.secrets import mask_secrets
 from ...schemas import limits
 
-_SECRET_NAME = (
-    r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL"
-    r"|(KEY|TOKEN|AUTH|AUTHORIZATION|HEADER|COOKIE|DSN|_PASS|_PWD|_PAT)S?(?![A-Z])"
-)
-_URL_PASSWORD = r"://[^/:@\s]*:([^/\s]+)@"
-_SHORTEST_SECRET = 6
-"""Masking a shorter value, such as `true` or `4096`, would garble ordinary text."""
+__all__ = ["MissingVariableError", "NoAnswerError", "ToolError", "describe", "mask_secrets", "suggest"]
+
 _NAMES_SHOWN = 20
 
 
@@ -25,25 +19,12 @@ class ToolError(Exception):
         super().__init__(text if len(text) <= limits.ERROR_CHARS else text[: limits.ERROR_CHARS - 1] + "…")
 
 
-def mask_secrets(text: str) -> str:
-    """The text with `***` for the environment's secrets, also as `repr` and URLs spell them."""
-    from urllib.parse import quote, quote_plus
+class NoAnswerError(ToolError):
+    """The call was sent and its server was lost, so it may have taken effect."""
 
-    secrets: set[str] = set()
-    for name, value in os.environ.items():
-        secrets.update(re.findall(_URL_PASSWORD, value))
-        if re.search(_SECRET_NAME, name):
-            secrets.add(value.strip())
-    spellings = {
-        spelling
-        for secret in secrets
-        if len(secret) >= _SHORTEST_SECRET
-        for raw in [os.fsencode(secret)]
-        for spelling in (secret, repr(secret)[1:-1], repr(raw)[2:-1], quote(raw), quote_plus(raw))
-    }
-    for spelling in sorted(spellings, key=len, reverse=True):
-        text = text.replace(spelling, "***")
-    return text
+
+class MissingVariableError(ToolError):
+    """A provider needs a variable that this worker's environment lacks. Nothing was called."""
 
 
 def describe(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Value
@@ -27,6 +27,14 @@ class Session(Protocol):
         `key` is the call's idempotency key, `policy` its `tools_policies` entry and `run` its run's key in the store.
         """
         ...
+
+
+@runtime_checkable
+class Remembering(Protocol):
+    """A session whose server may keep state from one call to the next."""
+
+    memory: str | None
+    """Differs once that state is lost. None if the server keeps none for this session."""
 
 
 class Source(Protocol):

@@ -1,6 +1,7 @@
 """Every tool that a worker can call, of whatever kind."""
 
 import asyncio
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 
@@ -8,6 +9,8 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
 from .errors import ToolError
+from .mcp.entries import FILE as MCP_FILE
+from .mcp.servers import McpServers
 from .project_tools import ProjectTools
 from .provider import Session, Source, ToolListing
 
@@ -26,7 +29,11 @@ class Toolbox:
         load_seconds: float = 60,
     ) -> None:
         """`sources` replaces every real one."""
-        self._own = [ProjectTools(project, load_seconds=load_seconds)] if sources is None else list(sources)
+        environ = os.environ if environ is None else environ
+        self._mcp = McpServers(project, environ, start_seconds=load_seconds) if sources is None else None
+        self._own: list[Source] = (
+            [ProjectTools(project, load_seconds=load_seconds), self._mcp] if self._mcp else list(sources or ())
+        )
         self._built_in: list[Source] = []
 
     def providers(self) -> list[str]:
@@ -44,7 +51,10 @@ class Toolbox:
     async def list(self, providers: Iterable[str]) -> ToolListing:
         listings = await asyncio.gather(*(self._source(name).list([name]) for name in sorted(set(providers))))
         tools = tuple(tool for listing in listings for tool in listing.tools)
-        return ToolListing(tools, {name: why for one in listings for name, why in one.unavailable.items()})
+        unavailable = {name: why for one in listings for name, why in one.unavailable.items()}
+        if fault := self._mcp and self._mcp.fault():
+            unavailable[MCP_FILE] = fault
+        return ToolListing(tools, unavailable)
 
     def reserve(self, provider: str) -> AbstractAsyncContextManager[Session]:
         return self._source(provider).reserve(provider)

@@ -1,0 +1,97 @@
+"""The streamable HTTP transport: the SDK's, with bounded responses and the status of a refusal."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+from mcp.client.streamable_http import streamable_http_client
+
+from ....runtime.variables import is_header
+from ....schemas import limits
+from ..errors import ToolError
+from .entries import FILE, Entry
+
+_CONNECT_SECONDS = 15
+_REFUSALS = (401, 403, 407, 413, 429, 503)
+_GATEWAY_FAILURES = (502, 504)
+
+
+class RefusedRequestError(httpx2.RequestError):
+    """The server answered without taking the request."""
+
+
+class Address:
+    lost = False
+    """Only a request can find out."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+        self.keeps_state = False
+
+    @contextlib.asynccontextmanager
+    async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
+        url, headers = self._entry.url, dict(self._entry.headers)
+        if not _is_web_address(url):
+            raise ToolError(f'its "url" in {FILE} is not an address such as https://example.com/mcp')
+        if odd := [name for name, value in headers.items() if not is_header(name, value)]:
+            raise ToolError(f'its header "{odd[0]}" in {FILE} has a line break or a character that HTTP does not allow')
+        async with (
+            httpx2.AsyncClient(
+                # Uncompressed, so that the bytes that are counted are the bytes that are kept.
+                headers={**headers, "Accept-Encoding": "identity"},
+                # Each call has a deadline of its own.
+                timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+                limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+                event_hooks={"response": [self._inspect]},
+            ) as http,
+            streamable_http_client(
+                url, http_client=http, max_sse_event_size=limits.VALUE_BYTES, keep_open_on_network_error=True
+            ) as streams,
+        ):
+            yield streams
+
+    async def why_ended(self) -> str:
+        return "the connection was closed"
+
+    def last_words(self) -> str:
+        return ""
+
+    async def _inspect(self, response: httpx2.Response) -> None:
+        self.keeps_state |= "mcp-session-id" in response.headers
+        if response.request.method != "POST":
+            return
+        # The SDK reports all of these as "Server returned an error response".
+        status = f"it answered HTTP {response.status_code} {response.reason_phrase}".rstrip()
+        if response.status_code in _REFUSALS:
+            fix = f'; check the credentials in its "headers" in {FILE}' if response.status_code in (401, 403) else ""
+            raise RefusedRequestError(status + fix)
+        if response.status_code in _GATEWAY_FAILURES:
+            raise httpx2.ReadError(status)
+        if response.headers.get("content-encoding", "identity").lower() != "identity":
+            raise httpx2.ReadError("it compressed its answer, though it was asked not to")
+        if isinstance(response.stream, httpx2.AsyncByteStream):
+            response.stream = _Bounded(response.stream)
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._stream:
+            if (size := size + len(chunk)) > limits.VALUE_BYTES:
+                raise httpx2.ReadError(f"it sent a message of more than {limits.VALUE_BYTES // limits.MIB} MiB")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = httpx2.URL(text)
+    except httpx2.InvalidURL:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16

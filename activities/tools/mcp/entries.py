@@ -1,0 +1,163 @@
+"""`mcp.json`: which servers a project has, and how to reach each."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ....compiler.documents import Document, read_document
+from ....runtime.variables import expanded, stray_reference
+from ....schemas import limits
+from ....schemas.errors import InvalidChainError
+from ....schemas.findings import Finding
+
+FILE = "mcp.json"
+_SERVERS = "mcpServers"
+_STDIO_KEYS = ("command", "args", "env", "cwd")
+_HTTP_KEYS = ("url", "headers")
+_KEYS = (*_STDIO_KEYS, *_HTTP_KEYS, "type", "disabled")
+_NEEDED_BY_TYPE = {"stdio": "command", "http": "url", "streamable-http": "url", "streamableHttp": "url"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One server: a program if it has a `command`, else an address."""
+
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: str = ""
+    url: str = field(default="", repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def resolved(self, environ: Mapping[str, str]) -> "Entry":
+        """With the values of its variables. Raises `UnsetVariableError`."""
+        return replace(
+            self,
+            command=expanded(self.command, environ),
+            args=tuple(expanded(each, environ) for each in self.args),
+            env={name: expanded(value, environ, under=name) for name, value in self.env.items()},
+            cwd=expanded(self.cwd, environ),
+            url=expanded(self.url, environ).strip(),
+            headers={name: expanded(value, environ, under=name).strip() for name, value in self.headers.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Entries:
+    servers: Mapping[str, Entry | Finding] = field(default_factory=dict)
+    """A mistake in one entry costs only that server."""
+    fault: Finding | None = None
+    """What keeps the whole file from being read."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [each for each in (self.fault, *self.servers.values()) if isinstance(each, Finding)]
+
+
+class _MistakeError(Exception):
+    def __init__(self, message: str, *path: str | int, key: bool = False) -> None:
+        super().__init__(message)
+        self.path, self.key = path, key
+
+
+def read_entries(root: Path) -> Entries:
+    file = root / FILE
+    if not os.path.lexists(file):
+        return Entries()
+    try:
+        document = read_document(file)
+    except InvalidChainError as error:
+        return Entries(fault=error.findings[0].model_copy(update={"file": FILE}))
+    try:
+        written = _servers(document.data)
+    except _MistakeError as mistake:
+        return Entries(fault=_finding(document, mistake))
+    servers: dict[str, Entry | Finding] = {}
+    for name, fields in written.items():
+        try:
+            if (entry := _entry(name, fields)) is not None:
+                servers[name] = entry
+        except _MistakeError as mistake:
+            servers[name] = _finding(document, mistake, _SERVERS, name)
+    return Entries(servers)
+
+
+def _finding(document: Document, mistake: _MistakeError, *within: str) -> Finding:
+    line, column = document.locate((*within, *mistake.path), key=mistake.key) or (None, None)
+    message = f'server "{within[-1][:80]}": {mistake}' if within else str(mistake)
+    return Finding(severity="error", kind="mcp", message=message, file=FILE, line=line, column=column)
+
+
+def _servers(data: Any) -> dict[str, Any]:
+    shape = f'write {{"{_SERVERS}": {{"NAME": {{"command": …}}}}}}'
+    if not isinstance(data, dict):
+        raise _MistakeError(f"this is not an object; {shape}")
+    if _SERVERS not in data and (others := [key for key in data if not key.startswith(("$", "_"))]):
+        raise _MistakeError(f'there is no "{_SERVERS}"; {shape}', others[0], key=True)
+    if not isinstance(servers := data.get(_SERVERS) or {}, dict):
+        raise _MistakeError(f'"{_SERVERS}" is not an object; {shape}', _SERVERS)
+    if len(servers) > limits.MCP_SERVERS:
+        raise _MistakeError(f"there are more than {limits.MCP_SERVERS} servers; remove some", _SERVERS)
+    return servers
+
+
+def _entry(name: str, fields: Any) -> Entry | None:
+    if not isinstance(fields, dict):
+        raise _MistakeError('this is not an object; write {"command": …} or {"url": …}')
+    fields = {key: value for key, value in fields.items() if value not in (None, "", [], {})}
+    if not isinstance(disabled := fields.get("disabled", False), bool):
+        raise _MistakeError('"disabled" is true or false, without quotes', "disabled")
+    if disabled:
+        return None
+    if not name.strip() or name.startswith(("!", "*")) or not name.isprintable():
+        raise _MistakeError("a chain could not select this name; use letters, digits, - and _", key=True)
+    _check_keys(fields)
+    if not isinstance(args := fields.get("args", []), list):
+        raise _MistakeError('"args" is a list with one item for each argument, as in ["--port", "80"]', "args")
+    return Entry(
+        command=_text(fields.get("command", ""), "command"),
+        args=tuple(_text(each, "args", number) for number, each in enumerate(args)),
+        env=_texts(fields, "env"),
+        cwd=_text(fields.get("cwd", ""), "cwd"),
+        url=_text(fields.get("url", ""), "url"),
+        headers=_texts(fields, "headers"),
+    )
+
+
+def _check_keys(fields: dict[str, Any]) -> None:
+    # The file is shared with other programs, which have keys of their own. Only a near miss is taken for a mistake.
+    for key in fields:
+        if key not in _KEYS and (near := difflib.get_close_matches(key.lower(), _KEYS, 1, 0.8)):
+            raise _MistakeError(f'there is no key "{key}"; did you mean "{near[0]}"?', key, key=True)
+    if ("command" in fields) == ("url" in fields):
+        raise _MistakeError('give either a "command" that starts it or the "url" at which it runs', key=True)
+    has, foreign = ("command", _HTTP_KEYS) if "command" in fields else ("url", _STDIO_KEYS)
+    if stray := next((key for key in foreign if key in fields), None):
+        instead = '; put credentials in "headers"' if stray == "env" else "; remove it"
+        raise _MistakeError(f'"{stray}" does not go with a "{has}"{instead}', stray, key=True)
+    if (kind := fields.get("type")) == "sse":
+        problem = "the older SSE transport is not supported; use the server's streamable HTTP address, often /mcp"
+        raise _MistakeError(f'{problem}, with "type": "http"', "type")
+    if kind is not None and _NEEDED_BY_TYPE.get(str(kind)) != has:
+        raise _MistakeError(f'with a "{has}", "type" is "{"stdio" if has == "command" else "http"}"', "type")
+
+
+def _texts(fields: dict[str, Any], key: str) -> dict[str, str]:
+    if not isinstance(pairs := fields.get(key, {}), dict):
+        raise _MistakeError(f'"{key}" is an object, as in {{"NAME": "${{VARIABLE}}"}}', key)
+    if odd := [name for name in pairs if not name or "=" in name or not name.isprintable()]:
+        raise _MistakeError("this cannot be a name", key, odd[0], key=True)
+    return {name: _text(value, key, name) for name, value in pairs.items()}
+
+
+def _text(value: Any, *path: str | int) -> str:
+    if isinstance(value, int) and len(path) > 1:
+        return str(value).lower()
+    if not isinstance(value, str) or "\0" in value:
+        raise _MistakeError(f'this part of "{path[0]}" must be text, in quotes', *path)
+    if stray := stray_reference(value):
+        raise _MistakeError(f"{stray} names no environment variable; write ${{NAME}} or ${{NAME:-default}}", *path)
+    return value

@@ -1,0 +1,127 @@
+"""The secrets in this process's environment, and keeping them out of what is stored, logged or shown.
+
+Masking catches a secret that is echoed: as it is, or as JSON, `repr` and URLs spell it. Code that means to leak one
+can always disguise it.
+"""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+MASK = "***"
+
+_SECRET_NAME = re.compile(
+    r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL"
+    r"|(KEY|TOKEN|AUTH|AUTHORIZATION|HEADER|COOKIE|DSN|_PASS|_PWD|_PAT)S?(?![A-Z])"
+)
+_ABOUT_A_SECRET = re.compile(
+    r"(?i)_(ID|NAME|USER|USERNAME|EMAIL|PATH|FILE|DIR|SOCK|URL|URI|HOST|DOMAIN|ENDPOINT|MODE|TYPE|METHOD|PREFIX|ENV)$"
+)
+_ORDINARY = re.compile(r".{0,7}|[a-z]{0,15}|[A-Z][a-z]{0,14}|[\d.]{0,11}|~?(/[\w.@ -]+)+/?")
+"""Too short, a word, a number or a path."""
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+_AFTER_A_SCHEME = re.compile(r"(?i)\b(?:bearer|basic|token)(?: |%20)([^\s,;]+)")
+_SHORTEST = 6
+"""Masking a shorter value, such as `true` or `4096`, would garble ordinary text."""
+_SHORTEST_LINE = 32
+
+_declared: set[str] = set()
+
+
+def declare_secret(value: str | None) -> None:
+    """Mask a credential from now on, whatever the name of the variable that it came from."""
+    if value:
+        _declared.add(value)
+
+
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
+
+
+def mask_secrets(text: str) -> str:
+    """For errors and logs: the text with `***` for everything in the environment that may be a secret."""
+    return _masked(text, _spellings(in_data=False))
+
+
+def mask_data(data: Any) -> Any:
+    """For results: plain JSON data with `***` for each secret in its text and its keys.
+
+    A value that data may hold by chance is left: `POSTGRES_PASSWORD=postgres` must not rewrite a page on databases.
+    """
+    spellings = _spellings(in_data=True)
+    if isinstance(data, str):
+        return _masked(data, spellings)
+    if not spellings:
+        return data
+    # Searching the whole as one text is many times faster than a walk, and nearly always finds nothing.
+    whole = json.dumps(data, ensure_ascii=False)
+    found = tuple(each for each in spellings if json.dumps(each, ensure_ascii=False)[1:-1] in whole)
+    return _masked_tree(data, found) if found else data
+
+
+def mask_logs(logger: logging.Logger) -> None:
+    """Mask all that the logger's handlers write, tracebacks and other libraries' lines included."""
+    for handler in logger.handlers:
+        handler.setFormatter(_Masking(handler.formatter or logging.Formatter()))
+
+
+class _Masking(logging.Formatter):
+    def __init__(self, inner: logging.Formatter) -> None:
+        super().__init__()
+        self._inner = inner
+
+    def format(self, record: logging.LogRecord) -> str:
+        return mask_secrets(self._inner.format(record))
+
+
+def _masked_tree(data: Any, spellings: tuple[str, ...]) -> Any:
+    if isinstance(data, str):
+        return _masked(data, spellings)
+    if isinstance(data, list):
+        return [_masked_tree(item, spellings) for item in data]
+    if isinstance(data, dict):
+        return {_masked(key, spellings): _masked_tree(item, spellings) for key, item in data.items()}
+    return data
+
+
+def _masked(text: str, spellings: tuple[str, ...]) -> str:
+    for spelling in spellings:
+        text = text.replace(spelling, MASK)
+    return text
+
+
+def _spellings(*, in_data: bool) -> tuple[str, ...]:
+    return _spellings_of(tuple(os.environ.items()), frozenset(_declared), in_data)
+
+
+@lru_cache(maxsize=4)
+def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[str], in_data: bool) -> tuple[str, ...]:
+    """Longest first, so that a secret which contains another goes whole."""
+    from urllib.parse import quote, quote_plus
+
+    values = [*declared, *(v for n, v in environment if (names_a_secret if in_data else _SECRET_NAME.search)(n))]
+    passwords = [password for _, value in environment for password in _URL_PASSWORD.findall(value)]
+    spellings = {
+        spelling
+        for secret in (*_with_parts(values), *passwords)
+        if len(secret) >= _SHORTEST and not (in_data and _ORDINARY.fullmatch(secret))
+        for raw, escaped in [(os.fsencode(secret), json.dumps(secret)[1:-1])]
+        for spelling in (
+            *(secret, repr(secret)[1:-1], repr(raw)[2:-1]),
+            *(escaped, escaped.replace("/", "\\/"), json.dumps(secret, ensure_ascii=False)[1:-1]),
+            *(quote(raw), quote(raw, safe=""), quote_plus(raw)),
+        )
+    }
+    return tuple(sorted(spellings, key=len, reverse=True))
+
+
+def _with_parts(values: Iterable[str]) -> Iterable[str]:
+    """A token is echoed without its `Bearer`, and a private key is logged a line at a time."""
+    for value in map(str.strip, values):
+        yield value
+        yield from _AFTER_A_SCHEME.findall(value)
+        yield from (line for line in value.splitlines() if len(line) >= _SHORTEST_LINE and " " not in line)

@@ -1,0 +1,45 @@
+"""References to environment variables in a file of settings: `${NAME}`, `${env:NAME}` and `${NAME:-default}`."""
+
+import re
+from collections.abc import Mapping
+
+from .secrets import declare_secret, names_a_secret
+
+_REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+
+
+class UnsetVariableError(LookupError):
+    """The message is the variable's name."""
+
+
+def expanded(text: str, environ: Mapping[str, str], *, under: str = "") -> str:
+    """The text with its references replaced. What goes `under` a name such as `Authorization` is masked from now on."""
+
+    def value_of(reference: re.Match[str]) -> str:
+        name, default = reference.groups()
+        if not (value := environ.get(name, "").strip("\r\n")):
+            if default is None:
+                raise UnsetVariableError(name)
+            return default
+        if names_a_secret(name) or names_a_secret(under.replace("-", "_")):
+            declare_secret(value)
+        return value
+
+    return _REFERENCE.sub(value_of, text)
+
+
+def has_reference(text: str) -> bool:
+    return bool(_REFERENCE.search(text))
+
+
+def stray_reference(text: str) -> str | None:
+    """The first `${…}` that refers to no variable, such as an editor's `${input:token}`."""
+    found = re.search(r"\$\{[^}]{0,60}\}?", _REFERENCE.sub("", text))
+    return found and found[0]
+
+
+def is_header(name: str, value: str) -> bool:
+    """Checked beforehand, since an HTTP client's refusal would quote the value."""
+    return bool(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value))
