@@ -13,6 +13,8 @@ from .text import same_person
 from .values import Handle
 
 SIGNAL = "answer"
+ATTESTED_NONCE = "attested-"
+"""How the nonce of an authenticated answer begins. It proves nothing, and only says that the store may have proof."""
 
 AskKind = Literal["approval", "question", "unknown_outcome", "failure", "lost_worker"]
 Action = Literal["approve", "reject", "answer", "retry", "done", "fail"]
@@ -52,6 +54,10 @@ class Signal(Frozen):
     digest: str = Field(default="", max_length=limits.NAME_CHARS)
     nonce: str = Field(default="", max_length=limits.NAME_CHARS)
     """Lets a sender find its own answer in the run's record."""
+
+    @property
+    def claims_attestation(self) -> bool:
+        return self.nonce.startswith(ATTESTED_NONCE)
 
 
 class Vote(Frozen):
@@ -150,7 +156,7 @@ class Settlement(Frozen):
 def why_not(gate: Gate, by: str, *, authenticated: bool = False) -> str | None:
     """Why this person's answer cannot count at this gate, if it cannot."""
     if gate.authenticated and not authenticated:
-        return "this ask counts only authenticated answers, and a name in a signal is just a claim"
+        return "this ask counts only authenticated answers: give yours to the HTTP API, with a token"
     if (gate.approvers or gate.quorum > 1 or gate.excluded) and not same_person(by):
         return 'this ask needs to know who answers: give a name in "by"'
     if gate.excluded is not None and same_person(by) == same_person(gate.excluded):
@@ -160,7 +166,7 @@ def why_not(gate: Gate, by: str, *, authenticated: bool = False) -> str | None:
     return None
 
 
-def why_unfit(waiting: Sequence[OpenAsk], signal: Signal) -> str | None:
+def why_unfit(waiting: Sequence[OpenAsk], signal: Signal, *, authenticated: bool = False) -> str | None:
     """Why this answer cannot count for any of the open asks, as far as that can be told without the store."""
     requests = {ask.request.id: ask.request for ask in waiting}
     if (request := requests.get(signal.ask)) is None:
@@ -175,4 +181,4 @@ def why_unfit(waiting: Sequence[OpenAsk], signal: Signal) -> str | None:
         return "this ask cannot be edited; reject it, and submit the task again with other inputs"
     if signal.value is None and signal.action == "answer":
         return 'the answer is missing: give it in "value"'
-    return why_not(request.gate, signal.by)
+    return why_not(request.gate, signal.by, authenticated=authenticated)

@@ -2,17 +2,18 @@
 
 import secrets
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..runtime.attestations import attest
 from ..runtime.plain_json import NotJsonError, plain
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
-from ..schemas.asks import SIGNAL, OpenAsk, Signal, why_unfit
+from ..schemas.asks import ATTESTED_NONCE, SIGNAL, OpenAsk, Signal, why_unfit
 from ..schemas.errors import RefusedError, RunNotFoundError
 from ..schemas.record import Ask, Receipt, RunRecord
 from .lookout import Lookout
@@ -37,19 +38,25 @@ async def open_asks(lookout: Lookout) -> list[Ask]:
 async def find_ask(lookout: Lookout, ask_id: str, reader: RecordReader) -> Ask:
     run_id = None if lookout.link.never_ran else await lookout.values.store.run_of_ask(ask_id)
     if run_id is not None:
-        with lookout.link.reporting():
+        # Its run may have been deleted, or be one that the caller must not learn of.
+        with lookout.link.reporting(), suppress(RunNotFoundError):
             _, record = await lookout.look(run_id, reader)
-        if ask := _ask_in(record, ask_id):
-            return ask
+            if ask := _ask_in(record, ask_id):
+                return ask
     raise RunNotFoundError(f'there is no ask "{ask_id}"; `chainwright approvals` lists the open ones')
 
 
-async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any]) -> Receipt:
+async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any], *, authenticated: bool = False) -> Receipt:
+    """With `authenticated`, the caller vouches that the answer is from the person that it names."""
     reader = RecordReader()
     ask = await find_ask(lookout, ask_id, reader)
     if ask.outcome is not None:
         return _too_late(ask)
-    signal = _signal({**fields, "ask": ask.id, "nonce": secrets.token_hex(8)})
+    signal = _signal(
+        {**fields, "ask": ask.id, "nonce": (ATTESTED_NONCE if authenticated else "") + secrets.token_hex(8)}
+    )
+    if authenticated:
+        await attest(lookout.values.store, ask.run_id, ask.opened_at, signal)
     with lookout.link.reporting():
         try:
             handle = (await lookout.link.client()).get_workflow_handle(ask.run_id)
@@ -120,7 +127,7 @@ def _queued(signal: Signal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: dateti
     """Where it is plain that a worker will refuse the answer, this says so now."""
     if ask.expires_at is not None and sent >= ask.expires_at:
         return Receipt(state="refused", message=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC", ask=ask)
-    if waiting and (why := why_unfit(waiting, signal)):
+    if waiting and (why := why_unfit(waiting, signal, authenticated=signal.claims_attestation)):
         return Receipt(state="refused", message=why, ask=ask)
     message = "Temporal has recorded it, and no worker has taken it up yet; it counts unless an earlier answer wins"
     return Receipt(state="queued", message=message, ask=ask)

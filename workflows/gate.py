@@ -141,8 +141,8 @@ class AskGate:
         signal = letter.content
         if isinstance(signal, str):
             return self._refuse(signal, signal)
-        if why := why_unfit(self.waiting, signal):
-            return self._refuse(signal, why)
+        if (why := why_unfit(self.waiting, signal)) and not self._may_be_attested(signal, letter.ordinal):
+            return self._refuse(signal, why_unfit(self.waiting, signal, authenticated=signal.claims_attestation) or why)
         ask = self._ask(signal.ask)
         judging = Judging(run=run, ask=ask, signal=signal, ordinal=letter.ordinal)
         judgement = await perform(Job(JUDGE_ANSWER, f"check an answer to {signal.ask}", local=True), judging, Judgement)
@@ -154,6 +154,14 @@ class AskGate:
         ask = self._ask(signal.ask)
         outcome = judgement.outcome or _outcome(ask, vote)
         return outcome and ClosedAsk(ask=ask, outcome=outcome, note=judgement.note, at=vote.at)
+
+    def _may_be_attested(self, signal: Signal, ordinal: int) -> bool:
+        """Whether the answer lacks nothing but authentication, and the judge should look for proof of that."""
+        if not signal.claims_attestation or why_unfit(self.waiting, signal, authenticated=True):
+            return False
+        # One patch for each signal: an execution remembers a patch that its history lacks, so with a single one, an
+        # older worker's refusal would leave the ask unanswerable.
+        return workflow.patched(f"attested-{ordinal}")
 
     def _refuse(self, content: Signal | str, why: str) -> None:
         sender = {} if isinstance(content, str) else {"ask": content.ask, "by": content.by, "nonce": content.nonce}

@@ -84,7 +84,10 @@ def _terms(ask: OpenAsk) -> str:
 def _how_to_answer(ask: OpenAsk) -> list[str]:
     request = ask.request
     if request.gate.authenticated:
-        return [f"Ask `{request.id}` takes only authenticated answers, so a signal from this page would be refused."]
+        return [
+            f"Ask `{request.id}` takes only authenticated answers, so a signal from this page would be refused. "
+            f"Send yours to `POST /asks/{request.id}/answers` of the HTTP API."
+        ]
     # An operator must choose what becomes of a call in doubt: pasting this unchanged must not run it again.
     action = "" if "retry" in ACTIONS[request.kind] else ACTIONS[request.kind][0]
     # `by` is left blank so that pasting it unchanged cannot put a placeholder on record as someone's name.

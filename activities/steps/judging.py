@@ -1,4 +1,4 @@
-"""The checks of an answer that the workflow cannot make: when the server recorded it, and the value that it brings."""
+"""The checks of an answer that the workflow cannot make: when it was recorded, who vouches for it, and its value."""
 
 import json
 from datetime import UTC, datetime
@@ -8,6 +8,7 @@ from temporalio import activity
 from temporalio.service import RPCError
 
 from ...compiler.policy_decisions import decide
+from ...runtime.attestations import is_attested
 from ...runtime.inputs import typed_input
 from ...runtime.plain_json import plain_text
 from ...schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, why_not
@@ -25,8 +26,17 @@ async def judge(services: Services, judging: Judging) -> Judgement:
     at, sender = await _recorded(judging.ordinal)
     if ask.expires_at is not None and at >= ask.expires_at:
         return Judgement(refusal=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC, before this answer came")
+    authenticated = await is_attested(services.values.store, activity.info().workflow_id or "", ask.opened_at, signal)
+    if why := why_not(ask.request.gate, signal.by, authenticated=authenticated):
+        return Judgement(refusal=why)
     vote = Vote(
-        action=signal.action, by=signal.by.strip(), reason=signal.reason, at=at, sender=sender, nonce=signal.nonce
+        action=signal.action,
+        by=signal.by.strip(),
+        reason=signal.reason,
+        at=at,
+        sender=sender,
+        authenticated=authenticated,
+        nonce=signal.nonce,
     )
     if signal.action not in ("answer", "done") and signal.value is None:
         return Judgement(vote=vote)

@@ -52,6 +52,8 @@ def answer_lines(ask: Ask) -> list[str]:
 
 
 def how_to_answer(ask: Ask) -> str:
+    if ask.authenticated:
+        return f"  only through the HTTP API, with a token: POST /asks/{ask.id}/answers"
     return "\n".join(f"  chainwright {_COMMANDS[action].format(shlex.quote(ask.id))}" for action in ask.actions)
 
 

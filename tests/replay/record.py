@@ -18,6 +18,7 @@ from support.lab import Lab, after, agent, calls, chain, chat, gated, kill, prob
 from support.model_server import ModelServer
 from support.tasks import COOLING, request
 from support.temporal_server import TemporalServer
+from support.vouching import vouch
 
 FOLDER = Path(__file__).parent / "histories"
 DOWN = {"error": {"status": 503, "message": "down"}}
@@ -86,6 +87,16 @@ async def approvals(lab):
     return run
 
 
+async def authenticated(lab):
+    lab.write("policy.json", gated(authenticated=True))
+    run = await lab.start(chain(probe()))
+    ask = await lab.ask(run)
+    for nonce in ("", "attested-forged"):
+        await lab.signal(run, {"ask": ask.id, "action": "approve", "nonce": nonce})
+    await vouch(lab, ask, "a")
+    return run
+
+
 async def paused(lab):
     run = await lab.start(chain(probe(args={"fail": "no"}), on_error="pause"))
     ask = await lab.ask(run)
@@ -107,7 +118,19 @@ async def child(lab):
     return await lab.start(chain(task("sim", "simulate")), request(COOLING))
 
 
-SCENARIOS = (tool_loop, failures, continued, cancelled, lost_worker, missing_key, approvals, paused, simulation, child)
+SCENARIOS = (
+    tool_loop,
+    failures,
+    continued,
+    cancelled,
+    lost_worker,
+    missing_key,
+    approvals,
+    authenticated,
+    paused,
+    simulation,
+    child,
+)
 
 
 def without_local_details(data):

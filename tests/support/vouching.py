@@ -1,0 +1,7 @@
+"""Answering as the HTTP API does once it has checked a token."""
+
+from chainwright.starter import inbox
+
+
+async def vouch(lab, ask, by, action="approve", **fields):
+    return await inbox.answer(lab.client._lookout, ask.id, {"action": action, "by": by, **fields}, authenticated=True)
