@@ -1,3 +1,100 @@
 """The commands for the HTTP API."""
 
-COMMANDS = ()
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from ...runtime.project import Project
+from . import terminal
+from .options import AsJson
+from .session import wait
+
+_HOST, _PORT = "127.0.0.1", 8000
+
+
+class Role(StrEnum):
+    SUBMIT = "submit"
+    APPROVE = "approve"
+
+
+def serve(
+    host: Annotated[
+        str | None, typer.Option(help=f"The address to listen on; beyond loopback it needs tokens.  [default: {_HOST}]")
+    ] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help=f"0 is any free one.  [default: {_PORT}]")] = None,
+) -> None:
+    """Serve the project's workflows over HTTP, with docs at /docs.
+
+    Runs go on when it stops. On a cluster, it needs a worker beside it.
+    """
+    import logging
+
+    from ..api.server import Server
+
+    server = Server(Project.find(), _HOST if host is None else host, _PORT if port is None else port)
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    for name, level in (("uvicorn.access", logging.INFO), ("uvicorn.error", logging.WARNING)):
+        logging.getLogger(name).setLevel(level)
+        logging.getLogger(name).addHandler(handler)
+    wait(server.serve())
+
+
+token = typer.Typer(
+    name="token", help="Add, list and remove the HTTP API's tokens. A change needs no restart.", no_args_is_help=True
+)
+
+
+@token.command("add")
+def add_token(
+    principal: Annotated[str, typer.Argument(metavar="NAME", help="Whose it is: the name on their runs and answers.")],
+    roles: Annotated[list[Role], typer.Option("--role", help="What it may do; give it twice for both.")],
+    scope: Annotated[
+        str | None, typer.Option(help="It sees only this scope's runs.  [default: the network_scope setting]")
+    ] = None,
+) -> None:
+    """Print a new token. From the first one on, every caller needs one.
+
+    \b
+    TOKEN=$(chainwright token add shop --role submit --scope billing)
+    chainwright token add ana --role approve --scope billing
+    """
+    from ...runtime.settings import load_settings
+    from ..api.tokens import Tokens
+
+    project = Project.find()
+    scope = load_settings(project).network_scope if scope is None else scope
+    added, text = Tokens(project).add(principal, scope, [role.value for role in roles])
+    terminal.say(f'added token {added.id} for {added.principal} in the scope "{added.scope}"; it is shown only now')
+    terminal.show(text)
+
+
+@token.command("list")
+def list_tokens(as_json: AsJson = False) -> None:
+    """List the tokens' ids, principals, scopes and roles."""
+    from ..api.tokens import Tokens
+
+    found = Tokens(Project.find()).read() or ()
+    if as_json:
+        terminal.show_json([each.model_dump(mode="json", exclude={"sha256"}) for each in found])
+    elif found:
+        rows = [
+            (each.id, each.principal, each.scope, ", ".join(each.roles), f"{each.created_at.astimezone():%Y-%m-%d}")
+            for each in found
+        ]
+        terminal.show_table([("ID", "PRINCIPAL", "SCOPE", "ROLES", "ADDED"), *rows])
+    else:
+        terminal.say("no tokens")
+
+
+@token.command("remove")
+def remove_token(token_id: Annotated[str, typer.Argument(metavar="ID", help="From `token list`.")]) -> None:
+    """Revoke a token. Removing the last one lets nobody in."""
+    from ..api.tokens import Tokens
+
+    removed = Tokens(Project.find()).remove(token_id)
+    terminal.say(f"removed token {removed.id} of {removed.principal}")
+
+
+COMMANDS = (serve, token)

@@ -1,0 +1,126 @@
+"""A project's bearer tokens. The file holds only their hashes, and is read for each request."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Literal
+
+from filelock import FileLock
+
+from ...runtime.project import Project
+from ...schemas import limits
+from ...schemas.base import Frozen
+from ...schemas.errors import RefusedError, UnavailableError
+from ...schemas.text import decode_text, same_person
+
+Role = Literal["submit", "approve"]
+ROLES: tuple[Role, ...] = ("submit", "approve")
+
+_SCOPE_CHARS = 200
+
+
+class Token(Frozen):
+    id: str
+    """It is part of the token's text, so a leaked token names its own entry."""
+    principal: str
+    scope: str
+    roles: tuple[Role, ...]
+    created_at: datetime
+    sha256: str
+
+
+class _File(Frozen):
+    version: Literal[1]
+    tokens: tuple[Token, ...]
+
+
+class Tokens:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self.file = project.state / "tokens.json"
+
+    def read(self) -> tuple[Token, ...] | None:
+        """`None` if the project has never had a token, which differs from having none left."""
+        try:
+            return _parse(self.file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise UnavailableError(f"cannot read {self.file}: {error.strerror}") from None
+        except ValueError:
+            raise UnavailableError(
+                f"{self.file} is damaged, or from a newer release; restore it, or delete it and add the tokens again"
+            ) from None
+
+    def add(self, principal: str, scope: str, roles: Sequence[Role]) -> tuple[Token, str]:
+        """The new entry, and the token's text, which is kept nowhere."""
+        token_id = secrets.token_hex(4)
+        text = f"cw_{token_id}_{secrets.token_hex(24)}"
+        token = Token(
+            id=token_id,
+            principal=_checked("a principal", principal, limits.NAME_CHARS),
+            scope=_checked("a scope", scope, _SCOPE_CHARS),
+            roles=tuple(role for role in ROLES if role in roles),
+            created_at=datetime.now(UTC).replace(microsecond=0),
+            sha256=_hash(text),
+        )
+        with self._changing() as tokens:
+            tokens.append(token)
+        return token, text
+
+    def remove(self, token_id: str) -> Token:
+        if (token := next((each for each in self.read() or () if each.id == token_id), None)) is None:
+            # What was given is not repeated, since it may be a whole token.
+            raise RefusedError("there is no token with that id; `chainwright token list` shows them")
+        with self._changing() as tokens:
+            tokens[:] = [each for each in tokens if each.id != token_id]
+        return token
+
+    @contextmanager
+    def _changing(self) -> Iterator[list[Token]]:
+        try:
+            with FileLock(self._project.make_state() / "tokens.lock"):
+                tokens = list(self.read() or ())
+                yield tokens
+                self._write(_File(version=1, tokens=tuple(tokens)).model_dump_json(indent=2) + "\n")
+        except OSError as error:
+            raise UnavailableError(f"cannot write {self.file}: {error.strerror}") from None
+
+    def _write(self, text: str) -> None:
+        draft = self.file.with_suffix(".draft")
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.file)
+        # Or a power cut could bring back a removed token.
+        folder = os.open(self.file.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def find_token(tokens: Sequence[Token], text: str) -> Token | None:
+    wanted = _hash(text).encode()
+    return next((token for token in tokens if secrets.compare_digest(token.sha256.encode(), wanted)), None)
+
+
+def _hash(text: str) -> str:
+    # A token has 192 random bits, so a slow or salted hash would add nothing.
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@lru_cache(maxsize=1)
+def _parse(raw: bytes) -> tuple[Token, ...]:
+    return _File.model_validate_json(decode_text(raw)).tokens
+
+
+def _checked(what: str, name: str, chars: int) -> str:
+    if not same_person(name) or not name.isprintable() or len(name) > chars:
+        raise RefusedError(f"{what} is printable text of 1 to {chars} characters")
+    return name.strip()
