@@ -4,12 +4,17 @@ import difflib
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..schemas.errors import RefusedError
 
+if TYPE_CHECKING:
+    from .kerf_config import KerfConfig
+
 SETTINGS_FILE = "chainwright.toml"
 DEFINITION_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
-_MARKERS = (SETTINGS_FILE, ".kerf")
+KERF_MARKER = ".kerf"
+MARKERS = (SETTINGS_FILE, KERF_MARKER)
 
 
 @dataclass(frozen=True)
@@ -21,7 +26,7 @@ class Project:
         """The nearest folder upwards that has a marker, else `start` itself."""
         start = (start or Path.cwd()).resolve()
         for folder in (start, *start.parents):
-            if any((folder / marker).exists() for marker in _MARKERS):
+            if any((folder / marker).exists() for marker in MARKERS):
                 return cls(folder)
         return cls(start)
 
@@ -45,6 +50,20 @@ class Project:
     def state(self) -> Path:
         return self.root / ".chainwright"
 
+    @property
+    def made_by_kerf(self) -> bool:
+        return (self.root / KERF_MARKER).exists()
+
+    def kerf_config(self) -> "KerfConfig":
+        """Raises `InvalidChainError`, a `RefusedError`."""
+        from .kerf_config import KERF_CONFIG_FILE, read_kerf_config
+
+        return read_kerf_config(self.root / KERF_CONFIG_FILE)
+
+    def names(self) -> list[str]:
+        """Of the definitions in `workflows/`."""
+        return [self._names(path)[0] for path in definitions_in(self.workflows)]
+
     def definition(self, name: str) -> Path | None:
         """The file in `workflows/` with this name, which is its path there with or without the suffix."""
         matches = [
@@ -56,7 +75,7 @@ class Project:
 
     def advice_on(self, name: str) -> str:
         """For a name that no definition has."""
-        known = [self._names(path)[0] for path in definitions_in(self.workflows)]
+        known = self.names()
         if nearest := difflib.get_close_matches(name, known, n=1):
             return f'did you mean "{nearest[0]}"?'
         return f"it has {', '.join(known[:20])}" if known else "`chainwright init` makes one with examples"

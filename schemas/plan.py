@@ -127,7 +127,13 @@ class Extraction(Frozen):
 
     json_schema: dict[str, Any] | None = None
     """`None` takes any JSON."""
+    asked_schema: dict[str, Any] | None = None
+    """What the model is asked for, if that is more than its reply is held to."""
     objects_only: bool = False
+    brief: str = ""
+    """An instruction that is taken literally, whatever macros it seems to hold."""
+    heading: str = ""
+    """Goes before the input, which may then be empty."""
     lends_mcp: bool = False
     """A model program that speaks MCP itself is given the project's `mcp.json`, as kerf does."""
 

@@ -50,16 +50,16 @@ def start(folder: str) -> Callable[[Any], Any]:
 
 
 def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
-    """The final value, as plain JSON data. Raises `ToolError`, in the words that `is_refusal` tells apart."""
+    """The final value, as plain JSON data. Raises `ToolError`."""
     context = {"input": value, "last_output": value}
     for number, step in enumerate(steps, 1):
         try:
             value = manager.run_tool_chain(value, [step], context)
-        except ValueError as error:
-            raise ToolError(f"step {number}: {step['tool']}: {describe(error)}") from error
         except BaseException as error:
-            log_failure(f"tool {step['tool']} failed", error)
-            raise ToolError(f"step {number} crashed: {step['tool']}: {describe(error)}") from error
+            # A `ValueError` is how a tool refuses its input, and its message says all.
+            if not isinstance(error, ValueError):
+                log_failure(f"tool {step['tool']} failed", error)
+            raise ToolError(f"step {number}, {step['tool']}: {describe(error)}") from error
     try:
         return plain(value)
     except NotJsonError as error:

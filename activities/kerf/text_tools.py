@@ -1,0 +1,98 @@
+"""The provider `text`: kerf's built-in tools, for chains."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any
+
+from ...compiler.kerf_params import PARAMS
+from ...runtime.children import Child, ChildDiedError, ChildPool
+from ...runtime.plain_json import plain
+from ...schemas.tools import ToolSpec
+from ...schemas.values import Value
+from ..tools.errors import ToolError, suggest
+from ..tools.provider import ToolListing
+from .built_in import TOOLS
+
+PROVIDER = "text"
+
+
+class _Session:
+    def __init__(self, child: Child) -> None:
+        self._child = child
+
+    async def call(
+        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+    ) -> Value:
+        if tool not in TOOLS:
+            raise ToolError(f'provider "{PROVIDER}" has no tool "{tool}"; {suggest(tool, TOOLS, "")}')
+        try:
+            error, result = await self._child.ask((tool, *_text_and_params(tool, given, args)))
+        except ChildDiedError as death:
+            raise ToolError(f"{PROVIDER}.{tool} crashed: {death}") from None
+        if error is not None:
+            raise ToolError(error)
+        return Value.of(result)
+
+
+class TextTools:
+    def __init__(self) -> None:
+        # A model may choose the pattern and the text, so even these run where they can be killed.
+        self._pool = ChildPool(f"{__name__}:serve")
+
+    def providers(self) -> list[str]:
+        return [PROVIDER]
+
+    async def list(self, providers: Iterable[str]) -> ToolListing:
+        return ToolListing(tuple(map(_spec, sorted(TOOLS))), {})
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, provider: str) -> AsyncIterator[_Session]:
+        async with self._pool.reserve() as child:
+            yield _Session(child)
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+
+def _spec(tool: str) -> ToolSpec:
+    params = PARAMS[tool]
+    described = {name: {"type": param.json_type, "description": param.must_be} for name, param in params.items()}
+    parameters = {
+        "type": "object",
+        "properties": {"text": {"type": "string"}, **described},
+        "required": ["text", *(name for name, param in params.items() if param.required)],
+    }
+    description = TOOLS[tool].__doc__ or ""
+    return ToolSpec(provider=PROVIDER, name=tool, description=description, parameters=parameters, repeatable=True)
+
+
+def _text_and_params(tool: str, given: Any, args: Mapping[str, str]) -> tuple[Any, dict[str, Any]]:
+    known = PARAMS[tool]
+    params = dict(given) if isinstance(given, dict) else {"text": given}
+    if "text" not in params:
+        raise ToolError('it takes text, or an object with the key "text"')
+    text = params.pop("text")
+    if unknown := sorted(params.keys() - known.keys()):
+        raise ToolError(f"{unknown[0]} is not a parameter; {suggest(unknown[0], known, 'the tool has none')}")
+    # A task gives the same args to every tool that it runs, so some are meant for others.
+    params |= {name: value for name, value in args.items() if name in known}
+    for name, value in params.items():
+        # Args are always text, and models often quote a number.
+        if isinstance(value, str) and known[name].json_type != "string":
+            with contextlib.suppress(ValueError, RecursionError):
+                params[name] = json.loads(value)
+    return text, params
+
+
+def serve() -> Callable[[tuple[str, Any, dict[str, Any]]], tuple[str | None, Any]]:
+    """Runs in the child."""
+
+    def answer(request: tuple[str, Any, dict[str, Any]]) -> tuple[str | None, Any]:
+        tool, text, params = request
+        try:
+            return None, plain(TOOLS[tool](text, params))
+        except ValueError as error:
+            return str(error), None
+
+    return answer

@@ -1,0 +1,182 @@
+"""kerf workflows: telling one from a chain, and checking it."""
+
+import os
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..schemas import limits
+from ..schemas.kerf import FALLBACKS, NEEDED_PARAM, TASK_TYPES, Fallback, KerfWorkflow
+from ..schemas.plan import Plan, ToolStep
+from ..schemas.text import NotTextError, decode_text
+from .definitions import Compiled
+from .documents import Document
+from .json_schemas import load_schema
+from .kerf_lowering import lower_kerf
+from .kerf_params import CONDITIONS, PARAMS, REGEX_FLAGS, ROUTES, param_fault
+from .places import DataPath
+from .report import Report, ReportFullError, listed, quoted
+
+_KEYS = tuple(KerfWorkflow.model_fields)
+_STEP_KEYS = tuple(ToolStep.model_fields)
+_EXAMPLES = {"categories": "bug, question", "fields": "name, email"}
+
+
+def is_kerf(data: Any, *, in_kerf_project: bool) -> bool:
+    """Every key of a kerf workflow is optional, so in its own project whatever is no attempt at a chain is one."""
+    if not isinstance(data, dict) or "tasks" in data:
+        return False
+    if not data or not data.keys().isdisjoint(_KEYS):
+        return True
+    items = (item for value in data.values() if isinstance(value, list) for item in value if isinstance(item, dict))
+    keys = {key for item in items for key in item}
+    return "handler" not in keys and (in_kerf_project or "tool" in keys)
+
+
+def compile_kerf(document: Document, *, strict: bool, root: Path | None, fallback: Fallback = "retry") -> Compiled:
+    """`fallback` is for a workflow that names none."""
+    report = Report(document, strict=strict)
+    plan = None
+    with suppress(ReportFullError):
+        plan = _Check(report, root).plan(fallback)
+    findings = report.findings
+    return Compiled(None if any(finding.severity == "error" for finding in findings) else plan, findings)
+
+
+class _Check:
+    def __init__(self, report: Report, root: Path | None) -> None:
+        self._report = report
+        self._root = root
+        self._data: dict[str, Any] = report.document.data
+
+    def plan(self, fallback: Fallback) -> Plan | None:
+        report, data = self._report, self._data
+        for twice in report.document.layout.duplicates if report.document.layout else ():
+            message = f"{quoted(twice.key)} is also on line {twice.first.line}, which is ignored; delete one"
+            report.warn("duplicate_key", twice.again, message)
+        self._keys((), data, _KEYS, spare=("$schema",))
+        self._choice("fallback", FALLBACKS)
+        if data.get("task_type") is not None:
+            self._choice("task_type", TASK_TYPES)
+        self._template_params()
+        schema = self._schema()
+        self._steps(data.get("tool_chain", []))
+        if report.has_errors:
+            return None
+        return lower_kerf(self._name(), KerfWorkflow.model_validate({"fallback": fallback, **data}), schema)
+
+    def _name(self) -> str:
+        """As `run` and `logs --workflow` know it."""
+        if self._report.document.layout is None:
+            return "kerf"
+        file, folder = Path(os.path.abspath(self._report.document.name)), (self._root or Path()) / "workflows"  # noqa: PTH100
+        return (file.relative_to(folder) if file.is_relative_to(folder) else Path(file.name)).with_suffix("").as_posix()
+
+    def _keys(self, path: DataPath, given: Iterable[str], known: Collection[str], spare: Collection[str] = ()) -> None:
+        for key in given:
+            if key not in known and key not in spare:
+                advice = self._report.suggest(key, known, f"use {listed(known)}" if known else "it takes none")
+                self._report.warn("unknown_key", (*path, key), f"the key {quoted(key)} is ignored; {advice}")
+
+    def _choice(self, key: str, choices: tuple[str, ...]) -> None:
+        if (value := self._data.get(key, choices[0])) in choices:
+            return
+        advice = f"use {listed(map(quoted, choices))}"
+        if isinstance(value, str):
+            advice = self._report.suggest(value, choices, advice)
+        what = f"there is no {key} {quoted(value)}" if isinstance(value, str) else f"{key} must be text"
+        self._report.error("bad_value", (key,), f"{what}; {advice}")
+
+    def _template_params(self) -> None:
+        params, kind = self._data.get("template_params", {}), self._data.get("task_type")
+        if not isinstance(params, dict):
+            self._report.error("malformed", ("template_params",), 'template_params must be an object, {"name": value}')
+        elif kind in TASK_TYPES and (needed := NEEDED_PARAM.get(kind)) and params.get(needed) in (None, "", [], {}):
+            near = self._report.nearest(needed, params.keys() - {needed})
+            advice = (
+                f"rename {quoted(near)}" if near else f'add "template_params": {{"{needed}": "{_EXAMPLES[needed]}"}}'
+            )
+            place = ("template_params",) if "template_params" in self._data else ("task_type",)
+            self._report.error("missing_param", place, f'{kind} needs the template param "{needed}"; {advice}')
+
+    def _schema(self) -> dict[str, Any] | None:
+        path, place = self._data.get("schema_path"), ("schema_path",)
+        if not isinstance(path, str | None):
+            self._report.error("malformed", place, 'schema_path must be a path, such as "schemas/reply.json", or null')
+        elif path and self._data.get("task_type") is None:
+            self._report.warn(
+                "no_effect", place, "a schema checks only a model's reply; give a task_type, or delete it"
+            )
+        elif path:
+            try:
+                return load_schema(self._root, path)
+            except ValueError as error:
+                self._report.error("bad_schema", place, str(error))
+        return None
+
+    def _steps(self, steps: Any) -> None:
+        if not isinstance(steps, list):
+            self._report.error(
+                "malformed", ("tool_chain",), 'tool_chain must be a list, such as [{"tool": "lowercase"}]'
+            )
+        elif len(steps) > limits.TASKS:
+            self._report.error("too_large", ("tool_chain",), f"a tool_chain may have up to {limits.TASKS:,} steps")
+        else:
+            for index, step in enumerate(steps):
+                if self._is_step(("tool_chain", index), step):
+                    self._names_and_params(("tool_chain", index), ToolStep.model_validate(step))
+
+    def _is_step(self, path: DataPath, step: Any) -> bool:
+        if not isinstance(step, dict):
+            example = quoted(step) if isinstance(step, str) else '"lowercase"'
+            self._report.error("malformed", path, f'a step must be an object, such as {{"tool": {example}}}')
+            return False
+        self._keys(path, step, _STEP_KEYS)
+        faults = {
+            "tool": not isinstance(step.get("tool"), str) and 'a step needs the name of a tool, as "tool": "lowercase"',
+            "condition": not isinstance(step.get("condition", ""), str) and 'a condition is a name, such as "has_html"',
+            "params": not isinstance(step.get("params", {}), dict) and 'params must be an object, {"name": value}',
+        }
+        for key, fault in faults.items():
+            if fault:
+                self._report.error("malformed", (*path, key), fault)
+        return not any(faults.values())
+
+    def _names_and_params(self, path: DataPath, step: ToolStep) -> None:
+        report = self._report
+        for key, name, known in (("tool", step.tool, PARAMS), ("condition", step.condition, CONDITIONS)):
+            # Only a warning: a file may build the name, and a cluster's workers have tools of their own.
+            if name not in known and name not in self._tools_source:
+                advice = report.suggest(name, known, "register it there")
+                message = f"no {key} {quoted(name)} is built in, and no file in tools/ has that name in it; {advice}"
+                report.warn(f"unknown_{key}", (*path, key), message)
+        # The project may replace a built-in tool by one that takes other params.
+        if step.tool not in PARAMS or step.tool in self._tools_source:
+            return
+        path, params = (*path, "params"), step.params
+        self._keys(path, params, PARAMS[step.tool])
+        if fault := param_fault(step.tool, params):
+            # A step that may be skipped fails only the runs that reach it.
+            tell = report.error if step.condition == "always_true" else report.warn
+            tell("bad_param", (*path, fault[0]), f"{step.tool}: {fault[1]}")
+        elif step.tool == "route_by_length":
+            self._keys((*path, "routes"), params["routes"], ROUTES)
+        elif step.tool == "regex_replace":
+            for flag in sorted({*params.get("flags", "")} - REGEX_FLAGS.keys()):
+                advice = report.suggest(flag, REGEX_FLAGS, f"use {listed(REGEX_FLAGS)}")
+                report.warn("bad_param", (*path, "flags"), f"the flag {quoted(flag)} is ignored; {advice}")
+
+    @cached_property
+    def _tools_source(self) -> str:
+        """The project's code as text. Checking a workflow runs none of it."""
+        texts = []
+        for file in sorted((self._root / "tools").glob("*.py")) if self._root else ():
+            with suppress(OSError):
+                raw = file.read_bytes()
+                try:
+                    texts.append(decode_text(raw))
+                except NotTextError:
+                    texts.append(raw.decode("latin-1"))
+        return "\n".join(texts)
