@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runtime.project import SETTINGS_FILE, Project, definitions_in
+from ...runtime.project import MARKERS, SETTINGS_FILE, Project, definitions_in
 from ...schemas.errors import ChainwrightError, RefusedError
 from . import terminal
 from .options import AsJson, Strict
@@ -26,9 +26,9 @@ _SCAFFOLD = Path(__file__).parents[1] / "scaffold"
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path()) -> None:
-    """Make a project: settings, example chains and a tools file."""
-    if (folder / SETTINGS_FILE).exists():
-        raise ChainwrightError(f"{folder.resolve()} is a project already: it has {SETTINGS_FILE}")
+    """Make a project: settings, example chains and kerf workflows, and a tools file."""
+    if marker := next((marker for marker in MARKERS if (folder / marker).exists()), None):
+        raise ChainwrightError(f"{folder.resolve()} is a project already: it has {marker}")
     files = [path for path in _SCAFFOLD.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     try:
         # The settings file marks the project, so it comes last and an interrupted `init` can be repeated.
@@ -45,6 +45,57 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Pat
     terminal.say("\nTry it, with no model or key:  chainwright run hello 'Some text to count.'")
 
 
+add = typer.Typer(name="add", help="Add a workflow, a tool or an MCP server to the project.", no_args_is_help=True)
+NewName = Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")]
+
+
+@add.command("workflow")
+def add_workflow(name: NewName) -> None:
+    """Write an empty kerf workflow, or a chain if NAME ends in .yaml."""
+    from .. import stubs
+
+    terminal.show(f"Created workflows/{stubs.add_workflow(Project.find(), name).name}")
+
+
+@add.command("tool")
+def add_tool(name: NewName) -> None:
+    """Write a tools file with one tool, for chains and kerf workflows."""
+    from .. import stubs
+
+    terminal.show(f"Created tools/{stubs.add_tool(Project.find(), name).name}")
+
+
+@add.command("mcp")
+def add_mcp(name: NewName) -> None:
+    """Add a server to mcp.json, for you to fill in."""
+    from .. import stubs
+
+    stubs.add_mcp_server(Project.find(), name)
+    terminal.show(f"Added MCP config for '{name}' to mcp.json")
+
+
+def listing(as_json: AsJson = False) -> None:
+    """List the project's workflows, of every format, and its tools files."""
+    from ...activities.tools.sources import Sources
+
+    project = Project.find()
+    found = {"workflows": project.names(), "tools": Sources(project.tools).providers()}
+    if as_json:
+        terminal.show_json(found)
+        return
+    sections = []
+    for folder, names in found.items():
+        none = "(none)" if (project.root / folder).is_dir() else f"(no {folder}/ directory)"
+        sections.append(
+            "\n  ".join((f"{folder.title()}:", *(terminal.one_line(name, 300) for name in names or [none])))
+        )
+    terminal.show("\n\n".join(sections))
+
+
+# typer names a command after its function, and `list` is taken in Python.
+listing.__name__ = "list"
+
+
 def validate(
     paths: Annotated[
         list[str] | None,
@@ -53,7 +104,7 @@ def validate(
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check chains, simulation tasks and the project's policy, without running anything.
+    """Check chains, kerf workflows, simulation tasks and the project's policy, without running anything.
 
     The exit code is 2 if any has an error, as when `run` refuses it.
 
@@ -140,6 +191,7 @@ def _files(project: Project, paths: list[str]) -> list[Path]:
 
 class Format(StrEnum):
     CHAIN = "chain"
+    KERF = "kerf"
     POLICY = "policy"
     TASK = "task"
 

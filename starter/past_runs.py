@@ -1,0 +1,168 @@
+"""A project's runs that have ended, from Temporal and the store, and those that kerf left in `logs/`."""
+
+import json
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+
+from ..runtime.journal import Journal
+from ..runtime.plain_json import plain
+from ..runtime.store import DamagedValueError
+from ..runtime.values import Values
+from ..schemas import limits
+from ..schemas.contracts import Summary
+from ..schemas.journal import Entry
+from ..schemas.pin import Pin
+from ..schemas.plan import Plan
+from ..schemas.record import RunListing, Status
+from ..schemas.text import decode_text
+from ..schemas.usage import Usage
+from ..schemas.values import Handle
+from .lookout import Lookout
+
+PREVIEW_CHARS = 200
+_PAGE = 200
+_CACHED_PINS = 256
+
+_log = logging.getLogger("chainwright")
+
+
+@dataclass(frozen=True)
+class PastRun:
+    id: str
+    """A run's id, or the name of kerf's file."""
+    ended: datetime
+    log: dict[str, Any]
+    """In the shape of kerf's log entries."""
+    usage: Usage = Usage()  # noqa: RUF009 - immutable
+    steps: dict[str, Usage] = field(default_factory=dict)
+    failed: bool = False
+    """It has no result, or one of kerf's that holds an error."""
+    flagged: bool = False
+    input: Handle | None = None
+    scope: str | None = None
+
+    @property
+    def workflow(self) -> str:
+        return str(self.log.get("workflow", "unknown"))
+
+
+def kerf_logs(folder: Path, workflow: str | None) -> Iterator[PastRun]:
+    """Newest first, by the files' times. A damaged file is skipped, with a warning."""
+    times: dict[Path, float] = {}
+    for file in folder.glob("*.json"):
+        with suppress(OSError):
+            times[file] = file.stat().st_mtime
+    for file in sorted(times, key=times.__getitem__, reverse=True):
+        if (log := _read_log(file)) is None:
+            _log.warning("skipped logs/%s, which is not a whole log entry", file.name)
+        elif workflow in (None, log.get("workflow")):
+            ended, result = datetime.fromtimestamp(times[file], UTC), log.get("result")
+            yield PastRun(file.name, ended, log, failed=_has_error(result), flagged=_is_flagged(result))
+
+
+def _read_log(file: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, RecursionError):
+        # An entry holds a value twice, and kerf escapes it.
+        if file.is_file() and file.stat().st_size <= 4 * limits.VALUE_BYTES:
+            log = json.loads(decode_text(file.read_bytes()), parse_constant=lambda _: None)
+            return {plain(key): plain(value) for key, value in log.items()} if isinstance(log, dict) else None
+    return None
+
+
+def _has_error(result: Any) -> bool:
+    return isinstance(result, dict) and "error" in result
+
+
+def _is_flagged(result: Any) -> bool:
+    return _has_error(result) and result.get("flagged") is True
+
+
+class PastRuns:
+    def __init__(self, lookout: Lookout) -> None:
+        self._lookout = lookout
+        self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)
+
+    async def listed(self) -> AsyncGenerator[tuple[RunListing, Summary], None]:
+        """This project's unfinished runs, then the others from the newest."""
+        async with aclosing(self._lookout.list("ExecutionStatus != 'ContinuedAsNew'", _PAGE)) as runs:
+            async for run, summary in runs:
+                # Projects may share a namespace.
+                if summary.store == self._lookout.values.store.id:
+                    yield run, summary
+
+    async def ended(self, workflow: str | None) -> AsyncGenerator[PastRun, None]:
+        """Newest first. The run of a `call` or a `map` is part of its caller's, and not listed again."""
+        async with aclosing(self.listed()) as runs:
+            async for run, summary in runs:
+                wanted = run.status.finished and summary.parent is None and workflow in (None, run.chain)
+                if wanted and (past := await self.read(run, summary)):
+                    yield past
+
+    async def read(self, run: RunListing, summary: Summary) -> PastRun | None:
+        try:
+            return await self._read(self._lookout.values, run, summary)
+        except DamagedValueError as error:
+            _log.warning('skipped run "%s": %s', run.id, error)
+            return None
+
+    async def _read(self, values: Values, run: RunListing, summary: Summary) -> PastRun:
+        async def load(handle: Handle | None) -> Any:
+            return None if handle is None else (await values.load(handle)).as_json()
+
+        entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
+        plan, scope = await self._pinned(values, summary.pin) if summary.pin else (None, None)
+        given = entries[0].output if entries else None
+        completed, ended = run.status is Status.COMPLETED, run.ended_at or run.started_at
+        error = summary.failure.message if summary.failure else "the run was cancelled"
+        result = await load(summary.output) if completed else {"error": error}
+        log: dict[str, Any] = {
+            "workflow": run.chain,
+            "timestamp": ended.astimezone(UTC).isoformat(),
+            "input_preview": _preview(await load(given)) if given else "",
+            "task_type": None,
+            "tool_chain": [],
+            "fallback_policy": None,
+            "fallback_triggered": False,
+            "preprocessed": None,
+            "result": result,
+        }
+        is_kerf = plan is not None and plan.origin == "kerf"
+        if plan is not None and is_kerf:
+            first, kind = plan.tasks[0], next((task.id for task in plan.tasks if task.handler == "extract"), None)
+            outputs = (entry.output for entry in reversed(entries) if entry.task == first.id)
+            prepared = await load(next(outputs, None) if first.handler == "tool_chain" else given)
+            log |= {
+                "task_type": kind,
+                "tool_chain": [step.tool for step in first.steps],
+                "fallback_policy": plan.fallback,
+                "fallback_triggered": kind is not None and any(each.task == kind and each.error for each in entries),
+                "preprocessed": prepared[first.wrap.key] if first.wrap and prepared else prepared,
+            }
+        log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
+        failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)
+        return PastRun(run.id, ended, log, summary.usage, _by_step(entries), failed, flagged, given, scope)
+
+    async def _pinned(self, values: Values, digest: str) -> tuple[Plan, str]:
+        if digest not in self._pins:
+            pin = await values.load_record(Pin, digest)
+            self._pins[digest] = await values.load_record(Plan, pin.plan), pin.caller.scope
+        return self._pins[digest]
+
+
+def _preview(given: Any) -> str:
+    return (given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))[:PREVIEW_CHARS]
+
+
+def _by_step(entries: list[Entry]) -> dict[str, Usage]:
+    steps: dict[str, Usage] = {}
+    for entry in entries:
+        if entry.task is not None and entry.usage.model_calls:
+            steps[entry.task] = steps.get(entry.task, Usage()) + entry.usage
+    return steps
