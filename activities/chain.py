@@ -12,7 +12,7 @@ from ..schemas.contracts import Attempt, Beginning, Begun, Outcome
 from .boundary import Boundary, failure
 from .steps import flow, handlers
 from .steps.begin import begin
-from .steps.errors import AttemptError, MustAskError, MustSimulateError
+from .steps.errors import AttemptError, MustAskError, MustCallError, MustSimulateError, StarvedError
 from .steps.scene import Done, Partial, Scene, Services, Work
 
 Handler = Callable[[Work], Awaitable[Done | Partial]]
@@ -65,6 +65,10 @@ class ChainActivities:
             return flow.outcome(work, then="ask", ask=error.request)
         except MustSimulateError as error:
             return flow.outcome(work, then="simulate", child=error.start)
+        except MustCallError as error:
+            return flow.outcome(work, then="call", orders=error.orders)
+        except StarvedError as error:
+            return flow.outcome(work, then="fail", failure=error.failure)
         except AttemptError as error:
             outcome, text = await flow.fail(work, error)
         else:

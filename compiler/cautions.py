@@ -31,7 +31,7 @@ def caution(chain: Chain, plan: Plan, flow: Flow, report: Report, policy: "Polic
         if task.id not in flow.reachable:
             message = "no run can reach this task; name it in a goto or an on_failure, or remove it"
             report.warn("unreachable_task", ("tasks", index), message, task.id)
-        idle = (*_idle_fields(written, task), *_idle_branches(written), *_idle_expiry(task))
+        idle = (*_idle_fields(written, task), *_idle_branches(written), *_idle_expiry(task), *_idle_timeout(task))
         for path, message in (*idle, *_idle_text(task, variables)):
             report.warn("no_effect", ("tasks", index, *path), message, task.id)
         for kind, path, message in (*_sure_failures(task), *_lost_verdicts(task, tasks), *_lost_denial(task, policy)):
@@ -57,6 +57,14 @@ def _describe(cycle: list[Move]) -> str:
         branch = f'{{"operator": "{COUNTER_OPERATOR}", "edge": {edge}, "when": "10", "goto": "end"}}'
         fix = f"give {quoted(move.source)} a first branch such as {branch}"
     return f"no counter ends the loop {route}, so it may go on until the step limit; {fix}"
+
+
+def _idle_timeout(task: Task) -> _Idle:
+    if task.callee and task.timeout is not None:
+        yield (
+            ("timeout",),
+            f"{task.handler} makes no call of its own, so it has no timeout; give the callee's tasks one",
+        )
 
 
 def _sure_failures(task: Task) -> _Doubts:

@@ -47,7 +47,16 @@ def providers_used(plan: Plan, available: Iterable[str]) -> list[str]:
 
 def names_provider(plan: Plan, provider: str) -> bool:
     """A built-in provider is there only for a chain that asks for it by name: `*` must not grow with each release."""
-    return any(provider in (*(task.scope.selection or ()), task.tool and task.tool.provider) for task in plan.tasks)
+    return any(
+        provider in (*(task.scope.selection or ()), *task.scope.policies, task.tool and task.tool.provider)
+        for task in plan.tasks
+    )
+
+
+def providers_lacking(plan: Plan, available: Iterable[str]) -> list[str]:
+    """Those that a task offers to a model by name, and nobody has."""
+    named = {name for task in plan.tasks for name in task.scope.selection or () if name[:1] not in ("*", "!", "")}
+    return sorted(named - set(available))
 
 
 def idle_rules(policy: Policy, providers: Sequence[str], tools: Sequence[ToolSpec]) -> list[str]:

@@ -28,6 +28,11 @@ class RunState:
     latest_error: str | None = None
     """Of the latest failed attempt that was not routed."""
 
+    @property
+    def incoming(self) -> Handle:
+        """What the next task is handed."""
+        return self.variables.get("previous_output") or self.variables["input"]
+
     def variable(self, name: str) -> Handle | None:
         if name in self.variables or not name.endswith(_EVAL_SUFFIX):
             return self.variables.get(name)
@@ -66,7 +71,7 @@ class Journal:
 
     async def append(self, entry: Entry) -> tuple[str, RunState]:
         """The new head, and the state there."""
-        state = (await self.state(entry.parent) if entry.parent else RunState()).after(entry)
+        state = await self._after(await self.state(entry.parent) if entry.parent else RunState(), entry)
         head = await self._values.save_record(entry)
         self._states.pop(entry.parent or "", None)
         self._states[head] = state
@@ -76,9 +81,30 @@ class Journal:
         if (state := self._states.get(head)) is None:
             state = RunState()
             for _, entry in await self.entries(head):
-                state = state.after(entry)
+                state = await self._after(state, entry)
             self._states[head] = state
         return state
+
+    async def _after(self, state: RunState, entry: Entry) -> RunState:
+        if entry.inherits is not None:
+            # A fork has made none of the failed task's calls, and its chain may not even have that task.
+            return replace(await self.state(entry.inherits), first_failed=None)
+        if entry.rewind is not None:
+            # Visits name calls. Those of later tasks count on, so that what follows is made anew.
+            again = entry.next or ""
+            return replace(await self.state(entry.rewind), visits={**state.visits, again: state.visits[again] - 1})
+        return state.after(entry)
+
+    async def course(self, head: str, *, inherited: bool) -> list[tuple[str, Entry]]:
+        """The entries that still count, oldest first: none that a retry went back over, and a fork's origin too."""
+        entries: list[tuple[str, Entry]] = []
+        digest = head
+        while digest is not None:
+            entry = await self._values.load_record(Entry, digest)
+            if (jump := entry.rewind or (entry.inherits if inherited else None)) is None:
+                entries.append((digest, entry))
+            digest = jump or entry.parent
+        return entries[::-1]
 
     async def entries(self, head: str, after: str | None = None) -> list[tuple[str, Entry]]:
         """Digests and entries, oldest first: up to `head`, from the one that follows `after` or else the first."""

@@ -116,7 +116,9 @@ class Attempt(Frozen):
     running: tuple[str, ...] = ()
     """The ids of the callees that have not ended."""
     draining: bool = False
-    """The workflow is to continue as new, which it can only do once no callee is running."""
+    """Callees that have ended are put on record, and nothing else is done: the workflow is to continue as new."""
+    stopping: bool = False
+    """Likewise, because the workflow has cancelled the callees itself."""
 
     @property
     def value(self) -> Handle:
@@ -134,6 +136,8 @@ class CalleeStart(Frozen):
     chain: str
     launch: str | None = None
     resume: str | None = None
+    budget: Budget = Budget()
+    """For one that is resumed."""
 
 
 class Orders(Frozen):
@@ -190,7 +194,7 @@ class Resumption(Frozen):
 
     position: Position
     rewind: str | None = None
-    """With this, the position names a task whose last visit ended at this entry, and is taken up again."""
+    """With this, the position names a task whose last visit began at this entry, and is taken up again."""
 
 
 class RunRequest(Frozen):
@@ -294,3 +298,5 @@ class Summary(Frozen):
     progress: str | None = None
     position: Position | None = None
     """Where a chain stood when it ended."""
+    resume: str | None = None
+    """In its place, for a retry that has not begun: digest of the `Resumption`."""

@@ -28,8 +28,10 @@ class Library(Frozen):
     """Of all the plans together."""
     own_providers: tuple[str, ...] = ()
     """Those that `*` selects."""
+    unavailable: dict[str, str] = Field(default_factory=dict)
     model: str | None = None
     needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    max_steps: int
 
 
 class Kin(Frozen):
@@ -46,7 +48,6 @@ class Fork(Frozen):
     journal: str
     """The entry whose variables and counters the run begins with."""
     task: str
-    warnings: tuple[str, ...] = ()
 
 
 class Launch(Frozen):
@@ -66,6 +67,8 @@ class Launch(Frozen):
     """Laid over the worker's."""
     kin: Kin | None = None
     fork: Fork | None = None
+    source: str | None = None
+    """The definition's file, from the project's root."""
 
 
 class ModelChoice(Frozen):
@@ -97,3 +100,6 @@ class Pin(Frozen):
     library: str | None = None
     """Digest of the `Library`, if the plan calls others."""
     depth: int = 0
+    source: str | None = None
+    defaulted_vars: tuple[str, ...] = ()
+    """Those of `vars` that the caller did not give."""

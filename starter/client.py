@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from ..schemas.evidence import Evidence
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.task import TaskRequest
 from ..schemas.values import ValueType
-from . import inbox, launching
+from ..schemas.visibility import TASK_WORKFLOW
+from . import forking, inbox, launching, redoing
 from .chains import ChainSource
 from .evidence import evidence_of
 from .launcher import Launcher
@@ -31,6 +32,7 @@ from .records import RecordReader
 _WATCH_SECONDS = 0.25
 _WAIT_SECONDS = 3
 _ASKS_AT_ONCE = 12
+_LISTED = f"ExecutionStatus != 'ContinuedAsNew' AND (ParentWorkflowId IS NULL OR WorkflowType = '{TASK_WORKFLOW}')"
 
 _log = logging.getLogger("chainwright")
 
@@ -85,6 +87,34 @@ class Client:
             prepared, input, input_type=input_type, vars=vars, id=id, budget=budget, measurements=measurements
         )
 
+    async def retry(self, run_id: str, *, budget: Budget | None = None) -> None:
+        """Go on with a run that failed, was cancelled or reached its budget, or whose `map` collected errors.
+
+        It keeps its id, its pinned chain and all that succeeded. The limits of `budget` replace the run's, and count
+        what it has used so far. Raises `RefusedError` if going on could only end in the same way.
+        """
+        with self._link.reporting():
+            await redoing.retry(self._lookout, self._launcher, run_id, budget or Budget())
+
+    async def fork(
+        self,
+        run_id: str,
+        start: str,
+        *,
+        chain: ChainSource | None = None,
+        vars: Mapping[str, str] | None = None,  # noqa: A002
+        id: str | None = None,  # noqa: A002
+        budget: Budget | None = None,
+    ) -> str:
+        """Start a new run with the variables and counters that an ended one had before a visit, and return its id.
+
+        `start` is `TASK` for the last visit to it, or `TASK:2` for the second. The chain is read again from its file,
+        unless `chain` names another, and `vars` are laid over the old run's.
+        """
+        options = {"chain": chain, "given": vars or {}, "new_id": id, "budget": budget}
+        with self._link.reporting():
+            return await forking.fork(self._project, self._lookout, self._launcher, run_id, start, **options)
+
     async def status(self, run_id: str) -> RunRecord:
         """The run as it is now. This needs no worker."""
         with self._link.reporting():
@@ -114,11 +144,9 @@ class Client:
                     raise
 
     async def runs(self, *, limit: int = 20) -> list[RunListing]:
-        """Unfinished runs, then those that ended most recently."""
+        """Unfinished runs, then those that ended most recently. The callees of `call` and `map` are left out."""
         found: list[RunListing] = []
-        async with aclosing(
-            self._lookout.list("ExecutionStatus != 'ContinuedAsNew'", min(max(limit, 1), 1_000))
-        ) as runs:
+        async with aclosing(self._lookout.list(_LISTED, min(max(limit, 1), 1_000))) as runs:
             async for run, _ in runs:
                 if len(found) >= limit:
                     break
@@ -150,8 +178,10 @@ class Client:
             sighting, record = await self._lookout.look(run_id, RecordReader())
         if progress := sighting.summary.simulation:
             return await evidence_of(self._lookout.values, record, progress)
-        if child := sighting.summary.child or next((step.child for step in reversed(record.steps) if step.child), None):
-            return await self.evidence(child)
+        for child in filter(None, (sighting.summary.child, *(step.child for step in reversed(record.steps)))):
+            # A callee may have run none.
+            with suppress(RefusedError):
+                return await self.evidence(child)
         raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
 
     async def _changes(self, run_id: str, interval: float) -> AsyncIterator[RunRecord]:
@@ -166,6 +196,7 @@ class Client:
                 record.warnings,
                 asks,
                 record.refusals,
+                record.progress,
             )
             if progress != shown:
                 shown = progress

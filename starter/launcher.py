@@ -16,6 +16,7 @@ from temporalio.service import RPCError
 
 from ..compiler.pinning import project_policy
 from ..runtime.inputs import checked_vars, typed_input
+from ..runtime.plain_json import plain_text
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.telemetry import run_span
@@ -34,7 +35,7 @@ from ..schemas.text import as_markdown
 from ..schemas.values import Value, ValueType
 from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, MEMO_SCOPE, MEMO_SUMMARY, TASK_WORKFLOW
 from . import launching
-from .chains import ChainSource, check
+from .chains import ChainSource, check, locate
 from .lookout import Lookout
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
@@ -49,6 +50,8 @@ class Prepared:
 
     definition: Plan | TaskRequest
     policy: Policy | None
+    source: str | None = None
+    """Its file, from the project's root."""
 
     @property
     def name(self) -> str:
@@ -66,11 +69,13 @@ class Launcher:
 
     async def prepare(self, chain: ChainSource, *, strict: bool = False) -> Prepared:
         policy = await asyncio.to_thread(project_policy, self._project.policy_file)
-        compiled = await asyncio.to_thread(check, self._project, chain, strict=strict, policy=policy)
+        found = chain if isinstance(chain, Mapping) else await asyncio.to_thread(locate, self._project, chain)
+        compiled = await asyncio.to_thread(check, self._project, found, strict=strict, policy=policy)
         definition = compiled.require()
         for finding in compiled.findings:
             _log.warning("%s", finding)
-        return Prepared(definition, policy)
+        source = os.path.relpath(found, self._project.root) if isinstance(found, Path) else None  # noqa: ASYNC240
+        return Prepared(definition, policy, source and plain_text(source))
 
     async def start(
         self,
@@ -98,7 +103,7 @@ class Launcher:
                 raise RefusedError("measurements are for a simulation task, and this is a chain")
             else:
                 value, given = typed_input(input, input_type), checked_vars(vars or {})
-                extras = {"caller": caller, "policy": prepared.policy, "fork": fork}
+                extras = {"caller": caller, "policy": prepared.policy, "fork": fork, "source": prepared.source}
                 await self._start_chain(run_id, definition, value, given, budget, extras)
         return run_id
 

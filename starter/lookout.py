@@ -1,7 +1,7 @@
 """Looking at runs and following them. None of it needs a worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -20,13 +20,15 @@ from ..runtime.temporal import RPC_TIMEOUT, unreachable
 from ..runtime.values import Values
 from ..schemas.contracts import Summary
 from ..schemas.errors import RunNotFoundError, UnavailableError
-from ..schemas.record import RunListing, RunRecord, Status
+from ..schemas.record import Ask, RunListing, RunRecord, Status
 from ..schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
 from .launching import checked_id
 from .link import Link
-from .records import RecordReader
-from .sightings import Sighting, listing_of, sight
+from .records import RecordReader, describe_ask
+from .sightings import Sighting, is_unattended, listing_of, sight, why_waiting
 
+_CALLEES_SEEN = 32
+"""How many callees a look at their caller takes in. The inbox has the asks of all."""
 _PASSING = (
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
@@ -93,7 +95,40 @@ class Lookout:
             with suppress(RunNotFoundError):
                 child_sighting, child = await self.look(sighting.summary.child, RecordReader())
                 return replace(sighting, unattended=child_sighting.unattended), _held_up_by(record, child)
+        if not record.status.finished and (callees := await self._callees(description)):
+            return await self._held_up_by_callees(sighting, record, callees)
         return sighting, record
+
+    async def _callees(self, caller: WorkflowExecutionDescription) -> Sequence[WorkflowExecutionDescription]:
+        """Running ones at any depth, the longest running first: those are the ones that wait for something."""
+        found: list[WorkflowExecutionDescription] = []
+        level = [caller]
+        while level:
+            pending = (child for each in level for child in each.raw_description.pending_children if child.run_id)
+            oldest = sorted(pending, key=lambda child: child.initiated_id)[: _CALLEES_SEEN - len(found)]
+            level = [each for each in await asyncio.gather(*(self._callee(one.workflow_id) for one in oldest)) if each]
+            found += level
+        return found
+
+    async def _callee(self, run_id: str) -> WorkflowExecutionDescription | None:
+        with suppress(RunNotFoundError):
+            return await self.describe(run_id)
+
+    async def _held_up_by_callees(
+        self, sighting: Sighting, record: RunRecord, callees: Sequence[WorkflowExecutionDescription]
+    ) -> tuple[Sighting, RunRecord]:
+        asks = [
+            await describe_ask(self.values, listing_of(callee, summary), ask)
+            for callee in callees
+            if not (summary := summary_of(callee)).status.finished
+            for ask in summary.waiting
+        ]
+        pending = [callee.raw_description for callee in callees]
+        alone = sighting.unattended or all(map(is_unattended, pending))
+        notice = record.notice or next(filter(None, map(why_waiting, pending)), None)
+        if alone and self.link.embedded is None:
+            notice = self.no_worker
+        return replace(sighting, unattended=alone), _waiting_for(record, asks, notice)
 
     async def follow(
         self, run_id: str, reader: RecordReader, interval: float
@@ -143,9 +178,12 @@ class Lookout:
 
 def _held_up_by(record: RunRecord, child: RunRecord) -> RunRecord:
     """A chain is waiting for whatever its simulation task is waiting for."""
-    asks = tuple(ask for ask in child.approvals if ask.outcome is None)
+    return _waiting_for(record, [ask for ask in child.approvals if ask.outcome is None], child.notice)
+
+
+def _waiting_for(record: RunRecord, asks: Sequence[Ask], notice: str | None) -> RunRecord:
     status = Status.WAITING_APPROVAL if asks else record.status
-    return record.model_copy(update={"status": status, "approvals": record.approvals + asks, "notice": child.notice})
+    return record.model_copy(update={"status": status, "approvals": (*record.approvals, *asks), "notice": notice})
 
 
 def no_worker(task_queue: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 from ..runtime.journal import Journal
 from ..runtime.values import Values
 from ..schemas.asks import AskDetail, ClosedAsk, OpenAsk
+from ..schemas.contracts import Summary
 from ..schemas.errors import UnavailableError
 from ..schemas.journal import Entry
 from ..schemas.record import Answer, Ask, RunListing, RunRecord, Step
@@ -25,13 +26,18 @@ class RecordReader:
         self._warnings: tuple[str, ...] = ()
         self._head: str | None = None
 
-    async def record(self, values: Values, sighting: Sighting, url: str | None, notice: str | None) -> RunRecord:
-        summary, store = sighting.summary, values.store
+    @staticmethod
+    def check_store(values: Values, run_id: str, summary: Summary) -> None:
+        store = values.store
         if summary.store not in ("", store.id):
             raise UnavailableError(
-                f'the values of run "{sighting.listing.id}" are in another store (id {summary.store}) than '
+                f'the values of run "{run_id}" are in another store (id {summary.store}) than '
                 f"{store.folder} (id {store.id}); point CHAINWRIGHT_STORE at the folder that its workers use"
             )
+
+    async def record(self, values: Values, sighting: Sighting, url: str | None, notice: str | None) -> RunRecord:
+        summary = sighting.summary
+        self.check_store(values, sighting.listing.id, summary)
         if summary.journal is not None:
             await self._catch_up(values, summary.journal, sighting.listing)
         failure = summary.failure
@@ -49,6 +55,7 @@ class RecordReader:
             warnings=self._warnings,
             approvals=(*self._asks, *await _unclosed(values, sighting)),
             envelope=summary.simulation and await envelope_of(values, summary, summary.simulation),
+            progress=None if summary.status.finished else summary.progress,
             refusals=tuple(each.why for each in summary.refusals),
             # A run that ends inside an attempt has made calls that no entry covers.
             usage=max(summary.usage, self._usage, key=lambda usage: sum(dict(usage).values())),

@@ -81,7 +81,7 @@ async def sight(client: Client, execution: WorkflowExecution, pending: DescribeW
     # The history may be newer than the memo. An open ask is shown with the journal that it was published with.
     if not summary.waiting:
         summary = summary.model_copy(update={"journal": journal})
-    return Sighting(listing, summary, task, _waiting(pending), _unattended(pending), _stuck(pending, events))
+    return Sighting(listing, summary, task, why_waiting(pending), is_unattended(pending), _stuck(pending, events))
 
 
 def _place(event: HistoryEvent) -> tuple[str | None, str | None] | None:
@@ -115,7 +115,7 @@ def _steps(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityIn
     return [each for each in pending.pending_activities if each.activity_type.name != ANNOUNCE_ASK]
 
 
-def _waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
+def why_waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
     for activity in _steps(pending):
         failure = activity.last_failure
         if failure.message and activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
@@ -124,7 +124,7 @@ def _waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
     return None
 
 
-def _unattended(pending: DescribeWorkflowExecutionResponse) -> bool:
+def is_unattended(pending: DescribeWorkflowExecutionResponse) -> bool:
     due = [
         each.next_attempt_schedule_time if each.HasField("next_attempt_schedule_time") else each.scheduled_time
         for each in _steps(pending)

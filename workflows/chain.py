@@ -8,7 +8,9 @@ Its commands depend on its input and history alone. A change that alters them ne
 histories in `tests/replay` must still replay.
 """
 
+import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,9 +18,11 @@ from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError
 
 from ..schemas import limits
+from ..schemas.budget import left_of
 from ..schemas.contracts import (
     BEGIN_RUN,
     REPORT_LOSSES,
+    Attempt,
     Beginning,
     Begun,
     Failure,
@@ -33,13 +37,16 @@ from ..schemas.text import clip
 from ..schemas.usage import Usage
 from ..schemas.values import Handle
 from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SUMMARY, TASK_WORKFLOW
-from . import moves
+from . import bounds, moves
+from .callees import Callees, inherited_memo
 from .run import UNDECODABLE, Run
 from .scheduling import Job, LostTooOftenError, RunFailedError, perform, stop_if_cancelled
 
 # Local activities reach the server together when their workflow task ends, in one message of at most 4 MB.
 _LOCAL_ACTIVITIES = 500
-_BY_NAME = {"chain", "input", "input_type", "vars"}
+# To continue as new, a map has to let its running items end first, so it does that less often.
+_LONGER_WITH_CALLEES = 3
+_BY_NAME = {"chain", "input", "input_type", "vars", "budget"}
 
 
 @workflow.defn(name=CHAIN_WORKFLOW, failure_exception_types=UNDECODABLE)
@@ -54,6 +61,7 @@ class ChainWorkflow(Run):
         self._child: str | None = None
         self._output: Handle | None = None
         self._local_activities = 0
+        self._callees = Callees(self._publish)
 
     @workflow.run
     async def run(self, *arguments: Any) -> Summary:
@@ -64,6 +72,13 @@ class ChainWorkflow(Run):
         self._position = self._request.position or await self._begin()
         self._gate.waiting, self._gate.refusals = self._position.waiting, self._position.refusals
         self._publish()
+        try:
+            await self._go_on()
+        except (asyncio.CancelledError, RunFailedError):
+            await self._stop_callees()
+            raise
+
+    async def _go_on(self) -> None:
         while True:
             if self._gate.waiting:
                 await self._wait_for_people()
@@ -71,7 +86,7 @@ class ChainWorkflow(Run):
                 self._output = outcome.value
                 return
             # Unread answers would not reach the next execution.
-            if self._history_is_long() and not self._gate.has_mail:
+            if self._can_leave() and not self._gate.has_mail:
                 self._continue_as_new()
 
     async def _begin(self) -> Position:
@@ -85,17 +100,22 @@ class ChainWorkflow(Run):
 
     async def _take_step(self) -> Outcome:
         self._gate.refuse_strays()
-        _check_step_limit(self._position)
+        job = moves.next_job(self._position)
+        bounds.check(self._position, job)
         self._show()
-        job, attempt = moves.next_job(self._position), self._position.attempt
+        attempt = self._attempt(draining=bool(self._callees.running) and self._history_is_long(_LONGER_WITH_CALLEES))
         self._local_activities += job.local
         try:
             outcome = await perform(job, attempt, Outcome)
         except LostTooOftenError:
             outcome = await perform(Job(REPORT_LOSSES, job.label, job.task, local=True), attempt, Outcome)
         self._position = moves.after_activity(self._position, outcome)
-        if outcome.failure:
-            raise RunFailedError(outcome.failure)
+        if outcome.orders:
+            await self._callees.follow(outcome.orders, attempt.running, attempt.run.store)
+        elif await self._callees.stop():
+            self._publish()
+        if failure := outcome.failure:
+            raise RunFailedError(bounds.over_budget(self._position, failure.limit) if failure.limit else failure)
         if outcome.ask:
             self._gate.open(outcome.ask)
             self._publish()
@@ -103,11 +123,23 @@ class ChainWorkflow(Run):
             await self._simulate(outcome.child, job.label)
         return outcome
 
+    def _attempt(self, **more: bool) -> Attempt:
+        """With what only the workflow knows."""
+        allowance = left_of(self._position.rules.budget, self._position.usage)
+        known = {"allowance": allowance, "running": self._callees.running}
+        return self._position.attempt.model_copy(update=known | more)
+
+    async def _stop_callees(self) -> None:
+        """What they have used and finished goes on record, for the run's totals and for a retry."""
+        if await self._callees.stop():
+            with suppress(RunFailedError, LostTooOftenError):
+                job = replace(moves.next_job(self._position), outlives_cancel=True)
+                outcome = await perform(job, self._attempt(stopping=True), Outcome)
+                self._position = moves.after_activity(self._position, outcome)
+
     async def _wait_for_people(self) -> None:
         attempt, webhook = self._position.attempt, self._position.rules.webhook
-        if ending := await self._next_closed(
-            attempt.run, attempt.journal, webhook=webhook, must_leave=self._history_is_long
-        ):
+        if ending := await self._next_closed(attempt.run, attempt.journal, webhook=webhook, must_leave=self._can_leave):
             self._position = moves.after_ask(self._position, *ending)
             self._publish()
 
@@ -125,19 +157,21 @@ class ChainWorkflow(Run):
                 id=self._child,
                 task_timeout=workflow.info().task_timeout,
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+                memo=inherited_memo(),
                 static_summary=label,
             )
         attempt = self._position.attempt.model_copy(update={"child": self._child})
         self._position, self._child = self._position.model_copy(update={"attempt": attempt}), None
         self._publish()
 
-    def _history_is_long(self) -> bool:
+    def _can_leave(self) -> bool:
+        """Whether to continue as new. A child's ending would not reach the next execution."""
+        return not self._callees.running and (self._history_is_long() or self._local_activities >= _LOCAL_ACTIVITIES)
+
+    def _history_is_long(self, times: int = 1) -> bool:
         info = workflow.info()
-        return (
-            info.is_continue_as_new_suggested()
-            or info.get_current_history_length() + self._local_activities >= self._position.rules.history_events
-            or self._local_activities >= _LOCAL_ACTIVITIES
-        )
+        events = info.get_current_history_length() + self._local_activities
+        return info.is_continue_as_new_suggested() or events >= times * self._position.rules.history_events
 
     def _continue_as_new(self) -> None:
         # A cancel request belongs to this execution, and would not reach the next.
@@ -149,6 +183,10 @@ class ChainWorkflow(Run):
 
     def _summary(self) -> Summary:
         position: Position | None = getattr(self, "_position", None)
+        if position is None and self._request.resume:
+            # The retry has not begun, so the run is as its starter described it.
+            return workflow.memo_value(MEMO_SUMMARY, type_hint=Summary)
+        parent = workflow.info().parent
         return Summary(
             chain=self._request.chain,
             store=position.attempt.run.store if position else self._request.store or "",
@@ -159,7 +197,17 @@ class ChainWorkflow(Run):
             output=self._output,
             usage=position.usage if position else Usage(),
             child=self._child,
+            pin=position.attempt.run.pin if position else None,
+            parent=parent and parent.workflow_id,
+            progress=self._callees.progress,
         )
+
+    def _ending(self, status: Status, failure: Failure | None) -> Summary:
+        summary = super()._ending(status, failure)
+        # A callee's result is in its caller's history, and one that has completed is never taken up again.
+        if status is Status.COMPLETED and summary.parent:
+            return summary
+        return summary.model_copy(update={"position": getattr(self, "_position", None)})
 
 
 def _read_request(arguments: tuple[Any, ...]) -> RunRequest:
@@ -172,20 +220,9 @@ def _read_request(arguments: tuple[Any, ...]) -> RunRequest:
             problem = error.errors()[0]
             fault = f'; its "{problem["loc"][0]}" is wrong: {problem["msg"]}'
         else:
-            if request.launch or request.position or given.keys() <= _BY_NAME:
+            if request.launch or request.position or request.resume or given.keys() <= _BY_NAME:
                 return request
         if unknown := sorted(given.keys() - _BY_NAME):
             fault = f'; it cannot have "{clip(unknown[0], 50)}"'
-    shape = 'one JSON object like {"chain": "NAME", "input": "…"}, with "vars" and "input_type" if needed'
+    shape = 'one JSON object like {"chain": "NAME", "input": "…"}, with "vars", "input_type" and "budget" if needed'
     raise RunFailedError(Failure(kind="setup", message=f"the input must be {shape}{fault}"))
-
-
-def _check_step_limit(position: Position) -> None:
-    # What an operator has just decided is applied even at the limit.
-    if position.steps >= position.rules.max_steps and position.attempt.resolution is None:
-        task = position.task.id
-        message = (
-            f'the run reached its limit of {position.rules.max_steps:,} steps before task "{task}"; bound the loop '
-            "with an edge_traversed_at_least branch, or raise the max_steps setting"
-        )
-        raise RunFailedError(Failure(kind="step_limit", task=task, message=message))

@@ -22,7 +22,7 @@ def next_job(position: Position) -> Job:
 
 def _tool_to_call(task: Brief, attempt: Attempt) -> str | None:
     calls = attempt.value.calls
-    if task.handler == "tools" or calls is None:
+    if task.tool is not None or calls is None:
         return task.tool
     # A chat answers the calls that its input ends with, but leaves alone a batch that another task began.
     finishes_chat = task.handler == "chat_completion" and (calls.untouched or attempt.partial is not None)
@@ -39,6 +39,7 @@ def after_activity(position: Position, outcome: Outcome) -> Position:
             "seconds": 0 if over else attempt.seconds + outcome.seconds,
             "usage": Usage() if over else attempt.usage + outcome.usage,
             "asks": attempt.asks + (outcome.then == "ask"),
+            "ledger": outcome.ledger or attempt.ledger,
         }
     )
     if outcome.then == "continue":
@@ -46,7 +47,7 @@ def after_activity(position: Position, outcome: Outcome) -> Position:
             update={"partial": outcome.value, "approval": None, "resolution": None, "child": None}
         )
     elif outcome.then == "retry":
-        attempt = _next_attempt(attempt)
+        attempt = attempt.next(outcome.value)
     elif outcome.next is not None:
         attempt = _first_attempt(attempt, outcome.next)
     return position.model_copy(
@@ -75,7 +76,7 @@ def after_ask(position: Position, closed: ClosedAsk, journal: str) -> Position:
         attempt = attempt.model_copy(update={"approval": settlement})
     elif request.kind == "failure" and closed.outcome == "retried":
         # The operator was shown the failure, not the calls that had succeeded before it, so those stand.
-        attempt = _next_attempt(attempt).model_copy(update={"partial": attempt.partial})
+        attempt = attempt.next(attempt.partial)
     elif request.kind == "failure":
         attempt = attempt.model_copy(update={"number": attempt.number + 1, "resolution": settlement})
     elif request.kind == "unknown_outcome" or closed.outcome != "retried":
@@ -85,10 +86,3 @@ def after_ask(position: Position, closed: ClosedAsk, journal: str) -> Position:
 
 def _first_attempt(last: Attempt, entrance: Entrance) -> Attempt:
     return Attempt(run=last.run, journal=last.journal, task=entrance.task.id, input=entrance.input, asks=last.asks)
-
-
-def _next_attempt(last: Attempt) -> Attempt:
-    """It has no approval, so a call that needs one is asked about again."""
-    return Attempt(
-        run=last.run, journal=last.journal, task=last.task, input=last.input, number=last.number + 1, asks=last.asks
-    )

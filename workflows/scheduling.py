@@ -53,20 +53,23 @@ class Job:
     """It makes no call, so running it again after a crash is harmless and it needs no events of its own."""
     seconds: float = 0
     requests: int = 1
+    outlives_cancel: bool = False
+    """It is part of winding up, so it runs although the run has been cancelled."""
 
 
 async def perform(job: Job, argument: Frozen, result: type[Result]) -> Result:
     losses = 0
     patient = False
+    stop = (lambda: None) if job.outlives_cancel else stop_if_cancelled
     while True:
-        stop_if_cancelled()
+        stop()
         try:
             return await _schedule(job, argument, result, patient=patient, lost=losses > 0)
         except (ActivityError, ApplicationError, TemporalTimeoutError) as error:
             cause = error.cause if isinstance(error, ActivityError) else error
         if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED:
             return result.model_validate(cause.details[0])
-        stop_if_cancelled()
+        stop()
         if isinstance(cause, TemporalTimeoutError) or (
             isinstance(cause, ApplicationError) and cause.type == PROCESS_LOST
         ):

@@ -1,16 +1,19 @@
 """The ways a step goes wrong.
 
 AttemptError        the attempt fails; `retry_on_failure` and `on_failure` apply
+OverBudgetError     the attempt is cut short, and the workflow stops the run before the next
+StarvedError        the run stops at its budget, inside a `call` or a `map`
 FatalError          the run ends
 MustAskError        a person has to answer first; the step then runs again
 MustSimulateError   a simulation task has to run first; likewise
+MustCallError       the callees of a `call` or a `map` have to run first; likewise
 UnfitError          this worker cannot do the step; the run waits for one that can
 BackOffError        a call failed and Temporal is to try again later
 """
 
 from ...schemas import limits
 from ...schemas.asks import Request
-from ...schemas.contracts import Failure, TaskStart
+from ...schemas.contracts import Failure, Orders, TaskStart
 from ...schemas.record import ErrorKind
 from ...schemas.text import clip
 from ...schemas.values import Handle
@@ -21,6 +24,18 @@ class AttemptError(Exception):
         super().__init__(message)
         self.carried = carried
         """What `on_failure` passes on, if not the prepared input."""
+
+
+class OverBudgetError(AttemptError):
+    pass
+
+
+class StarvedError(Exception):
+    """A callee had all that was left of the budget, and used it up."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 class FatalError(Exception):
@@ -40,6 +55,12 @@ class MustSimulateError(Exception):
     def __init__(self, start: TaskStart) -> None:
         super().__init__(start.name)
         self.start = start
+
+
+class MustCallError(Exception):
+    def __init__(self, orders: Orders) -> None:
+        super().__init__(orders.progress)
+        self.orders = orders
 
 
 class UnfitError(Exception):

@@ -11,9 +11,10 @@ from ...schemas.plan import END
 from ...schemas.text import clip
 from ...schemas.values import Handle, Value
 from .branches import next_task
-from .errors import AttemptError, FatalError
+from .errors import AttemptError, FatalError, OverBudgetError
 from .inputs import prepare
 from .scene import Done, Scene, Work
+from .tool_chain import is_pure
 from .troubles import about_failure
 
 _LABEL_CHARS = 100
@@ -21,10 +22,13 @@ _LABEL_CHARS = 100
 
 async def enter(scene: Scene, incoming: Handle) -> Entrance:
     task = scene.task
+    tool = str(task.tool) if task.tool else None
+    if task.handler == "tool_chain" and not is_pure(scene.services, task):
+        tool = ", ".join(step.tool for step in task.steps)
     brief = Brief(
         id=task.id,
         handler=task.handler,
-        tool=clip(str(task.tool), _LABEL_CHARS) if task.tool else None,
+        tool=tool and clip(tool, _LABEL_CHARS),
         timeout=task.timeout,
         model_requests=task.model.retry.requests,
     )
@@ -62,6 +66,9 @@ async def fail(work: Work, error: AttemptError) -> tuple[Outcome, str]:
     """The outcome of a failed attempt, and its error text."""
     scene, task = work.scene, work.scene.task
     text = clip(f'task "{task.id}" failed: {error}', limits.ERROR_CHARS)
+    if isinstance(error, OverBudgetError):
+        head, _ = await scene.services.journal.append(_entry(work, error=text))
+        return outcome(work, then="retry", journal=head, value=work.attempt.partial), text
     last = work.attempt.number >= task.retries
     if last and task.on_failure is not None:
         carried = error.carried or work.attempt.input
@@ -110,10 +117,12 @@ def _entry(work: Work, **result: Any) -> Entry:
         at=datetime.now(UTC),
         seconds=round(attempt.seconds + work.seconds, 3),
         usage=attempt.usage + work.usage,
-        child=attempt.child,
+        child=attempt.child or work.callee,
+        ledger=work.ledger,
+        failed_items=work.failed_items,
         **result,
     )
 
 
 def outcome(work: Work, **where: Any) -> Outcome:
-    return Outcome(seconds=round(work.seconds, 3), usage=work.usage, **where)
+    return Outcome(seconds=round(work.seconds, 3), usage=work.usage, ledger=work.ledger, **where)

@@ -1,12 +1,15 @@
 """Which code does the next piece of an attempt."""
 
+from .calling import call
 from .chat import chat
 from .errors import AttemptError, MustAskError
+from .extract import extract
 from .questions import approval, question
 from .route import route
 from .scene import Done, Partial, Work
 from .simulating import simulate
 from .tool_calls import answer_next_call, nothing_to_answer
+from .tool_chain import run_tool_chain
 from .tool_task import run_tool
 from .troubles import about_losses, as_resolved
 
@@ -17,6 +20,10 @@ async def without_call(work: Work) -> Done:
         return await as_resolved(work, work.attempt.resolution)
     if handler in ("approval", "ask"):
         return await (approval(work) if handler == "approval" else question(work))
+    if (callee := work.scene.task.callee) is not None:
+        return await call(work, callee)
+    if handler == "tool_chain":
+        return await run_tool_chain(work)
     if handler == "simulate":
         return await simulate(work)
     if handler == "execute_tool_calls":
@@ -30,11 +37,13 @@ async def without_call(work: Work) -> Done:
 
 
 async def with_model(work: Work) -> Done:
-    return await (route(work) if work.scene.task.handler == "route" else chat(work))
+    return await {"route": route, "extract": extract}.get(work.scene.task.handler, chat)(work)
 
 
 async def with_tool(work: Work) -> Done | Partial:
     task = work.scene.task
+    if task.handler == "tool_chain":
+        return await run_tool_chain(work)
     return await (run_tool(work, task.tool) if task.handler == "tools" and task.tool else answer_next_call(work))
 
 

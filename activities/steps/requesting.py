@@ -9,6 +9,8 @@ import asyncio
 import itertools
 import random
 import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -17,14 +19,18 @@ from temporalio import activity
 
 from ...schemas import limits
 from ...schemas.base import Frozen
+from ...schemas.budget import MODEL_LIMITS, reached
 from ...schemas.conversation import Message, timestamp
 from ...schemas.plan import RetryRules
 from ...schemas.usage import Usage
 from ..calls import Call, claimed, name_of
 from ..models.errors import ModelError
 from ..models.exchange import ModelReply, ModelRequest
-from .errors import AttemptError, BackOffError, UnfitError
+from . import tokens
+from .errors import AttemptError, BackOffError, OverBudgetError, UnfitError
+from .pricing import is_priced
 from .scene import Work
+from .streaming import live_text
 
 _CLOCK_SLACK_SECONDS = 0.1
 
@@ -49,6 +55,23 @@ class Reply:
     finish_reason: str
 
 
+@dataclass
+class _Clock:
+    """The working time of one request, over all its candidates."""
+
+    allowed: float
+    used: float = 0
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self.allowed - self.used):
+                yield
+        finally:
+            self.used += time.monotonic() - began
+
+
 async def ask_model(work: Work, request: ModelRequest) -> Reply:
     """`request.model` is filled in here, from the task's candidates."""
     scene, attempt = work.scene, work.attempt
@@ -68,6 +91,8 @@ async def ask_model(work: Work, request: ModelRequest) -> Reply:
         error = f"{result.error} (request {number + 1} of {allowed})" if allowed > 1 else str(result.error)
         if result.backoff is None or number + 1 >= allowed:
             raise AttemptError(error)
+        if reached(attempt.allowance, work.usage, MODEL_LIMITS):
+            raise OverBudgetError(error)
         if work.time_left is not None and result.backoff >= work.time_left:
             raise AttemptError(f"{work.out_of_time} before the next request was due; the last one failed: {error}")
         work.seconds += result.backoff
@@ -84,18 +109,17 @@ async def _request(
 ) -> RequestResult:
     rules = work.scene.task.model.retry
     candidates = _candidates(work, failures=number)
-    await call.start()
-    began = time.monotonic()
+    clock = _Clock(work.call_seconds)
     try:
-        async with asyncio.timeout(work.call_seconds):
-            reply, model = await _first_to_serve(work, candidates, request)
+        async with live_text(work, name) as on_text:
+            reply, model = await _first_to_serve(work, call, candidates, request, clock, on_text)
     except TimeoutError:
         # The task's own deadline is final. The default one stands for a network timeout.
         reply, model = ModelError(work.out_of_time, "timeout" if work.time_left is None else "permanent"), ""
     except ModelError as error:
         reply, model = error, ""
     now = datetime.now(UTC)
-    result = partial(RequestResult, at=round(now.timestamp(), 3), seconds=round(time.monotonic() - began, 3))
+    result = partial(RequestResult, at=round(now.timestamp(), 3), seconds=round(clock.used, 3))
     repeats = Usage(repeated_calls=call.earlier_starts)
 
     async def keep() -> RequestResult:
@@ -122,21 +146,52 @@ def _candidates(work: Work, failures: int) -> list[tuple[str, str]]:
         if problem := scene.services.backends.problem(provider):
             raise UnfitError(problem)
     fallback = rules.fallback_model if 0 < rules.fallback_after <= failures else None
-    return [(provider, model) for model in ([fallback] if fallback else choice.models) for provider in choice.providers]
+    pairs = [
+        (provider, model) for model in ([fallback] if fallback else choice.models) for provider in choice.providers
+    ]
+    if work.attempt.allowance.cost is None:
+        return pairs
+    if not (priced := [pair for pair in pairs if is_priced(scene.services.backends, *pair)]):
+        raise UnfitError(f"the run has a cost limit, and this worker knows no price for {'/'.join(pairs[0])}")
+    return priced
 
 
 async def _first_to_serve(
-    work: Work, candidates: list[tuple[str, str]], request: ModelRequest
+    work: Work,
+    call: Call[RequestResult],
+    candidates: list[tuple[str, str]],
+    request: ModelRequest,
+    clock: _Clock,
+    on_text: Callable[[str], None] | None,
 ) -> tuple[ModelReply, str]:
+    backends = work.scene.services.backends
     passed_over: list[str] = []
     for provider, model in candidates:
         try:
-            return await work.scene.services.backends.complete(provider, replace(request, model=model)), model
+            # Waiting for a turn is neither working time nor a call in flight.
+            async with backends.turn(provider):
+                if not passed_over:
+                    await call.start()
+                async with clock.running():
+                    reply = await backends.complete(provider, replace(request, model=model), on_text)
+            return _counted(work, reply, request, provider, model), model
         except ModelError as error:
             passed_over.append(str(error))
             if len(passed_over) == len(candidates) or not (error.try_next or error.kind == "capacity"):
                 raise error.reworded("\n".join(reversed(passed_over))) from None
     raise ModelError("the task has no model to ask")
+
+
+def _counted(work: Work, reply: ModelReply, request: ModelRequest, provider: str, model: str) -> ModelReply:
+    """A server that reports no usage would never reach a budget, so under one its tokens are estimated."""
+    allowance = work.attempt.allowance
+    if reply.usage.tokens or (allowance.tokens is None and allowance.cost is None):
+        return reply
+    sent = tokens.count_messages(request.messages) + tokens.count_tools(request.tools)
+    written = tokens.count(reply.content + reply.thinking + "".join(call.function.arguments for call in reply.calls))
+    cost = work.scene.services.backends.cost(provider, model, sent, written) or 0
+    estimate = {"input_tokens": sent, "output_tokens": written, "cost": cost}
+    return reply.model_copy(update={"usage": reply.usage.model_copy(update=estimate)})
 
 
 def backoff(rules: RetryRules, failures: int, error: ModelError) -> float:
@@ -162,4 +217,5 @@ def _message(reply: ModelReply, request: ModelRequest, name: str, now: datetime)
         thinking=reply.thinking,
         calls=tuple(calls),
         timestamp=timestamp(now),
+        native=reply.native,
     )

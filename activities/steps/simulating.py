@@ -10,7 +10,7 @@ from typing import Any
 from temporalio import activity
 from temporalio.service import RPCError
 
-from ...compiler.documents import document_of
+from ...compiler.documents import document_of, parse_json
 from ...compiler.tasks import compile_task
 from ...runtime.summaries import summary_of
 from ...runtime.telemetry import trace_id
@@ -47,12 +47,22 @@ def simulation_tools(listing: AdapterListing) -> list[ToolSpec]:
 
 
 async def simulate(work: Work) -> Done:
-    request = (await work.load("json", "any")).data
+    fixed = work.scene.task.request
+    request = (await (work.load() if fixed else work.load("json", "any"))).data
     try:
+        request = _with_inputs(fixed, request) if fixed else request
         ending = await _ending(work, request, name_of(work.scene.run.key, *work.place, work.attempt.number))
     except RefusedError as error:
         raise AttemptError(f"its input is not a task that can be run: {error}") from None
     return Done(await work.scene.values.save(Value("json", ending)), ending["status"].lower())
+
+
+def _with_inputs(request: dict[str, Any], given: Any) -> dict[str, Any]:
+    if given is None or isinstance(given, str):
+        given = parse_json(given, "the input") if given and given.strip() else {}
+    if not isinstance(given, dict):
+        raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
+    return {**request, "inputs": {**request.get("inputs", {}), **given}}
 
 
 async def call_simulation(work: Work, tool: ToolName, inputs: Any, key: str) -> Value | ToolError:

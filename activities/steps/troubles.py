@@ -15,6 +15,7 @@ from .scene import Done, Work
 from .tool_task import with_result
 
 _CHOICES = "Try again, give its result, or fail it?"
+_EVALS = {"simulate": "completed", "call": "completed", "map": "ok", "extract": "extracted"}
 
 
 async def about_failure(work: Work, error: str) -> Request:
@@ -40,6 +41,8 @@ def _result_schema(task: Task) -> dict[str, Any] | None:
     if task.handler == "route" and all(branch.operator == "equals" for branch in task.branches):
         # Any other text would match no branch, and end the run that the operator meant to save.
         return {"enum": list(task.labels)}
+    if task.handler == "extract":
+        return task.extraction.json_schema
     return {"type": "string"} if task.handler in MODEL_HANDLERS else None
 
 
@@ -60,7 +63,7 @@ async def as_resolved(work: Work, resolution: Settlement) -> Done:
         # Its branches are never followed, so nothing has checked them.
         return Done(handle, "", detour=END)
     if task.handler not in ("chat_completion", "execute_tool_calls"):
-        return Done(handle, "completed" if task.handler == "simulate" else "noop")
+        return Done(handle, _EVALS.get(task.handler, "noop"))
 
     value = await work.load()
     said = () if value.type != "string" else (Message(role="user", content=value.data),)

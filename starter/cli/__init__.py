@@ -6,7 +6,20 @@ import sys
 import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
-from . import answering, api, authoring, drawing, logbook, reporting, running, scheduling, serving, terminal, testing
+from . import (
+    answering,
+    api,
+    authoring,
+    drawing,
+    logbook,
+    redoing,
+    reporting,
+    running,
+    scheduling,
+    serving,
+    terminal,
+    testing,
+)
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -28,6 +41,8 @@ for _command in (
     running.status,
     running.result,
     running.cancel,
+    redoing.retry,
+    redoing.fork,
     answering.approvals,
     answering.approve,
     answering.reject,

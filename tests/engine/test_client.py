@@ -17,7 +17,7 @@ def test_the_public_names_are_these_for_good():
         "chainwright.starter": ["Adapter", "Client", "ToolManager", "current_call"],
         "chainwright.worker": ["open_worker"],
     }
-    assert methods == ["answer", "approvals", "ask", "cancel", "evidence", "result", "runs", "start", "status", "watch"]
+    assert methods == "answer approvals ask cancel evidence fork result retry runs start status watch".split()  # noqa: SIM905
     assert [
         getattr(chainwright.schemas, name).__name__ for name in chainwright.schemas.__all__
     ] == chainwright.schemas.__all__

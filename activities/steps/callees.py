@@ -1,0 +1,117 @@
+"""Preparing the callees of a `call` or a `map`, and reading how each one ended."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+
+from temporalio import activity
+from temporalio.service import RPCError, RPCStatusCode
+
+from ...runtime.ledgers import Ledger
+from ...runtime.resumption import way_on
+from ...runtime.summaries import summary_of
+from ...runtime.temporal import RPC_TIMEOUT
+from ...schemas import limits
+from ...schemas.budget import Budget, limits_of
+from ...schemas.contracts import CalleeStart, Failure
+from ...schemas.ledger import Item
+from ...schemas.pin import Kin, Launch, Library
+from ...schemas.plan import Callee
+from ...schemas.record import Status
+from ...schemas.text import clip
+from ...schemas.usage import Usage
+from ...schemas.values import Value
+from ..calls import name_of
+from .errors import UnfitError
+from .scene import Work
+
+_ERROR_CHARS = 2_000
+
+
+async def start(
+    work: Work, ledger: Ledger, callee: Callee, due: Sequence[tuple[int, Budget, bool]]
+) -> tuple[CalleeStart, ...]:
+    library = await work.scene.services.library(work.scene.pinned.pin.library or "")
+    starts = []
+    for index, share, has_all in due:
+        item = _next_life(work, ledger.items.get(index), index)
+        running = {"state": "running", "attempt": work.attempt.number, "share": share, "has_all": has_all}
+        ledger.note(item.model_copy(update=running | {"error": None}))
+        starts.append(_start_of(work, ledger, callee, library, ledger.items[index]))
+    return tuple(await asyncio.gather(*starts))
+
+
+def _next_life(work: Work, earlier: Item | None, index: int) -> Item:
+    """`retry_on_failure` is the author's order to run a failed callee again. Any other keeps what it has finished."""
+    number = work.attempt.number
+    if earlier and not (earlier.state == "failed" and number <= work.scene.task.retries):
+        return earlier
+    # Random, so that after a Reset it cannot collide with the child of the abandoned execution.
+    suffix = f".{index}-{secrets.token_hex(3)}" if work.scene.task.handler == "map" else f".{secrets.token_hex(4)}"
+    stem = (activity.info().workflow_id or "").encode()[: limits.RUN_ID_BYTES - 32].decode(errors="ignore")
+    key = name_of(work.scene.run.key, *work.place, number, index)
+    # Deep in a tree the stem is cut, and many callees have the same one.
+    unique = secrets.token_hex(8) if stem != activity.info().workflow_id else ""
+    return Item(index=index, state="running", run=stem + suffix + unique, key=key)
+
+
+async def _start_of(work: Work, ledger: Ledger, callee: Callee, library: Library, item: Item) -> CalleeStart:
+    scene, pin = work.scene, work.scene.pinned.pin
+    label = scene.task.id if ledger.inputs is None else f"{scene.task.id}: item {item.index}"
+    named = {"id": item.run, "label": label, "chain": callee.workflow[: limits.CHAIN_NAME_CHARS]}
+    # A callee counts from its own first call, and the share is for what it does from here on.
+    budget = Budget.model_validate(
+        {name: share + getattr(item.usage, name) for name, share in limits_of(item.share).items()}
+    )
+    if item.resume:
+        return CalleeStart(**named, resume=item.resume, budget=budget)
+    given = (
+        ledger.terms.input if ledger.inputs is None else await scene.values.save(Value.of(ledger.inputs[item.index]))
+    )
+    kin = Kin(
+        key=item.key,
+        lineage=name_of(scene.run.lineage or scene.run.key, *work.place, item.index),
+        started=scene.run.started,
+        library=pin.library or "",
+        depth=pin.depth + 1,
+    )
+    launch = Launch(
+        plan=library.plans[callee.workflow],
+        input=given,
+        caller=pin.caller,
+        vars=ledger.terms.vars,
+        model=library.model,
+        max_steps=library.max_steps,
+        policy=pin.policy,
+        budget=budget,
+        kin=kin,
+    )
+    return CalleeStart(**named, launch=await scene.values.save_record(launch))
+
+
+async def ending(work: Work, item: Item, we_cancelled: bool) -> tuple[Item, Failure | None]:
+    try:
+        description = await activity.client().get_workflow_handle(item.run).describe(rpc_timeout=RPC_TIMEOUT)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise UnfitError(f"cannot read how the run {item.run} ended: {error}") from None
+        gone = (
+            {"state": "cancelled"} if we_cancelled else {"state": "failed", "error": "Temporal does not have the run"}
+        )
+        return item.model_copy(update=gone), None
+    summary = summary_of(description)
+    if not summary.status.finished:
+        raise UnfitError(f"the run {item.run} has been started again, and has yet to end")
+    # One that began again under its key has read its earlier calls from the store, and counted them once more.
+    usage = Usage(**{name: max(used, getattr(item.usage, name)) for name, used in summary.usage})
+    if summary.status is Status.COMPLETED:
+        return item.model_copy(update={"state": "done", "usage": usage, "output": summary.output, "resume": None}), None
+    way = await way_on(work.scene.values, summary)
+    failure = summary.failure
+    if failure and failure.limit:
+        ended = {"state": "starved"}
+    elif failure is None and we_cancelled:
+        ended = {"state": "cancelled"}
+    else:
+        ended = {"state": "failed", "error": clip(failure.message, _ERROR_CHARS) if failure else "it was cancelled"}
+    return item.model_copy(update=ended | {"usage": usage, "resume": way and way.resume}), failure

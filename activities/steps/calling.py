@@ -1,0 +1,139 @@
+"""The `call` and `map` handlers. A `call` is a map of one item.
+
+The step runs again whenever a callee has ended. Each time it puts the endings on record in the ledger, then either
+gives the workflow its orders or ends the attempt.
+"""
+
+import asyncio
+import json
+from itertools import chain, islice
+
+from ...compiler.templates import TemplateError
+from ...runtime.ledgers import Ledger
+from ...schemas import limits
+from ...schemas.budget import Budget, left_of, limits_of
+from ...schemas.contracts import Failure, Orders
+from ...schemas.ledger import Terms
+from ...schemas.plan import Callee
+from ...schemas.values import Value
+from . import callees
+from .errors import AttemptError, FatalError, MustCallError, StarvedError
+from .scene import Done, Work
+from .shares import shares
+
+_LISTED_FAILURES = 3
+
+
+async def call(work: Work, callee: Callee) -> Done:
+    attempt, ledgers = work.attempt, work.scene.services.ledgers
+    ledger = await ledgers.take(attempt.ledger) if attempt.ledger else Ledger(await _terms(work, callee))
+    total = len(await _inputs(work, ledger)) if work.scene.task.handler == "map" else 1
+    starved = await _note_endings(work, ledger, callee)
+    running, halts = len(ledger.having("running")), _halts(work, ledger, callee)
+
+    starts = ()
+    if not (attempt.draining or attempt.stopping or halts or starved):
+        due = _due(work, ledger, callee, total)
+        starts = await callees.start(work, ledger, callee, due) if due else ()
+    goes_on = bool(starts or running or attempt.stopping)
+    work.ledger = await ledgers.save(ledger, keep=goes_on)
+    if goes_on:
+        raise MustCallError(Orders(starts=starts, cancels=halts, progress=_progress(work, ledger, total)))
+    if starved:
+        raise StarvedError(starved)
+    return await (_map_result(work, ledger, callee) if work.scene.task.handler == "map" else _call_result(work, ledger))
+
+
+async def _terms(work: Work, callee: Callee) -> Terms:
+    scene = work.scene
+    if scene.pinned.pin.depth >= limits.CALL_DEPTH:
+        problem = f"calls may nest {limits.CALL_DEPTH} deep, and this would be one more; does the recursion end?"
+        raise FatalError(scene.task.id, problem)
+    try:
+        own = {name: await scene.render_data_text(template) for name, template in callee.vars.items()}
+    except TemplateError as error:
+        raise FatalError(scene.task.id, f"{scene.task.handler}.vars: {error}") from None
+    return Terms(input=work.attempt.input, vars={**scene.pinned.pin.vars, **own})
+
+
+async def _inputs(work: Work, ledger: Ledger) -> list[object]:
+    if ledger.inputs is None:
+        value = await work.scene.values.load(ledger.terms.input)
+        if not isinstance(value.data, list):
+            kind = "an object" if isinstance(value.data, dict) else value.type
+            raise AttemptError(f'map takes a list, not {kind}; pick one with "with", as in "{{{{ .input.items }}}}"')
+        if len(value.data) > limits.MAP_ITEMS:
+            raise AttemptError(f"map takes up to {limits.MAP_ITEMS:,} items, and has {len(value.data):,}; split them")
+        ledger.inputs = value.data
+    return ledger.inputs
+
+
+async def _note_endings(work: Work, ledger: Ledger, callee: Callee) -> Failure | None:
+    """The failure of a callee that had all the budget, and used it up."""
+    running = set(work.attempt.running)
+    ended = [item for item in ledger.having("running").values() if item.run not in running]
+    we_cancelled = work.attempt.stopping or _halts(work, ledger, callee)
+    starved = None
+    for item, failure in await asyncio.gather(*(callees.ending(work, item, we_cancelled) for item in ended)):
+        work.usage += item.usage - ledger.items[item.index].usage
+        ledger.note(item)
+        starved = failure if item.state == "starved" and item.has_all else starved
+    return starved
+
+
+def _halts(work: Work, ledger: Ledger, callee: Callee) -> bool:
+    """Whether an item's failure has decided this attempt."""
+    failed = () if callee.collects else ledger.having("failed").values()
+    return any(item.attempt == work.attempt.number for item in failed)
+
+
+def _due(work: Work, ledger: Ledger, callee: Callee, total: int) -> list[tuple[int, Budget, bool]]:
+    """The items to start now, each with its share, and whether that is all that is left."""
+    left, running = left_of(work.attempt.allowance, work.usage), ledger.having("running").values()
+    if starved := ledger.having("starved"):
+        # Only with all that is left can it tell whether the budget itself is reached.
+        return [] if running else [(min(starved), left, True)]
+    # A map that collects errors has only failures of this attempt, unless an operator retries it.
+    failed = ledger.having("failed").values() if work.attempt.number else ()
+    again = (item.index for item in failed if item.attempt < work.attempt.number)
+    waiting = chain(again, ledger.having("cancelled"), range(len(ledger.items), total))
+    indexes = list(islice(waiting, callee.concurrency - len(running)))
+    given = shares(left, (item.share for item in running), len(indexes), ledger.largest)
+    if indexes and not running and len(given) <= 1:
+        return [(indexes[0], left, bool(limits_of(left)))]
+    return [(index, share, False) for index, share in zip(indexes, given, strict=False)]
+
+
+def _progress(work: Work, ledger: Ledger, total: int) -> str | None:
+    done, failed = len(ledger.having("done")), len(ledger.having("failed"))
+    text = f"{done + failed:,} of {total:,} items" + (f", {failed:,} failed" if failed else "")
+    return text if work.scene.task.handler == "map" else None
+
+
+async def _call_result(work: Work, ledger: Ledger) -> Done:
+    item = ledger.items[0]
+    work.callee = item.run
+    if item.output is None:
+        raise AttemptError(f"the run {item.run}: {item.error}")
+    return Done(item.output, "completed")
+
+
+async def _map_result(work: Work, ledger: Ledger, callee: Callee) -> Done:
+    values, failed = work.scene.values, ledger.having("failed")
+    if failed and not callee.collects:
+        now = sorted(index for index, item in failed.items() if item.attempt == work.attempt.number)
+        lines = [f"item {index}, the run {failed[index].run}: {failed[index].error}" for index in now]
+        more = [f"and {len(lines) - _LISTED_FAILURES:,} more items"] if len(lines) > _LISTED_FAILURES else []
+        raise AttemptError("\n".join([*lines[:_LISTED_FAILURES], *more]))
+    results, size = [], 0
+    for index, given in enumerate(await _inputs(work, ledger)):
+        item = ledger.items[index]
+        output = None if item.output is None else (await values.load(item.output)).as_json()
+        results.append(
+            {"index": index, "input": given, "ok": item.error is None, "output": output, "error": item.error}
+        )
+        if (size := size + len(json.dumps(results[-1], ensure_ascii=False).encode())) > limits.VALUE_BYTES:
+            most = limits.VALUE_BYTES // limits.MIB
+            raise AttemptError(f"the results are above {most} MiB by item {index}; have the callee return less")
+    work.failed_items = len(failed)
+    return Done(await values.save(Value("json", results)), "partial" if failed else "ok")

@@ -1,0 +1,103 @@
+"""The `extract` handler: one reply from a model, as JSON that fits a schema."""
+
+import asyncio
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from ...runtime.plain_json import plain
+from ...schemas.conversation import Message
+from ...schemas.text import clip
+from ...schemas.values import Value
+from ..models.exchange import ModelRequest
+from . import tokens
+from .errors import AttemptError
+from .requesting import ask_model
+from .scene import Done, Work
+
+# A provider's own mode constrains the reply, but not every provider shows the model the schema's descriptions.
+_DEMAND = "Answer with JSON alone, and no other text."
+# Some providers refuse a message with no text.
+_EMPTY = "(The input is empty.)"
+_FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
+_OPENING = re.compile(r"[{\[]")
+_MOST_PLACES = 50
+_SHOWN_CHARS = 200
+
+
+async def extract(work: Work) -> Done:
+    scene, task = work.scene, work.scene.task
+    choice, schema = scene.pinned.pin.choices[task.id], task.extraction.json_schema
+    fit = f" It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}" if schema else ""
+    text = _as_text(await work.load())
+    messages = [
+        Message(role="system", content="\n\n".join(filter(None, (scene.instruction, _DEMAND + fit)))),
+        Message(role="user", content=text if text.strip() else _EMPTY),
+    ]
+    if (limit := scene.pinned.plan.token_limit) is not None and (total := tokens.count_messages(messages)) > limit:
+        raise AttemptError(
+            f"the request is about {total:,} tokens, above the chain's token_limit of {limit:,}; "
+            "raise the limit, or set input_max_bytes"
+        )
+    servers = scene.services.project.root / "mcp.json"
+    answer = await ask_model(
+        work,
+        ModelRequest(
+            model="",
+            messages=messages,
+            temperature=task.model.temperature,
+            max_tokens=choice.max_tokens,
+            think=choice.think,
+            schema=schema,
+            mcp_config=servers if task.extraction.lends_mcp and servers.is_file() else None,
+        ),
+    )
+    reply = answer.message.content.strip()
+    problem = None
+    for data in await asyncio.to_thread(lambda: list(_readings(reply))):
+        if (fault := await _fault(work, data)) is None:
+            return Done(await scene.values.save(Value.of(data)), "extracted")
+        problem = problem or f"does not fit the schema: {fault}"
+    cut = "; it was cut off, so raise max_tokens" if answer.finish_reason == "length" else ""
+    shown = json.dumps(clip(reply, _SHOWN_CHARS), ensure_ascii=False)
+    raise AttemptError(f"the model's reply {problem or f'is not JSON: {shown}'}{cut}")
+
+
+def _as_text(value: Value) -> str:
+    if value.type == "chat_history":
+        return "\n".join(f"{message.role}: {message.content.strip()}" for message in value.data.messages)
+    if value.type == "nil":
+        return ""
+    return value.data if isinstance(value.data, str) else json.dumps(value.data, ensure_ascii=False)
+
+
+async def _fault(work: Work, data: Any) -> str | None:
+    extraction = work.scene.task.extraction
+    if extraction.objects_only and not isinstance(data, dict):
+        return "it must be an object"
+    schema = extraction.json_schema
+    return await work.scene.services.renderer.schema_problem(data, schema) if schema else None
+
+
+def _readings(text: str) -> Iterator[Any]:
+    """What the reply could mean: the whole of it, else each fenced block, else the first value amid its prose."""
+    with suppress(ValueError, RecursionError):
+        yield _parsed(text, whole=True)
+        return
+    found = False
+    for block in _FENCE.split(text, _MOST_PLACES)[1::2]:
+        with suppress(ValueError, RecursionError):
+            yield _parsed(block.strip(), whole=True)
+            found = True
+    # Only the first: a later bracket may open a piece of a value that is broken or cut off.
+    if not found and (opening := _OPENING.search(text)):
+        with suppress(ValueError, RecursionError):
+            yield _parsed(text[opening.start() :], whole=False)
+
+
+def _parsed(text: str, *, whole: bool) -> Any:
+    # `int` refuses NaN and Infinity, and models put bare line breaks into strings.
+    decoder = json.JSONDecoder(parse_constant=int, strict=False)
+    return plain(decoder.decode(text) if whole else decoder.raw_decode(text)[0])

@@ -1,0 +1,68 @@
+"""`retry`: going on with a run that has ended, under the same id."""
+
+import logging
+import shlex
+
+from ..runtime.resumption import way_on
+from ..runtime.summaries import summary_of
+from ..schemas.budget import Budget, amount, flag_of, overlaid, reached
+from ..schemas.contracts import RunRequest, Summary
+from ..schemas.errors import RefusedError
+from ..schemas.pin import Pin
+from ..schemas.record import RunRecord, Status
+from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SUMMARY
+from .launcher import Launcher
+from .lookout import Lookout
+from .records import RecordReader
+from .side_effects import side_effects
+
+_log = logging.getLogger("chainwright")
+
+
+def can_retry(record: RunRecord) -> bool:
+    """Whether a retry is worth suggesting. `retry` itself has the last word."""
+    ended_early = record.status is Status.CANCELLED and record.error_kind is None
+    return record.envelope is None and (ended_early or record.error_kind in ("task", "budget", "step_limit"))
+
+
+async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budget) -> None:
+    description = await lookout.describe(run_id)
+    summary, values = summary_of(description), lookout.values
+    if not summary.status.finished:
+        raise RefusedError(f'"{run_id}" has not ended; `chainwright result {shlex.quote(run_id)}` follows it')
+    if description.workflow_type != CHAIN_WORKFLOW:
+        raise RefusedError(f'"{run_id}" is a simulation task, which cannot be retried; run it again')
+    if summary.parent:
+        raise RefusedError(f'"{run_id}" is a callee; retry its caller, "{summary.parent}", which takes it up again')
+    RecordReader.check_store(values, run_id, summary)
+    if (way := await way_on(values, summary)) is None:
+        raise RefusedError(_why_not(run_id, summary))
+    _check_raised(summary, budget)
+    pin = await values.load_record(Pin, summary.pin or "")
+    # The entry that it goes back to keeps what it had finished, if it is a map's.
+    if repeated := await side_effects(values, pin, (entry for entry in way.redone if not entry.failed_items)):
+        _log.warning('the retry goes back to "%s", and can make these again: %s', way.redone[0].task, repeated)
+
+    waiting = {"status": Status.EXECUTING, "resume": way.resume, "waiting": (), "refusals": ()}
+    cleared = dict.fromkeys(("output", "failure", "position", "child", "progress"))
+    memo = {**await description.memo(), MEMO_SUMMARY: summary.model_copy(update=waiting | cleared)}
+    request = RunRequest(chain=summary.chain, resume=way.resume, budget=budget, store=summary.store)
+    await launcher.resume(run_id, request, memo)
+
+
+def _check_raised(summary: Summary, budget: Budget) -> None:
+    limit, position = summary.failure and summary.failure.limit, summary.position
+    if limit and position and reached(overlaid(position.rules.budget, budget), position.usage, (limit,)):
+        used = amount(limit, getattr(position.usage, limit))
+        raise RefusedError(f"the run has used {used}, and would stop again at once; give a higher {flag_of(limit)}")
+
+
+def _why_not(run_id: str, summary: Summary) -> str:
+    fork = f"`chainwright fork {shlex.quote(run_id)} --from TASK` starts a new run from one of its tasks"
+    if summary.status is Status.COMPLETED:
+        return f'"{run_id}" completed with no failed item, so there is nothing to retry; {fork}'
+    if summary.failure and summary.failure.kind == "setup" and summary.position is None:
+        return f'"{run_id}" never began; mend what its error names, and run it again'
+    if summary.position is None:
+        return f'"{run_id}" ended without a record of where it stood, so it cannot go on; {fork}'
+    return f'"{run_id}" would fail in the same way, since a retry keeps its chain and its results; {fork}, as it is now'

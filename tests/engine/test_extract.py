@@ -1,0 +1,86 @@
+"""The `extract` handler."""
+
+import json
+
+import pytest
+
+from chainwright.schemas import InvalidChainError
+from support.lab import chain, path_of, task, when
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"size": {"$ref": "#/$defs/size"}, "tags": {"type": "array", "items": {"pattern": "^[a-z]+$"}}},
+    "required": ["size"],
+    "$defs": {"size": {"type": "integer", "minimum": 1}},
+}
+
+
+def extracting(**fields):
+    return task("read", "extract", **{"extract": {"schema": SCHEMA}, **fields})
+
+
+async def test_the_result_is_data_that_later_tasks_can_branch_on(lab):
+    lab.write("schemas/size.json", SCHEMA)
+    lab.model.script({"content": '{"size": 12}'})
+    read = extracting(
+        extract={"schema_path": "schemas/size.json"},
+        system_instruction="Find the size.",
+        eval="{{ .read.size }}",
+        branches=[when("gt", "10", "big")],
+        goto="end",
+    )
+
+    record = await lab.run(chain(read, task("big")), {"note": "twelve"})
+
+    assert (record.output, path_of(record)) == ({"size": 12}, [("read", 0, "12"), ("big", 0, "noop")])
+    body = lab.model.requests[0].body
+    assert body["response_format"]["json_schema"]["schema"]["required"] == ["size"]
+    assert body["messages"][0]["content"].startswith("Find the size.")
+    assert json.loads(body["messages"][1]["content"]) == {"note": "twelve"}
+
+
+async def test_json_is_found_in_a_fence_or_amid_prose(lab):
+    replies = [
+        '```json\n{"size": 1}\n```',
+        'Here: {"size": 1}. Done.',
+        '```\n{"size": 0}\n```\nNo:\n```\n{"size": 1}\n```',
+    ]
+    for reply in replies:
+        lab.model.script({"content": reply})
+        assert (await lab.run(chain(extracting()))).output == {"size": 1}, reply
+
+
+async def test_each_invalid_reply_is_a_failed_attempt_that_says_why(lab):
+    replies = {
+        "I cannot": "is not JSON",
+        '{"size": NaN}': "is not JSON",
+        '{"size": 0}': "$.size: 0 is less than the minimum",
+        '{"size": 1, "tags": ["A"]}': "$.tags[0]",
+        '{"inner": {"size": 1}, "cut": "o': "is not JSON",
+    }
+    lab.model.script(*({"content": reply} for reply in replies), {"content": '{"size": 2}'})
+
+    record = await lab.run(chain(extracting(retry_on_failure=len(replies))))
+
+    assert record.output == {"size": 2}
+    for step, why in zip(record.steps, replies.values(), strict=False):
+        assert why in step.error
+
+
+async def test_a_schema_that_points_to_a_server_is_refused_and_not_fetched(lab):
+    with pytest.raises(InvalidChainError, match=r"\$ref"):
+        await lab.client.start(chain(extracting(extract={"schema": {"$ref": f"{lab.model.origin}/schema.json"}})))
+
+    assert lab.model.requests == []
+
+
+async def test_an_operators_result_must_fit_the_schema(lab):
+    lab.model.script({"content": "no"})
+    run = await lab.start(chain(extracting(on_error="pause")))
+    ask = await lab.ask(run)
+
+    assert (await lab.client.answer(ask.id, "done", value={"size": 0})).state == "refused"
+    await lab.client.answer(ask.id, "done", value={"size": 3})
+
+    record = await lab.result(run)
+    assert (record.output, record.steps[-1].eval) == ({"size": 3}, "extracted")

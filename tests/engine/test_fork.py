@@ -1,0 +1,93 @@
+"""A new run from a visit of an old one."""
+
+import pytest
+
+from chainwright.schemas import RefusedError
+from support.lab import after, agent, calls, chain, chat, gated, probe, reply_of, task
+from support.trees import said
+
+
+def report(first="Read {{ .input }}", last="Sum up {{ .pay }} for {{var:who}}"):
+    return chain(
+        chat("read", prompt_template=first, goto="pay"),
+        probe("pay", goto="sum", **{"with": {"give": "paid"}}),
+        chat("sum", prompt_template=last, goto="send"),
+        probe("send", **{"with": {"give": "sent"}}),
+    )
+
+
+@pytest.fixture
+async def old(lab):
+    lab.model.respond = lambda _: {"content": "ok"}
+    lab.write("workflows/sub/monthly.json", report())
+    return (await lab.run("sub/monthly", "the books", vars={"who": "Ana"})).id
+
+
+async def test_only_the_calls_from_the_chosen_task_on_are_made_with_the_chain_as_it_is_now(lab, old, caplog):
+    lab.write("workflows/sub/monthly.json", report(last="Briefly, {{ .pay }} {{ .input }} {{var:who}} {{var:day}}"))
+
+    record = await lab.result(await lab.client.fork(old, "sum", vars={"day": "Monday"}))
+
+    assert list(map(said, lab.model.requests[2:])) == ["Briefly, paid the books Ana Monday"]
+    assert [each["input"]["give"] for each in lab.calls] == ["paid", "sent", "sent"]
+    assert ([step.task for step in record.steps], record.usage.model_calls) == (["sum", "send"], 1)
+    assert 'the fork can make again: probe.work in "send"\n' in caplog.text
+    assert "edited" not in caplog.text
+    assert len((await lab.client.status(old)).steps) == 4
+
+
+async def test_it_warns_of_edits_to_earlier_tasks_and_asks_approvals_afresh(lab, old, caplog):
+    lab.write("workflows/sub/monthly.json", report(first="Study {{ .input }}"))
+    lab.write("policy.json", gated())
+
+    run = await lab.client.fork(old, "send")
+
+    assert 'edited since: "read"\n' in caplog.text
+    await lab.client.answer((await lab.ask(run)).id, "approve")
+    await lab.result(run)
+    second = await lab.client.fork(run, "send")
+    await lab.client.answer((await lab.ask(second)).id, "reject")
+    await lab.result(second)
+    assert (len(lab.calls), len(lab.model.requests)) == (3, 2)
+
+
+async def test_a_fork_of_a_fork_reaches_back_into_the_first_run(lab, old):
+    first = await lab.result(await lab.client.fork(old, "send"))
+
+    await lab.result(await lab.client.fork(first.id, "read", vars={"who": "Bo"}))
+
+    assert list(map(said, lab.model.requests[2:])) == ["Read the books", "Sum up paid for Bo"]
+
+
+async def test_a_visit_brings_its_counters(lab):
+    lab.write("workflows/test.json", chain(probe(branches=[after("probe->probe", 3, "end")], goto="probe")))
+    old = await lab.run("test")
+
+    forks = [await lab.result(await lab.client.fork(old.id, start)) for start in ("probe", "probe:2", "probe:1")]
+
+    assert [len(record.steps) for record in (old, *forks)] == [4, 1, 3, 4]
+
+
+async def test_an_agents_fork_has_the_conversation_and_names_the_models_side_effects(lab, caplog):
+    lab.model.script(calls({}, tool="probe.read"), calls({"n": 2}), {"content": "old"}, {"content": "new"})
+    old = await lab.run(agent())
+
+    record = await lab.result(await lab.client.fork(old.id, "think:2", chain=agent()))
+
+    assert (reply_of(record), len(lab.calls)) == ("new", 2)
+    assert lab.model.requests[3].body["messages"] == lab.model.requests[1].body["messages"]
+    assert 'make again: probe.work in "act"\n' in caplog.text
+
+
+async def test_what_cannot_be_forked_is_refused_with_the_choices(lab, old):
+    cases = {"nope": 'it came to "read", "pay", "sum", "send"', "sum:2": "numbered 1 to 1, not 2", "sum:0": "not 0"}
+    for start, why in cases.items():
+        with pytest.raises(RefusedError, match=why):
+            await lab.client.fork(old, start)
+    with pytest.raises(RefusedError, match='now has no task "sum"'):
+        await lab.client.fork(old, "sum", chain=chain(task("other")))
+    (lab.root / "workflows/sub/monthly.json").unlink()
+    with pytest.raises(RefusedError, match=r"monthly\.json is gone; name the chain"):
+        await lab.client.fork(old, "sum")
+    with pytest.raises(RefusedError, match="has not ended"):
+        await lab.client.fork(await lab.start(chain(probe(args={"until": "go"}))), "probe")

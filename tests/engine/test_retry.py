@@ -1,0 +1,130 @@
+"""Going on with a run that has ended."""
+
+import pytest
+
+from chainwright.schemas import RefusedError
+from support.lab import agent, calls, chain, chat, gated, path_of, probe, reply_of, task, when
+from support.trees import call, down, each, said
+
+
+async def again(lab, run):
+    await lab.client.retry(run)
+    return await lab.result(run)
+
+
+def failing(lab, *bad):
+    """The model fails on these prompts until the returned set is cleared."""
+    bad = set(bad)
+    lab.model.respond = lambda request: down() if said(request) in bad else {"content": "ok"}
+    lab.write("workflows/leaf.json", chain(chat(goto="tidy"), task("tidy", prompt_template="{{ .input }}!")))
+    return bad
+
+
+async def test_only_the_failed_task_and_what_follows_run(lab):
+    lab.model.script(down(), down(), {"content": "at last"})
+    record = await lab.run(chain(probe(goto="chat"), chat()))
+    assert (await again(lab, record.id)).status == "FAILED"
+
+    record = await again(lab, record.id)
+
+    assert (reply_of(record), record.error, len(lab.calls), record.usage.model_calls) == ("at last", None, 1, 3)
+    assert [step[:2] for step in path_of(record)] == [("probe", 0), ("chat", 0), ("chat", 1), ("chat", 2)]
+    with pytest.raises(RefusedError, match="nothing to retry"):
+        await lab.client.retry(record.id)
+
+
+async def test_calls_that_the_failed_attempt_had_finished_stand(lab):
+    lab.model.script(calls({"n": 1}, {"until": "go"}), {"content": "done"})
+    record = await lab.run(agent(act={"timeout": "3s"}))
+    lab.write("go", "")
+
+    assert (record.status, reply_of(await again(lab, record.id))) == ("FAILED", "done")
+    assert [each["input"] for each in lab.calls] == [{"n": 1}, {"until": "go"}, {"until": "go"}]
+    assert lab.calls[1]["key"] == lab.calls[2]["key"]
+
+
+async def test_a_gated_call_is_asked_about_again(lab):
+    lab.write("policy.json", gated())
+    run = await lab.start(chain(probe()), {"fail": "no"})
+    first = await lab.ask(run)
+    with pytest.raises(RefusedError, match="has not ended"):
+        await lab.client.retry(run)
+    await lab.client.answer(first.id, "approve")
+    await lab.result(run)
+
+    await lab.client.retry(run)
+    second = await lab.ask(run, after=first)
+    assert len(lab.calls) == 1
+    await lab.client.answer(second.id, "approve", value={"give": "mended"})
+    assert (await lab.result(run)).output == "mended"
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(500, marks=[pytest.mark.long, pytest.mark.timeout(600)])])
+async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(lab, count, caplog):
+    bad = failing(lab, "1", "5", "11")
+    definition = chain(each("leaf", errors="collect", goto="probe"), probe(**{"with": {"seen": "{{ .each_eval }}"}}))
+    run = await lab.start(definition, [str(n) for n in range(count)])
+    assert ((await lab.client.result(run)).status, len(lab.model.requests)) == ("COMPLETED", count)
+    bad.clear()
+
+    record = await again(lab, run)
+
+    assert sorted(map(said, lab.model.requests[count:])) == ["1", "11", "5"]
+    assert [each["input"]["seen"] for each in lab.calls] == ["partial", "ok"]
+    assert lab.calls[0]["key"] != lab.calls[1]["key"]
+    assert 'can make these again: probe.work in "probe"' in caplog.text
+    assert record.usage.model_calls == count + 3
+
+
+async def test_a_map_that_failed_fast_goes_on_with_the_rest(lab):
+    bad = failing(lab, "b")
+    record = await lab.run(chain(each("leaf", concurrency=1)), list("abcd"))
+    bad.clear()
+
+    record = await again(lab, record.id)
+
+    assert [item["output"] for item in record.output] == ["a!", "b!", "c!", "d!"]
+    assert list(map(said, lab.model.requests)) == list("abbcd")
+
+
+async def test_a_callee_goes_on_from_its_own_failure(lab):
+    lab.write("workflows/leaf.json", chain(probe(goto="chat"), chat()))
+    lab.model.script(down(), {"content": "fine"})
+
+    record = await again(lab, (await lab.run(chain(call("leaf")))).id)
+
+    assert (reply_of(record), len(lab.calls), record.usage.tool_calls, record.usage.model_calls) == ("fine", 1, 1, 2)
+
+
+async def test_it_goes_back_to_the_failure_that_led_to_a_raise_error(lab):
+    lab.model.script(down(), {"content": "fine"})
+    tasks = (probe(goto="chat"), chat(on_failure="note"), task("note", goto="stop"), task("stop", "raise_error"))
+
+    record = await again(lab, (await lab.run(chain(*tasks))).id)
+
+    assert (reply_of(record), len(lab.calls)) == ("fine", 1)
+
+
+async def test_a_reply_that_matched_no_branch_is_asked_for_again(lab):
+    lab.model.script({"content": "maybe"}, {"content": "yes"})
+    record = await lab.run(chain(task("pick", "route", branches=[when("equals", "yes", "end")])))
+
+    assert (record.status, (await again(lab, record.id)).status) == ("FAILED", "COMPLETED")
+
+
+async def test_a_run_at_its_step_limit_gets_as_many_again(lab):
+    lab.configure(max_steps=2)
+    record = await lab.run(chain(task("a", goto="b"), task("b", goto="c"), task("c")))
+
+    assert (record.error_kind, len((await again(lab, record.id)).steps)) == ("step_limit", 3)
+
+
+async def test_what_would_end_the_same_way_is_refused(lab):
+    cases = {
+        "would fail in the same way": chain(task("stop", "raise_error")),
+        "--from TASK": chain(task("a", goto="b"), task("b", prompt_template="{{ index .a 99 }}")),
+        "never began": chain(task("a", prompt_template="{{var:missing}}")),
+    }
+    for why, definition in cases.items():
+        with pytest.raises(RefusedError, match=why):
+            await lab.client.retry((await lab.run(definition)).id)
