@@ -5,8 +5,9 @@
     calls/RUN/NAME.claim    locked while its call is in flight; one byte for each time the call was started
     calls/RUN/NAME          the call's result
     asks/ID                 the id of the run that the ask belongs to
+    live/DIGEST             passing notes: that a run is watched, and the end of the reply that it is receiving
 
-A file appears whole or not at all, and is on disk before the method that wrote it returns.
+A file appears whole or not at all, and but for a passing note is on disk before the method that wrote it returns.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import hashlib
 import json
 import os
 import re
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -80,6 +82,22 @@ class Store:
         found = await self._off_loop(lambda: _read(self.folder / "asks" / ask)) if _NAME.fullmatch(ask) else None
         return None if found is None else found.decode(errors="replace")
 
+    async def put_live(self, name: str, blob: bytes | None) -> None:
+        """Replace a passing note, or with None remove it."""
+        path = self._live_path(name)
+        await self._off_loop(lambda: path.unlink(missing_ok=True) if blob is None else _draft(path, blob).replace(path))
+
+    async def get_live(self, name: str, seconds: float) -> bytes | None:
+        """The note, unless it is older than `seconds`: its writer may have been killed."""
+        path = self._live_path(name)
+
+        def read() -> bytes | None:
+            with suppress(FileNotFoundError):
+                return path.read_bytes() if time.time() - path.stat().st_mtime < seconds else None
+            return None
+
+        return await self._off_loop(read)
+
     @asynccontextmanager
     async def claim(self, run: str, name: str) -> AsyncIterator["Claim"]:
         """Hold a call's claim, waiting for as long as a living process holds it.
@@ -130,6 +148,9 @@ class Store:
 
     def _path(self, digest: str) -> Path:
         return self.folder.joinpath("values", _checked(digest)[:2], digest)
+
+    def _live_path(self, name: str) -> Path:
+        return self.folder / "live" / digest_of(name.encode())[:32]
 
     def _put_all(self, blobs: Sequence[bytes]) -> list[str]:
         digests = [digest_of(blob) for blob in blobs]

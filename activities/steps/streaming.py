@@ -3,10 +3,14 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+from temporalio import activity
+
+from ...runtime.live import publishing
 from .scene import Work
 
 
 @asynccontextmanager
 async def live_text(work: Work, name: str) -> AsyncIterator[Callable[[str], None] | None]:
     """What takes the pieces of text of the request called `name`."""
-    yield None
+    async with publishing(work.scene.values.store, activity.info().workflow_id or "", work.attempt.task) as on_text:
+        yield on_text

@@ -4,21 +4,25 @@ import asyncio
 import os
 import sys
 import termios
+from contextlib import aclosing
 from typing import Any
 
+from ...runtime.live import watch
 from ...schemas.asks import Action
 from ...schemas.errors import ChainwrightError
-from ...schemas.record import Ask, RunRecord
+from ...schemas.record import Ask, RunRecord, Status
 from ..client import Client
 from ..launching import own_name
 from . import asks, terminal
-from .progress import live_progress
+from .attendant import Attendant
+from .progress import Progress, ending, live_progress, show_output
 
 
-async def follow(client: Client, run_id: str) -> RunRecord:
+async def follow(client: Attendant, run_id: str, *, quiet: bool = False, debug: bool = False) -> RunRecord:
     offered: tuple[str, asyncio.Task[None]] | None = None
+    live: asyncio.Task[None] | None = None
     try:
-        with live_progress() as progress:
+        with live_progress(quiet=quiet, debug=debug) as progress:
             async for record in client.watch(run_id):
                 waiting = next((ask for ask in record.approvals if ask.outcome is None), None)
                 if offered and offered[0] != (waiting and waiting.id):
@@ -28,6 +32,8 @@ async def follow(client: Client, run_id: str) -> RunRecord:
                 progress.update(record)
                 if record.status.finished:
                     return record
+                if progress.redraws and not live:
+                    live = asyncio.create_task(_show_live(client, run_id, progress))
                 if waiting and not offered and _has_keyboard():
                     offered = waiting.id, asyncio.create_task(_offer(client, waiting))
     except asyncio.CancelledError:
@@ -37,7 +43,36 @@ async def follow(client: Client, run_id: str) -> RunRecord:
     finally:
         if offered:
             offered[1].cancel()
+        if live:
+            live.cancel()
+            await asyncio.wait([live], timeout=1)
     raise AssertionError("unreachable")
+
+
+async def conclude(
+    client: Attendant, record: RunRecord, as_json: bool, *, hint: str | None = None, quiet: bool = False
+) -> int:
+    """Print how a run ended, and its result or the way on. Returns the exit code."""
+    completed = record.status is Status.COMPLETED
+    if not (quiet and completed):
+        terminal.say(ending(record))
+    if as_json:
+        terminal.show(record.model_dump_json(indent=2))
+    elif completed:
+        show_output(record)
+    if completed:
+        return 0
+    if hint and record.error_kind in ("chain", "task") and record.envelope is None:
+        terminal.say(f"note: {hint}")
+    if advice := await client.way_on(record):
+        terminal.say(advice)
+    return terminal.FAILED
+
+
+async def _show_live(client: Attendant, run_id: str, progress: Progress) -> None:
+    async with aclosing(watch(client.store, run_id)) as texts:
+        async for live in texts:
+            progress.show_live(live)
 
 
 def _has_keyboard() -> bool:

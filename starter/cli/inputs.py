@@ -26,7 +26,7 @@ def read_input(text: str | None, file: Path | None, kind: InputType) -> Any:
     elif file is not None or (text is None and sys.stdin is not None and not sys.stdin.isatty()):
         name = "standard input"
         text = _read(sys.stdin.buffer, name)
-    return _parse(text or "", name, kind)
+    return parse_input(text or "", name, kind)
 
 
 def _read(stream: BinaryIO, name: str) -> str:
@@ -41,7 +41,7 @@ def _read(stream: BinaryIO, name: str) -> str:
         raise RefusedError(f"{name}:{error.line}: {error.message}") from None
 
 
-def _parse(text: str, name: str, kind: InputType) -> Any:
+def parse_input(text: str, name: str, kind: InputType) -> Any:
     if kind is InputType.STRING:
         return text
     if kind is not InputType.INT:

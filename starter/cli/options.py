@@ -27,6 +27,10 @@ def budget_of(tokens: int | None, cost: float | None, model_calls: int | None, t
     return Budget(tokens=tokens, cost=cost, model_calls=model_calls, tool_calls=tool_calls)
 
 
+def is_kerf(definition: object) -> bool:
+    return getattr(definition, "origin", None) == "kerf"
+
+
 class InputType(StrEnum):
     STRING = "string"
     INT = "int"

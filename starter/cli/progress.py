@@ -6,31 +6,52 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ...schemas.budget import amount
 from ...schemas.record import Ask, RunRecord, Status, Step
-from ...schemas.text import inert
+from ...schemas.text import clip, inert
+from ...schemas.usage import Usage
+from ..batch.results import result_of
 from . import asks
 from .terminal import command, one_line, plural, say, show
 
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
 
+    from ...runtime.live import LiveText
+
+_LIVE_ROWS = 8
+_DEBUG_CHARS = 2_000
+
 
 class Progress:
-    """Prints what is new in each record that it is given."""
+    """Prints what is new in each record that it is given. If `quiet`, only what needs someone's attention."""
 
-    def __init__(self, spinner: "Spinner | None") -> None:
+    def __init__(self, spinner: "Spinner | None", *, quiet: bool = False, debug: bool = False) -> None:
         self._spinner = spinner
+        self._quiet, self._debug = quiet, debug
         self._last: RunRecord | None = None
+        self._live: LiveText | None = None
+
+    @property
+    def redraws(self) -> bool:
+        """Text can be taken back, as that of a request which fails must be."""
+        return self._spinner is not None and self._spinner.console.is_interactive
+
+    def show_live(self, live: "LiveText | None") -> None:
+        if live != self._live:
+            self._live = live
+            self._redraw()
 
     def update(self, record: RunRecord) -> None:
         last, self._last = self._last, record
-        if last is None:
+        if last is None and not self._quiet:
             say(f"run {record.id}" + (f"  {record.url}" if record.url else ""))
         for warning in record.warnings[len(last.warnings) if last else 0 :]:
             say(f"warning: {warning}")
         seen = {ask.id: ask for ask in last.approvals} if last else {}
         closed = [ask for ask in record.approvals if ask.outcome and seen.get(ask.id) != ask]
-        for line in history_lines(record.steps[len(last.steps) if last else 0 :], closed):
+        steps = () if self._quiet else record.steps[len(last.steps) if last else 0 :]
+        for line in history_lines(steps, closed, debug=self._debug):
             say(line)
         if record.refusals and last and record.refusals != last.refusals and not self._spinner:
             say(f"  … an answer was refused: {one_line(record.refusals[-1], 500)}")
@@ -43,27 +64,44 @@ class Progress:
         if record.notice and record.notice != (last and last.notice):
             say(f"  … {record.notice}")
         if self._spinner and not waiting:
-            from rich.text import Text
-
             self._spinner.start()
-            self._spinner.update(Text(one_line(record.task or "starting")))
+            self._redraw()
+        elif not self._spinner and record.progress and record.progress != (last and last.progress):
+            say(f"  … {_place(record)}")
+
+    def _redraw(self) -> None:
+        if self._spinner is None or self._last is None:
+            return
+        from rich.text import Text
+
+        console, live = self._spinner.console, self._live
+        heading = Text(one_line(live.task) if live else _place(self._last))
+        heading.truncate(max(console.width - 2, 1), overflow="ellipsis")
+        rows = Text(inert(live.text).strip()).wrap(console, max(console.width - 4, 10)) if live else []
+        # What has scrolled off the screen could not be erased.
+        shown = list(rows)[-max(min(_LIVE_ROWS, console.height - 2), 1) :]
+        self._spinner.update(Text("\n").join([heading, *(Text(f"    {row.plain}", "dim") for row in shown)]))
+
+
+def _place(record: RunRecord) -> str:
+    return one_line((record.task or "starting") + (f": {record.progress}" if record.progress else ""))
 
 
 @contextmanager
-def live_progress() -> Iterator[Progress]:
+def live_progress(*, quiet: bool = False, debug: bool = False) -> Iterator[Progress]:
     if not sys.stderr.isatty():
-        yield Progress(None)
+        yield Progress(None, quiet=quiet, debug=debug)
         return
     from rich.console import Console
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     with console.status("starting") as spinner:
-        yield Progress(spinner)
+        yield Progress(spinner, quiet=quiet, debug=debug)
 
 
-def history_lines(steps: Sequence[Step], closed: Sequence[Ask]) -> list[str]:
+def history_lines(steps: Sequence[Step], closed: Sequence[Ask], *, debug: bool = False) -> list[str]:
     """Steps and closed asks, in the order in which they ended."""
-    events = [(step.ended_at, _step_lines(step)) for step in steps]
+    events = [(step.ended_at, _step_lines(step) + (_debug_lines(step) if debug else [])) for step in steps]
     for ask in closed:
         answers = "; ".join(asks.answer_lines(ask))
         events.append((ask.closed_at or ask.opened_at, [f"  ? ask {ask.id} {ask.outcome}{answers and f': {answers}'}"]))
@@ -72,27 +110,35 @@ def history_lines(steps: Sequence[Step], closed: Sequence[Ask]) -> list[str]:
 
 def _step_lines(step: Step) -> list[str]:
     name = one_line(step.task) + (f" (attempt {step.attempt + 1})" if step.attempt else "")
-    seconds = f"  {step.seconds:.1f} s" if step.seconds >= 0.05 else ""
+    used = [*([f"{step.seconds:.1f} s"] if step.seconds >= 0.05 else [])]
+    used += [plural(step.usage.tokens, "token")] if step.usage.tokens else []
+    used += [amount("cost", step.usage.cost)] if step.usage.cost else []
+    spent = f"  {', '.join(used)}" if used else ""
     if step.error is not None:
         reason = step.error.removeprefix(f'task "{step.task}" failed: ')
-        return [f"  ✗ {name}: {one_line(reason)}{seconds}"]
-    lines = [f"  ✓ {name} → {one_line(step.eval or '', 100)}{seconds}"]
+        return [f"  ✗ {name}: {one_line(reason)}{spent}"]
+    lines = [f"  ✓ {name} → {one_line(step.eval or '', 100)}{spent}"]
     if step.child is not None:
-        lines.append(f"    ran the simulation task {step.child}")
+        lines.append(f"    ran {step.child}")
     if step.printed is not None:
         lines += [f"    │ {line}" for line in inert(step.printed).rstrip("\n").split("\n")]
     return lines
 
 
+def _debug_lines(step: Step) -> list[str]:
+    values = {"in ": step.input, "out": step.output}
+    return [
+        f"    {name} {clip(json.dumps(value, ensure_ascii=False), _DEBUG_CHARS)}"
+        for name, value in values.items()
+        if value is not None
+    ]
+
+
 def show_output(record: RunRecord) -> None:
     """Text as text, a conversation as its last reply, and all else as JSON."""
-    output = record.output
-    if record.output_type == "chat_history":
-        replies = [message["content"] for message in output["messages"] if message["role"] == "assistant"]
-        if replies and replies[-1]:
-            show(replies[-1])
-            return
-    show(output if record.output_type == "string" else json.dumps(output, ensure_ascii=False, indent=2))
+    output = result_of(record.output, record.output_type)
+    is_text = isinstance(output, str) and record.output_type in ("string", "chat_history")
+    show(output if is_text else json.dumps(output, ensure_ascii=False, indent=2))
 
 
 def ending(record: RunRecord) -> str:
@@ -101,23 +147,28 @@ def ending(record: RunRecord) -> str:
         return f"{record.status.lower()}: {record.envelope['reason']}{report}"
     if record.status is Status.COMPLETED:
         return f"completed: {totals(record)}"
-    return record.status.lower() + (f": {record.error}" if record.error else "")
+    used = f"\nused: {totals(record)}" if record.usage.model_calls else ""
+    return record.status.lower() + (f": {record.error}" if record.error else "") + used
 
 
 def totals(record: RunRecord) -> str:
-    usage = record.usage
-    parts = [plural(len(record.steps), "step")]
+    return ", ".join([plural(len(record.steps), "step"), *consumed(record.usage)])
+
+
+def consumed(usage: Usage) -> list[str]:
+    parts = []
     if usage.model_calls:
-        parts.append(
-            f"{plural(usage.model_calls, 'model call')} ({usage.input_tokens:,} tokens in, {usage.output_tokens:,} out)"
-        )
+        tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+        unpriced = f" without {plural(usage.unpriced_calls, 'call')} of unknown price" if usage.unpriced_calls else ""
+        cost = f", {amount('cost', usage.cost)}{unpriced}" if usage.cost else ""
+        parts.append(f"{plural(usage.model_calls, 'model call')} ({tokens}{cost})")
     if usage.tool_calls:
         parts.append(plural(usage.tool_calls, "tool call"))
     if usage.denied_calls:
         parts.append(f"{plural(usage.denied_calls, 'call')} denied")
     if usage.repeated_calls:
         parts.append(f"{plural(usage.repeated_calls, 'call')} made again after a lost worker")
-    return ", ".join(parts)
+    return parts
 
 
 def describe(record: RunRecord) -> str:
@@ -125,6 +176,7 @@ def describe(record: RunRecord) -> str:
         "run": record.id,
         "chain": record.chain,
         "status": record.status + (f" at {record.task}" if record.task else ""),
+        "progress": record.progress,
         "notice": record.notice,
         "error": record.error,
         "started": f"{record.started_at.astimezone():%Y-%m-%d %H:%M:%S}",

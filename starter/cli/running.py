@@ -1,12 +1,27 @@
 """The commands that start, follow and stop runs."""
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ...schemas import limits
+from ...schemas.errors import RefusedError
 from . import terminal
-from .options import AsJson, ChainName, InputType, RunId, Strict
+from .options import (
+    AsJson,
+    ChainName,
+    InputType,
+    MaxCost,
+    MaxModelCalls,
+    MaxTokens,
+    MaxToolCalls,
+    RunId,
+    Strict,
+    budget_of,
+    is_kerf,
+)
 from .session import client, wait
 
 if TYPE_CHECKING:
@@ -26,7 +41,8 @@ def run(
     ] = None,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
     run_id: Annotated[
-        str | None, typer.Option("--id", help="The run's id. The same id never starts a second run.")
+        str | None,
+        typer.Option("--id", help="The id of the run, or of the batch. The same id never starts a second run."),
     ] = None,
     continues: Annotated[
         str | None,
@@ -36,74 +52,128 @@ def run(
         Path | None, typer.Option(metavar="CSV", help="For a cooling task: times and temperatures to fit.")
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")] = False,
+    batch: Annotated[
+        bool, typer.Option("--batch", help="One run for each line of JSON Lines or CSV, from a pipe or --input-file.")
+    ] = False,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=limits.BATCH_CONCURRENCY,
+            metavar="N",
+            help="Lines of a batch at once.  [default: 16; for a simulation task, one for each processor]",
+        ),
+    ] = None,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print a batch's inputs, outputs and status as CSV.")] = False,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_model_calls: MaxModelCalls = None,
+    max_tool_calls: MaxToolCalls = None,
+    debug: Annotated[bool, typer.Option("--debug", help="Record and show each step's input and output.")] = False,
     strict: Strict = False,
     as_json: AsJson = False,
 ) -> None:
-    """Run a chain or a simulation task, and print its result.
+    """Run a chain, a kerf workflow or a simulation task, and print its result.
 
     Progress goes to stderr, and on a terminal you can answer the run's asks in place. Ctrl-C detaches, and the run
     goes on. The exit code is 0 if the run completed, 1 if it did not, and 2 if it was refused before starting.
 
+    With --batch, results are printed one to a line, in the order of the input. The same --id again repeats no line
+    that has completed, and retries those that failed. A budget is then for each line, not for the whole batch.
+
     \b
     chainwright run hello "Some text to count."
     chainwright run cooling.json '{"method": "rk4"}' --measurements log.csv
-    chainwright run triage --input-file ticket.txt --var team=billing
+    chainwright run triage --input-file ticket.txt --var team=billing --max-cost 0.10
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
+    chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
     """
+    from .inputs import read_vars
+
+    given, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
+    if batch:
+        from .batching import BatchOptions, run_batch
+
+        _refuse("with --batch", {"--continue": continues is not None, "--detach": detach})
+        _refuse("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
+        _refuse("with --json", {"--csv": as_csv and as_json})
+        shape = "records" if as_json else "csv" if as_csv else "lines"
+        options = BatchOptions(run_id, input_type, given, budget, measurements, concurrency, shape, strict, debug)
+        raise typer.Exit(wait(run_batch(chain, input_file, options)))
+    _refuse("without --batch", {"--concurrency": concurrency is not None, "--csv": as_csv})
+    kind = input_type or InputType.STRING
+    data = _input_for(chain, text, input_file, kind)
+
+    async def start_and_follow() -> int:
+        from .following import conclude, follow
+
+        connected = client()
+        prepared = await connected.prepare(chain, strict=strict, debug=debug)
+        started = await connected.launch(prepared, data, kind.value, given, run_id, continues, measurements, budget)
+        if detach:
+            _show_start(await connected.status(started), as_json)
+            return 0
+        # kerf says nothing of a run that goes well, and its users' scripts may count on that.
+        quiet = is_kerf(prepared.definition) and not debug and not sys.stderr.isatty()
+        record = await follow(connected, started, quiet=quiet, debug=debug)
+        unparsed = input_type is None and not is_kerf(prepared.definition) and data.lstrip()[:1] in ("{", "[")
+        hint = "the input was read as text; if it is JSON, add --input-type json" if unparsed else None
+        return await conclude(connected, record, as_json, hint=hint, quiet=quiet)
+
+    raise typer.Exit(wait(start_and_follow()))
+
+
+def _refuse(circumstance: str, given: dict[str, bool]) -> None:
+    for name, is_given in given.items():
+        if is_given:
+            raise RefusedError(f"{name} cannot be used {circumstance}")
+
+
+def _input_for(chain: str, text: str | None, file: Path | None, kind: InputType) -> Any:
     from ...compiler.tasks import CompiledTask
     from ...runtime.project import Project
     from ..chains import check
-    from .following import follow
-    from .inputs import read_input, read_vars
+    from .inputs import read_input
 
-    # A task has its inputs in its file, so it does not wait for a pipe to close.
-    if text is None and input_file is None and isinstance(check(Project.find(), chain, strict=False), CompiledTask):
-        text = ""
-    kind = input_type or InputType.STRING
-    given, data = read_vars(var or []), read_input(text, input_file, kind)
+    if text is None and file is None:
+        compiled = check(Project.find(), chain, strict=False)
+        # A task has its inputs in its file, so it does not wait for a pipe to close.
+        if isinstance(compiled, CompiledTask):
+            text = ""
+        elif sys.stdin is not None and sys.stdin.isatty() and is_kerf(compiled.require()):
+            raise RefusedError("give the input as an argument, with --input-file or through a pipe")
+    return read_input(text, file, kind)
 
-    async def start_and_follow() -> "RunRecord | None":
-        connected = client()
-        started = await connected.start(
-            chain,
-            data,
-            input_type=kind.value,
-            vars=given,
-            id=run_id,
-            strict=strict,
-            continues=continues,
-            measurements=measurements,
-        )
-        if not detach:
-            return await follow(connected, started)
-        record = await connected.status(started)
-        terminal.say(
-            f"started; follow it with `{terminal.command('result', started)}`"
-            + (f" or at {record.url}" if record.url else "")
-        )
-        terminal.show(record.model_dump_json(indent=2) if as_json else started)
-        return None
 
-    if (record := wait(start_and_follow())) is not None:
-        unparsed = input_type is None and data.lstrip()[:1] in ("{", "[")
-        _conclude(
-            record, as_json, "the input was read as text; if it is JSON, add --input-type json" if unparsed else None
-        )
+def _show_start(record: "RunRecord", as_json: bool) -> None:
+    link = f" or at {record.url}" if record.url else ""
+    terminal.say(f"started; follow it with `{terminal.command('result', record.id)}`{link}")
+    terminal.show(record.model_dump_json(indent=2) if as_json else record.id)
 
 
 def result(run_id: RunId, as_json: AsJson = False) -> None:
     """Wait for a run to end and print its result."""
-    from .following import follow
+    from .following import conclude, follow
 
-    _conclude(wait(follow(client(), run_id)), as_json)
+    async def follow_to_the_end() -> int:
+        connected = client()
+        return await conclude(connected, await follow(connected, run_id), as_json)
+
+    raise typer.Exit(wait(follow_to_the_end()))
 
 
 def status(run_id: RunId, as_json: AsJson = False) -> None:
-    """Show a run as it is now."""
+    """Show a run as it is now, with the tokens and the cost of each step."""
     from .progress import describe
 
-    record = wait(client().status(run_id))
-    terminal.show(record.model_dump_json(indent=2) if as_json else describe(record))
+    async def look() -> None:
+        connected = client()
+        record = await connected.status(run_id)
+        terminal.show(record.model_dump_json(indent=2) if as_json else describe(record))
+        if not as_json and (advice := await connected.way_on(record)):
+            terminal.say(advice)
+
+    wait(look())
 
 
 def runs(
@@ -150,19 +220,4 @@ def cancel(run_id: RunId) -> None:
         terminal.say(f"cancelled {run_id}")
     else:
         terminal.say(f"{run_id} was not cancelled: it had already ended as {record.status}")
-        raise typer.Exit(terminal.FAILED)
-
-
-def _conclude(record: "RunRecord", as_json: bool, hint: str | None = None) -> None:
-    from ...schemas.record import Status
-    from .progress import ending, show_output
-
-    terminal.say(ending(record))
-    if as_json:
-        terminal.show(record.model_dump_json(indent=2))
-    elif record.status is Status.COMPLETED:
-        show_output(record)
-    if record.status is not Status.COMPLETED:
-        if hint and record.error_kind in ("chain", "task") and record.envelope is None:
-            terminal.say(f"note: {hint}")
         raise typer.Exit(terminal.FAILED)

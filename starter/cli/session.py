@@ -8,15 +8,15 @@ import typer
 from . import terminal
 
 if TYPE_CHECKING:
-    from ..client import Client
+    from .attendant import Attendant
 
 T = TypeVar("T")
 
 
-def client() -> "Client":
-    from ..client import Client
+def client() -> "Attendant":
+    from .attendant import Attendant
 
-    return Client()
+    return Attendant()
 
 
 def wait(work: Coroutine[Any, Any, T]) -> T:

@@ -53,9 +53,10 @@ def complain(error: ChainwrightError) -> None:
     say(str(error) if isinstance(error, InvalidChainError) else f"error: {error}")
 
 
-def command(name: str, subject: str) -> str:
+def command(name: str, subject: str, flags: str = "") -> str:
     """A command to paste."""
-    return f"chainwright {name} {'-- ' if subject.startswith('-') else ''}{shlex.quote(subject)}"
+    words = (flags, "--", shlex.quote(subject)) if subject.startswith("-") else (shlex.quote(subject), flags)
+    return " ".join(filter(None, ("chainwright", name, *words)))
 
 
 def plural(count: int, noun: str) -> str:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from support.command import Command
 from support.lab import chain, chat, is_running, probe, task, until
 
 WAITING = chain(probe(args={"until": "go", "give": "finished"}))
@@ -35,8 +36,51 @@ async def test_a_failed_run_exits_1_and_prints_only_a_record_that_was_asked_for(
 
     assert ran.out == ""
     assert "out of stock" in ran.err
+    assert f"chainwright retry {lab.queue}\n" in ran.err
     assert (record["status"], record["task"], record["output"]) == ("FAILED", "probe", None)
     assert "out of stock" in record["error"]
+
+
+async def test_a_reached_budget_names_its_flag_and_tokens_and_cost_are_shown_by_step_and_by_run(lab):
+    prices = '\n[prices."scripted/main"]\ninput = 10\noutput = 20\n'
+    lab.write("chainwright.toml", (lab.root / "chainwright.toml").read_text() + prices)
+    await lab.work()
+    cli = Command(lab.root)
+    lab.write("workflows/loop.json", chain(chat(goto="chat", input_var="input")))
+    lab.model.respond = lambda _: {"content": "More.", "usage": {"prompt_tokens": 1_000, "completion_tokens": 100}}
+
+    ran = await cli("run", "loop", "hi", "--max-cost", "0.02", "--id", lab.queue, code=1)
+    shown = await cli("status", lab.queue)
+
+    assert len(lab.model.requests) == 2
+    for text in (ran.err, shown.out + shown.err):
+        assert text.count("1,100 tokens, $0.012") == 2
+        assert "2 model calls (2,000 tokens in, 200 out, $0.024)" in text
+        assert f"chainwright retry {lab.queue} --max-cost USD" in text
+
+
+async def test_a_kerf_workflow_prints_its_result_alone_unless_it_is_debugged(cli, lab):
+    lab.write("workflows/loud.json", {"tool_chain": [{"tool": "uppercase"}]})
+
+    ran = await cli("run", "loud", stdin=b" piped\n")
+    debugged = await cli("run", "loud", " piped\n", "--debug")
+
+    assert ran.out == debugged.out == '{\n  "output": " PIPED\\n"\n}\n'
+    assert ran.err == ""
+    assert 'in  " piped\\n"' in debugged.err
+
+
+@pytest.mark.long
+async def test_a_map_s_progress_is_shown_while_it_lasts(cli, lab):
+    lab.write("workflows/item.json", chain(probe()))
+    lab.write("workflows/all.json", chain(task("each", "map", map={"workflow": "item"})))
+    items = json.dumps([{}, {"until": "go"}])
+
+    async with cli.start("run", "all", items, "--input-type", "json", "--id", lab.queue) as attached:
+        await attached.says("each: 1 of 2 items")
+        assert "progress 1 of 2 items" in (await cli("status", lab.queue)).out
+        lab.write("go", "")
+        assert [item["output"] for item in (await attached.end()).exits(0).json] == ["done", "done"]
 
 
 async def test_an_id_starts_one_run_and_refuses_other_input(cli, lab):

@@ -1,0 +1,105 @@
+"""Showing a batch on stderr: a bar on a terminal, and elsewhere a line now and then."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from cachetools import LRUCache
+
+from ...schemas import limits
+from ...schemas.record import RunRecord
+from ..batch.batch import Tally
+from ..batch.results import Result
+from . import asks
+from .progress import consumed, history_lines
+from .terminal import one_line, plural, say
+
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 15
+_FAILURES_SHOWN = 10
+
+
+class BatchProgress:
+    def __init__(self, total: int | None, *, quiet: bool) -> None:
+        self._total, self._quiet = total, quiet
+        self._said: LRUCache[str, bool] = LRUCache(4 * limits.BATCH_LINES_AHEAD)
+        self._failures = 0
+
+    @asynccontextmanager
+    async def showing(self, tally: Tally) -> AsyncIterator[None]:
+        async def keep_up(show: Callable[[], None], seconds: float) -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                show()
+
+        with self._bar(tally) if sys.stderr.isatty() else self._lines(tally) as (show, seconds):
+            ticker = asyncio.create_task(keep_up(show, seconds))
+            try:
+                yield
+            finally:
+                ticker.cancel()
+
+    def notice(self, line: int, record: RunRecord) -> None:
+        for ask in record.approvals:
+            if ask.outcome is None:
+                self._say_once(ask.id, f"line {line} is waiting for {asks.describe(ask)}\n{asks.how_to_answer(ask)}")
+        # What holds up one line mostly holds up many.
+        if record.notice:
+            self._say_once(record.notice, f"  … line {line}: {record.notice}")
+
+    def trace(self, line: int, record: RunRecord) -> None:
+        say("\n".join([f"line {line}: run {record.id}", *history_lines(record.steps, (), debug=True)]))
+
+    def printed(self, result: Result) -> None:
+        """So that someone who sends the results to a file sees early that they are errors."""
+        if result.error is None or self._quiet or sys.__stdout__ is None or sys.__stdout__.isatty():
+            return
+        self._failures += 1
+        if self._failures <= _FAILURES_SHOWN:
+            say(f"  ✗ line {result.line}: {one_line(result.error, 300)}")
+        elif self._failures == _FAILURES_SHOWN + 1:
+            say("  … further errors are only in the results")
+
+    def _say_once(self, key: str, text: str) -> None:
+        if not self._said.get(key):
+            self._said[key] = True
+            say(text)
+
+    def _counts(self, tally: Tally) -> str:
+        parts = [plural(tally.ended, "line") if self._total is None else f"{tally.ended:,} of {self._total:,}"]
+        parts += [f"{tally.failed:,} failed"] if tally.failed else []
+        parts += [f"{len(tally.waiting):,} waiting for approval"] if tally.waiting else []
+        return ", ".join(parts)
+
+    @contextmanager
+    def _lines(self, tally: Tally) -> Iterator[tuple[Callable[[], None], float]]:
+        def show() -> None:
+            if not self._quiet:
+                self._say_once(counts := self._counts(tally), f"  … {counts}")
+
+        yield show, _LINE_SECONDS
+
+    @contextmanager
+    def _bar(self, tally: Tally) -> Iterator[tuple[Callable[[], None], float]]:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        clock = TimeElapsedColumn() if self._total is None else TimeRemainingColumn()
+        columns = (BarColumn(30), TextColumn("{task.description}"), clock)
+        with Progress(
+            *columns, console=console, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+        ) as bar:
+            task = bar.add_task(self._counts(tally), total=self._total)
+            yield (
+                lambda: bar.update(task, completed=tally.ended, description=self._counts(tally), refresh=True),
+                _BAR_SECONDS,
+            )
+
+
+def summary_of(tally: Tally) -> str:
+    earlier = f" ({tally.earlier:,} of them before)" if tally.earlier else ""
+    failed = f", {tally.failed:,} failed" if tally.failed else ""
+    used = ", ".join(consumed(tally.usage))
+    return f"{plural(tally.ended, 'line')}: {tally.completed:,} completed{earlier}{failed}{used and f'; {used}'}"

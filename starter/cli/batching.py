@@ -1,0 +1,187 @@
+"""`run --batch`: from a stream of lines to a stream of results."""
+
+import asyncio
+import io
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import aclosing, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from ...runtime.project import Project
+from ...schemas.budget import Budget, amount, limits_of
+from ...schemas.errors import ChainwrightError, RefusedError
+from ...schemas.plan import Plan
+from ...schemas.simulation import AdapterSpec
+from ...schemas.text import inert
+from .. import launching
+from ..batch.batch import Batch, Tally
+from ..batch.names import RunNames
+from ..batch.results import Result, ResultTable, as_json_line, as_kerf_line
+from ..batch.rows import ChainInputs, Reading, Rows, read_rows
+from ..batch.runs import LineRuns, Terms
+from ..batch.sweeps import TaskInputs
+from ..launcher import Prepared
+from . import terminal
+from .attendant import Attendant, refuse_task_budget
+from .batch_progress import BatchProgress, summary_of
+from .inputs import parse_input
+from .options import InputType, is_kerf
+
+CONCURRENCY = 16
+
+
+@dataclass(frozen=True)
+class BatchOptions:
+    id: str | None
+    input_type: InputType | None
+    vars: dict[str, str]
+    budget: Budget
+    measurements: Path | None
+    concurrency: int | None
+    shape: Literal["lines", "csv", "records"]
+    strict: bool
+    debug: bool
+
+
+async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int:
+    """Returns the exit code."""
+    project = Project.find()
+    prepared = await Attendant().prepare(chain, strict=options.strict, debug=options.debug)
+    prepared, adapter = await _complete(project, prepared, options)
+    reading = TaskInputs(adapter) if adapter else _chain_inputs(options.input_type)
+    batch_id = launching.new_id(prepared.name.lower()) if options.id is None else options.id
+    definition = prepared.definition
+    shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
+    kind = options.input_type.value if options.input_type and not adapter else None
+    runs = LineRuns(project, Terms(prepared, kind, options.vars, options.budget))
+
+    with closing(RunNames(batch_id, shared)) as names:
+        rows, total = _open(file, reading)
+        quiet = is_kerf(definition) and not options.debug and not sys.stderr.isatty()
+        progress = BatchProgress(total, quiet=quiet)
+        _announce(batch_id, rows, options, quiet)
+        batch = Batch(
+            runs,
+            names,
+            # Computing time is a task's budget, and tasks that share a processor would use it up waiting.
+            concurrency=options.concurrency or ((os.cpu_count() or 1) if adapter else CONCURRENCY),
+            resumes=options.id is not None,
+            keeps_inputs=options.shape == "csv",
+            on_look=progress.notice,
+        )
+        again = f"run the same command {'again' if options.id else f'with --id {shlex.quote(batch_id)}'}"
+        try:
+            await _print_results(batch, rows, runs, progress, _format(options, prepared, rows, adapter), options)
+        except (asyncio.CancelledError, ChainwrightError, BrokenPipeError):
+            if batch.tally.started:
+                terminal.say(f"\nstopped; lines that have started go on. For the rest, and all the results, {again}")
+            raise
+    return _conclude(batch.tally, again, quiet)
+
+
+async def _complete(project: Project, prepared: Prepared, options: BatchOptions) -> tuple[Prepared, AdapterSpec | None]:
+    """A task with its measurements, and its adapter."""
+    if isinstance(request := prepared.definition, Plan):
+        if options.measurements is not None:
+            raise RefusedError("measurements are for a simulation task, and this is a chain")
+        return prepared, None
+    from ...activities.simulation.laboratory import Laboratory
+
+    if options.vars:
+        raise RefusedError("a simulation task takes no vars; give each row the inputs that it changes")
+    refuse_task_budget(prepared, options.budget)
+    request, notes = launching.with_inputs(request, {}, options.measurements)
+    for note in notes:
+        terminal.say(note)
+    async with aclosing(Laboratory(project)) as laboratory:
+        if (adapter := await laboratory.spec(request.domain)) is None:
+            raise RefusedError(f"no adapter has the domain {request.domain}; `chainwright doctor` checks adapters/")
+    return replace(prepared, definition=request), adapter
+
+
+def _chain_inputs(kind: InputType | None) -> ChainInputs:
+    if kind is None:
+        return ChainInputs()
+    return ChainInputs(lambda cell: parse_input(cell, "input", kind), kind in (InputType.JSON, InputType.ANY))
+
+
+def _open(file: Path | None, reading: Reading) -> tuple[Rows, int | None]:
+    """The rows, and their number if there is a bar to show it and the input can be read twice."""
+    piped = file is None or str(file) == "-"
+    name = "standard input" if piped else str(file)
+    if piped and (sys.stdin is None or (file is None and sys.stdin.isatty())):
+        raise RefusedError("--batch reads JSON Lines or CSV; give them through a pipe or with --input-file")
+    try:
+        # A stream of our own, since Python cannot exit while a thread is reading sys.stdin.
+        stream = io.BufferedReader(io.FileIO(os.dup(0) if piped else name))
+        total = None
+        if stream.seekable() and sys.stderr.isatty():
+            beginning = stream.tell()
+            with io.BufferedReader(io.FileIO(os.dup(stream.fileno()))) as copy:
+                total = sum(1 for _ in read_rows(copy, name, reading).sources)
+            os.lseek(stream.fileno(), beginning, os.SEEK_SET)
+    except OSError as error:
+        raise RefusedError(f"{name}: cannot read the input: {error.strerror}") from None
+    return read_rows(stream, name, reading), total
+
+
+def _announce(batch_id: str, rows: Rows, options: BatchOptions, quiet: bool) -> None:
+    if not quiet:
+        terminal.say(f"batch {batch_id}")
+    if rows.note:
+        terminal.say(rows.note)
+    if given := limits_of(options.budget):
+        budget = ", ".join(amount(name, limit) for name, limit in given.items())
+        terminal.say(f"each line has its own budget of {budget}; the batch as a whole has none")
+
+
+def _format(
+    options: BatchOptions, prepared: Prepared, rows: Rows, adapter: AdapterSpec | None
+) -> tuple[str | None, Callable[[Result], str]]:
+    """The first line of the output, if it has a header, and the line for each result."""
+    if options.shape == "csv":
+        inputs = TaskInputs(adapter).names(rows.columns) if adapter else ["input"]
+        table = ResultTable(inputs, adapter.outputs if adapter else ())
+        return table.header, table.row
+    return None, as_kerf_line if options.shape == "lines" and is_kerf(prepared.definition) else as_json_line
+
+
+async def _print_results(
+    batch: Batch,
+    rows: Rows,
+    runs: LineRuns,
+    progress: BatchProgress,
+    form: tuple[str | None, Callable[[Result], str]],
+    options: BatchOptions,
+) -> None:
+    header, line_for = form
+    # Asked now, since the bar stands in for a terminal's stdout.
+    tame = inert if sys.stdout.isatty() else str
+    if header:
+        terminal.show(header)
+    async with progress.showing(batch.tally), aclosing(batch.results(rows.rows)) as results:
+        async for result in results:
+            record = (
+                await runs.record(result.run) if result.run and (options.debug or options.shape == "records") else None
+            )
+            if record and options.debug:
+                progress.trace(result.line, record)
+            if record and options.shape == "records":
+                line = json.dumps({"line": result.line, **record.model_dump(mode="json")}, ensure_ascii=False)
+            else:
+                line = line_for(result)
+            terminal.show(tame(line))
+            progress.printed(result)
+
+
+def _conclude(tally: Tally, again: str, quiet: bool) -> int:
+    if tally.failed or not quiet:
+        terminal.say(summary_of(tally))
+    if tally.failed and tally.started:
+        terminal.say(f"to retry only the lines that failed, {again}")
+    return terminal.FAILED if tally.failed else 0

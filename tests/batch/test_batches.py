@@ -1,0 +1,260 @@
+"""`run --batch`, through the real command."""
+
+import asyncio
+import csv
+import json
+import signal
+import threading
+from contextlib import aclosing
+from subprocess import PIPE
+
+import pytest
+
+from chainwright.runtime.project import Project
+from chainwright.schemas import limits
+from chainwright.starter.batch.batch import Batch
+from chainwright.starter.batch.names import RunNames
+from chainwright.starter.batch.rows import Row
+from chainwright.starter.batch.runs import LineRuns, Terms
+from chainwright.starter.cli.attendant import Attendant
+from support.lab import PATIENCE, chain, chat, gated, probe, task, until, when
+from support.screen import Screen
+from support.tasks import COOLING, add_rig, request, stages
+
+
+def jsonl(*inputs):
+    return "".join(json.dumps({"input": each}) + "\n" for each in inputs).encode()
+
+
+def results(ended):
+    return [json.loads(line) for line in ended.out.splitlines()]
+
+
+def prompt(request):
+    return request.body["messages"][-1]["content"]
+
+
+def asked(lab):
+    return [prompt(each) for each in lab.model.requests]
+
+
+def shout(request):
+    return {"content": prompt(request).upper()}
+
+
+async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli, lab):
+    lab.write("workflows/shout.json", chain(chat()))
+    last_was_asked = threading.Event()
+
+    def respond(request):
+        if prompt(request) == "last":
+            last_was_asked.set()
+        if prompt(request) == "refused":
+            return {"error": {"status": 400, "message": "no such thing"}}
+        return shout(request) | {"hold": last_was_asked}
+
+    lab.model.respond = respond
+
+    given = jsonl("first") + b"{broken\n\n" + jsonl("refused", "first", "last")
+    ran = await cli("run", "shout", "--batch", "--concurrency", "3", stdin=given, code=1)
+
+    assert [(each["line"], each["status"], each["output"]) for each in results(ran)] == [
+        (1, "COMPLETED", "FIRST"),
+        (2, "REFUSED", None),
+        (4, "FAILED", None),
+        (5, "COMPLETED", "FIRST"),
+        (6, "COMPLETED", "LAST"),
+    ]
+    assert "invalid JSON" in results(ran)[1]["error"]
+    assert "no such thing" in results(ran)[2]["error"]
+    assert sorted(asked(lab)) == ["first", "first", "last", "refused"]
+    assert "5 lines: 3 completed, 2 failed" in ran.err
+
+
+async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_its_own_result(cli, lab):
+    lab.write("workflows/shout.json", chain(probe(goto="chat"), chat(input_var="input")))
+    lab.model.respond = lambda r: {"error": {"status": 400, "message": "down"}} if prompt(r) == "b" else shout(r)
+    await cli("run", "shout", "--batch", "--id", lab.queue, stdin=jsonl("a", "b", "c", "d"), code=1)
+    lab.model.respond = shout
+    lab.model.requests.clear()
+    lab.write("workflows/shout.json", chain(probe(goto="chat"), chat(input_var="input"), description="Edited."))
+
+    again = await cli("run", "shout", "--batch", "--id", lab.queue, stdin=jsonl("edited", "b", "d"))
+
+    assert [each["output"] for each in results(again)] == ["EDITED", "B", "D"]
+    assert sorted(asked(lab)) == ["b", "edited"]
+    assert sorted(call["input"] for call in lab.calls) == ["a", "b", "c", "d", "edited"]
+    assert "3 completed (1 of them before)" in again.err
+    assert "the workflow has been edited" in again.err
+
+
+@pytest.mark.long
+async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(cli, lab):
+    broken = chain(chat(config={"model": "misspelt"}))
+    lab.model.respond = lambda r: shout(r) if r.body["model"] == "main" else {"error": {"status": 400}}
+    arguments, outputs = ("run", "shout", "--batch", "--id", lab.queue), []
+
+    for definition, code in ((broken, 1), (chain(chat()), 0), (broken, 0)):
+        lab.write("workflows/shout.json", definition)
+        outputs += [each["output"] for each in results(await cli(*arguments, stdin=jsonl("a"), code=code))]
+
+    assert outputs == [None, "A", "A"]
+    assert [each.body["model"] for each in lab.model.requests] == ["misspelt", "main"]
+
+
+@pytest.mark.usefixtures("_interruptible")
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
+async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, lab, stop):
+    lab.write("workflows/shout.json", chain(chat()))
+    release = threading.Event()
+    lab.model.respond = lambda r: shout(r) | ({} if prompt(r) == "a" else {"hold": release})
+
+    async with cli.start("run", "shout", "--batch", "--concurrency", "2", stdin=PIPE) as attached:
+        # The pipe stays open, as a slow producer's would.
+        attached.process.stdin.write(jsonl(*"abcde"))
+        assert json.loads(await attached.process.stdout.readline())["output"] == "A"
+        await lab.requests(3)
+        attached.process.send_signal(stop)
+        await asyncio.wait_for(attached.process.wait(), PATIENCE)
+        left = (await attached.end()).exits(130 if stop == signal.SIGINT else -stop)
+    assert sorted(asked(lab)) == ["a", "b", "c"]
+    release.set()
+
+    batch = left.err.split()[1]
+    again = await cli("run", "shout", "--batch", "--id", batch, stdin=jsonl(*"abcde"))
+
+    assert stop == signal.SIGKILL or f"with --id {batch}" in left.err
+    assert [each["output"] for each in results(again)] == list("ABCDE")
+    assert sorted(asked(lab)) == list("abcde")
+
+
+async def test_no_more_is_read_than_fits_behind_a_slow_line(lab, monkeypatch):
+    monkeypatch.setattr(limits, "BATCH_LINES_AHEAD", 3)
+    await lab.work()
+    lab.write("workflows/work.json", chain(probe()))
+    prepared = await Attendant(lab.root).prepare("work", strict=False, debug=False)
+    runs, read = LineRuns(Project(lab.root), Terms(prepared)), []
+    batch = Batch(
+        runs, RunNames(lab.queue, ""), concurrency=4, resumes=False, keeps_inputs=False, on_look=lambda *_: None
+    )
+
+    def rows():
+        yield Row(1, {"until": "go"})
+        for line in range(2, 1_000):
+            read.append(line)
+            yield Row(line, fault="costs no time")
+
+    async with aclosing(batch.results(rows())) as ordered:
+        first = asyncio.create_task(anext(ordered))
+        await lab.call(1)
+        await until(lambda: batch.tally.failed >= 3)
+        assert len(read) < 10
+        lab.write("go", "")
+        assert [(await first).line, *[each.line async for each in ordered]] == list(range(1, 1_000))
+
+
+@pytest.mark.long
+async def test_a_line_that_waits_for_approval_says_so_and_holds_up_no_other(cli, lab):
+    lab.write("policy.json", gated())
+    sort = task("sort", eval="{{.input}}", branches=[when("equals", "refund", "pay")], goto="note")
+    lab.write("workflows/sort.json", chain(sort, probe("pay", goto="end"), probe("note", tool="read", goto="end")))
+    lab.write("in.jsonl", jsonl("refund", "hello").decode())
+
+    async with cli.start("run", "sort", "--batch", "--concurrency", "1", "--input-file", "in.jsonl") as attached:
+        await attached.says("line 1 is waiting for approval")
+        assert (await lab.call(1))["input"] == "hello"
+        (ask,) = [each for each in await lab.client.approvals() if each.task == "pay"]
+        await lab.client.answer(ask.id, "approve")
+        ended = (await attached.end()).exits(0)
+
+    assert f"chainwright approve {ask.id}" in ended.err
+    assert [(each["line"], each["status"]) for each in results(ended)] == [(1, "COMPLETED"), (2, "COMPLETED")]
+
+
+@pytest.mark.long
+async def test_a_budget_is_each_line_s_own_and_a_rerun_can_raise_it(cli, lab):
+    lab.write("workflows/twice.json", chain(chat("one", goto="two"), chat("two", input_var="input")))
+    lab.model.respond = shout
+    arguments = ("run", "twice", "--batch", "--id", lab.queue, "--json", "--max-model-calls")
+
+    ran = await cli(*arguments, "1", stdin=jsonl("a", "b"), code=1)
+    again = await cli(*arguments, "2", stdin=jsonl("a", "b"))
+
+    assert "each line has its own budget of 1 model call" in ran.err
+    assert [(each["line"], each["error_kind"]) for each in results(ran)] == [(1, "budget"), (2, "budget")]
+    assert [each["usage"]["model_calls"] for each in results(again)] == [2, 2]
+    assert sorted(asked(lab)) == ["a", "a", "b", "b"]
+
+
+async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, lab):
+    lab.write("task.json", request(COOLING, inputs={"method": "rk4", "time_step_s": 1}))
+    table = "time_step_s;cooling_rate_per_s\r\n0,5;0,01\r\n;0,02\r\n-1;0,02\r\n".encode("utf-8-sig")
+
+    ran = await cli("run", "task.json", "--batch", "--csv", stdin=table, code=1)
+
+    rows = list(csv.DictReader(ran.out.splitlines()))
+    assert [(row["line"], float(row["time_step_s"]), row["status"]) for row in rows] == [
+        ("2", 0.5, "COMPLETED"),
+        ("3", 1, "COMPLETED"),
+        ("4", -1, "REFUSED"),
+    ]
+    assert float(rows[0]["final_temperature_c"]) > float(rows[1]["final_temperature_c"])
+    assert "time_step_s" in rows[2]["error"]
+
+
+@pytest.mark.long
+async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, lab):
+    add_rig(lab)
+    lab.write("task.json", request(resource_budget={"max_attempts": 1}))
+    arguments = ("run", "task.json", "--batch", "--id", lab.queue, "--concurrency", "1")
+    rows = b'{"step": 1, "fault": "raise once"}\n{"input": {"step": 2}}\n'
+
+    await cli(*arguments, stdin=rows, code=1)
+    before = len(lab.calls)
+    again = await cli(*arguments, stdin=rows)
+    after = stages(lab)
+    last = await cli(*arguments, stdin=rows)
+
+    assert [each["output"] for each in results(again)] == [{"answer": 42.5}, {"answer": 43}]
+    assert {step for _, step in after[before:]} == {1}
+    assert (last.out, stages(lab)) == (again.out, after)
+
+
+async def test_a_kerf_workflow_prints_kerf_s_lines(cli, lab):
+    lab.write("workflows/loud.json", {"tool_chain": [{"tool": "uppercase"}]})
+
+    ran = await cli("run", "loud", "--batch", stdin=jsonl("é", "") + b'\n{"id": 1}\n', code=1)
+
+    assert ran.out.splitlines()[:2] == ['{"output": "\\u00c9"}', '{"output": ""}']
+    assert results(ran)[2:] == [{"error": results(ran)[2]["error"], "line": 4}]
+
+
+@pytest.mark.long
+async def test_a_terminal_has_a_bar_and_whole_results_with_no_escape_sequence(cli, lab):
+    lab.write("workflows/shout.json", chain(chat()))
+    lab.write("in.csv", "input\nquick\nslow\n")
+    release = threading.Event()
+    lab.model.respond = lambda r: {"content": "a\x9b2Jb"} | ({"hold": release} if prompt(r) == "slow" else {})
+
+    async with Screen(cli, "run", "shout", "--batch", "--input-file", "in.csv") as screen:
+        await screen.shows("1 of 2")
+        release.set()
+
+    assert screen.text.count('"output": "a\\u009b2Jb"') == 2
+    assert "1 of 2" not in screen.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--batch", "in.jsonl"], "--input-file"),
+        (["--batch", "--detach"], "--detach cannot be used with --batch"),
+        (["--csv"], "--csv cannot be used without --batch"),
+        (["--batch", "--input-file", "absent.csv"], "absent.csv: cannot read"),
+    ],
+)
+@pytest.mark.long
+async def test_flags_that_do_not_go_together_are_refused(cli, lab, arguments, message):
+    lab.write("workflows/shout.json", chain(chat()))
+
+    assert message in (await cli("run", "shout", *arguments, code=2)).err

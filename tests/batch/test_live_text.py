@@ -1,0 +1,86 @@
+"""A reply on its way to the terminal."""
+
+import asyncio
+import json
+import os
+import threading
+from contextlib import aclosing
+
+from chainwright.runtime import live
+from chainwright.runtime.secrets import declare_secret
+from chainwright.runtime.store import Store
+from support.lab import PATIENCE, chain, chat
+from support.screen import Screen
+
+
+def stream(*pieces):
+    """An event among the pieces is waited for."""
+    for piece in pieces:
+        if isinstance(piece, threading.Event):
+            piece.wait(PATIENCE)
+        else:
+            choice = {"index": 0, "delta": {"content": piece}, "finish_reason": None if piece else "stop"}
+            yield f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
+            yield b"" if piece else b"data: [DONE]\n\n"
+
+
+async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, lab):
+    lab.write("workflows/greet.json", chain(chat(config={"retry_policy": {"max_attempts": 2}})))
+    dies, ends = threading.Event(), threading.Event()
+    lab.model.script(
+        {"raw": stream("\x1b]0;title\x07[red]Hel", dies), "hang_up": True},
+        {"raw": stream("Hel", "lo", ends, "")},
+    )
+
+    async with Screen(cli, "run", "greet", "hi", "--id", lab.queue, piped=True) as screen:
+        await screen.shows("\\u001b]0;title\\u0007[red]Hel")
+        dies.set()
+        await screen.shows("Hello")
+        assert screen.text.count("Hel") == 1
+        ends.set()
+
+    assert screen.out == "Hello\n"
+    assert "Hel" not in screen.text
+    assert b"\x1b]0;" not in screen.raw
+    (history,) = await lab.histories(lab.queue)
+    assert not [event for event in history.events if b"[red]" in event.SerializeToString()]
+    assert list((lab.store / "live").iterdir()) == []
+
+
+async def test_nothing_is_written_until_someone_watches(tmp_path):
+    store = Store(tmp_path)
+
+    async with live.publishing(store, "run", "chat") as on_text:
+        on_text("Hel")
+        await asyncio.sleep(3 * live.PAUSE_SECONDS)
+        assert not (tmp_path / "live").exists()
+
+        on_text("lo" + "!" * live.TAIL_CHARS + "\ud83d")
+        async with asyncio.timeout(PATIENCE), aclosing(live.watch(store, "run")) as texts:
+            seen = await anext(each async for each in texts if each)
+
+    assert (seen.task, seen.text) == ("chat", "!" * (live.TAIL_CHARS - 1) + "\ufffd")
+
+
+async def test_a_secret_that_a_server_echoes_is_shown_neither_whole_nor_in_part(tmp_path):
+    store, secret = Store(tmp_path), "sk-live-4f9a0c71d2e8b356"
+    declare_secret(secret)
+
+    async with live.publishing(store, "run", "chat") as on_text:
+        on_text(f"Your key is {secret}, yes, {secret[:-1]}")
+        async with asyncio.timeout(PATIENCE), aclosing(live.watch(store, "run")) as texts:
+            seen = await anext(each async for each in texts if each)
+
+    assert "yes" in seen.text
+    assert secret[:12] not in seen.text
+
+
+async def test_what_a_killed_process_left_lapses(tmp_path):
+    store = Store(tmp_path)
+    await store.put_live("note", b"Hel")
+    assert await store.get_live("note", 60) == b"Hel"
+
+    (file,) = (tmp_path / "live").iterdir()
+    os.utime(file, (0, 0))
+
+    assert await store.get_live("note", 60) is None
