@@ -65,9 +65,7 @@ def _extraction(kind: TaskType, param: Any, schema: dict[str, Any] | None) -> Ex
         if kind == "classification":
             asked, schema = schema, {**schema, "required": ["category"]}
     brief = _INSTRUCTIONS[kind].format(_spelt(param))
-    return Extraction(
-        json_schema=schema, asked_schema=asked, objects_only=True, brief=brief, heading="Text:\n", lends_mcp=True
-    )
+    return Extraction(json_schema=schema, asked_schema=asked, objects_only=True, brief=brief, lends_mcp=True)
 
 
 def _names_in(param: Any) -> list[str] | None:

@@ -132,8 +132,6 @@ class Extraction(Frozen):
     objects_only: bool = False
     brief: str = ""
     """An instruction that is taken literally, whatever macros it seems to hold."""
-    heading: str = ""
-    """Goes before the input, which may then be empty."""
     lends_mcp: bool = False
     """A model program that speaks MCP itself is given the project's `mcp.json`, as kerf does."""
 

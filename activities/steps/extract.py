@@ -11,6 +11,7 @@ from ...runtime.plain_json import plain
 from ...schemas.conversation import Message
 from ...schemas.text import clip
 from ...schemas.values import Value
+from ..kerf.lending import lent_servers
 from ..models.exchange import ModelRequest
 from . import tokens
 from .errors import AttemptError
@@ -23,17 +24,20 @@ _DEMAND = "Answer with JSON alone, and no other text."
 _EMPTY = "(The input is empty.)"
 _FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
 _OPENING = re.compile(r"[{\[]")
+# Where an object is wanted, a `[1]` or a `{name}` is part of the prose. A list of objects is still the wrong reply.
+_OBJECT_OPENING = re.compile(r'\{\s*["}]|\[\s*\{')
 _MOST_PLACES = 50
 _SHOWN_CHARS = 200
 
 
 async def extract(work: Work) -> Done:
     scene, task = work.scene, work.scene.task
-    choice, schema = scene.pinned.pin.choices[task.id], task.extraction.json_schema
+    choice, extraction = scene.pinned.pin.choices[task.id], task.extraction
+    schema = extraction.asked_schema or extraction.json_schema
     fit = f" It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}" if schema else ""
     text = _as_text(await work.load())
     messages = [
-        Message(role="system", content="\n\n".join(filter(None, (scene.instruction, _DEMAND + fit)))),
+        Message(role="system", content="\n\n".join(filter(None, (scene.instruction, extraction.brief, _DEMAND + fit)))),
         Message(role="user", content=text if text.strip() else _EMPTY),
     ]
     if (limit := scene.pinned.plan.token_limit) is not None and (total := tokens.count_messages(messages)) > limit:
@@ -41,7 +45,6 @@ async def extract(work: Work) -> Done:
             f"the request is about {total:,} tokens, above the chain's token_limit of {limit:,}; "
             "raise the limit, or set input_max_bytes"
         )
-    servers = scene.services.project.root / "mcp.json"
     answer = await ask_model(
         work,
         ModelRequest(
@@ -51,12 +54,12 @@ async def extract(work: Work) -> Done:
             max_tokens=choice.max_tokens,
             think=choice.think,
             schema=schema,
-            mcp_config=servers if task.extraction.lends_mcp and servers.is_file() else None,
+            mcp_config=lent_servers(scene.services.project.root) if extraction.lends_mcp else None,
         ),
     )
     reply = answer.message.content.strip()
     problem = None
-    for data in await asyncio.to_thread(lambda: list(_readings(reply))):
+    for data in await asyncio.to_thread(lambda: list(_readings(reply, extraction.objects_only))):
         if (fault := await _fault(work, data)) is None:
             return Done(await scene.values.save(Value.of(data)), "extracted")
         problem = problem or f"does not fit the schema: {fault}"
@@ -81,7 +84,7 @@ async def _fault(work: Work, data: Any) -> str | None:
     return await work.scene.services.renderer.schema_problem(data, schema) if schema else None
 
 
-def _readings(text: str) -> Iterator[Any]:
+def _readings(text: str, objects_only: bool) -> Iterator[Any]:
     """What the reply could mean: the whole of it, else each fenced block, else the first value amid its prose."""
     with suppress(ValueError, RecursionError):
         yield _parsed(text, whole=True)
@@ -92,7 +95,7 @@ def _readings(text: str) -> Iterator[Any]:
             yield _parsed(block.strip(), whole=True)
             found = True
     # Only the first: a later bracket may open a piece of a value that is broken or cut off.
-    if not found and (opening := _OPENING.search(text)):
+    if not found and (opening := (_OBJECT_OPENING if objects_only else _OPENING).search(text)):
         with suppress(ValueError, RecursionError):
             yield _parsed(text[opening.start() :], whole=False)
 

@@ -4,10 +4,12 @@ import asyncio
 import time
 from typing import Any
 
+from ...runtime.secrets import mask_data
 from ...schemas.plan import Plan, Task
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..calls import Call, claimed, name_of
+from ..kerf.lending import why_not_lent
 from ..tools.errors import ToolError
 from .errors import AttemptError
 from .invoking import ToolResult
@@ -22,9 +24,11 @@ def is_pure(services: Services, task: Task) -> bool:
 
 
 async def survey(services: Services, plan: Plan) -> list[str]:
-    """Warnings about the project's tools files. Until a worker has looked at them, no step counts as pure."""
-    has_steps = any(task.steps for each in (plan, *plan.callees.values()) for task in each.tasks)
-    return list(await services.tool_chains.survey()) if has_steps else []
+    """Warnings about the project's files. Until a worker has looked at its tools files, no step counts as pure."""
+    tasks = [task for each in (plan, *plan.callees.values()) for task in each.tasks]
+    warnings = await services.tool_chains.survey() if any(task.steps for task in tasks) else ()
+    lends = any(task.extraction.lends_mcp for task in tasks)
+    return [*warnings, *(why_not_lent(services.project.root) if lends else ())]
 
 
 async def run_tool_chain(work: Work) -> Done:
@@ -69,7 +73,7 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, reques
 
     async def keep() -> ToolResult:
         usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
-        saved = None if failure else await _save(scene, value)
+        saved = None if failure else await _save(scene, mask_data(value))
         return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, **failure)
 
     return await call.finish(keep)

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
+from ..kerf.text_tools import TextTools
 from .errors import ToolError
 from .mcp.entries import FILE as MCP_FILE
 from .mcp.servers import McpServers
@@ -34,7 +35,7 @@ class Toolbox:
         self._own: list[Source] = (
             [ProjectTools(project, load_seconds=load_seconds), self._mcp] if self._mcp else list(sources or ())
         )
-        self._built_in: list[Source] = []
+        self._built_in: list[Source] = [TextTools()]
 
     def providers(self) -> list[str]:
         """The project's own, which `*` selects."""
