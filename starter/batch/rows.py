@@ -39,7 +39,7 @@ class Reading(Protocol):
 
     def from_json(self, data: dict[str, Any]) -> Any: ...
 
-    def from_cells(self, header: Header) -> Callable[[Sequence[str]], Any]: ...
+    def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], Any]: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ChainInputs:
             raise RefusedError('"input" is missing; write the line as {"input": "…"}')
         return data["input"]
 
-    def from_cells(self, header: Header) -> Callable[[Sequence[str]], Any]:
+    def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], Any]:
         for index, name in enumerate(header.names):
             if self.knows(name):
                 return lambda cells: self.parse(cells[index])
@@ -75,26 +75,32 @@ class Rows(NamedTuple):
     rows: Iterator[Row]
     sources: Iterator[Any]
     """The same rows unparsed, to count them. Only one of the two can be read."""
-    note: str | None = None
+    notes: Sequence[str] = ()
 
 
 def read_rows(stream: io.BufferedReader, name: str, reading: Reading) -> Rows:
     """Reads as far as it takes to tell the format, and refuses a table whose header will not do."""
     lines, suffix = read_lines(stream, name), PurePath(name).suffix.lower()
+    first = next((line for line in lines if line.text.strip()), None)
+    if first and first.text.strip() == "[":
+        raise RefusedError(f"{name}: this is one JSON list, not JSON Lines; `jq -c '.[]'` puts each item on a line")
+    lines = chain([first] if first else [], lines)
     header, seen = (None, []) if suffix in _JSON_SUFFIXES else _find_header(lines, reading, suffix in _CSV_SUFFIXES)
     if header is None:
         filled = (line for line in chain(seen, lines) if line.text.strip())
         return Rows(None, (_json_row(line, reading) for line in filled), filled)
+    notes: list[str] = []
     try:
         _check_names(header)
-        convert = reading.from_cells(header)
+        convert = reading.from_cells(header, notes)
     except RefusedError as error:
         raise RefusedError(f"{name}:{header.line}: {error}") from None
-    titled = any(line.number < header.line and not declared_separator(line) for line in seen)
-    note = f"{name}: line {header.line} is the header, and what is above it is left out" if titled else None
+    if any(line.number < header.line and not declared_separator(line) for line in seen):
+        notes.append("this is the header, and what is above it is left out")
+    notes = [f"{name}:{header.line}: {note}" for note in notes]
     body = chain((line for line in seen if line.number > header.line), lines)
     records = read_records(body, header)
-    return Rows(header.names, (_row(each.line, each.fault, convert, each.cells) for each in records), records, note)
+    return Rows(header.names, (_row(each.line, each.fault, convert, each.cells) for each in records), records, notes)
 
 
 def _find_header(lines: Iterator[Line], reading: Reading, is_table: bool) -> tuple[Header | None, list[Line]]:
@@ -133,8 +139,8 @@ def _json_row(line: Line, reading: Reading) -> Row:
         try:
             data = json_source.load(text)
         except SourceError as error:
-            place = f" at column {error.position.column}" if error.position else ""
-            raise RefusedError(f"invalid JSON{place}: {error}") from None
+            place = f"column {error.position.column}: " if error.position else ""
+            raise RefusedError(f"{place}{error}") from None
         if not isinstance(data, dict):
             raise RefusedError('it is not a JSON object; write the line as {"input": "…"}')
         return reading.from_json(data)

@@ -41,13 +41,15 @@ class TaskInputs:
     def from_json(self, data: dict[str, Any]) -> dict[str, Any]:
         return data["input"] if isinstance(data.get("input"), dict) and "input" not in self._types else data
 
-    def from_cells(self, header: Header) -> Callable[[Sequence[str]], dict[str, Any]]:
+    def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], dict[str, Any]]:
         for column in header.names:
-            # To pass over a misspelt name would give a sweep in which that input never changes.
             if column and not self.knows(column):
-                nearest = difflib.get_close_matches(column, self._types, n=1)
+                nearest = difflib.get_close_matches(column.casefold(), self._types, n=1)
                 advice = f"did you mean {quoted(nearest[0])}?" if nearest else f"it has {', '.join(self._types)}"
-                raise RefusedError(f"the task has no input {quoted(column)}; {advice}")
+                # To pass over a misspelt name would give a sweep in which that input never changes.
+                if nearest or not self.names(header.names):
+                    raise RefusedError(f"the task has no input {quoted(column)}; {advice}")
+                notes.append(f"the column {quoted(column)} is left out, since the task has no such input; {advice}")
         names = [self.name_of(column) for column in header.names]
         if twice := next((name for name in names if name and names.count(name) > 1), None):
             raise RefusedError(f"two columns set {quoted(twice)}; remove one")

@@ -48,7 +48,7 @@ def header_in(line: Line, separator: str | None, is_known: Callable[[str], bool]
 
 
 def read_records(lines: Iterator[Line], header: Header) -> Iterator[Record]:
-    """Rows with nothing in them, and repeats of the header, are left out."""
+    """Rows with nothing in them, the end of a Markdown block, and repeats of the header, are left out."""
     given_back: deque[Line] = deque()
     taken: list[Line] = []
 
@@ -77,5 +77,5 @@ def read_records(lines: Iterator[Line], header: Header) -> Iterator[Record]:
         elif any(bare[width:]):
             advice = f'put a cell that contains "{header.separator}" in quotes'
             yield Record(number, fault=f"it has {len(cells)} cells, and the header has {width}; {advice}")
-        elif any(bare) and not (width > 1 and bare == header.names):
+        elif "".join(bare) not in ("", "```") and not (width > 1 and bare == header.names):
             yield Record(number, [*cells, *[""] * width][:width])

@@ -133,8 +133,8 @@ def _open(file: Path | None, reading: Reading) -> tuple[Rows, int | None]:
 def _announce(batch_id: str, rows: Rows, options: BatchOptions, quiet: bool) -> None:
     if not quiet:
         terminal.say(f"batch {batch_id}")
-    if rows.note:
-        terminal.say(rows.note)
+    for note in rows.notes:
+        terminal.say(note)
     if given := limits_of(options.budget):
         budget = ", ".join(amount(name, limit) for name, limit in given.items())
         terminal.say(f"each line has its own budget of {budget}; the batch as a whole has none")

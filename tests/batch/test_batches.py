@@ -65,7 +65,7 @@ async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli,
         (5, "COMPLETED", "FIRST"),
         (6, "COMPLETED", "LAST"),
     ]
-    assert "invalid JSON" in results(ran)[1]["error"]
+    assert "not valid JSON" in results(ran)[1]["error"]
     assert "no such thing" in results(ran)[2]["error"]
     assert sorted(asked(lab)) == ["first", "first", "last", "refused"]
     assert "5 lines: 3 completed, 2 failed" in ran.err

@@ -47,13 +47,13 @@ def test_lines_are_read_however_they_were_saved(text, newline, encoding):
 @pytest.mark.parametrize(
     ("bad", "fault"),
     [
-        (b"not json", "invalid JSON"),
-        (b'{"input": "open', "invalid JSON"),
+        (b"not json", "not valid JSON"),
+        (b'{"input": "open', "not valid JSON"),
         (b'["input"]', "not a JSON object"),
         (b'{"text": "a"}', '"input" is missing'),
         (b'{"input": "caf\xe9"}', "not text"),
-        (b'{"input": NaN}', "invalid JSON"),
-        (b'{"input": ' + b"[" * 5_000, "invalid JSON"),
+        (b'{"input": NaN}', "NaN"),
+        (b'{"input": ' + b"[" * 5_000, "nested"),
     ],
     ids=range(7),
 )
@@ -98,9 +98,17 @@ def test_a_table_needs_an_input_column_unless_its_rows_are_objects():
     assert inputs("id,text\n1,a\n", ChainInputs(takes_objects=True)) == [{"id": "1", "text": "a"}]
 
 
-def test_a_workbook_is_refused():
-    with pytest.raises(RefusedError, match="save the sheet as CSV"):
-        read(b"PK\x03\x04....")
+@pytest.mark.parametrize(("data", "advice"), [(b"PK\x03\x04....", "as CSV"), (b'\n[\n{"input": "a"}\n]', "jq -c")])
+def test_a_workbook_and_a_json_list_are_refused(data, advice):
+    with pytest.raises(RefusedError, match=advice):
+        read(data)
+
+
+def test_a_column_of_remarks_is_left_out_of_a_sweep_with_a_note():
+    rows = read_rows(io.BufferedReader(io.BytesIO(b"blades,Remarks\n3,cheap\n")), "s.csv", TaskInputs(WING))
+
+    assert [row.input for row in rows.rows] == [{"blades": 3}]
+    assert 's.csv:1: the column "Remarks" is left out' in rows.notes[0]
 
 
 def test_a_sweep_s_cells_take_the_types_of_the_task_s_inputs():
