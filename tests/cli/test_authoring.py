@@ -1,11 +1,14 @@
 """The commands that need no server, and refusals that come before one starts."""
 
+import json
+import runpy
 from importlib.metadata import version
 
 import jsonschema
 import pytest
 
 from chainwright.schemas import limits
+from chainwright.starter import ToolManager
 from support.lab import chain, task
 
 TYPO = """\
@@ -33,8 +36,43 @@ async def test_init_makes_a_strictly_valid_project_and_keeps_what_is_there(alone
     assert (await alone("init")).out == ""
 
     assert mine.read_text() == "# mine"
-    assert "2 of 2 chains valid" in (await alone("validate", "--strict")).err
+    assert "7 of 7 chains valid" in (await alone("validate", "--strict")).err
     assert "is a project already" in (await alone("init", code=1)).err
+
+
+async def test_init_leaves_a_kerf_project_alone(alone):
+    (alone.folder / ".kerf").touch()
+
+    assert "it has .kerf" in (await alone("init", code=1)).err
+    assert [path.name for path in alone.folder.iterdir()] == [".kerf"]
+
+
+async def test_add_writes_valid_stubs_that_list_shows_and_replaces_nothing(alone):
+    assert (await alone("add", "workflow", "tidy")).out == "Created workflows/tidy.json\n"
+    await alone("add", "workflow", "2.yaml")
+    await alone("add", "tool", "2fa-check")
+
+    assert "exists already" in (await alone("add", "workflow", "2", code=1)).err
+    assert "exists already" in (await alone("add", "tool", "2fa-check", code=1)).err
+    assert "a name is" in (await alone("add", "tool", "../out", code=2)).err
+    assert (await alone("list")).out == "Workflows:\n  2\n  tidy\n\nTools:\n  2fa-check\n"
+    await alone("validate", "--strict")
+    stub, manager = runpy.run_path(alone.folder / "tools" / "2fa-check.py"), ToolManager()
+    stub["register"](manager)
+    assert manager.run_tool_chain("same", [{"tool": "2fa-check"}]) == "same"
+
+
+async def test_add_mcp_keeps_the_other_servers_and_the_file_s_privacy(alone):
+    file = alone.folder / "mcp.json"
+    file.write_text('{"mcpServers": {"old": {"command": "é"}}}', "utf-8-sig")
+    file.chmod(0o600)
+
+    await alone("add", "mcp", "new")
+
+    assert "already" in (await alone("add", "mcp", "old", code=1)).err
+    servers = json.loads(file.read_bytes())["mcpServers"]
+    assert servers == {"old": {"command": "é"}, "new": {"command": "", "args": [], "env": {}}}
+    assert file.stat().st_mode & 0o777 == 0o600
 
 
 async def test_validate_gives_the_place_and_the_nearest_spelling(alone):

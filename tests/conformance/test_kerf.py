@@ -1,0 +1,55 @@
+"""Every recorded kerf case, through the client, the workflow on a real server, real HTTP and real tool processes."""
+
+import json
+
+import pytest
+
+from chainwright.schemas import RefusedError
+from support.cases import line_cases
+
+CASES = {case["name"]: case for case in line_cases("kerf.jsonl")}
+ANY_STRING = {"any_string": True}
+
+
+@pytest.mark.parametrize("name", CASES)
+async def test_the_case_holds(name, lab):
+    case, expect = CASES[name], CASES[name]["expect"]
+    (lab.root / "tools" / "probe.py").unlink()
+    for path, text in {".kerf": "", **case["files"]}.items():
+        (lab.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (lab.root / path).write_bytes(text.encode())
+    lab.model.script(*map(scripted, case["model_script"]))
+
+    try:
+        record = await lab.run(case["workflow"], case["input"])
+    except RefusedError:
+        if "result" in expect:
+            raise
+    else:
+        if "result" in expect:
+            assert record.status == "COMPLETED", record.error
+            assert spelt(matched(record.output, expect["result"])) == spelt(expect["result"])
+        else:
+            assert (record.status, record.error_kind) == ("FAILED", "task"), record.output or record.error
+
+    prompts = ["\n".join(each["content"] for each in request.body["messages"]) for request in lab.model.requests]
+    assert len(prompts) == expect["model_calls"] <= len(case["model_script"])
+    assert [text for text in expect["prompt_contains"] for prompt in prompts if text not in prompt] == []
+
+
+def scripted(entry):
+    return {"content": entry} if isinstance(entry, str) else {"error": {"status": 400, "message": entry["error"]}}
+
+
+def matched(value, expected):
+    """The value with each text that stands where any will do replaced by that matcher."""
+    if expected == ANY_STRING and isinstance(value, str):
+        return expected
+    if isinstance(value, dict) and isinstance(expected, dict):
+        return {key: matched(item, expected.get(key)) for key, item in value.items()}
+    return value
+
+
+def spelt(value):
+    """As text, in which true is not 1."""
+    return json.dumps(value, sort_keys=True)
