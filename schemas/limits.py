@@ -14,6 +14,7 @@ TEMPLATE_MEMORY_BYTES = 2048 * MIB
 CALLS_PER_REPLY = 512
 MCP_SERVERS = 100
 PROVIDER_TOOLS = 2_000
+OPENAPI_BYTES = 32 * MIB
 LISTING_BYTES = 16 * MIB
 """The descriptions and schemas of one MCP server's or OpenAPI service's tools."""
 ERROR_CHARS = 8_000
@@ -50,9 +51,22 @@ BATCH_LINES_AHEAD = 1_000
 """How far a batch goes on past its first unfinished line."""
 BATCH_LINES_WAITING = 200
 """Lines that can wait for people without taking up a batch's concurrency."""
+SCHEDULE_BYTES = 128 * KIB
+"""The input and vars of a schedule, which travel in each of its runs' histories."""
 CALL_DEPTH = 10
 """How deep `call` and `map` may nest."""
 MAP_ITEMS = 100_000
 MAP_CONCURRENCY = 200
 CALLEES = 200
 """Workflows that one run can come to call."""
+FILE_READ_BYTES = 1 * MIB
+"""This and the next five are the built-in tools' defaults, which `tools_policies` can change."""
+FILE_OUTPUT_BYTES = 32 * KIB
+WALK_ENTRIES = 100_000
+COMMAND_OUTPUT_BYTES = 1 * MIB
+RESPONSE_BYTES = 1 * MIB
+REQUEST_BODY_BYTES = 256 * KIB
+FILE_TOOL_MEMORY_BYTES = 2048 * MIB
+COMMAND_CHARS = 100_000
+REDIRECTS = 10
+WEB_ATTEMPTS = 10

@@ -1,0 +1,77 @@
+"""The worker's side of the file tools: their processes, and the record of what each run has read."""
+
+from contextlib import suppress
+from typing import Any
+
+from ....runtime.children import Child, ChildDiedError, ChildPool
+from ....runtime.project import Project
+from ....runtime.settings import Settings
+from ....runtime.store import Store, StoreUnavailableError
+from ....schemas import limits
+from ...calls import name_of
+from ..errors import ToolError
+from . import file_host
+from .file_host import Reply, Request
+from .files import Reading
+
+
+def file_pool(project: Project, settings: Settings | None, store: Store | None) -> ChildPool:
+    root = project.root.absolute()
+    named = [service.spec for service in settings.openapi.values()] if settings else []
+    named += [settings.temporal_binary.expanduser()] if settings and settings.temporal_binary else []
+    return ChildPool(
+        f"{file_host.__name__}:start",
+        str(root),
+        str(store.folder.absolute()) if store else "",
+        *(str(root / name) for name in named),
+        memory_limit=limits.FILE_TOOL_MEMORY_BYTES,
+    )
+
+
+class Readings:
+    """In the store, so that a change is allowed whichever worker served the read, and after a restart."""
+
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
+        self._unstored: set[tuple[str, Reading]] = set()
+
+    async def add(self, run: str, reading: Reading) -> None:
+        if not (self._store and run):
+            self._unstored.add((run, reading))
+            return
+        async with self._store.claim(run, _name(reading)) as claim:
+            if await claim.result() is None:
+                await claim.finish(b"")
+
+    async def has(self, run: str, reading: Reading) -> bool:
+        if not (self._store and run):
+            return (run, reading) in self._unstored
+        async with self._store.claim(run, _name(reading)) as claim:
+            return await claim.result() is not None
+
+
+async def call_file_tool(child: Child, request: Request, readings: Readings, run: str) -> Any:
+    reply = await _ask(child, request)
+    if reply.needed:
+        kinds = {reply.needed, reply.needed._replace(whole=True)}
+        known = frozenset([kind for kind in kinds if await readings.has(run, kind)])
+        if reply.needed in known:
+            reply = await _ask(child, request._replace(known=known))
+    if reply.error is not None:
+        raise ToolError(reply.error)
+    # The file may have been changed, and that result must not be lost. At worst it has to be read once more.
+    with suppress(StoreUnavailableError):
+        for reading in reply.seen:
+            await readings.add(run, reading)
+    return reply.result
+
+
+async def _ask(child: Child, request: Request) -> Reply:
+    try:
+        return await child.ask(request)
+    except ChildDiedError as death:
+        raise ToolError(f"{request.tool.__name__} crashed: {death}") from None
+
+
+def _name(reading: Reading) -> str:
+    return f"read-{name_of(*reading)}"

@@ -1,0 +1,53 @@
+"""The file tools, inside a child process: a search can be slow or a disk hang, and a thread cannot be killed."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ....schemas.policy import BROWSE, FILES
+from ..errors import ToolError
+from ..typed import TypedTool
+from . import browse, files
+from .files import Reading, UnreadError, Visit
+from .keys import Keys
+from .reserved import Reserved, real
+from .root import Root
+
+CHANGES = (files.write_file, files.edit_file, files.sed)
+TOOLS: dict[str, tuple[Callable[..., Any], ...]] = {
+    FILES: (files.read_file, files.read_file_range, *CHANGES),
+    BROWSE: (browse.list_dir, browse.grep, browse.find_files, browse.stat_file, browse.count_stats),
+}
+
+
+class Request(NamedTuple):
+    tool: Callable[..., Any]
+    arguments: dict[str, Any]
+    keys: dict[str, str]
+    absolute_paths: bool
+    known: frozenset[Reading] = frozenset()
+
+
+class Reply(NamedTuple):
+    result: Any = None
+    seen: tuple[Reading, ...] = ()
+    error: str | None = None
+    needed: Reading | None = None
+    """With this among the request's `known`, the change would have been made."""
+
+
+def start(project: str, store: str, *configured: str) -> Callable[[Request], Reply]:
+    def answer(request: Request) -> Reply:
+        reserved = Reserved(real(Path(project)), Path(store) if store else None, tuple(map(Path, configured)))
+        try:
+            visit = Visit(Root(reserved, Keys(request.keys), absolute_paths=request.absolute_paths), request.known)
+            return Reply(TypedTool(partial(request.tool, visit), None).call(request.arguments, {}), tuple(visit.seen))
+        except UnreadError as error:
+            return Reply(error=str(error), needed=error.needed)
+        except ToolError as error:
+            return Reply(error=str(error))
+        except OSError as error:
+            return Reply(error=error.strerror or str(error))
+
+    return answer

@@ -1,0 +1,45 @@
+"""A provider's entry in `tools_policies`. A value that cannot be read is an error: a default might allow more."""
+
+import math
+from collections.abc import Mapping
+
+from ....schemas import limits
+from ....schemas.text import clip
+from ..errors import ToolError
+
+_FLAGS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+
+
+class Keys:
+    def __init__(self, entry: Mapping[str, str]) -> None:
+        self._entry = entry
+
+    def text(self, key: str) -> str:
+        return self._entry.get(key, "").strip()
+
+    def words(self, key: str, default: str = "") -> list[str]:
+        return [word.strip() for word in self._entry.get(key, default).split(",") if word.strip()]
+
+    def flag(self, key: str, default: bool) -> bool:
+        if not (text := self.text(key).lower()):
+            return default
+        if text not in _FLAGS:
+            raise self.fault(key, 'write "true" or "false"')
+        return _FLAGS[text]
+
+    def number(self, key: str, default: float) -> float:
+        try:
+            number = float(self.text(key) or default)
+        except ValueError:
+            number = math.nan
+        if not math.isfinite(number):
+            raise self.fault(key, f'write a number, such as "{default}"')
+        return number
+
+    def limit(self, key: str, default: int, most: int = limits.VALUE_BYTES) -> int:
+        """0 or less asks for as much as there can be."""
+        number = math.ceil(self.number(key, default))
+        return min(number, most) if number > 0 else most
+
+    def fault(self, key: str, fix: str) -> ToolError:
+        return ToolError(f'{key} in tools_policies cannot be "{clip(self.text(key), 200)}"; {fix}')

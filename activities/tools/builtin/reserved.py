@@ -1,0 +1,171 @@
+"""The files that are not a model's to read, and those that are not its to change.
+
+A file is known by its name in every spelling that some file system takes for the same, by where a link of that name
+leads, and by its inode.
+"""
+
+import os
+import re
+import sys
+import sysconfig
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from ....schemas import limits
+from ....schemas.text import decode_text
+
+_PRIVATE = frozenset(
+    {".chainwright", ".git", ".git-credentials", ".ssh", ".aws", ".gnupg", ".netrc", ".npmrc", ".pypirc"}
+    | {"mcp.json", ".mcp.json"}
+)
+_ENV_FILE = re.compile(r".*\.env|\.*env\.sw.|#?\.env(?:rc)?(?![a-z]).*", re.DOTALL)
+_ENV_SAMPLE = re.compile(r"\.env\.(?:example|sample|template)")
+_MARKERS = ("chainwright.toml", ".kerf")
+_FIXED = frozenset({*_MARKERS, "kerf.toml", ".hg", ".svn", ".venv", "site-packages", "__pycache__"})
+_CODE = ("tools", "adapters")
+_FIXED_IN_A_PROJECT = (*_CODE, "workflows", "schemas", "policy.json")
+_HARMLESS_DOT_FILES = frozenset({".gitignore", ".gitkeep", ".dockerignore", ".editorconfig"})
+_KERNEL = ("/proc", "/sys", "/dev/fd")
+_IMPORT = re.compile(r"\bfrom[ \t]+(\w+)[\w.]*[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
+_JSON_TEXT = re.compile(r'"([^"\n]{1,1000})"')
+_MODULE_SUFFIXES = (".py", ".pyc", ".so")
+
+Parts = tuple[str, ...]
+
+
+@lru_cache(maxsize=4096)
+def folded(text: str) -> str:
+    """Without what some file system ignores: case, Unicode form and invisible characters."""
+    visible = "".join(char for char in text if unicodedata.category(char) != "Cf")
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", visible).upper().casefold())
+
+
+def _name(part: str) -> str:
+    # Windows drives drop final dots and spaces, and take what follows a colon for a stream of the same file.
+    return folded(part).partition(":")[0].rstrip(". ")
+
+
+def _parts(path: Path) -> Parts:
+    return tuple(map(_name, path.parts))
+
+
+def real(path: Path) -> Path:
+    """Unlike `resolve`, this takes a loop of links for a path that does not exist."""
+    return Path(os.path.realpath(path))
+
+
+class _Places:
+    """Some files and folders, whether or not they exist."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._parts: set[Parts] = set()
+        self._inodes: set[tuple[int, int]] = set()
+        for path in paths:
+            self._parts |= {_parts(path), _parts(real(path))}
+            with suppress(OSError, ValueError):
+                status = path.stat()
+                self._inodes.add((status.st_dev, status.st_ino))
+
+    def hold(self, path: Path) -> bool:
+        parts = _parts(path)
+        return any(parts[:length] in self._parts for length in range(1, len(parts) + 1))
+
+    def include(self, status: os.stat_result) -> bool:
+        return (status.st_dev, status.st_ino) in self._inodes
+
+
+@dataclass
+class Reserved:
+    """As the project is now. Paths are absolute."""
+
+    project: Path
+    store: Path | None
+    configured: tuple[Path, ...]
+    """The files that the settings name."""
+
+    def is_private(self, path: Path) -> bool:
+        return any(map(_is_private, self._names(path))) or self.private.hold(path)
+
+    def is_fixed(self, path: Path, root: Path) -> bool:
+        if not _FIXED.isdisjoint(self._names(path)) or self.fixed.hold(path):
+            return True
+        # Editors, shells, hooks and CI run what they find in hidden files, under more names than a list could keep.
+        below = [folded(part) for part in path.relative_to(root).parts]
+        if any(name.startswith(".") and name not in _HARMLESS_DOT_FILES for name in below):
+            return True
+        return self._is_imported(path) or any(
+            _name(each.name) in _FIXED_IN_A_PROJECT and any(os.path.lexists(each.parent / mark) for mark in _MARKERS)
+            for each in (path, *path.parents)
+        )
+
+    @cached_property
+    def private(self) -> _Places:
+        own = [self.project / name for name in (*_PRIVATE, ".env")]
+        with suppress(OSError):
+            own += [path for path in self.project.iterdir() if _is_private(_name(path.name))]
+        return _Places([*own, *map(Path, _KERNEL), *([self.store] if self.store else [])])
+
+    @cached_property
+    def fixed(self) -> _Places:
+        own = [self.project / name for name in (*_FIXED, *_FIXED_IN_A_PROJECT)]
+        linked = [path for name in _FIXED_IN_A_PROJECT for path in _below(self.project / name) if path.is_symlink()]
+        installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")]
+        installed += [Path(sys.prefix), Path(__file__).parents[3]]
+        elsewhere = [path for path in installed if not self.project.is_relative_to(real(path))]
+        return _Places([*own, *linked, *elsewhere, *self.configured, *self._server_files()])
+
+    def _names(self, path: Path) -> Parts:
+        """What the folders above the project are called does not count against it."""
+        return _parts(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
+
+    def _server_files(self) -> Iterator[Path]:
+        """The scripts that `mcp.json` starts. It is not parsed, so that they are safe while it has a mistake too."""
+        for text in _JSON_TEXT.findall(_text_of(self.project / "mcp.json")):
+            for name in (text, f"{text.replace('.', '/')}.py"):
+                if os.path.isfile(self.project / name):  # noqa: PTH113 - unlike `is_file`, never raises
+                    yield self.project / name
+
+    def _is_imported(self, path: Path) -> bool:
+        """Tools and adapters can import from the project's root."""
+        names = self._names(path)
+        if not path.is_relative_to(self.project) or not names or not names[-1].endswith(_MODULE_SUFFIXES):
+            return False
+        waiting = [self.project / name for name in _CODE]
+        # The standard library tries modules that other systems have, such as `msvcrt`, and would find this one.
+        imported = set(sys.stdlib_module_names) if any(map(Path.exists, waiting)) else set()
+        seen: set[str] = set()
+        while waiting:
+            place = waiting.pop()
+            for file in (place.with_suffix(".py"), *(each for each in _below(place) if each.suffix == ".py")):
+                found = _modules_in(_text_of(file)) - seen
+                seen |= found
+                waiting += [self.project / name for name in found]
+        return names[0].partition(".")[0] in set(map(folded, imported | seen))
+
+
+def _is_private(name: str) -> bool:
+    return name in _PRIVATE or bool(_ENV_FILE.fullmatch(name) and not _ENV_SAMPLE.fullmatch(name))
+
+
+def _below(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        yield from (Path(parent, name) for name in (*folders, *files))
+
+
+def _text_of(file: Path) -> str:
+    with suppress(OSError):
+        if file.is_file() and file.stat().st_size <= limits.DEFINITION_BYTES:
+            raw = file.read_bytes()
+            with suppress(ValueError):
+                return decode_text(raw)
+            return raw.decode(errors="replace")
+    return ""
+
+
+def _modules_in(source: str) -> set[str]:
+    listed = (item for package, modules in _IMPORT.findall(source) for item in (package or modules).split(","))
+    return {name[0] for item in listed if (name := re.match(r"\w+", item.strip()))}

@@ -1,0 +1,167 @@
+"""The built-in providers. The code of each is imported when a chain first uses it, so that workers start fast."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from ....compiler.policy_arguments import arguments_of
+from ....runtime.children import ChildPool, ChildStartError
+from ....runtime.project import Project
+from ....runtime.settings import Settings
+from ....runtime.store import Store
+from ....schemas.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, provider_named
+from ....schemas.tools import ToolSpec
+from ....schemas.values import Value
+from ..errors import ToolError, suggest
+from ..provider import Session, ToolListing
+from ..typed import TypedTool
+from .keys import Keys
+
+if TYPE_CHECKING:
+    from .file_calls import Readings
+    from .web import Network, Resolver
+
+
+@dataclass(frozen=True)
+class _Tool:
+    spec: ToolSpec
+    function: Callable[..., Any]
+    """It takes what the call runs under, and then the tool's parameters."""
+
+
+@dataclass(frozen=True)
+class _Call:
+    tool: _Tool
+    arguments: dict[str, Any]
+    fixed: Mapping[str, str]
+    keys: dict[str, str]
+    run: str
+
+    async def under(self, setting: Any) -> Any:
+        return await TypedTool(partial(self.tool.function, setting), None).call(self.arguments, {})
+
+
+@dataclass(frozen=True)
+class _Session:
+    provider: str
+    tools: Mapping[str, _Tool]
+    perform: Callable[[_Call], Awaitable[Any]]
+
+    async def call(
+        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+    ) -> Value:
+        if tool not in self.tools:
+            raise ToolError(f'{self.provider} has no tool "{tool}"; {suggest(tool, self.tools, "")}')
+        # A task gives the same args to every tool that it runs, so only the input can have a key too many.
+        taken = {*(self.tools[tool].spec.parameters or {})["properties"], *(given if isinstance(given, dict) else ())}
+        merged = arguments_of(self.provider, tool, given, args)
+        arguments = {name: value for name, value in merged.items() if name in taken}
+        return Value.of(await self.perform(_Call(self.tools[tool], arguments, args, dict(policy), run)))
+
+
+class BuiltInTools:
+    def __init__(
+        self,
+        project: Project,
+        settings: Settings | None = None,
+        environ: Mapping[str, str] | None = None,
+        store: Store | None = None,
+        *,
+        resolver: "Resolver | None" = None,
+    ) -> None:
+        """`resolver` replaces DNS."""
+        self._project, self._settings, self._store, self._resolver = project, settings, store, resolver
+        self._environ = {} if environ is None else environ
+        self._pool: ChildPool | None = None
+
+    def providers(self) -> list[str]:
+        return [FILES, SHELL, BROWSE, WEB, OLD_WEB]
+
+    async def list(self, providers: Iterable[str]) -> ToolListing:
+        tools = [await asyncio.to_thread(_tools_of, name) for name in sorted(set(providers))]
+        return ToolListing(tuple(each[name].spec for each in tools for name in sorted(each)), {})
+
+    @contextlib.asynccontextmanager
+    async def reserve(self, provider: str) -> AsyncIterator[Session]:
+        tools = await asyncio.to_thread(_tools_of, provider)
+        async with contextlib.AsyncExitStack() as stack:
+            if provider in (FILES, BROWSE):
+                yield _Session(provider, tools, await self._files(stack))
+            else:
+                yield _Session(provider, tools, self._shell if provider == SHELL else self._web)
+
+    async def aclose(self) -> None:
+        if self._pool:
+            await self._pool.aclose()
+
+    async def _files(self, stack: contextlib.AsyncExitStack) -> Callable[[_Call], Awaitable[Any]]:
+        from .file_calls import call_file_tool, file_pool
+        from .file_host import Request
+
+        self._pool = self._pool or file_pool(self._project, self._settings, self._store)
+        try:
+            child = await stack.enter_async_context(self._pool.reserve())
+        except ChildStartError as error:
+            raise ToolError(f"the file tools cannot start: {error}") from None
+
+        async def perform(call: _Call) -> Any:
+            request = Request(call.tool.function, call.arguments, call.keys, absolute_paths="path" in call.fixed)
+            return await call_file_tool(child, request, self._readings, call.run)
+
+        return perform
+
+    async def _shell(self, call: _Call) -> Any:
+        from .shell import Shell
+
+        return await call.under(Shell(self._project.root, self._environ, Keys(call.keys), call.fixed))
+
+    async def _web(self, call: _Call) -> Any:
+        from .web import Web
+
+        return await call.under(Web(self._network, call.tool.spec.name.removeprefix("web_").upper(), Keys(call.keys)))
+
+    @cached_property
+    def _readings(self) -> "Readings":
+        from .file_calls import Readings
+
+        return Readings(self._store)
+
+    @cached_property
+    def _network(self) -> "Network":
+        from .web import Network
+
+        return Network(self._environ, self._resolver)
+
+
+@cache
+def _tools_of(provider: str) -> dict[str, _Tool]:
+    def tool(function: Callable[..., Any], *, reads: bool, name: str | None = None, description: str = "") -> _Tool:
+        typed = TypedTool(partial(function, None), name)
+        description = " ".join((description or typed.description).split())
+        fields = {"description": description, "parameters": typed.parameters, "repeatable": reads, "gated": not reads}
+        return _Tool(ToolSpec(provider=provider, name=typed.name, **fields), function)
+
+    if provider == SHELL:
+        from .shell import local_shell
+
+        tools = [tool(local_shell, reads=False)]
+    elif provider_named(provider) == WEB:
+        from .web import METHODS, READS, description_of, fetch, send, tool_name
+
+        tools = [
+            tool(
+                fetch if each in READS else send,
+                reads=each in READS,
+                name=tool_name(each),
+                description=description_of(each),
+            )
+            for each in METHODS
+        ]
+    else:
+        from .file_host import CHANGES, TOOLS
+
+        tools = [tool(function, reads=function not in CHANGES) for function in TOOLS[provider]]
+    return {each.spec.name: each for each in tools}
