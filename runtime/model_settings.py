@@ -1,15 +1,22 @@
 """The settings about models."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict, Field
 
 
 class BackendSettings(BaseModel):
-    """A server that speaks OpenAI's Chat Completions, under a provider name of the user's choice."""
+    """A model server under a provider name of the user's choice or, with no address, changes to a built-in provider."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    base_url: str
+    base_url: str | None = None
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    protocol: Literal["chat", "responses", "anthropic", "gemini", "ollama"] | None = None
+    max_concurrency: int | None = Field(default=None, ge=1)
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    context_window: int | None = Field(default=None, ge=1)
+    """In tokens, for Ollama."""
 
 
 class Price(BaseModel):
@@ -19,3 +26,4 @@ class Price(BaseModel):
 
     input: float = Field(ge=0)
     output: float = Field(ge=0)
+    cached_input: float | None = Field(default=None, ge=0)

@@ -1,39 +1,34 @@
 """The one way to ask a model: a provider's name and a request in, a reply or a `ModelError` out."""
 
 import asyncio
+import logging
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import httpx
 from opentelemetry import trace
 
 from ...runtime import genai
+from ...runtime.model_settings import BackendSettings
 from ...runtime.settings import Settings
-from ...schemas import limits
 from ...schemas.usage import Usage
-from .chat_reply import ReplyDecoder
-from .chat_request import encode_request
-from .connections import Connections
-from .endpoints import Endpoint, UnusableProviderError, find_endpoint, source_of, value_of
-from .errors import ModelError, broken_reply, network_timeout, presentable, response_error
-from .exchange import ModelReply, ModelRequest
+from . import prices
+from .claude_program import ClaudeProgram
+from .endpoints import find_endpoint
+from .errors import ModelError, presentable
+from .exchange import Metering, ModelReply, ModelRequest
+from .pacing import Pace
+from .providers import UnusableProviderError, is_program, source_of, value_of
+from .server import Server
 
-_HEADERS = {
-    "Content-Type": "application/json",
-    "Accept": "text/event-stream, application/json",
-    "User-Agent": "chainwright",
-}
-_ERROR_BODY_BYTES = 256 * limits.KIB
-_DRAIN_SECONDS = 1.0
-_FIXES = {
-    401: "check {key}",
-    404: "check the model's name, and {url}",
-    405: "check {url}",
-    **dict.fromkeys((301, 302, 303, 307, 308), "redirects are not followed, so put the final address in {url}"),
-}
+_log = logging.getLogger(__name__)
+
+# Each is a process of several hundred megabytes.
+_PROGRAMS_AT_ONCE = 16
 
 
 class Backends:
@@ -47,14 +42,19 @@ class Backends:
         root: Path | None = None,
         tracer_provider: trace.TracerProvider | None = None,
     ) -> None:
-        self._root = root
         self._settings = settings
         self._environ = environ
-        self._open: dict[str, tuple[Endpoint, Connections]] = {}
+        self._program = ClaudeProgram(environ, root)
+        self._servers: dict[str, Server] = {}
+        self._addresses: dict[str, str] = {}
+        self._paces: dict[str, Pace] = {}
+        self._reported: set[str] = set()
         self._tracer = trace.get_tracer("chainwright", tracer_provider=tracer_provider)
 
     def problem(self, provider: str) -> str | None:
         """Why this provider cannot be used, with the fix. Nothing is sent."""
+        if is_program(provider, self._settings):
+            return self._program.problem()
         try:
             find_endpoint(provider, self._settings, self._environ)
         except UnusableProviderError as error:
@@ -64,64 +64,91 @@ class Backends:
     def variables(self, provider: str) -> tuple[str, ...]:
         """The names of the environment variables that this provider reads and that are set."""
         source = source_of(provider, self._settings)
-        names = (source.url_variable, source.key_variable) if source else ()
+        names = (source.url_variable, source.key_variable(self._environ)) if source else ()
         return tuple(name for name in names if name and value_of(name, self._environ))
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
-        """US dollars, or None where no price is known."""
-        price = getattr(self._settings, "prices", {}).get(f"{provider}/{model}")
-        return price and (input_tokens * price.input + output_tokens * price.output) / 1e6
+        """US dollars, or None where no price is known. The `claude` program states its cost only afterwards."""
+        cost = self._cost(provider, model, input_tokens, output_tokens, Metering())
+        return 0.0 if cost is None and is_program(provider, self._settings) else cost
 
-    @asynccontextmanager
-    async def turn(self, provider: str) -> AsyncGenerator[None]:
+    def turn(self, provider: str) -> AbstractAsyncContextManager[None]:
         """Wait until the backend's limits allow one more request."""
-        yield
+        return self._pace(provider).turn()
 
     async def complete(
         self, provider: str, request: ModelRequest, on_text: Callable[[str], None] | None = None
     ) -> ModelReply:
-        """Make one request. It has no deadline; cancelling it closes the connection."""
-        endpoint, connections = self._connect(provider)
-        decoder = ReplyDecoder(request, on_text)
+        """Get one reply. It has no deadline; cancelling it closes the connection or kills the program."""
+        backend = self._backend(provider)
+        # Before the request: a reply that is paid for must not wait, where a cancel would lose it.
+        if prices.could_be_listed(provider, self._address(provider), request.model):
+            await prices.load_list()
         with self._tracer.start_as_current_span(
             f"{genai.CHAT} {request.model}",
             kind=trace.SpanKind.CLIENT,
-            attributes=_request_attributes(provider, endpoint, request),
+            attributes=_request_attributes(provider, request) | backend.attributes(),
             # A provider's error text can quote the prompt.
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
             try:
-                reply = await _exchange(endpoint, connections, request, decoder)
-            except ModelError as error:
-                failure = _explained(error, provider, request.model, endpoint)
-            except asyncio.CancelledError:
-                _record_failure(span, "cancelled")
+                reply, metering = await backend.complete(request, on_text)
+            except (ModelError, asyncio.CancelledError) as error:
+                span.set_attribute(genai.ERROR_TYPE, error.kind if isinstance(error, ModelError) else "cancelled")
+                span.set_status(trace.StatusCode.ERROR)
                 raise
-            else:
-                span.set_attributes(_reply_attributes(reply, decoder))
-                cost = self.cost(provider, request.model, reply.usage.input_tokens, reply.usage.output_tokens)
-                priced = Usage(unpriced_calls=1) if cost is None else Usage(cost=cost)
-                return reply.model_copy(update={"usage": reply.usage + priced})
-            _record_failure(span, failure.kind)
-        # Raised out here so that the original, which may hold a secret, is not its context.
-        raise failure
+            span.set_attributes(_reply_attributes(reply, metering))
+        self._report(provider, request.model, reply.dropped)
+        usage = reply.usage
+        counted = usage.tokens > 0 or metering.cost is not None
+        cost = self._cost(provider, request.model, usage.input_tokens, usage.output_tokens, metering)
+        priced = Usage(cost=cost) if cost is not None and counted else Usage(unpriced_calls=1)
+        return reply.model_copy(update={"usage": usage + priced})
 
     async def aclose(self) -> None:
-        while self._open:
-            _, (_, connections) = self._open.popitem()
-            await connections.aclose()
+        while self._servers:
+            await self._servers.popitem()[1].aclose()
 
-    def _connect(self, provider: str) -> tuple[Endpoint, Connections]:
-        if provider not in self._open:
+    def _backend(self, provider: str) -> Server | ClaudeProgram:
+        if is_program(provider, self._settings):
+            return self._program
+        if provider not in self._servers:
             try:
                 endpoint = find_endpoint(provider, self._settings, self._environ)
             except UnusableProviderError as error:
                 raise ModelError(str(error), "no_model") from None
             # Loading the certificates is slow, and plain HTTP never looks at them.
-            tls = self._tls if endpoint.url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            self._open[provider] = endpoint, Connections(tls, endpoint.proxy)
-        return self._open[provider]
+            tls = self._tls if endpoint.base.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            self._servers[provider] = Server(provider, endpoint, tls)
+        return self._servers[provider]
+
+    def _pace(self, provider: str) -> Pace:
+        if provider not in self._paces:
+            limits = self._settings.backends.get(provider) or BackendSettings()
+            usual = _PROGRAMS_AT_ONCE if is_program(provider, self._settings) else None
+            self._paces[provider] = Pace(limits.max_concurrency or usual, limits.requests_per_minute)
+        return self._paces[provider]
+
+    def _address(self, provider: str) -> str:
+        if provider not in self._addresses:
+            try:
+                self._addresses[provider] = find_endpoint(provider, self._settings, self._environ).address
+            except UnusableProviderError:
+                return ""
+        return self._addresses[provider]
+
+    def _cost(self, provider: str, model: str, read: int, written: int, metering: Metering) -> float | None:
+        if price := self._settings.prices.get(f"{provider}/{model}"):
+            return prices.by_settings(price, read, written, metering)
+        if metering.cost is not None:
+            return metering.cost
+        return prices.by_list(provider, self._address(provider), model, read, written, metering)
+
+    def _report(self, provider: str, model: str, dropped: tuple[str, ...]) -> None:
+        if dropped and (note := f"{provider}/{model} was asked without: {', '.join(dropped)}") not in self._reported:
+            self._reported.add(note)
+            _log.warning("%s", presentable(note, ()))
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -134,101 +161,28 @@ class Backends:
             raise ModelError(f"SSL_CERT_FILE must name a file of PEM certificates: {error}") from None
 
 
-async def _exchange(
-    endpoint: Endpoint, connections: Connections, request: ModelRequest, decoder: ReplyDecoder
-) -> ModelReply:
-    headers = dict(_HEADERS)
-    if endpoint.authorization:
-        headers["Authorization"] = endpoint.authorization
-    try:
-        async with connections.post(endpoint.url, headers, encode_request(request, endpoint.dialect)) as response:
-            pieces = response.aiter_bytes()
-            if response.is_success:
-                return await _read_reply(pieces, decoder)
-            body = await _read_error_body(pieces)
-    except (httpx.RequestError, ssl.SSLError) as error:
-        raise _network_error(error, endpoint) from None
-    except ImportError:
-        raise ModelError('a SOCKS proxy needs one more package: pip install "httpx[socks]"') from None
-    raise response_error(response.status_code, response.headers, body)
-
-
-async def _read_reply(pieces: AsyncIterator[bytes], decoder: ReplyDecoder) -> ModelReply:
-    async for piece in pieces:
-        decoder.feed(piece)
-        if decoder.done:
-            # Only a response that was read to its end frees its connection. The reply stands either way.
-            with suppress(TimeoutError, httpx.RequestError, ssl.SSLError):
-                async with asyncio.timeout(_DRAIN_SECONDS):
-                    async for _ in pieces:
-                        pass
-            break
-    return decoder.finish()
-
-
-async def _read_error_body(pieces: AsyncIterator[bytes]) -> bytes:
-    body = bytearray()
-    # The status is known, and it still decides if the body breaks off.
-    with suppress(httpx.RequestError, ssl.SSLError):
-        async for piece in pieces:
-            body += piece
-            if len(body) >= _ERROR_BODY_BYTES:
-                break
-    return bytes(body[:_ERROR_BODY_BYTES])
-
-
-def _network_error(error: Exception, endpoint: Endpoint) -> ModelError:
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    reason = next((str(cause) for cause in causes if str(cause)), type(error).__name__).rstrip(".")
-    fix = f"check that the server is running, and {endpoint.url_setting}"
-    if endpoint.proxy:
-        fix += ", and the proxy variables"
-    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
-        fix = "to trust a private certificate authority, set SSL_CERT_FILE"
-    if isinstance(error, httpx.TimeoutException):
-        return network_timeout(f"the connection timed out; {fix}")
-    if isinstance(error, httpx.ConnectError | httpx.ProxyError):
-        return broken_reply(f"cannot connect ({reason}); {fix}")
-    return broken_reply(f"the connection broke before the reply was complete ({reason})")
-
-
-def _explained(error: ModelError, provider: str, model: str, endpoint: Endpoint) -> ModelError:
-    message = f"{presentable(f'{provider}/{model}', ())} at {endpoint.address}: "
-    message += presentable(str(error), endpoint.secrets)
-    if fix := _FIXES.get(error.status or 0):
-        message = f"{message.rstrip('.')}; {fix.format(key=endpoint.key_setting, url=endpoint.url_setting)}"
-    return error.reworded(message)
-
-
-def _record_failure(span: trace.Span, kind: str) -> None:
-    span.set_attribute(genai.ERROR_TYPE, kind)
-    span.set_status(trace.StatusCode.ERROR)
-
-
-def _request_attributes(provider: str, endpoint: Endpoint, request: ModelRequest) -> dict[str, str | float]:
+def _request_attributes(provider: str, request: ModelRequest) -> dict[str, Any]:
     attributes = {
         genai.OPERATION_NAME: genai.CHAT,
         genai.PROVIDER_NAME: genai.provider_name(provider),
         genai.REQUEST_MODEL: request.model,
         genai.REQUEST_MAX_TOKENS: request.max_tokens,
         genai.REQUEST_TEMPERATURE: request.temperature,
-        genai.REQUEST_STREAM: True,
-        genai.SERVER_ADDRESS: endpoint.url.host,
-        genai.SERVER_PORT: endpoint.url.port or (443 if endpoint.url.scheme == "https" else 80),
+        genai.OUTPUT_TYPE: "json" if request.schema else None,
     }
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _reply_attributes(reply: ModelReply, decoder: ReplyDecoder) -> dict[str, str | int | list[str]]:
+def _reply_attributes(reply: ModelReply, metering: Metering) -> dict[str, Any]:
     attributes = {
-        genai.RESPONSE_ID: decoder.response_id,
+        genai.RESPONSE_ID: metering.response_id,
         genai.RESPONSE_MODEL: reply.model,
         genai.RESPONSE_FINISH_REASONS: reply.finish_reason and [reply.finish_reason],
         genai.USAGE_INPUT_TOKENS: reply.usage.input_tokens,
         genai.USAGE_OUTPUT_TOKENS: reply.usage.output_tokens,
-        genai.USAGE_CACHE_READ_TOKENS: decoder.cached_tokens,
-        genai.USAGE_REASONING_TOKENS: decoder.reasoning_tokens,
+        genai.USAGE_CACHE_READ_TOKENS: metering.cached_tokens,
+        genai.USAGE_CACHE_WRITE_TOKENS: metering.cache_write_tokens,
+        genai.USAGE_REASONING_TOKENS: metering.reasoning_tokens,
+        genai.DROPPED_SETTINGS: reply.dropped,
     }
     return {name: value for name, value in attributes.items() if value}

@@ -1,144 +1,117 @@
-"""From a provider's name to the server behind it: its address, its credentials and its dialect."""
+"""From a provider's name to the server behind it: its address, its credentials, its format and its dialect."""
 
 import base64
-import difflib
 import ipaddress
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from urllib.request import proxy_bypass_environment  # pyright: ignore[reportAttributeAccessIssue]
 
 import httpx
 
-from ...runtime.project import SETTINGS_FILE
 from ...runtime.settings import Settings
-from .chat_request import PATH, Dialect
+from .dialects import Dialect
+from .protocols import CHAT, OLLAMA, PROTOCOLS, RESPONSES, Protocol, dialect_at, is_under
+from .providers import OPENAI_HOST, Source, UnusableProviderError, source_of, table_of, unknown, value_of
 
-
-class UnusableProviderError(Exception):
-    """The message gives the fix. It never quotes a variable or a URL, which may hold a secret."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a provider's address and key come from."""
-
-    base_url: str = field(default="", repr=False)
-    url_variable: str | None = None
-    key_variable: str | None = None
-    needs_key: bool = False
-    dialect: Dialect = field(default_factory=Dialect)
+_VERSIONED = re.compile(r"/v[0-9]+(alpha|beta)?[0-9]*$")
 
 
 @dataclass(frozen=True, repr=False)
 class Endpoint:
-    url: httpx.URL
-    authorization: str | None
-    proxy: httpx.URL | None
+    base: httpx.URL
+    """With no credentials, and a path that the protocol's can follow."""
+    protocol: Protocol
     dialect: Dialect
+    credentials: Mapping[str, str]
+    """Headers."""
+    proxy: httpx.URL | None
     secrets: tuple[str, ...]
     url_setting: str
     key_setting: str
     """What a user sets to change the address or the key."""
+    compatible: "Endpoint | None" = None
+    """The same server by Chat Completions, where the protocol was not the user's choice."""
 
     @property
     def address(self) -> str:
         """The base URL without credentials or query, fit for a message."""
-        return f"{self.url.scheme}://{self.url.netloc.decode()}{self.url.path.removesuffix(PATH)}"
+        return f"{self.base.scheme}://{self.base.netloc.decode()}{self.base.path.rstrip('/')}"
 
-
-_OPENAI_HOST = "api.openai.com"
-_BUILT_IN = {
-    "openai": Source(f"https://{_OPENAI_HOST}/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY"),
-    "ollama": Source(
-        "127.0.0.1",
-        "OLLAMA_HOST",
-        dialect=Dialect(nearest_efforts={"minimal": "low", "xhigh": "high"}, parses_arguments=True),
-    ),
-    "vllm": Source("", "VLLM_BASE_URL", "VLLM_API_KEY", dialect=Dialect(parses_arguments=True)),
-}
-_DIALECT_OF_HOST = {
-    _OPENAI_HOST: Dialect(token_limit_field="max_completion_tokens"),
-    "generativelanguage.googleapis.com": Dialect(stand_in_signature="skip_thought_signature_validator"),
-}
-# Providers of the chain format that are reached through a compatible endpoint: its base URL and key variable.
-_COMPATIBLE = {
-    "anthropic": ("https://api.anthropic.com/v1", "ANTHROPIC_API_KEY"),
-    "gemini": ("https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY"),
-    "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
-    "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
-}
-
-
-def source_of(provider: str, settings: Settings) -> Source | None:
-    if backend := settings.backends.get(provider):
-        return Source(backend.base_url, None, backend.api_key_env, needs_key=backend.api_key_env is not None)
-    return _BUILT_IN.get(provider)
-
-
-def value_of(variable: str | None, environ: Mapping[str, str]) -> str:
-    """A blank variable counts as unset, and the line end of a key that was read from a file is not part of it."""
-    return environ.get(variable, "").strip() if variable else ""
+    def url(self, model: str) -> httpx.URL:
+        start, _, given = self.base.raw_path.decode().partition("?")
+        path, _, ours = self.protocol.path_for(model).partition("?")
+        query = "&".join(filter(None, (ours, given)))
+        return self.base.copy_with(raw_path=f"{start.rstrip('/')}{path}{query and '?'}{query}".encode())
 
 
 def find_endpoint(provider: str, settings: Settings, environ: Mapping[str, str]) -> Endpoint:
     source = source_of(provider, settings)
     if source is None:
-        raise UnusableProviderError(_unknown(provider, settings))
-    table = f"under {_table(provider)} in {SETTINGS_FILE}"
-    url_setting = source.url_variable or f"base_url {table}"
-    key_setting = source.key_variable or f"api_key_env {table}"
-
+        raise UnusableProviderError(unknown(provider, settings))
+    url_setting = source.url_variable or f"base_url {table_of(provider)}"
     text = value_of(source.url_variable, environ) or source.base_url.strip()
     if not text:
         raise UnusableProviderError(
-            f'provider "{provider}" has no address: set {url_setting}, such as http://localhost:8000/v1'
+            f'provider "{provider}" has no address: set {url_setting}, such as {source.example}'
         )
     base = _parse_url(_ollama_url(text) if source.url_variable == "OLLAMA_HOST" else text, provider, url_setting)
-    host = _OPENAI_HOST if base.host.endswith("." + _OPENAI_HOST) else base.host
+    key, key_setting = _key(provider, source, base, environ)
+    proxy = _proxy(base, provider, environ)
 
-    key = value_of(source.key_variable, environ)
-    if not key and (source.needs_key or host == _OPENAI_HOST):
-        other = "" if source.needs_key else f", or set {url_setting} to a server that needs none"
-        raise UnusableProviderError(f'provider "{provider}" needs an API key: set {key_setting}{other}')
-    if not (key.isascii() and key.isprintable()):
-        raise UnusableProviderError(
-            f'provider "{provider}": {key_setting} holds a line break or a character that is not ASCII; '
-            "set it to the key alone"
+    def speaking(protocol: Protocol) -> Endpoint:
+        usual = source.chat_dialect if protocol is CHAT else protocol.dialect
+        return Endpoint(
+            base=_trimmed(base, source, protocol),
+            protocol=protocol,
+            dialect=replace(dialect_at(base.host, protocol) or usual, context_window=source.context_window),
+            credentials=_credentials(source.key_header or protocol.key_header, key, base),
+            proxy=proxy,
+            secrets=(key, *_secrets_in(base), *(_secrets_in(proxy) if proxy else ())),
+            url_setting=url_setting,
+            key_setting=key_setting,
         )
 
-    proxy = _proxy(base, provider, environ)
-    path, mark, query = base.raw_path.partition(b"?")
-    path = path.rstrip(b"/").removesuffix(PATH.encode()) + PATH.encode()
-    return Endpoint(
-        url=base.copy_with(userinfo=b"", raw_path=path + mark + query, fragment=None),
-        authorization=f"Bearer {key}" if key else f"Basic {_basic(base)}" if base.userinfo else None,
-        proxy=proxy,
-        dialect=_DIALECT_OF_HOST.get(host, source.dialect),
-        secrets=(key, *_secrets_in(base), *(_secrets_in(proxy) if proxy else ())),
-        url_setting=url_setting,
-        key_setting=key_setting,
-    )
+    if source.protocol:
+        return speaking(PROTOCOLS[source.protocol])
+    if source.url_variable == "OLLAMA_HOST":
+        return replace(speaking(OLLAMA), compatible=speaking(CHAT))
+    if source.url_variable == "OPENAI_BASE_URL" and is_under(base.host, OPENAI_HOST):
+        return replace(speaking(RESPONSES), compatible=speaking(CHAT))
+    return speaking(CHAT)
 
 
-def _table(provider: str) -> str:
-    return f"[backends.{provider if re.fullmatch(r'[A-Za-z0-9_-]+', provider) else json.dumps(provider)}]"
+def _key(provider: str, source: Source, base: httpx.URL, environ: Mapping[str, str]) -> tuple[str, str]:
+    variable = source.key_variable(environ)
+    key, setting = value_of(variable, environ), variable or f"api_key_env {table_of(provider)}"
+    hosted = is_under(base.host, OPENAI_HOST) or base.host == source.host
+    if not key and (source.needs_key or hosted):
+        other = f", or set {source.url_variable} to a server that needs none"
+        hint = other if source.url_variable and not source.needs_key else ""
+        raise UnusableProviderError(f'provider "{provider}" needs an API key: set {setting}{hint}')
+    if not (key.isascii() and key.isprintable()):
+        raise UnusableProviderError(
+            f'provider "{provider}": {setting} holds a line break or a character that is not ASCII; '
+            "set it to the key alone"
+        )
+    return key, setting
 
 
-def _unknown(provider: str, settings: Settings) -> str:
-    known = sorted({*_BUILT_IN, *settings.backends})
-    if provider in _COMPATIBLE:
-        fault = f'provider "{provider}" has no built-in client yet.'
-    elif nearest := difflib.get_close_matches(provider.lower(), known, n=1):
-        fault = f'unknown provider {json.dumps(provider)}; did you mean "{nearest[0]}"?'
-    else:
-        fault = f"unknown provider {json.dumps(provider)}; use {', '.join(known)}."
-    base_url, variable = _COMPATIBLE.get(provider, ("https://HOST/v1", "MY_API_KEY"))
-    return (
-        f"{fault} To reach it through an OpenAI-compatible endpoint, add to {SETTINGS_FILE}:\n"
-        f'{_table(provider)}\nbase_url = "{base_url}"\napi_key_env = "{variable}"'
-    )
+def _credentials(header: str, key: str, base: httpx.URL) -> dict[str, str]:
+    basic = {"Authorization": f"Basic {_basic(base)}"} if base.userinfo else {}
+    return basic | ({header: f"Bearer {key}" if header == "Authorization" else key} if key else {})
+
+
+def _trimmed(base: httpx.URL, source: Source, protocol: Protocol) -> httpx.URL:
+    """A base URL is written with or without its version, and sometimes with the whole path of a request."""
+    path, mark, query = base.raw_path.decode().partition("?")
+    path = path.rstrip("/").removesuffix(protocol.path).removesuffix(CHAT.path)
+    if protocol is OLLAMA:
+        path = path.removesuffix("/v1").removesuffix("/api")
+    elif not _VERSIONED.search(path) and "/deployments/" not in path:
+        version = protocol.version or source.version
+        path = path.removesuffix(version.rpartition("/")[0]) + version
+    return base.copy_with(userinfo=b"", raw_path=f"{path or '/'}{mark}{query}".encode(), fragment=None)
 
 
 def _ollama_url(text: str) -> str:
@@ -151,8 +124,8 @@ def _ollama_url(text: str) -> str:
     host, port = (address, "") if address.endswith("]") or ":" not in address else address.rsplit(":", 1)
     host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
     port = port or ("" if scheme else "11434")
-    path = (slash + path).rstrip("/").removesuffix("/v1")
-    return f"{scheme or 'http'}://{userinfo}{at}{host}{port and ':'}{port}{path}/v1"
+    path = (slash + path).rstrip("/")
+    return f"{scheme or 'http'}://{userinfo}{at}{host}{port and ':'}{port}{path}"
 
 
 def _parse_url(text: str, provider: str, setting: str, schemes: tuple[str, ...] = ("http", "https")) -> httpx.URL:

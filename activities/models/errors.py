@@ -1,6 +1,7 @@
 """Why a model call failed, and whether another try can help.
 
-This is decided here alone, from the status and the structured codes. A provider's wording decides nothing.
+This is decided here alone, from the status and the structured codes. A provider's wording never decides whether a
+request is retried: it only tells one final failure from another.
 """
 
 import json
@@ -38,6 +39,15 @@ _KIND_OF_CODE: dict[str, Kind] = {
     "context_length_exceeded": "capacity",
     "exceed_context_size_error": "capacity",
     "model_not_found": "no_model",
+    "API_KEY_INVALID": "auth",
+}
+# Anthropic, Gemini, Ollama and vLLM have no code for these, and answer a plain 400.
+_KIND_OF_PHRASE: dict[str, Kind] = {
+    "prompt is too long": "capacity",
+    "exceeds the maximum number of tokens": "capacity",
+    "exceeds the context length": "capacity",
+    "maximum context length is": "capacity",
+    "credit balance is too low": "billing",
 }
 # An error inside a 200 response has no status of its own, so its code stands in for one.
 _STATUS_OF_CODE = {
@@ -53,7 +63,13 @@ _STATUS_OF_CODE = {
     "overloaded_error": 529,
     "invalid_request_error": 400,
     "content_filter": 400,
+    "invalid_prompt": 400,
+    "authentication_failed": 401,
+    "rate_limit": 429,
+    "invalid_request": 400,
+    "server_error": 500,
 }
+_BAD_INPUT = re.compile(r"image|policy")
 _LONGEST_DELAY = 24 * 3600.0
 _TEXT_CHARS = limits.ERROR_CHARS // 4
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -70,6 +86,7 @@ class ModelError(Exception):
         status: int | None = None,
         retryable: bool | None = None,
         retry_after: float | None = None,
+        unreachable: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind: Kind = kind
@@ -77,15 +94,21 @@ class ModelError(Exception):
         self.retryable = kind in _RETRYABLE if retryable is None else retryable
         self.retry_after = retry_after
         """Seconds that the provider asked us to wait."""
+        self.unreachable = unreachable
 
     @property
     def try_next(self) -> bool:
-        """This backend lacks the model or denies access to it, so the next candidate may serve."""
-        return self.kind == "no_model" or (self.kind == "auth" and self.status == 403)
+        """This backend is not there, lacks the model or denies access to it, so the next candidate may serve."""
+        return self.unreachable or self.kind == "no_model" or (self.kind == "auth" and self.status == 403)
 
     def reworded(self, message: str) -> "ModelError":
         return ModelError(
-            message, self.kind, status=self.status, retryable=self.retryable, retry_after=self.retry_after
+            message,
+            self.kind,
+            status=self.status,
+            retryable=self.retryable,
+            retry_after=self.retry_after,
+            unreachable=self.unreachable,
         )
 
 
@@ -112,6 +135,7 @@ def stream_error(document: Any, text: str) -> ModelError:
     error = _error_object(document)
     stated = [int(code) for code in map(str, _code_fields(error)) if re.fullmatch(r"[45][0-9][0-9]", code)]
     implied = [_STATUS_OF_CODE[code] for code in _codes(error) if code in _STATUS_OF_CODE]
+    implied += [400 for code in _codes(error) if _BAD_INPUT.search(code)]
     status = next(iter(stated + implied), None)
     return ModelError(
         _describe("error in an HTTP 200 response", error, text),
@@ -121,13 +145,23 @@ def stream_error(document: Any, text: str) -> ModelError:
     )
 
 
+def program_error(said: str, status: int, codes: Iterable[str]) -> ModelError:
+    """Classify a failure that the `claude` program reports. `status` is that of its own request, or 0."""
+    # Its releases before 2.1.110 give the status in the text alone, and no release has one for being logged out.
+    if not status and (stated := re.match(r"API Error: ([45][0-9][0-9])\b", said)):
+        status = int(stated[1])
+    implied = [_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE]
+    status = status or next(iter(implied), 401 if "Please run /login" in said else 400)
+    return ModelError(said, _kind(status, {"message": said}), status=status)
+
+
 def broken_reply(what: str) -> ModelError:
     """The connection failed, or the server's answer is not a whole reply."""
     return ModelError(what, "server")
 
 
-def network_timeout(what: str) -> ModelError:
-    return ModelError(what, "timeout")
+def no_connection(what: str, *, timed_out: bool = False) -> ModelError:
+    return ModelError(what, "timeout" if timed_out else "server", unreachable=True)
 
 
 def oversized_reply(what: str = f"is larger than {limits.VALUE_BYTES // limits.MIB} MiB") -> ModelError:
@@ -168,7 +202,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 
 
 def _code_fields(error: dict[str, Any]) -> list[Any]:
-    details = [detail.get("error_code") for detail in _objects(error.get("details"))]
+    details = [detail.get("error_code") or detail.get("reason") for detail in _objects(error.get("details"))]
     return [*details, error.get("code"), error.get("type"), error.get("status")]
 
 
@@ -184,6 +218,9 @@ def _kind(status: int, error: dict[str, Any]) -> Kind:
             return "billing"
     if _daily_quota_is_spent(error):
         return "billing"
+    if status == 400:
+        said = str(error.get("message")).lower()
+        return next((kind for phrase, kind in _KIND_OF_PHRASE.items() if phrase in said), "permanent")
     return _KIND_OF_STATUS.get(status, "server" if status >= 500 else "permanent")
 
 

@@ -33,8 +33,22 @@ class ModelReply(Frozen):
     thinking: str = ""
     calls: tuple[ToolCall, ...] = ()
     finish_reason: str = ""
-    """As the server gave it. Some servers get it wrong, so only `calls` tells whether tools were called."""
+    """In the words of Chat Completions. Some servers get it wrong, so only `calls` tells whether tools were called."""
     model: str = ""
     """As the server names it, else as it was asked for."""
     usage: Usage = Usage(model_calls=1)
     native: NativeTurn | None = None
+    dropped: tuple[str, ...] = ()
+    """Settings of the request that this model does not take, and that were left out."""
+
+
+@dataclass
+class Metering:
+    """What a provider said of a request besides its reply. The counts are parts of those in the reply's usage."""
+
+    response_id: str = ""
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+    """US dollars, if the provider states them."""

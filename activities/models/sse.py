@@ -1,4 +1,4 @@
-"""Server-sent events, from bytes in pieces of any size."""
+"""Server-sent events and JSON lines, from bytes in pieces of any size."""
 
 import codecs
 from collections.abc import Iterator
@@ -59,3 +59,23 @@ class EventSplitter:
         name, data = self._name or b"message", b"\n".join(self._data).strip()
         self._name, self._data, self._size = b"", [], 0
         return Event(name.decode("utf-8", "replace"), data.decode("utf-8", "replace")) if data else None
+
+
+class LineSplitter:
+    """One event for each line that is not blank."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+
+    def feed(self, piece: bytes) -> Iterator[Event]:
+        for part in piece.splitlines(keepends=True):
+            self._line += part
+            if len(self._line) > limits.VALUE_BYTES:
+                raise oversized_reply()
+            if part.endswith((b"\r", b"\n")):
+                line, self._line = self._line.strip(), bytearray()
+                if line:
+                    yield Event("message", line.decode("utf-8", "replace"))
+
+    def close(self) -> Iterator[Event]:
+        return self.feed(b"\n")

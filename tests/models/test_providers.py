@@ -33,7 +33,57 @@ def problem(provider, environ, **backends):
     ],
 )
 def test_ollama_host_is_read_in_each_of_its_spellings(host, origin):
-    assert find_endpoint("ollama", Settings(), {"OLLAMA_HOST": host}).url == f"{origin}/v1/chat/completions"
+    endpoint = find_endpoint("ollama", Settings(), {"OLLAMA_HOST": host})
+    assert (endpoint.url("m"), endpoint.compatible.url("m")) == (f"{origin}/api/chat", f"{origin}/v1/chat/completions")
+
+
+KEYS = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY", "OPENROUTER_API_KEY", "MINE"), "k")
+BEARER = {"Authorization": "Bearer k"}
+GENERATE = "models/m:streamGenerateContent?alt=sse"
+
+
+@pytest.mark.parametrize(
+    ("provider", "environ", "table", "url", "credentials"),
+    [
+        ("openai", {}, None, "https://api.openai.com/v1/responses", BEARER),
+        ("openai", {}, {"protocol": "chat"}, "https://api.openai.com/v1/chat/completions", BEARER),
+        ("openai", {"OPENAI_BASE_URL": "http://box/v1"}, None, "http://box/v1/chat/completions", BEARER),
+        ("openai", {"OPENAI_BASE_URL": "http://box"}, {"max_concurrency": 2}, "http://box/chat/completions", BEARER),
+        ("anthropic", {}, None, "https://api.anthropic.com/v1/messages", {"x-api-key": "k"}),
+        ("anthropic", {"ANTHROPIC_BASE_URL": "http://box/v1/"}, None, "http://box/v1/messages", {"x-api-key": "k"}),
+        (
+            "anthropic",
+            {},
+            {"base_url": "http://box/v1", "api_key_env": "MINE"},
+            "http://box/v1/chat/completions",
+            BEARER,
+        ),
+        ("gemini", {}, None, f"https://generativelanguage.googleapis.com/v1beta/{GENERATE}", {"x-goog-api-key": "k"}),
+        ("mine", {}, {"base_url": "http://box/v1?a=b", "protocol": "gemini"}, f"http://box/v1/{GENERATE}&a=b", {}),
+        ("mine", {}, {"base_url": "http://box/api", "protocol": "ollama"}, "http://box/api/chat", {}),
+        ("ollama", {}, {"protocol": "chat"}, "http://127.0.0.1:11434/v1/chat/completions", {}),
+        ("ollama", {"OLLAMA_HOST": "https://box"}, {"api_key_env": "MINE"}, "https://box/api/chat", BEARER),
+        ("openrouter", {}, None, "https://openrouter.ai/api/v1/chat/completions", BEARER),
+        *(
+            (
+                "azure",
+                {"AZURE_OPENAI_ENDPOINT": f"https://x.openai.azure.com{path}", "AZURE_OPENAI_API_KEY": "k"},
+                None,
+                "https://x.openai.azure.com/openai/v1/chat/completions",
+                {"api-key": "k"},
+            )
+            for path in ("", "/", "/openai", "/openai/v1/")
+        ),
+    ],
+)
+def test_each_provider_has_its_address_and_its_way_of_taking_a_key(provider, environ, table, url, credentials):
+    endpoint = find_endpoint(provider, Settings(backends={provider: table} if table else {}), KEYS | environ)
+    assert (str(endpoint.url("m")), endpoint.credentials) == (url, credentials)
+
+
+def test_a_models_name_cannot_leave_its_place_in_a_url():
+    url = find_endpoint("gemini", Settings(), KEYS).url("../../files?x={y}#")
+    assert url.raw_path == b"/v1beta/models/..%2F..%2Ffiles%3Fx%3D%7By%7D%23:streamGenerateContent?alt=sse"
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/chat/completions", "\n"])
@@ -63,14 +113,21 @@ async def test_each_provider_gets_its_own_key_and_no_other(ask, connect, server)
         ("vllm", {}, "set VLLM_BASE_URL"),
         ("mine", {}, "set MINE"),
         ("olama", {}, 'did you mean "ollama"'),
-        ("zzz", {}, "use mine, ollama, openai, vllm"),
+        ("zzz", {}, "use anthropic, azure, claude-cli, gemini, mine, ollama, openai, openrouter, vllm"),
+        ("anthropic", {}, "set ANTHROPIC_API_KEY"),
+        ("gemini", {}, "set GEMINI_API_KEY"),
+        ("openrouter", {}, "set OPENROUTER_API_KEY"),
+        ("azure", {}, "set AZURE_OPENAI_ENDPOINT"),
+        ("claude-cli", {}, "not on the worker's PATH"),
+        ("bedrock", {}, 'provider "bedrock" is not supported'),
+        ("vertex-google", {}, 'provider "vertex-google" is not supported'),
     ],
 )
 def test_a_provider_that_cannot_be_used_says_what_to_do(provider, environ, fix):
     assert fix in problem(provider, environ, mine={"base_url": "http://box/v1", "api_key_env": "MINE"})
 
 
-@pytest.mark.parametrize("provider", ["anthropic", "gemini", "bedrock", "vertex-google", "my.gateway"])
+@pytest.mark.parametrize("provider", ["bedrock", "vertex-google", "my.gateway"])
 def test_the_suggested_settings_make_a_provider_usable(provider):
     backends = tomllib.loads(problem(provider, {}).partition("\n")[2])["backends"]
     assert problem(provider, {backends[provider]["api_key_env"]: "k"}, **backends) is None

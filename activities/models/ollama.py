@@ -1,0 +1,86 @@
+"""Ollama's own format. Unlike its compatible one, it can be told never to cut a prompt."""
+
+from typing import Any
+
+from ...schemas.conversation import Message
+from .chat_request import function_tool
+from .decoding import Decoder, Part
+from .dialects import Dialect
+from .exchange import ModelRequest
+from .fields import as_arguments, as_count, as_object, as_objects, as_text, encoded, present
+from .names import called_name, wire_call_id
+from .turns import arguments_of, refuse_audio
+
+# Few and far apart, since Ollama loads the model again for each change of window.
+_WINDOWS = (8192, 16_384, 32_768, 65_536, 131_072)
+_BYTES_PER_TOKEN = 3
+_TOKENS_PER_IMAGE = 2048
+_USUAL_REPLY_TOKENS = 6144
+
+
+def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
+    refuse_audio(request.messages)
+    names: dict[str, str] = {}
+    messages = [_message(message, names) for message in request.messages]
+    tools = [function_tool(tool) for tool in request.tools]
+    window = dialect.context_window or _window(request, messages, tools)
+    by_level = "off" not in dialect.traits(request.model).levels
+    body = present(
+        model=request.model,
+        messages=messages,
+        tools=tools or None,
+        format=request.schema or None,
+        think=request.think and (request.think if by_level else request.think != "off"),
+        options=present(temperature=request.temperature, num_predict=request.max_tokens, num_ctx=window),
+        truncate=False,
+        shift=False,
+        stream=True,
+    )
+    return encoded(body)
+
+
+def _window(request: ModelRequest, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> int:
+    """One that holds the prompt and the reply. Ollama lowers it to the longest that the model was trained for."""
+    text = encoded({"messages": [{**message, "images": None} for message in messages], "tools": tools})
+    images = sum(len(message.images) for message in request.messages)
+    needed = len(text) // _BYTES_PER_TOKEN + images * _TOKENS_PER_IMAGE + (request.max_tokens or _USUAL_REPLY_TOKENS)
+    return next((window for window in _WINDOWS if window >= needed), _WINDOWS[-1])
+
+
+def _message(message: Message, names: dict[str, str]) -> dict[str, Any]:
+    """`names` gathers the name of each call, for its result."""
+    names |= {call.id: called_name(call.function.name) for call in message.calls}
+    calls = [
+        {"id": wire_call_id(call.id), "function": {"name": names[call.id], "arguments": arguments_of(call)}}
+        for call in message.calls
+    ]
+    is_result = message.role == "tool"
+    return present(
+        role=message.role,
+        content=message.content,
+        images=[image.data for image in message.images] or None,
+        tool_calls=calls or None,
+        tool_name=names.get(message.tool_call_id) if is_result else None,
+        tool_call_id=wire_call_id(message.tool_call_id) if is_result else None,
+    )
+
+
+class ReplyDecoder(Decoder):
+    IN_LINES = True
+
+    def _read(self, chunk: dict[str, Any], text: str) -> None:
+        self._name(None, chunk.get("model"))
+        message = as_object(chunk.get("message"))
+        if thought := as_text(message.get("thinking")):
+            self._add(self._latest("reasoning"), thought)
+        if said := as_text(message.get("content")):
+            self._add(self._latest("text"), said)
+        for call in as_objects(message.get("tool_calls")):
+            function = as_object(call.get("function"))
+            part = self._begin(Part("call", call_id=as_text(call.get("id")), name=as_text(function.get("name"))))
+            self._add(part, as_arguments(function.get("arguments") or {}))
+        if chunk.get("done") is True:
+            self.done = self._has_completion = True
+            self._stop(at_limit=chunk.get("done_reason") == "length")
+            self._input_tokens = as_count(chunk.get("prompt_eval_count"))
+            self._output_tokens = as_count(chunk.get("eval_count"))

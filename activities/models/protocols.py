@@ -1,0 +1,82 @@
+"""The formats that a model server may speak, each by the name that `protocol` has in the settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from . import anthropic, chat_reply, chat_request, gemini, ollama, responses
+from .decoding import Decoder
+from .dialects import ANTHROPIC_MODELS, GEMINI_MODELS, OLLAMA_MODELS, OPENAI_MODELS, Dialect
+from .exchange import ModelRequest
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    path: str
+    """After the base URL, with any query."""
+    encode: Callable[[ModelRequest, Dialect], bytes]
+    decoder: type[Decoder]
+    dialect: Dialect
+    """Unless the provider or the host has its own."""
+    version: str = ""
+    """What a base URL is given that does not end in a version."""
+    key_header: str = "Authorization"
+    fit: Callable[[ModelRequest, Dialect], ModelRequest] = lambda request, dialect: dialect.fit(request)
+    headers: Callable[[ModelRequest, Dialect], dict[str, str]] = lambda request, dialect: {}
+
+    def path_for(self, model: str) -> str:
+        return self.path.format(model=quote(model.removeprefix("models/"), safe="", errors="replace"))
+
+
+CHAT = Protocol("chat", "/chat/completions", chat_request.encode_request, chat_reply.ReplyDecoder, Dialect())
+RESPONSES = Protocol(
+    "responses",
+    "/responses",
+    responses.encode_request,
+    responses.ReplyDecoder,
+    Dialect(OPENAI_MODELS, strict_schemas=True, parses_arguments=True),
+)
+ANTHROPIC = Protocol(
+    "anthropic",
+    "/messages",
+    anthropic.encode_request,
+    anthropic.ReplyDecoder,
+    Dialect(ANTHROPIC_MODELS),
+    version="/v1",
+    key_header="x-api-key",
+    fit=anthropic.fit,
+    headers=anthropic.headers,
+)
+GEMINI = Protocol(
+    "gemini",
+    "/models/{model}:streamGenerateContent?alt=sse",
+    gemini.encode_request,
+    gemini.ReplyDecoder,
+    Dialect(GEMINI_MODELS),
+    version="/v1beta",
+    key_header="x-goog-api-key",
+)
+OLLAMA = Protocol("ollama", "/api/chat", ollama.encode_request, ollama.ReplyDecoder, Dialect(OLLAMA_MODELS))
+PROTOCOLS = {protocol.name: protocol for protocol in (CHAT, RESPONSES, ANTHROPIC, GEMINI, OLLAMA)}
+
+OPENAI_CHAT = Dialect(OPENAI_MODELS, token_limit_field="max_completion_tokens", strict_schemas=True)
+_OPENAI_RESPONSES = replace(OPENAI_CHAT, least_max_tokens=16)
+OPENROUTER_CHAT = Dialect(strict_schemas=True, states_cost=True)
+_AZURE = ("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com")
+_DIALECT_OF_DOMAIN = {
+    **{("chat", domain): OPENAI_CHAT for domain in ("api.openai.com", *_AZURE)},
+    **{("responses", domain): _OPENAI_RESPONSES for domain in ("api.openai.com", *_AZURE)},
+    ("chat", "openrouter.ai"): OPENROUTER_CHAT,
+    ("chat", "generativelanguage.googleapis.com"): Dialect(stand_in_signature=gemini.STAND_IN_SIGNATURE),
+    ("anthropic", "api.anthropic.com"): replace(ANTHROPIC.dialect, caches_on_request=True),
+}
+
+
+def dialect_at(host: str, protocol: Protocol) -> Dialect | None:
+    known = _DIALECT_OF_DOMAIN.items()
+    return next((each for (name, domain), each in known if name == protocol.name and is_under(host, domain)), None)
+
+
+def is_under(host: str, domain: str) -> bool:
+    return f".{host}".endswith(f".{domain}")

@@ -1,0 +1,128 @@
+"""OpenAI's Responses format. Nothing is stored at OpenAI, so reasoning travels with the conversation, encrypted."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...schemas.conversation import Message
+from .chat_request import function_tool, named_schema
+from .decoding import Decoder, Part
+from .dialects import Dialect
+from .errors import stream_error
+from .exchange import ModelRequest
+from .fields import as_arguments, as_count, as_object, as_objects, as_text, encoded, is_json_object, present
+from .names import called_name, wire_call_id
+from .turns import Block, blocks_of, image_url, refuse_audio
+
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_DELTAS = ("response.output_text.delta", "response.refusal.delta")
+
+
+def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
+    refuse_audio(request.messages)
+    body = present(
+        model=request.model,
+        input=[item for message in request.messages for item in _items(message, dialect)],
+        # Strict is the default here, and would make every optional argument required.
+        tools=[{"type": "function", **function_tool(tool)["function"], "strict": False} for tool in request.tools]
+        or None,
+        temperature=request.temperature,
+        max_output_tokens=request.max_tokens and max(request.max_tokens, dialect.least_max_tokens),
+        reasoning=request.think and {"effort": "none" if request.think == "off" else request.think},
+        include=["reasoning.encrypted_content"] if dialect.traits(request.model).levels else None,
+        text={"format": {"type": "json_schema", **named_schema(request.schema, dialect)}} if request.schema else None,
+        store=False,
+        stream=True,
+    )
+    return encoded(body)
+
+
+def _items(message: Message, dialect: Dialect) -> list[dict[str, Any]]:
+    if message.role == "assistant":
+        items = [_output_item(block, dialect) for block in blocks_of(message)]
+        # Reasoning is refused without the item that it led to.
+        while items and items[-1].get("type") == "reasoning":
+            items.pop()
+        return items
+    content: str | list[dict[str, Any]] = message.content
+    if message.images:
+        images = [{"type": "input_image", "image_url": image_url(each), "detail": "auto"} for each in message.images]
+        content = [{"type": "input_text", "text": message.content}, *images] if message.content else images
+    if message.role == "tool":
+        return [{"type": "function_call_output", "call_id": wire_call_id(message.tool_call_id), "output": content}]
+    return [{"type": "message", "role": message.role, "content": content}]
+
+
+def _output_item(block: Block, dialect: Dialect) -> dict[str, Any]:
+    if block.call:
+        function = block.call.function
+        arguments = function.arguments if is_json_object(function.arguments) or not dialect.parses_arguments else "{}"
+        call = {"call_id": wire_call_id(block.call.id), "name": called_name(function.name), "arguments": arguments}
+        return {**block.fields, "type": "function_call", **call}
+    if block.kind == "reasoning":
+        return block.fields
+    item = {**block.fields, "type": "message", "role": "assistant", "content": block.text}
+    if "id" in item:
+        item |= {"status": "completed", "content": [{"type": "output_text", "text": block.text, "annotations": []}]}
+    return item
+
+
+class ReplyDecoder(Decoder):
+    """Deltas are only shown. The reply is made of whole items."""
+
+    def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
+        super().__init__(request, on_text)
+        self._shown = Part("text")
+        self._signed = False
+
+    def _read(self, chunk: dict[str, Any], text: str) -> None:
+        kind = chunk.get("type")
+        if kind in _DELTAS:
+            self._add(self._shown, as_text(chunk.get("delta")))
+        elif kind == "response.output_item.done":
+            self._read_item(as_object(chunk.get("item")))
+        elif kind in _ENDINGS:
+            self._end({"status": kind.partition(".")[2], **as_object(chunk.get("response"))}, text)
+        elif not self._is_stream and chunk.get("object") == "response":
+            self._end(chunk, text)
+
+    def _read_item(self, item: dict[str, Any]) -> None:
+        kind = item.get("type")
+        # An id is kept only where it ties an item to reasoning that goes back with it.
+        fields = present(id=item.get("id") if self._signed else None, phase=item.get("phase"))
+        if kind == "reasoning":
+            self._signed = bool(item.get("encrypted_content"))
+            part = self._begin(Part("reasoning", fields=present(**item) if self._signed else {}))
+            thoughts = as_objects(item.get("content")) or as_objects(item.get("summary"))
+            self._add(part, "\n\n".join(as_text(each.get("text")) for each in thoughts))
+        elif kind == "message":
+            said = (as_text(each.get("text") or each.get("refusal")) for each in as_objects(item.get("content")))
+            self._size -= sum(map(len, self._shown.pieces))
+            self._add(self._begin(Part("text", fields=fields)), "".join(said), live=not self._shown.pieces)
+            self._shown = Part("text")
+        elif kind == "function_call":
+            part = Part("call", fields=fields, call_id=as_text(item.get("call_id")), name=as_text(item.get("name")))
+            self._add(self._begin(part), as_arguments(item.get("arguments")))
+
+    def _end(self, response: dict[str, Any], text: str) -> None:
+        if response.get("error") or response.get("status") not in ("completed", "incomplete"):
+            raise stream_error(as_object(response.get("error")) or {"message": "the response failed"}, text)
+        self.done = self._has_completion = True
+        self._name(response.get("id"), response.get("model"))
+        for item in () if self._parts else as_objects(response.get("output")):
+            self._read_item(item)
+        if self._shown.pieces:
+            self._begin(self._shown)
+
+        usage = as_object(response.get("usage"))
+        read, written = as_object(usage.get("input_tokens_details")), as_object(usage.get("output_tokens_details"))
+        self._input_tokens = as_count(usage.get("input_tokens"))
+        self._output_tokens = as_count(usage.get("output_tokens"))
+        self.metering.cached_tokens = as_count(read.get("cached_tokens"))
+        self.metering.cache_write_tokens = as_count(read.get("cache_write_tokens"))
+        self.metering.reasoning_tokens = as_count(written.get("reasoning_tokens"))
+
+        # llama-server calls a reply completed even when the limit ended it.
+        spent = self._output_tokens == self._request.max_tokens
+        self._stop(at_limit=spent or response["status"] == "incomplete")
+        if as_object(response.get("incomplete_details")).get("reason") == "content_filter":
+            self._finish_reason = "content_filter"

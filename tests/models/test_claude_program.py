@@ -1,0 +1,168 @@
+"""Every test gives the provider a PATH on which only the stand-in can be found."""
+
+import asyncio
+import json
+import os
+import signal
+import traceback
+
+import pytest
+
+from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.errors import ModelError
+from chainwright.activities.models.exchange import ModelRequest
+from chainwright.runtime.settings import Settings
+from chainwright.schemas.conversation import Attachment, Message
+from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.usage import Usage
+from support.claude_stand_in import ClaudeStandIn, path_without_claude
+from support.lab import chain, chat, is_running, kill, reply_of, until
+
+KEY = "sk-ant-0123456789"
+
+
+@pytest.fixture
+def claude(tmp_path):
+    return ClaudeStandIn(tmp_path / "a bin")
+
+
+@pytest.fixture
+def ask(claude, tmp_path):
+    environ = {"PATH": str(claude.folder), "ANTHROPIC_API_KEY": KEY, "CLAUDECODE": "1"}
+    backends = Backends(Settings(), environ, root=tmp_path)
+
+    async def ask(entry="ok", prompt="Hi", on_text=None, **fields):
+        claude.script(entry)
+        fields = {"model": "default", "messages": [Message(role="user", content=prompt)], **fields}
+        return await backends.complete("claude-cli", ModelRequest(**fields), on_text)
+
+    return ask
+
+
+async def test_the_program_runs_in_the_project_and_its_usage_and_cost_are_kept(ask, claude, tmp_path):
+    shown = []
+    used = {"small": {"costUSD": 0.0001}, "large": {"costUSD": 0.0019}}
+    reply = await ask({"result": "é\u2028!", "fields": {"modelUsage": used}}, on_text=shown.append, temperature=0)
+    assert (reply.content, shown, reply.model, reply.dropped) == ("é\u2028!", ["é\u2028!"], "large", ("temperature",))
+    assert reply.usage == Usage(model_calls=1, input_tokens=100, output_tokens=5, cost=0.002)
+    (call,) = claude.calls
+    assert call["arguments"] == ["-p", "--tools=", "--strict-mcp-config", "--output-format", "json"]
+    assert (call["prompt"], call["cwd"], "CLAUDECODE" in call["environ"]) == ("Hi", str(tmp_path), False)
+
+
+@pytest.mark.parametrize(
+    "prompt", ["--help", "$(touch x); `touch x` \0", "é" * 500_000], ids=["option", "shell", "1 MB"]
+)
+async def test_a_prompt_is_only_ever_the_programs_input(ask, claude, tmp_path, prompt):
+    await ask(prompt=prompt)
+    assert (claude.calls[0]["prompt"], prompt in claude.calls[0]["arguments"]) == (prompt, False)
+    assert not (tmp_path / "x").exists()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "verbatim"), [(" /logout", True), ("See @.env", True), ("Write to a@example.com / b", False)]
+)
+async def test_text_that_the_program_would_act_on_is_marked_as_plain(ask, claude, prompt, verbatim):
+    assert (await ask(prompt=prompt)).content == "ok"
+    (call,) = claude.calls
+    assert (call["prompt"], call.get("message", {}).get("client_composed", False)) == (prompt, verbatim)
+
+
+async def test_a_conversation_and_its_images_become_one_prompt(ask, claude):
+    turns = {"system": "Be brief.", "user": "One", "assistant": "Two"}
+    seen = Message(role="user", content="Three", images=[Attachment(data="/9j/4A==")])
+    await ask(messages=[*(Message(role=role, content=text) for role, text in turns.items()), seen])
+    (call,) = claude.calls
+    assert call["prompt"].startswith(
+        "Be brief.\n\n<user>\nOne\n</user>\n\n<assistant>\nTwo\n</assistant>\n\n<user>\nThree"
+    )
+    assert call["message"]["message"]["content"][0]["source"]["media_type"] == "image/jpeg"
+
+
+async def test_settings_become_options_and_structured_output_is_the_reply(ask, claude, tmp_path):
+    schema, servers = {"type": "object", "required": ["a"]}, tmp_path / "mcp.json"
+    entry = {"result": "Done.", "fields": {"structured_output": {"a": 1}}}
+    reply = await ask(entry, model="--evil", think="minimal", schema=schema, mcp_config=servers)
+    assert json.loads(reply.content) == {"a": 1}
+    options = {"--model=--evil", "--effort=low", f"--json-schema={json.dumps(schema)}", f"--mcp-config={servers}"}
+    assert options < set(claude.calls[0]["arguments"])
+
+
+@pytest.mark.parametrize("schema", [{"type": "array"}, {"type": "object", "description": "x" * 200_000}])
+async def test_a_schema_that_cannot_be_an_option_goes_into_the_prompt(ask, claude, schema):
+    await ask(schema=schema)
+    assert json.dumps(schema) in claude.calls[0]["prompt"]
+
+
+@pytest.mark.parametrize(
+    "output",
+    ['\x1b[?25l{"result": "ok"}\x1b[0m\n', 'Update now!\n{"result": "ok"}', '[{"type": "system"}, {"result": "ok"}]'],
+)
+async def test_a_result_is_found_amid_other_output_and_has_no_price_unless_it_says(ask, output):
+    reply = await ask({"stdout": output})
+    assert (reply.content, reply.usage) == ("ok", Usage(model_calls=1, unpriced_calls=1))
+
+
+@pytest.mark.parametrize(
+    ("entry", "kind", "text"),
+    [
+        ({"error": "Slow down", "status": 429}, "rate_limit", "Slow down"),
+        ({"error": "API Error: 500 oops"}, "server", "oops"),
+        ({"error": "No such model", "status": 404}, "no_model", "No such model"),
+        ({"error": "Prompt is too long"}, "capacity", "too long"),
+        ({"error": "Credit balance is too low", "status": 400}, "billing", "Credit"),
+        ({"error": "Not logged in · Please run /login"}, "auth", "run `claude` once"),
+        ({"error": "no", "code": 0}, "permanent", "no"),
+        ({"fields": {"subtype": "error_max_turns", "errors": ["Too many turns"]}}, "permanent", "Too many turns"),
+        ({"stderr": "\x1b[31munknown option", "code": 2}, "permanent", "code 2 and no result: unknown option"),
+        ({"stdout": "Hello"}, "permanent", "no result: Hello"),
+        ({"stderr": f"bad key {KEY}", "code": 1}, "permanent", "bad key [redacted]"),
+    ],
+)
+async def test_a_failure_is_classified(ask, entry, kind, text):
+    with pytest.raises(ModelError) as raised:
+        await ask(entry)
+    assert (raised.value.kind, text in str(raised.value)) == (kind, True)
+    assert KEY not in "".join(traceback.format_exception(raised.value))
+
+
+async def test_a_request_with_tools_is_left_to_the_next_candidate(ask, claude):
+    with pytest.raises(ModelError, match="cannot call a chain's tools") as raised:
+        await ask(tools=[ToolSpec(provider="crm", name="find")])
+    assert (raised.value.kind, claude.calls) == ("capacity", [])
+
+
+@pytest.mark.parametrize("ending", ["cancel", "kill", "exit"])
+async def test_nothing_outlives_its_call(ask, claude, ending):
+    asking = asyncio.create_task(ask({"child": True, "sleep": 0 if ending == "exit" else 120}))
+    (call,) = await until(lambda: claude.calls)
+    if ending == "cancel":
+        asking.cancel()
+    elif ending == "kill":
+        os.kill(call["pid"], signal.SIGKILL)
+    await asyncio.wait([asking])
+    assert asking.cancelled() if ending == "cancel" else ending == "exit" or asking.exception().retryable
+    await until(lambda: not is_running(call["pid"]) and not is_running(call["child"]), "both processes to end")
+
+
+@pytest.mark.long
+async def test_the_program_dies_with_its_worker_and_the_run_goes_on(lab, claude):
+    claude.script({"child": True, "sleep": 120}, "Hello")
+    lab.configure(model="claude-cli/default")
+    worker = await lab.spawn(PATH=claude.path)
+    run_id = await lab.start(chain(chat()))
+    (call,) = await until(lambda: claude.calls)
+    kill(worker)
+    await until(lambda: not is_running(call["pid"]) and not is_running(call["child"]), "both processes to end")
+
+    await lab.spawn(PATH=claude.path)
+    record = await lab.result(run_id)
+    assert (reply_of(record), record.usage.repeated_calls, record.usage.cost) == ("Hello", 1, 0.002)
+
+
+async def test_a_run_does_not_begin_without_the_program(lab, monkeypatch):
+    monkeypatch.setenv("PATH", path_without_claude())
+    lab.configure(model="claude-cli/default")
+    record = await lab.run(chain(chat()))
+    assert (record.status, record.steps) == ("FAILED", ())
+    assert "Install Claude Code" in str(record.error)
