@@ -1,4 +1,4 @@
-# Temporal, its web UI and a worker, for one machine. See docs/cluster.md.
+# Temporal, its web UI, a worker and the HTTP API, for one machine. See docs/cluster.md.
 name: chainwright
 
 services:
@@ -62,6 +62,37 @@ services:
       - host.docker.internal:host-gateway
     # Time for the calls in flight to finish.
     stop_grace_period: 60s
+
+  api:
+    # It does not start until the project has a token, so it is started only on request.
+    profiles: [api]
+    build: .
+    init: true
+    restart: unless-stopped
+    depends_on:
+      temporal:
+        condition: service_healthy
+    command: [chainwright, serve, --host=0.0.0.0, --port=8000]
+    user: ${HOST_UID:-1000}:${HOST_GID:-1000}
+    volumes:
+      - type: bind
+        source: ${PROJECT_DIR:-./examples}
+        target: /project
+    # It calls no model, so it gets no key.
+    environment:
+      TEMPORAL_ADDRESS: temporal:7233
+      OTEL_EXPORTER_OTLP_ENDPOINT:
+      OTEL_EXPORTER_OTLP_HEADERS:
+    extra_hosts:
+      - host.docker.internal:host-gateway
+    ports:
+      # It has no TLS of its own: other machines should come through a proxy that does.
+      - 127.0.0.1:8000:8000
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health', timeout=5)"]
+      interval: 5s
+      retries: 12
+    stop_grace_period: 20s
 
 volumes:
   temporal:

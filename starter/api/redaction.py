@@ -12,7 +12,7 @@ from ...schemas.record import Ask, RunRecord
 
 
 class Redactor:
-    """A path in the project becomes relative, and any other of the server's loses its start."""
+    """A path in the project becomes relative, and any other loses its start."""
 
     def __init__(self, project: Project, settings: Settings) -> None:
         store = [] if settings.store is None else [project.root / settings.store.expanduser()]
@@ -20,9 +20,12 @@ class Redactor:
         self._root = str(project.root)
         folders = sorted({self._root, *map(str, others)} - {"/"}, key=len, reverse=True)
         self._folders = re.compile(rf"(?<![\w.-])({'|'.join(map(re.escape, folders))})(/|(?![\w-]|\.\w))")
+        # A worker or a tool may name any folder. Its first part tells such a path from a URL's or a JSON pointer.
+        tops = "|".join(re.escape(path.name) for path in Path("/").iterdir())
+        self._others = re.compile(rf"(?<![\w.…/-])/(?:{tops})/(?:[^\s/'\"]+/)*")
 
     def __call__(self, text: str) -> str:
-        return self._folders.sub(self._replace, text)
+        return self._others.sub("…/", self._folders.sub(self._replace, text))
 
     def _replace(self, match: re.Match[str]) -> str:
         if match[1] != self._root:

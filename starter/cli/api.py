@@ -26,13 +26,19 @@ def serve(
 ) -> None:
     """Serve the project's workflows over HTTP, with docs at /docs.
 
-    Runs go on when it stops. On a cluster, it needs a worker beside it.
+    Runs go on when it stops. On a cluster, it needs a worker beside it. The [server] table of a kerf.toml replaces the
+    defaults.
     """
     import logging
 
     from ..api.server import Server
 
-    server = Server(Project.find(), _HOST if host is None else host, _PORT if port is None else port)
+    project = Project.find()
+    config = project.kerf_config()
+    for warning in config.warnings:
+        terminal.say(str(warning))
+    port = next(each for each in (port, config.port, _PORT) if each is not None)
+    server = Server(project, host or config.host or _HOST, port)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     for name, level in (("uvicorn.access", logging.INFO), ("uvicorn.error", logging.WARNING)):
@@ -66,7 +72,7 @@ def add_token(
     project = Project.find()
     scope = load_settings(project).network_scope if scope is None else scope
     added, text = Tokens(project).add(principal, scope, [role.value for role in roles])
-    terminal.say(f'added token {added.id} for {added.principal} in the scope "{added.scope}"; it is shown only now')
+    terminal.say(f'added token {added.id} of {added.principal}, scope "{added.scope}", to {project.root}; copy it now')
     terminal.show(text)
 
 

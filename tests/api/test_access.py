@@ -1,0 +1,187 @@
+"""Every route without a token, with the wrong role and from another scope."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi.routing import iter_route_contexts
+
+from chainwright.schemas.visibility import CHAIN_WORKFLOW
+from support.api import BOTH, checked, events, serving
+from support.lab import Lab, after, chain, task
+from support.tasks import add_rig, request
+
+
+@dataclass(frozen=True)
+class Case:
+    role: str
+    status: int
+    """For the owner."""
+    stranger: str
+    """What another scope gets: `nothing`, an `empty` list, or a run of its `own` for the owner's idempotency key."""
+    body: Any = None
+
+
+# In the order in which the owner can use them.
+CASES = {
+    "POST /execute": Case("submit", 200, "own", {"workflow_name": "echo", "input_data": "x"}),
+    "GET /runs": Case("submit", 200, "empty"),
+    "GET /asks": Case("approve", 200, "empty"),
+    "POST /runs": Case("submit", 201, "own", {"workflow": "echo"}),
+    "POST /tasks": Case("submit", 201, "own", request("NO_ADAPTER")),
+    "GET /runs/{run_id}": Case("submit", 200, "nothing"),
+    "GET /tasks/{run_id}": Case("submit", 200, "nothing"),
+    "GET /tasks/{run_id}/evidence": Case("submit", 200, "nothing"),
+    "GET /asks/{ask_id}": Case("approve", 200, "nothing"),
+    "POST /asks/{ask_id}/answers": Case("approve", 200, "nothing", {"action": "approve"}),
+    "POST /runs/{run_id}/cancel": Case("submit", 202, "nothing"),
+    "GET /runs/{run_id}/events": Case("submit", 200, "nothing"),
+}
+PUBLIC = {"/health", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
+
+
+async def test_every_route_has_a_case_or_is_meant_to_be_public(idle_api):
+    routes = list(iter_route_contexts(idle_api.server.config.app.routes))
+    found = {f"{method} {route.path}" for route in routes for method in (route.methods or {"ANY"}) - {"HEAD"}}
+    idle_api.token()
+
+    assert found == {*CASES, *(f"GET {path}" for path in PUBLIC), "ANY /docs/static"}
+    assert {(await idle_api.http.get(path)).status_code for path in PUBLIC} == {200}
+
+
+async def test_each_route_serves_only_its_role_in_its_scope(api):
+    """One set-up for all, since it takes a simulation task that waits for two approvals."""
+    add_rig(api.lab)
+    owner = api.token()
+    run = (await api.post("/tasks", request(approval_requirements=["one", "two"]), owner, 201))["id"]
+    ask = await api.lab.ask(run)
+
+    for number, (route, case) in enumerate(CASES.items()):
+        method, template = route.split()
+
+        async def send(headers, run_id=run, ask_id=ask.id, method=method, template=template, body=case.body, n=number):
+            path = template.format(run_id=run_id, ask_id=ask_id)
+            return await api.http.request(method, path, json=body, headers={**headers, "Idempotency-Key": f"key-{n}"})
+
+        stranger = api.token(scope=f"south-{number}")
+        before = await api.get(f"/runs/{run}", owner)
+        for headers in ({}, {"Authorization": "Bearer cw_0_0"}, {"Authorization": owner["Authorization"][:-1]}):
+            refused = await send(headers)
+            assert "token" in checked(refused, 401), route
+            assert refused.headers["www-authenticate"] == "Bearer"
+        assert case.role in checked(await send(api.token(roles=set(BOTH) - {case.role})), 403), route
+        foreign = await send(stranger)
+        if case.stranger == "nothing":
+            unknown = checked(await send(stranger, "unknown", "unknown"), 404)
+            assert checked(foreign, 404) == unknown.replace("unknown", ask.id if "ask_id" in template else run), route
+        elif case.stranger == "empty":
+            assert checked(foreign, 200) == [], route
+        if "events" not in route:
+            assert (await api.get(f"/runs/{run}", owner))["approvals"] == before["approvals"], route
+
+        own = await send(api.token(roles=[case.role]))
+        assert own.status_code == case.status, (route, own.text)
+        if case.stranger == "empty":
+            assert run in own.text, route
+        elif case.stranger == "own":
+            checked(foreign, case.status)
+            await api.get(own.headers["location"], stranger, 404)
+            await api.get(foreign.headers["location"], owner, 404)
+
+
+async def test_a_strangers_cancel_and_answer_never_reach_the_run(api):
+    owner, stranger = api.token(), api.token(scope="south")
+    run = await api.start("ask", owner)
+    ask = await api.lab.ask(run)
+
+    await api.post(f"/runs/{run}/cancel", None, stranger, 404)
+    await api.post(f"/asks/{ask.id}/answers", {"action": "reject"}, stranger, 404)
+
+    for event in (await api.lab.histories(run))[-1].events:
+        assert not event.HasField("workflow_execution_signaled_event_attributes")
+        assert not event.HasField("workflow_execution_cancel_requested_event_attributes")
+
+
+async def test_a_run_keeps_its_scope_when_it_continues_as_new(idle_api):
+    api = idle_api
+    api.lab.configure(history_events=20)
+    api.lab.write("workflows/loop.json", chain(task("a", branches=[after("a->a", 60, "end")], goto="a")))
+    await api.lab.work()
+    owner, local = api.token(), api.token(scope="local")
+
+    run = await api.start("loop", owner)
+
+    assert (await api.result(run, owner))["status"] == "COMPLETED"
+    assert len(await api.lab.histories(run)) > 1
+    await api.get(f"/runs/{run}", local, 404)
+
+
+async def test_a_chains_simulation_task_and_its_ask_are_in_the_chains_scope(api):
+    add_rig(api.lab)
+    api.lab.write("workflows/sim.json", chain(task("sim", "simulate")))
+    owner, local = api.token(), api.token(scope="local")
+    run = await api.start("sim", owner, input=request(approval_requirements=["one"]))
+    ask = await api.lab.ask(run)
+
+    assert ask.run_id != run
+    assert (await api.get("/asks", local), await api.get("/runs", local)) == ([], [])
+    await api.get(f"/runs/{ask.run_id}", local, 404)
+    assert (await api.get(f"/tasks/{ask.run_id}", owner))["network_scope"] == "north"
+    assert (await api.post(f"/asks/{ask.id}/answers", {"action": "approve"}, owner))["state"] == "applied"
+
+
+async def test_a_run_with_no_scope_belongs_to_the_projects_own(api):
+    temporal = await api.lab.temporal()
+    run = f"by-name-{api.lab.queue}"
+    await temporal.execute_workflow(CHAIN_WORKFLOW, {"chain": "echo", "input": 1}, id=run, task_queue=api.lab.queue)
+
+    assert (await api.get(f"/runs/{run}", api.token(scope="local")))["output"] == 1
+    await api.get(f"/runs/{run}", api.token(), 404)
+
+
+async def test_another_project_in_the_namespace_shares_no_scope(api, tmp_path):
+    run = await api.start("ask", api.token())
+    async with Lab(tmp_path / "other", api.lab.model) as lab, serving(lab) as other:
+        namesake = other.token()
+
+        await other.post(f"/runs/{run}/cancel", None, namesake, 404)
+        assert await other.get("/runs", namesake) == []
+
+
+async def test_a_removed_token_stops_working_at_once_and_ends_its_stream(api):
+    headers = api.token()
+    ask = await api.lab.ask(run := await api.start("ask", headers))
+
+    async with asyncio.timeout(60), api.http.stream("GET", f"/runs/{run}/events", headers=headers) as response:
+        stream = events(response)
+        await anext(stream)
+        api.tokens.remove(api.tokens.read()[0].id)
+        await api.lab.client.answer(ask.id, "approve")
+        rest = [event async for event in stream]
+
+    assert rest == [("error", {"detail": "the token is unknown, or was removed"})]
+    await api.get("/runs", headers, 401)
+    await api.get("/runs", None, 401)
+
+
+async def test_a_lost_or_damaged_tokens_file_lets_nobody_in(idle_api):
+    headers = idle_api.token()
+    await idle_api.get("/asks", headers)
+
+    idle_api.tokens.file.write_text("{")
+    assert "cannot read its tokens" in await idle_api.get("/asks", None, 503)
+    idle_api.tokens.file.unlink()
+    await idle_api.get("/asks", None, 401)
+    await idle_api.get("/asks", headers, 401)
+
+
+async def test_the_runs_that_a_run_calls_and_their_asks_are_in_its_scope(api):
+    api.lab.write("workflows/each.json", chain(task("each", "map", map={"workflow": "ask"})))
+    owner, local = api.token(), api.token(scope="local")
+    run = await api.start("each", owner, input=[1])
+    ask = await api.lab.ask(run)
+
+    assert (await api.get("/asks", local), await api.get("/runs", local)) == ([], [])
+    await api.post(f"/asks/{ask.id}/answers", {"action": "approve"}, local, 404)
+    await api.post(f"/asks/{ask.id}/answers", {"action": "approve"}, owner)
+    assert (await api.result(run, owner))["status"] == "COMPLETED"

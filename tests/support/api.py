@@ -1,0 +1,76 @@
+"""The HTTP API on a loopback port, in the test's own event loop."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import httpx
+
+from chainwright.runtime.project import Project
+from chainwright.starter.api.server import Server
+from chainwright.starter.api.tokens import Tokens
+from support.lab import PATIENCE, chain, task, until
+
+BOTH = ("submit", "approve")
+
+
+class Api:
+    def __init__(self, lab, server, http):
+        self.lab, self.server, self.http, self.url = lab, server, http, server.url
+        self.tokens = Tokens(Project(lab.root))
+
+    def token(self, principal="ana", scope="north", roles=BOTH):
+        """The headers of a new token."""
+        return {"Authorization": f"Bearer {self.tokens.add(principal, scope, roles)[1]}"}
+
+    async def get(self, path, headers=None, status=200):
+        return checked(await self.http.get(path, headers=headers), status)
+
+    async def post(self, path, body=None, headers=None, status=200):
+        return checked(await self.http.post(path, json=body, headers=headers), status)
+
+    async def start(self, workflow, headers=None, **fields):
+        return (await self.post("/runs", {"workflow": workflow, **fields}, headers, 201))["id"]
+
+    async def result(self, run, headers=None):
+        return await self.get(f"/runs/{run}?wait={PATIENCE}", headers)
+
+
+def checked(response, status):
+    """The body, or an error's one sentence."""
+    assert response.status_code == status, response.text
+    assert response.headers["content-type"] == "application/json"
+    body = response.json()
+    if status < 400:
+        return body
+    assert list(body) == ["detail"]
+    return body["detail"]
+
+
+async def events(response):
+    name = None
+    async for line in response.aiter_lines():
+        if line.startswith("event: "):
+            name = line.removeprefix("event: ")
+        elif line.startswith("data: "):
+            yield name, json.loads(line.removeprefix("data: "))
+
+
+@asynccontextmanager
+async def serving(lab):
+    """The project has `echo`, which returns its input, and `ask`, which waits for an approval."""
+    lab.write("workflows/echo.json", chain(task("echo"), id="echo"))
+    lab.write("workflows/ask.json", asking())
+    server = Server(Project(lab.root), "127.0.0.1", 0)
+    running = asyncio.create_task(server.serve())
+    try:
+        await until(lambda: server.started or running.done(), "the API")
+        async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE * 2, trust_env=False) as http:
+            yield Api(lab, server, http)
+    finally:
+        server.should_exit = True
+        await running
+
+
+def asking(**approval):
+    return chain(task("ask", "approval", approval={"question": "Go?", **approval}, goto="end"), id="ask")
