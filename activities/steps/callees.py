@@ -18,7 +18,6 @@ from ...schemas.ledger import Item
 from ...schemas.pin import Kin, Launch, Library
 from ...schemas.plan import Callee
 from ...schemas.record import Status
-from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Value
 from ..calls import name_of
@@ -113,5 +112,11 @@ async def ending(work: Work, item: Item, we_cancelled: bool) -> tuple[Item, Fail
     elif failure is None and we_cancelled:
         ended = {"state": "cancelled"}
     else:
-        ended = {"state": "failed", "error": clip(failure.message, _ERROR_CHARS) if failure else "it was cancelled"}
+        ended = {"state": "failed", "error": _both_ends(failure.message) if failure else "it was cancelled"}
     return item.model_copy(update=ended | {"usage": usage, "resume": way and way.resume}), failure
+
+
+def _both_ends(error: str) -> str:
+    """Each caller puts its own words first, so the cause is at the end."""
+    half = _ERROR_CHARS // 2
+    return error if len(error) <= _ERROR_CHARS else f"{error[:half]} … {error[-half:]}"

@@ -114,7 +114,7 @@ async def _call_result(work: Work, ledger: Ledger) -> Done:
     item = ledger.items[0]
     work.callee = item.run
     if item.output is None:
-        raise AttemptError(f"the run {item.run}: {item.error}")
+        raise AttemptError(f"in the run {item.run}, {item.error}")
     return Done(item.output, "completed")
 
 
@@ -122,7 +122,7 @@ async def _map_result(work: Work, ledger: Ledger, callee: Callee) -> Done:
     values, failed = work.scene.values, ledger.having("failed")
     if failed and not callee.collects:
         now = sorted(index for index, item in failed.items() if item.attempt == work.attempt.number)
-        lines = [f"item {index}, the run {failed[index].run}: {failed[index].error}" for index in now]
+        lines = [f"item {index}: in the run {failed[index].run}, {failed[index].error}" for index in now]
         more = [f"and {len(lines) - _LISTED_FAILURES:,} more items"] if len(lines) > _LISTED_FAILURES else []
         raise AttemptError("\n".join([*lines[:_LISTED_FAILURES], *more]))
     results, size = [], 0

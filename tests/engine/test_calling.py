@@ -41,7 +41,7 @@ async def test_a_callee_can_be_a_kerf_workflow_or_a_simulation_task(lab):
     assert (await lab.run(chain(call("tidy")), " a   b ")).output == {"output": "a b"}
     record = await lab.run(chain(each("cool", errors="collect")), [{"method": "rk4"}, {"method": "guess"}])
     assert record.output[0]["output"]["status"] == "COMPLETED"
-    assert "guess" in record.output[1]["error"]
+    assert "inputs.method" in record.output[1]["error"]
 
 
 async def test_callees_are_checked_with_their_caller(lab):
@@ -123,7 +123,7 @@ async def test_failing_fast_cancels_the_others_and_starts_no_more(lab):
 
     record = await lab.result(run)
 
-    assert ("item 1, the run " in record.error, "boom" in record.error, len(lab.calls)) == (True, True, 2)
+    assert ("item 1: in the run " in record.error, "boom" in record.error, len(lab.calls)) == (True, True, 2)
     waiting = next(each for each in lab.calls if each["input"] == items[0])
     await until(lambda: not is_running(waiting["pid"]), "the tool to be killed")
 

@@ -68,7 +68,7 @@ async def test_each_invalid_reply_is_a_failed_attempt_that_says_why(lab):
 
 
 async def test_a_schema_that_points_to_a_server_is_refused_and_not_fetched(lab):
-    with pytest.raises(InvalidChainError, match=r"\$ref"):
+    with pytest.raises(InvalidChainError, match="no schema inside it"):
         await lab.client.start(chain(extracting(extract={"schema": {"$ref": f"{lab.model.origin}/schema.json"}})))
 
     assert lab.model.requests == []

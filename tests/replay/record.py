@@ -14,10 +14,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from chainwright.schemas import Budget
 from support.lab import Lab, after, agent, calls, chain, chat, gated, kill, probe, task, when
 from support.model_server import ModelServer
 from support.tasks import COOLING, request
 from support.temporal_server import TemporalServer
+from support.trees import call, each
 from support.vouching import vouch
 
 FOLDER = Path(__file__).parent / "histories"
@@ -118,6 +120,39 @@ async def child(lab):
     return await lab.start(chain(task("sim", "simulate")), request(COOLING))
 
 
+async def mapped(lab):
+    lab.configure(history_events=20)
+    lab.write("workflows/leaf.json", chain(probe()))
+    items = [{"fail": "no"} if number == 1 else {} for number in range(8)]
+    return await lab.start(chain(each("leaf", concurrency=2, errors="collect", goto="sub"), call("leaf")), items)
+
+
+async def failed_fast(lab):
+    lab.write("workflows/leaf.json", chain(probe()))
+    return await lab.start(chain(each("leaf")), [{"until": "go"}, {"fail": "no"}])
+
+
+async def cancelled_callee(lab):
+    lab.write("workflows/leaf.json", chain(probe(args={"until": "go"})))
+    run = await lab.start(chain(call("leaf")))
+    await lab.call(1)
+    await lab.client.cancel(run)
+    return run
+
+
+async def over_budget(lab):
+    lab.model.script({"content": "{}"})
+    extract = task("read", "extract", extract={"schema": {"type": "object"}}, goto="read")
+    return await lab.start(chain(extract), budget=Budget(model_calls=1))
+
+
+async def retried(lab):
+    lab.model.script(DOWN, {"content": "Back."})
+    run = (await lab.run(chain(chat()))).id
+    await lab.client.retry(run)
+    return run
+
+
 SCENARIOS = (
     tool_loop,
     failures,
@@ -130,6 +165,11 @@ SCENARIOS = (
     paused,
     simulation,
     child,
+    mapped,
+    failed_fast,
+    cancelled_callee,
+    over_budget,
+    retried,
 )
 
 
