@@ -1,0 +1,184 @@
+"""Reading a file of chain tests. Mistakes come back as findings, each with its place and its fix."""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, get_args
+
+from ..schemas.chain import Section
+from ..schemas.errors import InvalidChainError
+from ..schemas.test import (
+    STATUSES,
+    TOOL_CHAIN,
+    VERDICTS,
+    Case,
+    Delayed,
+    Entry,
+    Expectation,
+    Reply,
+    Result,
+    Suite,
+    Verdict,
+)
+from ..schemas.values import ValueType
+from .documents import Document
+from .durations import parse_duration
+from .matching import Difference, matcher_problems
+from .places import DataPath
+from .reading import Reader, is_intact
+from .report import MOST_FINDINGS, Report, ReportFullError, listed, quoted, shortened
+
+
+def is_suite(data: Any) -> bool:
+    """Whether a file in a folder of tests is meant as one. Other data may lie beside them."""
+    return isinstance(data, dict) and not data.keys().isdisjoint(Suite.required)
+
+
+def read_suite(document: Document, providers: Collection[str]) -> Suite:
+    """`providers` are the project's tool providers. Raises `InvalidChainError`."""
+    report = Report(document, strict=False)
+    reader = _SuiteReader(report)
+    suite = None
+    with suppress(ReportFullError):
+        for twice in islice(document.layout.duplicates if document.layout else (), MOST_FINDINGS):
+            message = f"{quoted(twice.key)} was given on line {twice.first.line} already; keep one"
+            report.error("duplicate_key", twice.again, message)
+        suite = reader.read(Suite, document.data, ())
+        for path, problem in _problems(suite, report, providers) if suite else ():
+            if is_intact(path, reader.malformed):
+                report.error("bad_test", path, problem)
+    if suite is None or report.has_errors:
+        raise InvalidChainError(report.findings)
+    return suite
+
+
+def place_name(path: DataPath) -> str:
+    """Such as `expect.path[2]`."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path).removeprefix(".")
+
+
+class _SuiteReader(Reader):
+    outline = 'with "chain" and "tests"'
+
+    def _describe(self, path: DataPath) -> str:
+        return place_name(path) or "a test file"
+
+    def _unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
+        # An error, since a misspelt expectation would be a check that cannot fail.
+        if key != "$schema":
+            advice = self._report.suggest(key, section.model_fields, f"use {listed(section.model_fields)}")
+            position = self._document.locate((*path, key), key=True)
+            self._report.error("unknown_key", position or (*path, key), f"unknown key {quoted(key)}; {advice}")
+
+    def _item(self, annotation: Any, value: Any, path: DataPath) -> Any:
+        options = get_args(annotation)
+        if str in options:
+            return self.read(annotation, value, path) or ""
+        return super()._item(annotation, value, path)
+
+    def _section(self, section: type[Section], given: dict[str, Any], path: DataPath) -> Section:
+        read = super()._section(section, given, path)
+        # Null is a value like any other, as an input and as what is expected.
+        fields = section.model_fields
+        nulls = [key for key, value in given.items() if value is None and key in fields]
+        return read.model_copy(update={key: None for key in nulls if fields[key].annotation is Any})
+
+
+def _problems(suite: Suite, report: Report, providers: Collection[str]) -> Iterator[Difference]:
+    if not suite.chain:
+        yield ("chain",), 'say which chain is tested: give "chain" a name in workflows/'
+    if not suite.tests:
+        yield ("tests",), 'give "tests" a list of at least one test, each with a "name"'
+    names: set[str] = set()
+    for index, case in enumerate(suite.tests):
+        if not case.name.strip() or case.name in names:
+            yield ("tests", index, "name"), 'give this test a "name" of its own'
+        names.add(case.name)
+        for path, problem in (*_in_case(case, report), *_in_tools(case, report, providers)):
+            yield ("tests", index, *path), problem
+
+
+def _in_case(case: Case, report: Report) -> Iterator[Difference]:
+    if case.input_type:
+        yield from _choice(("input_type",), case.input_type, get_args(ValueType), report)
+    yield from _choice(("expect", "status"), case.expect.status, STATUSES, report)
+    for name, limit in case.budget:
+        if limit is not None and limit <= 0:
+            yield ("budget", name), "a budget must be above 0"
+    for path, entry in entries_of(case):
+        for key, problem in _in_entry(entry):
+            yield (*path, key), problem
+        if isinstance(entry, Verdict):
+            yield from _choice((*path, "action"), entry.action, VERDICTS, report)
+    yield from _in_expectation(case.expect, ("expect",))
+
+
+def entries_of(case: Case) -> Iterator[tuple[DataPath, Entry]]:
+    """Every entry of a test's scripts, and its place in the test."""
+    scripts = {("replies",): case.replies, **{("tools", name): each for name, each in case.tools.items()}}
+    for path, entries in {**scripts, ("verdicts",): case.verdicts}.items():
+        yield from (((*path, index), entry) for index, entry in enumerate(entries))
+
+
+def _in_entry(entry: Entry) -> Iterator[tuple[str, str]]:
+    if entry.times < 1:
+        yield "times", '"times" must be at least 1; or remove the entry'
+    if entry.item is not None and not re.fullmatch(r"[0-9]+(/[0-9]+)*", str(entry.item)):
+        yield "item", '"item" is an index from 0, or for nested maps one for each, as in "2/0"'
+    if isinstance(entry, Delayed) and entry.sleep:
+        try:
+            parse_duration(entry.sleep)
+        except ValueError as error:
+            yield "sleep", str(error)
+    if isinstance(entry, Reply):
+        yield from _in_reply(entry)
+    if isinstance(entry, Result) and ("result" in entry.model_fields_set) + bool(entry.error) + entry.timeout != 1:
+        yield "result", 'give one of "result", "error" and "timeout"'
+    if isinstance(entry, Verdict) and entry.action == "answer" and entry.value is None:
+        yield "action", 'give the answer in "value"'
+    if isinstance(entry, Verdict) and entry.action in ("reject", "retry", "fail", "expire") and entry.value is not None:
+        yield "value", f'"{entry.action}" takes no value; an edit is "approve" with a value'
+
+
+def _in_reply(reply: Reply) -> Iterator[tuple[str, str]]:
+    if (reply.content is not None or bool(reply.tool_calls)) + bool(reply.error) + reply.timeout != 1:
+        yield "content", 'give "content" or "tool_calls", or else one of "error" and "timeout"'
+    if reply.error and not 400 <= reply.error.status < 600:
+        yield "error", "its status must be from 400 to 599"
+    if not all(call.name for call in reply.tool_calls):
+        yield "tool_calls", 'give each call a "name", such as crm.lookup'
+    if min(reply.usage.input_tokens, reply.usage.output_tokens, reply.usage.cost or 0) < 0:
+        yield "usage", "usage cannot be below 0"
+
+
+def _in_tools(case: Case, report: Report, providers: Collection[str]) -> Iterator[Difference]:
+    for name in case.tools.keys() - {TOOL_CHAIN}:
+        if not any(name.startswith(f"{provider}.") and name != f"{provider}." for provider in providers):
+            provider, _, tool = name.partition(".")
+            advice = report.suggest(provider, providers, f"it has {', '.join(sorted(providers))}")
+            fault = f"the project has no tool provider {quoted(provider)}; {advice}"
+            yield ("tools", name), fault if tool else f"write {quoted(name)} as provider.tool"
+    for index, name in enumerate(case.read_only):
+        if name not in case.tools:
+            advice = report.suggest(name, case.tools, "add it there, with [] if it is not called")
+            yield ("read_only", index), f'{quoted(name)} is not under "tools"; {advice}'
+    for index, name in enumerate(case.unavailable):
+        yield from _choice(("unavailable", index), name, sorted(providers), report)
+
+
+def _in_expectation(expected: Any, path: DataPath) -> Iterator[Difference]:
+    if isinstance(expected, Expectation):
+        for name, value in expected:
+            yield from _in_expectation(value, (*path, name))
+    elif isinstance(expected, tuple):
+        for index, item in enumerate(expected):
+            yield from _in_expectation(item, (*path, index))
+    else:
+        yield from matcher_problems(expected, path)
+
+
+def _choice(path: DataPath, given: str, choices: Collection[str], report: Report) -> Iterator[Difference]:
+    if given not in choices:
+        advice = report.suggest(given, choices, f"use {listed(choices)}")
+        yield path, f"{place_name(path)} cannot be {quoted(given)}; {advice}"

@@ -1,0 +1,267 @@
+"""Recurring runs, on Temporal Schedules. Each run is started by name, so it takes the workflow's file as it is then."""
+
+import asyncio
+import difflib
+import logging
+import os
+import re
+import zoneinfo
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from temporalio.client import (
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleDescription,
+    ScheduleHandle,
+    ScheduleIntervalSpec,
+    ScheduleOverlapPolicy,
+    SchedulePolicy,
+    ScheduleSpec,
+)
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..compiler import macros
+from ..compiler.durations import parse_duration
+from ..compiler.pinning import PinError, choose_models, with_model_vars
+from ..compiler.report import quoted
+from ..runtime.inputs import checked_vars, typed_input
+from ..runtime.project import Project
+from ..runtime.settings import Settings
+from ..runtime.temporal import RPC_TIMEOUT
+from ..schemas import limits
+from ..schemas.base import Frozen
+from ..schemas.budget import Budget
+from ..schemas.contracts import RunRequest, Summary
+from ..schemas.errors import RefusedError
+from ..schemas.pin import Caller, Pin
+from ..schemas.plan import Plan
+from ..schemas.record import Status
+from ..schemas.text import as_markdown
+from ..schemas.values import ValueType
+from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY
+from . import launching
+from .launcher import WORKFLOW_TASK_TIMEOUT, Launcher
+from .link import Link
+from .lookout import Lookout
+
+_MEMO = "chainwright_schedule"
+_ID = re.compile(r"\w[\w.-]{0,99}")
+_CRON_WORDS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
+_CRON_FORM = 'write minute, hour, day of month, month and day of week, as in "30 9 * * MON-FRI"'
+# Without this, a server that was down for a week would start all of that week's runs at once.
+_CATCH_UP_WITH_OVERLAP = timedelta(minutes=1)
+_LISTED_WITHIN_SECONDS = 5
+
+_log = logging.getLogger("chainwright")
+
+
+class Timing(Frozen):
+    """As it was written. Temporal keeps a cron expression only as a calendar."""
+
+    cron: str | None = None
+    every: str | None = None
+    timezone: str = "UTC"
+    overlap: bool = False
+
+
+class _Label(Timing):
+    chain: str
+    task_queue: str
+
+
+class ScheduleListing(Timing):
+    id: str
+    chain: str
+    input: Any
+    vars: dict[str, str]
+    budget: Budget
+    paused: bool
+    next_at: datetime | None
+    runs: int
+    skipped: int
+    """Times that came while the last run had not ended, or were missed."""
+    last_run: str | None
+
+
+class Schedules:
+    def __init__(self, project: Project, settings: Settings) -> None:
+        self._project = project
+        self._settings = settings
+        self._link = Link(project, settings, _log.info)
+        self._lookout = Lookout(project, settings, self._link)
+
+    async def add(
+        self, request: RunRequest, timing: Timing, *, schedule_id: str | None = None, strict: bool = False
+    ) -> ScheduleListing:
+        spec, name = _spec(timing), request.chain
+        schedule_id = schedule_id if schedule_id is not None else re.sub(r"[^\w.-]+", "-", name)[:100].strip("-.")
+        if not _ID.fullmatch(schedule_id):
+            raise RefusedError("a schedule's id is up to 100 letters, digits, _, . and -; choose one with --id")
+        await self._check(request, strict)
+        summary = Summary(chain=name, store=self._lookout.values.store.id, status=Status.EXECUTING)
+        action = ScheduleActionStartWorkflow(
+            CHAIN_WORKFLOW,
+            request,
+            id=schedule_id,
+            task_queue=self._settings.task_queue,
+            task_timeout=WORKFLOW_TASK_TIMEOUT,
+            memo={MEMO_SUMMARY: summary, MEMO_SCOPE: self._settings.network_scope},
+            static_summary=as_markdown(name),
+        )
+        policy = SchedulePolicy()
+        if timing.overlap:
+            policy = SchedulePolicy(overlap=ScheduleOverlapPolicy.ALLOW_ALL, catchup_window=_CATCH_UP_WITH_OVERLAP)
+        memo = {_MEMO: _Label(**dict(timing), chain=name, task_queue=self._settings.task_queue)}
+        with self._link.reporting():
+            client = await self._link.client(starting=True)
+            try:
+                handle = await client.create_schedule(
+                    schedule_id, Schedule(action, spec, policy), memo=memo, rpc_timeout=RPC_TIMEOUT
+                )
+            except ScheduleAlreadyRunningError:
+                raise RefusedError(
+                    f'there is a schedule "{schedule_id}" already; remove it, or give another --id'
+                ) from None
+            except RPCError as error:
+                if error.status != RPCStatusCode.INVALID_ARGUMENT:
+                    raise
+                raise RefusedError(f"{error.message}; {_CRON_FORM}" if timing.cron else error.message) from None
+            added = await self._listing(await handle.describe(rpc_timeout=RPC_TIMEOUT))
+            if added.next_at is None:
+                await handle.delete(rpc_timeout=RPC_TIMEOUT)
+                raise RefusedError(f"the time {quoted(timing.cron or '')} never comes; {_CRON_FORM}")
+            # Temporal's index lags behind, and `schedule list` is what people type next.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
+                    while schedule_id not in await self._ids():  # noqa: ASYNC110 - only the server knows
+                        await asyncio.sleep(0.1)
+        return added
+
+    async def list(self) -> list[ScheduleListing]:
+        with self._link.reporting():
+            found = [await self._describe(each) for each in await self._ids()]
+            return [await self._listing(each) for each in found if each]
+
+    async def pause(self, schedule_id: str) -> None:
+        with self._link.reporting():
+            await (await self._handle(schedule_id)).pause(rpc_timeout=RPC_TIMEOUT)
+
+    async def resume(self, schedule_id: str) -> None:
+        with self._link.reporting():
+            await (await self._handle(schedule_id)).unpause(rpc_timeout=RPC_TIMEOUT)
+
+    async def remove(self, schedule_id: str) -> None:
+        """Its runs stay, and those that have not ended go on."""
+        with self._link.reporting():
+            await (await self._handle(schedule_id)).delete(rpc_timeout=RPC_TIMEOUT)
+
+    async def _check(self, request: RunRequest, strict: bool) -> None:
+        """Refuse now what each run would fail on, when nobody is looking."""
+        if len(request.encode()) > limits.SCHEDULE_BYTES:
+            most = limits.SCHEDULE_BYTES // limits.KIB
+            raise RefusedError(f"a schedule's input and vars may take up to {most} KiB; have a tool read the data")
+        if (file := self._project.definition(request.chain)) is None:
+            advice = self._project.advice_on(request.chain)
+            raise RefusedError(f"a schedule runs a name in workflows/, and {quoted(request.chain)} is none; {advice}")
+        launcher = Launcher(self._project, self._settings, self._lookout)
+        prepared = await launcher.prepare(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
+        caller = Caller(principal="unknown", scope=self._settings.network_scope)
+        if isinstance(definition := prepared.definition, Plan):
+            # On a cluster, the workers may have a default model that this process does not know.
+            _check_vars(definition, request.vars, self._settings.model or (None if self._link.embedded else "any/any"))
+        else:
+            await launching.order_for(self._project, launching.with_inputs(definition, request.input, None)[0], caller)
+
+    async def _ids(self) -> "list[str]":
+        if self._link.never_ran:
+            return []
+        listed = await (await self._link.client()).list_schedules(rpc_timeout=RPC_TIMEOUT)
+        return sorted([each.id async for each in listed if self._is_ours(await each.memo_value(_MEMO, None))])
+
+    def _is_ours(self, label: Any) -> bool:
+        """A namespace can hold the schedules of other projects, and of other programs."""
+        return isinstance(label, dict) and label.get("task_queue") == self._settings.task_queue
+
+    async def _describe(self, schedule_id: str) -> ScheduleDescription | None:
+        if self._link.never_ran or not _ID.fullmatch(schedule_id):
+            return None
+        try:
+            found = await (await self._link.client()).get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            return None
+        return found if self._is_ours(await found.memo_value(_MEMO, None)) else None
+
+    async def _handle(self, schedule_id: str) -> ScheduleHandle:
+        if await self._describe(schedule_id) is None:
+            raise RefusedError(f"there is no schedule {quoted(schedule_id)}; `chainwright schedule list` shows them")
+        return (await self._link.client()).get_schedule_handle(schedule_id)
+
+    async def _listing(self, found: ScheduleDescription) -> ScheduleListing:
+        label, info, raw = await found.memo_value(_MEMO, type_hint=_Label), found.info, found.raw_description
+        request = RunRequest.model_validate_json(raw.schedule.action.start_workflow.input.payloads[0].data)
+        paused, recent = found.schedule.state.paused, raw.info.recent_actions
+        return ScheduleListing(
+            **label.model_dump(exclude={"task_queue"}),
+            id=found.id,
+            input=request.input,
+            vars=request.vars,
+            budget=request.budget,
+            paused=paused,
+            next_at=None if paused else next(iter(info.next_action_times), None),
+            runs=info.num_actions,
+            skipped=info.num_actions_skipped_overlap + info.num_actions_missed_catchup_window,
+            last_run=recent[-1].start_workflow_result.workflow_id if recent else None,
+        )
+
+
+def request_for(
+    chain: str, given: Any, kind: ValueType | None, variables: Mapping[str, str], budget: Budget
+) -> RunRequest:
+    if not 0 < len(chain) <= limits.CHAIN_NAME_CHARS:
+        raise RefusedError(f"give the name of a workflow, of up to {limits.CHAIN_NAME_CHARS} characters")
+    value = typed_input(given, kind)
+    return RunRequest(chain=chain, input=value.as_json(), input_type=kind, vars=checked_vars(variables), budget=budget)
+
+
+def _spec(timing: Timing) -> ScheduleSpec:
+    if (timing.cron is None) == (timing.every is None):
+        raise RefusedError('say when, with either --cron "30 9 * * MON-FRI" or --every 15m')
+    if timing.every is not None:
+        if timing.timezone != "UTC":
+            raise RefusedError("--timezone goes with --cron; an interval is the same everywhere")
+        try:
+            seconds, rest = divmod(parse_duration(timing.every), 10**9)
+        except ValueError as error:
+            raise RefusedError(f"--every: {error}") from None
+        if rest or seconds < 1:
+            raise RefusedError("--every takes whole seconds, and at least one, as in 30s, 15m or 24h")
+        return ScheduleSpec(intervals=[ScheduleIntervalSpec(every=timedelta(seconds=seconds))])
+    cron, zones = (timing.cron or "").strip(), zoneinfo.available_timezones() - {"localtime"}
+    if timing.timezone not in {"UTC", *zones}:
+        spellings = {part.lower(): zone for zone in sorted(zones) for part in (zone.rpartition("/")[2], zone)}
+        near = difflib.get_close_matches(timing.timezone.lower()[:100], spellings, n=1)
+        advice = f'did you mean "{spellings[near[0]]}"?' if near else "name one such as Europe/Berlin"
+        raise RefusedError(f"there is no time zone {quoted(timing.timezone)}; {advice}")
+    # Temporal takes a sixth field for the year, where other programs put seconds first.
+    if cron not in _CRON_WORDS and (len(cron.split()) != 5 or not re.fullmatch(r"[\w*,/\s-]+", cron, re.ASCII)):
+        raise RefusedError(f"--cron {quoted(cron)}: {_CRON_FORM}")
+    if cron not in _CRON_WORDS and "*" not in (cron.split()[2], cron.split()[4]):
+        _log.warning("a run needs both the day of month and the day of week to fit, where Unix cron needs either")
+    return ScheduleSpec(cron_expressions=[cron], time_zone_name=timing.timezone)
+
+
+def _check_vars(plan: Plan, given: Mapping[str, str], model: str | None) -> None:
+    system, arch = macros.host()
+    caller = Caller(principal="", scope="")
+    pin = Pin(plan="", caller=caller, vars=with_model_vars(given, model), os=system, arch=arch, call_timeout=1)
+    try:
+        choose_models(plan, pin, datetime.now(UTC), model, lambda _: None)
+    except PinError as error:
+        raise RefusedError(str(error)) from None

@@ -1,0 +1,207 @@
+"""Where tests run: a Temporal server, a worker and a store of their own, all gone afterwards."""
+
+import asyncio
+import logging
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+from typing import Any, cast
+
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.service import RPCError
+
+from ...activities.assembly import Activities
+from ...activities.tools.toolbox import Toolbox
+from ...compiler.graph import Exit
+from ...runtime.project import Project
+from ...runtime.settings import Settings
+from ...runtime.store import Store
+from ...runtime.summaries import summary_of
+from ...runtime.temporal import Target, connect
+from ...runtime.values import Values
+from ...schemas.asks import why_not
+from ...schemas.budget import Budget
+from ...schemas.errors import RefusedError, RunNotFoundError
+from ...schemas.pin import Pin
+from ...schemas.plan import Plan
+from ...schemas.record import RunRecord
+from ...schemas.test import SECONDS, Case
+from ...schemas.text import same_person
+from ...schemas.values import ValueType
+from ...worker import working
+from .. import inbox
+from ..embedded import server
+from ..embedded.binary import temporal_binary
+from ..launcher import Launcher, Prepared
+from ..link import Link
+from ..lookout import Lookout
+from ..records import RecordReader
+from ..trails import trail_of
+from .models import ScriptedBackends
+from .prompter import Part, Pending, Prompter
+from .script import Script
+from .tools import ScriptedToolbox, ScriptedToolChains
+
+MODEL = "scripted/scripted"
+"""The default model of a project that has none."""
+
+_POLL_SECONDS = 0.03
+
+_log = logging.getLogger("chainwright")
+
+
+@dataclass
+class Performance:
+    script: Script
+    record: RunRecord | None = None
+    """None if the run was refused."""
+    exits: Counter[tuple[str, str, Exit]] = field(default_factory=Counter)
+    """By plan id and task id: the branches that the run and its callees took."""
+
+
+class Stage:
+    def __init__(self, project: Project, settings: Settings, client: Client, prompter: Prompter) -> None:
+        self._client = client
+        self._prompter = prompter
+        self._lookout = Lookout(project, settings, _OwnLink(project, settings, client))
+        self.launcher = Launcher(project, settings, self._lookout)
+
+    async def perform(self, prepared: Prepared, case: Case, seconds: float = SECONDS) -> Performance:
+        run_id, script = f"test-{uuid.uuid4().hex[:12]}", Script(case)
+        answering: list[asyncio.Task[None]] = []
+        self._prompter.parts[run_id] = Part(
+            script, lambda pending: answering.append(asyncio.create_task(self._answer(script, pending)))
+        )
+        try:
+            kind = cast("ValueType | None", case.input_type or None)
+            budget = Budget(**dict(case.budget))
+            await self.launcher.start(prepared, case.input, input_type=kind, vars=case.vars, id=run_id, budget=budget)
+        except RefusedError as error:
+            script.stop((), f"the run was refused: {error}")
+            return Performance(script)
+        else:
+            await self._see_out(run_id, script, seconds)
+            if answering and not script.fault:
+                await asyncio.wait(answering, timeout=seconds)
+            _, record = await self._lookout.look(run_id, RecordReader())
+            return Performance(script, record, await self._exits(script))
+        finally:
+            del self._prompter.parts[run_id]
+            for each in answering:
+                each.cancel()
+
+    async def _see_out(self, run_id: str, script: Script, seconds: float) -> None:
+        async def ended() -> None:
+            with suppress(WorkflowFailureError):
+                await self._client.get_workflow_handle(run_id).result()
+
+        waits = [asyncio.create_task(ended()), asyncio.create_task(script.stopped.wait())]
+        try:
+            done, _ = await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for each in waits:
+                each.cancel()
+        if not done:
+            script.stop((), f"the run had not ended after {seconds:g} s; --timeout allows more")
+        for each in done:
+            each.result()
+        for each in dict.fromkeys((run_id, *script.runs)) if script.fault else ():
+            with suppress(RPCError):
+                await self._client.get_workflow_handle(each).terminate()
+
+    async def _answer(self, script: Script, pending: Pending) -> None:
+        ask, verdict = pending.ask, pending.verdict
+        while not await self._is_open(ask.id):  # noqa: ASYNC110 - only the server knows
+            await asyncio.sleep(_POLL_SECONDS)
+        for number, name in enumerate(people := verdict.by or _approvers(pending), 1):
+            # A second edit would be one more change, and the others approve the first.
+            value = verdict.value if number == 1 else None
+            fields = {"action": verdict.action, "by": name, "reason": verdict.reason, "value": value}
+            try:
+                receipt = await inbox.answer(self._lookout, ask.id, fields, authenticated=ask.gate.authenticated)
+            except RefusedError as error:
+                return script.stop(pending.place, str(error))
+            # That a policy denies an edit is an outcome, and the run goes on from it.
+            if receipt.state == "refused" and receipt.ask.outcome != "denied":
+                return script.stop(pending.place, f"it was refused: {receipt.message}")
+            if receipt.ask.id != ask.id or receipt.ask.outcome is not None:
+                return None
+            if number == len(people):
+                return script.stop(pending.place, f'it leaves the ask open, with {receipt.message}; add to "by"')
+        return None
+
+    async def _is_open(self, ask_id: str) -> bool:
+        with suppress(RunNotFoundError):
+            run_id = await self._lookout.values.store.run_of_ask(ask_id) or ""
+            return any(each.request.id == ask_id for each in summary_of(await self._lookout.describe(run_id)).waiting)
+        return False
+
+    async def _exits(self, script: Script) -> Counter[tuple[str, str, Exit]]:
+        values, exits = self._lookout.values, Counter[tuple[str, str, Exit]]()
+        for run_id in list(script.runs):
+            summary = summary_of(await self._lookout.describe(run_id))
+            if summary.pin and not summary.simulation:
+                plan = await values.load_record(Plan, (await values.load_record(Pin, summary.pin)).plan)
+                trail = await trail_of(values, plan, summary.journal)
+                exits.update({(plan.id, *way): count for way, count in trail.exits.items()})
+        return exits
+
+
+def _approvers(pending: Pending) -> list[str]:
+    gate, voted = pending.ask.gate, {same_person(vote.by) for vote in pending.ask.votes}
+    names = gate.approvers or chain(["tester"], (f"tester {number}" for number in range(2, gate.quorum + 2)))
+    return [name for name in names if same_person(name) not in voted and not why_not(gate, name, authenticated=True)]
+
+
+class _OwnLink(Link):
+    def __init__(self, project: Project, settings: Settings, client: Client) -> None:
+        super().__init__(project, settings, _log.info)
+        self.embedded, self.target = None, Target(client.service_client.config.target_host)
+        self._client, self._ui_url = client, None
+
+
+@asynccontextmanager
+async def open_stage(
+    project: Project,
+    settings: Settings,
+    *,
+    target: Target | None = None,
+    backends: type[ScriptedBackends] = ScriptedBackends,
+    toolbox: type[ScriptedToolbox] = ScriptedToolbox,
+) -> AsyncIterator[Stage]:
+    """Without a `target` it starts a server, so that no test shows among a project's or a cluster's runs."""
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chainwright-test-")))
+        own: dict[str, Any] = {"store": folder / "store", "task_queue": folder.name, "webhook_url": None}
+        settings = settings.model_copy(update=own | {"model": settings.model or MODEL})
+        target = target or await _start_server(stack, project, settings, folder)
+        store = Store.of(project, settings)
+        prompter = Prompter(Values(store))
+        client = await connect(target, [prompter])
+        activities = Activities(
+            project,
+            settings,
+            {},
+            backends=backends(settings, {}, root=project.root),
+            toolbox=toolbox(project, Toolbox(project, settings, {}, store)),
+        )
+        object.__setattr__(activities._services, "tool_chains", ScriptedToolChains(folder))
+        await stack.enter_async_context(working(client, project, settings, {}, activities=activities))
+        yield Stage(project, settings, client, prompter)
+
+
+async def _start_server(stack: AsyncExitStack, project: Project, settings: Settings, folder: Path) -> Target:
+    if configured := settings.temporal_binary:
+        settings = settings.model_copy(update={"temporal_binary": project.root / configured.expanduser()})
+    binary, ports = await asyncio.to_thread(temporal_binary, settings, _log.info), server.Ports.choose()
+    (folder / "database").mkdir()
+    process = await asyncio.to_thread(
+        stack.enter_context, server.tethered(binary, ports, folder, folder / "server.log")
+    )
+    stack.callback(process.kill)
+    return Target(ports.address)
