@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...compiler.matching import Difference, differences, in_closest_order, shown
-from ...schemas.conversation import Conversation
 from ...schemas.record import RunRecord
 from ...schemas.test import Expect
-from .models import message_view
+from .models import conversation_view
 from .script import Script, item_of
 from .stage import Performance
 
@@ -30,9 +29,8 @@ def outcome_of(record: RunRecord) -> dict[str, Any]:
     """Under the names that `expect` has for its parts."""
     output, reply = record.output, None
     if record.output_type == "chat_history":
-        messages = Conversation.model_validate(output).messages
-        output = {"messages": [message_view(message) for message in messages]}
-        reply = next((message.content for message in reversed(messages) if message.role == "assistant"), None)
+        output = conversation_view(output)
+        reply = next((each["content"] for each in reversed(output["messages"]) if each["role"] == "assistant"), None)
     return {
         "status": "completed" if record.status == "COMPLETED" else "failed",
         "output": output,

@@ -11,7 +11,7 @@ from ...activities.models.exchange import ModelReply, ModelRequest
 from ...activities.steps import tokens
 from ...activities.steps.errors import FatalError
 from ...compiler.durations import parse_duration
-from ...schemas.conversation import FunctionCall, Message, ToolCall
+from ...schemas.conversation import Conversation, FunctionCall, Message, ToolCall
 from ...schemas.test import Delayed, Reply
 from ...schemas.usage import Usage
 from .script import CUE, as_text
@@ -98,12 +98,16 @@ def request_view(provider: str, request: ModelRequest) -> dict[str, Any]:
         "max_tokens": request.max_tokens,
         "think": request.think,
         "tools": sorted(tool.qualified for tool in request.tools),
-        "messages": [message_view(message) for message in request.messages],
+        "messages": [_message_view(message) for message in request.messages],
         "text": "\n".join(message.content for message in request.messages),
     }
 
 
-def message_view(message: Message) -> dict[str, Any]:
+def conversation_view(data: Any) -> dict[str, Any]:
+    return {"messages": [_message_view(message) for message in Conversation.model_validate(data).messages]}
+
+
+def _message_view(message: Message) -> dict[str, Any]:
     """Without what differs from run to run, such as ids and times."""
     calls = [{"name": call.function.name, "arguments": call.function.arguments} for call in message.calls]
     return {"role": message.role, "content": message.content, **({"tool_calls": calls} if calls else {})}

@@ -67,7 +67,8 @@ class _Prompting(worker.ActivityInboundInterceptor):
         if isinstance(given, Beginning):
             self._prompter.chains[run_id] = given.request.chain
         cue = Cue(part.script, run_id, self._prompter.chains.get(run_id, ""))
-        cue.task = given.task if isinstance(given, Attempt) else ""
+        if isinstance(given, Attempt):
+            cue.task, cue.input_type = given.task, given.value.type
         if isinstance(given, Stage):
             await self._keep_from_the_world(given, cue)
         CUE.set(cue)

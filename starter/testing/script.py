@@ -69,6 +69,7 @@ class Cue:
     chain: str = ""
     task: str = ""
     model: str = ""
+    input_type: str = ""
     refusal: Reply | None = None
     """The error that the further candidates of this activity's model request get too."""
 

@@ -1,9 +1,11 @@
 """Tools that answer from a test's script. No file of the project is loaded, and no server started."""
 
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from ...activities.kerf import built_in
 from ...activities.kerf.tool_chains import Runner, ToolChains
@@ -16,7 +18,7 @@ from ...schemas.plan import ToolStep
 from ...schemas.test import TOOL_CHAIN, Result
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Value
-from .models import OFF_SCRIPT, delay
+from .models import OFF_SCRIPT, conversation_view, delay
 from .script import CUE, as_text
 
 _UNAVAILABLE = "the test has it fail to start"
@@ -121,11 +123,19 @@ class _ScriptedRunner(Runner):
 
 async def _entry_for(call: dict[str, Any]) -> Result:
     cue, name = CUE.get(), call["tool"]
-    cue.script.tool_calls.append({"task": cue.task, **call})
+    cue.script.tool_calls.append({"task": cue.task, **call, "input": _input_view(call["input"])})
     entries = cue.script.case.tools.get(name, ())
     if not (taken := cue.script.take(("tools", name), entries, cue, f"a call of {name}", as_text(call["input"]))):
         raise FatalError(cue.task, OFF_SCRIPT)
     return taken[1]
+
+
+def _input_view(given: Any) -> Any:
+    """A tool gets a conversation as plain JSON, with ids and times that no test could know."""
+    if CUE.get().input_type == "chat_history" and isinstance(given, dict) and "messages" in given:
+        with suppress(ValidationError):
+            return conversation_view(given)
+    return given
 
 
 async def _result(entry: Result) -> Any:

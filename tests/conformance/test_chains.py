@@ -1,154 +1,189 @@
-"""Every recorded chain case, through the client, the workflow on a real server, real HTTP and real tool processes."""
+"""Every recorded chain case, as a chain test. Its script's answers also travel over real HTTP and through a real tool
+process, and what arrives there must be what the test saw."""
 
 import json
+import shutil
+import uuid
+from contextlib import asynccontextmanager
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import pytest_asyncio
 
+from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.names import called_name, wire_name
+from chainwright.activities.tools.project_tools import ProjectTools
+from chainwright.compiler.documents import document_of
+from chainwright.compiler.matching import differences
+from chainwright.compiler.suites import read_suite
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import Settings
+from chainwright.runtime.temporal import Target
 from chainwright.schemas import InvalidChainError
+from chainwright.starter.testing.judging import judge
+from chainwright.starter.testing.models import ScriptedBackends, request_view
+from chainwright.starter.testing.script import CUE
+from chainwright.starter.testing.stage import open_stage
+from chainwright.starter.testing.tools import ScriptedToolbox
 from support.cases import chain_cases
+from support.model_server import ModelServer
 
 CASES = chain_cases()
 DEFAULT = "the-default"
-PROVIDER_TYPES = ("openai", "anthropic", "ollama", "vllm", "gemini", "bedrock", "vertex-google")
-SCRIPTED_PROVIDER = (Path(__file__).parent / "scripted_provider.py").read_text()
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_the_case_holds(name, lab, monkeypatch):
+async def test_the_case_holds(name, stage, tmp_path, monkeypatch):
     case, expect = CASES[name], CASES[name]["expect"]
-    requests = set_up(lab, case)
+    (file := tmp_path / "chain.json").write_text(json.dumps(case["chain"]))
     # The cases were recorded with a default model that sets no vars, while ours sets `model` and `provider`.
     monkeypatch.setattr("chainwright.activities.steps.begin.with_model_vars", lambda given, _: dict(given))
-    options = {"input_type": case["input_type"], "vars": case.get("vars")}
 
     if expect["status"] == "invalid":
         with pytest.raises(InvalidChainError) as refusal:
-            await lab.client.start(lab.root / "chain.json", case["input"], **options)
+            await stage.launcher.prepare(file)
         found = {(each.task, each.kind) for each in refusal.value.findings if each.severity == "error"}
         assert found == {(each["task"], each["kind"]) for each in expect["lint"]}
         return
 
-    record = await lab.run(lab.root / "chain.json", case["input"], **options)
+    providers = [*case.get("tool_script", {}), *case.get("unavailable_providers", ())]
+    (test,) = read_suite(document_of({"chain": name, "tests": [as_test(name, case)]}, name), providers).tests
+    OverHttp.asked, OverHttp.faults, ThroughAProcess.faults = [], [], []
 
-    assert record.status.lower() == expect["status"], record.error
-    assert record.error_kind != "internal", record.error
-    assert [text for text in expect.get("error_mentions", ()) if text not in record.error] == [], record.error
-    names = real_names(case)
-    observed = {
-        "path": [{"task": s.task, "attempt": s.attempt, "eval": s.eval, "failed": s.failed} for s in record.steps],
-        "prints": list(record.prints),
-        "model_requests": [request_view(request, names) for request in requests],
-        "tool_calls": [{**call, "input": value_view(call["input"], case)} for call in lab.calls],
+    performance = await stage.perform(await stage.launcher.prepare(file), test, seconds=120)
+
+    assert judge(performance) == []
+    assert OverHttp.faults + ThroughAProcess.faults == []
+    for (_, earlier), (again, later) in pairwise(OverHttp.asked):
+        assert again is None or again in (403, 404, 413)
+        assert again is None or any((earlier, later) in pairwise(each) for each in candidates(case))
+
+
+def as_test(name, case):
+    expect = case["expect"]
+    expected = {
+        "status": expect["status"],
+        "path": exactly(expect["path"]),
+        "prints": exactly(expect["prints"]),
+        "requests": [
+            exactly(each | {"model": each["model"] or DEFAULT, "provider": each["provider"] or DEFAULT})
+            for each in expect["model_requests"]
+        ],
+        "tool_calls": [
+            {"tool": f"{each['provider']}.{each['tool']}", **{k: exactly(each[k]) for k in ("input", "args", "policy")}}
+            for each in expect["tool_calls"]
+        ],
     }
     if expect["status"] == "completed":
-        output = history_view(record.output) if record.output_type == "chat_history" else record.output
-        observed |= {"output_type": record.output_type, "output": output}
-    expected = {key: expect[key] for key in observed}
-    assert comparable(observed, expected) == comparable(expected, None)
-    assert len(requests) == len(case.get("model_script", ()))
-    assert len(lab.calls) == sum(len(each) for tools in case.get("tool_script", {}).values() for each in tools.values())
+        expected |= {"output_type": expect["output_type"], "output": exactly(expect["output"])}
+    else:
+        expected["error"] = {"contains": expect.get("error_mentions") or [""]}
+    scripts = case.get("tool_script", {})
+    return {
+        "name": name,
+        "input": case["input"],
+        "input_type": case["input_type"],
+        "vars": case.get("vars") or {},
+        "replies": [
+            each if each.keys() & {"error", "tool_calls"} else {"content": ""} | each
+            for each in case.get("model_script", ())
+        ],
+        "tools": {f"{provider}.{tool}": entries for provider in scripts for tool, entries in scripts[provider].items()},
+        "unavailable": case.get("unavailable_providers", []),
+        "expect": expected,
+    }
 
 
-def set_up(lab, case):
-    lab.write("chain.json", case["chain"])
-    lab.write("case.json", case)
-    (lab.root / "tools" / "probe.py").unlink()
-    for provider in {*case.get("tool_script", {}), *case.get("unavailable_providers", ())}:
-        lab.write(f"tools/{provider}.py", SCRIPTED_PROVIDER)
-    named = {each["provider"] for each in case["expect"].get("model_requests", ()) if each["provider"]}
-    lab.configure({DEFAULT, *PROVIDER_TYPES, *named, *named_providers(case)}, model=f"{DEFAULT}/{DEFAULT}")
-    return play_model_script(lab.model, case)
-
-
-def play_model_script(server, case):
-    """The requests as a case counts them: asking a task's further candidates after a refusal is part of the first."""
-    script, counted, last = list(case.get("model_script", ())), [], {}
-
-    def respond(request):
-        asked = request.provider, request.body["model"]
-        moved_on = last.get("entry", {}).get("error", {}).get("status") in (403, 404, 413)
-        if not (moved_on and any((last["asked"], asked) in pairwise(each) for each in candidates(case))):
-            counted.append(request)
-            last["entry"] = script.pop(0) if script else {"error": {"status": 400, "message": "the script has ended"}}
-        last["asked"] = asked
-        return last["entry"]
-
-    server.respond = respond
-    return counted
+def exactly(value):
+    """A case has one matcher, and whatever else looks like one of ours is data."""
+    if isinstance(value, dict) and "contains" in value:
+        return value | {"contains": value["contains"] or [""]}
+    if isinstance(value, dict):
+        is_data = value and value.keys() <= {"excludes", "matches", "has", "equals"}
+        return {"equals": value} if is_data else {key: exactly(item) for key, item in value.items()}
+    return [exactly(item) for item in value] if isinstance(value, list) else value
 
 
 def candidates(case):
     def listed(config, key):
         return [name for name in (config.get(key), *(config.get(f"{key}s") or ())) if name] or [DEFAULT]
 
-    tasks = case["chain"].get("tasks") if case["expect"]["status"] != "invalid" else ()
-    configs = [task.get("execute_config") or {} for task in tasks]
+    configs = [task.get("execute_config") or {} for task in case["chain"]["tasks"]]
     return [[(name, model) for model in listed(each, "model") for name in listed(each, "provider")] for each in configs]
 
 
-def named_providers(case):
-    names = {provider for each in candidates(case) for provider, _ in each}
-    names |= {value for name, value in (case.get("vars") or {}).items() if "provider" in name}
-    return {name.rpartition("|")[2].strip("} ") for name in names if name.strip()}
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def stage(temporal, tmp_path_factory):
+    project, relay = (Project(tmp_path_factory.mktemp(name)) for name in ("project", "relay"))
+    relay.tools.mkdir()
+    shutil.copy(Path(__file__).with_name("scripted_provider.py"), relay.tools / "relay.py")
+    with ModelServer() as OverHttp.server:
+        OverHttp.real = Backends(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
+        ThroughAProcess.folder, ThroughAProcess.real = relay.root, ProjectTools(relay)
+        stand_ins = {"target": Target(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
+        try:
+            async with open_stage(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **stand_ins) as opened:
+                yield opened
+        finally:
+            await OverHttp.real.aclose()
+            await ThroughAProcess.real.aclose()
 
 
-def real_names(case):
-    """Wire name -> the name that the case uses."""
-    registered = [f"{provider}.{tool}" for provider, tools in case.get("tool_script", {}).items() for tool in tools]
-    called = [call["name"] for entry in case.get("model_script", ()) for call in entry.get("tool_calls", ())]
-    if case["input_type"] == "chat_history":
-        messages = case["input"].get("messages") or ()
-        called += [call["function"]["name"] for message in messages for call in message.get("callTools") or ()]
-    return {called_name(name): name for name in called} | {wire_name(name): name for name in registered}
+class OverHttp(ScriptedBackends):
+    async def complete(self, provider, request, on_text=None):
+        refusal = CUE.get().refusal
+        self.asked.append((refusal and refusal.error.status, (provider, request.model)))
+        return await super().complete(provider, request, on_text)
+
+    async def deliver(self, entry, provider, request):
+        seen = request_view(provider, request)
+        names = {called_name(call.function.name): call.function.name for m in request.messages for call in m.calls}
+        names |= {wire_name(name): name for name in seen["tools"]}
+
+        def respond(arrived):
+            self.faults.extend(
+                differences(wire_view(arrived.body, names), {k: seen[k] for k in seen.keys() - {"provider", "text"}})
+            )
+            return entry.model_dump(exclude_defaults=True) | ({"error": dict(entry.error)} if entry.error else {})
+
+        self.server.respond = respond
+        return await self.real.complete("wire", request)
 
 
-def request_view(request, names):
-    body, effort = request.body, request.body.get("reasoning_effort")
+def wire_view(body, names):
+    def message(sent):
+        content = sent.get("content") or ""
+        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+        functions = [call["function"] for call in sent.get("tool_calls", ())]
+        calls = [{"name": names[each["name"]], "arguments": each["arguments"]} for each in functions]
+        return {"role": sent["role"], "content": text, **({"tool_calls": calls} if calls else {})}
+
+    effort = body.get("reasoning_effort")
     return {
-        "model": None if body["model"] == DEFAULT else body["model"],
-        "provider": None if request.provider == DEFAULT else request.provider,
+        "model": body["model"],
         "temperature": body.get("temperature"),
         "max_tokens": body.get("max_tokens"),
         "think": "off" if effort == "none" else effort,
         "tools": sorted(names[tool["function"]["name"]] for tool in body.get("tools", ())),
-        "messages": [message_view(message, "tool_calls", names) for message in body["messages"]],
+        "messages": [message(each) for each in body["messages"]],
     }
 
 
-def message_view(message, calls_key, names):
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "".join(part.get("text", "") for part in content)
-    functions = [call["function"] for call in message.get(calls_key, ())]
-    calls = [{"name": names.get(each["name"], each["name"]), "arguments": each["arguments"]} for each in functions]
-    return {"role": message["role"], "content": content, **({"tool_calls": calls} if calls else {})}
+class ThroughAProcess(ScriptedToolbox):
+    @asynccontextmanager
+    async def reserve(self, provider):
+        async with super().reserve(provider) as scripted, self.real.reserve("relay") as self.session:
+            yield scripted
 
-
-def history_view(history):
-    return {"messages": [message_view(message, "callTools", {}) for message in history["messages"]]}
-
-
-def value_view(value, case):
-    """A tool gets a conversation as plain JSON, so it is told from other objects by not being in the case as JSON."""
-    looks_like_history = isinstance(value, dict) and isinstance(value.get("messages"), list)
-    given_as_json = [case["input"]] if case["input_type"] != "chat_history" else []
-    given_as_json += [
-        e.get("result") for tools in case.get("tool_script", {}).values() for t in tools.values() for e in t
-    ]
-    return history_view(value) if looks_like_history and value not in given_as_json else value
-
-
-def comparable(value, expected):
-    """The value with each text that satisfies its matcher replaced by that matcher, and with true unequal to 1."""
-    if isinstance(expected, dict) and "contains" in expected and isinstance(value, str):
-        has_all = all(text in value for text in expected["contains"])
-        return expected if value and has_all and not any(t in value for t in expected.get("excludes", ())) else value
-    if isinstance(value, dict):
-        return {k: comparable(v, expected.get(k) if isinstance(expected, dict) else None) for k, v in value.items()}
-    if isinstance(value, list):
-        others = [*(expected if isinstance(expected, list) else ()), *[None] * len(value)]
-        return [comparable(item, other) for item, other in zip(value, others, strict=False)]
-    return ("boolean", json.dumps(value)) if isinstance(value, bool) else value
+    async def deliver(self, entry, call):
+        key, sent = uuid.uuid4().hex, {name: call[name] for name in ("input", "args", "policy")}
+        (self.folder / f"{key}.entry").write_text(entry.model_dump_json(exclude_unset=True))
+        try:
+            return await self.session.call("play", call["input"], call["args"], key=key, policy=call["policy"])
+        finally:
+            got = self.folder / f"{key}.got"
+            if got.exists() or not entry.sleep:
+                self.faults.extend(differences({"equals": sent}, json.loads(got.read_text())))
