@@ -20,11 +20,11 @@ from typing import Any
 
 from ..schemas.errors import UnavailableError
 from .child import LENGTH, ChildStartError, main
+from .log_relay import LogRelay
 
 __all__ = ["Child", "ChildDiedError", "ChildKilledError", "ChildPool", "ChildStartError"]
 
 _BOOT = f"from {main.__module__} import main; main()"
-_STDERR = 2
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 _STARTS_AT_ONCE = 2
 _FRESH_TRIES = 3
@@ -272,12 +272,15 @@ class ChildPool:
             theirs.enter_context(their_lifeline)
             reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_SMALL_BYTES)
             ours.callback(writer.transport.abort)
+            log = LogRelay()
+            ours.callback(log.close)
             descriptors = (their_channel.fileno(), their_lifeline.fileno())
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-u", "-c", _BOOT, self._entry),
                 *map(str, (*descriptors, self._memory_limit or 0, *self._arguments)),
                 stdin=asyncio.subprocess.DEVNULL,
-                stdout=_STDERR,
+                stdout=log.descriptor,
+                stderr=log.descriptor,
                 cwd=self._cwd,
                 pass_fds=descriptors,
                 start_new_session=True,
@@ -285,18 +288,21 @@ class ChildPool:
             ours.pop_all()
         child = Child(process, reader, writer)
         self._children.add(child)
-        self._run(self._bury(child, process, lifeline))
+        self._run(self._bury(child, process, lifeline, log))
         if self._closed:
             child.kill()
         return child
 
-    async def _bury(self, child: Child, process: asyncio.subprocess.Process, lifeline: socket.socket) -> None:
+    async def _bury(
+        self, child: Child, process: asyncio.subprocess.Process, lifeline: socket.socket, log: LogRelay
+    ) -> None:
         """Wait for the exit itself: a process that the child forked could keep the channel open for ever."""
         try:
             await process.wait()
         finally:
             child.kill()
             lifeline.close()
+            log.close()
             self._children.discard(child)
             self._ready.discard(child)
 

@@ -21,8 +21,8 @@ _SECRET_NAME = re.compile(
 _ABOUT_A_SECRET = re.compile(
     r"(?i)_(ID|NAME|USER|USERNAME|EMAIL|PATH|FILE|DIR|SOCK|URL|URI|HOST|DOMAIN|ENDPOINT|MODE|TYPE|METHOD|PREFIX|ENV)$"
 )
-_ORDINARY = re.compile(r".{0,7}|[a-z]{0,15}|[A-Z][a-z]{0,14}|[\d.]{0,11}|~?(/[\w.@ -]+)+/?")
-"""Too short, a word, a number or a path."""
+_WORD_OR_NUMBER = re.compile(r".{0,7}|[A-Za-z][a-z]{0,14}|[\d.]{0,11}")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}=*")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 _AFTER_A_SCHEME = re.compile(r"(?i)\b(?:bearer|basic|token)(?: |%20)([^\s,;]+)")
 _SHORTEST = 6
@@ -108,7 +108,7 @@ def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[
     spellings = {
         spelling
         for secret in (*_with_parts(values), *passwords)
-        if len(secret) >= _SHORTEST and not (in_data and _ORDINARY.fullmatch(secret))
+        if len(secret) >= _SHORTEST and not (in_data and _is_ordinary(secret))
         for raw, escaped in [(os.fsencode(secret), json.dumps(secret)[1:-1])]
         for spelling in (
             *(secret, repr(secret)[1:-1], repr(raw)[2:-1]),
@@ -117,6 +117,11 @@ def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[
         )
     }
     return tuple(sorted(spellings, key=len, reverse=True))
+
+
+def _is_ordinary(value: str) -> bool:
+    is_path = value.startswith(("/", "./", "~/")) and not _BASE64.fullmatch(value)
+    return is_path or bool(_WORD_OR_NUMBER.fullmatch(value))
 
 
 def _with_parts(values: Iterable[str]) -> Iterable[str]:

@@ -1,6 +1,6 @@
 """What every kind of tool provider offers to the worker."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -14,6 +14,11 @@ class ToolListing:
     tools: tuple[ToolSpec, ...]
     unavailable: dict[str, str]
     """The providers whose tools cannot be listed, and why."""
+
+    @classmethod
+    def joined(cls, listings: Sequence["ToolListing"]) -> "ToolListing":
+        tools = tuple(tool for listing in listings for tool in listing.tools)
+        return cls(tools, {name: why for listing in listings for name, why in listing.unavailable.items()})
 
 
 class Session(Protocol):

@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 
-from ...runtime.project import Project
+from ...runtime.project import SETTINGS_FILE, Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
 from ..kerf.text_tools import TextTools
-from .errors import ToolError
+from .builtin.source import BuiltInTools
+from .errors import ToolError, suggest
 from .mcp.entries import FILE as MCP_FILE
 from .mcp.servers import McpServers
 from .project_tools import ProjectTools
@@ -31,11 +32,19 @@ class Toolbox:
     ) -> None:
         """`sources` replaces every real one."""
         environ = os.environ if environ is None else environ
-        self._mcp = McpServers(project, environ, start_seconds=load_seconds) if sources is None else None
-        self._own: list[Source] = (
-            [ProjectTools(project, load_seconds=load_seconds), self._mcp] if self._mcp else list(sources or ())
-        )
-        self._built_in: list[Source] = [TextTools()]
+        self._mcp: McpServers | None = None
+        self._own: list[Source] = list(sources or ())
+        self._homes: dict[Source, str] = {}
+        if sources is None:
+            self._mcp = McpServers(project, environ, start_seconds=load_seconds)
+            self._homes = {ProjectTools(project, load_seconds=load_seconds): "tools/", self._mcp: MCP_FILE}
+            if settings and settings.openapi:
+                # It imports httpx, which a command that only asks for names can do without.
+                from .openapi.services import OpenApiServices
+
+                self._homes[OpenApiServices(project.root, settings.openapi, environ, load_seconds)] = SETTINGS_FILE
+            self._own = [*self._homes]
+        self._built_in: list[Source] = [TextTools(), BuiltInTools(project, settings, environ, store)]
 
     def providers(self) -> list[str]:
         """The project's own, which `*` selects."""
@@ -50,18 +59,31 @@ class Toolbox:
         return self._source(provider) is not self._own[0]
 
     async def list(self, providers: Iterable[str]) -> ToolListing:
-        listings = await asyncio.gather(*(self._source(name).list([name]) for name in sorted(set(providers))))
-        tools = tuple(tool for listing in listings for tool in listing.tools)
-        unavailable = {name: why for one in listings for name, why in one.unavailable.items()}
-        if fault := self._mcp and self._mcp.fault():
-            unavailable[MCP_FILE] = fault
-        return ToolListing(tools, unavailable)
+        names = sorted(set(providers))
+        listings = await asyncio.gather(*(self._source(name).list([name]) for name in names))
+        fault = self._mcp and self._mcp.fault()
+        return ToolListing.joined(
+            [*listings, ToolListing((), self._hidden(names) | ({MCP_FILE: fault} if fault else {}))]
+        )
 
     def reserve(self, provider: str) -> AbstractAsyncContextManager[Session]:
-        return self._source(provider).reserve(provider)
+        source = self._source(provider)
+        if self._mcp and provider not in source.providers():
+            homes = f"add tools/{provider}.py, a server in {MCP_FILE} or [openapi.{provider}] in {SETTINGS_FILE}"
+            raise ToolError(
+                f'no tool provider "{provider}"; {self._mcp.fault() or suggest(provider, self.providers(), homes)}'
+            )
+        return source.reserve(provider)
 
     async def aclose(self) -> None:
         await asyncio.gather(*(source.aclose() for source in (*self._own, *self._built_in)))
+
+    def _hidden(self, names: Sequence[str]) -> dict[str, str]:
+        hidden: dict[str, str] = {}
+        for name in names:
+            homes = [home for source, home in self._homes.items() if name in source.providers()]
+            hidden |= {f"{name} in {home}": f"{homes[0]} has that name too; rename one" for home in homes[1:]}
+        return hidden
 
     def _source(self, provider: str) -> Source:
         # The first explains what is wrong with a name that none has.

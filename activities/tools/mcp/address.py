@@ -27,6 +27,7 @@ class Address:
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
+        self._status = ""
         self.keeps_state = False
 
     @contextlib.asynccontextmanager
@@ -55,7 +56,7 @@ class Address:
         return "the connection was closed"
 
     def last_words(self) -> str:
-        return ""
+        return self._status and f'; {self._status}; check the path in its "url" in {FILE}'
 
     async def _inspect(self, response: httpx2.Response) -> None:
         self.keeps_state |= "mcp-session-id" in response.headers
@@ -63,6 +64,7 @@ class Address:
             return
         # The SDK reports all of these as "Server returned an error response".
         status = f"it answered HTTP {response.status_code} {response.reason_phrase}".rstrip()
+        self._status = status if response.status_code in (404, 405) else ""
         if response.status_code in _REFUSALS:
             fix = f'; check the credentials in its "headers" in {FILE}' if response.status_code in (401, 403) else ""
             raise RefusedRequestError(status + fix)

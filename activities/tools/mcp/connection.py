@@ -16,7 +16,6 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
-from ....runtime.plain_json import NotJsonError
 from ....runtime.secrets import mask_secrets
 from ....schemas import limits
 from ....schemas.tools import ToolSpec
@@ -186,7 +185,7 @@ class Connection:
             first = error.errors()[0]
             return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         if not isinstance(error, ConnectionClosedError):
-            return str(error) if isinstance(error, MCPError | NotJsonError) else describe(error)
+            return f"{error}{self._transport.last_words()}" if isinstance(error, MCPError) else describe(error)
         if isinstance(cause := error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             return f"it cannot be reached ({str(cause) or 'timed out'}); check that it runs, and its url"
         return (str(cause) or type(cause).__name__) if cause else await self._transport.why_ended()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ....compiler.documents import Document, read_document
+from ....compiler.places import Position
 from ....runtime.variables import expanded, stray_reference
 from ....schemas import limits
 from ....schemas.errors import InvalidChainError
@@ -71,6 +72,9 @@ def read_entries(root: Path) -> Entries:
         document = read_document(file)
     except InvalidChainError as error:
         return Entries(fault=error.findings[0].model_copy(update={"file": FILE}))
+    for twice in document.layout.duplicates if document.layout else ():
+        message = f'"{twice.key[:80]}" is given twice, and only one could count; rename or remove the other'
+        return Entries(fault=_at(twice[-1], message))
     try:
         written = _servers(document.data)
     except _MistakeError as mistake:
@@ -86,8 +90,12 @@ def read_entries(root: Path) -> Entries:
 
 
 def _finding(document: Document, mistake: _MistakeError, *within: str) -> Finding:
-    line, column = document.locate((*within, *mistake.path), key=mistake.key) or (None, None)
     message = f'server "{within[-1][:80]}": {mistake}' if within else str(mistake)
+    return _at(document.locate((*within, *mistake.path), key=mistake.key), message)
+
+
+def _at(position: Position | None, message: str) -> Finding:
+    line, column = position or (None, None)
     return Finding(severity="error", kind="mcp", message=message, file=FILE, line=line, column=column)
 
 

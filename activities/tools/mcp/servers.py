@@ -132,9 +132,7 @@ class McpServers:
         return (fault := self._entries().fault) and _said(fault)
 
     async def list(self, providers: Iterable[str]) -> ToolListing:
-        listings = await asyncio.gather(*map(self._list, sorted(set(providers))))
-        tools = tuple(tool for listing in listings for tool in listing.tools)
-        return ToolListing(tools, {name: why for one in listings for name, why in one.unavailable.items()})
+        return ToolListing.joined(await asyncio.gather(*map(self._list, sorted(set(providers)))))
 
     @contextlib.asynccontextmanager
     async def reserve(self, provider: str) -> AsyncIterator[_Session]:

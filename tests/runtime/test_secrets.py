@@ -1,0 +1,87 @@
+import asyncio
+import io
+import json
+import logging
+import os
+from urllib.parse import quote, quote_plus
+
+import pytest
+
+from chainwright.runtime.log_relay import LogRelay
+from chainwright.runtime.secrets import declare_secret, mask_data, mask_logs, mask_secrets
+
+KEY = 'sk/"é 4f9a\\c27e+'
+
+
+@pytest.fixture(autouse=True)
+def _key(monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", KEY)
+
+
+@pytest.mark.parametrize("mask", [mask_secrets, mask_data])
+def test_a_secret_is_masked_however_it_is_escaped(mask):
+    escaped = json.dumps(KEY)[1:-1]
+    spellings = [KEY, escaped, escaped.replace("/", "\\/"), repr(KEY)[1:-1], quote(KEY, safe=""), quote_plus(KEY)]
+    assert [mask(f"<{spelling}>") for spelling in spellings] == ["<***>"] * len(spellings)
+
+
+def test_data_keeps_its_shape_and_loses_the_secret_from_keys_and_values():
+    assert mask_data({KEY: [1, None, {"a": f"x{KEY}"}]}) == {"***": [1, None, {"a": "x***"}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("POSTGRES_PASSWORD", "postgres"),
+        ("MAX_TOKENS", "10000000"),
+        ("SSH_AUTH_SOCK", "/run/user/1000/agent.1"),
+        ("GOOGLE_APPLICATION_CREDENTIALS", "/etc/app/account.json"),
+        ("AUTH_URL", "https://login.example.com"),
+        ("TOKEN_FILE", "token-2.txt"),
+        ("KEYBOARD", "dvorak-intl-2"),
+    ],
+)
+def test_a_value_that_a_result_may_hold_by_chance_is_left_in_it(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert mask_data([f"about {value}"]) == [f"about {value}"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "echoed"),
+    [
+        ("DATABASE_URL", "postgres://app:Zq81-kk02x@db/app", "Zq81-kk02x"),
+        ("AUTH_HEADER", "Bearer 81f0-aa93c", "81f0-aa93c"),
+        ("PRIVATE_KEY", f"-----BEGIN KEY-----\n{'Ab1' * 20}\n-----END KEY-----", "Ab1" * 20),
+        (
+            "AWS_SECRET_ACCESS_KEY",
+            "/k7MDENGbPxRfiCY/wJalrXUtnFEMI9aB3cD4eF5",
+            "/k7MDENGbPxRfiCY/wJalrXUtnFEMI9aB3cD4eF5",
+        ),
+    ],
+)
+def test_the_secret_part_of_a_variable_is_masked_alone(monkeypatch, name, value, echoed):
+    monkeypatch.setenv(name, value)
+    assert mask_data(f"<{echoed}>") == "<***>"
+
+
+def test_a_declared_value_is_masked_whatever_its_variable_is_called():
+    assert mask_data("undeclared-71c3") == "undeclared-71c3"
+    declare_secret("undeclared-71c3")
+    assert mask_data("undeclared-71c3") == "***"
+
+
+def test_a_log_masks_arguments_and_tracebacks():
+    logger, log = logging.Logger("test"), io.StringIO()
+    logger.addHandler(logging.StreamHandler(log))
+    mask_logs(logger)
+    logger.error("sent %s", KEY, exc_info=ValueError(KEY))
+    assert log.getvalue() == "sent ***\nValueError: ***\n"
+
+
+async def test_a_secret_that_a_child_prints_in_pieces_is_masked(capfd):
+    relay = LogRelay("> ")
+    for byte in f"one {KEY}\ntwo {KEY}".encode():
+        os.write(relay.descriptor, bytes([byte]))
+        await asyncio.sleep(0.001)
+    relay.close()
+    assert capfd.readouterr().err == "> one ***\n> two ***\n"

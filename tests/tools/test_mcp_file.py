@@ -1,0 +1,75 @@
+"""Reading mcp.json."""
+
+import json
+
+import pytest
+
+from chainwright.activities.tools.mcp.entries import Entry, read_entries
+
+FILE = '{\n  // The files\n  "mcpServers": {"fichiers-é": {"command": "npx", "args": ["-y", "files"],},},\n}\n'
+
+
+def read(tmp_path, text):
+    (tmp_path / "mcp.json").write_text(text if isinstance(text, str) else json.dumps(text))
+    return read_entries(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "mcp.json").write_text(FILE, encoding=encoding, newline="\r\n")
+    assert read_entries(tmp_path).servers == {"fichiers-é": Entry(command="npx", args=("-y", "files"))}
+
+
+def test_keys_of_other_programs_and_disabled_servers_are_passed_over(tmp_path):
+    shared = {"command": "a", "type": "stdio", "autoApprove": ["x"], "timeout": 60, "description": "A", "env": None}
+    entries = read(tmp_path, {"theme": "dark", "mcpServers": {"a": shared, "b": {"disabled": True, "command": ""}}})
+    assert (entries.servers, entries.findings) == ({"a": Entry(command="a")}, [])
+
+
+@pytest.mark.parametrize("text", ["{}", '{"mcpServers": {}}', '{"$schema": "x"}'])
+def test_a_file_may_have_no_servers(tmp_path, text):
+    assert (read(tmp_path, text).servers, read_entries(tmp_path).findings) == ({}, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "message"),
+    [
+        ('{"mcpServers":\n {"a": }}', 2, "value"),
+        ("[]", 1, "this is not an object"),
+        ('{\n"servers": {}}', 2, 'there is no "mcpServers"'),
+        ('{"mcpServers":\n[1]}', 2, '"mcpServers" is not an object'),
+        ('{"mcpServers": {"a": {"command": "x"},\n"a": {"command": "y"}}}', 2, "twice"),
+    ],
+)
+def test_a_fault_of_the_file_has_its_place(tmp_path, text, line, message):
+    fault = read(tmp_path, text).fault
+    assert (fault.file, fault.line) == ("mcp.json", line)
+    assert message in fault.message
+
+
+@pytest.mark.parametrize(
+    ("server", "at", "message"),
+    [
+        ("npx files", '"npx', "this is not an object"),
+        ({"command": ""}, '"bad"', 'give either a "command"'),
+        ({"command": "a", "url": "b"}, '"bad"', 'give either a "command"'),
+        ({"comand": "a"}, '"comand"', 'did you mean "command"?'),
+        ({"command": "a", "arg": ["b"]}, '"arg"', 'did you mean "args"?'),
+        ({"command": ["a"]}, '["a"]', "must be text"),
+        ({"command": "a", "args": "-y b"}, '"-y b"', '"args" is a list'),
+        ({"command": "a", "args": ["b", {"c": 1}]}, '{"c"', "must be text"),
+        ({"command": "a", "env": ["A=1"]}, '["A=1"]', '"env" is an object'),
+        ({"command": "a", "env": {"A": "${input:key}"}}, '"${input', "names no environment variable"),
+        ({"command": "a", "disabled": "true"}, '"true"', "without quotes"),
+        ({"url": "a", "env": {"A": "b"}}, '"env"', 'put credentials in "headers"'),
+        ({"url": "a", "type": "sse"}, '"sse"', "streamable HTTP"),
+        ({"url": "a", "type": "stdio"}, '"stdio"', '"type" is "http"'),
+    ],
+)
+def test_a_mistake_in_one_entry_has_its_place_and_costs_no_other(tmp_path, server, at, message):
+    text = json.dumps({"mcpServers": {"good": {"command": "x"}, "bad": server}})
+    entries = read(tmp_path, text)
+    (finding,) = entries.findings
+    assert entries.servers == {"good": Entry(command="x"), "bad": finding}
+    assert text[finding.column - 1 :].startswith(at)
+    assert message in finding.message

@@ -1,0 +1,167 @@
+"""The toolbox with MCP servers at an address: the SDK's own, and scripted ones that fail."""
+
+import itertools
+import json
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from chainwright.activities.tools.errors import NoAnswerError, ToolError
+from chainwright.schemas import limits
+from support.lab import kill
+from support.mcp_project import configure
+from support.web_service import WebService, reply
+
+SDK_SERVER = Path(__file__).parents[1] / "support" / "mcp_sdk_server.py"
+DONE = {"content": [{"type": "text", "text": "done"}]}
+
+
+@contextmanager
+def sdk_server(listener):
+    process = subprocess.Popen([sys.executable, "-P", SDK_SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])
+    try:
+        yield
+    finally:
+        kill(process)
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+@pytest.fixture
+def scripted(bench):
+    """A server that greets, and answers calls with its `on_call`."""
+
+    def respond(request):
+        message = json.loads(request.body or "{}")
+        if "id" not in message:
+            return reply(status=202 if request.method == "POST" else 405)
+        if message["method"] == "tools/call":
+            service.calls += 1
+            return service.on_call(message)
+        greeting = {"protocolVersion": "2025-06-18", "capabilities": {}, "serverInfo": {"name": "s", "version": "1"}}
+        return reply({"jsonrpc": "2.0", "id": message["id"], "result": greeting})
+
+    with WebService() as service:
+        service.respond, service.calls = respond, 0
+        configure(bench.root, desk={"url": f"{service.origin}/mcp", "headers": {"Authorization": "Bearer ${T:-t}"}})
+        yield service
+
+
+async def memory_after(bench, tool):
+    async with bench.toolbox.reserve("desk") as session:
+        return (await session.call(tool, None, {}, key="key", policy={})).data, session.memory
+
+
+async def test_the_sdks_server_is_listed_and_called_over_http_with_its_headers(bench, listener, monkeypatch):
+    monkeypatch.setenv("TEAM", "blue")
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+    configure(bench.root, desk={"type": "http", "url": url, "headers": {"X-Team": "${TEAM}"}})
+    with sdk_server(listener):
+        tools = {tool.name: tool for tool in (await bench.toolbox.list(["desk"])).tools}
+        assert (tools["count"].gated, tools["add"].gated, tools["add"].description) == (False, True, "Add two numbers.")
+        assert await bench.data("desk.add", {"a": 1}, {"b": "2"}) == '{"sum":3}'
+        assert await bench.data("desk.header", {"name": "x-team"}) == "blue"
+        with pytest.raises(ToolError, match="b\n"):
+            await bench.call("desk.add", {"a": 1})
+        with pytest.raises(NoAnswerError):
+            await bench.call("desk.crash")
+        listener.close()
+
+
+@pytest.mark.long
+async def test_a_session_that_a_restarted_server_does_not_know_is_opened_again_with_a_new_memory(bench, listener):
+    configure(bench.root, desk={"url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"})
+    with sdk_server(listener):
+        (one, first), (two, second) = [await memory_after(bench, "count") for _ in range(2)]
+    with sdk_server(listener):
+        again, third = await memory_after(bench, "count")
+        await bench.toolbox.aclose()
+    assert (one, two, again) == ("1", "2", "1")
+    assert first == second != third
+
+
+@pytest.mark.long
+async def test_the_sdks_server_works_over_stdio(bench):
+    configure(bench.root, desk={"command": sys.executable, "args": ["-P", str(SDK_SERVER)]})
+    assert await bench.data("desk.add", None, {"a": "1", "b": "2"}) == '{"sum":3}'
+
+
+async def test_a_server_without_sessions_has_no_memory_to_lose(bench, scripted):
+    scripted.on_call = lambda message: reply({"jsonrpc": "2.0", "id": message["id"], "result": DONE})
+    assert await memory_after(bench, "write") == ("done", None)
+
+
+async def test_a_server_that_knows_only_the_protocol_without_a_handshake_is_reached(bench, scripted):
+    def respond(request):
+        message = json.loads(request.body)
+        versions, common = ["2026-07-28"], {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
+        data = {"supported": versions, "requested": "2025-11-25"}
+        answer = {
+            "initialize": {"error": {"code": -32022, "message": "Unsupported protocol version", "data": data}},
+            "server/discover": {"result": {"supportedVersions": versions, "capabilities": {"tools": {}}, **common}},
+            "tools/call": {"result": DONE | {"resultType": "complete"}},
+        }[message["method"]]
+        return reply({"jsonrpc": "2.0", "id": message["id"], **answer}, 400 if "error" in answer else 200)
+
+    scripted.respond = respond
+    assert await bench.data("desk.write") == "done"
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind", "message"),
+    [
+        (None, NoAnswerError, "gave no answer"),
+        (reply(status=504), NoAnswerError, "HTTP 504"),
+        (reply(b": wait\n\n", content_type="text/event-stream"), NoAnswerError, "gave no answer"),
+        (reply(itertools.repeat(b" " * 65_536), content_type="application/json"), NoAnswerError, "more than 1 MiB"),
+        (reply(status=401), ToolError, 'HTTP 401 Unauthorized; check the credentials in its "headers"'),
+        (reply(status=429), ToolError, "HTTP 429"),
+    ],
+)
+async def test_a_failed_request_is_sent_once_and_says_whether_it_may_have_taken_effect(
+    bench, scripted, monkeypatch, answer, kind, message
+):
+    monkeypatch.setattr(limits, "VALUE_BYTES", limits.MIB)
+    scripted.on_call = lambda _: answer
+    with pytest.raises(ToolError, match=message) as caught:
+        await bench.call("desk.write")
+    assert (type(caught.value), scripted.calls) == (kind, 1)
+
+
+async def test_a_redirect_takes_no_credentials_to_another_origin(bench, scripted):
+    with WebService() as other:
+        scripted.on_call = lambda _: reply(status=307, location=f"{other.origin}/mcp")
+        with pytest.raises(ToolError, match="not followed"):
+            await bench.call("desk.write")
+        assert other.requests == []
+
+
+async def test_a_server_that_is_down_was_not_called(bench, scripted):
+    scripted.on_call = lambda message: reply({"jsonrpc": "2.0", "id": message["id"], "result": DONE})
+    await bench.call("desk.write")
+    scripted.close()
+    with pytest.raises(ToolError, match="cannot be reached") as caught:
+        await bench.call("desk.write")
+    assert not isinstance(caught.value, NoAnswerError)
+
+
+async def test_an_address_that_is_wrong_says_what_to_correct(bench, scripted):
+    scripted.respond = lambda _: reply(status=404)
+    configure(
+        bench.root,
+        bare={"url": "localhost:8000/mcp"},
+        odd={"url": scripted.origin, "headers": {"X-A": "one\ntwo"}},
+        path={"url": scripted.origin},
+    )
+    why = (await bench.toolbox.list(["bare", "odd", "path"])).unavailable
+    assert "is not an address such as" in why["bare"]
+    assert 'its header "X-A"' in why["odd"]
+    assert 'HTTP 404 Not Found; check the path in its "url"' in why["path"]

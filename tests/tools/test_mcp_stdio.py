@@ -1,0 +1,180 @@
+"""The toolbox with MCP servers that are programs."""
+
+import asyncio
+import json
+import os
+
+import pytest
+
+from chainwright.activities.tools.errors import NoAnswerError, ToolError
+from chainwright.activities.tools.toolbox import Toolbox
+from chainwright.runtime.project import Project
+from chainwright.schemas import limits
+from support.lab import is_running, until
+from support.mcp_project import configure, entry, seen
+
+PIXELS = "aGVsbG8gd29ybGQ="
+
+
+async def why_unavailable(bench, name="desk"):
+    listing = await bench.toolbox.list([name])
+    assert listing.tools == ()
+    return listing.unavailable[name]
+
+
+async def test_hints_decide_what_is_repeatable_and_what_needs_approval_on_every_page(bench):
+    configure(bench.root, desk=entry("paged"))
+    tools = (await bench.toolbox.list(["desk"])).tools
+    assert [(tool.qualified, tool.repeatable, tool.gated) for tool in tools] == [
+        ("desk.count", True, False),
+        ("desk.read", True, False),
+        ("desk.set", True, True),
+        ("desk.write", False, True),
+    ]
+    assert (tools[0].description, tools[0].parameters["properties"]["n"]) == ("Does count.", {"type": "integer"})
+
+
+async def test_input_and_args_become_the_arguments_in_the_types_that_the_tool_declares(bench):
+    configure(bench.root, desk=entry())
+    for given, args, received in [
+        ({"n": 1, "text": "a"}, {"n": "2"}, {"n": 2, "text": "a"}),
+        ("words", {"text": "3", "on": "true", "other": "4"}, {"input": "words", "text": "3", "on": True, "other": "4"}),
+        ([1], {"n": "many"}, {"input": [1], "n": "many"}),
+        (None, {"tool": "read"}, {}),
+    ]:
+        assert json.loads(await bench.data("desk.read", given, args)) == received
+
+
+async def test_every_kind_of_content_becomes_text(bench):
+    configure(bench.root, desk=entry())
+    parts = [
+        {"type": "text", "text": "one"},
+        {"type": "image", "data": PIXELS, "mimeType": "image/png"},
+        {"type": "resource", "resource": {"uri": "file:///a.txt", "text": "two"}},
+        {"type": "resource", "resource": {"uri": "file:///a.pdf", "blob": PIXELS, "mimeType": "application/pdf"}},
+        {"type": "resource_link", "uri": "file:///b.txt", "name": "b"},
+    ]
+    assert (await bench.data("desk.read", {"answer": {"result": {"content": parts}}})).split("\n") == [
+        "one",
+        "[image left out: image/png, 11 bytes]",
+        "two",
+        "[resource left out: file:///a.pdf, application/pdf, 11 bytes]",
+        "[resource b: file:///b.txt]",
+    ]
+    value = await bench.call("desk.read", {"answer": {"result": {"content": parts, "structuredContent": {"é": [1]}}}})
+    assert (value.type, value.data) == ("string", '{"é":[1]}')
+    assert await bench.data("desk.read", {"answer": {"result": {"content": []}}}) == ""
+
+
+async def test_half_of_a_surrogate_pair_does_not_leave_the_call_waiting(bench):
+    configure(bench.root, desk=entry())
+    assert await bench.data("desk.read", {"escaped": "cut \\ud83d"}) == "cut \ufffd"
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ({"result": {"content": [{"type": "text", "text": "no such order"}], "isError": True}}, "^no such order$"),
+        ({"result": {"content": [], "isError": True}}, "gave no reason"),
+        ({"error": {"code": -32602, "message": "n is required"}}, "^n is required$"),
+        ({"result": {"content": "text"}}, "an answer that cannot be used: content"),
+    ],
+)
+async def test_an_error_fails_its_call_and_leaves_the_session(bench, answer, message):
+    configure(bench.root, desk=entry())
+    assert await bench.data("desk.count") == "1"
+    with pytest.raises(ToolError, match=message) as caught:
+        await bench.call("desk.write", {"answer": answer})
+    assert not isinstance(caught.value, NoAnswerError)
+    assert await bench.data("desk.count") == "2"
+
+
+async def test_a_message_past_the_limit_ends_the_session_and_the_next_call_gets_a_new_one(bench, monkeypatch):
+    monkeypatch.setattr(limits, "VALUE_BYTES", limits.MIB)
+    configure(bench.root, desk=entry())
+    assert len(await bench.data("desk.read", {"bytes": limits.MIB - 200})) == limits.MIB - 200
+    with pytest.raises(NoAnswerError, match="more than 1 MiB"):
+        await bench.call("desk.read", {"bytes": 2 * limits.MIB})
+    assert await bench.data("desk.count") == "1"
+
+
+async def test_a_listing_without_end_is_refused(bench):
+    configure(bench.root, desk=entry("endless"))
+    assert "more than 2,000 tools" in await why_unavailable(bench)
+
+
+async def test_calls_at_the_same_time_share_one_server(bench):
+    configure(bench.root, desk=entry())
+    counts = await asyncio.gather(*(bench.data("desk.count") for _ in range(20)))
+    assert sorted(map(int, counts)) == list(range(1, 21))
+    assert len(seen(bench.root, "start")) == 1
+
+
+async def test_a_server_gets_a_small_environment_and_what_its_entry_names(bench, monkeypatch):
+    for name, value in {"OTHER_API_KEY": "not-for-servers", "EDITOR": "vi", "REGION": "eu", "EMPTY": ""}.items():
+        monkeypatch.setenv(name, value)
+    env = {"WHERE": "${REGION}-1", "PORT": 80, "MODE": "${EMPTY:-calm}", "PRICE": "$5"}
+    configure(bench.root, desk=entry("${env:REGION}", "$(date); `x`", env=env, cwd="inner"))
+    (bench.root / "inner").mkdir()
+    found = json.loads(await bench.data("desk.read", {"surroundings": True}))
+
+    assert (found["args"], found["cwd"]) == (["eu", "$(date); `x`"], str((bench.root / "inner").resolve()))
+    assert found["env"].items() >= {"WHERE": "eu-1", "PORT": "80", "MODE": "calm", "PRICE": "$5"}.items()
+    assert found["env"]["PATH"] == os.environ["PATH"]
+    assert not {"OTHER_API_KEY", "EDITOR", "REGION"} & set(found["env"])
+
+
+@pytest.mark.parametrize(
+    ("server", "message"),
+    [
+        ({"command": "no-such-server"}, 'there is no program "no-such-server"; install it'),
+        ({"command": "npx -y server"}, 'put its arguments in "args"'),
+        ({"command": "./mcp.json"}, "cannot be run: Permission denied"),
+        (entry(cwd="nowhere"), 'correct its "cwd"'),
+        (entry("broken"), "it exited with code 1\nIts last output:\nthe database is missing"),
+        (entry(env={"A": "${NOT_SET_ANYWHERE}"}), "set NOT_SET_ANYWHERE for the worker"),
+    ],
+)
+async def test_a_server_that_cannot_start_says_why_and_costs_no_other(bench, server, message):
+    configure(bench.root, desk=server, other=entry())
+    assert message in await why_unavailable(bench)
+    assert await bench.data("other.count") == "1"
+
+
+async def test_a_server_that_never_greets_is_given_up_and_ended(bench):
+    configure(bench.root, desk=entry("mute"))
+    bench.toolbox = Toolbox(Project(bench.root), load_seconds=0.5)
+    assert "did not answer within 0.5 s" in await why_unavailable(bench)
+    assert not is_running(seen(bench.root, "start")[0]["pid"])
+
+
+async def test_closing_lets_a_server_finish_and_kills_one_that_will_not_with_its_children(bench):
+    configure(bench.root, polite=entry(), stubborn=entry("stubborn"))
+    await bench.toolbox.list(["polite", "stubborn"])
+    pids = [*(start["pid"] for start in seen(bench.root, "start")), seen(bench.root, "helper")[0]["helper"]]
+    await bench.toolbox.aclose()
+    assert len(seen(bench.root, "end of input")) == 2
+    await until(lambda: not any(map(is_running, pids)))
+
+
+async def test_an_edit_replaces_only_the_edited_server_and_lets_its_call_finish(bench):
+    configure(bench.root, desk=entry(env={"MOTTO": "Old."}), other=entry())
+    assert await bench.data("other.count") == "1"
+    slow = asyncio.create_task(bench.data("desk.read", {"sleep": 0.5}))
+    (_, call) = await until(lambda: len(found := seen(bench.root, "tools/call")) == 2 and found)
+
+    (bench.root / "mcp.json").write_text('{"mcpServers": {')
+    assert bench.toolbox.providers() == []
+    configure(bench.root, desk=entry(env={"MOTTO": "New."}), other=entry())
+
+    assert (await bench.toolbox.list(["desk"])).tools[0].description == "Does count. New."
+    assert json.loads(await slow) == {"sleep": 0.5}
+    await until(lambda: not is_running(call["pid"]))
+    assert await bench.data("other.count") == "2"
+
+
+async def test_a_tools_file_of_the_same_name_wins_and_the_listing_says_so(bench):
+    configure(bench.root, desk=entry())
+    bench.write_tool("desk", "'from Python'")
+    assert await bench.data("desk") == "from Python"
+    assert "rename one" in (await bench.toolbox.list(["desk"])).unavailable["desk in mcp.json"]

@@ -1,0 +1,74 @@
+"""OpenAPI services in whole runs, and their settings."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import load_settings
+from chainwright.schemas.errors import RefusedError
+from support.lab import agent, calls, chain, reply_of, task
+from support.web_service import WebService, reply
+
+SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
+
+
+@pytest.fixture
+def service(lab):
+    with WebService() as service, (lab.root / "chainwright.toml").open("a") as settings:
+        settings.write(f'\n[openapi.shop]\nspec = {json.dumps(str(SHOP))}\nbase_url = "{service.origin}"\n')
+        settings.flush()
+        yield service
+
+
+def use(tool):
+    return chain(task("use", "tools", tools={"name": "shop", "tool_name": tool}))
+
+
+async def test_a_model_reads_freely_and_writes_once_approved(lab, service):
+    reading, writing = calls({"id": "7"}, tool="shop.getOrder"), calls({"item": "tea"}, tool="shop.createOrder")
+    lab.model.script(reading, writing, {"content": "Ordered."})
+    run = await lab.start(agent({"tools": ["*"]}))
+    ask = await lab.ask(run)
+    assert (ask.kind, ask.tool, ask.arguments) == ("approval", "shop.createOrder", {"item": "tea"})
+    assert [request.method for request in service.requests] == ["GET"]
+    await lab.client.answer(ask.id, "approve")
+    assert reply_of(await lab.result(run)) == "Ordered."
+    assert [request.method for request in service.requests] == ["GET", "POST"]
+
+
+async def test_a_write_without_an_answer_is_an_unknown_outcome_and_keeps_its_key(lab, service):
+    lab.write("policy.json", {"default_action": "allow", "rules": []})
+    service.respond = lambda _: reply({"id": 1}) if len(service.requests) > 1 else None
+    run = await lab.start(use("createOrder"), {"item": "tea"})
+    ask = await lab.ask(run)
+    assert (ask.kind, len(service.requests)) == ("unknown_outcome", 1)
+    await lab.client.answer(ask.id, "retry")
+    assert (await lab.result(run)).output == {"id": 1}
+    first, second = (request.headers["idempotency-key"] for request in service.requests)
+    assert first == second
+    assert first in ask.question
+
+
+async def test_a_read_without_an_answer_is_made_again_and_counted(lab, service):
+    service.respond = lambda _: reply([1]) if len(service.requests) > 1 else None
+    record = await lab.run(use("listOrders"), {})
+    assert (record.output, record.approvals, record.usage.repeated_calls) == ([1], (), 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('headers = {Authorization = "Bearer abc-123-def"}', 'openapi.shop.headers: "Authorization" looks like a'),
+        ('query = {api_key = "abc-123-def"}', 'openapi.shop.query: "api_key" looks like a credential'),
+        ('headers = {"X Note" = "abc-123-def"}', "an HTTP header does not allow"),
+        ('base_url = "${SHOP URL}"', "names no environment variable"),
+        ('baseurl = "x"', 'did you mean "base_url"'),
+    ],
+)
+def test_a_mistake_in_the_settings_is_refused_without_quoting_a_credential(tmp_path, line, message):
+    (tmp_path / "chainwright.toml").write_text(f'[openapi.shop]\nspec = "shop.yaml"\n{line}\n')
+    with pytest.raises(RefusedError, match=message) as caught:
+        load_settings(Project(tmp_path))
+    assert "abc-123-def" not in str(caught.value)
