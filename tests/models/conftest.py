@@ -6,6 +6,7 @@ from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.conversation import Message
 from support.model_server import ModelServer
+from support.native_server import NativeServer
 
 
 @pytest.fixture
@@ -51,3 +52,22 @@ def failure(ask):
         return raised.value
 
     return failure
+
+
+@pytest.fixture
+def native():
+    with NativeServer() as server:
+        yield server
+
+
+@pytest.fixture
+def speak(native, connect):
+    """Scripts the entries and makes one request, to the backend that is named for its protocol."""
+    backends = connect({}, **native.backends())
+
+    async def speak(protocol, *entries, on_text=None, **fields):
+        native.script(*entries or [{}])
+        fields = {"model": "m", "messages": [Message(role="user", content="Hi")], **fields}
+        return await backends.complete(protocol, ModelRequest(**fields), on_text)
+
+    return speak

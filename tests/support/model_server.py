@@ -50,6 +50,8 @@ class Request:
 
 
 class ModelServer:
+    paths = _PATH
+
     def __init__(self, *entries, tls=None):
         self.requests = []
         self.respond = None
@@ -89,6 +91,12 @@ class ModelServer:
         assert arrived, f"{len(self.requests)} of {count} model requests arrived"
         return self.requests[count - 1]
 
+    def fault_in(self, request):
+        return _fault(request.body)
+
+    def stream_for(self, entry, request, request_bytes):
+        return _events(entry, request.body, request_bytes)
+
     def drop_connections(self):
         for connection in self._sockets.copy():
             with suppress(OSError):
@@ -123,7 +131,7 @@ class ModelServer:
 
     def _entry_for(self, request):
         respond = self.respond
-        fault = _fault(request.body)
+        fault = self.fault_in(request)
         with self._changed:
             self.requests.append(request)
             self._changed.notify_all()
@@ -145,7 +153,7 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(length)
         if len(raw) < length:
             raise ConnectionError("the client left while sending")
-        path = _PATH.fullmatch(urlsplit(self.path).path)
+        path = self.server.paths.fullmatch(urlsplit(self.path).path)
         if not path:
             self._send_error({"status": 404, "message": f"no such path: {self.path}"})
             return
@@ -154,7 +162,7 @@ class _Handler(BaseHTTPRequestHandler):
         entry = self.server._entry_for(request)
         try:
             self._wait(entry)
-            self._answer(entry, request.body, length)
+            self._answer(entry, request, length)
         except OSError:
             if not self.server._closing.is_set():
                 request.disconnected.set()
@@ -184,7 +192,7 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             self.connection.setblocking(True)
 
-    def _answer(self, entry, body, length):
+    def _answer(self, entry, request, length):
         hang_up = bool(entry.get("hang_up"))
         raw = entry.get("raw")
         if "error" in entry:
@@ -195,7 +203,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif raw is not None:
             self._send_stream([raw] if isinstance(raw, bytes) else raw, finish=not hang_up)
         elif not hang_up:
-            self._send_stream(_events(entry, body, length), finish=True)
+            self._send_stream(self.server.stream_for(entry, request, length), finish=True)
         self.close_connection |= hang_up
 
     def _send_error(self, error):

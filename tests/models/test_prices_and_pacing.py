@@ -1,0 +1,117 @@
+"""Tests that name a provider's own host only price a request; they send nothing."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+from genai_prices import Usage, calc_price
+from models.streams import delta, event, stream
+
+from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.exchange import ModelRequest
+from chainwright.runtime.settings import Settings
+from chainwright.schemas.conversation import Message
+from support.lab import until
+
+KEYS = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY"), "k")
+LOCAL = {"OPENAI_BASE_URL": "http://127.0.0.1:1/v1"}
+TABLES = {"mine": {"base_url": "https://api.openai.com/v1", "api_key_env": "OPENAI_API_KEY"}}
+
+
+def request(model="m"):
+    return ModelRequest(model, [Message(role="user", content="Hi")])
+
+
+@pytest.mark.parametrize(
+    ("provider", "model", "environ", "seller"),
+    [
+        ("openai", "gpt-4.1-mini", {}, "openai"),
+        ("openai", "gpt-4.1-mini", LOCAL, "openai"),
+        ("mine", "gpt-4.1-mini", {}, "openai"),
+        ("anthropic", "claude-haiku-4-5", {}, "anthropic"),
+        ("gemini", "gemini-2.5-flash", {}, "google"),
+        ("openrouter", "openai/gpt-4.1", {}, "openrouter"),
+        ("openai", "no-such-model", {}, None),
+        ("openai", "gpt-oss-120b", LOCAL, None),
+        ("ollama", "gpt-4.1-mini", {}, None),
+        ("bedrock", "claude-haiku-4-5", {}, None),
+    ],
+)
+def test_a_hosted_model_has_its_list_price_and_a_local_one_has_none(provider, model, environ, seller):
+    listed = seller and calc_price(Usage(input_tokens=1000, output_tokens=100), model, provider_id=seller).total_price
+    cost = Backends(Settings(backends=TABLES), KEYS | environ).cost(provider, model, 1000, 100)
+    assert cost == (seller and pytest.approx(float(listed)))
+    assert cost != 0
+
+
+@pytest.mark.parametrize(
+    ("price", "millionths"),
+    [
+        ({"input": 2, "output": 10}, 270),
+        ({"input": 2, "output": 10, "cached_input": 1}, 230),
+        ({"input": 0, "output": 0}, 0),
+    ],
+)
+async def test_the_settings_price_wins_and_may_have_a_rate_for_cached_tokens(native, price, millionths):
+    native.script({})
+    backends = Backends(Settings(backends=native.backends(), prices={"gemini/gemini-2.5-flash": price}), {})
+    usage = (await backends.complete("gemini", request("gemini-2.5-flash"))).usage
+    await backends.aclose()
+    assert (usage.cost, usage.unpriced_calls) == (pytest.approx(millionths / 1e6), 0)
+
+
+async def test_tokens_read_from_and_written_to_a_cache_have_their_own_list_prices(speak):
+    used = Usage(input_tokens=100, output_tokens=7, cache_read_tokens=40, cache_write_tokens=10)
+    listed = calc_price(used, "claude-haiku-4-5", provider_id="anthropic").total_price
+    assert (await speak("anthropic", model="claude-haiku-4-5")).usage.cost == pytest.approx(float(listed))
+
+
+async def test_a_reply_with_no_counts_or_with_a_strangers_word_for_its_cost_is_unpriced(ask):
+    uncounted = await ask(stream(), model="gpt-4.1-mini")
+    stated = await ask(stream(delta(), event({"usage": {"prompt_tokens": 1, "cost": 5}})))
+    assert [(each.usage.cost, each.usage.unpriced_calls) for each in (uncounted, stated)] == [(0, 1)] * 2
+
+
+def test_a_local_model_does_not_load_the_price_list():
+    program = (
+        "import sys; from chainwright.activities.models.backends import Backends, Settings;"
+        "Backends(Settings(), {}).cost('ollama', 'qwen3', 1, 1); sys.exit('genai_prices' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
+
+
+async def test_no_more_requests_than_the_limit_are_in_flight_and_a_cancel_frees_a_place(server, connect):
+    hold = threading.Event()
+    server.respond = lambda _: {"hold": hold}
+    backends = connect({}, few={"base_url": server.base_url, "max_concurrency": 2}, free={"base_url": server.base_url})
+    admitted = []
+
+    async def ask(provider):
+        async with backends.turn(provider):
+            admitted.append(provider)
+            await backends.complete(provider, request())
+
+    first, *others = [asyncio.create_task(ask(provider)) for provider in ["few"] * 5 + ["free"] * 3]
+    await until(lambda: len(server.requests) == 5)
+    assert admitted == ["few"] * 2 + ["free"] * 3
+    first.cancel()
+    await until(lambda: len(server.requests) == 6)
+    assert admitted.count("few") == 3
+    hold.set()
+    await asyncio.gather(*others)
+    assert len(server.requests) == 8
+
+
+async def test_requests_are_spread_over_the_minute(connect):
+    backends = connect({}, ollama={"requests_per_minute": 1200})
+    began = time.monotonic()
+
+    async def admitted():
+        async with backends.turn("ollama"):
+            return time.monotonic() - began
+
+    moments = sorted(await asyncio.gather(*(admitted() for _ in range(6))))
+    assert all(moment >= place * 0.049 for place, moment in enumerate(moments))

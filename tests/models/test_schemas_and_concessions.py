@@ -1,0 +1,121 @@
+import json
+
+import jsonschema
+import pytest
+from models.streams import response
+
+from chainwright.activities.models.errors import ModelError
+from chainwright.activities.models.reply_schemas import closed
+
+
+def record(required=None, **properties):
+    return {"type": "object", "properties": properties, "required": list(properties) if required is None else required}
+
+
+TEXT = {"type": "string"}
+PLAIN = record(kind={"type": "string", "enum": ["a", "b"]}, notes={"type": "array", "items": record(text=TEXT)})
+LIMITED = record(code={"type": "string", "minLength": 2, "description": "Short"})
+OPTIONAL = record(["a"], a=TEXT, b=TEXT)
+TREE = record(root={"$ref": "#/$defs/n"}) | {"$defs": {"n": record(next={"anyOf": [{"$ref": "#/$defs/n"}, TEXT]})}}
+OPEN = [
+    {"type": "array", "items": TEXT},
+    {"type": "object", "required": ["a"]},
+    record(["a", "b"], a=TEXT),
+    record(a={}),
+    record(a=True),
+    record(a={"type": "array"}),
+    record(a={"type": "object", "additionalProperties": TEXT}),
+    record(a=TEXT) | {"additionalProperties": True},
+    record(a={"oneOf": [TEXT, {"type": "null"}]}),
+]
+
+
+def refusal(message, **fields):
+    return {"error": {"status": 400, "message": message, **fields}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "right"),
+    [
+        (PLAIN, {"kind": "a", "notes": [{"text": ""}]}),
+        (LIMITED, {"code": "ab"}),
+        (OPTIONAL, {"a": ""}),
+        (TREE, {"root": {"next": {"next": "end"}}}),
+        (record(minLength=TEXT, type={"type": ["integer", "null"]}), {"minLength": "", "type": None}),
+    ],
+)
+def test_a_closed_schema_takes_a_right_answer_and_no_other_property(schema, right):
+    check = jsonschema.Draft202012Validator(closed(schema))
+    assert (check.is_valid(right), check.is_valid({**right, "other": 1}), check.is_valid({})) == (True, False, False)
+    assert closed(closed(schema)) == closed(schema)
+
+
+def test_a_limit_that_is_taken_out_is_still_told_to_the_model():
+    assert closed(LIMITED)["properties"]["code"] == {"type": "string", "description": 'Short {"minLength": 2}'}
+
+
+@pytest.mark.parametrize("schema", [PLAIN, LIMITED, OPTIONAL, *OPEN])
+async def test_each_format_gets_a_schema_in_the_strictest_way_that_it_takes(speak, native, schema):
+    for protocol in ("responses", "anthropic", "gemini", "ollama", "chat"):
+        await speak(protocol, schema=schema, model="claude-opus-5")
+    responses, anthropic, gemini, ollama, chat = (request.body for request in native.requests)
+    assert responses["text"]["format"]["strict"] is (schema in (PLAIN, LIMITED))
+    assert ("output_config" in anthropic, json.dumps(schema) in anthropic.get("system", "")) == (
+        (False, True) if schema in OPEN else (True, False)
+    )
+    assert gemini["generationConfig"] == {"responseMimeType": "application/json", "responseJsonSchema": schema}
+    assert ollama["format"] == chat["response_format"]["json_schema"]["schema"] == schema
+
+
+async def test_a_refused_schema_is_sent_without_its_limits_and_then_in_words(speak, native):
+    no = refusal("Unable to generate parser: JSON schema conversion failed")
+    assert (await speak("chat", no, no, {"content": "{}"}, schema=LIMITED)).content == "{}"
+    first, second, third = (request.body for request in native.requests)
+    assert [body["response_format"]["json_schema"]["schema"] for body in (first, second)] == [LIMITED, closed(LIMITED)]
+    assert "response_format" not in third
+    assert third["messages"][0]["content"].endswith(json.dumps(LIMITED))
+
+
+async def test_ollamas_500_for_a_schema_is_a_refusal(speak, native):
+    await speak("ollama", response(500, {"error": "invalid JSON schema in format"}), {}, schema=OPEN[0])
+    assert ["format" in request.body for request in native.requests] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "setting", "key", "no"),
+    [
+        ("chat", "temperature", "temperature", refusal("Unsupported parameter: 'temperature'")),
+        ("responses", "think", "reasoning", refusal("Unsupported parameter: 'reasoning.effort'")),
+        ("ollama", "think", "think", response(400, {"error": '"m" does not support thinking'})),
+    ],
+)
+async def test_a_setting_that_a_model_refuses_costs_one_request_and_is_reported(
+    speak, native, protocol, setting, key, no
+):
+    fields = {"temperature": 0.5, "think": "high"}
+    replies = [await speak(protocol, no, {}, **fields), await speak(protocol, **fields)]
+    await speak(protocol, model="other", **fields)
+    assert [key in request.body for request in native.requests] == [True, False, False, True]
+    assert [(reply.dropped, reply.usage.model_calls) for reply in replies] == [((setting,), 1)] * 2
+
+
+@pytest.mark.parametrize(
+    "no",
+    [
+        refusal("temperature must be at most 2"),
+        refusal("this model does not support tools"),
+        refusal("Invalid schema for function 'f'"),
+        refusal("temperature is not supported, nor is response_format", status=429),
+    ],
+)
+async def test_any_other_refusal_is_final(speak, native, no):
+    with pytest.raises(ModelError):
+        await speak("chat", no, temperature=5, think="high", schema=PLAIN)
+    assert len(native.requests) == 1
+
+
+async def test_a_server_that_refuses_everything_is_asked_a_bounded_number_of_times(speak, native):
+    native.respond = lambda _: refusal("unsupported: temperature, thinking, response_format")
+    with pytest.raises(ModelError):
+        await speak("chat", temperature=1, think="high", schema=LIMITED)
+    assert len(native.requests) == 5
