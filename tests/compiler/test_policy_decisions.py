@@ -78,6 +78,10 @@ def test_for_the_web_provider_the_input_wins_as_it_does_in_the_tool(policy):
     assert action(policy(rule("deny", "eq", "prod")), {"x": "prod"}, {"x": "test"}, "webtools") == "deny"
 
 
+def test_a_null_does_not_hide_the_fixed_argument_that_the_tool_will_use(policy):
+    assert action(policy(rule("deny", "eq", "prod")), {"x": None}, {"x": "prod"}, "webtools") == "deny"
+
+
 def test_a_text_input_is_stdin(policy):
     assert action(policy(rule("deny", "eq", "hello", "stdin")), "hello") == "deny"
 
@@ -115,6 +119,7 @@ def test_eq(fit, case, answer):
         ],
         maybe=[
             ("**/.env", ".ENV"),
+            ("caf\u00e9/**", "cafe\u0301/a"),
             ("**/.env", "docs\\..\\.env"),
             ("docs/**", "docs/..\\..\\a"),
             ("docs/**", ["docs/a", ".env"]),

@@ -1,12 +1,16 @@
 """The worker's side of the file tools: their processes, and the record of what each run has read."""
 
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from ....runtime.children import Child, ChildDiedError, ChildPool
 from ....runtime.project import Project
+from ....runtime.secrets import mask_data
 from ....runtime.settings import Settings
 from ....runtime.store import Store, StoreUnavailableError
+from ....runtime.variables import UnsetVariableError, expanded
 from ....schemas import limits
 from ...calls import name_of
 from ..errors import ToolError
@@ -15,15 +19,20 @@ from .file_host import Reply, Request
 from .files import Reading
 
 
-def file_pool(project: Project, settings: Settings | None, store: Store | None) -> ChildPool:
+def file_pool(
+    project: Project, settings: Settings | None, environ: Mapping[str, str], store: Store | None
+) -> ChildPool:
     root = project.root.absolute()
-    named = [service.spec for service in settings.openapi.values()] if settings else []
-    named += [settings.temporal_binary.expanduser()] if settings and settings.temporal_binary else []
+    named = [str(settings.temporal_binary)] if settings and settings.temporal_binary else []
+    for service in settings.openapi.values() if settings else ():
+        with suppress(UnsetVariableError):
+            # A URL may hold a credential, and these become a process's arguments.
+            named += [spec] if "://" not in (spec := expanded(service.spec, environ)) else []
     return ChildPool(
         f"{file_host.__name__}:start",
         str(root),
         str(store.folder.absolute()) if store else "",
-        *(str(root / name) for name in named),
+        *(str(root / os.path.expanduser(name)) for name in named),  # noqa: PTH111 - unlike Path's, never raises
         memory_limit=limits.FILE_TOOL_MEMORY_BYTES,
     )
 
@@ -59,10 +68,13 @@ async def call_file_tool(child: Child, request: Request, readings: Readings, run
             reply = await _ask(child, request._replace(known=known))
     if reply.error is not None:
         raise ToolError(reply.error)
+    # A model that was shown *** for a secret would write that back in its place.
+    masked = isinstance(reply.result, str) and mask_data(reply.result) != reply.result
     # The file may have been changed, and that result must not be lost. At worst it has to be read once more.
     with suppress(StoreUnavailableError):
         for reading in reply.seen:
-            await readings.add(run, reading)
+            if not (masked and reading.whole):
+                await readings.add(run, reading)
     return reply.result
 
 

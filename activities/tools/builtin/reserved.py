@@ -97,10 +97,21 @@ class Reserved:
         below = [folded(part) for part in path.relative_to(root).parts]
         if any(name.startswith(".") and name not in _HARMLESS_DOT_FILES for name in below):
             return True
-        return self._is_imported(path) or any(
+        return any(
             _name(each.name) in _FIXED_IN_A_PROJECT and any(os.path.lexists(each.parent / mark) for mark in _MARKERS)
             for each in (path, *path.parents)
         )
+
+    def may_be_imported(self, path: Path) -> bool:
+        """Tools and adapters have the project's root on their `sys.path`."""
+        names = self._names(path)
+        if not path.is_relative_to(self.project) or not names or not names[-1].endswith(_MODULE_SUFFIXES):
+            return False
+        if not any(each.suffix == ".py" for name in _CODE for each in _below(self.project / name)):
+            return False
+        # Libraries try optional modules, such as `simplejson`, and would find a new one of any name here.
+        is_top_level = len(names) == 1 or (len(names) == 2 and names[1].startswith("__init__."))
+        return (is_top_level and not os.path.lexists(path)) or names[0].partition(".")[0] in self._modules_of_tools()
 
     @cached_property
     def private(self) -> _Places:
@@ -114,7 +125,8 @@ class Reserved:
         own = [self.project / name for name in (*_FIXED, *_FIXED_IN_A_PROJECT)]
         linked = [path for name in _FIXED_IN_A_PROJECT for path in _below(self.project / name) if path.is_symlink()]
         installed = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")]
-        installed += [Path(sys.prefix), Path(__file__).parents[3]]
+        ours = Path(__file__).parents[3]
+        installed += [Path(sys.prefix), ours / "worker.py", *(file.parent for file in ours.glob("*/__init__.py"))]
         elsewhere = [path for path in installed if not self.project.is_relative_to(real(path))]
         return _Places([*own, *linked, *elsewhere, *self.configured, *self._server_files()])
 
@@ -129,14 +141,9 @@ class Reserved:
                 if os.path.isfile(self.project / name):  # noqa: PTH113 - unlike `is_file`, never raises
                     yield self.project / name
 
-    def _is_imported(self, path: Path) -> bool:
-        """Tools and adapters can import from the project's root."""
-        names = self._names(path)
-        if not path.is_relative_to(self.project) or not names or not names[-1].endswith(_MODULE_SUFFIXES):
-            return False
+    def _modules_of_tools(self) -> set[str]:
+        """The top-level names that tools and adapters import, and that those modules import in turn."""
         waiting = [self.project / name for name in _CODE]
-        # The standard library tries modules that other systems have, such as `msvcrt`, and would find this one.
-        imported = set(sys.stdlib_module_names) if any(map(Path.exists, waiting)) else set()
         seen: set[str] = set()
         while waiting:
             place = waiting.pop()
@@ -144,7 +151,7 @@ class Reserved:
                 found = _modules_in(_text_of(file)) - seen
                 seen |= found
                 waiting += [self.project / name for name in found]
-        return names[0].partition(".")[0] in set(map(folded, imported | seen))
+        return set(map(folded, seen))
 
 
 def _is_private(name: str) -> bool:

@@ -58,6 +58,9 @@ class Root:
                 raise ToolError(f'"{shown}" {why}')
             if changing and self._reserved.is_fixed(spelling, self.folder):
                 raise _fixed(shown)
+            if changing and self._reserved.may_be_imported(spelling):
+                fix = 'put new Python code in a plain folder, such as "src/"'
+                raise ToolError(f'"{shown}" cannot be changed, since the project\'s tools may import it; {fix}')
         return Place(shown, target)
 
     def bars(self, path: Path, status: os.stat_result | None = None) -> str | None:

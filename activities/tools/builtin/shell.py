@@ -13,7 +13,7 @@ from ....compiler.durations import parse_duration
 from ....compiler.policy_commands import CommandLine, is_launcher, program_name
 from ....schemas import limits
 from ....schemas.text import clip
-from ..errors import ToolError, mask_secrets
+from ..errors import ToolError
 from .keys import Keys
 from .process import Ended, run_command
 from .reserved import real
@@ -81,9 +81,8 @@ async def local_shell(
     )
     return {
         "exit_code": ended.code if ended.code is not None and ended.code >= 0 else -1,
-        # The command has no secret in its environment, but it can print a file that holds one.
-        "stdout": mask_secrets(ended.stdout.text()),
-        "stderr": mask_secrets(ended.stderr.text()),
+        "stdout": ended.stdout.text(),
+        "stderr": ended.stderr.text(),
         "success": ended.code == 0,
         "error": _fault(ended, timeout),
         "duration_seconds": round(ended.seconds, 3),

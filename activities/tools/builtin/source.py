@@ -101,7 +101,7 @@ class BuiltInTools:
         from .file_calls import call_file_tool, file_pool
         from .file_host import Request
 
-        self._pool = self._pool or file_pool(self._project, self._settings, self._store)
+        self._pool = self._pool or file_pool(self._project, self._settings, self._environ, self._store)
         try:
             child = await stack.enter_async_context(self._pool.reserve())
         except ChildStartError as error:

@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+from chainwright.activities.tools.builtin.source import BuiltInTools
+from chainwright.activities.tools.errors import ToolError
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import Settings
+from chainwright.runtime.store import Store
+
+
+class Yard:
+    """A project with the built-in tools, whose every host name is this machine."""
+
+    def __init__(self, root):
+        self.root = root
+        root.mkdir()
+        self.environ = {"PATH": os.environ["PATH"]}
+        self.looked_up = []
+        self.answers = []
+        self.tools = self.start()
+
+    def start(self):
+        settings = Settings(store="data/kept", openapi={"crm": {"spec": "apis/crm.yaml"}})
+        project = Project(self.root)
+        return BuiltInTools(project, settings, self.environ, Store.of(project, settings), resolver=self._resolve)
+
+    async def _resolve(self, host):
+        self.looked_up.append(host)
+        return self.answers.pop(0) if self.answers else ["127.0.0.1"]
+
+    def write(self, name, content="text\n"):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    async def call(self, name, given=None, fixed=None, /, *, keys=None, run="run", **arguments):
+        provider, _, tool = name.partition(".")
+        async with self.tools.reserve(provider) as session:
+            given = arguments if given is None else given
+            return (await session.call(tool, given, fixed or {}, key="key", policy=keys or {}, run=run)).data
+
+    async def error(self, *arguments, **options):
+        with pytest.raises(ToolError) as caught:
+            await self.call(*arguments, **options)
+        return str(caught.value)
+
+
+@pytest.fixture
+async def yard(tmp_path):
+    yard = Yard(tmp_path / "my prøject")
+    yield yard
+    await yard.tools.aclose()

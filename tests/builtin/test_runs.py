@@ -1,0 +1,129 @@
+"""The built-in tools in real runs."""
+
+import json
+import sys
+
+import pytest
+
+from support.lab import agent, calls, chain, is_running, kill, reply_of, task, until
+
+ALLOW = {"default_action": "allow"}
+
+
+def results(record):
+    return [message["content"] for message in record.output["messages"] if message["role"] == "tool"]
+
+
+def tool(provider, name, policies=None, **args):
+    called = {"name": provider, "tool_name": name, "args": args}
+    return chain(task("use", "tools", tools=called, execute_config={"tools_policies": policies or {}}))
+
+
+def rule(provider, action, key, op, value):
+    return {"tools": provider, "action": action, "when": [{"key": key, "op": op, "value": value}]}
+
+
+async def test_without_a_policy_a_read_runs_and_a_change_waits_for_a_person(lab):
+    file = lab.write("notes.md", "old")
+    lab.model.script(
+        calls({"path": "notes.md"}, tool="local_fs.read_file"),
+        calls({"path": "notes.md", "content": "new"}, tool="local_fs.write_file"),
+        {"content": "done"},
+    )
+    run = await lab.start(agent({"tools": ["local_fs"]}))
+    ask = await lab.ask(run)
+    assert (ask.tool, file.read_text()) == ("local_fs.write_file", "old")
+    await lab.client.approve(ask.id)
+    assert reply_of(await lab.result(run)) == "done"
+    assert file.read_text() == "new"
+
+
+async def test_rules_judge_what_the_tools_would_do(lab):
+    rules = [
+        rule("local_fs", "deny", "path", "glob", "secret/**"),
+        rule("local_shell", "deny", "command", "command_blacklist", "touch"),
+        rule("local_shell", "allow", "command", "command_prefix_allowlist", "echo hi"),
+        {"tools": "local_fs", "action": "allow"},
+    ]
+    lab.write("policy.json", {"default_action": "deny", "rules": rules})
+    secret = lab.write("secret/a", "hunter2")
+    paths = ["./x/../secret/a", str(secret), "../project/secret/a"]
+    commands = [{"command": "echo", "args": "hi there"}, {"command": "'touch' x"}, {"command": "echo hi", "shell": 1}]
+    lab.model.script(
+        calls(*({"path": path} for path in paths), tool="local_fs.read_file"),
+        calls(*commands, tool="local_shell.local_shell"),
+        {"content": "done"},
+    )
+    denied, absolute, around, said, touched, shelled = results(
+        await lab.run(agent({"tools": ["local_fs", "local_shell"]}))
+    )
+    assert "denied by rule 1" in denied
+    assert "give the path from the root folder" in absolute
+    assert "leads out" in around
+    assert json.loads(said)["stdout"] == "hi there"
+    assert "denied by rule 2" in touched
+    assert "denied by the default action" in shelled
+
+
+async def test_a_template_sees_a_commands_result_by_its_json_keys(lab):
+    lab.write("policy.json", ALLOW)
+    definition = tool("local_shell", "", command="tr a-z A-Z")
+    definition["tasks"][0]["output_template"] = "{{.exit_code}} {{.stdout}}"
+    assert (await lab.run(definition, "hello")).output == "0 HELLO"
+
+
+async def test_either_name_of_the_web_provider_sets_its_keys(lab):
+    denied = {"webtools": {"_denied_hosts": "127.0.0.1"}}
+    record = await lab.run(tool("native-web", "web_get", denied, url=lab.model.origin))
+    assert "among the _denied_hosts" in record.output
+
+
+async def test_what_local_fs_may_not_read_may_not_be_searched(lab):
+    lab.write("secret/a", "hunter2")
+    lab.write("open/a", "hunter3")
+    denied = {"local_fs": {"_denied_path_substrings": "secret/"}}
+    assert (await lab.run(tool("native-fs-browse", "grep", denied, pattern="hunter"))).output == "open/a:1: hunter3"
+
+
+async def test_a_file_that_holds_a_secret_is_shown_masked_and_not_overwritten_so(lab, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "sk-planted-123")
+    lab.write("policy.json", ALLOW)
+    file = lab.write("config", "key sk-planted-123, port 1")
+    lab.model.script(
+        calls({"command": "cat config"}, tool="local_shell.local_shell"),
+        calls({"path": "config"}, tool="local_fs.read_file"),
+        calls({"path": "config", "content": "key ***, port 2"}, tool="local_fs.write_file"),
+        calls({"path": "config", "old_string": "port 1", "new_string": "port 3"}, tool="local_fs.edit_file"),
+        {"content": "done"},
+    )
+    printed, read, *_ = results(await lab.run(agent({"tools": ["local_fs", "local_shell"]})))
+    assert json.loads(printed)["stdout"] == read == "key ***, port 1"
+    assert file.read_text() == "key sk-planted-123, port 3"
+
+
+@pytest.mark.long
+async def test_a_command_dies_with_a_killed_worker_and_is_not_run_again_unasked(lab):
+    lab.write("policy.json", ALLOW)
+    worker, file = await lab.spawn(), lab.root / "pids"
+    daemon = "setsid " * (sys.platform == "linux")
+    script = f"sleep 300 & echo $! >> pids; {daemon}sleep 300 & echo $! $$ >> pids; wait"
+    run = await lab.start(tool("local_shell", "local_shell", command=script, shell="true"))
+    await until(lambda: file.exists() and len(file.read_text().split()) == 3)
+    pids = [int(pid) for pid in file.read_text().split()]
+    assert all(map(is_running, pids))
+    kill(worker)
+    await until(lambda: not any(map(is_running, pids)), "the command's end")
+    await lab.work()
+    assert (await lab.ask(run)).kind == "unknown_outcome"
+    assert len(file.read_text().split()) == 3
+
+
+@pytest.mark.long
+async def test_a_command_dies_with_a_cancelled_run(lab):
+    lab.write("policy.json", ALLOW)
+    file = lab.root / "pid"
+    run = await lab.start(tool("local_shell", "local_shell", command="echo $$ > pid; exec sleep 300", shell="true"))
+    pid = int(await until(lambda: file.exists() and file.read_text()))
+    await lab.client.cancel(run)
+    await until(lambda: not is_running(pid), "the command's end")
+    assert (await lab.result(run)).status == "CANCELLED"

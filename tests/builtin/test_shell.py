@@ -1,0 +1,126 @@
+import asyncio
+import sys
+
+import pytest
+
+from support.lab import is_running, until
+
+SHELL = "local_shell.local_shell"
+# One child stays in the group. On Linux, another leaves it as a daemon would.
+FAMILY = f"sleep 300 & echo $! >> pids; {'setsid ' * (sys.platform == 'linux')}sleep 300 & echo $! $$ >> pids; "
+
+
+async def family(yard):
+    file = yard.root / "pids"
+    await until(lambda: file.exists() and len(file.read_text().split()) == 3)
+    return [int(pid) for pid in file.read_text().split()]
+
+
+async def test_a_failing_command_is_a_result(yard):
+    result = await yard.call(SHELL, command="cat; echo; echo bad >&2; exit 3", shell=True, stdin="hé\n")
+    assert 0 < result.pop("duration_seconds") < 60
+    error = "the command exited with code 3"
+    assert result == {"exit_code": 3, "stdout": "hé", "stderr": "bad", "success": False, "error": error}
+
+
+@pytest.mark.parametrize(
+    ("given", "fixed", "stdout"),
+    [
+        ({"command": "printf", "args": ["%s|", "$HOME; x", 5]}, {}, "$HOME; x|5|"),
+        ({"command": "printf %s/", "args": "'a b' *", "cwd": None}, {}, "a b/*/"),
+        ({"command": "false", "args": "theirs"}, {"command": "echo"}, "theirs"),
+        ({"args": "a; echo $HOME"}, {"command": "echo", "shell": "true"}, "a; echo $HOME"),
+        ({"command": "echo a", "args": "| tr a b", "shell": True}, {}, "b"),
+        ({"command": "yes | head -1", "shell": True}, {}, "y"),
+        ("echo hi", {}, "hi"),
+        ("from before", {"command": "cat"}, "from before"),
+    ],
+)
+async def test_how_arguments_become_a_command(yard, given, fixed, stdout):
+    result = await yard.call(SHELL, given, fixed)
+    assert (result["stdout"], result["stderr"], result["success"]) == (stdout, "", True)
+
+
+async def test_mistakes_are_named(yard):
+    yard.write("text", "no program").chmod(0o755)
+    assert await yard.error(SHELL, command="no-such") == 'there is no program "no-such" on the PATH'
+    assert await yard.error(SHELL, command="./text") == "cannot run ./text: Exec format error"
+    assert "needs a shell" in await yard.error(SHELL, command="ls | wc")
+    assert "no closing quotation" in await yard.error(SHELL, command="echo", args="'a")
+    assert "null byte" in await yard.error(SHELL, command="echo", args=["\0"])
+    assert "is not a duration" in await yard.error(SHELL, command="echo", timeout="soon")
+    assert "outside the project" in await yard.error(SHELL, command="pwd", cwd="..")
+    assert (await yard.call(SHELL, {}, {"command": "pwd", "cwd": ".."}))["stdout"] == str(yard.root.parent)
+
+
+async def test_a_command_gets_no_secret(yard, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-planted")
+    yard.environ |= {"OPENAI_API_KEY": "sk-planted", "INNOCENT_NAME": "also secret", "TZ": "UTC"}
+    lines = (await yard.call(SHELL, command="env"))["stdout"].splitlines()
+    assert {line.partition("=")[0] for line in lines} - {"LC_CTYPE"} == {"PATH", "TERM", "TZ"}
+
+
+async def test_long_output_keeps_its_start_and_its_end(yard):
+    result = await yard.call(SHELL, command="seq 200000", stdin="x" * 2**20, keys={"_max_output_bytes": "16"})
+    assert result["stdout"] == "1\n2\n\n[1,288,879 bytes are left out.]\n9999\n200000"
+
+
+async def test_allowed_commands_are_files_not_names(yard):
+    keys = {"_allowed_commands": "echo, bin/check, absent"}
+    for name in ("echo", "bin/check", "other/bin/check"):
+        yard.write(name, f"#!/bin/sh\necho {name}").chmod(0o755)
+    yard.environ["PATH"] = f".:{yard.environ['PATH']}"
+    assert (await yard.call(SHELL, command="echo real", keys=keys))["stdout"] == "real"
+    assert (await yard.call(SHELL, command="./check", cwd="bin", keys=keys))["stdout"] == "bin/check"
+    for arguments in ({"command": "./echo"}, {"command": "bin/check", "cwd": "other"}, {"command": "env echo"}):
+        assert "not allowed by _allowed_commands" in await yard.error(SHELL, arguments, keys=keys)
+    assert "there is no program" in await yard.error(SHELL, command="absent", keys=keys)
+
+
+async def test_denied_commands_win_by_any_path(yard):
+    keys = {"_allowed_commands": "touch,env,sh,./other,echo", "_denied_commands": "touch"}
+    (yard.root / "other").symlink_to((await yard.call(SHELL, command="command -v touch", shell=True))["stdout"])
+    for command in ("touch made", "/usr/bin/touch made", "./other made", "env touch made", "sh -c 'touch made'"):
+        assert "denied by _denied_commands" in await yard.error(SHELL, command=command, keys=keys)
+    assert not (yard.root / "made").exists()
+    assert (await yard.call(SHELL, command="echo", args=["a; touch"], keys=keys))["success"]
+
+
+async def test_allowed_dir_is_where_the_program_lives(yard):
+    keys = {"_allowed_dir": "bin"}
+    yard.write("bin/my check", "#!/bin/sh\necho ok").chmod(0o755)
+    (yard.root / "bin/sh").symlink_to("/bin/sh")
+    assert (await yard.call(SHELL, {}, {"command": "bin/my check"}, keys=keys))["stdout"] == "ok"
+    for command in ("echo", "bin/sh"):
+        assert "_allowed_dir" in await yard.error(SHELL, command=command, keys=keys)
+
+
+@pytest.mark.parametrize("key", ["_allowed_commands", "_denied_commands", "_allowed_dir"])
+async def test_any_restriction_forbids_the_shell(yard, key):
+    assert "shell is forbidden" in await yard.error(SHELL, command="echo", shell="yes", keys={key: "echo"})
+
+
+async def test_nothing_outlives_a_command_that_ends(yard):
+    assert (await yard.call(SHELL, command=FAMILY + "sleep 0.1", shell=True))["success"]
+    assert not any(map(is_running, await family(yard)))
+
+
+async def test_nothing_outlives_a_cancel(yard):
+    call = asyncio.create_task(yard.call(SHELL, command=f"trap '' TERM; {FAMILY}wait", shell=True))
+    pids = await family(yard)
+    assert all(map(is_running, pids))
+    call.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await call
+    assert not any(map(is_running, pids))
+
+
+async def test_a_timeout_is_a_result_with_the_output_so_far(yard):
+    result = await yard.call(SHELL, command="echo $$; exec sleep 300", shell=True, timeout=1.5)
+    assert (result["exit_code"], result["error"]) == (-1, "the command was stopped at its timeout of 1.5")
+    assert not is_running(int(result["stdout"]))
+
+
+async def test_a_script_may_signal_its_own_group(yard):
+    result = await yard.call(SHELL, command="echo before; kill 0", shell=True)
+    assert (result["stdout"], result["error"]) == ("before", "the command was killed by SIGTERM")

@@ -1,0 +1,202 @@
+"""Every name resolves to 127.0.0.1 and every URL has the port of the test's own server, whatever the guards do."""
+
+import asyncio
+import gzip
+import ssl
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+import trustme
+
+from chainwright.compiler.policy_arguments import keys_of
+from chainwright.schemas.policy import Condition, Policy, Rule
+
+GET, POST = "native-web.web_get", "native-web.web_post"
+NAMED = {"_allowed_hosts": "a.test,b.test", "_initial_backoff_ms": "1"}
+
+
+class Site:
+    def __init__(self):
+        self.requests, self.replies, self.connections = [], [], 0
+
+    async def start(self, tls=None):
+        self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0, ssl=tls)
+        self.port = self.server.sockets[0].getsockname()[1]
+
+    def url(self, path="/", host="a.test", scheme="http"):
+        return f"{scheme}://{host}:{self.port}{path}"
+
+    def reply(self, body=b"", status=200, **headers):
+        lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}"]
+        lines += [f"{name.replace('_', '-')}: {value}" for name, value in headers.items()]
+        self.replies.append("\r\n".join([*lines, "", ""]).encode() + body)
+
+    async def _serve(self, reader, writer):
+        self.connections += 1
+        with suppress(OSError, EOFError):
+            line, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            headers = {name.lower(): value for name, _, value in (each.partition(": ") for each in lines)}
+            body = await reader.readexactly(int(headers.get("content-length", 0)))
+            self.requests.append(SimpleNamespace(line=line.removesuffix(" HTTP/1.1"), headers=headers, body=body))
+            if (reply := self.replies.pop(0) if self.replies else b"") is None:
+                await reader.read()
+            else:
+                writer.write(reply)
+                await writer.drain()
+        writer.close()
+
+
+@pytest.fixture
+async def site():
+    site = Site()
+    await site.start()
+    yield site
+    site.server.close()
+
+
+def ruled(*rules, default="allow"):
+    """The keys that the tool gets under a policy of (action, host) rules."""
+    rules = [Rule(action=action, when=(Condition(key="url", op="host", values=(host,)),)) for action, host in rules]
+    return keys_of({}, "webtools", Policy(version=1, default_action=default, rules=tuple(rules)))
+
+
+async def test_a_get_gives_json_if_it_parses_and_text_otherwise(yard, site):
+    site.reply(b'{"a": [1]}')
+    site.reply("café".encode("cp1252"), Content_Type="text/plain; charset=windows-1252")
+    site.reply(b"NaN")
+    site.reply(b"\x89PNG\0\0\0\xff", Content_Type="image/png")
+    options = {"url": site.url("/é?a=%2F#part"), "keys": NAMED}
+    assert await yard.call(GET, query="b=2 3&c=#", headers='{"X-Key": "k"}', **options) == {"a": [1]}
+    assert await yard.call("webtools.web_get", query={"q": "a&b", "n": 1}, **options) == "café"
+    assert await yard.call(GET, **options) == "NaN"
+    assert await yard.call(GET, **options) == "[8 bytes of binary data, of image/png.]"
+    first, second, *_ = site.requests
+    assert (first.line, second.line) == ("GET /%C3%A9?a=%2F&b=2%203&c=%23", "GET /%C3%A9?a=%2F&q=a%26b&n=1")
+    assert (first.headers["host"], first.headers["x-key"]) == (f"a.test:{site.port}", "k")
+
+
+async def test_bodies_are_sent_as_text_or_json_and_the_input_wins(yard, site):
+    site.reply(status=204, x_id="7")
+    site.reply()
+    result = await yard.call(POST, {"body": {"é": 1}}, {"url": site.url(), "body": "fixed"}, keys=NAMED)
+    assert result == {"status": 204, "headers": {"Content-Length": "0", "X-Id": "7"}}
+    await yard.call("native-web.web_put", "from before", {"url": site.url()}, keys=NAMED)
+    first, second = site.requests
+    assert (first.body.decode(), first.headers["content-type"]) == ('{"é":1}', "application/json")
+    assert (second.line, second.body) == ("PUT /", b"from before")
+
+
+async def test_a_private_address_that_is_not_named_gets_no_connection(yard, site):
+    for host in ("a.test", "127.0.0.1", "localhost", "a.test@127.0.0.1"):
+        assert "has a private address" in await yard.call(GET, url=site.url(host=host))
+    for host in ("2130706433", "0x7f.0.0.1", "127.1", "a.test\\@127.0.0.1"):
+        assert "a clear host" in await yard.call(GET, url=site.url(host=host))
+    assert site.connections == 0
+
+
+async def test_a_refused_host_is_not_even_looked_up(yard, site):
+    assert "not among the _allowed_hosts" in await yard.call(GET, url=site.url(host="c.test"), keys=NAMED)
+    assert "_allowed_schemes" in await yard.call(GET, url=site.url(), keys={"_allowed_schemes": "https"})
+    assert "only http and https" in await yard.call(GET, url=site.url(scheme="ftp"), keys={"_allowed_schemes": "ftp"})
+    small = NAMED | {"_max_request_body_bytes": "2"}
+    assert "_max_request_body_bytes" in await yard.call(POST, url=site.url(), body="abc", keys=small)
+    assert (yard.looked_up, site.connections) == ([], 0)
+
+
+async def test_the_address_that_was_checked_is_used_and_no_proxy(yard, site, monkeypatch):
+    for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):
+        monkeypatch.setenv(name, site.url(host="127.0.0.1"))
+        yard.environ[name] = site.url(host="127.0.0.1")
+    site.reply(b"ok")
+    assert await yard.call(GET, url=site.url(), keys=NAMED) == "ok"
+    assert (yard.looked_up, site.requests[0].line) == (["a.test"], "GET /")
+
+
+async def test_each_redirect_is_checked(yard, site):
+    for host, why in (("x.a.test", "private address"), ("127.0.0.1", "not among the _allowed_hosts")):
+        site.reply(status=302, Location=site.url("/inner", host))
+        result = await yard.call(GET, url=site.url(), keys=NAMED)
+        assert "was not followed" in result
+        assert why in result
+    assert [request.line for request in site.requests] == ["GET /", "GET /"]
+
+
+async def test_headers_follow_a_redirect_only_within_the_origin(yard, site):
+    site.reply(status=301, Location="/b")
+    site.reply(status=307, Location=site.url("/c", "b.test"))
+    site.reply(b"end")
+    assert await yard.call(GET, url=site.url(host="me:pw@a.test"), headers={"X-Key": "k"}, keys=NAMED) == "end"
+    sent = [(each.line, each.headers.get("x-key"), each.headers.get("authorization")) for each in site.requests]
+    assert sent == [("GET /", "k", "Basic bWU6cHc="), ("GET /b", "k", "Basic bWU6cHc="), ("GET /c", None, None)]
+
+
+async def test_a_post_is_not_passed_on_to_another_server(yard, site):
+    site.reply(status=307, Location=site.url(host="b.test"))
+    assert "not passed on" in await yard.call(POST, url=site.url(), body="x", keys=NAMED)
+    site.reply(status=303, Location=site.url("/done", "b.test"))
+    site.reply(b"done")
+    assert await yard.call(POST, url=site.url(), body="x", keys=NAMED) == "done"
+    assert [(each.line, each.body) for each in site.requests] == [("POST /", b"x")] * 2 + [("GET /done", b"")]
+
+
+async def test_redirects_end_and_can_be_forbidden(yard, site):
+    for _ in range(12):
+        site.reply(status=302, Location="/again")
+    assert await yard.error(GET, url=site.url(), keys=NAMED | {"_disallow_redirects": "true"}) == "HTTP 302 X: /again"
+    assert await yard.error(GET, url=site.url(), keys=NAMED) == "gave up after 10 redirects"
+
+
+async def test_a_rule_of_the_policy_file_names_a_host_and_sees_redirects(yard, site):
+    for action, why in (("deny", "denied by rule 2"), ("approve", "needs approval by rule 2")):
+        site.reply(status=302, Location=site.url(host="b.test"))
+        assert why in await yard.call(GET, url=site.url(), keys=ruled(("allow", "a.test"), (action, "b.test")))
+    assert "private address" in await yard.call(GET, url=site.url(), keys=ruled(("deny", "a.test")))
+    assert len(site.requests) == 2
+
+
+async def test_only_reads_are_tried_again_and_not_after_a_4xx(yard, site):
+    site.reply(status=503)
+    site.replies.append(b"")
+    site.reply(b"ok")
+    assert await yard.call(GET, url=site.url(), keys=NAMED) == "ok"
+    site.reply(b"no such page", 404)
+    assert await yard.error(GET, url=site.url(), keys=NAMED) == "HTTP 404 X: no such page"
+    site.reply(status=503)
+    assert await yard.error(POST, url=site.url(), keys=NAMED) == "HTTP 503 X"
+    assert "may have taken effect" in await yard.error(POST, url=site.url(), keys=NAMED)
+    assert len(site.requests) == 6
+
+
+async def test_a_silent_server_and_an_unknown_name_are_errors(yard, site):
+    once = NAMED | {"_max_attempts": "1", "_request_timeout_seconds": "0.2"}
+    site.replies.append(None)
+    assert await yard.error(GET, url=site.url(), keys=once) == "a.test did not reply within 0.2 s"
+    yard.answers.append([])
+    assert await yard.error(GET, url=site.url(), keys=once) == "cannot find the host a.test"
+
+
+async def test_a_response_is_cut_however_it_is_packed(yard, site):
+    site.reply(b"a" * 10**6)
+    site.reply(gzip.compress(b"a" * 10**7), Content_Encoding="gzip")
+    for _ in range(2):
+        result = await yard.call(GET, url=site.url(), keys=NAMED | {"_max_response_bytes": "5"})
+        assert result == "aaaaa\n[Cut at 5 bytes, by _max_response_bytes.]"
+
+
+async def test_headers_cannot_redirect_or_split_a_request(yard, site):
+    for headers in ({"Host": "c.test"}, {"X-HTTP-Method-Override": "DELETE"}, {"a": "b\r\nc: d"}, {"a b": "c"}):
+        assert "header" in await yard.error(GET, url=site.url(), headers=headers, keys=NAMED)
+    assert site.connections == 0
+
+
+async def test_a_certificate_is_checked_against_the_name(yard, tmp_path):
+    authority, tls, site = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), Site()
+    authority.issue_cert("a.test").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    yard.environ["SSL_CERT_FILE"] = str(tmp_path / "ca.pem")
+    await site.start(tls)
+    async with site.server:
+        site.reply(b"ok")
+        assert await yard.call(GET, url=site.url(scheme="https"), keys=NAMED) == "ok"
+        assert "mismatch" in await yard.error(GET, url=site.url(host="b.test", scheme="https"), keys=NAMED)
