@@ -1,4 +1,4 @@
-"""Examining a project's set-up without starting anything."""
+"""Examining a project's set-up without starting a run or asking a model."""
 
 import asyncio
 import os
@@ -10,6 +10,7 @@ from typing import Literal
 from temporalio.service import RPCError
 
 from ..activities.models.backends import Backends
+from ..activities.models.providers import BUILT_IN, CLAUDE_PROGRAM
 from ..activities.simulation.laboratory import Laboratory
 from ..activities.tools.toolbox import Toolbox
 from ..activities.webhook import WebhookError, signing_key
@@ -34,12 +35,15 @@ class Check:
 
 
 async def examine(project: Project) -> list[Check]:
-    checks = [_project(project), _chains(project), _policy(project), *await _tools(project), *await _adapters(project)]
+    checks = [_project(project), _chains(project), _policy(project)]
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
-        return [*checks, Check("settings", "problem", str(error))]
-    checks += [_model(settings), _store(project, settings), _tracing(), *_webhook(settings)]
+        return [*checks, *await _tools(project), *await _adapters(project), Check("settings", "problem", str(error))]
+    backends = Backends(settings, os.environ)
+    checks += [*await _tools(project, settings), *await _adapters(project)]
+    checks += [_model(settings, backends), *_providers(settings, backends)]
+    checks += [_store(project, settings), _tracing(), *_webhook(settings)]
     try:
         cluster = Target.configured()
         checks += await (_cluster(cluster, settings) if cluster else asyncio.to_thread(_embedded, project, settings))
@@ -49,7 +53,7 @@ async def examine(project: Project) -> list[Check]:
 
 
 def _project(project: Project) -> Check:
-    if project.settings_file.exists():
+    if project.settings_file.exists() or project.made_by_kerf:
         return Check("project", "ok", str(project.root))
     return Check("project", "note", f"{project.root} has no chainwright.toml; `chainwright init` makes a project")
 
@@ -85,14 +89,17 @@ def _webhook(settings: Settings) -> list[Check]:
     return [Check("webhook", "ok", "set, with its key (no request was sent)")]
 
 
-async def _tools(project: Project) -> list[Check]:
-    toolbox = Toolbox(project)
+async def _tools(project: Project, settings: Settings | None = None) -> list[Check]:
+    toolbox = Toolbox(project, settings)
     try:
         listing = await toolbox.list(toolbox.providers())
     finally:
         await toolbox.aclose()
     counts = Counter(tool.provider for tool in listing.tools)
-    loaded = ", ".join(f"{provider} ({count})" for provider, count in counts.items()) or "none in tools/"
+    loaded = (
+        ", ".join(f"{provider} ({count})" for provider, count in counts.items())
+        or "none in tools/, mcp.json or the settings"
+    )
     problems = [Check("tools", "problem", why) for why in listing.unavailable.values()]
     return [Check("tools", "ok", loaded), *problems] if counts or not problems else problems
 
@@ -104,12 +111,34 @@ async def _adapters(project: Project) -> list[Check]:
     return [Check("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 
 
-def _model(settings: Settings) -> Check:
+def _model(settings: Settings, backends: Backends) -> Check:
     if settings.model is None:
         return Check("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
-    if problem := Backends(settings, os.environ).problem(settings.model.partition("/")[0]):
+    provider, _, model = settings.model.partition("/")
+    if problem := backends.problem(provider):
         return Check("model", "problem", problem)
-    return Check("model", "ok", f"{settings.model} (no request was sent)")
+    unpriced = "; it has no price, so a cost limit is refused" if backends.cost(provider, model, 1, 1) is None else ""
+    return Check("model", "ok", f"{settings.model} (no request was sent){unpriced}")
+
+
+def _providers(settings: Settings, backends: Backends) -> list[Check]:
+    problems = {name: backends.problem(name) for name in sorted({*BUILT_IN, CLAUDE_PROGRAM, *settings.backends})}
+    usable = [
+        f"{name} ({', '.join(variables)})" if (variables := backends.variables(name)) else name
+        for name, problem in problems.items()
+        if problem is None
+    ]
+    default = (settings.model or "").partition("/")[0]
+    notes = [problem for name in settings.backends if name != default and (problem := problems[name])]
+    notes += [
+        f'the price of "{name}" applies to nothing; name it provider/model, with one of {", ".join(problems)}'
+        for name in settings.prices
+        if name.partition("/")[0] not in problems or "/" not in name
+    ]
+    return [
+        Check("providers", "ok", ", ".join(usable) or "none"),
+        *(Check("providers", "note", each) for each in notes),
+    ]
 
 
 def _store(project: Project, settings: Settings) -> Check:

@@ -27,8 +27,10 @@ def registered(fn, **options):
     return tool
 
 
-def test_the_manager_has_two_public_names():
-    assert [name for name in dir(ToolManager()) if not name.startswith("_")] == ["register_tool", "tool"]
+def test_the_manager_s_public_names_are_kerf_s_and_the_typed_form():
+    kerfs = ["conditions", "load_project_tools", "register_condition", "register_tool", "run_tool_chain", "tools"]
+
+    assert {name for name in dir(ToolManager()) if not name.startswith("_")} == {*kerfs, "tool"}
 
 
 def test_every_form_registers_and_returns_the_function():
