@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
@@ -36,7 +36,7 @@ class Line(NamedTuple):
         return None
 
 
-def read_lines(stream: io.BufferedReader, name: str) -> Iterator[Line]:
+def read_lines(stream: "io.BufferedReader[Any]", name: str) -> Iterator[Line]:
     try:
         head = stream.peek(4)[:4]
         if head.startswith(_WORKBOOKS):

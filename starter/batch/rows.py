@@ -78,7 +78,7 @@ class Rows(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def read_rows(stream: io.BufferedReader, name: str, reading: Reading) -> Rows:
+def read_rows(stream: "io.BufferedReader[Any]", name: str, reading: Reading) -> Rows:
     """Reads as far as it takes to tell the format, and refuses a table whose header will not do."""
     lines, suffix = read_lines(stream, name), PurePath(name).suffix.lower()
     first = next((line for line in lines if line.text.strip()), None)

@@ -2,6 +2,9 @@
 
 import asyncio
 import logging
+import statistics
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
@@ -31,7 +34,7 @@ from ..side_effects import side_effects
 from .names import successor
 
 _LOOK_SECONDS = 3
-_LOOK_AT_WAITING_SECONDS = 15
+_LONGEST_LOOK_SECONDS = 15
 
 _log = logging.getLogger("chainwright")
 
@@ -65,10 +68,16 @@ class LineRuns:
         self._launcher = Launcher(project, settings, self._lookout)
         self._outdated: dict[str, bool] = {}
         self._warned_of_edit = False
+        self._durations: deque[float] = deque([0], maxlen=9)
 
     @property
     def lookout(self) -> Lookout:
         return self._lookout
+
+    @property
+    def _patience(self) -> float:
+        """Looking at lines that are slow because the machine is busy would make them slower still."""
+        return min(max(2 * statistics.median_high(self._durations), _LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
 
     async def start(self, run_id: str, given: Any) -> None:
         terms = self.terms
@@ -94,20 +103,24 @@ class LineRuns:
         return run_id, summary if summary.status.finished else None
 
     async def ending(self, run_id: str, on_look: Callable[[RunRecord], None]) -> Summary:
-        """Most lines complete soon, and cost one request. The others are looked at now and then."""
+        """A line that completes in the usual time costs one request. The others are looked at now and then."""
         handle = (await self._link.client()).get_workflow_handle(run_id, result_type=Summary)
+        began = time.monotonic()
         with suppress(TimeoutError, WorkflowFailureError, RPCError):
-            return await asyncio.wait_for(handle.result(), _LOOK_SECONDS)
-        reader, waiting = RecordReader(), False
+            summary = await asyncio.wait_for(handle.result(), self._patience)
+            self._durations.append(time.monotonic() - began)
+            return summary
+        reader, waiting, has_waited = RecordReader(), False, False
         while True:
-            interval = _LOOK_AT_WAITING_SECONDS if waiting else _LOOK_SECONDS
+            interval = _LONGEST_LOOK_SECONDS if waiting else self._patience
             async with aclosing(self._lookout.follow(run_id, reader, interval)) as looks:
                 async for sighting, record in looks:
                     if record.status.finished:
+                        self._durations.extend([] if has_waited else [time.monotonic() - began])
                         return sighting.summary
                     on_look(record)
                     if waiting != (record.status is Status.WAITING_APPROVAL):
-                        waiting = not waiting
+                        waiting, has_waited = not waiting, True
                         break
 
     async def record(self, run_id: str) -> RunRecord:
