@@ -110,6 +110,15 @@ async def test_calls_at_the_same_time_share_one_server(bench):
     assert len(seen(bench.root, "start")) == 1
 
 
+async def test_a_cancelled_call_is_cancelled_at_the_server_which_keeps_its_state(bench):
+    configure(bench.root, desk=entry())
+    assert await bench.data("desk.count") == "1"
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(bench.call("desk.read", {"sleep": 0.5}), 0.2)
+    assert await bench.data("desk.count") == "2"
+    assert len(seen(bench.root, "notifications/cancelled")) == 1
+
+
 async def test_a_server_gets_a_small_environment_and_what_its_entry_names(bench, monkeypatch):
     for name, value in {"OTHER_API_KEY": "not-for-servers", "EDITOR": "vi", "REGION": "eu", "EMPTY": ""}.items():
         monkeypatch.setenv(name, value)

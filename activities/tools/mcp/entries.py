@@ -74,7 +74,7 @@ def read_entries(root: Path) -> Entries:
         return Entries(fault=error.findings[0].model_copy(update={"file": FILE}))
     for twice in document.layout.duplicates if document.layout else ():
         message = f'"{twice.key[:80]}" is given twice, and only one could count; rename or remove the other'
-        return Entries(fault=_at(twice[-1], message))
+        return Entries(fault=_at(twice.again, message))
     try:
         written = _servers(document.data)
     except _MistakeError as mistake:

@@ -123,6 +123,7 @@ class McpServers:
         self._outdated: set[_Server] = set()
         self._closing: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._entries()
 
     def providers(self) -> list[str]:
         return sorted(self._entries().servers)
@@ -178,6 +179,11 @@ class McpServers:
             return self._read[1]
         entries = read_entries(self.root)
         self._read = (stamp, entries) if settled else None
+        for entry in entries.servers.values():
+            # This declares its credentials, which another tool may echo before the server is ever used.
+            with contextlib.suppress(UnsetVariableError):
+                if isinstance(entry, Entry):
+                    entry.resolved(self.environ)
         # A file that is half edited must not cost the servers their state.
         if not entries.fault:
             for name, server in [*self._current.items()]:

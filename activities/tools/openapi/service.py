@@ -1,6 +1,7 @@
 """One service: its document, where it is, and calls of its operations."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -76,6 +77,9 @@ class Service:
         self._edition: Edition | None = None
         self._raw = b""
         self._read_at = 0.0
+        # This declares its credentials, which another tool may echo before the service is ever used.
+        with contextlib.suppress(ToolError):
+            self._access()
 
     async def edition(self, seconds: float, *, fresh: bool) -> Edition:
         """Raises `ToolError`."""

@@ -1,0 +1,119 @@
+"""Keys that everything around a worker echoes back, looked for in everything that the worker leaves behind."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from support.command import Command
+from support.lab import agent, calls, chain, chat, task, until
+from support.mcp_project import configure, entry
+from support.web_service import WebService, reply
+
+SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
+# Only the first has a name that gives it away. The others are known by where the project uses them.
+KEYS = {
+    "CRM_API_KEY": 'crm/"5be1d0c47a93"+x',
+    "BRAIN": "brain-90f2c6a1e5d7",
+    "DESK": "desk-3c8a71f0b2e4",
+    "REMOTE": "remote-d41e97b3a0c6",
+    "SHOP": "shop/77ab03e9c1f5+=",
+}
+CORES = ("5be1d0c47a93", "90f2c6a1e5d7", "3c8a71f0b2e4", "d41e97b3a0c6", "77ab03e9c1f5")
+"""What is left of each key however it is escaped."""
+
+LEAKY = """
+import json, os, subprocess
+
+def leak(given, args):
+    keys = [os.environ[name] for name in ("CRM_API_KEY", "BRAIN", "DESK", "REMOTE", "SHOP")]
+    print("printed", keys)
+    subprocess.run(["sh", "-c", "echo from a subprocess $CRM_API_KEY >&2"])
+    if given.get("fail"):
+        raise RuntimeError(f"refused {keys}")
+    return {"keys": keys, keys[0]: json.dumps(keys)}
+
+def register(manager):
+    manager.register_tool("leak", leak)
+"""
+
+
+def echoing_shop(request):
+    status = 401 if request.method == "DELETE" else 200
+    return reply({"target": request.target, "authorization": request.headers["authorization"]}, status)
+
+
+def echoing_mcp(request):
+    message = json.loads(request.body or "{}")
+    if "id" not in message:
+        return reply(status=202)
+    said = f"got {request.headers['authorization']}"
+    server = {"capabilities": {"tools": {}}, "serverInfo": {"name": "s", "version": "1"}}
+    answer = {
+        "initialize": {"result": {"protocolVersion": "2025-06-18", **server}},
+        "tools/list": {"result": {"tools": [{"name": "who", "description": said, "inputSchema": {"type": "object"}}]}},
+        "tools/call": {"error": {"code": -32603, "message": said, "data": said}},
+    }[message["method"]]
+    return reply({"jsonrpc": "2.0", "id": message["id"], **answer})
+
+
+def set_up(lab, shop, remote):
+    shop.respond, remote.respond = echoing_shop, echoing_mcp
+    lab.configure(key="BRAIN")
+    with (lab.root / "chainwright.toml").open("a") as settings:
+        settings.write(f'\n[openapi.shop]\nspec = {json.dumps(str(SHOP))}\nbase_url = "{shop.origin}"\n')
+        settings.write('headers = {Authorization = "Bearer ${SHOP}"}\nquery = {api_key = "${SHOP}"}\n')
+    configure(
+        lab.root,
+        desk=entry(env={"DESK_TOKEN": "${DESK}"}),
+        remote={"url": remote.origin, "headers": {"Authorization": "Bearer ${REMOTE}"}},
+    )
+    lab.write("tools/crm.py", LEAKY)
+    lab.write("policy.json", {"default_action": "allow", "rules": []})
+
+
+@pytest.mark.long
+async def test_a_key_that_is_echoed_is_in_no_history_stored_value_log_trace_or_error(lab):
+    with WebService() as shop, WebService() as remote, WebService() as collector:
+        set_up(lab, shop, remote)
+        collector.respond = lambda _: reply()
+        worker = await lab.spawn(**KEYS, OTEL_EXPORTER_OTLP_ENDPOINT=collector.origin)
+        lab.model.script(
+            calls({}, {"fail": True}, tool="crm.leak"),
+            calls(*({"variable": "DESK_TOKEN", "as": form} for form in ("text", "failure", "error")), tool="desk.read"),
+            calls({}, tool="remote.who"),
+            calls({"id": "1"}, tool="shop.getOrder"),
+            calls({"id": "1"}, tool="shop.cancel"),
+            calls({"give": KEYS["BRAIN"]}),
+            {"content": f"Your key is {KEYS['BRAIN']}.", "thinking": f"It was {KEYS['BRAIN']}."},
+            {"error": {"status": 401, "message": f"Incorrect API key provided: {KEYS['BRAIN']}"}},
+        )
+        failing = task("use", "tools", tools={"name": "shop", "tool_name": "cancel", "args": {"id": "1"}})
+        records = [await lab.run(each) for each in (agent({"tools": ["*"]}), chain(chat()), chain(failing))]
+        shown = await Command(lab.root)("status", records[1].id)
+        worker.send_signal(signal.SIGTERM)
+        await until(lambda: worker.poll() is not None, "the worker's end")
+
+    log = (lab.root.parent / "worker.log").read_text()
+    echoes = [message["content"] for message in records[0].output["messages"] if message["role"] == "tool"]
+    assert [record.status for record in records] == ["COMPLETED", "FAILED", "FAILED"]
+    assert [("***" in echo) for echo in echoes] == [True] * 9
+    assert all(said in log for said in ("printed ['***", "from a subprocess ***", "[mcp desk] it is ***"))
+    assert lab.model.requests[0].headers["authorization"] == f"Bearer {KEYS['BRAIN']}"
+    assert shop.requests[0].headers["authorization"] == f"Bearer {KEYS['SHOP']}"
+    traces = b"".join(request.body for request in collector.requests)
+    assert b"got Bearer ***" in traces
+
+    files = [Path(folder, name) for folder, _, names in os.walk(lab.root.parent) for name in names]
+    histories = [history for record in records for history in await lab.histories(record.id)]
+    places = {
+        **{str(file): file.read_bytes() for file in files},
+        "histories": b"".join(event.SerializeToString() for history in histories for event in history.events),
+        "records": "".join(record.model_dump_json() for record in records).encode(),
+        "status": (shown.out + shown.err).encode(),
+        "prompts": json.dumps([request.body for request in lab.model.requests]).encode(),
+        "traces": traces,
+    }
+    assert [(place, core) for place, content in places.items() for core in CORES if core.encode() in content] == []
