@@ -11,7 +11,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: help demo down test test-long test-ui lint conformance test-live chaos bench-recovery docs temporal
+.PHONY: help demo down test test-long test-ui lint conformance test-live chaos bench bench-batch bench-recovery docs temporal
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -52,6 +52,13 @@ test-live: temporal ## Set up a small real model in .live/ and run chains throug
 
 chaos: temporal ## Kill workers and the server among 200 runs, and judge them; takes SEED, RUNS and KILLS
 	PYTHONPATH=tests $(BIN)/python -m chaos $(SEED:%=--seed=%) $(RUNS:%=--runs=%) $(KILLS:%=--kills=%)
+
+bench: temporal ## Measure against other engines, then long runs and the commands; exits with 1 on a missed target
+	@missed=0; for part in loop endurance commands; do \
+	PYTHONPATH=tests $(BIN)/python benchmarks/$$part.py || missed=1; done; exit $$missed
+
+bench-batch: temporal ## Time a batch against kerf's, and watch the memory of a long one
+	PYTHONPATH=tests $(BIN)/python benchmarks/batch.py
 
 bench-recovery: temporal ## Time how long runs stand still after their worker is killed
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py

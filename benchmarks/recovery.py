@@ -15,6 +15,7 @@ import threading
 import time
 from pathlib import Path
 
+from arena import clean_environment
 from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.client import Client, WorkflowHandle
 
@@ -100,10 +101,7 @@ async def is_deciding(run: WorkflowHandle) -> bool:
 
 
 async def measure(folder: Path, count: int) -> list[dict[str, float]]:
-    for name in list(os.environ):
-        if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_")) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
-            del os.environ[name]
-    os.environ["TEMPORAL_CONFIG_FILE"] = str(folder / "none.toml")
+    clean_environment(folder)
     phases, trials = random.Random(1), []
     with ModelServer() as model:
         lab = Lab(folder / "project", model)

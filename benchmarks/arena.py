@@ -1,0 +1,104 @@
+"""A Temporal server, a loopback model and contenders, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from support.temporal_server import TemporalServer
+
+HERE = Path(__file__).parent
+ENVIRONMENTS = HERE.parent / ".peers"
+PEERS = {
+    "pydantic_ai": ("pydantic-ai-slim[openai,temporal]==2.82.0",),
+    "langgraph": ("langgraph==1.3.6", "langgraph-checkpoint-sqlite==3.1.2", "langchain-openai==1.8.11"),
+    "dbos": ("dbos==3.9.0", "openai==3.76.1"),
+}
+
+
+def clean_environment(folder: Path) -> None:
+    """No benchmark may reach the developer's cluster, model or collector."""
+    for name in os.environ.keys() - {"CHAINWRIGHT_TEMPORAL_BINARY"}:
+        if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_", "LANGSMITH_", "LANGCHAIN_", "DBOS")):
+            del os.environ[name]
+    os.environ["TEMPORAL_CONFIG_FILE"] = str(folder / "none.toml")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+def python_for(name: str) -> str:
+    if name not in PEERS:
+        return sys.executable
+    folder, wanted = ENVIRONMENTS / name, "\n".join(PEERS[name])
+    done = folder / "installed"
+    if not done.exists() or done.read_text() != wanted:
+        print(f"installing {' '.join(PEERS[name])}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *PEERS[name]], check=True)
+        done.write_text(wanted)
+    return str(folder / "bin" / "python")
+
+
+class Contender:
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self.process, self._log = process, log
+
+    def order(self, **order: int) -> dict[str, Any]:
+        print(json.dumps(order), file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            sys.exit(f"a contender died:\n{self._log.read_text()[-3000:]}")
+        return json.loads(line)
+
+
+class Arena:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.folder, self._stack = folder, stack
+        self.temporal = stack.enter_context(TemporalServer(folder / "temporal"))
+        self.model_url = self._spawn([sys.executable, HERE / "loop_model.py"]).stdout.readline().strip()
+
+    def contender(self, name: str, **environment: str) -> Contender:
+        folder = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
+        known = {"BENCH_MODEL_URL": f"{self.model_url}/v1", "BENCH_TEMPORAL": self.temporal.address}
+        with (log := folder.with_suffix(".log")).open("w") as errors:
+            command = [python_for(name), HERE / "contenders" / f"on_{name}.py"]
+            return Contender(self._spawn(command, cwd=folder, stderr=errors, env=os.environ | known | environment), log)
+
+    def last_turn(self) -> int:
+        return httpx.get(self.model_url, trust_env=False).json()
+
+    def _spawn(self, command: list[Any], **options: Any) -> subprocess.Popen[str]:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)
+        return process
+
+
+@contextmanager
+def arena() -> Iterator[Arena]:
+    with tempfile.TemporaryDirectory(prefix="chainwright-bench-") as folder, ExitStack() as stack:
+        clean_environment(Path(folder))
+        yield Arena(Path(folder), stack)
+
+
+class Targets:
+    """Prints each comparison, and remembers the misses."""
+
+    def __init__(self) -> None:
+        self.missed: list[str] = []
+
+    def check(self, what: str, value: float, *, most: float | None = None, least: float | None = None) -> None:
+        met = (most is None or value <= most) and (least is None or value >= least)
+        target = f"at most {most:g}" if most is not None else f"at least {least:g}"
+        print(f"{what}: {value:,.2f}, target {target}: {'met' if met else 'MISSED'}", flush=True)
+        self.missed += [] if met else [what]
+
+    def conclude(self) -> None:
+        print(f"load average {os.getloadavg()[0]:.1f}")
+        if self.missed:
+            sys.exit(f"Missed: {'; '.join(self.missed)}")

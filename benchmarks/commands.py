@@ -1,0 +1,120 @@
+"""`make bench`: how long commands take, against importing Temporal's client; and 2,000 runs that wait for approval."""
+
+import argparse
+import asyncio
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import psutil
+from arena import Targets, clean_environment
+
+from chainwright.starter import Client
+from support.command import EXECUTABLE
+
+IDLE_SECONDS = 10
+GATED = {"id": "gated", "tasks": [{"id": "review", "handler": "approval"}]}
+BARE_LISTING = """
+import asyncio, sys
+from temporalio.client import Client
+
+async def main():
+    client = await Client.connect(sys.argv[1])
+    print(len([run async for run in client.list_workflows("ExecutionStatus = 'Running'")]))
+
+asyncio.run(main())
+"""
+
+
+def output_of(folder: Path, *command: object) -> str:
+    done = subprocess.run(list(map(str, command)), cwd=folder, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def medians(rounds: int, *trials: tuple[str, Callable[[], object]]) -> dict[str, float]:
+    """Seconds, by name. The trials take turns, after one round that fills the caches."""
+    seconds: dict[str, list[float]] = {name: [] for name, _ in trials}
+    for _ in range(rounds + 1):
+        for name, trial in trials:
+            began = time.perf_counter()
+            trial()
+            seconds[name].append(time.perf_counter() - began)
+    found = {name: median(each[1:]) for name, each in seconds.items() if name}
+    print("\n" + ", ".join(f"{name} {each:.2f} s" for name, each in found.items()))
+    return found
+
+
+def start_up(folder: Path, rounds: int, targets: Targets) -> None:
+    def command(*arguments: str) -> Callable[[], str]:
+        return lambda: output_of(folder, EXECUTABLE, *arguments)
+
+    found = medians(
+        rounds,
+        ("", command("down")),
+        ("import", lambda: output_of(folder, sys.executable, "-c", "import temporalio.client")),
+        ("validate", command("validate", "hello")),
+        ("cold run", command("run", "hello", "to be")),
+        ("warm run", command("run", "hello", "to be")),
+    )
+    for name, most in (("validate", 1), ("warm run", 2.5), ("cold run", 9)):
+        targets.check(f"{name}, against the import", found[name] / found["import"], most=most)
+
+
+async def open_asks(folder: Path, count: int) -> None:
+    client, turns = Client(folder), asyncio.Semaphore(16)
+
+    async def start(number: int) -> None:
+        async with turns:
+            run = await client.start(GATED, f"order {number}")
+            while not (await client.status(run)).approvals:  # noqa: ASYNC110 - the run is in another process
+                await asyncio.sleep(0.25)
+
+    await asyncio.gather(*map(start, range(count)))
+
+
+def waiting(folder: Path, rounds: int, count: int, targets: Targets) -> None:
+    up = json.loads(output_of(folder, EXECUTABLE, "up", "--json"))
+    asyncio.run(open_asks(folder, count))
+    worker = psutil.Process(up["worker_pid"])
+    time.sleep(IDLE_SECONDS)
+    busy = worker.cpu_percent(IDLE_SECONDS)
+
+    def listing(counted: Callable[[], int]) -> Callable[[], object]:
+        return lambda: (listed := counted()) == count or sys.exit(f"{listed:,} of {count:,} were listed")
+
+    found = medians(
+        rounds,
+        ("bare listing", listing(lambda: int(output_of(folder, sys.executable, "-c", BARE_LISTING, up["address"])))),
+        ("approvals", listing(lambda: len(json.loads(output_of(folder, EXECUTABLE, "approvals", "--json"))))),
+    )
+    targets.check(f"the worker's MB with {count:,} runs waiting", worker.memory_info().rss / 1e6, most=500)
+    targets.check("its percent of a core", busy, most=1)
+    targets.check("approvals, against the bare listing", found["approvals"] / found["bare listing"], most=2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--waiting", type=int, default=2_000)
+    options, targets = parser.parse_args(), Targets()
+    with tempfile.TemporaryDirectory(prefix="chainwright-bench-") as name:
+        clean_environment(folder := Path(name))
+        output_of(folder, EXECUTABLE, "init")
+        try:
+            start_up(folder, options.rounds, targets)
+            if options.waiting:
+                waiting(folder, options.rounds, options.waiting, targets)
+        finally:
+            output_of(folder, EXECUTABLE, "down")
+    targets.conclude()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Chainwright through its public API, with its default settings and a tool in `tools/`."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+from bout import ADDRESS, MODEL_URL, bytes_in, history_bytes, take_orders
+from temporalio.client import Client as Temporal
+
+from chainwright.starter import Client
+from chainwright.worker import open_worker
+
+TOOLS = f"""
+import sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from bout import fetch
+
+def register(manager):
+    manager.register_tool("fetch", lambda given, args: fetch(**given), parameters={{"type": "object"}})
+    manager.register_tool("step", lambda given, args: "done")
+"""
+
+
+def onward(*branches: dict[str, str]) -> dict[str, object]:
+    return {"transition": {"branches": list(branches)}}
+
+
+def agent() -> dict[str, object]:
+    bound = {"operator": "edge_traversed_at_least", "edge": "think->act", "when": "4000", "goto": "end"}
+    calls = {"operator": "equals", "when": "tool_call", "goto": "act"}
+    think = {"id": "think", "handler": "chat_completion", "execute_config": {"tools": ["pages"], "shift": True}}
+    act = {"id": "act", "handler": "execute_tool_calls", **onward({"operator": "default", "goto": "think"})}
+    tasks = [think | onward(bound, calls, {"operator": "default", "goto": "end"}), act]
+    return {"id": "agent", "tasks": tasks, "token_limit": int(os.environ.get("BENCH_TOKEN_LIMIT", 0))}
+
+
+def in_a_row(count: int) -> dict[str, object]:
+    step = {"handler": "tools", "tools": {"name": "pages", "tool_name": "step"}}
+    ids = [*(f"step{number}" for number in range(count)), "end"]
+    tasks = [{"id": ids[at], **step, **onward({"operator": "default", "goto": ids[at + 1]})} for at in range(count)]
+    return {"id": "steps", "tasks": tasks}
+
+
+def write_project() -> None:
+    Path("tools").mkdir()
+    Path("tools/pages.py").write_text(TOOLS)
+    Path("chainwright.toml").write_text(f'model = "loop/bench"\n[backends.loop]\nbase_url = {json.dumps(MODEL_URL)}\n')
+
+
+async def main() -> None:
+    os.environ["TEMPORAL_ADDRESS"] = ADDRESS
+    client, temporal, runs = Client(), await Temporal.connect(ADDRESS), []
+
+    async def loop(prompt: str) -> str:
+        runs.append(await client.start(agent(), prompt))
+        record = await client.result(runs[-1])
+        return record.error or record.output["messages"][-1]["content"]
+
+    async def stored() -> int:
+        return bytes_in(Path(".chainwright")) + sum([await history_bytes(temporal, run) for run in runs])
+
+    async def steps(count: int) -> None:
+        if (record := await client.result(await client.start(in_a_row(count)))).error:
+            raise RuntimeError(record.error)
+
+    async with open_worker():
+        await take_orders(loop, stored, steps)
+
+
+if __name__ == "__main__":
+    write_project()
+    asyncio.run(main())

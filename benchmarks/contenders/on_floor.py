@@ -1,0 +1,102 @@
+"""The floor: the least that a hand-written Temporal workflow can do, with messages kept as files named by their hash.
+
+It does not stream, sync its files, claim its calls, check a policy or keep its tool out of the worker's process.
+"""
+
+import asyncio
+import hashlib
+import json
+import uuid
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import httpx
+from bout import ADDRESS, MODEL_URL, bytes_in, fetch, history_bytes, take_orders
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+BLOBS = Path("blobs")
+TIMEOUT = timedelta(minutes=1)
+TOOLS = [{"type": "function", "function": {"name": "fetch", "parameters": {"type": "object"}}}]
+http = httpx.AsyncClient(trust_env=False)
+
+
+def append(parent: str | None, message: dict[str, Any]) -> str:
+    blob = json.dumps([parent, message]).encode()
+    (BLOBS / (digest := hashlib.sha256(blob).hexdigest())).write_bytes(blob)
+    return digest
+
+
+@cache
+def read(digest: str) -> tuple[str | None, dict[str, Any]]:
+    return json.loads((BLOBS / digest).read_bytes())
+
+
+@activity.defn
+async def think(head: str) -> list[str]:
+    messages, digest = [], head
+    while digest:
+        digest, message = read(digest)
+        messages.append(message)
+    body = {"model": "bench", "messages": messages[::-1], "tools": TOOLS}
+    reply = (await http.post(f"{MODEL_URL}/chat/completions", json=body)).json()["choices"][0]["message"]
+    return [append(head, reply), reply["content"] or ""]
+
+
+@activity.defn
+async def act(head: str) -> str:
+    (call,) = read(head)[1]["tool_calls"]
+    result = fetch(**json.loads(call["function"]["arguments"]))
+    return append(head, {"role": "tool", "tool_call_id": call["id"], "content": result})
+
+
+@activity.defn
+async def step() -> str:
+    return "done"
+
+
+@workflow.defn
+class Loop:
+    @workflow.run
+    async def run(self, head: str) -> str:
+        while True:
+            head, reply = await workflow.execute_activity(think, head, start_to_close_timeout=TIMEOUT)
+            if reply:
+                return reply
+            head = await workflow.execute_activity(act, head, start_to_close_timeout=TIMEOUT)
+
+
+@workflow.defn
+class Steps:
+    @workflow.run
+    async def run(self, count: int) -> None:
+        for _ in range(count):
+            await workflow.execute_activity(step, start_to_close_timeout=TIMEOUT)
+
+
+async def main() -> None:
+    client, runs = await Client.connect(ADDRESS), []
+
+    async def loop(prompt: str) -> str:
+        runs.append(uuid.uuid4().hex)
+        head = append(None, {"role": "user", "content": prompt})
+        return await client.execute_workflow(Loop.run, head, id=runs[-1], task_queue="floor")
+
+    async def stored() -> int:
+        return bytes_in(BLOBS) + sum([await history_bytes(client, run) for run in runs])
+
+    async def steps(count: int) -> None:
+        await client.execute_workflow(Steps.run, count, id=uuid.uuid4().hex, task_queue="floor")
+
+    runner = UnsandboxedWorkflowRunner()
+    async with Worker(
+        client, task_queue="floor", workflows=[Loop, Steps], activities=[think, act, step], workflow_runner=runner
+    ):
+        await take_orders(loop, stored, steps)
+
+
+BLOBS.mkdir()
+asyncio.run(main())
