@@ -1,6 +1,7 @@
 """One tool call. The engine repeats it only if the tool says that doing so is harmless, or an operator does."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from .scene import Work
 _REPEATS_WITHOUT_ANSWER = 2
 _SMALL_RESULT_CHARS = 64 * 1024
 
+_log = logging.getLogger(__name__)
 _tracer = trace.get_tracer("chainwright")
 
 
@@ -87,6 +89,8 @@ async def invoke(work: Work, invocation: Invocation) -> ToolResult:
         async with claimed(store, run, name_of(name, request), ToolResult) as call:
             doubt = "this run has made a call with other arguments at the same place, as before a Reset"
             result = call.result or await _make(work, invocation, call, name_of(key, request), doubt)
+    if result.warning:
+        _log.warning('in task "%s", %s', work.attempt.task, result.warning)
     work.seconds += result.seconds
     work.usage += result.usage
     return result
