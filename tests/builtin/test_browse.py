@@ -43,6 +43,7 @@ async def test_grep_is_literal_unless_told_otherwise(yard):
     assert await yard.call(GREP, path="a", pattern="a.c") == "1: a.c\n3: \x0ca.c é"
     assert await yard.call(GREP, path="a", pattern="a.c", regex=True, start_line=2, end_line=2) == "2: abc"
     assert await yard.call(GREP, pattern="(?i)^AB.$", regex=True) == "a:2: abc\nwindows:1: abc"
+    assert await yard.call(GREP, path="a", pattern=r"\Aabc\z", regex=True) == "2: abc"
     assert await yard.call(GREP, pattern="needle") == f"wide:1: …{'x' * 100}needle{'x' * 394}…"
     assert "missing )" in await yard.error(GREP, pattern="(", regex=True)
 

@@ -33,7 +33,7 @@ async def test_without_a_policy_a_read_runs_and_a_change_waits_for_a_person(lab)
     run = await lab.start(agent({"tools": ["local_fs"]}))
     ask = await lab.ask(run)
     assert (ask.tool, file.read_text()) == ("local_fs.write_file", "old")
-    await lab.client.approve(ask.id)
+    await lab.client.answer(ask.id, "approve", by="Ana")
     assert reply_of(await lab.result(run)) == "done"
     assert file.read_text() == "new"
 

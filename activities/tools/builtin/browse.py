@@ -2,11 +2,12 @@
 
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....compiler.policy_globs import GlobError, check_glob, glob_matches
 from ....schemas import limits
@@ -21,8 +22,15 @@ _MOST_RESULTS = 500_000
 _LINE_CHARS = 500
 _SNIFFED_BYTES = 512
 
-_Search = Callable[[str], int]
-"""Where in a line the pattern is, or -1."""
+_ONLY_IN_A_LINE = re.compile(r"\\[Az]|\(\?\w*-")
+"""An expression with these may match a line and not the text around it."""
+
+
+class _Search(NamedTuple):
+    find: Callable[[str], int]
+    """Where in a line the pattern is, or -1."""
+    may_be_in: Callable[[str], bool]
+    """Most files have no match, and one search of the whole is many times faster than one for each line."""
 
 
 def list_dir(visit: Visit, path: str = ".", recursive: bool = False, max_depth: int = 3, offset: int = 0) -> str:
@@ -113,25 +121,32 @@ def _searcher(pattern: str, regex: bool) -> _Search:
     if not pattern:
         raise ToolError("pattern is empty; give the text to find")
     if not regex:
-        return lambda line: line.find(pattern)
+        return _Search(lambda line: line.find(pattern), lambda text: pattern in text)
     import re2
 
     options = re2.Options()
     options.log_errors = False
     options.never_capture = True
     try:
-        compiled = re2.compile(pattern, options)
+        in_line, in_text = re2.compile(pattern, options), re2.compile(f"(?m){pattern}".encode(), options)
     except re2.error as error:
         why = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
         raise ToolError(f"pattern is not an RE2 expression: {why}") from None
-    return lambda line: found.start() if (found := compiled.search(line)) else -1
+
+    def may_be_in(text: str) -> bool:
+        lines = text.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        return bool(_ONLY_IN_A_LINE.search(pattern) or in_text.search(lines))
+
+    return _Search(lambda line: found.start() if (found := in_line.search(line)) else -1, may_be_in)
 
 
 def _matches(text: str, search: _Search, first: int = 1, last: int = 0) -> Iterator[str]:
+    if not search.may_be_in(text):
+        return
     first = max(first, 1)
     for number, ended in enumerate(lines_of(text)[first - 1 : last if last > 0 else None], first):
         line = ended.rstrip("\r\n")
-        if (at := search(line)) >= 0:
+        if (at := search.find(line)) >= 0:
             start = max(at - _LINE_CHARS // 5, 0) if len(line) > _LINE_CHARS else 0
             end = start + _LINE_CHARS
             yield f"{number}: {'…' * (start > 0)}{line[start:end]}{'…' * (end < len(line))}"

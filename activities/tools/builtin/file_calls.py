@@ -31,7 +31,7 @@ def file_pool(
     return ChildPool(
         f"{file_host.__name__}:start",
         str(root),
-        str(store.folder.absolute()) if store else "",
+        str(store.folder.absolute()) if store and store.folder else "",
         *(str(root / os.path.expanduser(name)) for name in named),  # noqa: PTH111 - unlike Path's, never raises
         memory_limit=limits.FILE_TOOL_MEMORY_BYTES,
     )

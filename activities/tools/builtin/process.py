@@ -89,6 +89,8 @@ async def run_command(
         finally:
             lifeline.close()
             await _bury(keeper, pipes, lost=answer == "")
+    if answer == "" and (keeper.get_returncode() or 0) > 0:
+        raise ToolError(f"cannot run {words[0]}, since Python did not start: {pipes.outputs[2].text()}")
     if answer == "":
         raise ChildKilledError("the command was killed from outside")
     if answer is not None and not answer.removeprefix("-").isdigit():

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _SKIPPED = ".git,node_modules,.venv,__pycache__,.next,dist,.cache,vendor,target,.idea,.vscode"
-_IGNORE_FILE_BYTES = 256 * limits.KIB
+_IGNORE_FILE_BYTES = 64 * limits.KIB
 
 _Ignores = tuple[tuple[Path, "GitIgnoreSpec"], ...]
 
@@ -101,9 +101,11 @@ class Walk:
     def _ignore_file(self, folder: Path) -> _Ignores:
         place = Place(".gitignore", folder / ".gitignore")
         if self._ignoring and os.path.lexists(place.real):
+            import re2
             from pathspec import GitIgnoreSpec
 
-            with suppress(ToolError), self._root.opened(place) as descriptor:
+            # A file that is too large to use hides nothing, and only the listing is longer.
+            with suppress(ToolError, re2.error), self._root.opened(place) as descriptor:
                 lines = (loose_text(bytes_of(descriptor, place, _IGNORE_FILE_BYTES)) or "").splitlines()
                 # With RE2, since a model may have written the patterns.
                 return ((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines), backend="re2")),)
