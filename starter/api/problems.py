@@ -51,6 +51,8 @@ def respond(status: int, detail: str, headers: Mapping[str, str] | None = None) 
 
 def explain(error: Exception) -> RoutingException:
     match error:
+        case RoutingException(status_code=404, detail="Not Found"):
+            return HTTPException(404, "there is no such route; /docs lists them")
         case RoutingException():
             return error
         case RequestValidationError():

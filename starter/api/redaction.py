@@ -15,7 +15,7 @@ class Redactor:
     """A path in the project becomes relative, and any other loses its start."""
 
     def __init__(self, project: Project, settings: Settings) -> None:
-        store = [] if settings.store is None else [project.root / settings.store.expanduser()]
+        store = [project.root / settings.store.expanduser()] if isinstance(settings.store, Path) else []
         others = (*store, Path(__file__).parents[2], Path(sys.prefix), Path(sys.base_prefix), Path("~").expanduser())
         self._root = str(project.root)
         folders = sorted({self._root, *map(str, others)} - {"/"}, key=len, reverse=True)

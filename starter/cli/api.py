@@ -20,9 +20,12 @@ class Role(StrEnum):
 
 def serve(
     host: Annotated[
-        str | None, typer.Option(help=f"The address to listen on; beyond loopback it needs tokens.  [default: {_HOST}]")
+        str | None,
+        typer.Option(metavar="ADDRESS", help=f"Where to listen; beyond loopback it needs tokens.  [default: {_HOST}]"),
     ] = None,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help=f"0 is any free one.  [default: {_PORT}]")] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help=f"0 is any free one.  [default: {_PORT}]")
+    ] = None,
 ) -> None:
     """Serve the project's workflows over HTTP, with docs at /docs.
 
@@ -55,7 +58,9 @@ token = typer.Typer(
 @token.command("add")
 def add_token(
     principal: Annotated[str, typer.Argument(metavar="NAME", help="Whose it is: the name on their runs and answers.")],
-    roles: Annotated[list[Role], typer.Option("--role", help="What it may do; give it twice for both.")],
+    roles: Annotated[
+        list[Role], typer.Option("--role", metavar="ROLE", help="submit or approve; give it twice for both.")
+    ],
     scope: Annotated[
         str | None, typer.Option(help="It sees only this scope's runs.  [default: the network_scope setting]")
     ] = None,

@@ -1,3 +1,5 @@
+import pytest
+
 from support.api import asking
 from support.lab import chain, gated, kill, probe, task
 from support.tasks import ENVELOPE, add_rig, request
@@ -57,6 +59,7 @@ async def test_an_answer_that_does_not_fit_leaves_the_ask_open(api):
     assert (await api.result(shown["run_id"]))["output"] == 3
 
 
+@pytest.mark.long
 async def test_with_no_worker_an_answer_is_accepted_for_later(idle_api):
     worker, headers = await idle_api.lab.spawn(), idle_api.token()
     ask = await opened(idle_api, asking(authenticated=True), headers)

@@ -64,6 +64,7 @@ async def test_the_docs_load_nothing_from_another_host(idle_api):
     page = await idle_api.http.get("/docs", headers={"Sec-Fetch-Site": "cross-site"})
     assets = re.findall(r'(?:src|href)="([^"]+)"', page.text)
 
+    assert "/docs" in await idle_api.get("/no-such-route", None, 404)
     assert len(assets) == 3
     assert "://" not in page.text
     assert {(await idle_api.http.get(asset)).status_code for asset in assets} == {200}

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from chainwright.runtime.attestations import attest
 from chainwright.runtime.store import Store
 from chainwright.schemas.asks import ATTESTED_NONCE, Signal
@@ -78,6 +80,7 @@ async def test_at_an_ordinary_gate_a_signal_that_imitates_one_stays_a_claim(lab)
     assert [(answer.by, answer.authenticated) for answer in closed.answers] == [("Ana", False), ("Bo", True)]
 
 
+@pytest.mark.long
 async def test_a_vouched_answer_waits_for_a_worker(lab):
     lab.write("policy.json", gated(authenticated=True))
     worker = await lab.spawn()

@@ -8,6 +8,7 @@ from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from support.lab import PROBE, after, agent, calls, chain, gated, path_of, probe, reply_of, task, until, when
+from support.vouching import vouch
 
 
 def points(history):
@@ -191,3 +192,22 @@ async def test_an_attempt_whose_tools_file_did_not_load_does_not_make_the_call_a
     await lab.client.answer((await lab.ask(run)).id, "retry")
 
     assert ((await lab.result(run)).output, len(lab.calls)) == ("done", 1)
+
+
+async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_already(lab):
+    run = await lab.start(chain(task("sign", "approval", approval={"question": "Go?", "authenticated": True})))
+    await vouch(lab, await lab.ask(run), "Ana")
+    await lab.result(run)
+    (history,) = await lab.histories(run)
+    signalled = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
+    opened = max(point for point in points(history) if point < signalled.event_id)
+
+    await reset(lab, history, min(point for point in points(history) if point > signalled.event_id))
+    assert (await lab.result(run)).approvals[0].outcome == "approved"
+    await reset(lab, history, opened)
+
+    async def refused():
+        return (await lab.client.status(run)).refusals
+
+    await until(refused)
+    assert (await vouch(lab, await lab.ask(run), "Bo")).state == "applied"
