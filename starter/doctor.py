@@ -149,11 +149,11 @@ def _store(project: Project, settings: Settings) -> Check:
         )
     try:
         store = Store.of(project, settings)
+        store.check()
     except ChainwrightError as error:
         return Check("store", "problem", str(error))
-    if not os.access(store.folder, os.W_OK):
-        return Check("store", "problem", f"{store.folder} is not writable")
-    return Check("store", "ok", f"{store.folder} (id {store.id})")
+    keys = f", encrypted with the key {', or '.join(ids)}" if (ids := store.medium.keys.ids) else ""
+    return Check("store", "ok", f"{store.place} (id {store.id}){keys}")
 
 
 def _tracing() -> Check:

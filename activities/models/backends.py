@@ -14,6 +14,7 @@ from opentelemetry import trace
 
 from ...runtime import genai
 from ...runtime.model_settings import BackendSettings
+from ...runtime.secrets import declare_secret, mask_data
 from ...runtime.settings import Settings
 from ...schemas.usage import Usage
 from . import prices
@@ -50,6 +51,8 @@ class Backends:
         self._paces: dict[str, Pace] = {}
         self._reported: set[str] = set()
         self._tracer = trace.get_tracer("chainwright", tracer_provider=tracer_provider)
+        for backend in settings.backends.values():
+            declare_secret(value_of(backend.api_key_env, environ))
 
     def problem(self, provider: str) -> str | None:
         """Why this provider cannot be used, with the fix. Nothing is sent."""
@@ -104,7 +107,7 @@ class Backends:
         counted = usage.tokens > 0 or metering.cost is not None
         cost = self._cost(provider, request.model, usage.input_tokens, usage.output_tokens, metering)
         priced = Usage(cost=cost) if cost is not None and counted else Usage(unpriced_calls=1)
-        return reply.model_copy(update={"usage": usage + priced})
+        return _without_secrets(reply).model_copy(update={"usage": usage + priced})
 
     async def aclose(self) -> None:
         while self._servers:
@@ -159,6 +162,23 @@ class Backends:
             return ssl.create_default_context(cafile=file or None, capath=folder or None)
         except OSError as error:
             raise ModelError(f"SSL_CERT_FILE must name a file of PEM certificates: {error}") from None
+
+
+def _without_secrets(reply: ModelReply) -> ModelReply:
+    """A server, or a gateway before it, may echo the key that it was sent."""
+    arguments = [call.function.arguments for call in reply.calls]
+    signed = [block.fields for block in reply.native.blocks] if reply.native else []
+    said = [reply.content, reply.thinking, reply.model, arguments, signed]
+    if (masked := mask_data(said)) == said:
+        return reply
+    calls = tuple(
+        call.model_copy(update={"function": call.function.model_copy(update={"arguments": text})})
+        for call, text in zip(reply.calls, masked[3], strict=True)
+    )
+    # Signed reasoning is of no use once it is changed.
+    native = reply.native if masked[4] == signed else None
+    texts = dict(zip(("content", "thinking", "model"), masked, strict=False))
+    return reply.model_copy(update={**texts, "calls": calls, "native": native})
 
 
 def _request_attributes(provider: str, request: ModelRequest) -> dict[str, Any]:

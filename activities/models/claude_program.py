@@ -12,6 +12,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from ...runtime.encryption import without_keys
+from ...runtime.secrets import names_a_secret
 from ...schemas import limits
 from ...schemas.conversation import Message
 from ...schemas.usage import Usage
@@ -39,7 +41,6 @@ _EFFORTS = {"minimal": "low"}
 _ARGUMENT_BYTES = 100 * limits.KIB
 _COMPLAINT_BYTES = 64 * limits.KIB
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[@-Z\\-_])")
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD)$")
 # Its input is a pipe from the worker, which closes however the worker ends.
 _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 
@@ -61,7 +62,7 @@ class ClaudeProgram:
         try:
             reply, metering = _reply(request, *await self._run(request))
         except ModelError as error:
-            secrets = [value for name, value in self._environ.items() if _SECRET_NAME.search(name)]
+            secrets = [value for name, value in self._environ.items() if names_a_secret(name)]
             message = f"{presentable(f'{CLAUDE_PROGRAM}/{request.model}', ())}: {presentable(str(error), secrets)}"
             if error.kind == "auth":
                 message = f"{message.rstrip('.')}; run `claude` once to log in"
@@ -85,7 +86,7 @@ class ClaudeProgram:
             raise ModelError(_MISSING, "no_model")
         options, given = _invocation(request)
         # With CLAUDECODE set, the program believes that it was started by itself and refuses.
-        environ = {name: value for name, value in self._environ.items() if name != "CLAUDECODE"}
+        environ = {name: value for name, value in without_keys(self._environ).items() if name != "CLAUDECODE"}
         try:
             # Files, since a server that the program started could hold a pipe open after it has ended.
             with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:

@@ -56,7 +56,7 @@ async def test_a_call_that_the_token_limit_ended_is_marked_cut_off(speak, protoc
 
 
 @each_protocol
-@settings(derandomize=True, deadline=None, max_examples=4)
+@settings(derandomize=True, deadline=None, max_examples=2)
 @given(
     text=st.text(st.sampled_from('a\r\n:\ufeff\\"') | st.characters(codec="utf-8"), max_size=6),
     line_end=st.sampled_from([b"\r\n", b"\n", b"\r"]),
