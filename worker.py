@@ -18,10 +18,13 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 
 from chainwright.activities.assembly import Activities
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from chainwright.runtime.encryption_runner import KeylessRunner
 from chainwright.runtime.project import Project
+from chainwright.runtime.secrets import mask_logs
 from chainwright.runtime.settings import Settings, load_settings
 from chainwright.runtime.telemetry import tracing
 from chainwright.runtime.temporal import Target, connect
+from chainwright.runtime.tenants import move_in
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.workflows.chain import ChainWorkflow
 from chainwright.workflows.task import TaskWorkflow
@@ -62,12 +65,14 @@ async def working(
     activities: Activities | None = None,
 ) -> AsyncIterator[Worker]:
     activities = activities or Activities(project, settings, environ)
+    await asyncio.to_thread(activities.store.check)
+    await move_in(activities.store, client, settings.task_queue)
     worker = Worker(
         client,
         task_queue=settings.task_queue,
         workflows=WORKFLOWS,
         activities=activities.all,
-        workflow_runner=_WORKFLOW_RUNNER,
+        workflow_runner=_WORKFLOW_RUNNER if client.data_converter.payload_codec else KeylessRunner(_WORKFLOW_RUNNER),
         max_concurrent_activities=_CALLS_AT_ONCE,
         # How long a run stays tied to a worker that may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
@@ -137,6 +142,7 @@ def _cluster() -> Target:
 
 def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    mask_logs(logging.getLogger())
     # Ours alone, since httpx's INFO has each request's URL, which may hold a credential.
     _log.setLevel(logging.INFO)
     # The SDK's core would write its own lines, in colour.

@@ -29,8 +29,10 @@ class Activities:
         *,
         backends: Backends | None = None,
         toolbox: Toolbox | None = None,
+        tool_chains: ToolChains | None = None,
     ) -> None:
         values = Values(Store.of(project, settings))
+        self.store = values.store
         self._boundary = boundary = Boundary(values.store)
         self._services = services = Services(
             project=project,
@@ -40,7 +42,7 @@ class Activities:
             renderer=Renderer(),
             backends=backends or Backends(settings, environ, root=project.root),
             toolbox=toolbox or Toolbox(project, settings, environ, values.store),
-            tool_chains=ToolChains(project),
+            tool_chains=tool_chains or ToolChains(project),
             laboratory=Laboratory(project),
             environ=environ,
         )

@@ -10,6 +10,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from ..runtime.children import ChildKilledError, ChildStartError
 from ..runtime.plain_json import plain_text
+from ..runtime.secrets import mask_secrets
 from ..runtime.store import DamagedValueError, Store, StoreUnavailableError
 from ..runtime.temporal import has_search_attributes
 from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_UNFIT, Failure
@@ -65,8 +66,8 @@ class Boundary:
     def _check_store(self, wanted: str | None) -> None:
         if wanted not in (None, self._store.id):
             raise UnfitError(
-                f"this worker sees another value store ({self._store.folder}, id {self._store.id}) than the run (id "
-                f"{wanted}); give workers and clients one folder with CHAINWRIGHT_STORE, or each project a task_queue"
+                f"this worker sees another value store ({self._store.place}, id {self._store.id}) than the run (id "
+                f"{wanted}); give workers and clients one store with CHAINWRIGHT_STORE, or each project a task_queue"
             )
 
 
@@ -85,4 +86,4 @@ def failure(
 
 
 def _short(message: str) -> str:
-    return plain_text(clip(message, _MESSAGE_CHARS))
+    return plain_text(clip(mask_secrets(message), _MESSAGE_CHARS))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..schemas.pin import ModelChoice, Pin
 from ..schemas.plan import MODEL_HANDLERS, Plan, Task
-from ..schemas.policy import Policy
+from ..schemas.policy import OLD_WEB, WEB, Policy
 from ..schemas.tools import ToolSpec
 from .macros import MacroError, MacroScope, expand, parse_max_tokens, parse_think
 from .policy import compile_policy
@@ -36,7 +36,14 @@ def project_policy(file: Path) -> Policy | None:
 
 
 def selects(selection: Sequence[str] | None, provider: str) -> bool:
-    return selection is not None and f"!{provider}" not in selection and ("*" in selection or provider in selection)
+    if selection is None or any(f"!{name}" in selection for name in names_of(provider)):
+        return False
+    return "*" in selection or provider in selection
+
+
+def names_of(provider: str) -> tuple[str, ...]:
+    """What leaves a provider out, or hides its tools, does so under either of its names."""
+    return (WEB, OLD_WEB) if provider in (WEB, OLD_WEB) else (provider,)
 
 
 def providers_used(plan: Plan, available: Iterable[str]) -> list[str]:
@@ -47,10 +54,12 @@ def providers_used(plan: Plan, available: Iterable[str]) -> list[str]:
 
 def names_provider(plan: Plan, provider: str) -> bool:
     """A built-in provider is there only for a chain that asks for it by name: `*` must not grow with each release."""
-    return any(
-        provider in (*(task.scope.selection or ()), *task.scope.policies, task.tool and task.tool.provider)
-        for task in plan.tasks
+    used = {name for task in plan.tasks for name in (*(task.scope.selection or ()), task.tool and task.tool.provider)}
+    # Of a provider's two names, one that only sets its policy keys must not bring its tools a second time.
+    named = (
+        used if used.intersection(names_of(provider)) else {name for task in plan.tasks for name in task.scope.policies}
     )
+    return provider in named
 
 
 def providers_lacking(plan: Plan, available: Iterable[str]) -> list[str]:

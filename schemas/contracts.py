@@ -109,6 +109,8 @@ class Attempt(Frozen):
     """The id of the simulation task that the present call or task has run."""
     asks: int = 0
     """How many the run has had. It makes the next one's id unique."""
+    warnings: tuple[str, ...] = ()
+    """So far."""
     allowance: Budget = Budget()
     """What is left of the budget."""
     ledger: str | None = None
@@ -161,6 +163,8 @@ class Outcome(Frozen):
     child: TaskStart | None = None
     orders: Orders | None = None
     ledger: str | None = None
+    warnings: tuple[str, ...] = ()
+    """Of the attempt so far, if it goes on."""
     failure: Failure | None = None
     seconds: float = 0
     usage: Usage = Usage()

@@ -21,6 +21,7 @@ from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.telemetry import run_span
 from ..runtime.temporal import RPC_TIMEOUT, count_workers
+from ..runtime.tenants import move_in
 from ..schemas import limits
 from ..schemas.budget import Budget, overlaid
 from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
@@ -186,6 +187,9 @@ class Launcher:
         reuse: WorkflowIDReusePolicy,
     ) -> None:
         client = await self._link.client(starting=True)
+        # A worker does this as it starts, and a cluster may not have had one yet.
+        if self._link.embedded is None and not self._saw_worker:
+            await move_in(self._lookout.values.store, client, self._settings.task_queue)
         await client.start_workflow(
             workflow,
             request,

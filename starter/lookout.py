@@ -15,6 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
+from ..runtime.store_errors import MissingKeyError
 from ..runtime.summaries import summary_of
 from ..runtime.temporal import RPC_TIMEOUT, unreachable
 from ..runtime.values import Values
@@ -63,7 +64,13 @@ class Lookout:
                 # A Reset leaves an older execution with the same id.
                 if execution.id not in seen:
                     seen.add(execution.id)
-                    summary = summary_of(execution)
+                    try:
+                        summary = summary_of(execution)
+                    except MissingKeyError:
+                        # Another project in the namespace has a key of its own.
+                        if execution.task_queue != self._settings.task_queue:
+                            continue
+                        raise
                     yield listing_of(execution, summary), summary
 
     async def describe(self, run_id: str) -> WorkflowExecutionDescription:

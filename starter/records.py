@@ -32,7 +32,7 @@ class RecordReader:
         if summary.store not in ("", store.id):
             raise UnavailableError(
                 f'the values of run "{run_id}" are in another store (id {summary.store}) than '
-                f"{store.folder} (id {store.id}); point CHAINWRIGHT_STORE at the folder that its workers use"
+                f"{store.place} (id {store.id}); point CHAINWRIGHT_STORE at the store that its workers use"
             )
 
     async def record(self, values: Values, sighting: Sighting, url: str | None, notice: str | None) -> RunRecord:
@@ -74,6 +74,7 @@ class RecordReader:
             elif entry.task is not None:
                 self._steps.append(await _step(values, entry, entry.task))
                 self._usage += entry.usage
+                self._warnings += tuple(each for each in entry.warnings if each not in self._warnings)
             self._head = digest
 
 

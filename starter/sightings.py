@@ -14,6 +14,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import Client, WorkflowExecution
 
+from ..runtime.encryption_payloads import data_of, message_of
 from ..runtime.summaries import summary_of
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas.contracts import ANNOUNCE_ASK, WORKER_UNFIT, Attempt, RunRequest, Summary
@@ -96,7 +97,7 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None] | None:
             return attempt.journal, attempt.task
         if event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
-            summary = Summary.model_validate_json(memo.fields[MEMO_SUMMARY].data)
+            summary = Summary.model_validate_json(data_of(memo.fields[MEMO_SUMMARY]))
             return summary.journal, summary.task
         if event.HasField("workflow_execution_started_event_attributes"):
             request = RunRequest.model_validate_json(_first(event.workflow_execution_started_event_attributes.input))
@@ -107,7 +108,7 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None] | None:
 
 
 def _first(payloads: Payloads) -> bytes:
-    return payloads.payloads[0].data if payloads.payloads else b""
+    return data_of(payloads.payloads[0]) if payloads.payloads else b""
 
 
 def _steps(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityInfo]:
@@ -120,7 +121,7 @@ def why_waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
         failure = activity.last_failure
         if failure.message and activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
             unfit = failure.application_failure_info.type == WORKER_UNFIT
-            return f"{'waiting' if unfit else 'trying again after a pause'}: {failure.message}"
+            return f"{'waiting' if unfit else 'trying again after a pause'}: {message_of(failure)}"
     return None
 
 
@@ -143,5 +144,5 @@ def _stuck(pending: DescribeWorkflowExecutionResponse, newest_first: list[Histor
             break
         failed = event.workflow_task_failed_event_attributes
         if event.HasField("workflow_task_failed_event_attributes") and failed.cause not in _PASSING_CAUSES:
-            return clip(failed.failure.message or WorkflowTaskFailedCause.Name(failed.cause), 1_000)
+            return clip(message_of(failed.failure) or WorkflowTaskFailedCause.Name(failed.cause), 1_000)
     return None

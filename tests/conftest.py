@@ -15,7 +15,7 @@ _OURS = (
     "VLLM_",
     "ANTHROPIC_",
     "GEMINI_",
-    "GOOGLE_API",
+    "GOOGLE_",
     "AZURE_",
     "OPENROUTER_",
 )

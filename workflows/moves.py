@@ -39,6 +39,7 @@ def after_activity(position: Position, outcome: Outcome) -> Position:
             "seconds": 0 if over else attempt.seconds + outcome.seconds,
             "usage": Usage() if over else attempt.usage + outcome.usage,
             "asks": attempt.asks + (outcome.then == "ask"),
+            "warnings": outcome.warnings,
             "ledger": outcome.ledger or attempt.ledger,
         }
     )

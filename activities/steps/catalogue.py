@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...compiler.pinning import selected_tools, selects
+from ...compiler.pinning import names_of, selected_tools, selects
 from ...schemas.plan import Plan, ToolName, ToolScope
 from ...schemas.text import clip
 from ...schemas.tools import ToolSpec
@@ -22,7 +22,7 @@ class Catalogue:
         self.names = [tool.qualified for tool in self._tools]
 
     def advertised(self, scope: ToolScope) -> list[ToolSpec]:
-        return [tool for tool in selected_tools(self._tools, scope.selection) if tool.qualified not in scope.hidden]
+        return [tool for tool in selected_tools(self._tools, scope.selection) if not _is_hidden(tool, scope)]
 
     def admit(self, name: str, scope: ToolScope) -> ToolSpec:
         """The tool that a model's call means, if the executing task may run it."""
@@ -30,7 +30,7 @@ class Catalogue:
         if tool is None:
             raise RefusedCallError(f"there is no tool called {clip(name, 200)}")
         out_of_scope = scope.selection is not None and not selects(scope.selection, tool.provider)
-        if out_of_scope or tool.qualified in scope.hidden or tool.name in scope.hidden:
+        if out_of_scope or _is_hidden(tool, scope) or tool.name in scope.hidden:
             raise RefusedCallError(f"the tool {tool.qualified} is not allowed at this step")
         return tool
 
@@ -64,3 +64,7 @@ class Catalogue:
             if len(matches) == 1:
                 return matches[0]
         return None
+
+
+def _is_hidden(tool: ToolSpec, scope: ToolScope) -> bool:
+    return any(f"{provider}.{tool.name}" in scope.hidden for provider in names_of(tool.provider))

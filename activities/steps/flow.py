@@ -118,6 +118,7 @@ def _entry(work: Work, **result: Any) -> Entry:
         seconds=round(attempt.seconds + work.seconds, 3),
         usage=attempt.usage + work.usage,
         child=attempt.child or work.callee,
+        warnings=work.warnings,
         ledger=work.ledger,
         failed_items=work.failed_items,
         **result,
@@ -125,4 +126,5 @@ def _entry(work: Work, **result: Any) -> Entry:
 
 
 def outcome(work: Work, **where: Any) -> Outcome:
-    return Outcome(seconds=round(work.seconds, 3), usage=work.usage, ledger=work.ledger, **where)
+    warnings = () if "journal" in where else work.warnings
+    return Outcome(seconds=round(work.seconds, 3), usage=work.usage, ledger=work.ledger, warnings=warnings, **where)

@@ -40,6 +40,7 @@ class RequestResult(Frozen):
     """Digest of the reply."""
     model: str = ""
     finish_reason: str = ""
+    warning: str | None = None
     error: str | None = None
     backoff: float | None = None
     """The planned wait before the next request, if the error is one that another request may not have."""
@@ -85,6 +86,8 @@ async def ask_model(work: Work, request: ModelRequest) -> Reply:
             result = call.result or await _request(work, call, request, number, f"{question}-{number}")
         work.seconds += result.seconds
         work.usage += result.usage
+        if result.warning:
+            work.warn(result.warning)
         if result.message is not None:
             (message,) = await scene.values.conversations.load_messages([result.message])
             return Reply(message, result.model, result.finish_reason)
@@ -128,7 +131,9 @@ async def _request(
             return result(error=str(reply), backoff=wait, usage=Usage(model_calls=1) + repeats)
         message = _message(reply, request, name_of(work.scene.run.key, name), now)
         (digest,) = await work.scene.values.conversations.save_messages([message])
-        return result(message=digest, model=model, finish_reason=reply.finish_reason, usage=reply.usage + repeats)
+        warning = f"{model} was asked without: {', '.join(reply.dropped)}" if reply.dropped else None
+        usage = reply.usage + repeats
+        return result(message=digest, model=model, finish_reason=reply.finish_reason, warning=warning, usage=usage)
 
     return await call.finish(keep)
 
@@ -165,7 +170,11 @@ async def _first_to_serve(
     on_text: Callable[[str], None] | None,
 ) -> tuple[ModelReply, str]:
     backends = work.scene.services.backends
-    passed_over: list[str] = []
+    fallback, usual = (
+        work.scene.task.model.retry.fallback_model,
+        work.scene.pinned.pin.choices[work.attempt.task].models,
+    )
+    passed_over: list[ModelError] = []
     for provider, model in candidates:
         try:
             # Waiting for a turn is neither working time nor a call in flight.
@@ -176,10 +185,17 @@ async def _first_to_serve(
                     reply = await backends.complete(provider, replace(request, model=model), on_text)
             return _counted(work, reply, request, provider, model), model
         except ModelError as error:
-            passed_over.append(str(error))
-            if len(passed_over) == len(candidates) or not (error.try_next or error.kind == "capacity"):
-                raise error.reworded("\n".join(reversed(passed_over))) from None
-    raise ModelError("the task has no model to ask")
+            passed_over.append(error)
+            # The fallback model may be at another provider than the one that keeps failing.
+            falls_back = model == fallback and model not in usual
+            if not (error.try_next or error.kind == "capacity" or falls_back):
+                raise error.reworded(_all_of(passed_over)) from None
+    # One that is down may be back for the next request, even if the others lack the model.
+    raise next((each for each in passed_over if each.retryable), passed_over[-1]).reworded(_all_of(passed_over))
+
+
+def _all_of(errors: list[ModelError]) -> str:
+    return "\n".join(str(error) for error in reversed(errors))
 
 
 def _counted(work: Work, reply: ModelReply, request: ModelRequest, provider: str, model: str) -> ModelReply:

@@ -17,6 +17,7 @@ from ...runtime.values import Values
 from ...schemas.contracts import Attempt, RunRef
 from ...schemas.pin import Library, Pin
 from ...schemas.plan import Plan, Task
+from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..kerf.tool_chains import ToolChains
@@ -28,6 +29,8 @@ from .catalogue import Catalogue
 from .errors import AttemptError
 
 _CACHED_PINS = 256
+_WARNINGS = 3
+_WARNING_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,16 @@ class Work:
     ledger: str | None = None
     failed_items: int = 0
     callee: str | None = None
+    _warnings: tuple[str, ...] = ()
+
+    def warn(self, text: str) -> None:
+        """For the run's record."""
+        self._warnings += (clip(text, _WARNING_CHARS),)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Of the whole attempt. They travel in the history, so they are few."""
+        return tuple(dict.fromkeys(self.attempt.warnings + self._warnings))[:_WARNINGS]
 
     @property
     def place(self) -> tuple[str, int]:

@@ -194,6 +194,7 @@ class Format(StrEnum):
     KERF = "kerf"
     POLICY = "policy"
     TASK = "task"
+    TEST = "test"
 
 
 def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.CHAIN) -> None:

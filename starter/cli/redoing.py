@@ -7,7 +7,6 @@ import typer
 
 from . import terminal
 from .options import AsJson, MaxCost, MaxModelCalls, MaxTokens, MaxToolCalls, RunId, budget_of
-from .running import result
 from .session import client, wait
 
 if TYPE_CHECKING:
@@ -80,14 +79,15 @@ def fork(
 
 
 def _follow(start: Callable[["Client"], Awaitable[str]], detach: bool, as_json: bool) -> None:
-    async def started() -> tuple[str, str]:
+    from .following import conclude, follow
+
+    async def start_and_follow() -> int:
         connected = client()
         run_id = await start(connected)
-        return run_id, (await connected.status(run_id)).model_dump_json(indent=2) if detach and as_json else run_id
-
-    run_id, shown = wait(started())
-    if detach:
+        if not detach:
+            return await conclude(connected, await follow(connected, run_id), as_json)
         terminal.say(f"started; follow it with `{terminal.command('result', run_id)}`")
-        terminal.show(shown)
-    else:
-        result(run_id, as_json=as_json)
+        terminal.show((await connected.status(run_id)).model_dump_json(indent=2) if as_json else run_id)
+        return 0
+
+    raise typer.Exit(wait(start_and_follow()))
