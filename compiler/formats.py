@@ -46,7 +46,7 @@ def compile_definition(
             return compile_task(document, strict=strict)
         if is_kerf(document.data, in_kerf_project=home is not None and home.made_by_kerf):
             return _compile_kerf(document, strict, home)
-        return compile_chain(document, strict=strict, policy=policy, root=home and home.root)
+        return compile_chain(document, strict=strict, policy=policy, root=home.root if home else None)
 
     try:
         document = read_document(source) if isinstance(source, Path) else document_of(source, "<definition>")

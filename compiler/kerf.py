@@ -140,7 +140,7 @@ class _Check:
             "params": not isinstance(step.get("params", {}), dict) and 'params must be an object, {"name": value}',
         }
         for key, fault in faults.items():
-            if fault:
+            if isinstance(fault, str):
                 self._report.error("malformed", (*path, key), fault)
         return not any(faults.values())
 

@@ -67,7 +67,7 @@ def stats(workflow: Workflow = None, as_json: AsJson = False) -> None:
 
 def _show_usage(usage: dict[str, Any]) -> None:
     heads = ("CALLS", "TOKENS IN", "TOKENS OUT", "COST")
-    rows = [("WORKFLOW", "STEP", "RUNS", *heads)]
+    rows: list[tuple[str, ...]] = [("WORKFLOW", "STEP", "RUNS", *heads)]
     for name, spent in usage["workflows"].items():
         rows.append((name, "", f"{spent['runs']:,}", *_cells(spent)))
         rows += [("", step, "", *_cells(each)) for step, each in spent["steps"].items()]

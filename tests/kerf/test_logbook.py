@@ -7,6 +7,7 @@ import pytest
 
 from support.command import Command
 from support.lab import chain, chat, until
+from support.tasks import add_rig, request
 
 SORT = {
     "tool_chain": [{"tool": "lowercase"}, {"tool": "strip_html", "condition": "has_html"}],
@@ -139,3 +140,13 @@ async def test_a_flagged_result_is_listed_until_a_rerun_takes_its_place(lab):
     await listed(lab, *(line["rerun"] for line in lines.values() if line["rerun"]))
     assert [each["id"] for each in (await cli("flagged", "--json")).json] == ["gone.json", lines["short.json"]["rerun"]]
     assert "no flagged result" in (await cli("flagged", ours.id, "--rerun", code=2)).err
+
+
+async def test_a_simulation_task_is_logged_with_its_outputs(lab):
+    add_rig(lab, "")
+    run = await lab.run(request("RIG"), {})
+    await listed(lab, run.id)
+
+    (entry,) = (await Command(lab.root)("logs", "--json")).json
+
+    assert (entry["workflow"], entry["status"], entry["result"]) == ("RIG", "COMPLETED", {"answer": 42.5})
