@@ -47,6 +47,8 @@ def start(project: str, store: str, *configured: str) -> Callable[[Request], Rep
             return Reply(error=str(error), needed=error.needed)
         except ToolError as error:
             return Reply(error=str(error))
+        except UnicodeEncodeError:
+            return Reply(error="the worker's locale cannot spell this path; start it with LANG=C.UTF-8")
         except OSError as error:
             return Reply(error=error.strerror or str(error))
 

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -101,15 +102,24 @@ class Walk:
     def _ignore_file(self, folder: Path) -> _Ignores:
         place = Place(".gitignore", folder / ".gitignore")
         if self._ignoring and os.path.lexists(place.real):
-            import re2
-            from pathspec import GitIgnoreSpec
-
-            # A file that is too large to use hides nothing, and only the listing is longer.
-            with suppress(ToolError, re2.error), self._root.opened(place) as descriptor:
-                lines = (loose_text(bytes_of(descriptor, place, _IGNORE_FILE_BYTES)) or "").splitlines()
-                # With RE2, since a model may have written the patterns.
-                return ((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines), backend="re2")),)
+            with suppress(ToolError), self._root.opened(place) as descriptor:
+                if (patterns := _compiled(bytes_of(descriptor, place, _IGNORE_FILE_BYTES))) is not None:
+                    return ((folder, patterns),)
         return ()
+
+
+@lru_cache(maxsize=64)
+def _compiled(ignore_file: bytes) -> "GitIgnoreSpec | None":
+    """None if it is too complex, which only makes a listing longer."""
+    import re2
+    from pathspec import GitIgnoreSpec
+
+    with suppress(re2.error):
+        # With RE2, since a model may have written the patterns.
+        return GitIgnoreSpec.from_lines(
+            filter(_is_pattern, (loose_text(ignore_file) or "").splitlines()), backend="re2"
+        )
+    return None
 
 
 def _is_pattern(line: str) -> bool:
