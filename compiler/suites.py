@@ -104,8 +104,8 @@ def _in_case(case: Case, report: Report) -> Iterator[Difference]:
         yield from _choice(("input_type",), case.input_type, get_args(ValueType), report)
     yield from _choice(("expect", "status"), case.expect.status, STATUSES, report)
     for name, limit in case.budget:
-        if limit is not None and limit <= 0:
-            yield ("budget", name), "a budget must be above 0"
+        if limit is not None and limit < 0:
+            yield ("budget", name), "a budget cannot be below 0"
     for path, entry in entries_of(case):
         for key, problem in _in_entry(entry):
             yield (*path, key), problem

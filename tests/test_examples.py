@@ -1,3 +1,4 @@
+import json
 import shutil
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from support.command import Command
 from support.lab import calls, reply_of
+from support.trees import said
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
@@ -19,12 +21,62 @@ async def examples(lab):
 
 
 def copy(project, lab):
-    ours = shutil.ignore_patterns("chainwright.toml", ".chainwright", "__pycache__")
+    ours = shutil.ignore_patterns("chainwright.toml", ".chainwright", "__pycache__", "shop.db")
     shutil.copytree(project, lab.root, ignore=ours, dirs_exist_ok=True)
 
 
 async def test_the_examples_are_strictly_valid():
     assert "0 errors, 0 warnings" in (await Command(EXAMPLES)("validate", "--strict")).err
+
+
+@pytest.mark.parametrize("name", ["refunds", "digest", "librarian"])
+async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_branch(name):
+    cli = Command(EXAMPLES / name)
+
+    assert "0 errors, 0 warnings" in (await cli("validate", "--strict")).err
+    assert {len(chain["untaken"]) for chain in (await cli("test", "--json")).json["coverage"]} == {0}
+
+
+async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(lab):
+    copy(EXAMPLES / "refunds", lab)
+    lab.model.respond = lambda _: {"content": '{"kind": "refund", "order_id": 1002}'}
+    ticket = {"from": "customer@example.com", "text": "Order 1002 leaks."}
+    run = await lab.start("ticket", ticket)
+    await lab.client.answer((await lab.ask(run)).id, "approve")
+
+    assert "refunded 420.00 for your espresso machine" in (await lab.result(run)).output["reply"]
+    assert (await lab.run("ticket", ticket)).output["action"] == "handed_over"
+    assert "has no order" in (await lab.run("ticket", ticket | {"from": "other@example.com"})).steps[1].error
+
+
+async def test_the_digest_reads_every_part_of_every_document_however_it_was_saved(lab):
+    copy(EXAMPLES / "digest", lab)
+    lab.write("pile/long.md", f"start {'x' * 9_000}\n\nend {'y' * 9_000}")
+    (lab.root / "pile" / "wide.TXT").write_text("größe\r\n", "utf-16")
+    lab.model.respond = lambda request: {
+        "content": json.dumps({"facts": said(request).split()[:1]})
+        if "response_format" in request.body
+        else said(request)
+    }
+
+    record = await lab.run("digest", "pile")
+
+    assert record.output.split() == ["pile/long.md:", "start", "pile/long.md:", "end", "pile/wide.TXT:", "größe"]
+
+
+async def test_the_librarian_reads_unasked_and_writes_with_approval(lab, monkeypatch):
+    copy(EXAMPLES / "librarian", lab)
+    monkeypatch.setenv("PYTHON", sys.executable)
+    lab.model.script(calls({"words": "backups kept"}, tool="notes.search"), calls({"name": "../x"}, tool="notes.read"))
+    lab.model.script(calls({"name": "office", "text": "Six."}, tool="notes.add"), {"content": "Done."})
+    run = await lab.start("librarian")
+    ask = await lab.ask(run)
+    await lab.client.answer(ask.id, "approve")
+
+    assert (ask.tool, reply_of(await lab.result(run))) == ("notes.add", "Done.")
+    assert said(lab.model.requests[1]).startswith("backups: Backups are kept for 35 days")
+    assert "only letters, digits and dashes" in said(lab.model.requests[2])
+    assert (lab.root / "notes" / "office.md").read_text() == "Six."
 
 
 async def test_the_link_check_finds_the_broken_links_of_every_page(examples):

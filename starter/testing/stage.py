@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from temporalio.client import Client, WorkflowFailureError
+from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
 from ...activities.assembly import Activities
@@ -22,7 +23,7 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
 from ...runtime.summaries import summary_of
-from ...runtime.temporal import Target, connect
+from ...runtime.temporal import Target, connect, count_workers
 from ...runtime.values import Values
 from ...schemas.asks import why_not
 from ...schemas.budget import Budget
@@ -192,6 +193,10 @@ async def open_stage(
         )
         object.__setattr__(activities._services, "tool_chains", ScriptedToolChains(folder))
         await stack.enter_async_context(working(client, project, settings, {}, activities=activities))
+        # Or the first start would warn that no worker polls.
+        async with asyncio.timeout(server.START_SECONDS):
+            while not await count_workers(client, settings.task_queue):  # noqa: ASYNC110 - only the server knows
+                await asyncio.sleep(_POLL_SECONDS)
         yield Stage(project, settings, client, prompter)
 
 
@@ -204,4 +209,5 @@ async def _start_server(stack: AsyncExitStack, project: Project, settings: Setti
         stack.enter_context, server.tethered(binary, ports, folder, folder / "server.log")
     )
     stack.callback(process.kill)
-    return Target(ports.address)
+    # The SDK's core would write to stdout about each run that a test has stopped.
+    return Target(ports.address, options={"runtime": Runtime(telemetry=TelemetryConfig(logging=None))})

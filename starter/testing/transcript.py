@@ -23,6 +23,7 @@ from ...activities.steps.scene import Pinned
 from ...compiler import macros
 from ...compiler.go_json import to_json
 from ...compiler.pinning import macro_scope
+from ...runtime.encryption_payloads import data_of
 from ...runtime.journal import Journal, RunState
 from ...runtime.summaries import summary_of
 from ...schemas.asks import ClosedAsk
@@ -80,7 +81,7 @@ class Transcript:
         async for event in self._events(run_id, executions):
             scheduled = event.activity_task_scheduled_event_attributes
             if scheduled.activity_type.name in (CALL_MODEL, CALL_TOOL):
-                attempt = Attempt.model_validate_json(scheduled.input.payloads[0].data)
+                attempt = Attempt.model_validate_json(data_of(scheduled.input.payloads[0]))
                 note = self._note_replies if scheduled.activity_type.name == CALL_MODEL else self._note_tool_call
                 state = await self._journal.state(attempt.journal)
                 await note(attempt, await self.pinned(attempt.run.pin), state, {"task": attempt.task, **where})
@@ -174,7 +175,10 @@ class Transcript:
         if result and result.request != request:
             result = await self._stored(attempt, name_of(name, request), ToolResult)
         if result is not None:
-            self.tools[str(tool)].append(where | await self._result(tool, result))
+            entry = await self._result(tool, result)
+            if task.wrap and "result" in entry:
+                entry["result"] = entry["result"][task.wrap.key]
+            self.tools[str(tool)].append(where | entry)
             self._calls[run.key, name] = {"tool": str(tool)}
         # A gated call is scheduled once more after each ask, and the last time has the arguments that it ran with.
         if (made := self._calls.get((run.key, name))) is None:

@@ -1,6 +1,7 @@
 import re
 
 from chainwright.compiler.graph import mermaid
+from chainwright.schemas.plan import Callee, Extraction, Plan, Task, ToolStep
 from support.chains import branch, compiled, counter, task
 
 
@@ -33,3 +34,18 @@ def test_ids_and_labels_stay_text():
     assert [re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label) for label in labels] == [text, text]
     assert "direction LR" not in drawing
     assert all(re.fullmatch(r"(#\d+;|[\w -])+", label) for label in labels)
+
+
+def test_a_callee_is_named_and_so_are_the_fields_of_an_extraction():
+    tasks = (
+        Task(id="a", handler="extract", extraction=Extraction(json_schema={"properties": {"kind": {}, "n": {}}})),
+        Task(id="b", handler="call", callee=Callee(workflow="check")),
+        Task(id="c", handler="map", callee=Callee(workflow="notes", concurrency=4)),
+        Task(id="d", handler="tool_chain", steps=(ToolStep(tool="lower"), ToolStep(tool="trim"))),
+    )
+    assert mermaid(Plan(version=1, id="x", tasks=tasks)).splitlines()[2:6] == [
+        '    t0["a<br>extract kind · n"]',
+        '    t1[["b<br>call check"]]',
+        '    t2[["c<br>map notes ×4"]]',
+        '    t3["d<br>lower → trim"]',
+    ]

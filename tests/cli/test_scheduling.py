@@ -1,0 +1,137 @@
+import asyncio
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import load_settings
+from chainwright.schemas import Budget, RefusedError
+from chainwright.starter.schedules import Schedules, Timing, request_for
+from support.lab import chain, chat, task, until
+
+SIGN = chain(task("sign", "approval", approval={"question": "Go?"}), id="sign")
+
+
+def schedules_of(lab):
+    return Schedules(Project(lab.root), load_settings(Project(lab.root)))
+
+
+@pytest.fixture
+async def schedules(lab):
+    """None is left to start runs on the shared server."""
+    yield (own := schedules_of(lab))
+    for each in await own.list():
+        await own.remove(each.id)
+
+
+async def listed(schedules, fits):
+    async def found():
+        return next((each for each in await schedules.list() if fits(each)), None)
+
+    return await until(found, "the schedule")
+
+
+async def test_a_schedule_s_runs_are_ordinary_runs_with_its_input_vars_budget_and_scope(cli, lab, schedules):
+    lab.configure(network_scope="plant")
+    ask = task("sign", "approval", "talk", approval={"question": "{{.input.n}}?"})
+    lab.write("workflows/sign.json", chain(ask, chat("talk", prompt_template="{{var:team}}", goto="talk")))
+    lab.model.respond = lambda _: {"content": "Hi"}
+    flags = "--input-type", "json", "--var", "team=red", "--max-model-calls", "1", "--id", lab.queue
+
+    assert (await cli("schedule", "add", "sign", '{"n": 7}', "--every", "1s", *flags)).out == f"{lab.queue}\n"
+    waiting = await listed(schedules, lambda each: each.skipped)
+    run, ask = waiting.last_run, await lab.ask(waiting.last_run)
+    await cli("schedule", "pause", lab.queue)
+
+    assert (waiting.runs, ask.question) == (1, "7?")
+    assert ask.id in [each.id for each in await lab.client.approvals()]
+    assert run in [each.id for each in await lab.client.runs(limit=1_000)]
+    assert f"{lab.queue}  sign      every 1s  paused" in (await cli("schedule", "list")).out
+    await lab.client.answer(ask.id, "approve")
+    assert (await lab.result(run)).error_kind == "budget"
+    assert [request.body["messages"][0]["content"] for request in lab.model.requests] == ["red"]
+    described = await (await lab.temporal()).get_workflow_handle(run).describe()
+    assert await described.memo_value("chainwright_scope") == "plant"
+
+
+@pytest.mark.long
+async def test_a_pause_starts_nothing_and_later_runs_take_the_edited_file(cli, lab, schedules):
+    await schedules.add(request_for("echo", "old", None, {}, Budget()), Timing(every="1s"), schedule_id=lab.queue)
+    first = (await listed(schedules, lambda each: each.runs)).last_run
+    assert (await lab.result(first)).output == "old"
+    await schedules.pause(lab.queue)
+    (paused,) = await schedules.list()
+    lab.write("workflows/echo.json", chain(task("echo", prompt_template="new")))
+    await asyncio.sleep(2.5)
+    assert [each.runs for each in await schedules.list()] == [paused.runs]
+
+    await cli("schedule", "resume", lab.queue)
+    later = await listed(schedules, lambda each: each.runs > paused.runs)
+    await cli("schedule", "remove", lab.queue)
+
+    assert (await lab.result(later.last_run)).output == "new"
+    assert (await cli("schedule", "list", "--json")).json == []
+    assert "there is no schedule" in (await cli("schedule", "pause", lab.queue, code=2)).err
+
+
+@pytest.mark.long
+async def test_with_overlap_a_waiting_run_holds_up_no_other(lab, schedules):
+    lab.write("workflows/sign.json", SIGN)
+    await lab.work()
+    timing = Timing(every="1s", overlap=True)
+    await schedules.add(request_for("sign", "", None, {}, Budget()), timing, schedule_id=lab.queue)
+
+    assert (await listed(schedules, lambda each: each.runs > 1)).skipped == 0
+
+
+async def test_a_cron_time_is_in_its_zone_and_another_project_sees_nothing_of_it(lab, schedules):
+    lab.write("workflows/sign.json", SIGN)
+    request, timing = (
+        request_for("sign", "", None, {}, Budget()),
+        Timing(cron="30 9 * * MON", timezone="Asia/Kathmandu"),
+    )
+
+    added = await schedules.add(request, timing, schedule_id=lab.queue)
+
+    assert f"{added.next_at.astimezone(ZoneInfo('Asia/Kathmandu')):%a %H:%M}" == "Mon 09:30"
+    assert added.next_at > datetime.now(ZoneInfo("UTC"))
+    assert await schedules.list() == [added]
+    with pytest.raises(RefusedError, match="already"):
+        await schedules.add(request, timing, schedule_id=lab.queue)
+    lab.configure(task_queue="another")
+    assert await schedules_of(lab).list() == []
+    with pytest.raises(RefusedError, match="there is no schedule"):
+        await schedules_of(lab).remove(lab.queue)
+
+
+HOURLY = {"every": "1h"}
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "timing", "message"),
+    [
+        ("sign", "", {}, "say when"),
+        ("sign", "", {"every": "1h", "cron": "@daily"}, "say when"),
+        ("sign", "", {"every": "500ms"}, "whole seconds"),
+        ("sign", "", {"every": "daily"}, "--every: "),
+        ("sign", "", {"every": "1h", "timezone": "Europe/Berlin"}, "--timezone goes with --cron"),
+        ("sign", "", {"cron": "0 0 9 * * *"}, "write minute, hour"),
+        ("sign", "", {"cron": "61 * * * *"}, "write minute, hour"),
+        ("sign", "", {"cron": "0 0 30 2 *"}, "never comes"),
+        ("sign", "", {"cron": "@daily", "timezone": "berlin"}, 'did you mean "Europe/Berlin"'),
+        ("sing", "", HOURLY, 'did you mean "sign"'),
+        ("broken", "", HOURLY, "unknown_goto"),
+        ("greet", "", HOURLY, "--var"),
+        pytest.param("sign", "x" * 200_000, HOURLY, "up to 128 KiB", id="large"),
+    ],
+)
+async def test_what_could_never_run_is_refused_when_it_is_added(lab, schedules, name, given, timing, message):
+    lab.write("workflows/sign.json", SIGN)
+    lab.write("workflows/broken.json", chain(task("a", goto="nowhere")))
+    lab.write("workflows/greet.json", chain(task("a", prompt_template="{{var:name}}")))
+
+    with pytest.raises(RefusedError, match=message):
+        await schedules.add(request_for(name, given, None, {}, Budget()), Timing(**timing), schedule_id=lab.queue)
+
+    assert await schedules.list() == []
