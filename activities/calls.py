@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
 
 from ..runtime.store import Claim, Store, StoreUnavailableError
+from ..runtime.store_errors import ClaimLostError
 from ..schemas.base import Frozen
 
 _WRITE_PATIENCE_SECONDS = 3600
@@ -43,15 +44,15 @@ class Call(Generic[Result]):
         while True:
             try:
                 result = await keep()
-                await self._claim.finish(result.encode())
+                counted = await self._claim.finish(ours := result.encode())
             except StoreUnavailableError as error:
-                if time.monotonic() > give_up:
+                if isinstance(error, ClaimLostError) or time.monotonic() > give_up:
                     raise
                 _log.warning("holding a finished call's result: %s", error)
                 await asyncio.sleep(pause)
                 pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
             else:
-                return result
+                return result if counted == ours else type(result).model_validate_json(counted)
 
 
 @asynccontextmanager

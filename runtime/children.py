@@ -20,6 +20,7 @@ from typing import Any
 
 from ..schemas.errors import UnavailableError
 from .child import LENGTH, ChildStartError, main
+from .encryption import without_keys
 from .log_relay import LogRelay
 
 __all__ = ["Child", "ChildDiedError", "ChildKilledError", "ChildPool", "ChildStartError"]
@@ -282,6 +283,7 @@ class ChildPool:
                 stdout=log.descriptor,
                 stderr=log.descriptor,
                 cwd=self._cwd,
+                env=without_keys(os.environ),
                 pass_fds=descriptors,
                 start_new_session=True,
             )

@@ -19,6 +19,7 @@ _MESSAGE_OVERHEAD_BYTES = 1_000
 _SHALLOW = 32
 
 Part = str | tuple[int, int]
+_Unsaved = dict[str, tuple[Message, bytes]]
 
 
 class Listing(Frozen):
@@ -49,7 +50,8 @@ class Conversations:
         # Messages that came from the cache are known by identity, which spares encoding and hashing them each turn.
         known = {id(cached[0]): digest for digest in inherited if (cached := self._messages.get(digest))}
         fresh = [message for message in conversation.messages if id(message) not in known]
-        known.update(zip(map(id, fresh), await self.save_messages(fresh), strict=True))
+        fresh_digests, unsaved = self._encode(fresh)
+        known.update(zip(map(id, fresh), fresh_digests, strict=True))
         digests = [known[id(message)] for message in conversation.messages]
 
         header = conversation.with_messages(())
@@ -58,7 +60,7 @@ class Conversations:
             listing = Listing(parts=tuple(digests), header=header)
         else:
             listing = Listing(parent=parent, depth=base.depth + 1, parts=_parts(digests, inherited), header=header)
-        digest = await self._store.put(listing.encode())
+        (digest,) = await self._put(unsaved, listing.encode())
         self._listings[digest] = listing, digests
         return digest
 
@@ -71,13 +73,28 @@ class Conversations:
         return [found[digest] for digest in digests]
 
     async def save_messages(self, messages: Sequence[Message]) -> list[str]:
-        blobs = [message.encode() for message in messages]
-        digests = [digest_of(blob) for blob in blobs]
-        if unsaved := [blob for digest, blob in zip(digests, blobs, strict=True) if digest not in self._messages]:
-            await self._store.put_all(unsaved)
-        for digest, message, blob in zip(digests, messages, blobs, strict=True):
-            self._remember(digest, message, blob)
+        digests, unsaved = self._encode(messages)
+        if unsaved:
+            await self._put(unsaved)
         return digests
+
+    def _encode(self, messages: Sequence[Message]) -> tuple[list[str], _Unsaved]:
+        """A message that was loaded belongs to the caller's run. One that only equals it may have gone with `gc`."""
+        digests, unsaved = [], {}
+        for message in messages:
+            digests.append(digest := digest_of(blob := message.encode()))
+            if (cached := self._messages.get(digest)) is None or cached[0] is not message:
+                unsaved[digest] = message, blob
+        return digests, unsaved
+
+    async def _put(self, messages: _Unsaved, *others: bytes) -> list[str]:
+        """In one turn of the store. The digests of the others."""
+        digests = await self._store.put_all([*(blob for _, blob in messages.values()), *others])
+        for digest, (message, blob) in messages.items():
+            if digest not in self._messages:
+                # A copy, or the same object saved for another run would pass for a loaded one.
+                self._remember(digest, message.model_copy(), blob)
+        return digests[len(messages) :]
 
     def _remember(self, digest: str, message: Message, blob: bytes) -> None:
         self._messages[digest] = message, len(blob) + _MESSAGE_OVERHEAD_BYTES

@@ -37,7 +37,9 @@ class Settings(BaseSettings):
     """A run continues as new once its Temporal history is this long."""
     network_scope: str = Field(default="local", min_length=1, max_length=200)
     task_approval_seconds: float = Field(default=_WEEK, gt=0, le=520 * _WEEK)
-    store: Path | None = None
+    store: str | Path | None = None
+    """A folder, or as text the address of a bucket."""
+    store_instance_credentials: bool = False
     task_queue: str = Field(default="chainwright", min_length=1)
     ui_url: str | None = None
     temporal_binary: Path | None = None
@@ -50,6 +52,15 @@ class Settings(BaseSettings):
         if model is not None and not all(part.strip() for part in model.partition("/")):
             raise ValueError(f'write it as provider/model, such as "openai/{model.strip("/") or "gpt-4.1-mini"}"')
         return model
+
+    @field_validator("store")
+    @classmethod
+    def _is_a_folder_or_a_bucket(cls, store: str | Path | None) -> str | Path | None:
+        if not isinstance(store, str) or "://" not in store:
+            return store if store is None else Path(store)
+        if not re.fullmatch(r"s3://[\w.-]{3,255}(/\w[\w.=-]*)*/?", store, re.ASCII):
+            raise ValueError("write a folder, or s3://BUCKET/PREFIX in letters, digits, _, . and -")
+        return store
 
     @classmethod
     def settings_customise_sources(

@@ -6,12 +6,21 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 from ..schemas.contracts import Failure, Summary
 from ..schemas.record import Status
 from ..schemas.visibility import MEMO_SUMMARY
+from .encryption import key_of, keyring
+from .encryption_payloads import data_of
+
+
+def is_private(execution: WorkflowExecution, *own_queues: str) -> bool:
+    """Whether it belongs to another project in the namespace, which has a key of its own."""
+    if execution.task_queue in own_queues:
+        return False
+    return key_of(execution.raw_info.memo.fields[MEMO_SUMMARY].data) not in (None, *keyring().ids)
 
 
 def summary_of(execution: WorkflowExecution) -> Summary:
     """The run's own summary, corrected where it ended without the chance to publish one."""
     try:
-        summary = Summary.model_validate_json(execution.raw_info.memo.fields[MEMO_SUMMARY].data)
+        summary = Summary.model_validate_json(data_of(execution.raw_info.memo.fields[MEMO_SUMMARY]))
     except ValidationError:
         summary = Summary(chain="", store="", status=Status.EXECUTING)
     if execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):

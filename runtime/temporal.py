@@ -24,6 +24,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..schemas.base import Frozen
 from ..schemas.errors import RefusedError, UnavailableError
 from ..schemas.visibility import SEARCH_ATTRIBUTES
+from .encryption import keyring
+from .encryption_payloads import Codec, EncryptedFailures, Failures, StillEncrypted
 
 RPC_TIMEOUT = timedelta(seconds=10)
 _LONGEST_POLL = timedelta(seconds=75)
@@ -60,10 +62,18 @@ class _PayloadConverter(CompositePayloadConverter):
 
     def __init__(self) -> None:
         defaults = DefaultPayloadConverter.default_encoding_payload_converters
-        super().__init__(*(self._records if isinstance(each, JSONPlainPayloadConverter) else each for each in defaults))
+        ours = (self._records if isinstance(each, JSONPlainPayloadConverter) else each for each in defaults)
+        super().__init__(*ours, StillEncrypted())
 
 
-DATA_CONVERTER = DataConverter(payload_converter_class=_PayloadConverter)
+DATA_CONVERTER = DataConverter(payload_converter_class=_PayloadConverter, failure_converter_class=Failures)
+
+
+def data_converter() -> DataConverter:
+    """It encrypts if the environment has a key."""
+    if (keys := keyring()).current is None:
+        return DATA_CONVERTER
+    return DataConverter(_PayloadConverter, payload_codec=Codec(keys), failure_converter_class=EncryptedFailures)
 
 
 @dataclass(frozen=True)
@@ -94,7 +104,7 @@ async def connect(target: Target, interceptors: Sequence[Interceptor] = ()) -> C
             client = await Client.connect(
                 target.address,
                 namespace=target.namespace,
-                data_converter=DATA_CONVERTER,
+                data_converter=data_converter(),
                 interceptors=interceptors,
                 **target.options,
             )

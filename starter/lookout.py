@@ -15,8 +15,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
-from ..runtime.store_errors import MissingKeyError
-from ..runtime.summaries import summary_of
+from ..runtime.summaries import is_private, summary_of
 from ..runtime.temporal import RPC_TIMEOUT, unreachable
 from ..runtime.values import Values
 from ..schemas.contracts import Summary
@@ -62,15 +61,9 @@ class Lookout:
             query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}') AND {condition}"
             async for execution in (await self.link.client()).list_workflows(query, page_size=page_size):
                 # A Reset leaves an older execution with the same id.
-                if execution.id not in seen:
+                if execution.id not in seen and not is_private(execution, self._settings.task_queue):
                     seen.add(execution.id)
-                    try:
-                        summary = summary_of(execution)
-                    except MissingKeyError:
-                        # Another project in the namespace has a key of its own.
-                        if execution.task_queue != self._settings.task_queue:
-                            continue
-                        raise
+                    summary = summary_of(execution)
                     yield listing_of(execution, summary), summary
 
     async def describe(self, run_id: str) -> WorkflowExecutionDescription:

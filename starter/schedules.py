@@ -29,6 +29,7 @@ from ..compiler import macros
 from ..compiler.durations import parse_duration
 from ..compiler.pinning import PinError, choose_models, with_model_vars
 from ..compiler.report import quoted
+from ..runtime.encryption_payloads import data_of
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.project import Project
 from ..runtime.settings import Settings
@@ -205,7 +206,7 @@ class Schedules:
 
     async def _listing(self, found: ScheduleDescription) -> ScheduleListing:
         label, info, raw = await found.memo_value(_MEMO, type_hint=_Label), found.info, found.raw_description
-        request = RunRequest.model_validate_json(raw.schedule.action.start_workflow.input.payloads[0].data)
+        request = RunRequest.model_validate_json(data_of(raw.schedule.action.start_workflow.input.payloads[0]))
         paused, recent = found.schedule.state.paused, raw.info.recent_actions
         return ScheduleListing(
             **label.model_dump(exclude={"task_queue"}),

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..activities.steps.branches import next_task
 from ..activities.steps.errors import FatalError
 from ..compiler.graph import Exit, Trail
+from ..runtime.encryption_payloads import data_of
 from ..runtime.journal import Journal, RunState
 from ..runtime.values import Values
 from ..schemas.contracts import RunRequest, Summary
@@ -71,7 +72,7 @@ async def _pinned_plan(lookout: Lookout, run_id: str, summary: Summary) -> Plan:
         events = (await lookout.link.client()).get_workflow_handle(run_id).fetch_history_events(page_size=1)
         given = (await anext(events)).workflow_execution_started_event_attributes.input.payloads
         with suppress(ValueError, IndexError):
-            request = RunRequest.model_validate_json(given[0].data)
+            request = RunRequest.model_validate_json(data_of(given[0]))
             pin, launch = request.position and request.position.attempt.run.pin, request.launch
     if pin is not None:
         return await values.load_record(Plan, (await values.load_record(Pin, pin)).plan)

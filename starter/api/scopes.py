@@ -6,7 +6,7 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 
 from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...runtime.summaries import summary_of
+from ...runtime.summaries import is_private, summary_of
 from ...schemas import limits
 from ...schemas.contracts import Summary
 from ...schemas.errors import RunNotFoundError
@@ -45,7 +45,7 @@ class ScopedLookout(Lookout):
                 # Temporal cannot filter by memo, so a scope with few runs would read through everyone's.
                 if (closed := closed + (execution.close_time is not None)) > limits.RUNS_SEARCHED:
                     return
-                if execution.id not in seen:
+                if execution.id not in seen and not is_private(execution, self._settings.task_queue):
                     seen.add(execution.id)
                     if await self._admits(execution):
                         summary = summary_of(execution)
