@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.lab import agent, calls, chain, is_running, kill, reply_of, task, until
+from support.lab import agent, calls, chain, chat, is_running, kill, reply_of, task, until
 
 ALLOW = {"default_action": "allow"}
 
@@ -76,6 +76,24 @@ async def test_either_name_of_the_web_provider_sets_its_keys(lab):
     denied = {"webtools": {"_denied_hosts": "127.0.0.1"}}
     record = await lab.run(tool("native-web", "web_get", denied, url=lab.model.origin))
     assert "among the _denied_hosts" in record.output
+
+
+async def test_either_name_of_the_web_provider_hides_and_excludes_the_other(lab):
+    async def offered(**config):
+        lab.model.script({"content": "done"})
+        await lab.run(chain(chat(config={"tools_policies": {"native-web": {}, "webtools": {}}, **config})))
+        names = [tool["function"]["name"] for tool in lab.model.requests[-1].body.get("tools", ())]
+        return sorted(name.rpartition("web_")[2] for name in names if "web_" in name)
+
+    assert await offered(tools=["*"]) == ["delete", "get", "head", "patch", "post", "put"]
+    assert await offered(tools=["native-web"], hide_tools=["webtools.web_post"]) == [
+        "delete",
+        "get",
+        "head",
+        "patch",
+        "put",
+    ]
+    assert await offered(tools=["native-web", "!webtools"]) == []
 
 
 async def test_what_local_fs_may_not_read_may_not_be_searched(lab):
