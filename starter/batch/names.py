@@ -9,7 +9,7 @@ from typing import Any
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
-from ..launching import checked_id, request_digest
+from ..launching import request_digest
 
 _DIGEST_CHARS = 20
 
@@ -17,8 +17,8 @@ _DIGEST_CHARS = 20
 class RunNames:
     def __init__(self, batch_id: str, shared: Any) -> None:
         """`shared` is what all the lines are run with, as JSON data."""
-        if len(checked_id(batch_id).encode()) > limits.BATCH_ID_BYTES:
-            raise RefusedError(f"a batch's id may have up to {limits.BATCH_ID_BYTES} bytes")
+        if not batch_id.strip() or not batch_id.isprintable() or len(batch_id.encode()) > limits.BATCH_ID_BYTES:
+            raise RefusedError(f"a batch's id is printable text of 1 to {limits.BATCH_ID_BYTES} bytes")
         self._batch_id, self._shared = batch_id, request_digest(shared)
         # A database with no name moves to a temporary file as it grows, so memory does not.
         self._counts = sqlite3.connect("")

@@ -54,7 +54,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     prepared = await Attendant().prepare(chain, strict=options.strict, debug=options.debug)
     prepared, adapter = await _complete(project, prepared, options)
     reading = TaskInputs(adapter) if adapter else _chain_inputs(options.input_type)
-    batch_id = launching.new_id(prepared.name.lower()) if options.id is None else options.id
+    batch_id = launching.new_id(prepared.name.lower()[:30]) if options.id is None else options.id
     definition = prepared.definition
     shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
     kind = options.input_type.value if options.input_type and not adapter else None

@@ -17,6 +17,7 @@ from chainwright.starter.batch.names import RunNames
 from chainwright.starter.batch.rows import Row
 from chainwright.starter.batch.runs import LineRuns, Terms
 from chainwright.starter.cli.attendant import Attendant
+from support.command import Command
 from support.lab import PATIENCE, chain, chat, gated, probe, task, until, when
 from support.screen import Screen
 from support.tasks import COOLING, add_rig, request, stages
@@ -126,6 +127,25 @@ async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, 
     assert stop == signal.SIGKILL or f"with --id {batch}" in left.err
     assert [each["output"] for each in results(again)] == list("ABCDE")
     assert sorted(asked(lab)) == list("abcde")
+
+
+@pytest.mark.long
+async def test_a_batch_outlasts_a_killed_server(fragile_lab, own_temporal):
+    lab, release = fragile_lab, threading.Event()
+    await lab.work()
+    lab.write("workflows/shout.json", chain(chat()))
+    lab.write("in.jsonl", jsonl(*"abcd").decode())
+    lab.model.respond = lambda r: shout(r) | {"hold": release}
+
+    async with Command(lab.root).start("run", "shout", "--batch", "--concurrency=2", "--input-file=in.jsonl") as batch:
+        await lab.requests(2)
+        own_temporal.kill()
+        release.set()
+        await asyncio.to_thread(own_temporal.start)
+        ended = (await batch.end()).exits(0)
+
+    assert [each["output"] for each in results(ended)] == list("ABCD")
+    assert sorted(asked(lab)) == list("abcd")
 
 
 async def test_no_more_is_read_than_fits_behind_a_slow_line(lab, monkeypatch):
