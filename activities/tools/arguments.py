@@ -11,9 +11,14 @@ _JSON_TYPES = {"integer": (int,), "number": (int, float), "boolean": (bool,), "a
 
 def merged(tool: str, given: Any, args: Mapping[str, str], schema: Mapping[str, Any] | None) -> dict[str, Any]:
     """An object gives its keys and any other input goes under `input`. Args win, in the types that `schema` names."""
-    arguments = dict(given) if isinstance(given, dict) else {} if given is None else {"input": given}
     properties = (schema or {}).get("properties")
     properties = properties if isinstance(properties, dict) else {}
+    if isinstance(given, dict):
+        arguments = dict(given)
+    else:
+        # A task that gives all in its args still has an input, which is empty text if the run was given none.
+        unwanted = "input" not in properties and (given == "" or (schema or {}).get("additionalProperties") is False)
+        arguments = {} if given is None or unwanted else {"input": given}
     for name, text in args.items():
         # `args.tool` may stand in for the task's `tool_name`.
         if (name, text) != ("tool", tool) or name in properties:

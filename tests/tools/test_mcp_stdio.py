@@ -40,6 +40,7 @@ async def test_input_and_args_become_the_arguments_in_the_types_that_the_tool_de
         ({"n": 1, "text": "a"}, {"n": "2"}, {"n": 2, "text": "a"}),
         ("words", {"text": "3", "on": "true", "other": "4"}, {"input": "words", "text": "3", "on": True, "other": "4"}),
         ([1], {"n": "many"}, {"input": [1], "n": "many"}),
+        ("", {"n": "1"}, {"n": 1}),
         (None, {"tool": "read"}, {}),
     ]:
         assert json.loads(await bench.data("desk.read", given, args)) == received

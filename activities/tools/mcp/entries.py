@@ -126,7 +126,7 @@ def _entry(name: str, fields: Any) -> Entry | None:
     if not isinstance(args := fields.get("args", []), list):
         raise _MistakeError('"args" is a list with one item for each argument, as in ["--port", "80"]', "args")
     return Entry(
-        command=_text(fields.get("command", ""), "command"),
+        command=_text(fields.get("command", ""), "command").strip(),
         args=tuple(_text(each, "args", number) for number, each in enumerate(args)),
         env=_texts(fields, "env"),
         cwd=_text(fields.get("cwd", ""), "cwd"),
@@ -161,11 +161,12 @@ def _texts(fields: dict[str, Any], key: str) -> dict[str, str]:
     return {name: _text(value, key, name) for name, value in pairs.items()}
 
 
-def _text(value: Any, *path: str | int) -> str:
-    if isinstance(value, int) and len(path) > 1:
+def _text(value: Any, key: str, *within: str | int) -> str:
+    path = (key, *within)
+    if isinstance(value, int) and within:
         return str(value).lower()
     if not isinstance(value, str) or "\0" in value:
-        raise _MistakeError(f'this part of "{path[0]}" must be text, in quotes', *path)
+        raise _MistakeError(f'this part of "{key}" must be text, in quotes', *path)
     if stray := stray_reference(value):
         raise _MistakeError(f"{stray} names no environment variable; write ${{NAME}} or ${{NAME:-default}}", *path)
     return value

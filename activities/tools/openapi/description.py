@@ -53,11 +53,11 @@ class Description:
         shown = clip(str(reference), 120)
         if not isinstance(reference, str) or not reference.startswith("#/"):
             raise UnusableError(f"the $ref {shown} leads out of the document; bundle the document into one file")
-        node = self.data
+        node: Any = self.data
         for step in unquote(reference[2:]).split("/"):
             key = step.replace("~1", "/").replace("~0", "~")
             try:
-                node = node[int(key) if isinstance(node, list) else key]
+                node = node[int(key)] if isinstance(node, list) else node[key]
             except (LookupError, TypeError, ValueError):
                 raise UnusableError(f"the $ref {shown} leads nowhere") from None
         return node
@@ -83,9 +83,11 @@ class Schemas:
         if "required" in kept:
             kept["required"] = [name for name in kept["required"] if isinstance(name, str)]
         _from_version_3_0(schema, kept)
-        if (reference and reference in within) or len(within) > _SCHEMA_DEPTH or self._room < 0:
+        too_much = (reference and reference in within) or len(within) > _SCHEMA_DEPTH or self._room < 0
+        if too_much and schema.keys() & {*_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS}:
+            kind = kept.get("type", "object" if schema.keys() & {"properties", "allOf"} else None)
             # OpenAI refuses an array that does not say what it holds.
-            return {"type": kept.get("type", "object")} | ({"items": {}} if kept.get("type") == "array" else {})
+            return ({"type": kind} if kind else {}) | ({"items": {}} if kind == "array" else {})
         return kept | self._parts(schema, kept, (*within, reference))
 
     def _parts(self, schema: dict[str, Any], kept: dict[str, Any], within: tuple[Any, ...]) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def operations_of(description: Description, provider: str, settings: ServiceSett
         try:
             operation = found.by_name[name] = _Reading(description, settings).of(provider, name, path, method, item)
         except UnusableError as error:
-            found.left_out[name] = str(error)
+            found.left_out[name] = f"{method.upper()} {clip(path, 200)}: {error}"
             continue
         size += len(operation.spec.encode())
         if len(found.by_name) > limits.PROVIDER_TOOLS or size > limits.LISTING_BYTES:
@@ -84,7 +84,8 @@ def operations_of(description: Description, provider: str, settings: ServiceSett
             raise ToolError(f'its operations come to more than {most}; choose some with "operations"')
     for pattern in settings.operations:
         if not any(fnmatchcase(name, pattern) for name in names):
-            found.left_out[pattern] = f"no operation has this name; {suggest(pattern, names, 'the document has none')}"
+            advice = suggest(pattern, names, "the document has none")
+            found.left_out[pattern] = f'"{pattern}" in "operations" names no operation; {advice}'
     return found
 
 
@@ -95,7 +96,7 @@ def _listed(description: Description, found: Operations) -> Iterator[tuple[str, 
         try:
             item = description.follow(written or {})
         except UnusableError as error:
-            found.left_out[path] = str(error)
+            found.left_out[path] = f"{clip(path, 200)}: {error}"
         else:
             yield from ((path, method, item) for method in item if method in _METHODS)
 

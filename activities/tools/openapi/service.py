@@ -153,7 +153,7 @@ class Service:
 
     def _server_of(self, description: Description, source: httpx.URL | None) -> httpx.URL:
         try:
-            server = (description.data.get("servers") or [{"url": "/"}])[0]
+            server: Any = (description.data.get("servers") or [{"url": "/"}])[0]
             written = PLACEHOLDER.sub(lambda found: str(server["variables"][found[1]]["default"]), server["url"])
             base = web_address(str(source.join(written)) if source else written)
         except (LookupError, TypeError, httpx.InvalidURL):
