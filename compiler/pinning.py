@@ -55,11 +55,10 @@ def providers_used(plan: Plan, available: Iterable[str]) -> list[str]:
 def names_provider(plan: Plan, provider: str) -> bool:
     """A built-in provider is there only for a chain that asks for it by name: `*` must not grow with each release."""
     used = {name for task in plan.tasks for name in (*(task.scope.selection or ()), task.tool and task.tool.provider)}
-    # Of a provider's two names, one that only sets its policy keys must not bring its tools a second time.
-    named = (
-        used if used.intersection(names_of(provider)) else {name for task in plan.tasks for name in task.scope.policies}
-    )
-    return provider in named
+    # A provider's other name, where it only sets policy keys, must not bring the tools a second time.
+    if used.intersection(names := names_of(provider)):
+        return provider in used
+    return provider == next((name for name in names if any(name in task.scope.policies for task in plan.tasks)), None)
 
 
 def providers_lacking(plan: Plan, available: Iterable[str]) -> list[str]:

@@ -16,6 +16,7 @@ _OURS = (
     "ANTHROPIC_",
     "GEMINI_",
     "GOOGLE_",
+    "AWS_",
     "AZURE_",
     "OPENROUTER_",
 )

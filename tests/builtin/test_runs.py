@@ -81,7 +81,7 @@ async def test_either_name_of_the_web_provider_sets_its_keys(lab):
 async def test_either_name_of_the_web_provider_hides_and_excludes_the_other(lab):
     async def offered(**config):
         lab.model.script({"content": "done"})
-        await lab.run(chain(chat(config={"tools_policies": {"webtools": {}}, **config})))
+        await lab.run(chain(chat(config={"tools_policies": {"webtools": {}, "native-web": {}}, **config})))
         names = [tool["function"]["name"] for tool in lab.model.requests[-1].body.get("tools", ())]
         return sorted(name.rpartition("web_")[2] for name in names if "web_" in name)
 
