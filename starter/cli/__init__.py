@@ -10,6 +10,7 @@ from . import (
     answering,
     api,
     authoring,
+    cleaning,
     drawing,
     logbook,
     redoing,
@@ -57,6 +58,7 @@ for _command in (
     serving.down,
     serving.worker,
     serving.doctor,
+    cleaning.gc,
 ):
     if isinstance(_command, typer.Typer):
         app.add_typer(_command)
