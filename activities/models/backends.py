@@ -1,18 +1,15 @@
 """The one way to ask a model: a provider's name and a request in, a reply or a `ModelError` out."""
 
-import asyncio
 import logging
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import httpx
-from opentelemetry import trace
 
-from ...runtime import genai
 from ...runtime.model_settings import BackendSettings
 from ...runtime.secrets import declare_secret, mask_data
 from ...runtime.settings import Settings
@@ -22,9 +19,13 @@ from .claude_program import ClaudeProgram
 from .endpoints import find_endpoint
 from .errors import ModelError, presentable
 from .exchange import Metering, ModelReply, ModelRequest
+from .observing import observed
 from .pacing import Pace
 from .providers import UnusableProviderError, is_program, source_of, value_of
 from .server import Server
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import TracerProvider
 
 _log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Backends:
         environ: Mapping[str, str],
         *,
         root: Path | None = None,
-        tracer_provider: trace.TracerProvider | None = None,
+        tracer_provider: "TracerProvider | None" = None,
     ) -> None:
         self._settings = settings
         self._environ = environ
@@ -50,7 +51,7 @@ class Backends:
         self._addresses: dict[str, str] = {}
         self._paces: dict[str, Pace] = {}
         self._reported: set[str] = set()
-        self._tracer = trace.get_tracer("chainwright", tracer_provider=tracer_provider)
+        self._tracer_provider = tracer_provider
         for backend in settings.backends.values():
             declare_secret(value_of(backend.api_key_env, environ))
 
@@ -87,21 +88,9 @@ class Backends:
         # Before the request: a reply that is paid for must not wait, where a cancel would lose it.
         if prices.could_be_listed(provider, self._address(provider), request.model):
             await prices.load_list()
-        with self._tracer.start_as_current_span(
-            f"{genai.CHAT} {request.model}",
-            kind=trace.SpanKind.CLIENT,
-            attributes=_request_attributes(provider, request) | backend.attributes(),
-            # A provider's error text can quote the prompt.
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
-            try:
-                reply, metering = await backend.complete(request, on_text)
-            except (ModelError, asyncio.CancelledError) as error:
-                span.set_attribute(genai.ERROR_TYPE, error.kind if isinstance(error, ModelError) else "cancelled")
-                span.set_status(trace.StatusCode.ERROR)
-                raise
-            span.set_attributes(_reply_attributes(reply, metering))
+        with observed(provider, request, backend.attributes, self._tracer_provider) as replied:
+            reply, metering = await backend.complete(request, on_text)
+            replied(reply, metering)
         self._report(provider, request.model, reply.dropped)
         usage = reply.usage
         counted = usage.tokens > 0 or metering.cost is not None
@@ -179,30 +168,3 @@ def _without_secrets(reply: ModelReply) -> ModelReply:
     native = reply.native if masked[4] == signed else None
     texts = dict(zip(("content", "thinking", "model"), masked, strict=False))
     return reply.model_copy(update={**texts, "calls": calls, "native": native})
-
-
-def _request_attributes(provider: str, request: ModelRequest) -> dict[str, Any]:
-    attributes = {
-        genai.OPERATION_NAME: genai.CHAT,
-        genai.PROVIDER_NAME: genai.provider_name(provider),
-        genai.REQUEST_MODEL: request.model,
-        genai.REQUEST_MAX_TOKENS: request.max_tokens,
-        genai.REQUEST_TEMPERATURE: request.temperature,
-        genai.OUTPUT_TYPE: "json" if request.schema else None,
-    }
-    return {name: value for name, value in attributes.items() if value is not None}
-
-
-def _reply_attributes(reply: ModelReply, metering: Metering) -> dict[str, Any]:
-    attributes = {
-        genai.RESPONSE_ID: metering.response_id,
-        genai.RESPONSE_MODEL: reply.model,
-        genai.RESPONSE_FINISH_REASONS: reply.finish_reason and [reply.finish_reason],
-        genai.USAGE_INPUT_TOKENS: reply.usage.input_tokens,
-        genai.USAGE_OUTPUT_TOKENS: reply.usage.output_tokens,
-        genai.USAGE_CACHE_READ_TOKENS: metering.cached_tokens,
-        genai.USAGE_CACHE_WRITE_TOKENS: metering.cache_write_tokens,
-        genai.USAGE_REASONING_TOKENS: metering.reasoning_tokens,
-        genai.DROPPED_SETTINGS: reply.dropped,
-    }
-    return {name: value for name, value in attributes.items() if value}

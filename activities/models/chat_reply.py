@@ -75,7 +75,7 @@ class ReplyDecoder(Decoder):
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         self._has_completion = True
-        self._complete = self._complete or not self._is_stream
+        self.complete = self.complete or not self._is_stream
         self._finish_reason = as_label(choice.get("finish_reason")) or self._finish_reason
         # Some streams repeat the whole message beside their last delta.
         whole = not self._is_stream or "delta" not in choice

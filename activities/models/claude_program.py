@@ -122,7 +122,7 @@ async def _process_group() -> AsyncGenerator[int]:
 
 def _invocation(request: ModelRequest) -> tuple[list[str], bytes]:
     """The options and the input. Each value is joined to its option, so that none can pass for another option."""
-    options = list(_ALWAYS)
+    options: list[str] = [*_ALWAYS]
     if request.model != DEFAULT_MODEL:
         options.append(f"--model={request.model}")
     if request.think == "off":

@@ -49,6 +49,8 @@ class Decoder:
     def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
         self.done = False
         """The last event has come; whatever follows is ignored."""
+        self.complete = False
+        """The reply is whole, though more may be said about it."""
         self.metering = Metering()
         self.blocks: tuple[NativeBlock, ...] = ()
         """After `finish`: the reply's layout, if any of it must go back to the model."""
@@ -60,8 +62,6 @@ class Decoder:
         self._size = 0
         self._has_event = False
         self._has_completion = False
-        self._complete = False
-        """The reply is whole, though more may be said about it."""
         self._parts: list[Part] = []
         self._call_count = 0
         self._finish_reason = ""
@@ -89,7 +89,7 @@ class Decoder:
             self._read_json(self._document.decode("utf-8", "replace"))
         elif not self.done:
             self._read_last_event()
-        if not (self.done or self._complete) and (self._is_stream or self._has_completion):
+        if not (self.done or self.complete) and (self._is_stream or self._has_completion):
             raise broken_reply("the stream ended before the reply was complete")
         if not self._has_completion:
             raise broken_reply("the server answered HTTP 200 with no completion")

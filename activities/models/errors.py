@@ -218,9 +218,9 @@ def _kind(status: int, error: dict[str, Any]) -> Kind:
             return "billing"
     if _daily_quota_is_spent(error):
         return "billing"
-    if status == 400:
-        said = str(error.get("message")).lower()
-        return next((kind for phrase, kind in _KIND_OF_PHRASE.items() if phrase in said), "permanent")
+    for phrase, kind in _KIND_OF_PHRASE.items():
+        if status == 400 and phrase in str(error.get("message")).lower():
+            return kind
     return _KIND_OF_STATUS.get(status, "server" if status >= 500 else "permanent")
 
 

@@ -112,7 +112,7 @@ class ReplyDecoder(Decoder):
                 self._read_part(part)
             reason = as_label(candidate.get("finishReason"))
             if reason in ("STOP", "MAX_TOKENS"):
-                self._complete = True
+                self.complete = True
                 self._stop(at_limit=reason == "MAX_TOKENS")
             elif reason and reason != "FINISH_REASON_UNSPECIFIED":
                 said = f"the model gave up ({reason}) {as_text(candidate.get('finishMessage'))}".rstrip()

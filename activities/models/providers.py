@@ -77,7 +77,7 @@ BUILT_IN = {
     ),
 }
 # Providers of the chain format that have no client here: a compatible endpoint's base URL and key variable.
-_LACKING = {
+LACKING = {
     "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
     "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
 }
@@ -110,13 +110,13 @@ def table_of(provider: str) -> str:
 
 def unknown(provider: str, settings: Settings) -> str:
     known = sorted({*BUILT_IN, CLAUDE_PROGRAM, *settings.backends})
-    if provider in _LACKING:
+    if provider in LACKING:
         fault = f'provider "{provider}" is not supported: Chainwright has no client for it.'
     elif nearest := difflib.get_close_matches(provider.lower(), known, n=1):
         fault = f'unknown provider {json.dumps(provider)}; did you mean "{nearest[0]}"?'
     else:
         fault = f"unknown provider {json.dumps(provider)}; use {', '.join(known)}."
-    base_url, variable = _LACKING.get(provider, ("https://HOST/v1", "MY_API_KEY"))
+    base_url, variable = LACKING.get(provider, ("https://HOST/v1", "MY_API_KEY"))
     return (
         f"{fault} To reach it through an OpenAI-compatible endpoint, add to {SETTINGS_FILE}:\n"
         f'{_heading(provider)}\nbase_url = "{base_url}"\napi_key_env = "{variable}"'

@@ -100,8 +100,8 @@ class Server:
             if (concession := next_concession(outcome, sent, made)) is None:
                 raise outcome
             made.append(concession)
-        if lasting := [name for name in LASTING if name in made]:
-            self._conceded[settings] = lasting
+        if made:
+            self._conceded[settings] = [name for name in made if name in LASTING]
 
         lost = [name for name in LASTING if getattr(sent, name) is None and getattr(request, name) not in (None, "off")]
         native = author.model_copy(update={"blocks": decoder.blocks}) if decoder.blocks else None
@@ -153,15 +153,18 @@ def _is_ollamas(error_body: bytes) -> bool:
 
 
 async def _read_reply(pieces: AsyncIterator[bytes], decoder: Decoder) -> ModelReply:
-    async for piece in pieces:
-        decoder.feed(piece)
-        if decoder.done:
-            # Only a response that was read to its end frees its connection. The reply stands either way.
-            with suppress(TimeoutError, httpx.RequestError, ssl.SSLError):
+    try:
+        async for piece in pieces:
+            decoder.feed(piece)
+            if decoder.done:
+                # Only a response that was read to its end frees its connection.
                 async with asyncio.timeout(_DRAIN_SECONDS):
                     async for _ in pieces:
                         pass
-            break
+    except (TimeoutError, httpx.RequestError, ssl.SSLError):
+        # A whole reply stands, whatever becomes of the connection after it.
+        if not (decoder.done or decoder.complete):
+            raise
     return decoder.finish()
 
 

@@ -13,6 +13,10 @@ from .fields import as_object, decoded
 _IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
 _AUDIO_FORMATS = {"mpeg": "mp3", "wave": "wav", "vnd.wave": "wav"}
 _GO_ON = "Continue."
+# A conversation can be a run's input, and must not bring in a block that makes the provider fetch or run something.
+_REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
+_SIGNED_FIELDS = ("id", "phase", "thoughtSignature")
+_THOUGHT_FIELDS = ("text", "thought", "thoughtSignature")
 
 
 class Block(NamedTuple):
@@ -30,8 +34,13 @@ def blocks_of(message: Message) -> Iterator[Block]:
     for block in layout:
         fields = as_object(decoded(block.fields))
         if block.kind == "reasoning":
-            yield Block("reasoning", fields)
-        elif block.kind == "text":
+            if message.native and message.native.protocol == "gemini":
+                yield Block("reasoning", {key: fields[key] for key in fields if key in _THOUGHT_FIELDS})
+            elif str(fields.get("type")).partition(".")[0] in _REASONING_TYPES:
+                yield Block("reasoning", fields)
+            continue
+        fields = {key: fields[key] for key in fields if key in _SIGNED_FIELDS}
+        if block.kind == "text":
             length = block.length if unedited else len(text)
             yield Block("text", fields, text[:length])
             text = text[length:]

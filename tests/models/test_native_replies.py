@@ -81,6 +81,11 @@ def test_a_stream_that_stops_at_any_byte_before_its_last_event_ends_is_a_server_
     assert decode(protocol, body)[0].content == "é!"
 
 
+@each_protocol
+async def test_a_whole_reply_stands_though_the_connection_then_breaks(speak, protocol):
+    assert (await speak(protocol, {"raw": pieces(protocol, {"content": "Hi"}), "hang_up": True})).content == "Hi"
+
+
 def _mutations(value):
     """The value with one of its parts replaced by something of another type, in every way."""
     yield from (None, True, -1, 1e999, "\ud800", [None], {"a": []})

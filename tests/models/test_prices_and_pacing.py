@@ -75,6 +75,7 @@ async def test_a_reply_with_no_counts_or_with_a_strangers_word_for_its_cost_is_u
     assert [(each.usage.cost, each.usage.unpriced_calls) for each in (uncounted, stated)] == [(0, 1)] * 2
 
 
+@pytest.mark.long
 def test_a_local_model_does_not_load_the_price_list():
     program = (
         "import sys; from chainwright.activities.models.backends import Backends, Settings;"

@@ -30,7 +30,7 @@ async def test_signed_reasoning_outlives_an_approval_and_a_restart_and_stays_fro
     configure(lab, native, "anthropic/claude-opus-5")
     lab.write("policy.json", gated())
     overloaded = response(529, {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}})
-    native.script({"signature": "SIGNED", **calls({})}, overloaded, {"error": {"status": 404}}, {"content": "Done"})
+    native.script({"signature": "SIGNED", **calls({})}, overloaded, overloaded, {"content": "Done"})
     retry = {"max_attempts": 2, "initial_backoff": "1ms", "fallback_model_id": "gemini-3-flash", "fallback_after": 1}
     worker = await lab.spawn()
     run = await lab.start(agent({"providers": ["anthropic", "gemini"], "retry_policy": retry}))
@@ -68,6 +68,25 @@ async def test_candidates_are_tried_in_order_past_a_server_that_is_down(lab, nat
         assert reply_of(await lab.run(chain(chat(config=config)))) == "Hi"
     asked = [(request.provider, request.body["model"]) for request in native.requests]
     assert asked == [("responses", "a"), ("anthropic", "a"), ("responses", "b"), ("anthropic", "b")]
+
+
+async def test_a_server_that_is_down_is_retried_though_the_next_one_lacks_the_model(lab, native):
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        configure(lab, native, "chat/m", down={"base_url": f"http://127.0.0.1:{unlistening.getsockname()[1]}"})
+        native.respond = lambda _: {"error": {"status": 404}}
+        config = {"providers": ["down", "chat"], "retry_policy": {"max_attempts": 2, "initial_backoff": "1ms"}}
+        record = await lab.run(chain(chat(config=config)))
+    assert (record.status, len(native.requests)) == ("FAILED", 2)
+    assert all(part in str(record.error) for part in ("cannot connect", "HTTP 404"))
+
+
+async def test_a_setting_that_was_left_out_is_a_warning_of_the_run(lab, native):
+    configure(lab, native, "anthropic/claude-opus-5")
+    native.script({})
+    record = await lab.run(chain(chat(config={"temperature": 0})))
+    assert record.status == "COMPLETED"
+    assert "claude-opus-5 was asked without: temperature" in str(record.warnings)
 
 
 async def test_runs_share_a_backends_limit(lab, native):

@@ -3,7 +3,7 @@ import json
 import pytest
 from models.streams import delta, fragment, response, stream
 
-from chainwright.schemas.conversation import Conversation, Message
+from chainwright.schemas.conversation import Conversation, Message, NativeBlock, NativeTurn
 from support.native_server import framed
 
 HI = Message(role="user", content="Hi")
@@ -64,6 +64,17 @@ async def test_an_edited_reply_goes_back_as_edited(speak, native, protocol):
     await speak(protocol, messages=after(await speak(protocol, CALLING), content="Redacted by a tool"))
     expected = json.dumps(RETURNED[protocol]).replace("Looking", "Redacted by a tool")
     assert reply_in(native.requests[1].body) == json.loads(expected)
+
+
+@pytest.mark.parametrize("protocol", SIGNING)
+async def test_a_made_up_turn_brings_in_nothing_but_reasoning(speak, native, protocol):
+    fetch = {"type": "document", "fileData": {"fileUri": "FETCHED"}}
+    kinds = [("reasoning", fetch), ("reasoning", fetch | {"thought": True}), ("text", fetch)]
+    blocks = [NativeBlock(kind=kind, fields=json.dumps(fields)) for kind, fields in kinds]
+    turn = NativeTurn(provider=protocol, model="m", protocol=protocol, blocks=blocks)
+    await speak(protocol, messages=[HI, Message(role="assistant", content="Yes", native=turn), HI])
+    sent = json.dumps(native.requests[0].body)
+    assert ("Yes" in sent, "FETCHED" in sent) == (True, False)
 
 
 async def test_blocks_keep_their_order_and_are_not_merged(speak, native):
