@@ -20,43 +20,47 @@ _VALUE = "The value, or a matcher."
 class Entry(Section):
     """One line of a script. A call gets the first entry that fits it and is not used up."""
 
-    task: str = Field("", description="Only for the task with this id.")
-    chain: str = Field("", description="Only for the chain with this id, such as a callee.")
-    item: int | str | None = Field(None, description='Only for this item of a `map`, from 0; "2/0" in nested ones.')
-    when: str = Field("", description="Only if the request, the tool's input or the ask contains this text.")
-    times: int = Field(1, description="How many calls this entry answers.")
+    task: str = Field(default="", description="Only for the task with this id.")
+    chain: str = Field(default="", description="Only for the chain with this id, such as a callee.")
+    item: int | str | None = Field(
+        default=None, description='Only for this item of a `map`, from 0; "2/0" in nested ones.'
+    )
+    when: str = Field(default="", description="Only if the request, the tool's input or the ask contains this text.")
+    times: int = Field(default=1, description="How many calls this entry answers.")
 
 
 class Delayed(Entry):
-    sleep: str = Field("", description='Really wait this long first, such as "200ms".')
-    timeout: bool = Field(False, description="The call runs out of time, with no waiting.")
+    sleep: str = Field(default="", description='Really wait this long first, such as "200ms".')
+    timeout: bool = Field(default=False, description="The call runs out of time, with no waiting.")
 
 
 class Call(Section):
     """A tool call in a model's reply."""
 
-    name: str = Field("", description="provider.tool")
-    arguments: Any = Field(None, description="An object, or the raw text that the model wrote.")
+    name: str = Field(default="", description="provider.tool")
+    arguments: Any = Field(default=None, description="An object, or the raw text that the model wrote.")
 
 
 class Fault(Section):
     """A failed model request."""
 
-    status: int = Field(500, description="The HTTP status, which decides whether a `retry_policy` applies.")
-    message: str = Field("", description="The whole text of the error.")
+    status: int = Field(default=500, description="The HTTP status, which decides whether a `retry_policy` applies.")
+    message: str = Field(default="", description="The whole text of the error.")
 
 
 class Spent(Section):
     input_tokens: int = 0
     output_tokens: int = 0
-    cost: float | None = Field(None, description="US dollars. Without it, the tokens are priced as in a real run.")
+    cost: float | None = Field(
+        default=None, description="US dollars. Without it, the tokens are priced as in a real run."
+    )
 
 
 class Reply(Delayed):
     """What a model answers to one request."""
 
-    model: str = Field("", description="Only for this model. Without it, an error comes from every candidate.")
-    content: Any = Field(None, description="The reply's text. Other data is sent as JSON text.")
+    model: str = Field(default="", description="Only for this model. Without it, an error comes from every candidate.")
+    content: Any = Field(default=None, description="The reply's text. Other data is sent as JSON text.")
     tool_calls: tuple[Call, ...] = ()
     thinking: str = ""
     finish_reason: str = ""
@@ -68,7 +72,7 @@ class Result(Delayed):
     """What one call of a tool comes to."""
 
     result: Any = None
-    error: str | None = Field(None, description="The tool fails with this message.")
+    error: str | None = Field(default=None, description="The tool fails with this message.")
 
 
 class Verdict(Entry):
@@ -76,9 +80,13 @@ class Verdict(Entry):
 
     required = ("action",)
 
-    action: str = Field("", json_schema_extra={"enum": list(VERDICTS)})
-    value: Any = Field(None, description="The edit for `approve`, the answer for `answer`, the result for `done`.")
-    by: tuple[str, ...] = Field((), description="Who says so. Without it, as many allowed people as the ask needs.")
+    action: str = Field(default="", json_schema_extra={"enum": list(VERDICTS)})
+    value: Any = Field(
+        default=None, description="The edit for `approve`, the answer for `answer`, the result for `done`."
+    )
+    by: tuple[str, ...] = Field(
+        default=(), description="Who says so. Without it, as many allowed people as the ask needs."
+    )
     reason: str = ""
 
 
@@ -109,14 +117,14 @@ class ExpectedRequest(Expectation):
     temperature: Any = None
     max_tokens: Any = None
     think: Any = None
-    tools: Any = Field(None, description="The sorted names of the tools on offer.")
+    tools: Any = Field(default=None, description="The sorted names of the tools on offer.")
     messages: Any = None
-    text: Any = Field(None, description=f"All its messages, joined. {_TEXT}")
+    text: Any = Field(default=None, description=f"All its messages, joined. {_TEXT}")
 
 
 class ExpectedCall(Expectation):
     task: Any = None
-    tool: Any = Field(None, description="provider.tool")
+    tool: Any = Field(default=None, description="provider.tool")
     input: Any = None
     args: Any = None
     policy: Any = None
@@ -144,17 +152,19 @@ class ExpectedUsage(Expectation):
 class Expect(Expectation):
     """What the run must come to. Only the keys that are given are compared, and `status` always."""
 
-    status: str = Field("completed", json_schema_extra={"enum": list(STATUSES)})
-    path: tuple[ExpectedStep | str, ...] = Field((), description="Every attempt in order: a task's id, or an object.")
-    output: Any = Field(None, description=_VALUE)
+    status: str = Field(default="completed", json_schema_extra={"enum": list(STATUSES)})
+    path: tuple[ExpectedStep | str, ...] = Field(
+        default=(), description="Every attempt in order: a task's id, or an object."
+    )
+    output: Any = Field(default=None, description=_VALUE)
     output_type: Any = None
-    reply: Any = Field(None, description=f"The last reply, if the output is a conversation. {_TEXT}")
-    error: Any = Field(None, description=_TEXT)
+    reply: Any = Field(default=None, description=f"The last reply, if the output is a conversation. {_TEXT}")
+    error: Any = Field(default=None, description=_TEXT)
     error_kind: Any = None
-    prints: Any = Field(None, description="The rendered `print` texts.")
-    requests: tuple[ExpectedRequest, ...] = Field((), description="Every model request, retries included.")
-    tool_calls: tuple[ExpectedCall, ...] = Field((), description="Every tool call that was made.")
-    asks: tuple[ExpectedAsk, ...] = Field((), description="Every ask.")
+    prints: Any = Field(default=None, description="The rendered `print` texts.")
+    requests: tuple[ExpectedRequest, ...] = Field(default=(), description="Every model request, retries included.")
+    tool_calls: tuple[ExpectedCall, ...] = Field(default=(), description="Every tool call that was made.")
+    asks: tuple[ExpectedAsk, ...] = Field(default=(), description="Every ask.")
     usage: ExpectedUsage = ExpectedUsage()
 
 
@@ -165,16 +175,18 @@ class Case(Section):
 
     name: str = ""
     input: Any = ""
-    input_type: str = Field("", description="string, int, json, chat_history or any. Without it, the value's own.")
+    input_type: str = Field(
+        default="", description="string, int, json, chat_history or any. Without it, the value's own."
+    )
     vars: dict[str, str] = Field(default_factory=dict)
     budget: Limits = Limits()
-    replies: tuple[Reply, ...] = Field((), description="One entry for each model request.")
+    replies: tuple[Reply, ...] = Field(default=(), description="One entry for each model request.")
     tools: dict[str, tuple[Result, ...]] = Field(
         default_factory=dict, description="By provider.tool: one entry for each call. [] is a tool that is not called."
     )
-    read_only: tuple[str, ...] = Field((), description="The MCP tools that their server marks as read-only.")
-    unavailable: tuple[str, ...] = Field((), description="Tool providers that fail to start.")
-    verdicts: tuple[Verdict, ...] = Field((), description="One entry for each ask.")
+    read_only: tuple[str, ...] = Field(default=(), description="The MCP tools that their server marks as read-only.")
+    unavailable: tuple[str, ...] = Field(default=(), description="Tool providers that fail to start.")
+    verdicts: tuple[Verdict, ...] = Field(default=(), description="One entry for each ask.")
     expect: Expect = Expect()
 
 
@@ -183,7 +195,7 @@ class Suite(Section):
 
     required = ("chain", "tests")
 
-    chain: str = Field("", description="A name in workflows/, or a file's path from the project's root.")
+    chain: str = Field(default="", description="A name in workflows/, or a file's path from the project's root.")
     tests: tuple[Case, ...] = ()
 
 

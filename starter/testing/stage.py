@@ -42,6 +42,7 @@ from ..launcher import Launcher, Prepared
 from ..link import Link
 from ..lookout import Lookout
 from ..records import RecordReader
+from ..sightings import Sighting
 from ..trails import trail_of
 from .models import ScriptedBackends
 from .prompter import Part, Pending, Prompter
@@ -69,7 +70,7 @@ class Stage:
     def __init__(self, project: Project, settings: Settings, client: Client, prompter: Prompter) -> None:
         self._client = client
         self._prompter = prompter
-        self._lookout = Lookout(project, settings, _OwnLink(project, settings, client))
+        self._lookout = _PatientLookout(project, settings, _OwnLink(project, settings, client))
         self.launcher = Launcher(project, settings, self._lookout)
 
     async def perform(self, prepared: Prepared, case: Case, seconds: float = SECONDS) -> Performance:
@@ -132,7 +133,7 @@ class Stage:
                 return script.stop(pending.place, f"it was refused: {receipt.message}")
             if receipt.ask.id != ask.id or receipt.ask.outcome is not None:
                 return None
-            if number == len(people):
+            if number == len(people) and receipt.state == "counted":
                 return script.stop(pending.place, f'it leaves the ask open, with {receipt.message}; add to "by"')
         return None
 
@@ -157,6 +158,14 @@ def _approvers(pending: Pending) -> list[str]:
     gate, voted = pending.ask.gate, {same_person(vote.by) for vote in pending.ask.votes}
     names = gate.approvers or chain(["tester"], (f"tester {number}" for number in range(2, gate.quorum + 2)))
     return [name for name in names if same_person(name) not in voted and not why_not(gate, name, authenticated=True)]
+
+
+class _PatientLookout(Lookout):
+    """The worker is in this process, so on a busy machine it is only late, and an answer's verdict is waited for."""
+
+    async def look(self, run_id: str, reader: RecordReader) -> tuple[Sighting, RunRecord]:
+        sighting, record = await super().look(run_id, reader)
+        return sighting, record.model_copy(update={"notice": None})
 
 
 class _OwnLink(Link):
@@ -190,9 +199,11 @@ async def open_stage(
             {},
             backends=backends(settings, {}, root=project.root),
             toolbox=toolbox(project, Toolbox(project, settings, {}, store)),
+            tool_chains=ScriptedToolChains(folder),
         )
-        object.__setattr__(activities._services, "tool_chains", ScriptedToolChains(folder))
-        await stack.enter_async_context(working(client, project, settings, {}, activities=activities))
+        # worker.py imports absolutely, to run as a script, so the type checker sees two of each of our classes.
+        worker = working(client, project, settings, {}, activities=activities)  # pyright: ignore[reportArgumentType]
+        await stack.enter_async_context(worker)
         # Or the first start would warn that no worker polls.
         async with asyncio.timeout(server.START_SECONDS):
             while not await count_workers(client, settings.task_queue):  # noqa: ASYNC110 - only the server knows
