@@ -75,7 +75,7 @@ def _policy(project: Project) -> Check:
     except ChainwrightError as error:
         return Check("policy", "problem", str(error))
     if policy is None:
-        return Check("policy", "ok", "no policy.json, so every project tool is allowed")
+        return Check("policy", "ok", "no policy.json, so project tools and reads are allowed, and other calls ask")
     return Check("policy", "ok", f"policy.json; rules: {len(policy.rules)}")
 
 

@@ -127,6 +127,7 @@ def validate(
         _findings(project, file, compile_definition(file, strict=strict, policy=policy, home=project)) for file in files
     ]
     findings = [finding for found in (*(each.findings for each in guards.values()), *checked) for finding in found]
+    findings += [] if paths else _server_findings(project, strict)
     if as_json:
         terminal.show_json([finding.model_dump(mode="json") for finding in findings])
     elif findings:
@@ -167,6 +168,14 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask")
         *compiled.findings,
         *(Finding(severity="warning", kind=kind, message=text, file=str(file)) for kind, text in notes),
     )
+
+
+def _server_findings(project: Project, strict: bool) -> "list[Finding]":
+    """Warnings unless `strict`, since a run goes on without the server."""
+    from ...activities.tools.mcp.entries import FILE, read_entries
+
+    changes = {"severity": "error" if strict else "warning", "file": os.path.relpath(project.root / FILE)}
+    return [finding.model_copy(update=changes) for finding in read_entries(project.root).findings]
 
 
 def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":

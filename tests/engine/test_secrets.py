@@ -23,6 +23,7 @@ KEYS = {
 }
 CORES = ("5be1d0c47a93", "90f2c6a1e5d7", "3c8a71f0b2e4", "d41e97b3a0c6", "77ab03e9c1f5")
 """What is left of each key however it is escaped."""
+TRACE_CONTENT = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
 
 LEAKY = """
 import json, os, subprocess
@@ -79,7 +80,8 @@ async def test_a_key_that_is_echoed_is_in_no_history_stored_value_log_trace_or_e
     with WebService() as shop, WebService() as remote, WebService() as collector:
         set_up(lab, shop, remote)
         collector.respond = lambda _: reply()
-        worker = await lab.spawn(**KEYS, OTEL_EXPORTER_OTLP_ENDPOINT=collector.origin)
+        content = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
+        worker = await lab.spawn(**KEYS, **content, OTEL_EXPORTER_OTLP_ENDPOINT=collector.origin)
         lab.model.script(
             calls({}, {"fail": True}, tool="crm.leak"),
             calls(*({"variable": "DESK_TOKEN", "as": form} for form in ("text", "failure", "error")), tool="desk.read"),

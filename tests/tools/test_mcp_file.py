@@ -5,6 +5,8 @@ import json
 import pytest
 
 from chainwright.activities.tools.mcp.entries import Entry, read_entries
+from support.command import Command
+from support.lab import task
 
 FILE = '{\n  // The files\n  "mcpServers": {"fichiers-é": {"command": "npx", "args": ["-y", "files"],},},\n}\n'
 
@@ -73,3 +75,10 @@ def test_a_mistake_in_one_entry_has_its_place_and_costs_no_other(tmp_path, serve
     assert entries.servers == {"good": Entry(command="x"), "bad": finding}
     assert text[finding.column - 1 :].startswith(at)
     assert message in finding.message
+
+
+async def test_validate_warns_of_a_mistake_and_refuses_it_when_strict(lab):
+    lab.write("workflows/empty.json", {"id": "empty", "tasks": [task("nothing", goto="end")]})
+    lab.write("mcp.json", {"mcpServers": {"a": {"comand": "x"}}})
+    assert 'mcp.json:1:23: warning: server "a"' in (await Command(lab.root)("validate")).out
+    assert 'mcp.json:1:23: error: server "a"' in (await Command(lab.root)("validate", "--strict", code=2)).out

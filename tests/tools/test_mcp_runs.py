@@ -90,7 +90,7 @@ async def test_a_read_that_keeps_ending_its_server_is_tried_three_times_and_then
     assert (len(seen(lab.root, "tools/call")), record.usage.repeated_calls) == (3, 2)
 
 
-async def test_a_session_lost_between_turns_is_reported_once_to_the_model(lab):
+async def test_a_session_lost_between_turns_is_reported_once_to_the_model_and_in_the_record(lab):
     configure(lab.root, desk=entry())
     count = calls({}, tool="desk.count")
     lab.model.script(count, calls({"until": "go"}), count, count, {"content": "done"})
@@ -104,6 +104,7 @@ async def test_a_session_lost_between_turns_is_reported_once_to_the_model(lab):
     assert (first, last) == ("1", "2")
     assert after_loss.startswith('Note: the session with "desk" was lost')
     assert after_loss.endswith("\n1")
+    assert ['the session with "desk" was lost' in warning for warning in record.warnings] == [True]
 
 
 @pytest.mark.long
@@ -139,16 +140,27 @@ async def test_a_server_that_ignores_sigterm_and_its_child_die_with_a_killed_wor
     configure(lab.root, desk=entry("stubborn"))
     lab.write("policy.json", ALLOW)
     worker = await lab.spawn()
-    run = await lab.start(chain(use("pay", "write", {"sleep": "100"})))
-    await until(lambda: seen(lab.root, "tools/call"))
+    run = await lab.start(
+        chain(
+            use("before", "count", goto="pay"),
+            use("pay", "write", {"sleep": "100"}, goto="after"),
+            use("after", "count"),
+        )
+    )
+    await until(lambda: len(seen(lab.root, "tools/call")) == 2)
     family = [process.pid for process in psutil.Process(worker.pid).children(recursive=True)]
     assert {seen(lab.root, "start")[0]["pid"], seen(lab.root, "helper")[0]["helper"]} < set(family)
 
     kill(worker)
     await until(lambda: not any(map(is_running, family)), "the server to end")
     await lab.work()
-    assert (await lab.ask(run)).kind == "unknown_outcome"
-    assert len(seen(lab.root, "tools/call")) == 1
+    ask = await lab.ask(run)
+    assert (ask.kind, len(seen(lab.root, "tools/call"))) == ("unknown_outcome", 2)
+
+    await lab.client.answer(ask.id, "done", value="paid")
+    record = await lab.result(run)
+    assert record.output == "1"
+    assert 'the session with "desk" was lost' in record.warnings[0]
 
 
 async def test_a_run_waits_for_a_worker_that_has_its_servers_variable(lab, monkeypatch):
