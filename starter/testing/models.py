@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from ...activities.models.backends import Backends
@@ -84,7 +84,9 @@ class ScriptedBackends(Backends):
 
 async def delay(entry: Delayed) -> None:
     if entry.sleep:
-        await asyncio.sleep(parse_duration(entry.sleep) / 1e9)
+        # A worker finishes its calls before it stops, so one that outlasted its test would hold up Ctrl-C.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(CUE.get().script.stopped.wait(), parse_duration(entry.sleep) / 1e9)
     if entry.timeout:
         # As the deadline around the call would.
         raise TimeoutError

@@ -94,6 +94,7 @@ class Stage:
             return Performance(script, record, await self._exits(script))
         finally:
             del self._prompter.parts[run_id]
+            script.stopped.set()
             for each in answering:
                 each.cancel()
 
