@@ -1,0 +1,294 @@
+"""The runs in a stored sample: where each stands, how a person takes it up, and how it must end.
+
+Every input has its run's id in «», and every call wraps what it was given, as in `note(«failed»)`. So an output shows
+which calls it came from, and each call can be booked to its run. A scenario that a released sample has never changes.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from support.lab import after, chain, chat, task, when
+from support.tasks import COOLING, request
+from support.trees import call, each
+
+KEY = {"SAMPLE_KEY": "not-a-real-key"}
+POLICY = {"default_action": "allow", "rules": [{"tools": "shop", "tool": "pay", "action": "approve", "timeout_s": -1}]}
+# Until the file `upgraded` exists, `flaky` fails, and `ship` and `look` never return for an input with "slow".
+TOOLS = """
+import sys, time
+from pathlib import Path
+
+def tool(name):
+    def work(given, args):
+        text = given["text"] if isinstance(given, dict) else given
+        Path("code.txt").write_text(sys.modules["chainwright.runtime.child"].__file__, "utf-8")
+        with open("calls.txt", "a", encoding="utf-8") as log:
+            log.write(f"{text.partition('«')[2].partition('»')[0]} {name}\\n")
+        while name in ("ship", "look") and "slow" in text and not Path("upgraded").exists():
+            time.sleep(0.1)
+        if name == "flaky" and not Path("upgraded").exists():
+            raise RuntimeError("the shop is closed")
+        return f"{name}({text})"
+    return work
+
+def register(manager):
+    for name in ("note", "pay", "ship", "flaky"):
+        manager.register_tool(name, tool(name))
+    manager.register_tool("look", tool("look"), idempotent=True)
+"""
+LARGE = " Too long for a history." * 100
+SUMMARY = {"type": "object", "properties": {"summary": {"type": "string"}}, "required": ["summary"]}
+APPROVE = {"action": "approve", "by": "operator"}
+
+
+@dataclass(frozen=True)
+class Scenario:
+    id: str
+    definition: dict
+    stands: str
+    """A final status, the kind of its open ask, or `calling` for a call in flight."""
+    output: Any = None
+    """In the end. Of a conversation its last message, and of a simulation task nothing."""
+    before: str = ""
+    """The calls that the sample has begun, by name."""
+    later: str = ""
+    """Those that may follow the upgrade, and no other."""
+    answers: tuple[dict, ...] = ()
+    given: Any = None
+    callees: dict = field(default_factory=dict)
+    since: int = 1
+    """The first sample that has it."""
+
+    @property
+    def input(self):
+        return f"«{self.id}»" if self.given is None else self.given
+
+
+def shop(name, id=None, **fields):  # noqa: A002
+    return task(id or name, "tools", tools={"name": "shop", "tool_name": name}, **fields)
+
+
+def between(middle):
+    """A finished side effect, the task that the run stands at, and a side effect still to come."""
+    middle["transition"]["branches"].append({"operator": "default", "goto": "last"})
+    return chain(shop("note", "first", goto=middle["id"]), middle, shop("note", "last"), debug=True)
+
+
+def agent():
+    think = chat("think", {"tools": ["shop"]}, branches=[when("equals", "tool_call", "act")], goto="end")
+    return chain(think, task("act", "execute_tool_calls", goto="think"))
+
+
+def approval(**fields):
+    return task("decide", "approval", approval={"expires": "never", **fields})
+
+
+def cooling(**fields):
+    return request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP", **fields)
+
+
+SCENARIOS = (
+    Scenario("finished", between(shop("look")), "COMPLETED", "note(look(note(«finished»)))", "note look note"),
+    Scenario(
+        "chatted", agent(), "COMPLETED", f"model(note(«chatted»{LARGE}))", "model note model", given=f"«chatted»{LARGE}"
+    ),
+    Scenario("failed", between(shop("flaky")), "FAILED", before="note flaky"),
+    Scenario("cancelled", between(approval()), "CANCELLED", before="note"),
+    Scenario("simulated", cooling(), "COMPLETED", given=""),
+    Scenario(
+        "model_call",
+        agent(),
+        "calling",
+        "model(note(«model_call» slow))",
+        "model note model",
+        "model",
+        given="«model_call» slow",
+    ),
+    Scenario(
+        "side_effect",
+        between(shop("ship")),
+        "calling",
+        "note(«side_effect» shipped)",
+        "note ship",
+        "note",
+        ({"action": "done", "value": "«side_effect» shipped"},),
+        "«side_effect» slow",
+    ),
+    Scenario(
+        "idempotent_call",
+        between(shop("look")),
+        "calling",
+        "note(look(note(«idempotent_call» slow)))",
+        "note look",
+        "look note",
+        given="«idempotent_call» slow",
+    ),
+    Scenario(
+        "unknown_outcome",
+        between(shop("ship")),
+        "unknown_outcome",
+        "note(ship(note(«unknown_outcome» slow)))",
+        "note ship",
+        "ship note",
+        ({"action": "retry"},),
+        "«unknown_outcome» slow",
+    ),
+    Scenario(
+        "gated_task",
+        between(shop("pay")),
+        "approval",
+        "note(pay(«gated_task» edited))",
+        "note",
+        "pay note",
+        ({**APPROVE, "value": "«gated_task» edited"},),
+    ),
+    Scenario(
+        "gated_call",
+        agent(),
+        "approval",
+        "model(pay(«gated_call» pay))",
+        "model",
+        "pay model",
+        (APPROVE,),
+        "«gated_call» pay",
+    ),
+    Scenario(
+        "half_quorum", between(approval(quorum=2)), "approval", "note(note(«half_quorum»))", "note", "note", (APPROVE,)
+    ),
+    Scenario("queued_answer", between(approval()), "approval", "note(note(«queued_answer»))", "note", "note"),
+    Scenario(
+        "question",
+        between(task("wonder", "ask", ask={"expires": "never"})),
+        "question",
+        "note(«question» yes)",
+        "note",
+        "note",
+        ({"action": "answer", "value": "«question» yes"},),
+    ),
+    Scenario(
+        "paused_failure",
+        between(shop("flaky", on_error="pause")),
+        "failure",
+        "note(flaky(note(«paused_failure»)))",
+        "note flaky",
+        "flaky note",
+        ({"action": "retry"},),
+    ),
+    Scenario("simulation", cooling(approval_requirements=["safety"]), "approval", answers=(APPROVE,), given=""),
+    Scenario(
+        "simulation_child",
+        chain(task("cool", "simulate")),
+        "approval",
+        answers=(APPROVE,),
+        given=cooling(approval_requirements=["safety"]),
+    ),
+    Scenario(
+        "continued",
+        chain(
+            shop("note", branches=[after("note->note", 11, "decide")], goto="note"),
+            task("decide", "approval", approval={"expires": "never"}, goto="look"),
+            shop("look"),
+        ),
+        "approval",
+        f"look({'note(' * 12}«continued»{')' * 13}",
+        "note " * 12,
+        "look",
+        (APPROVE,),
+    ),
+    Scenario(
+        "extract",
+        chain(shop("note", goto="read"), task("read", "extract", extract={"schema": SUMMARY})),
+        "calling",
+        {"summary": "extract"},
+        "note model",
+        "model",
+        given="«extract» slow",
+        since=2,
+    ),
+    Scenario(
+        "kerf_finished",
+        {"tool_chain": [{"tool": "note"}], "task_type": "summarization"},
+        "COMPLETED",
+        {"summary": "kerf_finished"},
+        "note model",
+        since=2,
+    ),
+    Scenario(
+        "kerf_tool_chain",
+        {"tool_chain": [{"tool": "look"}, {"tool": "uppercase"}]},
+        "calling",
+        {"output": "LOOK(«KERF_TOOL_CHAIN» SLOW)"},
+        "look",
+        "look",
+        given="«kerf_tool_chain» slow",
+        since=2,
+    ),
+    Scenario(
+        "call",
+        between(call("callee")),
+        "approval",
+        "note(note(note(note(«call»))))",
+        "note note",
+        "note note",
+        (APPROVE,),
+        callees={"callee": between(approval())},
+        since=2,
+    ),
+    Scenario(
+        "map",
+        chain(each("item", concurrency=1)),
+        "calling",
+        ["look(«map» 1)", "look(«map» slow)", "look(«map» 3)"],
+        "look look",
+        "look look",
+        given=["«map» 1", "«map» slow", "«map» 3"],
+        callees={"item": chain(shop("look"))},
+        since=2,
+    ),
+    Scenario("budget", between(shop("look")), "FAILED", before="note look", since=2),
+    Scenario("forked", between(approval()), "CANCELLED", before="note", since=2),
+    Scenario(
+        "fork",
+        between(approval()),
+        "approval",
+        "note(«fork» edited)",
+        "",
+        "note",
+        ({**APPROVE, "value": "«fork» edited"},),
+        since=2,
+    ),
+)
+SCHEDULED = chain(shop("note"))
+
+
+def scenarios_of(sample):
+    return [scenario for scenario in SCENARIOS if scenario.since <= sample]
+
+
+def run_of(asked):
+    return re.search("«(.*?)»", json.dumps(asked.body, ensure_ascii=False))[1]
+
+
+def reply_to(asked):
+    """The model: it extracts a summary, or calls one tool with the user's text and then reports the result."""
+    last = asked.body["messages"][-1]
+    if "tools" not in asked.body:
+        return {"content": json.dumps({"summary": run_of(asked)})}
+    if last["role"] == "tool":
+        return {"content": f"model({last['content']})"}
+    name = "shop.pay" if last["content"].endswith("pay") else "shop.note"
+    return {"tool_calls": [{"name": name, "arguments": {"text": last["content"]}}]}
+
+
+def calls_made(root, model):
+    """The names of the calls in the tools' log and at the model, sorted, by run."""
+    log = root / "calls.txt"
+    lines = log.read_text("utf-8").split("\n")[:-1] if log.exists() else []
+    made = {}
+    for run, name in sorted(
+        [*(tuple(line.split()) for line in lines), *((run_of(r), "model") for r in model.requests)]
+    ):
+        made.setdefault(run, []).append(name)
+    return made

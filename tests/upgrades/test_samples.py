@@ -1,0 +1,189 @@
+"""What earlier code stored opens whole under today's, and its unfinished runs go on without repeating a call."""
+
+import asyncio
+import json
+import re
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+from upgrades.packing import unpack
+from upgrades.scenarios import KEY, calls_made, reply_to, scenarios_of
+
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import Settings
+from chainwright.runtime.temporal import Target, connect
+from chainwright.schemas import Budget, RefusedError
+from chainwright.starter import Client
+from chainwright.starter.embedded import Embedded
+from support.command import Command
+from support.lab import PATIENCE, until
+from support.model_server import ModelServer
+
+SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
+# Of an unfinished run, these say how it is doing now.
+MOVING = ("status", "ended_at", "task", "notice", "progress", "output", "output_type", "usage", "envelope")
+
+
+class Upgraded:
+    def __init__(self, sample, root, model):
+        self.number = int(sample.name.partition(".")[0])
+        self.scenarios = scenarios_of(self.number)
+        self.root, self.model = root, model
+        unpack(sample, root)
+        (root / "upgraded").touch()
+        settings = root / "chainwright.toml"
+        settings.write_text(re.sub(r"http://127\.0\.0\.1:\d+", model.origin, settings.read_text()))
+        self.client, self.command = Client(root), Command(root)
+        self.embedded = Embedded(Project(root), Settings())
+
+    def shown(self, name):
+        return json.loads((self.root / "shown" / f"{name}.json").read_bytes())
+
+    @property
+    def calls(self):
+        return calls_made(self.root, self.model)
+
+    async def result(self, run):
+        async with asyncio.timeout(PATIENCE):
+            return await self.client.result(run)
+
+    async def output(self, run):
+        record = await self.result(run)
+        assert record.status == "COMPLETED", (run, record.error)
+        return record.output["messages"][-1]["content"] if record.output_type == "chat_history" else record.output
+
+    async def open_ask(self, run):
+        async def opened():
+            return next((ask for ask in (await self.client.status(run)).approvals if not ask.outcome), None)
+
+        return await until(opened, f"the ask of {run}")
+
+
+@asynccontextmanager
+async def upgrading(sample, root):
+    with ModelServer() as model:
+        model.respond = reply_to
+        project = Upgraded(sample, root, model)
+        try:
+            yield project
+        finally:
+            await asyncio.to_thread(project.embedded.stop, 1)
+
+
+def losses(old, new, place=""):
+    """Where `new` no longer has what `old` had. An object may have gained keys."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        gone = [f"{place}.{key} is gone" for key in old if key not in new]
+        return gone + [loss for key in old if key in new for loss in losses(old[key], new[key], f"{place}.{key}")]
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [loss for n, pair in enumerate(zip(old, new, strict=True)) for loss in losses(*pair, f"{place}[{n}]")]
+    return [] if old == new else [f"{place} was {old!r}, and is {new!r}"]
+
+
+async def check_records(project):
+    for scenario in project.scenarios:
+        old = project.shown(scenario.id)
+        new = (await project.client.status(scenario.id)).model_dump(mode="json")
+        del old["url"]
+        if scenario.stands == "calling" or scenario.id == "queued_answer":
+            old = {key: value for key, value in old.items() if key not in (*MOVING, "approvals", "prints")}
+            new["steps"] = new["steps"][: len(old["steps"])]
+        assert losses(old, new, scenario.id) == []
+
+    listed = {run["id"] for run in (await project.command("runs", "--limit", "100", "--json")).json}
+    assert listed >= {scenario.id for scenario in project.scenarios}
+    waiting = [each.id for each in project.scenarios if each.answers and each.stands != "calling"]
+    asks = {ask["id"] for run in waiting for ask in project.shown(run)["approvals"] if not ask["outcome"]}
+    assert len(asks) == len(waiting)
+    assert {ask["id"] for ask in (await project.command("approvals", "--json")).json} >= asks
+
+
+async def check_evidence(project):
+    evidence = (await project.command("report", "simulated", "--json")).json
+    assert losses(project.shown("evidence"), evidence) == []
+    await project.command("report", "simulated", "--output", "today.html")
+    for exported in ("shown/evidence.json", "shown/report.html", "today.html"):
+        await project.command("report", "--check", exported)
+
+
+async def finish_runs(project):
+    for scenario in project.scenarios:
+        for answer in scenario.answers:
+            receipt = await project.client.answer((await project.open_ask(scenario.id)).id, **answer)
+            assert receipt.state == "applied", (scenario.id, receipt.message)
+    outputs = {each.id: await project.output(each.id) for each in project.scenarios if not each.stands.isupper()}
+
+    expected = {each.id: each.output for each in project.scenarios if each.id in outputs}
+    cooled = pytest.approx(project.shown("simulated")["output"])
+    assert outputs.pop("simulation_child")["outputs"] == cooled
+    del expected["simulation_child"]
+    assert outputs == expected | {"simulation": cooled}
+    assert project.calls == {each.id: sorted(each.later.split()) for each in project.scenarios if each.later}
+    (quorum,) = (await project.client.status("half_quorum")).approvals
+    assert [answer.by for answer in quorum.answers] == ["first", "operator"]
+    assert (await project.client.status("model_call")).usage.repeated_calls == 1
+
+
+async def take_up_ended_runs(project):
+    client = project.client
+    assert await project.output(await client.fork("finished", "last")) == "note(look(note(«finished»)))"
+    assert project.calls["finished"] == ["note"]
+    assert (await project.output(await client.fork("continued", "look"))).count("note") == 12
+    assert project.calls["continued"] == ["look", "look"]
+    assert await project.output(await client.start("chatted", "«more»", continues="chatted")) == "model(note(«more»))"
+    assert await client.start("finished", "«finished»", id="finished") == "finished"
+    assert await client.start("simulated", "", id="simulated") == "simulated"
+
+    if project.number == 1:
+        with pytest.raises(RefusedError, match=r"without a record of where it stood.*chainwright fork failed --from"):
+            await client.retry("failed")
+        mended = await client.fork("failed", "flaky")
+    else:
+        await client.retry(mended := "failed")
+    assert await project.output(mended) == "note(flaky(note(«failed»)))"
+    assert project.calls["failed"] == ["flaky", "note"]
+
+
+async def check_budget_and_schedule(project):
+    with pytest.raises(RefusedError, match="--max-tool-calls"):
+        await project.client.retry("budget")
+    await project.client.retry("budget", budget=Budget(tool_calls=3))
+    assert await project.output("budget") == "note(look(note(«budget»)))"
+    assert project.calls["budget"] == ["note"]
+
+    assert losses(project.shown("schedules"), (await project.command("schedule", "list", "--json")).json) == []
+    schedule = (await connect(Target(project.embedded.status().endpoint.address))).get_schedule_handle("scheduled")
+    await schedule.trigger()
+
+    async def started():
+        return (await schedule.describe()).info.recent_actions
+
+    (action,) = await until(started, "the schedule's run")
+    assert await project.output(action.action.workflow_id) == "note(«scheduled»)"
+
+
+@pytest.mark.long
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda file: file.name.partition(".")[0])
+async def test_a_stored_project_opens_whole_and_its_runs_finish(sample, tmp_path, monkeypatch):
+    for name, value in KEY.items():
+        monkeypatch.setenv(name, value)
+    async with upgrading(sample, tmp_path / "my project") as project:
+        await check_records(project)
+        await check_evidence(project)
+        await finish_runs(project)
+        await take_up_ended_runs(project)
+        if project.number > 1:
+            await check_budget_and_schedule(project)
+
+
+def test_the_comparison_notices_each_kind_of_loss():
+    old = {"a": 1, "b": [{"c": 2}], "d": [3], "e": 4}
+
+    assert losses(old, old | {"b": [{"c": 2, "new": 0}], "new": 0}) == []
+    assert losses(old, {"b": [{"c": 0}], "d": [], "e": 4}) == [
+        ".a is gone",
+        ".b[0].c was 2, and is 0",
+        ".d was [3], and is []",
+    ]
