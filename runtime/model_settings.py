@@ -4,6 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+LACKING = {
+    "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
+    "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
+}
+"""Providers that we have no client for, each with a compatible address and the variable for its key."""
+
 
 class BackendSettings(BaseModel):
     """A model server under a provider name of the user's choice or, with no address, changes to a built-in provider."""

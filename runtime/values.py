@@ -1,6 +1,7 @@
 """Between values and their handles."""
 
 import json
+from collections.abc import Sequence
 from typing import TypeVar
 
 from pydantic import ValidationError
@@ -48,12 +49,19 @@ class Values:
         return await self.store.put(record.encode())
 
     async def load_record(self, kind: type[Record], digest: str) -> Record:
-        try:
-            return kind.model_validate_json(await self.store.get(digest))
-        except ValidationError:
-            raise DamagedValueError(
-                f"the stored value {digest} is not a {kind.__name__} that this release of Chainwright can read"
-            ) from None
+        return _record(kind, digest, await self.store.get(digest))
+
+    async def load_records(self, kind: type[Record], digests: Sequence[str]) -> list[Record]:
+        return [_record(kind, *each) for each in zip(digests, await self.store.get_all(digests), strict=True)]
+
+
+def _record(kind: type[Record], digest: str, blob: bytes) -> Record:
+    try:
+        return kind.model_validate_json(blob)
+    except ValidationError:
+        raise DamagedValueError(
+            f"the stored value {digest} is not a {kind.__name__} that this release of Chainwright can read"
+        ) from None
 
 
 def _open_calls(conversation: Conversation) -> OpenCalls | None:

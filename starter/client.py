@@ -9,7 +9,6 @@ from typing import Any
 
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..runtime.inputs import typed_input
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
 from ..runtime.temporal import RPC_TIMEOUT
@@ -18,10 +17,9 @@ from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
 from ..schemas.evidence import Evidence
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
-from ..schemas.task import TaskRequest
 from ..schemas.values import ValueType
 from ..schemas.visibility import TASK_WORKFLOW
-from . import forking, inbox, launching, redoing
+from . import forking, inbox, redoing
 from .chains import ChainSource
 from .evidence import evidence_of
 from .launcher import Launcher
@@ -78,14 +76,8 @@ class Client:
         For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file.
         """
         prepared = await self._launcher.prepare(chain, strict=strict)
-        if continues is not None:
-            if isinstance(prepared.definition, TaskRequest):
-                raise RefusedError("a simulation task takes no vars, and continues no conversation")
-            turn = launching.next_turn(await self.status(continues), typed_input(input, input_type))
-            input, input_type = turn.as_json(), turn.type  # noqa: A001
-        return await self._launcher.start(
-            prepared, input, input_type=input_type, vars=vars, id=id, budget=budget, measurements=measurements
-        )
+        options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget}
+        return await self._launcher.start(prepared, input, continues=continues, measurements=measurements, **options)
 
     async def retry(self, run_id: str, *, budget: Budget | None = None) -> None:
         """Go on with a run that failed, was cancelled or reached its budget, or whose `map` collected errors.

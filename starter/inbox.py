@@ -13,7 +13,7 @@ from ..runtime.attestations import attest
 from ..runtime.plain_json import NotJsonError, plain
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
-from ..schemas.asks import ATTESTED_NONCE, SIGNAL, OpenAsk, Signal, why_unfit
+from ..schemas.asks import ATTESTED_NONCE, SIGNAL, AskDetail, OpenAsk, Signal, why_unfit
 from ..schemas.errors import RefusedError, RunNotFoundError
 from ..schemas.record import Ask, Receipt, RunRecord
 from .lookout import Lookout
@@ -26,12 +26,14 @@ _READ_BACK_SECONDS = 30
 
 async def open_asks(lookout: Lookout) -> list[Ask]:
     # By the memo rather than a search attribute, which a cluster may lack.
-    asks = [
-        await describe_ask(lookout.values, run, waiting)
+    found = [
+        (run, waiting)
         async for run, summary in lookout.list("ExecutionStatus = 'Running'", 1_000)
         for waiting in summary.waiting
         if summary.store == lookout.values.store.id
     ]
+    details = await lookout.values.load_records(AskDetail, [ask.request.detail for _, ask in found]) if found else []
+    asks = [await describe_ask(lookout.values, *each, detail) for each, detail in zip(found, details, strict=True)]
     return sorted(asks, key=lambda ask: ask.opened_at)
 
 

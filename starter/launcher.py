@@ -19,11 +19,11 @@ from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.plain_json import plain_text
 from ..runtime.project import Project
 from ..runtime.settings import Settings
-from ..runtime.telemetry import run_span
+from ..runtime.spans import start_span
 from ..runtime.temporal import RPC_TIMEOUT, count_workers
 from ..runtime.tenants import move_in
 from ..schemas import limits
-from ..schemas.budget import Budget, overlaid
+from ..schemas.budget import Budget, limits_of, overlaid
 from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
 from ..schemas.errors import RefusedError
 from ..schemas.pin import Caller, Fork, Launch
@@ -38,6 +38,7 @@ from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, MEMO_SCOPE, MEMO_
 from . import launching
 from .chains import ChainSource, check, locate
 from .lookout import Lookout
+from .records import RecordReader
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
 """A worker that dies while it decides costs this long. Temporal's default is 10 s."""
@@ -58,6 +59,10 @@ class Prepared:
     def name(self) -> str:
         definition = self.definition
         return definition.id[: limits.CHAIN_NAME_CHARS] if isinstance(definition, Plan) else definition.domain
+
+    def check_budget(self, budget: Budget | None) -> None:
+        if budget and limits_of(budget) and isinstance(self.definition, TaskRequest):
+            raise RefusedError("a simulation task calls no model and no tool; its limits are in its resource_budget")
 
 
 class Launcher:
@@ -90,27 +95,31 @@ class Launcher:
         measurements: str | os.PathLike[str] | None = None,
         caller: Caller | None = None,
         fork: Fork | None = None,
+        continues: str | None = None,
     ) -> str:
         definition, name = prepared.definition, prepared.name
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = launching.new_id(stem) if id is None else launching.checked_id(id)
         caller = caller or Caller(principal=launching.own_name(), scope=self._settings.network_scope)
-        with run_span(name), self._link.reporting():
+        with start_span(name, run_id), self._link.reporting():
             if isinstance(definition, TaskRequest):
-                if vars:
+                if vars or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
+                prepared.check_budget(budget)
                 await self._start_task(run_id, definition, input, measurements, caller)
             elif measurements is not None:
                 raise RefusedError("measurements are for a simulation task, and this is a chain")
             else:
                 value, given = typed_input(input, input_type), checked_vars(vars or {})
+                if continues is not None:
+                    value = launching.next_turn((await self._lookout.look(continues, RecordReader()))[1], value)
                 extras = {"caller": caller, "policy": prepared.policy, "fork": fork, "source": prepared.source}
                 await self._start_chain(run_id, definition, value, given, budget, extras)
         return run_id
 
     async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
         """Start a further execution of a run that has ended."""
-        with run_span(request.chain), self._link.reporting():
+        with start_span(request.chain, run_id), self._link.reporting():
             try:
                 await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
             except WorkflowAlreadyStartedError:
@@ -126,9 +135,10 @@ class Launcher:
         extras: dict[str, Any],
     ) -> None:
         settings = self._settings
+        budget = overlaid(settings.budget, budget)
         # On a cluster, the workers may have a default model that this process does not know.
         if self._link.embedded:
-            launching.require_model(plan, given, settings.model)
+            launching.require_model(plan, given, settings, budget)
         values = self._lookout.values
         launch = Launch(
             plan=await values.save_record(plan),
@@ -136,7 +146,7 @@ class Launcher:
             vars=given,
             model=settings.model,
             max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
-            budget=overlaid(settings.budget, budget),
+            budget=budget,
             **extras,
         )
         name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id

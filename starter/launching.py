@@ -16,14 +16,17 @@ from ..compiler import macros
 from ..compiler.documents import parse_json
 from ..compiler.pinning import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
 from ..runtime.inputs import typed_input
+from ..runtime.model_settings import LACKING
 from ..runtime.project import Project
+from ..runtime.settings import Settings
 from ..runtime.store import digest_of
 from ..runtime.telemetry import trace_id
 from ..schemas import limits
+from ..schemas.budget import Budget
 from ..schemas.conversation import Conversation, Message
 from ..schemas.errors import RefusedError
 from ..schemas.order import Order
-from ..schemas.pin import Caller, Pin
+from ..schemas.pin import Caller, ModelChoice, Pin
 from ..schemas.plan import Plan
 from ..schemas.record import RunRecord, Status
 from ..schemas.task import TaskRequest
@@ -95,19 +98,40 @@ async def order_for(project: Project, request: TaskRequest, caller: Caller) -> O
         return await accepted(laboratory, draft)
 
 
-def require_model(plan: Plan, given: Mapping[str, str], default_model: str | None) -> None:
-    """Refuse a chain that needs a default model where there is none. The worker checks the rest."""
+def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budget: Budget) -> None:
+    """Refuse a chain whose models are sure to be of no use to the embedded worker. The worker checks the rest."""
     system, arch = macros.host()
     pin = Pin(
         plan="",
         caller=Caller(principal="", scope=""),
-        vars=with_model_vars(given, default_model),
+        vars=with_model_vars(given, settings.model),
         os=system,
         arch=arch,
         call_timeout=1,
     )
     try:
-        choose_models(plan, pin, datetime.now(UTC), default_model, lambda _: None)
+        choices = choose_models(plan, pin, datetime.now(UTC), settings.model, lambda _: None)
     except PinError as error:
         if HOW_TO_SET_A_MODEL in str(error):
             raise RefusedError(str(error)) from None
+        return
+    try:
+        _require_clients(settings, choices)
+        if budget.cost is not None:
+            from ..activities.models.backends import Backends
+            from ..activities.steps.pricing import require_prices
+
+            backends = Backends(settings, os.environ)
+            require_prices(
+                backends, plan, choose_models(plan, pin, datetime.now(UTC), settings.model, backends.problem)
+            )
+    except PinError as error:
+        raise RefusedError(str(error)) from None
+
+
+def _require_clients(settings: Settings, choices: Mapping[str, ModelChoice]) -> None:
+    for task, choice in choices.items():
+        if all(name in LACKING and name not in settings.backends for name in choice.providers):
+            from ..activities.models.providers import unknown
+
+            raise PinError(task, unknown(choice.providers[0], settings))

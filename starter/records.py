@@ -102,9 +102,9 @@ async def _unclosed(values: Values, sighting: Sighting) -> list[Ask]:
     return [ask.model_copy(update=withdrawn) for ask in asks]
 
 
-async def describe_ask(values: Values, run: RunListing, ask: OpenAsk) -> Ask:
+async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: AskDetail | None = None) -> Ask:
     request = ask.request
-    detail = await values.load_record(AskDetail, request.detail)
+    detail = detail or await values.load_record(AskDetail, request.detail)
     answers = [
         Answer(**vote.model_dump(exclude={"value", "nonce"}), value=await _json(values, vote.value))
         for vote in ask.votes

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
+from ...runtime.model_settings import LACKING
 from ...runtime.project import SETTINGS_FILE
 from ...runtime.settings import Settings
 from .dialects import Dialect
@@ -75,11 +76,6 @@ BUILT_IN = {
         example="https://NAME.openai.azure.com",
         chat_dialect=OPENAI_CHAT,
     ),
-}
-# Providers of the chain format that have no client here: a compatible endpoint's base URL and key variable.
-LACKING = {
-    "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
-    "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
 }
 
 

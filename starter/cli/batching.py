@@ -27,7 +27,7 @@ from ..batch.runs import LineRuns, Terms
 from ..batch.sweeps import TaskInputs
 from ..launcher import Prepared
 from . import terminal
-from .attendant import Attendant, refuse_task_budget
+from .attendant import Attendant
 from .batch_progress import BatchProgress, summary_of
 from .inputs import parse_input
 from .options import InputType, is_kerf
@@ -94,7 +94,7 @@ async def _complete(project: Project, prepared: Prepared, options: BatchOptions)
 
     if options.vars:
         raise RefusedError("a simulation task takes no vars; give each row the inputs that it changes")
-    refuse_task_budget(prepared, options.budget)
+    prepared.check_budget(options.budget)
     request, notes = launching.with_inputs(request, {}, options.measurements)
     for note in notes:
         terminal.say(note)

@@ -109,7 +109,16 @@ def run(
 
         connected = client()
         prepared = await connected.prepare(chain, strict=strict, debug=debug)
-        started = await connected.launch(prepared, data, kind.value, given, run_id, continues, measurements, budget)
+        started = await connected.launcher.start(
+            prepared,
+            data,
+            input_type=kind.value,
+            vars=given,
+            id=run_id,
+            budget=budget,
+            continues=continues,
+            measurements=measurements,
+        )
         if detach:
             _show_start(await connected.status(started), as_json)
             return 0

@@ -101,3 +101,12 @@ async def test_result_brings_back_a_run_after_everything_was_killed(alone, embed
 
     assert (await alone("result", "night")).out == "Second.\n"
     assert ["First." in json.dumps(request.body) for request in project.model.requests] == [False, True, True]
+
+
+async def test_a_model_that_cannot_be_used_is_refused_before_a_server_starts(alone):
+    (alone.folder / "far.json").write_text(json.dumps(chain(chat(config={"provider": "bedrock", "model": "m"}))))
+    (alone.folder / "near.json").write_text(json.dumps(chain(chat(config={"provider": "ollama", "model": "m"}))))
+
+    assert 'provider "bedrock" is not supported' in (await alone("run", "far.json", "hi", code=2)).err
+    assert 'no price is known for "ollama/m"' in (await alone("run", "near.json", "hi", "--max-cost=1", code=2)).err
+    assert not (alone.folder / ".chainwright").exists()
