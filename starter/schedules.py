@@ -19,6 +19,7 @@ from temporalio.client import (
     ScheduleDescription,
     ScheduleHandle,
     ScheduleIntervalSpec,
+    ScheduleListDescription,
     ScheduleOverlapPolicy,
     SchedulePolicy,
     ScheduleSpec,
@@ -33,6 +34,7 @@ from ..runtime.encryption_payloads import data_of
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.project import Project
 from ..runtime.settings import Settings
+from ..runtime.store_errors import MissingKeyError
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
 from ..schemas.base import Frozen
@@ -182,10 +184,15 @@ class Schedules:
         if self._link.never_ran:
             return []
         listed = await (await self._link.client()).list_schedules(rpc_timeout=RPC_TIMEOUT)
-        return sorted([each.id async for each in listed if self._is_ours(await each.memo_value(_MEMO, None))])
+        return sorted([each.id async for each in listed if await self._is_ours(each)])
 
-    def _is_ours(self, label: Any) -> bool:
+    async def _is_ours(self, schedule: ScheduleDescription | ScheduleListDescription) -> bool:
         """A namespace can hold the schedules of other projects, and of other programs."""
+        try:
+            label = await schedule.memo_value(_MEMO, None)
+        except MissingKeyError as error:
+            _log.warning("the schedule %s is left out: %s", quoted(schedule.id), error)
+            return False
         return isinstance(label, dict) and label.get("task_queue") == self._settings.task_queue
 
     async def _describe(self, schedule_id: str) -> ScheduleDescription | None:
@@ -197,7 +204,7 @@ class Schedules:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
             return None
-        return found if self._is_ours(await found.memo_value(_MEMO, None)) else None
+        return found if await self._is_ours(found) else None
 
     async def _handle(self, schedule_id: str) -> ScheduleHandle:
         if await self._describe(schedule_id) is None:

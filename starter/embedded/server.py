@@ -36,6 +36,8 @@ _TUNING = {
     "history.timerProcessorMaxPollRPS": 1000,
     # Otherwise no timer, retry or timeout fires in under a second.
     "history.timerProcessorMaxTimeShift": "50ms",
+    # Otherwise `gc` waits half a minute for the deletion of a run that has just ended.
+    "history.transferProcessorUpdateAckInterval": "2s",
     "system.enableActivityEagerExecution": True,
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,

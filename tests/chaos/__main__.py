@@ -7,9 +7,11 @@ import shutil
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from support.bucket_server import BucketServer
 from support.lab import Lab
 from support.model_server import ModelServer
 from support.temporal_server import TemporalServer
@@ -20,12 +22,18 @@ from .session import FEWEST_KILLS, Session
 
 async def gather_evidence(folder, options):
     for name in list(os.environ):
-        if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_")) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
+        if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_", "AWS_")) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
             del os.environ[name]
-    with TemporalServer(folder / "temporal") as server, ModelServer() as model:
+    with TemporalServer(folder / "temporal") as server, ModelServer() as model, ExitStack() as stack:
+        bucket = None
+        if options.store == "s3":
+            weed = stack.enter_context(BucketServer(folder / "weed"))
+            os.environ.update(weed.environment())
+            bucket = weed.objects(os.environ["CHAINWRIGHT_STORE"])
         os.environ.update(TEMPORAL_ADDRESS=server.address, TEMPORAL_CONFIG_FILE=str(folder / "none.toml"))
         async with Lab(folder / "project", model) as lab:
-            session = Session(lab, server, seed=options.seed, workers=3, report=partial(print, file=sys.stderr))
+            report = partial(print, file=sys.stderr)
+            session = Session(lab, server, seed=options.seed, workers=3, bucket=bucket, report=report)
             return await session.run(options.runs, options.kills)
 
 
@@ -33,6 +41,7 @@ def main():
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
     for name, default in {"--seed": 1, "--runs": 200, "--kills": 64}.items():
         parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--store", choices=("folder", "s3"), default="folder")
     options = parser.parse_args()
     if not FEWEST_KILLS <= options.kills <= options.runs:
         parser.error(f"give at least {FEWEST_KILLS} kills, one of each kind, and at least as many runs as kills")
@@ -41,7 +50,9 @@ def main():
     print(f"Logs are in {folder}, and stay there if this fails.", file=sys.stderr)
     evidence = asyncio.run(gather_evidence(folder, options))
     judge = Judge(evidence)
-    print(f"\nseed {options.seed}, {time.monotonic() - began:.0f} s, load average {os.getloadavg()[1]:.1f}\n")
+    print(
+        f"\nseed {options.seed}, {options.store}, {time.monotonic() - began:.0f} s, load average {os.getloadavg()[1]:.1f}\n"
+    )
     print(judge.report())
     if not judge.passed:
         (folder / "evidence.txt").write_text(repr(evidence))

@@ -8,6 +8,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+# The world outside, which workers share even if they share no disk.
+WORLD = Path(os.environ["WORLD"])
+
 
 def register(manager):
     manager.register_tool("read", lambda given, _: serve("read", given), idempotent=True)
@@ -27,13 +30,13 @@ def serve(kind, given):
 
 
 def write(log, call):
-    with Path(log).open("a") as file:
+    with (WORLD / log).open("a") as file:
         file.write(json.dumps({**call, "at": time.time()}) + "\n")
 
 
 def wait(place, pauses):
     """Take a moment, or, if a kill is aimed at this place, stay until it comes."""
     with suppress(FileNotFoundError):
-        Path("traps", place).rename(Path("caught", os.environ["WORKER_NAME"]))
+        (WORLD / "traps" / place).rename(WORLD / "caught" / os.environ["WORKER_NAME"])
         time.sleep(3600)
     time.sleep(pauses.uniform(0.05, 0.25))

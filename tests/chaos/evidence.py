@@ -4,6 +4,8 @@ import json
 import re
 from dataclasses import dataclass, field
 
+import obstore
+
 RECEIPT = re.compile(r"#[0-9a-f]{12}")
 ROUNDS = 2
 SIDE_EFFECTS = ("pay", "note")
@@ -82,18 +84,33 @@ def read_calls(log):
 class StoreWatch:
     """Reads results from the store's files, with none of the engine's code."""
 
-    def __init__(self, folder):
-        self._folder = folder
+    def __init__(self, place):
+        self._place = place
         self._seen = set()
 
     def new_receipts(self):
         found = set()
-        for path in self._folder.glob("calls/*/*"):
-            if path.suffix or (version := (path, path.stat().st_mtime_ns)) in self._seen:
+        for name, version in self._versions():
+            if "." in name or (name, version) in self._seen:
                 continue
-            self._seen.add(version)
-            text = path.read_text().partition("\n")[2]
+            self._seen.add((name, version))
+            text = self._text(name).partition("\n")[2]
             if digest := json.loads(text).get("message"):
-                text = (self._folder / "values" / digest[:2] / digest).read_text()
+                text = self._text(f"values/{digest[:2]}/{digest}")
             found.update(RECEIPT.findall(text)[:1])
         return found
+
+    def _versions(self):
+        results = (path for path in self._place.glob("calls/*/*") if not path.suffix)
+        return [(str(path.relative_to(self._place)), path.stat().st_mtime_ns) for path in results]
+
+    def _text(self, name):
+        return (self._place / name).read_text()
+
+
+class BucketWatch(StoreWatch):
+    def _versions(self):
+        return [(each["path"], each["e_tag"]) for each in obstore.list(self._place, "calls").collect()]
+
+    def _text(self, name):
+        return bytes(obstore.get(self._place, name).bytes()).decode()

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from chainwright.schemas.errors import RunNotFoundError
 from support.lab import PATIENCE, kill, until
+from support.machines import elsewhere
 
 from .answering import Operator, insist
-from .evidence import ROUNDS, Ending, Evidence, Kill, StoreWatch, read_calls
+from .evidence import ROUNDS, BucketWatch, Ending, Evidence, Kill, StoreWatch, read_calls
 from .project import Model, furnish
 
 # One kill is aimed at each of these, so that even a short session has them all. The rest fall where they fall.
@@ -21,12 +22,14 @@ _RUNS_AT_ONCE = 20
 
 
 class Session:
-    def __init__(self, lab, server, *, seed, workers, report=lambda _: None):
+    def __init__(self, lab, server, *, seed, workers, bucket=None, report=lambda _: None):
+        """With the objects of a `bucket`, which the environment names as the store, each worker has its own folder."""
         self._lab, self._server, self._seed, self._size, self._report = lab, server, seed, workers, report
         self._chance = random.Random(seed)
         self._evidence = Evidence()
         self._model = lab.model.respond = Model(lab.root)
-        self._store = StoreWatch(lab.store)
+        self._store = StoreWatch(lab.store) if bucket is None else BucketWatch(bucket)
+        self._apart = bucket is not None
         self._workers = {}
         self._names = (f"worker-{number}" for number in itertools.count(1))
         furnish(lab)
@@ -91,7 +94,8 @@ class Session:
 
     async def _hire(self):
         name = next(self._names)
-        self._workers[name] = await self._lab.spawn(WORKER_NAME=name)
+        lab = elsewhere(self._lab, name) if self._apart else self._lab
+        self._workers[name] = await lab.spawn(WORKER_NAME=name, WORLD=str(self._lab.root))
 
     async def _start(self, run, amount):
         await insist(lambda: self._lab.client.start("rounds", {"run": run, "amount": amount}, id=run))

@@ -1,0 +1,220 @@
+import base64
+import os
+import uuid
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client
+from temporalio.common import RawValue
+from temporalio.worker import Worker
+
+from chainwright.activities.assembly import Activities
+from chainwright.runtime.encryption import KEYS_VARIABLE, Keyring, encrypted_parts, keyring
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import load_settings
+from chainwright.runtime.store import DamagedValueError
+from chainwright.runtime.store_errors import MissingKeyError
+from chainwright.schemas import RefusedError, UnavailableError
+from chainwright.starter.cleaning.sweep import collect
+from chainwright.worker import _WORKFLOW_RUNNER, WORKFLOWS
+from support.command import Command
+from support.lab import Lab, agent, calls, chain, chat, gated, kill, probe, reply_of, task, until
+from support.trees import each
+
+OLD, NEW, WRONG = (base64.b64encode(os.urandom(32)).decode() for _ in range(3))
+long = pytest.mark.long
+
+
+@pytest.fixture
+def use(monkeypatch):
+    def use(*keys):
+        monkeypatch.setenv(KEYS_VARIABLE, ",".join(keys))
+        return keyring().current
+
+    return use
+
+
+async def everything(lab, store, temporal):
+    """All that Temporal and the store hold, and the worker's log."""
+    client, found = await Client.connect(temporal.address), []
+    async for execution in client.list_workflows(f"TaskQueue = '{lab.queue}'"):
+        history = await client.get_workflow_handle(execution.id, run_id=execution.run_id).fetch_history()
+        found += [execution.raw_info.SerializeToString(), *(event.SerializeToString() for event in history.events)]
+    for folder in ("values", "calls", "asks", "live", "tenants"):
+        found += [await store.medium.read(file.name) or b"" for file in await store.medium.files(folder)]
+    return b"".join(found + [file.read_bytes() for file in temporal.folder.rglob("*") if file.is_file()])
+
+
+@pytest.mark.parametrize("encrypted", [True, pytest.param(False, marks=long)])
+async def test_planted_text_is_in_no_history_database_or_stored_file(either, encrypted, use, lab, temporal, open_store):
+    use(*[NEW] * encrypted)
+    words = {
+        name: f"{name}{uuid.uuid4().hex[:9]}" for name in ("input", "var", "args", "why", "reply", "error", "item")
+    }
+    lab.configure(history_events=20)
+    lab.write("policy.json", gated())
+    lab.write("workflows/item.json", chain(probe(tool="read", args={"fail": words["error"]})))
+    lab.model.script(calls({"give": words["args"] * 200}), {"content": words["reply"]})
+
+    talk = await lab.start(agent(), words["input"], vars={"who": words["var"]})
+    await lab.ask(talk)
+    ask = await until(lambda: _open_ask(lab, talk))
+    assert (await lab.client.approve(ask.id, by="ana", reason=words["why"])).state == "applied"
+    failed = await lab.run(chain(each("item")), [words["item"]])
+    await lab.client.retry(failed.id)
+
+    assert reply_of(await lab.result(talk)) == words["reply"]
+    assert words["error"] in (await lab.result(failed.id)).error
+    held = await everything(lab, open_store(), temporal)
+    assert [name for name, word in words.items() if word.encode() in held] == ([] if encrypted else list(words))
+    assert (keyring().current or "").encode() in held
+
+
+async def _open_ask(lab, run):
+    return next((ask for ask in await lab.client.approvals() if ask.run_id == run), None)
+
+
+async def test_a_plain_signal_counts_a_damaged_one_is_refused_and_tools_do_not_see_the_key(use, lab, temporal):
+    use(NEW)
+    lab.write("tools/probe.py", "import os\nregister = lambda m: m.register_tool('work', lambda *_: [*os.environ])")
+    lab.write("policy.json", gated())
+    run = await lab.start(chain(probe()))
+    ask, web_ui = await lab.ask(run), (await Client.connect(temporal.address)).get_workflow_handle(run)
+
+    damaged = Payload(metadata={"encoding": b"binary/encrypted"}, data=keyring().encrypt(b"{}")[:-1])
+    await web_ui.signal("answer", RawValue(damaged))
+    await web_ui.signal("answer", {"ask": ask.id, "action": "approve", "by": "ana"})
+
+    variables = (await lab.result(run)).output
+    assert ("PATH" in variables, KEYS_VARIABLE in variables) == (True, False)
+
+
+@long
+async def test_a_run_goes_on_from_plain_text_through_two_keys_and_gc_reads_them_all(use, lab, open_store):
+    lab.write("policy.json", gated())
+    lab.model.script(*[calls({"bytes": 3000})] * 3, {"content": "Done."})
+    run, ask = await lab.client.start(agent(), "Go. " * 500), None
+    for keys in ([], [OLD], [NEW, OLD]):
+        await lab._stack.aclose()
+        use(*keys)
+        lab.configure()
+        await lab.work()
+        if ask:
+            await lab.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
+        ask = await lab.ask(run, after=ask)
+    for file in lab.store.rglob("*"):
+        os.utime(file, (0, 0))
+    await collect(open_store(), await lab.temporal(), lab.queue, 0)
+    await lab.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
+    lab.configure()
+
+    assert (reply_of(await lab.result(run)), len(lab.calls)) == ("Done.", 3)
+    use(NEW)
+    with pytest.raises(UnavailableError, match=r"nothing was swept.*encrypted with the key"):
+        await collect(open_store(), await lab.temporal(), lab.queue, 3000)
+
+
+@long
+@pytest.mark.parametrize("lacking", ["", OLD])
+async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use, lab, lacking):
+    use(lacking)
+    behind = await lab.spawn()
+    use(NEW, OLD)
+    lab.model.script({"content": "Read."})
+    run = await lab.start(chain(chat()))
+
+    async def turned_away():
+        (history,) = await lab.histories(run)
+        return "".join(event.workflow_task_failed_event_attributes.failure.message for event in history.events)
+
+    assert f"encrypted with the key {keyring().current}, and {KEYS_VARIABLE}" in await until(turned_away)
+    assert (await lab.client.status(run)).status == "EXECUTING"
+    kill(behind)
+    await lab.work()
+    assert reply_of(await lab.result(run)) == "Read."
+
+
+@pytest.mark.parametrize("lacking", ["", OLD])
+async def test_a_call_that_reaches_a_worker_without_the_key_is_not_the_runs_failure(use, lab, lacking):
+    project = Project(lab.root)
+    use(lacking)
+    behind, unfit = await lab.temporal(), Activities(project, load_settings(project), os.environ)
+    use(NEW, OLD)
+    fit = Activities(project, load_settings(project), os.environ)
+    for activities in (unfit, fit):
+        lab._stack.push_async_callback(activities.aclose)
+    lab.model.script({"content": "Read."})
+    deciding = {"workflows": WORKFLOWS, "workflow_runner": _WORKFLOW_RUNNER, "no_remote_activities": True}
+
+    async with Worker(await lab.temporal(), task_queue=lab.queue, activities=fit.all, **deciding):
+        async with Worker(behind, task_queue=lab.queue, activities=unfit.all):
+            run = await lab.client.start(chain(chat()), "Go.")
+            await lab.notice(run, "waiting: the run's data is encrypted with the key")
+        async with Worker(await lab.temporal(), task_queue=lab.queue, activities=fit.all):
+            assert reply_of(await lab.result(run)) == "Read."
+
+
+@long
+async def test_commands_without_the_key_name_it_and_another_projects_key_is_not_needed(use, lab, tmp_path):
+    key = use(NEW)
+    lab.write("workflows/only.json", chain(task("only")))
+    run, command = await lab.run("only"), Command(lab.root)
+    await command("schedule", "add", "only", "Daily.", "--every", "24h", "--id", lab.queue)
+    assert (await command("schedule", "list", "--json")).json[0]["input"] == "Daily."
+    assert "only" in (await command("graph", "--run", run.id)).out
+
+    for words, keys in {("status", run.id): "", ("runs",): WRONG, ("run", "only", "a"): "", ("worker",): WRONG}.items():
+        refusal = (await command(*words, code=1, **{KEYS_VARIABLE: keys})).err
+        assert f"encrypted with the key {key}, and {KEYS_VARIABLE}" in refusal
+        assert WRONG not in refusal
+    use()
+    async with Lab(tmp_path / "other", lab.model) as other:
+        assert run.id not in [each.id for each in await other.client.runs()]
+        assert (await Command(other.root)("schedule", "list", "--json")).json == []
+    await (await lab.temporal()).get_schedule_handle(lab.queue).delete()
+
+
+async def test_a_value_moves_to_the_newest_key_when_it_is_stored_again(either, use, open_store):
+    plain = await open_store().put(b"plain")
+    old = use(OLD)
+    moved, left = await open_store().put_all([b"moved", b"left"])
+    use(NEW, OLD)
+    await open_store().put(b"moved")
+    use(NEW)
+
+    assert await open_store().get_all([plain, moved]) == [b"plain", b"moved"]
+    with pytest.raises(MissingKeyError, match=old):
+        await open_store().get(left)
+
+
+async def test_one_calls_result_cannot_stand_in_for_anothers(use, open_store):
+    use(NEW)
+    store = open_store()
+    async with store.claim("run", "approved") as claim:
+        await claim.finish(b"yes")
+    (store.folder / "calls/run/other").write_bytes((store.folder / "calls/run/approved").read_bytes())
+
+    async with store.claim("run", "other") as claim:
+        with pytest.raises(DamagedValueError, match="damaged"):
+            await claim.result()
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.text("ab{}"), st.binary())))
+def test_encrypted_parts_are_found_in_any_surroundings(pieces):
+    keys = Keyring([bytes(32)])
+    message = b"".join(around.encode() + keys.encrypt(data) for around, data in pieces)
+
+    assert [keys.decrypt(part) for part in encrypted_parts(message)] == [data for _, data in pieces]
+
+
+def test_a_key_may_be_base64_or_hex_and_a_bad_one_is_refused_unseen(use):
+    key = bytes(range(224, 256))
+    spellings = (key.hex(), f" {base64.b64encode(key).decode()}\r\n", base64.urlsafe_b64encode(key).decode()[:-1])
+
+    assert len({use(each) for each in spellings}) == 1
+    with pytest.raises(RefusedError, match="key 2 is not 32 bytes") as refusal:
+        use(NEW, "hunter2hunter2")
+    assert "hunter2" not in str(refusal.value)
