@@ -1,6 +1,7 @@
 """The worker: wires the workflows and the activities together. `python worker.py` runs one for the current project."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -152,6 +153,9 @@ def _log_to_stderr() -> None:
 
 
 def run() -> None:
+    # What has been imported lives as long as the worker, and need not be searched for garbage again.
+    gc.freeze()
+    gc.set_threshold(20_000)
     _log_to_stderr()
     # The embedded server's supervisor sets these two. They are removed so that a tool's own commands do not see them.
     embedded = os.environ.pop("CHAINWRIGHT_EMBEDDED_ADDRESS", None)
