@@ -50,9 +50,8 @@ def main():
     print(f"Logs are in {folder}, and stay there if this fails.", file=sys.stderr)
     evidence = asyncio.run(gather_evidence(folder, options))
     judge = Judge(evidence)
-    print(
-        f"\nseed {options.seed}, {options.store}, {time.monotonic() - began:.0f} s, load average {os.getloadavg()[1]:.1f}\n"
-    )
+    seconds = time.monotonic() - began
+    print(f"\nseed {options.seed}, {options.store}, {seconds:.0f} s, load average {os.getloadavg()[1]:.1f}\n")
     print(judge.report())
     if not judge.passed:
         (folder / "evidence.txt").write_text(repr(evidence))
