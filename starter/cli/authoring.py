@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runtime.project import MARKERS, SETTINGS_FILE, Project, definitions_in
+from ...runtime.project import DEFINITION_SUFFIXES, SETTINGS_FILE, Project, definitions_in
 from ...schemas.errors import ChainwrightError, RefusedError
 from . import terminal
 from .options import AsJson, Strict
@@ -27,15 +27,17 @@ _SCAFFOLD = Path(__file__).parents[1] / "scaffold"
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path()) -> None:
     """Make a project: settings, example chains and kerf workflows, and a tools file."""
-    if marker := next((marker for marker in MARKERS if (folder / marker).exists()), None):
-        raise ChainwrightError(f"{folder.resolve()} is a project already: it has {marker}")
+    if (folder / SETTINGS_FILE).exists():
+        raise ChainwrightError(f"{folder.resolve()} is a project already: it has {SETTINGS_FILE}")
     files = [path for path in _SCAFFOLD.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
     try:
         # The settings file marks the project, so it comes last and an interrupted `init` can be repeated.
         for source in sorted(files, key=lambda path: (path.name == SETTINGS_FILE, path)):
             target = folder / source.relative_to(_SCAFFOLD)
-            if target.exists():
-                terminal.say(f"kept     {target}")
+            # A second file for one name would make that name ambiguous.
+            suffixes = DEFINITION_SUFFIXES if target.suffix in DEFINITION_SUFFIXES else (target.suffix,)
+            if kept := next((file for file in map(target.with_suffix, suffixes) if file.exists()), None):
+                terminal.say(f"kept     {kept}")
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(source.read_bytes())

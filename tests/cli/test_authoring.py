@@ -40,11 +40,15 @@ async def test_init_makes_a_strictly_valid_project_and_keeps_what_is_there(alone
     assert "is a project already" in (await alone("init", code=1)).err
 
 
-async def test_init_leaves_a_kerf_project_alone(alone):
+async def test_init_gives_a_kerf_project_its_settings_and_no_second_workflow_of_one_name(alone):
     (alone.folder / ".kerf").touch()
+    (alone.folder / "workflows").mkdir()
+    (alone.folder / "workflows" / "classify.yaml").write_text(json.dumps(chain(task("mine"))))
 
-    assert "it has .kerf" in (await alone("init", code=1)).err
-    assert [path.name for path in alone.folder.iterdir()] == [".kerf"]
+    await alone("init")
+
+    assert (alone.folder / "chainwright.toml").exists()
+    assert "mine" in (await alone("graph", "classify")).out
 
 
 async def test_add_writes_valid_stubs_that_list_shows_and_replaces_nothing(alone):
