@@ -40,6 +40,7 @@ def register(manager):
 """
 LARGE = " Too long for a history." * 100
 SUMMARY = {"type": "object", "properties": {"summary": {"type": "string"}}, "required": ["summary"]}
+ITEMS = ["«map» 1", "«map» slow", "«map» 3"]
 APPROVE = {"action": "approve", "by": "operator"}
 
 
@@ -240,10 +241,13 @@ SCENARIOS = (
         "map",
         chain(each("item", concurrency=1)),
         "calling",
-        ["look(«map» 1)", "look(«map» slow)", "look(«map» 3)"],
+        [
+            {"index": n, "input": item, "ok": True, "output": f"look({item})", "error": None}
+            for n, item in enumerate(ITEMS)
+        ],
         "look look",
         "look look",
-        given=["«map» 1", "«map» slow", "«map» 3"],
+        given=ITEMS,
         callees={"item": chain(shop("look"))},
         since=2,
     ),
