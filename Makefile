@@ -42,8 +42,8 @@ lint: .venv/installed-dev ## Check style, types and imports
 
 conformance: temporal ## Run the recorded cases, or those in CONFORMANCE_DIR
 	@PYTHONPATH=tests $(BIN)/python -c "import sys; from support.cases import FOLDER, chain_cases, line_cases; \
-	chain_cases() or line_cases('templates.jsonl') or line_cases('durations.jsonl') or \
-	sys.exit(f'{FOLDER} has no cases in chains/*.json, templates.jsonl or durations.jsonl')"
+	chain_cases() or line_cases('templates.jsonl') or line_cases('durations.jsonl') or line_cases('kerf.jsonl') or \
+	sys.exit(f'{FOLDER} has no cases in chains/*.json, templates.jsonl, durations.jsonl or kerf.jsonl')"
 	$(PYTEST) tests/conformance
 
 test-live: temporal ## Set up a small real model in .live/ and run chains through it
