@@ -33,6 +33,25 @@ TOOL_NAME = "gen_ai.tool.name"
 TOOL_CALL_ID = "gen_ai.tool.call.id"
 TOOL_TYPE = "gen_ai.tool.type"
 
+INPUT_MESSAGES = "gen_ai.input.messages"
+OUTPUT_MESSAGES = "gen_ai.output.messages"
+TOOL_CALL_ARGUMENTS = "gen_ai.tool.call.arguments"
+TOOL_CALL_RESULT = "gen_ai.tool.call.result"
+
+OPERATION_DURATION = "gen_ai.client.operation.duration"
+TOKEN_USAGE = "gen_ai.client.token.usage"
+TOKEN_TYPE = "gen_ai.token.type"
+DURATION_BUCKETS = tuple(0.01 * 2**power for power in range(14))
+TOKEN_BUCKETS = tuple(4**power for power in range(14))
+
+RUN_ID = "chainwright.run.id"
+RUN_STATUS = "chainwright.run.status"
+RUN_TOKENS = "chainwright.run.tokens"
+RUN_COST = "chainwright.run.cost"
+TASK_ID = "chainwright.task.id"
+STEP_TRY = "chainwright.step.try"
+TOOL_CHAIN_STEPS = "chainwright.tool_chain.steps"
+
 SERVER_ADDRESS = "server.address"
 SERVER_PORT = "server.port"
 ERROR_TYPE = "error.type"

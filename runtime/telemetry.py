@@ -1,109 +1,82 @@
-"""OpenTelemetry tracing, switched on by the standard `OTEL_*` variables."""
+"""Whether this process traces and measures: by the standard `OTEL_*` variables, or because its program does."""
 
+import logging
 import os
 import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from temporalio.client import Interceptor
 
 from ..schemas.errors import RefusedError
-from . import genai
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace.export import SpanExporter
+    from opentelemetry.trace import Tracer
+
+_EXPORTERS = ("otlp", "console")
+
+_log = logging.getLogger("chainwright")
 
 
-def exporters() -> list[str]:
+def exporters(signal: str = "TRACES") -> list[str]:
     """The exporters that the environment asks for.
 
-    The standard's default is OTLP to localhost. Without an endpoint or a named exporter we trace nothing, so that
-    someone who never heard of it does not wait for a collector at the end of each command.
+    The standard's default is OTLP to localhost. Without an endpoint or a named exporter we send nothing, so that
+    someone who never heard of it is not warned of a missing collector by each command.
     """
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return []
-    named = [name.strip() for name in os.environ.get("OTEL_TRACES_EXPORTER", "").lower().split(",") if name.strip()]
-    endpoint = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
-    return [name for name in named or (["otlp"] if endpoint else []) if name != "none"]
+    named = [name.strip() for name in os.environ.get(f"OTEL_{signal}_EXPORTER", "").lower().split(",") if name.strip()]
+    endpoint = os.environ.get(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT")
+    return [name for name in dict.fromkeys(named or (["otlp"] if endpoint else [])) if name != "none"]
 
 
 def tracing() -> list[Interceptor]:
-    """The interceptors that carry a trace through Temporal; none if this process does not trace."""
-    if exporters():
-        _install_provider()
-    elif not _has_provider():
+    """Set up what the environment asks for. Gives the interceptors that carry a trace through Temporal, if any."""
+    if (names := exporters()) and current_tracer() is None:
+        if unknown := [name for name in names if name not in _EXPORTERS]:
+            raise RefusedError(f'OTEL_TRACES_EXPORTER: "{unknown[0]}" is not supported; use otlp, console or none')
+        from .telemetry_export import export_traces
+
+        export_traces(names)
+    if (names := exporters("METRICS")) and not measures():
+        _export_metrics(tuple(names))
+    if (tracer := current_tracer()) is None:
         return []
-    from temporalio.contrib.opentelemetry import TracingInterceptor
+    from .telemetry_runs import RunTracing
 
-    return [TracingInterceptor()]
+    return [RunTracing(tracer)]
 
 
-@contextmanager
-def run_span(name: str) -> Iterator[None]:
-    """The span in which a run is started, if this process traces."""
-    if not tracing():
-        yield
-        return
-    from opentelemetry import trace
+def current_tracer() -> "Tracer | None":
+    trace = sys.modules.get("opentelemetry.trace")
+    # Another thread may be half-way through importing it.
+    if trace is None or not hasattr(trace, "use_span"):
+        return None
+    provider = trace.get_tracer_provider()
+    return None if isinstance(provider, trace.ProxyTracerProvider) else provider.get_tracer("chainwright")
 
-    attributes = {genai.OPERATION_NAME: genai.INVOKE_WORKFLOW, genai.WORKFLOW_NAME: name}
-    tracer, span = trace.get_tracer("chainwright"), f"{genai.INVOKE_WORKFLOW} {name}"
-    # A refusal can quote the input.
-    with tracer.start_as_current_span(
-        span, attributes=attributes, record_exception=False, set_status_on_exception=False
-    ):
-        yield
+
+def measures() -> bool:
+    """Whether metrics go anywhere."""
+    sdk = getattr(sys.modules.get("opentelemetry.sdk.metrics"), "MeterProvider", None)
+    return sdk is not None and isinstance(sys.modules["opentelemetry.metrics"].get_meter_provider(), sdk)
 
 
 def trace_id() -> str:
     """The current trace's id as a UUID, or a random one where nothing traces."""
-    trace = sys.modules.get("opentelemetry.trace")
-    current = trace.get_current_span().get_span_context().trace_id if trace else 0
+    traces = current_tracer() is not None
+    current = sys.modules["opentelemetry.trace"].get_current_span().get_span_context().trace_id if traces else 0
     return str(uuid.UUID(int=current) if current else uuid.uuid4())
 
 
-def _has_provider() -> bool:
-    """Whether tracing is set up already, as by a program that uses the client."""
-    trace = sys.modules.get("opentelemetry.trace")
-    return trace is not None and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
-
-
 @cache
-def _install_provider() -> None:
-    if _has_provider():
-        return
-    from opentelemetry import trace
-    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+def _export_metrics(names: tuple[str, ...]) -> None:
+    # Only a warning: the variable may be meant for other programs on the machine.
+    for name in (name for name in names if name not in _EXPORTERS):
+        _log.warning('OTEL_METRICS_EXPORTER: "%s" is not supported; use otlp, console or none', name)
+    if known := [name for name in names if name in _EXPORTERS]:
+        from .telemetry_export import export_metrics
 
-    resource = Resource.create({"service.name": "chainwright"}).merge(OTELResourceDetector().detect())
-    provider = TracerProvider(resource=resource)
-    for name in exporters():
-        provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
-    trace.set_tracer_provider(provider)
-
-
-def _exporter(name: str) -> "SpanExporter":
-    if name == "console":
-        from opentelemetry.sdk.trace.export import ConsoleSpanExporter
-
-        # Standard output is for a run's result alone.
-        return ConsoleSpanExporter(out=sys.stderr)
-    if name != "otlp":
-        raise RefusedError(f'OTEL_TRACES_EXPORTER: "{name}" is not supported; use otlp, console or none')
-    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-    try:
-        module = import_module(
-            f"opentelemetry.exporter.otlp.proto.{'grpc' if protocol == 'grpc' else 'http'}.trace_exporter"
-        )
-    except ImportError:
-        raise RefusedError(
-            "OTEL_EXPORTER_OTLP_PROTOCOL=grpc needs `pip install opentelemetry-exporter-otlp-proto-grpc`; "
-            "or use http/protobuf"
-        ) from None
-    return module.OTLPSpanExporter()
+        export_metrics(known)

@@ -1,18 +1,16 @@
 """One tool call. The engine repeats it only if the tool says that doing so is harmless, or an operator does."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from opentelemetry import trace
-
 from ...compiler.policy_arguments import keys_of
 from ...runtime import genai
 from ...runtime.secrets import mask_data
+from ...runtime.spans import Watch, tool_span
 from ...schemas.base import Frozen
 from ...schemas.plan import ToolName
 from ...schemas.usage import Usage
@@ -29,9 +27,6 @@ from .scene import Work
 
 _REPEATS_WITHOUT_ANSWER = 2
 _SMALL_RESULT_CHARS = 64 * 1024
-
-_log = logging.getLogger(__name__)
-_tracer = trace.get_tracer("chainwright")
 
 
 class ToolResult(Frozen):
@@ -90,7 +85,7 @@ async def invoke(work: Work, invocation: Invocation) -> ToolResult:
             doubt = "this run has made a call with other arguments at the same place, as before a Reset"
             result = call.result or await _make(work, invocation, call, name_of(key, request), doubt)
     if result.warning:
-        _log.warning('in task "%s", %s', work.attempt.task, result.warning)
+        work.warn(result.warning)
     work.seconds += result.seconds
     work.usage += result.usage
     return result
@@ -119,6 +114,9 @@ async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key:
         return await record(None)
     if work.scene.pinned.pin.simulates and invocation.tool.provider == simulating.PROVIDER:
         ending = await simulating.call_simulation(work, invocation.tool, cleared.input, key)
+        # The task has run by now, in a span of its own.
+        with tool_span(str(invocation.tool), key, cleared.input) as watch:
+            _noted(watch, ending)
         return await call.finish(
             lambda: record(Returned(ending, datetime.now(UTC), cleared), usage=Usage(tool_calls=1))
         )
@@ -211,18 +209,28 @@ async def _call(
 ) -> Value | ToolError | None:
     """The tool's result or error; none if it ran out of time."""
     scope = work.scene.task.scope
-    attributes = {genai.OPERATION_NAME: genai.EXECUTE_TOOL, genai.TOOL_NAME: str(tool), genai.TOOL_CALL_ID: key}
-    with _tracer.start_as_current_span(f"{genai.EXECUTE_TOOL} {tool}", attributes=attributes) as span:
+    with tool_span(str(tool), key, given) as watch:
         try:
             async with asyncio.timeout(seconds):
                 policy = keys_of(scope.policies, tool.provider, work.scene.pinned.pin.policy)
                 value = await session.call(tool.name, given, scope.args, key=key, policy=policy, run=work.scene.run.key)
         except (ToolError, TimeoutError) as error:
-            # Only the kind: the text may quote the tool's input.
-            span.set_attribute(genai.ERROR_TYPE, type(error).__name__)
-            span.set_status(trace.StatusCode.ERROR)
-            return error if isinstance(error, ToolError) else None
+            return _noted(watch, error if isinstance(error, ToolError) else None)
+        return _noted(watch, await _masked(value))
+
+
+async def _masked(value: Value) -> Value:
     if value.type not in ("string", "json"):
         return value
     small = isinstance(value.data, str) and len(value.data) <= _SMALL_RESULT_CHARS
     return Value(value.type, mask_data(value.data) if small else await asyncio.to_thread(mask_data, value.data))
+
+
+def _noted(watch: Watch, result: Value | ToolError | None) -> Value | ToolError | None:
+    if result is None:
+        watch.fail("TimeoutError", "it ran out of time")
+    elif isinstance(result, ToolError):
+        watch.fail(type(result).__name__, str(result))
+    elif watch.takes_content:
+        watch.show(genai.TOOL_CALL_RESULT, result.as_json())
+    return result

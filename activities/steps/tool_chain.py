@@ -2,9 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from typing import Any
 
+from ...runtime import genai
 from ...runtime.secrets import mask_data
+from ...runtime.spans import tool_span
 from ...schemas.plan import Plan, Task
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
@@ -38,8 +41,7 @@ async def run_tool_chain(work: Work) -> Done:
     value = (await scene.values.load(given)).as_json()
     if is_pure(scene.services, task):
         try:
-            async with asyncio.timeout(work.call_seconds):
-                result = await scene.services.tool_chains.run_pure(value, task.steps)
+            result = await _watched(work, scene.services.tool_chains.run_pure(value, task.steps), value, None)
         except (ToolError, TimeoutError) as error:
             raise AttemptError(str(error) if isinstance(error, ToolError) else work.out_of_time) from None
         return Done(await _save(scene, result), _EVAL)
@@ -63,8 +65,8 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, reques
         await call.start()
         began = time.monotonic()
         try:
-            async with asyncio.timeout(work.call_seconds):
-                value = await runner.run(value, scene.task.steps, key)
+            steps = runner.run(value, scene.task.steps, key, scene.pinned.pin.policy)
+            value = await _watched(work, steps, value, key)
         except ToolError as error:
             failure = {"error": str(error)}
         except TimeoutError:
@@ -77,6 +79,18 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, reques
         return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, **failure)
 
     return await call.finish(keep)
+
+
+async def _watched(work: Work, steps: Awaitable[Any], given: Any, key: str | None) -> Any:
+    """Within the task's time, and in one span."""
+    if not (tools := [step.tool for step in work.scene.task.steps]):
+        return await steps
+    with tool_span("tool_chain", key, given) as watch:
+        watch.note({genai.TOOL_CHAIN_STEPS: tools})
+        async with asyncio.timeout(work.call_seconds):
+            result = await steps
+        watch.show(genai.TOOL_CALL_RESULT, result)
+        return result
 
 
 async def _save(scene: Scene, result: Any) -> Handle:

@@ -1,85 +1,343 @@
-"""Traces as a collector receives them from a real command and a real worker."""
+"""Traces and metrics as a collector receives them from real commands and real workers."""
 
-import signal
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import json
+import re
+import sys
+import uuid
 
+import httpx
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Interceptor, OutboundInterceptor
 
+from chainwright.runtime.temporal import Target, connect
+from support.collector import CONTENT, attributes_of, collecting, stop
 from support.command import Command
-from support.lab import agent, calls, until
+from support.lab import after, agent, calls, chain, chat, kill, probe, task, until
+from support.mcp_project import configure, entry
+from support.tasks import add_rig, request
+from support.trees import call, costing, down, each
 
-
-class Receiver(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.server.posts.append((self.path, self.rfile.read(int(self.headers["Content-Length"]))))
-        self.send_response(200)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
+KEY = "key-5be1d0c47a93"
+RUN = ("start test", "invoke_workflow test")
 
 
 @pytest.fixture
 def collector():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
-        server.posts, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    with collecting() as server:
         yield server
-        server.shutdown()
 
 
-def spans_of(collector):
-    batches = [ExportTraceServiceRequest.FromString(body) for path, body in collector.posts if path == "/v1/traces"]
-    scopes = [scope for batch in batches for source in batch.resource_spans for scope in source.scope_spans]
-    return [span for scope in scopes for span in scope.spans]
+def log_of(lab):
+    return (lab.root.parent / "worker.log").read_text()
 
 
-async def run_an_agent(lab, **environment):
-    """Returns once command and worker have ended, and so have sent all that they will."""
-    worker = await lab.spawn(**environment)
-    lab.write("workflows/agent.json", agent())
-    lab.model.script(calls({"give": "private result"}, {"fail": "private error"}), {"content": "private reply"})
-    await Command(lab.root)("run", "agent", "private prompt", "--id", lab.queue, **environment)
-    worker.send_signal(signal.SIGTERM)
-    await until(lambda: worker.poll() is not None, "the worker's end")
+async def run_an_agent(lab, **variables):
+    """Every text in it is private, and it fails: in a tool, in an MCP server and at last in the model."""
+    configure(lab.root, desk=entry(env={"NOTE": "private note"}))
+    lab.write("policy.json", {"default_action": "allow", "rules": []})
+    lab.write("workflows/agent.json", agent({"tools": ["*"]}))
+    lab.model.script(
+        calls({"give": f"private result {KEY}"}, {"fail": "private error"}),
+        calls({"variable": "NOTE", "as": "error"}, tool="desk.read") | costing(30, "private reply"),
+        {"error": {"status": 400, "message": f"private refusal {KEY}"}},
+    )
+    worker = await lab.spawn(**variables, CRM_API_KEY=KEY)
+    await Command(lab.root)("run", "agent", f"private prompt {KEY}", "--id", lab.queue, code=1, **variables)
+    await stop(worker)
 
 
-async def test_one_trace_leads_from_the_command_to_each_call_and_holds_no_content(lab, collector):
-    await run_an_agent(lab, OTEL_EXPORTER_OTLP_ENDPOINT=collector.url)
+async def test_one_trace_leads_from_the_command_to_each_call_with_metrics_and_no_content(lab, collector):
+    await run_an_agent(lab, **collector.variables)
 
-    spans = {span.span_id: span for span in spans_of(collector)}
+    assert collector.lineages("chat") == [(*RUN, "call_model think", "chat main")] * 3
+    tools = ["execute_tool probe.work"] * 2 + ["execute_tool desk.read"]
+    assert collector.lineages("execute_tool") == [(*RUN, "call_tool act", tool) for tool in tools]
+    # A session outlives the run that opens it.
+    handshakes = collector.named(("MCP send server/discover", "MCP send initialize"))
+    assert len({span.trace for span in collector.spans if span not in handshakes}) == 1
+    (run,), made = collector.named("invoke_workflow"), collector.named(("chat", "execute_tool"))
+    assert {span.attributes["gen_ai.conversation.id"] for span in (run, *made)} == {lab.queue}
+    assert [span.error for span in made] == [None, None, "", None, "", ""]
+    assert (run.attributes["chainwright.run.status"], run.attributes["error.type"]) == ("FAILED", "task")
+    assert run.start <= made[0].start < made[-1].end <= run.end
+    assert [span.error for span in collector.named("MCP send tools/call")] == [""]
+    assert b"private" not in collector.received
 
-    def lineage(span):
-        return [*(lineage(spans[span.parent_span_id]) if span.parent_span_id else []), span.name]
-
-    lineages = sorted(lineage(span) for span in spans.values() if span.name.startswith(("chat", "execute_tool")))
-    assert sorted(each[-1] for each in lineages) == ["chat main"] * 2 + ["execute_tool probe.work"] * 2
-    assert {tuple(each[:2]) for each in lineages} == {("invoke_workflow test", "StartWorkflow:ChainWorkflow")}
-    assert "RunWorkflow:ChainWorkflow" in {span.name for span in spans.values()}
-    assert len({span.trace_id for span in spans.values()}) == 1
-    assert not any(b"private" in body for _, body in collector.posts)
+    durations, tokens = (collector.metrics[f"gen_ai.client.{name}"] for name in ("operation.duration", "token.usage"))
+    counts = {"error.type" in attributes_of(point): point.count for point in durations.histogram.data_points}
+    sums = {attributes_of(point)["gen_ai.token.type"]: point.sum for point in tokens.histogram.data_points}
+    assert (durations.unit, tokens.unit, counts) == ("s", "{token}", {False: 2, True: 1})
+    assert sums["input"] + sums["output"] == run.attributes["chainwright.run.tokens"] >= 30
 
 
-async def test_a_disabled_sdk_sends_nothing(lab, collector):
-    await run_an_agent(lab, OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, OTEL_SDK_DISABLED="true")
+async def test_content_is_sent_on_request_with_secrets_masked(lab, collector):
+    await run_an_agent(lab, **collector.variables, **CONTENT)
 
-    assert collector.posts == []
+    (_, second, last), (gave, failed, _) = collector.named("chat"), collector.named("execute_tool")
+    asked = json.loads(second.attributes["gen_ai.input.messages"])
+    assert asked[0] == {"role": "user", "parts": [{"type": "text", "content": "private prompt ***"}]}
+    assert [part["type"] for message in asked[1:] for part in message["parts"]] == [
+        *["tool_call"] * 2,
+        *["tool_call_response"] * 2,
+    ]
+    (reply,) = json.loads(second.attributes["gen_ai.output.messages"])
+    assert (reply["parts"][0]["content"], reply["parts"][1]["arguments"]["as"]) == ("private reply", "error")
+    assert json.loads(gave.attributes["gen_ai.tool.call.arguments"]) == {"give": "private result ***"}
+    assert gave.attributes["gen_ai.tool.call.result"] == "private result ***"
+    assert "private error" in failed.error
+    assert "private note" in collector.named("MCP send tools/call")[0].error
+    assert "private refusal ***" in last.error
+    assert KEY.encode() not in collector.received
 
 
-async def test_with_no_variable_no_trace_begins_and_no_exporter_is_loaded(lab):
-    # The standard's default collector has a fixed port, which a test cannot own. Without an exporter nothing is sent.
-    worker = await lab.spawn(PYTHONPROFILEIMPORTTIME="1")
+@pytest.mark.long
+async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_replay(lab, collector):
+    lab.configure(history_events=20)
+    lab.write("workflows/item.json", chain(chat("ask", goto="hold"), probe("hold", "read", {"until": "go"}), id="item"))
+    loop = chat("loop", prompt_template="hi", branches=[after("loop->loop", 5, "each")], goto="loop")
+    lab.write("workflows/long.json", chain(loop, each("item", input_var="input")))
+    lab.model.respond = lambda _: {"content": "ok"}
+    first = await lab.spawn(**collector.variables)
+    flags = "--input-type", "json", "--id", lab.queue, "--detach"
+    await Command(lab.root)("run", "long", "[1, 2]", *flags, **collector.variables)
+    await lab.call(2)
+    await until(lambda: len(collector.named("chat")) == 8, "the first worker's spans")
+
+    kill(first)
+    (lab.root / "go").touch()
+    second = await lab.spawn(**collector.variables)
+    record = await lab.result(lab.queue)
+    # A query makes the worker replay a run that has ended.
+    handle = (await lab.temporal()).get_workflow_handle(lab.queue)
+    await stop(second)
+    third = await lab.spawn(**collector.variables)
+    await handle.query("__stack_trace")
+    await stop(third)
+
+    assert record.status == "COMPLETED", record.error
+    assert len(await lab.histories(lab.queue)) > 1
+    item = (*RUN, "invoke_workflow item")
+    assert collector.lineages("invoke_workflow") == [RUN, item, item]
+    assert collector.lineages("chat") == [
+        *[(*RUN, "call_model loop", "chat main")] * 6,
+        *[(*item, "call_model ask", "chat main")] * 2,
+    ]
+    assert collector.lineages("execute_tool probe.read") == [(*item, "call_tool hold", "execute_tool probe.read")] * 2
+    assert (len(lab.model.requests), len({span.trace for span in collector.spans})) == (8, 1)
+    assert collector.named("invoke_workflow test")[0].start < collector.named("chat")[0].start
+
+
+@pytest.mark.long
+async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_leave_them_parentless(lab, collector):
+    lab.write("workflows/two.json", chain(chat(config={"models": ["absent", "main"]})))
+    lab.write("workflows/marker.json", chain(task("pass"), id="marker"))
+    absent = {"error": {"status": 404, "message": "The model `absent` does not exist", "code": "model_not_found"}}
+    lab.model.script(absent, {"content": "slow", "sleep": 600}, absent, {"content": "ok"})
+    first = await lab.spawn(**collector.variables)
+    run = await lab.start("two")
+    await lab.requests(2)
+    # The end of any run sends all that is ready to be sent.
+    await lab.run("marker")
+    await until(lambda: collector.named("invoke_workflow marker"), "the marker's span")
+
+    kill(first)
+    second = await lab.spawn(**collector.variables)
+    await lab.result(run)
+    await stop(second)
+
+    assert [each[-1] for each in collector.lineages("chat")] == ["chat absent", "chat main"]
+
+
+@pytest.mark.long
+async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(lab, collector):
+    worker, command = await lab.spawn(**collector.variables), Command(lab.root)
+    lab.write("workflows/talk.json", chain(chat()))
+    lab.write("workflows/tick.json", chain(task("pass"), id="tick"))
+    lab.model.script(down(), *[{"content": "ok"}] * 3)
+
+    await command("run", "talk", "hi", "--id", lab.queue, code=1, **collector.variables)
+    await command("retry", lab.queue, **collector.variables)
+    await command("run", "talk", "--batch", stdin=b'{"input": "a"}\n' * 2, **collector.variables)
+    await command("schedule", "add", "tick", "hi", "--every", "1h", "--id", lab.queue, **collector.variables)
+    schedule = (await lab.temporal()).get_schedule_handle(lab.queue)
+    await schedule.trigger()
+    await until(lambda: collector.named("invoke_workflow tick"), "the scheduled run")
+    await schedule.delete()
+    await stop(worker)
+
+    assert collector.lineages("chat") == [(*RUN, "call_model chat", "chat main")] * 4
+    assert set(collector.lineages("run_step pass")) == {("invoke_workflow tick", "run_step pass")}
+    runs = collector.named("invoke_workflow")
+    assert len({run.trace for run in runs}) == len(runs)
+    tries = [run.attributes for run in runs if run.attributes["chainwright.run.id"] == lab.queue]
+    assert [each["chainwright.run.status"] for each in tries] == ["FAILED", "COMPLETED"]
+
+
+@pytest.mark.long
+async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
+    worker, trace, parent = await lab.spawn(**collector.variables), uuid.uuid4().hex, "ab" * 8
+    lab.write("workflows/talk.json", chain(chat()))
+    lab.model.script({"content": "ok"})
+
+    async with Command(lab.root).start("serve", "--port", "0", **collector.variables) as server:
+        await server.says("/docs")
+        url = re.search(r"http://127\.0\.0\.1:\d+", server._heard.decode())[0]
+        async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+            body, headers = {"workflow": "talk", "input": "private"}, {"traceparent": f"00-{trace}-{parent}-01"}
+            await lab.result((await http.post(f"{url}/runs", json=body, headers=headers)).json()["id"])
+        server.process.terminate()
+        await server.end()
+    await stop(worker)
+
+    (lineage,) = collector.lineages("chat", outside=parent)
+    assert (lineage[0], lineage[-4:]) == ("POST /runs", (*RUN, "call_model chat", "chat main"))
+    assert collector.named("chat")[0].trace == trace
+    assert b"private" not in collector.received
+
+
+@pytest.mark.long
+async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_trace(lab, collector):
+    add_rig(lab, "")
+    lab.write("policy.json", {"default_action": "allow", "rules": []})
+    lab.write("workflows/rig.json", request())
+    lab.write("workflows/clean.json", {"tool_chain": [{"tool": "strip_html"}, {"tool": "lowercase"}]})
+    lab.write("workflows/swap.json", {"tool_chain": [{"tool": "regex_replace", "params": {"pattern": "a", "replacement": "b"}}]})
+    use = task("use", "tools", "clean", tools={"name": "simulation", "tool_name": "rig"})
+    worker = await lab.spawn(**collector.variables)
+
+    await Command(lab.root)("run", "rig", "--id", lab.queue, **collector.variables)
+    record = await lab.run(chain(use, call("clean", "clean", prompt_template="a", goto="sub"), call("swap", prompt_template="a")), {})
+    await stop(worker)
+
+    assert record.status == "COMPLETED", record.error
+    alone, called = collector.named("invoke_workflow RIG")
+    for span in (alone, called):
+        envelope = (await lab.client.status(span.attributes["chainwright.run.id"])).envelope
+        assert uuid.UUID(envelope["trace_id"]).hex == span.trace
+    assert [each[:-1] for each in collector.lineages("run_experiment")] == [
+        ("start RIG", "invoke_workflow RIG"),
+        ("invoke_workflow test", "invoke_workflow RIG"),
+    ]
+    tools = collector.named("execute_tool")
+    assert [(span.name, span.attributes.get("chainwright.tool_chain.steps")) for span in tools] == [
+        ("execute_tool simulation.rig", None),
+        ("execute_tool tool_chain", ["strip_html", "lowercase"]),
+        ("execute_tool tool_chain", ["regex_replace"]),
+    ]
+
+
+@pytest.mark.long
+async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless_header(lab, collector):
+    class Garbler(Interceptor):
+        def intercept_client(self, following):
+            return Garbling(following)
+
+    class Garbling(OutboundInterceptor):
+        async def start_workflow(self, start):
+            start.headers = {"_tracer-data": Payload(metadata={"encoding": b"json/plain"}, data=b'{"traceparent": 7}')}
+            return await super().start_workflow(start)
+
+    worker = await lab.spawn(**collector.variables)
+    lab.write("workflows/wait.json", chain(task("sign", "approval", approval={"question": "Go?"})))
+    client = await connect(Target.configured(), [Garbler()])
+    await client.start_workflow("ChainWorkflow", {"chain": "wait"}, id=lab.queue, task_queue=lab.queue)
+    await until(lambda: collector.named("run_step sign"), "the ask")
+
+    await lab.client.cancel(lab.queue)
+    await lab.result(lab.queue)
+    await stop(worker)
+
+    (run,) = collector.named("invoke_workflow")
+    assert collector.lineages("run_step") == [(run.name, "run_step sign")]
+    assert run.attributes["chainwright.run.status"] == "CANCELLED"
+
+
+@pytest.mark.long
+async def test_a_sampler_keeps_or_drops_each_run_whole(lab, collector):
+    sampler = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"}
+    worker = await lab.spawn(**collector.variables, **sampler)
+
+    for run in [await lab.start(chain(task("pass"))) for _ in range(24)]:
+        await lab.result(run)
+    await stop(worker)
+
+    assert 0 < len(collector.lineages("run_step")) == len(collector.named("invoke_workflow")) < 24
+
+
+@pytest.mark.long
+async def test_a_program_s_own_provider_gets_the_trace(lab):
+    program = """
+        import asyncio
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export
+        from chainwright.starter import Client
+        from chainwright.worker import open_worker
+
+        def line(span):
+            return f"{span.name}|{span.context.span_id}|{span.parent and span.parent.span_id}\\n"
+
+        async def main():
+            async with open_worker():
+                with trace.get_tracer("shop").start_as_current_span("order"):
+                    client = Client()
+                    await client.result(await client.start("echo", "hi"))
+
+        if __name__ == "__main__":
+            provider = TracerProvider()
+            provider.add_span_processor(export.SimpleSpanProcessor(export.ConsoleSpanExporter(formatter=line)))
+            trace.set_tracer_provider(provider)
+            asyncio.run(main())
+    """
+    lab.write("workflows/echo.json", chain(task("pass")))
+
+    ran = await Command(lab.root, (sys.executable, lab.write("shop.py", program)))()
+
+    spans = [line.split("|") for line in ran.out.splitlines()]
+    names = {own: name for name, own, _ in spans}
+    assert {name: names.get(parent) for name, _, parent in spans} == {
+        "order": None,
+        "start test": "order",
+        "invoke_workflow test": "start test",
+        "begin_run": "invoke_workflow test",
+        "run_step pass": "invoke_workflow test",
+    }
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("trouble", ["never answers", "is overloaded"])
+async def test_a_collector_in_trouble_holds_up_neither_a_run_nor_an_exit(lab, collector, trouble):
+    if trouble == "never answers":
+        collector.answers.clear()
+    collector.status = 503
+    # Anything that waited for an export would outlast the test.
+    variables = {**collector.variables, "OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}
+    worker = await lab.spawn(**variables)
     lab.write("workflows/agent.json", agent())
     lab.model.script(calls({}), {"content": "Done."})
 
-    ran = await Command(lab.root)("run", "agent", "hi", "--id", lab.queue, PYTHONPROFILEIMPORTTIME="1")
+    ran = await Command(lab.root)("run", "agent", "hi", **variables)
+    await stop(worker)
 
-    assert worker.poll() is None
-    for imports in (ran.err, (lab.root.parent / "worker.log").read_text()):
+    assert (ran.out, bool(collector.posts)) == ("Done.\n", True)
+    assert ran.err.count("the collector is not taking traces") == (trouble == "is overloaded")
+    assert "Traceback" not in ran.err + log_of(lab)
+
+
+@pytest.mark.parametrize("disabled", [False, pytest.param(True, marks=pytest.mark.long)])
+async def test_with_no_variable_or_a_disabled_sdk_nothing_is_imported_or_sent(lab, collector, disabled):
+    variables = {"PYTHONPROFILEIMPORTTIME": "1"}
+    variables |= {**collector.variables, "OTEL_SDK_DISABLED": "true"} if disabled else {}
+    worker = await lab.spawn(**variables)
+    lab.write("workflows/agent.json", agent())
+    lab.model.script(calls({}), {"content": "Done."})
+
+    ran = await Command(lab.root)("run", "agent", "hi", "--id", lab.queue, **variables)
+    await stop(worker)
+
+    for imports in (ran.err, log_of(lab)):
         assert "temporalio.client" in imports
-        assert "opentelemetry.exporter" not in imports
+        assert "opentelemetry" not in imports
     (history,) = await lab.histories(lab.queue)
-    assert not history.events[0].workflow_execution_started_event_attributes.header.fields
+    assert "_tracer-data" not in history.to_json()
+    assert collector.posts == []
