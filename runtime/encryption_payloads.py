@@ -65,7 +65,7 @@ class StillEncrypted(EncodingPayloadConverter):
         return None
 
     def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:
-        keyring().decrypt(payload.data)
+        Keyring().decrypt(payload.data)
         raise RuntimeError("the payload is encrypted, but not by Chainwright")
 
 

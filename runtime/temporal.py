@@ -16,6 +16,7 @@ from temporalio.converter import (
     CompositePayloadConverter,
     DataConverter,
     DefaultPayloadConverter,
+    EncodingPayloadConverter,
     JSONPlainPayloadConverter,
 )
 from temporalio.envconfig import ClientConfig
@@ -60,13 +61,18 @@ class _PayloadConverter(CompositePayloadConverter):
     # Shared, since the SDK makes a converter for each workflow and this one caches what it learns about types.
     _records = _RecordConverter()
 
-    def __init__(self) -> None:
+    def __init__(self, *more: EncodingPayloadConverter) -> None:
         defaults = DefaultPayloadConverter.default_encoding_payload_converters
         ours = (self._records if isinstance(each, JSONPlainPayloadConverter) else each for each in defaults)
-        super().__init__(*ours, StillEncrypted())
+        super().__init__(*ours, *more)
 
 
-DATA_CONVERTER = DataConverter(payload_converter_class=_PayloadConverter, failure_converter_class=Failures)
+class _KeylessConverter(_PayloadConverter):
+    def __init__(self) -> None:
+        super().__init__(StillEncrypted())
+
+
+DATA_CONVERTER = DataConverter(payload_converter_class=_KeylessConverter, failure_converter_class=Failures)
 
 
 def data_converter() -> DataConverter:

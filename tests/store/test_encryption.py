@@ -1,4 +1,5 @@
 import base64
+import hashlib
 import os
 import uuid
 
@@ -23,7 +24,7 @@ from support.command import Command
 from support.lab import Lab, agent, calls, chain, chat, gated, kill, probe, reply_of, task, until
 from support.trees import each
 
-OLD, NEW, WRONG = (base64.b64encode(os.urandom(32)).decode() for _ in range(3))
+OLD, NEW, WRONG = (base64.b64encode(hashlib.sha256(name).digest()).decode() for name in (b"old", b"new", b"wrong"))
 long = pytest.mark.long
 
 
@@ -61,7 +62,7 @@ async def test_planted_text_is_in_no_history_database_or_stored_file(either, enc
     talk = await lab.start(agent(), words["input"], vars={"who": words["var"]})
     await lab.ask(talk)
     ask = await until(lambda: _open_ask(lab, talk))
-    assert (await lab.client.approve(ask.id, by="ana", reason=words["why"])).state == "applied"
+    assert (await lab.client.answer(ask.id, "approve", by="ana", reason=words["why"])).state == "applied"
     failed = await lab.run(chain(each("item")), [words["item"]])
     await lab.client.retry(failed.id)
 
@@ -117,7 +118,7 @@ async def test_a_run_goes_on_from_plain_text_through_two_keys_and_gc_reads_them_
 
 
 @long
-@pytest.mark.parametrize("lacking", ["", OLD])
+@pytest.mark.parametrize("lacking", ["", OLD], ids=["no key", "an old key"])
 async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use, lab, lacking):
     use(lacking)
     behind = await lab.spawn()
@@ -136,7 +137,7 @@ async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use
     assert reply_of(await lab.result(run)) == "Read."
 
 
-@pytest.mark.parametrize("lacking", ["", OLD])
+@pytest.mark.parametrize("lacking", ["", OLD], ids=["no key", "an old key"])
 async def test_a_call_that_reaches_a_worker_without_the_key_is_not_the_runs_failure(use, lab, lacking):
     project = Project(lab.root)
     use(lacking)
