@@ -17,12 +17,12 @@ _BYTES_PER_TOKEN = 3
 _TOKENS_PER_IMAGE = 2048
 _USUAL_REPLY_TOKENS = 6144
 
+_Objects = list[dict[str, Any]]
+
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
     refuse_audio(request.messages)
-    names: dict[str, str] = {}
-    messages = [_message(message, names) for message in request.messages]
-    tools = [function_tool(tool) for tool in request.tools]
+    messages, tools = _prompt(request)
     window = dialect.context_window or _window(request, messages, tools)
     by_level = "off" not in dialect.traits(request.model).levels
     body = present(
@@ -39,11 +39,23 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
     return encoded(body)
 
 
-def _window(request: ModelRequest, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> int:
+def wider_window(request: ModelRequest, refused: int | None) -> int | None:
+    """The next to try for a prompt that did not fit. In a table of figures, each byte can be a token."""
+    messages, tools = _prompt(request)
+    refused, most = refused or _window(request, messages, tools), _window(request, messages, tools, bytes_per_token=1)
+    return next((window for window in _WINDOWS if refused < window <= most), None)
+
+
+def _prompt(request: ModelRequest) -> tuple[_Objects, _Objects]:
+    names: dict[str, str] = {}
+    return [_message(message, names) for message in request.messages], [function_tool(tool) for tool in request.tools]
+
+
+def _window(request: ModelRequest, messages: _Objects, tools: _Objects, bytes_per_token: int = _BYTES_PER_TOKEN) -> int:
     """One that holds the prompt and the reply. Ollama lowers it to the longest that the model was trained for."""
     text = encoded({"messages": [{**message, "images": None} for message in messages], "tools": tools})
     images = sum(len(message.images) for message in request.messages)
-    needed = len(text) // _BYTES_PER_TOKEN + images * _TOKENS_PER_IMAGE + (request.max_tokens or _USUAL_REPLY_TOKENS)
+    needed = len(text) // bytes_per_token + images * _TOKENS_PER_IMAGE + (request.max_tokens or _USUAL_REPLY_TOKENS)
     return next((window for window in _WINDOWS if window >= needed), _WINDOWS[-1])
 
 

@@ -21,6 +21,7 @@ from .endpoints import Endpoint
 from .errors import ModelError, broken_reply, no_connection, presentable, response_error
 from .exchange import Metering, ModelReply, ModelRequest
 from .fields import as_object, as_text, decoded
+from .ollama import wider_window
 from .protocols import OLLAMA, RESPONSES
 from .providers import table_of
 
@@ -91,12 +92,17 @@ class Server:
         own = replace(request, messages=[_as_seen_by(author, message) for message in request.messages])
         settings = (request.model, request.temperature, request.think, bool(request.tools))
         made = list(self._conceded.get(settings, ()))
+        may_widen = protocol is OLLAMA and not endpoint.dialect.context_window
         while True:
             sent = protocol.fit(conceding(own, made), endpoint.dialect)
             decoder = protocol.decoder(sent, on_text)
             outcome = await self._exchange(endpoint, sent, decoder)
             if isinstance(outcome, ModelReply):
                 break
+            overflowed = may_widen and outcome.kind == "capacity" and outcome.status == 400
+            if overflowed and (window := wider_window(sent, endpoint.dialect.context_window)):
+                endpoint = replace(endpoint, dialect=replace(endpoint.dialect, context_window=window))
+                continue
             if (concession := next_concession(outcome, sent, made)) is None:
                 raise outcome
             made.append(concession)

@@ -168,6 +168,15 @@ async def test_ollama_is_given_room_for_the_prompt_and_may_not_cut_it(speak, nat
     assert (body["options"]["num_ctx"], body["truncate"], body["shift"]) == (window, False, False)
 
 
+async def test_a_prompt_with_more_tokens_than_estimated_gets_a_wider_window_while_one_could_help(speak, native):
+    overflow = response(400, {"error": "the input length exceeds the context length"})
+    figures = {"messages": [said("user", "1,2;" * 5000)], "max_tokens": 100}
+    assert (await speak("ollama", overflow, {"content": "Sum"}, **figures)).content == "Sum"
+    with pytest.raises(ModelError, match="exceeds the context length"):
+        await speak("ollama", *[overflow] * 3, **figures)
+    assert [each.body["options"]["num_ctx"] for each in native.requests] == [8192, 16_384, 8192, 16_384, 32_768]
+
+
 async def test_ollama_speaks_its_own_format_with_the_window_of_the_settings(native, connect):
     native.script({}, response(404, {"error": "model 'm' not found"}))
     backends = connect({"OLLAMA_HOST": native.base_url}, ollama={"context_window": 1000})
