@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
+from chainwright.activities.tools.errors import NoAnswerError
 from chainwright.compiler.policy_arguments import keys_of
 from chainwright.schemas.policy import Condition, Policy, Rule
 
@@ -166,6 +167,19 @@ async def test_only_reads_are_tried_again_and_not_after_a_4xx(yard, site):
     assert await yard.error(POST, url=site.url(), keys=NAMED) == "HTTP 503 X"
     assert "may have taken effect" in await yard.error(POST, url=site.url(), keys=NAMED)
     assert len(site.requests) == 6
+
+
+async def test_a_write_whose_connection_is_lost_has_an_unknown_outcome(yard, site):
+    with pytest.raises(NoAnswerError):
+        await yard.call(POST, url=site.url(), body="x", keys=NAMED)
+    assert len(site.requests) == 1
+
+
+async def test_a_write_is_not_said_to_have_failed_when_only_its_next_page_did(yard, site):
+    site.reply(status=303, Location="/receipt")
+    site.reply(status=404)
+    said = await yard.error(POST, url=site.url(), body="x", keys=NAMED)
+    assert said == "the POST was made, and only the page that it led to failed: HTTP 404 X"
 
 
 async def test_a_silent_server_and_an_unknown_name_are_errors(yard, site):

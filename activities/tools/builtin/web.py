@@ -23,7 +23,7 @@ import httpx
 from ....compiler.policy_hosts import canonical_host, host_of
 from ....schemas import limits
 from ....schemas.text import clip
-from ..errors import ToolError
+from ..errors import NoAnswerError, ToolError
 from .destinations import Destinations, Origin, RefusedUrlError
 from .keys import Keys
 from .replies import Reply
@@ -111,6 +111,7 @@ async def send(
 ) -> Any:
     destinations = Destinations(web.keys, tool_name(web.method))
     refusal = f"The request to {clip(url, 200)} was not made"
+    sent_on = False
     try:
         request = _request(web, _with_query(_parsed(url), query), headers or {}, body)
         for _ in range(limits.REDIRECTS + 1):
@@ -123,10 +124,15 @@ async def send(
             arguments = {"url": str(following.url), "body": None if following.body is None else body}
             tool = tool_name(following.method)
             destinations.check_redirect(tool, arguments, same_origin=following.origin == request.origin)
-            request = following
+            request, sent_on = following, following.method != web.method
+        raise ToolError(f"gave up after {limits.REDIRECTS} redirects")
     except RefusedUrlError as why:
         return f"{refusal}: {why}."
-    raise ToolError(f"gave up after {limits.REDIRECTS} redirects")
+    except ToolError as error:
+        if sent_on:
+            # Whoever took this for the failure of the write would make it again.
+            raise ToolError(f"the {web.method} was made, and only the page that it led to failed: {error}") from None
+        raise
 
 
 def _parsed(text: str) -> httpx.URL:
@@ -219,7 +225,8 @@ async def _attempt(web: Web, destinations: Destinations, request: _Request) -> R
     except TimeoutError:
         raise _NoReplyError(f"{origin.host} did not reply within {seconds:g} s{doubt}") from None
     except (httpx.HTTPError, OSError) as error:
-        raise _NoReplyError(f"the connection to {origin.host} failed: {str(error) or 'it broke'}{doubt}") from None
+        lost = _NoReplyError if request.method in READS else NoAnswerError
+        raise lost(f"the connection to {origin.host} failed: {str(error) or 'it broke'}{doubt}") from None
 
 
 async def _addresses(network: Network, host: str) -> list[str]:
