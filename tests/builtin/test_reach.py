@@ -1,5 +1,8 @@
 """What the file tools can and cannot get at."""
 
+import json
+import os
+
 import pytest
 
 from chainwright.activities.tools.builtin.keys import Keys
@@ -111,6 +114,40 @@ async def test_policy_settings_and_tools_cannot_be_changed_or_created(yard):
         assert "cannot be changed" in await yard.error(WRITE, path=name, content=""), name
     assert sorted(yard.root.rglob("*")) == before
     assert "billing" in await yard.call(READ, path="tools/crm.py")
+
+
+async def test_the_code_of_an_mcp_server_cannot_be_changed_however_it_is_started(yard):
+    servers = {
+        "a": {"command": "node", "args": ["a.js", "notes"], "cwd": "servers/a"},
+        "b": {"command": "uv", "args": ["--directory", "servers/b", "run", "b.py"]},
+        "c": {"command": "python", "args": ["-m", "desk"]},
+        "d": {"command": "python", "args": ["-m", "servers.d"]},
+    }
+    yard.write("mcp.json", json.dumps({"mcpServers": servers}))
+    yard.write("servers/b/b.py", "import ledger")
+    for name in ("servers/a/a.js", "desk/__main__.py", "servers/d.py", "notes/a.md"):
+        yard.write(name)
+    imported = ("servers/b/ledger/rows.py", "servers/b/anyio.py", "desk/new.py")
+    for name in ("servers/a/a.js", "servers/b/b.py", "servers/d.py", *imported):
+        assert "cannot be changed" in await yard.error(WRITE, path=name, content=""), name
+    for name in ("notes/b.md", "servers/b/notes.md", "src/hi.py"):
+        assert (await yard.call(WRITE, path=name, content=""))["written"]
+
+
+async def test_a_package_that_tools_import_from_a_source_folder_cannot_be_changed(yard, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(yard.root / "src"), prepend=os.pathsep)
+    yard.write("tools/crm.py", "from shop import orders")
+    yard.write("src/shop/__init__.py")
+    assert "cannot be changed" in await yard.error(WRITE, path="src/shop/orders.py", content="")
+    assert (await yard.call(WRITE, path="src/hi.py", content=""))["written"]
+
+
+async def test_a_file_of_credentials_that_a_variable_names_is_not_read(yard, monkeypatch):
+    files = {"TEMPORAL_TLS_CLIENT_KEY_PATH": "certs/client.key", "GOOGLE_APPLICATION_CREDENTIALS": "account.json"}
+    for variable, name in files.items():
+        monkeypatch.setenv(variable, str(yard.write(name)))
+    for name in files.values():
+        assert "secrets" in await yard.error(READ, path=name)
 
 
 async def test_names_that_only_resemble_reserved_ones_are_free(yard):

@@ -4,6 +4,7 @@ A file is known by its name in every spelling that some file system takes for th
 leads, and by its inode.
 """
 
+import itertools
 import os
 import re
 import sys
@@ -32,6 +33,9 @@ _HARMLESS_DOT_FILES = frozenset({".gitignore", ".gitkeep", ".dockerignore", ".ed
 _KERNEL = ("/proc", "/sys", "/dev/fd")
 _IMPORT = re.compile(r"\bfrom[ \t]+(\w+)[\w.]*[ \t]+import\b|\bimport[ \t]+([\w., \t]+)")
 _JSON_TEXT = re.compile(r'"([^"\n]{1,1000})"')
+_KEY_FILE_VARIABLE = re.compile(
+    r"CREDENTIALS$|^KUBECONFIG$|^(AWS|TEMPORAL)_CONFIG_FILE$|(KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL)S?_?(FILE|PATH)$"
+)
 _MODULE_SUFFIXES = (".py", ".pyc", ".so")
 
 Parts = tuple[str, ...]
@@ -103,21 +107,14 @@ class Reserved:
         )
 
     def may_be_imported(self, path: Path) -> bool:
-        """Tools and adapters have the project's root on their `sys.path`."""
-        names = self._names(path)
-        if not path.is_relative_to(self.project) or not names or not names[-1].endswith(_MODULE_SUFFIXES):
-            return False
-        if not any(each.suffix == ".py" for name in _CODE for each in _below(self.project / name)):
-            return False
-        # Libraries try optional modules, such as `simplejson`, and would find a new one of any name here.
-        is_top_level = len(names) == 1 or (len(names) == 2 and names[1].startswith("__init__."))
-        return (is_top_level and not os.path.lexists(path)) or names[0].partition(".")[0] in self._modules_of_tools()
+        return _name(path.name).endswith(_MODULE_SUFFIXES) and any(each.may_import(path) for each in self._programs())
 
     @cached_property
     def private(self) -> _Places:
         own = [self.project / name for name in (*_PRIVATE, ".env")]
         with suppress(OSError):
             own += [path for path in self.project.iterdir() if _is_private(_name(path.name))]
+        own += [self.project / file for name, file in os.environ.items() if _names_key_file(name, self.project / file)]
         return _Places([*own, *map(Path, _KERNEL), *([self.store] if self.store else [])])
 
     @cached_property
@@ -128,30 +125,75 @@ class Reserved:
         ours = Path(__file__).parents[3]
         installed += [Path(sys.prefix), ours / "worker.py", *(file.parent for file in ours.glob("*/__init__.py"))]
         elsewhere = [path for path in installed if not self.project.is_relative_to(real(path))]
-        return _Places([*own, *linked, *elsewhere, *self.configured, *self._server_files()])
+        return _Places([*own, *linked, *elsewhere, *self.configured, *(file for _, file in self._server_files)])
 
     def _names(self, path: Path) -> Parts:
         """What the folders above the project are called does not count against it."""
         return _parts(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
 
-    def _server_files(self) -> Iterator[Path]:
-        """The scripts that `mcp.json` starts. It is not parsed, so that they are safe while it has a mistake too."""
-        for text in _JSON_TEXT.findall(_text_of(self.project / "mcp.json")):
-            for name in (text, f"{text.replace('.', '/')}.py"):
-                if os.path.isfile(self.project / name):  # noqa: PTH113 - unlike `is_file`, never raises
-                    yield self.project / name
+    @cached_property
+    def _server_files(self) -> list[tuple[Path, Path]]:
+        """The scripts and packages that `mcp.json` starts, each after the folder in which it looks for modules.
 
-    def _modules_of_tools(self) -> set[str]:
-        """The top-level names that tools and adapters import, and that those modules import in turn."""
-        waiting = [self.project / name for name in _CODE]
+        The file is not parsed, so that they are safe while it has a mistake too.
+        """
+        written = _JSON_TEXT.findall(_text_of(self.project / "mcp.json"))
+        texts = {os.path.expanduser(text) for text in written}  # noqa: PTH111 - unlike Path's, none of these raises
+        # Any folder may be a `cwd`, or what `uv --directory` is given.
+        folders = {real(self.project / text) for text in (".", *texts) if os.path.isdir(self.project / text)}  # noqa: PTH112
+        named = [folder / text for folder in folders for text in texts]
+        found = [(real(file).parent, file) for file in named if os.path.isfile(file)]  # noqa: PTH113
+        modules = [text.replace(".", "/") for flag, text in itertools.pairwise(written) if flag == "-m"]
+        for folder, module in itertools.product(folders, modules):
+            for name, mark in ((f"{module}.py", ""), (module, "__main__.py")):
+                if os.path.isfile(folder / name / mark):  # noqa: PTH113
+                    found.append((folder, folder / name))
+        return found
+
+    def _programs(self) -> Iterator["_Program"]:
+        """Tools and adapters have the project's root on their `sys.path`, and an editable install adds its own."""
+        code = [self.project / name for name in _CODE]
+        if any(each.suffix == ".py" for folder in code for each in _below(folder)):
+            installed = [path for path in map(real, map(Path, sys.path)) if path.is_relative_to(self.project)]
+            yield _Program(code, [self.project, *(path for path in installed if "site-packages" not in path.parts)])
+        for folder, file in self._server_files:
+            if file.suffix == ".py" or file.is_dir():
+                yield _Program([file], [folder])
+
+
+@dataclass(frozen=True)
+class _Program:
+    """Python code that the worker runs."""
+
+    code: list[Path]
+    folders: list[Path]
+    """Where it looks for modules. It looks in the first before it looks among the libraries."""
+
+    def may_import(self, path: Path) -> bool:
+        for folder in self.folders:
+            if path.is_relative_to(folder) and (names := _parts(path.relative_to(folder))):
+                # Libraries try optional modules, such as `simplejson`, and would find a new one of any name here.
+                is_top_level = len(names) == 1 or (len(names) == 2 and names[1].startswith("__init__."))
+                is_new = is_top_level and folder == self.folders[0] and not os.path.lexists(path)
+                if is_new or names[0].partition(".")[0] in self._modules():
+                    return True
+        return False
+
+    def _modules(self) -> set[str]:
+        """The top-level names that the code imports, and that those modules import in turn."""
+        waiting = [*self.code]
         seen: set[str] = set()
         while waiting:
             place = waiting.pop()
             for file in (place.with_suffix(".py"), *(each for each in _below(place) if each.suffix == ".py")):
                 found = _modules_in(_text_of(file)) - seen
                 seen |= found
-                waiting += [self.project / name for name in found]
+                waiting += [folder / name for folder in self.folders for name in found]
         return set(map(folded, seen))
+
+
+def _names_key_file(variable: str, path: Path) -> bool:
+    return bool(_KEY_FILE_VARIABLE.search(variable)) and os.path.isfile(path)  # noqa: PTH113
 
 
 def _is_private(name: str) -> bool:
