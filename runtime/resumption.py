@@ -1,32 +1,30 @@
 """Where a run that has ended goes on, for `retry` and for a callee that its caller takes up again."""
 
-from dataclasses import dataclass
-
 from ..schemas.contracts import Attempt, Brief, Position, Resumption, Summary
 from ..schemas.journal import Entry
+from ..schemas.ledger import Prospect
 from ..schemas.pin import Pin
 from ..schemas.plan import MODEL_HANDLERS, Plan
 from ..schemas.record import Status
+from .effects import made_in
 from .journal import Journal
 from .values import Values
 
-
-@dataclass(frozen=True)
-class WayOn:
-    resume: str
-    """Digest of the `Resumption`."""
-    redone: tuple[Entry, ...] = ()
-    """Finished attempts that it goes back over."""
+# These end a run between two activities, or in one that can simply run again.
+_INTERRUPTIONS = ("budget", "step_limit", "setup", "store", "internal")
 
 
-async def way_on(values: Values, summary: Summary) -> WayOn | None:
-    """None if going on would only end the same way, or the run has not said where it stood."""
+async def way_on(values: Values, summary: Summary) -> str | None:
+    """The digest of a `Resumption`. None if going on would only end the same way, or nothing says where it stood."""
     if summary.position is None:
-        return WayOn(summary.resume) if summary.resume else None
+        return summary.resume
     position = summary.position.model_copy(update={"steps": 0, "waiting": (), "refusals": ()})
     attempt, kind = position.attempt, summary.failure and summary.failure.kind
     paused = any(ask.request.kind == "failure" for ask in summary.waiting)
-    if not paused and (summary.status is Status.CANCELLED or kind in ("budget", "step_limit", "setup")):
+    if not paused and summary.status is Status.CANCELLED:
+        # Its simulation task was cancelled with it, which is no result.
+        return await _at(values, position.model_copy(update={"attempt": attempt.model_copy(update={"child": None})}))
+    if not paused and kind in _INTERRUPTIONS:
         return await _at(values, position)
 
     plan = await values.load_record(Plan, (await values.load_record(Pin, attempt.run.pin)).plan)
@@ -42,14 +40,31 @@ async def way_on(values: Values, summary: Summary) -> WayOn | None:
     last = course[-1]
     # A model's reply that matched no branch may be another the next time.
     if kind == "chain" and last.task == attempt.task and last.output and not last.next and asks_model:
-        return await _back_to(values, plan, position, (last,))
+        return await _back_to(values, plan, position, last)
     if (index := _cause(course, routed=raised)) is None:
         return None
-    return await _back_to(values, plan, position, tuple(course[index:]))
+    return await _back_to(values, plan, position, course[index])
 
 
-async def _at(values: Values, position: Position) -> WayOn:
-    return WayOn(await values.save_record(Resumption(position=position)))
+async def prospect_of(values: Values, summary: Summary) -> Prospect | None:
+    """For a callee with no way on. It starts anew only where that repeats no side effect, ask or callee of its own."""
+    if summary.position is None:
+        return None
+    attempt = summary.position.attempt
+    entries = [entry for _, entry in await Journal(values).entries(attempt.journal)]
+    # Over the calls that it has made, a person can still lead it elsewhere. A simulation task may have asked one.
+    if any(entry.ask or (entry.child and not entry.ledger) for entry in entries):
+        return None
+    pin = await values.load_record(Pin, attempt.run.pin)
+    tasks = {task.id: task for task in (await values.load_record(Plan, pin.plan)).tasks}
+    for entry in entries:
+        if entry.ledger or (entry.task and await made_in(values, pin.tools, tasks[entry.task], entry)):
+            return "none"
+    return "anew" if summary.usage.model_calls or summary.usage.tool_calls else "none"
+
+
+async def _at(values: Values, position: Position) -> str:
+    return await values.save_record(Resumption(position=position))
 
 
 def _cause(course: list[Entry], *, routed: bool) -> int | None:
@@ -69,9 +84,8 @@ def _cause(course: list[Entry], *, routed: bool) -> int | None:
     return found
 
 
-async def _back_to(values: Values, plan: Plan, position: Position, redone: tuple[Entry, ...]) -> WayOn:
-    entry, last = redone[0], position.attempt
-    task = entry.task or ""
+async def _back_to(values: Values, plan: Plan, position: Position, entry: Entry) -> str:
+    last, task = position.attempt, entry.task or ""
     # The worker fills in the task's brief and its input, which may need a template.
     attempt = Attempt(
         run=last.run,
@@ -83,7 +97,7 @@ async def _back_to(values: Values, plan: Plan, position: Position, redone: tuple
         ledger=entry.ledger,
     )
     back = position.model_copy(update={"task": Brief(id=task, handler="noop"), "attempt": attempt})
-    return WayOn(await values.save_record(Resumption(position=back, rewind=entry.parent)), redone)
+    return await values.save_record(Resumption(position=back, rewind=entry.parent))
 
 
 def _retries(plan: Plan, task: str) -> int:

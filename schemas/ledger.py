@@ -11,6 +11,8 @@ from .values import Handle
 
 ItemState = Literal["running", "done", "failed", "starved", "cancelled"]
 """`starved` has used up its share of the budget, and `cancelled` was stopped by its caller. Both are to go on."""
+Prospect = Literal["anew", "none"]
+"""Of a callee that would fail in the same way if it went on: it may start anew under another key, or it may not."""
 
 
 class Item(Frozen):
@@ -33,6 +35,13 @@ class Item(Frozen):
     error: str | None = None
     resume: str | None = None
     """Digest of the `Resumption`, if the callee can go on."""
+    prospect: Prospect | None = None
+    """With neither this nor `resume`, it is started again under its key, and finds its calls made."""
+    execution: str | None = None
+    """Temporal's run id of the execution whose ending this is."""
+
+    def failed_in(self, attempt: int) -> bool:
+        return self.state == "failed" and self.attempt == attempt
 
 
 class Terms(Frozen):

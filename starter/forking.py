@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 
 from temporalio.client import WorkflowExecutionDescription
@@ -14,13 +15,16 @@ from ..schemas.contracts import RunRequest, Summary
 from ..schemas.errors import RefusedError
 from ..schemas.journal import Entry
 from ..schemas.pin import Fork, Launch, Pin
-from ..schemas.plan import Plan, Task
+from ..schemas.plan import MODEL_HANDLERS, Plan, Task
+from ..schemas.record import Status
+from ..schemas.usage import Usage
 from ..schemas.visibility import CHAIN_WORKFLOW
 from .chains import ChainSource
 from .launcher import Launcher
 from .lookout import Lookout
 from .records import RecordReader
 from .side_effects import side_effects
+from .sightings import Sighting
 
 _MOST_NAMED = 20
 
@@ -42,7 +46,8 @@ async def fork(
     description, values = await lookout.describe(run_id), lookout.values
     if description.workflow_type != CHAIN_WORKFLOW:
         raise RefusedError(f'"{run_id}" is a simulation task, which has no tasks to fork from; run it again')
-    summary = (await lookout.look(run_id, RecordReader()))[0].summary
+    sighting = (await lookout.look(run_id, RecordReader()))[0]
+    summary = sighting.summary
     if not summary.status.finished:
         raise RefusedError(f'"{run_id}" has not ended; wait for it, or cancel it first')
     if summary.journal is None or (pin := await _pin_of(lookout, description, summary)) is None:
@@ -56,13 +61,29 @@ async def fork(
         raise RefusedError(f'the chain as it is now has no task "{task}"; fork from one that it still has')
     if edited := _edited(old, plan, [entry for _, entry in course[: index + 1]]):
         _log.warning("the fork keeps the old results of these, which have been edited since: %s", edited)
-    if repeated := await side_effects(values, pin, (entry for _, entry in course[index + 1 :])):
+    # Also those that a retry went back over: their side effects have been made all the same.
+    since = dict(course[index + 1 :]) | dict(await Journal(values).entries(summary.journal, after=course[index][0]))
+    if repeated := await side_effects(values, pin, [*since.values(), *_cut_short(sighting)]):
         _log.warning('from "%s" on, the run made side effects that the fork can make again: %s', task, repeated)
 
     # Those that only came from the default model follow the default as it is now.
     kept = {name: value for name, value in pin.vars.items() if name not in pin.defaulted_vars}
     origin = Fork(journal=course[index][0], task=task)
     return await launcher.start(prepared, vars=kept | dict(given), id=new_id, budget=budget, fork=origin)
+
+
+def _cut_short(sighting: Sighting) -> list[Entry]:
+    """An entry for the attempt that the run ended in, which the journal does not have."""
+    summary = sighting.summary
+    attempt = summary.position and summary.position.attempt
+    usage = attempt.usage if attempt else Usage()
+    if summary.status is Status.CANCELLED and not any(ask.request.kind == "approval" for ask in summary.waiting):
+        # A call may have been in flight.
+        usage += Usage(tool_calls=not (summary.position and summary.position.task.handler in MODEL_HANDLERS))
+    elif not (usage.tool_calls or (attempt and attempt.ledger)):
+        return []
+    task, value = (attempt.task, attempt.value) if attempt else (sighting.task, None)
+    return [Entry(task=task, output=value, error="", usage=usage, at=datetime.now(UTC))]
 
 
 async def _pin_of(lookout: Lookout, description: WorkflowExecutionDescription, summary: Summary) -> Pin | None:
@@ -110,7 +131,11 @@ def _edited(old: Plan, new: Plan, before: list[Entry]) -> str:
     """The tasks whose results the fork keeps, and which would not run as they did."""
 
     def meaning(plan: Plan, task: Task) -> object:
-        return task.model_copy(update={"description": ""}), task.callee and plan.callees.get(task.callee.workflow)
+        # The plan of a callee does not hold the workflows that it calls.
+        called = [task.callee.workflow] if task.callee and plan.callees else []
+        for name in called:
+            called += sorted({each.callee.workflow for each in plan.callees[name].tasks if each.callee} - set(called))
+        return task.model_copy(update={"description": ""}), [plan.callees[name] for name in called]
 
     now = {task.id: meaning(new, task) for task in new.tasks}
     ran = {entry.task for entry in before}

@@ -8,13 +8,13 @@ from ..runtime.summaries import summary_of
 from ..schemas.budget import Budget, amount, flag_of, overlaid, reached
 from ..schemas.contracts import RunRequest, Summary
 from ..schemas.errors import RefusedError
-from ..schemas.pin import Pin
 from ..schemas.record import RunRecord, Status
 from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SUMMARY
 from .launcher import Launcher
 from .lookout import Lookout
+from .outlook import Outlook, outlook_of
 from .records import RecordReader
-from .side_effects import side_effects
+from .side_effects import in_words
 
 _log = logging.getLogger("chainwright")
 
@@ -35,19 +35,28 @@ async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budge
     if summary.parent:
         raise RefusedError(f'"{run_id}" is a callee; retry its caller, "{summary.parent}", which takes it up again')
     RecordReader.check_store(values, run_id, summary)
-    if (way := await way_on(values, summary)) is None:
+    if (resume := await way_on(values, summary)) is None:
         raise RefusedError(_why_not(run_id, summary))
     _check_raised(summary, budget)
-    pin = await values.load_record(Pin, summary.pin or "")
-    # The entry that it goes back to keeps what it had finished, if it is a map's.
-    if repeated := await side_effects(values, pin, (entry for entry in way.redone if not entry.failed_items)):
-        _log.warning('the retry goes back to "%s", and can make these again: %s', way.redone[0].task, repeated)
+    _tell(run_id, summary, await outlook_of(values, resume))
 
-    waiting = {"status": Status.EXECUTING, "resume": way.resume, "waiting": (), "refusals": ()}
+    waiting = {"status": Status.EXECUTING, "resume": resume, "waiting": (), "refusals": ()}
     cleared = dict.fromkeys(("output", "failure", "position", "child", "progress"))
     memo = {**await description.memo(), MEMO_SUMMARY: summary.model_copy(update=waiting | cleared)}
-    request = RunRequest(chain=summary.chain, resume=way.resume, budget=budget, store=summary.store)
+    request = RunRequest(chain=summary.chain, resume=resume, budget=budget, store=summary.store)
     await launcher.resume(run_id, request, memo)
+
+
+def _tell(run_id: str, summary: Summary, outlook: Outlook) -> None:
+    if stuck := outlook.stuck:
+        which = f'the callee "{stuck[0]}"' + (f" and {len(stuck) - 1:,} more" if len(stuck) > 1 else "")
+        same = f"{which} would fail in the same way, since a retry keeps the chain and its results"
+        interrupted = summary.status is Status.CANCELLED or (summary.failure and summary.failure.limit)
+        if not (outlook.has_hope or interrupted):
+            raise RefusedError(f"{same}; {_fork_advice(run_id)}, as it is now")
+        _log.warning("%s", same)
+    if repeated := in_words(outlook.repeated):
+        _log.warning("the retry goes back over side effects, and can make these again: %s", repeated)
 
 
 def _check_raised(summary: Summary, budget: Budget) -> None:
@@ -57,10 +66,14 @@ def _check_raised(summary: Summary, budget: Budget) -> None:
         raise RefusedError(f"the run has used {used}, and would stop again at once; give a higher {flag_of(limit)}")
 
 
+def _fork_advice(run_id: str) -> str:
+    return f"`chainwright fork {shlex.quote(run_id)} --from TASK` starts a new run from one of its tasks"
+
+
 def _why_not(run_id: str, summary: Summary) -> str:
-    fork = f"`chainwright fork {shlex.quote(run_id)} --from TASK` starts a new run from one of its tasks"
+    fork = _fork_advice(run_id)
     if summary.status is Status.COMPLETED:
-        return f'"{run_id}" completed with no failed item, so there is nothing to retry; {fork}'
+        return f'"{run_id}" completed with no failed item of its own, so there is nothing to retry; {fork}'
     if summary.failure and summary.failure.kind == "setup" and summary.position is None:
         return f'"{run_id}" never began; mend what its error names, and run it again'
     if summary.position is None:

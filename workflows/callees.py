@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
+from typing import Any
 
 from temporalio import workflow
 from temporalio.common import WorkflowIDReusePolicy
@@ -27,7 +28,7 @@ class Callees:
         self.progress: str | None = None
         self._publish = publish
         self._lives: dict[str, asyncio.Task[None]] = {}
-        self._cancelled: set[str] = set()
+        self._cancelling = False
         self._published: datetime | None = None
         self._publishing: asyncio.Task[None] | None = None
 
@@ -40,31 +41,33 @@ class Callees:
         stop_if_cancelled()
         self._lives = {name: self._lives[name] for name in known}
         for start in orders.starts:
-            self._lives[start.id] = asyncio.create_task(_live(start, store))
-        if orders.cancels:
-            self._cancel()
+            self._lives[start.id] = asyncio.create_task(self._live(start, store))
+        self._cancelling |= orders.cancels
         if self._lives:
             self._tell(orders.progress)
             await workflow.wait_condition(lambda: any(life.done() for life in self._lives.values()))
 
     async def stop(self) -> bool:
         """Cancel those that are running, and wait until they have ended. Whether the task had started any."""
-        had_any = bool(self._lives)
-        self._cancel()
+        had_any, self._cancelling = bool(self._lives), True
         while self.running:
             # The run's own cancellation is looked up afterwards.
             with suppress(asyncio.CancelledError):
                 await workflow.wait_condition(lambda: not self.running)
         if self._publishing is not None:
             self._publishing.cancel()
-        self._lives, self._cancelled, self._published, self._publishing, self.progress = {}, set(), None, None, None
+        self._lives, self._published, self._publishing, self.progress = {}, None, None, None
+        self._cancelling = False
         return had_any
 
-    def _cancel(self) -> None:
-        for name in self.running:
-            if name not in self._cancelled:
-                self._cancelled.add(name)
-                self._lives[name].cancel()
+    async def _live(self, start: CalleeStart, store: str) -> None:
+        # However the child ends, the next activity reads that from its memo.
+        with suppress(FailureError):
+            # A cancel that interrupted the start could miss the child, or leave it running with nobody waiting.
+            child = await _start(start, store)
+            await workflow.wait_condition(lambda: self._cancelling or child.done())
+            child.cancel()
+            await child
 
     def _tell(self, progress: str | None) -> None:
         changed, self.progress = progress != self.progress, progress
@@ -83,21 +86,19 @@ class Callees:
         self._publish()
 
 
-async def _live(start: CalleeStart, store: str) -> None:
+async def _start(start: CalleeStart, store: str) -> workflow.ChildWorkflowHandle[Any, Any]:
     info = workflow.info()
     request = RunRequest(chain=start.chain, launch=start.launch, resume=start.resume, budget=start.budget, store=store)
     summary = Summary(
         chain=start.chain, store=store, status=Status.EXECUTING, parent=info.workflow_id, resume=start.resume
     )
-    # However the child ends, the next activity reads that from its memo.
-    with suppress(FailureError):
-        await workflow.execute_child_workflow(
-            CHAIN_WORKFLOW,
-            request,
-            id=start.id,
-            id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
-            task_timeout=info.task_timeout,
-            parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
-            memo={MEMO_SUMMARY: summary, **inherited_memo()},
-            static_summary=as_markdown(start.label),
-        )
+    return await workflow.start_child_workflow(
+        CHAIN_WORKFLOW,
+        request,
+        id=start.id,
+        id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
+        task_timeout=info.task_timeout,
+        parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
+        memo={MEMO_SUMMARY: summary, **inherited_memo()},
+        static_summary=as_markdown(start.label),
+    )

@@ -74,8 +74,8 @@ class ChainWorkflow(Run):
         self._publish()
         try:
             await self._go_on()
-        except (asyncio.CancelledError, RunFailedError):
-            await self._stop_callees()
+        except (asyncio.CancelledError, RunFailedError) as ending:
+            await self._stop_callees(cancelled=isinstance(ending, asyncio.CancelledError))
             raise
 
     async def _go_on(self) -> None:
@@ -129,9 +129,12 @@ class ChainWorkflow(Run):
         known = {"allowance": allowance, "running": self._callees.running}
         return self._position.attempt.model_copy(update=known | more)
 
-    async def _stop_callees(self) -> None:
+    async def _stop_callees(self, *, cancelled: bool) -> None:
         """What they have used and finished goes on record, for the run's totals and for a retry."""
-        if await self._callees.stop():
+        attempt = self._position.attempt
+        # The ledger may have callees that the cancel kept from starting, or that ended in the execution before this.
+        unsettled = cancelled and attempt.ledger is not None and attempt.resolution is None
+        if await self._callees.stop() or unsettled:
             with suppress(RunFailedError, LostTooOftenError):
                 job = replace(moves.next_job(self._position), outlives_cancel=True)
                 outcome = await perform(job, self._attempt(stopping=True), Outcome)

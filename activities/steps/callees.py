@@ -8,7 +8,7 @@ from temporalio import activity
 from temporalio.service import RPCError, RPCStatusCode
 
 from ...runtime.ledgers import Ledger
-from ...runtime.resumption import way_on
+from ...runtime.resumption import prospect_of, way_on
 from ...runtime.summaries import summary_of
 from ...runtime.temporal import RPC_TIMEOUT
 from ...schemas import limits
@@ -35,15 +35,16 @@ async def start(
     for index, share, has_all in due:
         item = _next_life(work, ledger.items.get(index), index)
         running = {"state": "running", "attempt": work.attempt.number, "share": share, "has_all": has_all}
-        ledger.note(item.model_copy(update=running | {"error": None}))
+        ledger.note(item.model_copy(update=running | {"error": None, "prospect": None}))
         starts.append(_start_of(work, ledger, callee, library, ledger.items[index]))
     return tuple(await asyncio.gather(*starts))
 
 
 def _next_life(work: Work, earlier: Item | None, index: int) -> Item:
-    """`retry_on_failure` is the author's order to run a failed callee again. Any other keeps what it has finished."""
+    """`retry_on_failure` is the author's order to run a failed callee again. Any other goes on, if it can."""
     number = work.attempt.number
-    if earlier and not (earlier.state == "failed" and number <= work.scene.task.retries):
+    ordered = earlier and earlier.state == "failed" and number <= work.scene.task.retries
+    if earlier and not ordered and earlier.prospect != "anew":
         return earlier
     # Random, so that after a Reset it cannot collide with the child of the abandoned execution.
     suffix = f".{index}-{secrets.token_hex(3)}" if work.scene.task.handler == "map" else f".{secrets.token_hex(4)}"
@@ -94,18 +95,21 @@ async def ending(work: Work, item: Item, we_cancelled: bool) -> tuple[Item, Fail
     except RPCError as error:
         if error.status != RPCStatusCode.NOT_FOUND:
             raise UnfitError(f"cannot read how the run {item.run} ended: {error}") from None
-        gone = (
-            {"state": "cancelled"} if we_cancelled else {"state": "failed", "error": "Temporal does not have the run"}
-        )
-        return item.model_copy(update=gone), None
+        description = None
+    if description is None or description.run_id == item.execution:
+        # It was never started, or ended so long ago that Temporal has dropped it.
+        gone = {"state": "failed", "error": "Temporal does not have the run"}
+        return item.model_copy(update={"state": "cancelled"} if we_cancelled else gone), None
     summary = summary_of(description)
     if not summary.status.finished:
         raise UnfitError(f"the run {item.run} has been started again, and has yet to end")
     # One that began again under its key has read its earlier calls from the store, and counted them once more.
     usage = Usage(**{name: max(used, getattr(item.usage, name)) for name, used in summary.usage})
+    item = item.model_copy(update={"usage": usage, "execution": description.run_id})
     if summary.status is Status.COMPLETED:
-        return item.model_copy(update={"state": "done", "usage": usage, "output": summary.output, "resume": None}), None
-    way = await way_on(work.scene.values, summary)
+        return item.model_copy(update={"state": "done", "output": summary.output, "resume": None}), None
+    resume = await way_on(work.scene.values, summary)
+    prospect = None if resume else await prospect_of(work.scene.values, summary)
     failure = summary.failure
     if failure and failure.limit:
         ended = {"state": "starved"}
@@ -113,7 +117,7 @@ async def ending(work: Work, item: Item, we_cancelled: bool) -> tuple[Item, Fail
         ended = {"state": "cancelled"}
     else:
         ended = {"state": "failed", "error": _both_ends(failure.message) if failure else "it was cancelled"}
-    return item.model_copy(update=ended | {"usage": usage, "resume": way and way.resume}), failure
+    return item.model_copy(update=ended | {"resume": resume, "prospect": prospect}), failure
 
 
 def _both_ends(error: str) -> str:

@@ -6,6 +6,7 @@ gives the workflow its orders or ends the attempt.
 
 import asyncio
 import json
+import shlex
 from itertools import chain, islice
 
 from ...compiler.templates import TemplateError
@@ -19,7 +20,7 @@ from ...schemas.values import Value
 from . import callees
 from .errors import AttemptError, FatalError, MustCallError, StarvedError
 from .scene import Done, Work
-from .shares import shares
+from .shares import second_shares, shares
 
 _LISTED_FAILURES = 3
 
@@ -84,18 +85,22 @@ async def _note_endings(work: Work, ledger: Ledger, callee: Callee) -> Failure |
 def _halts(work: Work, ledger: Ledger, callee: Callee) -> bool:
     """Whether an item's failure has decided this attempt."""
     failed = () if callee.collects else ledger.having("failed").values()
-    return any(item.attempt == work.attempt.number for item in failed)
+    return any(item.failed_in(work.attempt.number) for item in failed)
 
 
 def _due(work: Work, ledger: Ledger, callee: Callee, total: int) -> list[tuple[int, Budget, bool]]:
     """The items to start now, each with its share, and whether that is all that is left."""
     left, running = left_of(work.attempt.allowance, work.usage), ledger.having("running").values()
     if starved := ledger.having("starved"):
-        # Only with all that is left can it tell whether the budget itself is reached.
-        return [] if running else [(min(starved), left, True)]
+        if not running:
+            # Only with all that is left can it tell whether the budget itself is reached.
+            return [(min(starved), left, True)]
+        given = second_shares(left, (item.share for item in running), len(starved), ledger.largest)
+        return [(index, share, False) for index, share in zip(sorted(starved), given, strict=False)]
     # A map that collects errors has only failures of this attempt, unless an operator retries it.
     failed = ledger.having("failed").values() if work.attempt.number else ()
-    again = (item.index for item in failed if item.attempt < work.attempt.number)
+    hopeful = (item for item in failed if item.prospect != "none" or not callee.collects)
+    again = (item.index for item in hopeful if item.attempt < work.attempt.number)
     waiting = chain(again, ledger.having("cancelled"), range(len(ledger.items), total))
     indexes = list(islice(waiting, callee.concurrency - len(running)))
     given = shares(left, (item.share for item in running), len(indexes), ledger.largest)
@@ -107,6 +112,9 @@ def _due(work: Work, ledger: Ledger, callee: Callee, total: int) -> list[tuple[i
 def _progress(work: Work, ledger: Ledger, total: int) -> str | None:
     done, failed = len(ledger.having("done")), len(ledger.having("failed"))
     text = f"{done + failed:,} of {total:,} items" + (f", {failed:,} failed" if failed else "")
+    running = len(ledger.having("running"))
+    if (work.attempt.draining or ledger.having("starved")) and len(ledger.items) < total:
+        text += f"; the next start when the {running:,} running {'has' if running == 1 else 'have'} ended"
     return text if work.scene.task.handler == "map" else None
 
 
@@ -136,4 +144,14 @@ async def _map_result(work: Work, ledger: Ledger, callee: Callee) -> Done:
             most = limits.VALUE_BYTES // limits.MIB
             raise AttemptError(f"the results are above {most} MiB by item {index}; have the callee return less")
     work.failed_items = len(failed)
+    _point_to_failures(work, ledger)
     return Done(await values.save(Value("json", results)), "partial" if failed else "ok")
+
+
+def _point_to_failures(work: Work, ledger: Ledger) -> None:
+    """In warnings, because the ids are random: in the output they would change later prompts after a Reset."""
+    failed = sorted(ledger.having("failed"))
+    for index in failed[:_LISTED_FAILURES]:
+        status = f"chainwright status {shlex.quote(ledger.items[index].run)}"
+        among = f" ({len(failed):,} did in all)" if len(failed) > 1 and index == failed[0] else ""
+        work.warn(f'item {index} of "{work.attempt.task}" failed{among}; see `{status}`')

@@ -35,10 +35,12 @@ async def extract(work: Work) -> Done:
     choice, extraction = scene.pinned.pin.choices[task.id], task.extraction
     schema = extraction.asked_schema or extraction.json_schema
     fit = f" It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}" if schema else ""
-    text = _as_text(await work.load())
+    value = await work.load()
+    text, said = _as_text(value), value.data.messages if value.type == "chat_history" else ()
+    images = tuple(image for message in said for image in message.images)
     messages = [
         Message(role="system", content="\n\n".join(filter(None, (scene.instruction, extraction.brief, _DEMAND + fit)))),
-        Message(role="user", content=text if text.strip() else _EMPTY),
+        Message(role="user", content=text if text.strip() else _EMPTY, images=images),
     ]
     if (limit := scene.pinned.plan.token_limit) is not None and (total := tokens.count_messages(messages)) > limit:
         raise AttemptError(
@@ -58,8 +60,8 @@ async def extract(work: Work) -> Done:
         ),
     )
     reply = answer.message.content.strip()
-    problem = None
-    for data in await asyncio.to_thread(lambda: list(_readings(reply, extraction.objects_only))):
+    problem, wants_object = None, extraction.objects_only or (schema or {}).get("type") == "object"
+    for data in await asyncio.to_thread(lambda: list(_readings(reply, wants_object))):
         if (fault := await _fault(work, data)) is None:
             return Done(await scene.values.save(Value.of(data)), "extracted")
         problem = problem or f"does not fit the schema: {fault}"

@@ -24,3 +24,9 @@ def shares(left: Budget, reserved: Iterable[Budget], wanted: int, largest: Usage
         return []
     share = {name: amount / count if name == "cost" else amount // count for name, amount in free.items()}
     return [Budget.model_validate(share)] * count
+
+
+def second_shares(left: Budget, reserved: Iterable[Budget], wanted: int, largest: Usage | None) -> list[Budget]:
+    """For callees that have used up a share. Each is enough for a call of any kind, so none starves again at once."""
+    need = Usage(**{name: max(used, getattr(largest or _ASSUMED, name)) for name, used in _ASSUMED})
+    return shares(left, reserved, wanted, need)

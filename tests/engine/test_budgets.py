@@ -3,7 +3,7 @@
 import pytest
 
 from chainwright.schemas import Budget, RefusedError
-from support.lab import agent, calls, chain, chat, probe, reply_of
+from support.lab import agent, calls, chain, chat, gated, probe, reply_of, until
 from support.trees import call, costing, down, each
 
 THREE = chain(chat("a", goto="b"), chat("b", goto="c", prompt_template="b"), chat("c", prompt_template="c"))
@@ -116,3 +116,26 @@ async def test_a_callee_that_outgrows_its_share_gets_what_the_others_returned(la
 
     assert record.status == "COMPLETED", record.error
     assert (record.usage.model_calls, len(lab.model.requests), len(lab.calls)) == (8, 8, 4)
+
+
+async def test_a_callee_that_outgrows_its_share_does_not_wait_for_one_that_waits_for_a_person(lab):
+    lab.write("policy.json", gated())
+    lab.write("workflows/leaf.json", agent())
+
+    def respond(request):
+        messages = request.body["messages"]
+        if (name := messages[0]["content"]) == "gated":
+            return calls({}) if len(messages) == 1 else {"content": "done"}
+        if name == "long" and len(messages) < 13:
+            return calls({}, tool="probe.read")
+        return {"content": "done"}
+
+    lab.model.respond = respond
+    run = await lab.start(chain(each("leaf")), ["gated", "long", "a", "b", "c"], budget=Budget(model_calls=30))
+
+    async def only_the_gated_one_is_left():
+        return (await lab.client.status(run)).progress == "4 of 5 items"
+
+    await until(only_the_gated_one_is_left)
+    await lab.client.answer((await lab.ask(run)).id, "approve")
+    assert (await lab.result(run)).usage.model_calls == len(lab.model.requests) == 12

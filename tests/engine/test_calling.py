@@ -1,6 +1,7 @@
 """`call` and `map`."""
 
 import json
+import re
 import threading
 
 import pytest
@@ -104,6 +105,9 @@ async def test_a_map_keeps_to_its_concurrency_and_collects_errors_in_input_order
     ]
     assert (outputs(record), record.steps[0].eval) == (["first", None, 3, [4]], "partial")
     assert "boom" in record.output[1]["error"]
+    (warning,) = record.warnings
+    failed = re.fullmatch(r'item 1 of "each" failed; see `chainwright status (\S+)`', warning)[1]
+    assert "boom" in (await lab.client.status(failed)).error
     assert len({each["key"] for each in lab.calls}) == 4
 
 
@@ -169,6 +173,31 @@ async def test_a_long_map_continues_as_new_between_items(lab):
 
     assert (outputs(record), len(lab.calls)) == (list(range(20)), 20)
     assert len(await lab.histories(record.id)) > 1
+
+
+async def test_a_map_that_waits_to_continue_as_new_says_so(lab):
+    lab.configure(history_events=20)
+    run = await lab.start(chain(each("leaf", concurrency=2)), [{"until": "go"}, *[{}] * 11])
+
+    async def held_up():
+        return ((await lab.client.status(run)).progress or "").endswith("the next start when the 1 running has ended")
+
+    await until(held_up)
+    lab.write("go", "")
+    assert outputs(await lab.result(run)) == ["done"] * 12
+
+
+@pytest.mark.long
+async def test_200_items_at_once_with_large_vars_and_long_errors(lab):
+    lab.write("workflows/stop.json", chain(task("stop", "raise_error", prompt_template="{{var:why}}")))
+
+    record = await lab.run(
+        chain(each("stop", concurrency=200, errors="collect")), [0] * 200, vars={"why": "é" * 50_000}
+    )
+
+    assert [item["error"][-3:-1] for item in record.output] == ["éé"] * 200
+    histories = await lab.histories(record.id)
+    assert max(sum(event.ByteSize() for event in history.events) for history in histories) < 10 * limits.MIB
 
 
 @pytest.mark.long

@@ -43,6 +43,7 @@ async def test_json_is_found_in_a_fence_or_amid_prose(lab):
     replies = [
         '```json\n{"size": 1}\n```',
         'Here: {"size": 1}. Done.',
+        'As [1] says: {"size": 1}',
         '```\n{"size": 0}\n```\nNo:\n```\n{"size": 1}\n```',
     ]
     for reply in replies:
@@ -84,3 +85,13 @@ async def test_an_operators_result_must_fit_the_schema(lab):
 
     record = await lab.result(run)
     assert (record.output, record.steps[-1].eval) == ({"size": 3}, "extracted")
+
+
+async def test_the_model_sees_the_images_of_a_conversation(lab):
+    lab.model.script({"content": '{"size": 3}'})
+    picture = {"role": "user", "content": "How big?", "images": [{"data": "aGk=", "mime_type": "image/png"}]}
+
+    record = await lab.run(chain(extracting()), {"messages": [picture]}, input_type="chat_history")
+
+    assert record.output == {"size": 3}
+    assert "data:image/png;base64,aGk=" in json.dumps(lab.model.requests[0].body["messages"][1])

@@ -2,9 +2,9 @@
 
 import pytest
 
-from chainwright.schemas import RefusedError
+from chainwright.schemas import Budget, RefusedError
 from support.lab import after, agent, calls, chain, chat, gated, probe, reply_of, task
-from support.trees import said
+from support.trees import call, down, each, said
 
 
 def report(first="Read {{ .input }}", last="Sum up {{ .pay }} for {{var:who}}"):
@@ -91,3 +91,50 @@ async def test_what_cannot_be_forked_is_refused_with_the_choices(lab, old):
         await lab.client.fork(old, "sum")
     with pytest.raises(RefusedError, match="has not ended"):
         await lab.client.fork(await lab.start(chain(probe(args={"until": "go"}))), "probe")
+
+
+async def test_it_names_the_side_effects_of_a_map_that_was_cut_short(lab, caplog):
+    lab.write("workflows/leaf.json", chain(probe(tool="read", goto="pay"), probe("pay")))
+    lab.write("workflows/test.json", chain(each("leaf", concurrency=1)))
+    old = await lab.run("test", ["a", "b"], budget=Budget(tool_calls=2))
+
+    await lab.result(await lab.client.fork(old.id, "each"))
+
+    assert (old.error_kind, len(lab.calls)) == ("budget", 6)
+    assert 'make again: probe.work through "leaf" in "each"\n' in caplog.text
+
+
+async def test_it_names_a_side_effect_that_was_in_flight_at_a_cancel(lab, caplog):
+    old = await lab.start(chain(probe(args={"until": "go"})))
+    await lab.call(1)
+    await lab.client.cancel(old)
+    await lab.result(old)
+
+    await lab.result(await lab.client.fork(old, "probe", chain=chain(probe())))
+
+    assert 'make again: probe.work in "probe"\n' in caplog.text
+
+
+async def test_it_names_the_side_effects_that_a_retry_went_back_over(lab, caplog):
+    lab.write("workflows/leaf.json", chain(chat(goto="probe"), probe()))
+    lab.write("workflows/test.json", chain(each("leaf", errors="collect", concurrency=1)))
+    lab.model.script({"content": "ok"}, down(), down(), {"content": "ok"}, {"content": "ok"})
+    old = (await lab.run("test", ["a", "b"])).id
+    await lab.client.retry(old)
+    await lab.result(old)
+
+    await lab.result(await lab.client.fork(old, "each"))
+
+    assert 'make again: probe.work through "leaf" in "each"\n' in caplog.text
+
+
+async def test_it_warns_of_an_edit_at_any_depth_and_not_of_callees_that_only_read(lab, caplog):
+    lab.write("workflows/leaf.json", chain(probe(tool="read")))
+    lab.write("workflows/middle.json", chain(call("leaf")))
+    lab.write("workflows/test.json", chain(call("middle", goto="last"), call("leaf", "last")))
+    old = await lab.run("test")
+    lab.write("workflows/leaf.json", chain(probe(tool="read", args={"give": "new"})))
+
+    await lab.result(await lab.client.fork(old.id, "last"))
+
+    assert ('edited since: "sub"\n' in caplog.text, "side effects" in caplog.text) == (True, False)

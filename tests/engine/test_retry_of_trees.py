@@ -1,0 +1,129 @@
+"""Going on with a run that has callees."""
+
+import logging
+
+import pytest
+from temporalio import activity
+
+from chainwright.activities.steps import callees
+from chainwright.activities.steps.errors import UnfitError
+from chainwright.schemas import Budget, RefusedError
+from support.lab import chain, chat, probe, task, when
+from support.tasks import COOLING, request
+from support.trees import call, costing, down, each, outputs, said
+
+
+async def again(lab, run, **options):
+    await lab.client.retry(run, **options)
+    return await lab.result(run)
+
+
+def checked(*first):
+    """A callee that raises an error unless the model says "good"."""
+    judge = task("judge", "route", branches=[when("equals", "good", "end"), when("equals", "bad", "stop")])
+    return chain(*first, judge, task("stop", "raise_error"))
+
+
+async def test_an_item_that_raised_an_error_starts_anew_if_it_made_no_side_effect(lab):
+    lab.write("workflows/leaf.json", checked(probe(tool="read", goto="judge")))
+    lab.model.script({"content": "good"}, {"content": "bad"}, {"content": "good"})
+    run = (await lab.run(chain(each("leaf", concurrency=1, errors="collect")), ["a", "b"])).id
+
+    record = await again(lab, run)
+
+    assert (record.steps[-1].eval, [each["input"] for each in lab.calls]) == ("ok", ["a", "b", "b"])
+    assert record.usage.model_calls == len(lab.model.requests) == 3
+
+
+async def test_one_that_made_a_side_effect_does_not_and_what_follows_is_not_repeated_for_nothing(lab):
+    lab.write("workflows/leaf.json", checked(probe(goto="judge")))
+    lab.model.script({"content": "bad"})
+    run = (await lab.run(chain(each("leaf", errors="collect", goto="send"), probe("send")), ["a"])).id
+
+    with pytest.raises(RefusedError, match=rf"{run}\.0-\w+.* would fail in the same way"):
+        await lab.client.retry(run)
+    assert len(lab.calls) == 2
+
+
+async def test_side_effects_that_a_callee_makes_again_are_named(lab, caplog):
+    tasks = (chat(on_failure="tell"), probe("tell", goto="stop"), task("stop", "raise_error"))
+    lab.write("workflows/leaf.json", chain(*tasks))
+    lab.write("workflows/middle.json", chain(call("leaf")))
+    lab.model.respond = lambda _: down()
+    run = (await lab.run(chain(each("middle", errors="collect")), ["a", "b"])).id
+
+    await again(lab, run)
+
+    assert len(lab.calls) == 4
+    assert 'again: probe.work in "tell" (2 times)\n' in caplog.text
+
+
+async def test_going_back_to_a_failed_call_does_not_name_the_side_effects_that_it_keeps(lab, caplog):
+    lab.write("workflows/leaf.json", chain(probe(goto="chat"), chat()))
+    lab.model.script(down(), {"content": "fine"})
+    run = (await lab.run(chain(call("leaf", on_failure="stop"), task("stop", "raise_error")))).id
+
+    assert ((await again(lab, run)).status, len(lab.calls)) == ("COMPLETED", 1)
+    assert not [each for each in caplog.records if each.name == "chainwright" and each.levelno >= logging.WARNING]
+
+
+async def test_a_retry_of_a_retry_of_nested_maps_runs_only_what_still_fails(lab):
+    bad = {"b", "c"}
+    lab.model.respond = lambda request: down() if said(request) in bad else {"content": "ok"}
+    lab.write("workflows/leaf.json", chain(probe(goto="chat"), chat(input_var="input")))
+    lab.write("workflows/row.json", chain(each("leaf", concurrency=1)))
+    run = (await lab.run(chain(each("row", errors="collect")), [["a", "b"], ["c", "d"]])).id
+
+    for mended in "bc":
+        bad.remove(mended)
+        record = await again(lab, run)
+
+    assert (record.steps[-1].eval, sorted(each["input"] for each in lab.calls)) == ("ok", list("abcd"))
+    assert sorted(map(said, lab.model.requests)) == list("abbcccd")
+    assert (record.usage.model_calls, record.usage.tool_calls) == (7, 4)
+
+
+async def test_a_cancelled_simulation_task_is_run_again(lab):
+    given = request(COOLING, approval_requirements=["go"])
+    run = await lab.start(chain(task("sim", "simulate")), given)
+    await lab.ask(run)
+    await lab.client.cancel(run)
+    await lab.result(run)
+
+    await lab.client.retry(run)
+
+    await lab.client.answer((await lab.ask(run)).id, "approve")
+    assert (await lab.result(run)).output["status"] == "COMPLETED"
+
+
+async def test_a_cost_limit_that_a_callee_cannot_keep_is_refused_before_it_goes_on(lab):
+    lab.write("workflows/leaf.json", chain(chat()))
+    lab.model.respond = lambda _: costing(100)
+    run = (await lab.run(chain(each("leaf", errors="collect")), ["a", "b"], budget=Budget(model_calls=1))).id
+
+    record = await again(lab, run, budget=Budget(model_calls=9, cost=5))
+
+    assert (record.error_kind, 'no price is known for "scripted/main"' in record.error) == ("setup", True)
+
+
+@pytest.mark.parametrize("late", [False, True])
+async def test_a_cancel_as_callees_start_ends_them_and_fails_no_item(lab, monkeypatch, late):
+    lab.write("workflows/leaf.json", chain(probe(tool="read", args={"until": "go"})))
+    prepare, orders = callees.start, []
+
+    async def cancelled_meanwhile(*arguments):
+        orders.append(None)
+        # As an ordinary activity, which it is from the second try on, it can finish in spite of the cancel.
+        if late and len(orders) == 1:
+            raise UnfitError("not yet")
+        monkeypatch.undo()
+        starts = await prepare(*arguments)
+        await lab.client.cancel(activity.info().workflow_id)
+        return starts
+
+    monkeypatch.setattr(callees, "start", cancelled_meanwhile)
+    record = await lab.run(chain(each("leaf", errors="collect")), ["a", "b"])
+    assert record.status == "CANCELLED"
+    lab.write("go", "")
+
+    assert outputs(await again(lab, record.id)) == ["done", "done"]
