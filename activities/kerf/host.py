@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...runtime.plain_json import NotJsonError, plain
 from ..tools.call import CurrentCall, serving
@@ -13,6 +13,9 @@ from ..tools.errors import ToolError, describe
 from ..tools.loader import log_failure
 from ..tools.manager import ToolManager, registering_place, wrong_signature
 from . import built_in
+
+if TYPE_CHECKING:
+    from ...schemas.policy import Policy
 
 Step = Mapping[str, Any]
 
@@ -26,18 +29,18 @@ class Survey(NamedTuple):
 
 
 def start(folder: str) -> Callable[[Any], Any]:
-    """The handler. `None` asks for a `Survey`; `(value, steps, key)` is answered with `(error, result)`."""
+    """The handler. `None` asks for a `Survey`; `(value, steps, key, policy)` is answered with `(error, result)`."""
     tools, pid = Path(folder), os.getpid()
 
-    def answer(request: tuple[Any, Sequence[Step], str] | None) -> Survey | tuple[str | None, Any]:
+    def answer(request: tuple[Any, Sequence[Step], str, "Policy | None"] | None) -> Survey | tuple[str | None, Any]:
         # An earlier call may have moved.
         os.chdir(tools.parent)
         # As in kerf, the files run anew each time, so that one run never sees another's globals.
-        manager = _ProjectManager()
+        manager = _ProjectManager(request[3] if request else None)
         manager.load_project_tools(tools)
         if request is None:
             return manager.survey()
-        value, steps, key = request
+        value, steps, key, _ = request
         try:
             with serving(CurrentCall(key, MappingProxyType({}))):
                 return None, run_steps(manager, value, steps)
@@ -67,8 +70,10 @@ def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
 
 
 class _ProjectManager(ToolManager):
-    def __init__(self) -> None:
+    def __init__(self, policy: "Policy | None") -> None:
         super().__init__()
+        self._policy = policy
+        self._loading = False
         self.skipped: list[str] = []
         self._replacements: list[str] = []
 
@@ -85,6 +90,22 @@ class _ProjectManager(ToolManager):
         pairs = ((built_in.TOOLS, self.tools), (built_in.CONDITIONS, self.conditions))
         replaced = frozenset(name for ours, now in pairs for name in ours if now.get(name) is not ours[name])
         return Survey(replaced, tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements)))
+
+    def _load_file(self, file: Path) -> None:
+        # As for a chain, what a file loads from elsewhere belongs to that file's provider.
+        if self._policy is None or self._loading:
+            return super()._load_file(file)
+        from .guards import guarded
+
+        before, self._loading = dict(self.tools), True
+        try:
+            return super()._load_file(file)
+        finally:
+            # By what has changed, since `tools` is public, and a file that fails halfway leaves its tools too.
+            self._loading = False
+            for name, tool in list(self.tools.items()):
+                if tool is not before.get(name):
+                    self.tools[name] = guarded(self._policy, file.stem, name, tool)
 
     def _note_skipped(self, why: str) -> None:
         self.skipped.append(f"skipped {why}")

@@ -9,6 +9,7 @@ from typing import Any
 from ...runtime.children import Child, ChildDiedError, ChildPool
 from ...runtime.project import Project
 from ...schemas.plan import ToolStep
+from ...schemas.policy import Policy
 from ..tools.errors import ToolError
 from ..tools.manager import ToolManager
 from ..tools.shelf import FAILURE_SECONDS, Edition, Shelf
@@ -33,10 +34,10 @@ class Runner:
     def __init__(self, child: Child) -> None:
         self._child = child
 
-    async def run(self, value: Any, steps: Sequence[ToolStep], key: str) -> Any:
+    async def run(self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None) -> Any:
         """The final value. Raises `ToolError`. Cancelling this kills the tool and its subprocesses."""
         try:
-            error, result = await self._child.ask((value, [step.model_dump() for step in steps], key))
+            error, result = await self._child.ask((value, [step.model_dump() for step in steps], key, policy))
         except ChildDiedError as death:
             raise ToolError(f"a tool crashed: {death}") from None
         if error is not None:

@@ -119,9 +119,12 @@ class ToolManager:
         folder = Path(tools_dir).absolute()
         for name in sorted(f"{stem}.py" for stem in Sources(folder).providers()):
             try:
-                register_file(folder / name, self, LOAD_SECONDS)
+                self._load_file(folder / name)
             except ChildStartError as error:
                 self._note_skipped(str(error))
+
+    def _load_file(self, file: Path) -> None:
+        register_file(file, self, LOAD_SECONDS)
 
     def _note_skipped(self, why: str) -> None:
         print(f"warning: skipped {why}", file=sys.stderr)

@@ -15,6 +15,7 @@ from ...activities.tools.provider import Session, ToolListing
 from ...activities.tools.toolbox import Toolbox
 from ...runtime.project import Project
 from ...schemas.plan import ToolStep
+from ...schemas.policy import Policy
 from ...schemas.test import TOOL_CHAIN, Result
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Value
@@ -113,7 +114,7 @@ class _ScriptedRunner(Runner):
     def __init__(self, chains: ScriptedToolChains) -> None:
         self._chains = chains
 
-    async def run(self, value: Any, steps: Sequence[ToolStep], key: str) -> Any:
+    async def run(self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None) -> Any:
         cue = CUE.get()
         named = any(entry.task == cue.task for entry in cue.script.case.tools.get(TOOL_CHAIN, ()))
         if not named and all(step.tool in built_in.TOOLS and step.condition in built_in.CONDITIONS for step in steps):

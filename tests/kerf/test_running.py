@@ -105,6 +105,47 @@ async def test_a_tool_that_fails_ends_the_run_and_says_how(lab, body, said):
     assert said in record.error
 
 
+async def test_a_project_s_tool_that_the_policy_denies_or_gates_is_not_called(lab):
+    lab.write(
+        "tools/shop.py",
+        """
+        def pay(text, params):
+            with open("paid", "a") as file:
+                print(params["amount"], file=file)
+            return text
+
+        def register(manager):
+            manager.register_tool("pay", pay)
+            manager.tools["wipe"] = pay
+            manager.register_tool("via", lambda text, step: manager.run_tool_chain(text, [step]))
+        """,
+    )
+    rules = [
+        {"tools": "shop", "tool": "pay", "when": [{"key": "amount", "op": "le", "value": 50}], "action": "allow"},
+        {"tools": "shop", "tool": "pay", "action": "approve"},
+        {"tools": "shop", "tool": "via", "action": "allow"},
+    ]
+    lab.write("policy.json", {"default_action": "deny", "rules": rules})
+    small, large = ({"tool": "pay", "params": {"amount": amount}} for amount in (50, 51))
+
+    allowed, gated, nested, denied, skipped = [
+        await lab.run(steps("uppercase", step), "hi")
+        for step in (
+            small,
+            large,
+            {"tool": "via", "params": large},
+            {**small, "tool": "wipe"},
+            {**large, "condition": "has_html"},
+        )
+    ]
+
+    assert (lab.root / "paid").read_text() == "50\n"
+    assert allowed.output == skipped.output == {"output": "HI"}
+    assert "step 2, pay: shop.pay needs approval by rule 2 of policy.json" in gated.error
+    assert "step 2, via: shop.pay needs approval" in nested.error
+    assert "shop.wipe is denied by the default action" in denied.error
+
+
 async def test_a_runaway_pattern_is_stopped_at_the_deadline(lab):
     lab.configure(call_timeout_seconds=0.3)
 

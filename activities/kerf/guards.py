@@ -1,0 +1,29 @@
+"""The policy's word on the project's tools in a `tool_chain`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ...compiler.policy_decisions import decide, may_refuse
+from ...runtime.plain_json import plain
+from ...schemas.policy import Policy
+
+Tool = Callable[[Any, Any], Any]
+
+
+def guarded(policy: Policy, provider: str, name: str, tool: Tool) -> Tool:
+    """A `tool_chain` is one call, which cannot stop halfway for a person. So what needs approval is refused too."""
+    if not may_refuse(policy, provider, name, {}):
+        return tool
+
+    def run(value: Any, params: Any) -> Any:
+        decision = decide(policy, provider, name, plain(value), plain(params or {}))
+        if decision.action == "deny":
+            raise ValueError(f"{provider}.{name} is denied by {decision.why}")
+        if decision.action == "approve":
+            raise ValueError(
+                f"{provider}.{name} needs approval by {decision.why}, and a kerf workflow cannot ask; "
+                "allow it there, or call it from a chain"
+            )
+        return tool(value, params)
+
+    return run
