@@ -1,7 +1,8 @@
 """kerf workflows: telling one from a chain, and checking it."""
 
+import difflib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -30,9 +31,16 @@ def is_kerf(data: Any, *, in_kerf_project: bool) -> bool:
         return False
     if not data or not data.keys().isdisjoint(_KEYS):
         return True
-    items = (item for value in data.values() if isinstance(value, list) for item in value if isinstance(item, dict))
-    keys = {key for item in items for key in item}
-    return "handler" not in keys and (in_kerf_project or "tool" in keys)
+    keys = set(_keys_within(data))
+    misspelt = difflib.get_close_matches("tasks", [key.lower() for key in data if isinstance(data[key], list)], 1, 0.7)
+    return not misspelt and keys.isdisjoint(("handler", "tasks")) and (in_kerf_project or "tool" in keys)
+
+
+def _keys_within(data: Any) -> Iterator[str]:
+    if isinstance(data, dict):
+        yield from data
+    for inner in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _keys_within(inner)
 
 
 def compile_kerf(document: Document, *, strict: bool, root: Path | None, fallback: Fallback = "retry") -> Compiled:
@@ -57,6 +65,9 @@ class _Check:
             message = f"{quoted(twice.key)} is also on line {twice.first.line}, which is ignored; delete one"
             report.warn("duplicate_key", twice.again, message)
         self._keys((), data, _KEYS, spare=("$schema",))
+        if not data and not (self._root and (self._root / ".kerf").exists()):
+            message = 'this is empty, so it returns its input; give "tasks" for a chain, or kerf\'s "tool_chain"'
+            report.warn("no_effect", (), message)
         self._choice("fallback", FALLBACKS)
         if data.get("task_type") is not None:
             self._choice("task_type", TASK_TYPES)

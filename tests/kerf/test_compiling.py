@@ -48,6 +48,7 @@ def step(tool, condition="always_true", **params):
         (step("normalise_text"), "warning", 4, 'did you mean "normalize_text"'),
         (step("lowercase", "has_htm"), "warning", 5, 'did you mean "has_html"'),
         ({"tool_chian": [{"tool": "lowercase"}]}, "warning", 2, 'did you mean "tool_chain"'),
+        ({}, "warning", 1, "returns its input"),
         ({"schema_path": "schemas/gone.json"}, "warning", 2, "give a task_type"),
         ('{"fallback": "flag",\n"fallback": "retry"}', "warning", 2, "also on line 1"),
     ],
@@ -72,6 +73,19 @@ def test_only_in_a_kerf_project_is_a_file_of_unknown_keys_a_kerf_workflow(compil
     assert compiled({"id": "notes"}).plan is None
     assert compiled({"id": "notes"}, {".kerf": ""}).plan.origin == "kerf"
     assert compiled({"id": "typo", "taks": [{"id": "a", "handler": "noop"}]}).plan is None
+
+
+@pytest.mark.parametrize(
+    "attempt",
+    [
+        {"id": "a", "Task": []},
+        {"id": "a", "taks": [{"id": "b", "tool": "lookup"}]},
+        {"id": "a", "steps": {"b": {"handler": "noop"}}},
+        {"chain": {"id": "a", "tasks": []}},
+    ],
+)
+def test_a_chain_with_its_tasks_misplaced_is_refused_in_a_kerf_project_too(compiled, attempt):
+    assert compiled(attempt, {".kerf": ""}).plan is None
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
