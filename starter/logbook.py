@@ -19,7 +19,7 @@ from . import launching
 from .launcher import Launcher, Prepared
 from .link import Link
 from .lookout import Lookout
-from .past_runs import PREVIEW_CHARS, PastRun, PastRuns, kerf_logs
+from .past_runs import PREVIEW_CHARS, PastRun, PastRuns, kerf_logs, rerun_id
 from .records import RecordReader
 from .tally import Tally
 
@@ -73,9 +73,9 @@ class Logbook:
                 runs.append(run)
         found = []
         for run in sorted(runs, key=lambda run: run.ended):
-            rerun = _rerun_id(run.id)
+            rerun = rerun_id(run.id)
             while reruns.get(rerun) in (Status.FAILED, Status.CANCELLED, Status.BLOCKED):
-                rerun = _rerun_id(rerun)
+                rerun = rerun_id(rerun)
             if reruns.get(rerun) is not Status.COMPLETED:
                 found.append(Flagged(run, rerun))
         return found
@@ -126,7 +126,3 @@ class Logbook:
             if record.notice:
                 _log.warning("run %s: %s", record.id, record.notice)
         raise AssertionError("unreachable")
-
-
-def _rerun_id(run_id: str) -> str:
-    return f"rerun-{launching.request_digest(run_id)[:16]}"

@@ -24,6 +24,7 @@ from ..schemas.record import RunListing, Status
 from ..schemas.text import decode_text
 from ..schemas.usage import Usage
 from ..schemas.values import Handle
+from .launching import request_digest
 from .lookout import Lookout
 
 PREVIEW_CHARS = 200
@@ -82,6 +83,15 @@ def _has_error(result: Any) -> bool:
 
 def _is_flagged(result: Any) -> bool:
     return _has_error(result) and result.get("flagged") is True
+
+
+def gave_up(result: Any) -> bool:
+    """Whether a kerf workflow's result is an error in place of the model's answer."""
+    return _is_flagged(result) or (_has_error(result) and result.get("fallback") == "retry_exhausted")
+
+
+def rerun_id(run_id: str) -> str:
+    return f"rerun-{request_digest(run_id)[:16]}"
 
 
 class PastRuns:

@@ -15,6 +15,7 @@ from ...schemas.order import Order
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ...schemas.usage import Usage
+from ..past_runs import gave_up
 from .names import RunNames
 from .results import REFUSED, Result, result_of
 from .rows import Row
@@ -26,6 +27,8 @@ class Tally:
     completed: int = 0
     earlier: int = 0
     """Of the completed, those that an earlier try of the batch had finished."""
+    gave_up: int = 0
+    """Of the completed, those whose result is the error of a kerf fallback."""
     failed: int = 0
     started: bool = False
     waiting: set[int] = field(default_factory=set)
@@ -163,6 +166,7 @@ class Batch:
             inputs = (await values.load_record(Order, summary.simulation.order)).request.inputs
         if summary.output:
             output = result_of((await values.load(summary.output)).as_json(), summary.output.type)
+            self.tally.gave_up += self._runs.is_kerf and gave_up(output)
         if summary.status is not Status.COMPLETED:
             error = summary.failure.message if summary.failure else f"the run was {summary.status.lower()}"
         return Result(row.line, summary.status.value, run_id, inputs, output, error)

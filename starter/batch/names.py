@@ -4,12 +4,14 @@ It follows from what the line says and not from where it stands. So lines can be
 tries of a batch, and one that was edited is a new line.
 """
 
+import re
 import sqlite3
 from typing import Any
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
 from ..launching import request_digest
+from ..past_runs import rerun_id
 
 _DIGEST_CHARS = 20
 
@@ -35,6 +37,9 @@ class RunNames:
         self._counts.close()
 
 
-def successor(run_id: str, tries: int) -> str:
-    """For a line whose run failed and cannot go on."""
-    return run_id if tries == 1 else f"{run_id}.try{tries}"
+def successor(run_id: str, *, gave_up: bool) -> str:
+    """For a line whose run cannot go on. After a fallback, it is the run that `flagged --rerun` would start too."""
+    if gave_up or re.fullmatch(r"rerun-[0-9a-f]+", run_id):
+        return rerun_id(run_id)
+    stem, _, tries = run_id.rpartition(".try")
+    return f"{stem}.try{int(tries) + 1}" if stem and re.fullmatch("[0-9]+", tries) else f"{run_id}.try2"

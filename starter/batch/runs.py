@@ -28,6 +28,7 @@ from ...schemas.values import ValueType
 from ..launcher import Launcher, Prepared
 from ..link import Link
 from ..lookout import Lookout
+from ..past_runs import gave_up
 from ..records import RecordReader
 from ..redoing import retry
 from ..side_effects import side_effects
@@ -63,6 +64,7 @@ class LineRuns:
     def __init__(self, project: Project, terms: Terms) -> None:
         settings = load_settings(project)
         self.terms = terms
+        self.is_kerf = isinstance(plan := terms.prepared.definition, Plan) and plan.origin == "kerf"
         self._link = _SteadyLink(project, settings, _log.info)
         self._lookout = Lookout(project, settings, self._link)
         self._launcher = Launcher(project, settings, self._lookout)
@@ -87,12 +89,12 @@ class LineRuns:
 
     async def take_up(self, name: str, given: Any) -> tuple[str, Summary | None]:
         """Get a line going from wherever an earlier try left it. Gives its run, with its end if it is over."""
-        tries, summary = 1, await self._summary(name)
-        while summary and _fell_short(summary) and (later := await self._summary(successor(name, tries + 1))):
-            tries, summary = tries + 1, later
-        if summary and _fell_short(summary) and await self._can_begin_anew(summary):
-            tries, summary = tries + 1, None
-        run_id = successor(name, tries)
+        run_id, summary = name, await self._summary(name)
+        while summary and ((no_answer := await self._gave_up(summary)) or _fell_short(summary)):
+            later = await self._summary(following := successor(run_id, gave_up=no_answer))
+            if not (later or no_answer or await self._can_begin_anew(summary)):
+                break
+            run_id, summary = following, later
         if summary is None:
             await self.start(run_id, given)
             return run_id, None
@@ -131,6 +133,12 @@ class LineRuns:
         with suppress(RunNotFoundError), self._link.reporting():
             return summary_of(await self._lookout.describe(run_id))
         return None
+
+    async def _gave_up(self, summary: Summary) -> bool:
+        """An outage of the model completes kerf's lines, with an error for a result."""
+        if not (self.is_kerf and summary.status is Status.COMPLETED and summary.output):
+            return False
+        return gave_up((await self._lookout.values.load(summary.output)).as_json())
 
     async def _can_begin_anew(self, summary: Summary) -> bool:
         """Only where that repeats no side effect. A task that has one asks before each run."""

@@ -101,5 +101,7 @@ class BatchProgress:
 def summary_of(tally: Tally) -> str:
     earlier = f" ({tally.earlier:,} of them before)" if tally.earlier else ""
     failed = f", {tally.failed:,} failed" if tally.failed else ""
+    gave_up = f", {tally.gave_up:,} of them with a fallback's error" if tally.gave_up else ""
     used = ", ".join(consumed(tally.usage))
-    return f"{plural(tally.ended, 'line')}: {tally.completed:,} completed{earlier}{failed}{used and f'; {used}'}"
+    counts = f"{tally.completed:,} completed{earlier}{gave_up}{failed}"
+    return f"{plural(tally.ended, 'line')}: {counts}{used and f'; {used}'}"

@@ -180,8 +180,8 @@ async def _print_results(
 
 
 def _conclude(tally: Tally, again: str, quiet: bool) -> int:
-    if tally.failed or not quiet:
+    if tally.failed or tally.gave_up or not quiet:
         terminal.say(summary_of(tally))
-    if tally.failed and tally.started:
-        terminal.say(f"to retry only the lines that failed, {again}")
+    if (tally.failed or tally.gave_up) and tally.started:
+        terminal.say(f"to retry only the lines that {'failed' if tally.failed else 'have an error'}, {again}")
     return terminal.FAILED if tally.failed else 0

@@ -240,6 +240,24 @@ async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, lab)
     assert (last.out, stages(lab)) == (again.out, after)
 
 
+@pytest.mark.parametrize("fallback", [pytest.param("retry", marks=pytest.mark.long), "flag"])
+async def test_a_rerun_asks_again_for_the_lines_on_which_a_kerf_workflow_gave_up(cli, lab, fallback):
+    lab.write("workflows/sum.json", {"task_type": "summarization", "fallback": fallback})
+    down = {"b"}
+    lab.model.respond = lambda r: {"content": "no" if prompt(r) in down else json.dumps({"summary": prompt(r)})}
+    arguments, lines = ("run", "sum", "--batch", "--id", lab.queue), jsonl("a", "b")
+    first = await cli(*arguments, stdin=lines)
+    down.clear()
+    lab.model.requests.clear()
+
+    again, last = await cli(*arguments, stdin=lines), await cli(*arguments, stdin=lines)
+
+    assert "1 of them with a fallback's error" in first.err
+    assert results(again) == results(last) == [{"summary": "a"}, {"summary": "b"}]
+    assert (asked(lab), last.err) == (["b"], "")
+    assert json.loads((await cli("flagged", "--json")).out) == []
+
+
 async def test_a_kerf_workflow_prints_kerf_s_lines(cli, lab):
     lab.write("workflows/loud.json", {"tool_chain": [{"tool": "uppercase"}]})
 
