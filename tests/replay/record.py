@@ -1,11 +1,10 @@
 """Records the histories that `test_replay.py` replays: `python tests/replay/record.py`.
 
 It only adds those that are missing. A recorded history stands for runs that users have in flight, so it is never
-recorded again to make a change pass.
+recorded again to make a change pass. Those named `sample*`, of unfinished runs, come from `upgrades/make_sample.py`.
 """
 
 import asyncio
-import json
 import os
 import sys
 import tempfile
@@ -13,6 +12,8 @@ import threading
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from upgrades.packing import Traces, history_text
 
 from chainwright.schemas import Budget
 from support.lab import Lab, after, agent, calls, chain, chat, gated, kill, probe, task, when
@@ -24,8 +25,6 @@ from support.vouching import vouch
 
 FOLDER = Path(__file__).parent / "histories"
 DOWN = {"error": {"status": 503, "message": "down"}}
-# They name the machine that recorded them, and replay reads none of them.
-LOCAL_DETAILS = {"identity", "stackTrace", "workerInstanceKey", "workerControlTaskQueue"}
 
 
 async def tool_loop(lab):
@@ -173,23 +172,13 @@ SCENARIOS = (
 )
 
 
-def without_local_details(data):
-    if isinstance(data, dict):
-        return {key: without_local_details(item) for key, item in data.items() if key not in LOCAL_DETAILS}
-    if isinstance(data, list):
-        return [without_local_details(item) for item in data]
-    return data
-
-
 async def record(scenario, folder):
     with ModelServer() as model:
         async with Lab(folder / scenario.__name__, model) as lab:
             run = await scenario(lab)
             await lab.result(run)
             for number, history in enumerate(await lab.histories(run), 1):
-                data = without_local_details(history.to_json_dict())
-                lines = ",\n".join(json.dumps(event, separators=(",", ":")) for event in data["events"])
-                (FOLDER / f"{scenario.__name__}-{number}.json").write_text(f'{{"events":[\n{lines}\n]}}\n')
+                (FOLDER / f"{scenario.__name__}-{number}.json").write_text(history_text(history, Traces(folder)))
 
 
 async def main():

@@ -1,7 +1,8 @@
 """Makes a stored sample with the code of a commit: `python tests/upgrades/make_sample.py NUMBER [COMMIT] [--replace]`.
 
-It writes `samples/NUMBER.tar.xz`, and adds the histories of the sample's unfinished runs that `tests/replay` lacks.
-A sample stands for what users have on disk, so `--replace` is only for one whose code has not been released.
+It writes the project to `samples/NUMBER.tar.xz` and the public names to `samples/NUMBER.txt`, and adds the histories of
+unfinished runs that `tests/replay` lacks. A sample stands for what users have, so `--replace` is only for one whose
+code has not been released.
 """
 
 import argparse

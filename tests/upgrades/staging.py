@@ -23,6 +23,7 @@ from support.model_server import ModelServer
 
 from . import packing
 from .scenarios import KEY, POLICY, SCHEDULED, TOOLS, calls_made, reply_to, run_of, scenarios_of
+from .surface import surface
 
 HISTORIES = Path(__file__).parents[1] / "replay" / "histories"
 # The most that the setting takes: a simulation task's approval cannot wait for ever.
@@ -149,6 +150,7 @@ async def main(number, scratch, sample):
     for file in (launching.__file__, (stage.root / "code.txt").read_text("utf-8")):
         assert Path(file).is_relative_to(scratch), f"{file} is not the commit's code"
     packing.pack(stage.root, sample, traces)
+    sample.with_name(f"{number}.txt").write_text("".join(f"{line}\n" for line in sorted(surface(stage.root))), "utf-8")
     for name, history in histories.items():
         if not (file := HISTORIES / f"{name}.json").exists():
             file.write_text(packing.history_text(history, traces))

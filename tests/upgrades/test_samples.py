@@ -1,7 +1,9 @@
 """What earlier code stored opens whole under today's, and its unfinished runs go on without repeating a call."""
 
 import asyncio
+import hashlib
 import json
+import os
 import re
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -81,10 +83,25 @@ def losses(old, new, place=""):
     return [] if old == new else [f"{place} was {old!r}, and is {new!r}"]
 
 
+async def collect_garbage(project):
+    """With every value far older than any run, only the runs' own references keep one."""
+    values, name = project.root / ".chainwright" / "store" / "values", hashlib.sha256(b"stray").hexdigest()
+    stray = values / name[:2] / name
+    stray.parent.mkdir(exist_ok=True)
+    stray.write_bytes(b"stray")
+    for file in values.glob("*/*"):
+        os.utime(file, (0, 0))
+
+    assert (await project.command("gc", "--older-than", "2000w", "--json")).json["runs"] == []
+    assert not stray.exists()
+
+
 async def check_records(project):
     for scenario in project.scenarios:
         old = project.shown(scenario.id)
         new = (await project.client.status(scenario.id)).model_dump(mode="json")
+        if scenario.stands == "COMPLETED" and scenario.output:
+            assert await project.output(scenario.id) == scenario.output
         del old["url"]
         if scenario.stands == "calling" or scenario.id == "queued_answer":
             old = {key: value for key, value in old.items() if key not in (*MOVING, "approvals", "prints")}
@@ -93,6 +110,9 @@ async def check_records(project):
 
     listed = {run["id"] for run in (await project.command("runs", "--limit", "100", "--json")).json}
     assert listed >= {scenario.id for scenario in project.scenarios}
+    logged = {entry["id"]: entry for entry in (await project.command("logs", "--last", "100", "--json")).json}
+    assert logged.keys() >= {each.id for each in project.scenarios if each.stands.isupper()}
+    assert logged["finished"]["result"] == project.shown("finished")["output"]
     waiting = [each.id for each in project.scenarios if each.answers and each.stands != "calling"]
     asks = {ask["id"] for run in waiting for ask in project.shown(run)["approvals"] if not ask["outcome"]}
     assert len(asks) == len(waiting)
@@ -170,6 +190,7 @@ async def test_a_stored_project_opens_whole_and_its_runs_finish(sample, tmp_path
     for name, value in KEY.items():
         monkeypatch.setenv(name, value)
     async with upgrading(sample, tmp_path / "my project") as project:
+        await collect_garbage(project)
         await check_records(project)
         await check_evidence(project)
         await finish_runs(project)
