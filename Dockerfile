@@ -1,4 +1,4 @@
-# A worker. Mount a project at /project, or copy one in and install what its tools import.
+# A worker or the HTTP API. Mount a project at /project, or copy one in and install what its tools import.
 FROM python:3.12.12-slim-bookworm AS build
 COPY . /source
 RUN python -m venv /opt/chainwright && /opt/chainwright/bin/pip install --no-cache-dir /source

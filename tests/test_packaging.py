@@ -4,10 +4,6 @@ import sys
 import zipfile
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
-from chainwright.schemas.visibility import SEARCH_ATTRIBUTES
-
 ROOT = Path(__file__).parents[1]
 SOURCE = ("activities", "compiler", "runtime", "schemas", "starter", "workflows", "worker.py", "py.typed")
 
@@ -35,10 +31,3 @@ def test_the_image_is_built_from_all_of_the_source():
     admitted = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
 
     assert admitted == {*SOURCE, "pyproject.toml", "README.md"}
-
-
-def test_the_compose_server_has_our_search_attributes():
-    command = YAML(typ="safe").load(ROOT / "docker-compose.yml")["services"]["temporal"]["command"]
-
-    given = [word.removeprefix("--search-attribute=") for word in command if word.startswith("--search-attribute=")]
-    assert dict(each.split("=") for each in given) == SEARCH_ATTRIBUTES

@@ -36,6 +36,7 @@ def create_app(office: Office) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         generate_unique_id_function=lambda route: route.name,
         redirect_slashes=False,
+        telemetry={"operation_spans": False, "exclude": lambda scope: scope["path"] == "/health"},
     )
     app.state.office = office
     app.add_middleware(Guard, office=office)

@@ -100,7 +100,7 @@ async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_re
     lab.model.respond = lambda _: {"content": "ok"}
     first = await lab.spawn(**collector.variables)
     flags = "--input-type", "json", "--id", lab.queue, "--detach"
-    await Command(lab.root)("run", "long", "[1, 2]", *flags, **collector.variables)
+    await Command(lab.root)("run", "long", '["a", "b"]', *flags, **collector.variables)
     await lab.call(2)
     await until(lambda: len(collector.named("chat")) == 8, "the first worker's spans")
 
@@ -190,8 +190,7 @@ async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
         await server.end()
     await stop(worker)
 
-    (lineage,) = collector.lineages("chat", outside=parent)
-    assert (lineage[0], lineage[-4:]) == ("POST /runs", (*RUN, "call_model chat", "chat main"))
+    assert collector.lineages("chat", outside=parent) == [("POST /runs", *RUN, "call_model chat", "chat main")]
     assert collector.named("chat")[0].trace == trace
     assert b"private" not in collector.received
 
@@ -202,12 +201,14 @@ async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_
     lab.write("policy.json", {"default_action": "allow", "rules": []})
     lab.write("workflows/rig.json", request())
     lab.write("workflows/clean.json", {"tool_chain": [{"tool": "strip_html"}, {"tool": "lowercase"}]})
-    lab.write("workflows/swap.json", {"tool_chain": [{"tool": "regex_replace", "params": {"pattern": "a", "replacement": "b"}}]})
+    swap = {"tool": "regex_replace", "params": {"pattern": "a", "replacement": "b"}}
+    lab.write("workflows/swap.json", {"tool_chain": [swap]})
     use = task("use", "tools", "clean", tools={"name": "simulation", "tool_name": "rig"})
     worker = await lab.spawn(**collector.variables)
 
     await Command(lab.root)("run", "rig", "--id", lab.queue, **collector.variables)
-    record = await lab.run(chain(use, call("clean", "clean", prompt_template="a", goto="sub"), call("swap", prompt_template="a")), {})
+    calling = call("clean", "clean", prompt_template="a", goto="sub"), call("swap", prompt_template="a")
+    record = await lab.run(chain(use, *calling), {})
     await stop(worker)
 
     assert record.status == "COMPLETED", record.error
