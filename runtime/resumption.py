@@ -27,7 +27,8 @@ async def way_on(values: Values, summary: Summary) -> str | None:
     if not paused and kind in _INTERRUPTIONS:
         return await _at(values, position)
 
-    plan = await values.load_record(Plan, (await values.load_record(Pin, attempt.run.pin)).plan)
+    pin = await values.load_record(Pin, attempt.run.pin)
+    plan = await values.load_record(Plan, pin.plan)
     raised, asks_model = position.task.handler == "raise_error", position.task.handler in MODEL_HANDLERS
     if paused or (kind == "task" and not raised):
         # Numbered past the author's own retries, which is how a `map` knows an operator's order.
@@ -43,7 +44,22 @@ async def way_on(values: Values, summary: Summary) -> str | None:
         return await _back_to(values, plan, position, last)
     if (index := _cause(course, routed=raised)) is None:
         return None
+    if course[index].error and await _was_overcome(values, pin, plan, course[index:]):
+        return None
     return await _back_to(values, plan, position, course[index])
+
+
+async def _was_overcome(values: Values, pin: Pin, plan: Plan, since: list[Entry]) -> bool:
+    """Whether the run came back from this failure to its usual course, and made a side effect there."""
+    tasks, usual = {task.id: task for task in plan.tasks}, [since[0].task or ""]
+    for name in usual:
+        usual += {branch.goto for branch in tasks[name].branches if branch.goto in tasks} - set(usual)
+    for entry in since[1:]:
+        if entry.task in usual[1:] and not entry.ask:
+            called = entry.ledger and entry.usage.tool_calls
+            if called or await made_in(values, pin.tools, tasks[entry.task], entry):
+                return True
+    return False
 
 
 async def prospect_of(values: Values, summary: Summary) -> Prospect | None:

@@ -5,6 +5,7 @@ import shlex
 
 from ..runtime.resumption import way_on
 from ..runtime.summaries import summary_of
+from ..runtime.values import Values
 from ..schemas.budget import Budget, amount, flag_of, overlaid, reached
 from ..schemas.contracts import RunRequest, Summary
 from ..schemas.errors import RefusedError
@@ -23,6 +24,17 @@ def can_retry(record: RunRecord) -> bool:
     """Whether a retry is worth suggesting. `retry` itself has the last word."""
     ended_early = record.status is Status.CANCELLED and record.error_kind is None
     return record.envelope is None and (ended_early or record.error_kind in ("task", "budget", "step_limit"))
+
+
+async def would_go_on(values: Values, summary: Summary) -> bool:
+    """Whether `retry` would take the run, given enough budget."""
+    if summary.simulation or summary.parent or (resume := await way_on(values, summary)) is None:
+        return False
+    return _is_interrupted(summary) or (await outlook_of(values, resume)).has_hope
+
+
+def _is_interrupted(summary: Summary) -> bool:
+    return summary.status is Status.CANCELLED or bool(summary.failure and summary.failure.limit)
 
 
 async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budget) -> None:
@@ -51,8 +63,7 @@ def _tell(run_id: str, summary: Summary, outlook: Outlook) -> None:
     if stuck := outlook.stuck:
         which = f'the callee "{stuck[0]}"' + (f" and {len(stuck) - 1:,} more" if len(stuck) > 1 else "")
         same = f"{which} would fail in the same way, since a retry keeps the chain and its results"
-        interrupted = summary.status is Status.CANCELLED or (summary.failure and summary.failure.limit)
-        if not (outlook.has_hope or interrupted):
+        if not (outlook.has_hope or _is_interrupted(summary)):
             raise RefusedError(f"{same}; {_fork_advice(run_id)}, as it is now")
         _log.warning("%s", same)
     if repeated := in_words(outlook.repeated):

@@ -58,13 +58,13 @@ def _next_life(work: Work, earlier: Item | None, index: int) -> Item:
 async def _start_of(work: Work, ledger: Ledger, callee: Callee, library: Library, item: Item) -> CalleeStart:
     scene, pin = work.scene, work.scene.pinned.pin
     label = scene.task.id if ledger.inputs is None else f"{scene.task.id}: item {item.index}"
-    named = {"id": item.run, "label": label, "chain": callee.workflow[: limits.CHAIN_NAME_CHARS]}
+    named = CalleeStart(id=item.run, label=label, chain=callee.workflow[: limits.CHAIN_NAME_CHARS])
     # A callee counts from its own first call, and the share is for what it does from here on.
     budget = Budget.model_validate(
         {name: share + getattr(item.usage, name) for name, share in limits_of(item.share).items()}
     )
     if item.resume:
-        return CalleeStart(**named, resume=item.resume, budget=budget)
+        return named.model_copy(update={"resume": item.resume, "budget": budget})
     given = (
         ledger.terms.input if ledger.inputs is None else await scene.values.save(Value.of(ledger.inputs[item.index]))
     )
@@ -86,7 +86,7 @@ async def _start_of(work: Work, ledger: Ledger, callee: Callee, library: Library
         budget=budget,
         kin=kin,
     )
-    return CalleeStart(**named, launch=await scene.values.save_record(launch))
+    return named.model_copy(update={"launch": await scene.values.save_record(launch)})
 
 
 async def ending(work: Work, item: Item, we_cancelled: bool) -> tuple[Item, Failure | None]:

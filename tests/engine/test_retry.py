@@ -1,8 +1,14 @@
 """Going on with a run that has ended."""
 
+import secrets
+
 import pytest
 
+from chainwright.runtime.store import Store
+from chainwright.runtime.summaries import summary_of
+from chainwright.runtime.values import Values
 from chainwright.schemas import RefusedError
+from chainwright.starter.redoing import would_go_on
 from support.lab import agent, calls, chain, chat, gated, path_of, probe, reply_of, task, when
 from support.trees import call, down, each, said
 
@@ -105,6 +111,33 @@ async def test_it_goes_back_to_the_failure_that_led_to_a_raise_error(lab):
     assert (reply_of(record), len(lab.calls)) == ("fine", 1)
 
 
+async def test_it_does_not_go_back_over_a_side_effect_that_would_follow_a_success_too(lab):
+    lab.model.script(down(), {"content": "fine"})
+    tasks = (chat(on_failure="make_do", goto="pay"), task("make_do", goto="pay"), probe("pay", goto="stop"))
+    record = await lab.run(chain(*tasks, task("stop", "raise_error")))
+
+    with pytest.raises(RefusedError, match="would fail in the same way"):
+        await lab.client.retry(record.id)
+    assert len(lab.calls) == 1
+
+
+async def test_a_run_that_met_a_damaged_value_goes_on_once_it_is_restored(lab):
+    run = await lab.start(
+        chain(probe(args={"until": "go"}, goto="b", **{"with": {}}), chat("b", input_var="input")),
+        secrets.token_hex(20_000),
+    )
+    await lab.call(1)
+    file = max((each for each in lab.store.rglob("*") if each.is_file()), key=lambda each: each.stat().st_size)
+    kept = file.read_bytes()
+    file.write_bytes(b"damaged")
+    lab.write("go", "")
+    assert (await lab.result(run)).error_kind == "store"
+    file.write_bytes(kept)
+    lab.model.script({"content": "fine"})
+
+    assert (reply_of(await again(lab, run)), len(lab.calls)) == ("fine", 1)
+
+
 async def test_a_reply_that_matched_no_branch_is_asked_for_again(lab):
     lab.model.script({"content": "maybe"}, {"content": "yes"})
     record = await lab.run(chain(task("pick", "route", branches=[when("equals", "yes", "end")])))
@@ -128,3 +161,16 @@ async def test_what_would_end_the_same_way_is_refused(lab):
     for why, definition in cases.items():
         with pytest.raises(RefusedError, match=why):
             await lab.client.retry((await lab.run(definition)).id)
+
+
+async def test_a_retry_is_advised_exactly_where_it_would_be_taken(lab):
+    lab.write("workflows/stop.json", chain(task("stop", "raise_error")))
+    lab.model.script({"content": "maybe"})
+    unmatched = chain(task("pick", "route", branches=[when("equals", "yes", "end")]))
+    values, advised = Values(Store(lab.store)), []
+    for definition in (unmatched, "stop", chain(call("stop"))):
+        run = (await lab.run(definition)).id
+        summary = summary_of(await (await lab.temporal()).get_workflow_handle(run).describe())
+        advised.append(await would_go_on(values, summary))
+
+    assert advised == [True, False, False]
