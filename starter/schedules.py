@@ -38,7 +38,7 @@ from ..runtime.store_errors import MissingKeyError
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
 from ..schemas.base import Frozen
-from ..schemas.budget import Budget
+from ..schemas.budget import Budget, overlaid
 from ..schemas.contracts import RunRequest, Summary
 from ..schemas.errors import RefusedError
 from ..schemas.pin import Caller, Pin
@@ -174,9 +174,15 @@ class Schedules:
         launcher = Launcher(self._project, self._settings, self._lookout)
         prepared = await launcher.prepare(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
         caller = Caller(principal="unknown", scope=self._settings.network_scope)
+        prepared.check_budget(request.budget)
         if isinstance(definition := prepared.definition, Plan):
             # On a cluster, the workers may have a default model that this process does not know.
             _check_vars(definition, request.vars, self._settings.model or (None if self._link.embedded else "any/any"))
+            if self._link.embedded:
+                budget = overlaid(self._settings.budget, request.budget)
+                launching.require_model(definition, request.vars, self._settings, budget)
+        elif request.vars:
+            raise RefusedError("a simulation task takes no vars; give its inputs as the schedule's input")
         else:
             await launching.order_for(self._project, launching.with_inputs(definition, request.input, None)[0], caller)
 

@@ -109,4 +109,7 @@ async def test_a_model_that_cannot_be_used_is_refused_before_a_server_starts(alo
 
     assert 'provider "bedrock" is not supported' in (await alone("run", "far.json", "hi", code=2)).err
     assert 'no price is known for "ollama/m"' in (await alone("run", "near.json", "hi", "--max-cost=1", code=2)).err
+    (alone.folder / "workflows").mkdir(exist_ok=True)
+    (alone.folder / "near.json").rename(alone.folder / "workflows/near.json")
+    assert "no price is known" in (await alone("schedule", "add", "near", "--every=24h", "--max-cost=1", code=2)).err
     assert not (alone.folder / ".chainwright").exists()

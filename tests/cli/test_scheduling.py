@@ -135,3 +135,14 @@ async def test_what_could_never_run_is_refused_when_it_is_added(lab, schedules, 
         await schedules.add(request_for(name, given, None, {}, Budget()), Timing(**timing), schedule_id=lab.queue)
 
     assert await schedules.list() == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "budget", "message"),
+    [({"a": "b"}, Budget(), "takes no vars"), ({}, Budget(cost=1), "resource_budget")],
+)
+async def test_a_simulation_task_is_refused_what_it_would_ignore(lab, schedules, variables, budget, message):
+    lab.write("workflows/cool.json", {"objective": "How warm is it?", "domain": "SCIENTIFIC_DISCOVERY"})
+
+    with pytest.raises(RefusedError, match=message):
+        await schedules.add(request_for("cool", "", None, variables, budget), Timing(**HOURLY), schedule_id=lab.queue)
