@@ -23,6 +23,7 @@ from ...schemas.contracts import Failure, Summary
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.pin import Pin
 from ...schemas.plan import Plan
+from ...schemas.policy import FILE_NAME as POLICY_FILE
 from ...schemas.record import RunRecord, Status
 from ...schemas.values import ValueType
 from ..launcher import Launcher, Prepared
@@ -145,12 +146,16 @@ class LineRuns:
         kind = summary.failure and summary.failure.kind
         if summary.simulation or (kind == "setup" and summary.pin is None):
             return True
-        if kind not in ("task", "chain") or not (summary.pin and summary.journal and await self._is_outdated(summary)):
+        if kind not in ("task", "chain") or not (summary.failure and summary.pin and summary.journal):
             return False
-        # The edit may be the mend, and a retry would not see it.
         values = self._lookout.values
+        pin = await values.load_record(Pin, summary.pin)
+        # The edit may be the mend, and a retry would not see it.
+        new_policy = POLICY_FILE in summary.failure.message and pin.policy != self.terms.prepared.policy
+        if not (new_policy or await self._is_outdated(summary)):
+            return False
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)]
-        return await side_effects(values, await values.load_record(Pin, summary.pin), entries) is None
+        return await side_effects(values, pin, entries) is None
 
     async def _retry(self, run_id: str, summary: Summary) -> Summary | None:
         try:

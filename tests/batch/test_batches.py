@@ -258,6 +258,18 @@ async def test_a_rerun_asks_again_for_the_lines_on_which_a_kerf_workflow_gave_up
     assert json.loads((await cli("flagged", "--json")).out) == []
 
 
+async def test_a_line_that_the_policy_refused_gets_the_edited_policy(cli, lab):
+    lab.write("tools/own.py", "def register(manager):\n    manager.register_tool('sign', lambda text, _: f'{text}!')")
+    lab.write("workflows/sign.json", {"tool_chain": [{"tool": "sign"}]})
+    arguments = ("run", "sign", "--batch", "--id", lab.queue)
+    lab.write("policy.json", {"default_action": "deny", "rules": []})
+    assert "own.sign is denied" in (await cli(*arguments, stdin=jsonl("a"), code=1)).out
+
+    lab.write("policy.json", {"default_action": "allow", "rules": []})
+
+    assert results(await cli(*arguments, stdin=jsonl("a"))) == [{"output": "a!"}]
+
+
 async def test_a_kerf_workflow_prints_kerf_s_lines(cli, lab):
     lab.write("workflows/loud.json", {"tool_chain": [{"tool": "uppercase"}]})
 
