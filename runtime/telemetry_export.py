@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -90,6 +91,8 @@ class _Trouble(logging.Filter):
         if self._told is None or self.at - self._told >= _COMPLAIN_EVERY_SECONDS:
             self._told = self.at
             said = mask_secrets(record.getMessage())
+            # The HTTP library buries the cause in several lines of its own.
+            said = cause[1] if (cause := re.search(r"\[Errno -?\d+\] ([\w ]+)", said)) else said
             _log.warning("the collector is not taking %s (%s)%s", self._signal, said, self._advice)
         return False
 
