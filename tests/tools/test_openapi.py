@@ -173,6 +173,12 @@ async def test_an_answer_past_the_limit_is_refused_however_it_comes(shop, servic
             await bench.call("shop.listOrders")
 
 
+async def test_a_write_is_not_said_to_have_failed_when_only_its_next_page_did(shop, service):
+    service.respond = lambda r: reply(status=303, location="/v1/orders/7") if r.method == "POST" else reply(status=404)
+    with pytest.raises(ToolError, match="the POST was made, and the page that it led to gave HTTP 404"):
+        await shop().call("shop.createOrder", {"item": "tea"})
+
+
 async def test_a_redirect_is_followed_on_its_own_origin_and_never_to_another(shop, service):
     bench = shop(**CREDENTIALS)
     service.respond = lambda r: reply(status=303, location="/v1/orders/7") if r.method == "POST" else reply([7])

@@ -226,7 +226,7 @@ async def _attempt(web: Web, destinations: Destinations, request: _Request) -> R
         raise _NoReplyError(f"{origin.host} did not reply within {seconds:g} s{doubt}") from None
     except (httpx.HTTPError, OSError) as error:
         lost = _NoReplyError if request.method in READS else NoAnswerError
-        raise lost(f"the connection to {origin.host} failed: {str(error) or 'it broke'}{doubt}") from None
+        raise lost(f"the connection to {origin.host} failed: {str(error).rstrip('.') or 'it broke'}{doubt}") from None
 
 
 async def _addresses(network: Network, host: str) -> list[str]:

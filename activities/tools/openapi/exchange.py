@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
@@ -23,10 +23,14 @@ _NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.L
 class Answer:
     response: httpx.Response
     content: bytes
+    write: str | None = None
+    """The method of a write that was made, and that pointed here for its result."""
 
     @property
     def status(self) -> str:
-        return f"HTTP {self.response.status_code} {self.response.reason_phrase}".rstrip()
+        status = f"HTTP {self.response.status_code} {self.response.reason_phrase}".rstrip()
+        # Whoever took this for the failure of the write would make it again.
+        return f"the {self.write} was made, and the page that it led to gave {status}" if self.write else status
 
     async def value(self) -> Value:
         """Raises `ToolError` unless the status is 2xx."""
@@ -88,7 +92,7 @@ async def exchange(
     client: httpx.AsyncClient, request: httpx.Request, fixed: dict[str, str], most: int, *, may_leave: bool = False
 ) -> Answer:
     """`fixed` goes into the query of each request. Only one that carries no credentials `may_leave` its origin."""
-    origin, taken = origin_of(request.url), False
+    origin, method, taken = origin_of(request.url), request.method, False
     for _ in range(_REDIRECTS + 1):
         if fixed:
             request.url = request.url.copy_merge_params(fixed)
@@ -99,6 +103,7 @@ async def exchange(
             if isinstance(error, _NOT_SENT) and not taken:
                 raise ToolError(f"{origin} cannot be reached ({why}); check that it runs, and its address") from None
             raise NoAnswerError(f"{origin} gave no answer that can be read: {why}") from None
+        answer = replace(answer, write=method if request.method != method else None)
         if (following := answer.response.next_request) is None:
             return answer
         if origin_of(following.url) != origin and not may_leave:
