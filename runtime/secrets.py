@@ -21,6 +21,15 @@ _SECRET_NAME = re.compile(
 _ABOUT_A_SECRET = re.compile(
     r"(?i)_(ID|NAME|USER|USERNAME|EMAIL|PATH|FILE|DIR|SOCK|URL|URI|HOST|DOMAIN|ENDPOINT|MODE|TYPE|METHOD|PREFIX|ENV)$"
 )
+_SURELY_SECRET_NAME = re.compile(
+    r"(?i)SECRET|PASSW|PASSPHRASE|(API|ACCESS|PRIVATE|SIGNING|ENCRYPTION|MASTER|LICEN[CS]E)_?KEY"
+    r"|(TOKEN|AUTH|AUTHORIZATION|COOKIE|CREDENTIAL|DSN|_PASS|_PWD|_PAT)S?_?\d*$"
+)
+_WORD = re.compile(r"(?:[A-Z]{1,15}|[A-Z]?[a-z]{1,15}|[A-Z]?[a-z]{3,15}(?:[A-Z][a-z]{1,15}){1,3})\d{0,2}|\d{0,4}")
+_PLACEHOLDER = re.compile(
+    r"(?i)lm-studio|not[-_]needed|(sk-)?no-key-required|change[-_]me|your[-_]api[-_]key([-_]here)?"
+)
+"""What the manuals of local servers, and sample files, tell people to set."""
 _WORD_OR_NUMBER = re.compile(r".{0,7}|[A-Za-z][a-z]{0,14}|[\d.]{0,11}")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}=*")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
@@ -42,6 +51,18 @@ def names_a_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 
 
+def holds_a_secret(name: str, value: str) -> bool:
+    """Many a key opens nothing. Under a name such as `SORT_KEY`, only a value that is not made of words counts."""
+    if not names_a_secret(name):
+        return False
+    return bool(_SURELY_SECRET_NAME.search(name)) or not all(map(_WORD.fullmatch, re.split(r"[-_.,:/ ]", value)))
+
+
+def declare_password(address: str | None) -> None:
+    for password in _URL_PASSWORD.findall(address or ""):
+        declare_secret(password)
+
+
 def mask_secrets(text: str) -> str:
     """For errors and logs: the text with `***` for everything in the environment that may be a secret."""
     return _masked(text, _spellings(in_data=False))
@@ -61,6 +82,11 @@ def mask_data(data: Any) -> Any:
     whole = json.dumps(data, ensure_ascii=False)
     found = tuple(each for each in spellings if json.dumps(each, ensure_ascii=False)[1:-1] in whole)
     return _masked_tree(data, found) if found else data
+
+
+def masking_note(what: str) -> str:
+    """A run's warning. What was taken for a secret may have been data, so no change to a result is silent."""
+    return f"{what} held the value of a secret in the worker's environment or settings, and has {MASK} in its place"
 
 
 def mask_logs(logger: logging.Logger) -> None:
@@ -103,7 +129,7 @@ def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[
     """Longest first, so that a secret which contains another goes whole."""
     from urllib.parse import quote, quote_plus
 
-    values = [*declared, *(v for n, v in environment if (names_a_secret if in_data else _SECRET_NAME.search)(n))]
+    values = [*declared, *(v for n, v in environment if (holds_a_secret(n, v) if in_data else _SECRET_NAME.search(n)))]
     passwords = [password for _, value in environment for password in _URL_PASSWORD.findall(value)]
     spellings = {
         spelling
@@ -121,7 +147,7 @@ def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[
 
 def _is_ordinary(value: str) -> bool:
     is_path = value.startswith(("/", "./", "~/")) and not _BASE64.fullmatch(value)
-    return is_path or bool(_WORD_OR_NUMBER.fullmatch(value))
+    return is_path or bool(_WORD_OR_NUMBER.fullmatch(value) or _PLACEHOLDER.fullmatch(value))
 
 
 def _with_parts(values: Iterable[str]) -> Iterable[str]:

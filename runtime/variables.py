@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from .secrets import declare_secret, names_a_secret
+from .secrets import declare_secret, holds_a_secret
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -23,7 +23,7 @@ def expanded(text: str, environ: Mapping[str, str], *, under: str = "") -> str:
             if default is None:
                 raise UnsetVariableError(name)
             return default
-        if names_a_secret(name) or names_a_secret(under.replace("-", "_")):
+        if holds_a_secret(name, value) or holds_a_secret(under.replace("-", "_"), value):
             declare_secret(value)
         return value
 

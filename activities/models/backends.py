@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import httpx
 
 from ...runtime.model_settings import BackendSettings
-from ...runtime.secrets import declare_secret, mask_data
+from ...runtime.secrets import declare_password, declare_secret, mask_data
 from ...runtime.settings import Settings
 from ...schemas.usage import Usage
 from . import prices
@@ -54,6 +54,8 @@ class Backends:
         self._tracer_provider = tracer_provider
         for backend in settings.backends.values():
             declare_secret(value_of(backend.api_key_env, environ))
+            # A model can read the settings' file.
+            declare_password(backend.base_url)
 
     def problem(self, provider: str) -> str | None:
         """Why this provider cannot be used, with the fix. Nothing is sent."""
@@ -167,4 +169,4 @@ def _without_secrets(reply: ModelReply) -> ModelReply:
     # Signed reasoning is of no use once it is changed.
     native = reply.native if masked[4] == signed else None
     texts = dict(zip(("content", "thinking", "model"), masked, strict=False))
-    return reply.model_copy(update={**texts, "calls": calls, "native": native})
+    return reply.model_copy(update={**texts, "calls": calls, "native": native, "masked": True})

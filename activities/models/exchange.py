@@ -40,6 +40,8 @@ class ModelReply(Frozen):
     native: NativeTurn | None = None
     dropped: tuple[str, ...] = ()
     """Settings of the request that this model does not take, and that were left out."""
+    masked: bool = False
+    """It held a secret, and is no longer what the model said."""
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...compiler.policy_arguments import keys_of
 from ...runtime import genai
-from ...runtime.secrets import mask_data
+from ...runtime.secrets import mask_data, masking_note
 from ...runtime.spans import Watch, tool_span
 from ...schemas.base import Frozen
 from ...schemas.plan import ToolName
@@ -136,7 +136,9 @@ async def _make(work: Work, invocation: Invocation, call: Call[ToolResult], key:
             forgotten = await has_forgotten(store, work.scene.run.key, provider, made.memory)
             made.warning = loss_of(provider) if forgotten else None
         returned = None if made.result is None else Returned(made.result, now, cleared, made.warning)
-        return await record(returned, seconds=round(made.seconds, 3), usage=usage, warning=made.warning)
+        notes = (made.warning, masking_note(f"a result of {invocation.tool}") if made.masked else None)
+        warning = "; ".join(filter(None, notes)) or None
+        return await record(returned, seconds=round(made.seconds, 3), usage=usage, warning=warning)
 
     return await call.finish(keep)
 
@@ -147,6 +149,7 @@ class _Made:
     """None if it ran out of time."""
     seconds: float = 0
     repeats: int = 0
+    masked: bool = False
     memory: str | None = None
     warning: str | None = None
 
@@ -159,7 +162,7 @@ async def _make_with_provider(work: Work, tool: ToolName, cleared: Cleared, call
             async with work.scene.services.toolbox.reserve(tool.provider) as session:
                 await call.start()
                 began = time.monotonic()
-                made.result = await _call(work, session, tool, cleared.input, key, work.call_seconds - made.seconds)
+                made.result = await _call(work, session, tool, cleared.input, key, made)
                 made.seconds += time.monotonic() - began
                 made.memory = session.memory if isinstance(session, Remembering) else None
         except MissingVariableError as error:
@@ -205,18 +208,20 @@ async def _operators_word(
 
 
 async def _call(
-    work: Work, session: Session, tool: ToolName, given: Any, key: str, seconds: float
+    work: Work, session: Session, tool: ToolName, given: Any, key: str, made: _Made
 ) -> Value | ToolError | None:
     """The tool's result or error; none if it ran out of time."""
     scope = work.scene.task.scope
     with tool_span(str(tool), key, given) as watch:
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(work.call_seconds - made.seconds):
                 policy = keys_of(scope.policies, tool.provider, work.scene.pinned.pin.policy)
                 value = await session.call(tool.name, given, scope.args, key=key, policy=policy, run=work.scene.run.key)
         except (ToolError, TimeoutError) as error:
             return _noted(watch, error if isinstance(error, ToolError) else None)
-        return _noted(watch, await _masked(value))
+        masked = await _masked(value)
+        made.masked = masked.data is not value.data and masked.data != value.data
+        return _noted(watch, masked)
 
 
 async def _masked(value: Value) -> Value:

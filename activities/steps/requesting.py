@@ -17,6 +17,7 @@ from functools import partial
 
 from temporalio import activity
 
+from ...runtime.secrets import masking_note
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.budget import MODEL_LIMITS, reached
@@ -131,7 +132,9 @@ async def _request(
             return result(error=str(reply), backoff=wait, usage=Usage(model_calls=1) + repeats)
         message = _message(reply, request, name_of(work.scene.run.key, name), now)
         (digest,) = await work.scene.values.conversations.save_messages([message])
-        warning = f"{model} was asked without: {', '.join(reply.dropped)}" if reply.dropped else None
+        notes = [f"{model} was asked without: {', '.join(reply.dropped)}"] if reply.dropped else []
+        notes += [masking_note(f"a reply of {model}")] if reply.masked else []
+        warning = "; ".join(notes) or None
         usage = reply.usage + repeats
         return result(message=digest, model=model, finish_reason=reply.finish_reason, warning=warning, usage=usage)
 

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from ...runtime import genai
-from ...runtime.secrets import mask_data
+from ...runtime.secrets import mask_data, masking_note
 from ...runtime.spans import tool_span
 from ...schemas.plan import Plan, Task
 from ...schemas.usage import Usage
@@ -51,6 +51,8 @@ async def run_tool_chain(work: Work) -> Done:
     name = name_of(key, work.attempt.number, request)
     async with claimed(scene.values.store, scene.run.key, name, ToolResult) as call:
         made = call.result or await _make(work, call, value, key, request)
+    if made.warning:
+        work.warn(made.warning)
     work.seconds += made.seconds
     work.usage += made.usage
     if made.value is None:
@@ -75,8 +77,10 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, reques
 
     async def keep() -> ToolResult:
         usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
-        saved = None if failure else await _save(scene, mask_data(value))
-        return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, **failure)
+        masked = value if failure else mask_data(value)
+        saved = None if failure else await _save(scene, masked)
+        warning = None if masked is value or masked == value else masking_note(f"the result of {scene.task.id}")
+        return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, warning=warning, **failure)
 
     return await call.finish(keep)
 

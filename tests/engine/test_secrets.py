@@ -75,6 +75,21 @@ def set_up(lab, shop, remote):
     lab.write("policy.json", {"default_action": "allow", "rules": []})
 
 
+async def test_a_password_in_the_settings_is_masked_and_the_run_says_what_was_changed(lab):
+    with (lab.root / "chainwright.toml").open("a") as settings:
+        settings.write('\n[backends.gateway]\nbase_url = "http://me:Zq81kk02xPw@localhost/v1"\n')
+        settings.write(
+            f'[openapi.shop]\nspec = {json.dumps(str(SHOP))}\nbase_url = "http://me:Lm55qq17yRt@localhost"\n'
+        )
+    await lab.spawn()
+    lab.model.script(calls({"path": "chainwright.toml"}, tool="local_fs.read_file"), {"content": "It is Zq81kk02xPw."})
+    record = await lab.run(agent({"tools": ["local_fs"]}))
+    *_, read, said = [message["content"] for message in record.output["messages"]]
+    assert (read.count("http://me:***@localhost"), said) == (2, "It is ***.")
+    changed = [warning.partition(" held the value of a secret")[0] for warning in record.warnings]
+    assert changed == ["a result of local_fs.read_file", "a reply of main"]
+
+
 @pytest.mark.long
 async def test_a_key_that_is_echoed_is_in_no_history_stored_value_log_trace_or_error(lab):
     with WebService() as shop, WebService() as remote, WebService() as collector:

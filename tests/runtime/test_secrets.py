@@ -9,6 +9,7 @@ import pytest
 
 from chainwright.runtime.log_relay import LogRelay
 from chainwright.runtime.secrets import declare_secret, mask_data, mask_logs, mask_secrets
+from chainwright.runtime.variables import expanded
 
 KEY = 'sk/"é 4f9a\\c27e+'
 
@@ -39,10 +40,20 @@ def test_data_keeps_its_shape_and_loses_the_secret_from_keys_and_values():
         ("AUTH_URL", "https://login.example.com"),
         ("TOKEN_FILE", "token-2.txt"),
         ("KEYBOARD", "dvorak-intl-2"),
+        ("JIRA_PROJECT_KEY", "PLATFORM"),
+        ("SORT_KEY", "created_at"),
+        ("PARTITION_KEY", "customerId"),
+        ("S3_KEY", "reports/2025/sales.csv"),
+        ("GIT_CONFIG_KEY_0", "safe.directory"),
+        ("AUTH_PROVIDER", "google-oauth2"),
+        ("AUTH0_AUDIENCE", "https://api.example.com"),
+        ("CSV_HEADER", "name,email,plan"),
+        ("OPENAI_API_KEY", "lm-studio"),
     ],
 )
 def test_a_value_that_a_result_may_hold_by_chance_is_left_in_it(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
+    assert expanded(f"${{{name}}}", os.environ, under=name) == value
     assert mask_data([f"about {value}"]) == [f"about {value}"]
 
 
@@ -62,6 +73,22 @@ def test_a_value_that_a_result_may_hold_by_chance_is_left_in_it(monkeypatch, nam
 def test_the_secret_part_of_a_variable_is_masked_alone(monkeypatch, name, value, echoed):
     monkeypatch.setenv(name, value)
     assert mask_data(f"<{echoed}>") == "<***>"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OPENAI_API_KEY", "sk-planted-in-a-test"),
+        ("DB_PASSWORD_PROD", "correct-horse-battery"),
+        ("DESK_TOKEN", "open_sesame"),
+        ("STRIPE_KEY", "sk_live_4eC39HqLyjWDarjtT1zdp7dc"),
+        ("MAPS_KEY", "3f2504e0-4f89-11d3-9a0c-0305e82c3301"),
+        ("TOKEN_OF_DESK", "xKqPzRwLmNbVcXtY"),
+    ],
+)
+def test_words_under_a_name_that_leaves_no_doubt_are_masked_and_so_is_a_random_key(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert mask_data(f"<{value}>") == "<***>"
 
 
 def test_a_declared_value_is_masked_whatever_its_variable_is_called():

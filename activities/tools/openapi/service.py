@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode
 
 import httpx
 
+from ....runtime.secrets import declare_password
 from ....runtime.service_settings import ServiceSettings
 from ....runtime.variables import UnsetVariableError, expanded, is_header
 from ....schemas import limits
@@ -119,6 +120,8 @@ class Service:
             query = {name: expanded(value, environ, under=name) for name, value in settings.query.items()}
         except UnsetVariableError as unset:
             raise MissingVariableError(f"set {unset} for the worker: {self._where} names it") from None
+        for address in (spec, base):
+            declare_password(address)
         if base and not web_address(base):
             raise ToolError(f'"base_url" of {self._where} is not an address such as https://example.com/v1')
         if odd := [name for name, value in headers.items() if not is_header(name, value)]:
