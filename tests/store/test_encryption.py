@@ -48,7 +48,11 @@ async def everything(lab, store, temporal):
     return b"".join(found + [file.read_bytes() for file in temporal.folder.rglob("*") if file.is_file()])
 
 
-@pytest.mark.parametrize("encrypted", [True, pytest.param(False, marks=long)])
+@pytest.mark.parametrize(
+    ("either", "encrypted"),
+    [("folder", True), pytest.param("bucket", True, marks=long), pytest.param("folder", False, marks=long)],
+    indirect=["either"],
+)
 async def test_planted_text_is_in_no_history_database_or_stored_file(either, encrypted, use, lab, temporal, open_store):
     use(*[NEW] * encrypted)
     words = {

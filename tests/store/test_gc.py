@@ -4,6 +4,8 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from chainwright.runtime.attestations import attest, is_attested
 from chainwright.runtime.conversations import Conversations
@@ -16,6 +18,7 @@ from chainwright.schemas.conversation import Message
 from chainwright.starter.cleaning.sweep import GRACE_SECONDS, collect
 from support.command import Command
 from support.lab import Lab, agent, calls, chain, chat, gated, probe, reply_of, task, until
+from support.tasks import add_rig, request
 from support.trees import down, each, outputs, said
 
 long = pytest.mark.long
@@ -128,7 +131,35 @@ async def test_a_fork_outlives_its_origin_and_a_failed_run_can_be_retried_after_
 
     assert reply_of(await lab.result(fork.id)) == "Again."
     assert reply_of(await lab.result(await lab.client.fork(fork.id, "sum"))) == "Forked twice."
-    assert (len(lab.calls), len({said(request) for request in lab.model.requests})) == (1, 1)
+    assert (len(lab.calls), len({said(each) for each in lab.model.requests})) == (1, 1)
+
+
+@long
+async def test_a_run_that_is_reset_after_gc_finds_its_calls_and_its_simulations_made(lab, gc, open_store):
+    add_rig(lab, "")
+    run = await lab.run(chain(task("sim", "simulate", goto="pay"), probe("pay", args={"bytes": "3000"})), request())
+    made, temporal = list(lab.calls), await lab.temporal()
+    await open_store().put(b"forgotten")
+    await listed(lab, run.id)
+    backdate(lab)
+
+    assert ((swept := await gc(age=3000)).runs, swept.values, swept.calls) == ([], 1, 0)
+    (history,) = await lab.histories(run.id)
+    started = next(event for event in history.events if event.HasField("workflow_task_completed_event_attributes"))
+    await temporal.workflow_service.reset_workflow_execution(
+        ResetWorkflowExecutionRequest(
+            namespace=temporal.namespace,
+            workflow_execution=WorkflowExecution(workflow_id=run.id),
+            workflow_task_finish_event_id=started.event_id,
+            request_id=run.id,
+        )
+    )
+    again = await lab.result(run.id)
+
+    assert (again.status, again.output, lab.calls) == ("COMPLETED", run.output, made)
+    children = [record.steps[0].child for record in (run, again)]
+    assert (await gc(run.id, *children)).runs == sorted({run.id, *children})
+    assert len(set(children)) == 2
 
 
 @long

@@ -1,11 +1,13 @@
 """Workers on one store, while they stop and it fails."""
 
+import errno
 import os
 import signal
 
 import psutil
 import pytest
 
+from chainwright.runtime import store_leases
 from chainwright.schemas import UnavailableError
 from support.bucket_server import BucketServer
 from support.lab import agent, calls, chain, chat, path_of, probe, reply_of, until
@@ -46,7 +48,8 @@ async def test_three_workers_with_separate_disks_take_turns_at_one_run_and_sigte
     assert not list(lab.root.parent.glob("*/.chainwright/store"))
 
 
-async def test_a_suspended_workers_late_result_is_used_and_its_call_not_made_again(bucket, lab):
+async def test_a_suspended_workers_late_result_is_used_and_its_call_not_made_again(bucket, lab, monkeypatch):
+    monkeypatch.setattr(store_leases, "LEASE_SECONDS", 2)
     slow = await lab.spawn()
     run = await lab.start(pays_twice(lab))
     await lab.call(1)
@@ -113,7 +116,7 @@ async def test_a_full_disk_makes_runs_wait_and_say_why(lab):
     lab.write("go", "")
     second = await lab.start(chain(probe()))
 
-    await lab.notice(second, f"cannot use the value store {lab.store}: {os.strerror(27)}")
+    await lab.notice(second, f"cannot use the value store {lab.store}: {os.strerror(errno.EFBIG)}")
     assert (len(lab.calls), (await lab.client.status(first)).steps) == (1, ())
     worker.rlimit(psutil.RLIMIT_FSIZE, room)
     assert [step[0] for step in path_of(await lab.result(first))] == ["pay", "send"]
