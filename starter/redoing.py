@@ -9,7 +9,7 @@ from ..runtime.values import Values
 from ..schemas.budget import Budget, amount, flag_of, overlaid, reached
 from ..schemas.contracts import RunRequest, Summary
 from ..schemas.errors import RefusedError
-from ..schemas.record import RunRecord, Status
+from ..schemas.record import Status
 from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SUMMARY
 from .launcher import Launcher
 from .lookout import Lookout
@@ -18,12 +18,6 @@ from .records import RecordReader
 from .side_effects import in_words
 
 _log = logging.getLogger("chainwright")
-
-
-def can_retry(record: RunRecord) -> bool:
-    """Whether a retry is worth suggesting. `retry` itself has the last word."""
-    ended_early = record.status is Status.CANCELLED and record.error_kind is None
-    return record.envelope is None and (ended_early or record.error_kind in ("task", "budget", "step_limit"))
 
 
 async def would_go_on(values: Values, summary: Summary) -> bool:

@@ -6,10 +6,10 @@ from ...runtime.store import Store
 from ...runtime.summaries import summary_of
 from ...schemas.budget import flag_of
 from ...schemas.plan import Plan
-from ...schemas.record import RunRecord
+from ...schemas.record import RunRecord, Status
 from ..client import Client
 from ..launcher import Launcher, Prepared
-from ..redoing import can_retry
+from ..redoing import would_go_on
 from . import terminal
 
 
@@ -30,12 +30,12 @@ class Attendant(Client):
 
     async def way_on(self, record: RunRecord) -> str | None:
         """How a run that has ended early can go on."""
-        if not can_retry(record):
+        if not record.status.finished or record.status is Status.COMPLETED:
             return None
-        flag = ""
-        if record.error_kind == "budget":
-            with self._link.reporting():
-                failure = summary_of(await self._lookout.describe(record.id)).failure
-            if failure and failure.limit:
-                flag = f"{flag_of(failure.limit)} {'USD' if failure.limit == 'cost' else 'N'}"
+        with self._link.reporting():
+            summary = summary_of(await self._lookout.describe(record.id))
+            if not await would_go_on(self._lookout.values, summary):
+                return None
+        limit = summary.failure and summary.failure.limit
+        flag = f"{flag_of(limit)} {'USD' if limit == 'cost' else 'N'}" if limit else ""
         return f"to go on, keeping all that succeeded: {terminal.command('retry', record.id, flag)}"

@@ -195,7 +195,7 @@ async def test_200_items_at_once_with_large_vars_and_long_errors(lab):
         chain(each("stop", concurrency=200, errors="collect")), [0] * 200, vars={"why": "é" * 50_000}
     )
 
-    assert [item["error"][-3:-1] for item in record.output] == ["éé"] * 200
+    assert ["é" * 500 in item["error"] for item in record.output] == [True] * 200
     histories = await lab.histories(record.id)
     assert max(sum(event.ByteSize() for event in history.events) for history in histories) < 10 * limits.MIB
 
@@ -235,7 +235,7 @@ async def test_2000_items_stay_within_temporals_limits_and_a_kill_repeats_no_fin
         await lab.call(count)
     kill(worker)
     finished = {
-        json.loads(file.read_bytes())["value"].get("inline")
+        json.loads(file.read_bytes().splitlines()[-1])["value"].get("inline")
         for file in lab.store.glob("calls/*/*")
         if not file.suffix and not file.name.startswith(".")
     }
