@@ -90,6 +90,14 @@ async def test_a_password_in_the_settings_is_masked_and_the_run_says_what_was_ch
     assert changed == ["a result of local_fs.read_file", "a reply of main"]
 
 
+async def test_a_kerf_workflow_says_that_its_tools_result_was_masked(lab, monkeypatch):
+    monkeypatch.setenv("CRM_API_KEY", "crm-6d20b7e41f")
+    lab.write("tools/own.py", "def register(manager):\n    manager.register_tool('key', lambda a, b: 'crm-6d20b7e41f')")
+    record = await lab.run({"tool_chain": [{"tool": "key"}]})
+    assert record.output == {"output": "***"}
+    assert ["held the value of a secret" in warning for warning in record.warnings] == [True]
+
+
 @pytest.mark.long
 async def test_a_key_that_is_echoed_is_in_no_history_stored_value_log_trace_or_error(lab):
     with WebService() as shop, WebService() as remote, WebService() as collector:
