@@ -225,7 +225,8 @@ class Chain(Section):
 def json_schema() -> dict[str, Any]:
     """The format as a JSON Schema for editors. It allows unknown keys and nulls where the compiler does."""
     schema = Chain.model_json_schema()
-    for section in (Chain, *(kind for kind in Section.__subclasses__() if kind.__name__ in schema["$defs"])):
+    # Other formats have sections of the same names.
+    for section in (kind for kind in Section.__subclasses__() if kind.__module__ == __name__):
         described = schema["$defs"].get(section.__name__, schema)
         described.pop("title")
         if section is Approval:
