@@ -78,9 +78,11 @@ class Settings(BaseSettings):
 def load_settings(project: Project) -> Settings:
     file = project.settings_file
     try:
-        # kerf's users have the `claude` program, and often no API key.
-        defaults = {"model": _KERF_MODEL} if (project.root / ".kerf").exists() else {}
-        return Settings(**(defaults | _read(file)))
+        settings = Settings(**_read(file))
+        if settings.model is None and project.made_by_kerf:
+            # kerf's users have the `claude` program, and often no API key. As a default, it does not count as set.
+            return Settings.model_construct(settings.model_fields_set, **dict(settings) | {"model": _KERF_MODEL})
+        return settings
     except ValidationError as error:
         raise RefusedError("\n".join(_explain(file, problem) for problem in error.errors())) from None
     except (OSError, ValueError) as error:

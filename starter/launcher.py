@@ -144,7 +144,7 @@ class Launcher:
             plan=await values.save_record(plan),
             input=await values.save(value),
             vars=given,
-            model=settings.model,
+            model=settings.model if "model" in settings.model_fields_set else None,
             max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
             budget=budget,
             **extras,
