@@ -220,7 +220,7 @@ async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_
         ("start RIG", "invoke_workflow RIG"),
         ("invoke_workflow test", "invoke_workflow RIG"),
     ]
-    tools = collector.named("execute_tool")
+    tools = {span.attributes["gen_ai.conversation.id"]: span for span in collector.named("execute_tool")}.values()
     assert [(span.name, span.attributes.get("chainwright.tool_chain.steps")) for span in tools] == [
         ("execute_tool simulation.rig", None),
         ("execute_tool tool_chain", ["strip_html", "lowercase"]),
@@ -250,7 +250,7 @@ async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless
     await stop(worker)
 
     (run,) = collector.named("invoke_workflow")
-    assert collector.lineages("run_step") == [(run.name, "run_step sign")]
+    assert set(collector.lineages("run_step")) == {(run.name, "run_step sign")}
     assert run.attributes["chainwright.run.status"] == "CANCELLED"
 
 
@@ -263,7 +263,11 @@ async def test_a_sampler_keeps_or_drops_each_run_whole(lab, collector):
         await lab.result(run)
     await stop(worker)
 
-    assert 0 < len(collector.lineages("run_step")) == len(collector.named("invoke_workflow")) < 24
+    # A step that calls nothing is done again if a busy worker's workflow task times out.
+    kept = sorted({span.trace for span in collector.named("run_step")})
+    assert kept == sorted(span.trace for span in collector.named("invoke_workflow"))
+    assert 0 < len(kept) < 24
+    assert set(collector.lineages("run_step")) == {("invoke_workflow test", "run_step pass")}
 
 
 @pytest.mark.long
