@@ -31,7 +31,8 @@ class ChainActivities:
     @activity.defn(name=contracts.BEGIN_RUN)
     async def begin_run(self, beginning: Beginning) -> Begun:
         async def work() -> Begun:
-            begun = await begin(self._services, self._project, self._settings, beginning)
+            async with self._services.values.store.batch():
+                begun = await begin(self._services, self._project, self._settings, beginning)
             return begun.model_copy(update={"searchable": await self._boundary.searchable()})
 
         return await self._boundary.guard(work, beginning.request.store, None)
@@ -53,7 +54,11 @@ class ChainActivities:
         return await self._guarded(attempt, handlers.after_losses)
 
     async def _guarded(self, attempt: Attempt, handler: Handler) -> Outcome:
-        return await self._boundary.guard(lambda: self._advance(attempt, handler), attempt.run.store, attempt.task)
+        async def work() -> Outcome:
+            async with self._services.values.store.batch():
+                return await self._advance(attempt, handler)
+
+        return await self._boundary.guard(work, attempt.run.store, attempt.task)
 
     async def _advance(self, attempt: Attempt, handler: Handler) -> Outcome:
         pinned = await self._services.pinned(attempt.run)

@@ -10,7 +10,7 @@
     encrypted               the ids of the keys that have been used
 
 It lies in a folder or in a bucket. A file appears whole or not at all, and but for a passing note is durable before the
-method that wrote it returns.
+method that wrote it returns, or in a `batch` before that ends.
 """
 
 import json
@@ -18,6 +18,8 @@ import re
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..schemas.errors import UnavailableError
@@ -31,8 +33,19 @@ from .store_medium import HEADER, Hold, Medium, digest_of
 __all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of"]
 
 FORMAT_VERSION = 1
+_BATCHED_BYTES = 64 * 1024
 _KEYS_USED = "encrypted"
 _NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,99}")
+
+
+@dataclass
+class _Batch:
+    is_open: bool = False
+    """A task that was begun in a batch may outlive it."""
+    blobs: dict[str, bytes] = field(default_factory=dict)
+
+
+_NO_BATCH = _Batch()
 
 
 class Store:
@@ -42,6 +55,7 @@ class Store:
         self.place = self.medium.place
         self.id = self._identify()
         self._keys = self.medium.keys
+        self._batch: ContextVar[_Batch] = ContextVar("batch")
         self._keys_used = (self.medium.read_now(_KEYS_USED) or b"").decode(errors="replace").split()
 
     @classmethod
@@ -66,6 +80,39 @@ class Store:
         return (await self.put_all([blob]))[0]
 
     async def put_all(self, blobs: Sequence[bytes]) -> list[str]:
+        batch = self._batch.get(_NO_BATCH)
+        # Hashing a large one would hold up the event loop.
+        if not batch.is_open or sum(map(len, blobs)) > _BATCHED_BYTES:
+            return await self._write(blobs)
+        digests = [digest_of(blob) for blob in blobs]
+        batch.blobs.update(zip(digests, blobs, strict=True))
+        return digests
+
+    @asynccontextmanager
+    async def batch(self) -> AsyncIterator[None]:
+        """Small values that are stored inside are written together: before a call's result, and at the end.
+
+        No digest may leave the block in any other way, since nobody else can read its value until then.
+        """
+        token = self._batch.set(batch := _Batch(is_open=True))
+        try:
+            yield
+        except Exception:
+            # An error can carry digests too.
+            await self.flush()
+            raise
+        else:
+            await self.flush()
+        finally:
+            batch.is_open = False
+            self._batch.reset(token)
+
+    async def flush(self) -> None:
+        if blobs := self._batch.get(_NO_BATCH).blobs:
+            for digest in await self._write(list(blobs.values())):
+                blobs.pop(digest, None)
+
+    async def _write(self, blobs: Sequence[bytes]) -> list[str]:
         self._require_key()
         if self._keys.current and self._keys.current not in self._keys_used:
             used = [*self._keys_used, self._keys.current]
@@ -77,7 +124,11 @@ class Store:
         return (await self.get_all([digest]))[0]
 
     async def get_all(self, digests: Sequence[str]) -> list[bytes]:
-        return await self.medium.get_values([_checked(digest) for digest in digests])
+        held = self._batch.get(_NO_BATCH).blobs
+        found = {digest: held[digest] for digest in digests if digest in held}
+        if others := [_checked(digest) for digest in digests if digest not in found]:
+            found.update(zip(others, await self.medium.get_values(others), strict=True))
+        return [found[digest] for digest in digests]
 
     async def note_ask(self, ask: str, run_id: str) -> None:
         await self.medium.write(f"asks/{_checked(ask)}", run_id.encode())
@@ -152,6 +203,7 @@ class Claim:
 
     async def finish(self, result: bytes) -> bytes:
         """The result that counts: this one, unless an owner that had been taken for dead has stored its own."""
+        await self._store.flush()
         first = await self._hold.finish(self._store.medium.keys.encrypt(_seal(result) + b"\n" + result, self._file))
         return result if first is None else self._store.open_result(self._file, first)
 

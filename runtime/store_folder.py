@@ -167,8 +167,9 @@ class Folder(Medium):
         try:
             for path, content in files:
                 drafts[path] = self._draft(path, content)
-            for path, draft in drafts.items():
+            for draft in drafts.values():
                 _sync(draft)
+            for path, draft in drafts.items():
                 draft.replace(path)
         except (OSError, StoreUnavailableError):
             for draft in drafts.values():

@@ -29,6 +29,7 @@ from .records import RecordReader
 
 _WATCH_SECONDS = 0.25
 _WAIT_SECONDS = 3
+_LONGEST_WAIT_SECONDS = 12
 _ASKS_AT_ONCE = 12
 _LISTED = f"ExecutionStatus != 'ContinuedAsNew' AND (ParentWorkflowId IS NULL OR WorkflowType = '{TASK_WORKFLOW}')"
 
@@ -114,7 +115,7 @@ class Client:
 
     async def result(self, run_id: str) -> RunRecord:
         """Wait for the run to end, however it ends: look at the record's `status`."""
-        async for record in self._changes(run_id, _WAIT_SECONDS):
+        async for record in self._changes(run_id, _WAIT_SECONDS, _LONGEST_WAIT_SECONDS):
             if record.status.finished:
                 return record
             if record.notice:
@@ -176,9 +177,9 @@ class Client:
                 return await self.evidence(child)
         raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
 
-    async def _changes(self, run_id: str, interval: float) -> AsyncIterator[RunRecord]:
+    async def _changes(self, run_id: str, interval: float, longest: float = 0) -> AsyncIterator[RunRecord]:
         shown = None
-        async for _, record in self._lookout.follow(run_id, RecordReader(), interval):
+        async for _, record in self._lookout.follow(run_id, RecordReader(), interval, longest=longest):
             asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-_ASKS_AT_ONCE:]]
             progress = (
                 record.status,

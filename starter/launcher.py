@@ -140,17 +140,18 @@ class Launcher:
         if self._link.embedded:
             launching.require_model(plan, given, settings, budget)
         values = self._lookout.values
-        launch = Launch(
-            plan=await values.save_record(plan),
-            input=await values.save(value),
-            vars=given,
-            model=settings.model if "model" in settings.model_fields_set else None,
-            max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
-            budget=budget,
-            **extras,
-        )
         name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id
-        request = RunRequest(chain=name, launch=await values.save_record(launch), store=store)
+        async with values.store.batch():
+            launch = Launch(
+                plan=await values.save_record(plan),
+                input=await values.save(value),
+                vars=given,
+                model=settings.model if "model" in settings.model_fields_set else None,
+                max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
+                budget=budget,
+                **extras,
+            )
+            request = RunRequest(chain=name, launch=await values.save_record(launch), store=store)
         # The chain counts by its id, since an edit does not reach a run that has started.
         origin = (launch.fork.journal, launch.fork.task) if launch.fork else ()
         digest = launching.request_digest(plan.id, value.type, value.as_json(), given, *origin)

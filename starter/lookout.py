@@ -131,9 +131,13 @@ class Lookout:
         return replace(sighting, unattended=alone), _waiting_for(record, asks, notice)
 
     async def follow(
-        self, run_id: str, reader: RecordReader, interval: float
+        self, run_id: str, reader: RecordReader, interval: float, *, longest: float = 0
     ) -> AsyncGenerator[tuple[Sighting, RunRecord], None]:
-        """Look again and again, through restarts of the server, until the run has ended."""
+        """Look again and again, through restarts of the server, until the run has ended.
+
+        The end is seen at once. The pauses double up to `longest`, since looking at runs that are slow because there
+        are many makes them slower still.
+        """
         last: tuple[Sighting, RunRecord] | None = None
         while True:
             try:
@@ -158,6 +162,7 @@ class Lookout:
             if sighting.unattended:
                 await self.link.revive()
             await self._pause(run_id, interval)
+            interval = max(min(2 * interval, longest), interval)
 
     async def _pause(self, run_id: str, seconds: float) -> None:
         """Wait, but only until the run's current execution closes."""

@@ -128,3 +128,29 @@ async def test_a_sliding_window_costs_the_same_for_each_turn(store):
 
     # A full list of the window's digests would be 6,700 bytes a turn.
     assert (sizes[1] - sizes[0]) / 200 < 400
+
+
+async def test_a_batch_is_written_before_a_calls_result_and_at_its_end_however_it_ends(store):
+    other = Store(store.folder)
+
+    async def fail_with_a_digest():
+        async with store.batch():
+            first = await store.put(b"reply")
+            assert await store.get(first) == b"reply"
+            with pytest.raises(DamagedValueError):
+                await other.get(first)
+            async with store.claim("run", "call") as claim:
+                await claim.finish(first.encode())
+            assert await other.get(first) == b"reply"
+            raise LookupError(await store.put(b"entry"))
+
+    with pytest.raises(LookupError) as raised:
+        await fail_with_a_digest()
+    assert await other.get(raised.value.args[0]) == b"entry"
+
+
+async def test_a_task_that_outlives_its_batch_writes_at_once(store):
+    async with store.batch():
+        late = asyncio.create_task(store.put(b"late"))
+
+    assert await Store(store.folder).get(await late) == b"late"
