@@ -17,6 +17,9 @@ from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY
 from .scheduling import stop_if_cancelled
 
 _PUBLISH_EVERY = timedelta(seconds=2)
+# A worker takes a crowd's workflow tasks all at once. If they time out together they are all made again, and again.
+_CROWD = 20
+_LONGEST_TASK = timedelta(seconds=60)
 
 
 def inherited_memo() -> dict[str, object]:
@@ -64,7 +67,7 @@ class Callees:
         # However the child ends, the next activity reads that from its memo.
         with suppress(FailureError):
             # A cancel that interrupted the start could miss the child, or leave it running with nobody waiting.
-            child = await _start(start, store)
+            child = await _start(start, store, len(self._lives))
             await workflow.wait_condition(lambda: self._cancelling or child.done())
             child.cancel()
             await child
@@ -86,7 +89,7 @@ class Callees:
         self._publish()
 
 
-async def _start(start: CalleeStart, store: str) -> workflow.ChildWorkflowHandle[Any, Any]:
+async def _start(start: CalleeStart, store: str, among: int) -> workflow.ChildWorkflowHandle[Any, Any]:
     info = workflow.info()
     request = RunRequest(chain=start.chain, launch=start.launch, resume=start.resume, budget=start.budget, store=store)
     summary = Summary(
@@ -97,7 +100,7 @@ async def _start(start: CalleeStart, store: str) -> workflow.ChildWorkflowHandle
         request,
         id=start.id,
         id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
-        task_timeout=info.task_timeout,
+        task_timeout=min(info.task_timeout * max(among / _CROWD, 1), _LONGEST_TASK),
         parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         memo={MEMO_SUMMARY: summary, **inherited_memo()},
         static_summary=as_markdown(start.label),

@@ -198,6 +198,8 @@ async def test_200_items_at_once_with_large_vars_and_long_errors(lab):
     assert ["é" * 500 in item["error"] for item in record.output] == [True] * 200
     histories = await lab.histories(record.id)
     assert max(sum(event.ByteSize() for event in history.events) for history in histories) < 10 * limits.MIB
+    starts = (event.start_child_workflow_execution_initiated_event_attributes for event in histories[0].events)
+    assert {start.workflow_task_timeout.seconds for start in starts if start.workflow_id} == {30}
 
 
 @pytest.mark.long
