@@ -14,8 +14,7 @@ from pathlib import Path
 
 from temporalio.client import Client
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
-from temporalio.worker import Worker
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from chainwright.activities.assembly import Activities
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
@@ -33,13 +32,11 @@ from chainwright.workflows.task import TaskWorkflow
 __all__ = ["open_worker"]
 
 WORKFLOWS = (ChainWorkflow, TaskWorkflow)
-# Importing our modules anew in each run's sandbox would cost several times the rest of its start. They hold no state,
-# and the replay tests run the workflows fully sandboxed.
-_WORKFLOW_RUNNER = SandboxedWorkflowRunner(
-    restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright")
-)
+# The sandbox would cost more than the workflows' own code. The replay tests run them in it, fully restricted.
+_WORKFLOW_RUNNER = UnsandboxedWorkflowRunner()
 
 _CALLS_AT_ONCE = 200
+_DECISIONS_AT_ONCE = 32
 _SERVER_START_SECONDS = 60
 
 _log = logging.getLogger("chainwright.worker")
@@ -75,6 +72,8 @@ async def working(
         activities=activities.all,
         workflow_runner=_WORKFLOW_RUNNER if client.data_converter.payload_codec else KeylessRunner(_WORKFLOW_RUNNER),
         max_concurrent_activities=_CALLS_AT_ONCE,
+        # More would only wait here, with their short timeout running.
+        max_concurrent_workflow_tasks=_DECISIONS_AT_ONCE,
         # How long a run stays tied to a worker that may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         # A cancel reaches a call with the answer to a heartbeat.

@@ -34,8 +34,8 @@ class Call(Generic[Result]):
         self.result = result
         self.earlier_starts = claim.starts
 
-    async def start(self) -> None:
-        await self._claim.start()
+    async def start(self, *, repeatable: bool = False) -> None:
+        await self._claim.start(repeatable=repeatable)
 
     async def finish(self, keep: Callable[[], Awaitable[Result]]) -> Result:
         """Store the result that `keep` makes. While the store is down this retries the write, never the call."""

@@ -33,7 +33,8 @@ class ChainActivities:
         async def work() -> Begun:
             async with self._services.values.store.batch():
                 begun = await begin(self._services, self._project, self._settings, beginning)
-            return begun.model_copy(update={"searchable": await self._boundary.searchable()})
+            known = {"searchable": await self._boundary.searchable(), "published": beginning.request.published}
+            return begun.model_copy(update=known)
 
         return await self._boundary.guard(work, beginning.request.store, None)
 

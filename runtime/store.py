@@ -83,7 +83,8 @@ class Store:
         batch = self._batch.get(_NO_BATCH)
         # Hashing a large one would hold up the event loop.
         if not batch.is_open or sum(map(len, blobs)) > _BATCHED_BYTES:
-            return await self._write(blobs)
+            await self._note_key()
+            return await self.medium.put_values(blobs)
         digests = [digest_of(blob) for blob in blobs]
         batch.blobs.update(zip(digests, blobs, strict=True))
         return digests
@@ -99,26 +100,35 @@ class Store:
             yield
         except Exception:
             # An error can carry digests too.
-            await self.flush()
+            await self._flush()
             raise
         else:
-            await self.flush()
+            await self._flush()
         finally:
             batch.is_open = False
             self._batch.reset(token)
 
-    async def flush(self) -> None:
-        if blobs := self._batch.get(_NO_BATCH).blobs:
-            for digest in await self._write(list(blobs.values())):
-                blobs.pop(digest, None)
+    @asynccontextmanager
+    async def batched_values(self) -> AsyncIterator[list[bytes]]:
+        """Those that are waiting, for the block to write."""
+        blobs = self._batch.get(_NO_BATCH).blobs
+        if waiting := dict(blobs):
+            await self._note_key()
+        yield list(waiting.values())
+        for digest in waiting:
+            blobs.pop(digest, None)
 
-    async def _write(self, blobs: Sequence[bytes]) -> list[str]:
+    async def _flush(self) -> None:
+        async with self.batched_values() as values:
+            if values:
+                await self.medium.put_values(values)
+
+    async def _note_key(self) -> None:
         self._require_key()
         if self._keys.current and self._keys.current not in self._keys_used:
             used = [*self._keys_used, self._keys.current]
             await self.medium.write(_KEYS_USED, "\n".join(used).encode())
             self._keys_used = used
-        return await self.medium.put_values(blobs)
 
     async def get(self, digest: str) -> bytes:
         return (await self.get_all([digest]))[0]
@@ -197,14 +207,18 @@ class Claim:
         stored = await self._hold.result()
         return None if stored is None else self._store.open_result(self._file, stored)
 
-    async def start(self) -> None:
-        """Record, before the call is made, that it may have been. Raises `ClaimLostError` if it must not be."""
-        await self._hold.start()
+    async def start(self, *, repeatable: bool = False) -> None:
+        """Record, before the call is made, that it may have been. Raises `ClaimLostError` if it must not be.
+
+        A repeatable call would be made again either way, so it need not wait for the record to outlast a power cut.
+        """
+        await self._hold.start(durable=not repeatable)
 
     async def finish(self, result: bytes) -> bytes:
         """The result that counts: this one, unless an owner that had been taken for dead has stored its own."""
-        await self._store.flush()
-        first = await self._hold.finish(self._store.medium.keys.encrypt(_seal(result) + b"\n" + result, self._file))
+        sealed = self._store.medium.keys.encrypt(_seal(result) + b"\n" + result, self._file)
+        async with self._store.batched_values() as values:
+            first = await self._hold.finish(sealed, values)
         return result if first is None else self._store.open_result(self._file, first)
 
 

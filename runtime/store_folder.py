@@ -4,17 +4,18 @@ import asyncio
 import fcntl
 import os
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from .encryption import Keyring
-from .store_errors import StoreUnavailableError
+from .store_errors import DamagedValueError, StoreUnavailableError
 from .store_medium import ASIDE, HEADER, File, Hold, Medium, digest_of, hiding_places, value_name
 
 _CLAIM_POLL_SECONDS = 0.05
+_SMALL_BYTES = 16 * 1024
 _REMEMBERED_RUNS = 10_000
 
 T = TypeVar("T")
@@ -32,8 +33,7 @@ class Folder(Medium):
             if not file.exists():
                 self._root.mkdir(parents=True, exist_ok=True)
                 _sync(self._root.parent)
-                draft = self._draft(file, header)
-                _sync(draft)
+                draft = Path(self._draft(str(file), header, durable=True))
                 # A link fails if the name is taken, so two processes that open a new store agree on its id.
                 with suppress(FileExistsError):
                     os.link(draft, file)
@@ -60,10 +60,12 @@ class Folder(Medium):
         return await self._off_loop(read)
 
     async def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
-        path = self._root / name
-        await self._off_loop(
-            lambda: self._write_all([(path, content)]) if durable else self._draft(path, content).replace(path)
-        )
+        path = f"{self._root}/{name}"
+
+        def note() -> None:
+            os.replace(self._draft(path, content, durable=False), path)
+
+        await self._off_loop(partial(self._write_all, [(path, content)]) if durable else note)
 
     async def delete(self, names: Collection[str]) -> None:
         def delete() -> None:
@@ -82,6 +84,11 @@ class Folder(Medium):
         return await self._off_loop(lambda: self._put_all(blobs))
 
     async def get_values(self, digests: Sequence[str]) -> list[bytes]:
+        # A journal is read one small entry after another, and a thread's turn costs many times as much as one.
+        if len(digests) == 1:
+            with suppress(OSError, DamagedValueError):
+                if (stored := _read_if_small(f"{self._root}/{value_name(digests[0])}")) is not None:
+                    return [self._value(stored, digests[0])]
         return await self._off_loop(lambda: [self._get(digest) for digest in digests])
 
     @asynccontextmanager
@@ -134,7 +141,7 @@ class Folder(Medium):
         self._write_all(
             (path, self.keys.encrypt(blob, name))
             for digest, blob in dict(zip(digests, blobs, strict=True)).items()
-            if not self._holds(_touch_and_read(path := self._root / (name := value_name(digest))), digest, blob)
+            if not self._holds(_touch_and_read(path := f"{self._root}/{(name := value_name(digest))}"), digest, blob)
         )
         return digests
 
@@ -161,36 +168,45 @@ class Folder(Medium):
                     stat = entry.stat()
                     yield File(f"{folder}/{entry.name}", stat.st_size, stat.st_mtime)
 
-    def _write_all(self, files: Iterable[tuple[Path, bytes]]) -> None:
-        # Writing all before syncing any lets the file system commit them together.
-        drafts: dict[Path, Path] = {}
+    def _write_all(self, files: Iterable[tuple[str, bytes]]) -> None:
+        drafts: dict[str, str] = {}
         try:
             for path, content in files:
-                drafts[path] = self._draft(path, content)
-            for draft in drafts.values():
-                _sync(draft)
+                drafts[path] = self._draft(path, content, durable=True)
+            # Renaming all before syncing any folder lets the file system commit them together.
             for path, draft in drafts.items():
-                draft.replace(path)
+                os.replace(draft, path)
         except (OSError, StoreUnavailableError):
             for draft in drafts.values():
-                draft.unlink(missing_ok=True)
+                Path(draft).unlink(missing_ok=True)
             raise
-        for folder in {path.parent for path in drafts}:
+        for folder in set(map(os.path.dirname, drafts)):
             _sync(folder)
 
-    def _draft(self, path: Path, content: bytes) -> Path:
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    def _draft(self, path: str, content: bytes, *, durable: bool) -> str:
+        folder = os.path.dirname(path)
+        draft = f"{folder}/.{os.urandom(16).hex()}.tmp"
+        descriptor = self._create(draft, os.O_WRONLY | os.O_EXCL)
         try:
-            try:
-                draft.write_bytes(content)
-            except FileNotFoundError:
-                self._make(path.parent)
-                _sync(path.parent.parent)
-                draft.write_bytes(content)
+            rest = memoryview(content)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            if durable:
+                os.fsync(descriptor)
         except OSError:
-            draft.unlink(missing_ok=True)
+            os.unlink(draft)
             raise
+        finally:
+            os.close(descriptor)
         return draft
+
+    def _create(self, path: str, flags: int) -> int:
+        try:
+            return os.open(path, flags | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            self._make(folder := Path(path).parent)
+            _sync(folder.parent)
+            return os.open(path, flags | os.O_CREAT, 0o666)
 
     def _make(self, folder: Path) -> None:
         # In the empty folder that an unmounted disk leaves, every call would look as if it had never been made.
@@ -204,9 +220,8 @@ class Folder(Medium):
         if not (self._root / HEADER).exists():
             raise StoreUnavailableError(f"the value store {self._root} is gone; is its disk mounted?")
 
-    def _sync_claim(self, result: Path) -> None:
-        _sync(result.with_suffix(".claim"))
-        _sync(run := result.parent)
+    def _sync_run(self, run: Path) -> None:
+        """Make the folder of a run's calls durable."""
         if run not in self._synced_runs:
             _sync(run.parent)
             if len(self._synced_runs) >= _REMEMBERED_RUNS:
@@ -248,20 +263,31 @@ class _Lock:
                 return None
         return await self._folder._off_loop(self._result.read_bytes)
 
-    async def start(self) -> None:
+    async def start(self, *, durable: bool) -> None:
+        def sync() -> None:
+            _sync(self._result.with_suffix(".claim"))
+            _sync(self._result.parent)
+            self._folder._sync_run(self._result.parent)
+
         before = self.starts
         with self._folder._reporting():
             try:
                 os.write(self._descriptor, b".")
-                await asyncio.to_thread(self._folder._sync_claim, self._result)
+                if durable:
+                    await asyncio.to_thread(sync)
             except OSError:
                 # The call will not be made, so it must not look as if it had been.
                 with suppress(OSError):
                     os.ftruncate(self._descriptor, before)
                 raise
 
-    async def finish(self, content: bytes) -> bytes | None:
-        await self._folder._off_loop(lambda: self._folder._write_all([(self._result, content)]))
+    async def finish(self, content: bytes, values: Sequence[bytes]) -> bytes | None:
+        def finish() -> None:
+            self._folder._put_all(values)
+            self._folder._write_all([(str(self._result), content)])
+            self._folder._sync_run(self._result.parent)
+
+        await self._folder._off_loop(finish)
 
 
 def _read(path: Path) -> bytes | None:
@@ -271,16 +297,25 @@ def _read(path: Path) -> bytes | None:
         return None
 
 
-def _touch_and_read(path: Path) -> bytes | None:
+def _read_if_small(path: str) -> bytes | None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        content = os.read(descriptor, _SMALL_BYTES)
+    finally:
+        os.close(descriptor)
+    return content if len(content) < _SMALL_BYTES else None
+
+
+def _touch_and_read(path: str) -> bytes | None:
     """In this order: if it is still there to be read, a sweep that takes it later sees the new time."""
     try:
         os.utime(path)
     except (FileNotFoundError, PermissionError):
         return None
-    return _read(path)
+    return _read(Path(path))
 
 
-def _sync(path: Path) -> None:
+def _sync(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -9,7 +9,7 @@ it stores its result all the same: a result is written only where there is none,
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -104,13 +104,15 @@ class _Lease:
     async def result(self) -> bytes | None:
         return self._result
 
-    async def start(self) -> None:
+    async def start(self, *, durable: bool) -> None:
         if self._result is not None or (self.starts and await self._has_result()):
             raise ClaimLostError("the call's earlier owner has stored its result after all")
         await self._write(starting=True)
         self._started = True
 
-    async def finish(self, content: bytes) -> bytes | None:
+    async def finish(self, content: bytes, values: Sequence[bytes]) -> bytes | None:
+        if values:
+            await self._bucket.put_values(values)
         if self._result is None and not self._started:
             # What no call stands behind must not displace the result of one that a new owner is making.
             await self._write()

@@ -33,10 +33,10 @@ class Hold(Protocol):
 
     async def result(self) -> bytes | None: ...
 
-    async def start(self) -> None: ...
+    async def start(self, *, durable: bool) -> None: ...
 
-    async def finish(self, content: bytes) -> bytes | None:
-        """The result that was there first, if any."""
+    async def finish(self, content: bytes, values: Sequence[bytes]) -> bytes | None:
+        """Store the values, and then the result that names them. Gives the result that was there first, if any."""
 
 
 def digest_of(blob: bytes) -> str:

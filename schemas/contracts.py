@@ -216,6 +216,8 @@ class RunRequest(Frozen):
     position: Position | None = None
     resume: str | None = None
     """Digest of the `Resumption`."""
+    published: bool = False
+    """The start has set the memo, and the search attributes if there are any, so the run need not as it begins."""
 
 
 class Beginning(Frozen):
@@ -234,6 +236,8 @@ class Begun(Frozen):
     journal: str | None = None
     searchable: bool = False
     """The namespace has our search attributes. Setting one that it lacks would wedge the workflow."""
+    published: bool = False
+    """As in the request. An earlier release's worker leaves it out, and its history has the run publish."""
 
 
 class Judging(Frozen):

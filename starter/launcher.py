@@ -10,7 +10,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from temporalio.common import WorkflowIDReusePolicy
+from temporalio.client import Client
+from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
@@ -34,7 +35,15 @@ from ..schemas.task import TaskRequest
 from ..schemas.task_contracts import RECEIVED_REASON
 from ..schemas.text import as_markdown
 from ..schemas.values import Value, ValueType
-from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, MEMO_SCOPE, MEMO_SUMMARY, TASK_WORKFLOW
+from ..schemas.visibility import (
+    CHAIN_ATTRIBUTE,
+    CHAIN_WORKFLOW,
+    MEMO_REQUEST,
+    MEMO_SCOPE,
+    MEMO_SUMMARY,
+    STATUS_ATTRIBUTE,
+    TASK_WORKFLOW,
+)
 from . import launching
 from .chains import ChainSource, check, locate
 from .lookout import Lookout
@@ -151,7 +160,7 @@ class Launcher:
                 budget=budget,
                 **extras,
             )
-            request = RunRequest(chain=name, launch=await values.save_record(launch), store=store)
+            request = RunRequest(chain=name, launch=await values.save_record(launch), store=store, published=True)
         # The chain counts by its id, since an edit does not reach a run that has started.
         origin = (launch.fork.journal, launch.fork.task) if launch.fork else ()
         digest = launching.request_digest(plan.id, value.type, value.as_json(), given, *origin)
@@ -209,6 +218,7 @@ class Launcher:
             id_reuse_policy=reuse,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             memo=memo,
+            search_attributes=await self._attributes(client, memo[MEMO_SUMMARY]),
             static_summary=as_markdown(memo[MEMO_SUMMARY].chain),
         )
         if self._link.embedded is None and not self._saw_worker:
@@ -216,3 +226,11 @@ class Launcher:
                 self._saw_worker = await count_workers(client, self._settings.task_queue) > 0
                 if not self._saw_worker:
                     _log.warning("%s", self._lookout.no_worker)
+
+    async def _attributes(self, client: Client, summary: Summary) -> TypedSearchAttributes | None:
+        if not await self._link.is_searchable(client):
+            return None
+        given = {CHAIN_ATTRIBUTE: summary.chain, STATUS_ATTRIBUTE: summary.status.value}
+        return TypedSearchAttributes(
+            [SearchAttributePair(SearchAttributeKey.for_keyword(name), value) for name, value in given.items()]
+        )

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import aclosing
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,7 @@ def request_digest(*asked: Any) -> str:
     return digest_of(json.dumps(asked, sort_keys=True).encode())[:32]
 
 
+@cache
 def own_name() -> str:
     """The operating system's name for this user. `$USER` would be anyone's to choose."""
     try:

@@ -11,7 +11,7 @@ from temporalio.service import RPCError
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.telemetry import tracing
-from ..runtime.temporal import Target, connect, unreachable
+from ..runtime.temporal import Target, connect, has_search_attributes, unreachable
 from ..schemas.errors import UnavailableError
 from .embedded import Embedded
 
@@ -25,6 +25,7 @@ class Link:
         self._ui_url = settings.ui_url
         self._client: Client | None = None
         self._turn = asyncio.Lock()
+        self._searchable = None if cluster else True
 
     @property
     def never_ran(self) -> bool:
@@ -39,6 +40,13 @@ class Link:
             if self._client is None:
                 self._client = await connect(self.target, tracing())
             return self._client
+
+    async def is_searchable(self, client: Client) -> bool:
+        """Whether the namespace has our search attributes."""
+        async with self._turn:
+            if self._searchable is None:
+                self._searchable = await has_search_attributes(client)
+        return self._searchable
 
     async def revive(self) -> None:
         """Restart what has died of the embedded server and worker, unless they were stopped on purpose."""

@@ -78,30 +78,31 @@ async def sight(client: Client, execution: WorkflowExecution, pending: DescribeW
         if not page.next_page_token:
             break
         request.next_page_token = page.next_page_token
-    journal, task = place or (summary.journal, None)
+    journal, task, pin = place or (summary.journal, None, None)
     # The history may be newer than the memo. An open ask is shown with the journal that it was published with.
     if not summary.waiting:
-        summary = summary.model_copy(update={"journal": journal})
+        summary = summary.model_copy(update={"journal": journal, "pin": summary.pin or pin})
     return Sighting(listing, summary, task, why_waiting(pending), is_unattended(pending), _stuck(pending, events))
 
 
-def _place(event: HistoryEvent) -> tuple[str | None, str | None] | None:
-    """The journal's head and the current task, if this event tells them."""
+def _place(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | None:
+    """The journal's head, the current task and a chain's pin, if this event tells them."""
     try:
         if event.HasField("activity_task_scheduled_event_attributes"):
             scheduled = event.activity_task_scheduled_event_attributes
             if scheduled.activity_type.name in STAGE_ACTIVITIES.values():
                 stage = Stage.model_validate_json(_first(scheduled.input))
-                return stage.journal, stage.label
+                return stage.journal, stage.label, None
             attempt = Attempt.model_validate_json(_first(scheduled.input))
-            return attempt.journal, attempt.task
+            return attempt.journal, attempt.task, attempt.run.pin
         if event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
             summary = Summary.model_validate_json(data_of(memo.fields[MEMO_SUMMARY]))
-            return summary.journal, summary.task
+            return summary.journal, summary.task, summary.pin
         if event.HasField("workflow_execution_started_event_attributes"):
             request = RunRequest.model_validate_json(_first(event.workflow_execution_started_event_attributes.input))
-            return request.position and (request.position.attempt.journal, request.position.task.id)
+            attempt = request.position and request.position.attempt
+            return attempt and (attempt.journal, attempt.task, attempt.run.pin)
     except ValidationError:
         return None
     return None

@@ -71,7 +71,8 @@ class ChainWorkflow(Run):
         self._request = _read_request(arguments)
         self._position = self._request.position or await self._begin()
         self._gate.waiting, self._gate.refusals = self._position.waiting, self._position.refusals
-        self._publish()
+        if not (self._begun and self._begun.published):
+            self._publish()
         try:
             await self._go_on()
         except (asyncio.CancelledError, RunFailedError) as ending:
@@ -93,7 +94,7 @@ class ChainWorkflow(Run):
         info = workflow.info()
         beginning = Beginning(request=self._request, key=info.first_execution_run_id, started=info.workflow_start_time)
         self._begun = begun = await perform(Job(BEGIN_RUN, "pin the run", local=True), beginning, Begun)
-        self._searchable = begun.searchable
+        self._searchable |= begun.searchable
         if begun.position is None:
             raise RunFailedError(begun.failure or Failure(kind="internal", message="the run did not begin"))
         return begun.position

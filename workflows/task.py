@@ -84,7 +84,8 @@ class TaskWorkflow(Run):
         key = self._start.key or info.first_execution_run_id
         beginning = TaskBeginning(start=self._start, key=key, started=info.workflow_start_time)
         begun = await perform(Job(BEGIN_TASK, "authorise and plan", local=True), beginning, TaskBegun)
-        self._run, self._journal, self._searchable = begun.run, begun.journal, begun.searchable
+        self._run, self._journal = begun.run, begun.journal
+        self._searchable |= begun.searchable
         self._start = self._start.model_copy(update={"order": begun.run.pin})
         for status, reason in begun.passed:
             self._change(status, reason)

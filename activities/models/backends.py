@@ -61,6 +61,8 @@ class Backends:
         """Why this provider cannot be used, with the fix. Nothing is sent."""
         if is_program(provider, self._settings):
             return self._program.problem()
+        if provider in self._servers:
+            return None
         try:
             find_endpoint(provider, self._settings, self._environ)
         except UnusableProviderError as error:

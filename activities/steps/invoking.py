@@ -160,7 +160,7 @@ async def _make_with_provider(work: Work, tool: ToolName, cleared: Cleared, call
     while True:
         try:
             async with work.scene.services.toolbox.reserve(tool.provider) as session:
-                await call.start()
+                await call.start(repeatable=work.scene.pinned.catalogue.repeatable(tool))
                 began = time.monotonic()
                 made.result = await _call(work, session, tool, cleared.input, key, made)
                 made.seconds += time.monotonic() - began

@@ -183,7 +183,7 @@ async def _first_to_serve(
             # Waiting for a turn is neither working time nor a call in flight.
             async with backends.turn(provider):
                 if not passed_over:
-                    await call.start()
+                    await call.start(repeatable=True)
                 async with clock.running():
                     reply = await backends.complete(provider, replace(request, model=model), on_text)
             return _counted(work, reply, request, provider, model), model

@@ -64,7 +64,7 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, reques
     scene = work.scene
     failure: dict[str, Any] = {}
     async with scene.services.tool_chains.reserve() as runner:
-        await call.start()
+        await call.start(repeatable=True)
         began = time.monotonic()
         try:
             steps = runner.run(value, scene.task.steps, key, scene.pinned.pin.policy)
