@@ -84,7 +84,7 @@ class ToolChains:
     @contextlib.asynccontextmanager
     async def reserve(self) -> AsyncIterator[Runner]:
         with self._current() as tools:
-            async with tools.pool.reserve() as child:
+            async with tools.child() as child:
                 yield Runner(child)
 
     async def aclose(self) -> None:

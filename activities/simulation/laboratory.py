@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
+from ...runtime.children import Child, ChildDiedError, ChildPool
 from ...runtime.project import Project
 from ...schemas import limits
 from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
@@ -44,16 +44,9 @@ class _Source(Edition):
     fault: str | None = None
     listed_at: float | None = None
 
-    @contextlib.asynccontextmanager
-    async def child(self) -> AsyncIterator[Child]:
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                child = await stack.enter_async_context(self.pool.reserve())
-            except ChildStartError as error:
-                name = self.name or "the built-in adapters"
-                told = str(error) if str(error).startswith(f"{name}:") else f"{name}: while loading, {error}"
-                raise AdapterError(told) from None
-            yield child
+    def load_error(self, error: Exception) -> AdapterError:
+        name = self.name or "the built-in adapters"
+        return AdapterError(str(error) if str(error).startswith(f"{name}:") else f"{name}: while loading, {error}")
 
     async def list(self, *, retry: bool) -> None:
         if self.listed_at is not None and not retry:

@@ -42,11 +42,7 @@ async def extract(work: Work) -> Done:
         Message(role="system", content="\n\n".join(filter(None, (scene.instruction, extraction.brief, _DEMAND + fit)))),
         Message(role="user", content=text if text.strip() else _EMPTY, images=images),
     ]
-    if (limit := scene.pinned.plan.token_limit) is not None and (total := tokens.count_messages(messages)) > limit:
-        raise AttemptError(
-            f"the request is about {total:,} tokens, above the chain's token_limit of {limit:,}; "
-            "raise the limit, or set input_max_bytes"
-        )
+    tokens.require_within(scene.pinned.plan.token_limit, tokens.count_messages(messages))
     answer = await ask_model(
         work,
         ModelRequest(

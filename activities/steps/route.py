@@ -30,11 +30,7 @@ async def route(work: Work) -> Done:
         prompt = str(value.data)
     if not prompt:
         raise AttemptError("there is nothing to route: the input is empty")
-    if limit is not None and (total := tokens.count(f"{system}\n{prompt}")) > limit:
-        raise AttemptError(
-            f"the request is about {total:,} tokens, above the chain's token_limit of {limit:,}; "
-            "raise the limit, or set input_max_bytes"
-        )
+    tokens.require_within(limit, tokens.count(f"{system}\n{prompt}"))
 
     answer = await ask_model(
         work,

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from ...compiler.go_json import to_json
 from ...schemas.conversation import Message
 from ...schemas.tools import ToolSpec
+from .errors import AttemptError
 
 _RESULT_RESERVE_TOKENS = 500
 _RESULT_BYTES_PER_TOKEN = 3
@@ -25,6 +26,14 @@ def count_tools(tools: Sequence[ToolSpec]) -> int:
 def _declaration(tool: ToolSpec) -> dict[str, object]:
     fields = {"name": tool.qualified, "description": tool.description or None, "parameters": tool.parameters}
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def require_within(limit: int | None, total: int) -> None:
+    if limit is not None and total > limit:
+        raise AttemptError(
+            f"the request is about {total:,} tokens, above the chain's token_limit of {limit:,}; "
+            "raise the limit, or set input_max_bytes"
+        )
 
 
 def reply_reserve(limit: int, max_tokens: int | None) -> int:

@@ -45,15 +45,6 @@ class _Provider(Edition):
     listing: ToolListing | None = None
     listed_at: float = 0
 
-    @contextlib.asynccontextmanager
-    async def child(self) -> AsyncIterator[Child]:
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                child = await stack.enter_async_context(self.pool.reserve())
-            except ChildStartError as error:
-                raise self._load_error(error) from None
-            yield child
-
     async def list(self) -> ToolListing:
         async with self.listing_turn:
             if not self.listing or (self.listing.unavailable and time.monotonic() > self.listed_at + FAILURE_SECONDS):
@@ -66,9 +57,9 @@ class _Provider(Edition):
             async with self.pool.reserve() as child:
                 return ToolListing(tuple(ToolSpec(provider=self.name, **tool) for tool in await child.ask(None)), {})
         except (ChildStartError, ChildDiedError) as error:
-            return ToolListing((), {self.name: str(self._load_error(error))})
+            return ToolListing((), {self.name: str(self.load_error(error))})
 
-    def _load_error(self, error: Exception) -> ToolError:
+    def load_error(self, error: Exception) -> ToolError:
         file = f"tools/{self.name}.py"
         return ToolError(str(error) if str(error).startswith(f"{file}:") else f"{file}: while loading, {error}")
 

@@ -1,12 +1,12 @@
 """The child processes of a project's files. An edit brings new ones, and the old ones end with their last user."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from ...runtime.children import ChildPool
+from ...runtime.children import Child, ChildPool, ChildStartError
 from .sources import Version
 
 START_SECONDS = 15
@@ -24,6 +24,19 @@ class Edition:
     pool: ChildPool
     users: int = 0
     listing_turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @asynccontextmanager
+    async def child(self) -> AsyncIterator[Child]:
+        async with AsyncExitStack() as stack:
+            try:
+                child = await stack.enter_async_context(self.pool.reserve())
+            except ChildStartError as error:
+                raise self.load_error(error) from None
+            yield child
+
+    def load_error(self, error: Exception) -> Exception:
+        """What to raise for a file that does not load."""
+        return error
 
 
 E = TypeVar("E", bound=Edition)
