@@ -17,4 +17,4 @@ def test_the_page_of_settings_lists_each_with_its_default():
 
     assert set(rows) == set(fields)
     defaults = {name: field.default for name, field in fields.items() if isinstance(field.default, str | int | float)}
-    assert {name: rows[name] for name in defaults} == {name: f"`{value}`" for name, value in defaults.items()}
+    assert {name: rows[name] for name in defaults} == {name: f"`{value}`".lower() for name, value in defaults.items()}
