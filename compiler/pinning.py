@@ -62,8 +62,9 @@ def names_provider(plan: Plan, provider: str) -> bool:
 
 
 def providers_lacking(plan: Plan, available: Iterable[str]) -> list[str]:
-    """Those that a task offers to a model by name, and nobody has."""
+    """Those that a task calls, or offers to a model by name, and nobody has."""
     named = {name for task in plan.tasks for name in task.scope.selection or () if name[:1] not in ("*", "!", "")}
+    named |= {task.tool.provider for task in plan.tasks if task.tool}
     return sorted(named - set(available))
 
 

@@ -30,6 +30,8 @@ class Tally:
     gave_up: int = 0
     """Of the completed, those whose result is the error of a kerf fallback."""
     failed: int = 0
+    refused: int = 0
+    """Of the failed, those that have no run."""
     started: bool = False
     waiting: set[int] = field(default_factory=set)
     """The lines that wait for people."""
@@ -153,6 +155,7 @@ class Batch:
             self.tally.completed += 1
         else:
             self.tally.failed += 1
+            self.tally.refused += summary is None
         if summary:
             self.tally.usage += summary.usage
 

@@ -183,5 +183,6 @@ def _conclude(tally: Tally, again: str, quiet: bool) -> int:
     if tally.failed or tally.gave_up or not quiet:
         terminal.say(summary_of(tally))
     if (tally.failed or tally.gave_up) and tally.started:
-        terminal.say(f"to retry only the lines that {'failed' if tally.failed else 'have an error'}, {again}")
+        mend = "mend those that were refused and " if tally.refused else ""
+        terminal.say(f"to retry only the lines that {'failed' if tally.failed else 'have an error'}, {mend}{again}")
     return terminal.FAILED if tally.failed else 0

@@ -70,6 +70,7 @@ async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli,
     assert "no such thing" in results(ran)[2]["error"]
     assert sorted(asked(lab)) == ["first", "first", "last", "refused"]
     assert "5 lines: 3 completed, 2 failed" in ran.err
+    assert "mend those that were refused and run the same command with --id" in ran.err
 
 
 async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_its_own_result(cli, lab):

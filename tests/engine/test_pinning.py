@@ -4,7 +4,7 @@ import json
 
 from temporalio.api.workflowservice.v1 import RegisterNamespaceRequest
 
-from support.lab import PROBE, chain, chat, kill, probe, reply_of, task, until
+from support.lab import PROBE, chain, chat, kill, probe, reply_of, task, until, when
 
 
 async def test_edits_to_the_chain_the_model_and_the_tool_list_do_not_reach_a_started_run(lab):
@@ -123,3 +123,12 @@ async def test_a_namespace_without_our_search_attributes_still_runs(lab, monkeyp
     monkeypatch.setenv("TEMPORAL_NAMESPACE", lab.queue)
 
     assert (await lab.run(chain(probe()))).output == "done"
+
+
+async def test_a_provider_that_nobody_has_is_named_as_the_run_starts(lab):
+    record = await lab.run(
+        chain(task("a", branches=[when("equals", "noop", "end")], goto="b"), task("b", "tools", tools={"name": "prob"}))
+    )
+
+    assert record.status == "COMPLETED"
+    assert [warning.split(":")[0] for warning in record.warnings] == ['the tools of "prob" are left out']
