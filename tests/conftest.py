@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from chainwright.runtime import secrets
 from support.lab import Lab
 from support.model_server import ModelServer
 from support.temporal_server import TemporalServer
@@ -31,6 +32,12 @@ def _own_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path_factory.mktemp("profile") / "none.toml"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _own_secrets(monkeypatch):
+    """A process remembers a declared secret for good, and one test's could be another's ordinary word."""
+    monkeypatch.setattr(secrets, "_declared", set(secrets._declared))
 
 
 @pytest.fixture(scope="session")

@@ -9,6 +9,8 @@ from support.command import Command
 from support.lab import calls, reply_of
 from support.trees import said
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 
@@ -37,7 +39,6 @@ async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_bra
     assert {len(chain["untaken"]) for chain in (await cli("test", "--json")).json["coverage"]} == {0}
 
 
-@pytest.mark.long
 async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(lab):
     copy(EXAMPLES / "refunds", lab)
     lab.model.respond = lambda _: {"content": '{"kind": "refund", "order_id": 1002}'}
@@ -50,7 +51,6 @@ async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(lab):
     assert "has no order" in (await lab.run("ticket", ticket | {"from": "other@example.com"})).steps[1].error
 
 
-@pytest.mark.long
 async def test_the_digest_reads_every_part_of_every_document_however_it_was_saved(lab):
     copy(EXAMPLES / "digest", lab)
     lab.write("pile/long.md", f"start {'x' * 9_000}\n\nend {'y' * 9_000}")
@@ -66,7 +66,6 @@ async def test_the_digest_reads_every_part_of_every_document_however_it_was_save
     assert record.output.split() == ["pile/long.md:", "start", "pile/long.md:", "end", "pile/wide.TXT:", "größe"]
 
 
-@pytest.mark.long
 async def test_the_librarian_reads_unasked_and_writes_with_approval(lab, monkeypatch):
     copy(EXAMPLES / "librarian", lab)
     monkeypatch.setenv("PYTHON", sys.executable)

@@ -10,6 +10,8 @@ from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from support.lab import PROBE, after, agent, calls, chain, gated, path_of, probe, reply_of, task, until, when
 from support.vouching import vouch
 
+pytestmark = pytest.mark.long
+
 
 def points(history):
     """The events that a Reset can go back to."""

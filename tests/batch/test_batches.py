@@ -22,6 +22,8 @@ from support.lab import PATIENCE, chain, chat, gated, probe, task, until, when
 from support.screen import Screen
 from support.tasks import COOLING, add_rig, request, stages
 
+pytestmark = pytest.mark.long
+
 
 def jsonl(*inputs):
     return "".join(json.dumps({"input": each}) + "\n" for each in inputs).encode()
@@ -90,7 +92,6 @@ async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_i
     assert "the workflow has been edited" in again.err
 
 
-@pytest.mark.long
 async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(cli, lab):
     broken = chain(chat(config={"model": "misspelt"}))
     lab.model.respond = lambda r: shout(r) if r.body["model"] == "main" else {"error": {"status": 400}}
@@ -130,7 +131,6 @@ async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, 
     assert sorted(asked(lab)) == list("abcde")
 
 
-@pytest.mark.long
 async def test_a_batch_outlasts_a_killed_server(fragile_lab, own_temporal):
     lab, release = fragile_lab, threading.Event()
     await lab.work()
@@ -174,7 +174,6 @@ async def test_no_more_is_read_than_fits_behind_a_slow_line(lab, monkeypatch):
         assert [(await first).line, *[each.line async for each in ordered]] == list(range(1, 1_000))
 
 
-@pytest.mark.long
 async def test_a_line_that_waits_for_approval_says_so_and_holds_up_no_other(cli, lab):
     lab.write("policy.json", gated())
     sort = task("sort", eval="{{.input}}", branches=[when("equals", "refund", "pay")], goto="note")
@@ -192,7 +191,6 @@ async def test_a_line_that_waits_for_approval_says_so_and_holds_up_no_other(cli,
     assert [(each["line"], each["status"]) for each in results(ended)] == [(1, "COMPLETED"), (2, "COMPLETED")]
 
 
-@pytest.mark.long
 async def test_a_budget_is_each_line_s_own_and_a_rerun_can_raise_it(cli, lab):
     lab.write("workflows/twice.json", chain(chat("one", goto="two"), chat("two", input_var="input")))
     lab.model.respond = shout
@@ -223,7 +221,6 @@ async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, lab):
     assert "time_step_s" in rows[2]["error"]
 
 
-@pytest.mark.long
 async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, lab):
     add_rig(lab)
     lab.write("task.json", request(resource_budget={"max_attempts": 1}))
@@ -280,7 +277,6 @@ async def test_a_kerf_workflow_prints_kerf_s_lines(cli, lab):
     assert results(ran)[2:] == [{"error": results(ran)[2]["error"], "line": 4}]
 
 
-@pytest.mark.long
 async def test_a_terminal_has_a_bar_and_whole_results_with_no_escape_sequence(cli, lab):
     lab.write("workflows/shout.json", chain(chat()))
     lab.write("in.csv", "input\nquick\nslow\n")
@@ -304,7 +300,6 @@ async def test_a_terminal_has_a_bar_and_whole_results_with_no_escape_sequence(cl
         (["--batch", "--input-file", "absent.csv"], "absent.csv: cannot read"),
     ],
 )
-@pytest.mark.long
 async def test_flags_that_do_not_go_together_are_refused(cli, lab, arguments, message):
     lab.write("workflows/shout.json", chain(chat()))
 

@@ -2,6 +2,8 @@ import pytest
 from chaos.judge import Judge
 from chaos.session import FEWEST_KILLS, Session
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.timeout(600)
 async def test_runs_keep_every_promise_through_one_kill_of_each_kind(fragile_lab, own_temporal):

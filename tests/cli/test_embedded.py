@@ -17,6 +17,8 @@ from chainwright.starter.embedded import Embedded
 from support.lab import Lab, agent, calls, chain, chat, is_running, until
 from support.model_server import ModelServer
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 async def embedded(alone):

@@ -12,6 +12,8 @@ import pytest
 from support.command import Command
 from support.lab import chain, chat, is_running, probe, task, until
 
+pytestmark = pytest.mark.long
+
 WAITING = chain(probe(args={"until": "go", "give": "finished"}))
 
 
@@ -70,7 +72,6 @@ async def test_a_kerf_workflow_prints_its_result_alone_unless_it_is_debugged(cli
     assert 'in  " piped\\n"' in debugged.err
 
 
-@pytest.mark.long
 async def test_a_map_s_progress_is_shown_while_it_lasts(cli, lab):
     lab.write("workflows/item.json", chain(probe()))
     lab.write("workflows/all.json", chain(task("each", "map", map={"workflow": "item"})))

@@ -6,6 +6,8 @@ import pytest
 
 from support.tasks import COOLING, request
 
+pytestmark = pytest.mark.long
+
 
 async def test_a_loggers_file_is_fitted_reported_and_checked(cli, lab):
     lab.write("task.json", request(COOLING, inputs={"method": "rk4", "time_step_s": 1}))

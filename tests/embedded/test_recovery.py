@@ -6,6 +6,8 @@ import pytest
 from chainwright.schemas.errors import UnavailableError
 from chainwright.starter.embedded.supervisor import LOG_LIMIT_BYTES
 
+pytestmark = pytest.mark.long
+
 
 def pids(site):
     status = site.status()

@@ -23,6 +23,8 @@ from chainwright.starter.embedded.server import Ports
 from chainwright.starter.embedded.server import command as server_command
 from support.temporal_server import TemporalServer
 
+pytestmark = pytest.mark.long
+
 
 def command_in(site):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}

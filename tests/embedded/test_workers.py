@@ -11,6 +11,8 @@ from chainwright.runtime.project import Project
 from chainwright.schemas.errors import UnavailableError
 from chainwright.starter.embedded.fingerprint import Fingerprint
 
+pytestmark = pytest.mark.long
+
 
 def write(file, text="changed"):
     file.parent.mkdir(parents=True, exist_ok=True)

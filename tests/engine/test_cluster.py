@@ -16,6 +16,8 @@ from support.command import EXECUTABLE, Command
 from support.lab import chain, probe, task, until
 from support.tls_front import TlsFront
 
+pytestmark = pytest.mark.long
+
 KEY = "key-3f9a1c77"
 PROGRAMS = {"command": [EXECUTABLE, "worker"], "script": [sys.executable, Path(__file__).parents[2] / "worker.py"]}
 either_worker = pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)

@@ -2,7 +2,11 @@
 
 import os
 
+import pytest
+
 from support.lab import agent, calls, chain, chat, probe, reply_of, task
+
+pytestmark = pytest.mark.long
 
 MB = 1_000_000
 

@@ -18,6 +18,8 @@ from support.mcp_project import configure, entry
 from support.tasks import add_rig, request
 from support.trees import call, costing, down, each
 
+pytestmark = pytest.mark.long
+
 KEY = "key-5be1d0c47a93"
 RUN = ("start test", "invoke_workflow test")
 
@@ -91,7 +93,6 @@ async def test_content_is_sent_on_request_with_secrets_masked(lab, collector):
     assert KEY.encode() not in collector.received
 
 
-@pytest.mark.long
 async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_replay(lab, collector):
     lab.configure(history_events=20)
     lab.write("workflows/item.json", chain(chat("ask", goto="hold"), probe("hold", "read", {"until": "go"}), id="item"))
@@ -128,7 +129,6 @@ async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_re
     assert collector.named("invoke_workflow test")[0].start < collector.named("chat")[0].start
 
 
-@pytest.mark.long
 async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_leave_them_parentless(lab, collector):
     lab.write("workflows/two.json", chain(chat(config={"models": ["absent", "main"]})))
     lab.write("workflows/marker.json", chain(task("pass"), id="marker"))
@@ -149,7 +149,6 @@ async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_lea
     assert [each[-1] for each in collector.lineages("chat")] == ["chat absent", "chat main"]
 
 
-@pytest.mark.long
 async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(lab, collector):
     worker, command = await lab.spawn(**collector.variables), Command(lab.root)
     lab.write("workflows/talk.json", chain(chat()))
@@ -174,7 +173,6 @@ async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(lab, 
     assert [each["chainwright.run.status"] for each in tries] == ["FAILED", "COMPLETED"]
 
 
-@pytest.mark.long
 async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
     worker, trace, parent = await lab.spawn(**collector.variables), uuid.uuid4().hex, "ab" * 8
     lab.write("workflows/talk.json", chain(chat()))
@@ -195,7 +193,6 @@ async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
     assert b"private" not in collector.received
 
 
-@pytest.mark.long
 async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_trace(lab, collector):
     add_rig(lab, "")
     lab.write("policy.json", {"default_action": "allow", "rules": []})
@@ -228,7 +225,6 @@ async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_
     ]
 
 
-@pytest.mark.long
 async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless_header(lab, collector):
     class Garbler(Interceptor):
         def intercept_client(self, following):
@@ -254,7 +250,6 @@ async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless
     assert run.attributes["chainwright.run.status"] == "CANCELLED"
 
 
-@pytest.mark.long
 async def test_a_sampler_keeps_or_drops_each_run_whole(lab, collector):
     sampler = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"}
     worker = await lab.spawn(**collector.variables, **sampler)
@@ -270,7 +265,6 @@ async def test_a_sampler_keeps_or_drops_each_run_whole(lab, collector):
     assert set(collector.lineages("run_step")) == {("invoke_workflow test", "run_step pass")}
 
 
-@pytest.mark.long
 async def test_a_program_s_own_provider_gets_the_trace(lab):
     program = """
         import asyncio
@@ -309,7 +303,6 @@ async def test_a_program_s_own_provider_gets_the_trace(lab):
     }
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("trouble", ["never answers", "is overloaded"])
 async def test_a_collector_in_trouble_holds_up_neither_a_run_nor_an_exit(lab, collector, trouble):
     if trouble == "never answers":

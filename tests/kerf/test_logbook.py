@@ -9,6 +9,8 @@ from support.command import Command
 from support.lab import chain, chat, until
 from support.tasks import add_rig, request
 
+pytestmark = pytest.mark.long
+
 SORT = {
     "tool_chain": [{"tool": "lowercase"}, {"tool": "strip_html", "condition": "has_html"}],
     "task_type": "classification",
