@@ -127,6 +127,8 @@ class Backends:
         return self._paces[provider]
 
     def _address(self, provider: str) -> str:
+        if is_program(provider, self._settings):
+            return ""
         if provider not in self._addresses:
             try:
                 self._addresses[provider] = find_endpoint(provider, self._settings, self._environ).address
