@@ -58,10 +58,8 @@ async def _run(
         problem = f"the model's arguments for {tool.qualified} {fault}"
         return answer(call, error_object(problem), then), problem
 
-    limit = work.scene.pinned.plan.token_limit
-
     async def keep(returned: Returned) -> dict[str, Any]:
-        content = _content(returned.result, tool, conversation, limit if returned.at else None)
+        content = _content(returned.result, tool, _cap(work, conversation) if returned.at else None)
         if returned.cleared and returned.cleared.edited:
             # The model would otherwise report the arguments that it chose as those that ran.
             content = f"An approver changed the arguments to {to_json(returned.cleared.input)}. The result:\n{content}"
@@ -98,14 +96,33 @@ def _not_json(constant: str) -> NoReturn:
     raise ValueError(constant)
 
 
-def _content(given: Value | ToolError, tool: ToolSpec, conversation: Conversation, limit: int | None) -> str:
+def _cap(work: Work, conversation: Conversation) -> int | None:
+    """How many bytes a result may take."""
+    pinned, task, messages = work.scene.pinned, work.scene.task, conversation.messages
+    if (limit := pinned.plan.token_limit) is None:
+        return None
+    cap = tokens.result_cap(limit, messages)
+    following = [pinned.tasks[branch.goto] for branch in task.branches if branch.goto]
+    readers = [task] if task.handler == "chat_completion" else following
+    if not readers or not all(each.handler == "chat_completion" and each.model.shift for each in readers):
+        return cap
+    # Older messages are about to make room. If they counted, a long run would lose most of its results.
+    asked = max(index for index, message in enumerate(messages) if message.role != "tool")
+    kept = [message for index, message in enumerate(messages) if index >= asked or message.role == "system"]
+    taken = max(
+        tokens.reply_reserve(limit, pinned.pin.choices[each.id].max_tokens)
+        + tokens.count(each.instruction or "")
+        + tokens.count_tools(pinned.catalogue.advertised(each.scope))
+        for each in readers
+    )
+    return max(cap, tokens.result_cap(limit - taken, kept))
+
+
+def _content(given: Value | ToolError, tool: ToolSpec, cap: int | None) -> str:
     if isinstance(given, ToolError):
         return f"The tool {tool.qualified} failed: {given}"
     text = str(given.data) if given.type in ("string", "int") else to_json(given.data)
-    if limit is None:
-        return text
-    raw, cap = text.encode(), tokens.result_cap(limit, conversation.messages)
-    if len(raw) <= cap:
+    if cap is None or len(raw := text.encode()) <= cap:
         return text
     report = {
         "error": "tool_result_too_large",

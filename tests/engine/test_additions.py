@@ -186,3 +186,14 @@ async def test_without_a_tool_name_the_args_choose_among_several_tools(lab):
     unchosen = await lab.run(chain(probe(tool="")))
 
     assert (chosen.output, "give tools.tool_name" in unchosen.error) == ("done", True)
+
+
+@pytest.mark.parametrize("shift", [True, False])
+async def test_a_result_is_not_cut_for_the_sake_of_messages_that_shift_will_drop(lab, shift):
+    sizes = [3_000, 3_000, 3_000, 9_000]
+    lab.model.script(*(calls({"bytes": size}) for size in sizes), {"content": "done"})
+
+    await lab.run(agent({"shift": shift}, token_limit=2_400))
+
+    seen = [request.body["messages"][-1]["content"] for request in lab.model.requests[1:]]
+    assert ["tool_result_too_large" in each for each in seen] == [False, False, not shift, True]
