@@ -19,6 +19,7 @@ _SMALL_BYTES = 16 * 1024
 _REMEMBERED_RUNS = 10_000
 
 T = TypeVar("T")
+Files = Iterable[tuple[str, bytes]]
 
 
 class Folder(Medium):
@@ -33,7 +34,7 @@ class Folder(Medium):
             if not file.exists():
                 self._root.mkdir(parents=True, exist_ok=True)
                 _sync(self._root.parent)
-                draft = Path(self._draft(str(file), header, durable=True))
+                _sync(draft := Path(self._draft(str(file), header)))
                 # A link fails if the name is taken, so two processes that open a new store agree on its id.
                 with suppress(FileExistsError):
                     os.link(draft, file)
@@ -63,7 +64,7 @@ class Folder(Medium):
         path = f"{self._root}/{name}"
 
         def note() -> None:
-            os.replace(self._draft(path, content, durable=False), path)
+            os.replace(self._draft(path, content), path)
 
         await self._off_loop(partial(self._write_all, [(path, content)]) if durable else note)
 
@@ -136,13 +137,14 @@ class Folder(Medium):
             return True
         return False
 
-    def _put_all(self, blobs: Sequence[bytes]) -> list[str]:
+    def _put_all(self, blobs: Sequence[bytes], then: Files = ()) -> list[str]:
         digests = [digest_of(blob) for blob in blobs]
-        self._write_all(
+        missing = (
             (path, self.keys.encrypt(blob, name))
             for digest, blob in dict(zip(digests, blobs, strict=True)).items()
             if not self._holds(_touch_and_read(path := f"{self._root}/{(name := value_name(digest))}"), digest, blob)
         )
+        self._write_all(missing, then)
         return digests
 
     def _get(self, digest: str) -> bytes:
@@ -168,22 +170,27 @@ class Folder(Medium):
                     stat = entry.stat()
                     yield File(f"{folder}/{entry.name}", stat.st_size, stat.st_mtime)
 
-    def _write_all(self, files: Iterable[tuple[str, bytes]]) -> None:
-        drafts: dict[str, str] = {}
+    def _write_all(self, *stages: Files) -> None:
+        """No file appears before it is durable, nor before those of the earlier stages have durably appeared."""
+        drafts: list[dict[str, str]] = [{} for _ in stages]
         try:
-            for path, content in files:
-                drafts[path] = self._draft(path, content, durable=True)
-            # Renaming all before syncing any folder lets the file system commit them together.
-            for path, draft in drafts.items():
-                os.replace(draft, path)
+            # Doing all of one kind of work before syncing any of it lets the file system commit it together.
+            for files, stage in zip(stages, drafts, strict=True):
+                for path, content in files:
+                    stage[path] = self._draft(path, content)
+            for draft in [draft for stage in drafts for draft in stage.values()]:
+                _sync(draft)
+            for stage in drafts:
+                for path, draft in stage.items():
+                    os.replace(draft, path)
+                for folder in set(map(os.path.dirname, stage)):
+                    _sync(folder)
         except (OSError, StoreUnavailableError):
-            for draft in drafts.values():
+            for draft in [draft for stage in drafts for draft in stage.values()]:
                 Path(draft).unlink(missing_ok=True)
             raise
-        for folder in set(map(os.path.dirname, drafts)):
-            _sync(folder)
 
-    def _draft(self, path: str, content: bytes, *, durable: bool) -> str:
+    def _draft(self, path: str, content: bytes) -> str:
         folder = os.path.dirname(path)
         draft = f"{folder}/.{os.urandom(16).hex()}.tmp"
         descriptor = self._create(draft, os.O_WRONLY | os.O_EXCL)
@@ -191,8 +198,6 @@ class Folder(Medium):
             rest = memoryview(content)
             while rest:
                 rest = rest[os.write(descriptor, rest) :]
-            if durable:
-                os.fsync(descriptor)
         except OSError:
             os.unlink(draft)
             raise
@@ -283,8 +288,7 @@ class _Lock:
 
     async def finish(self, content: bytes, values: Sequence[bytes]) -> bytes | None:
         def finish() -> None:
-            self._folder._put_all(values)
-            self._folder._write_all([(str(self._result), content)])
+            self._folder._put_all(values, then=[(str(self._result), content)])
             self._folder._sync_run(self._result.parent)
 
         await self._folder._off_loop(finish)
