@@ -46,8 +46,8 @@ def python_for(name: str) -> str:
 
 
 class Contender:
-    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
-        self.process, self._log = process, log
+    def __init__(self, process: subprocess.Popen[str], folder: Path, log: Path) -> None:
+        self.process, self.folder, self._log = process, folder, log
 
     def order(self, **order: int) -> dict[str, Any]:
         print(json.dumps(order), file=self.process.stdin, flush=True)
@@ -62,12 +62,14 @@ class Arena:
         self.temporal = stack.enter_context(TemporalServer(folder / "temporal"))
         self.model_url = self._spawn([sys.executable, HERE / "loop_model.py"]).stdout.readline().strip()
 
-    def contender(self, name: str, **environment: str) -> Contender:
-        folder = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
+    def contender(self, name: str, beside: Contender | None = None, **environment: str) -> Contender:
+        own = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
+        folder = beside.folder if beside else own
         known = {"BENCH_MODEL_URL": f"{self.model_url}/v1", "BENCH_TEMPORAL": self.temporal.address}
-        with (log := folder.with_suffix(".log")).open("w") as errors:
+        with (log := own.with_suffix(".log")).open("w") as errors:
             command = [python_for(name), HERE / "contenders" / f"on_{name}.py"]
-            return Contender(self._spawn(command, cwd=folder, stderr=errors, env=os.environ | known | environment), log)
+            process = self._spawn(command, cwd=folder, stderr=errors, env=os.environ | known | environment)
+        return Contender(process, folder, log)
 
     def last_turn(self) -> int:
         return httpx.get(self.model_url, trust_env=False).json()

@@ -16,6 +16,7 @@ from .store import Store, digest_of
 _CACHED_MESSAGE_BYTES = 64 * MIB
 _CACHED_DIGESTS = 1_000_000
 _MESSAGE_OVERHEAD_BYTES = 1_000
+_LISTING_OVERHEAD_DIGESTS = 1_000
 _SHALLOW = 32
 
 Part = str | tuple[int, int]
@@ -37,7 +38,7 @@ class Conversations:
             _CACHED_MESSAGE_BYTES, getsizeof=lambda cached: min(cached[1], _CACHED_MESSAGE_BYTES)
         )
         self._listings: LRUCache[str, tuple[Listing, list[str]]] = LRUCache(
-            _CACHED_DIGESTS, getsizeof=lambda cached: min(len(cached[1]) + 200, _CACHED_DIGESTS)
+            _CACHED_DIGESTS, getsizeof=lambda cached: min(len(cached[1]) + _LISTING_OVERHEAD_DIGESTS, _CACHED_DIGESTS)
         )
 
     async def load(self, digest: str) -> Conversation:
@@ -62,6 +63,9 @@ class Conversations:
             listing = Listing(parent=parent, depth=base.depth + 1, parts=_parts(digests, inherited), header=header)
         (digest,) = await self._put(unsaved, listing.encode())
         self._listings[digest] = listing, digests
+        # A long run would otherwise fill the cache with what it has shifted out, at the cost of other runs.
+        for dropped in set(inherited).difference(digests):
+            self._messages.pop(dropped, None)
         return digest
 
     async def load_messages(self, digests: Sequence[str]) -> list[Message]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 from bout import ADDRESS, MODEL_URL, bytes_in, history_bytes, take_orders
@@ -11,6 +12,7 @@ from temporalio.client import Client as Temporal
 from chainwright.starter import Client
 from chainwright.worker import open_worker
 
+CLIENT_ONLY = "BENCH_CLIENT_ONLY" in os.environ
 TOOLS = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
@@ -64,10 +66,11 @@ async def main() -> None:
         if (record := await client.result(await client.start(in_a_row(count)))).error:
             raise RuntimeError(record.error)
 
-    async with open_worker():
+    async with nullcontext() if CLIENT_ONLY else open_worker():
         await take_orders(loop, stored, steps)
 
 
 if __name__ == "__main__":
-    write_project()
+    if not CLIENT_ONLY:
+        write_project()
     asyncio.run(main())

@@ -1,6 +1,9 @@
 import asyncio
 import json
+import os
 import sys
+import weakref
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -128,6 +131,45 @@ async def test_a_sliding_window_costs_the_same_for_each_turn(store):
 
     # A full list of the window's digests would be 6,700 bytes a turn.
     assert (sizes[1] - sizes[0]) / 200 < 400
+
+
+async def test_a_message_that_has_been_shifted_out_leaves_the_memory_and_can_still_be_read(store):
+    conversations = Conversations(store)
+    first = await conversations.save(Conversation(messages=tuple(Message(role="user", content=t) for t in "ab")))
+    old, kept = map(weakref.ref, (await conversations.load(first)).messages)
+
+    await conversations.save(Conversation(messages=(kept(),)), first)
+
+    assert old() is None
+    assert kept() is not None
+    assert [message.content for message in (await conversations.load(first)).messages] == ["a", "b"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names descriptors through /proc")
+async def test_a_result_appears_only_once_it_and_its_values_would_outlast_a_power_cut(store, monkeypatch):
+    events, fsync, replace = [], os.fsync, os.replace
+
+    def syncing(descriptor):
+        fsync(descriptor)
+        events.append(("sync", Path(f"/proc/self/fd/{descriptor}").resolve()))
+
+    def renaming(draft, path):
+        assert ("sync", Path(draft).resolve()) in events
+        replace(draft, path)
+        events.append(("appear", Path(path).resolve()))
+
+    monkeypatch.setattr(os, "fsync", syncing)
+    monkeypatch.setattr(os, "replace", renaming)
+    async with store.batch(), store.claim("run", "call") as claim:
+        await store.put_all([b"reply", b"list"])
+        await claim.finish(b"result")
+
+    *values, result = [place for place, (what, _) in enumerate(events) if what == "appear"]
+    assert len(values) == 2
+    assert events[result][1].name == "call"
+    for place in values:
+        assert ("sync", events[place][1].parent) in events[place:result]
+    assert ("sync", events[result][1].parent) in events[result:]
 
 
 async def test_a_batch_is_written_before_a_calls_result_and_at_its_end_however_it_ends(store):
