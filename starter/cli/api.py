@@ -33,6 +33,7 @@ def serve(
     defaults.
     """
     import logging
+    import signal
 
     from ..api.server import Server
 
@@ -47,6 +48,8 @@ def serve(
     for name, level in (("uvicorn.access", logging.INFO), ("uvicorn.error", logging.WARNING)):
         logging.getLogger(name).setLevel(level)
         logging.getLogger(name).addHandler(handler)
+    # Uvicorn raises the signal again once it has stopped. By default that would end us with the last spans unsent.
+    signal.signal(signal.SIGTERM, server.handle_exit)
     wait(server.serve())
 
 

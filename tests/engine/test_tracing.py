@@ -178,14 +178,16 @@ async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
     lab.write("workflows/talk.json", chain(chat()))
     lab.model.script({"content": "ok"})
 
-    async with Command(lab.root).start("serve", "--port", "0", **collector.variables) as server:
+    # So that the request's span is still unsent when the server is told to stop.
+    unhurried = collector.variables | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
+    async with Command(lab.root).start("serve", "--port", "0", **unhurried) as server:
         await server.says("/docs")
         url = re.search(r"http://127\.0\.0\.1:\d+", server._heard.decode())[0]
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             body, headers = {"workflow": "talk", "input": "private"}, {"traceparent": f"00-{trace}-{parent}-01"}
             await lab.result((await http.post(f"{url}/runs", json=body, headers=headers)).json()["id"])
         server.process.terminate()
-        await server.end()
+        (await server.end()).exits(0)
     await stop(worker)
 
     assert collector.lineages("chat", outside=parent) == [("POST /runs", *RUN, "call_model chat", "chat main")]
