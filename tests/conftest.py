@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -32,6 +33,14 @@ def _own_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path_factory.mktemp("profile") / "none.toml"))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A test run in a shell's background ignores SIGINT, and its children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(autouse=True)

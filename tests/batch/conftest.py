@@ -1,5 +1,3 @@
-import signal
-
 import pytest
 
 from support.command import Command
@@ -9,11 +7,3 @@ from support.command import Command
 async def cli(lab):
     await lab.work()
     return Command(lab.root)
-
-
-@pytest.fixture
-def _interruptible():
-    """A test run in a shell's background ignores SIGINT, and its children would inherit that."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)

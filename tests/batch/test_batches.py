@@ -105,7 +105,6 @@ async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(c
     assert [each.body["model"] for each in lab.model.requests] == ["misspelt", "main"]
 
 
-@pytest.mark.usefixtures("_interruptible")
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
 async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, lab, stop):
     lab.write("workflows/shout.json", chain(chat()))

@@ -111,15 +111,6 @@ async def test_a_detached_run_is_listed_shown_and_waited_for(cli, lab):
     assert (await cli("result", run)).out == "finished\n"
 
 
-@pytest.fixture
-def _interruptible():
-    """A test run in a shell's background ignores SIGINT, and its children would inherit that."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("_interruptible")
 async def test_ctrl_c_detaches_and_the_run_goes_on(cli, lab):
     lab.write("workflows/wait.json", WAITING)
 
