@@ -47,7 +47,8 @@ class HandlerFacts:
     """Of the fields that only some handlers read, this one's."""
 
 
-_MODEL_FIELDS = ("system_instruction", "execute_config.retry_policy", "execute_config.shift")
+_REQUEST_FIELDS = ("system_instruction", "execute_config.retry_policy", "execute_config.allow_truncated")
+_MODEL_FIELDS = (*_REQUEST_FIELDS, "execute_config.shift")
 _SCOPE_FIELDS = ("execute_config.tools", "execute_config.hide_tools", "tools.args")
 
 HANDLERS: dict[Handler, HandlerFacts] = {
@@ -83,10 +84,7 @@ HANDLERS: dict[Handler, HandlerFacts] = {
         accepts=_JSON, output=_JSON, evals=("completed", "failed", "blocked", "cancelled"), rejects_dead_text=True
     ),
     "extract": HandlerFacts(
-        output=UNKNOWN,
-        evals=("extracted",),
-        rejects_dead_text=True,
-        reads=("system_instruction", "execute_config.retry_policy", "extract"),
+        output=UNKNOWN, evals=("extracted",), rejects_dead_text=True, reads=(*_REQUEST_FIELDS, "extract")
     ),
     "call": HandlerFacts(output=UNKNOWN, evals=("completed",), rejects_dead_text=True, reads=("call",)),
     "map": HandlerFacts(accepts=_JSON, output=_JSON, evals=("ok", "partial"), rejects_dead_text=True, reads=("map",)),

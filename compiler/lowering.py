@@ -135,6 +135,7 @@ def _model(config: written.ExecuteConfig) -> ModelUse:
         max_tokens=_max_tokens(config.max_tokens),
         think=config.think,
         shift=config.shift,
+        allow_truncated=config.allow_truncated,
         retry=_retry(config.retry_policy),
     )
 

@@ -56,6 +56,9 @@ class ExecuteConfig(Section):
         "", description="Reasoning effort: auto, off, minimal, low, medium, high or xhigh. Takes macros."
     )
     shift: bool = Field(False, description="Over `token_limit`, drop the oldest messages rather than fail.")
+    allow_truncated: bool = Field(
+        False, description="Accept a reply that was cut off at `max_tokens`, instead of failing. Not in contenox."
+    )
     tools: tuple[str, ...] | None = Field(
         None, description="Tool providers to offer or run: names, `*` for all, and `!name` to leave one out."
     )

@@ -72,6 +72,7 @@ class ModelUse(Frozen):
     max_tokens: int | str | None = None
     think: str = ""
     shift: bool = False
+    allow_truncated: bool = False
     retry: RetryRules = RetryRules()
 
 
