@@ -1,20 +1,15 @@
 """Text: decoded as editors and shells save it, cut to a length, and kept from acting as markup."""
 
-import codecs
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
 from itertools import accumulate
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# NUL, and the bytes to which Windows-1252 gives no meaning.
+_BINARY = re.compile(rb"[\0\x81\x8d\x8f\x90\x9d]")
 
 # Controls but tab and newline; bidirectional overrides; zero-width spaces; and tags, which can smuggle whole words.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\U000e0000-\U000e007f]")
@@ -34,25 +29,18 @@ class NotTextError(ValueError):
 
 
 def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, or UTF-16 or UTF-32 as PowerShell writes them. Legacy code pages are refused, not guessed."""
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None) or _unmarked_encoding(raw)
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        name = encoding.removesuffix("-sig").upper()
-        byte = error.object[error.start]
-        raise NotTextError(line, f"byte 0x{byte:02X} is not {name} text; save the file as UTF-8") from None
+    """Decode UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252. Raises NotTextError for anything else."""
+    # Imported here because workflow code uses this module, and decodes nothing.
+    from charset_normalizer import from_bytes
 
-
-def _unmarked_encoding(raw: bytes) -> str:
-    # Text has no NUL characters, so a zero in every other byte means UTF-16 that begins with ASCII.
-    if len(raw) >= 4 and len(raw) % 2 == 0:
-        if raw[0] and raw[2] and not raw[1] and not raw[3]:
-            return "utf-16-le"
-        if raw[1] and raw[3] and not raw[0] and not raw[2]:
-            return "utf-16-be"
-    return "utf-8"
+    # The library ranks by how natural the text looks, which takes a lone "×" in UTF-8 for two letters of Windows-1252.
+    # So no reading is dropped for its looks, and Unicode goes first.
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
+    if match is None or (match.encoding == "cp1252" and b"\0" in raw):
+        at = found.start() if (found := _BINARY.search(raw)) else 0
+        raise NotTextError(raw.count(b"\n", 0, at) + 1, f"byte 0x{raw[at]:02X} is not text; save the file as UTF-8")
+    return str(match)
 
 
 def clip(text: str, chars: int) -> str:

@@ -19,7 +19,6 @@ SAME = {
     "byte order mark": PLAIN.encode("utf-8-sig"),
     "UTF-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
     "Windows code page": FAHRENHEIT.encode("cp1252"),
-    "DOS code page": FAHRENHEIT.encode("cp437"),
     "old Mac": FAHRENHEIT.replace("\n", "\r").encode("mac_roman"),
     "one-character degree": FAHRENHEIT.replace("°F", "℉"),
     "CRLF": PLAIN.replace("\n", "\r\n"),

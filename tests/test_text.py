@@ -1,0 +1,39 @@
+"""Bytes become text in one function."""
+
+import codecs
+import random
+
+import pytest
+
+from chainwright.schemas.text import NotTextError, decode_text
+
+SCRIPTS = [range(128), range(0xA0, 0x180), range(0x300, 0x460), range(0x2000, 0x2070), range(0x4E00, 0x9000)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["", "°C", "id;größe\r\n1;„5 €“\r\n"])
+def test_text_is_read_as_editors_and_spreadsheets_save_it(text, encoding):
+    assert decode_text(text.encode(encoding)) == text
+
+
+def test_valid_utf_8_is_never_taken_for_another_encoding():
+    chance = random.Random(1)
+    texts = ["×", "§", "# coding: cp1252\né", "a\0b"]
+    for _ in range(1000):
+        scripts = chance.sample(SCRIPTS, chance.randint(1, 3))
+        length = chance.choice([1, 2, 5, 50, 300])
+        texts.append("".join(chr(chance.choice(chance.choice(scripts))) for _ in range(length)))
+    assert [text for text in texts if decode_text(text.encode()) != text] == []
+
+
+@pytest.mark.parametrize(
+    ("raw", "problem"),
+    [
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "line 3: byte 0x00 is not text"),
+        (b"one\ntwo\x81", "line 2: byte 0x81 is not text"),
+        (codecs.BOM_UTF16_LE + b"a\0b", "line 1: byte 0x00 is not text"),
+    ],
+)
+def test_bytes_that_are_no_text_are_refused_with_their_line(raw, problem):
+    with pytest.raises(NotTextError, match=problem):
+        decode_text(raw)
