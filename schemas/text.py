@@ -33,7 +33,7 @@ def decode_text(raw: bytes) -> str:
     # Imported here because workflow code uses this module, and decodes nothing.
     from charset_normalizer import from_bytes
 
-    # The library ranks by how natural the text looks, which takes a lone "×" in UTF-8 for two letters of Windows-1252.
+    # The library ranks by how natural the text looks, which takes a lone "§" in UTF-8 for two letters of Windows-1252.
     # So no reading is dropped for its looks, and Unicode goes first.
     matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
