@@ -26,18 +26,17 @@ from chainwright.starter.testing.models import ScriptedBackends, request_view
 from chainwright.starter.testing.script import CUE
 from chainwright.starter.testing.stage import open_stage
 from chainwright.starter.testing.tools import ScriptedToolbox
-from support.cases import chain_cases
+from support.cases import chain_parameters
 from support.model_server import ModelServer
 
-CASES = chain_cases()
 DEFAULT = "the-default"
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
-@pytest.mark.parametrize("name", CASES)
-async def test_the_case_holds(name, stage, tmp_path, monkeypatch):
-    case, expect = CASES[name], CASES[name]["expect"]
+@pytest.mark.parametrize(("name", "case"), list(chain_parameters()))
+async def test_the_case_holds(name, case, stage, tmp_path, monkeypatch):
+    expect = case["expect"]
     (file := tmp_path / "chain.json").write_text(json.dumps(case["chain"]))
     # The cases were recorded with a default model that sets no vars, while ours sets `model` and `provider`.
     monkeypatch.setattr("chainwright.activities.steps.begin.with_model_vars", lambda given, _: dict(given))
@@ -82,6 +81,7 @@ def as_test(name, case):
     else:
         expected["error"] = {"contains": expect.get("error_mentions") or [""]}
     scripts = case.get("tool_script", {})
+    tools = {f"{provider}.{tool}": entries for provider in scripts for tool, entries in scripts[provider].items()}
     return {
         "name": name,
         "input": case["input"],
@@ -91,7 +91,9 @@ def as_test(name, case):
             each if each.keys() & {"error", "tool_calls"} else {"content": ""} | each
             for each in case.get("model_script", ())
         ],
-        "tools": {f"{provider}.{tool}": entries for provider in scripts for tool, entries in scripts[provider].items()},
+        "tools": tools,
+        # contenox knows no side effects: it repeats a call that timed out, as we do only for an idempotent tool.
+        "read_only": list(tools),
         "unavailable": case.get("unavailable_providers", []),
         "expect": expected,
     }

@@ -2,12 +2,10 @@ import pytest
 
 from chainwright.compiler.templates import TemplateError, render
 from chainwright.schemas.values import Value
-from support.cases import line_cases
-
-CASES = line_cases("templates.jsonl", parse_int=float)
+from support.cases import template_parameters
 
 
-@pytest.mark.parametrize("case", CASES, ids=[f"{line}-{case['topic']}" for line, case in enumerate(CASES, 1)])
+@pytest.mark.parametrize("case", list(template_parameters()))
 def test_a_template_renders_as_it_did_in_go(case):
     dot = Value("json", case.get("data"))
     if case.get("error"):

@@ -1,19 +1,50 @@
-"""The recorded conformance cases: ours, or those in `CONFORMANCE_DIR`."""
+"""The recorded conformance cases, ours or those in `CONFORMANCE_DIR`, and where we differ from them on purpose."""
 
 import json
 import os
 from pathlib import Path
 
-FOLDER = Path(os.environ.get("CONFORMANCE_DIR") or Path(__file__).parents[1] / "conformance" / "cases").resolve()
+import pytest
+from ruamel.yaml import YAML
+
+OWN_FOLDER = Path(__file__).parents[1] / "conformance" / "cases"
+FOLDER = Path(os.environ.get("CONFORMANCE_DIR") or OWN_FOLDER).resolve()
+DIFFERENCES = YAML(typ="safe").load(OWN_FOLDER.with_name("differences.yaml").read_text("utf-8"))
 
 
-def chain_cases():
+def chain_cases(folder=FOLDER):
     """Case name -> case."""
-    return {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(FOLDER.glob("chains/*.json"))}
+    return {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(folder.glob("chains/*.json"))}
 
 
-def line_cases(name, **decoding):
+def line_cases(name, folder=FOLDER, **decoding):
     """The cases of a JSON Lines file; none if the folder lacks it."""
-    path = FOLDER / name
+    path = folder / name
     lines = path.read_text("utf-8").split("\n") if path.exists() else []
     return [json.loads(line, **decoding) for line in lines if line.strip()]
+
+
+def template_key(case):
+    """What identifies a template case, which has no name, however its numbers were decoded."""
+    return case["template"], json.dumps(json.loads(json.dumps(case.get("data")), parse_int=float), sort_keys=True)
+
+
+def chain_parameters():
+    """A name and a case for each chain test, with the right value in place of one that we do not give."""
+    for name, case in chain_cases().items():
+        if difference := DIFFERENCES["chains"].get(name):
+            right = case | {"expect": case["expect"] | difference["expect"]}
+            yield pytest.param(name, right, id=name, marks=pytest.mark.differs)
+        else:
+            yield pytest.param(name, case, id=name)
+
+
+def template_parameters():
+    """A case for each template test, with the right value in place of one that we do not give."""
+    differences = {template_key(each): each for each in DIFFERENCES["templates"]}
+    for line, case in enumerate(line_cases("templates.jsonl", parse_int=float), 1):
+        name = f"{line}-{case['topic']}"
+        if difference := differences.get(template_key(case)):
+            yield pytest.param(difference, id=name, marks=pytest.mark.differs)
+        else:
+            yield pytest.param(case, id=name)

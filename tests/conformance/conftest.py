@@ -1,0 +1,26 @@
+"""Counts the recorded cases that agree with their original apart from those that differ on purpose."""
+
+from collections import Counter
+from pathlib import Path
+
+ORIGINALS = {"test_chains": "contenox", "test_templates": "contenox", "test_durations": "contenox", "test_kerf": "kerf"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "differs: a recorded case whose right value is in differences.yaml")
+
+
+def pytest_terminal_summary(terminalreporter):
+    counts = {name: Counter() for name in ORIGINALS}
+    for outcome in ("passed", "failed", "error"):
+        for report in terminalreporter.getreports(outcome):
+            file = Path(report.fspath)
+            if file.parent.name == "conformance" and file.stem in counts:
+                passed_as = "differ" if "differs" in report.keywords else "agree"
+                counts[file.stem][passed_as if outcome == "passed" else "fail"] += 1
+    for name, count in counts.items():
+        if count:
+            terminalreporter.write_line(
+                f"{name.removeprefix('test_')}: {count['agree']} agree with {ORIGINALS[name]}, "
+                f"{count['differ']} differ on purpose, {count['fail']} fail"
+            )
