@@ -27,7 +27,7 @@ def compile_text(tmp_path, name, text):
 
 @pytest.mark.parametrize(("name", "text"), [("a.json", JSON), ("a.YML", YAML), ("a", JSON), ("a.txt", YAML)])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text, line_end, encoding):
     path = tmp_path / f"my цепь {name}"
     path.write_bytes(text.replace("\n", line_end).encode(encoding))
@@ -153,8 +153,8 @@ def test_a_json_number_where_text_belongs_is_malformed(tmp_path):
     ("content", "kind"),
     [
         (None, "unreadable"),
-        ("id: größe".encode("cp1252"), "unreadable"),
-        (codecs.BOM_UTF16_LE + b"{", "unreadable"),
+        (b"id: \x81", "unreadable"),
+        (codecs.BOM_UTF16_LE + b"{\0}", "unreadable"),
         pytest.param(b" " * (limits.DEFINITION_BYTES + 1), "too_large", id="large"),
         (b"[]", "malformed"),
         (b"just a note", "malformed"),
