@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .report import quoted
+from .tables import TableError
 
 _QUANTITY = re.compile(
     r"'?(?P<sign>[+-]?) ?(?P<digits>\d{1,3}(?:[ ']\d{3})+(?:[.,]\d+)?|[.,]?\d[\d.,]*)(?P<power>e[+-]?\d{1,3})?"
@@ -32,12 +33,6 @@ _DATE_FORMATS = (
     *("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d-%b-%Y", "%d-%b-%y", "%a %d %b %Y"),
 )
 _LONGEST_CELL = 64
-
-
-class TableError(Exception):
-    def __init__(self, line: int | None, message: str) -> None:
-        super().__init__(message)
-        self.line = line
 
 
 class Cell(NamedTuple):

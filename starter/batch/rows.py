@@ -1,21 +1,24 @@
 """What each line of a batch gives its run."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
 from ...compiler import json_source
 from ...compiler.places import SourceError
 from ...compiler.report import quoted
+from ...compiler.tables import Line, Record, TableError, declared_separator, read_lines, read_records
 from ...schemas.errors import RefusedError
-from .lines import Line, read_lines
-from .tables import Header, declared_separator, header_in, read_records
+from .headers import Header, find_header
 
-_TITLE_LINES = 20
-_HEADER_CHARS = 100_000
+INDEX = "column 1"
+
+_SAMPLED_LINES = 30
+_SAMPLED_CHARS = 1_000_000
 _CSV_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -58,15 +61,32 @@ class ChainInputs:
         return data["input"]
 
     def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], Any]:
-        for index, name in enumerate(header.names):
-            if self.knows(name):
-                return lambda cells: self.parse(cells[index])
+        if len(found := [index for index, name in enumerate(header.names) if self.knows(name)]) > 1:
+            raise RefusedError('two columns are named "input"; remove or rename one')
+        if found:
+            return lambda cells: self._input(cells, found[0])
         if self.takes_objects:
-            return lambda cells: {name: cell for name, cell in zip(header.names, cells, strict=True) if name}
+            return lambda cells: named_cells(header, cells)
         raise RefusedError(
             f'no column is named "input" in {quoted(", ".join(header.names))}; name one so, or add '
             "--input-type json to give each row as an object"
         )
+
+    def _input(self, cells: Sequence[str], index: int) -> Any:
+        if index >= len(cells):
+            raise RefusedError('it ends before the column "input"; complete the line, or delete it')
+        return self.parse(cells[index])
+
+
+def named_cells(header: Header, cells: Sequence[str]) -> dict[str, str]:
+    """The cells by their columns' names. Those that a short row lacks are empty."""
+    named = {}
+    for number, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue=""), 1):
+        if name:
+            named[name] = cell
+        elif cell.strip():
+            raise RefusedError(f"{quoted(cell)} is in column {number}, which has no name; name it in the header")
+    return named
 
 
 class Rows(NamedTuple):
@@ -80,50 +100,93 @@ class Rows(NamedTuple):
 
 def read_rows(stream: "io.BufferedReader[Any]", name: str, reading: Reading) -> Rows:
     """Reads as far as it takes to tell the format, and refuses a table whose header will not do."""
-    lines, suffix = read_lines(stream, name), PurePath(name).suffix.lower()
+    try:
+        return _read(read_lines(stream), name, reading)
+    except TableError as error:
+        raise RefusedError(f"{name}{f':{error.line}' if error.line else ''}: {error}") from None
+
+
+def _read(lines: Iterator[Line], name: str, reading: Reading) -> Rows:
+    suffix = PurePath(name).suffix.lower()
     first = next((line for line in lines if line.text.strip()), None)
     if first and first.text.strip() == "[":
-        raise RefusedError(f"{name}: this is one JSON list, not JSON Lines; `jq -c '.[]'` puts each item on a line")
-    lines = chain([first] if first else [], lines)
-    header, seen = (None, []) if suffix in _JSON_SUFFIXES else _find_header(lines, reading, suffix in _CSV_SUFFIXES)
-    if header is None:
-        filled = (line for line in chain(seen, lines) if line.text.strip())
+        raise TableError(None, "this is one JSON list, not JSON Lines; `jq -c '.[]'` puts each item on a line")
+    separator = first and declared_separator(first)
+    lines = chain([first] if first and not separator else [], lines)
+    is_table = suffix in _CSV_SUFFIXES or separator is not None
+    sample, is_json = ([], True) if suffix in _JSON_SUFFIXES else _sample(lines, reading, is_table)
+    lines = chain(sample, lines)
+    if is_json or (header := find_header(sample, separator, reading.knows)) is None:
+        filled = (line for line in lines if line.text.strip())
         return Rows(None, (_json_row(line, reading) for line in filled), filled)
-    notes: list[str] = []
+
+    header = _with_index(header, sample)
+    notes = ["this is the header, and what is above it is left out"] if header.has_title else []
     try:
         _check_names(header)
         convert = reading.from_cells(header, notes)
     except RefusedError as error:
-        raise RefusedError(f"{name}:{header.line}: {error}") from None
-    if any(line.number < header.line and not declared_separator(line) for line in seen):
-        notes.append("this is the header, and what is above it is left out")
-    notes = [f"{name}:{header.line}: {note}" for note in notes]
-    body = chain((line for line in seen if line.number > header.line), lines)
-    records = read_records(body, header)
-    return Rows(header.names, (_row(each.line, each.fault, convert, each.cells) for each in records), records, notes)
+        raise TableError(header.line, str(error)) from None
+    if not any(map(reading.knows, header.names)):
+        _check_sample(header, sample)
+    records = _body(lines, header)
+    rows = (_row(each.line, each.fault, convert, each.cells) for each in records)
+    return Rows(header.names, rows, records, [f"{name}:{header.line}: {note}" for note in notes])
 
 
-def _find_header(lines: Iterator[Line], reading: Reading, is_table: bool) -> tuple[Header | None, list[Line]]:
-    """The header, unless this is JSON Lines, and the lines that were read to find out."""
-    seen: list[Line] = []
-    first, separator, tried = None, None, 0
+def _sample(lines: Iterator[Line], reading: Reading, is_table: bool) -> tuple[list[Line], bool]:
+    """The first lines, as few as tell the format and the header, and whether they are JSON Lines."""
+    sample: list[Line] = []
+    room, quotes = _SAMPLED_CHARS, 0
     for line in lines:
-        # Blank lines are kept only where they may be within a quoted cell.
-        if line.text.strip() or first:
-            seen.append(line)
-            tried += 1
+        sample.append(line)
+        room, quotes = room - len(line.text), quotes + line.text.count('"')
+        in_cell = quotes % 2
         if line.text.lstrip().startswith("{") and not is_table:
-            return None, seen
-        if declared := declared_separator(line):
-            separator, is_table = declared, True
-        elif line.text.strip(",;\t \n") and len(line.text) <= _HEADER_CHARS:
-            header = header_in(line, separator, reading.knows)
-            if any(map(reading.knows, header.names)):
-                return header, seen
-            first = first or header
-        if tried > _TITLE_LINES:
+            return sample, True
+        # A pipe may be slow, so a first line that names a known column is not kept waiting for more.
+        if len(sample) == 1 and not in_cell:
+            with suppress(TableError):
+                header = find_header(sample, None, reading.knows)
+                if header and any(map(reading.knows, header.names)):
+                    if all(header.names):
+                        break
+                    is_table = True
+        if (len(sample) >= _SAMPLED_LINES and not in_cell) or room < 0:
             break
-    return first if is_table or reading.takes_objects else None, seen
+    return sample, False
+
+
+def _body(lines: Iterable[Line], header: Header) -> Iterator[Record]:
+    """The records below the header, without blank ones and repeats of the header."""
+    width, names = len(header.names), []
+    for record in read_records((line for line in lines if line.number >= header.line), header.separator):
+        if record.line == header.line:
+            names = record.filled
+        elif not record.fault and any(cell.strip() for cell in record.cells[width:]):
+            advice = f'put a cell that contains "{header.separator}" in quotes'
+            yield record._replace(fault=f"it has {len(record.cells)} cells, and the header has {width}; {advice}")
+        elif not (record.is_blank or (len(names) > 1 and record.filled == names)):
+            yield record
+
+
+def _with_index(header: Header, sample: Sequence[Line]) -> Header:
+    """Gives a name to a first column that has cells and no name, as pandas and R write their index."""
+    if not header.names[0] and any(each.cells[0].strip() for each in _body(sample, header)):
+        return replace(header, names=(INDEX, *header.names[1:]))
+    return header
+
+
+def _check_sample(header: Header, sample: Sequence[Line]) -> None:
+    """Refuses a header that leaves cells of the first rows with no name, since it may be a title."""
+    records = list(_body(sample, header))
+    if records and all(record.fault and len(record.cells) > len(header.names) for record in records):
+        raise TableError(records[0].line, f"{records[0].fault}, or delete what is above the header")
+    for record in records:
+        try:
+            named_cells(header, () if record.fault else record.cells)
+        except RefusedError as error:
+            raise TableError(record.line, f"{error}, or delete what is above the header") from None
 
 
 def _check_names(header: Header) -> None:

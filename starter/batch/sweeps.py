@@ -6,15 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...compiler.documents import parse_json
-from ...compiler.measurement_cells import Cell, TableError, decimal_marks, number
+from ...compiler.measurement_cells import Cell, decimal_marks, number
 from ...compiler.report import quoted
+from ...compiler.tables import TableError
 from ...schemas.errors import RefusedError
 from ...schemas.simulation import AdapterSpec
-from .tables import Header
+from .headers import Header
+from .rows import INDEX, named_cells
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WHOLE = re.compile(r"[+-]?[0-9]{1,100}")
 _SCIENTIFIC = re.compile(r"[+-]?[0-9][.,]?[0-9]*e[+-]?[0-9]{1,2}", re.IGNORECASE)
+_REMARKS = re.compile(rf"#.*|{INDEX}|id|no\.?|name|label|case|description|(?:note|comment|remark)s?", re.IGNORECASE)
 
 
 class TaskInputs:
@@ -43,20 +46,24 @@ class TaskInputs:
 
     def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], dict[str, Any]]:
         for column in header.names:
-            if column and not self.knows(column):
+            if not column or self.knows(column):
+                continue
+            # To pass over a wrong name would give a sweep in which that input never changes.
+            if not (_REMARKS.fullmatch(column) and self.names(header.names)):
                 nearest = difflib.get_close_matches(column.casefold(), self._types, n=1)
-                advice = f"did you mean {quoted(nearest[0])}?" if nearest else f"it has {', '.join(self._types)}"
-                # To pass over a misspelt name would give a sweep in which that input never changes.
-                if nearest or not self.names(header.names):
-                    raise RefusedError(f"the task has no input {quoted(column)}; {advice}")
-                notes.append(f"the column {quoted(column)} is left out, since the task has no such input; {advice}")
+                advice = f"did you mean {quoted(nearest[0])}?" if nearest else f"it has {', '.join(self._types)}."
+                raise RefusedError(
+                    f'the task has no input {quoted(column)}; {advice} To leave a column out, begin its name with "#"'
+                )
+            notes.append(f"the column {quoted(column)} is left out, since the task has no such input")
         names = [self.name_of(column) for column in header.names]
         if twice := next((name for name in names if name and names.count(name) > 1), None):
             raise RefusedError(f"two columns set {quoted(twice)}; remove one")
         usual_mark = "," if header.separator == ";" else "."
 
         def convert(cells: Sequence[str]) -> dict[str, Any]:
-            given = {name: cell.strip() for name, cell in zip(names, cells, strict=True) if name and cell.strip()}
+            named = {self.name_of(column): cell.strip() for column, cell in named_cells(header, cells).items()}
+            given = {name: text for name, text in named.items() if name and text}
             numeric = [Cell(0, text) for name, text in given.items() if self._is_numeric(name)]
             self._marks |= decimal_marks(numeric)
             return {name: self._typed(name, text, usual_mark) for name, text in given.items()}

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from chainwright.compiler import tables
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation import AdapterSpec
-from chainwright.starter.batch import lines
 from chainwright.starter.batch.names import RunNames
 from chainwright.starter.batch.results import Result, ResultTable
 from chainwright.starter.batch.rows import ChainInputs, read_rows
@@ -37,7 +37,7 @@ def inputs(*arguments, **options):
     return [row.fault or row.input for row in read(*arguments, **options)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", ['{"input": "Zoë"}\n\n{"id": 2, "input": "项目"}', "id,input\n1,Zoë\n\n2,项目"])
 def test_lines_are_read_however_they_were_saved(text, newline, encoding):
@@ -51,7 +51,7 @@ def test_lines_are_read_however_they_were_saved(text, newline, encoding):
         (b'{"input": "open', "not valid JSON"),
         (b'["input"]', "not a JSON object"),
         (b'{"text": "a"}', '"input" is missing'),
-        (b'{"input": "caf\xe9"}', "not text"),
+        (b'{"input": "caf\x81"}', "not text"),
         (b'{"input": NaN}', "NaN"),
         (b'{"input": ' + b"[" * 5_000, "nested"),
     ],
@@ -66,11 +66,11 @@ def test_a_bad_line_gets_its_error_and_number_and_loses_no_other(bad, fault):
 
 
 def test_a_line_past_the_limit_is_skipped_to_its_end(monkeypatch):
-    monkeypatch.setattr(lines, "LINE_CHARS", 20)
+    monkeypatch.setattr(tables, "LINE_CHARS", 20)
 
     rows = read(json.dumps({"input": "x" * 100}) + '\n{"input": "next"}\n')
 
-    assert "up to 20 characters" in rows[0].fault
+    assert "up to 20 bytes" in rows[0].fault
     assert rows[1:] == [(2, "next", None)]
 
 
@@ -96,6 +96,64 @@ def test_a_table_needs_an_input_column_unless_its_rows_are_objects():
         read("id,text\n1,a\n", name="orders.csv")
 
     assert inputs("id,text\n1,a\n", ChainInputs(takes_objects=True)) == [{"id": "1", "text": "a"}]
+
+
+OBJECTS = ChainInputs(takes_objects=True)
+ORDERS = "id,customer,amount\n1,Ada,10\n2,Bo,20\n"
+
+
+def test_a_table_from_excel_in_windows_1252_is_read():
+    assert inputs("id;input\r\n1;Größe in €\r\n".encode("cp1252")) == ["Größe in €"]
+
+
+@pytest.mark.parametrize(
+    "title", ["Orders March,,\n", "Orders March\n", "# exported\n", "Orders\nAuthor,Bo\n,,\n", "sep=,\n"]
+)
+def test_the_header_is_found_below_a_title(title):
+    assert inputs(title + ORDERS, OBJECTS) == [
+        {"id": "1", "customer": "Ada", "amount": "10"},
+        {"id": "2", "customer": "Bo", "amount": "20"},
+    ]
+
+
+def test_a_cell_that_says_input_is_data():
+    table = "port,direction,volts\nA,output,5\nB,input,3\nC,output,12\n"
+
+    assert [row["direction"] for row in inputs(table, OBJECTS)] == ["output", "input", "output"]
+    with pytest.raises(RefusedError, match='1: no column is named "input"'):
+        read(table)
+
+
+@pytest.mark.parametrize(
+    ("table", "problem"),
+    [
+        ("port,direction\nA,output\nB,input\nC,output\n", 'could be this line, "port, direction", or line 3'),
+        ("direction\noutput\ninput\noutput\n", "or line 3"),
+        ("text\nHello, world\nBye, now\n", "or line 2"),
+        ("Orders\n\nname\nAda\nBo\n", "or line 3"),
+        ("Orders,March,final\n" + ORDERS, "or line 2"),
+        ("Author,Bo,\n" + ORDERS, "or line 2"),
+        ("Author,Bo,\nname,city,job\nAda,Rome,cook\n", "column 3, which has no name"),
+        ("Author,Bo\nname,city,job\nAda,Rome,cook\n", "delete what is above the header"),
+        ("1,Ada,10\n2,Bo,20\n", "looks like a value"),
+    ],
+)
+def test_a_table_whose_header_is_in_doubt_is_refused_whole(table, problem):
+    with pytest.raises(RefusedError, match=problem):
+        read(table, OBJECTS)
+
+
+def test_an_index_with_no_name_is_kept():
+    assert inputs(",name,city\n0,Ada,Rome\n", OBJECTS) == [{"column 1": "0", "name": "Ada", "city": "Rome"}]
+
+
+def test_a_column_of_sentences_keeps_its_commas():
+    assert inputs("input\nHello, world\nBye; now\n") == ["Hello, world", "Bye; now"]
+    assert inputs("text\nHello, world\nBye\nNow\n", OBJECTS)[0] == {"text": "Hello, world"}
+
+
+def test_a_row_that_ends_before_its_input_is_not_run_with_an_empty_one():
+    assert "ends before" in inputs("id,input\n1,a\n1 row exported\n")[1]
 
 
 @pytest.mark.parametrize(("data", "advice"), [(b"PK\x03\x04....", "as CSV"), (b'\n[\n{"input": "a"}\n]', "jq -c")])
@@ -125,6 +183,13 @@ def test_a_sweep_s_cells_take_the_types_of_the_task_s_inputs():
 def test_a_misspelt_column_refuses_the_sweep(header):
     with pytest.raises(RefusedError, match='did you mean "mass_kg"'):
         read(f"{header}\n1\n", TaskInputs(WING))
+
+
+def test_a_column_that_is_no_input_refuses_the_sweep_unless_it_is_marked():
+    with pytest.raises(RefusedError, match='no input "Weight"'):
+        read("blades,Weight\n3,1.5\n", TaskInputs(WING))
+
+    assert inputs("blades,# Weight\n3,1.5\n", TaskInputs(WING)) == [{"blades": 3}]
 
 
 def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():

@@ -1,0 +1,121 @@
+"""Finding the header of a batch's table. Where two lines could each be it, the table is refused."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ...compiler.measurement_cells import is_date, is_missing, is_value
+from ...compiler.report import quoted
+from ...compiler.tables import SEPARATORS, Line, Record, TableError, read_records
+
+# Decoded text cannot hold it. In a table of one column, commas and semicolons are part of the cell.
+_NO_SEPARATOR = "\udcfe"
+_YEAR = re.compile(r"(?:19|20)\d\d(?:-\d\d)?")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: tuple[str, ...]
+    has_title: bool = False
+
+
+def find_header(lines: Sequence[Line], separator: str | None, knows: Callable[[str], bool]) -> Header | None:
+    """The header among a table's first lines, unless they are blank. `knows` says which names are looked for."""
+    separator = separator or max((_NO_SEPARATOR, *SEPARATORS), key=lambda each: _fit(lines, each, knows))
+    records = list(read_records(lines, separator))
+    if not (rows := [record for record in records if not record.is_blank]):
+        return None
+    known = next((row for row in rows if any(map(knows, row.filled))), None)
+    header = known or _unknown_header(records, rows)
+    above = [record for record in records if rows[0].line <= record.line < header.line]
+    below = [row for row in rows if row.line > header.line]
+    if above and not _is_title(above, header, below, is_known=known is not None):
+        if not (known and _is_data(known, rows[0])):
+            raise _ambiguous(rows[0], header)
+        header, above = rows[0], []
+    if header.fault:
+        raise TableError(header.line, header.fault)
+    if not known and (value := next(filter(_is_no_name, header.filled), None)):
+        advice = "begin the file with a line that names the columns, and delete any title"
+        raise TableError(header.line, f"{quoted(value)} looks like a value and not a column's name; {advice}")
+    return Header(header.line, separator, tuple(cell.strip() for cell in header.cells), has_title=bool(above))
+
+
+def _fit(lines: Sequence[Line], separator: str, knows: Callable[[str], bool]) -> tuple[int, int, int]:
+    """How well a separator fits: by the names that it finds, the rows that it splits alike, and their width."""
+    rows = [record for record in read_records(lines, separator) if not (record.is_blank or record.fault)]
+    known = next((count for row in rows if (count := sum(map(knows, row.filled)))), 0)
+    widths = [len(row.cells) for row in rows]
+    first = next((index for index, width in enumerate(widths) if width > 1), None)
+    # Below a line that it does not split, it may only be the punctuation of a few cells.
+    if first is None or (first and 2 * widths[first:].count(1) >= len(widths[first:])):
+        return known, 0, 0
+    if known and next(len(row.cells) for row in rows if any(map(knows, row.filled))) == 1:
+        return known, 0, 0
+    count, width = max((count, width) for width, count in Counter(widths).items() if width > 1)
+    return known, count, width
+
+
+def _unknown_header(records: Sequence[Record], rows: Sequence[Record]) -> Record:
+    """The first row that does not look like part of a title."""
+    widest = max(len(row.filled) for row in rows)
+    if widest == 1:
+        after_gap = len(rows) > 2 and records[records.index(rows[0]) + 1].is_blank
+        return rows[1] if after_gap and not records[records.index(rows[1]) + 1].is_blank else rows[0]
+    header = next(row for row in rows if len(row.filled) > 1)
+    gap = next((record for record in records if record.line > header.line and record.is_blank), None)
+    later = gap and next((row for row in rows if row.line > gap.line), None)
+    if later and all(len(row.filled) < len(later.filled) for row in rows if row.line < later.line):
+        return later
+    # A line of names below a row of another kind may be the real header.
+    second, *rest = [row for row in rows if row.line > header.line] or [header]
+    names = [text for text in second.filled if not (is_value(text) or is_missing(text))]
+    if rest and len(names) == widest and all(map(_has_values, rest)):
+        raise _ambiguous(header, second)
+    return header
+
+
+def _is_title(above: Sequence[Record], header: Record, below: Sequence[Record], *, is_known: bool) -> bool:
+    """Whether what stands above a row is beyond doubt a title, and not a header with rows of its own."""
+    rows, width = [record for record in above if not (record.is_blank or _is_comment(record))], len(header.filled)
+    set_apart = above[-1].is_blank
+    if not rows:
+        return True
+    if width == 1:
+        return is_known and set_apart and len(rows) == 1 and len(rows[0].filled) == 1
+    if any(len(row.filled) >= (width if set_apart else 2) for row in rows) or _has_values(header):
+        return False
+    # A spreadsheet pads a title to the table's width.
+    padded = width > 2 and all(len(row.cells) == len(header.cells) for row in rows)
+    return is_known or set_apart or padded or any(map(_has_values, below))
+
+
+def _is_data(row: Record, first: Record) -> bool:
+    """Whether a row that holds a known name is data all the same, under a first row that names every column."""
+    return len(first.filled) == len(row.cells) > 1 and _has_values(row) and not _has_values(first)
+
+
+def _has_values(row: Record) -> bool:
+    return any(map(_is_no_name, row.filled))
+
+
+def _is_no_name(text: str) -> bool:
+    """Whether a cell is a number or a time. A year or a date can head a column."""
+    return is_value(text) and not (text[-1].isalpha() or _YEAR.fullmatch(text) or is_date(text))
+
+
+def _is_comment(row: Record) -> bool:
+    """A header can begin with "#" too, as in "# of items", but then it has further names."""
+    return len(row.filled) == 1 and row.filled[0].startswith(("#", "//"))
+
+
+def _ambiguous(first: Record, second: Record) -> TableError:
+    shown = [quoted(", ".join(row.filled)) for row in (first, second)]
+    return TableError(
+        first.line,
+        f"the header could be this line, {shown[0]}, or line {second.line}, {shown[1]}; delete what is above the "
+        "header, name every column, and put quotes around a cell that contains a separator",
+    )
