@@ -18,6 +18,15 @@ class NetworkSettingError(ValueError):
     """A variable of the environment cannot be used. The message names it, and never quotes a proxy's address."""
 
 
+def web_address(text: str) -> httpx.URL | None:
+    """The text as a URL, if it is a whole http or https address."""
+    try:
+        url = httpx.URL(text.strip())
+    except httpx.InvalidURL:
+        return None
+    return url if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16 else None
+
+
 def client_options(url: httpx.URL, environ: Mapping[str, str]) -> dict[str, Any]:
     """The arguments for an httpx client or transport that talks to the server of `url`."""
     proxy = proxy_for(url, environ)

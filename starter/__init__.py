@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ..activities.simulation.adapter import Adapter
     from ..activities.tools.call import current_call
+    from ..activities.tools.errors import NoAnswerError
     from ..activities.tools.manager import ToolManager
     from .client import Client
 
-__all__ = ["Adapter", "Client", "ToolManager", "current_call"]
+__all__ = ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"]
 
 _HOMES = {
     "Adapter": "..activities.simulation.adapter",
     "Client": ".client",
+    "NoAnswerError": "..activities.tools.errors",
     "ToolManager": "..activities.tools.manager",
     "current_call": "..activities.tools.call",
 }

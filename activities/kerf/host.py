@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...runtime.plain_json import NotJsonError, plain
 from ..tools.call import CurrentCall, serving
-from ..tools.errors import ToolError, describe
+from ..tools.errors import NoAnswerError, ToolError, describe
 from ..tools.loader import log_failure
 from ..tools.manager import ToolManager, registering_place, wrong_signature
+from ..tools.outcomes import failure_of
 from . import built_in
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ def start(folder: str) -> Callable[[Any], Any]:
     """The handler. `None` asks for a `Survey`; `(value, steps, key, policy)` is answered with `(error, result)`."""
     tools, pid = Path(folder), os.getpid()
 
-    def answer(request: tuple[Any, Sequence[Step], str, "Policy | None"] | None) -> Survey | tuple[str | None, Any]:
+    def answer(
+        request: tuple[Any, Sequence[Step], str, "Policy | None"] | None,
+    ) -> Survey | tuple[ToolError | None, Any]:
         # An earlier call may have moved.
         os.chdir(tools.parent)
         # As in kerf, the files run anew each time, so that one run never sees another's globals.
@@ -47,7 +50,7 @@ def start(folder: str) -> Callable[[Any], Any]:
         except ToolError as error:
             if os.getpid() != pid and error.__cause__:
                 raise error.__cause__ from None  # A process that the tool forked is ending.
-            return str(ToolError("; ".join((str(error), *manager.skipped)))), None
+            return failure_of(error, "; ".join((str(error), *manager.skipped))), None
 
     return answer
 
@@ -66,7 +69,7 @@ def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
     try:
         return plain(value)
     except NotJsonError as error:
-        raise ToolError(f"its result cannot be used: {error}") from None
+        raise NoAnswerError(f"its result cannot be used: {error}") from None
 
 
 class _ProjectManager(ToolManager):

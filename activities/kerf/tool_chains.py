@@ -10,7 +10,7 @@ from ...runtime.children import Child, ChildDiedError, ChildPool
 from ...runtime.project import Project
 from ...schemas.plan import ToolStep
 from ...schemas.policy import Policy
-from ..tools.errors import ToolError
+from ..tools.errors import NoAnswerError
 from ..tools.manager import ToolManager
 from ..tools.shelf import FAILURE_SECONDS, Edition, Shelf
 from ..tools.sources import Sources, Version
@@ -39,9 +39,9 @@ class Runner:
         try:
             error, result = await self._child.ask((value, [step.model_dump() for step in steps], key, policy))
         except ChildDiedError as death:
-            raise ToolError(f"a tool crashed: {death}") from None
+            raise NoAnswerError(f"a tool crashed: {death}") from None
         if error is not None:
-            raise ToolError(error)
+            raise error
         return result
 
 

@@ -6,7 +6,15 @@ from ...runtime.plain_json import plain_text
 from ...runtime.secrets import mask_secrets
 from ...schemas import limits
 
-__all__ = ["MissingVariableError", "NoAnswerError", "ToolError", "describe", "mask_secrets", "suggest"]
+__all__ = [
+    "ConnectionLostError",
+    "MissingVariableError",
+    "NoAnswerError",
+    "ToolError",
+    "describe",
+    "mask_secrets",
+    "suggest",
+]
 
 _NAMES_SHOWN = 20
 
@@ -20,7 +28,11 @@ class ToolError(Exception):
 
 
 class NoAnswerError(ToolError):
-    """The call was sent and its server was lost, so it may have taken effect."""
+    """The call may have taken effect, and no answer says what happened. A tool may raise this itself."""
+
+
+class ConnectionLostError(NoAnswerError):
+    """The tool's server was lost during the call. Unlike a crash or a timeout, that may not happen a second time."""
 
 
 class MissingVariableError(ToolError):
@@ -37,7 +49,7 @@ def describe(error: BaseException) -> str:
         text = ""
     if isinstance(error, BaseExceptionGroup):
         return "; ".join(map(describe, error.exceptions))
-    if text and type(error) in (Exception, ValueError, RuntimeError, ToolError):
+    if text and type(error) in (Exception, ValueError, RuntimeError, ToolError, NoAnswerError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 

@@ -9,9 +9,10 @@ from typing import Any
 from ...runtime.plain_json import NotJsonError, plain
 from .awaiting import finished
 from .call import CurrentCall, serving
-from .errors import ToolError, describe, suggest
+from .errors import NoAnswerError, ToolError, describe, suggest
 from .loader import log_failure
 from .manager import RegisteredTool, ToolManager, register_file
+from .outcomes import failure_of
 
 
 def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
@@ -44,7 +45,7 @@ class _Host:
 
     def answer(
         self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
-    ) -> tuple[str | None, Any]:
+    ) -> tuple[ToolError | None, Any]:
         try:
             name = self._resolve(name)
             # An earlier call may have moved.
@@ -54,14 +55,15 @@ class _Host:
                 try:
                     return None, plain(result)
                 except NotJsonError as error:
-                    raise ToolError(f"the result of {self._file.stem}.{name} cannot be used: {error}") from None
+                    problem = f"it ran, but the result of {self._file.stem}.{name} cannot be used: {error}"
+                    raise NoAnswerError(problem) from None
         except ToolError as error:
-            return str(error), None
+            return failure_of(error, str(error)), None
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise  # A process that the tool forked is ending, and its exit code is the tool's business.
             log_failure(f"tool {self._file.stem}.{name} failed", error)
-            return str(ToolError(describe(error))), None
+            return failure_of(error, describe(error)), None
 
     def _resolve(self, name: str) -> str:
         if name in self._tools:

@@ -11,7 +11,7 @@ from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartErro
 from ...runtime.project import Project
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Value
-from .errors import ToolError, suggest
+from .errors import NoAnswerError, ToolError, suggest
 from .provider import ToolListing
 from .shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
 from .sources import Sources, Version
@@ -34,9 +34,9 @@ class _Session:
             error, result = await self._child.ask((tool, given, dict(args), key, dict(policy)))
         except ChildDiedError as death:
             name = f"{self._provider}.{tool}" if tool else self._provider
-            raise ToolError(f"{name} crashed: {death}") from None
+            raise NoAnswerError(f"{name} crashed: {death}") from None
         if error is not None:
-            raise ToolError(error)
+            raise error
         return Value.of(result)
 
 

@@ -29,6 +29,7 @@ class Session(Protocol):
     ) -> Value:
         """Run a tool, or raise `ToolError`. Cancelling this stops the tool.
 
+        The error is a `NoAnswerError` if the call may have taken effect and no answer says what happened.
         `key` is the call's idempotency key, `policy` its `tools_policies` entry and `run` its run's key in the store.
         """
         ...

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from chainwright.activities.tools.errors import NoAnswerError
 from support.lab import is_running, until
 
 SHELL = "local_shell.local_shell"
@@ -115,12 +116,12 @@ async def test_nothing_outlives_a_cancel(yard):
     assert not any(map(is_running, pids))
 
 
-async def test_a_timeout_is_a_result_with_the_output_so_far(yard):
-    result = await yard.call(SHELL, command="echo $$; exec sleep 300", shell=True, timeout=1.5)
-    assert (result["exit_code"], result["error"]) == (-1, "the command was stopped at its timeout of 1.5")
-    assert not is_running(int(result["stdout"]))
+async def test_a_command_that_times_out_has_an_unknown_outcome_with_its_output_so_far(yard):
+    with pytest.raises(NoAnswerError, match=r"stopped at its timeout of 1\.5\nThe end of its stdout:") as caught:
+        await yard.call(SHELL, command="echo $$; exec sleep 300", shell=True, timeout=1.5)
+    assert not is_running(int(str(caught.value).split()[-1]))
 
 
-async def test_a_script_may_signal_its_own_group(yard):
-    result = await yard.call(SHELL, command="echo before; kill 0", shell=True)
-    assert (result["stdout"], result["error"]) == ("before", "the command was killed by SIGTERM")
+async def test_a_command_that_a_signal_ends_has_an_unknown_outcome(yard):
+    with pytest.raises(NoAnswerError, match=r"^the command was killed by SIGTERM\nThe end of its stdout:\nbefore$"):
+        await yard.call(SHELL, command="echo before; kill 0", shell=True)

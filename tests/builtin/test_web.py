@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
-from chainwright.activities.tools.errors import NoAnswerError
+from chainwright.activities.tools.errors import NoAnswerError, ToolError
 from chainwright.compiler.policy_arguments import keys_of
 from chainwright.schemas.policy import Condition, Policy, Rule
 
@@ -90,18 +90,18 @@ async def test_bodies_are_sent_as_text_or_json_and_the_input_wins(yard, site):
 
 async def test_a_private_address_that_is_not_named_gets_no_connection(yard, site):
     for host in ("a.test", "127.0.0.1", "localhost", "a.test@127.0.0.1"):
-        assert "has a private address" in await yard.call(GET, url=site.url(host=host))
+        assert "has a private address" in await yard.error(GET, url=site.url(host=host))
     for host in ("2130706433", "0x7f.0.0.1", "127.1", "a.test\\@127.0.0.1"):
-        assert "a clear host" in await yard.call(GET, url=site.url(host=host))
+        assert "a clear host" in await yard.error(GET, url=site.url(host=host))
     assert site.connections == 0
 
 
 async def test_a_refused_host_is_not_even_looked_up(yard, site):
-    assert "not among the _allowed_hosts" in await yard.call(GET, url=site.url(host="c.test"), keys=NAMED)
-    assert "_allowed_schemes" in await yard.call(GET, url=site.url(), keys={"_allowed_schemes": "https"})
-    assert "only http and https" in await yard.call(GET, url=site.url(scheme="ftp"), keys={"_allowed_schemes": "ftp"})
+    assert "not among the _allowed_hosts" in await yard.error(GET, url=site.url(host="c.test"), keys=NAMED)
+    assert "_allowed_schemes" in await yard.error(GET, url=site.url(), keys={"_allowed_schemes": "https"})
+    assert "only http and https" in await yard.error(GET, url=site.url(scheme="ftp"), keys={"_allowed_schemes": "ftp"})
     small = NAMED | {"_max_request_body_bytes": "2"}
-    assert "_max_request_body_bytes" in await yard.call(POST, url=site.url(), body="abc", keys=small)
+    assert "_max_request_body_bytes" in await yard.error(POST, url=site.url(), body="abc", keys=small)
     assert (yard.looked_up, site.connections) == ([], 0)
 
 
@@ -117,7 +117,7 @@ async def test_the_address_that_was_checked_is_used_and_no_proxy(yard, site, mon
 async def test_each_redirect_is_checked(yard, site):
     for host, why in (("x.a.test", "private address"), ("127.0.0.1", "not among the _allowed_hosts")):
         site.reply(status=302, Location=site.url("/inner", host))
-        result = await yard.call(GET, url=site.url(), keys=NAMED)
+        result = await yard.error(GET, url=site.url(), keys=NAMED)
         assert "was not followed" in result
         assert why in result
     assert [request.line for request in site.requests] == ["GET /", "GET /"]
@@ -134,7 +134,7 @@ async def test_headers_follow_a_redirect_only_within_the_origin(yard, site):
 
 async def test_a_post_is_not_passed_on_to_another_server(yard, site):
     site.reply(status=307, Location=site.url(host="b.test"))
-    assert "not passed on" in await yard.call(POST, url=site.url(), body="x", keys=NAMED)
+    assert "not passed on" in await yard.error(POST, url=site.url(), body="x", keys=NAMED)
     site.reply(status=303, Location=site.url("/done", "b.test"))
     site.reply(b"done")
     assert await yard.call(POST, url=site.url(), body="x", keys=NAMED) == "done"
@@ -151,8 +151,8 @@ async def test_redirects_end_and_can_be_forbidden(yard, site):
 async def test_a_rule_of_the_policy_file_names_a_host_and_sees_redirects(yard, site):
     for action, why in (("deny", "denied by rule 2"), ("approve", "needs approval by rule 2")):
         site.reply(status=302, Location=site.url(host="b.test"))
-        assert why in await yard.call(GET, url=site.url(), keys=ruled(("allow", "a.test"), (action, "b.test")))
-    assert "private address" in await yard.call(GET, url=site.url(), keys=ruled(("deny", "a.test")))
+        assert why in await yard.error(GET, url=site.url(), keys=ruled(("allow", "a.test"), (action, "b.test")))
+    assert "private address" in await yard.error(GET, url=site.url(), keys=ruled(("deny", "a.test")))
     assert len(site.requests) == 2
 
 
@@ -165,21 +165,59 @@ async def test_only_reads_are_tried_again_and_not_after_a_4xx(yard, site):
     assert await yard.error(GET, url=site.url(), keys=NAMED) == "HTTP 404 X: no such page"
     site.reply(status=503)
     assert await yard.error(POST, url=site.url(), keys=NAMED) == "HTTP 503 X"
-    assert "may have taken effect" in await yard.error(POST, url=site.url(), keys=NAMED)
-    assert len(site.requests) == 6
+    assert len(site.requests) == 5
 
 
-async def test_a_write_whose_connection_is_lost_has_an_unknown_outcome(yard, site):
-    with pytest.raises(NoAnswerError):
+def answered(status, *headers, body=b""):
+    return "\r\n".join([f"HTTP/1.1 {status} X", *headers, "", ""]).encode() + body
+
+
+@pytest.mark.parametrize(
+    ("method", "replies", "kind"),
+    [
+        ("post", [b""], NoAnswerError),
+        ("delete", [None], NoAnswerError),
+        ("put", [answered(200, "Content-Length: 9", body=b"half")], NoAnswerError),
+        ("post", [answered(200, "Content-Encoding: gzip", body=b"not gzip")], NoAnswerError),
+        ("post", [answered(200, "Content-Encoding: gzip", body=gzip.compress(b"paid")[:-9])], NoAnswerError),
+        *(("patch", [answered(status)], NoAnswerError) for status in (408, 502, 504, 524)),
+        ("post", [answered(303, "Location: /receipt"), answered(404)], NoAnswerError),
+        ("post", [answered(303, "Location: //c.test/receipt")], NoAnswerError),
+        ("post", [answered(302, "Location: //b.test/")], NoAnswerError),
+        ("delete", [answered(302, "Location: /orders")], NoAnswerError),
+        ("post", [answered(301, "Location: /new")], ToolError),
+        ("post", [answered(307, "Location: /new"), answered(422)], ToolError),
+        *(("post", [answered(status)], ToolError) for status in (400, 429, 500, 503)),
+    ],
+)
+async def test_a_failed_write_is_not_sent_again_and_says_whether_it_may_have_taken_effect(
+    yard, site, method, replies, kind
+):
+    site.replies += replies
+    keys = NAMED | ({"_request_timeout_seconds": "0.5"} if replies == [None] else {})
+    with pytest.raises(ToolError) as caught:
+        await yard.call(f"native-web.web_{method}", url=site.url(), body="x", keys=keys)
+    assert (type(caught.value), len(site.requests)) == (kind, len(replies))
+
+
+async def test_a_write_that_was_never_sent_is_a_plain_failure(yard, site):
+    site.server.close()
+    with pytest.raises(ToolError, match="cannot connect") as caught:
         await yard.call(POST, url=site.url(), body="x", keys=NAMED)
-    assert len(site.requests) == 1
+    assert not isinstance(caught.value, NoAnswerError)
 
 
-async def test_a_write_is_not_said_to_have_failed_when_only_its_next_page_did(yard, site):
-    site.reply(status=303, Location="/receipt")
-    site.reply(status=404)
-    said = await yard.error(POST, url=site.url(), body="x", keys=NAMED)
-    assert said == "the POST was made, and only the page that it led to failed: HTTP 404 X"
+async def test_a_write_that_times_out_before_it_is_sent_is_a_plain_failure(yard, site):
+    # The server speaks no TLS, so it waits for a request while the client waits for the handshake.
+    with pytest.raises(ToolError, match="did not reply") as caught:
+        await yard.call(POST, url=site.url(scheme="https"), body="x", keys=NAMED | {"_request_timeout_seconds": "0.3"})
+    assert not isinstance(caught.value, NoAnswerError)
+
+
+async def test_a_form_that_redirects_to_its_result_gives_that_page(yard, site):
+    site.reply(status=302, Location="/thanks")
+    site.reply(b"thanks")
+    assert await yard.call(POST, url=site.url(), body="x", keys=NAMED) == "thanks"
 
 
 async def test_a_silent_server_and_an_unknown_name_are_errors(yard, site):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from chainwright.activities.tools.errors import NoAnswerError, ToolError
+from chainwright.activities.tools.errors import ConnectionLostError, NoAnswerError, ToolError
 from chainwright.schemas import limits
 from support.lab import kill
 from support.mcp_project import configure
@@ -118,10 +118,15 @@ async def test_a_server_that_knows_only_the_protocol_without_a_handshake_is_reac
 @pytest.mark.parametrize(
     ("answer", "kind", "message"),
     [
-        (None, NoAnswerError, "gave no answer"),
-        (reply(status=504), NoAnswerError, "HTTP 504"),
-        (reply(b": wait\n\n", content_type="text/event-stream"), NoAnswerError, "gave no answer"),
-        (reply(itertools.repeat(b" " * 65_536), content_type="application/json"), NoAnswerError, "more than 1 MiB"),
+        (None, ConnectionLostError, "gave no answer"),
+        (reply(status=504), ConnectionLostError, "HTTP 504"),
+        (reply(status=524), ConnectionLostError, "HTTP 524"),
+        (reply(status=202), ConnectionLostError, "HTTP 202 Accepted, with no result"),
+        (reply(b"<html>", content_type="text/html"), ConnectionLostError, "HTTP 200 OK, with no result"),
+        (reply(b": wait\n\n", content_type="text/event-stream"), ConnectionLostError, "gave no answer"),
+        (reply(itertools.repeat(b" " * 65_536), content_type="application/json"), ConnectionLostError, "than 1 MiB"),
+        (reply(b'{"jsonrpc', content_type="application/json"), NoAnswerError, "no answer that can be read"),
+        (reply(b"data: {\n\n", content_type="text/event-stream"), NoAnswerError, "no answer that can be read"),
         (reply(status=401), ToolError, 'HTTP 401 Unauthorized; check the credentials in its "headers"'),
         (reply(status=429), ToolError, "HTTP 429"),
     ],
@@ -134,6 +139,59 @@ async def test_a_failed_request_is_sent_once_and_says_whether_it_may_have_taken_
     with pytest.raises(ToolError, match=message) as caught:
         await bench.call("desk.write")
     assert (type(caught.value), scripted.calls) == (kind, 1)
+
+
+@pytest.fixture
+def forgetful(scripted):
+    """Gives each client a session, and answers one that is not in `sessions` with its `rejection`."""
+    greet, numbers = scripted.respond, itertools.count()
+
+    def respond(request):
+        message = json.loads(request.body or "{}")
+        if message.get("method") == "initialize":
+            scripted.sessions.add(session := str(next(numbers)))
+            return reply(json.loads(b"".join(greet(request).pieces)), mcp_session_id=session)
+        if request.headers.get("mcp-session-id") not in scripted.sessions:
+            return scripted.rejection
+        if message.get("method") == "ping":
+            return reply({"jsonrpc": "2.0", "id": message["id"], "result": {}})
+        return greet(request)
+
+    scripted.respond, scripted.sessions, scripted.rejection = respond, set(), reply(status=400)
+    scripted.on_call = lambda message: reply({"jsonrpc": "2.0", "id": message["id"], "result": DONE})
+    return scripted
+
+
+@pytest.mark.parametrize(
+    "rejection",
+    [
+        reply({"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "No valid session ID"}}, 400),
+        reply(b"Bad Request", 400),
+        reply(status=404),
+    ],
+)
+async def test_a_session_that_the_server_has_forgotten_is_replaced(bench, forgetful, rejection):
+    _, first = await memory_after(bench, "write")
+    forgetful.sessions, forgetful.rejection = set(), rejection
+    result, second = await memory_after(bench, "write")
+    assert (result, forgetful.calls) == ("done", 2)
+    assert first != second
+
+
+async def test_a_400_to_a_wrong_call_keeps_the_session(bench, forgetful):
+    error = {"code": -32602, "message": "n is required"}
+    forgetful.on_call = lambda message: reply({"jsonrpc": "2.0", "id": message["id"], "error": error}, 400)
+    with pytest.raises(ToolError, match=r"^n is required$") as caught:
+        await bench.call("desk.write")
+    assert (type(caught.value), forgetful.calls, forgetful.sessions) == (ToolError, 1, {"0"})
+
+
+async def test_a_server_on_this_machine_is_reached_without_the_proxy(bench, forgetful, monkeypatch):
+    with WebService() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.origin)
+        monkeypatch.setenv("no_proxy", "elsewhere.test")
+        assert await bench.data("desk.write") == "done"
+        assert proxy.requests == []
 
 
 async def test_a_redirect_takes_no_credentials_to_another_origin(bench, scripted):

@@ -78,7 +78,7 @@ async def test_half_of_a_surrogate_pair_does_not_leave_the_call_waiting(bench):
         ({"result": {"content": [{"type": "text", "text": "no such order"}], "isError": True}}, "^no such order$"),
         ({"result": {"content": [], "isError": True}}, "gave no reason"),
         ({"error": {"code": -32602, "message": "n is required"}}, "^n is required$"),
-        ({"result": {"content": "text"}}, "an answer that cannot be used: content"),
+        ({"error": {"code": -32000, "message": "card declined"}}, "^card declined$"),
     ],
 )
 async def test_an_error_fails_its_call_and_leaves_the_session(bench, answer, message):
@@ -88,6 +88,20 @@ async def test_an_error_fails_its_call_and_leaves_the_session(bench, answer, mes
         await bench.call("desk.write", {"answer": answer})
     assert not isinstance(caught.value, NoAnswerError)
     assert await bench.data("desk.count") == "2"
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ({"result": {"content": "text"}}, "an answer that cannot be used: content"),
+        ({"error": {"code": -32001, "message": "Request timed out"}}, "Request timed out"),
+        ({"error": {"code": -32000, "message": "Connection closed"}}, "Connection closed"),
+    ],
+)
+async def test_an_answer_that_does_not_say_what_happened_leaves_the_outcome_unknown(bench, answer, message):
+    configure(bench.root, desk=entry())
+    with pytest.raises(NoAnswerError, match=message):
+        await bench.call("desk.write", {"answer": answer})
 
 
 async def test_a_message_past_the_limit_ends_the_session_and_the_next_call_gets_a_new_one(bench, monkeypatch):

@@ -173,10 +173,38 @@ async def test_an_answer_past_the_limit_is_refused_however_it_comes(shop, servic
             await bench.call("shop.listOrders")
 
 
-async def test_a_write_is_not_said_to_have_failed_when_only_its_next_page_did(shop, service):
-    service.respond = lambda r: reply(status=303, location="/v1/orders/7") if r.method == "POST" else reply(status=404)
-    with pytest.raises(ToolError, match="the POST was made, and the page that it led to gave HTTP 404"):
+@pytest.mark.parametrize(
+    ("answers", "unknown"),
+    [
+        *(([reply(status=status)], True) for status in (408, 502, 504, 520, 524)),
+        ([reply(status=303, location="/v1/orders/7"), reply(status=404)], True),
+        ([reply(status=303, location="http://127.0.0.1:1/orders/7")], True),
+        ([reply(status=302, location="/v1/orders/7")], True),
+        ([reply(b"x", content_encoding="br")], True),
+        ([reply(b"not gzip", content_encoding="gzip")], True),
+        ([reply(b"[" * 200 + b"]" * 200, content_type="application/json")], True),
+        ([reply(iter([]), content_length=str(2 * limits.VALUE_BYTES))], True),
+        *(([reply(status=status)], False) for status in (400, 429, 500, 503)),
+        ([reply(status=301, location="/v2/orders")], False),
+        ([reply(status=307, location="/v1/orders/"), reply(status=422)], False),
+    ],
+)
+async def test_a_failed_write_says_whether_it_may_have_taken_effect(shop, service, answers, unknown):
+    service.respond = lambda _: answers[len(service.requests) - 1]
+    with pytest.raises(ToolError) as caught:
         await shop().call("shop.createOrder", {"item": "tea"})
+    assert (isinstance(caught.value, NoAnswerError), len(service.requests)) == (unknown, len(answers))
+
+
+async def test_only_a_service_on_another_machine_is_reached_through_the_proxy(bench, service):
+    with WebService() as proxy:
+        addresses = {"near": service.origin, "far": "http://shop.test"}
+        settings = Settings(openapi={name: {"spec": str(SHOP), "base_url": url} for name, url in addresses.items()})
+        bench.toolbox = Toolbox(Project(bench.root), settings, {"HTTP_PROXY": proxy.origin})
+        await bench.call("near.listOrders")
+        await bench.call("far.listOrders")
+        assert [request.target for request in proxy.requests] == ["http://shop.test/orders"]
+        assert [request.target for request in service.requests] == ["/orders"]
 
 
 async def test_a_redirect_is_followed_on_its_own_origin_and_never_to_another(shop, service):

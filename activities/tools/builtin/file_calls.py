@@ -13,7 +13,7 @@ from ....runtime.store import Store, StoreUnavailableError
 from ....runtime.variables import UnsetVariableError, expanded
 from ....schemas import limits
 from ...calls import name_of
-from ..errors import ToolError
+from ..errors import NoAnswerError, ToolError
 from . import file_host
 from .file_host import Reply, Request
 from .files import Reading
@@ -82,7 +82,8 @@ async def _ask(child: Child, request: Request) -> Reply:
     try:
         return await child.ask(request)
     except ChildDiedError as death:
-        raise ToolError(f"{request.tool.__name__} crashed: {death}") from None
+        kind = NoAnswerError if request.tool in file_host.CHANGES else ToolError
+        raise kind(f"{request.tool.__name__} crashed: {death}") from None
 
 
 def _name(reading: Reading) -> str:

@@ -32,17 +32,24 @@ class Reply:
             try:
                 body += unpacker.decompress(piece, most + 1 - len(body)) if unpacker else piece
             except zlib.error:
-                raise ToolError(f"the response is not the {packing} data that it claims to be") from None
+                raise httpx.DecodingError(f"the response is not the {packing} data that it claims to be") from None
             if len(body) > most or (unpacker and unpacker.eof):
                 break
+        else:
+            if unpacker and response.num_bytes_downloaded:
+                raise httpx.DecodingError(f"the response ends in the middle of its {packing} data")
         return cls(response, bytes(body[:most]), len(body) > most)
+
+    def failure(self) -> ToolError:
+        response = self.response
+        detail = response.headers.get("location") if response.is_redirect else self._text()
+        status = f"HTTP {response.status_code} {response.reason_phrase}".strip()
+        return ToolError(f"{status}: {clip(detail, _ERROR_BODY_CHARS)}" if detail else status)
 
     async def result(self, method: str) -> Any:
         response = self.response
         if not response.is_success:
-            detail = response.headers.get("location") if response.is_redirect else self._text()
-            status = f"HTTP {response.status_code} {response.reason_phrase}".strip()
-            raise ToolError(f"{status}: {clip(detail, _ERROR_BODY_CHARS)}" if detail else status)
+            raise self.failure()
         if method == "HEAD" or response.status_code == httpx.codes.NO_CONTENT:
             return {"status": response.status_code, "headers": {k.title(): v for k, v in response.headers.items()}}
         return await asyncio.to_thread(self._content)

@@ -13,7 +13,7 @@ from ....compiler.durations import parse_duration
 from ....compiler.policy_commands import CommandLine, is_launcher, program_name
 from ....schemas import limits
 from ....schemas.text import clip
-from ..errors import ToolError
+from ..errors import NoAnswerError, ToolError, mask_secrets
 from .keys import Keys
 from .process import Ended, run_command
 from .reserved import real
@@ -28,6 +28,7 @@ _PASSED_ON = frozenset(
 _RESTRICTIONS = ("_allowed_commands", "_denied_commands", "_allowed_dir")
 _OPERATORS = frozenset({"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"})
 _SHELL = "/bin/sh"
+_LAST_OUTPUT_CHARS = 800
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,14 @@ async def local_shell(
         seconds=seconds,
         most=setting.keys.limit("_max_output_bytes", limits.COMMAND_OUTPUT_BYTES, limits.VALUE_BYTES // 16),
     )
+    if ended.code is None or ended.code < 0:
+        raise NoAnswerError(_why_no_exit_code(ended, timeout))
     return {
-        "exit_code": ended.code if ended.code is not None and ended.code >= 0 else -1,
+        "exit_code": ended.code,
         "stdout": ended.stdout.text(),
         "stderr": ended.stderr.text(),
         "success": ended.code == 0,
-        "error": _fault(ended, timeout),
+        "error": f"the command exited with code {ended.code}" if ended.code else "",
         "duration_seconds": round(ended.seconds, 3),
     }
 
@@ -167,10 +170,15 @@ def _find(setting: Shell, name: str, folder: Path) -> Path | None:
     return real(Path(found).parent) / Path(found).name if found else None
 
 
-def _fault(ended: Ended, timeout: str) -> str:
+def _why_no_exit_code(ended: Ended, timeout: str) -> str:
+    """With the end of the output, from which an operator can tell how far the command came."""
     if ended.code is None:
-        return f"the command was stopped at its timeout of {timeout}"
-    if ended.code < 0:
+        lines = [f"the command was stopped at its timeout of {timeout}"]
+    else:
         names = {known.value: known.name for known in signal.Signals}
-        return f"the command was killed by {names.get(-ended.code, f'signal {-ended.code}')}"
-    return f"the command exited with code {ended.code}" if ended.code else ""
+        lines = [f"the command was killed by {names.get(-ended.code, f'signal {-ended.code}')}"]
+    for name, output in (("stdout", ended.stdout), ("stderr", ended.stderr)):
+        # Masked before it is cut, since part of a secret would not be found.
+        if text := mask_secrets(output.text()):
+            lines.append(f"The end of its {name}:\n{text[-_LAST_OUTPUT_CHARS:]}")
+    return "\n".join(lines)

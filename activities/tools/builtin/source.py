@@ -22,7 +22,7 @@ from .keys import Keys
 
 if TYPE_CHECKING:
     from .file_calls import Readings
-    from .web import Network, Resolver
+    from .web import Resolver
 
 
 @dataclass(frozen=True)
@@ -119,21 +119,16 @@ class BuiltInTools:
         return await call.under(Shell(self._project.root, self._environ, Keys(call.keys), call.fixed))
 
     async def _web(self, call: _Call) -> Any:
-        from .web import Web
+        from .web import Web, resolve
 
-        return await call.under(Web(self._network, call.tool.spec.name.removeprefix("web_").upper(), Keys(call.keys)))
+        method = call.tool.spec.name.removeprefix("web_").upper()
+        return await call.under(Web(self._environ, self._resolver or resolve, method, Keys(call.keys)))
 
     @cached_property
     def _readings(self) -> "Readings":
         from .file_calls import Readings
 
         return Readings(self._store)
-
-    @cached_property
-    def _network(self) -> "Network":
-        from .web import Network
-
-        return Network(self._environ, self._resolver)
 
 
 @cache

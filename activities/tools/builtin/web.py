@@ -9,11 +9,9 @@ import json
 import random
 import re
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import quote
@@ -23,7 +21,9 @@ import httpx
 from ....compiler.policy_hosts import canonical_host, host_of
 from ....schemas import limits
 from ....schemas.text import clip
+from ...network import NetworkSettingError, tls_for
 from ..errors import NoAnswerError, ToolError
+from ..outcomes import NO_ANSWER_STATUSES, after_redirect
 from .destinations import Destinations, Origin, RefusedUrlError
 from .keys import Keys
 from .replies import Reply
@@ -48,29 +48,12 @@ async def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(each[4][0]) for each in found))
 
 
-class Network:
-    """What all calls share."""
-
-    def __init__(self, environ: Mapping[str, str], resolver: Resolver | None = None) -> None:
-        self._environ = environ
-        self.resolve = resolver or resolve
-
-    @cached_property
-    def tls(self) -> ssl.SSLContext:
-        file, folder = self._environ.get("SSL_CERT_FILE") or None, self._environ.get("SSL_CERT_DIR") or None
-        if not (file or folder):
-            return httpx.create_ssl_context(trust_env=False)
-        try:
-            return ssl.create_default_context(cafile=file, capath=folder)
-        except OSError as error:
-            raise ToolError(f"SSL_CERT_FILE must name a file of PEM certificates: {error}") from None
-
-
 @dataclass(frozen=True)
 class Web:
     """What one call runs under."""
 
-    network: Network
+    environ: Mapping[str, str]
+    resolve: Resolver
     method: str
     keys: Keys
 
@@ -110,29 +93,32 @@ async def send(
     web: Web, url: str, headers: dict[str, str] | None = None, query: dict[str, str] | str = "", body: Any = None
 ) -> Any:
     destinations = Destinations(web.keys, tool_name(web.method))
-    refusal = f"The request to {clip(url, 200)} was not made"
-    sent_on = False
+    refusal = f"the request to {clip(url, 200)} was not made"
+    doubt = ""
     try:
         request = _request(web, _with_query(_parsed(url), query), headers or {}, body)
         for _ in range(limits.REDIRECTS + 1):
             reply = await _persist(web, destinations, request)
-            if not reply.response.has_redirect_location or web.keys.flag("_disallow_redirects", False):
+            status, redirects = reply.response.status_code, reply.response.has_redirect_location
+            if request.method not in READS:
+                if status in NO_ANSWER_STATUSES:
+                    raise NoAnswerError(str(reply.failure()))
+                doubt = after_redirect(request.method, status)
+            if not redirects or web.keys.flag("_disallow_redirects", False):
                 return await reply.result(web.method)
             location = reply.response.headers["location"]
-            refusal = f"The request was made, but its redirect to {clip(location, 200)} was not followed"
-            following = _redirected(request, reply.response.status_code, location)
+            refusal = f"the redirect to {clip(location, 200)} was not followed"
+            following = _redirected(request, status, location)
             arguments = {"url": str(following.url), "body": None if following.body is None else body}
             tool = tool_name(following.method)
             destinations.check_redirect(tool, arguments, same_origin=following.origin == request.origin)
-            request, sent_on = following, following.method != web.method
+            request = following
         raise ToolError(f"gave up after {limits.REDIRECTS} redirects")
     except RefusedUrlError as why:
-        return f"{refusal}: {why}."
+        failure = ToolError(f"{refusal}: {why}")
     except ToolError as error:
-        if sent_on:
-            # Whoever took this for the failure of the write would make it again.
-            raise ToolError(f"the {web.method} was made, and only the page that it led to failed: {error}") from None
-        raise
+        failure = error
+    raise NoAnswerError(f"{doubt}: {failure}") if doubt else failure
 
 
 def _parsed(text: str) -> httpx.URL:
@@ -182,7 +168,11 @@ def _redirected(request: _Request, status: int, location: str) -> _Request:
         following = replace(request, url=_parsed(str(request.url.join(location))))
     except (httpx.InvalidURL, ValueError):
         raise RefusedUrlError("it is not a URL") from None
-    if request.method not in READS and (status == 303 or (status in (301, 302) and request.method == "POST")):
+    if request.method not in READS and status in (301, 302, 303):
+        # A form's POST is answered with 302 once it is done, but so is one to a site that has moved, as to https.
+        moved = following.origin != request.origin and following.url.path == request.url.path
+        if status != 303 and (status == 301 or moved or request.method != "POST"):
+            raise RefusedUrlError(f"it is no result of the {request.method}; if the address has changed, use that one")
         headers = {name: value for name, value in request.headers.items() if name != "content-type"}
         following = replace(following, method="GET", headers=headers, body=None)
     if following.origin == request.origin:
@@ -211,37 +201,42 @@ async def _persist(web: Web, destinations: Destinations, request: _Request) -> R
 async def _attempt(web: Web, destinations: Destinations, request: _Request) -> Reply:
     origin, seconds = request.origin, web.keys.number("_request_timeout_seconds", 30)
     destinations.check_origin(origin)
-    doubt = "" if request.method in READS else "; the request may have taken effect"
+    sent = asyncio.Event()
     try:
         async with asyncio.timeout(seconds if seconds > 0 else None):
-            addresses = await _addresses(web.network, origin.host)
+            addresses = await _addresses(web, origin.host)
             destinations.check_addresses(origin, addresses)
             for address in addresses[:-1]:
                 with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-                    return await _exchange(web, request, address)
-            return await _exchange(web, request, addresses[-1])
+                    return await _exchange(web, request, address, sent)
+            return await _exchange(web, request, addresses[-1], sent)
+    except NetworkSettingError as error:
+        raise ToolError(str(error)) from None
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-        raise _NoReplyError(f"cannot connect to {origin.host}: {str(error) or 'it did not answer'}") from None
+        problem = f"cannot connect to {origin.host}: {str(error) or 'it did not answer'}"
     except TimeoutError:
-        raise _NoReplyError(f"{origin.host} did not reply within {seconds:g} s{doubt}") from None
+        problem = f"{origin.host} did not reply within {seconds:g} s"
     except (httpx.HTTPError, OSError) as error:
-        lost = _NoReplyError if request.method in READS else NoAnswerError
-        raise lost(f"the connection to {origin.host} failed: {str(error).rstrip('.') or 'it broke'}{doubt}") from None
+        problem = f"the connection to {origin.host} failed: {str(error).rstrip('.') or 'it broke'}"
+    raise NoAnswerError(problem) if sent.is_set() and request.method not in READS else _NoReplyError(problem)
 
 
-async def _addresses(network: Network, host: str) -> list[str]:
+async def _addresses(web: Web, host: str) -> list[str]:
     with suppress(ValueError):
         return [str(ip_address(host))]
     with suppress(OSError):
-        if addresses := await network.resolve(host):
+        if addresses := await web.resolve(host):
             return addresses
     raise _NoReplyError(f"cannot find the host {host}")
 
 
-async def _exchange(web: Web, request: _Request, address: str) -> Reply:
+async def _exchange(web: Web, request: _Request, address: str, sent: asyncio.Event) -> Reply:
+    async def trace(event: str, _: object) -> None:
+        if event == "http11.send_request_headers.started":
+            sent.set()
+
     url, most = request.url, web.keys.limit("_max_response_bytes", limits.RESPONSE_BYTES, limits.VALUE_BYTES // 4)
-    secure = url.scheme == "https"
-    tls = await asyncio.to_thread(lambda: web.network.tls) if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls = await asyncio.to_thread(tls_for, url, web.environ)
     headers = {"host": url.netloc.decode(), **_OUR_HEADERS, **request.headers}
     outgoing = httpx.Request(
         request.method,
@@ -249,7 +244,7 @@ async def _exchange(web: Web, request: _Request, address: str) -> Reply:
         headers={name.title(): value.encode() for name, value in headers.items()},  # pyright: ignore[reportArgumentType]
         content=request.body,
         # The certificate is checked against the name.
-        extensions={"sni_hostname": request.origin.host, "timeout": {"connect": _CONNECT_SECONDS}},
+        extensions={"sni_hostname": request.origin.host, "timeout": {"connect": _CONNECT_SECONDS}, "trace": trace},
     )
     async with httpx.AsyncHTTPTransport(verify=tls, trust_env=False) as transport:
         response = await transport.handle_async_request(outgoing)

@@ -1,7 +1,9 @@
 """The streamable HTTP transport: the SDK's, with bounded responses and the status of a refusal."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import json
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import httpx2
@@ -9,31 +11,38 @@ from mcp.client.streamable_http import streamable_http_client
 
 from ....runtime.variables import is_header
 from ....schemas import limits
+from ...network import client_options, web_address
 from ..errors import ToolError
+from ..outcomes import NO_ANSWER_STATUSES
 from .entries import FILE, Entry
 
 _CONNECT_SECONDS = 15
 _REFUSALS = (401, 403, 407, 413, 429, 503)
-_GATEWAY_FAILURES = (502, 504)
+_REJECTIONS = (400, 410)
+_ANSWER_TYPES = ("application/json", "text/event-stream")
 
 
 class RefusedRequestError(httpx2.RequestError):
     """The server answered without taking the request."""
 
 
+class RejectedInSessionError(httpx2.RequestError):
+    """The server did nothing, either because it has forgotten the session or because the request was wrong."""
+
+
 class Address:
     lost = False
     """Only a request can find out."""
 
-    def __init__(self, entry: Entry) -> None:
-        self._entry = entry
+    def __init__(self, entry: Entry, environ: Mapping[str, str]) -> None:
+        self._entry, self._environ = entry, environ
         self._status = ""
         self.keeps_state = False
 
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
         url, headers = self._entry.url, dict(self._entry.headers)
-        if not _is_web_address(url):
+        if (address := web_address(url)) is None:
             raise ToolError(f'its "url" in {FILE} is not an address such as https://example.com/mcp')
         if odd := [name for name, value in headers.items() if not is_header(name, value)]:
             raise ToolError(f'its header "{odd[0]}" in {FILE} has a line break or a character that HTTP does not allow')
@@ -45,6 +54,7 @@ class Address:
                 timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
                 limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
                 event_hooks={"response": [self._inspect]},
+                **await asyncio.to_thread(client_options, address, self._environ),
             ) as http,
             streamable_http_client(
                 url, http_client=http, max_sse_event_size=limits.VALUE_BYTES, keep_open_on_network_error=True
@@ -68,12 +78,19 @@ class Address:
         if response.status_code in _REFUSALS:
             fix = f'; check the credentials in its "headers" in {FILE}' if response.status_code in (401, 403) else ""
             raise RefusedRequestError(status + fix)
-        if response.status_code in _GATEWAY_FAILURES:
+        if response.status_code in NO_ANSWER_STATUSES:
             raise httpx2.ReadError(status)
         if response.headers.get("content-encoding", "identity").lower() != "identity":
             raise httpx2.ReadError("it compressed its answer, though it was asked not to")
         if isinstance(response.stream, httpx2.AsyncByteStream):
             response.stream = _Bounded(response.stream)
+        if response.status_code in _REJECTIONS and "mcp-session-id" in response.request.headers:
+            raise RejectedInSessionError(await _error_in(response) or status)
+        readable = response.headers.get("content-type", "").lower().startswith(_ANSWER_TYPES)
+        empty = response.status_code in (202, 302, 303) or (response.is_success and not readable)
+        # The SDK would report these as if the server had refused the call.
+        if empty and json.loads(await response.request.aread()).get("method") == "tools/call":
+            raise httpx2.ReadError(f"{status}, with no result")
 
 
 class _Bounded(httpx2.AsyncByteStream):
@@ -91,9 +108,8 @@ class _Bounded(httpx2.AsyncByteStream):
         await self._stream.aclose()
 
 
-def _is_web_address(text: str) -> bool:
+async def _error_in(response: httpx2.Response) -> str | None:
     try:
-        url = httpx2.URL(text)
-    except httpx2.InvalidURL:
-        return False
-    return url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
+        return str(json.loads(await response.aread())["error"]["message"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None

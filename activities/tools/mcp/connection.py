@@ -20,8 +20,8 @@ from ....runtime.secrets import mask_secrets
 from ....schemas import limits
 from ....schemas.tools import ToolSpec
 from ....schemas.values import Value
-from ..errors import NoAnswerError, ToolError, describe
-from .address import Address, RefusedRequestError
+from ..errors import ConnectionLostError, NoAnswerError, ToolError, describe
+from .address import Address, RefusedRequestError, RejectedInSessionError
 from .entries import Entry
 from .program import Program
 from .results import spec_of, value_of
@@ -42,7 +42,7 @@ class ExpiredError(ToolError):
 class Connection:
     def __init__(self, name: str, entry: Entry, root: Path, environ: Mapping[str, str]) -> None:
         self._name = name
-        self._new_transport = lambda: Program(name, entry, root, environ) if entry.command else Address(entry)
+        self._new_transport = lambda: Program(name, entry, root, environ) if entry.command else Address(entry, environ)
         self._transport = self._new_transport()
         self._identity = uuid.uuid4().hex
         self._client: Client | None = None
@@ -131,16 +131,32 @@ class Connection:
             self._expired = True
             raise ExpiredError(f"{server} does not know the session that it has just opened") from None
         except ConnectionClosedError as error:
+            if isinstance(error.__cause__, RejectedInSessionError):
+                if await self._is_forgotten():
+                    self._expired = True
+                    raise ExpiredError(f"{server} rejects its own session: {error.__cause__}") from None
+                raise ToolError(str(error.__cause__)) from None
             # The same causes also end an attempt to resume an answer, and by then the request was taken.
             if isinstance(error.__cause__, _NOT_SENT) and error.message.startswith("HTTP request failed"):
                 raise ToolError(f"{server} is not available: {await self._explain(error)}") from None
-            raise NoAnswerError(f"{server} gave no answer: {await self._explain(error)}") from None
+            raise ConnectionLostError(f"{server} gave no answer: {await self._explain(error)}") from None
         except MCPError as error:
+            if _is_no_answer(error):
+                raise NoAnswerError(f"{server} gave no answer that can be read: {error.message}") from None
             raise ToolError(error.message or f"error {error.code}") from None
         except Exception as error:
-            raise ToolError(f"{server} gave an answer that cannot be used: {await self._explain(error)}") from None
+            raise NoAnswerError(f"{server} gave an answer that cannot be used: {await self._explain(error)}") from None
         finally:
             self._in_flight -= 1
+
+    async def _is_forgotten(self) -> bool:
+        """The protocol asks for a 404 to an unknown session, but many servers answer 400, and then to a ping too."""
+        try:
+            if self._client:
+                await asyncio.wait_for(self._client.session.send_ping(), _PING_SECONDS)
+        except (MCPError, ValidationError, TimeoutError) as error:
+            return isinstance(error, SessionNotFoundError) or isinstance(error.__cause__, RejectedInSessionError)
+        return self._client is None
 
     async def _hold(self, opened: "asyncio.Future[str | None]", seconds: float) -> None:
         problem = "the worker is shutting down"
@@ -189,6 +205,14 @@ class Connection:
         if isinstance(cause := error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             return f"it cannot be reached ({str(cause) or 'timed out'}); check that it runs, and its url"
         return (str(cause) or type(cause).__name__) if cause else await self._transport.why_ended()
+
+
+def _is_no_answer(error: MCPError) -> bool:
+    """Whether the SDK, or a gateway in front of the server, made this error up for want of an answer."""
+    if error.code == types.CONNECTION_CLOSED:
+        # Servers use the same code for errors of their own.
+        return any(words in error.message.lower() for words in ("sse stream", "connection closed"))
+    return error.code in (types.PARSE_ERROR, types.REQUEST_TIMEOUT)
 
 
 def _innermost(error: BaseException) -> BaseException:

@@ -9,7 +9,7 @@ from ....runtime.plain_json import NotJsonError, plain
 from ....runtime.secrets import mask_data
 from ....schemas.tools import ToolSpec
 from ....schemas.values import Value
-from ..errors import ToolError
+from ..errors import NoAnswerError, ToolError
 
 
 def spec_of(provider: str, tool: types.Tool) -> ToolSpec:
@@ -33,7 +33,7 @@ def value_of(result: types.CallToolResult) -> Value:
             raise ToolError(parts or structured or "the server reported an error and gave no reason")
         return Value("string", plain(parts if structured is None else structured))
     except NotJsonError as error:
-        raise ToolError(f"its result cannot be used: {error}") from None
+        raise NoAnswerError(f"it ran, but its result cannot be used: {error}") from None
 
 
 def _as_json(data: Any) -> str:

@@ -13,7 +13,7 @@ from ....schemas.findings import Finding
 from ....schemas.tools import ToolSpec
 from ....schemas.values import Value
 from ..arguments import merged
-from ..errors import MissingVariableError, NoAnswerError, ToolError
+from ..errors import ConnectionLostError, MissingVariableError, ToolError
 from ..provider import ToolListing
 from .entries import FILE, Entries, Entry, read_entries
 
@@ -55,7 +55,7 @@ class _Server:
             except TimeoutError:
                 break
             except ToolError as error:
-                if last or (await connection.usable() and not isinstance(error, NoAnswerError)):
+                if last or (await connection.usable() and not isinstance(error, ConnectionLostError)):
                     raise
         raise ToolError(f'MCP server "{self.name}" did not list its tools within {seconds:g} s')
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
@@ -10,8 +12,10 @@ import httpx
 from ....runtime.plain_json import NotJsonError, plain, plain_text
 from ....schemas import limits
 from ....schemas.values import Value
-from ..errors import NoAnswerError, ToolError
-from .operations import is_json
+from ...network import NetworkSettingError, client_options
+from ..errors import ConnectionLostError, NoAnswerError, ToolError
+from ..outcomes import NO_ANSWER_STATUSES, after_redirect
+from .operations import READS, is_json
 
 _CONNECT_SECONDS = 15
 _REDIRECTS = 5
@@ -23,31 +27,30 @@ _NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError, httpx.L
 class Answer:
     response: httpx.Response
     content: bytes
-    write: str | None = None
-    """The method of a write that was made, and that pointed here for its result."""
 
     @property
     def status(self) -> str:
-        status = f"HTTP {self.response.status_code} {self.response.reason_phrase}".rstrip()
-        # Whoever took this for the failure of the write would make it again.
-        return f"the {self.write} was made, and the page that it led to gave {status}" if self.write else status
+        return f"HTTP {self.response.status_code} {self.response.reason_phrase}".rstrip()
+
+    def failure(self) -> str:
+        return f"{self.status}: {self._text().strip()}".removesuffix(": ")
 
     async def value(self) -> Value:
         """Raises `ToolError` unless the status is 2xx."""
         return self._value() if len(self.content) <= _SMALL_BYTES else await asyncio.to_thread(self._value)
 
     def _value(self) -> Value:
-        text = self._text()
         if not self.response.is_success:
-            raise ToolError(f"{self.status}: {text.strip()}".removesuffix(": "))
+            raise ToolError(self.failure())
         if not self.content:
             return Value.of(None)
+        text = self._text()
         try:
             if not is_json(self.response.headers.get("content-type", "")):
-                return Value("string", text)
+                return Value("string", plain(text))
             return Value.of(None) if (data := plain(json.loads(text))) is None else Value("json", data)
         except (NotJsonError, RecursionError) as error:
-            raise ToolError(f"{self.status}, but the answer cannot be used: {error}") from None
+            raise NoAnswerError(f"{self.status}, but the answer cannot be used: {error}") from None
         except ValueError:
             return Value("string", text)
 
@@ -64,24 +67,35 @@ class Answer:
             return f"[content left out: {media_type}, {len(self.content):,} bytes]"
 
 
-def new_client() -> httpx.AsyncClient:
-    return httpx.AsyncClient(
-        # Each call has a deadline of its own.
-        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-        # A request on a connection that the server is just closing would have an unknown outcome.
-        limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
-        # Runs share the client, and must not share a login.
-        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-        headers={"User-Agent": "chainwright", "Accept": "application/json, */*;q=0.8", "Accept-Encoding": "gzip"},
-    )
+class Clients:
+    """An HTTP client for each origin, since the proxy depends on it."""
 
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._by_origin: dict[str, httpx.AsyncClient] = {}
 
-def web_address(text: str) -> httpx.URL | None:
-    try:
-        url = httpx.URL(text.strip())
-    except httpx.InvalidURL:
-        return None
-    return url if url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16 else None
+    async def of(self, url: httpx.URL) -> httpx.AsyncClient:
+        if (origin := origin_of(url)) not in self._by_origin:
+            try:
+                self._by_origin.setdefault(origin, await asyncio.to_thread(self._new, url))
+            except (NetworkSettingError, ImportError) as error:
+                raise ToolError(str(error)) from None
+        return self._by_origin[origin]
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(client.aclose() for client in self._by_origin.values()))
+
+    def _new(self, url: httpx.URL) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            # Each call has a deadline of its own.
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            # A request on a connection that the server is just closing would have an unknown outcome.
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
+            # Runs share the client, and must not share a login.
+            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
+            headers={"User-Agent": "chainwright", "Accept": "application/json, */*;q=0.8", "Accept-Encoding": "gzip"},
+            **client_options(url, self._environ),
+        )
 
 
 def origin_of(url: httpx.URL) -> str:
@@ -89,52 +103,62 @@ def origin_of(url: httpx.URL) -> str:
 
 
 async def exchange(
-    client: httpx.AsyncClient, request: httpx.Request, fixed: dict[str, str], most: int, *, may_leave: bool = False
+    clients: Clients, request: httpx.Request, fixed: dict[str, str], most: int, *, may_leave: bool = False
 ) -> Answer:
     """`fixed` goes into the query of each request. Only one that carries no credentials `may_leave` its origin."""
-    origin, method, taken = origin_of(request.url), request.method, False
-    for _ in range(_REDIRECTS + 1):
-        if fixed:
-            request.url = request.url.copy_merge_params(fixed)
-        try:
-            answer = await _send(client, request, most)
-        except (httpx.RequestError, httpx.InvalidURL) as error:
-            why = str(error) or type(error).__name__
-            if isinstance(error, _NOT_SENT) and not taken:
-                raise ToolError(f"{origin} cannot be reached ({why}); check that it runs, and its address") from None
-            raise NoAnswerError(f"{origin} gave no answer that can be read: {why}") from None
-        answer = replace(answer, write=method if request.method != method else None)
-        if (following := answer.response.next_request) is None:
-            return answer
-        if origin_of(following.url) != origin and not may_leave:
-            raise ToolError(
-                f"{answer.status}, to {origin_of(following.url)}; no redirect is followed to another origin"
-            )
-        if following.method != request.method and answer.response.status_code != httpx.codes.SEE_OTHER:
-            # Followed as a GET, a write that never happened would look like a success.
-            raise ToolError(f'{answer.status}, to {following.url.path}; correct the path or "base_url"')
-        request, taken = following, True
-    raise ToolError(f"{origin} redirected more than {_REDIRECTS} times")
+    origin, doubt = origin_of(request.url), ""
+    try:
+        for _ in range(_REDIRECTS + 1):
+            if fixed:
+                request.url = request.url.copy_merge_params(fixed)
+            answer = await _send(await clients.of(request.url), request, most)
+            status = answer.response.status_code
+            if request.method not in READS:
+                if status in NO_ANSWER_STATUSES:
+                    raise NoAnswerError(answer.failure())
+                doubt = after_redirect(request.method, status)
+            if (following := answer.response.next_request) is None:
+                if doubt and not answer.response.is_success:
+                    raise ToolError(answer.failure())
+                return answer
+            if (there := origin_of(following.url)) != origin and not may_leave:
+                raise ToolError(f"{answer.status}, to {there}; no redirect is followed to another origin")
+            if following.method != request.method and status != httpx.codes.SEE_OTHER:
+                # Followed as a GET, a write that never happened would look like a success.
+                raise ToolError(f'{answer.status}, to {following.url.path}; check the path and "base_url"')
+            request = following
+        raise ToolError(f"{origin} redirected more than {_REDIRECTS} times")
+    except ToolError as error:
+        raise (NoAnswerError(f"{doubt}: {error}") if doubt else error) from None
 
 
 async def _send(client: httpx.AsyncClient, request: httpx.Request, most: int) -> Answer:
-    response = await client.send(request, stream=True)
+    origin = origin_of(request.url)
     try:
-        too_large = ToolError(f"HTTP {response.status_code}, with an answer of more than {most // limits.MIB} MiB")
-        declared = response.headers.get("content-length", "")
-        if request.method != "HEAD" and declared.isdecimal() and int(declared) > most:
+        async with aclosing(await client.send(request, stream=True)) as response:
+            return Answer(response, await _read(response, most))
+    except _NOT_SENT as error:
+        why = str(error) or type(error).__name__
+        raise ToolError(f"{origin} cannot be reached ({why}); check that it runs, and its address") from None
+    except (httpx.RequestError, httpx.InvalidURL, OSError) as error:
+        why = str(error) or type(error).__name__
+        raise ConnectionLostError(f"{origin} gave no answer that can be read: {why}") from None
+
+
+async def _read(response: httpx.Response, most: int) -> bytes:
+    too_large = NoAnswerError(f"HTTP {response.status_code}, with an answer of more than {most // limits.MIB} MiB")
+    declared = response.headers.get("content-length", "")
+    if response.request.method != "HEAD" and declared.isdecimal() and int(declared) > most:
+        raise too_large
+    if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip"):
+        # One round of gzip grows a piece a thousandfold at most, and other codings have no such bound.
+        raise NoAnswerError(f"HTTP {response.status_code}, with a Content-Encoding that was not asked for")
+    content = bytearray()
+    async for piece in response.aiter_bytes():
+        content += piece
+        if len(content) > most:
             raise too_large
-        if response.headers.get("content-encoding", "").lower() not in ("", "identity", "gzip"):
-            # One round of gzip grows a piece a thousandfold at most, and other codings have no such bound.
-            raise ToolError(f"HTTP {response.status_code}, with a Content-Encoding that was not asked for")
-        content = bytearray()
-        async for piece in response.aiter_bytes():
-            content += piece
-            if len(content) > most:
-                raise too_large
-        return Answer(response, bytes(content))
-    finally:
-        await response.aclose()
+    return bytes(content)
 
 
 def _is_text(media_type: str) -> bool:

@@ -16,10 +16,11 @@ from ....runtime.service_settings import ServiceSettings
 from ....runtime.variables import UnsetVariableError, expanded, is_header
 from ....schemas import limits
 from ....schemas.values import Value
+from ...network import web_address
 from ..arguments import merged
 from ..errors import MissingVariableError, ToolError, suggest
 from .description import Description
-from .exchange import exchange, new_client, origin_of, web_address
+from .exchange import Clients, exchange, origin_of
 from .operations import PLACEHOLDER, READS, Operations, operations_of
 from .requests import request_for
 
@@ -45,7 +46,7 @@ class Edition:
     operations: Operations
     base: httpx.URL = field(repr=False)
     access: _Access
-    client: httpx.AsyncClient
+    clients: Clients
 
     async def call(
         self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
@@ -60,20 +61,21 @@ class Edition:
         prefix, _, own = self.base.raw_path.decode().partition("?")
         path, _, written = wanted.path.partition("?")
         query = "&".join(filter(None, (own, written, urlencode(wanted.query, quote_via=quote))))
+        client = await self.clients.of(self.base)
         try:
             target = quote(prefix.rstrip("/") + path + (query and f"?{query}"), safe="%/?&=:@,;+$!*'()")
             url = self.base.copy_with(raw_path=target.encode())
-            request = self.client.build_request(operation.method, url, headers=headers, content=wanted.content)
+            request = client.build_request(operation.method, url, headers=headers, content=wanted.content)
         except (httpx.InvalidURL, ValueError) as error:
             raise ToolError(f"invalid arguments: {error}") from None
-        return await (await exchange(self.client, request, self.access.query, limits.VALUE_BYTES)).value()
+        return await (await exchange(self.clients, request, self.access.query, limits.VALUE_BYTES)).value()
 
 
 class Service:
     def __init__(self, name: str, settings: ServiceSettings, root: Path, environ: Mapping[str, str]) -> None:
         self._name, self._settings, self._root, self._environ = name, settings, root, environ
         self._where = f"[openapi.{name}] in chainwright.toml"
-        self._client: httpx.AsyncClient | None = None
+        self._clients = Clients(environ)
         self._turn = asyncio.Lock()
         self._edition: Edition | None = None
         self._raw = b""
@@ -93,22 +95,20 @@ class Service:
             raise ToolError(f"the document of {self._where} was not read within {seconds:g} s") from None
 
     async def aclose(self) -> None:
-        if self._client:
-            await self._client.aclose()
+        await self._clients.aclose()
 
     async def _refresh(self) -> Edition:
         access = self._access()
         url = web_address(access.spec)
         if self._edition and url and time.monotonic() < self._read_at + _FRESH_SECONDS:
             return self._edition
-        self._client = client = self._client or await asyncio.to_thread(new_client)
         shown = origin_of(url) + url.path if url else access.spec
-        raw = await (self._fetch(client, url, access, shown) if url else asyncio.to_thread(self._read, access.spec))
+        raw = await (self._fetch(url, access, shown) if url else asyncio.to_thread(self._read, access.spec))
         if self._edition is None or raw != self._raw:
             description = await asyncio.to_thread(Description, raw, shown)
             operations = await asyncio.to_thread(operations_of, description, self._name, self._settings)
             base = access.base or self._server_of(description, url)
-            self._edition, self._raw = Edition(self._name, operations, base, access, client), raw
+            self._edition, self._raw = Edition(self._name, operations, base, access, self._clients), raw
         self._read_at = time.monotonic()
         return self._edition
 
@@ -139,13 +139,14 @@ class Service:
             raise ToolError(f"{spec} is larger than {limits.OPENAPI_BYTES // limits.MIB} MiB; cut it down")
         return raw
 
-    async def _fetch(self, client: httpx.AsyncClient, url: httpx.URL, access: _Access, shown: str) -> bytes:
+    async def _fetch(self, url: httpx.URL, access: _Access, shown: str) -> bytes:
         # A document is often kept on someone else's host.
         own = access.base is not None and origin_of(access.base) == origin_of(url)
         headers, query = (access.headers, access.query) if own else ({}, {})
-        request = client.build_request("GET", url, headers=headers)
         try:
-            answer = await exchange(client, request, query, limits.OPENAPI_BYTES, may_leave=not (headers or query))
+            request = (await self._clients.of(url)).build_request("GET", url, headers=headers)
+            may_leave = not (headers or query)
+            answer = await exchange(self._clients, request, query, limits.OPENAPI_BYTES, may_leave=may_leave)
         except ToolError as error:
             raise ToolError(f"cannot fetch {shown}: {error}") from None
         if not answer.response.is_success:
