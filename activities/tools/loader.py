@@ -98,15 +98,18 @@ def log_failure(heading: str, error: BaseException) -> None:
         sys.stderr.write(mask_secrets(f"{heading}\n{''.join(traceback.format_exception(error))}"))
 
 
+def source_text(raw: bytes) -> str:
+    """Python source in the encoding that it declares, or else read like any other file. Raises `NotTextError`."""
+    with contextlib.suppress(SyntaxError, UnicodeError):
+        return decode_source(raw)
+    return io.StringIO(decode_text(raw), newline=None).read()
+
+
 class _Loader(SourceFileLoader):
     def get_source(self, fullname: str) -> str:
-        raw = self.get_data(self.path)
         try:
-            return io.StringIO(decode_text(raw), newline=None).read()
+            return source_text(self.get_data(self.path))
         except NotTextError as error:
-            # The file may declare its encoding, as Python allows.
-            with contextlib.suppress(SyntaxError, UnicodeError):
-                return decode_source(raw)
             raise SyntaxError(error.message, (self.path, error.line, None, None)) from None
 
     def get_code(self, fullname: str) -> CodeType:

@@ -36,16 +36,14 @@ async def test_a_text_input_is_the_content_and_fixed_arguments_win(yard):
 
 async def test_mistakes_are_named(yard):
     yard.write("a/image", b"\x89PNG\0\0\0\xff")
-    yard.write("old.txt", "one\ncafé\n".encode("cp1252"))
     os.mkfifo(yard.root / "pipe")
     assert 'pth is not a parameter (did you mean "path"?)' in await yard.error(READ, pth="a")
     assert 'did you mean "read_file"?' in await yard.error("local_fs.readfile")
     assert await yard.error(READ, path="b") == '"b" does not exist'
     assert await yard.error(READ, path="a") == '"a" is a folder'
     assert await yard.error(WRITE, path=".", content="") == '"." is a folder'
-    assert await yard.error(READ, path="a/image") == '"a/image" is a binary file'
+    assert "is a binary file" in await yard.error(READ, path="a/image")
     assert await yard.error(READ, path="pipe") == '"pipe" is neither a file nor a folder'
-    assert "line 2: byte 0xE9 is not UTF-8" in await yard.error(READ, path="old.txt")
     assert "too long" in await yard.error(WRITE, path="x" * 300, content="")
     assert "_max_read_bytes in tools_policies" in await yard.error(READ, path="a", keys={"_max_read_bytes": "1 MB"})
     assert "no such folder" in await yard.error(READ, path="a", keys={"_allowed_dir": "nowhere"})
@@ -113,9 +111,16 @@ async def test_an_edit_needs_one_match_unless_it_is_for_all(yard):
 
 
 async def test_an_edit_keeps_the_encoding_and_the_line_endings(yard):
-    forms = [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (b"", "utf-16-be")]
+    forms = [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (codecs.BOM_UTF16_LE, "utf-16-le"), (b"", "cp1252")]
     for mark, encoding in forms:
         file = yard.write("a", mark + "one\r\ntwö\r\nthree\r\n".encode(encoding))
         assert await yard.call(RANGE, path="a", end_line=2) == "one\r\ntwö"
         await yard.call(EDIT, path="a", old_string="one\ntwö", new_string="1\n2")
         assert file.read_bytes() == mark + "1\r\n2\r\nthree\r\n".encode(encoding)
+
+
+async def test_an_edit_that_the_files_encoding_cannot_hold_changes_nothing(yard):
+    file = yard.write("a", "café".encode("cp1252"))
+    await yard.call(READ, path="a")
+    assert "convert it to UTF-8" in await yard.error(EDIT, path="a", old_string="café", new_string="茶")
+    assert file.read_bytes() == "café".encode("cp1252")

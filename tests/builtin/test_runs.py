@@ -76,7 +76,7 @@ async def test_either_name_of_the_web_provider_sets_its_keys(lab):
     denied = {"webtools": {"_denied_hosts": "127.0.0.1"}}
     record = await lab.run(tool("native-web", "web_get", denied, url=lab.model.origin))
     assert record.status == "FAILED"
-    assert "among the _denied_hosts" in record.error.message
+    assert "among the _denied_hosts" in record.error
 
 
 async def test_either_name_of_the_web_provider_hides_and_excludes_the_other(lab):

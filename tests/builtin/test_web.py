@@ -71,7 +71,7 @@ async def test_a_get_gives_json_if_it_parses_and_text_otherwise(yard, site):
     assert await yard.call(GET, query="b=2 3&c=#", headers='{"X-Key": "k"}', **options) == {"a": [1]}
     assert await yard.call("webtools.web_get", query={"q": "a&b", "n": 1}, **options) == "café"
     assert await yard.call(GET, **options) == "NaN"
-    assert await yard.call(GET, **options) == "[8 bytes of binary data, of image/png.]"
+    assert await yard.call(GET, **options) == "[content left out: image/png, 8 bytes]"
     first, second, *_ = site.requests
     assert (first.line, second.line) == ("GET /%C3%A9?a=%2F&b=2%203&c=%23", "GET /%C3%A9?a=%2F&q=a%26b&n=1")
     assert (first.headers["host"], first.headers["x-key"]) == (f"a.test:{site.port}", "k")
@@ -234,6 +234,13 @@ async def test_a_response_is_cut_however_it_is_packed(yard, site):
     for _ in range(2):
         result = await yard.call(GET, url=site.url(), keys=NAMED | {"_max_response_bytes": "5"})
         assert result == "aaaaa\n[Cut at 5 bytes, by _max_response_bytes.]"
+
+
+async def test_a_cut_inside_a_character_does_not_garble_the_rest(yard, site):
+    site.reply("éあい".encode())
+    assert await yard.call(GET, url=site.url(), keys=NAMED | {"_max_response_bytes": "7"}) == (
+        "éあ\n[Cut at 5 bytes, by _max_response_bytes.]"
+    )
 
 
 async def test_headers_cannot_redirect_or_split_a_request(yard, site):

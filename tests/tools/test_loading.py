@@ -43,7 +43,7 @@ async def test_a_listing_is_sorted_and_a_broken_file_harms_only_itself(bench):
         ("x = 1\ndef register(:", "tools/bad.py:2: SyntaxError: "),
         ("x = 1", "tools/bad.py: it has no register function"),
         ("import sys\nsys.exit('no')", "tools/bad.py:2: sys.exit('no') was called"),
-        (b"x = 1\ny = '\xe9'", "tools/bad.py:2: SyntaxError: byte 0xE9 is not UTF-8 text; save the file as UTF-8"),
+        (b"x = 1\ny = '\x81'", "tools/bad.py:2: SyntaxError: byte 0x81 is not text; save the file as UTF-8"),
         ("import _faulty", "tools/bad.py: while loading, tools/_faulty.py:1: ZeroDivisionError"),
         ("from . import bad, other", "tools/bad.py:1: ImportError: only files in tools/ whose names start with _"),
         (
@@ -90,9 +90,10 @@ async def test_a_repeated_name_replaces_the_earlier_tool_with_a_warning(bench, c
         GREETER.encode("utf-8-sig"),
         GREETER.replace("\n", "\r\n").encode(),
         GREETER.replace("\n", "\r\n").encode("utf-16"),
-        f"# coding: latin-1\n{GREETER}".encode("latin-1"),
+        GREETER.encode("cp1252"),
+        f"# coding: cp850\n{GREETER}".encode("cp850"),
     ],
-    ids=["bom", "crlf", "utf-16", "declared"],
+    ids=["bom", "crlf", "utf-16", "windows-1252", "declared"],
 )
 async def test_a_file_loads_however_it_was_saved(bench, saved):
     bench.write("greeter.py", saved)

@@ -150,7 +150,7 @@ def forgetful(scripted):
         message = json.loads(request.body or "{}")
         if message.get("method") == "initialize":
             scripted.sessions.add(session := str(next(numbers)))
-            return reply(json.loads(b"".join(greet(request).pieces)), mcp_session_id=session)
+            return reply(json.loads(greet(request)[2]), mcp_session_id=session)
         if request.headers.get("mcp-session-id") not in scripted.sessions:
             return scripted.rejection
         if message.get("method") == "ping":

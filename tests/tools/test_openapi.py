@@ -146,7 +146,7 @@ async def test_an_answer_is_typed_by_its_content(shop, service):
         (reply(b"{oops", content_type="application/json"), ("string", "{oops")),
         (reply(b"[1]", content_type="text/plain"), ("string", "[1]")),
         (reply(b"caf\xe9", content_type="text/plain; charset=latin-1"), ("string", "café")),
-        (reply(b"\x89PNG\xff", content_type="image/png"), ("string", "[content left out: image/png, 5 bytes]")),
+        (reply(b"\x89PNG\0", content_type="image/png"), ("string", "[content left out: image/png, 5 bytes]")),
     ]:
         service.respond = lambda _, answer=answer: answer
         value = await bench.call("shop.listOrders")

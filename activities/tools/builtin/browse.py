@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ....compiler.policy_globs import GlobError, check_glob, glob_matches
 from ....schemas import limits
 from ..errors import ToolError
-from .contents import TooLargeError, bytes_of, fitting, lines_of, loose_text
+from .contents import TooLargeError, bytes_of, fitting, lines_of, text_of, text_or_none
 from .files import Visit
-from .root import Place, Root
+from .root import Root
 from .walk import Entry, Walk
 
 _DEEPEST = 64
@@ -60,7 +60,7 @@ def grep(
             matches = _matches_below(root, walk, search, large)
         else:
             matches = _matches(
-                _text(bytes_of(descriptor, place, limits.VALUE_BYTES), place), search, start_line, end_line
+                text_of(bytes_of(descriptor, place, limits.VALUE_BYTES), place), search, start_line, end_line
             )
     lines, cut = _first(matches, root.output_bytes, root.keys.limit("_max_grep_matches", 500, _MOST_RESULTS))
     return _noted(
@@ -104,7 +104,8 @@ def stat_file(visit: Visit, path: str) -> dict[str, Any]:
         "isDir": is_folder,
         "mode": stat.filemode(status.st_mode),
         "executable": bool(status.st_mode & 0o111),
-        "binary": loose_text(head) is None,
+        # Without a NUL it is text, though its first bytes may end inside a character.
+        "binary": b"\0" in head and text_or_none(head) is None,
     }
 
 
@@ -113,7 +114,7 @@ def count_stats(visit: Visit, path: str) -> str:
     place = visit.root.place(path)
     with visit.root.opened(place) as descriptor:
         raw = bytes_of(descriptor, place, limits.VALUE_BYTES)
-    lines = lines_of(_text(raw, place))
+    lines = lines_of(text_of(raw, place))
     return f"Lines: {len(lines)}, Words: {sum(len(line.split()) for line in lines)}, Bytes: {len(raw)}"
 
 
@@ -158,19 +159,13 @@ def _matches_below(root: Root, walk: Walk, search: _Search, large: list[str]) ->
             continue
         try:
             with root.opened(entry.place) as descriptor:
-                text = loose_text(bytes_of(descriptor, entry.place, root.read_bytes))
+                text = text_or_none(bytes_of(descriptor, entry.place, root.read_bytes))
         except TooLargeError:
             large.append(entry.place.shown)
         except ToolError:
             continue
         else:
             yield from (f"{entry.place.shown}:{match}" for match in _matches(text or "", search))
-
-
-def _text(raw: bytes, place: Place) -> str:
-    if (text := loose_text(raw)) is None:
-        raise ToolError(f'"{place.shown}" is a binary file')
-    return text
 
 
 def _find_depth(root: Root) -> int:

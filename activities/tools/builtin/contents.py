@@ -1,22 +1,17 @@
 """A file's bytes as text, and text within a number of bytes."""
 
-import codecs
 import io
 import os
 import stat
 from collections.abc import Iterable
+from contextlib import suppress
+from itertools import product
 
 from ....schemas.text import NotTextError, decode_text
 from ..errors import ToolError
 from .root import Place
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
+_ENCODINGS = ("utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 
 class TooLargeError(ToolError):
@@ -33,31 +28,27 @@ def bytes_of(descriptor: int, place: Place, most: int, advice: str = "") -> byte
         return file.read(status.st_size)
 
 
-def loose_text(raw: bytes) -> str | None:
-    """With U+FFFD for what cannot be decoded. None for a binary file."""
+def text_or_none(raw: bytes) -> str | None:
+    """None for binary data."""
     try:
-        text = decode_text(raw)
+        return None if "\0" in (text := decode_text(raw)) else text
     except NotTextError:
-        text = raw.decode(errors="replace")
-    return None if "\0" in text else text
+        return None
 
 
 def text_of(raw: bytes, place: Place) -> str:
-    try:
-        if "\0" not in (text := decode_text(raw)):
-            return text
-    except NotTextError as error:
-        if b"\0" not in raw:
-            raise ToolError(f'"{place.shown}", {error}') from None
-    raise ToolError(f'"{place.shown}" is a binary file')
+    if (text := text_or_none(raw)) is None:
+        raise ToolError(f'"{place.shown}" is a binary file, or text in an encoding that cannot be read')
+    return text
 
 
-def encoded_like(text: str, old: bytes) -> bytes:
-    """In the encoding of the text file that it replaces."""
-    for mark, encoding in _MARKS:
-        if old.startswith(mark):
-            return mark + text.encode(encoding)
-    return text.encode("utf-8" if b"\0" not in old else "utf-16-le" if old[0] else "utf-16-be")
+def encoded_like(text: str, old_text: str, old: bytes, place: Place) -> bytes:
+    """In the encoding, and with the byte order mark, that turn the file's old text into its old bytes."""
+    for mark, encoding in product(("", "\ufeff"), _ENCODINGS):
+        with suppress(UnicodeEncodeError):
+            if (mark + old_text).encode(encoding) == old:
+                return (mark + text).encode(encoding)
+    raise ToolError(f'"{place.shown}" is in an encoding that cannot hold the new text; first convert it to UTF-8')
 
 
 def lines_of(text: str) -> list[str]:

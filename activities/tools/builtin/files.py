@@ -130,7 +130,7 @@ def _change(
         if status and needed not in visit.known and not (whole and edit(before)[0] == before):
             raise UnreadError(place.shown, needed)
         text, facts = edit(before)
-        new = encoded_like(text, old)
+        new = encoded_like(text, before, old, place)
         if status is None or new != old:
             _put(folder, place, new, status)
     visit.saw(place, new, whole=whole or needed._replace(whole=True) in visit.known)
@@ -157,7 +157,9 @@ def _put(folder: int, place: Place, content: bytes, old: os.stat_result | None) 
     except OSError:
         os.unlink(draft, dir_fd=folder)
         raise
-    os.fsync(folder)
+    # The file has changed by now, so this must not fail the call. Some file systems cannot sync a folder.
+    with suppress(OSError):
+        os.fsync(folder)
 
 
 def _sha256(raw: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,11 +10,13 @@ from typing import Any
 
 import httpx
 
-from ....runtime.plain_json import plain, plain_text
-from ....schemas.text import NotTextError, clip, decode_text
+from ....runtime.plain_json import plain
+from ....schemas.text import clip
+from ..bodies import body_text
 from ..errors import ToolError
 
 _ERROR_BODY_CHARS = 2_000
+_LAST_CHARACTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}\Z")
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,15 @@ class Reply:
         else:
             if unpacker and response.num_bytes_downloaded:
                 raise httpx.DecodingError(f"the response ends in the middle of its {packing} data")
-        return cls(response, bytes(body[:most]), len(body) > most)
+        if len(body) <= most:
+            return cls(response, bytes(body), cut=False)
+        # With half of a character at its end, UTF-8 would be taken for another encoding.
+        last = _LAST_CHARACTER.search(body, max(most - 3, 0), most)
+        return cls(response, bytes(body[: last.start() if last else most]), cut=True)
 
     def failure(self) -> ToolError:
         response = self.response
-        detail = response.headers.get("location") if response.is_redirect else self._text()
+        detail = response.headers.get("location") if response.is_redirect else body_text(self.response, self.body)
         status = f"HTTP {response.status_code} {response.reason_phrase}".strip()
         return ToolError(f"{status}: {clip(detail, _ERROR_BODY_CHARS)}" if detail else status)
 
@@ -55,22 +62,9 @@ class Reply:
         return await asyncio.to_thread(self._content)
 
     def _content(self) -> Any:
-        text = self._text()
+        text = body_text(self.response, self.body)
         if self.cut:
             return f"{text}\n[Cut at {len(self.body):,} bytes, by _max_response_bytes.]"
         with suppress(ValueError, RecursionError):
             return plain(json.loads(text, parse_constant=int))
         return text
-
-    def _text(self) -> str:
-        text = None
-        if (charset := self.response.charset_encoding) and charset.lower() not in ("idna", "punycode"):
-            with suppress(LookupError, ValueError):
-                text = plain_text(self.body.decode(charset, "replace")).removeprefix("\ufeff")
-        if text is None:
-            try:
-                text = decode_text(self.body)
-            except NotTextError:
-                text = self.body.decode(errors="replace")
-        kind = self.response.headers.get("content-type", "no stated type")
-        return f"[{len(self.body):,} bytes of binary data, of {clip(kind, 100)}.]" if "\0" in text else text

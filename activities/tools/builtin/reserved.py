@@ -17,7 +17,8 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 
 from ....schemas import limits
-from ....schemas.text import decode_text
+from ....schemas.text import NotTextError
+from ..loader import source_text
 
 _PRIVATE = frozenset(
     {".chainwright", ".git", ".git-credentials", ".ssh", ".aws", ".gnupg", ".netrc", ".npmrc", ".pypirc"}
@@ -206,12 +207,9 @@ def _below(folder: Path) -> Iterator[Path]:
 
 
 def _text_of(file: Path) -> str:
-    with suppress(OSError):
+    with suppress(OSError, NotTextError):
         if file.is_file() and file.stat().st_size <= limits.DEFINITION_BYTES:
-            raw = file.read_bytes()
-            with suppress(ValueError):
-                return decode_text(raw)
-            return raw.decode(errors="replace")
+            return source_text(file.read_bytes())
     return ""
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ....runtime.plain_json import plain_text
 from ....schemas import limits
 from ..errors import ToolError
-from .contents import bytes_of, loose_text
+from .contents import bytes_of, text_or_none
 from .root import Place, Root
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def _compiled(ignore_file: bytes) -> "GitIgnoreSpec | None":
     with suppress(re2.error):
         # With RE2, since a model may have written the patterns.
         return GitIgnoreSpec.from_lines(
-            filter(_is_pattern, (loose_text(ignore_file) or "").splitlines()), backend="re2"
+            filter(_is_pattern, (text_or_none(ignore_file) or "").splitlines()), backend="re2"
         )
     return None
 

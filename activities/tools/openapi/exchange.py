@@ -9,10 +9,11 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
 
-from ....runtime.plain_json import NotJsonError, plain, plain_text
+from ....runtime.plain_json import NotJsonError, plain
 from ....schemas import limits
 from ....schemas.values import Value
 from ...network import NetworkSettingError, client_options
+from ..bodies import body_text
 from ..errors import ConnectionLostError, NoAnswerError, ToolError
 from ..outcomes import NO_ANSWER_STATUSES, after_redirect
 from .operations import READS, is_json
@@ -33,7 +34,7 @@ class Answer:
         return f"HTTP {self.response.status_code} {self.response.reason_phrase}".rstrip()
 
     def failure(self) -> str:
-        return f"{self.status}: {self._text().strip()}".removesuffix(": ")
+        return f"{self.status}: {body_text(self.response, self.content).strip()}".removesuffix(": ")
 
     async def value(self) -> Value:
         """Raises `ToolError` unless the status is 2xx."""
@@ -44,7 +45,7 @@ class Answer:
             raise ToolError(self.failure())
         if not self.content:
             return Value.of(None)
-        text = self._text()
+        text = body_text(self.response, self.content)
         try:
             if not is_json(self.response.headers.get("content-type", "")):
                 return Value("string", plain(text))
@@ -53,18 +54,6 @@ class Answer:
             raise NoAnswerError(f"{self.status}, but the answer cannot be used: {error}") from None
         except ValueError:
             return Value("string", text)
-
-    def _text(self) -> str:
-        try:
-            if charset := self.response.charset_encoding:
-                return plain_text(self.content.decode(charset, "replace").removeprefix("\ufeff"))
-        except (LookupError, ValueError):
-            pass
-        media_type = self.response.headers.get("content-type", "unknown type").partition(";")[0]
-        try:
-            return self.content.decode("utf-8-sig", "replace" if _is_text(media_type) else "strict")
-        except UnicodeDecodeError:
-            return f"[content left out: {media_type}, {len(self.content):,} bytes]"
 
 
 class Clients:
@@ -159,7 +148,3 @@ async def _read(response: httpx.Response, most: int) -> bytes:
         if len(content) > most:
             raise too_large
     return bytes(content)
-
-
-def _is_text(media_type: str) -> bool:
-    return media_type.startswith("text/") or is_json(media_type)
