@@ -30,7 +30,10 @@ _DATABASE_FOLDER = "database"
 _PORT_RANGE = range(20_000, 30_000)
 _NO_USER_CONFIG = ("--disable-config-env", "--disable-config-file", "--env-file=/dev/null")
 _PRAGMAS = ("journal_mode=WAL", "synchronous=FULL")
+# The HTTP port takes a plain POST from any web page. It answers only to this Host, which no URL can have.
+_HTTP_HOST = "[chainwright]"
 _TUNING = {
+    "frontend.httpAllowedHosts": [_HTTP_HOST],
     # With one shard, the stock poll rates cap the whole server at a few steps a second.
     "history.transferProcessorMaxPollRPS": 1000,
     "history.timerProcessorMaxPollRPS": 1000,
@@ -199,7 +202,8 @@ def _call(ports: Ports, method: str, action: str = "", body: dict[str, Any] | No
     # The HTTP API goes through the same front end as gRPC, and this client needs no SDK import and obeys no proxy.
     try:
         with closing(http.client.HTTPConnection(HOST, ports.http, timeout=10)) as connection:
-            connection.request(method, f"/api/v1/namespaces/{NAMESPACE}{action}", json.dumps(body) if body else None)
+            path = f"/api/v1/namespaces/{NAMESPACE}{action}"
+            connection.request(method, path, json.dumps(body) if body else None, {"Host": _HTTP_HOST})
             response = connection.getresponse()
             return json.load(response) if response.status == http.client.OK else None
     except (OSError, ValueError, http.client.HTTPException):
