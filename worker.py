@@ -13,17 +13,17 @@ from datetime import timedelta
 from pathlib import Path
 
 from temporalio.client import Client
-from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from chainwright.activities.assembly import Activities
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from chainwright.activities.run_ids import RememberIds
 from chainwright.runtime.encryption_runner import KeylessRunner
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
 from chainwright.runtime.settings import Settings, load_settings
 from chainwright.runtime.telemetry import tracing
-from chainwright.runtime.temporal import Target, connect
+from chainwright.runtime.temporal import Target, connect, route_sdk_log
 from chainwright.runtime.tenants import move_in
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.workflows.chain import ChainWorkflow
@@ -40,6 +40,7 @@ _DECISIONS_AT_ONCE = 32
 _SERVER_START_SECONDS = 60
 
 _log = logging.getLogger("chainwright.worker")
+_sdk_log = logging.getLogger("temporalio.core")
 
 
 @asynccontextmanager
@@ -49,6 +50,7 @@ async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
     `project` is a folder in the project, by default the working directory.
     """
     found = Project.find(Path(project) if project else None)
+    route_sdk_log(_sdk_log)
     async with working(await connect(_cluster(), tracing()), found, load_settings(found), os.environ):
         yield
 
@@ -64,12 +66,13 @@ async def working(
 ) -> AsyncIterator[Worker]:
     activities = activities or Activities(project, settings, environ)
     await asyncio.to_thread(activities.store.check)
-    await move_in(activities.store, client, settings.task_queue)
+    tenant = await move_in(activities.store, client, settings.task_queue)
     worker = Worker(
         client,
         task_queue=settings.task_queue,
         workflows=WORKFLOWS,
         activities=activities.all,
+        interceptors=[RememberIds(activities.store, tenant.namespace_id)],
         workflow_runner=_WORKFLOW_RUNNER if client.data_converter.payload_codec else KeylessRunner(_WORKFLOW_RUNNER),
         max_concurrent_activities=_CALLS_AT_ONCE,
         # More would only wait here, with their short timeout running.
@@ -145,10 +148,7 @@ def _log_to_stderr() -> None:
     mask_logs(logging.getLogger())
     # Ours alone, since httpx's INFO has each request's URL, which may hold a credential.
     _log.setLevel(logging.INFO)
-    # The SDK's core would write its own lines, in colour.
-    forwarding = LogForwardingConfig(logging.getLogger("temporalio.core"))
-    core = LoggingConfig(filter=LoggingConfig.default.filter, forwarding=forwarding)
-    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=core)), error_if_already_set=False)
+    route_sdk_log(_sdk_log)
 
 
 def run() -> None:

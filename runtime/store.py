@@ -5,6 +5,7 @@
     calls/RUN/NAME.claim    held while its call is in flight; it counts how often the call was started
     calls/RUN/NAME          the call's result
     asks/ID                 the id of the run that the ask belongs to
+    ids/ab/ab12…            that a run has begun under an id
     live/DIGEST             passing notes: that a run is watched, and the end of the reply that it is receiving
     tenants/DIGEST          a namespace and task queue whose runs use the store
     encrypted               the ids of the keys that have been used

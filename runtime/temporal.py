@@ -1,9 +1,12 @@
 """The connection to Temporal."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -20,6 +23,7 @@ from temporalio.converter import (
     JSONPlainPayloadConverter,
 )
 from temporalio.envconfig import ClientConfig
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..schemas.base import Frozen
@@ -103,8 +107,21 @@ class Target:
         return cls(address, options.pop("namespace", None) or "default", options)
 
 
+@cache
+def route_sdk_log(logger: logging.Logger | None) -> None:
+    """Send the log of the SDK's core to the logger, or nowhere. By default it goes to stdout, among the results.
+
+    The first call in a process counts, unless the program has set up the SDK's runtime itself.
+    """
+    core = logger and LoggingConfig(filter=LoggingConfig.default.filter, forwarding=LogForwardingConfig(logger))
+    with suppress(RuntimeError):
+        Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=core)))
+
+
 async def connect(target: Target, interceptors: Sequence[Interceptor] = ()) -> Client:
     """A client whose server and namespace have answered, since a worker that polls in vain would hang silently."""
+    # A client's failures reach its caller as errors, so the log would only repeat them.
+    route_sdk_log(None)
     try:
         async with asyncio.timeout(RPC_TIMEOUT.total_seconds()):
             client = await Client.connect(
@@ -129,6 +146,11 @@ def unreachable(target: Target, error: Exception) -> UnavailableError:
     return UnavailableError(
         f'cannot use Temporal at {target.address}, namespace "{target.namespace}" ({reason}); {advice}'
     )
+
+
+def is_missing(error: RPCError) -> bool:
+    """Whether Temporal lacks the workflow or the schedule that was asked for, rather than the whole namespace."""
+    return error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace")
 
 
 async def has_search_attributes(client: Client) -> bool:

@@ -23,7 +23,7 @@ async def namespace_id(client: Client) -> str:
     return found.namespace_info.id
 
 
-async def move_in(store: Store, client: Client, task_queue: str) -> None:
+async def move_in(store: Store, client: Client, task_queue: str) -> Tenant:
     tenant = Tenant(
         namespace_id=await namespace_id(client),
         namespace=client.namespace,
@@ -33,6 +33,7 @@ async def move_in(store: Store, client: Client, task_queue: str) -> None:
     file = f"tenants/{digest_of(f'{tenant.namespace_id} {task_queue}'.encode())[:16]}"
     if await store.medium.read(file) is None:
         await store.medium.write(file, tenant.encode())
+    return tenant
 
 
 async def tenants_of(store: Store) -> dict[str, Tenant]:

@@ -19,10 +19,11 @@ from ..compiler.pinning import project_policy
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.plain_json import plain_text
 from ..runtime.project import Project
+from ..runtime.run_ids import ForgottenRunError, IdTakenError, is_used
 from ..runtime.settings import Settings
 from ..runtime.spans import start_span
-from ..runtime.temporal import RPC_TIMEOUT, count_workers
-from ..runtime.tenants import move_in
+from ..runtime.temporal import RPC_TIMEOUT, count_workers, is_missing
+from ..runtime.tenants import move_in, tenants_of
 from ..schemas import limits
 from ..schemas.budget import Budget, limits_of, overlaid
 from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
@@ -81,6 +82,7 @@ class Launcher:
         self._lookout = lookout
         self._link = lookout.link
         self._saw_worker = False
+        self._namespaces: set[str] | None = None
 
     async def prepare(self, chain: ChainSource, *, strict: bool = False) -> Prepared:
         policy = await asyncio.to_thread(project_policy, self._project.policy_file)
@@ -129,8 +131,9 @@ class Launcher:
     async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
         """Start a further execution of a run that has ended."""
         with start_span(request.chain, run_id), self._link.reporting():
+            client = await self._link.client(starting=True)
             try:
-                await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
+                await self._submit(client, run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
             except WorkflowAlreadyStartedError:
                 _log.info('run "%s" is being retried already', run_id)
 
@@ -188,25 +191,41 @@ class Launcher:
         self, run_id: str, workflow: str, request: RunRequest | TaskStart, summary: Summary, digest: str, caller: Caller
     ) -> None:
         memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, MEMO_SCOPE: caller.scope}
+        client = await self._link.client(starting=True)
+        if not await self._has_begun(run_id):
+            with suppress(WorkflowAlreadyStartedError):
+                await self._submit(client, run_id, workflow, request, memo, WorkflowIDReusePolicy.REJECT_DUPLICATE)
+                return
         try:
-            await self._submit(run_id, workflow, request, memo, WorkflowIDReusePolicy.REJECT_DUPLICATE)
-        except WorkflowAlreadyStartedError:
-            existing = await (await self._link.client()).get_workflow_handle(run_id).describe(rpc_timeout=RPC_TIMEOUT)
-            if await existing.memo_value(MEMO_REQUEST, None) != digest:
-                raise RefusedError(
-                    f'the id "{run_id}" belongs to a run with another chain, input or vars; choose a new id'
-                ) from None
-            _log.info('run "%s" was started before, so it is not started again', run_id)
+            existing = await client.get_workflow_handle(run_id).describe(rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if not is_missing(error):
+                raise
+            raise ForgottenRunError(
+                f'the id "{run_id}" has had its run, which Temporal no longer has, as after its retention. '
+                "It is not run a second time; to repeat it, choose a new id"
+            ) from None
+        if await existing.memo_value(MEMO_REQUEST, None) != digest:
+            raise IdTakenError(f'the id "{run_id}" belongs to a run with another chain, input or vars; choose a new id')
+        _log.info('run "%s" was started before, so it is not started again', run_id)
+
+    async def _has_begun(self, run_id: str) -> bool:
+        store = self._lookout.values.store
+        if self._namespaces is None:
+            # A project's own store has no other project's runs, so those of an earlier server or database count too.
+            earlier = (await tenants_of(store)).values() if self._settings.store is None else ()
+            self._namespaces = {await self._link.namespace_id(), *(each.namespace_id for each in earlier)}
+        return await is_used(store, self._namespaces, run_id)
 
     async def _submit(
         self,
+        client: Client,
         run_id: str,
         workflow: str,
         request: RunRequest | TaskStart,
         memo: Mapping[str, Any],
         reuse: WorkflowIDReusePolicy,
     ) -> None:
-        client = await self._link.client(starting=True)
         # A worker does this as it starts, and a cluster may not have had one yet.
         if self._link.embedded is None and not self._saw_worker:
             await move_in(self._lookout.values.store, client, self._settings.task_queue)

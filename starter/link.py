@@ -12,6 +12,7 @@ from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.telemetry import tracing
 from ..runtime.temporal import Target, connect, has_search_attributes, unreachable
+from ..runtime.tenants import namespace_id
 from ..schemas.errors import UnavailableError
 from .embedded import Embedded
 
@@ -26,6 +27,7 @@ class Link:
         self._client: Client | None = None
         self._turn = asyncio.Lock()
         self._searchable = None if cluster else True
+        self._namespace_id: str | None = None
 
     @property
     def never_ran(self) -> bool:
@@ -47,6 +49,11 @@ class Link:
             if self._searchable is None:
                 self._searchable = await has_search_attributes(client)
         return self._searchable
+
+    async def namespace_id(self) -> str:
+        if self._namespace_id is None:
+            self._namespace_id = await namespace_id(await self.client())
+        return self._namespace_id
 
     async def revive(self) -> None:
         """Restart what has died of the embedded server and worker, unless they were stopped on purpose."""

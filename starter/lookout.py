@@ -16,7 +16,7 @@ from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
 from ..runtime.summaries import is_private, summary_of
-from ..runtime.temporal import RPC_TIMEOUT, unreachable
+from ..runtime.temporal import RPC_TIMEOUT, is_missing, unreachable
 from ..runtime.values import Values
 from ..schemas.contracts import Summary
 from ..schemas.errors import RunNotFoundError, UnavailableError
@@ -74,7 +74,7 @@ class Lookout:
         try:
             description = await handle.describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace"):
+            if is_missing(error):
                 raise missing from None
             raise
         if description.workflow_type not in (CHAIN_WORKFLOW, TASK_WORKFLOW):

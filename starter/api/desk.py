@@ -8,11 +8,10 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPBearer
-from temporalio.exceptions import WorkflowAlreadyStartedError
 
+from ...runtime.run_ids import ForgottenRunError, IdTakenError
 from ...runtime.store import digest_of
 from ...schemas.budget import Budget, limits_of
-from ...schemas.errors import RefusedError
 from ...schemas.record import Receipt, RunRecord
 from ...schemas.task import TaskRequest
 from ...schemas.values import ValueType
@@ -70,11 +69,12 @@ class Desk(Client):
                     budget=self._capped(budget),
                     caller=caller,
                 )
-        except RefusedError as error:
-            if isinstance(error.__context__, WorkflowAlreadyStartedError):
-                detail = "this Idempotency-Key has started a run with another workflow, input or vars; use a new key"
-                raise HTTPException(409, detail) from None
-            raise
+        except IdTakenError as error:
+            forgotten = isinstance(error, ForgottenRunError)
+            which = "that is no longer kept" if forgotten else "with another workflow, input or vars"
+            raise HTTPException(
+                409, f"this Idempotency-Key has started a run {which}; a new run needs a new key"
+            ) from None
 
     async def send(self, ask_id: str, fields: dict[str, Any]) -> Receipt:
         return await inbox.answer(self._lookout, ask_id, fields, authenticated=self.identity.authenticated)

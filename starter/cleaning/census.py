@@ -10,10 +10,10 @@ from temporalio.api.common.v1 import WorkflowExecution as ExecutionKey
 from temporalio.api.enums.v1 import EventType, PendingWorkflowTaskState
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from ...runtime.summaries import is_private, summary_of
-from ...runtime.temporal import RPC_TIMEOUT
+from ...runtime.temporal import RPC_TIMEOUT, is_missing
 from ...schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
 
 _AT_ONCE = 8
@@ -84,6 +84,9 @@ class Census:
 
     async def exists(self, execution: Execution) -> bool:
         return await self._describe(execution.run, execution.id) is not None
+
+    async def knows(self, run: str) -> bool:
+        return await self._describe(run) is not None
 
     async def testimony(self, run: str, execution: str, listed: Collection[str]) -> AsyncIterator[bytes]:
         """All that Temporal has of an execution, as it is on the wire, and of its successors that are not listed."""
@@ -156,5 +159,5 @@ def _line(run: str, callers: dict[str, str | None]) -> list[str]:
 
 
 def _unless_gone(error: RPCError) -> None:
-    if error.status != RPCStatusCode.NOT_FOUND or error.message.startswith("Namespace"):
+    if not is_missing(error):
         raise error

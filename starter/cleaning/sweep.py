@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from temporalio.client import Client
 
+from ...runtime import run_ids
 from ...runtime.store import DamagedValueError, Store
 from ...runtime.store_errors import MissingKeyError
 from ...runtime.store_medium import File
@@ -111,7 +112,7 @@ class _Sweep:
         medium, stock = self._store.medium, self._stock
         values = stock.values.keys() - self._kept.names
         calls = [file for key in stock.calls.keys() - self._kept.names for file in stock.calls[key]]
-        notes = await self._stale_notes()
+        notes = [*await self._stale_notes(), *await self._free_ids(dry_run)]
         if not dry_run:
             await medium.delete([file.name for file in (*calls, *notes)])
             values = await medium.discard_values(values, self._horizon)
@@ -191,3 +192,29 @@ class _Sweep:
             return run not in remaining and (run in deleted or not unsure)
 
         return await those(is_stale, self._stock.others)
+
+    async def _free_ids(self, dry_run: bool) -> list[File]:
+        """The records of the ids that may be used again.
+
+        Of a run that Temporal has forgotten, nothing says when it ended. So its age counts from the first `gc` that
+        misses it.
+        """
+        remaining = {each.run for each in self._remaining}
+        deleted = {each.run for family in self._doomed for each in family}
+
+        async def is_free(file: File) -> bool:
+            if file.name.endswith(".tmp"):
+                return file.modified < self._now - GRACE_SECONDS
+            used = await run_ids.read_record(self._store, file.name)
+            if used is None or used.run in remaining:
+                return False
+            if used.run in deleted:
+                return True
+            # The listing lags behind a run that has just begun.
+            if await self._census.knows(used.run):
+                return False
+            if not (used.forgotten or dry_run):
+                await self._store.medium.write(file.name, run_ids.UsedId(run=used.run, forgotten=True).encode())
+            return (file.modified if used.forgotten else self._now) <= self._now - self._age
+
+        return await those(is_free, await self._store.medium.files(run_ids.FOLDER))
