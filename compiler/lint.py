@@ -70,9 +70,11 @@ class _TaskLint:
             ("print", task.print_template, True, True),
         ):
             if text:
-                self._macros(key, text)
+                self._macros((key,), text)
                 if is_template:
                     self._template((key,), macros.placeholders(text), sees_variables=sees_variables)
+        for path, text in _strings(task.scope.policies, ("execute_config", "tools_policies")):
+            self._macros(path, text)
         shape = task.input_template.shape if task.input_template else None
         for path, text in (*_strings(shape, ("with",)), *_strings(task.eval_template, ("eval",))):
             self._data_template(path, text)
@@ -107,12 +109,13 @@ class _TaskLint:
         key = "prompt_template" if self._task.prompt_template else "with" if self._task.input_template else "input_var"
         return key, f"its {key}"
 
-    def _macros(self, key: str, text: str) -> None:
+    def _macros(self, path: DataPath, text: str) -> None:
+        key = _field(path)
         if macros.has_empty_var(text):
-            self._error("empty_var_macro", (key,), f"{key} has a var macro with no name; write {{{{var:name}}}}")
+            self._error("empty_var_macro", path, f"{key} has a var macro with no name; write {{{{var:name}}}}")
         for payload in dict.fromkeys(macros.edge_counts(text)):
             if fault := self._edge_count_fault(payload):
-                self._error("bad_edge_count", (key,), f"{{{{edge_count:{shortened(payload)}}}}} in {key} {fault}")
+                self._error("bad_edge_count", path, f"{{{{edge_count:{shortened(payload)}}}}} in {key} {fault}")
 
     def _edge_count_fault(self, payload: str) -> str | None:
         edge = macros.parse_edge(payload.strip())

@@ -15,7 +15,7 @@ from ..schemas.plan import Think, edge_name
 from .durations import format_layout
 from .go_json import to_json
 
-Field = Literal["template", "instruction", "setting"]
+Field = Literal["template", "instruction", "setting", "policy"]
 
 _MACRO = re.compile(
     r"""\{\{(?:
@@ -78,6 +78,11 @@ def expand(text: str, scope: MacroScope, field: Field) -> str:
         return _replace(text, lambda macro: _value(macro, scope, field))
     values = [_value(macro, scope, field) for macro in _macros(text)]
     return _fill(_slotted(text), iter(values)) if values else text
+
+
+def expand_policies(policies: Mapping[str, Mapping[str, str]], scope: MacroScope) -> dict[str, dict[str, str]]:
+    """Replace the macros in the values of a task's `tools_policies`."""
+    return {name: {key: expand(text, scope, "policy") for key, text in keys.items()} for name, keys in policies.items()}
 
 
 def placeholders(text: str) -> str:

@@ -11,7 +11,7 @@ from ..schemas.pin import ModelChoice, Pin
 from ..schemas.plan import MODEL_HANDLERS, Plan, Task
 from ..schemas.policy import OLD_WEB, WEB, Policy
 from ..schemas.tools import ToolSpec
-from .macros import MacroError, MacroScope, expand, parse_max_tokens, parse_think
+from .macros import MacroError, MacroScope, expand, expand_policies, parse_max_tokens, parse_think
 from .policy import compile_policy
 
 HOW_TO_SET_A_MODEL = (
@@ -129,6 +129,7 @@ def choose_models(
 
 def _expand_task(task: Task, scope: MacroScope) -> ModelChoice:
     expand(task.instruction or "", scope, "instruction")
+    expand_policies(task.scope.policies, scope)
     for template in (task.prompt_template, task.output_template, task.print_template):
         expand(template or "", scope, "template")
 

@@ -1,14 +1,16 @@
 """The secrets in this process's environment, and keeping them out of what is stored, logged or shown.
 
 Masking catches a secret that is echoed: as it is, or as JSON, `repr` and URLs spell it. Code that means to leak one
-can always disguise it.
+can always disguise it. Text that a call was given is no echo: whoever gave it knows it already.
 """
 
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -38,7 +40,11 @@ _SHORTEST = 6
 """Masking a shorter value, such as `true` or `4096`, would garble ordinary text."""
 _SHORTEST_LINE = 32
 
+_Spellings = Mapping[str, str]
+"""Each spelling with the secret that it spells."""
+
 _declared: set[str] = set()
+_given = ContextVar[list[Any] | None]("given", default=None)
 
 
 def declare_secret(value: str | None) -> None:
@@ -68,19 +74,29 @@ def mask_secrets(text: str) -> str:
     return _masked(text, _spellings(in_data=False))
 
 
-def mask_data(data: Any) -> Any:
-    """For results: plain JSON data with `***` for each secret in its text and its keys.
+@contextmanager
+def given_to_call(*data: Any) -> Iterator[None]:
+    """Tell `mask_call_error` what the call that runs in this block was given."""
+    token = _given.set(given := list(data))
+    try:
+        yield
+    finally:
+        # A task that the call has started keeps a copy of the context, and may go on to serve other runs.
+        given.clear()
+        _given.reset(token)
+
+
+def mask_call_error(text: str) -> str:
+    """Mask as `mask_secrets` does, except for the text that the current call was given."""
+    return _masked(text, _not_given(_found_in(text, _spellings(in_data=False)), _given.get(), in_data=False))
+
+
+def mask_data(data: Any, given: Any = None) -> Any:
+    """For results: plain JSON data with `***` for each secret in its text and its keys, unless `given` holds it too.
 
     A value that data may hold by chance is left: `POSTGRES_PASSWORD=postgres` must not rewrite a page on databases.
     """
-    spellings = _spellings(in_data=True)
-    if isinstance(data, str):
-        return _masked(data, spellings)
-    if not spellings:
-        return data
-    # Searching the whole as one text is many times faster than a walk, and nearly always finds nothing.
-    whole = json.dumps(data, ensure_ascii=False)
-    found = tuple(each for each in spellings if json.dumps(each, ensure_ascii=False)[1:-1] in whole)
+    found = _not_given(_found_in(data, _spellings(in_data=True)), given, in_data=True)
     return _masked_tree(data, found) if found else data
 
 
@@ -104,7 +120,23 @@ class _Masking(logging.Formatter):
         return mask_secrets(self._inner.format(record))
 
 
-def _masked_tree(data: Any, spellings: tuple[str, ...]) -> Any:
+def _found_in(data: Any, spellings: _Spellings) -> _Spellings:
+    if isinstance(data, str) or not spellings:
+        return {each: secret for each, secret in spellings.items() if each in data}
+    # Searching the whole as one text is many times faster than a walk, and nearly always finds nothing.
+    whole = json.dumps(data, ensure_ascii=False)
+    return {each: secret for each, secret in spellings.items() if json.dumps(each, ensure_ascii=False)[1:-1] in whole}
+
+
+def _not_given(found: _Spellings, given: Any, *, in_data: bool) -> _Spellings:
+    """Leave out the secrets that `given` holds whole, in any spelling."""
+    if not found or not given:
+        return found
+    known = set(_found_in(given, _spellings(in_data=in_data)).values())
+    return {each: secret for each, secret in found.items() if secret not in known}
+
+
+def _masked_tree(data: Any, spellings: _Spellings) -> Any:
     if isinstance(data, str):
         return _masked(data, spellings)
     if isinstance(data, list):
@@ -114,20 +146,20 @@ def _masked_tree(data: Any, spellings: tuple[str, ...]) -> Any:
     return data
 
 
-def _masked(text: str, spellings: tuple[str, ...]) -> str:
+def _masked(text: str, spellings: _Spellings) -> str:
     for spelling in spellings:
         text = text.replace(spelling, MASK)
     return text
 
 
-def _spellings(*, in_data: bool) -> tuple[str, ...]:
+def _spellings(*, in_data: bool) -> _Spellings:
     # Decoding the whole environment would cost more than the masking, and its raw form tells as well if it has changed.
     raw = getattr(os.environ, "_data", os.environ)
     return _spellings_of(tuple(raw.items()), frozenset(_declared), in_data)
 
 
 @lru_cache(maxsize=4)
-def _spellings_of(raw_variables: tuple[Any, ...], declared: frozenset[str], in_data: bool) -> tuple[str, ...]:
+def _spellings_of(raw_variables: tuple[Any, ...], declared: frozenset[str], in_data: bool) -> _Spellings:
     """Longest first, so that a secret which contains another goes whole."""
     from urllib.parse import quote, quote_plus
 
@@ -135,7 +167,7 @@ def _spellings_of(raw_variables: tuple[Any, ...], declared: frozenset[str], in_d
     values = [*declared, *(v for n, v in environment if (holds_a_secret(n, v) if in_data else _SECRET_NAME.search(n)))]
     passwords = [password for _, value in environment for password in _URL_PASSWORD.findall(value)]
     spellings = {
-        spelling
+        spelling: secret
         for secret in (*_with_parts(values), *passwords)
         if len(secret) >= _SHORTEST and not (in_data and _is_ordinary(secret))
         for raw, escaped in [(os.fsencode(secret), json.dumps(secret)[1:-1])]
@@ -145,7 +177,7 @@ def _spellings_of(raw_variables: tuple[Any, ...], declared: frozenset[str], in_d
             *(quote(raw), quote(raw, safe=""), quote_plus(raw)),
         )
     }
-    return tuple(sorted(spellings, key=len, reverse=True))
+    return {spelling: spellings[spelling] for spelling in sorted(spellings, key=len, reverse=True)}
 
 
 def _is_ordinary(value: str) -> bool:

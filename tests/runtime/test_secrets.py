@@ -8,7 +8,14 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from chainwright.runtime.log_relay import LogRelay
-from chainwright.runtime.secrets import declare_secret, mask_data, mask_logs, mask_secrets
+from chainwright.runtime.secrets import (
+    declare_secret,
+    given_to_call,
+    mask_call_error,
+    mask_data,
+    mask_logs,
+    mask_secrets,
+)
 from chainwright.runtime.variables import expanded
 
 KEY = 'sk/"é 4f9a\\c27e+'
@@ -112,3 +119,37 @@ async def test_a_secret_that_a_child_prints_in_pieces_is_masked(capfd):
         await asyncio.sleep(0.001)
     relay.close()
     assert capfd.readouterr().err == "> one ***\n> two ***\n"
+
+
+ORDER = "ORD-2026-00017"
+
+
+@pytest.mark.parametrize("given", [f"about {KEY}", [{"order": KEY}], {KEY: 1}, quote(KEY, safe="")])
+def test_text_that_was_given_is_left_in_every_spelling(given):
+    result = {"text": f"order {KEY}", "link": quote_plus(KEY)}
+    assert mask_data(result, given) == result
+
+
+def test_a_secret_that_was_not_given_is_masked_beside_one_that_was(monkeypatch):
+    monkeypatch.setenv("CACHE_KEY", ORDER)
+    monkeypatch.setenv("LONGER_SECRET", f"{ORDER}-x9f2")
+    assert mask_data([ORDER, KEY, f"{ORDER}-x9f2"], ORDER) == [ORDER, "***", "***"]
+
+
+@pytest.mark.parametrize("given", [KEY[:-1], KEY[1:], [KEY[:8], KEY[8:]], KEY.upper(), "***"])
+def test_knowing_part_of_a_secret_does_not_unmask_it(given):
+    assert mask_data(KEY, given) == "***"
+
+
+async def test_only_the_error_of_the_call_that_was_given_the_text_keeps_it():
+    ended = asyncio.Event()
+
+    async def outlive():
+        await ended.wait()
+        return mask_call_error(KEY)
+
+    with given_to_call({"order": KEY}):
+        assert (mask_call_error(KEY), mask_secrets(KEY), mask_data(KEY)) == (KEY, "***", "***")
+        later = asyncio.create_task(outlive())
+    ended.set()
+    assert (mask_call_error(KEY), await later) == ("***", "***")
