@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ..compiler import templates
@@ -18,8 +19,8 @@ class Renderer:
     def __init__(self) -> None:
         self._pool = ChildPool(f"{__name__}:serve", memory_limit=limits.TEMPLATE_MEMORY_BYTES)
 
-    async def text(self, source: str, dot: Value | Mapping[str, Value]) -> str:
-        return await self._ask("render", source, dot) if "{{" in source else source
+    async def text(self, source: str, dot: Value | Mapping[str, Value], *, strict: bool = False) -> str:
+        return await self._ask("render_strictly" if strict else "render", source, dot) if "{{" in source else source
 
     async def data(self, shape: Any, variables: Mapping[str, Value]) -> Any:
         return await self._ask("render_data", shape, variables)
@@ -66,6 +67,7 @@ def _schema_problem(data: Any, schema: dict[str, Any]) -> str | None:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "render": templates.render,
+    "render_strictly": partial(templates.render, strict=True),
     "render_data": templates.render_data,
     "render_data_text": templates.render_data_text,
     "schema_problem": _schema_problem,

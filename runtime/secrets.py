@@ -153,17 +153,14 @@ def _masked(text: str, spellings: _Spellings) -> str:
 
 
 def _spellings(*, in_data: bool) -> _Spellings:
-    # Decoding the whole environment would cost more than the masking, and its raw form tells as well if it has changed.
-    raw = getattr(os.environ, "_data", os.environ)
-    return _spellings_of(tuple(raw.items()), frozenset(_declared), in_data)
+    return _spellings_of(tuple(os.environ.items()), frozenset(_declared), in_data)
 
 
 @lru_cache(maxsize=4)
-def _spellings_of(raw_variables: tuple[Any, ...], declared: frozenset[str], in_data: bool) -> _Spellings:
+def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[str], in_data: bool) -> _Spellings:
     """Longest first, so that a secret which contains another goes whole."""
     from urllib.parse import quote, quote_plus
 
-    environment = [(os.fsdecode(name), os.fsdecode(value)) for name, value in raw_variables]
     values = [*declared, *(v for n, v in environment if (holds_a_secret(n, v) if in_data else _SECRET_NAME.search(n)))]
     passwords = [password for _, value in environment for password in _URL_PASSWORD.findall(value)]
     spellings = {

@@ -47,11 +47,14 @@ def references(source: str) -> References:
     return References(frozenset(found.names), found.whole, tuple(found.leading), found.impure)
 
 
-def render(source: str, dot: Value | Mapping[str, Value]) -> str:
-    """`dot` is one value, or the variables."""
+def render(source: str, dot: Value | Mapping[str, Value], *, strict: bool = False) -> str:
+    """Render text with one value, or the variables, as `dot`.
+
+    Text that a task will work on is `strict`: where Go would print `<no value>` or make up a result, that is an error.
+    """
     from . import entry
 
-    return entry.render(source, dot, for_data=False)
+    return entry.render(source, dot, "input" if strict else "message")
 
 
 def render_data(shape: Any, variables: Mapping[str, Value]) -> Any:
@@ -68,4 +71,4 @@ def render_data_text(source: str, variables: Mapping[str, Value]) -> str:
     """Render a data template as text, even if it is a lone action."""
     from . import entry
 
-    return entry.render(source, variables, for_data=True)
+    return entry.render(source, variables, "data")

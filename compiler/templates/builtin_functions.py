@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 from urllib.parse import quote_plus
@@ -38,14 +37,14 @@ from .model import (
 )
 from .printing import printf, quote, show, show_all
 from .records import to_json
-from .rendering import for_data
+from .rendering import forgiving, strict
 
 _JS_ESCAPES = {"\\": "\\\\", "'": "\\'", '"': '\\"'}
 
 
 def _family(value: Any) -> type | None:
     """Values compare only within a family. None for those that have no order and no simple equality."""
-    if for_data() and is_number(value):
+    if strict() and is_number(value):
         return float
     return next((kind for kind in (str, bool, int, float, complex) if isinstance(value, kind)), None)
 
@@ -125,7 +124,7 @@ def _position(key: Any, length: int) -> int:
 
 
 def _escaper(escape: Callable[[str], str]) -> Callable[..., str]:
-    return lambda *values: escape(show_all(*("<no value>" if value is None else value for value in values)))
+    return lambda *values: escape(show_all(*("<no value>" if v is None and not strict() else v for v in values)))
 
 
 def _html(text: str) -> str:
@@ -156,9 +155,8 @@ def _fail(message: str) -> None:
 
 
 def _coalesce(*values: Any) -> Any:
-    # If nothing is there, a data template still has to hear which value was missing.
-    absent = values[-1] if values and isinstance(values[-1], Missing) else None
-    return next(filter(is_true, values), absent)
+    # Sprig gives null if all are empty, which loses the 0 of `coalesce .count 0` and the name of a missing value.
+    return next(filter(is_true, values), values[-1] if values and strict() else None)
 
 
 def _deep_equal(left: Any, right: Any) -> bool:
@@ -186,13 +184,18 @@ def _parse_json(text: str) -> Any:
         raise CallError(f"the text is not JSON: it goes wrong at line {error.lineno}, at {found}") from None
 
 
-def _forgiving(function: Callable[[Any], Any], otherwise: Any) -> Callable[[Any], Any]:
-    def attempt(value: Any) -> Any:
-        with suppress(CallError):
-            return function(value)
-        return otherwise
+def _from_json(text: str) -> Any:
+    """Text that is not JSON gives a missing value, which `if` and `default` can test for."""
+    try:
+        return _parse_json(text)
+    except CallError as error:
+        return Missing(f"the result of fromJson ({error})") if strict() else None
 
-    return attempt
+
+def _to_json(value: Any, *, pretty: bool = False) -> str:
+    with forgiving():
+        return to_json(value, pretty=pretty)
+    return ""
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -225,11 +228,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "typeOf": type_of,
     "typeIs": lambda name, value: name == type_of(value),
     "typeIsLike": lambda name, value: type_of(value) in (name, "*" + name),
-    "toJson": _forgiving(to_json, ""),
+    "toJson": _to_json,
     "mustToJson": to_json,
-    "toPrettyJson": _forgiving(partial(to_json, pretty=True), ""),
+    "toPrettyJson": partial(_to_json, pretty=True),
     "mustToPrettyJson": partial(to_json, pretty=True),
     "toRawJson": partial(to_json, escape_html=False),
-    "fromJson": _forgiving(_parse_json, None),
+    "fromJson": _from_json,
     "mustFromJson": _parse_json,
 }

@@ -16,8 +16,9 @@ from . import (
     time_functions,
 )
 from .errors import CallError, TemplateError
-from .model import Duration, Missing, NilMap, Version, as_integer, describe, exact, is_number, nearest_float
-from .rendering import check_bytes, check_time, for_data
+from .model import BigNumber, Duration, Missing, NilMap, Version, as_integer, describe, exact, is_number, nearest_float
+from .records import is_conversation, text_of
+from .rendering import allows_missing, check_bytes, check_time, for_data, strict
 from .signatures import SIGNATURES, Signature
 from .syntax import nodes
 
@@ -32,9 +33,12 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _METHODS = {**time_functions.METHODS, **other_functions.METHODS}
 
-# In a data template these may be given a missing value; they test for one or stand in for it.
+# In a strict template these may be given a missing value; they test for one or stand in for it.
 _TAKE_MISSING = {"default", "coalesce", "ternary", "empty", "all", "any", "not", "kindIs", "kindOf", "typeIs", "typeOf"}
 _TAKE_MISSING |= {"hasKey"}
+# In a task's text so may these, as in Go. None of them can print it.
+_TAKE_MISSING_IN_TEXT = {"eq", "ne", "deepEqual", "has", "mustHas", "typeIsLike", "get", "pluck"}
+_TAKE_MISSING_IN_TEXT |= {"merge", "mergeOverwrite", "mustMerge", "mustMergeOverwrite"}
 
 _CLASSES = {"string": str, "int": int, "float": float, "bool": bool, "time": Time, "duration": Duration}
 _CLASSES |= {"list": list, "dict": dict, "version": Version}
@@ -46,8 +50,8 @@ Terms = Sequence[nodes.TermNode | None]
 
 
 def require_present(value: Any) -> Any:
-    """A data template refuses a missing value."""
-    if type(value) is Missing and value.name and for_data():
+    """A strict template refuses a missing value."""
+    if type(value) is Missing and value.name and not allows_missing():
         raise TemplateError(f"{value.name} is missing; check the name, or give a fallback with default")
     return value
 
@@ -106,20 +110,28 @@ def _run(name: str, function: Callable[..., Any], values: list[Any]) -> Any:
 def _absent(name: str, value: Missing) -> Missing | None:
     """What a function gets for a missing value."""
     if name in _TAKE_MISSING:
-        return value if for_data() else None
-    require_present(value)
+        return value if strict() else None
+    _require_argument(name, value)
     return None
 
 
-def _converted(name: str, index: int, value: Any, kind: str, term: nodes.TermNode | None) -> Any:
-    if name not in _TAKE_MISSING:
+def _require_argument(name: str, value: Any) -> None:
+    if name not in _TAKE_MISSING and (for_data() or name not in _TAKE_MISSING_IN_TEXT):
         require_present(value)
+
+
+def _converted(name: str, index: int, value: Any, kind: str, term: nodes.TermNode | None) -> Any:
+    _require_argument(name, value)
+    if kind == "string" and is_conversation(value):
+        return text_of(value)
+    if kind == "float" and type(value) is BigNumber:
+        return value
     if (kind == "list" and isinstance(value, list)) or (kind == "dict" and type(value) is NilMap):
         return value
     if kind == "dict" and (type(value) is Missing or isinstance(term, nodes.NilNode)):
         return NilMap()
     # A number written in the template has no type until it is used, so `3.0` is a fine int.
-    if is_number(value) and (for_data() or isinstance(term, nodes.NumberNode | nodes.CharacterNode)):
+    if is_number(value) and (strict() or isinstance(term, nodes.NumberNode | nodes.CharacterNode)):
         if kind == "float":
             return nearest_float(value)
         if kind in ("int", "duration") and value % 1 == 0 and -(2**63) <= exact(value) < 2**63:

@@ -6,9 +6,9 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from .errors import CallError
-from .model import NilMap, Slice, StringMap, check_size, describe, identity, is_true, type_of
+from .model import Missing, NilMap, Slice, StringMap, check_size, describe, identity, is_true, type_of
 from .number_functions import to_int
-from .rendering import check_items, check_time
+from .rendering import check_items, check_time, strict
 from .text_functions import to_string
 
 
@@ -44,12 +44,18 @@ def _has(wanted: Any, items: Any) -> bool:
 
 def _slice(items: list[Any], *bounds: Any) -> list[Any] | None:
     if not items:
-        return None
+        return items if strict() else None
     start = to_int(bounds[0]) if bounds else 0
     end = to_int(bounds[1]) if len(bounds) > 1 else len(items)
     if not 0 <= start <= end <= len(items):
         raise CallError(f"{start} to {end} is out of range, as the length is {len(items)}")
     return Slice(items[start:end], type_of(items))
+
+
+def _end(name: str, index: int, items: list[Any]) -> Any:
+    if items:
+        return items[index]
+    return Missing(f"the {name} item of an empty list") if strict() else None
 
 
 def _chunk(size: int, items: list[Any]) -> Slice:
@@ -131,8 +137,8 @@ def _copy(value: Any) -> Any:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "list": lambda *items: list(items),
     "tuple": lambda *items: list(items),
-    "first": lambda items: items[0] if items else None,
-    "last": lambda items: items[-1] if items else None,
+    "first": partial(_end, "first", 0),
+    "last": partial(_end, "last", -1),
     "rest": lambda items: items[1:] if items else Slice(nil=True),
     "initial": lambda items: items[:-1] if items else Slice(nil=True),
     "append": lambda items, item: [*items, item],

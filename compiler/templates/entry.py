@@ -8,17 +8,17 @@ from ...schemas.values import Value
 from .analysis import Template, analyse
 from .errors import TemplateError
 from .interpreter import Interpreter
-from .model import NULL, Record, from_json, size_of
-from .records import conversation_record, to_data
-from .rendering import check_bytes, rendering
+from .model import NULL, from_json, size_of
+from .records import conversation_record, is_conversation, to_data
+from .rendering import Dialect, check_bytes, rendering
 from .syntax import nodes
 
 
-def render(source: str, dot: Value | Mapping[str, Value], *, for_data: bool) -> str:
+def render(source: str, dot: Value | Mapping[str, Value], dialect: Dialect) -> str:
     if "{{" not in source:
         return from_json(source)
     template = analyse(source)
-    with rendering(data=for_data):
+    with rendering(dialect):
         data = _converted(dot) if isinstance(dot, Value) else _Variables(dot).for_template(template)
         return Interpreter(template).text(NULL if data is None else data)
 
@@ -39,12 +39,11 @@ def render_shape(shape: Any, variables: Mapping[str, Value]) -> Any:
         try:
             value = _evaluate(analyse(part), converted)
             check_bytes(size := size + size_of(value))
-            whole_conversation = part is shape and isinstance(value, Record) and isinstance(value.origin, Conversation)
-            return value.origin if whole_conversation else to_data(value)
+            return value.origin if part is shape and is_conversation(value) else to_data(value)
         except TemplateError as error:
             raise TemplateError(f"{path}: {error}" if path else str(error), error.line) from None
 
-    with rendering(data=True):
+    with rendering("data"):
         return fill(shape, "")
 
 

@@ -10,7 +10,7 @@ from .errors import TemplateError
 from .expressions import Variables, compile_pipeline, variable
 from .model import NULL, Missing, Named, as_integer, byte_length, describe, is_integer, is_nil, is_true, valid_text
 from .printing import show
-from .rendering import CALL_DEPTH, check_bytes, check_time, for_data
+from .rendering import CALL_DEPTH, check_bytes, check_time, condition, for_data, strict
 from .syntax import nodes
 
 _Jump = nodes.BreakNode | nodes.ContinueNode | None
@@ -63,6 +63,10 @@ class Interpreter:
             compiled[pipeline.start] = compile_pipeline(self._template, pipeline)
         return compiled[pipeline.start](dot, self._variables)
 
+    def _condition(self, pipeline: nodes.PipeNode, dot: Any) -> Any:
+        with condition():
+            return self._evaluate(pipeline, dot)
+
     def _walk(self, block: nodes.ListNode, dot: Any) -> _Walk:
         output = self._output
         for node in block.nodes:
@@ -86,13 +90,13 @@ class Interpreter:
         return None
 
     def _if(self, node: nodes.IfNode | nodes.WithNode, dot: Any) -> _Walk:
-        value = self._evaluate(node.pipeline, dot)
+        value = self._condition(node.pipeline, dot)
         if is_true(value):
             return self._walk(node.body, value if isinstance(node, nodes.WithNode) else dot)
         return self._walk(node.else_body or _NOTHING, dot)
 
     def _range(self, node: nodes.RangeNode, dot: Any) -> _Walk:
-        value = self._evaluate(node.pipeline, dot)
+        value = self._condition(node.pipeline, dot)
         targets = [variable(self._variables, declared.name) for declared in node.pipeline.declarations]
         declared, ran = len(self._variables), False
         for key, item in self._turns(node, value):
@@ -117,7 +121,7 @@ class Interpreter:
         if isinstance(value, dict):
             return [(key, value[key]) for key in sorted(value)]
         if is_nil(value):
-            if not node.else_body:
+            if for_data() and not node.else_body:
                 require_present(value)
             return ()
         count = as_integer(value)
@@ -133,4 +137,4 @@ class Interpreter:
 
 def _no_value(value: Missing) -> str:
     require_present(value)
-    return "null" if for_data() else "<no value>"
+    return "null" if strict() else "<no value>"

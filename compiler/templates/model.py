@@ -9,15 +9,18 @@ import math
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Self, TypeGuard
 
 from goduration.go import Duration as GoDuration
 from gotime._layout_parse import parse_layout
 from gotime.go import UTC, Location, Time
 
-from .rendering import check_bytes, check_time, for_data
+from .rendering import check_bytes, check_time, strict
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_FIRST_EXPONENT = 10**6
+"""Go prints a float of this size or more with an exponent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +69,7 @@ class Named(int):
 
 
 class BigNumber(float):
-    """In a data template, a JSON integer that has more digits than a float can hold."""
+    """A whole number of the data that keeps its digits, where a plain float would print an exponent or round it."""
 
     exact: int
 
@@ -174,8 +177,8 @@ def exact(number: float) -> float:
 
 
 def as_integer(value: Any) -> Any:
-    """In a data template a whole float serves as an integer. Any other value comes back as it is."""
-    if isinstance(value, float) and for_data() and (isinstance(value, BigNumber) or value.is_integer()):
+    """In a strict template a whole float serves as an integer. Any other value comes back as it is."""
+    if isinstance(value, float) and strict() and (isinstance(value, BigNumber) or value.is_integer()):
         return int(exact(value))
     return value
 
@@ -188,7 +191,7 @@ def nearest_float(number: float) -> float:
 
 
 def json_number(number: int) -> float:
-    return BigNumber(number) if abs(number) > 2**53 and for_data() else nearest_float(number)
+    return float(number) if -_FIRST_EXPONENT < number < _FIRST_EXPONENT else BigNumber(number)
 
 
 def from_json(data: Any) -> Any:
@@ -199,6 +202,8 @@ def from_json(data: Any) -> Any:
         return {from_json(key): from_json(item) for key, item in data.items()}
     if isinstance(data, (list, tuple)):
         return [from_json(item) for item in data]
+    if type(data) is float and _FIRST_EXPONENT <= abs(data) < 1e21 and data.is_integer():
+        return BigNumber(int(Decimal(repr(data))))
     return json_number(data) if type(data) is int else data
 
 
@@ -266,6 +271,6 @@ def identity(value: Any) -> Hashable:
         check_time()
         members = value.fields if isinstance(value, Record) else value
         return type_of(value), frozenset([(key, identity(item)) for key, item in members.items()])
-    if is_number(value) and for_data():
-        return "number", exact(value)
+    if is_number(value):
+        return "number" if strict() else type_of(value), exact(value)
     return None if is_nil(value) else (type_of(value), str(value) if isinstance(value, Version) else value)

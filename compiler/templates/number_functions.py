@@ -1,29 +1,85 @@
-"""Sprig's arithmetic. Integers wrap at 64 bits, and floats are added and multiplied as the decimals they print as."""
+"""Sprig's arithmetic, in which floats are added and multiplied as the decimals they print as.
+
+Sprig reads what is no number as 0, drops fractions and wraps at 64 bits. A strict template is exact, or fails.
+"""
 
 import math
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 from .errors import CallError
-from .model import Duration, Int64, Slice, exact, nearest_float
-from .printing import show
-from .rendering import check_items
+from .model import BigNumber, Duration, Int64, Slice, describe, exact, json_number, nearest_float
+from .printing import quote, show
+from .rendering import allows_missing, check_items, refuse_if_strict, strict
 
 _MIN, _MAX = -(2**63), 2**63 - 1
+_LARGEST = 10**308
+_DECIMAL = re.compile(r"[+-]?(?:[0-9]{1,300}(?:\.[0-9]{0,300})?|\.[0-9]{1,300})(?:[eE][+-]?[0-9]{1,3})?")
 _INTEGER = re.compile(r"([+-]?)(0[xX](?:_?[0-9a-fA-F])+|0[bB](?:_?[01])+|0[oO]?(?:_?[0-7])+|0|[1-9](?:_?[0-9])*)")
 _FLOAT = re.compile(r"[+-]?(?:(?:D\.?|(?:D)?\.D)(?:e[+-]?D)?|inf|infinity)|nan".replace("D", "[0-9]+(?:_[0-9]+)*"))
 _HEX_FLOAT = re.compile(r"[+-]?0x(?:[0-9a-f]+\.?|[0-9a-f]*\.[0-9a-f]+)p[+-]?[0-9]{1,3}")
 
 
 def wrapped(number: int) -> Int64:
-    return Int64((number - _MIN) % 2**64 + _MIN)
+    return Int64(_bounded(number) if strict() else (number - _MIN) % 2**64 + _MIN)
+
+
+def _bounded(number: int) -> int:
+    if abs(number) > _LARGEST:
+        raise CallError("the number is too large")
+    return number
+
+
+def _exactly(value: Any) -> int | Fraction:
+    """Read a number for a strict template. Text is decimal, whatever zeros it begins with."""
+    if isinstance(value, int | BigNumber):
+        return int(exact(value))
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() and abs(value) < 2**53 else Fraction(repr(value))
+    if isinstance(value, str):
+        if _DECIMAL.fullmatch(value.strip()):
+            return Fraction(value.strip())
+        with suppress(ValueError):
+            return int(value, 0)
+    if value is None and allows_missing():
+        return 0
+    shown = quote(value[:100]) if isinstance(value, str) else show(value) if type(value) is float else describe(value)
+    raise CallError(f"{shown} is not a number")
+
+
+def _from_exact(number: int | Fraction) -> float:
+    """The nearest float, except that a whole number keeps its digits in a strict template."""
+    if strict() and number.denominator == 1 and abs(number) <= _LARGEST:
+        return json_number(int(number))
+    try:
+        return float(number)
+    except OverflowError:
+        refuse_if_strict("the number is too large")
+        return math.inf if number > 0 else -math.inf
+
+
+def to_whole(value: Any) -> int:
+    """Read an argument of integer arithmetic, which in a strict template may not lose a fraction."""
+    if strict() and _exactly(value).denominator != 1:
+        raise CallError(f"{show(value)[:100]} is not a whole number; use addf, mulf and the like, or cut it with int")
+    return to_int(value)
+
+
+def _terms(values: tuple[Any, ...]) -> list[Any]:
+    """What `get` gives for an absent key adds nothing to a sum, as in `add1 (get $counts $key)`."""
+    return [value for value in values if value != ""]
 
 
 def to_int(value: Any) -> int:
+    if strict():
+        return _bounded(int(_exactly(value)))
+    if isinstance(value, BigNumber):
+        return value.exact
     if isinstance(value, str):
         found = _INTEGER.fullmatch(re.sub(r"\.0+\Z", "", value)) if len(value) < 1000 else None
         if not found:
@@ -31,13 +87,17 @@ def to_int(value: Any) -> int:
         number = int(found[0], 8 if re.match("0[0-7_]", found[2]) else 0)
         return number if _MIN <= number <= _MAX else 0
     if isinstance(value, float):
-        return int(exact(value)) if _MIN <= exact(value) <= _MAX else _MIN
+        return int(value) if _MIN <= value <= _MAX else _MIN
     return int(value) if isinstance(value, int) and not isinstance(value, Duration) else 0
 
 
 def to_float(value: Any) -> float:
+    if isinstance(value, float):
+        return value
+    if strict():
+        return _from_exact(_exactly(value))
     if not isinstance(value, str):
-        return nearest_float(value) if isinstance(value, int | float) and not isinstance(value, Duration) else 0.0
+        return nearest_float(value) if isinstance(value, int) and not isinstance(value, Duration) else 0.0
     text = value.lower()
     if _HEX_FLOAT.fullmatch(text):
         return float.fromhex(text)
@@ -53,12 +113,15 @@ def parse_int(text: str, base: int = 10) -> int | None:
 
 
 def _octal(value: Any) -> Int64:
-    number = parse_int(show(value), 8) or 0
-    return Int64(number if _MIN < number < _MAX else 0)
+    number = parse_int(show(value), 8)
+    if number is not None and _MIN < number < _MAX:
+        return Int64(number)
+    refuse_if_strict(f"{quote(show(value)[:100])} is not an octal number")
+    return Int64(0)
 
 
 def _divide(left: Any, right: Any) -> tuple[Int64, Int64]:
-    dividend, divisor = to_int(left), to_int(right)
+    dividend, divisor = to_whole(left), to_whole(right)
     if divisor == 0:
         raise CallError("cannot divide by zero")
     quotient = math.trunc(Fraction(dividend, divisor))
@@ -69,11 +132,7 @@ def _decimal(operation: Callable[[Fraction, Fraction], Fraction], *values: Any) 
     numbers = [to_float(value) for value in values]
     if not all(map(math.isfinite, numbers)):
         raise CallError("cannot calculate with NaN or infinity")
-    result = reduce(operation, (Fraction(repr(number)) for number in numbers))
-    try:
-        return float(result)
-    except OverflowError:
-        return math.inf if result > 0 else -math.inf
+    return _from_exact(reduce(operation, (Fraction(_exactly(number)) for number in numbers)))
 
 
 def _quotient(dividend: Fraction, divisor: Fraction) -> Fraction:
@@ -85,12 +144,19 @@ def _quotient(dividend: Fraction, divisor: Fraction) -> Fraction:
 
 
 def _whole(direction: Callable[[float], int], number: float) -> float:
-    return math.copysign(direction(number), number) if math.isfinite(number) else number
+    is_settled = isinstance(number, BigNumber) or not math.isfinite(number)
+    return number if is_settled else math.copysign(direction(number), number)
 
 
 def _round(value: Any, places: int, threshold: float = 0.5, *_: float) -> float:
     if not -324 < places < 309:
+        refuse_if_strict(f"cannot round to {places} places")
         return math.nan
+    if strict():
+        # Sprig rounds every negative number down, -2.1 to -3, and takes 1.005 for the float just below it.
+        number, unit = _exactly(value), Fraction(10) ** -places
+        units, rest = divmod(abs(number), unit)
+        return _from_exact((units + (0 < rest >= unit * _exactly(threshold))) * (unit if number > 0 else -unit))
     scale = 10.0**places if places >= 0 else 1 / 10.0 ** min(-places, 308)
     scaled = to_float(value) * scale
     return _whole(math.ceil if math.modf(scaled)[0] >= threshold else math.floor, scaled) / scale
@@ -98,7 +164,7 @@ def _round(value: Any, places: int, threshold: float = 0.5, *_: float) -> float:
 
 def _extreme(choose: Callable[..., float], *values: Any) -> float:
     numbers = [to_float(value) for value in values]
-    return math.nan if any(map(math.isnan, numbers)) else choose(numbers, key=lambda x: (x, math.copysign(1, x)))
+    return math.nan if any(map(math.isnan, numbers)) else choose(numbers, key=lambda x: (exact(x), math.copysign(1, x)))
 
 
 def _steps(start: int, stop: int, step: int) -> range:
@@ -119,19 +185,19 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": to_int,
     "int64": lambda value: Int64(to_int(value)),
     "float64": to_float,
-    "atoi": lambda text: parse_int(text) or 0,
+    "atoi": lambda text: to_whole(text) if strict() else parse_int(text) or 0,
     "toDecimal": _octal,
-    "add": lambda *values: wrapped(sum(map(to_int, values))),
-    "add1": lambda value: wrapped(to_int(value) + 1),
-    "sub": lambda left, right: wrapped(to_int(left) - to_int(right)),
-    "mul": lambda *values: wrapped(math.prod(map(to_int, values))),
+    "add": lambda *values: wrapped(sum(map(to_whole, _terms(values)))),
+    "add1": lambda value: wrapped(sum(map(to_whole, _terms((value, 1))))),
+    "sub": lambda left, right: wrapped(to_whole(left) - to_whole(right)),
+    "mul": lambda *values: wrapped(math.prod(map(to_whole, values))),
     "div": lambda left, right: _divide(left, right)[0],
     "mod": lambda left, right: _divide(left, right)[1],
-    "max": lambda *values: Int64(max(map(to_int, values))),
-    "biggest": lambda *values: Int64(max(map(to_int, values))),
-    "min": lambda *values: Int64(min(map(to_int, values))),
-    "addf": lambda *values: _decimal(operator.add, 0, *values),
-    "add1f": lambda value: _decimal(operator.add, value, 1),
+    "max": lambda *values: Int64(max(map(to_whole, values))),
+    "biggest": lambda *values: Int64(max(map(to_whole, values))),
+    "min": lambda *values: Int64(min(map(to_whole, values))),
+    "addf": lambda *values: _decimal(operator.add, 0, *_terms(values)),
+    "add1f": lambda value: _decimal(operator.add, *_terms((value, 1))),
     "subf": lambda *values: _decimal(operator.sub, *values),
     "mulf": lambda *values: _decimal(operator.mul, *values),
     "divf": lambda *values: _decimal(_quotient, *values),

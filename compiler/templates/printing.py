@@ -1,4 +1,4 @@
-"""Go's `fmt`: printing values, and `printf`, whose mistakes are output rather than errors."""
+"""Go's `fmt`: printing values, and `printf`, whose mistakes are output unless the template is strict."""
 
 import math
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from gotime.go import Time
 
+from ..go_json import float_text
 from .errors import CallError
 from .model import (
     BigNumber,
@@ -23,12 +24,12 @@ from .model import (
     from_bytes,
     is_integer,
     is_nil,
-    nearest_float,
+    json_number,
     to_bytes,
     type_of,
 )
-from .records import BYTES
-from .rendering import check_bytes, for_data
+from .records import BYTES, MESSAGE, is_conversation, printed_json, text_of
+from .rendering import check_bytes, refuse_if_strict, strict
 
 SELF_PRINTING = (Time, Duration, Named, Version)
 
@@ -129,7 +130,7 @@ class _Printf:
         parts.append(self.layout[self.position :])
         if not self.reordered and (extra := self.values[self.next_value :]):
             listed = ", ".join("<nil>" if is_nil(value) else f"{type_of(value)}={show(value)}" for value in extra)
-            parts.append(f"%!(EXTRA {listed})")
+            parts.append(_mistake(f"%!(EXTRA {listed})"))
         return "".join(parts)
 
     def _directive(self) -> str:
@@ -139,7 +140,7 @@ class _Printf:
         self._index()
         if self._skip("*"):
             width = self._star()
-            complaints += "%!(BADWIDTH)" if width is None else ""
+            complaints += _mistake("%!(BADWIDTH)") if width is None else ""
             if width and width < 0:
                 flags, width = flags.replace("0", "") + "-", -width
         else:
@@ -147,7 +148,7 @@ class _Printf:
             self.bad_index |= self.after_index and width is not None
         if self.position + 1 < len(self.layout) and self._skip("."):
             precision = self._precision()
-            complaints += "%!(BADPREC)" if precision is None else ""
+            complaints += _mistake("%!(BADPREC)") if precision is None else ""
         if not self.after_index:
             self._index()
         return complaints + self._verb(flags, width, precision)
@@ -164,9 +165,9 @@ class _Printf:
         verb = self.layout[self.position : self.position + 1]
         self.position += 1
         if verb in ("", "%"):
-            return verb or "%!(NOVERB)"
+            return verb or _mistake("%!(NOVERB)")
         if self.bad_index or self.next_value >= len(self.values):
-            return f"%!{verb}({'BADINDEX' if self.bad_index else 'MISSING'})"
+            return _mistake(f"%!{verb}({'BADINDEX' if self.bad_index else 'MISSING'})")
         self.next_value += 1
         spec = _Format(verb, flags, width, precision)
         if verb in "vw":
@@ -213,9 +214,16 @@ class _Printf:
             self.bad_index = True
 
 
+def _mistake(complaint: str) -> str:
+    refuse_if_strict(f"the layout does not fit its values: {complaint[:100]}; %v prints any value, and %% prints %")
+    return complaint
+
+
 def _argument(value: Any, spec: _Format) -> str:
     if is_nil(value):
-        return spec.pad("<nil>") if spec.verb in "vT" else f"%!{spec.verb}(<nil>)"
+        if strict() and spec.verb in "vs":
+            return spec.pad("null")
+        return spec.pad("<nil>") if spec.verb in "vT" else _mistake(f"%!{spec.verb}(<nil>)")
     if spec.verb == "T":
         return spec.pad(type_of(value)[: spec.precision])
     return _mismatch(value, spec) if spec.verb in "pw" else _value(value, spec)
@@ -223,26 +231,40 @@ def _argument(value: Any, spec: _Format) -> str:
 
 def _mismatch(value: Any, spec: _Format) -> str:
     shown = _value(int(value) if isinstance(value, Duration | Named) else value, replace(spec, verb="v"))
-    return f"%!{spec.verb}({type_of(value)}={shown})"
+    return _mistake(f"%!{spec.verb}({type_of(value)}={shown})")
 
 
 def _value(value: Any, spec: _Format) -> str:
     if spec is _PLAIN and type(value) in (str, int):
         return str(value)
     if is_nil(value):
-        return "interface {}(nil)" if spec.go_syntax else "<nil>"
-    if isinstance(value, Slice) and value.go_type == BYTES and spec.verb in "sqxX":
-        value = from_bytes(bytes(value))
+        return "null" if strict() else "interface {}(nil)" if spec.go_syntax else "<nil>"
+    value = _as_text(value, spec.verb)
     if isinstance(value, list | dict | Record):
         return _collection(value, spec)
-    if isinstance(value, SELF_PRINTING) and spec.verb in "vsqxX":
-        value = str(value)
-    text = _scalar(value, spec)
-    if text is None:
-        return (
-            f"%!{spec.verb}({type_of(value)}={value})" if isinstance(value, Time | Version) else _mismatch(value, spec)
-        )
-    return text
+    if (text := _scalar(value, spec)) is not None:
+        return text
+    if isinstance(value, Time | Version):
+        return _mistake(f"%!{spec.verb}({type_of(value)}={value})")
+    return _mismatch(value, spec)
+
+
+def _as_text(value: Any, verb: str) -> Any:
+    """The text that stands for the value under this verb, or else the value itself."""
+    if is_conversation(value):
+        return text_of(value)
+    if isinstance(value, Record) and value.go_type == MESSAGE:
+        return value.fields["Content"]
+    if isinstance(value, Slice) and value.go_type == BYTES and verb in "sqxX":
+        return from_bytes(bytes(value))
+    if isinstance(value, SELF_PRINTING):
+        return str(value) if verb in "vsqxX" else value
+    if isinstance(value, list | dict | Record):
+        return printed_json(value) if strict() and verb in "vsq" else value
+    if isinstance(value, int | float) and verb in "sq":
+        # Go's %q of an int is a character, and its %s of any number a mistake.
+        return show(value) if strict() or (isinstance(value, float) and _is_whole(value)) else value
+    return value
 
 
 def _scalar(value: Any, spec: _Format) -> str | None:
@@ -252,12 +274,13 @@ def _scalar(value: Any, spec: _Format) -> str | None:
             return _string(value, spec)
         case bool():
             return spec.pad(str(value).lower()) if spec.verb in "vt" else None
-        case int() if for_data() and spec.verb in "eEfFgG":
-            return _float(nearest_float(value), spec)
+        case int() if strict() and spec.verb in "eEfFgG":
+            return _scalar(json_number(int(value)), spec)
         case int():
             return _integer(value, spec)
-        case float() if for_data() and spec.verb in "vdxXob" and _prints_as_digits(value, spec):
-            return _integer(value.exact if isinstance(value, BigNumber) else int(Decimal(repr(value))), spec)
+        case float() if _prints_as_digits(value, spec):
+            number = value.exact if isinstance(value, BigNumber) else int(Decimal(repr(value)))
+            return _integer(number, replace(spec, verb="d") if spec.verb in "gG" else spec)
         case float():
             return _float(value, spec)
         case complex() if spec.verb in "vbeEfFgGxX":
@@ -265,9 +288,14 @@ def _scalar(value: Any, spec: _Format) -> str | None:
     return None
 
 
+def _is_whole(number: float) -> bool:
+    return isinstance(number, BigNumber) or (number % 1 == 0 and abs(number) < 1e21)
+
+
 def _prints_as_digits(number: float, spec: _Format) -> bool:
-    whole = isinstance(number, BigNumber) or (number % 1 == 0 and abs(number) < 1e21)
-    return whole and (spec.verb != "v" or spec.precision is None)
+    if spec.verb in "vgG":
+        return spec.precision is None and _is_whole(number) and (strict() or isinstance(number, BigNumber))
+    return spec.verb in ("dxXob" if strict() else "d") and _is_whole(number)
 
 
 def _collection(value: list[Any] | dict[str, Any] | Record, spec: _Format) -> str:
@@ -336,9 +364,12 @@ def _float(number: float, spec: _Format) -> str | None:
     if math.isnan(number):
         return spec.pad(spec.sign(False) + "NaN", zeros=False)
     sign = spec.sign(math.copysign(1, number) < 0)
-    if math.isinf(number):
+    if isinstance(number, BigNumber) and spec.verb in "fF":
+        digits = format(Decimal(abs(number.exact)), f".{6 if spec.precision is None else spec.precision}f")
+    elif math.isinf(number):
         return spec.pad((sign or "+") + "Inf", zeros=False)
-    digits = _magnitude(abs(number), spec)
+    else:
+        digits = _magnitude(abs(number), spec)
     if "0" in spec.flags and "-" not in spec.flags:
         digits = digits.rjust((spec.width or 0) - len(sign), "0")
     return spec.pad(sign + (digits.upper() if spec.verb.isupper() else digits))
@@ -354,6 +385,8 @@ def _magnitude(number: float, spec: _Format) -> str:
         return _hexadecimal(number, spec)
     if verb != "g" or spec.precision is not None:
         return format(number, f"{sharp}.{6 if spec.precision is None else spec.precision}{verb}")
+    if spec.verb == "v" and strict():
+        return float_text(number)
     plain = number == 0 or 1e-4 <= number < 1e6
     if plain and not sharp:
         return repr(number).removesuffix(".0")

@@ -24,8 +24,10 @@ from .model import (
     type_of,
     valid_text,
 )
+from .rendering import refuse_if_strict
 
 BYTES = "[]uint8"
+MESSAGE = "taskengine.Message"
 
 # Field -> JSON key. A key that ends in "?" is left out when its value is empty.
 _JSON_KEYS = {
@@ -115,6 +117,35 @@ def _timestamp(text: str) -> Time:
         return Time.zero()
 
 
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, Record) and isinstance(value.origin, Conversation)
+
+
+def text_of(conversation: Record) -> str:
+    """What a conversation prints as: its last reply, and so never its system prompt."""
+    messages = (message.fields for message in reversed(conversation.fields["Messages"]))
+    reply = next((message for message in messages if message["Role"] == "assistant"), None)
+    if reply is None:
+        refuse_if_strict("the conversation has no reply to print; its latest message is (last .NAME.Messages).Content")
+    elif reply["CallTools"] and not reply["Content"].strip():
+        refuse_if_strict("the conversation's last reply only calls tools, so it has no text to print")
+    return reply["Content"] if reply else ""
+
+
+def printed_json(value: Any) -> str:
+    """What a list, a dict or a record prints as in a strict template."""
+
+    def spelling(part: Any) -> Any:
+        if isinstance(part, Record) and part.go_type == MESSAGE:
+            raise CallError("a list of messages may hold the system prompt; range over it, or write it with toJson")
+        return [] if isinstance(part, Slice) and part.nil else _printed_spelling(part)
+
+    try:
+        return go_json.encode(value, escape_html=False, adapt=spelling)
+    except ValueError as error:
+        raise CallError(str(error)) from None
+
+
 def to_json(value: Any, *, pretty: bool = False, escape_html: bool = True) -> str:
     check_size(value)
     try:
@@ -137,13 +168,17 @@ def to_data(value: Any) -> Any:
         return {valid_text(key): to_data(item) for key, item in value.items()}
     if kind is float:
         return int(Decimal(go_json.float_text(value))) if value % 1 == 0 and abs(value) < 1e21 else _finite(value)
-    return value if value is None or kind in (bool, int) else to_data(_spelling(value))
+    return value if value is None or kind in (bool, int) else to_data(_printed_spelling(value))
 
 
 def _finite(number: float) -> float:
     if number - number != 0:
         raise CallError("JSON has no way to write NaN or infinity")
     return number
+
+
+def _printed_spelling(value: Any) -> Any:
+    return text_of(value) if is_conversation(value) else _spelling(value)
 
 
 def _spelling(value: Any) -> Any:

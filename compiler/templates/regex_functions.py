@@ -10,7 +10,7 @@ import re2
 
 from .errors import CallError
 from .model import Slice, from_bytes, to_bytes, valid_text
-from .rendering import check_bytes, check_time
+from .rendering import check_bytes, check_time, forgiving
 
 _Spans = list[tuple[int, int]]
 
@@ -59,10 +59,9 @@ def _must_match(pattern: str, text: str) -> bool:
 
 
 def _match(pattern: str, text: str) -> bool:
-    try:
+    with forgiving():
         return _must_match(pattern, text)
-    except CallError:
-        return False
+    return False
 
 
 def _find_all(pattern: str, text: str, count: int) -> Slice:

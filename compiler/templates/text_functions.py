@@ -14,7 +14,7 @@ from .errors import CallError
 from .model import Slice, StringMap, byte_length, check_size, from_bytes, to_bytes, valid_text
 from .printing import quote, show
 from .records import BYTES
-from .rendering import check_bytes
+from .rendering import check_bytes, refuse_if_strict, strict
 
 _SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _CONNECTORS = "-_" + _SPACES
@@ -60,11 +60,9 @@ def _camel_word(found: re.Match[str]) -> str:
     return _upper(found[1]) if found[1] else _lower(found[2])
 
 
-def _no_space(text: str) -> str:
-    # Sprig takes each byte for a character, which garbles text that is not ASCII.
-    raw = to_bytes(text)
-    kept = raw.translate(None, b"\t\n\v\f\r \x85\xa0")
-    return text if len(kept) == len(raw) else kept.decode("latin-1")
+def _words(text: str) -> list[str]:
+    """Split by characters, where Sprig's `nospace` and `initials` take bytes and garble text that is not ASCII."""
+    return re.findall(f"[^{_SPACES}]+", text)
 
 
 def _repeat(count: int, text: str) -> str:
@@ -84,8 +82,13 @@ def _indent(width: int, text: str) -> str:
     return margin + _replace("\n", "\n" + margin, text)
 
 
+def _cut_text(raw: bytes) -> str:
+    """A strict template leaves out a character that the cut has split."""
+    return raw.decode(errors="ignore") if strict() else from_bytes(raw)
+
+
 def _truncate(count: int, text: str) -> str:
-    return from_bytes(to_bytes(text[:count])[:count] if count >= 0 else to_bytes(text[count:])[count:])
+    return _cut_text(to_bytes(text[:count])[:count] if count >= 0 else to_bytes(text[count:])[count:])
 
 
 def _substring(start: int, end: int, text: str) -> str:
@@ -102,8 +105,8 @@ def _abbreviate(width: int, text: str, offset: int = 0) -> str:
         return text
     offset = min(offset, len(raw) - (width - 3))
     if offset <= 4:
-        return from_bytes(raw[: width - 3]) + "..."
-    return "..." + _abbreviate(width - 3, from_bytes(raw[offset:]))
+        return _cut_text(raw[: width - 3]) + "..."
+    return "..." + _abbreviate(width - 3, _cut_text(raw[offset:]))
 
 
 def _wrap(width: int, text: str, separator: str = "\n", *, split_words: bool = False) -> str:
@@ -156,8 +159,17 @@ def _base64_decode(text: str) -> str:
     compact = text.replace("\r", "").replace("\n", "")
     if len(compact) % 4 == 0 and re.fullmatch(r"[A-Za-z0-9+/]*+={0,2}", compact):
         return from_bytes(binascii.a2b_base64(compact))
+    refuse_if_strict("the text is not Base64")
     # Sprig returns the complaint as the result.
     return sprig.b64dec(valid_text(text))
+
+
+def _base32_decode(text: str) -> str:
+    try:
+        return from_bytes(base64.b32decode(text.replace("\r", "").replace("\n", "")))
+    except ValueError:
+        refuse_if_strict("the text is not Base32")
+        return sprig.b32dec(valid_text(text))
 
 
 def _on_valid_text(function: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -173,8 +185,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "snakecase": _on_valid_text(sprig.snakecase),
     "kebabcase": _on_valid_text(sprig.kebabcase),
     "camelcase": _camel_case,
-    "initials": _on_valid_text(sprig.initials),
-    "nospace": _no_space,
+    "initials": lambda text: "".join(word[0] for word in _words(text)),
+    "nospace": lambda text: "".join(_words(text)),
     "trim": lambda text: text.strip(_SPACES),
     "trimAll": sprig.trim_all,
     "trimall": sprig.trim_all,
@@ -213,7 +225,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "b64enc": lambda text: base64.b64encode(to_bytes(text)).decode(),
     "b64dec": _base64_decode,
     "b32enc": lambda text: base64.b32encode(to_bytes(text)).decode(),
-    "b32dec": _on_valid_text(sprig.b32dec),
+    "b32dec": _base32_decode,
     "sha1sum": lambda text: hashlib.sha1(to_bytes(text), usedforsecurity=False).hexdigest(),
     "sha256sum": lambda text: hashlib.sha256(to_bytes(text)).hexdigest(),
     "sha512sum": lambda text: hashlib.sha512(to_bytes(text)).hexdigest(),

@@ -11,10 +11,10 @@ from gotime.go import UTC, Location, Time
 
 from ..durations import parse_duration
 from .errors import CallError
-from .model import Duration, Int64, Named, as_integer, is_integer, parse_time
-from .number_functions import parse_int, wrapped
+from .model import Duration, Int64, Named, describe, parse_time
+from .number_functions import parse_int, to_whole, wrapped
 from .printing import quote
-from .rendering import for_data
+from .rendering import forgiving, refuse_if_strict, strict
 
 _SECOND = 10**9
 _DAY = 86_400 * _SECOND
@@ -31,12 +31,14 @@ def _moment(value: Any) -> Time:
     if type(value) in (int, Int64) or (isinstance(value, float) and math.isfinite(value)):
         seconds = math.floor(value)
         return Time.from_unix(seconds, round((value - seconds) * 10**6) * 1000, location=UTC)
+    refuse_if_strict(f"expected a time or Unix seconds, but got {describe(value)}; read text with toDate")
     return _now()
 
 
 def _zone(name: str) -> Location:
     with suppress(ValueError, OSError):
         return UTC if name in ("Local", "localtime") else Location.load(name)
+    refuse_if_strict(f'{quote(name[:100])} is not a time zone; write a name such as "Europe/Berlin"')
     return UTC
 
 
@@ -52,7 +54,7 @@ def _must_modify(change: str, moment: Time) -> Time:
 
 
 def _modify(change: str, moment: Time) -> Time:
-    with suppress(CallError):
+    with forgiving():
         return _must_modify(change, moment)
     return moment
 
@@ -65,24 +67,29 @@ def _must_parse(layout: str, text: str) -> Time:
 
 
 def _parse(layout: str, text: str) -> Time:
-    with suppress(CallError):
+    with forgiving():
         return _must_parse(layout, text)
     return Time.zero()
 
 
 def _duration(seconds: Any) -> str:
-    if isinstance(seconds, str):
+    if strict():
+        seconds = to_whole(seconds)
+    elif isinstance(seconds, str):
         seconds = parse_int(seconds) or 0
-    elif type(seconds) is not Int64 and not (for_data() and is_integer(seconds := as_integer(seconds))):
+    elif type(seconds) is not Int64:
         seconds = 0
     return str(Duration(wrapped(seconds * _SECOND)))
 
 
 def _largest_unit(value: Any) -> str:
-    length = value if type(value) is Int64 else _now().subtract(value).nanoseconds if isinstance(value, Time) else 0
+    length = value if type(value) is Int64 else _now().subtract(value).nanoseconds if isinstance(value, Time) else None
     if isinstance(value, str):
         with suppress(ValueError):
             length = parse_duration(value)
+    if length is None:
+        refuse_if_strict('expected a time, or a duration such as "90m"')
+        length = 0
     return next((f"{abs(length) // unit}{name}" for name, unit in _UNITS.items() if abs(length) > unit), "0s")
 
 

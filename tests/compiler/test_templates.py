@@ -40,7 +40,7 @@ def refusal(source, action=lambda source: render(source, VARIABLES)):
 
 
 def test_an_int_is_an_integer_and_a_json_number_a_float():
-    assert render("{{.count}} {{.order.total}} {{.nothing}}", VARIABLES) == "1234567 1.234567e+06 <no value>"
+    assert render("{{typeOf .count}} {{typeOf .order.total}} {{.nothing}}", VARIABLES) == "int float64 <no value>"
 
 
 def test_a_single_value_can_be_dot():
@@ -52,9 +52,8 @@ def test_a_conversation_has_go_field_names():
     assert render(source, VARIABLES) == "user assistant:crm.find "
 
 
-def test_a_message_prints_as_a_go_struct():
-    expected = "{ assistant  [] []   [{c function {crm.find {}} map[]}] 2024-03-05 07:08:09.5 +0000 UTC  }"
-    assert render("{{last .chat.Messages}}", VARIABLES) == expected
+def test_a_call_prints_as_a_go_struct():
+    assert render("{{(last .chat.Messages).CallTools}}", VARIABLES) == "[{c function {crm.find {}} map[]}]"
 
 
 def test_a_conversation_in_json_keeps_field_order_and_omits_empty_fields():

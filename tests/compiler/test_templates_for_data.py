@@ -7,7 +7,7 @@ from chainwright.schemas.conversation import Conversation, Message
 from chainwright.schemas.values import Value
 
 ID = 2**63 - 25
-CHAT = Conversation(messages=(Message(role="user", content="hi"),))
+CHAT = Conversation(messages=(Message(role="user", content="hi"), Message(role="assistant", content="Hello.")))
 VARIABLES = {
     "order": Value("json", {"id": ID, "total": 1234567, "rate": 0.5, "count": 2, "note": None, "tags": ["a", "b", 3]}),
     "text": Value("string", "12"),
@@ -89,9 +89,10 @@ def test_default_and_the_like_take_a_missing_value(source):
     assert render_data(source, VARIABLES) == "x"
 
 
-def test_a_conversation_is_itself_as_the_whole_shape_and_json_inside_one():
+def test_a_conversation_is_itself_as_the_whole_shape_and_its_last_reply_inside_one():
     assert render_data("{{.chat}}", VARIABLES) is CHAT
-    assert render_data(["{{.chat}}"], VARIABLES)[0]["messages"][0]["content"] == "hi"
+    assert render_data({"body": "{{.chat}}"}, VARIABLES) == {"body": "Hello."}
+    assert render_data(["{{toJson .chat | fromJson}}"], VARIABLES)[0]["messages"][0]["content"] == "hi"
 
 
 def test_a_change_made_by_one_string_is_not_seen_by_the_next():
@@ -100,8 +101,8 @@ def test_a_change_made_by_one_string_is_not_seen_by_the_next():
 
 
 def test_a_result_that_json_cannot_hold_is_refused():
-    with pytest.raises(TemplateError, match="infinity"):
-        render_data('{{float64 "inf"}}', VARIABLES)
+    with pytest.raises(TemplateError, match="JSON has no way to write a complex128"):
+        render_data("{{1i}}", VARIABLES)
 
 
 def test_the_size_limit_covers_the_whole_shape():

@@ -2,7 +2,18 @@
 # The recordings in cases/ stay as they were made.
 
 # By the case's name. Each key under `expect` replaces that key of the recording.
-chains: {}
+chains:
+  input-template-json-number-is-float:
+    reason: A whole number of the data prints with its own digits, not as 2.5e+06.
+    expect: {output: 3 2500000 2500000 true}
 
 # By the template and its data. `expect` replaces the recorded output.
-templates: []
+templates:
+  - template: "{{int64 .a}} {{.a}}"
+    data: {a: 1700000000}
+    reason: A whole number of the data prints with its own digits, not as 1.7e+09.
+    expect: "1700000000 1700000000"
+  - template: '{{printf "%d" .n}}'
+    data: {n: 3}
+    reason: A whole number of the data prints with its own digits under any verb for it, not as %!d(float64=3).
+    expect: "3"
