@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,8 +28,11 @@ _SECTIONS = {
 }
 _HOMES = {key: path[0] if path else "the top level" for path, model in _SECTIONS.items() for key in model.model_fields}
 _HOMES["max_iterations"] = "constraints"
-# To ignore a misspelling of one of these would drop a safeguard. Each has the stem that gives a short form away.
-_SAFEGUARDS = {"approval_requirements": "approv", "resource_budget": "budget"}
+# A key with one of these stems is taken for a short form of the field, or for something that belongs in it.
+_STEMS = {"approval_requirements": "approv", "resource_budget": "budget"}
+_LIMIT = re.compile(r"toler|^(max|min)(imum)?_", re.IGNORECASE)
+_LABELS = ("objective", "protocol_version")
+"""The only fields that can be lost without changing what is computed, checked or approved."""
 _EXAMPLES = {"objective": "Find the temperature after 100 s", "domain": "SCIENTIFIC_DISCOVERY"}
 _DEMANDS = {
     "string_type": "be text",
@@ -39,8 +43,8 @@ _DEMANDS = {
     "tuple_type": "be a list",
     "null": "have a value or be left out",
     "literal_error": "be {expected}",
-    "greater_than_equal": "be at least {ge:g}",
-    "less_than_equal": "be at most {le:g}",
+    "greater_than_equal": "be at least {ge:,g}",
+    "less_than_equal": "be at most {le:,g}",
     "string_too_short": "have at least one character",
     "string_too_long": "have at most {max_length:,} characters",
     "too_long": "have at most {max_length} entries",
@@ -117,7 +121,7 @@ def _check_keys(report: Report) -> None:
     layout = report.document.layout
     for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
         message = f"{quoted(duplicate.key)} was given on line {duplicate.first.line}, and this replaces it; keep one"
-        (report.error if duplicate.key in _SAFEGUARDS else report.warn)("duplicate_key", duplicate.again, message)
+        (report.warn if duplicate.key in _LABELS else report.error)("duplicate_key", duplicate.again, message)
     for path, model in _SECTIONS.items():
         if isinstance(section := _at(report.document.data, *path), dict):
             for key in section:
@@ -127,9 +131,12 @@ def _check_keys(report: Report) -> None:
 
 def _unknown_key(report: Report, section: DataPath, key: str) -> None:
     meant = key if key in _HOMES else report.nearest(key, _HOMES)
-    meant = meant or next((name for name, stem in _SAFEGUARDS.items() if stem in key.casefold()), None)
+    meant = meant or next((name for name, stem in _STEMS.items() if stem in key.casefold()), None)
+    limits_something = meant is None and _LIMIT.search(key) is not None
     if meant is None:
-        advice = "remove it"
+        advice = (
+            "a tolerance belongs in constraints, and an adapter's input in inputs" if limits_something else "remove it"
+        )
     elif _HOMES[meant] == (section[0] if section else "the top level"):
         advice = f"did you mean {quoted(meant)}?"
     else:
@@ -138,8 +145,8 @@ def _unknown_key(report: Report, section: DataPath, key: str) -> None:
     place = report.document.locate(path, key=True) or path
     if section == ("resource_budget",):
         report.error("unknown_key", place, f"resource_budget has no key {quoted(key)}; {advice}")
-    elif meant in _SAFEGUARDS or meant in ResourceBudget.model_fields:
-        report.error("unknown_key", place, f"unknown key {quoted(key)} could leave out a safeguard; {advice}")
+    elif limits_something or meant not in (None, *_LABELS):
+        report.error("unknown_key", place, f"unknown key {quoted(key)} would have no effect; {advice}")
     else:
         report.warn("unknown_key", place, f"unknown key {quoted(key)} is ignored; {advice}")
 

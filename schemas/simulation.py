@@ -37,6 +37,8 @@ class AdapterSpec(Frozen):
     outputs: tuple[str, ...]
     loop: Loop | None = None
     max_runtime_ms: int | None = None
+    source_digest: str = ""
+    """Changes with the adapter's file and the shared code beside it. It is empty for a built-in adapter."""
 
     @property
     def acts_on_the_world(self) -> bool:

@@ -8,8 +8,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, StrictStr
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
 from .base import Frozen
@@ -33,8 +32,14 @@ def _given(value: Any) -> Any:
 
 _Name = Annotated[StrictStr, Field(pattern=r"^[A-Z][A-Z_]{1,60}$")]
 _Label = Annotated[StrictStr, Field(max_length=100)]
-_Claim = Annotated[StrictStr | SkipJsonSchema[None], BeforeValidator(_given)]
-_Milliseconds = Annotated[int, Field(strict=True, ge=50, le=30_000), BeforeValidator(_whole)]
+_Claim = Annotated[StrictStr | None, BeforeValidator(_given), WithJsonSchema({"type": "string"})]
+_RUNTIME_MS = {"minimum": 50, "maximum": 30_000}
+_Milliseconds = Annotated[
+    Annotated[int, Field(strict=True, ge=_RUNTIME_MS["minimum"], le=_RUNTIME_MS["maximum"])] | None,
+    BeforeValidator(_whole),
+    BeforeValidator(_given),
+    WithJsonSchema({"type": "integer", **_RUNTIME_MS}),
+]
 _Attempts = Annotated[int, Field(strict=True, ge=1, le=3), BeforeValidator(_whole)]
 
 
@@ -56,7 +61,7 @@ class ResourceBudget(Frozen):
         allow_inf_nan=False,
         description="Above zero, someone other than the submitter has to approve the task.",
     )
-    max_runtime_ms: Annotated[_Milliseconds | SkipJsonSchema[None], BeforeValidator(_given)] = Field(
+    max_runtime_ms: _Milliseconds = Field(
         default=None, description="Computing time over all rounds. If absent, the adapter's own budget, or else 10000."
     )
     max_attempts: _Attempts = Field(default=2, description="How often to try a computation that raises or crashes.")
@@ -78,7 +83,7 @@ class TaskRequest(Frozen):
         default="SIMULATION", description=f"The name of an adapter's loop, such as {DISCOVERY_LOOP}, asks for rounds."
     )
     inputs: dict[str, Any] = Field(default_factory=dict, description="The adapter checks them and fills in defaults.")
-    constraints: dict[str, Any] = Field(default_factory=dict, description="A loop's max_iterations and tolerance.")
+    constraints: dict[str, Any] = Field(default_factory=dict, description="The tolerance, and a loop's max_iterations.")
     network_scope: _Claim = Field(default=None, description="Refuse the task unless this is the caller's scope.")
     authorized_principal: _Claim = Field(default=None, description="Refuse the task unless this is the caller.")
     required_capabilities: tuple[_Name, ...] = Field(
@@ -116,10 +121,12 @@ def _envelope_schema() -> dict[str, Any]:
         "created_at": {"type": "string", "format": "date-time"},
         "result_references": {"type": "array", "items": uuid},
     }
+    texts = {"type": "array", "items": {"type": "string"}}
+    optional = {"reason": {"type": "string"}, "notes": texts, "warnings": texts}
     return {
         "type": "object",
         "required": [*TaskRequest.model_fields, *added],
-        "properties": {"protocol_version": {"const": PROTOCOL_VERSION}, **added, "reason": {"type": "string"}},
+        "properties": {"protocol_version": {"const": PROTOCOL_VERSION}, **added, **optional},
     }
 
 

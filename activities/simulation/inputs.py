@@ -31,7 +31,7 @@ def parse(model: type[BaseModel], given: Mapping[str, Any]) -> BaseModel:
         return model.model_validate_json(text, extra="forbid")
     except ValidationError as error:
         faults = error.errors(include_url=False, include_input=False)
-        told = [f"{_path(fault['loc'])}: {_explain(model, fault)}" for fault in faults[:_FAULTS_SHOWN]]
+        told = [f"{_path(_place(given, fault))}: {_explain(model, fault)}" for fault in faults[:_FAULTS_SHOWN]]
         if len(faults) > _FAULTS_SHOWN:
             told.append(f"and {len(faults) - _FAULTS_SHOWN:,} more")
         raise InputError("; ".join(told)) from None
@@ -60,6 +60,18 @@ def _not_json(data: Any, place: _Place) -> Iterator[str]:
     elif isinstance(data, Mapping | list | tuple) and len(place) < limits.NESTING:
         for key, member in data.items() if isinstance(data, Mapping) else enumerate(data):
             yield from _not_json(member, (*place, key))
+
+
+def _place(data: Any, fault: Mapping[str, Any]) -> _Place:
+    """The fault's place in the inputs, without the names that Pydantic gives to the members of a union."""
+    place = []
+    for number, step in enumerate(fault["loc"], 1):
+        if step in data if isinstance(data, Mapping) else isinstance(data, list | tuple) and step in range(len(data)):
+            data = data[step]
+            place.append(step)
+        elif fault["type"] == "missing" and number == len(fault["loc"]):
+            place.append(step)
+    return place
 
 
 def _path(place: _Place) -> str:

@@ -6,6 +6,7 @@ reproduction is a true second run. The built-in adapters keep no state, and shar
 
 import asyncio
 import contextlib
+import hashlib
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,7 +56,10 @@ class _Source(Edition):
             if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + FAILURE_SECONDS):
                 try:
                     async with self.child() as child:
-                        self.adapters, self.fault = (await _ask(child, self.name, "list"))[0], None
+                        found, _ = await _ask(child, self.name, "list")
+                    digest = hashlib.sha256(b"".join(sorted(each for _, each in self.version or ()))).hexdigest()
+                    self.adapters = [(spec.model_copy(update={"source_digest": digest}), at) for spec, at in found]
+                    self.fault = None
                 except AdapterError as error:
                     self.adapters, self.fault = (), str(error)
                 self.listed_at = time.monotonic()

@@ -139,11 +139,53 @@ def test_a_spend_beyond_numbers_is_an_error(value):
     assert "max_external_usd must" in compiled(resource_budget={"max_external_usd": value}).findings[0].message
 
 
-@pytest.mark.parametrize(("key", "meant"), [("input", "inputs"), ("evidence_requirement", "evidence_requirements")])
-def test_an_unknown_key_is_a_warning_with_the_nearest_spelling(key, meant):
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (
+            {"resource_budget": {"max_runtime_ms": 60_000}},
+            "resource_budget.max_runtime_ms must be at most 30,000, and it is 60000",
+        ),
+        (
+            {"resource_budget": {"max_runtime_ms": "1s"}},
+            'resource_budget.max_runtime_ms must be a whole number, and it is "1s"',
+        ),
+        ({"network_scope": 3}, "network_scope must be text, and it is 3"),
+        ({"authorized_principal": []}, "authorized_principal must be text, and it is a list of 0"),
+    ],
+)
+def test_a_bad_value_gets_one_plain_message(fields, message):
+    assert [one.message for one in compiled(**fields).findings] == [message]
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("input", "inputs"),
+        ("constrains", "constraints"),
+        ("tasktype", "task_type"),
+        ("evidence_requirement", "evidence_requirements"),
+    ],
+)
+def test_a_misspelt_field_is_refused_with_the_nearest_spelling(key, meant):
     result = compiled(**{key: {}, "$schema": "uim-task.schema.json"})
+    assert result.request is None
+    assert [one.message for one in result.findings] == [
+        f'unknown key "{key}" would have no effect; did you mean "{meant}"?'
+    ]
+
+
+def test_a_key_that_resembles_no_field_is_only_a_warning():
+    result = compiled(colour="red")
     assert result.request is not None
-    assert [one.message for one in result.findings] == [f'unknown key "{key}" is ignored; did you mean "{meant}"?']
+    assert [one.message for one in result.findings] == ['unknown key "colour" is ignored; remove it']
+
+
+def test_a_field_that_is_given_twice_is_refused():
+    text = "objective: Cool\ndomain: AB\nconstraints: {miss: 1}\nconstraints: {max_iterations: 2}\n"
+    assert [(one.severity, one.kind) for one in compile_task(parse_document(text, "task.yaml")).findings] == [
+        ("error", "duplicate_key")
+    ]
 
 
 def test_strict_makes_a_warning_an_error():
@@ -160,6 +202,9 @@ def test_strict_makes_a_warning_an_error():
         {"resource_budgets": {}},
         {"budget": {}},
         {"max_external_usd": 5},
+        {"max_iterations": 2},
+        {"max_drag_n": 500},
+        {"endpoint_error_tolerance_c": 0.001},
     ],
 )
 def test_a_misspelt_or_misplaced_safeguard_is_an_error(fields):

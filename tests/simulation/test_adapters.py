@@ -3,10 +3,11 @@ import math
 import re
 import runpy
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import pytest
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from chainwright.activities.simulation.apparatus import Apparatus
 from chainwright.activities.simulation.built_in import built_in
@@ -107,6 +108,17 @@ def test_a_mistake_in_the_class_is_named(attributes, fault):
 def test_even_a_lenient_model_refuses_unknown_keys_and_numbers_that_are_not_finite(inputs, message):
     with pytest.raises(InputError, match=f"^{re.escape(message)}$"):
         decay().normalise(inputs)
+
+
+def test_a_fault_in_a_union_is_named_by_its_field_alone():
+    class Inputs(BaseModel):
+        step: float
+        load: Annotated[int, Field(le=5)] | list[Part] = 1
+
+    with pytest.raises(InputError) as refusal:
+        decay(Inputs=Inputs).normalise({"load": 9})
+
+    assert re.findall(r"(inputs\S*):", str(refusal.value)) == ["inputs.step", "inputs.load", "inputs.load"]
 
 
 def test_a_validator_that_would_convert_twice_is_refused():

@@ -131,6 +131,16 @@ async def test_an_edit_to_shared_code_takes_effect_at_once(laboratory, write):
     assert values == [1, 2]
 
 
+async def test_the_source_digest_follows_the_adapters_file_and_shared_code_alone(laboratory, write):
+    digests = []
+    for edit in ({}, {"name": "other", "domain": "OTHER"}, {"value": "3"}, {"name": "_shared", "source": "VALUE = 1"}):
+        write(**edit)
+        digests.append((await laboratory.spec("MINE")).source_digest)
+
+    assert digests[0] == digests[1]
+    assert len(set(digests)) == 3
+
+
 async def test_each_broken_file_is_named_with_its_line_and_the_others_work(laboratory, write):
     write()
     write("raises", top="1 / 0")
