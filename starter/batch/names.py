@@ -21,7 +21,7 @@ class RunNames:
         """`shared` is what all the lines are run with, as JSON data."""
         if not batch_id.strip() or not batch_id.isprintable() or len(batch_id.encode()) > limits.BATCH_ID_BYTES:
             raise RefusedError(f"a batch's id is printable text of 1 to {limits.BATCH_ID_BYTES} bytes")
-        self._batch_id, self._shared = batch_id, request_digest(shared)
+        self.batch_id, self._shared = batch_id, request_digest(shared)
         # A database with no name moves to a temporary file as it grows, so memory does not.
         self._counts = sqlite3.connect("")
         self._counts.execute("CREATE TABLE seen (digest TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")
@@ -31,10 +31,15 @@ class RunNames:
         digest = request_digest(self._shared, given)[:_DIGEST_CHARS]
         times = 1 + sum(n for (n,) in self._counts.execute("SELECT times FROM seen WHERE digest = ?", (digest,)))
         self._counts.execute("REPLACE INTO seen VALUES (?, ?)", (digest, times))
-        return f"{self._batch_id}.{digest}" + (f"-{times}" if times > 1 else "")
+        return f"{self.batch_id}.{digest}" + (f"-{times}" if times > 1 else "")
 
     def close(self) -> None:
         self._counts.close()
+
+
+def is_of_batch(run_id: str, batch_id: str) -> bool:
+    """Whether it is the id of a line's run, and not of a callee or of another batch whose id begins alike."""
+    return bool(re.fullmatch(rf"{re.escape(batch_id)}\.[0-9a-f]{{{_DIGEST_CHARS}}}(-[0-9]+)?(\.try[0-9]+)?", run_id))
 
 
 def successor(run_id: str, *, gave_up: bool) -> str:

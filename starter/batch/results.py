@@ -23,6 +23,8 @@ class Result(NamedTuple):
     """For a table's columns."""
     output: Any = None
     error: str | None = None
+    model: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def result_of(output: Any, kind: ValueType | None) -> Any:
@@ -35,7 +37,7 @@ def result_of(output: Any, kind: ValueType | None) -> Any:
 
 
 def as_json_line(result: Result) -> str:
-    fields = {name: getattr(result, name) for name in ("line", "status", "output", "error", "run")}
+    fields = {name: getattr(result, name) for name in ("line", "status", "output", "error", "run", "model", "warnings")}
     return json.dumps(fields, ensure_ascii=False)
 
 
@@ -48,10 +50,11 @@ class ResultTable:
 
     def __init__(self, inputs: Sequence[str], outputs: Sequence[str] = ()) -> None:
         self._inputs, self._outputs = inputs, outputs
+        self._own = ("status", "error", "run", *(() if outputs else ("model",)), "warnings")
 
     @property
     def header(self) -> str:
-        own = ("status", "error", "run")
+        own = self._own
         inputs = [f"input.{name}" if name in ("line", "output", *own) else name for name in self._inputs]
         outputs = [f"output.{name}" if name in ("line", *own, *inputs) else name for name in self._outputs]
         return _csv_row(["line", *inputs, *(outputs or ["output"]), *own])
@@ -59,7 +62,8 @@ class ResultTable:
     def row(self, result: Result) -> str:
         outputs = [(result.output or {}).get(name) for name in self._outputs] or [result.output]
         inputs = map(result.inputs.get, self._inputs)
-        return _csv_row([result.line, *inputs, *outputs, result.status, result.error, result.run])
+        own = {**result._asdict(), "warnings": "; ".join(result.warnings)}
+        return _csv_row([result.line, *inputs, *outputs, *map(own.get, self._own)])
 
 
 def _csv_row(values: Sequence[Any]) -> str:

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import re
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from temporalio.client import Client as Temporal
@@ -18,25 +20,29 @@ from ...runtime.journal import Journal
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
 from ...runtime.summaries import summary_of
-from ...schemas.budget import Budget
-from ...schemas.contracts import Failure, Summary
-from ...schemas.errors import RefusedError, RunNotFoundError
+from ...schemas.budget import Budget, overlaid
+from ...schemas.contracts import Summary
+from ...schemas.errors import RunNotFoundError
+from ...schemas.order import Order
 from ...schemas.pin import Pin
 from ...schemas.plan import Plan
 from ...schemas.policy import FILE_NAME as POLICY_FILE
 from ...schemas.record import RunRecord, Status
+from ...schemas.simulation import AdapterSpec
 from ...schemas.values import ValueType
 from ..launcher import Launcher, Prepared
 from ..link import Link
 from ..lookout import Lookout
-from ..past_runs import gave_up
+from ..past_runs import gave_up, rerun_id
 from ..records import RecordReader
 from ..redoing import retry
 from ..side_effects import side_effects
-from .names import successor
+from .names import is_of_batch, successor
+from .versions import Versions
 
 _LOOK_SECONDS = 3
 _LONGEST_LOOK_SECONDS = 15
+_PAGE = 500
 
 _log = logging.getLogger("chainwright")
 
@@ -49,6 +55,8 @@ class Terms:
     input_type: ValueType | None = None
     vars: dict[str, str] = field(default_factory=dict)
     budget: Budget = field(default_factory=Budget)
+    """Each line's own."""
+    adapter: AdapterSpec | None = None
 
 
 class _SteadyLink(Link):
@@ -69,41 +77,74 @@ class LineRuns:
         self._link = _SteadyLink(project, settings, _log.info)
         self._lookout = Lookout(project, settings, self._link)
         self._launcher = Launcher(project, settings, self._lookout)
-        self._outdated: dict[str, bool] = {}
-        self._warned_of_edit = False
+        self._model = settings.model
+        self._announced: set[str] = set()
         self._durations: deque[float] = deque([0], maxlen=9)
 
     @property
     def lookout(self) -> Lookout:
         return self._lookout
 
+    @cached_property
+    def versions(self) -> Versions:
+        return Versions(self._lookout.values, self.terms.prepared.definition, self._model, self.terms.adapter)
+
     @property
     def _patience(self) -> float:
         """Looking at lines that are slow because the machine is busy would make them slower still."""
         return min(max(2 * statistics.median_high(self._durations), _LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
 
-    async def start(self, run_id: str, given: Any) -> None:
-        terms = self.terms
+    async def start(self, run_id: str, given: Any, share: Budget) -> None:
+        terms, budget = self.terms, overlaid(self.terms.budget, share)
         await self._launcher.start(
-            terms.prepared, given, input_type=terms.input_type, vars=terms.vars, id=run_id, budget=terms.budget
+            terms.prepared, given, input_type=terms.input_type, vars=terms.vars, id=run_id, budget=budget
         )
 
-    async def take_up(self, name: str, given: Any) -> tuple[str, Summary | None]:
-        """Get a line going from wherever an earlier try left it. Gives its run, with its end if it is over."""
+    async def retry(self, run_id: str, share: Budget) -> None:
+        with self._link.reporting():
+            await retry(self._lookout, self._launcher, run_id, overlaid(self.terms.budget, share))
+
+    async def earlier(self, batch_id: str) -> AsyncIterator[tuple[str, Summary]]:
+        """The runs that earlier tries of the batch started, also for lines that its input no longer has."""
+        # Only the part of the id that needs no escaping goes into the query.
+        prefix = re.split(r"[^A-Za-z0-9 ._-]", f"{batch_id}.")[0]
+        ours = []
+        async for run_id, summary in self._listed(prefix):
+            if is_of_batch(run_id, batch_id):
+                ours += [run_id] if self.is_kerf else []
+                yield run_id, summary
+        reruns = {run_id: summary async for run_id, summary in self._listed("rerun-")} if ours else {}
+        for run_id in ours:
+            while (run_id := rerun_id(run_id)) in reruns:
+                yield run_id, reruns[run_id]
+
+    async def _listed(self, prefix: str) -> AsyncIterator[tuple[str, Summary]]:
+        condition = "ExecutionStatus != 'ContinuedAsNew'" + (
+            f" AND WorkflowId STARTS_WITH '{prefix}'" if prefix else ""
+        )
+        async for run, summary in self._lookout.list(condition, _PAGE):
+            yield run.id, summary
+
+    async def latest(self, name: str, on_run: Callable[[str, Summary], None]) -> tuple[str, Summary | None]:
+        """The run that stands for a line now, with no summary if it is yet to be started. `on_run` sees each found."""
         run_id, summary = name, await self._summary(name)
-        while summary and ((no_answer := await self._gave_up(summary)) or _fell_short(summary)):
-            later = await self._summary(following := successor(run_id, gave_up=no_answer))
-            if not (later or no_answer or await self._can_begin_anew(summary)):
+        while summary:
+            on_run(run_id, summary)
+            no_answer, is_stale = await self._gave_up(summary), await self._is_stale(summary)
+            if not (no_answer or is_stale or _fell_short(summary)):
                 break
+            later = await self._summary(following := successor(run_id, gave_up=no_answer))
+            if not (later or no_answer or is_stale or await self._can_begin_anew(run_id, summary)):
+                break
+            if is_stale and not later:
+                self._announce("the adapter has changed, so the rows that it had computed are computed again")
             run_id, summary = following, later
-        if summary is None:
-            await self.start(run_id, given)
-            return run_id, None
-        if not self._warned_of_edit and await self._is_outdated(summary):
-            self._warn_of_edit()
-        if _fell_short(summary):
-            return run_id, await self._retry(run_id, summary)
-        return run_id, summary if summary.status.finished else None
+        if summary and (change := await self.versions.change(summary)):
+            self._announce(
+                f"{change}, and lines that have completed, are under way or have had a side effect keep it as it was; "
+                "to run them all with the change, choose a new --id"
+            )
+        return run_id, summary
 
     async def ending(self, run_id: str, on_look: Callable[[RunRecord], None]) -> Summary:
         """A line that completes in the usual time costs one request. The others are looked at now and then."""
@@ -141,50 +182,39 @@ class LineRuns:
             return False
         return gave_up((await self._lookout.values.load(summary.output)).as_json())
 
-    async def _can_begin_anew(self, summary: Summary) -> bool:
-        """Only where that repeats no side effect. A task that has one asks before each run."""
+    async def _is_stale(self, summary: Summary) -> bool:
+        """Whether a sweep's row is of an older adapter, and costs only computing time to make again."""
+        if summary.simulation is None or summary.status is Status.BLOCKED or not await self.versions.change(summary):
+            return False
+        order = await self._lookout.values.load_record(Order, summary.simulation.order)
+        return not order.acts_on_the_world
+
+    async def _can_begin_anew(self, run_id: str, summary: Summary) -> bool:
+        """Only where that repeats no side effect, and puts nothing to a person who has refused it."""
         kind = summary.failure and summary.failure.kind
-        if summary.simulation or (kind == "setup" and summary.pin is None):
+        is_blocked = summary.status is Status.BLOCKED
+        if summary.simulation:
+            # A task that has a side effect asks before each run.
+            return not (is_blocked and (await self.record(run_id)).approvals)
+        if kind == "setup" and summary.pin is None:
             return True
-        if kind not in ("task", "chain") or not (summary.failure and summary.pin and summary.journal):
+        if not ((is_blocked or kind in ("task", "chain")) and summary.failure and summary.pin and summary.journal):
             return False
         values = self._lookout.values
         pin = await values.load_record(Pin, summary.pin)
         # The edit may be the mend, and a retry would not see it.
         new_policy = POLICY_FILE in summary.failure.message and pin.policy != self.terms.prepared.policy
-        if not (new_policy or await self._is_outdated(summary)):
+        if not (new_policy or (not is_blocked and await self.versions.change(summary))):
             return False
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)]
+        if any(entry.ask and entry.ask.outcome in ("rejected", "expired") for entry in entries):
+            return False
         return await side_effects(values, pin, entries) is None
 
-    async def _retry(self, run_id: str, summary: Summary) -> Summary | None:
-        try:
-            with self._link.reporting():
-                await retry(self._lookout, self._launcher, run_id, self.terms.budget)
-        except RefusedError as error:
-            failure = summary.failure or Failure(kind="stopped", message="the run was cancelled")
-            told = failure.model_copy(update={"message": f"{failure.message}; not retried: {error}"})
-            return summary.model_copy(update={"failure": told})
-        return None
-
-    async def _is_outdated(self, summary: Summary) -> bool:
-        if summary.pin is None:
-            return False
-        values = self._lookout.values
-        digest = (await values.load_record(Pin, summary.pin)).plan
-        if digest not in self._outdated:
-            plans = (await values.load_record(Plan, digest), self.terms.prepared.definition)
-            pinned, present = (plan.model_copy(update={"debug": False}) for plan in plans)
-            self._outdated[digest] = pinned != present
-        return self._outdated[digest]
-
-    def _warn_of_edit(self) -> None:
-        if not self._warned_of_edit:
-            self._warned_of_edit = True
-            _log.warning(
-                "warning: the workflow has been edited, and lines that have completed, are under way or have had a "
-                "side effect keep it as it was; to run them all with the edit, choose a new --id"
-            )
+    def _announce(self, warning: str) -> None:
+        if warning not in self._announced:
+            self._announced.add(warning)
+            _log.warning("warning: %s", warning)
 
 
 def _fell_short(summary: Summary) -> bool:

@@ -18,11 +18,14 @@ from .terminal import one_line, plural, say
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 15
 _FAILURES_SHOWN = 10
+_WARNINGS_SHOWN = 10
 
 
 class BatchProgress:
-    def __init__(self, total: int | None, *, quiet: bool) -> None:
-        self._total, self._quiet = total, quiet
+    def __init__(self, total: int | None, *, quiet: bool, all_warnings: bool) -> None:
+        """`all_warnings` is for results that have no place for them."""
+        self._total, self._quiet, self._all_warnings = total, quiet, all_warnings
+        self._warnings = 0
         self._said: LRUCache[str, bool] = LRUCache(4 * limits.BATCH_LINES_AHEAD)
         self._failures = 0
 
@@ -40,19 +43,21 @@ class BatchProgress:
             finally:
                 ticker.cancel()
 
-    def notice(self, line: int, record: RunRecord) -> None:
+    def notice(self, line: str, record: RunRecord) -> None:
         for ask in record.approvals:
             if ask.outcome is None:
-                self._say_once(ask.id, f"line {line} is waiting for {asks.describe(ask)}\n{asks.how_to_answer(ask)}")
+                self._say_once(ask.id, f"{line} is waiting for {asks.describe(ask)}\n{asks.how_to_answer(ask)}")
         # What holds up one line mostly holds up many.
         if record.notice:
-            self._say_once(record.notice, f"  … line {line}: {record.notice}")
+            self._say_once(record.notice, f"  … {line}: {record.notice}")
 
     def trace(self, line: int, record: RunRecord) -> None:
         say("\n".join([f"line {line}: run {record.id}", *history_lines(record.steps, (), debug=True)]))
 
     def printed(self, result: Result) -> None:
         """So that someone who sends the results to a file sees early that they are errors."""
+        for warning in result.warnings:
+            self._warn(result.line, warning)
         if result.error is None or self._quiet or sys.__stdout__ is None or sys.__stdout__.isatty():
             return
         self._failures += 1
@@ -61,6 +66,16 @@ class BatchProgress:
         elif self._failures == _FAILURES_SHOWN + 1:
             say("  … further errors are only in the results")
 
+    def _warn(self, line: int, warning: str) -> None:
+        if self._all_warnings:
+            say(f"warning: line {line}: {one_line(warning, 1_000)}")
+        elif not self._said.get(warning):
+            self._warnings += 1
+            if self._warnings <= _WARNINGS_SHOWN:
+                self._say_once(warning, f"warning: line {line}: {one_line(warning, 300)}")
+            elif self._warnings == _WARNINGS_SHOWN + 1:
+                say("  … further warnings are only in the results")
+
     def _say_once(self, key: str, text: str) -> None:
         if not self._said.get(key):
             self._said[key] = True
@@ -68,7 +83,7 @@ class BatchProgress:
 
     def _counts(self, tally: Tally) -> str:
         parts = [plural(tally.ended, "line") if self._total is None else f"{tally.ended:,} of {self._total:,}"]
-        parts += [f"{tally.failed:,} failed"] if tally.failed else []
+        parts += _shortfalls(tally)
         parts += [f"{len(tally.waiting):,} waiting for approval"] if tally.waiting else []
         return ", ".join(parts)
 
@@ -98,9 +113,14 @@ class BatchProgress:
             )
 
 
+def _shortfalls(tally: Tally) -> list[str]:
+    counts = {"failed": tally.failed, "blocked": tally.blocked, "stopped by the budget": tally.over_budget}
+    return [f"{count:,} {what}" for what, count in counts.items() if count]
+
+
 def summary_of(tally: Tally) -> str:
     earlier = f" ({tally.earlier:,} of them before)" if tally.earlier else ""
-    failed = f", {tally.failed:,} failed" if tally.failed else ""
+    failed = "".join(f", {part}" for part in _shortfalls(tally))
     gave_up = f", {tally.gave_up:,} of them with a fallback's error" if tally.gave_up else ""
     used = ", ".join(consumed(tally.usage))
     counts = f"{tally.completed:,} completed{earlier}{gave_up}{failed}"

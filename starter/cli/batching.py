@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Literal
 
 from ...runtime.project import Project
-from ...schemas.budget import Budget, amount, limits_of
+from ...runtime.settings import load_settings
+from ...schemas.budget import Budget, amount, flag_of, limits_of, overlaid
 from ...schemas.errors import ChainwrightError, RefusedError
 from ...schemas.plan import Plan
 from ...schemas.simulation import AdapterSpec
 from ...schemas.text import inert
 from .. import launching
-from ..batch.batch import Batch, Tally
+from ..batch.batch import Batch
 from ..batch.names import RunNames
 from ..batch.results import Result, ResultTable, as_json_line, as_kerf_line
 from ..batch.rows import ChainInputs, Reading, Rows, read_rows
@@ -41,6 +42,7 @@ class BatchOptions:
     input_type: InputType | None
     vars: dict[str, str]
     budget: Budget
+    per_line: bool
     measurements: Path | None
     concurrency: int | None
     shape: Literal["lines", "csv", "records"]
@@ -58,13 +60,15 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     definition = prepared.definition
     shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
     kind = options.input_type.value if options.input_type and not adapter else None
-    runs = LineRuns(project, Terms(prepared, kind, options.vars, options.budget))
+    budget = Budget() if adapter else overlaid(load_settings(project).budget, options.budget)
+    own, whole = (options.budget, Budget()) if options.per_line else (Budget(), budget)
+    runs = LineRuns(project, Terms(prepared, kind, options.vars, own, adapter))
 
     with closing(RunNames(batch_id, shared)) as names:
         rows, total = _open(file, reading)
         quiet = is_kerf(definition) and not options.debug and not sys.stderr.isatty()
-        progress = BatchProgress(total, quiet=quiet)
-        _announce(batch_id, rows, options, quiet)
+        progress = BatchProgress(total, quiet=quiet, all_warnings=options.shape == "lines" and is_kerf(definition))
+        _announce(batch_id, rows, budget, options, quiet)
         batch = Batch(
             runs,
             names,
@@ -73,6 +77,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
             resumes=options.id is not None,
             keeps_inputs=options.shape == "csv",
             on_look=progress.notice,
+            budget=whole,
         )
         again = f"run the same command {'again' if options.id else f'with --id {shlex.quote(batch_id)}'}"
         try:
@@ -81,7 +86,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
             if batch.tally.started:
                 terminal.say(f"\nstopped; lines that have started go on. For the rest, and all the results, {again}")
             raise
-    return _conclude(batch.tally, again, quiet)
+    return _conclude(batch, again, quiet)
 
 
 async def _complete(project: Project, prepared: Prepared, options: BatchOptions) -> tuple[Prepared, AdapterSpec | None]:
@@ -130,14 +135,14 @@ def _open(file: Path | None, reading: Reading) -> tuple[Rows, int | None]:
     return read_rows(stream, name, reading), total
 
 
-def _announce(batch_id: str, rows: Rows, options: BatchOptions, quiet: bool) -> None:
+def _announce(batch_id: str, rows: Rows, budget: Budget, options: BatchOptions, quiet: bool) -> None:
     if not quiet:
         terminal.say(f"batch {batch_id}")
     for note in rows.notes:
         terminal.say(note)
-    if given := limits_of(options.budget):
-        budget = ", ".join(amount(name, limit) for name, limit in given.items())
-        terminal.say(f"each line has its own budget of {budget}; the batch as a whole has none")
+    if not quiet and (given := ", ".join(amount(name, limit) for name, limit in limits_of(budget).items())):
+        whose = "each line has its own" if options.per_line else "the whole batch has a"
+        terminal.say(f"{whose} budget of {given}")
 
 
 def _format(
@@ -172,17 +177,26 @@ async def _print_results(
             if record and options.debug:
                 progress.trace(result.line, record)
             if record and options.shape == "records":
-                line = json.dumps({"line": result.line, **record.model_dump(mode="json")}, ensure_ascii=False)
+                own = {"error": result.error, "model": result.model}
+                line = json.dumps({"line": result.line, **record.model_dump(mode="json"), **own}, ensure_ascii=False)
             else:
                 line = line_for(result)
             terminal.show(tame(line))
             progress.printed(result)
 
 
-def _conclude(tally: Tally, again: str, quiet: bool) -> int:
-    if tally.failed or tally.gave_up or not quiet:
+def _conclude(batch: Batch, again: str, quiet: bool) -> int:
+    tally = batch.tally
+    is_complete = tally.completed == tally.ended
+    if tally.gave_up or not is_complete or not quiet:
         terminal.say(summary_of(tally))
     if (tally.failed or tally.gave_up) and tally.started:
         mend = "mend those that were refused and " if tally.refused else ""
         terminal.say(f"to retry only the lines that {'failed' if tally.failed else 'have an error'}, {mend}{again}")
-    return terminal.FAILED if tally.failed else 0
+    if tally.blocked:
+        terminal.say("a blocked line stays blocked when the batch is run again; `chainwright status RUN` says more")
+    if limit := batch.spending.reached:
+        terminal.say(
+            f"the budget is for the whole batch; to go on, raise {flag_of(limit)} or add --per-line, and {again}"
+        )
+    return 0 if is_complete else terminal.FAILED

@@ -69,6 +69,9 @@ def run(
     max_cost: MaxCost = None,
     max_model_calls: MaxModelCalls = None,
     max_tool_calls: MaxToolCalls = None,
+    per_line: Annotated[
+        bool, typer.Option("--per-line", help="The budget is for each line of a batch, and not for the whole.")
+    ] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Record and show each step's input and output.")] = False,
     strict: Strict = False,
     as_json: AsJson = False,
@@ -79,7 +82,7 @@ def run(
     goes on. The exit code is 0 if the run completed, 1 if it did not, and 2 if it was refused before starting.
 
     With --batch, results are printed one to a line, in the order of the input. The same --id again repeats no line
-    that has completed, and retries those that failed. A budget is then for each line, not for the whole batch.
+    that has completed, and retries those that failed. A budget is for the whole batch, over all its tries.
 
     \b
     chainwright run hello "Some text to count."
@@ -98,9 +101,11 @@ def run(
         _refuse("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
         _refuse("with --json", {"--csv": as_csv and as_json})
         shape = "records" if as_json else "csv" if as_csv else "lines"
-        options = BatchOptions(run_id, input_type, given, budget, measurements, concurrency, shape, strict, debug)
+        options = BatchOptions(
+            run_id, input_type, given, budget, per_line, measurements, concurrency, shape, strict, debug
+        )
         raise typer.Exit(wait(run_batch(chain, input_file, options)))
-    _refuse("without --batch", {"--concurrency": concurrency is not None, "--csv": as_csv})
+    _refuse("without --batch", {"--concurrency": concurrency is not None, "--csv": as_csv, "--per-line": per_line})
     kind = input_type or InputType.STRING
     data = _input_for(chain, text, input_file, kind)
 

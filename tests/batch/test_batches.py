@@ -17,32 +17,13 @@ from chainwright.starter.batch.names import RunNames
 from chainwright.starter.batch.rows import Row
 from chainwright.starter.batch.runs import LineRuns, Terms
 from chainwright.starter.cli.attendant import Attendant
+from support.batches import asked, jsonl, prompt, results, shout
 from support.command import Command
 from support.lab import PATIENCE, chain, chat, gated, probe, task, until, when
 from support.screen import Screen
 from support.tasks import COOLING, add_rig, request, stages
 
 pytestmark = pytest.mark.long
-
-
-def jsonl(*inputs):
-    return "".join(json.dumps({"input": each}) + "\n" for each in inputs).encode()
-
-
-def results(ended):
-    return [json.loads(line) for line in ended.out.splitlines()]
-
-
-def prompt(request):
-    return request.body["messages"][-1]["content"]
-
-
-def asked(lab):
-    return [prompt(each) for each in lab.model.requests]
-
-
-def shout(request):
-    return {"content": prompt(request).upper()}
 
 
 async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli, lab):
@@ -190,10 +171,10 @@ async def test_a_line_that_waits_for_approval_says_so_and_holds_up_no_other(cli,
     assert [(each["line"], each["status"]) for each in results(ended)] == [(1, "COMPLETED"), (2, "COMPLETED")]
 
 
-async def test_a_budget_is_each_line_s_own_and_a_rerun_can_raise_it(cli, lab):
+async def test_per_line_makes_the_budget_each_line_s_own_and_a_rerun_can_raise_it(cli, lab):
     lab.write("workflows/twice.json", chain(chat("one", goto="two"), chat("two", input_var="input")))
     lab.model.respond = shout
-    arguments = ("run", "twice", "--batch", "--id", lab.queue, "--json", "--max-model-calls")
+    arguments = ("run", "twice", "--batch", "--id", lab.queue, "--json", "--per-line", "--max-model-calls")
 
     ran = await cli(*arguments, "1", stdin=jsonl("a", "b"), code=1)
     again = await cli(*arguments, "2", stdin=jsonl("a", "b"))

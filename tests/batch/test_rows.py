@@ -197,8 +197,8 @@ def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():
     result = Result(2, "FAILED", "r", {"label": "=1+1", "status": 'a,"b"\rc'}, {"lift": -1.5}, "@error")
 
     assert list(csv.reader(io.StringIO(f"{table.header}\n{table.row(result)}", newline=""))) == [
-        ["line", "label", "input.status", "lift", "status", "error", "run"],
-        ["2", "'=1+1", 'a,"b"\rc', "-1.5", "FAILED", "'@error", "r"],
+        ["line", "label", "input.status", "lift", "status", "error", "run", "warnings"],
+        ["2", "'=1+1", 'a,"b"\rc', "-1.5", "FAILED", "'@error", "r", ""],
     ]
 
 

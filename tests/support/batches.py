@@ -1,0 +1,23 @@
+"""A batch's lines, and a model that answers them."""
+
+import json
+
+
+def jsonl(*inputs):
+    return "".join(json.dumps({"input": each}) + "\n" for each in inputs).encode()
+
+
+def results(ended):
+    return [json.loads(line) for line in ended.out.splitlines()]
+
+
+def prompt(request):
+    return request.body["messages"][-1]["content"]
+
+
+def asked(lab):
+    return [prompt(each) for each in lab.model.requests]
+
+
+def shout(request):
+    return {"content": prompt(request).upper()}
