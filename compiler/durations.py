@@ -1,10 +1,10 @@
-"""Go's durations (`1m30s`) and time layouts (`2006-01-02`)."""
+"""Durations (`1m30s`), which are Go's with days and weeks added, and Go's time layouts (`2006-01-02`)."""
 
 import re
 from datetime import UTC, datetime
 
 _NANOSECONDS = {"ns": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9}
-_NANOSECONDS["h"] = 60 * _NANOSECONDS["m"]
+_NANOSECONDS |= {unit: minutes * _NANOSECONDS["m"] for unit, minutes in (("h", 60), ("d", 1_440), ("w", 10_080))}
 _PART = re.compile(r"(?=\.?[0-9])0*([0-9]*)(?:\.([0-9]*))?([^0-9.]*)")
 _INT64 = 1 << 63
 
@@ -20,9 +20,8 @@ def parse_duration(text: str) -> int:
     while True:
         part = _PART.match(text, position)
         if not part or part[3] not in _NANOSECONDS:
-            raise ValueError(
-                f"{shown} is not a duration; write numbers with the units ns, us, ms, s, m or h, such as 30s or 1h15m"
-            )
+            advice = "write numbers with the units ns, us, ms, s, m, h, d or w, such as 30s, 1h15m or 2d"
+            raise ValueError(f"{shown} is not a duration; {advice}")
         unit = _NANOSECONDS[part[3]]
         total += int(part[1][:20] or 0) * unit + _fraction(part[2] or "", unit)
         if total >= _INT64 + negative:

@@ -59,7 +59,7 @@ def test_an_expiry_becomes_seconds(block, text, seconds):
 
 
 @pytest.mark.parametrize(
-    "text", ["0", "0d", "-1h", "-1d", "2d-1h", "7", "1d5", "d", "1w", "1h1d", "3650d1s", "9" * 400 + "d", "Never"]
+    "text", ["0", "0d", "-1h", "-1d", "2d-1h", "7", "1d5", "d", "1y", "3650d1s", "9" * 400 + "d", "Never"]
 )
 def test_an_expiry_is_a_positive_duration_of_up_to_ten_years(text):
     assert errors(compiled(approval(expires=text))) == {("a", "bad_expires")}

@@ -11,6 +11,7 @@ from chainwright.compiler.durations import format_layout, parse_duration
     [
         ("-0", 0),
         ("1h1h", 7200 * 10**9),
+        ("1w2d12h", 228 * 3600 * 10**9),
         ("+.5μs", 500),
         ("5.s", 5 * 10**9),
         ("0.333333333333333333333h", 1200 * 10**9),
@@ -22,7 +23,7 @@ def test_a_duration_is_given_in_nanoseconds(text, nanoseconds):
     assert parse_duration(text) == nanoseconds
 
 
-@pytest.mark.parametrize("text", ["", "-", "30", "1d", ".s", "1 s", "1s ", "1h-1m", "1e3s", "１s"])
+@pytest.mark.parametrize("text", ["", "-", "30", "1y", ".s", "1 s", "1s ", "1h-1m", "1e3s", "１s"])
 def test_a_bad_duration_is_refused_with_an_example(text):
     with pytest.raises(ValueError, match="such as 30s"):
         parse_duration(text)
