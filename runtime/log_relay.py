@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 from collections import deque
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 from .secrets import mask_secrets
 
@@ -14,12 +16,24 @@ _LAST_CHUNKS = 16
 _LINES_KEPT = 8
 _KEPT_LINE_CHARS = 300
 
+_muted = ContextVar("muted", default=False)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drop the output of the children that start inside, for a command that reports their failures in its own words."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
 
 class LogRelay:
     """Give `descriptor` to the child, and `close` this once the child has ended or has failed to start."""
 
     def __init__(self, prefix: str = "") -> None:
-        self._prefix = prefix
+        self._prefix, self._muted = prefix, _muted.get()
         self._source, self.descriptor = os.pipe()
         self._unfinished = b""
         self._last: deque[str] = deque(maxlen=_LINES_KEPT)
@@ -66,5 +80,7 @@ class LogRelay:
     def _pass_on(self, raw: bytes) -> None:
         lines = mask_secrets(raw.decode(errors="backslashreplace")).split("\n")
         self._last.extend(line.rstrip()[:_KEPT_LINE_CHARS] for line in lines[-_LINES_KEPT:] if line.strip())
+        if self._muted:
+            return
         with contextlib.suppress(OSError), open(_STDERR, "wb", closefd=False) as log:
             log.write("".join(f"{self._prefix}{line}\n" for line in lines).encode())

@@ -15,10 +15,11 @@ method that wrote it returns, or in a `batch` before that ends.
 """
 
 import json
+import os
 import re
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,7 @@ __all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "dige
 FORMAT_VERSION = 1
 _BATCHED_BYTES = 64 * 1024
 _KEYS_USED = "encrypted"
+_LAST_STORE = "last-store"
 _NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,99}")
 
 
@@ -61,16 +63,23 @@ class Store:
 
     @classmethod
     def of(cls, project: Project, settings: Settings) -> "Store":
-        if isinstance(settings.store, str):
-            from .store_bucket import Bucket
-
-            return cls(Bucket(settings.store, keyring(), instance_credentials=settings.store_instance_credentials))
-        if settings.store is not None:
-            return cls(project.root / settings.store.expanduser())
-        try:
-            return cls(project.make_state() / "store")
-        except OSError as error:
-            raise StoreUnavailableError(f"cannot create {project.state}: {error.strerror}") from error
+        """The project's store. One that it has used before is never made anew, since that would hide the loss."""
+        where = _place_of(project, settings)
+        medium = Folder(where, keyring()) if isinstance(where, Path) else where
+        note, setting, used = project.state / _LAST_STORE, os.fsencode(settings.store or "store"), None
+        with suppress(OSError):
+            used = note.read_bytes()
+        if used == setting and medium.read_now(HEADER) is None:
+            raise StoreUnavailableError(
+                f"the value store {medium.place} is gone, and with it the inputs, results and asks of the project's "
+                f"runs. Mount or restore it; to begin with an empty store instead, delete {note}"
+            )
+        store = cls(where)
+        # On a cluster the project may have no state folder, or a read-only one.
+        with suppress(OSError):
+            if used != setting:
+                note.write_bytes(setting)
+        return store
 
     def check(self) -> None:
         """Refuse a store in which this process could not make calls safely. It blocks."""
@@ -221,6 +230,19 @@ class Claim:
         async with self._store.batched_values() as values:
             first = await self._hold.finish(sealed, values)
         return result if first is None else self._store.open_result(self._file, first)
+
+
+def _place_of(project: Project, settings: Settings) -> Path | Medium:
+    if isinstance(settings.store, str):
+        from .store_bucket import Bucket
+
+        return Bucket(settings.store, keyring(), instance_credentials=settings.store_instance_credentials)
+    if settings.store is not None:
+        return project.root / settings.store.expanduser()
+    try:
+        return project.make_state() / "store"
+    except OSError as error:
+        raise StoreUnavailableError(f"cannot create {project.state}: {error.strerror}") from error
 
 
 def _live_name(name: str) -> str:

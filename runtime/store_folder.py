@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from .disk import NO_ROOM, try_writing
 from .encryption import Keyring
 from .store_errors import DamagedValueError, StoreUnavailableError
 from .store_medium import ASIDE, HEADER, File, Hold, Medium, digest_of, hiding_places, value_name
@@ -49,6 +50,8 @@ class Folder(Medium):
     def check(self) -> None:
         if not os.access(self._root, os.W_OK):
             raise StoreUnavailableError(f"{self._root} is not writable")
+        with self._reporting():
+            try_writing(self._root)
 
     async def read(self, name: str, *, within: float | None = None) -> bytes | None:
         path = self._root / name
@@ -242,8 +245,9 @@ class Folder(Medium):
         try:
             yield
         except OSError as error:
+            advice = "; its disk is full, so free some space" if error.errno in NO_ROOM else ""
             raise StoreUnavailableError(
-                f"cannot use the value store {self._root}: {error.strerror or error}"
+                f"cannot use the value store {self._root}: {error.strerror or error}{advice}"
             ) from error
 
 

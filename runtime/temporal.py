@@ -12,7 +12,11 @@ from typing import Any
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, DescribeTaskQueueRequest
+from temporalio.api.workflowservice.v1 import (
+    DescribeNamespaceRequest,
+    DescribeNamespaceResponse,
+    DescribeTaskQueueRequest,
+)
 from temporalio.client import Client, Interceptor
 from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
 from temporalio.converter import (
@@ -94,6 +98,8 @@ class Target:
     namespace: str = "default"
     options: dict[str, Any] = field(default_factory=dict, repr=False)
     """TLS, API key and headers."""
+    advice: str | None = None
+    """What to do when it fails, if the `TEMPORAL_*` variables have no part in that."""
 
     @classmethod
     def configured(cls) -> "Target | None":
@@ -144,13 +150,18 @@ def unreachable(target: Target, error: Exception) -> UnavailableError:
     if key := target.options.get("api_key"):
         reason = reason.replace(key, "***")
     return UnavailableError(
-        f'cannot use Temporal at {target.address}, namespace "{target.namespace}" ({reason}); {advice}'
+        f'cannot use Temporal at {target.address}, namespace "{target.namespace}" ({reason}); {target.advice or advice}'
     )
 
 
 def is_missing(error: RPCError) -> bool:
     """Whether Temporal lacks the workflow or the schedule that was asked for, rather than the whole namespace."""
     return error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace")
+
+
+async def describe_namespace(client: Client) -> DescribeNamespaceResponse:
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    return await client.workflow_service.describe_namespace(request, retry=True, timeout=RPC_TIMEOUT)
 
 
 async def has_search_attributes(client: Client) -> bool:

@@ -1,12 +1,11 @@
 """Who keeps runs in a store. `gc` sees the runs of one namespace, so it has to know if there are others."""
 
 from pydantic import ValidationError
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 
 from ..schemas.base import Frozen
 from .store import DamagedValueError, Store, digest_of
-from .temporal import RPC_TIMEOUT
+from .temporal import describe_namespace
 
 
 class Tenant(Frozen):
@@ -18,9 +17,7 @@ class Tenant(Frozen):
 
 
 async def namespace_id(client: Client) -> str:
-    request = DescribeNamespaceRequest(namespace=client.namespace)
-    found = await client.workflow_service.describe_namespace(request, retry=True, timeout=RPC_TIMEOUT)
-    return found.namespace_info.id
+    return (await describe_namespace(client)).namespace_info.id
 
 
 async def move_in(store: Store, client: Client, task_queue: str) -> Tenant:

@@ -1,13 +1,11 @@
 """Examining a project's set-up without starting a run or asking a model."""
 
-import asyncio
 import os
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Literal
-
-from temporalio.service import RPCError
 
 from ..activities.models.backends import Backends
 from ..activities.models.providers import BUILT_IN, CLAUDE_PROGRAM
@@ -16,15 +14,17 @@ from ..activities.tools.toolbox import Toolbox
 from ..activities.webhook import WebhookError, signing_key
 from ..compiler.formats import compile_definition
 from ..compiler.pinning import HOW_TO_SET_A_MODEL, project_policy
-from ..runtime import telemetry
+from ..runtime import log_relay, telemetry
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
 from ..runtime.store import Store
-from ..runtime.temporal import Target, connect, count_workers, has_search_attributes, unreachable
+from ..runtime.temporal import Target, count_workers, describe_namespace, has_search_attributes
 from ..schemas.errors import ChainwrightError
 from ..schemas.visibility import SEARCH_ATTRIBUTES
-from .embedded import Embedded
-from .lookout import no_worker
+from .embedded import Embedded, Status
+from .inbox import open_asks
+from .link import Link
+from .lookout import Lookout, no_worker
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ async def examine(project: Project) -> list[Check]:
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
-        return [*checks, *await _tools(project), *await _adapters(project), Check("settings", "problem", str(error))]
+        return [*checks, *await _code(project, None), Check("settings", "problem", str(error))]
     backends = Backends(settings, os.environ)
-    checks += [*await _tools(project, settings), *await _adapters(project)]
+    checks += await _code(project, settings)
     checks += [_model(settings, backends), *_providers(settings, backends)]
     checks += [_store(project, settings), _tracing(), *_webhook(settings)]
     try:
         cluster = Target.configured()
-        checks += await (_cluster(cluster, settings) if cluster else asyncio.to_thread(_embedded, project, settings))
+        checks += await (_cluster(project, settings, cluster) if cluster else _embedded(project, settings))
     except ChainwrightError as error:
         checks.append(Check("temporal", "problem", str(error)))
     return checks
@@ -89,7 +89,12 @@ def _webhook(settings: Settings) -> list[Check]:
     return [Check("webhook", "ok", "set, with its key (no request was sent)")]
 
 
-async def _tools(project: Project, settings: Settings | None = None) -> list[Check]:
+async def _code(project: Project, settings: Settings | None) -> list[Check]:
+    with log_relay.muted():
+        return [*await _tools(project, settings), *await _adapters(project)]
+
+
+async def _tools(project: Project, settings: Settings | None) -> list[Check]:
     toolbox = Toolbox(project, settings)
     try:
         listing = await toolbox.list(toolbox.providers())
@@ -164,33 +169,37 @@ def _tracing() -> Check:
     return Check("tracing", "ok", ", ".join(telemetry.exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
 
 
-def _embedded(project: Project, settings: Settings) -> list[Check]:
+async def _embedded(project: Project, settings: Settings) -> list[Check]:
     embedded = Embedded(project, settings)
-    now = embedded.status()
+    embedded.check_storage()
+    now, on_hold = embedded.status(), embedded.why_on_hold()
+    held = [Check("worker", "problem", on_hold)] if on_hold else []
     if now.endpoint is None:
         binary = embedded.binary_at_hand() or "Temporal's program, which will be downloaded once"
-        return [Check("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")]
+        server = Check("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")
+        return [server, *held, Check("retention", "ok", "ten years, unless you have changed it")]
     server = Check(
         "temporal", "ok", f"embedded at {now.endpoint.address}, pid {now.server_pid}; UI {now.endpoint.ui_url}"
     )
+    link = Link(project, settings, lambda _: None, server=Target(now.endpoint.address, advice=f"see {now.server_log}"))
+    return [server, *(held or [_embedded_worker(now)]), await _retention(link), *await _runs(project, settings, link)]
+
+
+def _embedded_worker(now: Status) -> Check:
     if now.worker_pid is None:
-        return [
-            server,
-            Check("worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why"),
-        ]
+        return Check("worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why")
     outdated = (
         "" if now.worker_is_current else "; tools, settings or environment have changed, so the next run replaces it"
     )
-    return [server, Check("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")]
+    return Check("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")
 
 
-async def _cluster(target: Target, settings: Settings) -> list[Check]:
-    client = await connect(target)
+async def _cluster(project: Project, settings: Settings, target: Target) -> list[Check]:
+    link = Link(project, settings, lambda _: None, server=target)
+    client = await link.client()
     checks = [Check("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]
-    try:
+    with link.reporting():
         workers = await count_workers(client, settings.task_queue)
-    except RPCError as error:
-        raise unreachable(target, error) from None
     if workers:
         checks.append(Check("worker", "ok", f'{workers} polling "{settings.task_queue}"'))
     else:
@@ -202,4 +211,23 @@ async def _cluster(target: Target, settings: Settings) -> list[Check]:
             f"Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
         )
         checks.append(Check("search", "note", advice))
-    return checks
+    return [*checks, await _retention(link), *await _runs(project, settings, link)]
+
+
+async def _retention(link: Link) -> Check:
+    with link.reporting():
+        kept = (await describe_namespace(await link.client())).config.workflow_execution_retention_ttl.ToTimedelta()
+    after = "then its record is gone, and its id is refused until `chainwright gc` frees it"
+    return Check("retention", "ok", f"Temporal keeps an ended run for {kept / timedelta(days=1):,g} days; {after}")
+
+
+async def _runs(project: Project, settings: Settings, link: Link) -> list[Check]:
+    """Only a problem: unfinished runs whose values the store lacks."""
+    lookout = Lookout(project, settings, link)
+    try:
+        if stranded := await lookout.stranded():
+            return [Check("runs", "problem", stranded)]
+        await open_asks(lookout)
+    except ChainwrightError as error:
+        return [Check("runs", "problem", str(error))]
+    return []

@@ -1,5 +1,6 @@
 """Open asks, and answering one. A signal cannot tell its sender that it was refused, so the result is read back."""
 
+import logging
 import secrets
 import time
 from contextlib import aclosing, suppress
@@ -11,6 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..runtime.attestations import attest
 from ..runtime.plain_json import NotJsonError, plain
+from ..runtime.store import StoreUnavailableError
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
 from ..schemas.asks import ATTESTED_NONCE, SIGNAL, AskDetail, OpenAsk, Signal, why_unfit
@@ -23,15 +25,19 @@ from .sightings import Sighting
 _READ_BACK_INTERVAL = 0.1
 _READ_BACK_SECONDS = 30
 
+_log = logging.getLogger("chainwright")
+
 
 async def open_asks(lookout: Lookout) -> list[Ask]:
     # By the memo rather than a search attribute, which a cluster may lack.
-    found = [
-        (run, waiting)
-        async for run, summary in lookout.list("ExecutionStatus = 'Running'", 1_000)
-        for waiting in summary.waiting
-        if summary.store == lookout.values.store.id
-    ]
+    waiting = [each async for each in lookout.list("ExecutionStatus = 'Running'", 1_000) if each[1].waiting]
+    ours = [(run, summary) for run, summary in waiting if summary.store == lookout.values.store.id]
+    # The others may be another project's.
+    if len(ours) < len(waiting) and (stranded := await lookout.stranded()):
+        if not ours:
+            raise StoreUnavailableError(stranded)
+        _log.warning("warning: %s", stranded)
+    found = [(run, ask) for run, summary in ours for ask in summary.waiting]
     details = await lookout.values.load_records(AskDetail, [ask.request.detail for _, ask in found]) if found else []
     asks = [await describe_ask(lookout.values, *each, detail) for each, detail in zip(found, details, strict=True)]
     return sorted(asks, key=lambda ask: ask.opened_at)
@@ -45,6 +51,9 @@ async def find_ask(lookout: Lookout, ask_id: str, reader: RecordReader) -> Ask:
             _, record = await lookout.look(run_id, reader)
             if ask := _ask_in(record, ask_id):
                 return ask
+    # If the store has lost the ask, this names the loss.
+    elif ask := next((each for each in await open_asks(lookout) if each.id == ask_id), None):
+        return ask
     raise RunNotFoundError(f'there is no ask "{ask_id}"; `chainwright approvals` lists the open ones')
 
 
@@ -57,12 +66,12 @@ async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any], *, authe
     signal = _signal(
         {**fields, "ask": ask.id, "nonce": (ATTESTED_NONCE if authenticated else "") + secrets.token_hex(8)}
     )
+    client = await lookout.link.active_client()
     if authenticated:
         await attest(lookout.values.store, ask.run_id, ask.opened_at, signal)
     with lookout.link.reporting():
         try:
-            handle = (await lookout.link.client()).get_workflow_handle(ask.run_id)
-            await handle.signal(SIGNAL, signal, rpc_timeout=RPC_TIMEOUT)
+            await client.get_workflow_handle(ask.run_id).signal(SIGNAL, signal, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             # The run has just ended, which the reading below will find.
             if error.status != RPCStatusCode.NOT_FOUND:

@@ -131,9 +131,9 @@ class Launcher:
     async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
         """Start a further execution of a run that has ended."""
         with start_span(request.chain, run_id), self._link.reporting():
-            client = await self._link.client(starting=True)
+            await self._link.client(starting=True)
             try:
-                await self._submit(client, run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
+                await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
             except WorkflowAlreadyStartedError:
                 _log.info('run "%s" is being retried already', run_id)
 
@@ -194,7 +194,7 @@ class Launcher:
         client = await self._link.client(starting=True)
         if not await self._has_begun(run_id):
             with suppress(WorkflowAlreadyStartedError):
-                await self._submit(client, run_id, workflow, request, memo, WorkflowIDReusePolicy.REJECT_DUPLICATE)
+                await self._submit(run_id, workflow, request, memo, WorkflowIDReusePolicy.REJECT_DUPLICATE)
                 return
         try:
             existing = await client.get_workflow_handle(run_id).describe(rpc_timeout=RPC_TIMEOUT)
@@ -219,13 +219,13 @@ class Launcher:
 
     async def _submit(
         self,
-        client: Client,
         run_id: str,
         workflow: str,
         request: RunRequest | TaskStart,
         memo: Mapping[str, Any],
         reuse: WorkflowIDReusePolicy,
     ) -> None:
+        client = await self._link.active_client()
         # A worker does this as it starts, and a cluster may not have had one yet.
         if self._link.embedded is None and not self._saw_worker:
             await move_in(self._lookout.values.store, client, self._settings.task_queue)

@@ -10,19 +10,25 @@ from temporalio.service import RPCError
 
 from ..runtime.project import Project
 from ..runtime.settings import Settings
+from ..runtime.store import Store
 from ..runtime.telemetry import tracing
 from ..runtime.temporal import Target, connect, has_search_attributes, unreachable
 from ..runtime.tenants import namespace_id
-from ..schemas.errors import UnavailableError
+from ..schemas.errors import RefusedError, UnavailableError
 from .embedded import Embedded
 
 
 class Link:
-    def __init__(self, project: Project, settings: Settings, announce: Callable[[str], None]) -> None:
-        cluster = Target.configured()
+    def __init__(
+        self, project: Project, settings: Settings, announce: Callable[[str], None], *, server: Target | None = None
+    ) -> None:
+        """A given `server` is used like a cluster, so nothing is ever started."""
+        cluster = server or Target.configured()
         self.embedded = None if cluster else Embedded(project, settings, announce)
         self.target = cluster or Target("")
-        self._project = project
+        self.on_hold: str | None = None
+        """Why nothing runs in the project, once the link has connected."""
+        self._project, self._settings, self._announce = project, settings, announce
         self._ui_url = settings.ui_url
         self._client: Client | None = None
         self._turn = asyncio.Lock()
@@ -43,6 +49,15 @@ class Link:
                 self._client = await connect(self.target, tracing())
             return self._client
 
+    async def active_client(self) -> Client:
+        """For changing something. A copied or restored project refuses that until it is adopted."""
+        if self.on_hold:
+            await self.revive()
+        client = await self.client()
+        if self.on_hold:
+            raise RefusedError(self.on_hold)
+        return client
+
     async def is_searchable(self, client: Client) -> bool:
         """Whether the namespace has our search attributes."""
         async with self._turn:
@@ -59,6 +74,7 @@ class Link:
         """Restart what has died of the embedded server and worker, unless they were stopped on purpose."""
         if self.embedded is None:
             return
+        await asyncio.to_thread(self.embedded.check_storage)
         if (await asyncio.to_thread(self.embedded.status)).stopped:
             raise UnavailableError("the embedded server was stopped; unfinished runs go on after `chainwright up`")
         async with self._turn:
@@ -70,6 +86,8 @@ class Link:
         try:
             yield
         except RPCError as error:
+            if self.embedded is not None:
+                self.embedded.check_storage()
             raise unreachable(self.target, error) from None
 
     def url(self, run_id: str) -> str | None:
@@ -80,8 +98,15 @@ class Link:
         return f"{self._ui_url.rstrip('/')}/namespaces/{namespace}/workflows/{workflow}"
 
     async def _bring_up(self, *, fresh_worker: bool) -> None:
-        if self.embedded is not None:
-            endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=fresh_worker)
-            self._ui_url = endpoint.ui_url
-            if endpoint.address != self.target.address:
-                self.target, self._client = Target(endpoint.address), None
+        if self.embedded is None:
+            return
+        if self._client is None:
+            # A worker that is already running would not tell of a lost store.
+            await asyncio.to_thread(Store.of, self._project, self._settings)
+        endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=fresh_worker)
+        if endpoint.on_hold and not self.on_hold:
+            self._announce(f"note: {endpoint.on_hold}")
+        self._ui_url, self.on_hold = endpoint.ui_url, endpoint.on_hold
+        if endpoint.address != self.target.address:
+            advice = f"run `chainwright doctor`, and see {self._project.state / 'server.log'}"
+            self.target, self._client = Target(endpoint.address, advice=advice), None

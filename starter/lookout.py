@@ -1,6 +1,7 @@
 """Looking at runs and following them. None of it needs a worker."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -66,6 +67,21 @@ class Lookout:
                     summary = summary_of(execution)
                     yield listing_of(execution, summary), summary
 
+    async def stranded(self) -> str | None:
+        """Names the project's unfinished runs whose values are in another store than the present one, if any."""
+        ours = (
+            f"ExecutionStatus = 'Running' AND TaskQueue = {json.dumps(self._settings.task_queue, ensure_ascii=False)}"
+        )
+        runs = [run.id async for run, each in self.list(ours, 1_000) if each.store not in ("", self.values.store.id)]
+        if not runs:
+            return None
+        more = f" and {len(runs) - 1:,} more" if len(runs) > 1 else ""
+        return (
+            f'the unfinished run "{runs[0]}"{more} cannot go on or be answered, since the value store '
+            f"{self.values.store.place} is not the one that they began with. Restore that store or point "
+            "CHAINWRIGHT_STORE at it; if it is lost, cancel them"
+        )
+
     async def describe(self, run_id: str) -> WorkflowExecutionDescription:
         missing = RunNotFoundError(f'there is no run "{run_id}"; `chainwright runs` lists them')
         if self.link.never_ran:
@@ -85,7 +101,9 @@ class Lookout:
         description = await self.describe(run_id)
         sighting = await sight(await self.link.client(), description, description.raw_description)
         notice = sighting.waiting
-        if sighting.stuck:
+        if self.link.on_hold and not sighting.summary.status.finished:
+            notice = self.link.on_hold
+        elif sighting.stuck:
             notice = f"its workflow task keeps failing: {sighting.stuck}"
         elif sighting.unattended and self.link.embedded is None:
             notice = self.no_worker
@@ -151,6 +169,9 @@ class Lookout:
                     yield last[0], last[1].model_copy(update={"notice": str(problem)})
                 await asyncio.sleep(interval)
                 continue
+            if not record.status.finished:
+                # In a copy it would never end.
+                await self.link.active_client()
             yield last
             if record.status.finished:
                 return

@@ -80,13 +80,14 @@ class _Label(Timing):
 class ScheduleListing(Timing):
     id: str
     chain: str
-    input: Any
-    vars: dict[str, str]
-    budget: Budget
+    input: Any = None
+    """Like the other fields with a default, it is null in a copied project that has not been adopted."""
+    vars: dict[str, str] | None = None
+    budget: Budget | None = None
     paused: bool
-    next_at: datetime | None
-    runs: int
-    skipped: int
+    next_at: datetime | None = None
+    runs: int | None = None
+    skipped: int | None = None
     """Times that came while the last run had not ended, or were missed."""
     last_run: str | None
 
@@ -141,13 +142,17 @@ class Schedules:
             # Temporal's index lags behind, and `schedule list` is what people type next.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
-                    while schedule_id not in await self._ids():  # noqa: ASYNC110 - only the server knows
+                    while all(each.id != schedule_id for each in await self._listed()):  # noqa: ASYNC110
                         await asyncio.sleep(0.1)
         return added
 
     async def list(self) -> list[ScheduleListing]:
         with self._link.reporting():
-            found = [await self._describe(each) for each in await self._ids()]
+            listed = await self._listed()
+            # Only the server's scheduler can describe a schedule, and in a copied project that is off.
+            if self._link.on_hold:
+                return [await _outline(each) for each in listed]
+            found = [await self._describe(each.id) for each in listed]
             return [await self._listing(each) for each in found if each]
 
     async def pause(self, schedule_id: str) -> None:
@@ -186,11 +191,11 @@ class Schedules:
         else:
             await launching.order_for(self._project, launching.with_inputs(definition, request.input, None)[0], caller)
 
-    async def _ids(self) -> "list[str]":
+    async def _listed(self) -> "list[ScheduleListDescription]":
         if self._link.never_ran:
             return []
         listed = await (await self._link.client()).list_schedules(rpc_timeout=RPC_TIMEOUT)
-        return sorted([each.id async for each in listed if await self._is_ours(each)])
+        return sorted([each async for each in listed if await self._is_ours(each)], key=lambda each: each.id)
 
     async def _is_ours(self, schedule: ScheduleDescription | ScheduleListDescription) -> bool:
         """A namespace can hold the schedules of other projects, and of other programs."""
@@ -204,8 +209,9 @@ class Schedules:
     async def _describe(self, schedule_id: str) -> ScheduleDescription | None:
         if self._link.never_ran or not _ID.fullmatch(schedule_id):
             return None
+        client = await self._link.active_client()
         try:
-            found = await (await self._link.client()).get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
+            found = await client.get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
@@ -233,6 +239,14 @@ class Schedules:
             skipped=info.num_actions_skipped_overlap + info.num_actions_missed_catchup_window,
             last_run=recent[-1].start_workflow_result.workflow_id if recent else None,
         )
+
+
+async def _outline(listed: ScheduleListDescription) -> ScheduleListing:
+    label, info = await listed.memo_value(_MEMO, type_hint=_Label), listed.raw_entry.info
+    last_run = info.recent_actions[-1].start_workflow_result.workflow_id if info.recent_actions else None
+    return ScheduleListing(
+        **label.model_dump(exclude={"task_queue"}), id=listed.id, paused=info.paused, last_run=last_run
+    )
 
 
 def request_for(

@@ -63,4 +63,4 @@ async def _collect(age: float, dry_run: bool) -> "Swept":
         return Swept(runs=[], values=0, calls=0, bytes=0)
     store = Store.of(project, settings)
     with link.reporting():
-        return await collect(store, await link.client(), settings.task_queue, age, dry_run=dry_run)
+        return await collect(store, await link.active_client(), settings.task_queue, age, dry_run=dry_run)

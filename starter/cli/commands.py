@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from ...runtime.disk import NO_ROOM
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import (
     answering,
@@ -94,4 +95,10 @@ def run() -> None:
     except BrokenPipeError:
         # As after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(terminal.FAILED)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        terminal.say(f"error: cannot write {error.filename or 'the output'}, since its disk is full ({error.strerror})")
         sys.exit(terminal.FAILED)

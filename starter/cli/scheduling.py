@@ -64,7 +64,7 @@ def list_schedules(as_json: AsJson = False) -> None:
     if as_json:
         terminal.show_json([each.model_dump(mode="json") for each in found])
     elif found:
-        rows = [(s.id, s.chain, _when(s), _next(s), str(s.runs), str(s.skipped), s.last_run or "") for s in found]
+        rows = [(s.id, s.chain, _when(s), _next(s), *_counts(s), s.last_run or "") for s in found]
         terminal.show_table([("ID", "WORKFLOW", "WHEN", "NEXT", "RUNS", "SKIPPED", "LAST RUN"), *rows])
     else:
         terminal.say("There are no schedules.")
@@ -103,11 +103,15 @@ def _when(listing: "ScheduleListing") -> str:
     return f"every {listing.every}" if listing.every else f"{listing.cron} ({listing.timezone})"
 
 
+def _counts(listing: "ScheduleListing") -> list[str]:
+    return ["" if count is None else str(count) for count in (listing.runs, listing.skipped)]
+
+
 def _next(listing: "ScheduleListing") -> str:
     from zoneinfo import ZoneInfo
 
     if listing.next_at is None:
-        return "paused" if listing.paused else "never"
+        return "paused" if listing.paused else "on hold" if listing.runs is None else "never"
     moment = listing.next_at if listing.timezone == "UTC" else listing.next_at.astimezone(ZoneInfo(listing.timezone))
     return f"{moment:%Y-%m-%d %H:%M:%S %Z}"
 

@@ -1,7 +1,7 @@
 """The commands for servers and workers."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,11 +14,18 @@ if TYPE_CHECKING:
     from ..embedded import Embedded
 
 
-def up(as_json: AsJson = False) -> None:
+def up(
+    adopt: Annotated[
+        bool, typer.Option("--adopt", help="Go on in a copied or restored project, or after its database was lost.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Start the project's Temporal server and worker.
 
     Other commands do this when they need it. A running worker is replaced if tools, settings or the environment have
     changed since it started.
+
+    In a copied or restored project nothing runs until --adopt says, once, that this is the copy to go on with.
     """
     from ...runtime.temporal import Target
 
@@ -28,10 +35,13 @@ def up(as_json: AsJson = False) -> None:
             "for it, or unset TEMPORAL_ADDRESS"
         )
     embedded = _embedded()
+    if adopt:
+        embedded.adopt()
     endpoint = embedded.ensure(fresh_worker=True)
     now = embedded.status()
     if as_json:
-        terminal.show_json({**asdict(endpoint), "server_pid": now.server_pid, "worker_pid": now.worker_pid})
+        where = {"address": endpoint.address, "ui_url": endpoint.ui_url}
+        terminal.show_json({**where, "server_pid": now.server_pid, "worker_pid": now.worker_pid})
     else:
         terminal.show_table(
             [
@@ -84,7 +94,11 @@ def doctor(as_json: AsJson = False) -> None:
 
 def _embedded() -> "Embedded":
     from ...runtime.settings import load_settings
+    from ...runtime.store import Store
     from ..embedded import Embedded
 
     project = Project.find()
-    return Embedded(project, load_settings(project), terminal.say)
+    settings = load_settings(project)
+    # A worker that is already running would not tell of a lost store.
+    Store.of(project, settings)
+    return Embedded(project, settings, terminal.say)

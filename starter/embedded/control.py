@@ -14,11 +14,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...runtime.disk import NO_ROOM, try_writing
 from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...schemas.errors import UnavailableError
-from . import server
+from ...schemas.errors import RefusedError, UnavailableError
+from . import identity, server
 from .binary import find_binary, temporal_binary
+from .database import Database
 from .fingerprint import Fingerprint
 from .kept_ports import load_ports, save_ports
 from .logs import failure, size_of
@@ -35,6 +37,8 @@ _SERVER_STOP_SECONDS = 10
 class Endpoint:
     address: str
     ui_url: str
+    on_hold: str | None = None
+    """Why the server is up only for looking, with no worker and no schedules."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Embedded:
         self._worker_command = worker_command
         state = self._project.state
         self._server = Service(state / "server", state / "server.log")
+        self._database = Database(self._server.folder)
         self._workers_folder = state / "workers"
         self._worker_log = state / "worker.log"
         self._stopped = state / "stopped"
@@ -79,15 +84,59 @@ class Embedded:
     def ensure(self, *, fresh_worker: bool) -> Endpoint:
         """Start whatever is down, and return once the server answers and a worker polls.
 
-        With `fresh_worker`, a worker started from other files or variables than the present ones is replaced.
+        With `fresh_worker`, a worker started from other files or variables than the present ones is replaced. A copied
+        or restored project refuses that, and otherwise gets only a server to look at its runs with.
         """
         with self._control() as control:
+            self._require_database()
+            if (on_hold := self.why_on_hold()) and fresh_worker:
+                raise RefusedError(on_hold)
             self._stopped.unlink(missing_ok=True)
-            # Once for the server and once for the worker.
-            for _ in range(2):
-                with suppress(_LostError):
-                    return self._bring_up(control, fresh_worker)
-            return self._bring_up(control, fresh_worker)
+            try:
+                # Once for the server and once for the worker.
+                for _ in range(2):
+                    with suppress(_LostError):
+                        return self._bring_up(control, fresh_worker, on_hold)
+                return self._bring_up(control, fresh_worker, on_hold)
+            except UnavailableError:
+                # On a full disk a service cannot even log why it failed.
+                try_writing(self._project.state)
+                raise
+
+    def adopt(self) -> None:
+        """Let the project go on as it is now, although it is a copy or its database has suffered a loss."""
+        with self._control() as control:
+            loss, copied = self._database_loss(), identity.how_copied(self._project)
+            if not (loss or copied):
+                return
+            _end([*self._workers(), self._server], 0, control)
+            if loss:
+                self._database.accept_loss()
+                self._server.disprove()
+                self._create_database(self._binary())
+            original = identity.original_of(self._project)
+            identity.adopt(self._project)
+            if original and Embedded(original, self._settings).status().worker_pid:
+                self._announce(f"warning: the original is still running; run `chainwright down` in {original.root}")
+
+    def why_on_hold(self) -> str | None:
+        """A copy has the same unfinished runs and schedules as its original, and would repeat their side effects."""
+        # The question was settled when these started.
+        if self._server_is_up(schedules=True) and any(worker.is_viable() for worker in self._workers()):
+            return None
+        if (how := identity.how_copied(self._project)) is None:
+            return None
+        return (
+            f"this project {how}. Its runs may have gone on since, so nothing runs here and you can only look. "
+            "If this is the copy to go on with, run `chainwright up --adopt`"
+        )
+
+    def check_storage(self) -> None:
+        """Raises `UnavailableError` if the database is lost or its disk is full. Starts nothing."""
+        if self._project.state.is_dir():
+            with self._reporting_file_errors():
+                self._require_database()
+                try_writing(self._project.state)
 
     def status(self) -> Status:
         """Starts nothing and creates nothing."""
@@ -122,11 +171,35 @@ class Embedded:
             ran = not all(service.is_gone() for service in (self._server, *workers))
             _end(workers, drain_seconds, control)
             _end([self._server], _SERVER_STOP_SECONDS, control)
+            # A full disk must not keep anyone from stopping.
+            with suppress(OSError):
+                if self._server.is_proven() and not (self._database_loss() or self.why_on_hold()):
+                    identity.next_generation(self._project, stopped=True)
+                    self._server.disprove()
+                    self._database.checkpoint()
             return ran
 
-    def _bring_up(self, control: int, fresh_worker: bool) -> Endpoint:
+    def _database_loss(self) -> str | None:
+        known, proven = identity.has_identity(self._project), self._server.is_proven()
+        return self._database.loss(left_open=known and proven) if known or proven else None
+
+    def _require_database(self) -> None:
+        if loss := self._database_loss():
+            raise UnavailableError(
+                f"the database of this project's runs, {self._database.file}, {loss}. Run `chainwright down` and "
+                "restore .chainwright/ from a backup, or go on with what is left: `chainwright up --adopt`"
+            )
+
+    def _server_is_up(self, *, schedules: bool) -> bool:
+        return self._server.is_viable() and self._server.stamp == server.stamp(schedules=schedules)
+
+    def _bring_up(self, control: int, fresh_worker: bool, on_hold: str | None) -> Endpoint:
+        active = on_hold is None
+        if on_hold:
+            identity.keep_evidence(self._project)
+            _end(self._workers(), 0, control)
         kept = load_ports(self._project)
-        server_is_up = kept is not None and self._server.is_viable()
+        server_is_up = kept is not None and self._server_is_up(schedules=active)
         ports = kept if kept and server_is_up else self._free_ports(kept, control)
         # Before the worker starts, since a download can outlast its patience.
         binary = None if server_is_up else self._binary()
@@ -134,22 +207,22 @@ class Embedded:
 
         worker = self._find_worker(fresh_worker)
         started = []
-        if worker is None:
+        if worker is None and active:
             worker = self._start_worker(ports, control, quietly=not server_is_up)
             started.append(worker)
         try:
             if binary:
-                self._start_server(binary, ports, control)
+                self._start_server(binary, ports, control, active=active)
                 started.append(self._server)
             self._replace_lost_supervisors(worker, ports, control)
             self._await_both(worker, ports, started, log_starts)
-        except UnavailableError:
+        except (UnavailableError, OSError):
             for service in started:
                 if not service.is_proven():
                     service.kill()
             raise
         self._retire_others(worker, control)
-        return Endpoint(ports.address, ports.ui_url)
+        return Endpoint(ports.address, ports.ui_url, on_hold)
 
     def _free_ports(self, kept: Ports | None, control: int) -> Ports:
         self._server.kill()
@@ -185,20 +258,27 @@ class Embedded:
         worker.start(self._worker_launch(worker, ports), control)
         return worker
 
-    def _start_server(self, binary: Path, ports: Ports, control: int) -> None:
+    def _start_server(self, binary: Path, ports: Ports, control: int, *, active: bool) -> None:
         self._announce("Starting this project's Temporal server in the background; `chainwright down` stops it")
+        self._create_database(binary)
+        if active:
+            identity.next_generation(self._project, stopped=False)
+        self._server.start(self._server_launch(binary, ports, schedules=active), control)
+
+    def _create_database(self, binary: Path) -> None:
         self._server.folder.mkdir(exist_ok=True)
         server.create_database(binary, self._server.folder, self._server.log)
-        self._server.start(self._server_launch(binary, ports), control)
 
-    def _replace_lost_supervisors(self, worker: Service, ports: Ports, control: int) -> None:
+    def _replace_lost_supervisors(self, worker: Service | None, ports: Ports, control: int) -> None:
         if self._server.supervisor_pid is None and self._server.pid:
-            self._server.supervise(self._server_launch(self._binary(), ports), control)
-        if worker.supervisor_pid is None and worker.pid:
+            self._server.supervise(self._server_launch(self._binary(), ports, schedules=worker is not None), control)
+        if worker and worker.supervisor_pid is None and worker.pid:
             worker.supervise(self._worker_launch(worker, ports), control)
 
-    def _await_both(self, worker: Service, ports: Ports, started: list[Service], log_starts: dict[Path, int]) -> None:
-        names = {self._server: "The Temporal server", worker: "The worker"}
+    def _await_both(
+        self, worker: Service | None, ports: Ports, started: list[Service], log_starts: dict[Path, int]
+    ) -> None:
+        names = {self._server: "The Temporal server"} | ({worker: "The worker"} if worker else {})
 
         def wait_for(awaited: Service, is_ready: Callable[[], bool]) -> None:
             deadline = time.monotonic() + START_SECONDS
@@ -214,7 +294,8 @@ class Embedded:
             awaited.prove()
 
         wait_for(self._server, lambda: self._server_is_ready(ports))
-        wait_for(worker, worker.is_ready)
+        if worker:
+            wait_for(worker, worker.is_ready)
 
     def _server_is_ready(self, ports: Ports) -> bool:
         namespace = server.describe_namespace(ports) if self._server.pid else None
@@ -222,7 +303,7 @@ class Embedded:
             server.register_attributes(self._binary(), ports, missing)
         return namespace is not None
 
-    def _retire_others(self, current: Service, control: int) -> None:
+    def _retire_others(self, current: Service | None, control: int) -> None:
         others = [worker for worker in self._workers() if worker != current]
         for worker in others:
             if not worker.is_retired() or worker.supervisor_pid is None:
@@ -240,9 +321,11 @@ class Embedded:
         folders.sort(key=lambda folder: -int(folder.name))
         return [Service(folder, self._worker_log) for folder in folders]
 
-    def _server_launch(self, binary: Path, ports: Ports) -> Launch:
-        folder = self._server.folder
-        return Launch(server.command(binary, ports), folder, server.environment(), guard=folder / "database.lock")
+    def _server_launch(self, binary: Path, ports: Ports, *, schedules: bool) -> Launch:
+        folder, command = self._server.folder, server.command(binary, ports, schedules=schedules)
+        return Launch(
+            command, folder, server.environment(), server.stamp(schedules=schedules), folder / "database.lock"
+        )
 
     def _worker_launch(self, worker: Service, ports: Ports) -> Launch:
         root = self._project.root
@@ -268,6 +351,11 @@ class Embedded:
         try:
             yield
         except OSError as error:
+            if error.errno in NO_ROOM:
+                raise UnavailableError(
+                    f"the disk of {self._project.state} is full ({error.strerror}). Free some space, and unfinished "
+                    "runs go on; `chainwright gc` needs a little too"
+                ) from None
             raise UnavailableError(
                 f"The embedded server cannot use {self._project.state}: {error}. "
                 "It needs a writable folder on a local disk; or set TEMPORAL_ADDRESS to use a cluster."

@@ -15,7 +15,7 @@ def load_ports(project: Project) -> Ports | None:
 
     Were a copy to use them while the original is down, each one's worker could reach the other's server.
     """
-    file = _file(project)
+    file = ports_file(project)
     try:
         record = json.loads(file.read_bytes())
         if record["version"] > _VERSION:
@@ -27,12 +27,20 @@ def load_ports(project: Project) -> Ports | None:
         return None
 
 
+def recorded_root(project: Project) -> Path | None:
+    """Where the project was when it got its ports."""
+    try:
+        return Path(json.loads(ports_file(project).read_bytes())["root"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def save_ports(project: Project, ports: Ports) -> None:
-    file = _file(project)
+    file = ports_file(project)
     draft = file.with_suffix(".new")
     draft.write_text(json.dumps({"version": _VERSION, "root": str(project.root), "ports": ports._asdict()}) + "\n")
     draft.replace(file)
 
 
-def _file(project: Project) -> Path:
+def ports_file(project: Project) -> Path:
     return project.state / "embedded.json"

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from ...schemas.errors import UnavailableError
 from ...schemas.visibility import SEARCH_ATTRIBUTES
+from .database import Database
 from .logs import failure, size_of
 
 HOST = "127.0.0.1"
@@ -25,7 +26,6 @@ RETENTION_SECONDS = 10 * 365 * 24 * 3600
 START_SECONDS = 90
 POLL_SECONDS = 0.02
 
-_DATABASE_FOLDER = "database"
 # Below the ports that Linux and macOS give to outgoing connections, which could take one during a restart.
 _PORT_RANGE = range(20_000, 30_000)
 _NO_USER_CONFIG = ("--disable-config-env", "--disable-config-file", "--env-file=/dev/null")
@@ -88,7 +88,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def command(binary: Path, ports: Ports) -> list[str]:
+def command(binary: Path, ports: Ports, *, schedules: bool = True) -> list[str]:
     """To be run in the folder given to `create_database`, with `environment()`."""
     return [
         str(binary),
@@ -102,11 +102,21 @@ def command(binary: Path, ports: Ports) -> list[str]:
         f"--http-port={ports.http}",
         f"--metrics-port={ports.metrics}",
         # Relative, because the server puts it into a URL without escaping `?`, `#` or `%`.
-        f"--db-filename={_DATABASE_FOLDER}/temporal.db",
+        f"--db-filename={Database(Path()).file}",
         *(f"--sqlite-pragma={pragma}" for pragma in _PRAGMAS),
-        *(f"--dynamic-config-value={key}={json.dumps(value)}" for key, value in _TUNING.items()),
+        *(f"--dynamic-config-value={key}={json.dumps(value)}" for key, value in _settings(schedules).items()),
         *(f"--search-attribute={name}={kind}" for name, kind in SEARCH_ATTRIBUTES.items()),
     ]
+
+
+def stamp(*, schedules: bool) -> str:
+    """Equal for two servers that were started with the same settings."""
+    return json.dumps(_settings(schedules))
+
+
+def _settings(schedules: bool) -> dict[str, Any]:
+    # The server's own worker runs the schedules. With `worker.enableScheduler` off it would fail their tasks instead.
+    return _TUNING if schedules else _TUNING | {"worker.perNamespaceWorkerCount": 0}
 
 
 @cache
@@ -160,13 +170,13 @@ def create_database(binary: Path, folder: Path, log: Path) -> None:
     it can never open again. And a running server takes seconds to notice a new retention, during which the runs that
     end are given one day.
     """
-    database = folder / _DATABASE_FOLDER
-    if (database / "temporal.db").exists():
+    database = Database(folder).file.parent
+    if Database(folder).file.exists():
         return
     for abandoned in folder.glob("unfinished-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:
-        built = Path(scratch, _DATABASE_FOLDER)
+        built = Database(Path(scratch)).file.parent
         built.mkdir()
         ports = Ports.choose()
         with tethered(binary, ports, Path(scratch), log):

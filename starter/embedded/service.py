@@ -110,6 +110,9 @@ class Service:
         """From now on, the supervisor restarts it."""
         (self.folder / PROVEN).touch()
 
+    def disprove(self) -> None:
+        (self.folder / PROVEN).unlink(missing_ok=True)
+
     def retire(self, control: int) -> None:
         """Have it sent SIGTERM, once, and never restarted. The mark outlasts a caller that is killed here."""
         if self.is_gone():

@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest, RemoveSearchAttributesRequest
@@ -17,8 +18,10 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.service import RPCError
 
+from chainwright.runtime.project import Project
 from chainwright.schemas.errors import UnavailableError
 from chainwright.schemas.visibility import CHAIN_ATTRIBUTE, SEARCH_ATTRIBUTES
+from chainwright.starter.embedded.kept_ports import load_ports
 from chainwright.starter.embedded.server import Ports
 from chainwright.starter.embedded.server import command as server_command
 from support.temporal_server import TemporalServer
@@ -79,6 +82,28 @@ def test_the_web_ui_answers(running):
             return json.load(response)["namespaceInfo"]["name"]
 
     assert running.wait_for(namespace) == "default"
+
+
+async def test_a_web_page_cannot_signal_a_run_through_any_port(running):
+    await start_run(running.status().endpoint, "waiting")
+    ports, statuses = load_ports(Project(running.root)), []
+    for port in (ports.http, ports.ui, ports.metrics):
+        url = f"http://127.0.0.1:{port}/api/v1/namespaces/default/workflows/waiting/signal/answer"
+        async with httpx.AsyncClient(trust_env=False) as page:
+            headers = {"Origin": "https://elsewhere.example", "Content-Type": "text/plain"}
+            statuses.append((await page.post(url, content="{}", headers=headers)).status_code)
+
+    history = await (await Client.connect(ports.address)).get_workflow_handle("waiting").fetch_history()
+    assert statuses == [403, 400, 404]
+    assert not any(event.HasField("workflow_execution_signaled_event_attributes") for event in history.events)
+
+
+def test_a_running_server_with_an_earlier_releases_settings_is_replaced(running):
+    before = running.status()
+    (running.state / "server" / "stamp").write_text("")
+
+    assert running.ensure(fresh_worker=False) == before.endpoint
+    assert running.servers() == [running.status().server_pid] != [before.server_pid]
 
 
 def test_every_listening_socket_is_on_loopback(running):
@@ -158,12 +183,16 @@ async def test_a_copy_of_a_running_project_gets_its_own_server(running, make_sit
     server.resume()
     assert (copy.status().server_pid, copy.status().supervisor_pids) == (None, ())
 
+    copy.adopt()
     endpoint = copy.ensure(fresh_worker=True)
     await start_run(endpoint, "only-in-the-copy")
 
     assert await run_ids(endpoint, "inherited", "only-in-the-copy") == ["inherited", "only-in-the-copy"]
     assert await run_ids(before.endpoint, "inherited", "only-in-the-copy") == ["inherited"]
     assert running.status() == before
+    assert "the original is still running" in copy.announced[0]
+    running.stop()
+    running.adopt()
 
 
 @pytest.mark.parametrize("damage", ["", '{"version": 1, "root": ".", "ports": []}'])

@@ -1,0 +1,167 @@
+"""Which folders count as copies. No server is needed: each of its starts and stops only begins a generation."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from chainwright.runtime.project import Project
+from chainwright.starter.embedded import identity
+from chainwright.starter.embedded.identity import how_copied
+
+
+@pytest.fixture(autouse=True)
+def _own_state_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def original(tmp_path):
+    project = Project(tmp_path / "original")
+    project.state.mkdir(parents=True)
+    work_in(project)
+    return project
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """As a release without identities left it."""
+    project = Project(tmp_path / "earlier")
+    project.state.mkdir(parents=True)
+    (project.state / "embedded.json").write_text(json.dumps({"version": 1, "root": str(project.root)}))
+    return project
+
+
+def work_in(project, stopped=True):
+    assert how_copied(project) is None
+    identity.next_generation(project, stopped=stopped)
+    # Longer than a tick of the file system's clock.
+    time.sleep(0.02)
+
+
+def copy(project, name, flag="-a"):
+    target = project.root.with_name(name)
+    subprocess.run(["cp", flag, f"{project.root}/.", target], check=True)
+    return Project(target)
+
+
+def renamed(project, name):
+    return Project(project.root.rename(project.root.with_name(name)))
+
+
+@pytest.mark.parametrize("flag", ["-r", "-a"])
+def test_a_copy_is_told_from_its_original(original, flag):
+    assert how_copied(copy(original, "backup", flag)) == f"is a copy of {original.root}"
+    assert how_copied(original) is None
+
+
+@pytest.mark.parametrize("stopped", [True, False])
+def test_a_renamed_project_is_no_copy(original, stopped):
+    work_in(original, stopped)
+
+    assert how_copied(renamed(original, "moved")) is None
+
+
+def test_a_project_whose_old_place_holds_its_backup_is_no_copy(original):
+    moved = renamed(original, "moved")
+    backup = copy(moved, "original")
+
+    assert (how_copied(moved), "restored" in how_copied(backup)) == (None, True)
+
+
+def test_a_stopped_project_that_is_copied_and_deleted_as_between_file_systems_has_moved(original):
+    moved = copy(original, "moved")
+    shutil.rmtree(original.root)
+
+    assert how_copied(moved) is None
+
+
+@pytest.mark.parametrize("stopped", [True, False])
+def test_a_backup_stays_a_copy_when_its_original_has_gone_on_and_is_then_deleted(original, stopped):
+    work_in(original, stopped)
+    backup = copy(original, "backup")
+    if stopped:
+        work_in(original)
+    shutil.rmtree(original.root)
+
+    assert "is a copy" in how_copied(backup)
+
+
+def test_of_a_copy_and_its_renamed_original_only_one_goes_on(original):
+    backup, moved = copy(original, "backup"), renamed(original, "moved")
+    work_in(moved)
+
+    assert "is a copy" in how_copied(backup)
+
+
+@pytest.mark.parametrize("way", ["over it", "in its place", "the state folder alone"])
+@pytest.mark.parametrize("on_this_machine", [True, False])
+def test_a_backup_restored_at_the_same_path_is_told(original, way, on_this_machine, monkeypatch, tmp_path):
+    backup = copy(original, "backup")
+    work_in(original)
+    if not on_this_machine:
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
+        monkeypatch.setenv("HOME", str(tmp_path / "other"))
+
+    if way == "over it":
+        copy(backup, "original")
+    elif way == "in its place":
+        shutil.rmtree(original.root)
+        renamed(backup, "original")
+    else:
+        shutil.rmtree(original.state)
+        backup.state.rename(original.state)
+
+    assert "restored" in how_copied(original)
+
+
+def test_an_adopted_copy_goes_on_and_its_original_only_once_it_is_adopted_too(original):
+    backup = copy(original, "backup")
+
+    identity.adopt(backup)
+
+    work_in(backup)
+    assert how_copied(original) == f"has been replaced by its copy in {backup.root}"
+    identity.adopt(original)
+    assert (how_copied(original), how_copied(backup)) == (None, None)
+
+
+def test_a_damaged_identity_is_not_taken_for_an_original(original):
+    (original.state / "identity.json").write_text("")
+
+    assert "damaged" in how_copied(original)
+
+
+def test_a_project_works_without_a_writable_state_folder(original, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+
+    work_in(original)
+
+    assert how_copied(original) is None
+
+
+def test_an_earlier_releases_project_goes_on_in_its_place_and_after_a_move(earlier):
+    assert how_copied(earlier) is None
+    assert how_copied(renamed(earlier, "moved")) is None
+
+
+def test_a_copy_of_an_earlier_releases_project_stays_one_after_it_gets_its_own_ports(earlier):
+    backup = copy(earlier, "backup")
+    assert "is a copy" in how_copied(backup)
+
+    identity.keep_evidence(backup)
+    (backup.state / "embedded.json").write_text(json.dumps({"version": 1, "root": str(backup.root)}))
+
+    assert "is a copy" in how_copied(backup)
+
+
+def test_an_earlier_releases_backup_that_was_restored_with_its_times_is_told(earlier):
+    os.utime(earlier.state / "embedded.json", (time.time() - 3600,) * 2)
+
+    assert "restored" in how_copied(earlier)
