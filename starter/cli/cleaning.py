@@ -1,6 +1,6 @@
 """The command that frees the store."""
 
-import re
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,9 +13,6 @@ from .session import wait
 
 if TYPE_CHECKING:
     from ..cleaning.sweep import Swept
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhdw])"
 
 
 def gc(
@@ -44,9 +41,12 @@ def gc(
 
 
 def _seconds(age: str) -> float:
-    if age != "0" and not re.fullmatch(f"(?:{_PART}){{1,5}}", age):
-        raise RefusedError("--older-than takes numbers with the units s, m, h, d or w, as in 30d or 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, age))
+    from ...compiler.durations import parse_duration
+
+    with suppress(ValueError):
+        if (nanoseconds := parse_duration(age)) >= 0:
+            return nanoseconds / 1e9
+    raise RefusedError("--older-than takes numbers with the units s, m, h, d or w, as in 30d or 1h30m")
 
 
 async def _collect(age: float, dry_run: bool) -> "Swept":
