@@ -26,7 +26,7 @@ class ChainActivities:
         self._boundary = boundary
 
     def all(self) -> list[Callable[..., Any]]:
-        return [self.begin_run, self.run_step, self.call_model, self.call_tool, self.report_losses]
+        return [self.begin_run, self.run_step, self.call_model, self.call_tool, self.report_losses, self.report_cancel]
 
     @activity.defn(name=contracts.BEGIN_RUN)
     async def begin_run(self, beginning: Beginning) -> Begun:
@@ -54,6 +54,15 @@ class ChainActivities:
     async def report_losses(self, attempt: Attempt) -> Outcome:
         return await self._guarded(attempt, handlers.after_losses)
 
+    @activity.defn(name=contracts.REPORT_CANCEL)
+    async def report_cancel(self, attempt: Attempt) -> Outcome:
+        async def look() -> Outcome:
+            work = await self._work(attempt)
+            interrupted = await handlers.after_cancel(work)
+            return flow.outcome(work, then="fail", failure=interrupted)
+
+        return await self._boundary.guard(look, attempt.run.store, attempt.task)
+
     async def _guarded(self, attempt: Attempt, handler: Handler) -> Outcome:
         async def work() -> Outcome:
             async with self._services.values.store.batch():
@@ -61,24 +70,26 @@ class ChainActivities:
 
         return await self._boundary.guard(work, attempt.run.store, attempt.task)
 
-    async def _advance(self, attempt: Attempt, handler: Handler) -> Outcome:
+    async def _work(self, attempt: Attempt) -> Work:
         pinned = await self._services.pinned(attempt.run)
         state = await self._services.journal.state(attempt.journal)
-        work = Work(Scene(self._services, attempt.run, pinned, pinned.tasks[attempt.task], state), attempt)
+        return Work(Scene(self._services, attempt.run, pinned, pinned.tasks[attempt.task], state), attempt)
+
+    async def _advance(self, attempt: Attempt, handler: Handler) -> Outcome:
+        work = await self._work(attempt)
         try:
             result = await handler(work)
+            if isinstance(result, Partial):
+                return flow.outcome(work, then="continue", value=result.conversation)
+            return await flow.succeed(work, result)
         except MustAskError as error:
             return flow.outcome(work, then="ask", ask=error.request)
         except MustSimulateError as error:
             return flow.outcome(work, then="simulate", child=error.start)
         except MustCallError as error:
-            return flow.outcome(work, then="call", orders=error.orders)
+            return flow.outcome(work, then="call", orders=error.orders, failure=error.failure)
         except StarvedError as error:
             return flow.outcome(work, then="fail", failure=error.failure)
         except AttemptError as error:
             outcome, text = await flow.fail(work, error)
-        else:
-            if isinstance(result, Partial):
-                return flow.outcome(work, then="continue", value=result.conversation)
-            return await flow.succeed(work, result)
         raise failure(contracts.ATTEMPT_FAILED, text, outcome)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from ..schemas.plan import Branch, Plan, Task
 from .definitions import Compiled
 from .documents import Document, read_document
 from .report import Report, quoted
+from .spending import recursive_calls
 from .tasks import CompiledTask
 
 
@@ -32,11 +33,14 @@ def with_callees(
     document: Document,
     home: Home | None,
     compile_one: Callable[[Document], Compiled | CompiledTask],
+    *,
+    strict: bool,
 ) -> Compiled:
     if compiled.plan is None or not any(task.callee for task in compiled.plan.tasks):
         return compiled
     findings: list[Finding] = list(compiled.findings)
     callees: dict[str, Plan | None] = {}
+    documents: dict[str, Document] = {}
     callers = deque([(compiled.plan, document)])
     while callers:
         plan, written = callers.popleft()
@@ -52,16 +56,28 @@ def with_callees(
             except RefusedError as error:
                 report.error("unknown_workflow", ("tasks", index, task.handler, "workflow"), str(error), task.id)
             else:
-                callee = compile_one(source)
+                callee, documents[name] = compile_one(source), source
                 findings += callee.findings
                 callees[name] = found = plan_of(name, callee)
                 callers.extend([(found, source)] if found else [])
         findings += report.findings
+    findings += _recursion({name: plan for name, plan in callees.items() if plan}, documents, strict)
     # A chain that calls itself is compiled twice.
     distinct = tuple(dict.fromkeys(findings))
     if any(finding.severity == "error" for finding in distinct):
         return Compiled(None, tuple(sorted(distinct, key=lambda finding: finding.severity)))
     return Compiled(compiled.plan.model_copy(update={"callees": callees}), distinct)
+
+
+def _recursion(callees: dict[str, Plan], documents: dict[str, Document], strict: bool) -> Iterator[Finding]:
+    for name, index in recursive_calls(callees):
+        task, report = callees[name].tasks[index], Report(documents[name], strict=strict)
+        message = (
+            f"this can lead back to {quoted(name)}, and a retry or a map multiplies the runs at each of the "
+            f"{limits.CALL_DEPTH} levels; without a budget, the run stops at {limits.UNBOUNDED_MODEL_CALLS} model calls"
+        )
+        report.warn("unbounded_cycle", ("tasks", index, task.handler, "workflow"), message, task.id)
+        yield from report.findings
 
 
 def _find(name: str, home: Home | None, found: int) -> Path:

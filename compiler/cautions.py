@@ -1,21 +1,17 @@
 """Warnings: what a chain may do, but its author is unlikely to mean."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from ..schemas.chain import Chain, Section, TaskDefinition
 from ..schemas.plan import Plan, Task, edge_name
-from . import macros, templates
+from . import macros
 from .flow import Flow, Move, variable_names
-from .handlers import COUNTER_OPERATOR, HANDLERS, TEXT_OPERATORS
+from .handlers import COUNTER_OPERATOR, HANDLERS
 from .loops import unbounded_loops
 from .places import DataPath
 from .report import Report, listed, quoted, shortened
-
-if TYPE_CHECKING:
-    from ..schemas.policy import Policy
 
 _SELECTIVE_FIELDS = sorted({field for facts in HANDLERS.values() for field in facts.reads})
 _VARIABLE = re.compile(r"\{\{-?\s*+\.(\w+)")
@@ -25,16 +21,16 @@ _Idle = Iterator[tuple[DataPath, str]]
 _Doubts = Iterator[tuple[str, DataPath, str]]
 
 
-def caution(chain: Chain, plan: Plan, flow: Flow, report: Report, policy: "Policy | None") -> None:
-    variables, tasks = set(variable_names(plan)), {task.id: task for task in plan.tasks}
+def caution(chain: Chain, plan: Plan, flow: Flow, report: Report) -> None:
+    variables = set(variable_names(plan))
     for index, (written, task) in enumerate(zip(chain.tasks, plan.tasks, strict=True)):
         if task.id not in flow.reachable:
             message = "no run can reach this task; name it in a goto or an on_failure, or remove it"
             report.warn("unreachable_task", ("tasks", index), message, task.id)
-        idle = (*_idle_fields(written, task), *_idle_branches(written), *_idle_expiry(task), *_idle_timeout(task))
+        idle = (*_idle_fields(written, task), *_idle_branches(written), *_idle_expiry(task))
         for path, message in (*idle, *_idle_text(task, variables)):
             report.warn("no_effect", ("tasks", index, *path), message, task.id)
-        for kind, path, message in (*_sure_failures(task), *_lost_verdicts(task, tasks), *_lost_denial(task, policy)):
+        for kind, path, message in _sure_failures(task):
             report.warn(kind, ("tasks", index, *path), message, task.id)
     indexes = {task.id: index for index, task in enumerate(plan.tasks)}
     for cycle in unbounded_loops(plan, flow.moves):
@@ -56,15 +52,7 @@ def _describe(cycle: list[Move]) -> str:
         edge = quoted(edge_name(move.source, move.target), length=300)
         branch = f'{{"operator": "{COUNTER_OPERATOR}", "edge": {edge}, "when": "10", "goto": "end"}}'
         fix = f"give {quoted(move.source)} a first branch such as {branch}"
-    return f"no counter ends the loop {route}, so it may go on until the step limit; {fix}"
-
-
-def _idle_timeout(task: Task) -> _Idle:
-    if task.callee and task.timeout is not None:
-        yield (
-            ("timeout",),
-            f"{task.handler} makes no call of its own, so it has no timeout; give the callee's tasks one",
-        )
+    return f"no counter ends the loop {route}, so it may go on until a budget or the step limit stops it; {fix}"
 
 
 def _sure_failures(task: Task) -> _Doubts:
@@ -72,73 +60,6 @@ def _sure_failures(task: Task) -> _Doubts:
     if isinstance(cap, str) and not macros.has_macro(cap):
         message = f"max_tokens {quoted(cap)} is not a number of tokens, so the run will fail before its first step"
         yield "bad_max_tokens", ("execute_config", "max_tokens"), f"{message}; use a whole number, or 0 for no limit"
-
-
-def _lost_verdicts(task: Task, tasks: Mapping[str, Task]) -> _Doubts:
-    if task.handler != "approval":
-        return
-
-    def decides(reader: Task) -> bool:
-        """Whether its branches test the verdict, by way of its `eval`."""
-        return _tests_eval(reader) and _may_read(reader.eval_template or "", f"{task.id}_eval")
-
-    def goes_on_regardless(target: str | None) -> bool:
-        return target is not None and not decides(tasks[target])
-
-    if task.eval_template and _tests_eval(task):
-        if not decides(task) and any(goes_on_regardless(branch.goto) for branch in task.branches):
-            message = "eval replaces the verdict, so a rejection leads where an approval does"
-            yield "refusal_ignored", ("eval",), f"{message}; read the variable {quoted(task.id + '_eval', 200)} in it"
-        return
-    refusals = {"rejected": "a rejection"} | ({"expired": "an expiry"} if task.question.gate.expires else {})
-    approved = _ways_on(task, "approved")
-    shared: dict[tuple[int, str], list[str]] = {}
-    for verdict in refusals:
-        for yes, no in zip(approved, _ways_on(task, verdict), strict=True):
-            target = None if yes is None or no is None else task.branches[yes].goto
-            if no is not None and target and target == task.branches[no].goto and goes_on_regardless(target):
-                shared.setdefault((no, target), []).append(verdict)
-                break
-    for (index, target), verdicts in shared.items():
-        fault = f"{listed(refusals[one] for one in verdicts)} can lead to {quoted(target)}, as an approval does"
-        fix = 'let the first branch take "approved", and send the other verdicts elsewhere'
-        yield "refusal_ignored", ("transition", "branches", index, "goto"), f"{fault}; {fix}"
-
-
-def _tests_eval(task: Task) -> bool:
-    return any(branch.operator not in ("default", COUNTER_OPERATOR) for branch in task.branches)
-
-
-def _may_read(template: str, variable: str) -> bool:
-    try:
-        found = templates.references(template)
-    except templates.TemplateError:
-        return True  # Lint reports it, and a guess about its meaning would only add noise.
-    return found.whole or variable in found.names
-
-
-def _ways_on(task: Task, evaluated: str) -> list[int | None]:
-    """The branch that an eval takes while no counter is reached, and then with each counter as the first reached."""
-    counters, matching, defaults = [], [], []
-    for index, branch in enumerate(task.branches):
-        if branch.operator == "default":
-            defaults.append(index)
-        elif branch.operator == COUNTER_OPERATOR:
-            (counters if int(branch.when) > 0 else matching).append(index)
-        elif branch.operator in TEXT_OPERATORS and TEXT_OPERATORS[branch.operator](evaluated, branch.when):
-            matching.append(index)
-    return [next(iter(matching + defaults), None), *(min([index, *matching[:1]]) for index in counters)]
-
-
-def _lost_denial(task: Task, policy: "Policy | None") -> _Doubts:
-    if policy is None or task.tool is None or task.on_denied:
-        return
-    from .policy_decisions import may_refuse
-
-    if may_refuse(policy, task.tool.provider, task.tool.name, task.scope.args):
-        sequel = "go on" if any(branch.goto for branch in task.branches) else "complete"
-        fault = f"the policy can refuse {shortened(str(task.tool))}, and the run would {sequel} as if the tool had run"
-        yield "missing_on_denied", ("tools",), f'{fault}; set transition.on_denied to a task, or to "end"'
 
 
 def _idle_fields(written: TaskDefinition, task: Task) -> _Idle:

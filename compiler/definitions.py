@@ -62,7 +62,7 @@ def _check(report: Report, policy: "Policy | None", root: Path | None) -> Plan |
     plan = lower(draft.chain, schemas)
     flow = Flow(plan)
     lint(plan, flow, report)
-    caution(draft.chain, plan, flow, report, policy)
+    caution(draft.chain, plan, flow, report)
     return plan
 
 

@@ -53,7 +53,11 @@ def compile_definition(
     except InvalidChainError as error:
         return Compiled(None, error.findings)
     compiled = compile_one(document)
-    return with_callees(compiled, document, home, compile_one) if isinstance(compiled, Compiled) else compiled
+    return (
+        with_callees(compiled, document, home, compile_one, strict=strict)
+        if isinstance(compiled, Compiled)
+        else compiled
+    )
 
 
 def _compile_kerf(document: Document, strict: bool, home: ProjectHome | None) -> Compiled:

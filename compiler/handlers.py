@@ -38,6 +38,8 @@ class HandlerFacts:
     """`None` is any text."""
     tolerated_evals: tuple[str, ...] = ()
     """Never produced, but contenox accepts a branch on them."""
+    go_ahead: str | None = None
+    """The one eval that lets a chain go on without the author's word. The others are refusals or failures."""
     rejects_dead_text: bool = False
     """A text branch that cannot match is an error. Otherwise it is a warning."""
     succeeds: bool = True
@@ -76,18 +78,37 @@ HANDLERS: dict[Handler, HandlerFacts] = {
         needs_tool=True,
         reads=("tools.name", "tools.tool_name", "tools.args", "output_template", "transition.on_denied"),
     ),
-    "approval": HandlerFacts(evals=("approved", "rejected", "expired"), rejects_dead_text=True, reads=("approval",)),
+    "approval": HandlerFacts(
+        evals=("approved", "rejected", "expired"), go_ahead="approved", rejects_dead_text=True, reads=("approval",)
+    ),
     "ask": HandlerFacts(
-        output=UNKNOWN, keeps_conversation=True, evals=("answered", "expired"), rejects_dead_text=True, reads=("ask",)
+        output=UNKNOWN,
+        keeps_conversation=True,
+        evals=("answered", "expired"),
+        go_ahead="answered",
+        rejects_dead_text=True,
+        reads=("ask",),
     ),
     "simulate": HandlerFacts(
-        accepts=_JSON, output=_JSON, evals=("completed", "failed", "blocked", "cancelled"), rejects_dead_text=True
+        accepts=_JSON,
+        output=_JSON,
+        evals=("completed", "failed", "blocked", "cancelled"),
+        go_ahead="completed",
+        rejects_dead_text=True,
     ),
     "extract": HandlerFacts(
         output=UNKNOWN, evals=("extracted",), rejects_dead_text=True, reads=(*_REQUEST_FIELDS, "extract")
     ),
-    "call": HandlerFacts(output=UNKNOWN, evals=("completed",), rejects_dead_text=True, reads=("call",)),
-    "map": HandlerFacts(accepts=_JSON, output=_JSON, evals=("ok", "partial"), rejects_dead_text=True, reads=("map",)),
+    "call": HandlerFacts(
+        output=UNKNOWN, evals=("completed",), rejects_dead_text=True, reads=("call", "transition.on_denied")
+    ),
+    "map": HandlerFacts(
+        accepts=_JSON,
+        output=_JSON,
+        evals=("ok", "partial"),
+        rejects_dead_text=True,
+        reads=("map", "transition.on_denied"),
+    ),
     "tool_chain": HandlerFacts(output=UNKNOWN),
 }
 

@@ -32,6 +32,11 @@ class _Counter(NamedTuple):
 
 def unbounded_loops(plan: Plan, moves: Iterable[Move]) -> list[list[Move]]:
     """One cycle for each group of tasks that a run could stay in for good, from the group's first task."""
+    return [_shortest_cycle(group) for group in endless_groups(plan, moves)]
+
+
+def endless_groups(plan: Plan, moves: Iterable[Move]) -> list[list[Move]]:
+    """Return the moves within each group of tasks that a run could stay in for good."""
     counters = {task.id: list(_counters(task)) for task in plan.tasks}
     pending = _components(_without_self_limited(moves, [one for found in counters.values() for one in found]))
     loops, effort = [], 0
@@ -47,7 +52,7 @@ def unbounded_loops(plan: Plan, moves: Iterable[Move]) -> list[list[Move]]:
                 pending += _components(kept)
                 break
         else:
-            loops.append(_shortest_cycle(group))
+            loops.append(group)
     return loops
 
 

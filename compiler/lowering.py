@@ -97,7 +97,7 @@ def _task(task: written.TaskDefinition, on_error: str, schemas: Mapping[str, dic
         print_template=task.print or None,
         branches=tuple(map(_branch, task.transition.branches)),
         on_failure=task.transition.on_failure or None,
-        on_denied=(task.transition.on_denied or None) if calls_tool else None,
+        on_denied=(task.transition.on_denied or None) if "transition.on_denied" in HANDLERS[handler].reads else None,
         pauses=(task.on_error or on_error) == "pause",
         retries=max(task.retry_on_failure, 0),
         timeout=_seconds(task.timeout),
@@ -113,7 +113,7 @@ def _question(task: written.TaskDefinition) -> Question:
             authenticated=approval.authenticated,
             expires=parse_expiry(approval.expires),
         )
-        return Question(text=approval.question or None, gate=gate)
+        return Question(text=approval.question or None, gate=gate, editable=approval.editable)
     if task.handler == "ask":
         gate = Gate(expires=parse_expiry(ask.expires))
         return Question(text=ask.question or None, gate=gate, answer_schema=ask.schema_)

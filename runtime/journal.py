@@ -1,6 +1,7 @@
 """Reading and extending a run's journal. Its variables and counters are what its entries add up to."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from cachetools import LRUCache
 
@@ -13,6 +14,12 @@ _CACHED_STATES = 2_000
 _EVAL_SUFFIX = "_eval"
 
 
+class FailedAttempt(NamedTuple):
+    task: str
+    visit: int
+    attempt: int
+
+
 @dataclass(frozen=True)
 class RunState:
     variables: dict[str, Handle] = field(default_factory=dict)
@@ -23,8 +30,8 @@ class RunState:
     """Finished visits, by task id."""
     first_error: str | None = None
     """Of the first failure that was routed since the last success."""
-    first_failed: tuple[str, int] | None = None
-    """That failure's task and visit."""
+    first_failed: FailedAttempt | None = None
+    """Where that failure was."""
     latest_error: str | None = None
     """Of the latest failed attempt that was not routed."""
 
@@ -60,7 +67,7 @@ class RunState:
             first_error=None if entry.error is None else self.first_error or entry.error,
             first_failed=None
             if entry.error is None
-            else self.first_failed or (entry.task, self.visits.get(entry.task, 0)),
+            else self.first_failed or FailedAttempt(entry.task, self.visits.get(entry.task, 0), entry.attempt),
         )
 
 

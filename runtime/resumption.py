@@ -1,12 +1,14 @@
 """Where a run that has ended goes on, for `retry` and for a callee that its caller takes up again."""
 
+from dataclasses import dataclass
+
 from ..schemas.contracts import Attempt, Brief, Position, Resumption, Summary
 from ..schemas.journal import Entry
 from ..schemas.ledger import Prospect
 from ..schemas.pin import Pin
 from ..schemas.plan import MODEL_HANDLERS, Plan
 from ..schemas.record import Status
-from .effects import made_in
+from .effects import side_effects
 from .journal import Journal
 from .values import Values
 
@@ -29,53 +31,70 @@ async def way_on(values: Values, summary: Summary) -> str | None:
 
     pin = await values.load_record(Pin, attempt.run.pin)
     plan = await values.load_record(Plan, pin.plan)
-    raised, asks_model = position.task.handler == "raise_error", position.task.handler in MODEL_HANDLERS
-    if paused or (kind == "task" and not raised):
+    # A person may answer otherwise the next time, while the policy is pinned.
+    was_asked = kind == "blocked" and bool(attempt.approval or attempt.ledger or attempt.child)
+    if paused or was_asked or kind == "outcome_unknown" or (kind == "task" and position.task.handler != "raise_error"):
         # Numbered past the author's own retries, which is how a `map` knows an operator's order.
         number = max(attempt.number, _retries(plan, attempt.task)) + 1
         again = attempt.next(attempt.partial).model_copy(update={"number": number})
         return await _at(values, position.model_copy(update={"attempt": again}))
-    if kind not in (None, "task", "chain"):
+    rewind = await rewind_of(values, summary)
+    return await _back_to(values, plan, position, rewind.entry) if rewind and not rewind.obstacle else None
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """The earlier attempt that a retry would have to go back to."""
+
+    entry: Entry
+    obstacle: str | None = None
+    """The calls since then that forbid it: they would be made again, or may have undone what came before."""
+    fork_from: str | None = None
+    """The task from which a fork would do what a retry cannot."""
+
+
+async def rewind_of(values: Values, summary: Summary) -> Rewind | None:
+    position, kind = summary.position, summary.failure and summary.failure.kind
+    if position is None or kind not in (None, "task", "chain"):
         return None
+    attempt, handler = position.attempt, position.task.handler
     course = [entry for _, entry in await Journal(values).course(attempt.journal, inherited=False)]
     last = course[-1]
     # A model's reply that matched no branch may be another the next time.
-    if kind == "chain" and last.task == attempt.task and last.output and not last.next and asks_model:
-        return await _back_to(values, plan, position, last)
-    if (index := _cause(course, routed=raised)) is None:
+    if kind == "chain" and last.task == attempt.task and last.output and not last.next and handler in MODEL_HANDLERS:
+        return Rewind(last)
+    if (index := _cause(course, routed=handler == "raise_error")) is None:
         return None
-    if course[index].error and await _was_overcome(values, pin, plan, course[index:]):
-        return None
-    return await _back_to(values, plan, position, course[index])
+    pin, cause, since = await values.load_record(Pin, attempt.run.pin), course[index], course[index + 1 :]
+    obstacle = await side_effects(values, pin, since)
+    earlier = [entry for entry in course[:index] if cause.error and entry.usage.tool_calls and entry.output]
+    # A tool that undoes something is often idempotent, so here every tool counts.
+    if earlier and not obstacle:
+        obstacle = next((f'a tool in "{entry.task}"' for entry in since if entry.usage.tool_calls), None)
+    acting = [entry for entry in earlier if await side_effects(values, pin, [entry])]
+    return Rewind(cause, obstacle, (acting or earlier or [cause])[0].task)
 
 
-async def _was_overcome(values: Values, pin: Pin, plan: Plan, since: list[Entry]) -> bool:
-    """Whether the run came back from this failure to its usual course, and made a side effect there."""
-    tasks, usual = {task.id: task for task in plan.tasks}, [since[0].task or ""]
-    for name in usual:
-        usual += {branch.goto for branch in tasks[name].branches if branch.goto in tasks} - set(usual)
-    for entry in since[1:]:
-        if entry.task in usual[1:] and not entry.ask:
-            called = entry.ledger and entry.usage.tool_calls
-            if called or await made_in(values, pin.tools, tasks[entry.task], entry):
-                return True
-    return False
+async def has_effects(values: Values, summary: Summary) -> bool:
+    """Return whether a run that has ended may have made a side effect."""
+    if (position := summary.position) is None:
+        # It never began, or was terminated and left no record of how far it came.
+        return summary.pin is not None
+    entries = [entry for _, entry in await Journal(values).entries(position.attempt.journal)]
+    pin = await values.load_record(Pin, position.attempt.run.pin)
+    return position.attempt.usage.tool_calls > 0 or await side_effects(values, pin, entries) is not None
 
 
 async def prospect_of(values: Values, summary: Summary) -> Prospect | None:
     """For a callee with no way on. It starts anew only where that repeats no side effect, ask or callee of its own."""
     if summary.position is None:
         return None
-    attempt = summary.position.attempt
-    entries = [entry for _, entry in await Journal(values).entries(attempt.journal)]
+    entries = [entry for _, entry in await Journal(values).entries(summary.position.attempt.journal)]
     # Over the calls that it has made, a person can still lead it elsewhere. A simulation task may have asked one.
     if any(entry.ask or (entry.child and not entry.ledger) for entry in entries):
         return None
-    pin = await values.load_record(Pin, attempt.run.pin)
-    tasks = {task.id: task for task in (await values.load_record(Plan, pin.plan)).tasks}
-    for entry in entries:
-        if entry.ledger or (entry.task and await made_in(values, pin.tools, tasks[entry.task], entry)):
-            return "none"
+    if any(entry.ledger for entry in entries) or await has_effects(values, summary):
+        return "none"
     return "anew" if summary.usage.model_calls or summary.usage.tool_calls else "none"
 
 

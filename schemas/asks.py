@@ -97,6 +97,13 @@ class AskDetail(Frozen):
     """What an edit, an answer or a given result must satisfy."""
 
 
+class NoAnswer(Frozen):
+    """Why a side effect that had started gave no answer. It is the call's error if an operator declares it failed."""
+
+    message: str
+    timed_out: bool = False
+
+
 class Request(Frozen):
     """An ask, as far as the workflow and the Temporal UI see it."""
 
@@ -119,6 +126,7 @@ class Request(Frozen):
     """False where there is nothing to edit and no result to give."""
     starts: int = 0
     """For an unknown outcome: how often the call had been started."""
+    cause: NoAnswer | None = None
 
     @property
     def actions(self) -> tuple[Action, ...]:
@@ -151,6 +159,7 @@ class Settlement(Frozen):
     """The one that closed it."""
     note: str = ""
     starts: int = 0
+    cause: NoAnswer | None = None
 
 
 def why_not(gate: Gate, by: str, *, authenticated: bool = False) -> str | None:
@@ -178,7 +187,7 @@ def why_unfit(waiting: Sequence[OpenAsk], signal: Signal, *, authenticated: bool
     if signal.value is not None and signal.action not in ("approve", "answer", "done"):
         return f'the action "{signal.action}" takes no value'
     if signal.value is not None and not request.takes_value:
-        return "this ask cannot be edited; reject it, and submit the task again with other inputs"
+        return "this ask cannot be edited; approve it as it is, or reject it and start again with other inputs"
     if signal.value is None and signal.action == "answer":
         return 'the answer is missing: give it in "value"'
     return why_not(request.gate, signal.by, authenticated=authenticated)

@@ -89,6 +89,7 @@ class Approval(Section):
         json_schema_extra={"minimum": 1, "maximum": limits.QUORUM},
     )
     authenticated: bool = Field(False, description="Count only verdicts that came through the HTTP API.")
+    editable: bool = Field(True, description="Whether an approver may change the task's input; true unless given.")
     expires: str = Field("", description=_EXPIRES)
 
 
@@ -162,7 +163,9 @@ class Transition(Section):
     branches: tuple[Branch, ...] = Field((), description="Tested in order, `default` last; the first match is taken.")
     on_failure: str = Field("", description="The task that takes over once every attempt has failed.")
     on_denied: str = Field(
-        "", description="For `tools`: the next task, or `end`, if the call is denied or expires. Not in contenox."
+        "",
+        description="For `tools`, `call` and `map`: the next task, or `end`, after a denial, a rejection or an expiry. "
+        "Without it the run ends as BLOCKED. Not in contenox.",
     )
 
 

@@ -22,6 +22,7 @@ RUN_STEP = "run_step"
 CALL_MODEL = "call_model"
 CALL_TOOL = "call_tool"
 REPORT_LOSSES = "report_losses"
+REPORT_CANCEL = "report_cancel"
 JUDGE_ANSWER = "judge_answer"
 RECORD_ASK = "record_ask"
 ANNOUNCE_ASK = "announce_ask"
@@ -164,7 +165,7 @@ class Outcome(Frozen):
     orders: Orders | None = None
     ledger: str | None = None
     warnings: tuple[str, ...] = ()
-    """Of the attempt so far, if it goes on."""
+    """Of the attempt so far."""
     failure: Failure | None = None
     seconds: float = 0
     usage: Usage = Usage()
@@ -191,6 +192,10 @@ class Position(Frozen):
     usage: Usage = Usage()
     waiting: tuple[OpenAsk, ...] = ()
     refusals: tuple[Refusal, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """The run's first few, for its parent to pass on."""
+    reported: Usage = Usage()
+    """The part of `usage` that the parent had counted when it resumed this run."""
 
 
 class Resumption(Frozen):
@@ -308,3 +313,6 @@ class Summary(Frozen):
     """Where a chain stood when it ended."""
     resume: str | None = None
     """In its place, for a retry that has not begun: digest of the `Resumption`."""
+    warnings: tuple[str, ...] = ()
+    reported: Usage = Usage()
+    """These two are as in `Position`."""

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from .base import Frozen
-from .budget import Budget
+from .budget import Budget, Limit
 from .usage import Usage
 from .values import Handle
 
@@ -39,6 +39,14 @@ class Item(Frozen):
     """With neither this nor `resume`, it is started again under its key, and finds its calls made."""
     execution: str | None = None
     """Temporal's run id of the execution whose ending this is."""
+    limit: Limit | None = None
+    """The limit that a starved one reached."""
+    blocked: bool = False
+    """It failed because a person or a policy refused something."""
+    has_effects: bool = False
+    """It has made side effects, so it must never start again under another key."""
+    unknown: str | None = None
+    """Names a side effect that it was stopped in, whose outcome no operator has settled yet."""
 
     def failed_in(self, attempt: int) -> bool:
         return self.state == "failed" and self.attempt == attempt

@@ -20,6 +20,10 @@ LISTING_BYTES = 16 * MIB
 ERROR_CHARS = 8_000
 INLINE_BYTES = 1 * KIB
 """A value up to this size travels in the workflow history; a larger one travels as a digest."""
+WARNINGS = 8
+"""How many warnings one attempt keeps, and how many a child workflow passes to its parent."""
+UNBOUNDED_MODEL_CALLS = 100
+"""The budget of a run that has none of its own and could ask models for ever."""
 LOSSES = 5
 """How often one call may lose its worker before an operator is asked."""
 MODEL_REQUESTS = 1_000

@@ -32,6 +32,8 @@ class Library(Frozen):
     model: str | None = None
     needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     max_steps: int
+    unbounded: tuple[str, ...] = ()
+    """The ids of the plans, the outermost included, that could ask models for ever."""
 
 
 class Kin(Frozen):

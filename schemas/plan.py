@@ -121,6 +121,7 @@ class Question(Frozen):
     """A data template."""
     gate: Gate = Gate()
     answer_schema: dict[str, Any] | None = None
+    editable: bool = True
 
 
 class Extraction(Frozen):

@@ -26,7 +26,7 @@ ErrorKind = Literal[
 
 
 class Status(StrEnum):
-    """A chain is only ever executing, waiting, completed, failed or cancelled. The rest are a simulation task's."""
+    """A chain is executing, waiting or finished. The other statuses are a simulation task's."""
 
     RECEIVED = "RECEIVED"
     AUTHORIZED = "AUTHORIZED"
@@ -71,6 +71,7 @@ class Step(Frozen):
     ended_at: datetime
     child: str | None
     """The id of the run that it called, or of the simulation task that it ran last, if any."""
+    warnings: tuple[str, ...] = ()
 
 
 class Answer(Frozen):
@@ -116,6 +117,8 @@ class Ask(Frozen):
     """Null while the ask is open."""
     note: str
     closed_at: datetime | None
+    editable: bool = False
+    """Whether this is an approval whose arguments an approver may change."""
 
 
 class Receipt(Frozen):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from temporalio.client import WorkflowExecutionDescription
 
+from ..runtime.effects import side_effects
 from ..runtime.journal import Journal
 from ..runtime.project import Project
 from ..schemas.budget import Budget
@@ -23,7 +24,6 @@ from .chains import ChainSource
 from .launcher import Launcher
 from .lookout import Lookout
 from .records import RecordReader
-from .side_effects import side_effects
 from .sightings import Sighting
 
 _MOST_NAMED = 20

@@ -52,7 +52,8 @@ class RecordReader:
             error_kind=failure.kind if failure else None,
             steps=tuple(self._steps),
             prints=tuple(step.printed for step in self._steps if step.printed is not None),
-            warnings=self._warnings,
+            # An attempt in which the run was stopped has no entry.
+            warnings=tuple(dict.fromkeys(self._warnings + (summary.warnings if summary.status.finished else ()))),
             approvals=(*self._asks, *await _unclosed(values, sighting)),
             envelope=summary.simulation and await envelope_of(values, summary, summary.simulation),
             progress=None if summary.status.finished else summary.progress,
@@ -92,6 +93,7 @@ async def _step(values: Values, entry: Entry, task: str) -> Step:
         usage=entry.usage,
         ended_at=entry.at,
         child=entry.child,
+        warnings=entry.warnings,
     )
 
 
@@ -131,6 +133,7 @@ async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: As
         outcome=None,
         note="",
         closed_at=None,
+        editable=request.kind == "approval" and request.takes_value,
     )
 
 

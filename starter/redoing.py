@@ -3,7 +3,7 @@
 import logging
 import shlex
 
-from ..runtime.resumption import way_on
+from ..runtime.resumption import Rewind, rewind_of, way_on
 from ..runtime.summaries import summary_of
 from ..runtime.values import Values
 from ..schemas.budget import Budget, amount, flag_of, overlaid, reached
@@ -15,7 +15,6 @@ from .launcher import Launcher
 from .lookout import Lookout
 from .outlook import Outlook, outlook_of
 from .records import RecordReader
-from .side_effects import in_words
 
 _log = logging.getLogger("chainwright")
 
@@ -42,7 +41,7 @@ async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budge
         raise RefusedError(f'"{run_id}" is a callee; retry its caller, "{summary.parent}", which takes it up again')
     RecordReader.check_store(values, run_id, summary)
     if (resume := await way_on(values, summary)) is None:
-        raise RefusedError(_why_not(run_id, summary))
+        raise RefusedError(_why_not(run_id, summary, await rewind_of(values, summary)))
     _check_raised(summary, budget)
     _tell(run_id, summary, await outlook_of(values, resume))
 
@@ -60,8 +59,6 @@ def _tell(run_id: str, summary: Summary, outlook: Outlook) -> None:
         if not (outlook.has_hope or _is_interrupted(summary)):
             raise RefusedError(f"{same}; {_fork_advice(run_id)}, as it is now")
         _log.warning("%s", same)
-    if repeated := in_words(outlook.repeated):
-        _log.warning("the retry goes back over side effects, and can make these again: %s", repeated)
 
 
 def _check_raised(summary: Summary, budget: Budget) -> None:
@@ -75,7 +72,13 @@ def _fork_advice(run_id: str) -> str:
     return f"`chainwright fork {shlex.quote(run_id)} --from TASK` starts a new run from one of its tasks"
 
 
-def _why_not(run_id: str, summary: Summary) -> str:
+def _why_not(run_id: str, summary: Summary, rewind: Rewind | None) -> str:
+    if rewind and rewind.obstacle:
+        command = f"chainwright fork {shlex.quote(run_id)} --from {shlex.quote(rewind.fork_from or '')}"
+        return (
+            f'"{run_id}" cannot go back to "{rewind.entry.task}", because it has since called {rewind.obstacle}, which '
+            f"a retry could repeat or which may have undone earlier work; `{command}` does the work again in a new run"
+        )
     fork = _fork_advice(run_id)
     if summary.status is Status.COMPLETED:
         return f'"{run_id}" completed with no failed item of its own, so there is nothing to retry; {fork}'

@@ -17,7 +17,7 @@ from temporalio.client import Client, WorkflowExecution
 from ..runtime.encryption_payloads import data_of, message_of
 from ..runtime.summaries import summary_of
 from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas.contracts import ANNOUNCE_ASK, WORKER_UNFIT, Attempt, RunRequest, Summary
+from ..schemas.contracts import ANNOUNCE_ASK, CALL_TOOL, WORKER_UNFIT, Attempt, RunRequest, Summary
 from ..schemas.record import RunListing
 from ..schemas.task_contracts import STAGE_ACTIVITIES, Stage
 from ..schemas.text import clip
@@ -82,6 +82,9 @@ async def sight(client: Client, execution: WorkflowExecution, pending: DescribeW
     # The history may be newer than the memo. An open ask is shown with the journal that it was published with.
     if not summary.waiting:
         summary = summary.model_copy(update={"journal": journal, "pin": summary.pin or pin})
+    if summary.failure and _ended_in_a_tool_call(events):
+        message = f'{summary.failure.message}, during a tool call of task "{task}", which may have taken effect'
+        summary = summary.model_copy(update={"failure": summary.failure.model_copy(update={"message": message})})
     return Sighting(listing, summary, task, why_waiting(pending), is_unattended(pending), _stuck(pending, events))
 
 
@@ -106,6 +109,15 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | N
     except ValidationError:
         return None
     return None
+
+
+def _ended_in_a_tool_call(newest_first: list[HistoryEvent]) -> bool:
+    for event in newest_first:
+        if event.HasField("activity_task_scheduled_event_attributes"):
+            return event.activity_task_scheduled_event_attributes.activity_type.name == CALL_TOOL
+        if event.HasField("activity_task_completed_event_attributes") or _place(event):
+            break
+    return False
 
 
 def _first(payloads: Payloads) -> bytes:

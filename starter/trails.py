@@ -53,7 +53,7 @@ async def _exit(values: Values, task: Task, entry: Entry, before: RunState) -> E
         return None
     if entry.error is not None:
         return "on failure"
-    if task.handler == "tools" and task.on_denied and entry.usage.denied_calls:
+    if task.on_denied and entry.eval and entry.eval.inline == "denied" and (task.callee or entry.usage.denied_calls):
         return "on denied"
     # The journal names only the next task, and several branches may lead to one. So the choice is made again.
     numbered = tuple(branch.model_copy(update={"goto": str(index)}) for index, branch in enumerate(task.branches))

@@ -32,6 +32,7 @@ def _own_environment(tmp_path_factory):
             if name.startswith(_OURS) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
                 patch.delenv(name)
         patch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path_factory.mktemp("profile") / "none.toml"))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -22,6 +22,12 @@ def check(position: Position, job: Job) -> None:
         raise RunFailedError(over_budget(position, limit))
 
 
+def explained(position: Position, failure: Failure) -> Failure:
+    """Word a child's budget failure with this run's figures, unless the limit that it reached was its own."""
+    limit = failure.limit
+    return over_budget(position, limit) if limit and limit in limits_of(position.rules.budget) else failure
+
+
 def over_budget(position: Position, limit: Limit) -> Failure:
     task = position.task.id
     allowed, used = (

@@ -21,6 +21,8 @@ from ..schemas import limits
 from ..schemas.budget import left_of
 from ..schemas.contracts import (
     BEGIN_RUN,
+    CALL_TOOL,
+    REPORT_CANCEL,
     REPORT_LOSSES,
     Attempt,
     Beginning,
@@ -60,6 +62,7 @@ class ChainWorkflow(Run):
         self._begun: Begun | None = None
         self._child: str | None = None
         self._output: Handle | None = None
+        self._interrupted: Failure | None = None
         self._local_activities = 0
         self._callees = Callees(self._publish)
 
@@ -75,8 +78,11 @@ class ChainWorkflow(Run):
             self._publish()
         try:
             await self._go_on()
-        except (asyncio.CancelledError, RunFailedError) as ending:
-            await self._stop_callees(cancelled=isinstance(ending, asyncio.CancelledError))
+        except RunFailedError:
+            await self._stop_callees(cancelled=False)
+            raise
+        except asyncio.CancelledError:
+            self._interrupted = await self._stop_callees(cancelled=True) or await self._open_side_effect()
             raise
 
     async def _go_on(self) -> None:
@@ -116,7 +122,7 @@ class ChainWorkflow(Run):
         elif await self._callees.stop():
             self._publish()
         if failure := outcome.failure:
-            raise RunFailedError(bounds.over_budget(self._position, failure.limit) if failure.limit else failure)
+            raise RunFailedError(bounds.explained(self._position, failure))
         if outcome.ask:
             self._gate.open(outcome.ask)
             self._publish()
@@ -130,16 +136,28 @@ class ChainWorkflow(Run):
         known = {"allowance": allowance, "running": self._callees.running}
         return self._position.attempt.model_copy(update=known | more)
 
-    async def _stop_callees(self, *, cancelled: bool) -> None:
-        """What they have used and finished goes on record, for the run's totals and for a retry."""
+    async def _stop_callees(self, *, cancelled: bool) -> Failure | None:
+        """Put what the children have used and finished on record, and name a side effect that one was stopped in."""
         attempt = self._position.attempt
         # The ledger may have callees that the cancel kept from starting, or that ended in the execution before this.
         unsettled = cancelled and attempt.ledger is not None and attempt.resolution is None
         if await self._callees.stop() or unsettled:
-            with suppress(RunFailedError, LostTooOftenError):
-                job = replace(moves.next_job(self._position), outlives_cancel=True)
-                outcome = await perform(job, self._attempt(stopping=True), Outcome)
-                self._position = moves.after_activity(self._position, outcome)
+            return await self._wind_up(moves.next_job(self._position))
+        return None
+
+    async def _open_side_effect(self) -> Failure | None:
+        """Name the side effect that a cancel has interrupted, if there is one."""
+        call = moves.next_job(self._position)
+        if call.activity == CALL_TOOL and workflow.patched("report-cancel"):
+            return await self._wind_up(Job(REPORT_CANCEL, call.label, call.task, local=True))
+        return None
+
+    async def _wind_up(self, job: Job) -> Failure | None:
+        with suppress(RunFailedError, LostTooOftenError):
+            outcome = await perform(replace(job, outlives_cancel=True), self._attempt(stopping=True), Outcome)
+            self._position = moves.after_activity(self._position, outcome)
+            return outcome.failure
+        return None
 
     async def _wait_for_people(self) -> None:
         attempt, webhook = self._position.attempt, self._position.rules.webhook
@@ -204,10 +222,12 @@ class ChainWorkflow(Run):
             pin=position.attempt.run.pin if position else None,
             parent=parent and parent.workflow_id,
             progress=self._callees.progress,
+            warnings=position.warnings if position else (),
+            reported=position.reported if position else Usage(),
         )
 
     def _ending(self, status: Status, failure: Failure | None) -> Summary:
-        summary = super()._ending(status, failure)
+        summary = super()._ending(status, failure or self._interrupted)
         # A callee's result is in its caller's history, and one that has completed is never taken up again.
         if status is Status.COMPLETED and summary.parent:
             return summary

@@ -75,10 +75,14 @@ class AskGate:
     def refuse_strays(self) -> None:
         """While no ask is open."""
         if self._inbox:
-            while self._inbox:
-                content = self._inbox.popleft().content
-                self._refuse(content, content if isinstance(content, str) else why_unfit((), content) or "")
+            self.refuse_unread()
             self._changed()
+
+    def refuse_unread(self) -> None:
+        """Refuse every signal that has not been read, so that none vanishes when the run moves on or ends."""
+        while self._inbox:
+            content = self._inbox.popleft().content
+            self._refuse(content, content if isinstance(content, str) else why_unfit((), content) or "")
 
     def announce(self, chain: str) -> None:
         """Tell the webhook of the open asks, without waiting for it or minding a failure."""

@@ -1,5 +1,6 @@
 """How a run's position changes, and which activity comes next. Values in, values out."""
 
+from ..schemas import limits
 from ..schemas.asks import ClosedAsk, Settlement
 from ..schemas.contracts import CALL_MODEL, CALL_TOOL, RUN_STEP, Attempt, Brief, Entrance, Outcome, Position
 from ..schemas.plan import MODEL_HANDLERS
@@ -39,7 +40,7 @@ def after_activity(position: Position, outcome: Outcome) -> Position:
             "seconds": 0 if over else attempt.seconds + outcome.seconds,
             "usage": Usage() if over else attempt.usage + outcome.usage,
             "asks": attempt.asks + (outcome.then == "ask"),
-            "warnings": outcome.warnings,
+            "warnings": () if over else outcome.warnings,
             "ledger": outcome.ledger or attempt.ledger,
         }
     )
@@ -57,6 +58,7 @@ def after_activity(position: Position, outcome: Outcome) -> Position:
             "attempt": attempt,
             "steps": position.steps + over,
             "usage": position.usage + outcome.usage,
+            "warnings": tuple(dict.fromkeys(position.warnings + outcome.warnings))[: limits.WARNINGS],
         }
     )
 
@@ -71,6 +73,7 @@ def after_ask(position: Position, closed: ClosedAsk, journal: str) -> Position:
         vote=vote and vote.model_copy(update={"value": None}),
         note=closed.note,
         starts=request.starts,
+        cause=request.cause,
     )
     attempt = position.attempt.model_copy(update={"journal": journal})
     if request.kind in ("approval", "question"):

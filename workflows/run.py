@@ -41,6 +41,7 @@ class Run(ABC):
         """The run as it stands, apart from its asks."""
 
     def _ending(self, status: Status, failure: Failure | None) -> Summary:
+        self._gate.refuse_unread()
         return self._summary().model_copy(update={"status": status, "failure": failure})
 
     async def _live(self, life: Awaitable[None]) -> Summary:

@@ -14,7 +14,7 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.values import Values
 from ...schemas import limits
-from ...schemas.budget import Budget, overlaid
+from ...schemas.budget import MODEL_LIMITS, Budget, limits_of, overlaid
 from ...schemas.contracts import Attempt, Beginning, Begun, Failure, Position, Rules, RunRef, RunRequest
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.journal import Entry
@@ -128,10 +128,17 @@ async def _pin(services: Services, settings: Settings, beginning: Beginning, lau
         call_timeout=settings.call_timeout_seconds,
         history_events=settings.history_events,
         webhook=settings.webhook_url is not None,
-        budget=launch.budget,
+        budget=_bounded(launch.budget) if plan.id in library.unbounded else launch.budget,
     )
     attempt = Attempt(run=run, journal=head, task=entrance.task.id, input=entrance.input)
     return Begun(position=Position(rules=rules, task=entrance.task, attempt=attempt))
+
+
+def _bounded(budget: Budget) -> Budget:
+    """Add the default limit on model calls, unless some limit stops them already."""
+    if limits_of(budget).keys() & MODEL_LIMITS:
+        return budget
+    return overlaid(budget, Budget(model_calls=limits.UNBOUNDED_MODEL_CALLS))
 
 
 def _choose(

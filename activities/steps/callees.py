@@ -3,12 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import Sequence
+from typing import Any
 
 from temporalio import activity
 from temporalio.service import RPCError, RPCStatusCode
 
 from ...runtime.ledgers import Ledger
-from ...runtime.resumption import prospect_of, way_on
+from ...runtime.resumption import has_effects, prospect_of, way_on
 from ...runtime.summaries import summary_of
 from ...runtime.temporal import RPC_TIMEOUT
 from ...schemas import limits
@@ -35,15 +36,15 @@ async def start(
     for index, share, has_all in due:
         item = _next_life(work, ledger.items.get(index), index)
         running = {"state": "running", "attempt": work.attempt.number, "share": share, "has_all": has_all}
-        ledger.note(item.model_copy(update=running | {"error": None, "prospect": None}))
+        ledger.note(item.model_copy(update=running | {"error": None, "prospect": None, "blocked": False}))
         starts.append(_start_of(work, ledger, callee, library, ledger.items[index]))
     return tuple(await asyncio.gather(*starts))
 
 
 def _next_life(work: Work, earlier: Item | None, index: int) -> Item:
-    """`retry_on_failure` is the author's order to run a failed callee again. Any other goes on, if it can."""
+    """`retry_on_failure` starts a failed callee again, unless it has made a side effect. Any other goes on."""
     number = work.attempt.number
-    ordered = earlier and earlier.state == "failed" and number <= work.scene.task.retries
+    ordered = earlier and earlier.state == "failed" and not earlier.has_effects and number <= work.scene.task.retries
     if earlier and not ordered and earlier.prospect != "anew":
         return earlier
     # Random, so that after a Reset it cannot collide with the child of the abandoned execution.
@@ -105,19 +106,27 @@ async def ending(work: Work, item: Item, we_cancelled: bool) -> tuple[Item, Fail
         raise UnfitError(f"the run {item.run} has been started again, and has yet to end")
     # One that began again under its key has read its earlier calls from the store, and counted them once more.
     usage = Usage(**{name: max(used, getattr(item.usage, name)) for name, used in summary.usage})
-    item = item.model_copy(update={"usage": usage, "execution": description.run_id})
+    failure, values = summary.failure, work.scene.values
+    unknown = _both_ends(failure.message) if failure and failure.kind == "outcome_unknown" else None
+    item = item.model_copy(update={"usage": usage, "execution": description.run_id, "unknown": unknown})
+    for warning in summary.warnings:
+        work.warn(f'in "{summary.chain}": {warning}')
     if summary.status is Status.COMPLETED:
         return item.model_copy(update={"state": "done", "output": summary.output, "resume": None}), None
-    resume = await way_on(work.scene.values, summary)
-    prospect = None if resume else await prospect_of(work.scene.values, summary)
-    failure = summary.failure
+    resume = await way_on(values, summary)
+    ended: dict[str, Any] = {"resume": resume, "prospect": None if resume else await prospect_of(values, summary)}
     if failure and failure.limit:
-        ended = {"state": "starved"}
-    elif failure is None and we_cancelled:
-        ended = {"state": "cancelled"}
+        ended |= {"state": "starved", "limit": failure.limit}
+    elif we_cancelled and summary.status is Status.CANCELLED and (failure is None or unknown):
+        ended |= {"state": "cancelled"}
     else:
-        ended = {"state": "failed", "error": _both_ends(failure.message) if failure else "it was cancelled"}
-    return item.model_copy(update=ended | {"resume": resume, "prospect": prospect}), failure
+        ended |= {
+            "state": "failed",
+            "error": _both_ends(failure.message) if failure else "it was cancelled",
+            "blocked": summary.status is Status.BLOCKED,
+            "has_effects": bool(unknown) or await has_effects(values, summary),
+        }
+    return item.model_copy(update=ended), failure
 
 
 def _both_ends(error: str) -> str:

@@ -14,11 +14,12 @@ from ...runtime.ledgers import Ledger
 from ...schemas import limits
 from ...schemas.budget import Budget, left_of, limits_of
 from ...schemas.contracts import Failure, Orders
-from ...schemas.ledger import Terms
+from ...schemas.ledger import Item, Terms
 from ...schemas.plan import Callee
 from ...schemas.values import Value
 from . import callees
-from .errors import AttemptError, FatalError, MustCallError, StarvedError
+from .errors import AttemptError, FatalError, MustCallError, StarvedError, StopError
+from .refusals import denied
 from .scene import Done, Work
 from .shares import second_shares, shares
 
@@ -39,10 +40,58 @@ async def call(work: Work, callee: Callee) -> Done:
     goes_on = bool(starts or running or attempt.stopping)
     work.ledger = await ledgers.save(ledger, keep=goes_on)
     if goes_on:
-        raise MustCallError(Orders(starts=starts, cancels=halts, progress=_progress(work, ledger, total)))
+        orders = Orders(starts=starts, cancels=halts, progress=_progress(work, ledger, total))
+        unknown = _unknown_outcomes(ledger) if attempt.stopping else None
+        raise MustCallError(
+            orders, Failure(kind="outcome_unknown", task=attempt.task, message=unknown) if unknown else None
+        )
     if starved:
         raise StarvedError(starved)
-    return await (_map_result(work, ledger, callee) if work.scene.task.handler == "map" else _call_result(work, ledger))
+    return await _result(work, ledger, callee)
+
+
+async def _result(work: Work, ledger: Ledger, callee: Callee) -> Done:
+    task, number = work.scene.task, work.attempt.number
+    work.callee = ledger.items[0].run if task.handler == "call" else None
+    failed = [] if callee.collects else [item for item in ledger.having("failed").values() if item.attempt == number]
+    error, blocked = _described(work, failed), any(item.blocked for item in failed)
+    # A further attempt takes those callees up again, and they ask an operator. Nothing else may act on a guess.
+    if (unknown := _unknown_outcomes(ledger)) and (blocked or not failed or number >= task.retries):
+        others = _described(work, [item for item in failed if not item.unknown])
+        raise StopError("\n".join(filter(None, (others, unknown))), "outcome_unknown")
+    if blocked:
+        return await denied(work, error)
+    if failed:
+        raise AttemptError(error)
+    if task.handler == "map":
+        return await _map_result(work, ledger)
+    output = ledger.items[0].output
+    assert output is not None, "the callee has neither failed nor been stopped"
+    return Done(output, "completed")
+
+
+def _described(work: Work, failed: list[Item]) -> str:
+    numbered = work.scene.task.handler == "map"
+    return _first_few(
+        [
+            f"{f'item {item.index}: ' if numbered else ''}in the run {item.run}, {item.error}"
+            for item in sorted(failed, key=lambda item: item.index)
+        ]
+    )
+
+
+def _interrupted(ledger: Ledger) -> list[Item]:
+    """Return the items that ended in the middle of a side effect."""
+    return [item for state in ("failed", "cancelled") for item in ledger.having(state).values() if item.unknown]
+
+
+def _unknown_outcomes(ledger: Ledger) -> str:
+    return _first_few([f"in the run {item.run}, {item.unknown}" for item in _interrupted(ledger)])
+
+
+def _first_few(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _LISTED_FAILURES:,} more items"] if len(lines) > _LISTED_FAILURES else []
+    return "\n".join([*lines[:_LISTED_FAILURES], *more])
 
 
 async def _terms(work: Work, callee: Callee) -> Terms:
@@ -78,7 +127,8 @@ async def _note_endings(work: Work, ledger: Ledger, callee: Callee) -> Failure |
     for item, failure in await asyncio.gather(*(callees.ending(work, item, we_cancelled) for item in ended)):
         work.usage += item.usage - ledger.items[item.index].usage
         ledger.note(item)
-        starved = failure if item.state == "starved" and item.has_all else starved
+        if failure and failure.limit and (item.has_all or (failure.limit not in limits_of(item.share) and not running)):
+            starved = failure
     return starved
 
 
@@ -95,6 +145,9 @@ def _due(work: Work, ledger: Ledger, callee: Callee, total: int) -> list[tuple[i
         if not running:
             # Only with all that is left can it tell whether the budget itself is reached.
             return [(min(starved), left, True)]
+        if any(item.limit and item.limit not in limits_of(left) for item in starved.values()):
+            # It has reached its own default limit, so no share would help.
+            return []
         given = second_shares(left, (item.share for item in running), len(starved), ledger.largest)
         return [(index, share, False) for index, share in zip(sorted(starved), given, strict=False)]
     # A map that collects errors has only failures of this attempt, unless an operator retries it.
@@ -102,6 +155,11 @@ def _due(work: Work, ledger: Ledger, callee: Callee, total: int) -> list[tuple[i
     hopeful = (item for item in failed if item.prospect != "none" or not callee.collects)
     again = (item.index for item in hopeful if item.attempt < work.attempt.number)
     waiting = chain(again, ledger.having("cancelled"), range(len(ledger.items), total))
+    if not callee.collects:
+        # These ask an operator, so they go first and alone: another item's failure would cancel their asks.
+        if any(item.unknown for item in running):
+            return []
+        waiting = [item.index for item in _interrupted(ledger)] or waiting
     indexes = list(islice(waiting, callee.concurrency - len(running)))
     given = shares(left, (item.share for item in running), len(indexes), ledger.largest)
     if indexes and not running and len(given) <= 1:
@@ -118,21 +176,8 @@ def _progress(work: Work, ledger: Ledger, total: int) -> str | None:
     return text if work.scene.task.handler == "map" else None
 
 
-async def _call_result(work: Work, ledger: Ledger) -> Done:
-    item = ledger.items[0]
-    work.callee = item.run
-    if item.output is None:
-        raise AttemptError(f"in the run {item.run}, {item.error}")
-    return Done(item.output, "completed")
-
-
-async def _map_result(work: Work, ledger: Ledger, callee: Callee) -> Done:
+async def _map_result(work: Work, ledger: Ledger) -> Done:
     values, failed = work.scene.values, ledger.having("failed")
-    if failed and not callee.collects:
-        now = sorted(index for index, item in failed.items() if item.attempt == work.attempt.number)
-        lines = [f"item {index}: in the run {failed[index].run}, {failed[index].error}" for index in now]
-        more = [f"and {len(lines) - _LISTED_FAILURES:,} more items"] if len(lines) > _LISTED_FAILURES else []
-        raise AttemptError("\n".join([*lines[:_LISTED_FAILURES], *more]))
     results, size = [], 0
     for index, given in enumerate(await _inputs(work, ledger)):
         item = ledger.items[index]

@@ -27,7 +27,7 @@ class Denied:
 async def clear(work: Work, tool: ToolName, given: Any) -> Cleared | Denied:
     scene, settled = work.scene, work.attempt.approval
     if settled and settled.outcome not in ("approved", "edited"):
-        return Denied(f"The call of {tool} was not made: {_refusal(settled)}")
+        return Denied(f"The call of {tool} was not made: {refusal(settled)}")
     if edit := settled and settled.value:
         given = (await scene.values.load(edit)).as_json()
     if (gated := scene.pinned.catalogue.gated(tool)) is None:
@@ -54,7 +54,8 @@ async def about_call(work: Work, tool: ToolName, given: Any, question: str) -> A
     )
 
 
-def _refusal(settled: Settlement) -> str:
+def refusal(settled: Settlement) -> str:
+    """Say who refused an approval, and why."""
     if settled.outcome == "expired":
         return "nobody approved it in time"
     if settled.outcome == "denied":

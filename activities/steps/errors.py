@@ -2,6 +2,7 @@
 
 AttemptError        the attempt fails; `retry_on_failure` and `on_failure` apply
 OverBudgetError     the attempt is cut short, and the workflow stops the run before the next
+StopError           the attempt fails and the run ends; neither `retry_on_failure` nor `on_failure` applies
 StarvedError        the run stops at its budget, inside a `call` or a `map`
 FatalError          the run ends
 MustAskError        a person has to answer first; the step then runs again
@@ -20,14 +21,24 @@ from ...schemas.values import Handle
 
 
 class AttemptError(Exception):
-    def __init__(self, message: str, carried: Handle | None = None) -> None:
+    def __init__(self, message: str, carried: Handle | None = None, *, final: bool = False) -> None:
         super().__init__(message)
+        self.final = final
+        """Whether `retry_on_failure` is skipped."""
         self.carried = carried
         """What `on_failure` passes on, if not the prepared input."""
 
 
 class OverBudgetError(AttemptError):
     pass
+
+
+class StopError(AttemptError):
+    """A refusal, or a side effect whose outcome is unknown. Neither is a failure that the chain may handle."""
+
+    def __init__(self, message: str, kind: ErrorKind) -> None:
+        super().__init__(message)
+        self.kind: ErrorKind = kind
 
 
 class StarvedError(Exception):
@@ -58,9 +69,11 @@ class MustSimulateError(Exception):
 
 
 class MustCallError(Exception):
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: Orders, failure: Failure | None = None) -> None:
         super().__init__(orders.progress)
         self.orders = orders
+        self.failure = failure
+        """For a run that is stopping: the side effects that its children were stopped in."""
 
 
 class UnfitError(Exception):

@@ -11,8 +11,9 @@ from ...schemas.plan import END
 from ...schemas.text import clip
 from ...schemas.values import Handle, Value
 from .branches import next_task
-from .errors import AttemptError, FatalError, OverBudgetError
+from .errors import AttemptError, FatalError, OverBudgetError, StopError
 from .inputs import prepare
+from .refusals import is_routed
 from .scene import Done, Scene, Work
 from .tool_chain import is_pure
 from .troubles import about_failure
@@ -41,6 +42,8 @@ async def succeed(work: Work, done: Done) -> Outcome:
     if done.detour is not None:
         target = None if done.detour == END else done.detour
         return await _move(work, _entry(work, output=done.output, eval=handle, next=target), done.output)
+    if done.unless_routed and not is_routed(scene, done.eval):
+        raise done.unless_routed
     printed = target = fatal = None
     field = "eval"
     try:
@@ -65,11 +68,17 @@ async def succeed(work: Work, done: Done) -> Outcome:
 async def fail(work: Work, error: AttemptError) -> tuple[Outcome, str]:
     """The outcome of a failed attempt, and its error text."""
     scene, task = work.scene, work.scene.task
+    if isinstance(error, StopError):
+        text = clip(f'task "{task.id}": {error}', limits.ERROR_CHARS)
+        head, _ = await scene.services.journal.append(_entry(work, error=text))
+        return outcome(
+            work, then="fail", journal=head, failure=Failure(kind=error.kind, task=task.id, message=text)
+        ), text
     text = clip(f'task "{task.id}" failed: {error}', limits.ERROR_CHARS)
     if isinstance(error, OverBudgetError):
         head, _ = await scene.services.journal.append(_entry(work, error=text))
         return outcome(work, then="retry", journal=head, value=work.attempt.partial), text
-    last = work.attempt.number >= task.retries
+    last = error.final or work.attempt.number >= task.retries
     if last and task.on_failure is not None:
         carried = error.carried or work.attempt.input
         return await _move(work, _entry(work, error=text, output=carried, next=task.on_failure), carried), text
@@ -126,5 +135,5 @@ def _entry(work: Work, **result: Any) -> Entry:
 
 
 def outcome(work: Work, **where: Any) -> Outcome:
-    warnings = () if "journal" in where else work.warnings
-    return Outcome(seconds=round(work.seconds, 3), usage=work.usage, ledger=work.ledger, warnings=warnings, **where)
+    seconds = round(work.seconds, 3)
+    return Outcome(seconds=seconds, usage=work.usage, ledger=work.ledger, warnings=work.warnings, **where)

@@ -1,12 +1,16 @@
 """Which code does the next piece of an attempt."""
 
+from ...schemas.contracts import Failure
+from ...schemas.plan import ToolName
 from .calling import call
+from .catalogue import RefusedCallError
 from .chat import chat
 from .errors import AttemptError, MustAskError
 from .extract import extract
 from .questions import approval, question
 from .route import route
 from .scene import Done, Partial, Work
+from .side_effects import CallId, cancelled_call
 from .simulating import simulate
 from .tool_calls import answer_next_call, nothing_to_answer
 from .tool_chain import run_tool_chain
@@ -49,3 +53,22 @@ async def with_tool(work: Work) -> Done | Partial:
 
 async def after_losses(work: Work) -> Done:
     raise MustAskError(await about_losses(work))
+
+
+async def after_cancel(work: Work) -> Failure | None:
+    """Describe the side effect that a cancel has interrupted, if the present tool call is one."""
+    task, catalogue, position = work.scene.task, work.scene.pinned.catalogue, None
+    if task.handler == "tool_chain":
+        return None
+    if task.tool:
+        tool = catalogue.completed(task.tool, task.scope.args)
+    else:
+        position, called = (await work.load()).data.open_calls()[0]
+        try:
+            spec = catalogue.admit(called.function.name, task.scope)
+        except RefusedCallError:
+            return None
+        tool = ToolName(provider=spec.provider, name=spec.name)
+    if catalogue.repeatable(tool):
+        return None
+    return await cancelled_call(work, tool, CallId.of(work, position, repeatable=False))

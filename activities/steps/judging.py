@@ -8,6 +8,7 @@ from temporalio import activity
 from temporalio.service import RPCError
 
 from ...compiler.policy_decisions import decide
+from ...compiler.verdicts import why_edit_is_lost
 from ...runtime.attestations import is_attested
 from ...runtime.inputs import typed_input
 from ...runtime.plain_json import plain_text
@@ -48,6 +49,8 @@ async def judge(services: Services, judging: Judging) -> Judgement:
             await _check(services, value.data, detail.value_schema)
         elif (value := await _edit(services, detail, signal.value)) is None:
             return Judgement(vote=vote)
+        elif detail.provider is None:
+            await _require_a_reader(services, judging, detail, value)
     except RefusedError as error:
         return Judgement(refusal=plain_text(clip(f"the value is refused: {error}", 500)))
     vote = vote.model_copy(update={"value": await services.values.save(value, detail.arguments)})
@@ -100,6 +103,17 @@ async def _edit(services: Services, detail: AskDetail, given: Any) -> Value | No
         required = [name for name in schema.get("required", ()) if name not in detail.fixed_args]
         await _check(services, new.data, {**schema, "required": required})
     return new
+
+
+async def _require_a_reader(services: Services, judging: Judging, detail: AskDetail, new: Value) -> None:
+    """Refuse an edit of an `approval` task's input if the run would go on with what the approver meant to replace."""
+    assert detail.arguments is not None
+    old, keys = (await services.values.load(detail.arguments)).data, None
+    if isinstance(old, dict) and isinstance(new.data, dict):
+        keys = [key for key in old | new.data if key not in old or key not in new.data or old[key] != new.data[key]]
+    pinned = await services.pinned(judging.run)
+    if why := why_edit_is_lost(pinned.plan, pinned.tasks[judging.ask.request.task], keys):
+        raise RefusedError(f"{why}; approve it as it is, or reject it")
 
 
 async def _check(services: Services, data: Any, schema: dict[str, Any] | None) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...compiler.pinning import idle_rules, names_provider, providers_lacking, providers_used
+from ...compiler.spending import unbounded_plans
 from ...schemas.pin import Library
 from ...schemas.plan import Plan
 from ...schemas.policy import Policy
@@ -25,6 +26,7 @@ async def gather(services: Services, plan: Plan, model: str | None, max_steps: i
         unavailable=listing.unavailable,
         model=model,
         max_steps=max_steps,
+        unbounded=tuple(each.id for each in unbounded_plans(plan)),
     )
 
 

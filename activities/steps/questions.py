@@ -5,18 +5,27 @@ from ...compiler.templates import TemplateError
 from ...schemas.asks import AskDetail
 from ...schemas.conversation import Message, timestamp
 from ...schemas.values import Value
-from .asks import draw_up
-from .errors import FatalError, MustAskError
+from .asks import draw_up, who_and_why
+from .clearance import refusal
+from .errors import FatalError, MustAskError, StopError
 from .scene import Done, Work
+
+_FIRST = "Approve this?"
+_AGAIN = "Approve it as it is now?"
 
 
 async def approval(work: Work) -> Done:
     settled = work.attempt.approval
     subject = (settled and settled.value) or work.attempt.input
     if settled is None or settled.outcome == "edited":
-        detail = AskDetail(question=await _question(work) or "Approve this?", arguments=subject)
-        raise MustAskError(await draw_up(work, "approval", work.scene.task.question.gate, detail))
-    return Done(subject if settled.outcome == "approved" else work.attempt.input, settled.outcome)
+        # The author's question is rendered from the variables, which do not have the edit.
+        text = f"This was edited{who_and_why(settled)}\n{_AGAIN}" if settled else await _question(work)
+        block = work.scene.task.question
+        request = await draw_up(work, "approval", block.gate, AskDetail(question=text or _FIRST, arguments=subject))
+        raise MustAskError(request.model_copy(update={"takes_value": block.editable}))
+    if settled.outcome == "approved":
+        return Done(subject, "approved")
+    return Done(work.attempt.input, settled.outcome, unless_routed=StopError(refusal(settled), "blocked"))
 
 
 async def question(work: Work) -> Done:
@@ -31,7 +40,7 @@ async def question(work: Work) -> Done:
         )
         raise MustAskError(await draw_up(work, "question", scene.task.question.gate, detail))
     if settled.value is None or settled.vote is None:
-        return Done(work.attempt.input, "expired")
+        return Done(work.attempt.input, "expired", unless_routed=StopError("nobody answered in time", "blocked"))
     if given.type != "chat_history":
         return Done(settled.value, "answered")
     answer = (await scene.values.load(settled.value)).data

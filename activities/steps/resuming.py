@@ -25,7 +25,7 @@ async def resume(services: Services, digest: str, budget: Budget) -> Begun:
         return Begun(failure=Failure(kind="setup", task=error.task, message=str(error)))
     except FatalError as error:
         return Begun(failure=error.failure)
-    return Begun(position=position.model_copy(update={"rules": rules}))
+    return Begun(position=position.model_copy(update={"rules": rules, "reported": position.usage}))
 
 
 async def _require_all_prices(services: Services, run: RunRef) -> None:

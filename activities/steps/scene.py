@@ -14,6 +14,7 @@ from ...runtime.journal import Journal, RunState
 from ...runtime.ledgers import Ledgers
 from ...runtime.project import Project
 from ...runtime.values import Values
+from ...schemas import limits
 from ...schemas.contracts import Attempt, RunRef
 from ...schemas.pin import Library, Pin
 from ...schemas.plan import Plan, Task
@@ -29,7 +30,6 @@ from .catalogue import Catalogue
 from .errors import AttemptError
 
 _CACHED_PINS = 256
-_WARNINGS = 3
 _WARNING_CHARS = 300
 
 
@@ -140,7 +140,7 @@ class Work:
     @property
     def warnings(self) -> tuple[str, ...]:
         """Of the whole attempt. They travel in the history, so they are few."""
-        return tuple(dict.fromkeys(self.attempt.warnings + self._warnings))[:_WARNINGS]
+        return tuple(dict.fromkeys(self.attempt.warnings + self._warnings))[: limits.WARNINGS]
 
     @property
     def place(self) -> tuple[str, int]:
@@ -180,6 +180,8 @@ class Done:
     eval: str
     detour: str | None = None
     """Where to go without the task's `eval`, `print` and branches."""
+    unless_routed: AttemptError | None = None
+    """For a refusal or a result that is no good: what the attempt ends with if the chain would ignore the eval."""
 
 
 @dataclass(frozen=True)

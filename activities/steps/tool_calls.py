@@ -17,6 +17,7 @@ from .errors import AttemptError
 from .invoking import Invocation, Returned, invoke
 from .pairing import answer, error_object, stub
 from .scene import Done, Partial, Work
+from .side_effects import CallId, ToolResult, earlier_outcome
 
 _SMALLEST_CAP_WITH_PREVIEW = 513
 _PREVIEW_BYTES = 4096
@@ -39,7 +40,8 @@ async def answer_next_call(work: Work) -> Done | Partial:
     else:
         message, problem = await _run(work, conversation, tool, position, call)
         if problem is not None:
-            results = await _extended(work, conversation, message, *(stub(each, then) for _, each in later))
+            rest = [await _earlier_answer(work, *each) or stub(each[1], then) for each in later]
+            results = await _extended(work, conversation, message, *rest)
             raise AttemptError(problem, results if work.scene.task.handler == "execute_tool_calls" else None)
     results = await _extended(work, conversation, message)
     if later or work.scene.task.handler == "chat_completion":
@@ -59,14 +61,21 @@ async def _run(
         return answer(call, error_object(problem), then), problem
 
     async def keep(returned: Returned) -> dict[str, Any]:
-        content = _content(returned.result, tool, _cap(work, conversation) if returned.at else None)
+        content, warning = _content(returned.result, tool), None
+        cap = _cap(work, conversation) if returned.at and isinstance(returned.result, Value) else None
+        if cap is not None and len(raw := content.encode()) > cap:
+            content = _too_large(raw, tool, cap)
+            warning = (
+                f"the model got tool_result_too_large in place of a result of {tool.qualified}: it has "
+                f"{len(raw):,} bytes, and the token_limit leaves room for {cap:,}"
+            )
         if returned.cleared and returned.cleared.edited:
             # The model would otherwise report the arguments that it chose as those that ran.
             content = f"An approver changed the arguments to {to_json(returned.cleared.input)}. The result:\n{content}"
         if returned.warning:
             content = f"Note: {returned.warning}.\n{content}"
         message = answer(call, content, timestamp(returned.at) if returned.at else then)
-        return {"message": (await conversations.save_messages([message]))[0]}
+        return {"message": (await conversations.save_messages([message]))[0], "warning": warning}
 
     name = ToolName(provider=tool.provider, name=tool.name)
     result = await invoke(work, Invocation(name, arguments, call.function.arguments, keep, position))
@@ -75,6 +84,15 @@ async def _run(
     (message,) = await conversations.load_messages([result.message])
     # After a Reset the stored result may date from an equal call that had another id.
     return message if message.tool_call_id == call.id else answer(call, message.content, message.timestamp), None
+
+
+async def _earlier_answer(work: Work, position: int, call: ToolCall) -> Message | None:
+    """Return the result of a side effect that an earlier attempt made. Told of none, a model would call it again."""
+    earlier = await earlier_outcome(work, CallId.of(work, position, repeatable=False))
+    if not isinstance(earlier, ToolResult) or earlier.message is None:
+        return None
+    (message,) = await work.scene.values.conversations.load_messages([earlier.message])
+    return answer(call, message.content, message.timestamp)
 
 
 async def _extended(work: Work, conversation: Conversation, *messages: Message) -> Handle:
@@ -118,12 +136,13 @@ def _cap(work: Work, conversation: Conversation) -> int | None:
     return max(cap, tokens.result_cap(limit - taken, kept))
 
 
-def _content(given: Value | ToolError, tool: ToolSpec, cap: int | None) -> str:
+def _content(given: Value | ToolError, tool: ToolSpec) -> str:
     if isinstance(given, ToolError):
         return f"The tool {tool.qualified} failed: {given}"
-    text = str(given.data) if given.type in ("string", "int") else to_json(given.data)
-    if cap is None or len(raw := text.encode()) <= cap:
-        return text
+    return str(given.data) if given.type in ("string", "int") else to_json(given.data)
+
+
+def _too_large(raw: bytes, tool: ToolSpec, cap: int) -> str:
     report = {
         "error": "tool_result_too_large",
         "tool": tool.qualified,

@@ -15,8 +15,8 @@ from ..calls import Call, claimed, name_of
 from ..kerf.lending import why_not_lent
 from ..tools.errors import ToolError
 from .errors import AttemptError
-from .invoking import ToolResult
 from .scene import Done, Scene, Services, Work
+from .side_effects import ToolResult
 
 _EVAL = "tools_executed"
 

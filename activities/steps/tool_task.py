@@ -8,6 +8,7 @@ from ...schemas.values import Handle
 from ..tools.toolbox import ToolError
 from .errors import AttemptError
 from .invoking import Invocation, Returned, invoke
+from .refusals import denied
 from .scene import Done, Work
 
 
@@ -19,14 +20,14 @@ async def run_tool(work: Work, written: ToolName) -> Done:
 
     async def keep(returned: Returned) -> dict[str, Any]:
         result = returned.result
-        return {"error": str(result)} if isinstance(result, ToolError) else {"value": await scene.values.save(result)}
+        return {} if isinstance(result, ToolError) else {"value": await scene.values.save(result)}
 
     given = (await work.load()).as_json()
     result = await invoke(work, Invocation(tool, given, work.attempt.input.encode().decode(), keep))
     if result.value is None:
         raise AttemptError(f"{tool}: {work.out_of_time if result.timed_out else result.error}")
-    if result.usage.denied_calls and scene.task.on_denied is not None:
-        return Done(result.value, "denied", detour=scene.task.on_denied)
+    if result.usage.denied_calls:
+        return await denied(work, (await scene.values.load(result.value)).data)
     return await with_result(work, result.value)
 
 

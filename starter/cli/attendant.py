@@ -36,6 +36,8 @@ class Attendant(Client):
             summary = summary_of(await self._lookout.describe(record.id))
             if not await would_go_on(self._lookout.values, summary):
                 return None
+        if record.status is Status.BLOCKED:
+            return f"to ask again, keeping all that succeeded: {terminal.command('retry', record.id)}"
         limit = summary.failure and summary.failure.limit
         flag = f"{flag_of(limit)} {'USD' if limit == 'cost' else 'N'}" if limit else ""
         return f"to go on, keeping all that succeeded: {terminal.command('retry', record.id, flag)}"

@@ -109,7 +109,7 @@ async def _choose(ask: Ask) -> tuple[Action, Any, str]:
         while not (text := await _line("your answer:")):
             pass
         return "answer", asks.read_answer(text, ask), ""
-    words = [*ask.actions, *(["edit"] if ask.kind == "approval" else [])]
+    words = [*ask.actions, *(["edit"] if ask.editable else [])]
     while True:
         typed = (await _line(f"{ask.id}: {', '.join(words[:-1])} or {words[-1]}?")).lower()
         if len(meant := [word for word in words if typed and word.startswith(typed)]) == 1:

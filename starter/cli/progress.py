@@ -115,7 +115,7 @@ def _step_lines(step: Step) -> list[str]:
     used += [amount("cost", step.usage.cost)] if step.usage.cost else []
     spent = f"  {', '.join(used)}" if used else ""
     if step.error is not None:
-        reason = step.error.removeprefix(f'task "{step.task}" failed: ')
+        reason = step.error.removeprefix(f'task "{step.task}"').removeprefix(" failed").removeprefix(": ")
         return [f"  ✗ {name}: {one_line(reason)}{spent}"]
     lines = [f"  ✓ {name} → {one_line(step.eval or '', 100)}{spent}"]
     if step.child is not None:
@@ -167,7 +167,7 @@ def consumed(usage: Usage) -> list[str]:
     if usage.denied_calls:
         parts.append(f"{plural(usage.denied_calls, 'call')} denied")
     if usage.repeated_calls:
-        parts.append(f"{plural(usage.repeated_calls, 'call')} made again after a lost worker")
+        parts.append(f"{plural(usage.repeated_calls, 'call')} made again after no answer")
     return parts
 
 
@@ -187,6 +187,6 @@ def describe(record: RunRecord) -> str:
     lines = [f"{name:<8} {value}".replace("\n", "\n" + " " * 9) for name, value in facts.items() if value]
     lines += [f"warning  {warning}" for warning in record.warnings]
     lines += history_lines(record.steps, [ask for ask in record.approvals if ask.outcome])
-    lines += [f"refused  {one_line(why, 500)}" for why in record.refusals[-1:] if not record.status.finished]
+    lines += [f"refused  {one_line(why, 500)}" for why in record.refusals[-1:]]
     lines += [f"{asks.describe(ask)}\n{asks.how_to_answer(ask)}" for ask in record.approvals if ask.outcome is None]
     return inert("\n".join(lines))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...compiler.matching import Difference, differences, in_closest_order, shown
-from ...schemas.record import RunRecord
+from ...schemas.record import RunRecord, Status
 from ...schemas.test import Expect
 from .models import conversation_view
 from .script import Script, item_of
@@ -32,7 +32,7 @@ def outcome_of(record: RunRecord) -> dict[str, Any]:
         output = conversation_view(output)
         reply = next((each["content"] for each in reversed(output["messages"]) if each["role"] == "assistant"), None)
     return {
-        "status": "completed" if record.status == "COMPLETED" else "failed",
+        "status": record.status.lower() if record.status in (Status.COMPLETED, Status.BLOCKED) else "failed",
         "output": output,
         "output_type": record.output_type,
         "reply": reply,
@@ -52,7 +52,7 @@ def _differences(script: Script, record: RunRecord) -> Iterator[Difference]:
     given = expect.model_fields_set - {"status", "path"}
     # A fault of the engine is never what a test means by "failed".
     if actual["status"] != expect.status or record.error_kind == "internal":
-        came_to = f"failed: {record.error}" if record.error else f"completed with {shown(actual['output'])}"
+        came_to = f"{actual['status']}: {record.error}" if record.error else f"completed with {shown(actual['output'])}"
         yield ("expect", "status"), f"expected {expect.status}, but the run {came_to}"
         given -= {"output", "output_type", "reply", "error", "error_kind"}
     if "path" in expect.model_fields_set:

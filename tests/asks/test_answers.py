@@ -153,7 +153,7 @@ async def test_an_ask_that_nobody_answers_expires_and_the_tool_never_runs(lab):
     (ask,) = record.approvals
 
     assert (ask.outcome, ask.answers, ask.closed_at, lab.calls) == ("expired", (), ask.expires_at, [])
-    assert "in time" in record.output
+    assert (record.status, "in time" in record.error) == ("BLOCKED", True)
     assert "expired" in (await lab.client.answer(ask.id, "approve")).message
 
 

@@ -101,19 +101,18 @@ async def test_a_call_by_a_bare_name_or_with_no_name_is_judged_as_the_tool_that_
 
     assert "denied by rule 1" in by_model.output["messages"][2]["content"]
     assert path_of(by_model)[1] == ("act", 0, "tools_executed")
-    assert "denied by rule 1" in unnamed.output
+    assert "denied by rule 1" in unnamed.error
 
 
-async def test_a_denied_task_goes_on_as_if_the_tool_had_run_unless_it_has_on_denied(lab):
+async def test_a_denied_task_blocks_the_run_unless_it_has_on_denied(lab):
     lab.write("policy.json", {"default_action": "deny"})
     tail = task("thank", prompt_template="thanks"), task("sorry")
     detour = probe(goto="thank", output_template="{{.id}}")
     detour["transition"]["on_denied"] = "sorry"
 
-    assert path_of(await lab.run(chain(probe(goto="thank"), *tail))) == [
-        ("probe", 0, "tools_executed"),
-        ("thank", 0, "noop"),
-    ]
+    blocked = await lab.run(chain(probe(goto="thank", on_failure="sorry", retry_on_failure=2), *tail))
+    assert (blocked.status, blocked.error_kind, path_of(blocked)) == ("BLOCKED", "blocked", [("probe", 0, None)])
+    assert "denied by the default action of policy.json" in blocked.error
     record = await lab.run(chain(detour, *tail))
     assert path_of(record) == [("probe", 0, "denied"), ("sorry", 0, "noop")]
     assert "was not made" in record.output
@@ -174,7 +173,7 @@ async def test_an_edit_into_a_denied_call_is_denied(lab):
 
     assert (receipt.state, record.approvals[0].outcome, lab.calls) == ("refused", "denied", [])
     assert "rule 1" in receipt.message
-    assert "rule 1" in record.output
+    assert "rule 1" in record.error
 
 
 async def test_an_edit_into_a_stricter_rule_must_meet_that_rule(lab):
@@ -220,5 +219,5 @@ async def test_the_workers_policy_holds_even_for_a_client_that_has_none(lab):
     lab.write("policy.json", {"default_action": "deny"})
     await lab.work()
 
-    assert "denied" in (await lab.result(run)).output
+    assert "denied" in (await lab.result(run)).error
     assert lab.calls == []

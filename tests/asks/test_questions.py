@@ -71,8 +71,9 @@ async def test_an_answer_must_satisfy_its_schema(lab):
     assert (record.output, record.output_type, path_of(record)) == (0, "int", [("seats", 0, "answered")])
 
 
-async def test_an_unanswered_question_passes_its_input_on(lab):
-    record = await lab.run(chain(task("wait", "ask", ask={"expires": "200ms"})))
+async def test_an_unanswered_question_passes_its_input_on_where_the_author_says(lab):
+    expired = [when("equals", "expired", "end")]
+    record = await lab.run(chain(task("wait", "ask", ask={"expires": "200ms"}, branches=expired)))
 
     assert (record.output, path_of(record)) == ("hello", [("wait", 0, "expired")])
 

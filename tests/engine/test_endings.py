@@ -139,7 +139,7 @@ async def test_terminating_the_workflow_kills_its_tool_and_keeps_its_steps(lab):
 
 async def test_a_call_with_no_timeout_ends_at_the_default_one(lab):
     lab.configure(call_timeout_seconds=0.5)
-    record = await lab.run(chain(probe(args={"until": "go"})))
+    record = await lab.run(chain(probe(tool="read", args={"until": "go"})))
 
     assert record.error_kind == "task"
     assert "call_timeout_seconds" in record.error
@@ -161,7 +161,7 @@ async def test_tools_that_spin_or_crash_harm_no_other_run(lab):
         for name in ("spin", "crash")
     ]
 
-    assert "SIGSEGV" in (await lab.result(crashing)).error
+    assert "SIGSEGV" in (await lab.ask(crashing)).question
     assert (await lab.run(chain(probe()))).output == "done"
     assert (await lab.client.status(spinning)).status == "EXECUTING"
     await lab.client.cancel(spinning)

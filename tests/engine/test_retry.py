@@ -41,7 +41,9 @@ async def test_only_the_failed_task_and_what_follows_run(lab):
 
 async def test_calls_that_the_failed_attempt_had_finished_stand(lab):
     lab.model.script(calls({"n": 1}, {"until": "go"}), {"content": "done"})
-    record = await lab.run(agent(act={"timeout": "3s"}))
+    run = await lab.start(agent(act={"timeout": "3s"}))
+    await lab.client.answer((await lab.ask(run)).id, "fail")
+    record = await lab.result(run)
     lab.write("go", "")
 
     assert (record.status, reply_of(await again(lab, record.id))) == ("FAILED", "done")
@@ -66,9 +68,10 @@ async def test_a_gated_call_is_asked_about_again(lab):
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(500, marks=[pytest.mark.long, pytest.mark.timeout(600)])])
-async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(lab, count, caplog):
+async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(lab, count):
     bad = failing(lab, "1", "5", "11")
-    definition = chain(each("leaf", errors="collect", goto="probe"), probe(**{"with": {"seen": "{{ .each_eval }}"}}))
+    look = probe(tool="read", **{"with": {"seen": "{{ .each_eval }}"}})
+    definition = chain(each("leaf", errors="collect", goto="probe"), look)
     run = await lab.start(definition, [str(n) for n in range(count)])
     assert ((await lab.client.result(run)).status, len(lab.model.requests)) == ("COMPLETED", count)
     bad.clear()
@@ -78,7 +81,6 @@ async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(lab, cou
     assert sorted(map(said, lab.model.requests[count:])) == ["1", "11", "5"]
     assert [each["input"]["seen"] for each in lab.calls] == ["partial", "ok"]
     assert lab.calls[0]["key"] != lab.calls[1]["key"]
-    assert 'can make these again: probe.work in "probe"' in caplog.text
     assert record.usage.model_calls == count + 3
 
 
@@ -116,7 +118,28 @@ async def test_it_does_not_go_back_over_a_side_effect_that_would_follow_a_succes
     tasks = (chat(on_failure="make_do", goto="pay"), task("make_do", goto="pay"), probe("pay", goto="stop"))
     record = await lab.run(chain(*tasks, task("stop", "raise_error")))
 
-    with pytest.raises(RefusedError, match="would fail in the same way"):
+    with pytest.raises(RefusedError, match=r'it has since called probe\.work in "pay"'):
+        await lab.client.retry(record.id)
+    assert len(lab.calls) == 1
+
+
+@pytest.mark.parametrize("undo", ["work", "read"], ids=["a side effect", "an idempotent tool"])
+async def test_it_does_not_pay_for_a_booking_that_was_undone_and_names_the_fork_that_would_do(lab, undo):
+    pay = probe("pay", args={"fail": "declined"}, on_failure="unbook")
+    tasks = (task("first", goto="book"), probe("book", goto="pay"), pay, probe("unbook", undo, goto="stop"))
+    run = (await lab.run(chain(*tasks, task("stop", "raise_error")))).id
+
+    with pytest.raises(RefusedError, match=f'in "unbook".*`chainwright fork {run} --from book`'):
+        await lab.client.retry(run)
+    summary = summary_of(await (await lab.temporal()).get_workflow_handle(run).describe())
+    assert (len(lab.calls), await would_go_on(Values(Store(lab.store)), summary)) == (3, False)
+
+
+async def test_it_does_not_repeat_a_side_effect_that_followed_a_map_with_errors(lab):
+    failing(lab, "b")
+    record = await lab.run(chain(each("leaf", errors="collect", goto="send"), probe("send")), ["a", "b"])
+
+    with pytest.raises(RefusedError, match=r'it has since called probe\.work in "send"'):
         await lab.client.retry(record.id)
     assert len(lab.calls) == 1
 

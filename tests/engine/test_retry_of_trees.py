@@ -38,24 +38,23 @@ async def test_an_item_that_raised_an_error_starts_anew_if_it_made_no_side_effec
 async def test_one_that_made_a_side_effect_does_not_and_what_follows_is_not_repeated_for_nothing(lab):
     lab.write("workflows/leaf.json", checked(probe(goto="judge")))
     lab.model.script({"content": "bad"})
-    run = (await lab.run(chain(each("leaf", errors="collect", goto="send"), probe("send")), ["a"])).id
+    run = (await lab.run(chain(each("leaf", errors="collect", goto="send"), probe("send", "read")), ["a"])).id
 
     with pytest.raises(RefusedError, match=rf"{run}\.0-\w+.* would fail in the same way"):
         await lab.client.retry(run)
     assert len(lab.calls) == 2
 
 
-async def test_side_effects_that_a_callee_makes_again_are_named(lab, caplog):
+async def test_a_callee_does_not_go_back_over_its_side_effects(lab):
     tasks = (chat(on_failure="tell"), probe("tell", goto="stop"), task("stop", "raise_error"))
     lab.write("workflows/leaf.json", chain(*tasks))
     lab.write("workflows/middle.json", chain(call("leaf")))
     lab.model.respond = lambda _: down()
     run = (await lab.run(chain(each("middle", errors="collect")), ["a", "b"])).id
 
-    await again(lab, run)
-
-    assert len(lab.calls) == 4
-    assert 'again: probe.work in "tell" (2 times)\n' in caplog.text
+    with pytest.raises(RefusedError, match="would fail in the same way"):
+        await lab.client.retry(run)
+    assert len(lab.calls) == 2
 
 
 async def test_going_back_to_a_failed_call_does_not_name_the_side_effects_that_it_keeps(lab, caplog):
