@@ -1,6 +1,5 @@
 """Turns a valid chain into a `Plan`: one spelling for "not given", times in seconds, values within their range."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -31,7 +30,6 @@ from .report import quoted
 
 _DAY_SECONDS = 24 * 3600
 _MOST_DAYS = 3650
-_DAYS = re.compile(r"\+?([0-9]++(?:\.[0-9]*+)?|\.[0-9]++)d(?![+-])")
 
 
 def lower(chain: written.Chain, schemas: Mapping[str, dict[str, Any]]) -> Plan:
@@ -55,13 +53,10 @@ def parse_expiry(text: str) -> float | None:
         return limits.ASK_SECONDS
     if text == "never":
         return None
-    days = _DAYS.match(text)
     try:
-        seconds = parse_duration(text[days.end() :] or "0" if days else text) / 1e9
-    except ValueError:
-        advice = 'write numbers with the units d, h, m or s, such as 7d or 1d12h, or "never"'
-        raise ValueError(f"{quoted(text)} is not a duration of up to ten years; {advice}") from None
-    seconds += float(days[1]) * _DAY_SECONDS if days else 0
+        seconds = parse_duration(text) / 1e9
+    except ValueError as error:
+        raise ValueError(f'{error}; for no deadline, write "never"') from None
     if not 0 < seconds <= _MOST_DAYS * _DAY_SECONDS:
         raise ValueError(f'{quoted(text)} must be above zero and at most {_MOST_DAYS}d; for no deadline, write "never"')
     return seconds

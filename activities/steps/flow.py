@@ -54,7 +54,7 @@ async def succeed(work: Work, done: Done) -> Outcome:
         field = "print"
         if task.print_template is not None:
             own = scene.at(scene.state.with_result(task.id, done.output, handle))
-            printed = await scene.values.save_text(await own.render(task.print_template))
+            printed = await scene.values.save_text(await own.render(task.print_template, strict=False))
         target = next_task(task, evaluated, scene.state.counters)
     except TemplateError as error:
         fatal = FatalError(task.id, f"{field}: {error}")

@@ -1,6 +1,5 @@
 """One tool call. The engine repeats it only if the tool says that doing so is harmless, or an operator does."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,7 +7,7 @@ from typing import Any
 
 from ...compiler.policy_arguments import keys_of
 from ...runtime import genai
-from ...runtime.secrets import mask_data, masking_note
+from ...runtime.secrets import given_to_call, masking_note
 from ...runtime.spans import Watch, tool_span
 from ...runtime.stopwatch import Stopwatch
 from ...schemas.asks import NoAnswer, Settlement
@@ -21,6 +20,7 @@ from ..tools.provider import Remembering, Session
 from . import simulating
 from .clearance import Cleared, Denied, about_call, clear
 from .errors import MustAskError, UnfitError
+from .masking import masked_result
 from .memories import has_forgotten, loss_of
 from .scene import Work
 from .side_effects import (
@@ -34,7 +34,6 @@ from .side_effects import (
 )
 
 _REPEATS_WITHOUT_ANSWER = 2
-_SMALL_RESULT_CHARS = 64 * 1024
 _OTHER_ARGUMENTS = NoAnswer(
     message="this run has made a call with other arguments at the same place, as before a Reset"
 )
@@ -201,23 +200,17 @@ async def _call(
 ) -> Value | ToolError | None:
     """The tool's result or error; none if it ran out of time."""
     scope = work.scene.task.scope
-    with tool_span(str(tool), key, given) as watch:
+    with tool_span(str(tool), key, given) as watch, given_to_call(given, scope.args):
         try:
             async with made.stopwatch.running():
-                policy = keys_of(scope.policies, tool.provider, work.scene.pinned.pin.policy)
+                policy = keys_of(work.scene.policies, tool.provider, work.scene.pinned.pin.policy)
                 value = await session.call(tool.name, given, scope.args, key=key, policy=policy, run=work.scene.run.key)
         except (ToolError, TimeoutError) as error:
             return _noted(watch, error if isinstance(error, ToolError) else None)
-        masked = await _masked(value)
-        made.masked = masked.data is not value.data and masked.data != value.data
-        return _noted(watch, masked)
-
-
-async def _masked(value: Value) -> Value:
-    if value.type not in ("string", "json"):
-        return value
-    small = isinstance(value.data, str) and len(value.data) <= _SMALL_RESULT_CHARS
-    return Value(value.type, mask_data(value.data) if small else await asyncio.to_thread(mask_data, value.data))
+        if value.type in ("string", "json"):
+            data, made.masked = await masked_result(work.scene, value.data, [given, scope.args, policy])
+            value = Value(value.type, data)
+        return _noted(watch, value)
 
 
 def _noted(watch: Watch, result: Value | ToolError | None) -> Value | ToolError | None:

@@ -27,7 +27,7 @@ from ..rendering import Renderer
 from ..simulation.laboratory import Laboratory
 from ..tools.toolbox import Toolbox
 from .catalogue import Catalogue
-from .errors import AttemptError
+from .errors import AttemptError, FatalError
 
 _CACHED_PINS = 256
 _WARNING_CHARS = 300
@@ -92,13 +92,27 @@ class Scene:
     def instruction(self) -> str:
         return self._expand(self.task.instruction or "", "instruction")
 
+    @property
+    def policies(self) -> dict[str, dict[str, str]]:
+        """The task's `tools_policies`, with their macros expanded."""
+        policies = self.task.scope.policies
+        try:
+            return policies and macros.expand_policies(policies, self._macro_scope)
+        except macros.MacroError as error:
+            # Only a run of an earlier release can have started without the var.
+            raise FatalError(self.task.id, f"tools_policies: {error}") from None
+
+    @property
+    def _macro_scope(self) -> macros.MacroScope:
+        return macro_scope(self.pinned.plan, self.pinned.pin, self.task, self.run.started, self.state.counters)
+
     def at(self, state: RunState, task: Task | None = None) -> "Scene":
         return replace(self, state=state, task=task or self.task)
 
-    async def render(self, template: str, dot: Value | None = None) -> str:
-        """Render with `dot`, or else with the variables."""
+    async def render(self, template: str, dot: Value | None = None, *, strict: bool = True) -> str:
+        """Render with `dot`, or else with the variables. Only a message for people may show a missing value."""
         source = self._expand(template, "template")
-        return await self.services.renderer.text(source, dot or await self._variables([source]))
+        return await self.services.renderer.text(source, dot or await self._variables([source]), strict=strict)
 
     async def render_data(self, shape: Any) -> Any:
         return await self.services.renderer.data(shape, await self._variables(list(_strings(shape))))
@@ -107,10 +121,7 @@ class Scene:
         return await self.services.renderer.data_text(source, await self._variables([source]))
 
     def _expand(self, text: str, kind: macros.Field) -> str:
-        if "{{" not in text:
-            return text
-        scope = macro_scope(self.pinned.plan, self.pinned.pin, self.task, self.run.started, self.state.counters)
-        return macros.expand(text, scope, kind)
+        return macros.expand(text, self._macro_scope, kind) if "{{" in text else text
 
     async def _variables(self, sources: list[str]) -> dict[str, Value]:
         """Only those that the templates can read: a 20 MB input should cost nothing where it is not used."""

@@ -6,7 +6,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from ...runtime import genai
-from ...runtime.secrets import mask_data, masking_note
+from ...runtime.secrets import given_to_call, masking_note
 from ...runtime.spans import tool_span
 from ...schemas.plan import Plan, Task
 from ...schemas.usage import Usage
@@ -15,6 +15,7 @@ from ..calls import Call, claimed, name_of
 from ..kerf.lending import why_not_lent
 from ..tools.errors import ToolError
 from .errors import AttemptError
+from .masking import masked_result
 from .scene import Done, Scene, Services, Work
 from .side_effects import ToolResult
 
@@ -61,14 +62,15 @@ async def run_tool_chain(work: Work) -> Done:
 
 
 async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, request: str) -> ToolResult:
-    scene = work.scene
+    scene, given = work.scene, [value, [step.params for step in work.scene.task.steps]]
     failure: dict[str, Any] = {}
     async with scene.services.tool_chains.reserve() as runner:
         await call.start(repeatable=True)
         began = time.monotonic()
         try:
             steps = runner.run(value, scene.task.steps, key, scene.pinned.pin.policy)
-            value = await _watched(work, steps, value, key)
+            with given_to_call(given):
+                value = await _watched(work, steps, value, key)
         except ToolError as error:
             failure = {"error": str(error)}
         except TimeoutError:
@@ -77,9 +79,9 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, reques
 
     async def keep() -> ToolResult:
         usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
-        masked = value if failure else mask_data(value)
+        masked, changed = (None, False) if failure else await masked_result(scene, value, given)
         saved = None if failure else await _save(scene, masked)
-        warning = None if masked is value or masked == value else masking_note(f"the result of {scene.task.id}")
+        warning = masking_note(f"the result of {scene.task.id}") if changed else None
         return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, warning=warning, **failure)
 
     return await call.finish(keep)
