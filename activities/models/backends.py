@@ -100,7 +100,7 @@ class Backends:
         counted = usage.tokens > 0 or metering.cost is not None
         cost = self._cost(provider, request.model, usage.input_tokens, usage.output_tokens, metering)
         priced = Usage(cost=cost) if cost is not None and counted else Usage(unpriced_calls=1)
-        return _without_secrets(reply).model_copy(update={"usage": usage + priced})
+        return _without_secrets(reply, request).model_copy(update={"usage": usage + priced})
 
     async def aclose(self) -> None:
         while self._servers:
@@ -159,12 +159,13 @@ class Backends:
             raise ModelError(f"SSL_CERT_FILE must name a file of PEM certificates: {error}") from None
 
 
-def _without_secrets(reply: ModelReply) -> ModelReply:
-    """A server, or a gateway before it, may echo the key that it was sent."""
+def _without_secrets(reply: ModelReply, request: ModelRequest) -> ModelReply:
+    """A server, or a gateway before it, may echo the key that it was sent. What the messages hold is no such echo."""
     arguments = [call.function.arguments for call in reply.calls]
     signed = [block.fields for block in reply.native.blocks] if reply.native else []
     said = [reply.content, reply.thinking, reply.model, arguments, signed]
-    if (masked := mask_data(said)) == said:
+    given = [[each.content, [call.function.arguments for call in each.calls]] for each in request.messages]
+    if (masked := mask_data(said, given)) == said:
         return reply
     calls = tuple(
         call.model_copy(update={"function": call.function.model_copy(update={"arguments": text})})
