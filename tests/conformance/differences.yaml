@@ -17,3 +17,9 @@ templates:
     data: {n: 3}
     reason: A whole number of the data prints with its own digits under any verb for it, not as %!d(float64=3).
     expect: "3"
+
+# By the duration's text. `expect` is in nanoseconds.
+durations:
+  1d:
+    reason: Every duration takes days and weeks, which an ask's expiry needs. Go refuses both.
+    expect: 86400000000000

@@ -16,3 +16,10 @@ def test_each_template_difference_changes_a_recorded_case_and_says_why():
     for difference in DIFFERENCES["templates"]:
         assert difference["reason"], difference
         assert difference["expect"] != recorded[template_key(difference)].get("expect")
+
+
+def test_each_duration_difference_changes_a_recorded_case_and_says_why():
+    recorded = {case.get("duration"): case for case in line_cases("durations.jsonl", OWN_FOLDER)}
+    for text, difference in DIFFERENCES["durations"].items():
+        assert difference["reason"], text
+        assert difference["expect"] != recorded[text].get("expect")

@@ -3,18 +3,18 @@ from datetime import datetime
 import pytest
 
 from chainwright.compiler.durations import format_layout, parse_duration
-from support.cases import line_cases
+from support.cases import duration_parameters, line_cases
 
 CASES = line_cases("durations.jsonl")
 
 
-@pytest.mark.parametrize("case", [c for c in CASES if c["kind"] == "duration"], ids=lambda case: case["duration"])
-def test_a_duration_parses_as_it_did_in_go(case):
+@pytest.mark.parametrize(("text", "case"), list(duration_parameters()))
+def test_a_duration_parses_as_it_did_in_go(text, case):
     if case.get("error"):
         with pytest.raises(ValueError, match="duration"):
-            parse_duration(case["duration"])
+            parse_duration(text)
     else:
-        assert parse_duration(case["duration"]) == case["expect"]
+        assert parse_duration(text) == case["expect"]
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if c["kind"] == "layout"], ids=lambda case: case["layout"])

@@ -48,3 +48,11 @@ def template_parameters():
             yield pytest.param(difference, id=name, marks=pytest.mark.differs)
         else:
             yield pytest.param(case, id=name)
+
+
+def duration_parameters():
+    """A case for each duration test, with the right value in place of one that we do not give."""
+    for case in line_cases("durations.jsonl"):
+        if case["kind"] == "duration":
+            text, difference = case["duration"], DIFFERENCES["durations"].get(case["duration"])
+            yield pytest.param(text, difference or case, id=text, marks=[pytest.mark.differs] if difference else [])
