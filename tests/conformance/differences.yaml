@@ -6,6 +6,15 @@ chains:
   input-template-json-number-is-float:
     reason: A whole number of the data prints with its own digits, not as 2.5e+06.
     expect: {output: 3 2500000 2500000 true}
+  input-template-unset-variable:
+    reason: Printing a missing value into a task's input is an error that names it, not the text <no value>.
+    expect: {status: failed, error_mentions: [".b is missing"], path: []}
+  tools-output-template-cannot-see-variables:
+    reason: Printing a missing value into the next task's input is an error that names it, not the text <no value>.
+    expect:
+      status: failed
+      error_mentions: [wx, ".input is missing"]
+      path: [{task: wx, attempt: 0, eval: null, failed: true}]
 
 # By the template and its data. `expect` replaces the recorded output.
 templates:
