@@ -1,5 +1,6 @@
 """Preparing a task's input."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ...compiler.templates import TemplateError
@@ -9,7 +10,7 @@ from .errors import FatalError
 from .scene import Scene
 
 
-async def prepare(scene: Scene, incoming: Handle) -> Handle:
+async def prepare(scene: Scene, incoming: Handle, warn: Callable[[str], None] = lambda _: None) -> Handle:
     task = scene.task
     if task.input_var is not None:
         if (named := scene.state.variable(task.input_var)) is None:
@@ -22,6 +23,8 @@ async def prepare(scene: Scene, incoming: Handle) -> Handle:
         return incoming
     value = built or await scene.values.load(incoming)
     prepared = value if task.input_max_bytes is None else capped(value, task.input_max_bytes)
+    if prepared is not value:
+        warn(f'the input of task "{task.id}" was cut to the {task.input_max_bytes:,} bytes of its input_max_bytes')
     prepared = prepared if error is None else for_failure_handler(prepared, error)
     if built is None and incoming.digest and prepared is value:
         return incoming
