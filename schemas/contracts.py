@@ -76,6 +76,8 @@ class Entrance(Frozen):
 
     task: Brief
     input: Handle
+    warnings: tuple[str, ...] = ()
+    """What was done to the input. They go on the record of the task's first attempt."""
 
 
 class TaskStart(Frozen):

@@ -99,6 +99,8 @@ class DataTemplate(Frozen):
     """JSON whose strings are data templates. A record of its own, so that `null` differs from "not given"."""
 
     shape: Any
+    spellings: tuple[tuple[tuple[str | int, ...], str], ...] = ()
+    """The place and the text of each number that was written in a way that a number cannot keep, such as `1.10`."""
 
 
 class Gate(Frozen):

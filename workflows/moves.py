@@ -89,4 +89,11 @@ def after_ask(position: Position, closed: ClosedAsk, journal: str) -> Position:
 
 
 def _first_attempt(last: Attempt, entrance: Entrance) -> Attempt:
-    return Attempt(run=last.run, journal=last.journal, task=entrance.task.id, input=entrance.input, asks=last.asks)
+    return Attempt(
+        run=last.run,
+        journal=last.journal,
+        task=entrance.task.id,
+        input=entrance.input,
+        warnings=entrance.warnings,
+        asks=last.asks,
+    )

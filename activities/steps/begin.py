@@ -130,7 +130,7 @@ async def _pin(services: Services, settings: Settings, beginning: Beginning, lau
         webhook=settings.webhook_url is not None,
         budget=_bounded(launch.budget) if plan.id in library.unbounded else launch.budget,
     )
-    attempt = Attempt(run=run, journal=head, task=entrance.task.id, input=entrance.input)
+    attempt = Attempt(run=run, journal=head, task=entrance.task.id, input=entrance.input, warnings=entrance.warnings)
     return Begun(position=Position(rules=rules, task=entrance.task, attempt=attempt))
 
 

@@ -33,7 +33,9 @@ async def enter(scene: Scene, incoming: Handle) -> Entrance:
         timeout=task.timeout,
         model_requests=task.model.retry.requests,
     )
-    return Entrance(task=brief, input=await prepare(scene, incoming))
+    warnings: list[str] = []
+    prepared = await prepare(scene, incoming, warnings.append)
+    return Entrance(task=brief, input=prepared, warnings=tuple(warnings))
 
 
 async def succeed(work: Work, done: Done) -> Outcome:

@@ -52,5 +52,5 @@ async def _rewound(services: Services, position: Position, entry: str) -> Positi
         Entry(parent=attempt.journal, rewind=entry, next=attempt.task, at=datetime.now(UTC))
     )
     entrance = await enter(Scene(services, attempt.run, pinned, pinned.tasks[attempt.task], state), state.incoming)
-    attempt = attempt.model_copy(update={"journal": head, "input": entrance.input})
+    attempt = attempt.model_copy(update={"journal": head, "input": entrance.input, "warnings": entrance.warnings})
     return position.model_copy(update={"task": entrance.task, "attempt": attempt})
