@@ -7,7 +7,7 @@ from pydantic import Field
 from .chain import Section
 
 VERDICTS = ("approve", "reject", "answer", "retry", "done", "fail", "expire")
-STATUSES = ("completed", "failed")
+STATUSES = ("completed", "failed", "blocked")
 TOOL_CHAIN = "tool_chain"
 """Under `tools`, the name for a kerf workflow's steps, which are one call if any of them is the project's own."""
 SECONDS = 60

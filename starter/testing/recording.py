@@ -91,8 +91,8 @@ async def _suite_of(project: Project, settings: Settings, lookout: Lookout, run_
 def _why_not(record: RunRecord, summary: Summary) -> str | None:
     if summary.simulation:
         return "it is a simulation task, which has nothing to script"
-    if record.status not in (Status.COMPLETED, Status.FAILED):
-        return f"it is {record.status}, and a test is made from a run that has completed or failed"
+    if record.status not in (Status.COMPLETED, Status.FAILED, Status.BLOCKED):
+        return f"it is {record.status}, and a test is made from a run that has completed, failed or been blocked"
     if summary.pin is None or summary.journal is None:
         return "it ended before its first task, or an earlier release ran it; run the chain again"
     return None

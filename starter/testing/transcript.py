@@ -17,9 +17,9 @@ from temporalio.api.history.v1 import HistoryEvent
 from ...activities.calls import name_of
 from ...activities.steps import simulating
 from ...activities.steps.catalogue import RefusedCallError
-from ...activities.steps.invoking import ToolResult
 from ...activities.steps.requesting import RequestResult
 from ...activities.steps.scene import Pinned
+from ...activities.steps.side_effects import ToolResult
 from ...compiler import macros
 from ...compiler.go_json import to_json
 from ...compiler.pinning import macro_scope
@@ -204,7 +204,9 @@ class Transcript:
     async def _verdict(self, closed: ClosedAsk) -> dict[str, Any] | None:
         request = closed.ask.request
         # No worker dies in a test, and the call's result is on record whichever way it came about.
-        if request.kind in ("unknown_outcome", "lost_worker") or closed.outcome == "cancelled":
+        # Only a timeout that was declared a failure is played again, and so is asked about again.
+        is_replayed = closed.outcome == "failed" and request.cause is not None and request.cause.timed_out
+        if (request.kind in ("unknown_outcome", "lost_worker") and not is_replayed) or closed.outcome == "cancelled":
             return None
         votes = closed.ask.votes[len(request.votes) :]
         if closed.outcome == "expired" or not votes:
