@@ -27,6 +27,8 @@ class Survey(NamedTuple):
     replaced: frozenset[str] = frozenset()
     """The built-in tools and conditions that are no longer ours."""
     warnings: tuple[str, ...] = ()
+    side_effects: frozenset[str] = frozenset()
+    """The project's tools that are not declared idempotent."""
 
 
 def start(folder: str) -> Callable[[Any], Any]:
@@ -92,7 +94,10 @@ class _ProjectManager(ToolManager):
     def survey(self) -> Survey:
         pairs = ((built_in.TOOLS, self.tools), (built_in.CONDITIONS, self.conditions))
         replaced = frozenset(name for ours, now in pairs for name in ours if now.get(name) is not ours[name])
-        return Survey(replaced, tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements)))
+        warnings = tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements))
+        own = {name for name, tool in self.tools.items() if tool is not built_in.TOOLS.get(name)}
+        idempotent = {name for name, tool in self._tools.items() if tool.idempotent}
+        return Survey(replaced, warnings, frozenset(own - idempotent))
 
     def _load_file(self, file: Path) -> None:
         # As for a chain, what a file loads from elsewhere belongs to that file's provider.

@@ -72,6 +72,12 @@ class ToolChains:
                     tools.survey, tools.surveyed_at = await _survey(tools.pool), time.monotonic()
                 return tools.survey.warnings
 
+    async def side_effects(self) -> frozenset[str]:
+        """Return the names of the project's tools that are not declared idempotent."""
+        await self.survey()
+        with self._current() as tools:
+            return tools.survey.side_effects if tools.survey else frozenset()
+
     async def run_pure(self, value: Any, steps: Sequence[ToolStep]) -> Any:
         """For steps that are pure. Raises `ToolError`."""
         if not steps:
