@@ -1,17 +1,20 @@
 """Announcing a new ask, signed as the Standard Webhooks specification describes."""
 
+import asyncio
 import base64
-import binascii
 import hmac
 import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 import httpx
 
 from ..schemas.contracts import Announcement
+from .network import NetworkSettingError, client_options
 
 SECRET_VARIABLE = "CHAINWRIGHT_WEBHOOK_SECRET"
+_PREFIX = "whsec_"
 _TIMEOUT_SECONDS = 10
 
 
@@ -27,10 +30,19 @@ def signing_key(environ: Mapping[str, str]) -> bytes:
     secret = environ.get(SECRET_VARIABLE, "").strip()
     if not secret:
         raise WebhookError(f"set {SECRET_VARIABLE} to the key that signs it", retryable=True)
-    try:
-        return base64.b64decode(secret[6:], validate=True) if secret.startswith("whsec_") else secret.encode()
-    except (binascii.Error, ValueError):
-        raise WebhookError(f"{SECRET_VARIABLE} must be text, or whsec_ and base64", retryable=True) from None
+    if not (key := _as_base64(secret) if secret.startswith(_PREFIX) else secret.encode()):
+        raise WebhookError(f"{SECRET_VARIABLE} must be text, or {_PREFIX} and base64", retryable=True)
+    return key
+
+
+def _as_base64(secret: str) -> bytes | None:
+    """The key that a Standard Webhooks library makes of a secret."""
+    text = secret.strip().removeprefix(_PREFIX)
+    with suppress(ValueError):
+        # Decoding skips what is not base64, and a short remainder would make a key that anyone could guess.
+        if 2 * len(key := base64.b64decode(f"{text}==")) >= len(text.rstrip("=")):
+            return key
+    return None
 
 
 async def announce(url: str | None, environ: Mapping[str, str], run_id: str, announcement: Announcement) -> None:
@@ -52,19 +64,24 @@ async def announce(url: str | None, environ: Mapping[str, str], run_id: str, ann
     }
     body = json.dumps({"type": "ask.opened", "timestamp": ask.opened_at.isoformat(), "data": data}).encode()
     message_id, now = f"ask_{request.id}", str(int(time.time()))
-    signature = hmac.digest(signing_key(environ), f"{message_id}.{now}.".encode() + body, "sha256")
+    # The libraries read even plain text as base64, unless they are given bytes. One valid signature is enough for them.
+    keys = dict.fromkeys(filter(None, (signing_key(environ), _as_base64(environ[SECRET_VARIABLE]))))
+    signatures = [hmac.digest(key, f"{message_id}.{now}.".encode() + body, "sha256") for key in keys]
     headers = {
         "content-type": "application/json",
         "webhook-id": message_id,
         "webhook-timestamp": now,
-        "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+        "webhook-signature": " ".join(f"v1,{base64.b64encode(each).decode()}" for each in signatures),
     }
     try:
+        options = await asyncio.to_thread(client_options, httpx.URL(url), environ)
         async with (
-            httpx.AsyncClient(timeout=_TIMEOUT_SECONDS) as client,
+            httpx.AsyncClient(timeout=_TIMEOUT_SECONDS, **options) as client,
             client.stream("POST", url, content=body, headers=headers) as response,
         ):
             status = response.status_code
+    except NetworkSettingError as error:
+        raise WebhookError(str(error), retryable=True) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise WebhookError(type(error).__name__, retryable=True) from None
     if not 200 <= status < 300:

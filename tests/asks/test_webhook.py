@@ -64,6 +64,25 @@ async def test_a_new_ask_is_announced_signed_and_again_after_a_failure(lab, rece
     assert SECRET.encode() not in history
 
 
+@pytest.mark.parametrize(
+    ("secret", "keys"),
+    [
+        (SECRET.rstrip("="), [SECRET]),
+        ("correct-horse-battery-staple-9", ["correct-horse-battery-staple-9", b"correct-horse-battery-staple-9"]),
+    ],
+)
+async def test_the_library_verifies_whatever_secret_both_sides_are_given(lab, receiver, monkeypatch, secret, keys):
+    monkeypatch.setenv("CHAINWRIGHT_WEBHOOK_SECRET", secret)
+    monkeypatch.setenv("http_proxy", lab.model.origin)
+    monkeypatch.setenv("no_proxy", "elsewhere.test")
+    lab.configure(webhook_url=receiver.url)
+    receiver.statuses.put(204)
+    await lab.start(chain(probe()))
+    await until(lambda: receiver.posts, "the post")
+
+    assert all(Webhook(key).verify(*receiver.posts[0])["type"] == "ask.opened" for key in keys)
+
+
 async def test_a_webhook_that_hangs_does_not_hold_the_run(lab, receiver):
     lab.configure(webhook_url=receiver.url)
     run = await lab.start(chain(probe()))
