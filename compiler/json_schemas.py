@@ -1,20 +1,21 @@
 """The JSON Schemas that authors write. No `$ref` is ever fetched."""
 
-from collections import deque
+import json
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..schemas.errors import InvalidChainError
+from ..schemas.pointers import pointed_at
 from .documents import read_document
 from .places import DataPath
-from .report import quoted, shortened
+from .report import shortened
 
 if TYPE_CHECKING:
-    from jsonschema.protocols import Validator
+    from jsonschema_rs import ValidationError, Validator
 
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_VALUE_CHARS = 200
 
 
 def load_schema(root: Path | None, path: str) -> dict[str, Any]:
@@ -36,62 +37,67 @@ def schema_fault(schema: Any) -> tuple[DataPath, str] | None:
     """Where and why values could not be checked against the schema."""
     if not isinstance(schema, dict):
         return (), 'must be an object, such as {"type": "integer"}'
-    from jsonschema import Draft202012Validator, SchemaError
-    from jsonschema.validators import validator_for
+    from jsonschema_rs import ValidationError
 
     try:
-        dialect = validator_for(schema, default=Draft202012Validator)
-        dialect.check_schema(schema)
-        if fault := _reference_fault(schema, dialect):
-            return (), fault
-    except SchemaError as error:
-        return tuple(error.absolute_path), f"is not a valid JSON Schema: {shortened(error.message, 300)}"
-    except (AttributeError, TypeError, ValueError, OverflowError, RecursionError):
-        # The libraries take these parts on trust.
-        return (), "is not a valid JSON Schema; check its $schema, $id, $ref and patterns, or nest it less deeply"
-    return None
-
-
-def _reference_fault(schema: dict[str, Any], dialect: "type[Validator]") -> str | None:
-    """Follows every reference. The registry holds only this document, so nothing is fetched."""
-    from referencing import Registry, Resource
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import specification_with
-
-    specification = specification_with(dialect.META_SCHEMA["$schema"])
-    root = specification.create_resource(schema)
-    registry = Registry().with_resource(root.id() or "", root).crawl()
-    pending = deque([(root, registry.resolver(root.id() or ""), True)])
-    applies: dict[int, list[int]] = {}
-    while pending:
-        resource, resolver, is_checked = pending.pop()
-        part = resource.contents
-        if not isinstance(part, dict) or id(part) in applies:
-            continue
-        if not is_checked:
-            # A pointer can make a schema of any part of the document, such as a `default`.
-            dialect.check_schema(part)
-        applies[id(part)] = [id(inner) for inner in _applied_in_place(part)]
-        pending += ((inner, resolver.in_subresource(inner), True) for inner in resource.subresources())
-        for reference in (part[key] for key in _REFERENCES if key in part):
-            try:
-                target = resolver.lookup(reference)
-            except Unresolvable:
-                target = None
-            if target is None or not isinstance(target.contents, dict | bool):
-                return f"refers to {quoted(reference)}, which is no schema inside it; put that schema under $defs"
-            applies[id(part)].append(id(target.contents))
-            pending.appendleft((Resource.from_contents(target.contents, specification), target.resolver, False))
+        _validator(schema)
+    except ValidationError as error:
+        if error.kind.name == "$ref":
+            return (), f"refers to what is no schema inside it ({shortened(error.message, 300)}); put that under $defs"
+        error = _most_telling(error)
+        return tuple(error.instance_path), f"is not a valid JSON Schema: {shortened(error.message, 300)}"
+    except ValueError as error:
+        return (), f"is not a valid JSON Schema: {shortened(str(error), 300)}"
+    # The validator would accept any value at a loop.
+    applies = {id(part): [*map(id, _applied_in_place(part, schema))] for part in _objects(schema)}
     try:
         TopologicalSorter(applies).prepare()
     except CycleError:
-        return "has a $ref that leads back to itself, so a check would never end; recur only under properties or items"
+        return (), "has a $ref that leads back to itself and so checks nothing; recur only under properties or items"
     return None
 
 
-def _applied_in_place(schema: dict[str, Any]) -> Iterator[Any]:
+def schema_problem(data: Any, schema: dict[str, Any]) -> str | None:
+    """Where and how the data breaks the schema, if it does."""
+    try:
+        error = next(_validator(schema).iter_errors(data), None)
+    except ValueError as fault:
+        return f"it cannot be checked against its schema: {shortened(str(fault).splitlines()[0], 300)}"
+    if error is None:
+        return None
+    error = _most_telling(error)
+    place = "".join(f".{step}" if str(step).isidentifier() else f"[{json.dumps(step)}]" for step in error.instance_path)
+    # The message begins with the whole value, and what is wrong with it comes last.
+    message = error.message
+    if len(message) > 3 * _VALUE_CHARS:
+        message = f"{message[:_VALUE_CHARS]}…{message[-2 * _VALUE_CHARS :]}"
+    return f"${place}: {message}"
+
+
+def _validator(schema: dict[str, Any]) -> "Validator":
+    # Imported here, since most chains have no schema and the library is large.
+    from jsonschema_rs import validator_cls_for
+
+    return validator_cls_for(schema)(schema, validate_formats=True, offline=True)
+
+
+def _most_telling(error: "ValidationError") -> "ValidationError":
+    """For a value that fits none of several choices, the error of the choice that it comes nearest to."""
+    inner = [each for choice in error.kind.as_dict().get("context", ()) for each in choice]
+    specific = [each for each in inner if each.kind.name != "type" or each.instance_path != error.instance_path]
+    return _most_telling(max(specific, key=lambda each: len(each.instance_path))) if specific else error
+
+
+def _objects(data: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(data, dict):
+        yield data
+    for part in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from _objects(part)
+
+
+def _applied_in_place(schema: dict[str, Any], root: dict[str, Any]) -> Iterator[Any]:
     """The parts that test the same value as the schema itself."""
+    yield pointed_at(root, schema.get("$ref"))
     for key in ("allOf", "anyOf", "oneOf", "not", "if", "then", "else"):
         part = schema.get(key, [])
         yield from part if isinstance(part, list) else [part]
-    yield from schema.get("dependentSchemas", {}).values()

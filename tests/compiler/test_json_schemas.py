@@ -1,0 +1,37 @@
+"""A JSON Schema means what the standard says."""
+
+import pytest
+
+from chainwright.compiler.json_schemas import schema_fault, schema_problem
+from support.web_service import WebService
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong", "problem"),
+    [
+        ({"multipleOf": 0.01}, 19.99, 19.995, "$: 19.995 is not a multiple of 0.01"),
+        ({"pattern": r"^\p{L}+$"}, "Zoë", "Z0", '$: "Z0" does not match'),
+        ({"pattern": r"^\d+$"}, "12", "12\n", "does not match"),
+        ({"items": {"format": "date"}}, ["2024-02-29"], ["next Tuesday"], '$[0]: "next Tuesday" is not a "date"'),
+        ({"anyOf": [{"type": "null"}, {"type": "object", "required": ["a"]}]}, None, {}, '"a" is a required property'),
+        ({"$schema": "https://example.com/mine", "type": "integer"}, 1, "x" * 10**5, 'is not of type "integer"'),
+    ],
+    ids=["multipleOf", "unicode", "line end", "format", "choice", "unknown dialect"],
+)
+def test_a_value_is_judged_as_the_standard_says(schema, right, wrong, problem):
+    assert (schema_fault(schema), schema_problem(right, schema)) == (None, None)
+    assert problem in schema_problem(wrong, schema)[:1000]
+
+
+def test_nothing_that_a_schema_names_is_fetched_or_read(tmp_path):
+    (tmp_path / "any.json").write_text("{}")
+    with WebService() as service:
+        for address in (f"{service.origin}/any.json", (tmp_path / "any.json").as_uri()):
+            assert "no schema inside it" in schema_fault({"$ref": address})[1]
+            assert "cannot be checked" in schema_problem(1, {"$ref": address})
+            schema_problem(1, {"$schema": address})
+        assert service.requests == []
+
+
+def test_a_fault_has_its_place():
+    assert schema_fault({"properties": {"a": {"type": "whole"}}})[0] == ("properties", "a", "type")
