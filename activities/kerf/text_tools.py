@@ -1,7 +1,6 @@
 """The provider `text`: kerf's built-in tools, for chains."""
 
 import contextlib
-import json
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from ...runtime.children import Child, ChildDiedError, ChildPool
 from ...runtime.plain_json import plain
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Value
+from ..tools.arguments import converted
 from ..tools.errors import ToolError, suggest
 from ..tools.provider import ToolListing
 from .built_in import TOOLS
@@ -77,12 +77,7 @@ def _text_and_params(tool: str, given: Any, args: Mapping[str, str]) -> tuple[An
         raise ToolError(f"{unknown[0]} is not a parameter; {suggest(unknown[0], known, 'the tool has none')}")
     # A task gives the same args to every tool that it runs, so some are meant for others.
     params |= {name: value for name, value in args.items() if name in known}
-    for name, value in params.items():
-        # Args are always text, and models often quote a number.
-        if isinstance(value, str) and known[name].json_type != "string":
-            with contextlib.suppress(ValueError, RecursionError):
-                params[name] = json.loads(value)
-    return text, params
+    return text, converted(params, _spec(tool).parameters)
 
 
 def serve() -> Callable[[tuple[str, Any, dict[str, Any]]], tuple[str | None, Any]]:

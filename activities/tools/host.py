@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ...runtime.plain_json import NotJsonError, plain
+from .arguments import converted
 from .awaiting import finished
 from .call import CurrentCall, serving
 from .errors import NoAnswerError, ToolError, describe, suggest
@@ -47,11 +48,11 @@ class _Host:
         self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
     ) -> tuple[ToolError | None, Any]:
         try:
-            name = self._resolve(name)
+            tool = self._resolve(name)
             # An earlier call may have moved.
             os.chdir(self._root)
             with serving(CurrentCall(key, MappingProxyType(policy))):
-                result = finished(self._tools[name].fn(given, args))
+                result = finished(tool.fn(converted(given, tool.parameters), args))
                 try:
                     return None, plain(result)
                 except NotJsonError as error:
@@ -65,8 +66,8 @@ class _Host:
             log_failure(f"tool {self._file.stem}.{name} failed", error)
             return failure_of(error, describe(error)), None
 
-    def _resolve(self, name: str) -> str:
+    def _resolve(self, name: str) -> RegisteredTool:
         if name in self._tools:
-            return name
+            return self._tools[name]
         advice = suggest(name, self._tools, f"tools/{self._file.name} registers none")
         raise ToolError(f'provider "{self._file.stem}" has no tool "{name}"; {advice}')

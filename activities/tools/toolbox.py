@@ -66,6 +66,14 @@ class Toolbox:
             [*listings, ToolListing((), self._hidden(names) | ({MCP_FILE: fault} if fault else {}))]
         )
 
+    async def why_missing(self, provider: str, tool: str) -> str | None:
+        """Why this tool cannot be called now, or None if its provider lists it."""
+        listing = await self.list([provider])
+        if tool in (names := [each.name for each in listing.tools]):
+            return None
+        why = listing.unavailable.get(provider) or listing.unavailable.get(f"{provider}.{tool}")
+        return why or f'provider "{provider}" has no tool "{tool}"; {suggest(tool, names, "it has none")}'
+
     def reserve(self, provider: str) -> AbstractAsyncContextManager[Session]:
         source = self._source(provider)
         if self._mcp and provider not in source.providers():

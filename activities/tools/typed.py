@@ -1,6 +1,5 @@
 """The typed form of a tool: a function's signature as a schema, and as the check of its arguments."""
 
-import contextlib
 import functools
 import inspect
 import json
@@ -9,8 +8,9 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
+from .arguments import converted
 from .errors import ToolError, suggest
 
 _PROBLEMS_SHOWN = 5
@@ -52,13 +52,7 @@ class TypedTool:
 
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            return self._adapter.validate_python(arguments)
-        except ValidationError as error:
-            refused = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
-        # Args are always text, and models often quote a list or an object.
-        decoded = {name: _decoded(value) if name in refused else value for name, value in arguments.items()}
-        try:
-            return self._adapter.validate_python(decoded)
+            return self._adapter.validate_python(converted(arguments, self.parameters))
         except ValidationError as error:
             problems = [self._explain(problem) for problem in error.errors()[:_PROBLEMS_SHOWN]]
             if (more := error.error_count() - len(problems)) > 0:
@@ -98,14 +92,7 @@ def _adapter(parameters: list[Parameter], namespace: dict[str, Any]) -> TypeAdap
     collect.__signature__ = inspect.Signature(by_name)  # pyright: ignore[reportFunctionMemberAccess]
     collect.__annotations__ = {p.name: Any if p.annotation is p.empty else p.annotation for p in by_name}
     collect.__annotations__ = typing.get_type_hints(collect, namespace, include_extras=True)
-    return TypeAdapter(collect, config=ConfigDict(coerce_numbers_to_str=True))  # pyright: ignore[reportArgumentType]
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
+    return TypeAdapter(collect)  # pyright: ignore[reportArgumentType]
 
 
 def _without_titles(schema: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reading mcp.json."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,12 @@ def read(tmp_path, text):
 def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "mcp.json").write_text(FILE, encoding=encoding, newline="\r\n")
     assert read_entries(tmp_path).servers == {"fichiers-é": Entry(command="npx", args=("-y", "files"))}
+
+
+def test_an_editors_variables_need_no_environment(tmp_path):
+    written = {"command": "${workspaceFolder}/run", "args": ["${workspaceFolderBasename}"], "cwd": "${userHome}"}
+    resolved = read(tmp_path, {"mcpServers": {"a": written}}).servers["a"].resolved(tmp_path, {})
+    assert resolved == Entry(command=f"{tmp_path}/run", args=(tmp_path.name,), cwd=str(Path.home()))
 
 
 def test_keys_of_other_programs_and_disabled_servers_are_passed_over(tmp_path):

@@ -39,6 +39,8 @@ async def test_input_and_args_become_the_arguments_in_the_types_that_the_tool_de
     for given, args, received in [
         ({"n": 1, "text": "a"}, {"n": "2"}, {"n": 2, "text": "a"}),
         ("words", {"text": "3", "on": "true", "other": "4"}, {"input": "words", "text": "3", "on": True, "other": "4"}),
+        ({"n": "3", "text": 4}, {}, {"n": 3, "text": "4"}),
+        ({"n": None, "on": None}, {}, {"on": None}),
         ([1], {"n": "many"}, {"input": [1], "n": "many"}),
         ("", {"n": "1"}, {"n": 1}),
         (None, {"tool": "read"}, {}),
@@ -62,9 +64,27 @@ async def test_every_kind_of_content_becomes_text(bench):
         "[resource left out: file:///a.pdf, application/pdf, 11 bytes]",
         "[resource b: file:///b.txt]",
     ]
-    value = await bench.call("desk.read", {"answer": {"result": {"content": parts, "structuredContent": {"é": [1]}}}})
-    assert (value.type, value.data) == ("string", '{"é":[1]}')
     assert await bench.data("desk.read", {"answer": {"result": {"content": []}}}) == ""
+
+
+async def test_structured_content_comes_with_every_part_that_does_not_repeat_it(bench):
+    configure(bench.root, desk=entry())
+    for structured, texts, expected in [
+        ({"é": [1], "a": 2}, ['{"a": 2, "é": [1]}'], '{"é":[1],"a":2}'),
+        ({"result": "blue"}, ["blue"], '{"result":"blue"}'),
+        ({"result": [{"n": 1}, "x"]}, ['{"n": 1}', "x"], '{"result":[{"n":1},"x"]}'),
+        ({"page": 7}, ["45 days", '{"page": 7}'], '{"page":7,"_text":"45 days"}'),
+        ({"_text": 7}, ["45 days"], '{"_text":7}\n45 days'),
+    ]:
+        result = {"content": [{"type": "text", "text": text} for text in texts], "structuredContent": structured}
+        assert await bench.data("desk.read", {"answer": {"result": result}}) == expected
+
+
+async def test_a_missing_tool_is_explained_without_a_call(bench):
+    configure(bench.root, desk=entry(), left=entry() | {"env": {"REGION": "${NOT_SET_ANYWHERE}"}})
+    assert await bench.toolbox.why_missing("desk", "write") is None
+    assert 'did you mean "write"' in await bench.toolbox.why_missing("desk", "wrte")
+    assert "set NOT_SET_ANYWHERE" in await bench.toolbox.why_missing("left", "write")
 
 
 async def test_half_of_a_surrogate_pair_does_not_leave_the_call_waiting(bench):

@@ -76,8 +76,8 @@ async def test_schemas_are_plain_json_schema_without_what_the_caller_cannot_set(
 
 async def test_a_read_sends_its_parameters_in_their_styles_with_the_credentials(shop, service):
     given = {"tag": ["a", "b c"], "ids": [1, 2], "where": {"paid": True}, "extra": {"x": 1}, "X-Note": "hi"}
-    ignored = {"status": None, "api_key": "mine", "Authorization": "mine", "for_another_task": 1}
-    value = await shop(**CREDENTIALS).call("shop.listOrders", given | ignored, {"limit": "5"})
+    args = {"limit": "5", "item": "for createOrder"}
+    value = await shop(**CREDENTIALS).call("shop.listOrders", given | {"status": None}, args)
 
     (request,) = service.requests
     assert (value.type, value.data) == ("json", {"ok": True})
@@ -128,12 +128,20 @@ async def test_arguments_that_cannot_stay_in_their_place_are_refused_before_any_
         ("listOrders", {"X-Note": "a\r\nHost: b"}, "X-Note is a header"),
         ("listOrders", {"extra": {"api_key": "mine"}}, "extra cannot have the key api_key"),
         ("listOrders", {"extra": {"status": "any"}}, "extra cannot have the key status"),
+        ("listOrders", {"api_key": "mine"}, "api_key cannot be set by a call"),
+        ("listOrders", {"Authorization": "mine"}, "Authorization cannot be set by a call"),
+        ("cancel", {"id": "7", "refund": False}, "refund is not a parameter"),
+        ("listOrders", {"tag": []}, "tag is or holds an empty list"),
+        ("listOrders", {"ids": ["1,2"]}, 'ids is sent with "," between its items'),
+        ("listOrders", {"where": {"a][b": 1}}, "where cannot have a key that"),
         ("listOrders", {"staus": "open"}, 'did you mean "status"'),
         ("listOrders", {"status": "x" * 100_000}, "too long"),
         ("listOrder", {}, 'did you mean "listOrders"'),
     ]:
         with pytest.raises(ToolError, match=message):
             await bench.call(f"shop.{tool}", given)
+    with pytest.raises(ToolError, match="refund is not a parameter"):
+        await bench.call("shop.cancel", "", {"id": "7", "refund": "false"})
     assert service.requests == []
 
 

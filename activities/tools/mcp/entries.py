@@ -33,8 +33,9 @@ class Entry:
     url: str = field(default="", repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-    def resolved(self, environ: Mapping[str, str]) -> "Entry":
+    def resolved(self, root: Path, environ: Mapping[str, str]) -> "Entry":
         """With the values of its variables. Raises `UnsetVariableError`."""
+        environ = with_editor_variables(root, environ)
         return replace(
             self,
             command=expanded(self.command, environ),
@@ -62,6 +63,19 @@ class _MistakeError(Exception):
     def __init__(self, message: str, *path: str | int, key: bool = False) -> None:
         super().__init__(message)
         self.path, self.key = path, key
+
+
+def with_editor_variables(root: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment, and the variables that VS Code and Cursor define for this file."""
+    folder = root.absolute()
+    return {
+        "workspaceFolder": str(folder),
+        "workspaceRoot": str(folder),
+        "workspaceFolderBasename": folder.name,
+        "userHome": os.path.expanduser("~"),  # noqa: PTH111 - unlike Path's, never raises
+        "pathSeparator": os.sep,
+        **environ,
+    }
 
 
 def read_entries(root: Path) -> Entries:
@@ -118,7 +132,7 @@ def _entry(name: str, fields: Any) -> Entry | None:
     fields = {key: value for key, value in fields.items() if value not in (None, "", [], {})}
     if not isinstance(disabled := fields.get("disabled", False), bool):
         raise _MistakeError('"disabled" is true or false, without quotes', "disabled")
-    if disabled:
+    if disabled or fields.get("enabled") is False:
         return None
     if not name.strip() or name.startswith(("!", "*")) or not name.isprintable():
         raise _MistakeError("a chain could not select this name; use letters, digits, - and _", key=True)

@@ -1,6 +1,7 @@
 """What an MCP server lists and returns, as the engine's tools and values."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from mcp import types
@@ -10,6 +11,8 @@ from ....runtime.secrets import mask_data
 from ....schemas.tools import ToolSpec
 from ....schemas.values import Value
 from ..errors import NoAnswerError, ToolError
+
+_TEXT_KEY = "_text"
 
 
 def spec_of(provider: str, tool: types.Tool) -> ToolSpec:
@@ -25,19 +28,43 @@ def spec_of(provider: str, tool: types.Tool) -> ToolSpec:
 
 
 def value_of(result: types.CallToolResult) -> Value:
-    """Always text: the structured content as JSON, or else the parts, one to a line."""
-    parts = "\n".join(map(_text_of, result.content))
+    """Always text: the parts, one to a line, or the structured content as JSON with the parts that add to it."""
     try:
-        structured = None if result.structured_content is None else _as_json(result.structured_content)
+        data = plain(result.structured_content)
+        parts = [*map(_text_of, result.content)]
+        if data is None:
+            text = "\n".join(parts)
+        else:
+            repeated = {*map(_canonical, _copies_of(data))}
+            text = _joined(data, "\n".join(part for part in parts if not _is_among(part, repeated)))
         if result.is_error:
-            raise ToolError(parts or structured or "the server reported an error and gave no reason")
-        return Value("string", plain(parts if structured is None else structured))
+            raise ToolError(text or "the server reported an error and gave no reason")
+        return Value("string", plain(text))
     except NotJsonError as error:
         raise NoAnswerError(f"it ran, but its result cannot be used: {error}") from None
 
 
-def _as_json(data: Any) -> str:
-    return json.dumps(plain(data), ensure_ascii=False, separators=(",", ":"))
+def _copies_of(data: Any) -> list[Any]:
+    """What servers repeat in text parts, for clients that read no structured content."""
+    members = [*data.values()] if isinstance(data, dict) else []
+    return [data, *members, *(item for each in (data, *members) if isinstance(each, list) for item in each)]
+
+
+def _is_among(part: str, repeated: set[str]) -> bool:
+    with suppress(ValueError, RecursionError):
+        return _canonical(part) in repeated or _canonical(json.loads(part)) in repeated
+    return False
+
+
+def _canonical(data: Any) -> str:
+    return json.dumps(data, sort_keys=True)
+
+
+def _joined(data: Any, text: str) -> str:
+    # Under a key, so that a template can still read the result as JSON.
+    if text and isinstance(data, dict) and _TEXT_KEY not in data:
+        data, text = data | {_TEXT_KEY: text}, ""
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":")) + (text and f"\n{text}")
 
 
 def _text_of(part: types.ContentBlock) -> str:

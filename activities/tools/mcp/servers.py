@@ -12,7 +12,7 @@ from ....runtime.variables import UnsetVariableError
 from ....schemas.findings import Finding
 from ....schemas.tools import ToolSpec
 from ....schemas.values import Value
-from ..arguments import merged
+from ..arguments import converted, merged
 from ..errors import ConnectionLostError, MissingVariableError, ToolError
 from ..provider import ToolListing
 from .entries import FILE, Entries, Entry, read_entries
@@ -73,7 +73,7 @@ class _Server:
                 return self._connection
             await self._connection.aclose()
         try:
-            entry = self.entry.resolved(self._owner.environ)
+            entry = self.entry.resolved(self._owner.root, self._owner.environ)
         except UnsetVariableError as unset:
             return MissingVariableError(f'set {unset} for the worker: MCP server "{self.name}" names it in {FILE}')
         # The SDK takes a second to import, which the worker's heartbeats cannot spare.
@@ -100,14 +100,14 @@ class _Session:
         from .connection import ExpiredError
 
         tools = self._connection.tools
-        if args and tools is None:
-            # The types of the args are in the listing, and this session is not the one that gave it.
+        if (args or given) and tools is None:
+            # The types of the arguments are in the listing, and this session is not the one that gave it.
             try:
                 tools = await self._server.tools()
             except ToolError as error:
                 raise ToolError(str(error)) from None
-        spec = (tools or {}).get(tool)
-        arguments = merged(tool, given, args, spec and spec.parameters)
+        schema = spec.parameters if (spec := (tools or {}).get(tool)) else None
+        arguments = converted(merged(tool, given, args, schema), schema)
         with contextlib.suppress(ExpiredError):
             return await self._connection.call(tool, arguments, key)
         self._connection = await self._server.connection()
@@ -183,7 +183,7 @@ class McpServers:
             # This declares its credentials, which another tool may echo before the server is ever used.
             with contextlib.suppress(UnsetVariableError):
                 if isinstance(entry, Entry):
-                    entry.resolved(self.environ)
+                    entry.resolved(self.root, self.environ)
         # A file that is half edited must not cost the servers their state.
         if not entries.fault:
             for name, server in [*self._current.items()]:

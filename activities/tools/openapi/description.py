@@ -2,12 +2,12 @@
 
 import json
 from typing import Any
-from urllib.parse import unquote
 
 from ....compiler.documents import parse_document
 from ....runtime.plain_json import plain
 from ....schemas import limits
 from ....schemas.errors import InvalidChainError
+from ....schemas.pointers import pointed_at
 from ....schemas.text import NotTextError, clip, decode_text
 from ..errors import ToolError
 
@@ -53,13 +53,8 @@ class Description:
         shown = clip(str(reference), 120)
         if not isinstance(reference, str) or not reference.startswith("#/"):
             raise UnusableError(f"the $ref {shown} leads out of the document; bundle the document into one file")
-        node: Any = self.data
-        for step in unquote(reference[2:]).split("/"):
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                node = node[int(key)] if isinstance(node, list) else node[key]
-            except (LookupError, TypeError, ValueError):
-                raise UnusableError(f"the $ref {shown} leads nowhere") from None
+        if (node := pointed_at(self.data, reference)) is None:
+            raise UnusableError(f"the $ref {shown} leads nowhere")
         return node
 
 

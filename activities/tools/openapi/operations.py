@@ -1,8 +1,8 @@
 """The operations of an OpenAPI document, as tools."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,10 +14,13 @@ from ..errors import ToolError, suggest
 from .description import Description, Schemas, UnusableError
 
 READS = ("GET", "HEAD")
-FORM = "application/x-www-form-urlencoded"
+_FORM = "application/x-www-form-urlencoded"
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _METHODS = ("get", "head", "post", "put", "patch", "delete")
 _WITH_BODY = ("POST", "PUT", "PATCH")
+_PLACES = ("path", "query", "header")
+"""Of two parameters with one name, the earlier here keeps it."""
+_STYLES = ("simple", "form", "spaceDelimited", "pipeDelimited", "deepObject", "json")
 _PROBES = ("/health", "/healthz", "/ready", "/readyz", "/metrics")
 _DESCRIPTION_CHARS = 1_000
 _NOT_FOR_CALLERS = re.compile(
@@ -28,14 +31,20 @@ _NOT_FOR_CALLERS = re.compile(
 
 @dataclass(frozen=True)
 class Parameter:
+    """A value with a place of its own in the request."""
+
+    argument: str
+    """What the caller calls it. That is its name, unless another place has the same one."""
     name: str
     place: str
-    """`path`, `query` or `header`."""
-    required: bool
+    """`path`, `query`, `header`, or `body` for a property of the body."""
+    required: bool = False
     style: str = ""
     explode: bool = False
     keys: frozenset[str] | None = None
     """Those that it declares, if it is an object."""
+    fallback: str | None = None
+    """The argument that stands in for it if it is left out."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +52,9 @@ class Body:
     media_type: str
     required: bool
     argument: str | None
-    """The one argument that is the whole body. With none, the body is an object of the arguments left over."""
-    properties: frozenset[str] = frozenset()
+    """The one argument that is the whole body. With none, the body is an object of its properties."""
+    is_open: bool = False
+    """Whether arguments that are no parameter become further properties."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class Operation:
     path: str
     parameters: tuple[Parameter, ...]
     body: Body | None
+    withheld: frozenset[str]
+    """The names of parameters that a caller cannot set."""
 
 
 @dataclass(frozen=True)
@@ -119,9 +131,11 @@ class _Reading:
     """One operation, and the schema of its arguments as that grows."""
 
     def __init__(self, description: Description, settings: ServiceSettings) -> None:
-        self._description = description
+        self._description, self._settings = description, settings
         self._schemas = Schemas(description)
         self._fixed = {("query", name) for name in settings.query} | {("header", n.lower()) for n in settings.headers}
+        self._parameters: list[Parameter] = []
+        self._withheld: set[str] = set()
         self._properties: dict[str, Any] = {}
         self._required: list[str] = []
 
@@ -129,71 +143,104 @@ class _Reading:
         if not path.startswith("/"):
             raise UnusableError(f'its path "{clip(path, 80)}" does not begin with /')
         operation, method = self._description.follow(item[method]), method.upper()
-        parameters = tuple(self._parameters(path, item, operation))
-        body = self._body(operation["requestBody"]) if operation.get("requestBody") and method in _WITH_BODY else None
+        servers = operation.get("servers") or item.get("servers")
+        if servers and servers != self._description.data.get("servers") and not self._settings.base_url:
+            raise UnusableError('it has "servers" of its own; give it a table with that "base_url"')
+        declared = self._declared(path, item, operation)
+        for (place, _), fields in sorted(declared.items(), key=lambda entry: _PLACES.index(entry[0][0])):
+            self._add_parameter(place, fields, {each["name"] for each in declared.values()})
+        # A PUT replaces the resource that its path names, so a body without that name would erase it.
+        kept = PLACEHOLDER.fullmatch(path.rstrip("/").rpartition("/")[2]) if method == "PUT" else None
+        body = self._body(operation.get("requestBody") or {}, method, kept and kept[1])
         texts = (str(operation.get(key) or "").strip() for key in ("summary", "description"))
-        schema = {"type": "object", "properties": self._properties}
+        schema: dict[str, Any] = {"type": "object", "properties": self._properties}
+        schema |= {"required": [*dict.fromkeys(self._required)]} if self._required else {}
         spec = ToolSpec(
             provider=provider,
             name=name,
             description=clip("\n".join(dict.fromkeys(filter(None, texts))) or f"{method} {path}", _DESCRIPTION_CHARS),
-            parameters=schema | ({"required": [*dict.fromkeys(self._required)]} if self._required else {}),
+            parameters=schema if body and body.is_open else schema | {"additionalProperties": False},
             repeatable=method in READS,
             gated=method not in READS,
         )
-        return Operation(spec, method, path, parameters, body)
+        return Operation(spec, method, path, tuple(self._parameters), body, frozenset(self._withheld))
 
-    def _parameters(self, path: str, item: dict[str, Any], operation: dict[str, Any]) -> Iterator[Parameter]:
+    def _declared(self, path: str, item: dict[str, Any], operation: dict[str, Any]) -> dict[tuple[str, str], Any]:
         # Documents often forget to declare a placeholder.
-        declared: dict[tuple[str, str], dict[str, Any]] = {("path", name): {} for name in PLACEHOLDER.findall(path)}
+        declared = {("path", name): {"name": name} for name in PLACEHOLDER.findall(path)}
         for written in (item.get("parameters") or [], operation.get("parameters") or []):
             if not isinstance(written, list):
                 raise UnusableError('its "parameters" are not a list')
             for fields in map(self._description.follow, written):
                 place, name = str(fields.get("in")), str(fields.get("name") or "")
-                if (place, name) in declared or (name and self._is_for_callers(place, name)):
-                    declared[place, name] = fields
-        for (place, name), fields in declared.items():
-            yield self._parameter(place, name, fields)
+                key = place, name.lower() if place == "header" else name
+                if key in declared or (name and self._is_for_callers(*key)):
+                    declared[key] = fields | {"name": name}
+                else:
+                    self._withheld.add(name)
+        return declared
 
     def _is_for_callers(self, place: str, name: str) -> bool:
-        if place == "header":
-            return (place, name.lower()) not in self._fixed and not _NOT_FOR_CALLERS.fullmatch(name)
-        return place == "query" and (place, name) not in self._fixed
+        allowed = place == "query" or (place == "header" and not _NOT_FOR_CALLERS.fullmatch(name))
+        return allowed and (place, name) not in self._fixed
 
-    def _parameter(self, place: str, name: str, fields: dict[str, Any]) -> Parameter:
-        style, written = str(fields.get("style") or ("form" if place == "query" else "simple")), fields
+    def _add_parameter(self, place: str, fields: dict[str, Any], names: Set[str]) -> None:
+        name, written = fields["name"], fields
+        style = str(fields.get("style") or ("form" if place == "query" else "simple"))
         if isinstance(content := fields.get("content"), dict) and content:
             style, written = "json", self._description.follow(next(iter(content.values())) or {})
-        if style in ("label", "matrix"):
-            raise UnusableError(f'its parameter "{name}" has the style {style}, which is not supported')
         schema = _as_object(self._schemas.plain(written.get("schema", {"type": "string"})))
         said = {"description": fields["description"]} if isinstance(fields.get("description"), str) else {}
-        self._properties.setdefault(name, schema | said)
         required = place == "path" or fields.get("required") is True
-        self._required += [name] if required else []
-        members = _members(schema) if schema.keys() & {"type", "properties", "allOf", "anyOf", "oneOf"} else None
-        keys = members and frozenset(members[0])
-        return Parameter(name, place, required, style, fields.get("explode", style == "form") is True, keys)
+        argument = self._offer(name, place, schema | said, names, required=required)
+        self._parameters.append(_styled(Parameter(argument, name, place, required), style, fields, schema))
 
-    def _body(self, written: Any) -> Body | None:
+    def _offer(self, name: str, place: str, schema: Any, names: Set[str], *, required: bool) -> str:
+        """Add an argument and return its name, which is none of the other `names` if it cannot be its own."""
+        argument = _unique(f"{place}_{name}", {*names, *self._properties}) if name in self._properties else name
+        self._properties[argument] = schema
+        self._required += [argument] if required else []
+        return argument
+
+    def _body(self, written: Any, method: str, kept: str | None) -> Body | None:
         fields = self._description.follow(written)
         content, required = self._description.follow(fields.get("content") or {}), fields.get("required") is True
-        usable = [each for test in (is_json, _is_any, _is_form, _is_text) for each in content if test(each)]
+        usable = [each for test in (is_json, _is_any, is_form, _is_text) for each in content if test(each)]
         if not usable:
             if not content:
                 return None
             raise UnusableError(f"its body is {next(iter(content))}, and only JSON, forms and text can be sent")
         media_type = "application/json" if "*" in usable[0] and not _is_text(usable[0]) else usable[0]
-        schema = _as_object(self._schemas.plain(self._description.follow(content[usable[0]] or {}).get("schema", {})))
-        if not _is_text(media_type) and (members := _members(schema)) is not None:
-            self._properties = members[0] | self._properties
-            self._required += members[1]
-            return Body(media_type, required, None, frozenset(members[0]))
-        argument = "request_body" if "body" in self._properties else "body"
-        self._properties[argument] = schema
-        self._required += [argument] if required else []
-        return Body(media_type.replace("*", "plain"), required, argument)
+        media = self._description.follow(content[usable[0]] or {})
+        schema = _as_object(self._schemas.plain(media.get("schema", {})))
+        if _is_text(media_type) or (members := _members(schema)) is None:
+            name = "request_body" if "body" in self._properties else "body"
+            argument = self._offer(name, "body", schema, set(), required=required)
+            return Body(media_type.replace("*", "plain"), required, argument)
+        properties, needed = members
+        for name in dict.fromkeys([*properties, *needed]):
+            own, fallback = properties.get(name, {}), kept if name == kept else None
+            is_needed = name in needed and not fallback
+            argument = self._offer(name, "body", own, {*properties, *needed}, required=is_needed)
+            # The service checks its body, but could not tell the caller of a name that only we use.
+            parameter = Parameter(argument, name, "body", is_needed and argument != name, fallback=fallback)
+            encoding = _as_object(_as_object(media.get("encoding")).get(name)) if is_form(media_type) else {}
+            if encoding.keys() & {"style", "explode"}:
+                parameter = _styled(parameter, str(encoding.get("style") or "form"), encoding, _as_object(own))
+            elif is_json(str(encoding.get("contentType"))):
+                parameter = replace(parameter, style="json")
+            self._parameters.append(parameter)
+        is_open = schema.get("additionalProperties") is not False or "patternProperties" in schema
+        return Body(media_type, required or method in _WITH_BODY, None, is_open)
+
+
+def _styled(parameter: Parameter, style: str, fields: dict[str, Any], schema: dict[str, Any]) -> Parameter:
+    if style not in _STYLES:
+        raise UnusableError(f'its parameter "{parameter.name}" has the style {clip(style, 40)}, which is not supported')
+    members = _members(schema) if schema.keys() & {"type", "properties", "allOf", "anyOf", "oneOf"} else None
+    # Only an object that lists its keys, and does not ask for others, is held to them.
+    keys = members and frozenset(() if schema.get("additionalProperties", False) is not False else members[0])
+    return replace(parameter, style=style, explode=fields.get("explode", style == "form") is True, keys=keys)
 
 
 def _members(schema: dict[str, Any]) -> tuple[dict[str, Any], list[str]] | None:
@@ -221,8 +268,8 @@ def _is_any(media_type: str) -> bool:
     return media_type in ("*/*", "application/*")
 
 
-def _is_form(media_type: str) -> bool:
-    return media_type.startswith(FORM)
+def is_form(media_type: str) -> bool:
+    return media_type.startswith(_FORM)
 
 
 def _is_text(media_type: str) -> bool:

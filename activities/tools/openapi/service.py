@@ -17,7 +17,7 @@ from ....runtime.variables import UnsetVariableError, expanded, is_header
 from ....schemas import limits
 from ....schemas.values import Value
 from ...network import web_address
-from ..arguments import merged
+from ..arguments import converted, merged
 from ..errors import MissingVariableError, ToolError, suggest
 from .description import Description
 from .exchange import Clients, exchange, origin_of
@@ -54,7 +54,11 @@ class Edition:
         if (operation := self.operations.by_name.get(tool)) is None:
             advice = self.operations.left_out.get(tool) or suggest(tool, self.operations.by_name, "it has none")
             raise ToolError(f'provider "{self.name}" has no tool "{tool}"; {advice}')
-        arguments = merged(tool, given, args, operation.spec.parameters)
+        schema = operation.spec.parameters or {}
+        # A task gives the same args to every tool that it runs, so some may be meant for another operation.
+        if "additionalProperties" in schema:
+            args = {name: text for name, text in args.items() if name in schema["properties"] or not self._takes(name)}
+        arguments = converted(merged(tool, given, args, schema), schema, null_clears=True)
         wanted = request_for(operation, arguments, frozenset(self.access.query))
         headers = httpx.Headers(wanted.headers)
         headers.update(self.access.headers | ({} if operation.method in READS else {"Idempotency-Key": key}))
@@ -69,6 +73,9 @@ class Edition:
         except (httpx.InvalidURL, ValueError) as error:
             raise ToolError(f"invalid arguments: {error}") from None
         return await (await exchange(self.clients, request, self.access.query, limits.VALUE_BYTES)).value()
+
+    def _takes(self, argument: str) -> bool:
+        return any(argument in (each.spec.parameters or {})["properties"] for each in self.operations.by_name.values())
 
 
 class Service:
