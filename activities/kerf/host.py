@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...runtime.plain_json import NotJsonError, plain
+from ...runtime.secrets import given_to_call
 from ..tools.call import CurrentCall, serving
 from ..tools.errors import NoAnswerError, ToolError, describe
 from ..tools.loader import log_failure
@@ -46,13 +47,13 @@ def start(folder: str) -> Callable[[Any], Any]:
         if request is None:
             return manager.survey()
         value, steps, key, _ = request
-        try:
-            with serving(CurrentCall(key, MappingProxyType({}))):
+        with given_to_call(value), serving(CurrentCall(key, MappingProxyType({}))):
+            try:
                 return None, run_steps(manager, value, steps)
-        except ToolError as error:
-            if os.getpid() != pid and error.__cause__:
-                raise error.__cause__ from None  # A process that the tool forked is ending.
-            return failure_of(error, "; ".join((str(error), *manager.skipped))), None
+            except ToolError as error:
+                if os.getpid() != pid and error.__cause__:
+                    raise error.__cause__ from None  # A process that the tool forked is ending.
+                return failure_of(error, "; ".join((str(error), *manager.skipped))), None
 
     return answer
 

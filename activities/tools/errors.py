@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from ...runtime.plain_json import plain_text
-from ...runtime.secrets import mask_secrets
+from ...runtime.secrets import mask_call_error, mask_secrets
 from ...schemas import limits
 
 __all__ = [
@@ -23,7 +23,7 @@ class ToolError(Exception):
     """A call failed. The message is fit to store and to show to a model: valid text, bounded, without secrets."""
 
     def __init__(self, message: str) -> None:
-        text = plain_text(mask_secrets(message))
+        text = plain_text(mask_call_error(message))
         super().__init__(text if len(text) <= limits.ERROR_CHARS else text[: limits.ERROR_CHARS - 1] + "…")
 
 

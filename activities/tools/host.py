@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ...runtime.plain_json import NotJsonError, plain
+from ...runtime.secrets import given_to_call
 from .arguments import converted
 from .awaiting import finished
 from .call import CurrentCall, serving
@@ -45,6 +46,12 @@ class _Host:
         ]
 
     def answer(
+        self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
+    ) -> tuple[ToolError | None, Any]:
+        with given_to_call(given, args):
+            return self._call(name, given, args, key, policy)
+
+    def _call(
         self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
     ) -> tuple[ToolError | None, Any]:
         try:
