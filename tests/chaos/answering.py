@@ -11,7 +11,7 @@ from chainwright.schemas.errors import UnavailableError
 
 from .evidence import Answer, read_calls
 
-_CONTRARY = {"approve": "reject", "reject": "approve", "retry": "fail", "done": "retry"}
+_CONTRARY = {"approve": "reject", "reject": "approve", "retry": "fail", "done": "retry", "fail": "retry"}
 
 
 async def insist(attempt):
@@ -62,7 +62,10 @@ class Operator:
             await self._send(ask, ref, _CONTRARY[action], None)
 
     def _decide(self, ask, ref, lot):
+        is_order = ask.run_id.startswith("order")
         if ask.kind == "approval":
+            if is_order:
+                return "reject" if ask.run_id.endswith("9") else "approve", None
             if lot < 0.2:
                 return "reject", None
             return "approve", {"ref": ref, "amount": ask.arguments["amount"] + 1000} if lot < 0.4 else None
@@ -70,6 +73,8 @@ class Operator:
             for effect in read_calls(self._lab.root / "effects.jsonl"):
                 if effect.ref == ref:
                     return "done", f"{effect.receipt} {ref} {effect.amount}"
+            if is_order and ref.endswith("pay"):
+                return "fail", None
         return "retry", None
 
     async def _send(self, ask, ref, action, value):

@@ -1,21 +1,29 @@
-"""The chaos project's tools. Each call notes its start in the ledger, and `pay` and `note` then note their effect."""
+"""The chaos project's tools. Each call notes its start in the ledger, and all but `read` then note their effect."""
 
+import ctypes
 import json
 import os
 import random
 import secrets
+import signal
 import time
+import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
 # The world outside, which workers share even if they share no disk.
 WORLD = Path(os.environ["WORLD"])
+MISHAPS = {
+    "timeout": lambda: time.sleep(3600),
+    "crash": lambda: ctypes.string_at(0),
+    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+}
 
 
 def register(manager):
     manager.register_tool("read", lambda given, _: serve("read", given), idempotent=True)
-    manager.register_tool("pay", lambda given, _: serve("pay", given))
-    manager.register_tool("note", lambda given, _: serve("note", given))
+    for kind in ("pay", "note", "book", "unbook"):
+        manager.register_tool(kind, lambda given, _, kind=kind: serve(kind, given))
 
 
 def serve(kind, given):
@@ -24,9 +32,30 @@ def serve(kind, given):
     write("starts.jsonl", call)
     wait("in a read" if kind == "read" else "before an effect", pauses)
     if kind != "read":
-        write("effects.jsonl", call)
+        take_effect(call, *planned_mishap(call))
         wait("after an effect", pauses)
     return f"{receipt} {given['ref']} {given['amount']}"
+
+
+def take_effect(call, mishap, moment):
+    if moment == "before":
+        MISHAPS[mishap]()
+    if mishap in (None, *MISHAPS):
+        write("effects.jsonl", call)
+    else:
+        # The service writes the effect, and then fails to answer.
+        request = json.dumps({"call": call, "mishap": mishap}).encode()
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(os.environ["SERVICE"], request)
+    if mishap in MISHAPS:
+        MISHAPS[mishap]()
+
+
+def planned_mishap(call):
+    """What the session has planned for this call, and whether before or after its effect. It happens only once."""
+    plan = WORLD / "planned" / call["ref"].replace("/", " ")
+    if not plan.exists():
+        return None, None
+    return plan.rename(WORLD / "mishaps" / call["receipt"]).read_text().rsplit(" ", 1)
 
 
 def write(log, call):

@@ -8,7 +8,13 @@ import obstore
 
 RECEIPT = re.compile(r"#[0-9a-f]{12}")
 ROUNDS = 2
-SIDE_EFFECTS = ("pay", "note")
+SIDE_EFFECTS = ("pay", "note", "book", "unbook")
+MISHAPS = (
+    *(f"{how} {when}" for how in ("timeout", "crash", "freeze") for when in ("before", "after")),
+    "dropped connection after",
+    "gateway timeout after",
+)
+"""The ways in which a side effect gives no answer while its worker lives, before or after it has taken effect."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,11 @@ class Ending:
 @dataclass
 class Evidence:
     amounts: dict[str, int] = field(default_factory=dict)
-    """The input of each run that was started."""
+    """The input of each run of the rounds that was started."""
+    orders: list[str] = field(default_factory=list)
+    """The id of each run of an order that was started."""
+    mishaps: dict[str, str] = field(default_factory=dict)
+    """By the receipt of the call that it happened to."""
     starts: list[Call] = field(default_factory=list)
     effects: list[Call] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)

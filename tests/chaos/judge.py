@@ -5,11 +5,13 @@ from functools import cached_property
 from itertools import pairwise
 from operator import attrgetter
 
-from .evidence import ROUNDS, SIDE_EFFECTS
+from .evidence import MISHAPS, ROUNDS, SIDE_EFFECTS
 
 _OUTCOMES = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done", "fail": "failed"}
 # The order in which the model's report lists the results of a round.
 _REPORT = ("model/report", "task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note")
+_LEDGERS = {"COMPLETED": ["book", "pay"], "FAILED": ["book", "unbook"], "BLOCKED": ["book"]}
+"""The effects that an order must have had, by its status."""
 
 
 def _grouped(items, name):
@@ -41,9 +43,10 @@ class Judge:
             "side effects with other arguments than approved": self._altered,
             "side effects repeated without an order": self._unordered_repeats,
             "side effects missing or doubled": self._miscounted_effects,
+            "runs whose ledger disagrees with their status": self._wrong_ledgers,
             "acknowledged answers lost": self._lost_answers,
             "calls repeated after their result was stored": self._repeats_of_finished,
-            "repeats of a call not in flight at a kill": self._repeats_without_kill,
+            "repeats of a call that met no kill or mishap": self._repeats_without_kill,
             "runs whose record leaves out a repeat": self._unrecorded_repeats,
         }
         return {name: list(check()) for name, check in checks.items()}
@@ -53,7 +56,11 @@ class Judge:
         """What must have happened at least once for a clean verdict to mean anything."""
         evidence, repeats = self._evidence, Counter(again.kind for _, again in self._repeats)
         actions = Counter((each.kind, each.action) for each in self._firsts)
+        mishaps = Counter(mishap.rpartition(" ")[0] for mishap in evidence.mishaps.values())
+        statuses = Counter(map(self._status, evidence.orders))
         return {
+            **{f"side effects with a {how}": mishaps[how] for how in (each.rpartition(" ")[0] for each in MISHAPS)},
+            **{f"orders {status}": statuses[status] for status in _LEDGERS},
             "kills of a worker": sum(bool(kill.workers) for kill in evidence.kills),
             "kills of the server": sum("server" in kill.kind for kill in evidence.kills),
             "continue-as-new": sum(ending.executions - 1 for ending in evidence.endings.values()),
@@ -74,7 +81,9 @@ class Judge:
         found = [f"no {name}" for name, count in self.happenings.items() if not count]
         if idle := sum(not kill.runs_in_flight for kill in evidence.kills):
             found.append(f"{idle} kills fell while no run was in flight")
-        if unseen := sum(starts[-1].receipt not in evidence.stored for starts in self._starts.values()):
+        failed = {each.ref for each in self._firsts if each.action == "fail"}
+        finished = (starts[-1] for ref, starts in self._starts.items() if ref not in failed)
+        if unseen := sum(call.receipt not in evidence.stored for call in finished):
             found.append(f"the results of {unseen} calls were never seen in the store")
         return found
 
@@ -85,7 +94,7 @@ class Judge:
     def report(self):
         evidence = self._evidence
         rows = {
-            "runs": len(evidence.amounts),
+            "runs": len(evidence.amounts) + len(evidence.orders),
             "calls": len(self._starts),
             "side effects": len(evidence.effects),
             "kills": len(evidence.kills),
@@ -103,7 +112,12 @@ class Judge:
         return "\n".join([*lines, "PASSED" if self.passed else "FAILED"])
 
     def _completed(self):
-        return {run: ending for run, ending in self._evidence.endings.items() if ending.status == "COMPLETED"}
+        """The runs of the rounds that have completed."""
+        return {run: self._evidence.endings[run] for run in self._evidence.amounts if self._status(run) == "COMPLETED"}
+
+    def _status(self, run):
+        ending = self._evidence.endings.get(run)
+        return ending and ending.status.partition(" ")[0]
 
     def _verdict(self, ref):
         return self._verdicts.get(ref, [None])[0]
@@ -116,7 +130,8 @@ class Judge:
                 yield ref, (verdict and verdict.amount) if ref.endswith("pay") else self._evidence.amounts[run]
 
     def _lost_runs(self):
-        for run in sorted(self._evidence.amounts.keys() - self._completed().keys()):
+        unfinished = [order for order in self._evidence.orders if self._status(order) not in _LEDGERS]
+        for run in [*sorted(self._evidence.amounts.keys() - self._completed().keys()), *unfinished]:
             ending = self._evidence.endings.get(run)
             yield f"{run} is {ending.status if ending else 'gone'}"
 
@@ -155,6 +170,13 @@ class Judge:
                 if ref.endswith(SIDE_EFFECTS) and amount is not None and len(self._effects.get(ref, ())) != 1:
                     yield f"{ref} took effect {len(self._effects.get(ref, ()))} times"
 
+    def _wrong_ledgers(self):
+        effects = _grouped(self._evidence.effects, "run")
+        for order in self._evidence.orders:
+            ledger, status = [each.kind for each in effects.get(order, ())], self._status(order)
+            if ledger != _LEDGERS.get(status, ledger):
+                yield f"{order} is {status}, with the effects {ledger}"
+
     def _lost_answers(self):
         for answer in (each for each in self._firsts if each.acknowledged):
             ending = self._evidence.endings.get(answer.run)
@@ -176,7 +198,8 @@ class Judge:
 
     def _repeats_without_kill(self):
         for earlier, again in self._repeats:
-            if not any(earlier.worker in kill.workers and kill.at < again.at for kill in self._evidence.kills):
+            killed = any(earlier.worker in kill.workers and kill.at < again.at for kill in self._evidence.kills)
+            if not killed and earlier.receipt not in self._evidence.mishaps:
                 yield f"{again.ref}: {earlier.worker} was alive"
 
     def _unrecorded_repeats(self):

@@ -1,4 +1,4 @@
-"""The chain under test, and the model that plays its part in it."""
+"""The chains under test, and the model that plays its part in them."""
 
 import random
 import re
@@ -13,11 +13,14 @@ from .evidence import RECEIPT, ROUNDS, Call
 
 TOOLS = ("read", "pay", "note")
 _RESULT = re.compile(RECEIPT.pattern + r" \S+ \d+")
+# Long enough for a call on a busy machine, and for one that waits for an aimed kill.
+_TIMEOUT = "20s"
 
 
-def _tool_task(name, goto):
-    given = {"ref": "{{.input.run}}/{{.round}}/task/" + name, "amount": "{{.input.amount}}"}
-    return task(name, "tools", goto, tools={"name": "bank", "tool_name": name}, **{"with": given})
+def _tool_task(name, goto, place="{{.round}}/task", **fields):
+    given = {"ref": f"{{{{.input.run}}}}/{place}/{name}", "amount": "{{.input.amount}}"}
+    tool = {"name": "bank", "tool_name": name}
+    return task(name, "tools", goto, tools=tool, timeout=_TIMEOUT, **{"with": given}, **fields)
 
 
 def _noop(name, template, **transition):
@@ -29,7 +32,7 @@ CHAIN = chain(
     _noop("round", "{{.round | default 0 | add 1}}", goto="read"),
     _tool_task("read", "pay"),
     _tool_task("pay", "note"),
-    _tool_task("note", "brief"),
+    _tool_task("note", "brief", retry_on_failure=1),
     _noop("brief", "{{.input.run}}/{{.round}} {{.input.amount}}\n{{.read}}\n{{.pay}}\n{{.note}}", goto="think"),
     chat(
         "think",
@@ -37,7 +40,7 @@ CHAIN = chain(
         branches=[after("think->act", ROUNDS, "tally"), when("equals", "tool_call", "act")],
         goto="tally",
     ),
-    task("act", "execute_tool_calls", goto="think"),
+    task("act", "execute_tool_calls", goto="think", timeout=_TIMEOUT, retry_on_failure=1),
     _noop(
         "tally",
         '{{.tally | default ""}}{{(last .think.Messages).Content}}\n',
@@ -47,15 +50,24 @@ CHAIN = chain(
 )
 CHAIN["tasks"][2]["transition"]["on_denied"] = "note"
 
+# It ends in each of three ways: paid, failed with its booking undone, or blocked by a rejection.
+ORDER = chain(
+    _tool_task("book", "pay", "task"),
+    _tool_task("pay", "end", "task", on_failure="unbook"),
+    _tool_task("unbook", "stop", "task"),
+    task("stop", "raise_error", prompt_template="not paid"),
+)
+
 
 def furnish(lab):
     lab.configure(key="WORKER_NAME", history_events=60)
     lab.write("tools/bank.py", Path(__file__).with_name("bank.py").read_text())
     lab.write("workflows/rounds.json", CHAIN)
+    lab.write("workflows/order.json", ORDER)
     lab.write(
         "policy.json", {"default_action": "allow", "rules": [{"tools": "bank", "tool": "pay", "action": "approve"}]}
     )
-    for folder in ("traps", "caught"):
+    for folder in ("traps", "caught", "planned", "mishaps"):
         (lab.root / folder).mkdir()
 
 

@@ -6,19 +6,21 @@ import random
 import time
 from contextlib import suppress
 
-from chainwright.schemas.errors import RunNotFoundError
+from chainwright.schemas.errors import RefusedError, RunNotFoundError
 from support.lab import PATIENCE, kill, until
 from support.machines import elsewhere
 
 from .answering import Operator, insist
-from .evidence import ROUNDS, BucketWatch, Ending, Evidence, Kill, StoreWatch, read_calls
+from .evidence import MISHAPS, ROUNDS, BucketWatch, Ending, Evidence, Kill, StoreWatch, read_calls
 from .project import Model, furnish
+from .service import unreliable_service
 
 # One kill is aimed at each of these, so that even a short session has them all. The rest fall where they fall.
 AIMED = ("in a model call", "in a read", "before an effect", "after an effect")
 UNAIMED = {"one worker": 11, "server": 5, "all workers": 2, "server and all workers": 2}
 FEWEST_KILLS = len(AIMED) + len(UNAIMED)
 _RUNS_AT_ONCE = 20
+_MISHAP_SHARE = 0.05
 
 
 class Session:
@@ -35,6 +37,10 @@ class Session:
         furnish(lab)
 
     async def run(self, runs, kills):
+        with unreliable_service(self._lab.root / "effects.jsonl") as self._service:
+            return await self._run(runs, kills)
+
+    async def _run(self, runs, kills):
         kinds = [*AIMED, *UNAIMED, *self._chance.choices(list(UNAIMED), list(UNAIMED.values()), k=kills - FEWEST_KILLS)]
         self._chance.shuffle(kinds)
         self._operator = Operator(self._lab, await self._lab.temporal(), self._seed, self._workers)
@@ -63,7 +69,7 @@ class Session:
         if kind == "all workers":
             self._operator.at_desk.clear()
         for number in batch:
-            await self._start(f"run-{number}", 100 + number)
+            await self._start(number)
         await asyncio.sleep(delay)
 
         victims = await self._victims(kind, lot)
@@ -95,11 +101,27 @@ class Session:
     async def _hire(self):
         name = next(self._names)
         lab = elsewhere(self._lab, name) if self._apart else self._lab
-        self._workers[name] = await lab.spawn(WORKER_NAME=name, WORLD=str(self._lab.root))
+        self._workers[name] = await lab.spawn(WORKER_NAME=name, WORLD=str(self._lab.root), SERVICE=self._service)
 
-    async def _start(self, run, amount):
+    async def _start(self, number):
+        """Start a run of each chain."""
+        run, order, amount = f"run-{number}", f"order-{number}", 100 + number
+        self._plan_mishaps(run, order, number)
         await insist(lambda: self._lab.client.start("rounds", {"run": run, "amount": amount}, id=run))
         self._evidence.amounts[run] = amount
+        await insist(lambda: self._lab.client.start("order", {"run": order, "amount": amount}, id=order))
+        self._evidence.orders.append(order)
+
+    def _plan_mishaps(self, run, order, number):
+        """The payments of any ten orders in a row meet every mishap. Other side effects meet one by chance."""
+        chance = random.Random(f"{self._seed} {run}")
+        places = itertools.product(range(1, ROUNDS + 1), ("task", "model"), ("pay", "note"))
+        refs = [f"{order} task book", f"{order} task unbook", *(f"{run} {n} {by} {tool}" for n, by, tool in places)]
+        planned = {ref: chance.choice(MISHAPS) for ref in refs if chance.random() < _MISHAP_SHARE}
+        if number % 10 < len(MISHAPS):
+            planned[f"{order} task pay"] = MISHAPS[number % 10]
+        for ref, mishap in planned.items():
+            (self._lab.root / "planned" / ref).write_text(mishap)
 
     def _in_flight(self):
         """The runs that have yet to make their last call."""
@@ -118,12 +140,16 @@ class Session:
 
     async def _collect(self):
         evidence, client = self._evidence, self._lab.client
+        runs = [*evidence.amounts, *evidence.orders]
         with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE * 2):
-                for run in reversed(evidence.amounts):
-                    with suppress(RunNotFoundError):
-                        await insist(lambda run=run: client.result(run))
-        for run in evidence.amounts:
+            async with asyncio.timeout(PATIENCE * 3):
+                for run in reversed(runs):
+                    with suppress(RunNotFoundError, RefusedError):
+                        if (await insist(lambda run=run: client.result(run))).status == "FAILED":
+                            # As its owner would. If this is taken, it pays for a booking that was undone.
+                            await client.retry(run)
+                            await client.result(run)
+        for run in runs:
             with suppress(RunNotFoundError):
                 record = await client.status(run)
                 evidence.endings[run] = Ending(
@@ -136,4 +162,5 @@ class Session:
         evidence.stored |= self._store.new_receipts()
         evidence.starts = [*read_calls(self._lab.root / "starts.jsonl"), *self._model.calls]
         evidence.effects = read_calls(self._lab.root / "effects.jsonl")
+        evidence.mishaps = {file.name: file.read_text() for file in (self._lab.root / "mishaps").iterdir()}
         evidence.answers = self._operator.answers

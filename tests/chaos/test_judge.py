@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from chaos.evidence import Answer, Call, Ending, Evidence, Kill
+from chaos.evidence import MISHAPS, Answer, Call, Ending, Evidence, Kill
 from chaos.judge import Judge
 
 PLACES = ("task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note", "model/report")
@@ -27,9 +27,25 @@ def answer(ref, action, later=-1):
     return Answer(f"ask {ref}", "run", kind, ref, action, amount, ref == EDITED, time_of(ref) + later, True, 0)
 
 
+ORDERS = {"COMPLETED": ("book", "pay"), "FAILED": ("book", "unbook"), "BLOCKED": ("book",)}
+
+
+def order_effect(status, kind, at=500):
+    return Call(kind, f"{status}/task/{kind}", 7, "survivor", f"#{status}-{kind}", at)
+
+
 @pytest.fixture
 def evidence():
-    """One run in which everything happens once, and nothing goes wrong."""
+    """A run in which everything happens once, an order with each ending, and nothing that goes wrong."""
+    evidence = rounds()
+    evidence.orders = list(ORDERS)
+    evidence.effects += [order_effect(status, kind) for status in ORDERS for kind in ORDERS[status]]
+    evidence.endings |= {status: Ending(f"{status} for a reason", None, 0, {}, 1) for status in ORDERS}
+    evidence.mishaps = {f"#mishap-{index}": mishap for index, mishap in enumerate(MISHAPS)}
+    return evidence
+
+
+def rounds():
     finished = {ref: call(ref) for ref in REFS if ref != REJECTED}
     answers = [answer(ref, "reject" if ref == REJECTED else "approve") for ref in REFS if ref.endswith("pay")]
     answers += [answer(RETRIED, "retry"), answer(DONE, "done", 2)]
@@ -70,6 +86,7 @@ DOCTORINGS = {
         lambda e: e.amounts.update(other=1),
         lambda e: end(e, status="WAITING_APPROVAL"),
         lambda e: end(e, status="FAILED"),
+        lambda e: e.endings.pop("BLOCKED"),
     ],
     "runs with a wrong output": [
         lambda e: end(e, output=e.endings["run"].output.replace(" 70", " 7")),
@@ -88,6 +105,13 @@ DOCTORINGS = {
         lambda e: e.starts.append(call(DONE, 3)),
     ],
     "side effects missing or doubled": [lambda e: drop(e.effects, NOTE), lambda e: e.effects.append(call(NOTE, 1))],
+    "runs whose ledger disagrees with their status": [
+        lambda e: e.effects.append(order_effect("FAILED", "pay")),
+        lambda e: e.effects.append(order_effect("BLOCKED", "pay")),
+        lambda e: e.effects.append(order_effect("COMPLETED", "unbook")),
+        lambda e: e.effects.append(order_effect("COMPLETED", "pay")),
+        lambda e: drop(e.effects, "COMPLETED/task/pay"),
+    ],
     "acknowledged answers lost": [
         lambda e: e.endings["run"].outcomes.update({f"ask {APPROVED}": "rejected"}),
         lambda e: e.endings["run"].outcomes.update({f"ask {DONE}": None}),
@@ -98,7 +122,7 @@ DOCTORINGS = {
         lambda e: e.stored.add(call(PLAN, -3).receipt),
         lambda e: e.starts.append(call(ONCE, 25)),
     ],
-    "repeats of a call not in flight at a kill": [
+    "repeats of a call that met no kill or mishap": [
         lambda e: e.starts.append(call(ONCE, -1)),
         lambda e: e.kills.append(replace(e.kills.pop(), at=1000)),
     ],
@@ -133,6 +157,8 @@ def test_a_record_may_count_a_start_that_never_reached_a_log(evidence):
     ("weakness", "doctor"),
     [
         ("no kills of the server", lambda e: setattr(e, "kills", [replace(k, kind="one worker") for k in e.kills])),
+        ("no side effects with a gateway timeout", lambda e: e.mishaps.popitem()),
+        ("no orders BLOCKED", lambda e: e.orders.pop()),
         ("no continue-as-new", lambda e: end(e, executions=1)),
         ("no contrary second answers", lambda e: e.answers.pop()),
         ("no model calls repeated", lambda e: e.starts.pop()),
