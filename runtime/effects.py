@@ -36,8 +36,10 @@ async def made_in(values: Values, pin: Pin, task: Task, entry: Entry) -> list[st
         return await _of_callees(values, pin, task.callee.workflow, used_tools=entry.usage.tool_calls > 0)
     if task.handler == "simulate":
         return [SIMULATED]
-    if not entry.usage.tool_calls or task.handler == "tool_chain":
+    if not entry.usage.tool_calls:
         return []
+    if task.handler == "tool_chain":
+        return [step.tool for step in task.steps if step.tool in pin.step_effects]
     if task.tool is not None:
         return [str(task.tool)] if _has_effect(tools, task) else []
     if entry.output is None or entry.output.type != "chat_history":
@@ -63,6 +65,8 @@ async def _of_callees(values: Values, pin: Pin, workflow: str, *, used_tools: bo
                 reached.append(task.callee.workflow)
             elif task.handler == "simulate":
                 found.append(f'{SIMULATED} through "{name}"')
+            elif used_tools and task.steps:
+                found += [f'{step.tool} through "{name}"' for step in task.steps if step.tool in library.step_effects]
             elif used_tools and _has_effect(library.tools, task):
                 found.append(f'{task.tool} through "{name}"')
             elif used_tools and offered and (task.handler == "execute_tool_calls" or task.scope.selection):

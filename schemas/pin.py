@@ -34,6 +34,7 @@ class Library(Frozen):
     max_steps: int
     unbounded: tuple[str, ...] = ()
     """The ids of the plans, the outermost included, that could ask models for ever."""
+    step_effects: tuple[str, ...] = ()
 
 
 class Kin(Frozen):
@@ -105,3 +106,5 @@ class Pin(Frozen):
     source: str | None = None
     defaulted_vars: tuple[str, ...] = ()
     """Those of `vars` that the caller did not give."""
+    step_effects: tuple[str, ...] = ()
+    """The tools of `tool_chain` steps that have side effects."""

@@ -99,6 +99,7 @@ async def _pin(services: Services, settings: Settings, beginning: Beginning, lau
         library=kin and kin.library,
         depth=kin.depth if kin else 0,
         source=launch.source,
+        step_effects=library.step_effects,
     )
     started = kin.started if kin else beginning.started
     try:

@@ -13,7 +13,7 @@ from .scene import Done, Partial, Work
 from .side_effects import CallId, cancelled_call
 from .simulating import simulate
 from .tool_calls import answer_next_call, nothing_to_answer
-from .tool_chain import run_tool_chain
+from .tool_chain import cancelled_steps, run_tool_chain
 from .tool_task import run_tool
 from .troubles import about_losses, as_resolved
 
@@ -59,7 +59,7 @@ async def after_cancel(work: Work) -> Failure | None:
     """Describe the side effect that a cancel has interrupted, if the present tool call is one."""
     task, catalogue, position = work.scene.task, work.scene.pinned.catalogue, None
     if task.handler == "tool_chain":
-        return None
+        return await cancelled_steps(work)
     if task.tool:
         tool = catalogue.completed(task.tool, task.scope.args)
     else:
@@ -71,4 +71,5 @@ async def after_cancel(work: Work) -> Failure | None:
         tool = ToolName(provider=spec.provider, name=spec.name)
     if catalogue.repeatable(tool):
         return None
-    return await cancelled_call(work, tool, CallId.of(work, position, repeatable=False))
+    call_id = CallId.of(work, position, repeatable=False)
+    return await cancelled_call(work, tool, call_id.key, call_id.claim())

@@ -10,6 +10,7 @@ from ...schemas.policy import Policy
 from ...schemas.tools import ToolSpec
 from . import simulating
 from .scene import Services
+from .tool_chain import step_effects
 
 
 async def gather(services: Services, plan: Plan, model: str | None, max_steps: int) -> Library:
@@ -27,6 +28,7 @@ async def gather(services: Services, plan: Plan, model: str | None, max_steps: i
         model=model,
         max_steps=max_steps,
         unbounded=tuple(each.id for each in unbounded_plans(plan)),
+        step_effects=await step_effects(services, plan),
     )
 
 

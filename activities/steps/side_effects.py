@@ -107,18 +107,18 @@ async def ask_operator(
     )
 
 
-async def cancelled_call(work: Work, what: ToolName | str, call_id: CallId) -> Failure | None:
+async def cancelled_call(work: Work, what: ToolName | str, key: str, claim: str) -> Failure | None:
     """Describe this side effect for a cancelled run's record, if it was started and has no result."""
     store, task = work.scene.values.store, work.attempt.task
     # A worker that Temporal has given up on can still hold the claim, and so be making the call.
     with suppress(TimeoutError):
         async with (
             asyncio.timeout(_CLAIM_WAIT_SECONDS),
-            claimed(store, work.scene.run.key, call_id.claim(), ToolResult) as call,
+            claimed(store, work.scene.run.key, claim, ToolResult) as call,
         ):
             if call.result and call.result.succeeded:
                 work.warn(f'{what} in task "{task}" had finished when the run was cancelled')
             if call.result or not call.earlier_starts:
                 return None
-    message = f'{what} in task "{task}" gave no answer and may have taken effect; its idempotency key is {call_id.key}'
+    message = f'{what} in task "{task}" gave no answer and may have taken effect; its idempotency key is {key}'
     return Failure(kind="outcome_unknown", task=task, message=message)

@@ -1,25 +1,35 @@
-"""The `tool_chain` handler. All of its steps together are one repeatable call, or none if they are pure."""
+"""The `tool_chain` handler. All of its steps together are one call, or none if they are pure."""
 
-import asyncio
-import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from ...runtime import genai
 from ...runtime.secrets import given_to_call, masking_note
 from ...runtime.spans import tool_span
-from ...schemas.plan import Plan, Task
+from ...runtime.stopwatch import Stopwatch
+from ...schemas.asks import AskDetail, NoAnswer
+from ...schemas.contracts import Failure
+from ...schemas.plan import Plan, Task, ToolStep
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..calls import Call, claimed, name_of
 from ..kerf.lending import why_not_lent
-from ..tools.errors import ToolError
-from .errors import AttemptError
+from ..tools.errors import NoAnswerError, ToolError
+from .errors import AttemptError, MustAskError
 from .masking import masked_result
 from .scene import Done, Scene, Services, Work
-from .side_effects import ToolResult
+from .side_effects import (
+    WORKER_DIED,
+    CallId,
+    ToolResult,
+    ask_operator,
+    cancelled_call,
+    declared_failed,
+    operator_decision,
+)
 
 _EVAL = "tools_executed"
+_FAILED_MIDWAY = NoAnswer(message="an earlier attempt failed at some step, and the steps can only run from the first")
 
 
 def is_pure(services: Services, task: Task) -> bool:
@@ -35,23 +45,26 @@ async def survey(services: Services, plan: Plan) -> list[str]:
     return [*warnings, *(why_not_lent(services.project.root) if lends else ())]
 
 
+async def step_effects(services: Services, plan: Plan) -> tuple[str, ...]:
+    """Return the tools of the plan's steps that have side effects."""
+    used = {step.tool for each in (plan, *plan.callees.values()) for task in each.tasks for step in task.steps}
+    return tuple(sorted(used & await services.tool_chains.side_effects())) if used else ()
+
+
 async def run_tool_chain(work: Work) -> Done:
     scene, task = work.scene, work.scene.task
-    named = scene.state.variable(task.wrap.variable) if task.wrap and task.wrap.variable else None
-    given = named or work.attempt.input
-    value = (await scene.values.load(given)).as_json()
+    value = (await scene.values.load(_given(work))).as_json()
     if is_pure(scene.services, task):
         try:
-            result = await _watched(work, scene.services.tool_chains.run_pure(value, task.steps), value, None)
+            steps = scene.services.tool_chains.run_pure(value, task.steps)
+            result = await _watched(work, steps, value, None, Stopwatch(work.call_seconds))
         except (ToolError, TimeoutError) as error:
             raise AttemptError(str(error) if isinstance(error, ToolError) else work.out_of_time) from None
         return Done(await _save(scene, result), _EVAL)
 
-    key = name_of(scene.run.lineage or scene.run.key, *work.place, None)
-    request = name_of(given.encode().decode())[:16]
-    name = name_of(key, work.attempt.number, request)
-    async with claimed(scene.values.store, scene.run.key, name, ToolResult) as call:
-        made = call.result or await _make(work, call, value, key, request)
+    call_id = CallId.of(work, None, repeatable=True)
+    async with claimed(scene.values.store, scene.run.key, call_id.claim(_request(work)), ToolResult) as call:
+        made = call.result or await _as_decided(work, call, call_id.key) or await _make(work, call, value, call_id.key)
     if made.warning:
         work.warn(made.warning)
     work.seconds += made.seconds
@@ -61,39 +74,87 @@ async def run_tool_chain(work: Work) -> Done:
     return Done(made.value, _EVAL)
 
 
-async def _make(work: Work, call: Call[ToolResult], value: Any, key: str, request: str) -> ToolResult:
-    scene, given = work.scene, [value, [step.params for step in work.scene.task.steps]]
-    failure: dict[str, Any] = {}
-    async with scene.services.tool_chains.reserve() as runner:
-        await call.start(repeatable=True)
-        began = time.monotonic()
-        try:
-            steps = runner.run(value, scene.task.steps, key, scene.pinned.pin.policy)
-            with given_to_call(given):
-                value = await _watched(work, steps, value, key)
-        except ToolError as error:
-            failure = {"error": str(error)}
-        except TimeoutError:
-            failure = {"timed_out": True}
-        seconds = round(time.monotonic() - began, 3)
+async def cancelled_steps(work: Work) -> Failure | None:
+    """Describe the side effects of a `tool_chain` that a cancel has interrupted."""
+    call_id, effects = CallId.of(work, None, repeatable=True), _effects(work, work.scene.task.steps)
+    return await cancelled_call(work, effects, call_id.key, call_id.claim(_request(work))) if effects else None
+
+
+def _given(work: Work) -> Handle:
+    wrap = work.scene.task.wrap
+    return (work.scene.state.variable(wrap.variable) if wrap and wrap.variable else None) or work.attempt.input
+
+
+def _request(work: Work) -> str:
+    return name_of(_given(work).encode().decode())[:16]
+
+
+def _effects(work: Work, steps: Sequence[ToolStep]) -> str:
+    """Name those of the steps that have side effects."""
+    return ", ".join(dict.fromkeys(step.tool for step in steps if step.tool in work.scene.pinned.pin.step_effects))
+
+
+async def _as_decided(work: Work, call: Call[ToolResult], key: str) -> ToolResult | None:
+    """Where running the steps could repeat a side effect, ask an operator. None means that they are to run."""
+    steps = work.scene.task.steps
+    if call.earlier_starts and _effects(work, steps):
+        doubt = WORKER_DIED
+    elif work.attempt.number and _effects(work, steps[:-1]):
+        doubt = _FAILED_MIDWAY
+    else:
+        return None
+    if (decision := operator_decision(work, call.earlier_starts)) is None:
+        raise await _question(work, key, doubt, call.earlier_starts)
+    if decision.outcome == "retried":
+        return None
 
     async def keep() -> ToolResult:
-        usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
-        masked, changed = (None, False) if failure else await masked_result(scene, value, given)
-        saved = None if failure else await _save(scene, masked)
-        warning = masking_note(f"the result of {scene.task.id}") if changed else None
-        return ToolResult(request=request, value=saved, seconds=seconds, usage=usage, warning=warning, **failure)
+        if decision.outcome == "failed":
+            return ToolResult(request=_request(work), error=declared_failed(decision), usage=Usage(tool_calls=1))
+        result = decision.value and (await work.scene.values.load(decision.value)).data
+        return ToolResult(request=_request(work), value=await _save(work.scene, result), usage=Usage(tool_calls=1))
 
     return await call.finish(keep)
 
 
-async def _watched(work: Work, steps: Awaitable[Any], given: Any, key: str | None) -> Any:
+async def _question(work: Work, key: str, cause: NoAnswer, starts: int) -> MustAskError:
+    detail = AskDetail(question="", arguments=_given(work))
+    return await ask_operator(work, _effects(work, work.scene.task.steps), detail, key, cause, starts)
+
+
+async def _make(work: Work, call: Call[ToolResult], value: Any, key: str) -> ToolResult:
+    scene, given = work.scene, [value, [step.params for step in work.scene.task.steps]]
+    failure: dict[str, Any] = {}
+    has_effects, stopwatch = bool(_effects(work, scene.task.steps)), Stopwatch(work.call_seconds)
+    async with scene.services.tool_chains.reserve() as runner:
+        await call.start(repeatable=not has_effects)
+        try:
+            steps = runner.run(value, scene.task.steps, key, scene.pinned.pin.policy)
+            with given_to_call(given):
+                value = await _watched(work, steps, value, key, stopwatch)
+        except (ToolError, TimeoutError) as error:
+            failure = {"error": str(error)} if isinstance(error, ToolError) else {"timed_out": True}
+            if has_effects and isinstance(error, NoAnswerError | TimeoutError):
+                cause = NoAnswer(message=failure.get("error", work.out_of_time))
+                raise await _question(work, key, cause, call.earlier_starts + 1) from None
+
+    async def keep() -> ToolResult:
+        usage, seconds = Usage(tool_calls=1, repeated_calls=call.earlier_starts), round(stopwatch.used, 3)
+        masked, changed = (None, False) if failure else await masked_result(scene, value, given)
+        saved = None if failure else await _save(scene, masked)
+        warning = masking_note(f"the result of {scene.task.id}") if changed else None
+        return ToolResult(request=_request(work), value=saved, seconds=seconds, usage=usage, warning=warning, **failure)
+
+    return await call.finish(keep)
+
+
+async def _watched(work: Work, steps: Awaitable[Any], given: Any, key: str | None, stopwatch: Stopwatch) -> Any:
     """Within the task's time, and in one span."""
     if not (tools := [step.tool for step in work.scene.task.steps]):
         return await steps
     with tool_span("tool_chain", key, given) as watch:
         watch.note({genai.TOOL_CHAIN_STEPS: tools})
-        async with asyncio.timeout(work.call_seconds):
+        async with stopwatch.running():
             result = await steps
         watch.show(genai.TOOL_CALL_RESULT, result)
         return result

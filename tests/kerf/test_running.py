@@ -97,12 +97,30 @@ async def test_tools_may_be_async_share_a_file_and_print_and_keep_nothing_from_t
     ],
 )
 async def test_a_tool_that_fails_ends_the_run_and_says_how(lab, body, said):
-    lab.write("tools/own.py", f"def register(manager):\n    manager.register_tool('bad', lambda text, _: {body})")
+    tool = f"manager.register_tool('bad', lambda text, _: {body}, idempotent=True)"
+    lab.write("tools/own.py", f"def register(manager):\n    {tool}")
 
     record = await lab.run({**steps("lowercase", "bad"), **SORT})
 
     assert (record.status, lab.model.requests) == ("FAILED", [])
     assert said in record.error
+
+
+async def test_a_tool_with_side_effects_that_gives_no_answer_is_asked_about(lab):
+    lab.configure(call_timeout_seconds=1)
+    run = await lab.start(steps({"tool": "work", "params": {"until": "go"}}))
+    ask = await lab.ask(run)
+    await lab.client.answer(ask.id, "done", value="sent")
+
+    assert (ask.kind, (await lab.result(run)).output, len(lab.calls)) == ("unknown_outcome", {"output": "sent"}, 1)
+    assert lab.calls[0]["key"] in ask.question
+
+
+async def test_a_retry_asks_before_it_repeats_the_side_effect_of_an_earlier_step(lab):
+    record = await lab.run(steps("work", {"tool": "read", "params": {"fail": "no"}}))
+    await lab.client.retry(record.id)
+
+    assert ((await lab.ask(record.id)).kind, len(lab.calls)) == ("unknown_outcome", 2)
 
 
 async def test_a_project_s_tool_that_the_policy_denies_or_gates_is_not_called(lab):
@@ -235,10 +253,10 @@ async def test_a_kerf_project_asks_the_claude_program_and_lends_it_servers_that_
 
 
 @pytest.mark.long
-async def test_a_tool_chain_whose_worker_dies_runs_again_and_one_that_finished_does_not(lab):
+async def test_an_idempotent_tool_chain_whose_worker_dies_runs_again_and_one_that_finished_does_not(lab):
     lab.model.script({"sleep": 60}, *replies(BUG))
     worker = await lab.spawn()
-    run = await lab.start({**steps({"tool": "work", "params": {"until": "go"}}), **SORT})
+    run = await lab.start({**steps({"tool": "read", "params": {"until": "go"}}), **SORT})
     first = await lab.call(1)
     kill(worker)
     await until(lambda: not is_running(first["pid"]), "the tool to end with its worker")
