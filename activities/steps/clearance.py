@@ -7,6 +7,7 @@ from ...compiler.policy_decisions import decide
 from ...schemas.asks import AskDetail, Settlement
 from ...schemas.plan import ToolName
 from ...schemas.values import Value
+from ..tools.arguments import converted
 from .asks import draw_up, who_and_why
 from .errors import MustAskError
 from .scene import Work
@@ -32,12 +33,14 @@ async def clear(work: Work, tool: ToolName, given: Any) -> Cleared | Denied:
         given = (await scene.values.load(edit)).as_json()
     if (gated := scene.pinned.catalogue.gated(tool)) is None:
         gated = scene.services.toolbox.guards(tool.provider)
-    decision = decide(scene.pinned.pin.policy, tool.provider, tool.name, given, scene.task.scope.args, gated=gated)
+    schema = scene.pinned.catalogue.parameters(tool)
+    # The policy judges what the tool will get, or a list written as text would slip past its rules.
+    arguments = converted(given, schema)
+    decision = decide(scene.pinned.pin.policy, tool.provider, tool.name, arguments, scene.task.scope.args, gated=gated)
     if decision.action == "deny":
         return Denied(f"The call of {tool} was not made: it is denied by {decision.why}")
     if decision.action == "approve" and not (settled and settled.outcome == "approved"):
         detail = await about_call(work, tool, given, f"May {tool} be called? It needs approval by {decision.why}.")
-        schema = scene.pinned.catalogue.parameters(tool)
         raise MustAskError(
             await draw_up(work, "approval", decision.gate, detail.model_copy(update={"value_schema": schema}))
         )

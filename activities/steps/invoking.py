@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from ...compiler.policy_arguments import keys_of
@@ -91,14 +92,14 @@ async def invoke(work: Work, invocation: Invocation) -> ToolResult:
 async def _make(
     work: Work, invocation: Invocation, call: Call[ToolResult], key: str, doubt: NoAnswer | None
 ) -> ToolResult:
-    async def record(returned: Returned | None, warning: str | None = None, **fields: Any) -> ToolResult:
-        kept = {"timed_out": True} if returned is None else await invocation.keep(returned)
-        if returned and isinstance(returned.result, ToolError):
-            kept["error"] = str(returned.result)
-        kept["warning"] = "; ".join(filter(None, (warning, kept.get("warning")))) or None
-        return ToolResult.model_validate({"request": invocation.request, **kept, **fields})
-
-    cleared = await clear(work, invocation.tool, invocation.input)
+    record = partial(_record, invocation)
+    try:
+        cleared = await clear(work, invocation.tool, invocation.input)
+    except MustAskError:
+        # Nobody is asked to approve a call that cannot be made.
+        if doubt or not (why := await _why_missing(work, invocation.tool)):
+            raise
+        return await call.finish(lambda: record(Returned(ToolError(why))))
     if isinstance(cleared, Denied):
         # A model is told, and goes on. Whatever it then says, the run's record shows that the call was not made.
         warning = None if invocation.position is None else cleared.explanation
@@ -141,6 +142,24 @@ async def _make(
         return await record(returned, warning, seconds=round(made.stopwatch.used, 3), usage=usage)
 
     return await call.finish(keep)
+
+
+async def _record(
+    invocation: Invocation, returned: Returned | None, warning: str | None = None, **fields: Any
+) -> ToolResult:
+    kept = {"timed_out": True} if returned is None else await invocation.keep(returned)
+    if returned and isinstance(returned.result, ToolError):
+        kept["error"] = str(returned.result)
+    kept["warning"] = "; ".join(filter(None, (warning, kept.get("warning")))) or None
+    return ToolResult.model_validate({"request": invocation.request, **kept, **fields})
+
+
+async def _why_missing(work: Work, tool: ToolName) -> str | None:
+    """Say why a tool that the run did not list is not there now either. It may have been added since."""
+    pinned = work.scene.pinned
+    if pinned.catalogue.gated(tool) is not None or (pinned.pin.simulates and tool.provider == simulating.PROVIDER):
+        return None
+    return await work.scene.services.toolbox.why_missing(tool.provider, tool.name)
 
 
 @dataclass

@@ -1,13 +1,19 @@
 """Every tool call has exactly one result, right after its message. Model providers refuse anything else."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from ...compiler.go_json import to_json
+from ...compiler.go_json import encode
 from ...schemas.conversation import Message, ToolCall
 
 
+def as_text(data: Any) -> str:
+    """Write JSON for a model, which would copy an escaped `&` or `<` into its answer."""
+    return encode(data, escape_html=False)
+
+
 def error_object(text: str) -> str:
-    return to_json({"error": text})
+    return as_text({"error": text})
 
 
 def answer(call: ToolCall, content: str, timestamp: str) -> Message:

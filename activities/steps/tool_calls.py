@@ -1,21 +1,19 @@
 """Answering the tool calls in a model's reply, one call to an activity."""
 
 import hashlib
-import json
-from typing import Any, NoReturn
+from typing import Any
 
-from ...compiler.go_json import to_json
-from ...runtime.plain_json import plain
 from ...schemas.conversation import CUT_OFF, Conversation, Message, ToolCall, timestamp
 from ...schemas.plan import ToolName
 from ...schemas.tools import ToolSpec
 from ...schemas.values import Handle, Value
+from ..tools.arguments import decoded_arguments
 from ..tools.toolbox import ToolError
 from . import tokens
 from .catalogue import RefusedCallError
 from .errors import AttemptError
 from .invoking import Invocation, Returned, invoke
-from .pairing import answer, error_object, stub
+from .pairing import answer, as_text, error_object, stub
 from .scene import Done, Partial, Work
 from .side_effects import CallId, ToolResult, earlier_outcome
 
@@ -55,7 +53,7 @@ async def _run(
 ) -> tuple[Message, str | None]:
     """The call's tool message, and why the attempt fails if it does."""
     conversations, then = work.scene.values.conversations, conversation.messages[-1].timestamp
-    if (arguments := _arguments(call)) is None:
+    if CUT_OFF in call.provider_meta or (arguments := decoded_arguments(call.function.arguments)) is None:
         fault = "were cut off by max_tokens" if CUT_OFF in call.provider_meta else "are not a JSON object"
         problem = f"the model's arguments for {tool.qualified} {fault}"
         return answer(call, error_object(problem), then), problem
@@ -71,7 +69,7 @@ async def _run(
             )
         if returned.cleared and returned.cleared.edited:
             # The model would otherwise report the arguments that it chose as those that ran.
-            content = f"An approver changed the arguments to {to_json(returned.cleared.input)}. The result:\n{content}"
+            content = f"An approver changed the arguments to {as_text(returned.cleared.input)}. The result:\n{content}"
         if returned.warning:
             content = f"Note: {returned.warning}.\n{content}"
         message = answer(call, content, timestamp(returned.at) if returned.at else then)
@@ -100,20 +98,6 @@ async def _extended(work: Work, conversation: Conversation, *messages: Message) 
     return await work.scene.values.save(Value("chat_history", extended), work.attempt.value)
 
 
-def _arguments(call: ToolCall) -> dict[str, Any] | None:
-    if CUT_OFF in call.provider_meta:
-        return None
-    try:
-        arguments = plain(json.loads(call.function.arguments.strip() or "{}", parse_constant=_not_json))
-    except (ValueError, RecursionError):
-        return None
-    return arguments if isinstance(arguments, dict) else None
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
-
-
 def _cap(work: Work, conversation: Conversation) -> int | None:
     """How many bytes a result may take."""
     pinned, task, messages = work.scene.pinned, work.scene.task, conversation.messages
@@ -139,7 +123,7 @@ def _cap(work: Work, conversation: Conversation) -> int | None:
 def _content(given: Value | ToolError, tool: ToolSpec) -> str:
     if isinstance(given, ToolError):
         return f"The tool {tool.qualified} failed: {given}"
-    return str(given.data) if given.type in ("string", "int") else to_json(given.data)
+    return str(given.data) if given.type in ("string", "int") else as_text(given.data)
 
 
 def _too_large(raw: bytes, tool: ToolSpec, cap: int) -> str:
@@ -153,4 +137,4 @@ def _too_large(raw: bytes, tool: ToolSpec, cap: int) -> str:
     }
     if cap >= _SMALLEST_CAP_WITH_PREVIEW:
         report |= {"preview": raw[: min(_PREVIEW_BYTES, cap // 2)].decode(errors="ignore"), "preview_kind": "head"}
-    return to_json(report)
+    return as_text(report)
