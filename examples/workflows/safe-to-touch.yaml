@@ -21,6 +21,7 @@ tasks:
     with: "{{.cool.outputs}}"
     approval:
       question: 'Sign off {{printf "%.6f" .cool.outputs.final_temperature_c}} °C after {{.input.seconds}} s?'
+      editable: false  # An edited number would have no evidence.
     transition:
       branches:
         - {operator: equals, when: approved, goto: signed}

@@ -70,6 +70,7 @@ tasks:
       question: >-
         This wing stalls at {{printf "%.1f" .fly.outputs.stall_speed_m_s}} m/s and needs
         {{printf "%.0f" .fly.outputs.power_required_w}} W to cruise. Accept it?
+      editable: false  # An edited wing would not have been simulated.
     transition:
       branches:
         - {operator: equals, when: approved, goto: end}
