@@ -229,11 +229,12 @@ def _client(url: str, instance_credentials: bool) -> S3Store:
             "read_timeout": 30 * second,
             "timeout": 600 * second,
         },
-        # Enough for a dropped connection. A longer outage is Temporal's to wait out, where `status` shows it.
+        # Enough for a dropped connection, and for a server that takes one write a second to a key: the pauses are
+        # random, and at their shortest add up to 1.2 s. A longer outage is Temporal's to wait out, as `status` shows.
         retry_config={
-            "max_retries": 3,
+            "max_retries": 8,
             "retry_timeout": 5 * second,
-            "backoff": {"init_backoff": second / 10, "max_backoff": second, "base": 2},
+            "backoff": {"init_backoff": 0.15 * second, "max_backoff": 0.4 * second, "base": 2},
         },
         **config,
     )
@@ -245,6 +246,8 @@ def _explain(error: Exception) -> str:
     if code := re.search(r"<Code>(\w+)</Code>", text):
         said = re.search(r"<Message>([^<]*)</Message>", text)
         advice = _ADVICE.get(code[1], "check the server's log and its free space, and AWS_REGION")
+        if "429 Too Many Requests" in text:
+            advice = "the server limits the rate of requests, and must take at least one write a second to a key"
         return f"{code[1]} ({clip(said[1], 200) if said else 'no reason given'}); {advice}"
     known = {"ConnectionRefused": "connection refused", "TimedOut": "no answer"}
     reason = next((reason for mark, reason in known.items() if mark in text), clip(text.partition("\n")[0], 300))

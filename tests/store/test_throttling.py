@@ -1,0 +1,30 @@
+"""A bucket that takes one write a second to a key, as Cloudflare documents for R2."""
+
+import pytest
+
+from chainwright.runtime.store import StoreUnavailableError
+from chainwright.starter.cleaning.sweep import collect
+from support.lab import agent, calls, reply_of, until
+
+pytestmark = pytest.mark.long
+
+
+async def test_a_run_and_gc_work_at_one_write_a_second(front, lab, open_store):
+    front.seconds_between_writes = 1
+    lab.model.script(calls({"bytes": 3000}), {"content": "Done."})
+
+    record = await lab.run(agent())
+
+    async def deleted():
+        return (await collect(open_store(), await lab.temporal(), lab.queue, 0)).runs
+
+    assert (reply_of(record), len(lab.calls), record.usage.repeated_calls) == ("Done.", 1, 0)
+    assert await until(deleted, "the run's deletion") == [record.id]
+    assert front.throttled
+
+
+def test_a_stricter_limit_is_refused_by_name(front, open_store):
+    front.seconds_between_writes = 60
+
+    with pytest.raises(StoreUnavailableError, match=r"TooManyRequests.*one write a second to a key"):
+        open_store()
