@@ -25,12 +25,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..schemas.errors import UnavailableError
-from .encryption import keyring
+from .encryption import key_of, keyring
 from .project import Project
 from .settings import Settings
 from .store_errors import DamagedValueError, StoreUnavailableError
 from .store_folder import Folder
-from .store_medium import HEADER, Hold, Medium, digest_of
+from .store_medium import HEADER, Hold, Medium, digest_of, value_name
 
 __all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of"]
 
@@ -142,6 +142,14 @@ class Store:
 
     async def get(self, digest: str) -> bytes:
         return (await self.get_all([digest]))[0]
+
+    async def get_start(self, digest: str, size: int) -> bytes:
+        """The first bytes of a value, only to be shown: from a plain folder they are read alone, and so unchecked."""
+        if self.folder and not self._keys_used:
+            with suppress(OSError), (self.folder / value_name(_checked(digest))).open("rb") as file:
+                if len(start := file.read(size)) == size and key_of(start) is None:
+                    return start
+        return (await self.get(digest))[:size]
 
     async def get_all(self, digests: Sequence[str]) -> list[bytes]:
         held = self._batch.get(_NO_BATCH).blobs
