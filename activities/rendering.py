@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..compiler import templates
+from ..compiler.json_schemas import schema_problem
 from ..compiler.templates import TemplateError
 from ..runtime.children import ChildDiedError, ChildPool
 from ..schemas import limits
@@ -55,22 +56,12 @@ class Renderer:
         return result
 
 
-def _schema_problem(data: Any, schema: dict[str, Any]) -> str | None:
-    from jsonschema import Draft202012Validator, exceptions, validators
-    from referencing import Registry
-
-    # An empty registry, so that a `$ref` never reaches the network.
-    validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-    error = exceptions.best_match(validator.iter_errors(data))
-    return error and f"{error.json_path}: {error.message}"
-
-
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "render": templates.render,
     "render_strictly": partial(templates.render, strict=True),
     "render_data": templates.render_data,
     "render_data_text": templates.render_data_text,
-    "schema_problem": _schema_problem,
+    "schema_problem": schema_problem,
 }
 
 
