@@ -26,6 +26,7 @@ from .launcher import Launcher
 from .link import Link
 from .lookout import Lookout
 from .records import RecordReader
+from .running_usage import with_running_children
 
 _WATCH_SECONDS = 0.25
 _WAIT_SECONDS = 3
@@ -111,7 +112,8 @@ class Client:
     async def status(self, run_id: str) -> RunRecord:
         """The run as it is now. This needs no worker."""
         with self._link.reporting():
-            return (await self._lookout.look(run_id, RecordReader()))[1]
+            _, record = await self._lookout.look(run_id, RecordReader())
+            return await with_running_children(self._lookout, record)
 
     async def result(self, run_id: str) -> RunRecord:
         """Wait for the run to end, however it ends: look at the record's `status`."""

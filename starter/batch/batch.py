@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...runtime.inputs import typed_input
-from ...runtime.journal import Journal
 from ...runtime.run_ids import ForgottenRunError
 from ...schemas import limits
 from ...schemas.budget import Budget, limits_of
@@ -220,7 +219,7 @@ class Batch:
             envelope = await envelope_of(values, summary, summary.simulation)
             inputs, warnings = envelope["inputs"], [*envelope.get("warnings", ()), *envelope.get("notes", ())]
         else:
-            entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
+            entries = await self._runs.entries(summary)
             warnings = [warning for entry in entries for warning in entry.warnings]
             model = await self._runs.versions.models(summary, entries)
         if summary.output:

@@ -16,6 +16,7 @@ from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowFailureError
 from temporalio.service import RPCError
 
+from ...runtime.effects import side_effects
 from ...runtime.journal import Journal
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
@@ -23,6 +24,7 @@ from ...runtime.summaries import summary_of
 from ...schemas.budget import Budget, overlaid
 from ...schemas.contracts import Summary
 from ...schemas.errors import RunNotFoundError
+from ...schemas.journal import Entry
 from ...schemas.order import Order
 from ...schemas.pin import Pin
 from ...schemas.plan import Plan
@@ -36,7 +38,6 @@ from ..lookout import Lookout
 from ..past_runs import gave_up, rerun_id
 from ..records import RecordReader
 from ..redoing import retry
-from ..side_effects import side_effects
 from .names import is_of_batch, successor
 from .versions import Versions
 
@@ -134,6 +135,12 @@ class LineRuns:
             if not (no_answer or is_stale or _fell_short(summary)):
                 break
             later = await self._summary(following := successor(run_id, gave_up=no_answer))
+            if no_answer and not later and (made := await self._side_effects(summary)):
+                self._announce(
+                    f"lines that ended with a fallback's error are not run again, since that would repeat {made}; "
+                    "register the tool with idempotent=True if that is harmless, or use `chainwright flagged --rerun`"
+                )
+                break
             if not (later or no_answer or is_stale or await self._can_begin_anew(run_id, summary)):
                 break
             if is_stale and not later:
@@ -171,6 +178,10 @@ class LineRuns:
         with self._link.reporting():
             return (await self._lookout.look(run_id, RecordReader()))[1]
 
+    async def entries(self, summary: Summary) -> list[Entry]:
+        journal = Journal(self._lookout.values)
+        return [entry for _, entry in await journal.entries(summary.journal)] if summary.journal else []
+
     async def _summary(self, run_id: str) -> Summary | None:
         with suppress(RunNotFoundError), self._link.reporting():
             return summary_of(await self._lookout.describe(run_id))
@@ -200,16 +211,18 @@ class LineRuns:
             return True
         if not ((is_blocked or kind in ("task", "chain")) and summary.failure and summary.pin and summary.journal):
             return False
-        values = self._lookout.values
-        pin = await values.load_record(Pin, summary.pin)
+        pin = await self._lookout.values.load_record(Pin, summary.pin)
         # The edit may be the mend, and a retry would not see it.
         new_policy = POLICY_FILE in summary.failure.message and pin.policy != self.terms.prepared.policy
         if not (new_policy or (not is_blocked and await self.versions.change(summary))):
             return False
-        entries = [entry for _, entry in await Journal(values).entries(summary.journal)]
-        if any(entry.ask and entry.ask.outcome in ("rejected", "expired") for entry in entries):
-            return False
-        return await side_effects(values, pin, entries) is None
+        asks = [entry.ask for entry in await self.entries(summary) if entry.ask]
+        return not (any(ask.outcome in ("rejected", "expired") for ask in asks) or await self._side_effects(summary))
+
+    async def _side_effects(self, summary: Summary) -> str | None:
+        values = self._lookout.values
+        pin = await values.load_record(Pin, summary.pin or "")
+        return await side_effects(values, pin, await self.entries(summary))
 
     def _announce(self, warning: str) -> None:
         if warning not in self._announced:

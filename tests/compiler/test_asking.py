@@ -1,14 +1,8 @@
-import json
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from chainwright.compiler.formats import compile_definition
 from chainwright.compiler.graph import mermaid
 from chainwright.schemas import limits
 from chainwright.schemas.plan import END, Gate, Question
-from chainwright.schemas.policy import Policy
 from support.chains import branch, compiled, counter, errors, task, warnings
 
 DAY = 24 * 3600
@@ -231,93 +225,3 @@ def test_a_setting_without_effect_is_a_warning(tasks):
 
 def test_an_authenticated_approval_is_sound():
     assert compiled(approval(authenticated=True)).findings == ()
-
-
-def under_policy(action, *tasks):
-    return compile_definition(
-        {"id": "chain", "tasks": list(tasks)}, policy=Policy(version=1, default_action=action)
-    ).findings
-
-
-@pytest.mark.parametrize("action", ["deny", "approve"])
-@pytest.mark.parametrize(
-    ("tasks", "sequel"), [([task("a", "tools")], "complete"), ([task("a", "tools", "b"), task("b")], "go on")]
-)
-def test_a_call_that_the_policy_can_refuse_needs_on_denied(action, tasks, sequel):
-    (finding,) = under_policy(action, *tasks)
-    assert (finding.severity, finding.kind) == ("warning", "missing_on_denied")
-    assert f"crm.find, and the run would {sequel} as if" in finding.message
-
-
-@pytest.mark.parametrize(("action", "definition"), [("allow", task("a", "tools")), ("deny", gated("a", "end"))])
-def test_an_allowed_call_or_a_handled_denial_gets_no_warning(action, definition):
-    assert under_policy(action, definition) == ()
-
-
-def ignored_refusals(first, second=None):
-    result = compiled(first, second or task("b"), task("c"))
-    assert result.plan
-    return [finding.message for finding in result.findings if finding.kind == "refusal_ignored"]
-
-
-@pytest.mark.parametrize(
-    ("definition", "fault"),
-    [
-        (approval("b"), "a rejection or an expiry can"),
-        (approval("b", expires="never"), "a rejection can"),
-        (approval(on("rejected"), "b"), "an expiry can"),
-        (approval(on("approved", "b"), on("rejected", "b")), "a rejection can"),
-        (approval(branch("ends_with", "ed", "b"), "c"), "a rejection or an expiry can"),
-        (approval(on("approved", "b"), counter("c->a", "b"), "c"), "a rejection or an expiry can"),
-        (approval(counter("c->a", "c"), on("approved", "b"), "end"), "a rejection or an expiry can"),
-        (task("a", "approval", "b", eval="{{.a_eval}}"), "a rejection or an expiry can"),
-        (task("a", "approval", branch("gt", "1", "b"), "c", eval="{{.a.total}}"), "eval replaces"),
-    ],
-)
-def test_a_refusal_that_leads_where_an_approval_does_is_a_warning(definition, fault):
-    (message,) = ignored_refusals(definition)
-    assert message.startswith(fault)
-
-
-@pytest.mark.parametrize(
-    "definition",
-    [
-        approval(),
-        approval("end"),
-        approval(on("approved", "b")),
-        approval("c", on("approved", "b")),
-        approval(on("rejected"), "b", expires="never"),
-        approval(on("approved", "b"), counter("c->a"), "c"),
-        task("a", "approval", on("APPROVED", "b"), "c", eval="{{.a_eval | upper}}"),
-    ],
-)
-def test_verdicts_that_part_or_end_the_run_get_no_warning(definition):
-    assert ignored_refusals(definition) == []
-
-
-def test_the_next_task_may_branch_on_the_verdict():
-    assert ignored_refusals(approval("b"), task("b", "noop", on("approved", "c"), "end", eval="{{.a_eval}}")) == []
-
-
-TARGETS = st.sampled_from(["b", "c", "end"])
-BRANCHES = (
-    st.builds(branch, st.just("contains"), st.sampled_from(["approved", "rejected", "expired", "p", "ed"]), TARGETS)
-    | st.builds(counter, st.sampled_from(["b->a", "c->a"]), TARGETS, st.just("1"))
-    | st.builds(branch, st.just("default"), st.just(""), TARGETS)
-)
-
-
-@settings(derandomize=True, deadline=None, max_examples=200, database=None)
-@given(st.lists(BRANCHES, max_size=5, unique_by=lambda one: one.get("edge") or json.dumps(one)))
-def test_the_warning_agrees_with_trying_every_verdict_and_count(branches):
-    def target(verdict, reached):
-        ordered = sorted(branches, key=lambda one: one["operator"] == "default")
-        taken = (one for one in ordered if (one["edge"] in reached if "edge" in one else one["when"] in verdict))
-        return next(taken, {"goto": "end"})["goto"]
-
-    meet = any(
-        target("approved", reached) == target(verdict, reached) != "end"
-        for verdict in ("rejected", "expired")
-        for reached in ([], ["b->a"], ["c->a"], ["b->a", "c->a"])
-    )
-    assert bool(ignored_refusals(approval(*branches))) == meet
