@@ -52,6 +52,8 @@ class Stamp(NamedTuple):
     two_ways: bool
     """It could be minutes and seconds, and was taken as hours and minutes."""
     zoned: bool
+    offset: int = 0
+    """Of its zone from UTC, in seconds."""
 
 
 def is_missing(text: str) -> bool:
@@ -83,7 +85,8 @@ def stamp(text: str) -> Stamp | None:
     offset = (int(found["hours"] or 0) * 3600 + int(found["minutes"] or 0) * 60) * (-1 if found["sign"] == "-" else 1)
     seconds = first * 3600 + second * 60 + int(found["third"] or 0) + fraction - offset
     zoned = bool(found["zone"] or found["sign"])
-    return Stamp(day, seconds, bool(found["third"]), not (found["third"] or day or found["half"] or zoned), zoned)
+    two_ways = not (found["third"] or day or found["half"] or zoned)
+    return Stamp(day, seconds, bool(found["third"]), two_ways, zoned, offset)
 
 
 def calendars(days: Sequence[Cell]) -> dict[str, dict[str, date]]:

@@ -1,22 +1,21 @@
-"""Finding the header of a table of measurements, and in it the columns of time and temperature."""
+"""Finding the header of a table of measurements, and choosing its columns of time and temperature."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from .measurement_cells import Cell, TableError, is_date, is_missing, is_value, quantity, stamp
+from .measurement_cells import Cell, is_date, is_missing, is_value, quantity, stamp
 from .report import quoted
-
-Kind = Literal["time", "temperature", "other", "unknown"]
+from .tables import TableError
 
 SECONDS = {
-    **dict.fromkeys(("s", "sec", "secs", "second", "seconds", "sek", "sekunden"), 1.0),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("ms", "msec", "millis", "millisecond", "milliseconds"), 1e-3),
     **dict.fromkeys(("us", "μs", "micros", "microseconds"), 1e-6),
     **dict.fromkeys(("ns", "nanoseconds"), 1e-9),
-    **dict.fromkeys(("min", "mins", "minute", "minutes", "minuten", "minutos"), 60.0),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours", "stunden"), 3600.0),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
     **dict.fromkeys(("d", "day", "days"), 86_400.0),
 }
 SCALES = {
@@ -24,21 +23,18 @@ SCALES = {
     **dict.fromkeys(("f", "degf", "fahrenheit"), "F"),
     **dict.fromkeys(("k", "degk", "kelvin", "kelvins"), "K"),
 }
-_TIME_WORDS = {
-    *("time", "times", "timestamp", "datetime", "date", "elapsed", "duration", "clock", "epoch", "uptime"),
-    *("zeit", "uhrzeit", "zeitstempel", "datum", "temps", "heure", "tiempo", "tempo", "hora", "fecha", "tijd"),
-}
-_OTHER_WORDS = {"humidity", "rh", "dew", "dewpoint", "index", "pressure", "voltage", "battery", "interval", "unit"}
-_COUNTING_WORDS = {"no", "nr", "n", "id", "row", "sample", "record", "number"}
+_TIME_NAME = re.compile(r"(?i:.*time.*)|t")
+_TEMPERATURE_NAME = re.compile(r"(?i:.*temp(?!s|o).*)|T")
 _LABEL_WORDS = {"type", "probe", "sensor", "channel", "ch"}
 _BRACKETS = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
 _MOST_TITLE_ROWS = 200
-_ADD_HEADER = 'begin the file with a header that names them, such as "time (s)" and "temperature (°C)"'
+_MOST_LISTED = 20
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    fault: str | None = None
 
     def at(self, index: int) -> str:
         return self.cells[index] if index < len(self.cells) else ""
@@ -47,69 +43,140 @@ class Row(NamedTuple):
     def is_comment(self) -> bool:
         return self.cells[0].startswith(("#", "//", "%")) and not is_missing(self.cells[0])
 
+    @property
+    def is_reading(self) -> bool:
+        return not self.is_comment and sum(map(is_value, self.cells)) >= 2
+
 
 @dataclass(frozen=True)
 class Column:
+    number: int
+    heading: str
+    sample: str
+    """Its first value, or else its first cell."""
     indexes: tuple[int, ...]
     """More than one where a date, or a unit, has a column of its own."""
-    heading: Cell
-    title: str = ""
-    """The text above the header."""
+
+    def __str__(self) -> str:
+        return f"column {self.number}" + (f" {quoted(self.heading)}" if self.heading else "")
 
     def cell(self, row: Row) -> Cell:
         parts = [row.at(index) for index in self.indexes]
         return Cell(row.line, parts[0] if is_missing(parts[0]) else " ".join(parts).strip())
 
-    def unit(self, units: Iterable[str]) -> str | None:
-        return _unit(self.heading.text, set(units))
+    def unit(self, units: Collection[str]) -> str | None:
+        """Which of these its heading states."""
+        return _unit(self.heading, units)
+
+    def states(self, units: Collection[str]) -> bool:
+        """Whether its heading or its first value has one of these units."""
+        found = quantity(self.sample)
+        return found is not None and bool(self.unit(units) or unit_name(found["unit"]) in units)
 
     @property
-    def remark(self) -> str | None:
-        """What the heading has in brackets, or after a slash."""
-        found = _BRACKETS.search(self.heading.text) or re.search(r"/ ?(\w{1,3})$", self.heading.text)
-        return found[1] if found else None
+    def is_clock(self) -> bool:
+        return stamp(self.sample) is not None or is_date(self.sample)
 
 
-@dataclass(frozen=True)
-class Columns:
-    time: Column
-    temperature: Column
+class Table(NamedTuple):
+    columns: list[Column]
     header: list[str]
-    count: int
+    body: Sequence[Row]
+
+    def listed(self) -> str:
+        lines = [f"\n  {each}: {quoted(each.sample)}, …" for each in self.columns[:_MOST_LISTED]]
+        more = f"\n  and {len(self.columns) - _MOST_LISTED:,} more" if len(self.columns) > _MOST_LISTED else ""
+        return f"\nThe columns are:{''.join(lines)}{more}"
 
 
 def words(text: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text.replace("mS", "ms")).lower())
 
 
-def find_columns(rows: Sequence[Row], notes: list[str]) -> tuple[Columns, Sequence[Row]]:
-    """The columns, and the rows below the header."""
+def unit_name(written: str) -> str:
+    """A unit as the keys of `SECONDS` and `SCALES` spell it."""
+    return "".join(words(written)).removeprefix("degrees").removeprefix("deg")
+
+
+def find_table(rows: Sequence[Row], notes: list[str]) -> Table:
     top, start = _find_header(rows)
     header, body = rows[top:start], rows[start:]
-    first = next((row for row in body if _is_reading(row)), body[0])
-    count = max(len(row.cells) for row in header or [first])
-    line, title = rows[top].line, " ".join(cell for row in rows[:top] for cell in row.cells)
-    headings = [_heading(header, index) for index in range(count)]
-    columns = [Column((index,), Cell(line, heading), title) for index, heading in enumerate(headings)]
-    kinds = [_kind(heading, first.at(index)) for index, heading in enumerate(headings)]
-    unnamed = [index for index, kind in enumerate(kinds) if kind == "unknown" and is_value(first.at(index))]
-    absent = [kind for kind in ("time", "temperature") if kind not in kinds]
-    if absent and len(absent) != len(unnamed):
-        fault = f"cannot tell which column is the {' and which the '.join(absent)}"
-        raise TableError(line, f"{fault} in {quoted(' | '.join(rows[top].cells))}; {_ADD_HEADER}")
-    for kind, index in zip(absent, unnamed, strict=False):
-        kinds[index] = "time" if kind == "time" else "temperature"
-        notes.append(f"column {index + 1} was taken as the {kind}")
-    time = _time([each for each, kind in zip(columns, kinds, strict=True) if kind == "time"], first)
-    temperature = _only(
-        [each for each, kind in zip(columns, kinds, strict=True) if kind == "temperature"], "temperature"
-    )
-    time, temperature = _with_units(time, first, set(SECONDS)), _with_units(temperature, first, set(SCALES))
+    readings = [row for row in body[:_MOST_TITLE_ROWS] if row.is_reading] or body[:1]
     if top:
-        notes.append(f"what stands above line {line} was taken as a title")
-    if header and count > 2:
-        notes.append(f"read the columns {quoted(time.heading.text)} and {quoted(temperature.heading.text)}")
-    return Columns(time, temperature, header[0].cells if header else [], count), body
+        notes.append(f"what stands above line {rows[top].line} was taken as a title")
+    columns = []
+    for index in range(max(len(row.cells) for row in header or readings)):
+        cells = [row.at(index) for row in readings]
+        first = next((row for row, cell in zip(readings, cells, strict=True) if is_value(cell)), readings[0])
+        column = Column(index + 1, _heading(header, index), first.at(index), (index,))
+        # Some loggers write the unit in the next column.
+        beside = first.at(index + 1)
+        if quantity(column.sample) and unit_name(beside) in {*SECONDS, *SCALES} and not is_value(beside):
+            column = replace(column, sample=f"{column.sample} {beside}", indexes=(index, index + 1))
+        columns.append(column)
+    return Table(columns, header[0].cells if header else [], body)
+
+
+def choose_columns(
+    table: Table, given_time: str | int | None, given_temperature: str | int | None
+) -> tuple[Column | None, Column | None]:
+    """The given columns, and otherwise those that the table leaves no doubt about."""
+    time, temperature = _given(table, given_time, "--time"), _given(table, given_temperature, "--temperature")
+    if time and time == temperature:
+        raise TableError(None, f"--time and --temperature are both {time}; give two columns{table.listed()}")
+    usable = [each for each in table.columns if is_value(each.sample)]
+    if time is None:
+        others = [each for each in usable if each != temperature]
+        elapsed = [each for each in others if each.states(SECONDS)]
+        clocks = [each for each in others if stamp(each.sample)] or [each for each in others if each.is_clock]
+        time = _only(elapsed or clocks or [each for each in others if _TIME_NAME.fullmatch(each.heading)])
+    numbers = [each for each in usable if each != time and not each.is_clock]
+    if temperature is None:
+        named = [each for each in numbers if _TEMPERATURE_NAME.fullmatch(each.heading)]
+        temperature = _only(named)
+        # "Temperature (°C)" is the one, but beside "Water", "Room temp (°C)" need not be.
+        if temperature is None or len(set(words(temperature.heading)) - {*SCALES, "deg"}) > 1:
+            temperature = _only([each for each in numbers if each in named or _may_be_temperature(each, table)])
+    if len(usable) == 2 and not (time and temperature):
+        ordered = usable[::-1] if usable[1] == time or usable[0] == temperature else usable
+        time, temperature = time or ordered[0], temperature or ordered[1]
+    return time and _with_date(time, usable), temperature
+
+
+def _given(table: Table, given: str | int | None, flag: str) -> Column | None:
+    if given is None:
+        return None
+    name = " ".join(str(given).casefold().split())
+    found = (
+        [each for each in table.columns if str(each.number) == name]
+        or [each for each in table.columns if each.heading.casefold() == name]
+        or [each for each in table.columns if _BRACKETS.sub("", each.heading).strip().casefold() == name]
+    )
+    if len(found) != 1:
+        problem = f"{len(found)} columns are named so; give its number" if found else "there is no such column"
+        raise TableError(None, f"{flag} {quoted(str(given))}: {problem}.{table.listed()}")
+    return found[0]
+
+
+def _only(columns: Sequence[Column]) -> Column | None:
+    return columns[0] if len(columns) == 1 else None
+
+
+def _may_be_temperature(column: Column, table: Table) -> bool:
+    """Whether it has no unit of another kind, and does not just number the rows."""
+    if column.states(SCALES):
+        return True
+    cells = [cell for row in table.body[:_MOST_TITLE_ROWS] if is_value(cell := row.at(column.number - 1))]
+    counts = any(cells == [str(first + index) for index in range(len(cells))] for first in (0, 1))
+    return not (counts or _BRACKETS.search(column.heading) or "%" in column.heading or column.states(SECONDS))
+
+
+def _with_date(time: Column, columns: Sequence[Column]) -> Column:
+    """A time of day, joined to the table's column of dates if it has one."""
+    clock, day = stamp(time.sample), _only([each for each in columns if is_date(each.sample)])
+    if clock is None or clock.day or day is None:
+        return time
+    return replace(time, indexes=day.indexes + time.indexes, heading=f"{day.heading} {time.heading}".strip())
 
 
 def _find_header(rows: Sequence[Row]) -> tuple[int, int]:
@@ -117,20 +184,21 @@ def _find_header(rows: Sequence[Row]) -> tuple[int, int]:
     early = rows[:_MOST_TITLE_ROWS]
     named = [index for index, row in enumerate(early) if _names_both(row)]
     after = named[0] if named else 0
-    start = next((index for index in range(after, len(early)) if _is_reading(early[index])), None)
+    start = next((index for index in range(after, len(early)) if early[index].is_reading), None)
     if start is None:
         raise TableError(None, "found no readings; give a time and a temperature on each line, as in 10,59.7")
-    if named and any(_is_reading(row) and is_value(row.cells[0]) for row in early[:after]):
+    if named and any(row.is_reading and is_value(row.cells[0]) for row in early[:after]):
         raise TableError(early[after].line, "this header has readings above it; keep one table, with its header first")
     above = [index for index in named if index < start and not _is_units(early[index])] or named[:1]
     texts = [
         index for index in range(start) if len(early[index].cells) > 1 and not any(map(is_value, early[index].cells))
     ]
     if not above and not texts:
-        single = start and len(early[start - 1].cells) == 1 and len(words(early[start - 1].cells[0])) == 1
-        top = start - 1 if single and _kind(early[start - 1].cells[0], "") != "unknown" else None
         first = next(index for index, row in enumerate(early) if is_value(row.cells[0]) or index == start)
-        return (first, first) if top is None else (top, start)
+        # One name above pairs of numbers may head one column with decimal commas.
+        name = early[start - 1].cells[0] if start else ""
+        is_headed = _TEMPERATURE_NAME.fullmatch(name) and " " not in name
+        return (start - 1, start) if is_headed else (first, first)
     top = (above or [index for index in texts if not _is_units(early[index])] or texts)[-1]
     end = top + 1
     while end < start and _is_units(early[end]):
@@ -138,85 +206,33 @@ def _find_header(rows: Sequence[Row]) -> tuple[int, int]:
     return top, end
 
 
-def _is_reading(row: Row) -> bool:
-    return not row.is_comment and sum(map(is_value, row.cells)) >= 2
-
-
 def _names_both(row: Row) -> bool:
-    return not any(map(is_value, row.cells)) and {"time", "temperature"} <= {_kind(cell, "") for cell in row.cells}
+    times = {cell for cell in row.cells if _TIME_NAME.fullmatch(cell) or _unit(cell, SECONDS)}
+    temperatures = {cell for cell in row.cells if _TEMPERATURE_NAME.fullmatch(cell) or _unit(cell, SCALES)}
+    return bool(times and temperatures and len(times | temperatures) > 1) and not any(map(is_value, row.cells))
 
 
 def _is_units(row: Row) -> bool:
     known = {*SECONDS, *SCALES, "hh", "mm", "ss", "deg", "degrees"}
-    said = [words(cell) for cell in row.cells if cell]
-    bracketed = all(_BRACKETS.fullmatch(cell) for cell in row.cells if cell)
-    named = any(word in _TIME_WORDS or word.startswith("temp") for cell in said for word in cell)
-    return (
-        not named
-        and not any(map(is_value, row.cells))
-        and (bracketed or any(cell and set(cell) <= known for cell in said))
-    )
+    filled = [cell for cell in row.cells if cell]
+    if any(is_value(cell) or _TIME_NAME.fullmatch(cell) or _TEMPERATURE_NAME.fullmatch(cell) for cell in filled):
+        return False
+    return all(map(_BRACKETS.fullmatch, filled)) or any(words(cell) and set(words(cell)) <= known for cell in filled)
 
 
 def _heading(header: Sequence[Row], index: int) -> str:
     name, *units = [row.at(index) for row in header] or [""]
-    return " ".join([name.lstrip("#/ "), *(f"({unit.strip('()[]')})" for unit in units if unit)]).strip()
+    return " ".join([*name.lstrip("#/ ").split(), *(f"({unit.strip('()[]')})" for unit in units if unit)])
 
 
-def _kind(heading: str, sample: str) -> Kind:
-    said = words(heading)
-    name = _BRACKETS.sub("", heading).strip("# ")
-    written = found["unit"] if (found := quantity(sample)) else ""
-    if stamp(sample) or is_date(sample):
-        return "time"
-    if _OTHER_WORDS.intersection(said) or "%" in heading:
-        return "other"
-    if any(word.startswith("temp") and word not in _TIME_WORDS for word in said) or "°" in heading + written:
-        return "temperature"
-    if _unit(heading, set(SCALES)) and len(name) > 1:
-        return "temperature"
-    if _TIME_WORDS.intersection(said) or _unit(heading, set(SECONDS)) or written.lower() in SECONDS:
-        return "time"
-    if _unit(heading, set(SCALES)) or written.lower() in SCALES or re.fullmatch(r"T[_ ]?\d*", name):
-        return "temperature"
-    if name == "t":
-        return "time"
-    return "other" if heading == "#" or (said and set(said) <= _COUNTING_WORDS) else "unknown"
-
-
-def _unit(heading: str, units: set[str]) -> str | None:
-    for part in (*_BRACKETS.findall(heading), *re.findall(r"° ?(\w+)", heading)):
+def _unit(heading: str, units: Collection[str]) -> str | None:
+    for part in (*_BRACKETS.findall(heading), *re.findall(r"° ?([\w/]+)", heading)):
         said = words(part)
-        if not _LABEL_WORDS.intersection(said) and (found := [word for word in said if word in units]):
+        # A rate, such as °C/min, is neither a time nor a temperature.
+        if "/" not in part and not _LABEL_WORDS.intersection(said) and (found := [w for w in said if w in units]):
             return found[-1]
     said = words(_BRACKETS.sub("", heading))
-    if len(said) > 1 and said[-2] in _LABEL_WORDS and len(said[-1]) == 1:
-        said.pop()
-    return next((word for word in reversed(said) if word in units and (len(word) > 1 or word == said[-1])), None)
-
-
-def _time(columns: Sequence[Column], first: Row) -> Column:
-    elapsed = [each for each in columns if each.unit(SECONDS) and quantity(each.cell(first).text)]
-    clocks = [each for each in columns if stamp(each.cell(first).text)]
-    dates = [each for each in columns if each not in clocks and not quantity(each.cell(first).text)]
-    dates += [each for each in columns if is_date(each.cell(first).text) and each not in dates]
-    if not elapsed and len(clocks) == len(dates) == 1 and len(columns) == 2:
-        heading = Cell(clocks[0].heading.line, f"{dates[0].heading.text} {clocks[0].heading.text}")
-        return replace(clocks[0], indexes=dates[0].indexes + clocks[0].indexes, heading=heading)
-    return _only(elapsed or [each for each in columns if each not in dates] or columns, "time")
-
-
-def _only(columns: Sequence[Column], kind: str) -> Column:
-    if len(columns) > 1:
-        names = " and ".join(quoted(each.heading.text or f"column {each.indexes[0] + 1}") for each in columns[:4])
-        raise TableError(columns[0].heading.line, f"{names} could each be the {kind}; delete all but one of them")
-    return columns[0]
-
-
-def _with_units(column: Column, first: Row, units: set[str]) -> Column:
-    """Some loggers write the unit in the next column."""
-    beside = column.indexes[-1] + 1
-    said = words(first.at(beside))
-    if len(said) == 1 and said[0] in units and not is_value(first.at(beside)):
-        return replace(column, indexes=(*column.indexes, beside))
-    return column
+    # A lone letter, as in "B" or "Probe K", is a label.
+    if not said or (len(said[-1]) == 1 and (len(said) == 1 or said[-2] in _LABEL_WORDS)):
+        return None
+    return said[-1] if said[-1] in units else None

@@ -1,28 +1,33 @@
 """From a column's cells to seconds and degrees Celsius."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
-from .measurement_cells import Cell, Stamp, calendars, decimal_marks, is_date, number, stamp
-from .measurement_columns import SCALES, SECONDS, Column, words
+from .durations import parse_duration
+from .measurement_cells import Cell, Stamp, calendars, decimal_marks, is_date, number, quantity, stamp
+from .measurement_columns import SCALES, SECONDS, Column, unit_name
 from .report import quoted
+from .tables import TableError
+
+CLOCK_FORMS = ("hh:mm", "mm:ss", "dd/mm/yyyy", "mm/dd/yyyy")
 
 _DAY = 86_400
 _ABSOLUTE_ZERO = -273.15
-_SINCE_1970 = 1e9
-_SPREADSHEET_DAYS = (30_000, 80_000)
+_SINCE_A_DATE = 1e9
+"""Seconds. A count above this is Unix time or a spreadsheet's date, and not the age of an experiment."""
 
 
 def celsius_of(
-    cells: Sequence[Cell], column: Column, others: Sequence[Cell], separator: str, notes: list[str]
+    cells: Sequence[Cell], column: Column, given: str | None, others: Sequence[Cell], separator: str, notes: list[str]
 ) -> list[float]:
     marks = _marks(cells, others, separator)
     if not marks and any(re.match(r"\d{2,3}[.,]", cell.text) for cell in cells):
         # Nobody logs tens of thousands of degrees, so 20,125 is a fraction.
         marks = {mark for cell in cells for mark in ".," if mark in cell.text}
     found = []
-    for cell, value, unit in _quantities(cells, column, marks, SCALES, ("C", "°C"), notes):
+    for cell, value, unit in _quantities(cells, column, given, marks, SCALES, notes):
         scale = SCALES[unit]
         if scale != "C":
             notes.append(f"temperatures were converted from {'°F' if scale == 'F' else 'K'} to °C")
@@ -33,22 +38,68 @@ def celsius_of(
     return found
 
 
-def seconds_of(
-    cells: Sequence[Cell], column: Column, others: Sequence[Cell], separator: str, notes: list[str]
-) -> list[float]:
-    """In the order of the file, which is that of time or its reverse."""
-    if stamp(cells[0].text) or is_date(cells[0].text):
-        seconds, relative = _clock_seconds(cells, column, notes), True
-    else:
-        seconds, relative = _counted_seconds(cells, column, _marks(cells, others, separator), notes)
-    _check_order(seconds, cells, column)
-    origin = min(seconds)
-    if relative:
-        notes.append(f"times count from {quoted(cells[seconds.index(origin)].text)}")
-        return [round(value - origin, 6) for value in seconds]
-    if origin < 0:
-        raise cells[seconds.index(origin)].error("is a time before the start; count from 0, or delete the line")
-    return seconds
+class Timeline:
+    """A column of times in seconds, in the order of the file, which is that of time or its reverse."""
+
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        column: Column,
+        given: str | None,
+        others: Sequence[Cell],
+        separator: str,
+        notes: list[str],
+    ) -> None:
+        self._cells, self._is_clock = cells, column.is_clock
+        self._form = (given or column.heading).lower()
+        if column.is_clock:
+            self.seconds = _clock_seconds(cells, self._form, notes)
+        else:
+            self._marks = _marks(cells, others, separator)
+            read = list(_quantities(cells, column, given, self._marks, SECONDS, notes))
+            units = sorted({unit for *_, unit in read})
+            notes += [f"times were converted from {unit} to s" for unit in units if SECONDS[unit] != 1]
+            self._unit = read[0][2]
+            self.seconds = [round(value * SECONDS[unit], 9) for _, value, unit in read]
+        _check_order(self.seconds, cells, column)
+        earliest = min(self.seconds)
+        self.zero = earliest if column.is_clock or earliest > _SINCE_A_DATE else 0.0
+        """Where time counts from, unless --from says otherwise."""
+
+    def locate(self, given: str | float, flag: str) -> float:
+        """The place among `seconds` of a time written as the column's are, or of a duration since `zero`."""
+        text = str(given).strip()
+        with suppress(ValueError):
+            return self.zero + parse_duration(text) / 1e9
+        found = self._on_clock(text) if self._is_clock else self._counted(text)
+        if found is None:
+            advice = f"write it as the file writes {quoted(self._cells[0].text)}, or as a duration such as 90s or 5m"
+            raise TableError(None, f"{flag} {quoted(text)} is not one of the file's times; {advice}")
+        return found
+
+    def _counted(self, text: str) -> float | None:
+        if quantity(text) is None:
+            return None
+        value, written = number(Cell(0, text), decimal_marks([Cell(0, text)]) or self._marks or {"."}, [])
+        scale = SECONDS.get(unit_name(written) or self._unit)
+        return None if scale is None else round(value * scale, 9) + (self.zero if written else 0)
+
+    def _on_clock(self, text: str) -> float | None:
+        wanted, first = _stamp(text), _stamp(self._cells[0].text)
+        if wanted is None or first is None or (wanted.day and not first.day):
+            return None
+        # With no zone of its own, it is on the file's clock.
+        shift = 0 if wanted.zoned else first.offset
+        if wanted.day:
+            stamps = [each for cell in self._cells if (each := _stamp(cell.text))]
+            moment = _dated_seconds([*stamps, wanted], [*self._cells, Cell(0, text)], self._form)[-1]
+            return moment - shift
+        scale = _clock_divisor(self._cells[0], self._form) if wanted.two_ways and first.two_ways else 1
+        # A time of day is on the day that puts it among the readings or nearest to them.
+        moment = wanted.seconds / scale - shift
+        last = max(self.seconds)
+        within = self.zero + (moment - self.zero) % _DAY if moment < _DAY else moment
+        return within - _DAY if within - last > self.zero - (within - _DAY) else within
 
 
 def _marks(cells: Sequence[Cell], others: Sequence[Cell], separator: str) -> set[str]:
@@ -60,65 +111,38 @@ def _marks(cells: Sequence[Cell], others: Sequence[Cell], separator: str) -> set
 def _quantities(
     cells: Sequence[Cell],
     column: Column,
+    given: str | None,
     marks: set[str],
-    units: Collection[str],
-    usual: tuple[str, str],
+    units: Mapping[str, object],
     notes: list[str],
 ) -> Iterator[tuple[Cell, float, str]]:
-    """Each cell's number and unit: its own, else the heading's, else the only one in the column, else the usual."""
+    """Each cell's number and unit: its own, else the given one or the heading's, else the only one in the column."""
     read = [(cell, *number(cell, marks, notes)) for cell in cells]
-    spelt = {written: "".join(words(written)).removeprefix("degrees").removeprefix("deg") for _, _, written in read}
-    given = set(spelt.values()) - {""}
-    common = column.unit(units) or (next(iter(given)) if len(given) == 1 else None)
+    spelt = {written: unit_name(written) for _, _, written in read}
+    own, stated = set(spelt.values()) - {""}, column.unit(units)
+    for unit in (stated, *own):
+        if given and unit in units and units[unit] != units[given]:
+            raise TableError(
+                None, f"{column} is in {unit}, and not in {given}; leave the flag out, or correct the file"
+            )
+    common = given or stated or (next(iter(own)) if len(own) == 1 else None)
     for cell, value, written in read:
-        if spelt[written] and spelt[written] not in units:
-            raise cell.error(f"is not a number in a known unit; correct it, or convert the column to {usual[1]}")
-        if not spelt[written] and common is None:
-            if given:
-                raise cell.error("has no unit, and other lines have several; add it")
-            common = _usual_unit(column, units, usual, notes)
-        unit = spelt[written] or common
-        if unit is None or unit not in units:
-            raise next(each for each, _, other in read if other).error("is not a number in a known unit; correct it")
+        if (unit := spelt[written] or common) is None:
+            raise cell.error("has no unit, and other lines have several; add it")
+        if unit not in units:
+            faulty = cell if written else next(each for each, _, other in read if other)
+            raise faulty.error("is not a number in a known unit; correct it")
         yield cell, value, unit
 
 
-def _usual_unit(column: Column, units: Collection[str], usual: tuple[str, str], notes: list[str]) -> str:
-    advice = f"put the unit in the header, in brackets, as in ({usual[1]})"
-    if column.remark is not None:
-        raise column.heading.error(f"names no known unit; {advice}")
-    usual_names = {"s", "sec", "secs", "second", "seconds", "c", "degc", "celsius", "us", "day", "days"}
-    marked = re.findall(r"(?:°|deg|units?\W*|[(\[]) ?([a-z])\b", column.title.lower())
-    for word in (*marked, *(word for word in words(column.title) if len(word) > 1)):
-        if word in units and word not in usual_names:
-            raise column.heading.error(f'names no unit, and the text above it mentions "{word}"; {advice}')
-    notes.append(f"{'times' if usual[1] == 's' else 'temperatures'} have no unit, and were taken as {usual[1]}")
-    return usual[0].lower()
+def _stamp(text: str) -> Stamp | None:
+    return Stamp(text, 0, False, False, False) if is_date(text) else stamp(text)
 
 
-def _counted_seconds(
-    cells: Sequence[Cell], column: Column, marks: set[str], notes: list[str]
-) -> tuple[list[float], bool]:
-    """Also whether they count from a distant date."""
-    assumed: list[str] = []
-    read = list(_quantities(cells, column, marks, SECONDS, ("s", "s"), assumed))
-    _, first, unit = read[0]
-    notes += assumed
-    if any("no unit" in note for note in assumed):
-        as_days = _SPREADSHEET_DAYS[0] < first < _SPREADSHEET_DAYS[1] or all(0 <= value < 1 for _, value, _ in read)
-        if as_days or first > 10 * _SINCE_1970:
-            units = "(s) or (days), as a spreadsheet counts" if as_days else "(s), (ms), (us) or (ns)"
-            raise cells[0].error(f"may not be in seconds; put the unit in the header: {units}")
-    notes += [
-        f"times were converted from {name} to s" for name in sorted({each for *_, each in read}) if SECONDS[name] != 1
-    ]
-    return [round(value * SECONDS[each], 9) for _, value, each in read], first * SECONDS[unit] > _SINCE_1970
-
-
-def _clock_seconds(cells: Sequence[Cell], column: Column, notes: list[str]) -> list[float]:
+def _clock_seconds(cells: Sequence[Cell], form: str, notes: list[str]) -> list[float]:
     stamps = []
     for cell in cells:
-        found = Stamp(cell.text, 0, False, False, False) if is_date(cell.text) else stamp(cell.text)
+        found = _stamp(cell.text)
         if found is None:
             raise cell.error("is not a clock time like those above; write it as in 14:05:30")
         if stamps and (bool(found.day), found.zoned) != (bool(stamps[0].day), stamps[0].zoned):
@@ -129,9 +153,9 @@ def _clock_seconds(cells: Sequence[Cell], column: Column, notes: list[str]) -> l
             if earlier == later:
                 raise cell.error("is also the time of the line before; save the times with their seconds")
     if stamps[0].day:
-        return _dated_seconds(stamps, cells, column)
+        return _dated_seconds(stamps, cells, form)
     two_ways = next((cell for cell, each in zip(cells, stamps, strict=True) if each.two_ways), None)
-    divisor = _clock_divisor(two_ways, column) if two_ways else 1
+    divisor = _clock_divisor(two_ways, form) if two_ways else 1
     seconds, days = [], 0
     for cell, each in zip(cells, stamps, strict=True):
         value = each.seconds / (divisor if each.two_ways else 1)
@@ -142,24 +166,23 @@ def _clock_seconds(cells: Sequence[Cell], column: Column, notes: list[str]) -> l
     return seconds
 
 
-def _clock_divisor(cell: Cell, column: Column) -> int:
-    heading = column.heading.text.lower()
-    if re.search(r"\bhh?:m", heading):
+def _clock_divisor(cell: Cell, form: str) -> int:
+    if re.search(r"\bhh?:m", form):
         return 1
-    if re.search(r"\bm(?:m|in)?:s", heading):
+    if re.search(r"\bm(?:m|in)?:s", form):
         return 60
-    raise cell.error('could be hours and minutes, or minutes and seconds; add "(hh:mm)" or "(mm:ss)" to the header')
+    raise cell.error("could be hours and minutes, or minutes and seconds; add --time-unit hh:mm or --time-unit mm:ss")
 
 
-def _dated_seconds(stamps: Sequence[Stamp], cells: Sequence[Cell], column: Column) -> list[float]:
+def _dated_seconds(stamps: Sequence[Stamp], cells: Sequence[Cell], form: str) -> list[float]:
     found = calendars([Cell(cell.line, each.day) for cell, each in zip(cells, stamps, strict=True)])
-    if order := re.search(r"\b(dd?\W+m|mm?\W+d|y+\W+m)", column.heading.text.lower()):
-        found = {form: days for form, days in found.items() if form[1].lower() == order[1][0]} or found
+    if order := re.search(r"\b(dd?\W+m|mm?\W+d|y+\W+m)", form):
+        found = {each: days for each, days in found.items() if each[1].lower() == order[1][0]} or found
     first = stamps[0].day
     readings = [{text: (day - days[first]).days for text, day in days.items()} for days in found.values()]
     for cell, each in zip(cells, stamps, strict=True):
         if any(other[each.day] != readings[0][each.day] for other in readings):
-            advice = 'add "(dd/mm/yyyy)" or "(mm/dd/yyyy)" to the header, or write dates as in 2024-02-01'
+            advice = "add --time-unit dd/mm/yyyy or --time-unit mm/dd/yyyy"
             raise cell.error(f"could have the day or the month first; {advice}")
     return [readings[0][each.day] * _DAY + each.seconds for each in stamps]
 
@@ -169,9 +192,9 @@ def _check_order(seconds: Sequence[float], cells: Sequence[Cell], column: Column
     if not any(steps):
         raise cells[-1].error("is the time of every reading; give each its own")
     # Without a header, a column that only falls may as well be the temperature.
-    if all(step <= 0 for step in steps) and (column.heading.text or stamp(cells[0].text)):
+    if all(step <= 0 for step in steps) and (column.heading or column.is_clock):
         return
     for step, (earlier, later) in zip(steps, pairwise(cells), strict=True):
         if step < 0:
-            advice = "keep one run, sorted by time" if column.heading.text else "add a header that names the columns"
+            advice = "keep one run, sorted by time, or choose another column with --time"
             raise later.error(f"is earlier than {quoted(earlier.text)} on line {earlier.line}; {advice}")

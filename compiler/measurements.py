@@ -1,34 +1,37 @@
 """Measurements: a table of times and temperatures, as a logger or a spreadsheet saves it.
 
-Whatever is assumed, converted or left out is said in a note. What could be read in two ways is refused.
+Whatever is converted or left out is said in a note. What could be read in two ways is refused, with the flags that
+would settle it.
 """
 
-import csv
 import io
+import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 from ..schemas.errors import RefusedError
-from ..schemas.text import NotTextError, decode_text
-from .measurement_cells import Cell, TableError, is_missing, is_value
-from .measurement_columns import Row, find_columns
-from .measurement_units import celsius_of, seconds_of
+from ..schemas.measurement_file import Measured, MeasurementFile
+from .measurement_cells import Cell, is_missing, is_value, quantity
+from .measurement_columns import SCALES, SECONDS, Column, Row, Table, choose_columns, find_table, unit_name
+from .measurement_units import CLOCK_FORMS, Timeline, celsius_of
 from .report import printable, quoted
+from .tables import SEPARATORS, Line, TableError, declared_separator, read_lines, read_records
 
 MOST_READINGS = 100_000
 MOST_BYTES = 32 * 1024 * 1024
 _MOST_LINES = 4 * MOST_READINGS
-_SAMPLED_CHARS = 64_000
-_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_SAMPLED_LINES = 500
 _SUMMARY = re.compile(r"(?i)(?:(?:grand )?totals?|sum|mean|average|avg|median|(?:min|max)(?:imum)?|count|std|stdev)\b")
 _BEGINS_LIKE_A_NUMBER = re.compile(r"[<>~'+.,-]*\s*\d")
+_DIGITS = re.compile(r"\d+(?:[.,]\d+)?")
 _MARKS = str.maketrans({"º": "°", "˚": "°", "\u2212": "-", "\u2013": "-", "\u2019": "'", "\ufeff": "", "\u200b": ""})
 _TOO_MANY = f"a file may have up to {MOST_READINGS:,} readings; keep every second or tenth one"
+_TIME_UNITS = "s|ms|min|h|d"
+_TEMPERATURE_UNITS = "C|F|K"
 
 
 @dataclass(frozen=True)
@@ -36,21 +39,57 @@ class Measurements:
     pairs: list[list[float]]
     """Seconds and degrees Celsius, in the order of time."""
     notes: tuple[str, ...]
-    """What was assumed, converted or left out."""
+    """What was chosen, converted or left out."""
 
 
-def read_measurements(path: Path) -> Measurements:
+def read_measurements(given: Measured) -> Measurements:
     """Raises `RefusedError`."""
-    notes: list[str] = []
+    file, notes = given if isinstance(given, MeasurementFile) else MeasurementFile(given), list[str]()
     try:
-        pairs = _pairs(_text(path, notes), notes)
+        pairs = _pairs(file, notes)
     except TableError as error:
-        place = f"{path}, line {error.line}" if error.line else str(path)
-        raise RefusedError(printable(f"{place}: {error}")) from None
+        place = f"{file.path}, line {error.line}" if error.line else str(file.path)
+        raise RefusedError("\n".join(map(printable, f"{place}: {error}".split("\n")))) from None
     return Measurements(pairs, tuple(printable(note) for note in dict.fromkeys(notes)))
 
 
-def _text(path: Path, notes: list[str]) -> str:
+def _pairs(file: MeasurementFile, notes: list[str]) -> list[list[float]]:
+    separator, rows = _read_rows(Path(file.path))
+    table = find_table(rows, notes)
+    time, temperature = choose_columns(table, file.time, file.temperature)
+    if time is None or temperature is None:
+        raise _unsettled(table, file, time, temperature)
+    readings = _readings(table, time, temperature, separator, notes)
+    _check_one_sensor(table, readings, time, temperature)
+    if not (_has_time_unit(file, time) and _has_temperature_unit(file, temperature)):
+        raise _unsettled(table, file, time, temperature)
+    if len(table.columns) > 2 or not table.header or file.time_unit or file.temperature_unit:
+        notes.append(f"the time is {time}, and the temperature {temperature}")
+
+    times, temperatures = [time.cell(row) for row in readings], [temperature.cell(row) for row in readings]
+    present = [cell for cell in temperatures if not is_missing(cell.text)]
+    if len(present) < 2:
+        raise TableError(None, "there are fewer than two readings; give a time and a temperature on each line")
+    time_unit = _given_unit(file.time_unit, "--time-unit", CLOCK_FORMS if time.is_clock else SECONDS)
+    timeline = Timeline(times, time, time_unit, present, separator, notes)
+    seconds = _counted_in_window(file, timeline, times, notes)
+    if missing := [cell.line for cell in temperatures if cell.line in seconds and is_missing(cell.text)]:
+        notes.append(f"left out {_lines(missing)}: no temperature")
+    if len(present := [cell for cell in present if cell.line in seconds]) < 2:
+        span = f"{quoted(times[0].text)} to {quoted(times[-1].text)}"
+        raise TableError(None, f"fewer than two readings lie within --from and --to; the file runs from {span}")
+    scale = _given_unit(file.temperature_unit, "--temperature-unit", SCALES)
+    celsius = celsius_of(present, temperature, scale, times, separator, notes)
+    pairs = [[seconds[cell.line], degrees] for cell, degrees in zip(present, celsius, strict=True)]
+    if timeline.seconds[0] > timeline.seconds[-1]:
+        notes.append("the newest reading comes first, so the order was reversed")
+        pairs.reverse()
+    _note_gap(timeline.seconds, times, notes)
+    return pairs
+
+
+def _read_rows(path: Path) -> tuple[str, list[Row]]:
+    """The separator, and the rows that are not blank."""
     try:
         with path.open("rb") as file:
             raw = file.read(MOST_BYTES + 1)
@@ -58,98 +97,134 @@ def _text(path: Path, notes: list[str]) -> str:
         raise TableError(None, f"cannot read this file: {getattr(error, 'strerror', error)}; check the path") from None
     if len(raw) > MOST_BYTES:
         raise TableError(None, f"a file may take up to {MOST_BYTES >> 20} MB; keep only time and temperature")
-    if raw.startswith(_WORKBOOKS):
-        raise TableError(None, "this is a workbook or an archive; save the sheet as CSV")
-    try:
-        text = decode_text(raw)
-    except NotTextError:
-        # Only the degree sign matters, which the code pages of DOS and the old Mac OS keep elsewhere.
-        text = re.sub("[ø¡](?=[CFK]\\b)", "°", raw.decode("cp1252", "replace"))
-        notes.append("the file is not UTF-8, so it was read as Windows-1252")
-    if "\0" in (text := text.rstrip("\0\x1a")):
-        raise TableError(None, "this is not a text file; save it as CSV")
-    return unicodedata.normalize("NFKC", text.translate(_MARKS))
+    lines = []
+    for line in read_lines(io.BufferedReader(io.BytesIO(raw))):
+        if line.fault or line.number > _MOST_LINES:
+            raise TableError(line.number, line.fault or _TOO_MANY)
+        lines.append(line._replace(text=unicodedata.normalize("NFKC", line.text.translate(_MARKS))))
+    if lines and (declared := declared_separator(lines[0])):
+        return declared, list(_split(lines[1:], declared))
+    separator = _separator(lines[:_SAMPLED_LINES])
+    return separator, list(_split(lines, separator))
 
 
-def _pairs(text: str, notes: list[str]) -> list[list[float]]:
-    separator = _separator(text)
-    columns, body = find_columns(_rows(text, separator), notes)
-    times: list[Cell] = []
-    temperatures: list[Cell] = []
-    skipped = []
-    for row in body:
-        time, temperature = columns.time.cell(row), columns.temperature.cell(row)
-        if _is_aside(row, time, temperature) or row.cells == columns.header:
+def _separator(sample: Sequence[Line]) -> str:
+    def readings(separator: str) -> int:
+        return sum(row.is_reading for row in _split(sample, separator))
+
+    # A space can also be part of a date, so it counts only where no other does or commas are plainly decimal.
+    best = max(SEPARATORS, key=readings)
+    spaced = any(re.fullmatch(r" *[\d,]+ +-?\d+,\d+\s*", line.text) for line in sample)
+    return " " if not readings(best) or (spaced and readings(" ") >= readings(best)) else best
+
+
+def _split(lines: Sequence[Line], separator: str) -> Iterator[Row]:
+    if separator == " ":
+        # A unit, and the mark of a comment, belong to the word beside them.
+        joined = re.compile(r"(?<=\S) (?=[(\[°])|(?<=^#) +")
+        lines = [line._replace(text=joined.sub("\xa0", line.text.replace("\t", " "))) for line in lines]
+    for record in read_records(lines, separator):
+        cells = [cell.strip().replace("\xa0", " ") for cell in record.cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if not record.is_blank:
+            yield Row(record.line, cells, record.fault)
+
+
+def _has_time_unit(file: MeasurementFile, time: Column | None) -> bool:
+    return file.time_unit is not None or (time is not None and (time.is_clock or time.states(SECONDS)))
+
+
+def _has_temperature_unit(file: MeasurementFile, temperature: Column | None) -> bool:
+    return file.temperature_unit is not None or (temperature is not None and temperature.states(SCALES))
+
+
+def _unsettled(table: Table, file: MeasurementFile, time: Column | None, temperature: Column | None) -> TableError:
+    """The refusal of a file that leaves a column or a unit open. It names every flag that is needed."""
+    times, temperatures = ([column] if column else table.columns for column in (time, temperature))
+    # Before a column is chosen, its unit is asked for only if no column has one.
+    open_points = {
+        "--time COLUMN": time is None and "which column is the time",
+        f"--time-unit {_TIME_UNITS}": not any(_has_time_unit(file, each) for each in times)
+        and f"the unit of {time or 'time'}",
+        "--temperature COLUMN": temperature is None and "which column is the temperature",
+        f"--temperature-unit {_TEMPERATURE_UNITS}": not any(_has_temperature_unit(file, each) for each in temperatures)
+        and f"the unit of {temperature or 'temperature'}",
+    }
+    points = {flag: point for flag, point in open_points.items() if point}
+    return TableError(
+        None, f"the file does not say {', nor '.join(points.values())}; add {' '.join(points)}{table.listed()}"
+    )
+
+
+def _given_unit(given: str | None, flag: str, known: Collection[str]) -> str | None:
+    if given is None:
+        return None
+    if (unit := given.lower() if known is CLOCK_FORMS else unit_name(unicodedata.normalize("NFKC", given))) in known:
+        return unit
+    usual = "|".join(CLOCK_FORMS) if known is CLOCK_FORMS else _TIME_UNITS if known is SECONDS else _TEMPERATURE_UNITS
+    raise TableError(None, f"{flag} {quoted(given)} does not fit this column; give one of {usual}")
+
+
+def _readings(table: Table, time: Column, temperature: Column, separator: str, notes: list[str]) -> list[Row]:
+    """The rows without comments, summaries and the like."""
+    readings, skipped, width = [], [], len(table.columns)
+    swallowed = re.compile(rf"\n[^\n]*\d\s*{re.escape(separator)}\s*-?\d")
+    for row in table.body:
+        if row.fault and not row.is_comment:
+            raise TableError(row.line, row.fault)
+        if any("\n" in cell and swallowed.search(cell) for cell in row.cells):
+            raise TableError(row.line, "a quotation mark opens here and takes in the readings below; close it")
+        if _is_aside(row, time.cell(row), temperature.cell(row)) or row.cells == table.header:
             skipped.append(row)
-            continue
-        if any(map(is_value, row.cells[columns.count :])):
-            fault = f"{quoted(separator.join(row.cells))} has {len(row.cells)} cells, not {columns.count}"
+        elif any(map(is_value, row.cells[width:])):
+            fault = f"{quoted(separator.join(row.cells))} has {len(row.cells)} cells, not {width}"
             raise TableError(
                 row.line, f"{fault}; name every column in the header, and put numbers with commas in quotes"
             )
-        times.append(time)
-        temperatures.append(temperature)
-        if len(times) > MOST_READINGS:
+        elif len(readings) == MOST_READINGS:
             raise TableError(row.line, _TOO_MANY)
-    _check_skipped(skipped, times, columns.temperature.indexes[0], notes)
-    present = [cell for cell in temperatures if not is_missing(cell.text)]
-    if len(present) < 2:
-        raise TableError(None, "there are fewer than two readings; give a time and a temperature on each line")
-    seconds = seconds_of(times, columns.time, present, separator, notes)
-    celsius = celsius_of(present, columns.temperature, times, separator, notes)
-    if missing := [cell.line for cell in temperatures if is_missing(cell.text)]:
-        notes.append(f"left out {_lines(missing)}: no temperature")
-    by_line = dict(zip((cell.line for cell in times), seconds, strict=True))
-    pairs = [[by_line[cell.line], degrees] for cell, degrees in zip(present, celsius, strict=True)]
-    if seconds[0] > seconds[-1]:
-        notes.append("the newest reading comes first, so the order was reversed")
-        pairs.reverse()
-    _note_gap(seconds, times, notes)
-    return pairs
+        else:
+            readings.append(row)
+    _check_skipped(skipped, readings, temperature.indexes[0], notes)
+    return readings
 
 
-def _separator(text: str) -> str:
-    if declared := _SEPARATOR_LINE.match(text):
-        return declared[1]
-    sample = text[:_SAMPLED_CHARS]
-
-    def readings(separator: str) -> int:
-        rows = islice(_split(sample, separator), 500)
-        return sum(sum(map(is_value, row.cells)) >= 2 for row in rows)
-
-    # A comma can also be a decimal mark, and a space part of a date, so each loses a tie.
-    counts = {separator: readings(separator) for separator in "\t;|,"}
-    best = max(counts, key=counts.__getitem__)
-    spaced = re.search(r"^ *[\d,]+ +-?\d+,\d+ *\r?$", sample, re.MULTILINE)
-    return " " if not counts[best] or (spaced and readings(" ") >= counts[best]) else best
-
-
-def _split(text: str, separator: str) -> Iterator[Row]:
-    if separator == " ":
-        # A unit, and the mark of a comment, belong to the word beside them.
-        text = re.sub(r"(?<=\S) (?=[(\[°])|(?<=^#) +", "\xa0", text.replace("\t", " "), flags=re.MULTILINE)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for written in reader:
-            cells = [cell.strip().replace("\xa0", " ") for cell in written]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield Row(line, cells)
-            if (line := reader.line_num + 1) > _MOST_LINES:
-                raise TableError(line, _TOO_MANY)
-    except csv.Error:
-        raise TableError(line, "a cell is far too long; close its quotation mark") from None
+def _check_one_sensor(table: Table, readings: Sequence[Row], time: Column, temperature: Column) -> None:
+    """Refuses a log in which several sensors take turns, since one curve through them all would mean nothing."""
+    rows = readings[:_SAMPLED_LINES]
+    cells = (quantity(row.at(temperature.indexes[0])) for row in rows)
+    values = [float(found[0].replace(",", ".")) for cell in cells if cell and (found := _DIGITS.match(cell["digits"]))]
+    if values in (sorted(values), sorted(values, reverse=True)):
+        return
+    for column in table.columns:
+        labels = [row.at(column.number - 1) for row in rows]
+        count = len(set(labels))
+        if column.number - 1 in (*time.indexes, *temperature.indexes) or not 2 <= count <= len(labels) // 2:
+            continue
+        repeats = [earlier == later for earlier, later in zip(labels, labels[count:], strict=False)]
+        changes = [earlier != later for earlier, later in pairwise(labels)]
+        if min(sum(repeats) / len(repeats), sum(changes) / len(changes)) >= 0.8:
+            raise TableError(
+                rows[1].line,
+                f"{count} sensors take turns, as {column} shows with {quoted(labels[0])} and {quoted(labels[1])}; "
+                f"no flag can separate them, so keep only the lines of one{table.listed()}",
+            )
 
 
-def _rows(text: str, separator: str) -> list[Row]:
-    rows = list(_split(_SEPARATOR_LINE.sub("", text, count=1), separator))
-    swallowed = re.compile(rf"\n[^\n]*\d\s*{re.escape(separator)}\s*-?\d")
-    for row in rows:
-        if any("\n" in cell and swallowed.search(cell) for cell in row.cells):
-            raise TableError(row.line, "a quotation mark opens here and takes in the readings below; close it")
-    return rows
+def _counted_in_window(
+    file: MeasurementFile, timeline: Timeline, times: Sequence[Cell], notes: list[str]
+) -> dict[int, float]:
+    """By line, the seconds since the start of each reading that lies within --from and --to."""
+    earliest = times[timeline.seconds.index(min(timeline.seconds))]
+    start = timeline.zero if file.start is None else timeline.locate(file.start, "--from")
+    end = math.inf if file.end is None else timeline.locate(file.end, "--to")
+    if file.start is None and min(timeline.seconds) < start:
+        raise earliest.error("is a time before the start; say with --from where time counts from")
+    if file.start is not None or start:
+        notes.append(f"times count from {quoted(earliest.text if file.start is None else str(file.start))}")
+    each = zip(times, timeline.seconds, strict=True)
+    return {cell.line: since for cell, at in each if (since := round(at - start, 6)) >= 0 and round(end - at, 6) >= 0}
 
 
 def _is_aside(row: Row, time: Cell, temperature: Cell) -> bool:
@@ -162,9 +237,9 @@ def _is_aside(row: Row, time: Cell, temperature: Cell) -> bool:
     return not (_BEGINS_LIKE_A_NUMBER.match(time.text) and temperature.text)
 
 
-def _check_skipped(skipped: Sequence[Row], times: Sequence[Cell], temperature: int, notes: list[str]) -> None:
+def _check_skipped(skipped: Sequence[Row], readings: Sequence[Row], temperature: int, notes: list[str]) -> None:
     for row in skipped:
-        among_readings = times and row.line < times[-1].line
+        among_readings = readings and row.line < readings[-1].line
         if among_readings and not row.is_comment and is_value(row.at(temperature)):
             fault = f"the temperature {quoted(row.at(temperature))} has no time that can be read"
             raise TableError(row.line, f"{fault} in {quoted(' '.join(row.cells))}; correct the line or delete it")

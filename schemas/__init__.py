@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .errors import ChainwrightError, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
     from .evidence import Evidence
     from .findings import Finding
+    from .measurement_file import MeasurementFile
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
     from .simulation import Check, Experiment, Loop, Proposal, Result, Series, Verification
     from .usage import Usage
@@ -23,6 +24,7 @@ __all__ = [
     "Finding",
     "InvalidChainError",
     "Loop",
+    "MeasurementFile",
     "Proposal",
     "Receipt",
     "RefusedError",
@@ -42,7 +44,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("findings", "errors", "usage", "budget", "simulation", "record", "evidence"):
+        for module in ("findings", "errors", "usage", "budget", "measurement_file", "simulation", "record", "evidence"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ..compiler import macros
@@ -26,6 +25,7 @@ from ..schemas import limits
 from ..schemas.budget import Budget
 from ..schemas.conversation import Conversation, Message
 from ..schemas.errors import RefusedError
+from ..schemas.measurement_file import Measured
 from ..schemas.order import Order
 from ..schemas.pin import Caller, ModelChoice, Pin
 from ..schemas.plan import Plan
@@ -74,7 +74,7 @@ def own_name() -> str:
         return str(os.getuid())
 
 
-def with_inputs(request: TaskRequest, given: Any, measurements: Path | None) -> tuple[TaskRequest, tuple[str, ...]]:
+def with_inputs(request: TaskRequest, given: Any, measurements: Measured | None) -> tuple[TaskRequest, tuple[str, ...]]:
     """The request with the caller's own inputs laid over its `inputs`, and notes on how they were read."""
     if isinstance(given, str):
         given = parse_json(given, "the input") if given.strip() else {}
