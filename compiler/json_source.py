@@ -7,7 +7,7 @@ import json
 import math
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -40,8 +40,12 @@ class _NumberError(ValueError):
 
 
 def load(text: str) -> Any:
-    """The data alone. Raises `SourceError`."""
-    return _load(text)[0]
+    """The data alone. Raises `SourceError`, also for a repeated key, one of whose values would be lost."""
+    data, layout = read(text)
+    for twice in layout.duplicates:
+        message = f"the key {json.dumps(twice.key[:60], ensure_ascii=False)} is given twice; keep one"
+        raise SourceError("duplicate_key", message, twice.again)
+    return data
 
 
 def read(text: str) -> "tuple[Any, JsonLayout]":
@@ -54,12 +58,14 @@ def read(text: str) -> "tuple[Any, JsonLayout]":
         repeats = repeats or len(members) < len(pairs)
         return members
 
-    data, plain = _load(text, object_pairs_hook=to_object)
+    data, plain = _load(text, to_object)
     return data, JsonLayout(plain, repeats=repeats)
 
 
-def _load(text: str, **options: Any) -> tuple[Any, str]:
-    decoder = json.JSONDecoder(parse_float=_float, parse_int=_int, parse_constant=_refuse_number, **options)
+def _load(text: str, to_object: Callable[[list[tuple[str, Any]]], Any]) -> tuple[Any, str]:
+    decoder = json.JSONDecoder(
+        parse_float=_float, parse_int=_int, parse_constant=_refuse_number, object_pairs_hook=to_object
+    )
     try:
         try:
             data = decoder.decode(text)
@@ -143,6 +149,8 @@ def _position(text: str, offset: int) -> Position:
 
 class JsonLayout:
     """Finds positions in valid JSON on demand, since most documents never need one."""
+
+    cut_texts = ()
 
     def __init__(self, text: str, *, repeats: bool) -> None:
         self._text = text

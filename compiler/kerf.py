@@ -12,6 +12,7 @@ from ..schemas import limits
 from ..schemas.kerf import FALLBACKS, NEEDED_PARAM, TASK_TYPES, Fallback, KerfWorkflow
 from ..schemas.plan import Plan, ToolStep
 from ..schemas.text import NotTextError, decode_text
+from .ambiguities import report_ambiguities, report_odd_numbers
 from .definitions import Compiled
 from .documents import Document
 from .json_schemas import load_schema
@@ -61,9 +62,8 @@ class _Check:
 
     def plan(self, fallback: Fallback) -> Plan | None:
         report, data = self._report, self._data
-        for twice in report.document.layout.duplicates if report.document.layout else ():
-            message = f"{quoted(twice.key)} is also on line {twice.first.line}, which is ignored; delete one"
-            report.warn("duplicate_key", twice.again, message)
+        report_ambiguities(report)
+        report_odd_numbers(report, data, ())
         self._keys((), data, _KEYS, spare=("$schema",))
         if not data and not (self._root and (self._root / ".kerf").exists()):
             message = 'this is empty, so it returns its input; give "tasks" for a chain, or kerf\'s "tool_chain"'
@@ -184,10 +184,6 @@ class _Check:
         """The project's code as text. Checking a workflow runs none of it."""
         texts = []
         for file in sorted((self._root / "tools").glob("*.py")) if self._root else ():
-            with suppress(OSError):
-                raw = file.read_bytes()
-                try:
-                    texts.append(decode_text(raw))
-                except NotTextError:
-                    texts.append(raw.decode("latin-1"))
+            with suppress(OSError, NotTextError):
+                texts.append(decode_text(file.read_bytes()))
         return "\n".join(texts)

@@ -31,6 +31,7 @@ _FALLBACKS: dict[Fallback, tuple[str, Wrap]] = {
     "flag": ("flag", Wrap(key="error", variable="last_error", beside={"flagged": True})),
 }
 _EXPLAINED = re.compile(r"[()\[\];|=]|:\s|\s[-\u2013\u2014/]\s|\s(?:or|and)\s|\betc\b|\.\.\.|\u2026")
+_THOUSANDS = re.compile(r"[0-9],[0-9]{3}")
 # Spelt out, since llama.cpp takes an empty schema to mean an object.
 _ANY = {"type": ["string", "number", "boolean", "array", "object", "null"]}
 
@@ -77,7 +78,11 @@ def _names_in(param: Any) -> list[str] | None:
     if isinstance(param, dict):
         return list(param) or None
     if isinstance(param, str):
-        param = [re.sub(r"^(?:or|and|[-*])\s+", "", item.strip()).strip("\"'`.") for item in re.split(r"[,\n]", param)]
+        if _THOUSANDS.search(param):
+            return None
+        # Only the full stop at the very end is punctuation: ".NET" and "Inc." are names.
+        items = re.split(r"[,\n]", param.strip().removesuffix("."))
+        param = [re.sub(r"^(?:or|and|[-*])\s+", "", item.strip()).strip("\"'`") for item in items]
         param = list(filter(None, param))
         if len(param) == 1 and not re.fullmatch(r"[\w-]+", param[0]):
             return None

@@ -11,6 +11,8 @@ from .handlers import HANDLERS, NUMERIC_OPERATORS, TEXT_OPERATORS, output_templa
 from .places import DataPath
 from .report import Report, listed, quoted, shortened
 
+_SPACED_MACRO = re.compile(r"\{\{(?:\s+var\s*|var\s+):[^}]*\}\}")
+_VARIABLE = re.compile(r"\{\{-?\s*\.\w[^}]*\}\}")
 _HYPHENATED = re.compile(r"\{\{(?:-\s)?\s*+\.(\w++)((?:-\w++)++)")
 
 
@@ -20,6 +22,7 @@ def lint(plan: Plan, flow: Flow, report: Report) -> None:
         check = _TaskLint(task, ("tasks", index), report, ids, variables)
         check.branches()
         check.texts()
+        check.fixed_texts()
         if task.id in flow.reachable:
             check.input(flow)
 
@@ -83,6 +86,22 @@ class _TaskLint:
         for path, text in _strings(task.callee and task.callee.vars, (task.handler, "vars")):
             self._data_template(path, text)
 
+    def fixed_texts(self) -> None:
+        """A macro or a variable that is left as text would silently match nothing, or reach a tool as it is."""
+        task, config = self._task, "execute_config"
+        fixed = [(("transition", "branches", index, "when"), each.when) for index, each in enumerate(task.branches)]
+        fixed += [((config, "tools"), name) for name in task.scope.selection or ()]
+        fixed += [((config, "hide_tools"), name) for name in task.scope.hidden]
+        fixed += [((config, "retry_policy", "fallback_model_id"), task.model.retry.fallback_model or "")]
+        fixed += [(("approval", "approvers"), name) for name in task.question.gate.approvers]
+        for path, text in fixed:
+            if macros.has_macro(text) or _VARIABLE.search(text):
+                advice = "to compare two values, compute an eval" if path[-1] == "when" else "write the name itself"
+                self._error("bad_template", path, f"{path[-1]} takes no macros and is not a template; {advice}")
+        for path, text in _strings(task.scope.policies, (config, "tools_policies")):
+            if _VARIABLE.search(text):
+                self._error("bad_template", path, "tools_policies is not a template; pass the value as {{var:name}}")
+
     def input(self, flow: Flow) -> None:
         task, accepts = self._task, self._facts.accepts
         if task.input_var and not flow.can_be_set(task.input_var, task):
@@ -111,6 +130,10 @@ class _TaskLint:
 
     def _macros(self, path: DataPath, text: str) -> None:
         key = _field(path)
+        # In a template it is a syntax error, which is reported as such.
+        if path[0] in ("system_instruction", "execute_config") and (spaced := _SPACED_MACRO.search(text)):
+            message = f"{shortened(spaced[0])} in {key} would stay as it is; write {{{{var:name}}}}, with no spaces"
+            self._error("bad_template", path, message)
         if macros.has_empty_var(text):
             self._error("empty_var_macro", path, f"{key} has a var macro with no name; write {{{{var:name}}}}")
         for payload in dict.fromkeys(macros.edge_counts(text)):

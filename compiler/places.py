@@ -18,7 +18,7 @@ class Position(NamedTuple):
 
 
 class Duplicate(NamedTuple):
-    """A key given twice in one object. The later value is the one kept."""
+    """A key given twice in one object."""
 
     key: str
     first: Position
@@ -39,6 +39,11 @@ class Layout(Protocol):
 
     @property
     def duplicates(self) -> Iterable[Duplicate]: ...
+
+    @property
+    def cut_texts(self) -> Iterable[tuple[Position, str]]:
+        """Where a `#` or a comma seems to have ended text without quotes, each with a message."""
+        ...
 
     def locate(self, path: DataPath, *, key: bool = False) -> Position:
         """Where a value, or its key, begins. A path that leads nowhere gives the last key on it that exists."""

@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -27,13 +26,14 @@ from ..schemas.policy import (
     provider_named,
 )
 from ..schemas.text import same_person
+from .ambiguities import report_ambiguities
 from .documents import read_document
 from .places import DataPath
 from .policy_conditions import COMPARISONS, number_of
 from .policy_globs import GlobError, check_glob
 from .policy_hosts import canonical_host
 from .reading import Reader, is_intact
-from .report import MOST_FINDINGS, Report, ReportFullError, listed, quoted, shortened
+from .report import Report, ReportFullError, listed, quoted, shortened
 
 _HOMES = {WrittenPolicy: "at the top level", WrittenRule: "in a rule", WrittenCondition: "in a condition"}
 _GATE_KEYS = ("timeout_s", "on_timeout", "approvers", "quorum", "authenticated")
@@ -72,11 +72,7 @@ class _PolicyReader(Reader):
     outline = 'with "rules"'
 
     def policy(self) -> Policy:
-        layout = self._document.layout
-        for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
-            if not COMMENT_KEY.match(duplicate.key):
-                message = f"{quoted(duplicate.key)} was already given on line {duplicate.first.line}; keep one"
-                self._report.error("duplicate_key", duplicate.again, message)
+        report_ambiguities(self._report, COMMENT_KEY)
         written = self.read(WrittenPolicy, self._document.data, ()) or WrittenPolicy.model_construct()
         if written.version not in (0, 1):
             self._error("bad_version", ("version",), f"is {written.version}, and this release reads version 1")

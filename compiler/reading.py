@@ -10,14 +10,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
 from ..schemas import limits
 from ..schemas.chain import Chain, Section, TaskDefinition
+from .ambiguities import report_ambiguities, report_odd_numbers
 from .places import DataPath
-from .report import MOST_FINDINGS, Report, listed, quoted, shortened
+from .report import Report, listed, quoted, shortened
 
 _INT64 = range(-(2**63), 2**63)
 _EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list"}
@@ -40,10 +40,7 @@ def is_intact(path: DataPath, malformed: Container[DataPath]) -> bool:
 
 def read_chain(report: Report) -> Draft:
     reader = _ChainReader(report)
-    layout = report.document.layout
-    for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
-        message = f"{quoted(duplicate.key)} was given on line {duplicate.first.line}, and this replaces it; keep one"
-        report.warn("duplicate_key", duplicate.again, message)
+    report_ambiguities(report)
     chain = reader.read(Chain, report.document.data, ())
     return Draft(chain or Chain.model_construct(), frozenset(reader.malformed))
 
@@ -106,6 +103,7 @@ class Reader(ABC):
     def read(self, annotation: Any, value: Any, path: DataPath) -> Any:
         """The value as the annotation wants it, or `None`."""
         if annotation is Any:
+            report_odd_numbers(self._report, value, path)
             return self._data(value, path)
         options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
         kinds: list[Any] = [get_origin(option) or option for option in options if option is not NoneType]

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any, get_args
 
 from ..schemas.chain import Section
@@ -22,12 +21,13 @@ from ..schemas.test import (
     Verdict,
 )
 from ..schemas.values import ValueType
+from .ambiguities import report_ambiguities
 from .documents import Document
 from .durations import parse_duration
 from .matching import Difference, matcher_problems
 from .places import DataPath
 from .reading import Reader, is_intact
-from .report import MOST_FINDINGS, Report, ReportFullError, listed, quoted, shortened
+from .report import Report, ReportFullError, listed, quoted, shortened
 
 
 def is_suite(data: Any) -> bool:
@@ -41,9 +41,7 @@ def read_suite(document: Document, providers: Collection[str]) -> Suite:
     reader = _SuiteReader(report)
     suite = None
     with suppress(ReportFullError):
-        for twice in islice(document.layout.duplicates if document.layout else (), MOST_FINDINGS):
-            message = f"{quoted(twice.key)} was given on line {twice.first.line} already; keep one"
-            report.error("duplicate_key", twice.again, message)
+        report_ambiguities(report)
         suite = reader.read(Suite, document.data, ())
         for path, problem in _problems(suite, report, providers) if suite else ():
             if is_intact(path, reader.malformed):

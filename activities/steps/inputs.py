@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
+from typing import Any
 
 from ...compiler.templates import TemplateError
 from ...schemas.conversation import Conversation, Message
 from ...schemas.values import Handle, Value
+from ..tools.arguments import converted
 from .errors import FatalError
 from .scene import Scene
 
 
-async def prepare(scene: Scene, incoming: Handle, warn: Callable[[str], None] = lambda _: None) -> Handle:
+async def prepare(scene: Scene, incoming: Handle, warn: Callable[[str], None]) -> Handle:
     task = scene.task
     if task.input_var is not None:
         if (named := scene.state.variable(task.input_var)) is None:
@@ -38,10 +42,22 @@ async def _built(scene: Scene) -> Value | None:
             return Value("string", await scene.render(task.prompt_template))
         if task.input_template is not None:
             data = await scene.render_data(task.input_template.shape)
-            return Value("chat_history", data) if isinstance(data, Conversation) else Value.of(data)
+            return Value("chat_history", data) if isinstance(data, Conversation) else Value.of(_as_written(scene, data))
     except TemplateError as error:
         raise FatalError(task.id, f"{'with' if task.input_template else 'prompt_template'}: {error}") from None
     return None
+
+
+def _as_written(scene: Scene, data: Any) -> Any:
+    """Where the tool takes text, give it `1.10` as the author wrote it, and not the number's `1.1`."""
+    task, catalogue = scene.task, scene.pinned.catalogue
+    if task.tool is None or task.input_template is None or not task.input_template.spellings:
+        return data
+    wanted = converted(data, catalogue.parameters(catalogue.completed(task.tool, task.scope.args)))
+    for path, text in task.input_template.spellings:
+        if isinstance(reduce(getitem, path, wanted), str):
+            reduce(getitem, path[:-1], data)[path[-1]] = text
+    return data
 
 
 def capped(value: Value, limit: int) -> Value:

@@ -120,10 +120,10 @@ def test_escaped_surrogates_are_joined_or_replaced(name):
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.yaml"])
-def test_a_repeated_key_is_a_warning_and_the_last_value_counts(tmp_path, name):
+def test_a_repeated_key_is_an_error(tmp_path, name):
     result = compile_text(tmp_path, name, '{"id": "c", "tasks": [{"id": "a",\n "handler": "noop",\n "id": "b"}]}')
     assert [(finding.kind, finding.line) for finding in result.findings] == [("duplicate_key", 3)]
-    assert result.plan.tasks[0].id == "b"
+    assert result.plan is None
 
 
 def test_unquoted_yaml_scalars_are_the_text_that_was_written(tmp_path):

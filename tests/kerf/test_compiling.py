@@ -50,7 +50,7 @@ def step(tool, condition="always_true", **params):
         ({"tool_chian": [{"tool": "lowercase"}]}, "warning", 2, 'did you mean "tool_chain"'),
         ({}, "warning", 1, "returns its input"),
         ({"schema_path": "schemas/gone.json"}, "warning", 2, "give a task_type"),
-        ('{"fallback": "flag",\n"fallback": "retry"}', "warning", 2, "also on line 1"),
+        ('{"fallback": "flag",\n"fallback": "retry"}', "error", 2, "already given on line 1"),
     ],
 )
 def test_a_mistake_is_placed_and_comes_with_its_fix(compiled, workflow, severity, line, said):

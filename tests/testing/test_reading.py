@@ -40,7 +40,7 @@ SUITE = "chain: echo\ntests:\n  - name: größe\n    input: é\n"
         ("verdicts: [{action: aprove}]", 'did you mean "approve"?'),
         ("verdicts: [{action: answer}]", 'give the answer in "value"'),
         ("budget: {tokens: -1}", "a budget cannot be below 0"),
-        ("name: again", "was given on line 3 already"),
+        ("name: again", "was already given on line 3"),
     ],
 )
 def test_a_mistake_is_reported_with_its_line_and_its_fix(line, message):
