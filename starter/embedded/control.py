@@ -322,7 +322,7 @@ class Embedded:
         return [Service(folder, self._worker_log) for folder in folders]
 
     def _server_launch(self, binary: Path, ports: Ports, *, schedules: bool) -> Launch:
-        folder, command = self._server.folder, server.command(binary, ports, schedules=schedules)
+        folder, command = self._server.folder, server.guarded_command(binary, ports, schedules=schedules)
         return Launch(
             command, folder, server.environment(), server.stamp(schedules=schedules), folder / "database.lock"
         )

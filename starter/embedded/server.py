@@ -7,6 +7,7 @@ import random
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ POLL_SECONDS = 0.02
 
 # Below the ports that Linux and macOS give to outgoing connections, which could take one during a restart.
 _PORT_RANGE = range(20_000, 30_000)
+# Among the Fetch standard's "bad ports", to which no browser connects.
+_PORTS_CLOSED_TO_BROWSERS = (1719, 1720, 1723, 3659, 4045, 5060, 5061, 6566, 6665, 6666, 6667, 6668, 6669, 6697, 10080)
 _NO_USER_CONFIG = ("--disable-config-env", "--disable-config-file", "--env-file=/dev/null")
 _PRAGMAS = ("journal_mode=WAL", "synchronous=FULL")
 # The HTTP port takes a plain POST from any web page. It answers only to this Host, which no URL can have.
@@ -76,20 +79,39 @@ class Ports(NamedTuple):
     def ui_url(self) -> str:
         return f"http://{HOST}:{self.ui}"
 
+    @property
+    def inner_ui(self) -> tuple[str, int]:
+        """Where the web UI listens behind its guard. Linux has loopback addresses enough to give each project one."""
+        host = "127.1.{}.{}".format(*divmod(self.ui, 256)) if sys.platform == "linux" else HOST
+        return host, _PORTS_CLOSED_TO_BROWSERS[self.ui % len(_PORTS_CLOSED_TO_BROWSERS)]
+
     def are_free(self) -> bool:
-        return all(map(_is_free, self))
+        return all(_is_free((HOST, port)) for port in self) and _is_free(self.inner_ui)
 
 
-def _is_free(port: int) -> bool:
+def _is_free(address: tuple[str, int]) -> bool:
     try:
-        socket.create_server((HOST, port)).close()
+        socket.create_server(address).close()
     except OSError:
         return False
     return True
 
 
-def command(binary: Path, ports: Ports, *, schedules: bool = True) -> list[str]:
+def guarded_command(binary: Path, ports: Ports, *, schedules: bool) -> list[str]:
+    """For a project's server: `command`, with the web UI behind `ui_guard`."""
+    guard = [
+        sys.executable,
+        "-I",
+        "-S",
+        str(Path(__file__).with_name("ui_guard.py")),
+        *map(str, (ports.ui, *ports.inner_ui)),
+    ]
+    return [*guard, *command(binary, ports, schedules=schedules, ui=ports.inner_ui)]
+
+
+def command(binary: Path, ports: Ports, *, schedules: bool = True, ui: tuple[str, int] | None = None) -> list[str]:
     """To be run in the folder given to `create_database`, with `environment()`."""
+    ui_host, ui_port = ui or (HOST, ports.ui)
     return [
         str(binary),
         "server",
@@ -98,7 +120,8 @@ def command(binary: Path, ports: Ports, *, schedules: bool = True) -> list[str]:
         *_without_news(binary),
         f"--ip={HOST}",
         f"--port={ports.grpc}",
-        f"--ui-port={ports.ui}",
+        f"--ui-ip={ui_host}",
+        f"--ui-port={ui_port}",
         f"--http-port={ports.http}",
         f"--metrics-port={ports.metrics}",
         # Relative, because the server puts it into a URL without escaping `?`, `#` or `%`.

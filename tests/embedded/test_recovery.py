@@ -75,7 +75,7 @@ def test_a_server_that_outlives_its_wrapper_script_never_gets_a_twin(running, ma
     (site.root / "wrapper").chmod(0o755)
     site.ensure(fresh_worker=False)
     before = pids(site)
-    (survivor,) = psutil.Process(before["server"]).children()
+    (survivor,) = map(psutil.Process, set(site.servers()) - {before["server"]})
     try:
         site.kill(before["server's supervisor"], before["server"])
 
@@ -99,7 +99,7 @@ def test_a_long_log_is_cut_and_its_end_kept(running):
 
 
 def test_everything_exits_when_the_state_folder_is_deleted(running):
-    assert len(running.processes()) == 4
+    assert len(running.processes()) == 5
 
     shutil.rmtree(running.state)
 

@@ -8,6 +8,7 @@ import time
 import urllib.request
 from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 from pathlib import Path
 
 import httpx
@@ -98,6 +99,14 @@ async def test_a_web_page_cannot_signal_a_run_through_any_port(running):
     assert not any(event.HasField("workflow_execution_signaled_event_attributes") for event in history.events)
 
 
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("localhost:8233", 200), ("[::1]:8233", 200), ("elsewhere.example", 403), ("127.0.0.1.elsewhere.example", 403)],
+)
+def test_the_web_ui_answers_to_no_name_that_a_site_could_point_at_it(running, host, status):
+    assert httpx.get(running.status().endpoint.ui_url, headers={"Host": host}, trust_env=False).status_code == status
+
+
 def test_a_running_server_with_an_earlier_releases_settings_is_replaced(running):
     before = running.status()
     (running.state / "server" / "stamp").write_text("")
@@ -109,7 +118,7 @@ def test_a_running_server_with_an_earlier_releases_settings_is_replaced(running)
 def test_every_listening_socket_is_on_loopback(running):
     sockets = [each for process in running.processes() for each in process.net_connections()]
 
-    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    assert {ip_address(each.laddr.ip).is_loopback for each in sockets if each.status == psutil.CONN_LISTEN} == {True}
 
 
 async def test_runs_retention_and_ports_survive_a_reboot(running):
@@ -256,7 +265,8 @@ def test_commands_killed_while_starting_leave_nothing_that_the_next_cannot_mend(
 
     status = site.status()
     assert (site.servers(), site.workers()) == ([status.server_pid], [status.worker_pid])
-    assert len(site.processes()) == 4
+    # With their supervisors and the web UI's guard.
+    assert len(site.processes()) == 5
 
 
 def test_a_server_that_cannot_start_is_reported_with_its_log_and_nothing_stays(site):
