@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import site
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,7 +35,8 @@ class Fingerprint:
     def __init__(self, project: Project) -> None:
         watched = [project.tools, project.root / "mcp.json", project.settings_file]
         watched += [_PACKAGE / name for name in _WORKER_SOURCE]
-        interpreter = (sys.prefix, sys.version)
+        watched += _importable(project.root)
+        interpreter = (sys.prefix, sys.version, _installations())
         files = [version for path in watched for version in _versions(path, set())]
         variables = sorted(item for item in os.environ.items() if not _VOLATILE.fullmatch(item[0]))
         self._facts = ascii((interpreter, files, variables)).encode()
@@ -47,6 +49,23 @@ class Fingerprint:
 
     def _salted(self, salt: str) -> str:
         return f"{salt}:{hashlib.sha256(salt.encode() + self._facts).hexdigest()}"
+
+
+def _importable(root: Path) -> list[Path]:
+    """The project's own modules, which a tool may import. Only a package is searched in depth: data can be large."""
+    packages = [marker.parent for marker in root.glob("*/__init__.py")]
+    return sorted(
+        {
+            *root.glob("[!.]*.py"),
+            *root.glob("[!.]*/[!.]*.py"),
+            *(file for each in packages for file in each.rglob("*.py")),
+        }
+    )
+
+
+def _installations() -> list[str]:
+    """The installed packages, whose folders are named with their versions."""
+    return sorted(path.name for folder in site.getsitepackages() for path in Path(folder).glob("*.dist-info"))
 
 
 def _versions(path: Path, seen: set[tuple[int, int]]) -> Iterator[tuple[str, int, int, int]]:

@@ -24,6 +24,10 @@ def write(file, text="changed"):
     [
         ("tools/crm.py", True),
         ("tools/data/prices.csv", True),
+        ("pricing.py", True),
+        ("lib/pricing.py", True),
+        ("shop/__init__.py", True),
+        ("data/results.csv", False),
         ("mcp.json", True),
         ("chainwright.toml", True),
         ("tools/__pycache__/crm.pyc", False),
@@ -50,6 +54,16 @@ def test_every_variable_counts_as_a_change_but_those_of_the_terminal(tmp_path, m
     monkeypatch.setenv(name, "chang\udce9d")
 
     assert Fingerprint(Project(tmp_path)).matches(stamp) != counts
+
+
+def test_an_upgraded_package_counts_as_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr("site.getsitepackages", lambda: [tmp_path / "site"])
+    write(tmp_path / "site" / "crm-1.0.dist-info" / "METADATA")
+    stamp = Fingerprint(Project(tmp_path)).stamp()
+
+    (tmp_path / "site" / "crm-1.0.dist-info").rename(tmp_path / "site" / "crm-1.1.dist-info")
+
+    assert not Fingerprint(Project(tmp_path)).matches(stamp)
 
 
 def test_linked_tools_are_followed_even_round_a_loop(tmp_path):
