@@ -48,6 +48,7 @@ from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
 from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY
 from . import launching
+from .daylight_saving import first_mishap
 from .launcher import WORKFLOW_TASK_TIMEOUT, Launcher
 from .link import Link
 from .lookout import Lookout
@@ -135,10 +136,12 @@ class Schedules:
                 if error.status != RPCStatusCode.INVALID_ARGUMENT:
                     raise
                 raise RefusedError(f"{error.message}; {_CRON_FORM}" if timing.cron else error.message) from None
-            added = await self._listing(await handle.describe(rpc_timeout=RPC_TIMEOUT))
-            if added.next_at is None:
+            described = await handle.describe(rpc_timeout=RPC_TIMEOUT)
+            # Only Temporal knows how it reads a cron expression.
+            if fault := _fault_in(timing, described):
                 await handle.delete(rpc_timeout=RPC_TIMEOUT)
-                raise RefusedError(f"the time {quoted(timing.cron or '')} never comes; {_CRON_FORM}")
+                raise RefusedError(fault)
+            added = await self._listing(described)
             # Temporal's index lags behind, and `schedule list` is what people type next.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
@@ -283,6 +286,18 @@ def _spec(timing: Timing) -> ScheduleSpec:
     if cron not in _CRON_WORDS and "*" not in (cron.split()[2], cron.split()[4]):
         _log.warning("a run needs both the day of month and the day of week to fit, where Unix cron needs either")
     return ScheduleSpec(cron_expressions=[cron], time_zone_name=timing.timezone)
+
+
+def _fault_in(timing: Timing, described: ScheduleDescription) -> str | None:
+    cron = (timing.cron or "").strip()
+    if not described.info.next_action_times:
+        return f"the time {quoted(cron)} never comes; {_CRON_FORM}"
+    # Runs all through the day have no hour of their own to miss.
+    if timing.timezone == "UTC" or cron == "@hourly" or (cron not in _CRON_WORDS and cron.split()[1].startswith("*")):
+        return None
+    if mishap := first_mishap(described.schedule.spec.calendars[0], zoneinfo.ZoneInfo(timing.timezone)):
+        return f"in {timing.timezone}, {mishap}, because of daylight saving; choose another hour, or UTC"
+    return None
 
 
 def _check_vars(plan: Plan, given: Mapping[str, str], model: str | None) -> None:

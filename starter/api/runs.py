@@ -39,6 +39,8 @@ async def execute(desk: Submitter, body: Execute, key: IdempotencyKey = None) ->
         raise HTTPException(503, f'the server is stopping, and the run "{run_id}" goes on', location(run_id))
     if record.status is Status.CANCELLED:
         raise HTTPException(409, f'the run "{run_id}" was cancelled', location(run_id))
+    if record.status is Status.BLOCKED:
+        raise HTTPException(422, f'the run "{run_id}" is BLOCKED: {record.error}', location(run_id))
     if record.status is not Status.COMPLETED:
         status = 500 if record.error_kind in ("internal", "store") else 422
         raise HTTPException(status, record.error, location(run_id))

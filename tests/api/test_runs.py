@@ -1,4 +1,5 @@
 import asyncio
+import re
 from urllib.parse import quote
 
 import pytest
@@ -92,6 +93,17 @@ async def test_a_run_with_any_id_can_be_read(api):
     run = await api.lab.start("echo", id=f"{api.lab.queue} é%2F?/events")
 
     assert (await api.result(quote(run, safe="")))["id"] == run
+
+
+async def test_a_rejected_run_is_blocked_and_execute_says_by_whom(api):
+    waiting = asyncio.create_task(api.http.post("/execute", json={"workflow_name": "ask", "input_data": "x"}))
+    (ask,) = await until(lambda: api.get("/asks"))
+
+    await api.post(f"/asks/{ask['id']}/answers", {"action": "reject", "by": "ana", "reason": "too dear"})
+
+    response = await waiting
+    assert re.search("is BLOCKED.*ana.*too dear", checked(response, 422))
+    assert (await api.get(response.headers["location"]))["status"] == "BLOCKED"
 
 
 async def test_no_error_names_a_folder_of_the_server(api):

@@ -105,6 +105,27 @@ async def test_a_cron_time_is_in_its_zone_and_another_project_sees_nothing_of_it
         await schedules_of(lab).remove(lab.queue)
 
 
+@pytest.mark.parametrize("cron", ["30 2 * * MON-FRI", "0 3 * * *", "0 */2 * * *"])
+async def test_a_time_that_daylight_saving_leaves_alone_is_taken(lab, schedules, cron):
+    lab.write("workflows/sign.json", SIGN)
+    timing = Timing(cron=cron, timezone="Europe/Berlin")
+
+    assert (await schedules.add(request_for("sign", "", None, {}, Budget()), timing, schedule_id=lab.queue)).next_at
+
+
+@pytest.mark.long
+async def test_a_blocked_run_is_listed_as_such_and_does_not_stop_its_schedule(lab, schedules):
+    lab.write("workflows/sign.json", chain(task("sign", "approval")))
+    await lab.work()
+    await schedules.add(request_for("sign", "", None, {}, Budget()), Timing(every="1s"), schedule_id=lab.queue)
+    first = (await listed(schedules, lambda each: each.runs)).last_run
+
+    await lab.client.answer((await lab.ask(first)).id, "reject", by="ana")
+
+    assert (await lab.result(first)).status == "BLOCKED"
+    assert (await listed(schedules, lambda each: each.runs > 1)).last_run != first
+
+
 HOURLY = {"every": "1h"}
 
 
@@ -120,6 +141,8 @@ HOURLY = {"every": "1h"}
         ("sign", "", {"cron": "61 * * * *"}, "write minute, hour"),
         ("sign", "", {"cron": "0 0 30 2 *"}, "never comes"),
         ("sign", "", {"cron": "@daily", "timezone": "berlin"}, 'did you mean "Europe/Berlin"'),
+        ("sign", "", {"cron": "30 2 * 3 *", "timezone": "Europe/Berlin"}, "02:30 does not come on"),
+        ("sign", "", {"cron": "0 1 * * 7", "timezone": "America/New_York"}, "01:00 comes twice on"),
         ("sing", "", HOURLY, 'did you mean "sign"'),
         ("broken", "", HOURLY, "unknown_goto"),
         ("greet", "", HOURLY, "--var"),
