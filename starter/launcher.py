@@ -28,6 +28,7 @@ from ..schemas import limits
 from ..schemas.budget import Budget, limits_of, overlaid
 from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
 from ..schemas.errors import RefusedError
+from ..schemas.measurement_file import Measured
 from ..schemas.pin import Caller, Fork, Launch
 from ..schemas.plan import Plan
 from ..schemas.policy import Policy
@@ -103,7 +104,7 @@ class Launcher:
         vars: Mapping[str, str] | None = None,  # noqa: A002
         id: str | None = None,  # noqa: A002
         budget: Budget | None = None,
-        measurements: str | os.PathLike[str] | None = None,
+        measurements: Measured | None = None,
         caller: Caller | None = None,
         fork: Fork | None = None,
         continues: str | None = None,
@@ -171,11 +172,9 @@ class Launcher:
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, launch.caller)
 
     async def _start_task(
-        self, run_id: str, request: TaskRequest, given: Any, csv: str | os.PathLike[str] | None, caller: Caller
+        self, run_id: str, request: TaskRequest, given: Any, csv: Measured | None, caller: Caller
     ) -> None:
-        request, notes = await asyncio.to_thread(
-            launching.with_inputs, request, given, None if csv is None else Path(csv)
-        )
+        request, notes = await asyncio.to_thread(launching.with_inputs, request, given, csv)
         for note in notes:
             _log.warning("%s", note)
         order = await launching.order_for(self._project, request, caller)
