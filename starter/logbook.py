@@ -37,12 +37,13 @@ class Flagged:
 
 
 class Logbook:
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, *, whole: bool = False) -> None:
+        """`whole` is as for `PastRuns`."""
         self._project = project
         self._settings = settings = load_settings(project)
         self._lookout = Lookout(project, settings, Link(project, settings, _log.info))
         self._launcher = Launcher(project, settings, self._lookout)
-        self._past = PastRuns(self._lookout)
+        self._past = PastRuns(self._lookout, whole=whole)
         self._logs = project.root / "logs"
 
     async def latest(self, count: int, workflow: str | None) -> list[PastRun]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
+from pydantic_core import from_json
 
 from ..runtime.journal import Journal
 from ..runtime.plain_json import plain
@@ -28,6 +29,7 @@ from .launching import request_digest
 from .lookout import Lookout
 
 PREVIEW_CHARS = 200
+_SHOWN_BYTES = 16_384
 _PAGE = 200
 _CACHED_PINS = 256
 
@@ -95,8 +97,9 @@ def rerun_id(run_id: str) -> str:
 
 
 class PastRuns:
-    def __init__(self, lookout: Lookout) -> None:
-        self._lookout = lookout
+    def __init__(self, lookout: Lookout, *, whole: bool) -> None:
+        """Without `whole`, a long result is given as the start of its text, and the rest is not loaded."""
+        self._lookout, self._whole = lookout, whole
         self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)
 
     async def listed(self) -> AsyncGenerator[tuple[RunListing, Summary], None]:
@@ -124,7 +127,13 @@ class PastRuns:
 
     async def _read(self, values: Values, run: RunListing, summary: Summary) -> PastRun:
         async def load(handle: Handle | None) -> Any:
-            return None if handle is None else (await values.load(handle)).as_json()
+            if handle is None:
+                return None
+            start = None if self._whole else await _start_of(values, handle)
+            # One of kerf's errors has to be counted as one.
+            if start is None or (handle.type != "string" and '"error":' in start):
+                return (await values.load(handle)).as_json()
+            return f"{start[:PREVIEW_CHARS]}… (`chainwright logs --json` gives it all)"
 
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
         plan, scope = await self._pinned(values, summary.pin) if summary.pin else (None, None)
@@ -135,7 +144,7 @@ class PastRuns:
         log: dict[str, Any] = {
             "workflow": run.chain,
             "timestamp": ended.astimezone(UTC).isoformat(),
-            "input_preview": _preview(await load(given)) if given else "",
+            "input_preview": await _preview(values, given) if given else "",
             "task_type": None,
             "tool_chain": [],
             "fallback_policy": None,
@@ -153,7 +162,7 @@ class PastRuns:
                 "tool_chain": [step.tool for step in first.steps],
                 "fallback_policy": plan.fallback,
                 "fallback_triggered": kind is not None and any(each.task == kind and each.error for each in entries),
-                "preprocessed": prepared[first.wrap.key] if first.wrap and prepared else prepared,
+                "preprocessed": prepared[first.wrap.key] if first.wrap and isinstance(prepared, dict) else prepared,
             }
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
         failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)
@@ -166,8 +175,19 @@ class PastRuns:
         return self._pins[digest]
 
 
-def _preview(given: Any) -> str:
+async def _preview(values: Values, handle: Handle) -> str:
+    given = await _start_of(values, handle) or (await values.load(handle)).as_json()
     return (given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))[:PREVIEW_CHARS]
+
+
+async def _start_of(values: Values, handle: Handle) -> str | None:
+    """The start of a long value's text, or of its JSON. None for a short value, and for a conversation."""
+    if handle.digest is None or handle.type == "chat_history":
+        return None
+    if len(start := await values.store.get_start(handle.digest, _SHOWN_BYTES)) < _SHOWN_BYTES:
+        return None
+    text = start.decode(errors="ignore")
+    return from_json(text, allow_partial="trailing-strings") if text.startswith('"') else text
 
 
 def _by_step(entries: list[Entry]) -> dict[str, Usage]:

@@ -23,12 +23,12 @@ def logs(
 ) -> None:
     """Show the latest runs that have ended, with the start of their input and their result.
 
-    The files that kerf left in logs/ count too.
+    Of a result above 16 KB, only --json gives more than the start. The files that kerf left in logs/ count too.
 
     \b
     chainwright logs --last 3 --workflow classify
     """
-    runs = wait(_logbook().latest(last, workflow or None))
+    runs = wait(_logbook(whole=as_json).latest(last, workflow or None))
     if as_json:
         terminal.show_json([run.log for run in runs])
         return
@@ -107,7 +107,7 @@ def flagged(
         terminal.show(json.dumps(line, ensure_ascii=False))
 
     async def list_or_rerun() -> None:
-        logbook = _logbook()
+        logbook = _logbook(whole=as_json)
         found = [each for each in await logbook.flagged(workflow or None) if not ids or each.run.id in ids]
         runs = [each.run for each in found]
         if missing := sorted({*(ids or ())} - {run.id for run in runs}):
@@ -132,11 +132,11 @@ def flagged(
         raise typer.Exit(terminal.FAILED)
 
 
-def _logbook() -> "Logbook":
+def _logbook(*, whole: bool = False) -> "Logbook":
     from ...runtime.project import Project
     from ..logbook import Logbook
 
-    return Logbook(Project.find())
+    return Logbook(Project.find(), whole=whole)
 
 
 COMMANDS = (authoring.add, authoring.listing, logs, stats, flagged)

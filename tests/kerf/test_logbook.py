@@ -2,11 +2,14 @@
 
 import json
 import os
+import tracemalloc
 
 import pytest
 
+from chainwright.runtime.project import Project
+from chainwright.starter.logbook import Logbook
 from support.command import Command
-from support.lab import chain, chat, until
+from support.lab import chain, chat, task, until
 from support.tasks import add_rig, request
 
 pytestmark = pytest.mark.long
@@ -152,3 +155,23 @@ async def test_a_simulation_task_is_logged_with_its_outputs(lab):
     (entry,) = (await Command(lab.root)("logs", "--json")).json
 
     assert (entry["workflow"], entry["status"], entry["result"]) == ("RIG", "COMPLETED", {"answer": 42.5})
+
+
+async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(lab):
+    text = 'é"\n' * 3_000_000
+    run = await lab.run(chain(task("echo")), text)
+    await listed(lab, run.id)
+    logbook = Logbook(Project(lab.root))
+
+    tracemalloc.start()
+    try:
+        (past,), counts = await logbook.latest(1, None), await logbook.stats(None)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    (whole,) = await Logbook(Project(lab.root), whole=True).latest(1, None)
+
+    assert peak < len(text) // 2
+    assert (past.log["input_preview"], past.log["result"][:201]) == (text[:200], f"{text[:200]}…")
+    assert counts["total_runs"] == 1
+    assert whole.log["result"] == text
