@@ -1,0 +1,129 @@
+"""What a batch says of its lines, and does with them when it is run again."""
+
+import csv
+
+import pytest
+
+from support.batches import asked, jsonl, results, shout
+from support.lab import chain, chat, gated, probe, task, until
+from support.tasks import PHYSICAL, add_rig, request, stages
+
+pytestmark = pytest.mark.long
+
+
+async def test_each_line_names_its_model_and_a_change_of_model_is_announced(cli, lab):
+    lab.write("workflows/shout.json", chain(chat()))
+    lab.model.respond = shout
+    arguments = ("run", "shout", "--batch", "--id", lab.queue)
+    first = await cli(*arguments, stdin=jsonl("a"))
+
+    again = await cli(*arguments, "--csv", stdin=jsonl("a", "b"), CHAINWRIGHT_MODEL="scripted/other")
+
+    assert [each["model"] for each in results(first)] == ["scripted/main"]
+    assert [row["model"] for row in csv.DictReader(again.out.splitlines())] == ["scripted/main", "scripted/other"]
+    assert "the model has changed from scripted/main to scripted/other" in again.err
+    assert asked(lab) == ["a", "b"]
+
+
+async def test_a_line_names_its_callee_s_model(cli, lab):
+    lab.write("workflows/shout.json", chain(chat(config={"model": "inner"})))
+    lab.write("workflows/outer.json", chain(task("call", "call", call={"workflow": "shout"})))
+    lab.model.respond = shout
+    arguments = ("run", "outer", "--batch", "--id", lab.queue)
+    await cli(*arguments, stdin=jsonl("a"))
+
+    again = await cli(*arguments, stdin=jsonl("a"), CHAINWRIGHT_MODEL="scripted/unused")
+
+    assert [each["model"] for each in results(again)] == ["scripted/inner"]
+    assert "has changed" not in again.err
+
+
+async def test_a_run_s_warnings_are_in_its_line_and_on_stderr(cli, lab):
+    lab.write("workflows/fails.json", chain(probe(args={"fail": "jammed"})))
+    lab.write("workflows/all.json", chain(task("all", "map", map={"workflow": "fails", "on_item_error": "collect"})))
+
+    ran = await cli("run", "all", "--batch", stdin=jsonl(["a"], []))
+
+    first, second = results(ran)
+    assert first["warnings"][0].startswith('item 0 of "all" failed')
+    assert second["warnings"] == []
+    assert f"warning: line 1: {first['warnings'][0]}" in ran.err
+
+
+async def test_a_sweep_s_rows_are_computed_again_once_after_its_adapter_s_file_changed(cli, lab):
+    add_rig(lab, "")
+    lab.write("task.json", request())
+    arguments, rows = ("run", "task.json", "--batch", "--id", lab.queue), b"step\n1\n"
+    first = await cli(*arguments, stdin=rows)
+    rig = lab.root / "adapters" / "rig.py"
+    rig.write_text(rig.read_text().replace("inputs.step / 2", "inputs.step / 4"))
+
+    again = await cli(*arguments, stdin=rows)
+    computed = stages(lab)
+    last = await cli(*arguments, stdin=rows)
+
+    assert [results(each)[0]["output"] for each in (first, again)] == [{"answer": 42.5}, {"answer": 42.25}]
+    assert "the adapter has changed" in again.err
+    assert (last.out, stages(lab)) == (again.out, computed)
+    assert "has changed" not in last.err
+
+
+async def answered(cli, lab, arguments, action, code):
+    async def own_asks():
+        return [ask for ask in await lab.client.approvals() if ask.run_id.startswith(lab.queue)]
+
+    async with cli.start(*arguments) as attached:
+        (ask,) = await until(own_asks)
+        await lab.client.answer(ask.id, action, by="ada", reason="too dear")
+        return (await attached.end()).exits(code)
+
+
+async def test_a_row_that_acted_on_the_world_is_not_made_again_for_a_changed_adapter(cli, lab):
+    add_rig(lab, PHYSICAL)
+    lab.write("task.json", request(execution_policy={"mode": "PHYSICAL"}))
+    lab.write("in.csv", "step\n1\n")
+    arguments = ("run", "task.json", "--batch", "--id", lab.queue, "--input-file", "in.csv")
+    first = await answered(cli, lab, arguments, "approve", 0)
+    add_rig(lab, f"{PHYSICAL}  # edited")
+
+    again = await cli(*arguments)
+
+    assert again.out == first.out
+    assert "the adapter has changed, and lines that have completed" in again.err
+
+
+@pytest.mark.parametrize("definition", [chain(probe()), request(approval_requirements=["a review"])])
+async def test_a_rejected_line_is_blocked_and_is_not_put_to_anyone_again(cli, lab, definition):
+    add_rig(lab)
+    lab.write("policy.json", gated())
+    lab.write("work.json", definition)
+    lab.write("in.jsonl", jsonl({"step": 1}).decode())
+    arguments = ("run", "work.json", "--batch", "--id", lab.queue, "--input-file", "in.jsonl")
+    first = await answered(cli, lab, arguments, "reject", 1)
+    lab.write("policy.json", {"default_action": "allow", "rules": []})
+
+    again = await cli(*arguments, code=1)
+
+    (line,) = results(first)
+    assert line["status"] == "BLOCKED"
+    assert "too dear" in line["error"]
+    assert "0 completed, 1 blocked" in first.err
+    assert (again.out, lab.calls) == (first.out, [])
+
+
+async def test_a_line_whose_booking_was_undone_is_not_retried_and_says_why(cli, lab):
+    steps = (
+        probe("book", goto="pay"),
+        probe("pay", tool="read", args={"fail": "declined"}, on_failure="unbook", goto="end"),
+        probe("unbook", goto="stop"),
+        task("stop", "raise_error"),
+    )
+    lab.write("workflows/trip.json", chain(*steps))
+    arguments = ("run", "trip", "--batch", "--id", lab.queue)
+    await cli(*arguments, stdin=jsonl("a"), code=1)
+
+    (line,) = results(await cli(*arguments, stdin=jsonl("a"), code=1))
+
+    assert line["error"].startswith("not retried: ")
+    assert "unbook" in line["error"]
+    assert len(lab.calls) == 3
