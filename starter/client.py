@@ -16,6 +16,7 @@ from ..schemas.asks import Action
 from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
 from ..schemas.evidence import Evidence
+from ..schemas.measurement_file import Measured
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.values import ValueType
 from ..schemas.visibility import TASK_WORKFLOW
@@ -64,7 +65,7 @@ class Client:
         id: str | None = None,  # noqa: A002
         strict: bool = False,
         continues: str | None = None,
-        measurements: str | os.PathLike[str] | None = None,
+        measurements: Measured | None = None,
         budget: Budget | None = None,
     ) -> str:
         """Start a run and return its id.
@@ -75,7 +76,8 @@ class Client:
         `RefusedError`. Mistakes in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
         The limits of `budget` replace those in the settings.
 
-        For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file.
+        For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file,
+        or a `MeasurementFile` that also names its columns, units or span.
         """
         prepared = await self._launcher.prepare(chain, strict=strict)
         options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget}

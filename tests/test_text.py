@@ -5,7 +5,10 @@ import random
 
 import pytest
 
+from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.text import NotTextError, decode_text
+from chainwright.starter.cli.inputs import read_input
+from chainwright.starter.cli.options import InputType
 
 SCRIPTS = [range(128), range(0xA0, 0x180), range(0x300, 0x460), range(0x2000, 0x2070), range(0x4E00, 0x9000)]
 
@@ -37,3 +40,10 @@ def test_valid_utf_8_is_never_taken_for_another_encoding():
 def test_bytes_that_are_no_text_are_refused_with_their_line(raw, problem):
     with pytest.raises(NotTextError, match=problem):
         decode_text(raw)
+
+
+def test_an_input_in_utf_16_with_no_mark_is_refused_and_not_read_as_nuls(tmp_path):
+    (file := tmp_path / "in.txt").write_text("Some text", "utf-16-le")
+
+    with pytest.raises(RefusedError, match="no byte order mark"):
+        read_input(None, file, InputType.STRING)

@@ -1,6 +1,7 @@
 """What each line of a batch gives its run."""
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
 from ...compiler import json_source
+from ...compiler.measurement_cells import is_value
 from ...compiler.places import SourceError
 from ...compiler.report import quoted
 from ...compiler.tables import Line, Record, TableError, declared_separator, read_lines, read_records
@@ -19,6 +21,8 @@ INDEX = "column 1"
 
 _SAMPLED_LINES = 30
 _SAMPLED_CHARS = 1_000_000
+_TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
+_UNIT = re.compile(r"[$€£¥%]|°[CF]|USD|EUR|GBP|kg|[(\[][^\s\d\"]{1,8}[)\]]")
 _CSV_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
@@ -64,9 +68,9 @@ class ChainInputs:
         if len(found := [index for index, name in enumerate(header.names) if self.knows(name)]) > 1:
             raise RefusedError('two columns are named "input"; remove or rename one')
         if found:
-            return lambda cells: self._input(cells, found[0])
+            return lambda cells: self._input(_data(header, cells), found[0])
         if self.takes_objects:
-            return lambda cells: named_cells(header, cells)
+            return lambda cells: named_cells(header, _data(header, cells))
         raise RefusedError(
             f'no column is named "input" in {quoted(", ".join(header.names))}; name one so, or add '
             "--input-type json to give each row as an object"
@@ -76,6 +80,17 @@ class ChainInputs:
         if index >= len(cells):
             raise RefusedError('it ends before the column "input"; complete the line, or delete it')
         return self.parse(cells[index])
+
+
+def _data(header: Header, cells: Sequence[str]) -> Sequence[str]:
+    """Refuses a spreadsheet's row of totals or of units, which would be run and paid for like any other."""
+    filled = [text for cell in cells if (text := cell.strip())]
+    if len(filled) < sum(map(bool, header.names)) and filled:
+        if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and all(map(is_value, filled[1:])):
+            raise RefusedError("it looks like a row of totals; delete it, or fill its empty cells")
+        if all(map(_UNIT.fullmatch, filled)):
+            raise RefusedError("it looks like a row of units; delete it, or fill its empty cells")
+    return cells
 
 
 def named_cells(header: Header, cells: Sequence[str]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ...runtime.project import Project
 from ...runtime.settings import load_settings
 from ...schemas.budget import Budget, amount, flag_of, limits_of, overlaid
 from ...schemas.errors import ChainwrightError, RefusedError
+from ...schemas.measurement_file import MeasurementFile
 from ...schemas.plan import Plan
 from ...schemas.simulation import AdapterSpec
 from ...schemas.text import inert
@@ -43,7 +44,7 @@ class BatchOptions:
     vars: dict[str, str]
     budget: Budget
     per_line: bool
-    measurements: Path | None
+    measurements: MeasurementFile | None
     concurrency: int | None
     shape: Literal["lines", "csv", "records"]
     strict: bool

@@ -36,9 +36,12 @@ def _read(stream: BinaryIO, name: str) -> str:
             f"{name}: an input is at most {limits.VALUE_BYTES // limits.MIB} MiB; split it, or give a tool its path"
         )
     try:
-        return decode_text(raw)
+        text = decode_text(raw)
     except NotTextError as error:
         raise RefusedError(f"{name}:{error.line}: {error.message}") from None
+    if text.count("\0") > len(text) // 4:
+        raise RefusedError(f"{name}: this is not text, or is UTF-16 with no byte order mark; save it as UTF-8")
+    return text
 
 
 def parse_input(text: str, name: str, kind: InputType) -> Any:

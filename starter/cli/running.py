@@ -8,6 +8,7 @@ import typer
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
+from ...schemas.measurement_file import MeasurementFile
 from . import terminal
 from .options import (
     AsJson,
@@ -51,6 +52,23 @@ def run(
     measurements: Annotated[
         Path | None, typer.Option(metavar="CSV", help="For a cooling task: times and temperatures to fit.")
     ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The measurements' column of times: its name or number.")
+    ] = None,
+    temperature: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Their column of temperatures: its name or number.")
+    ] = None,
+    time_unit: Annotated[
+        str | None,
+        typer.Option(
+            metavar="UNIT", help="s, ms, min, h or d; for clock times hh:mm, mm:ss, dd/mm/yyyy or mm/dd/yyyy."
+        ),
+    ] = None,
+    temperature_unit: Annotated[str | None, typer.Option(metavar="UNIT", help="C, F or K.")] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", metavar="TIME", help="Leave out earlier readings, and count time from here.")
+    ] = None,
+    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="Leave out later readings.")] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")] = False,
     batch: Annotated[
         bool, typer.Option("--batch", help="One run for each line of JSON Lines or CSV, from a pipe or --input-file.")
@@ -87,6 +105,7 @@ def run(
     \b
     chainwright run hello "Some text to count."
     chainwright run cooling.json '{"method": "rk4"}' --measurements log.csv
+    chainwright run cooling.json --measurements log.csv --temperature 3 --temperature-unit F --from 5m
     chainwright run triage --input-file ticket.txt --var team=billing --max-cost 0.10
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
@@ -94,6 +113,15 @@ def run(
     from .inputs import read_vars
 
     given, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
+    reading = {"time": time, "temperature": temperature, "time_unit": time_unit, "temperature_unit": temperature_unit}
+    if measurements is None:
+        flags = {
+            **{f"--{name.replace('_', '-')}": value for name, value in reading.items()},
+            "--from": start,
+            "--to": end,
+        }
+        _refuse("without --measurements", {flag: value is not None for flag, value in flags.items()})
+    measured = measurements and MeasurementFile(measurements, **reading, start=start, end=end)
     if batch:
         from .batching import BatchOptions, run_batch
 
@@ -101,9 +129,7 @@ def run(
         _refuse("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
         _refuse("with --json", {"--csv": as_csv and as_json})
         shape = "records" if as_json else "csv" if as_csv else "lines"
-        options = BatchOptions(
-            run_id, input_type, given, budget, per_line, measurements, concurrency, shape, strict, debug
-        )
+        options = BatchOptions(run_id, input_type, given, budget, per_line, measured, concurrency, shape, strict, debug)
         raise typer.Exit(wait(run_batch(chain, input_file, options)))
     _refuse("without --batch", {"--concurrency": concurrency is not None, "--csv": as_csv, "--per-line": per_line})
     kind = input_type or InputType.STRING
@@ -122,7 +148,7 @@ def run(
             id=run_id,
             budget=budget,
             continues=continues,
-            measurements=measurements,
+            measurements=measured,
         )
         if detach:
             _show_start(await connected.status(started), as_json)

@@ -1,6 +1,7 @@
 """What a batch says of its lines, and does with them when it is run again."""
 
 import csv
+import re
 
 import pytest
 
@@ -127,3 +128,27 @@ async def test_a_line_whose_booking_was_undone_is_not_retried_and_says_why(cli, 
     assert line["error"].startswith("not retried: ")
     assert "unbook" in line["error"]
     assert len(lab.calls) == 3
+
+
+async def test_a_kerf_line_that_gave_up_after_a_side_effect_is_not_run_again(cli, lab):
+    lab.write(
+        "workflows/sum.json", {"tool_chain": [{"tool": "work"}], "task_type": "summarization", "fallback": "flag"}
+    )
+    lab.model.respond = lambda _: {"content": "no"}
+    arguments = ("run", "sum", "--batch", "--id", lab.queue)
+    first = await cli(*arguments, stdin=jsonl("a"))
+
+    again = await cli(*arguments, stdin=jsonl("a"))
+
+    assert (again.out, len(lab.calls)) == (first.out, 1)
+    assert "that would repeat work" in again.err
+
+
+async def test_run_reports_a_denied_call_as_blocked(cli, lab):
+    lab.write("policy.json", {"default_action": "deny", "rules": []})
+    lab.write("workflows/pay.json", chain(probe()))
+
+    ran = await cli("run", "pay", "a", code=1)
+
+    assert (ran.out, lab.calls) == ("", [])
+    assert re.search(r"^blocked: .*probe\.work.*policy\.json", ran.err, re.MULTILINE)

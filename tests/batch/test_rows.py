@@ -143,6 +143,13 @@ def test_a_table_whose_header_is_in_doubt_is_refused_whole(table, problem):
         read(table, OBJECTS)
 
 
+@pytest.mark.parametrize("reading", [ChainInputs(), OBJECTS])
+def test_rows_of_units_and_of_totals_are_refused_and_not_run(reading):
+    units, ada, total = read("id,input,amount\n,,$\n1,Ada,10\nTotal,,10\n", reading)
+
+    assert ("row of units" in units.fault, ada.fault, "row of totals" in total.fault) == (True, None, True)
+
+
 def test_an_index_with_no_name_is_kept():
     assert inputs(",name,city\n0,Ada,Rome\n", OBJECTS) == [{"column 1": "0", "name": "Ada", "city": "Rome"}]
 
