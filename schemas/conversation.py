@@ -11,7 +11,7 @@ from .base import Frozen
 Role = Literal["system", "user", "assistant", "tool"]
 
 CUT_OFF = "chainwright.cut_off"
-"""Key in `ToolCall.provider_meta`: the token limit ended the reply inside this call, so it must never run."""
+"""Key in `ToolCall.provider_meta`: an earlier release stored this call cut off, so it must never run."""
 
 
 class Attachment(Frozen):

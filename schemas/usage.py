@@ -4,7 +4,7 @@ from .base import Frozen
 
 
 class Usage(Frozen):
-    """Token counts are the model provider's own; they are 0 where it reports none."""
+    """Token counts are the model provider's own; they are estimated where it reports none."""
 
     model_calls: int = 0
     tool_calls: int = 0

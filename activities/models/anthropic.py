@@ -1,6 +1,6 @@
 """Anthropic's Messages format."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +17,12 @@ _VERSION = "2026-10-21"
 _LAST_VERSION_WITH_TEMPERATURE = "2023-06-01"
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576}
 _LEAST_BUDGET = 1024
-_FINISH_REASONS = {
+FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
     "tool_use": "tool_calls",
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
-    "refusal": "content_filter",
 }
 
 
@@ -124,8 +123,7 @@ def _reply_content(message: Message) -> list[dict[str, Any]]:
 
 
 class ReplyDecoder(Decoder):
-    def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
-        super().__init__(request, on_text)
+    def _start(self) -> None:
         self._part_at: dict[int, Part] = {}
         self._usage: dict[str, Any] = {}
 
@@ -141,7 +139,7 @@ class ReplyDecoder(Decoder):
         elif kind == "content_block_delta" and index in self._part_at:
             self._read_delta(self._part_at[index], as_object(chunk.get("delta")))
         elif kind == "message_delta":
-            self._read_ending(as_object(chunk.get("delta")).get("stop_reason"), as_object(chunk.get("usage")))
+            self._read_ending(as_object(chunk.get("delta")).get("stop_reason"))
         elif kind == "message_stop":
             self.done = True
 
@@ -150,7 +148,7 @@ class ReplyDecoder(Decoder):
         self._name(message.get("id"), message.get("model"))
         for block in as_objects(message.get("content")):
             self._read_block(block)
-        self._read_ending(message.get("stop_reason"), as_object(message.get("usage")))
+        self._read_ending(message.get("stop_reason"))
 
     def _read_block(self, block: dict[str, Any]) -> Part | None:
         kind = block.get("type")
@@ -174,23 +172,24 @@ class ReplyDecoder(Decoder):
             field = {"text": "text", "reasoning": "thinking", "call": "partial_json"}[part.kind]
             self._add(part, as_text(delta.get(field)))
 
-    def _read_ending(self, reason: Any, usage: dict[str, Any]) -> None:
-        self._finish_reason = _FINISH_REASONS.get(as_text(reason)) or as_label(reason) or self._finish_reason
+    def _read_ending(self, reason: Any) -> None:
+        self._finish_reason = FINISH_REASONS.get(as_text(reason)) or as_label(reason) or self._finish_reason
+
+    def _read_usage(self, chunk: dict[str, Any]) -> None:
+        usage = as_object(as_object(chunk.get("message", chunk)).get("usage"))
         self._usage |= {name: count for name, count in usage.items() if count}
         metering = self.metering
         metering.cached_tokens = as_count(self._usage.get("cache_read_input_tokens"))
         metering.cache_write_tokens = as_count(self._usage.get("cache_creation_input_tokens"))
         metering.reasoning_tokens = as_count(as_object(self._usage.get("output_tokens_details")).get("thinking_tokens"))
-        fresh = as_count(self._usage.get("input_tokens"))
-        self._input_tokens = fresh + metering.cached_tokens + metering.cache_write_tokens
-        self._output_tokens = as_count(self._usage.get("output_tokens"))
+        read = as_count(self._usage.get("input_tokens")) + metering.cached_tokens + metering.cache_write_tokens
+        metering.count(read, as_count(self._usage.get("output_tokens")))
 
     def _finished_parts(self) -> list[Part]:
         for part in self._parts:
             if part.fields.get("type") == "thinking":
                 part.fields = {**part.fields, "thinking": part.text} if part.fields.get("signature") else {}
-            # A call without arguments streams none, and neither does one that was cut off before its first.
-            was_cut = self._finish_reason == "length" and part is self._parts[-1]
-            if part.kind == "call" and not part.pieces and not was_cut:
+            # A call without arguments streams none.
+            if part.kind == "call" and not part.pieces:
                 part.pieces.append("{}")
         return self._parts

@@ -1,19 +1,16 @@
 """The one way to ask a model: a provider's name and a request in, a reply or a `ModelError` out."""
 
 import logging
-import ssl
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import httpx
 
 from ...runtime.model_settings import BackendSettings
 from ...runtime.secrets import declare_password, declare_secret, mask_data
 from ...runtime.settings import Settings
 from ...schemas.usage import Usage
+from ..network import NetworkSettingError, tls_for
 from . import prices
 from .claude_program import ClaudeProgram
 from .endpoints import find_endpoint
@@ -77,7 +74,7 @@ class Backends:
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
         """US dollars, or None where no price is known. The `claude` program states its cost only afterwards."""
-        cost = self._cost(provider, model, input_tokens, output_tokens, Metering())
+        cost = self._cost(provider, model, Metering(input_tokens=input_tokens, output_tokens=output_tokens))
         return 0.0 if cost is None and is_program(provider, self._settings) else cost
 
     def turn(self, provider: str) -> AbstractAsyncContextManager[None]:
@@ -85,22 +82,36 @@ class Backends:
         return self._pace(provider).turn()
 
     async def complete(
-        self, provider: str, request: ModelRequest, on_text: Callable[[str], None] | None = None
+        self,
+        provider: str,
+        request: ModelRequest,
+        on_text: Callable[[str], None] | None = None,
+        metering: Metering | None = None,
     ) -> ModelReply:
-        """Get one reply. It has no deadline; cancelling it closes the connection or kills the program."""
+        """Get one reply. It has no deadline; cancelling it closes the connection or kills the program.
+
+        The caller's `metering` shows what the request used even if it fails or is cancelled.
+        """
+        metering = metering or Metering()
         backend = self._backend(provider)
         # Before the request: a reply that is paid for must not wait, where a cancel would lose it.
         if prices.could_be_listed(provider, self._address(provider), request.model):
             await prices.load_list()
         with observed(provider, request, backend.attributes, self._tracer_provider) as replied:
-            reply, metering = await backend.complete(request, on_text)
+            try:
+                reply = await backend.complete(request, on_text, metering)
+            finally:
+                metering.cost = metering.cost if backend.states_cost else None
             replied(reply, metering)
         self._report(provider, request.model, reply.dropped)
-        usage = reply.usage
-        counted = usage.tokens > 0 or metering.cost is not None
-        cost = self._cost(provider, request.model, usage.input_tokens, usage.output_tokens, metering)
-        priced = Usage(cost=cost) if cost is not None and counted else Usage(unpriced_calls=1)
-        return _without_secrets(reply, request).model_copy(update={"usage": usage + priced})
+        usage = self.priced(provider, request.model, metering)
+        return _without_secrets(reply, request).model_copy(update={"usage": usage})
+
+    def priced(self, provider: str, model: str, metering: Metering) -> Usage:
+        """Return the usage of one request, with its cost if that is known."""
+        counted = metering.usage.tokens > 0 or metering.cost is not None
+        cost = self._cost(provider, model, metering) if counted else None
+        return metering.usage + (Usage(unpriced_calls=1) if cost is None else Usage(cost=cost))
 
     async def aclose(self) -> None:
         while self._servers:
@@ -112,10 +123,11 @@ class Backends:
         if provider not in self._servers:
             try:
                 endpoint = find_endpoint(provider, self._settings, self._environ)
+                tls = tls_for(endpoint.base, self._environ)
             except UnusableProviderError as error:
                 raise ModelError(str(error), "no_model") from None
-            # Loading the certificates is slow, and plain HTTP never looks at them.
-            tls = self._tls if endpoint.base.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            except NetworkSettingError as error:
+                raise ModelError(str(error)) from None
             self._servers[provider] = Server(provider, endpoint, tls)
         return self._servers[provider]
 
@@ -136,27 +148,17 @@ class Backends:
                 return ""
         return self._addresses[provider]
 
-    def _cost(self, provider: str, model: str, read: int, written: int, metering: Metering) -> float | None:
+    def _cost(self, provider: str, model: str, metering: Metering) -> float | None:
         if price := self._settings.prices.get(f"{provider}/{model}"):
-            return prices.by_settings(price, read, written, metering)
+            return prices.by_settings(price, metering)
         if metering.cost is not None:
             return metering.cost
-        return prices.by_list(provider, self._address(provider), model, read, written, metering)
+        return prices.by_list(provider, self._address(provider), model, metering)
 
     def _report(self, provider: str, model: str, dropped: tuple[str, ...]) -> None:
         if dropped and (note := f"{provider}/{model} was asked without: {', '.join(dropped)}") not in self._reported:
             self._reported.add(note)
             _log.warning("%s", presentable(note, ()))
-
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
-        file, folder = value_of("SSL_CERT_FILE", self._environ), value_of("SSL_CERT_DIR", self._environ)
-        if not file and not folder:
-            return httpx.create_ssl_context(trust_env=False)
-        try:
-            return ssl.create_default_context(cafile=file or None, capath=folder or None)
-        except OSError as error:
-            raise ModelError(f"SSL_CERT_FILE must name a file of PEM certificates: {error}") from None
 
 
 def _without_secrets(reply: ModelReply, request: ModelRequest) -> ModelReply:

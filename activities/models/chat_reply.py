@@ -1,13 +1,11 @@
 """A Chat Completions reply. Only the end marker, or a whole JSON completion, makes one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .chat_request import SIGNATURE, SIGNED_BY
 from .decoding import Decoder, Part
 from .errors import stream_error
-from .exchange import ModelRequest
 from .fields import (
     as_amount,
     as_arguments,
@@ -48,8 +46,7 @@ class _Call:
 class ReplyDecoder(Decoder):
     END_MARKER = "[DONE]"
 
-    def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
-        super().__init__(request, on_text)
+    def _start(self) -> None:
         self._answer, self._thought = Part("text"), Part("reasoning")
         self._details: list[dict[str, Any]] = []
         self._calls: list[_Call] = []
@@ -57,21 +54,23 @@ class ReplyDecoder(Decoder):
 
     def _read(self, chunk: dict[str, Any], text: str) -> None:
         self._name(chunk.get("id"), chunk.get("model"))
-        if usage := as_object(chunk.get("usage")):
-            self._read_usage(usage)
         for choice in as_objects(chunk.get("choices"))[:1]:
             if choice.get("error") or choice.get("finish_reason") == "error":
                 raise stream_error(choice, text)
             self._read_choice(choice)
 
-    def _read_usage(self, usage: dict[str, Any]) -> None:
-        self._input_tokens = as_count(usage.get("prompt_tokens")) or self._input_tokens
-        self._output_tokens = as_count(usage.get("completion_tokens")) or self._output_tokens
+    def _read_usage(self, chunk: dict[str, Any]) -> None:
+        # Groq and Moonshot put it in places of their own.
+        places = (chunk, as_object(chunk.get("x_groq")), *as_objects(chunk.get("choices")))
+        if not (usage := next(filter(None, (as_object(place.get("usage")) for place in places)), None)):
+            return
+        metering = self.metering
+        metering.count(*(as_count(usage.get(f"{kind}_tokens")) for kind in ("prompt", "completion", "total")))
         read, written = as_object(usage.get("prompt_tokens_details")), as_object(usage.get("completion_tokens_details"))
-        self.metering.cached_tokens = as_count(read.get("cached_tokens"))
-        self.metering.cache_write_tokens = as_count(read.get("cache_write_tokens"))
-        self.metering.reasoning_tokens = as_count(written.get("reasoning_tokens"))
-        self.metering.cost = as_amount(usage.get("cost"))
+        metering.cached_tokens = as_count(read.get("cached_tokens"))
+        metering.cache_write_tokens = as_count(read.get("cache_write_tokens"))
+        metering.reasoning_tokens = as_count(written.get("reasoning_tokens"))
+        metering.cost = _cost(usage)
 
     def _read_choice(self, choice: dict[str, Any]) -> None:
         self._has_completion = True
@@ -84,6 +83,7 @@ class ReplyDecoder(Decoder):
         if whole and message:
             self._answer, self._thought = Part("text"), Part("reasoning")
             self._details, self._calls, self._size = [], [], 0
+        self._refused |= bool(as_text(message.get("refusal")))
         self._add(self._answer, _content(message.get("content")) + as_text(message.get("refusal")), live=not repeated)
         self._add(self._thought, as_text(message.get("reasoning")) or as_text(message.get("reasoning_content")))
         for detail in as_objects(message.get("reasoning_details")):
@@ -132,6 +132,9 @@ class ReplyDecoder(Decoder):
         return call
 
     def _finished_parts(self) -> list[Part]:
+        # Some servers say "tool_calls", or nothing, although the token limit ended the reply.
+        if self._finish_reason in ("", "tool_calls") and self.metering.output_tokens == self._request.max_tokens:
+            self._finish_reason = "length"
         details = [Part("reasoning", fields=detail) for detail in self._details]
         calls = [self._finished_call(call) for call in self._calls if call.name or call.arguments]
         return [self._thought, *details, self._answer, *calls]
@@ -139,6 +142,15 @@ class ReplyDecoder(Decoder):
     def _finished_call(self, call: _Call) -> Part:
         meta = {SIGNATURE: valid_unicode(call.signature), SIGNED_BY: self._request.model} if call.signature else {}
         return Part("call", call.arguments, call_id=call.id, name=call.name, meta=meta)
+
+
+def _cost(usage: dict[str, Any]) -> float | None:
+    """With the user's own key, OpenRouter's `cost` is only its fee, and the model's maker bills the rest."""
+    cost = as_amount(usage.get("cost"))
+    if not usage.get("is_byok"):
+        return cost
+    upstream = as_amount(as_object(usage.get("cost_details")).get("upstream_inference_cost"))
+    return None if upstream is None else upstream + (cost or 0)
 
 
 def _content(value: Any) -> str:

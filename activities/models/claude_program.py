@@ -16,7 +16,7 @@ from ...runtime.encryption import without_keys
 from ...runtime.secrets import names_a_secret
 from ...schemas import limits
 from ...schemas.conversation import Message
-from ...schemas.usage import Usage
+from .anthropic import FINISH_REASONS
 from .errors import ModelError, broken_reply, oversized_reply, presentable, program_error
 from .exchange import Metering, ModelReply, ModelRequest
 from .fields import as_amount, as_count, as_label, as_object, as_objects, as_text, decoded, encoded, valid_unicode
@@ -46,6 +46,8 @@ _WATCHDOG = ("/bin/sh", "-c", "read _; kill -s KILL 0")
 
 
 class ClaudeProgram:
+    states_cost = True
+
     def __init__(self, environ: Mapping[str, str], root: Path | None) -> None:
         self._environ = environ
         self._root = root
@@ -57,10 +59,10 @@ class ClaudeProgram:
         return {}
 
     async def complete(
-        self, request: ModelRequest, on_text: Callable[[str], None] | None
-    ) -> tuple[ModelReply, Metering]:
+        self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
+    ) -> ModelReply:
         try:
-            reply, metering = _reply(request, *await self._run(request))
+            reply = _reply(request, metering, *await self._run(request))
         except ModelError as error:
             secrets = [value for name, value in self._environ.items() if names_a_secret(name)]
             message = f"{presentable(f'{CLAUDE_PROGRAM}/{request.model}', ())}: {presentable(str(error), secrets)}"
@@ -70,7 +72,7 @@ class ClaudeProgram:
         else:
             if on_text and reply.content:
                 on_text(reply.content)
-            return reply, metering
+            return reply
         # Raised out here so that the original, which may hold a secret, is not its context.
         raise failure
 
@@ -166,7 +168,7 @@ def _plain(output: bytes) -> str:
     return _ESCAPES.sub("", output.decode("utf-8-sig", "replace")).strip()
 
 
-def _reply(request: ModelRequest, code: int, output: str, complaint: str) -> tuple[ModelReply, Metering]:
+def _reply(request: ModelRequest, metering: Metering, code: int, output: str, complaint: str) -> ModelReply:
     # One object; a list of events, where the user's settings ask for verbosity; or one event a line.
     whole = decoded(output)
     events = as_objects([whole]) or as_objects(whole) or as_objects([decoded(line) for line in output.split("\n")])
@@ -175,6 +177,7 @@ def _reply(request: ModelRequest, code: int, output: str, complaint: str) -> tup
         raise broken_reply(f"the program was killed by signal {-code}")
     if result is None:
         raise ModelError(f"the program exited with code {code} and no result: {complaint or output or 'no output'}")
+    _read_usage(result, metering)
     if code > 0 or result.get("is_error") or as_text(result.get("subtype")).startswith("error"):
         errors = result.get("errors")
         said = as_text(result.get("result")) or "; ".join(map(str, errors if isinstance(errors, list) else ()))
@@ -184,21 +187,24 @@ def _reply(request: ModelRequest, code: int, output: str, complaint: str) -> tup
 
     structured = result.get("structured_output")
     content = as_text(result.get("result")) if structured is None else json.dumps(structured, ensure_ascii=False)
-    usage = as_object(result.get("usage"))
-    metering = Metering(
-        cached_tokens=as_count(usage.get("cache_read_input_tokens")),
-        cache_write_tokens=as_count(usage.get("cache_creation_input_tokens")),
-        cost=as_amount(result.get("total_cost_usd")),
-    )
-    read = as_count(usage.get("input_tokens")) + metering.cached_tokens + metering.cache_write_tokens
-    reply = ModelReply(
+    stop_reason = as_label(result.get("stop_reason"))
+    return ModelReply(
         content=valid_unicode(content),
-        finish_reason="length" if result.get("stop_reason") == "max_tokens" else "stop",
+        # A reply to a schema is a call of the program's own tool.
+        finish_reason="stop" if stop_reason in ("", "tool_use") else FINISH_REASONS.get(stop_reason, stop_reason),
         model=as_label(_main_model(as_object(result.get("modelUsage")))) or request.model,
-        usage=Usage(model_calls=1, input_tokens=read, output_tokens=as_count(usage.get("output_tokens"))),
+        usage=metering.usage,
         dropped=tuple(name for name in ("temperature", "max_tokens") if getattr(request, name) is not None),
     )
-    return reply, metering
+
+
+def _read_usage(result: dict[str, Any], metering: Metering) -> None:
+    usage = as_object(result.get("usage"))
+    metering.cached_tokens = as_count(usage.get("cache_read_input_tokens"))
+    metering.cache_write_tokens = as_count(usage.get("cache_creation_input_tokens"))
+    metering.cost = as_amount(result.get("total_cost_usd"))
+    read = as_count(usage.get("input_tokens")) + metering.cached_tokens + metering.cache_write_tokens
+    metering.count(read, as_count(usage.get("output_tokens")))
 
 
 def _main_model(used: dict[str, Any]) -> str:

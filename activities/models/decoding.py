@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from ...schemas import limits
-from ...schemas.conversation import CUT_OFF, FunctionCall, NativeBlock, ToolCall
-from ...schemas.usage import Usage
+from ...schemas.conversation import FunctionCall, NativeBlock, ToolCall
 from .errors import broken_reply, oversized_reply, stream_error
 from .exchange import Metering, ModelReply, ModelRequest
 from .fields import as_label, as_objects, decoded, is_json_object, valid_unicode
@@ -46,12 +45,14 @@ class Decoder:
     IN_LINES: ClassVar[bool] = False
     END_MARKER: ClassVar[str | None] = None
 
-    def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, request: ModelRequest, on_text: Callable[[str], None] | None = None, metering: Metering | None = None
+    ) -> None:
         self.done = False
         """The last event has come; whatever follows is ignored."""
         self.complete = False
         """The reply is whole, though more may be said about it."""
-        self.metering = Metering()
+        self.metering = metering or Metering()
         self.blocks: tuple[NativeBlock, ...] = ()
         """After `finish`: the reply's layout, if any of it must go back to the model."""
         self._request = request
@@ -65,9 +66,9 @@ class Decoder:
         self._parts: list[Part] = []
         self._call_count = 0
         self._finish_reason = ""
+        self._refused = False
         self._model = ""
-        self._input_tokens = 0
-        self._output_tokens = 0
+        self._start()
 
     def feed(self, piece: bytes) -> None:
         # The body says what it is: servers that ignore `stream` also get the content type wrong.
@@ -102,10 +103,17 @@ class Decoder:
             content="".join(part.text for part in parts if part.kind == "text"),
             thinking="\n\n".join(filter(None, (part.text for part in parts if part.kind == "reasoning"))),
             calls=calls,
-            finish_reason=self._finish_reason,
+            finish_reason="refusal" if self._refused else self._finish_reason,
             model=self._model or self._request.model,
-            usage=Usage(model_calls=1, input_tokens=self._input_tokens, output_tokens=self._output_tokens),
+            usage=self.metering.usage,
         )
+
+    def _start(self) -> None:
+        """Set up what this format keeps between its events."""
+
+    def _read_usage(self, chunk: dict[str, Any]) -> None:
+        """Take the counts in one JSON object of the response, which may be an error."""
+        raise NotImplementedError
 
     def _read(self, chunk: dict[str, Any], text: str) -> None:
         """Take one JSON object of the response, which is not an error. `text` is where it came from."""
@@ -137,6 +145,7 @@ class Decoder:
         if document is None:
             raise broken_reply(f"the server answered HTTP 200 with broken JSON: {text}")
         for chunk in as_objects(document) or as_objects([document]):
+            self._read_usage(chunk)
             if chunk.get("error") or "error" in (chunk.get("object"), chunk.get("type")):
                 raise stream_error(chunk, text)
             self._read(chunk, text)
@@ -165,8 +174,8 @@ class Decoder:
             if live and part.kind == "text" and self._on_text:
                 self._on_text(valid_unicode(text))
 
-    def _stop(self, *, at_limit: bool) -> None:
-        self._finish_reason = "length" if at_limit else "tool_calls" if self._call_count else "stop"
+    def _stop(self, early_reason: str | None) -> None:
+        self._finish_reason = early_reason or ("tool_calls" if self._call_count else "stop")
 
     def _make_room_for_call(self, count: int) -> None:
         if count >= limits.CALLS_PER_REPLY:
@@ -174,6 +183,7 @@ class Decoder:
 
     def _counted(self, text: str) -> str:
         self._size += len(text) if text.isascii() else len(text.encode("utf-8", "surrogatepass"))
+        self.metering.received_bytes = max(self.metering.received_bytes, self._size)
         if self._size > limits.VALUE_BYTES:
             raise oversized_reply()
         return text
@@ -186,11 +196,9 @@ class Decoder:
         seed = f"{self.metering.response_id} {len(self._request.messages)}"
         calls = []
         for position, part in enumerate(parts):
-            cut_off = self._finish_reason == "length" and not is_json_object(part.text)
             function = FunctionCall(name=qualified.get(part.name) or valid_unicode(part.name), arguments=part.text)
             call_id = valid_unicode(part.call_id) or mint_call_id(f"{seed} {position}")
-            meta = part.meta | ({CUT_OFF: "true"} if cut_off else {})
-            calls.append(ToolCall(id=call_id, function=function, provider_meta=meta))
+            calls.append(ToolCall(id=call_id, function=function, provider_meta=part.meta))
         return tuple(calls)
 
 

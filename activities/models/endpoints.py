@@ -1,15 +1,14 @@
 """From a provider's name to the server behind it: its address, its credentials, its format and its dialect."""
 
 import base64
-import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from urllib.request import proxy_bypass_environment  # pyright: ignore[reportAttributeAccessIssue]
 
 import httpx
 
 from ...runtime.settings import Settings
+from ..network import NetworkSettingError, proxy_for
 from .dialects import Dialect
 from .protocols import CHAT, OLLAMA, PROTOCOLS, RESPONSES, Protocol, dialect_at, is_under
 from .providers import OPENAI_HOST, Source, UnusableProviderError, source_of, table_of, unknown, value_of
@@ -57,7 +56,10 @@ def find_endpoint(provider: str, settings: Settings, environ: Mapping[str, str])
         )
     base = _parse_url(_ollama_url(text) if source.url_variable == "OLLAMA_HOST" else text, provider, url_setting)
     key, key_setting = _key(provider, source, base, environ)
-    proxy = _proxy(base, provider, environ)
+    try:
+        proxy = proxy_for(base, environ)
+    except NetworkSettingError as error:
+        raise UnusableProviderError(f'provider "{provider}": {error}') from None
 
     def speaking(protocol: Protocol) -> Endpoint:
         usual = source.chat_dialect if protocol is CHAT else protocol.dialect
@@ -128,12 +130,13 @@ def _ollama_url(text: str) -> str:
     return f"{scheme or 'http'}://{userinfo}{at}{host}{port and ':'}{port}{path}"
 
 
-def _parse_url(text: str, provider: str, setting: str, schemes: tuple[str, ...] = ("http", "https")) -> httpx.URL:
+def _parse_url(text: str, provider: str, setting: str) -> httpx.URL:
     try:
         url = httpx.URL(text)
         # An unescaped `/`, `?` or `#` in a password makes the rest of it look like a path, which messages show.
         whole = text.count("@") == 0 or (bool(url.userinfo) and "@" not in url.path + url.fragment)
-        if whole and url.scheme in schemes and re.fullmatch(r"[\w.:-]+", url.host) and 0 < (url.port or 1) < 65536:
+        is_web = url.scheme in ("http", "https")
+        if whole and is_web and re.fullmatch(r"[\w.:-]+", url.host) and 0 < (url.port or 1) < 65536:
             return url
     except (httpx.InvalidURL, ValueError):
         pass
@@ -150,29 +153,3 @@ def _basic(url: httpx.URL) -> str:
 def _secrets_in(url: httpx.URL) -> list[str]:
     credentials = [url.username, url.password, url.userinfo.decode(), _basic(url)] if url.userinfo else []
     return [*credentials, *(value for _, value in url.params.multi_items())]
-
-
-def _proxy(url: httpx.URL, provider: str, environ: Mapping[str, str]) -> httpx.URL | None:
-    names = (f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
-    variable = next((name for name in names if value_of(name, environ)), None)
-    if variable is None or _is_direct(url, value_of("no_proxy", environ) or value_of("NO_PROXY", environ)):
-        return None
-    text = value_of(variable, environ)
-    schemes = ("http", "https", "socks5", "socks5h")
-    return _parse_url(text if "://" in text else f"http://{text}", provider, variable, schemes)
-
-
-def _is_direct(url: httpx.URL, no_proxy: str) -> bool:
-    entries = ["localhost", "127.0.0.0/8", "::1", "0.0.0.0", *(entry.strip() for entry in no_proxy.split(","))]
-    return (
-        "*" in entries
-        or any(_in_network(url.host, entry) for entry in entries)
-        or proxy_bypass_environment(url.netloc.decode(), {"no": ",".join(entry.lstrip("*") for entry in entries)})
-    )
-
-
-def _in_network(host: str, network: str) -> bool:
-    try:
-        return ipaddress.ip_address(host) in ipaddress.ip_network(network, strict=False)
-    except ValueError:
-        return False

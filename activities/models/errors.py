@@ -101,6 +101,11 @@ class ModelError(Exception):
         """This backend is not there, lacks the model or denies access to it, so the next candidate may serve."""
         return self.unreachable or self.kind == "no_model" or (self.kind == "auth" and self.status == 403)
 
+    @property
+    def broke_off(self) -> bool:
+        """The server took the request, and then neither refused it nor finished its reply."""
+        return self.kind == "server" and self.status is None and not self.unreachable
+
     def reworded(self, message: str) -> "ModelError":
         return ModelError(
             message,

@@ -33,7 +33,7 @@ class ModelReply(Frozen):
     thinking: str = ""
     calls: tuple[ToolCall, ...] = ()
     finish_reason: str = ""
-    """In the words of Chat Completions. Some servers get it wrong, so only `calls` tells whether tools were called."""
+    """In the words of Chat Completions where it has one. Only `calls` tells whether tools were called."""
     model: str = ""
     """As the server names it, else as it was asked for."""
     usage: Usage = Usage(model_calls=1)
@@ -46,11 +46,27 @@ class ModelReply(Frozen):
 
 @dataclass
 class Metering:
-    """What a provider said of a request besides its reply. The counts are parts of those in the reply's usage."""
+    """What a request has used. It is filled in as the response arrives, so it outlives a failure or a timeout."""
 
     response_id: str = ""
+    received_bytes: int = 0
+    """Of the text, reasoning and calls so far, for an estimate where the provider's counts are missing."""
+    input_tokens: int = 0
+    """As the provider reports them, like the counts below. They include those that were cached."""
+    output_tokens: int = 0
+    """They include those of reasoning."""
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     cost: float | None = None
     """US dollars, if the provider states them."""
+
+    def count(self, read: int, written: int, total: int = 0) -> None:
+        """Take a report's counts, where it has them. Some servers count reasoning in the total alone."""
+        self.input_tokens = read or self.input_tokens
+        unlisted = total - self.input_tokens if self.input_tokens else 0
+        self.output_tokens = max(written, unlisted) or self.output_tokens
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(model_calls=1, input_tokens=self.input_tokens, output_tokens=self.output_tokens)

@@ -18,6 +18,7 @@ _SIGNATURE = "thoughtSignature"
 _BUDGETS = {"off": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
 # Accidents of sampling, which another request may not have. Every other reason to give up is a verdict on the content.
 _ACCIDENTS = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
+_EARLY_ENDINGS = {"STOP": None, "MAX_TOKENS": "length", "CONTINUATION": "length"}
 
 
 def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
@@ -104,26 +105,24 @@ class ReplyDecoder(Decoder):
         self._name(chunk.get("responseId"), chunk.get("modelVersion"))
         if reason := as_label(as_object(chunk.get("promptFeedback")).get("blockReason")):
             raise ModelError(f"the prompt was blocked ({reason})")
-        if usage := as_object(chunk.get("usageMetadata")):
-            self._read_usage(usage)
         for candidate in as_objects(chunk.get("candidates"))[:1]:
             self._has_completion = True
             for part in as_objects(as_object(candidate.get("content")).get("parts")):
                 self._read_part(part)
             reason = as_label(candidate.get("finishReason"))
-            if reason in ("STOP", "MAX_TOKENS"):
+            if reason in _ACCIDENTS:
+                raise broken_reply(f"the model gave up ({reason}) {as_text(candidate.get('finishMessage'))}".rstrip())
+            if reason not in ("", "FINISH_REASON_UNSPECIFIED"):
                 self.complete = True
-                self._stop(at_limit=reason == "MAX_TOKENS")
-            elif reason and reason != "FINISH_REASON_UNSPECIFIED":
-                said = f"the model gave up ({reason}) {as_text(candidate.get('finishMessage'))}".rstrip()
-                raise broken_reply(said) if reason in _ACCIDENTS else ModelError(said)
+                self._stop(_EARLY_ENDINGS.get(reason, reason))
 
-    def _read_usage(self, usage: dict[str, Any]) -> None:
-        self.metering.cached_tokens = as_count(usage.get("cachedContentTokenCount"))
-        self.metering.reasoning_tokens = as_count(usage.get("thoughtsTokenCount"))
-        read = as_count(usage.get("promptTokenCount")) + as_count(usage.get("toolUsePromptTokenCount"))
-        written = as_count(usage.get("candidatesTokenCount")) + self.metering.reasoning_tokens
-        self._input_tokens, self._output_tokens = read or self._input_tokens, written or self._output_tokens
+    def _read_usage(self, chunk: dict[str, Any]) -> None:
+        if usage := as_object(chunk.get("usageMetadata")):
+            self.metering.cached_tokens = as_count(usage.get("cachedContentTokenCount"))
+            self.metering.reasoning_tokens = as_count(usage.get("thoughtsTokenCount"))
+            read = as_count(usage.get("promptTokenCount")) + as_count(usage.get("toolUsePromptTokenCount"))
+            written = as_count(usage.get("candidatesTokenCount")) + self.metering.reasoning_tokens
+            self.metering.count(read, written, as_count(usage.get("totalTokenCount")))
 
     def _read_part(self, wire: dict[str, Any]) -> None:
         signed = {_SIGNATURE: wire[_SIGNATURE]} if as_text(wire.get(_SIGNATURE)) else {}

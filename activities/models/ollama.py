@@ -7,7 +7,7 @@ from .chat_request import function_tool
 from .decoding import Decoder, Part
 from .dialects import Dialect
 from .exchange import ModelRequest
-from .fields import as_arguments, as_count, as_object, as_objects, as_text, encoded, present
+from .fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
 from .names import called_name, wire_call_id
 from .turns import arguments_of, refuse_audio
 
@@ -93,6 +93,8 @@ class ReplyDecoder(Decoder):
             self._add(part, as_arguments(function.get("arguments") or {}))
         if chunk.get("done") is True:
             self.done = self._has_completion = True
-            self._stop(at_limit=chunk.get("done_reason") == "length")
-            self._input_tokens = as_count(chunk.get("prompt_eval_count"))
-            self._output_tokens = as_count(chunk.get("eval_count"))
+            reason = as_label(chunk.get("done_reason"))
+            self._stop(None if reason == "stop" else reason)
+
+    def _read_usage(self, chunk: dict[str, Any]) -> None:
+        self.metering.count(as_count(chunk.get("prompt_eval_count")), as_count(chunk.get("eval_count")))

@@ -14,10 +14,15 @@ _LIST_OF_PROVIDER = {"openai": "openai", "anthropic": "anthropic", "gemini": "go
 _ONLY_FROM_THE_MAKER = re.compile(r"gpt-[0-9]|o[0-9](-|$)|chatgpt-|claude-|(models/)?gemini-")
 
 
-def by_settings(price: Price, input_tokens: int, output_tokens: int, metering: Metering) -> float:
-    cached = 0 if price.cached_input is None else min(metering.cached_tokens, input_tokens)
-    read = (input_tokens - cached) * price.input + cached * (price.cached_input or 0)
-    return (read + output_tokens * price.output) / 1e6
+def by_settings(price: Price, metering: Metering) -> float:
+    cached, written = _cache_tokens(metering)
+    parts = (
+        (metering.input_tokens - cached - written, price.input),
+        (cached, price.input if price.cached_input is None else price.cached_input),
+        (written, price.input if price.cache_write is None else price.cache_write),
+        (metering.output_tokens, price.output),
+    )
+    return sum(tokens * rate for tokens, rate in parts) / 1e6
 
 
 def could_be_listed(provider: str, address: str, model: str) -> bool:
@@ -30,17 +35,15 @@ async def load_list() -> None:
         await asyncio.to_thread(_library)
 
 
-def by_list(
-    provider: str, address: str, model: str, input_tokens: int, output_tokens: int, metering: Metering
-) -> float | None:
+def by_list(provider: str, address: str, model: str, metering: Metering) -> float | None:
     if not could_be_listed(provider, address, model):
         return None
-    cached = min(metering.cached_tokens, input_tokens)
+    cached, written = _cache_tokens(metering)
     usage = _library().Usage(
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
+        input_tokens=metering.input_tokens,
+        output_tokens=metering.output_tokens,
         cache_read_tokens=cached,
-        cache_write_tokens=min(metering.cache_write_tokens, input_tokens - cached),
+        cache_write_tokens=written,
     )
     maker = _maker(provider, model)
     for seller in ({"provider_api_url": f"{address}/"}, *([{"provider_id": maker}] if maker else [])):
@@ -50,6 +53,12 @@ def by_list(
         except (LookupError, ValueError):
             continue
     return None
+
+
+def _cache_tokens(metering: Metering) -> tuple[int, int]:
+    """Return how many of the input tokens were read from the cache, and how many were written to it."""
+    cached = min(metering.cached_tokens, metering.input_tokens)
+    return cached, min(metering.cache_write_tokens, metering.input_tokens - cached)
 
 
 def _maker(provider: str, model: str) -> str | None:

@@ -1,6 +1,5 @@
 """OpenAI's Responses format. Nothing is stored at OpenAI, so reasoning travels with the conversation, encrypted."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ...schemas.conversation import Message
@@ -9,7 +8,18 @@ from .decoding import Decoder, Part
 from .dialects import Dialect
 from .errors import stream_error
 from .exchange import ModelRequest
-from .fields import as_arguments, as_count, as_object, as_objects, as_text, encoded, is_json_object, present
+from .fields import (
+    as_arguments,
+    as_count,
+    as_label,
+    as_object,
+    as_objects,
+    as_text,
+    encoded,
+    is_json_object,
+    present,
+    valid_unicode,
+)
 from .names import called_name, wire_call_id
 from .turns import Block, blocks_of, image_url, refuse_audio
 
@@ -69,14 +79,15 @@ def _output_item(block: Block, dialect: Dialect) -> dict[str, Any]:
 class ReplyDecoder(Decoder):
     """Deltas are only shown. The reply is made of whole items."""
 
-    def __init__(self, request: ModelRequest, on_text: Callable[[str], None] | None = None) -> None:
-        super().__init__(request, on_text)
+    def _start(self) -> None:
         self._shown = Part("text")
         self._signed = False
+        self._streamed_bytes = 0
 
     def _read(self, chunk: dict[str, Any], text: str) -> None:
         kind = chunk.get("type")
         if kind in _DELTAS:
+            self._refused |= kind == "response.refusal.delta"
             self._add(self._shown, as_text(chunk.get("delta")))
         elif kind == "response.output_item.done":
             self._read_item(as_object(chunk.get("item")))
@@ -96,6 +107,7 @@ class ReplyDecoder(Decoder):
             self._add(part, "\n\n".join(as_text(each.get("text")) for each in thoughts))
         elif kind == "message":
             said = (as_text(each.get("text") or each.get("refusal")) for each in as_objects(item.get("content")))
+            self._refused |= any(each.get("refusal") for each in as_objects(item.get("content")))
             self._size -= sum(map(len, self._shown.pieces))
             self._add(self._begin(Part("text", fields=fields)), "".join(said), live=not self._shown.pieces)
             self._shown = Part("text")
@@ -113,16 +125,21 @@ class ReplyDecoder(Decoder):
         if self._shown.pieces:
             self._begin(self._shown)
 
-        usage = as_object(response.get("usage"))
-        read, written = as_object(usage.get("input_tokens_details")), as_object(usage.get("output_tokens_details"))
-        self._input_tokens = as_count(usage.get("input_tokens"))
-        self._output_tokens = as_count(usage.get("output_tokens"))
-        self.metering.cached_tokens = as_count(read.get("cached_tokens"))
-        self.metering.cache_write_tokens = as_count(read.get("cache_write_tokens"))
-        self.metering.reasoning_tokens = as_count(written.get("reasoning_tokens"))
+        if response["status"] == "incomplete":
+            reason = as_label(as_object(response.get("incomplete_details")).get("reason"))
+            self._stop("length" if reason in ("", "max_output_tokens") else reason)
+        else:
+            # llama-server calls a reply completed even when the limit ended it.
+            self._stop("length" if self.metering.output_tokens == self._request.max_tokens else None)
 
-        # llama-server calls a reply completed even when the limit ended it.
-        spent = self._output_tokens == self._request.max_tokens
-        self._stop(at_limit=spent or response["status"] == "incomplete")
-        if as_object(response.get("incomplete_details")).get("reason") == "content_filter":
-            self._finish_reason = "content_filter"
+    def _read_usage(self, chunk: dict[str, Any]) -> None:
+        metering = self.metering
+        # Reasoning and arguments count as they stream, since a stream that breaks never gives them as whole items.
+        self._streamed_bytes += len(valid_unicode(as_text(chunk.get("delta"))).encode())
+        metering.received_bytes = max(metering.received_bytes, self._streamed_bytes)
+        if usage := as_object(as_object(chunk.get("response", chunk)).get("usage")):
+            metering.count(*(as_count(usage.get(f"{kind}_tokens")) for kind in ("input", "output", "total")))
+            read, written = as_object(usage.get("input_tokens_details")), as_object(usage.get("output_tokens_details"))
+            metering.cached_tokens = as_count(read.get("cached_tokens"))
+            metering.cache_write_tokens = as_count(read.get("cache_write_tokens"))
+            metering.reasoning_tokens = as_count(written.get("reasoning_tokens"))

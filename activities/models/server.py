@@ -53,25 +53,30 @@ class Server:
         self._connections = Connections(tls, endpoint.proxy)
         self._conceded: LRUCache[tuple[object, ...], list[Concession]] = LRUCache(256)
 
+    @property
+    def states_cost(self) -> bool:
+        """Whether the cost that this server reports is in US dollars, and all that the request costs."""
+        return self._endpoint.dialect.states_cost
+
     def attributes(self) -> dict[str, Any]:
         base = self._endpoint.base
         port = base.port or (443 if base.scheme == "https" else 80)
         return {genai.REQUEST_STREAM: True, genai.SERVER_ADDRESS: base.host, genai.SERVER_PORT: port}
 
     async def complete(
-        self, request: ModelRequest, on_text: Callable[[str], None] | None
-    ) -> tuple[ModelReply, Metering]:
+        self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
+    ) -> ModelReply:
         endpoint = self._endpoint
         if endpoint.protocol is RESPONSES and endpoint.compatible and any(each.audio for each in request.messages):
             endpoint = endpoint.compatible
         try:
             try:
-                return await self._negotiate(endpoint, request, on_text)
+                return await self._negotiate(endpoint, request, on_text, metering)
             except _NotOllamaError:
                 if endpoint.compatible is None:
                     raise
             endpoint = endpoint.compatible
-            answer = await self._negotiate(endpoint, request, on_text)
+            answer = await self._negotiate(endpoint, request, on_text, metering)
         except ModelError as error:
             failure = self._explained(error, request.model, endpoint)
         else:
@@ -85,8 +90,8 @@ class Server:
         await self._connections.aclose()
 
     async def _negotiate(
-        self, endpoint: Endpoint, request: ModelRequest, on_text: Callable[[str], None] | None
-    ) -> tuple[ModelReply, Metering]:
+        self, endpoint: Endpoint, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
+    ) -> ModelReply:
         protocol = endpoint.protocol
         author = NativeTurn(provider=self._provider, model=request.model, protocol=protocol.name)
         own = replace(request, messages=[_as_seen_by(author, message) for message in request.messages])
@@ -95,7 +100,7 @@ class Server:
         may_widen = protocol is OLLAMA and not endpoint.dialect.context_window
         while True:
             sent = protocol.fit(conceding(own, made), endpoint.dialect)
-            decoder = protocol.decoder(sent, on_text)
+            decoder = protocol.decoder(sent, on_text, metering)
             outcome = await self._exchange(endpoint, sent, decoder)
             if isinstance(outcome, ModelReply):
                 break
@@ -111,8 +116,7 @@ class Server:
 
         lost = [name for name in LASTING if getattr(sent, name) is None and getattr(request, name) not in (None, "off")]
         native = author.model_copy(update={"blocks": decoder.blocks}) if decoder.blocks else None
-        reply = outcome.model_copy(update={"native": native, "dropped": tuple(dict.fromkeys([*lost, *made]))})
-        return reply, decoder.metering if endpoint.dialect.states_cost else replace(decoder.metering, cost=None)
+        return outcome.model_copy(update={"native": native, "dropped": tuple(dict.fromkeys([*lost, *made]))})
 
     async def _exchange(self, endpoint: Endpoint, request: ModelRequest, decoder: Decoder) -> ModelReply | ModelError:
         """The reply, or the server's refusal to begin one. Any other failure is raised."""

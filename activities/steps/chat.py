@@ -78,7 +78,7 @@ def _within_budget(work: Work, messages: list[Message], overhead: int) -> list[M
     reserve = tokens.reply_reserve(limit, scene.pinned.pin.choices[scene.task.id].max_tokens)
     if (kept := tokens.shifted(messages, limit - overhead - reserve)) is None:
         raise AttemptError(
-            f"{problem}, and shift cannot help: the system messages, the tools, the newest message and "
-            f"{reserve:,} tokens for the reply do not fit together"
+            f"{problem}, and shift cannot help: the system messages, the tools, the user's latest message, "
+            f"the newest message and {reserve:,} tokens for the reply do not fit together"
         )
     return kept

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ...runtime.plain_json import plain
@@ -15,7 +16,7 @@ from ..kerf.lending import lent_servers
 from ..models.exchange import ModelRequest
 from . import tokens
 from .errors import AttemptError
-from .requesting import ask_model
+from .requesting import ask_model, earlier_answer
 from .scene import Done, Work
 
 # A provider's own mode constrains the reply, but not every provider shows the model the schema's descriptions.
@@ -43,27 +44,43 @@ async def extract(work: Work) -> Done:
         Message(role="user", content=text if text.strip() else _EMPTY, images=images),
     ]
     tokens.require_within(scene.pinned.plan.token_limit, tokens.count_messages(messages))
-    answer = await ask_model(
-        work,
-        ModelRequest(
-            model="",
-            messages=messages,
-            temperature=task.model.temperature,
-            max_tokens=choice.max_tokens,
-            think=choice.think,
-            schema=schema,
-            mcp_config=lent_servers(scene.services.project.root) if extraction.lends_mcp else None,
-        ),
+    request = ModelRequest(
+        model="",
+        messages=messages,
+        temperature=task.model.temperature,
+        max_tokens=choice.max_tokens,
+        think=choice.think,
+        schema=schema,
+        mcp_config=lent_servers(scene.services.project.root) if extraction.lends_mcp else None,
     )
-    reply = answer.message.content.strip()
-    problem, wants_object = None, extraction.objects_only or (schema or {}).get("type") == "object"
+    answer = await ask_model(work, await _with_correction(work, request))
+    data, problem = await _read(work, answer.message.content, schema)
+    if problem:
+        raise AttemptError(f"the model's reply {problem}")
+    return Done(await scene.values.save(Value.of(data)), "extracted")
+
+
+async def _with_correction(work: Work, request: ModelRequest) -> ModelRequest:
+    """Add the last attempt's reply and what is wrong with it, if the token limit has room for them."""
+    if (earlier := await earlier_answer(work, request)) is None:
+        return request
+    _, problem = await _read(work, earlier, request.schema)
+    correction = Message(role="user", content=f"That reply {problem}\n\nCorrect it. {_DEMAND}")
+    messages = [*request.messages, Message(role="assistant", content=earlier), correction]
+    limit = work.scene.pinned.plan.token_limit
+    fits = limit is None or tokens.count_messages(messages) <= limit
+    return replace(request, messages=messages) if problem and fits else request
+
+
+async def _read(work: Work, reply: str, schema: dict[str, Any] | None) -> tuple[Any, str | None]:
+    """Return the reply's data, or else what is wrong with the reply."""
+    reply = reply.strip()
+    problem, wants_object = None, work.scene.task.extraction.objects_only or (schema or {}).get("type") == "object"
     for data in await asyncio.to_thread(lambda: list(_readings(reply, wants_object))):
         if (fault := await _fault(work, data)) is None:
-            return Done(await scene.values.save(Value.of(data)), "extracted")
+            return data, None
         problem = problem or f"does not fit the schema: {fault}"
-    cut = "; it was cut off, so raise max_tokens" if answer.finish_reason == "length" else ""
-    shown = json.dumps(clip(reply, _SHOWN_CHARS), ensure_ascii=False)
-    raise AttemptError(f"the model's reply {problem or f'is not JSON: {shown}'}{cut}")
+    return None, problem or f"is not JSON: {json.dumps(clip(reply, _SHOWN_CHARS), ensure_ascii=False)}"
 
 
 def _as_text(value: Value) -> str:

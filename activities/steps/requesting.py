@@ -5,30 +5,32 @@ most one more, and leaves the backoff to Temporal. So the attempts left, the fal
 after any crash, and a lost worker changes none of them.
 """
 
-import asyncio
 import itertools
+import json
 import random
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
 from temporalio import activity
 
 from ...runtime.secrets import masking_note
+from ...runtime.stopwatch import Stopwatch
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.budget import MODEL_LIMITS, reached
 from ...schemas.conversation import Message, timestamp
 from ...schemas.plan import RetryRules
+from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ..calls import Call, claimed, name_of
+from ..models.answers import fault_of, without_reasoning
 from ..models.errors import ModelError
 from ..models.exchange import ModelReply, ModelRequest
-from . import tokens
 from .errors import AttemptError, BackOffError, OverBudgetError, UnfitError
+from .metering import Meter
 from .pricing import is_priced
 from .scene import Work
 from .streaming import live_text
@@ -55,45 +57,40 @@ class Reply:
     message: Message
     model: str
     finish_reason: str
+    requests: int
+    """How many the attempt has made so far."""
+    failures: int
+    """How many of those failed."""
 
 
-@dataclass
-class _Clock:
-    """The working time of one request, over all its candidates."""
+async def ask_model(work: Work, request: ModelRequest, after: Reply | None = None) -> Reply:
+    """Get a reply that is a whole answer, or fail the attempt. `request.model` comes from the task's candidates.
 
-    allowed: float
-    used: float = 0
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        began = time.monotonic()
-        try:
-            async with asyncio.timeout(self.allowed - self.used):
-                yield
-        finally:
-            self.used += time.monotonic() - began
-
-
-async def ask_model(work: Work, request: ModelRequest) -> Reply:
-    """`request.model` is filled in here, from the task's candidates."""
+    A further question in the same attempt gives the last reply as `after`. Its requests are then numbered on from
+    there, and share the attempt's budget and `retry_policy`.
+    """
     scene, attempt = work.scene, work.attempt
-    allowed = scene.task.model.retry.requests
-    # After a Reset the same place may hold another question, which must not get the old answer.
-    question = name_of(*work.place, attempt.number, scene.run.pin, attempt.value.encode().decode(), scene.instruction)
-    for number in itertools.count():
+    allowed, question = scene.task.model.retry.requests, _question(work, attempt.number)
+    first, failures = (after.requests, after.failures) if after else (0, 0)
+    if after and reached(attempt.allowance, work.usage, MODEL_LIMITS):
+        raise OverBudgetError("the model has to be asked once more, and the budget is used up")
+    for number in itertools.count(first):
         if work.call_seconds <= 0:
             raise AttemptError(work.out_of_time)
         async with claimed(scene.values.store, scene.run.key, f"{question}-{number}", RequestResult) as call:
-            result = call.result or await _request(work, call, request, number, f"{question}-{number}")
+            result = call.result or await _request(work, call, request, failures, f"{question}-{number}")
         work.seconds += result.seconds
         work.usage += result.usage
         if result.warning:
             work.warn(result.warning)
         if result.message is not None:
-            (message,) = await scene.values.conversations.load_messages([result.message])
-            return Reply(message, result.model, result.finish_reason)
-        error = f"{result.error} (request {number + 1} of {allowed})" if allowed > 1 else str(result.error)
-        if result.backoff is None or number + 1 >= allowed:
+            message = await _loaded(work, result.message, request)
+            if fault := fault_of(message, result.finish_reason, allow_truncated=scene.task.model.allow_truncated):
+                raise AttemptError(f"the reply of {result.model} {fault}{_quoted(message)}")
+            return Reply(message, result.model, result.finish_reason, number + 1, failures)
+        failures += 1
+        error = f"{result.error} (request {failures} of {allowed})" if allowed > 1 else str(result.error)
+        if result.backoff is None or failures >= allowed:
             raise AttemptError(error)
         if reached(attempt.allowance, work.usage, MODEL_LIMITS):
             raise OverBudgetError(error)
@@ -108,15 +105,47 @@ async def ask_model(work: Work, request: ModelRequest) -> Reply:
     raise AssertionError("unreachable")
 
 
+async def earlier_answer(work: Work, request: ModelRequest) -> str | None:
+    """Return the text that the model answered in the attempt before this one, if it gave a whole answer."""
+    if work.attempt.number == 0:
+        return None
+    question = _question(work, work.attempt.number - 1)
+    for number in itertools.count():
+        async with claimed(work.scene.values.store, work.scene.run.key, f"{question}-{number}", RequestResult) as call:
+            if (result := call.result) is None:
+                return None
+        if result.message is not None:
+            message = await _loaded(work, result.message, request)
+            return None if fault_of(message, result.finish_reason) else message.content
+    raise AssertionError("unreachable")
+
+
+def _question(work: Work, attempt: int) -> str:
+    # After a Reset the same place may hold another question, which must not get the old answer.
+    scene = work.scene
+    return name_of(*work.place, attempt, scene.run.pin, work.attempt.value.encode().decode(), scene.instruction)
+
+
+async def _loaded(work: Work, digest: str, request: ModelRequest) -> Message:
+    (message,) = await work.scene.values.conversations.load_messages([digest])
+    return without_reasoning(message, request.messages)
+
+
+def _quoted(reply: Message) -> str:
+    calls = (f"{call.function.name}({call.function.arguments})" for call in reply.calls)
+    said = " ".join(filter(None, (reply.content.strip(), *calls)))
+    return said and f". It was: {json.dumps(clip(said, limits.ERROR_CHARS // 2), ensure_ascii=False)}"
+
+
 async def _request(
-    work: Work, call: Call[RequestResult], request: ModelRequest, number: int, name: str
+    work: Work, call: Call[RequestResult], request: ModelRequest, failures: int, name: str
 ) -> RequestResult:
     rules = work.scene.task.model.retry
-    candidates = _candidates(work, failures=number)
-    clock = _Clock(work.call_seconds)
+    candidates = _candidates(work, failures)
+    clock, meter = Stopwatch(work.call_seconds), Meter(work.scene.services.backends, request)
     try:
         async with live_text(work, name) as on_text:
-            reply, model = await _first_to_serve(work, call, candidates, request, clock, on_text)
+            reply, model = await _first_to_serve(work, call, candidates, meter, clock, on_text)
     except TimeoutError:
         # The task's own deadline is final. The default one stands for a network timeout.
         reply, model = ModelError(work.out_of_time, "timeout" if work.time_left is None else "permanent"), ""
@@ -124,18 +153,17 @@ async def _request(
         reply, model = error, ""
     now = datetime.now(UTC)
     result = partial(RequestResult, at=round(now.timestamp(), 3), seconds=round(clock.used, 3))
-    repeats = Usage(repeated_calls=call.earlier_starts)
+    usage = meter.used + Usage(model_calls=1, repeated_calls=call.earlier_starts)
 
     async def keep() -> RequestResult:
         if isinstance(reply, ModelError):
-            wait = backoff(rules, number + 1, reply) if reply.retryable else None
-            return result(error=str(reply), backoff=wait, usage=Usage(model_calls=1) + repeats)
+            wait = backoff(rules, failures + 1, reply) if reply.retryable else None
+            return result(error=str(reply), backoff=wait, usage=usage)
         message = _message(reply, request, name_of(work.scene.run.key, name), now)
         (digest,) = await work.scene.values.conversations.save_messages([message])
         notes = [f"{model} was asked without: {', '.join(reply.dropped)}"] if reply.dropped else []
         notes += [masking_note(f"a reply of {model}")] if reply.masked else []
         warning = "; ".join(notes) or None
-        usage = reply.usage + repeats
         return result(message=digest, model=model, finish_reason=reply.finish_reason, warning=warning, usage=usage)
 
     return await call.finish(keep)
@@ -168,8 +196,8 @@ async def _first_to_serve(
     work: Work,
     call: Call[RequestResult],
     candidates: list[tuple[str, str]],
-    request: ModelRequest,
-    clock: _Clock,
+    meter: Meter,
+    clock: Stopwatch,
     on_text: Callable[[str], None] | None,
 ) -> tuple[ModelReply, str]:
     backends = work.scene.services.backends
@@ -185,8 +213,8 @@ async def _first_to_serve(
                 if not passed_over:
                     await call.start(repeatable=True)
                 async with clock.running():
-                    reply = await backends.complete(provider, replace(request, model=model), on_text)
-            return _counted(work, reply, request, provider, model), model
+                    reply = await meter.complete(provider, model, on_text)
+            return reply, model
         except ModelError as error:
             passed_over.append(error)
             # The fallback model may be at another provider than the one that keeps failing.
@@ -199,18 +227,6 @@ async def _first_to_serve(
 
 def _all_of(errors: list[ModelError]) -> str:
     return "\n".join(str(error) for error in reversed(errors))
-
-
-def _counted(work: Work, reply: ModelReply, request: ModelRequest, provider: str, model: str) -> ModelReply:
-    """A server that reports no usage would never reach a budget, so under one its tokens are estimated."""
-    allowance = work.attempt.allowance
-    if reply.usage.tokens or (allowance.tokens is None and allowance.cost is None):
-        return reply
-    sent = tokens.count_messages(request.messages) + tokens.count_tools(request.tools)
-    written = tokens.count(reply.content + reply.thinking + "".join(call.function.arguments for call in reply.calls))
-    cost = work.scene.services.backends.cost(provider, model, sent, written) or 0
-    estimate = {"input_tokens": sent, "output_tokens": written, "cost": cost}
-    return reply.model_copy(update={"usage": reply.usage.model_copy(update=estimate)})
 
 
 def backoff(rules: RetryRules, failures: int, error: ModelError) -> float:

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from temporalio import activity
 
 from ...runtime.live import publishing
+from ..models.answers import LiveAnswer
 from .scene import Work
 
 
@@ -13,4 +14,4 @@ from .scene import Work
 async def live_text(work: Work, name: str) -> AsyncIterator[Callable[[str], None] | None]:
     """What takes the pieces of text of the request called `name`."""
     async with publishing(work.scene.values.store, activity.info().workflow_id or "", work.attempt.task) as on_text:
-        yield on_text
+        yield LiveAnswer(on_text).take

@@ -1,5 +1,6 @@
-"""The token budget. Counts are the chain format's estimate, four characters to a token, and no model's own."""
+"""The token budget. Counts are an estimate, and no model's own: a token is four characters, or one wide character."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from ...compiler.go_json import to_json
@@ -9,14 +10,21 @@ from .errors import AttemptError
 
 _RESULT_RESERVE_TOKENS = 500
 _RESULT_BYTES_PER_TOKEN = 3
+# Chinese, Japanese and Korean script, full-width forms, and emoji.
+_WIDE = re.compile(r"[\u1100-\u11ff\u2e80-\ud7ff\uf900-\ufaff\uff00-\uffef\U0001f000-\U0003ffff]+")
 
 
 def count(text: str) -> int:
-    return max(1, len(text) // 4) if text else 0
+    narrow = len(text) if text.isascii() else len(_WIDE.sub("", text))
+    return max(1, narrow // 4 + len(text) - narrow) if text else 0
 
 
 def count_messages(messages: Iterable[Message]) -> int:
-    return sum(count(message.content) for message in messages)
+    return sum(count(each.content) + sum(count(call.function.arguments) for call in each.calls) for each in messages)
+
+
+def count_request(messages: Iterable[Message], tools: Sequence[ToolSpec]) -> int:
+    return count_messages(messages) + count_tools(tools)
 
 
 def count_tools(tools: Sequence[ToolSpec]) -> int:
@@ -45,14 +53,21 @@ def result_cap(limit: int, messages: Iterable[Message]) -> int:
     return max(0, limit - count_messages(messages) - _RESULT_RESERVE_TOKENS) * _RESULT_BYTES_PER_TOKEN
 
 
+def never_shifted(messages: Sequence[Message]) -> set[int]:
+    """Return the positions of the system messages and of the user's latest message."""
+    questions = [index for index, message in enumerate(messages) if message.role == "user"]
+    return {index for index, message in enumerate(messages) if message.role == "system"}.union(questions[-1:])
+
+
 def shifted(messages: Sequence[Message], budget: int) -> list[Message] | None:
-    """Every system message and the newest others that fit; none if that leaves nothing to answer."""
-    room = budget - count_messages(message for message in messages if message.role == "system")
+    """Keep the messages that always stay and the newest others that fit. None means that the newest does not."""
+    staying = never_shifted(messages)
+    room = budget - count_messages(messages[index] for index in staying)
     first_kept = None
     for index in reversed(range(len(messages))):
         if messages[index].role == "system":
             continue
-        room -= count(messages[index].content)
+        room -= 0 if index in staying else count_messages([messages[index]])
         if room < 0:
             break
         # Results stay with the message that called for them, so the cut never falls just before one.
@@ -60,4 +75,4 @@ def shifted(messages: Sequence[Message], budget: int) -> list[Message] | None:
             first_kept = index
     if first_kept is None:
         return None
-    return [message for index, message in enumerate(messages) if index >= first_kept or message.role == "system"]
+    return [message for index, message in enumerate(messages) if index >= first_kept or index in staying]

@@ -7,8 +7,7 @@ from typing import Any
 
 from ...activities.models.backends import Backends
 from ...activities.models.errors import response_error
-from ...activities.models.exchange import ModelReply, ModelRequest
-from ...activities.steps import tokens
+from ...activities.models.exchange import Metering, ModelReply, ModelRequest
 from ...activities.steps.errors import FatalError
 from ...compiler.durations import parse_duration
 from ...schemas.conversation import Conversation, FunctionCall, Message, ToolCall
@@ -37,7 +36,11 @@ class ScriptedBackends(Backends):
         yield
 
     async def complete(
-        self, provider: str, request: ModelRequest, on_text: Callable[[str], None] | None = None
+        self,
+        provider: str,
+        request: ModelRequest,
+        on_text: Callable[[str], None] | None = None,
+        metering: Metering | None = None,
     ) -> ModelReply:
         cue = CUE.get()
         if (entry := cue.refusal) is None:
@@ -46,6 +49,9 @@ class ScriptedBackends(Backends):
             if not (taken := script.take(("replies",), script.case.replies, cue, "a model request", seen["text"])):
                 raise FatalError(cue.task, OFF_SCRIPT)
             entry = taken[1]
+            if metering and (entry.error or entry.timeout):
+                metering.count(entry.usage.input_tokens, entry.usage.output_tokens)
+                metering.cost = entry.usage.cost
         if entry.error and not entry.model:
             cue.refusal = entry
         return await self.deliver(entry, provider, request)
@@ -76,9 +82,6 @@ class ScriptedBackends(Backends):
         sent, written, cost = entry.usage.input_tokens, entry.usage.output_tokens, entry.usage.cost
         if cost is None:
             cost = self.cost(provider, request.model, sent, written) if sent or written else 0
-        elif not sent and not written:
-            # The engine takes a reply with no tokens for one with no usage, and would price it anew.
-            sent = max(tokens.count_messages(request.messages), 1)
         return Usage(model_calls=1, input_tokens=sent, output_tokens=written, cost=cost or 0)
 
 

@@ -127,7 +127,10 @@ class Transcript:
                 continue
             if (result := await self._stored(attempt, name, RequestResult)) is None:
                 return
-            self.replies.append(where | await self._reply(result))
+            reply = where | await self._reply(result)
+            if self._with_usage and (result.message or result.usage.tokens):
+                reply["usage"] = result.usage.model_dump(include={"input_tokens", "output_tokens", "cost"})
+            self.replies.append(reply)
 
     async def _reply(self, result: RequestResult) -> dict[str, Any]:
         if result.message is None:
@@ -140,10 +143,8 @@ class Transcript:
             reply["tool_calls"] = [
                 {"name": call.function.name, "arguments": call.function.arguments} for call in message.calls
             ]
-        if result.finish_reason == "length":
+        if result.finish_reason not in ("", "stop", "tool_calls"):
             reply["finish_reason"] = result.finish_reason
-        if self._with_usage:
-            reply["usage"] = result.usage.model_dump(include={"input_tokens", "output_tokens", "cost"})
         return reply
 
     async def _note_tool_call(self, attempt: Attempt, pinned: Pinned, state: RunState, where: dict[str, Any]) -> None:

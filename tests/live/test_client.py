@@ -9,7 +9,7 @@ from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import CUT_OFF, FunctionCall, Message, ToolCall
+from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
 from chainwright.schemas.tools import ToolSpec
 
 pytestmark = pytest.mark.live
@@ -72,7 +72,6 @@ async def test_a_tool_is_called_and_its_result_is_accepted(ask):
     reply = await ask(CALL_IT, tools=[WEATHER])
     (call,) = reply.calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("weather.get_weather", {"city": "Paris"})
-    assert CUT_OFF not in call.provider_meta
 
     result = Message(role="tool", tool_call_id=call.id, content="It is 18 degrees and sunny in Paris.")
     after = await ask(CALL_IT, Message(role="assistant", calls=reply.calls), result, tools=[WEATHER], max_tokens=2)

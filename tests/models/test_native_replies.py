@@ -11,7 +11,6 @@ from chainwright.activities.models import protocols
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.schemas import limits
-from chainwright.schemas.conversation import CUT_OFF
 from chainwright.schemas.tools import ToolSpec
 from support.native_server import PROTOCOLS, events, framed, pieces
 
@@ -46,13 +45,6 @@ async def test_a_reply_has_its_thinking_text_calls_and_usage_and_only_text_is_sh
 async def test_finish_reasons_have_one_spelling_and_a_plain_reply_keeps_nothing_native(speak, protocol, entry, reason):
     reply = await speak(protocol, entry)
     assert (reply.content, reply.finish_reason, reply.native) == (entry.get("content", ""), reason, None)
-
-
-@pytest.mark.parametrize("protocol", ["responses", "anthropic"])
-@pytest.mark.parametrize("arguments", ['{"n": ', ""])
-async def test_a_call_that_the_token_limit_ended_is_marked_cut_off(speak, protocol, arguments):
-    reply = await speak(protocol, {"tool_calls": [CALLS[0], {"name": "f", "arguments": arguments}], "cut": True})
-    assert [CUT_OFF in call.provider_meta for call in reply.calls] == [False, True]
 
 
 @each_protocol
@@ -143,7 +135,6 @@ def failed(code):
         ("responses", {"type": "error", "code": "context_length_exceeded", "message": "Oops"}, "capacity"),
         ("gemini", {"error": {"code": 503, "status": "UNAVAILABLE", "message": "Oops"}}, "server"),
         ("gemini", {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL", "finishMessage": "Oops"}]}, "server"),
-        ("gemini", {"candidates": [{"finishReason": "SAFETY", "finishMessage": "Oops"}]}, "permanent"),
         ("gemini", {"promptFeedback": {"blockReason": "Oops"}}, "permanent"),
         ("ollama", {"error": "Oops"}, "server"),
     ],

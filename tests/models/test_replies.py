@@ -11,7 +11,6 @@ from chainwright.activities.models.chat_reply import ReplyDecoder
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.schemas import limits
-from chainwright.schemas.conversation import CUT_OFF
 
 CAPTURED = sorted(Path(__file__).parent.glob("wire/*/*stream.response.http"))
 ONE, TWO = '{"n": 1}', '{"n": 2}'
@@ -76,14 +75,6 @@ async def test_calls_count_whatever_the_finish_reason(ask, reason):
 async def test_a_name_in_fragments_is_joined(ask):
     reply = await ask(stream(fragment("get_", index=0, id="a"), fragment("time", "{}", index=0)))
     assert calls_of(reply) == [("get_time", "{}")]
-
-
-@pytest.mark.parametrize(("reason", "marks"), [("length", [False, True]), ("tool_calls", [False, False])])
-async def test_only_a_call_that_the_token_limit_ended_is_marked_cut_off(ask, reason, marks):
-    calls = [{"name": "f", "arguments": ONE}, {"name": "f", "arguments": '{"a": {}'}]
-    reply = await ask({"tool_calls": calls, "finish_reason": reason})
-    assert [CUT_OFF in call.provider_meta for call in reply.calls] == marks
-    assert reply.calls[1].function.arguments == '{"a": {}'
 
 
 async def test_unicode_line_separators_survive_delivery_a_byte_at_a_time(ask):

@@ -83,7 +83,7 @@ async def test_a_server_that_is_down_is_retried_though_the_next_one_lacks_the_mo
 
 async def test_a_setting_that_was_left_out_is_a_warning_of_the_run(lab, native):
     configure(lab, native, "anthropic/claude-opus-5")
-    native.script({})
+    native.script({"content": "Hi"})
     record = await lab.run(chain(chat(config={"temperature": 0})))
     assert record.status == "COMPLETED"
     assert "claude-opus-5 was asked without: temperature" in str(record.warnings)
@@ -92,7 +92,7 @@ async def test_a_setting_that_was_left_out_is_a_warning_of_the_run(lab, native):
 async def test_runs_share_a_backends_limit(lab, native):
     configure(lab, native, "one/m", one={"base_url": native.base_url, "max_concurrency": 1})
     hold = threading.Event()
-    native.script({"hold": hold}, {"content": "Free"}, {})
+    native.script({"hold": hold, "content": "One"}, {"content": "Free"}, {"content": "Two"})
     runs = [await lab.start(chain(chat())) for _ in range(2)]
     await until(lambda: native.requests)
     assert reply_of(await lab.run(chain(chat(config={"provider": "gemini"})))) == "Free"
