@@ -4,6 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ..schemas import limits
+
 LACKING = {
     "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
     "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
@@ -23,6 +25,18 @@ class BackendSettings(BaseModel):
     requests_per_minute: float | None = Field(default=None, gt=0)
     context_window: int | None = Field(default=None, ge=1)
     """In tokens, for Ollama."""
+
+
+class RetrySettings(BaseModel):
+    """The `retry_policy` of the tasks that have none. The waits are durations, such as "2s"."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_attempts: int = Field(default=1, ge=1, le=limits.MODEL_REQUESTS)
+    initial_backoff: str | None = None
+    max_backoff: str | None = None
+    rate_limit_min_wait: str | None = None
+    jitter: float = Field(default=0, ge=0, le=1)
 
 
 class Price(BaseModel):

@@ -12,8 +12,9 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
+from ..schemas.suggestions import SUGGESTED_MODEL
 from ..schemas.text import decode_text
-from .model_settings import BackendSettings, Price
+from .model_settings import BackendSettings, Price, RetrySettings
 from .project import Project
 from .service_settings import ServiceSettings
 
@@ -29,6 +30,7 @@ class Settings(BaseSettings):
     backends: dict[str, BackendSettings] = Field(default_factory=dict)
     prices: dict[str, Price] = Field(default_factory=dict)
     openapi: dict[str, ServiceSettings] = Field(default_factory=dict)
+    retry: RetrySettings = RetrySettings()
     budget: Budget = Budget()
     max_steps: int = Field(default=10_000, ge=1)
     call_timeout_seconds: float = Field(default=600, gt=0, le=_WEEK)
@@ -50,7 +52,8 @@ class Settings(BaseSettings):
     @classmethod
     def _names_a_provider(cls, model: str | None) -> str | None:
         if model is not None and not all(part.strip() for part in model.partition("/")):
-            raise ValueError(f'write it as provider/model, such as "openai/{model.strip("/") or "gpt-4.1-mini"}"')
+            example = f"openai/{name}" if (name := model.strip("/")) else SUGGESTED_MODEL
+            raise ValueError(f'write it as provider/model, such as "{example}"')
         return model
 
     @field_validator("store")

@@ -12,6 +12,7 @@ import pytest
 from ruamel.yaml import YAML
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
+from chainwright.activities.models.providers import BUILT_IN
 from chainwright.runtime.temporal import Target, connect, has_search_attributes
 from chainwright.starter.embedded.server import _TUNING
 
@@ -42,6 +43,11 @@ def services(tmp_path_factory):
     read = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert (read.returncode, read.stderr) == (0, "")
     return json.loads(read.stdout)["services"]
+
+
+def test_the_worker_is_passed_each_provider_s_address_with_its_key(services):
+    variables = {name for source in BUILT_IN.values() for name in (source.url_variable, *source.key_variables) if name}
+    assert variables <= services["worker"]["environment"].keys()
 
 
 def test_the_cluster_is_pinned_on_loopback_checked_and_agrees_with_the_host_s_commands(services):

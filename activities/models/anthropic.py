@@ -65,6 +65,10 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
         for tool in request.tools
     ]
     turns = alternating(request.messages, _content)
+    if dialect.caches(request):
+        # On the last block, since gateways and clouds do not all know the field of the same name beside `messages`.
+        _, last_turn = turns[-1]
+        last_turn[-1]["cache_control"] = {"type": "ephemeral"}
     body = present(
         model=request.model,
         max_tokens=max_tokens,
@@ -74,8 +78,6 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
         temperature=request.temperature,
         thinking=_thinking(request, traits, max_tokens),
         output_config=output or None,
-        # Writing the cache costs a little more, which only a loop that sends its conversation again earns back.
-        cache_control={"type": "ephemeral"} if tools and dialect.caches_on_request else None,
         stream=True,
     )
     return encoded(body)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .chat_request import SIGNATURE, SIGNED_BY
+from .chat_request import REASONING_CONTENT, SIGNATURE, SIGNED_BY
 from .decoding import Decoder, Part
 from .errors import stream_error
 from .fields import (
@@ -49,6 +49,7 @@ class ReplyDecoder(Decoder):
     def _start(self) -> None:
         self._answer, self._thought = Part("text"), Part("reasoning")
         self._details: list[dict[str, Any]] = []
+        self._has_reasoning_content = False
         self._calls: list[_Call] = []
         self._call_at: dict[int, _Call] = {}
 
@@ -86,6 +87,7 @@ class ReplyDecoder(Decoder):
         self._refused |= bool(as_text(message.get("refusal")))
         self._add(self._answer, _content(message.get("content")) + as_text(message.get("refusal")), live=not repeated)
         self._add(self._thought, as_text(message.get("reasoning")) or as_text(message.get("reasoning_content")))
+        self._has_reasoning_content |= isinstance(message.get("reasoning_content"), str)
         for detail in as_objects(message.get("reasoning_details")):
             self._read_detail(detail)
         for position, fragment in enumerate(as_objects(message.get("tool_calls"))):
@@ -137,6 +139,9 @@ class ReplyDecoder(Decoder):
             self._finish_reason = "length"
         details = [Part("reasoning", fields=detail) for detail in self._details]
         calls = [self._finished_call(call) for call in self._calls if call.name or call.arguments]
+        # DeepSeek and Kimi want it back wherever tools are in play, and have no use for it elsewhere.
+        if self._has_reasoning_content and (calls or self._request.tools):
+            self._thought.fields = REASONING_CONTENT
         return [self._thought, *details, self._answer, *calls]
 
     def _finished_call(self, call: _Call) -> Part:

@@ -16,6 +16,7 @@ from ...runtime.encryption import without_keys
 from ...runtime.secrets import names_a_secret
 from ...schemas import limits
 from ...schemas.conversation import Message
+from ..tools.mcp.entries import with_editor_variables
 from .anthropic import FINISH_REASONS
 from .errors import ModelError, broken_reply, oversized_reply, presentable, program_error
 from .exchange import Metering, ModelReply, ModelRequest
@@ -89,6 +90,8 @@ class ClaudeProgram:
         options, given = _invocation(request)
         # With CLAUDECODE set, the program believes that it was started by itself and refuses.
         environ = {name: value for name, value in without_keys(self._environ).items() if name != "CLAUDECODE"}
+        if request.mcp_config:
+            environ = with_editor_variables(request.mcp_config.parent, environ)
         try:
             # Files, since a server that the program started could hold a pipe open after it has ended.
             with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:

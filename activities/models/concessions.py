@@ -18,7 +18,9 @@ Concession = Literal["earlier reasoning", "temperature", "think", "limits in the
 LASTING: tuple[Concession, ...] = ("temperature", "think")
 """These are facts about a model, and hold for its later requests."""
 
-_UNSUPPORTED = re.compile(r"unsupported|not support|not enabled|deprecated|not permitted|not allowed", re.IGNORECASE)
+UNSUPPORTED = re.compile(
+    r"unsupported|not support|not enabled|deprecated|not permitted|not allowed|only works", re.IGNORECASE
+)
 _STALE = re.compile(r"invalid_encrypted_content|bound to a different conversation|invalid .?signature", re.IGNORECASE)
 _THINK = re.compile(r"thinking|reasoning.effort|output_config\.effort", re.IGNORECASE)
 _SCHEMA = re.compile(
@@ -29,13 +31,14 @@ _OLLAMA_SCHEMA = "invalid JSON schema in format"
 
 def next_concession(error: ModelError, sent: ModelRequest, made: Collection[Concession]) -> Concession | None:
     said = str(error)
-    if not ((error.kind == "permanent" and error.status in (400, 422)) or _OLLAMA_SCHEMA in said):
+    if not (error.is_invalid_request or _OLLAMA_SCHEMA in said):
         return None
-    unsupported = _UNSUPPORTED.search(said)
+    unsupported = UNSUPPORTED.search(said)
+    stale = _STALE.search(said) or (unsupported and "reasoning_content" in said)
     schema = sent.schema if _SCHEMA.search(said) else None
     possible: dict[Concession, object] = {
         # Some models accept their reasoning back only after the very instruction, tools and messages that led to it.
-        "earlier reasoning": _STALE.search(said) and any(message.native for message in sent.messages),
+        "earlier reasoning": stale and any(message.native for message in sent.messages),
         "temperature": unsupported and "temperature" in said and sent.temperature is not None,
         "think": unsupported and _THINK.search(said) and sent.think,
         "limits in the schema": schema and closed(schema) not in (None, schema),

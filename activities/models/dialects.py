@@ -1,4 +1,4 @@
-"""Where servers of one format disagree, and what each family of models takes. All of it is data.
+"""What each family of models takes, and the ways in which servers of one format can differ. All of it is data.
 
 A model that these tables have wrong still works, at the price of a refused request: see `concessions`.
 """
@@ -65,8 +65,8 @@ ANTHROPIC_MODELS: Models = (
 )
 GEMINI_MODELS: Models = (
     (r"gemini-(1|2\.0|2\.5-flash-image)|gemma-[123]", Traits(())),
-    (r"gemini-2\.5-pro", Traits(("minimal", *_USUAL), by_budget=True)),
-    (r"gemini-2\.5", Traits(("off", "minimal", *_USUAL), by_budget=True)),
+    (r"gemini-2\.5-flash-lite", Traits(("off", "minimal", *_USUAL), by_budget=True)),
+    (r"gemini-2\.5", Traits(("minimal", *_USUAL), by_budget=True)),
     (r"gemini-3-pro", Traits(("low", "high"))),
     (r"gemini-3(\.[1-6])?-flash", Traits(("minimal", *_USUAL))),
     (r"", Traits(_USUAL)),
@@ -89,13 +89,22 @@ class Dialect:
     """The server wants a signature on every turn with calls, and takes this for those of other models."""
     strict_schemas: bool = False
     """The server holds a reply to a schema only if asked to, and then takes only some schemas."""
-    caches_on_request: bool = False
+    takes_stream_options: bool = True
+    takes_cache_control: bool = True
+    wants_reasoning: bool = False
+    """The server wants `reasoning_content` on every reply, even on one that another model made."""
+    chat_for_some_models: bool = False
+    """The server offers some of its models by Chat Completions alone."""
     states_cost: bool = False
     context_window: int | None = None
 
     def traits(self, model: str) -> Traits:
         name = model.removeprefix("models/")
         return next((traits for pattern, traits in self.models if re.match(pattern, name)), Traits())
+
+    def caches(self, request: ModelRequest) -> bool:
+        """Writing the cache costs a little more, which only a loop that sends its conversation again earns back."""
+        return self.takes_cache_control and bool(request.tools)
 
     def fit(self, request: ModelRequest) -> ModelRequest:
         """The request as its model can take it."""

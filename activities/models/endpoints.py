@@ -10,8 +10,9 @@ import httpx
 from ...runtime.settings import Settings
 from ..network import NetworkSettingError, proxy_for
 from .dialects import Dialect
-from .protocols import CHAT, OLLAMA, PROTOCOLS, RESPONSES, Protocol, dialect_at, is_under
-from .providers import OPENAI_HOST, Source, UnusableProviderError, source_of, table_of, unknown, value_of
+from .protocols import CHAT, OLLAMA, PROTOCOLS, RESPONSES, Protocol
+from .providers import Source, UnusableProviderError, source_of, table_of, unknown, value_of
+from .quirks import OPENAI_HOST, dialect_of, is_under
 
 _VERSIONED = re.compile(r"/v[0-9]+(alpha|beta)?[0-9]*$")
 
@@ -60,13 +61,15 @@ def find_endpoint(provider: str, settings: Settings, environ: Mapping[str, str])
         proxy = proxy_for(base, environ)
     except NetworkSettingError as error:
         raise UnusableProviderError(f'provider "{provider}": {error}') from None
+    backend = settings.backends.get(provider)
+    built_in = provider if backend is None or backend.base_url is None else None
 
     def speaking(protocol: Protocol) -> Endpoint:
-        usual = source.chat_dialect if protocol is CHAT else protocol.dialect
+        dialect = dialect_of(protocol.dialect, protocol.name, built_in, base.host)
         return Endpoint(
             base=_trimmed(base, source, protocol),
             protocol=protocol,
-            dialect=replace(dialect_at(base.host, protocol) or usual, context_window=source.context_window),
+            dialect=replace(dialect, context_window=source.context_window),
             credentials=_credentials(source.key_header or protocol.key_header, key, base),
             proxy=proxy,
             secrets=(key, *_secrets_in(base), *(_secrets_in(proxy) if proxy else ())),
@@ -76,9 +79,11 @@ def find_endpoint(provider: str, settings: Settings, environ: Mapping[str, str])
 
     if source.protocol:
         return speaking(PROTOCOLS[source.protocol])
-    if source.url_variable == "OLLAMA_HOST":
+    if built_in == "ollama":
         return replace(speaking(OLLAMA), compatible=speaking(CHAT))
-    if source.url_variable == "OPENAI_BASE_URL" and is_under(base.host, OPENAI_HOST):
+    # GPT-5.6 and later refuse tools by Chat Completions, which is all that the address of one deployment offers.
+    at_openai = built_in == "openai" and is_under(base.host, OPENAI_HOST)
+    if at_openai or (built_in == "azure" and "/deployments/" not in base.path):
         return replace(speaking(RESPONSES), compatible=speaking(CHAT))
     return speaking(CHAT)
 

@@ -14,6 +14,7 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from ...schemas import limits
+from .fields import as_arguments, as_object, as_text, decoded, present
 
 Kind = Literal["rate_limit", "server", "timeout", "auth", "billing", "capacity", "no_model", "permanent"]
 
@@ -100,6 +101,10 @@ class ModelError(Exception):
     def try_next(self) -> bool:
         """This backend is not there, lacks the model or denies access to it, so the next candidate may serve."""
         return self.unreachable or self.kind == "no_model" or (self.kind == "auth" and self.status == 403)
+
+    @property
+    def is_invalid_request(self) -> bool:
+        return self.kind == "permanent" and self.status in (400, 422)
 
     @property
     def broke_off(self) -> bool:
@@ -199,7 +204,17 @@ def _error_object(document: Any) -> dict[str, Any]:
         document = document["error"]
     if isinstance(document, str):
         return {"message": document}
-    return document if isinstance(document, dict) else {}
+    return _unwrapped(document) if isinstance(document, dict) else {}
+
+
+def _unwrapped(error: dict[str, Any]) -> dict[str, Any]:
+    """OpenRouter says "Provider returned error", and has the provider's own error in `metadata.raw`."""
+    if not (raw := as_object(error.get("metadata")).get("raw")):
+        return error
+    text = as_arguments(raw)
+    inner = _error_object(decoded(text))
+    message = ": ".join(filter(None, (as_text(error.get("message")), as_text(inner.get("message")) or text)))
+    return {**error, **present(**inner), "message": message, "gateway_code": error.get("code")}
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
@@ -208,7 +223,7 @@ def _objects(value: Any) -> list[dict[str, Any]]:
 
 def _code_fields(error: dict[str, Any]) -> list[Any]:
     details = [detail.get("error_code") or detail.get("reason") for detail in _objects(error.get("details"))]
-    return [*details, error.get("code"), error.get("type"), error.get("status")]
+    return [*details, error.get("code"), error.get("type"), error.get("status"), error.get("gateway_code")]
 
 
 def _codes(error: dict[str, Any]) -> list[str]:

@@ -43,6 +43,12 @@ class ModelReply(Frozen):
     masked: bool = False
     """It held a secret, and is no longer what the model said."""
 
+    @property
+    def message(self) -> Message:
+        return Message(
+            role="assistant", content=self.content, thinking=self.thinking, calls=self.calls, native=self.native
+        )
+
 
 @dataclass
 class Metering:

@@ -1,10 +1,11 @@
-"""Tool names and call ids in a spelling that every provider accepts."""
+"""Names of tools and parameters, and call ids, in a spelling that every provider accepts."""
 
 import hashlib
 import re
 
 _NAME_CHARS = 64
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+_PARAMETER = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 # No underscore is doubled or at an edge, so in the result `__` can only be a dot and `___` only precedes a digest.
@@ -16,11 +17,12 @@ def wire_name(qualified: str) -> str:
     readable = qualified.replace(".", "__")
     if len(readable) <= _NAME_CHARS and _PLAIN.fullmatch(qualified):
         return readable
-    suffix = "___" + _digest(qualified, 12)
-    stem = _UNSAFE.sub("_", readable[:_NAME_CHARS])
-    if not stem[:1].isalpha():
-        stem = "_" + stem
-    return stem[: _NAME_CHARS - len(suffix)] + suffix
+    return _with_digest(readable, qualified)
+
+
+def wire_parameter(name: str) -> str:
+    """Anthropic refuses every request with a tool whose parameter has another kind of name."""
+    return name if _PARAMETER.fullmatch(name) else _with_digest(name, name)
 
 
 def called_name(name: str) -> str:
@@ -34,6 +36,14 @@ def wire_call_id(call_id: str) -> str:
 
 def mint_call_id(seed: str) -> str:
     return "call_" + _digest(seed, 24)
+
+
+def _with_digest(readable: str, original: str) -> str:
+    suffix = "___" + _digest(original, 12)
+    stem = _UNSAFE.sub("_", readable[:_NAME_CHARS])
+    if not stem[:1].isalpha():
+        stem = "_" + stem
+    return stem[: _NAME_CHARS - len(suffix)] + suffix
 
 
 def _digest(text: str, length: int) -> str:

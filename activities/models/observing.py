@@ -11,7 +11,6 @@ from ...runtime.secrets import mask_data
 from ...runtime.span_content import shown_messages
 from ...runtime.spans import conversation, kind_of, watching
 from ...runtime.telemetry import current_tracer, measures
-from ...schemas.conversation import Message
 from .exchange import Metering, ModelReply, ModelRequest
 
 if TYPE_CHECKING:
@@ -41,8 +40,8 @@ def observed(
             attributes.update(_of_reply(reply, metering))
             watch.note(attributes)
             if watch.takes_content:
-                said = Message(role="assistant", content=reply.content, thinking=reply.thinking, calls=reply.calls)
-                watch.note({genai.OUTPUT_MESSAGES: shown_messages([said], finish_reason=reply.finish_reason[:100])})
+                said = shown_messages([reply.message], finish_reason=reply.finish_reason[:100])
+                watch.note({genai.OUTPUT_MESSAGES: said})
 
         if watch.takes_content:
             watch.note({genai.INPUT_MESSAGES: shown_messages(request.messages)})

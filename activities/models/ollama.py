@@ -9,7 +9,7 @@ from .dialects import Dialect
 from .exchange import ModelRequest
 from .fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
 from .names import called_name, wire_call_id
-from .turns import arguments_of, refuse_audio
+from .turns import arguments_of, in_usual_order, refuse_audio
 
 # Few and far apart, since Ollama loads the model again for each change of window.
 _WINDOWS = (8192, 16_384, 32_768, 65_536, 131_072)
@@ -48,7 +48,8 @@ def wider_window(request: ModelRequest, refused: int | None) -> int | None:
 
 def _prompt(request: ModelRequest) -> tuple[_Objects, _Objects]:
     names: dict[str, str] = {}
-    return [_message(message, names) for message in request.messages], [function_tool(tool) for tool in request.tools]
+    messages = [_message(message, names) for message in in_usual_order(request.messages)]
+    return messages, [function_tool(tool) for tool in request.tools]
 
 
 def _window(request: ModelRequest, messages: _Objects, tools: _Objects, bytes_per_token: int = _BYTES_PER_TOKEN) -> int:

@@ -1,7 +1,7 @@
 """The formats that a model server may speak, each by the name that `protocol` has in the settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from urllib.parse import quote
 
 from . import anthropic, chat_reply, chat_request, gemini, ollama, responses
@@ -59,24 +59,3 @@ GEMINI = Protocol(
 )
 OLLAMA = Protocol("ollama", "/api/chat", ollama.encode_request, ollama.ReplyDecoder, Dialect(OLLAMA_MODELS))
 PROTOCOLS = {protocol.name: protocol for protocol in (CHAT, RESPONSES, ANTHROPIC, GEMINI, OLLAMA)}
-
-OPENAI_CHAT = Dialect(OPENAI_MODELS, token_limit_field="max_completion_tokens", strict_schemas=True)
-_OPENAI_RESPONSES = replace(OPENAI_CHAT, least_max_tokens=16)
-OPENROUTER_CHAT = Dialect(strict_schemas=True, states_cost=True)
-_AZURE = ("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com")
-_DIALECT_OF_DOMAIN = {
-    **{("chat", domain): OPENAI_CHAT for domain in ("api.openai.com", *_AZURE)},
-    **{("responses", domain): _OPENAI_RESPONSES for domain in ("api.openai.com", *_AZURE)},
-    ("chat", "openrouter.ai"): OPENROUTER_CHAT,
-    ("chat", "generativelanguage.googleapis.com"): Dialect(stand_in_signature=gemini.STAND_IN_SIGNATURE),
-    ("anthropic", "api.anthropic.com"): replace(ANTHROPIC.dialect, caches_on_request=True),
-}
-
-
-def dialect_at(host: str, protocol: Protocol) -> Dialect | None:
-    known = _DIALECT_OF_DOMAIN.items()
-    return next((each for (name, domain), each in known if name == protocol.name and is_under(host, domain)), None)
-
-
-def is_under(host: str, domain: str) -> bool:
-    return f".{host}".endswith(f".{domain}")

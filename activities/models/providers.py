@@ -10,11 +10,9 @@ from urllib.parse import urlsplit
 from ...runtime.model_settings import LACKING
 from ...runtime.project import SETTINGS_FILE
 from ...runtime.settings import Settings
-from .dialects import Dialect
-from .protocols import OPENAI_CHAT, OPENROUTER_CHAT
+from .quirks import OPENAI_HOST
 
 CLAUDE_PROGRAM = "claude-cli"
-OPENAI_HOST = "api.openai.com"
 
 
 class UnusableProviderError(Exception):
@@ -34,7 +32,6 @@ class Source:
     version: str = ""
     """What an address is given that does not end in a version, for a protocol that adds none itself."""
     example: str = "http://localhost:8000/v1"
-    chat_dialect: Dialect = field(default_factory=Dialect)
     context_window: int | None = None
 
     @property
@@ -56,16 +53,9 @@ BUILT_IN = {
         ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         "gemini",
     ),
-    "ollama": Source(
-        "127.0.0.1",
-        "OLLAMA_HOST",
-        version="/v1",
-        chat_dialect=Dialect(nearest_efforts={"minimal": "low", "xhigh": "high"}, parses_arguments=True),
-    ),
-    "vllm": Source("", "VLLM_BASE_URL", ("VLLM_API_KEY",), chat_dialect=Dialect(parses_arguments=True)),
-    "openrouter": Source(
-        "https://openrouter.ai/api/v1", None, ("OPENROUTER_API_KEY",), needs_key=True, chat_dialect=OPENROUTER_CHAT
-    ),
+    "ollama": Source("127.0.0.1", "OLLAMA_HOST", version="/v1"),
+    "vllm": Source("", "VLLM_BASE_URL", ("VLLM_API_KEY",)),
+    "openrouter": Source("https://openrouter.ai/api/v1", None, ("OPENROUTER_API_KEY",), needs_key=True),
     "azure": Source(
         "",
         "AZURE_OPENAI_ENDPOINT",
@@ -74,7 +64,6 @@ BUILT_IN = {
         key_header="api-key",
         version="/openai/v1",
         example="https://NAME.openai.azure.com",
-        chat_dialect=OPENAI_CHAT,
     ),
 }
 

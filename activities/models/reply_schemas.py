@@ -39,11 +39,7 @@ def asked_in_words(request: ModelRequest) -> ModelRequest:
     messages = list(request.messages)
     if not any(text in message.content for message in messages):
         demand = f"Reply with JSON alone, valid under this JSON Schema:\n{text}"
-        # Some chat templates take one system message only.
-        if messages and messages[0].role == "system":
-            messages[0] = messages[0].model_copy(update={"content": f"{messages[0].content}\n\n{demand}"})
-        else:
-            messages.insert(0, Message(role="system", content=demand))
+        messages.append(Message(role="system", content=demand))
     return replace(request, messages=messages, schema=None)
 
 

@@ -16,12 +16,11 @@ from .fields import (
     as_objects,
     as_text,
     encoded,
-    is_json_object,
     present,
     valid_unicode,
 )
 from .names import called_name, wire_call_id
-from .turns import Block, blocks_of, image_url, refuse_audio
+from .turns import Block, blocks_of, image_url, in_usual_order, refuse_audio, valid_arguments
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS = ("response.output_text.delta", "response.refusal.delta")
@@ -31,7 +30,7 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
     refuse_audio(request.messages)
     body = present(
         model=request.model,
-        input=[item for message in request.messages for item in _items(message, dialect)],
+        input=[item for message in in_usual_order(request.messages) for item in _items(message, dialect)],
         # Strict is the default here, and would make every optional argument required.
         tools=[{"type": "function", **function_tool(tool)["function"], "strict": False} for tool in request.tools]
         or None,
@@ -65,7 +64,7 @@ def _items(message: Message, dialect: Dialect) -> list[dict[str, Any]]:
 def _output_item(block: Block, dialect: Dialect) -> dict[str, Any]:
     if block.call:
         function = block.call.function
-        arguments = function.arguments if is_json_object(function.arguments) or not dialect.parses_arguments else "{}"
+        arguments = valid_arguments(block.call) if dialect.parses_arguments else function.arguments
         call = {"call_id": wire_call_id(block.call.id), "name": called_name(function.name), "arguments": arguments}
         return {**block.fields, "type": "function_call", **call}
     if block.kind == "reasoning":

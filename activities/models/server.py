@@ -14,16 +14,19 @@ from cachetools import LRUCache
 from ...runtime import genai
 from ...schemas import limits
 from ...schemas.conversation import Message, NativeTurn
-from .concessions import LASTING, Concession, conceding, next_concession
+from .concessions import LASTING, UNSUPPORTED, Concession, conceding, next_concession
 from .connections import Connections
 from .decoding import Decoder
+from .dialects import Dialect
 from .endpoints import Endpoint
 from .errors import ModelError, broken_reply, no_connection, presentable, response_error
 from .exchange import Metering, ModelReply, ModelRequest
 from .fields import as_object, as_text, decoded
 from .ollama import wider_window
+from .parameters import ParameterNames
 from .protocols import OLLAMA, RESPONSES
 from .providers import table_of
+from .quirks import dialect_after
 
 _log = logging.getLogger(__name__)
 
@@ -42,8 +45,8 @@ _FIXES = {
 }
 
 
-class _NotOllamaError(ModelError):
-    """The address has no `/api/chat`, as behind a gateway that passes on only the compatible paths."""
+class _OnlyChatError(ModelError):
+    """The server does not offer the model by this protocol, and may do so by Chat Completions."""
 
 
 class Server:
@@ -52,6 +55,8 @@ class Server:
         self._endpoint = endpoint
         self._connections = Connections(tls, endpoint.proxy)
         self._conceded: LRUCache[tuple[object, ...], list[Concession]] = LRUCache(256)
+        self._dialects: LRUCache[tuple[str, str], Dialect] = LRUCache(256)
+        self._only_chat: set[str] = set()
 
     @property
     def states_cost(self) -> bool:
@@ -66,23 +71,26 @@ class Server:
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
     ) -> ModelReply:
-        endpoint = self._endpoint
-        if endpoint.protocol is RESPONSES and endpoint.compatible and any(each.audio for each in request.messages):
+        endpoint, names = self._endpoint, ParameterNames(request.tools)
+        request = names.in_request(request)
+        has_audio = endpoint.protocol is RESPONSES and any(each.audio for each in request.messages)
+        if endpoint.compatible and (has_audio or request.model in self._only_chat):
             endpoint = endpoint.compatible
         try:
             try:
-                return await self._negotiate(endpoint, request, on_text, metering)
-            except _NotOllamaError:
+                return names.in_reply(await self._negotiate(endpoint, request, on_text, metering))
+            except _OnlyChatError:
                 if endpoint.compatible is None:
                     raise
             endpoint = endpoint.compatible
-            answer = await self._negotiate(endpoint, request, on_text, metering)
+            reply = await self._negotiate(endpoint, request, on_text, metering)
         except ModelError as error:
             failure = self._explained(error, request.model, endpoint)
         else:
-            _log.warning("%s has only Ollama's compatible API, which cuts a long prompt silently", endpoint.address)
-            self._endpoint = endpoint
-            return answer
+            if self._endpoint.protocol is OLLAMA:
+                _log.warning("%s has only Ollama's compatible API, which cuts a long prompt silently", endpoint.address)
+            self._only_chat.add(request.model)
+            return names.in_reply(reply)
         # Raised out here so that the original, which may hold a secret, is not its context.
         raise failure
 
@@ -97,6 +105,8 @@ class Server:
         own = replace(request, messages=[_as_seen_by(author, message) for message in request.messages])
         settings = (request.model, request.temperature, request.think, bool(request.tools))
         made = list(self._conceded.get(settings, ()))
+        if learned := self._dialects.get((protocol.name, request.model)):
+            endpoint = replace(endpoint, dialect=learned)
         may_widen = protocol is OLLAMA and not endpoint.dialect.context_window
         while True:
             sent = protocol.fit(conceding(own, made), endpoint.dialect)
@@ -108,9 +118,16 @@ class Server:
             if overflowed and (window := wider_window(sent, endpoint.dialect.context_window)):
                 endpoint = replace(endpoint, dialect=replace(endpoint.dialect, context_window=window))
                 continue
-            if (concession := next_concession(outcome, sent, made)) is None:
+            if concession := next_concession(outcome, sent, made):
+                made.append(concession)
+            elif outcome.is_invalid_request and (other := dialect_after(str(outcome), endpoint.dialect, protocol.name)):
+                endpoint, learned = replace(endpoint, dialect=other), other
+            elif endpoint.dialect.chat_for_some_models and _is_not_offered(outcome):
+                raise _OnlyChatError(str(outcome), outcome.kind, status=outcome.status)
+            else:
                 raise outcome
-            made.append(concession)
+        if learned:
+            self._dialects[protocol.name, request.model] = learned
         if made:
             self._conceded[settings] = [name for name in made if name in LASTING]
 
@@ -137,7 +154,7 @@ class Server:
             raise ModelError('a SOCKS proxy needs one more package: pip install "httpx[socks]"') from None
         refusal = response_error(response.status_code, response.headers, body)
         if protocol is OLLAMA and refusal.status in (404, 405) and not _is_ollamas(body):
-            raise _NotOllamaError(str(refusal), refusal.kind, status=refusal.status)
+            raise _OnlyChatError(str(refusal), refusal.kind, status=refusal.status)
         return refusal
 
     def _explained(self, error: ModelError, model: str, endpoint: Endpoint) -> ModelError:
@@ -156,6 +173,10 @@ def _as_seen_by(author: NativeTurn, message: Message) -> Message:
     if made is None or (made.provider, made.model, made.protocol) == (author.provider, author.model, author.protocol):
         return message
     return message.model_copy(update={"native": None})
+
+
+def _is_not_offered(refusal: ModelError) -> bool:
+    return refusal.status == 404 or (refusal.is_invalid_request and bool(UNSUPPORTED.search(str(refusal))))
 
 
 def _is_ollamas(error_body: bytes) -> bool:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from ...schemas.conversation import Attachment, Message, ToolCall
 from ...schemas.tools import ToolSpec
+from ..tools.arguments import decoded_arguments
 from .errors import ModelError
-from .fields import as_object, decoded
+from .fields import as_object, decoded, is_json_object
 
 # How the base64 of each format begins.
 _IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
@@ -55,6 +56,18 @@ def system_text(messages: Iterable[Message]) -> str:
     return "\n\n".join(message.content for message in messages if message.role == "system" and message.content.strip())
 
 
+def in_usual_order(messages: Sequence[Message]) -> list[Message]:
+    """Return one system message and then the turns, of which the last is not the model's.
+
+    Chat templates such as Qwen's refuse a second system message. A last turn of the model is refused by Claude, and
+    taken by others for the beginning of the reply.
+    """
+    turns = [message for message in messages if message.role != "system"]
+    if not turns or turns[-1].role == "assistant":
+        turns.append(Message(role="user", content=_GO_ON))
+    return [Message(role="system", content=system), *turns] if (system := system_text(messages)) else turns
+
+
 def alternating(
     messages: Sequence[Message], parts_of: Callable[[Message], list[dict[str, Any]]]
 ) -> list[tuple[bool, list[dict[str, Any]]]]:
@@ -75,10 +88,13 @@ def alternating(
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
     """For the formats that have no place for arguments that are not a JSON object."""
-    try:
-        return as_object(json.loads(call.function.arguments))
-    except (ValueError, RecursionError):
-        return {}
+    return decoded_arguments(call.function.arguments) or {}
+
+
+def valid_arguments(call: ToolCall) -> str:
+    """Return the arguments as the model wrote them if that is a JSON object, and else as the tool got them."""
+    text = call.function.arguments
+    return text if is_json_object(text) else json.dumps(arguments_of(call), ensure_ascii=False)
 
 
 def parameters_of(tool: ToolSpec) -> dict[str, Any]:

@@ -245,12 +245,4 @@ def _message(reply: ModelReply, request: ModelRequest, name: str, now: datetime)
         unique = call.id if call.id and call.id not in taken else f"call_{name_of(name, position)[:24]}"
         taken.add(unique)
         calls.append(call.model_copy(update={"id": unique}))
-    return Message(
-        id=name[:16],
-        role="assistant",
-        content=reply.content,
-        thinking=reply.thinking,
-        calls=tuple(calls),
-        timestamp=timestamp(now),
-        native=reply.native,
-    )
+    return reply.message.model_copy(update={"id": name[:16], "calls": tuple(calls), "timestamp": timestamp(now)})

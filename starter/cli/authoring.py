@@ -11,6 +11,7 @@ import typer
 
 from ...runtime.project import DEFINITION_SUFFIXES, SETTINGS_FILE, Project, definitions_in
 from ...schemas.errors import ChainwrightError, RefusedError
+from ...schemas.suggestions import SUGGESTED_MODEL
 from . import terminal
 from .options import AsJson, Strict
 
@@ -40,7 +41,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Pat
                 terminal.say(f"kept     {kept}")
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(source.read_bytes())
+            target.write_bytes(source.read_bytes().replace(b"SUGGESTED_MODEL", SUGGESTED_MODEL.encode()))
             terminal.say(f"created  {target}")
     except OSError as error:
         raise RefusedError(f"cannot write {error.filename}: {error.strerror}") from None

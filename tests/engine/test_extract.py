@@ -68,6 +68,19 @@ async def test_each_invalid_reply_is_a_failed_attempt_that_says_why(lab):
         assert why in step.error
 
 
+async def test_a_further_attempt_shows_the_model_its_reply_and_what_is_wrong_with_it(lab):
+    cut_off = {"content": '{"size', "finish_reason": "length"}
+    lab.model.script({"content": '{"size": 0}'}, cut_off, {"content": '{"size": 2}'})
+
+    record = await lab.run(chain(extracting(retry_on_failure=2)))
+
+    first, second, third = (request.body["messages"] for request in lab.model.requests)
+    *asked, reply, correction = second
+    assert (record.output, asked, third) == ({"size": 2}, first, first)
+    assert (reply, correction["role"]) == ({"role": "assistant", "content": '{"size": 0}'}, "user")
+    assert "$.size: 0 is less than the minimum" in correction["content"]
+
+
 async def test_a_schema_that_points_to_a_server_is_refused_and_not_fetched(lab):
     with pytest.raises(InvalidChainError, match="no schema inside it"):
         await lab.client.start(chain(extracting(extract={"schema": {"$ref": f"{lab.model.origin}/schema.json"}})))

@@ -39,6 +39,11 @@ def ask(claude, tmp_path):
     return ask
 
 
+@pytest.mark.parametrize(("reason", "ending"), [("max_tokens", "length"), ("refusal", "refusal"), ("tool_use", "stop")])
+async def test_the_program_says_how_its_reply_ended(ask, reason, ending):
+    assert (await ask({"result": "We will", "fields": {"stop_reason": reason}})).finish_reason == ending
+
+
 async def test_the_program_runs_in_the_project_and_its_usage_and_cost_are_kept(ask, claude, tmp_path):
     shown = []
     used = {"small": {"costUSD": 0.0001}, "large": {"costUSD": 0.0019}}

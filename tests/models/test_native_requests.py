@@ -100,7 +100,8 @@ def gemini(**config):
         ("anthropic", "claude-opus-5-5", "off", adaptive("low")),
         ("anthropic", "claude-opus-4-7", "off", {"thinking": {"type": "disabled"}, "output_config": None}),
         ("anthropic", "claude-haiku-4-5", "low", {"thinking": {"type": "enabled", "budget_tokens": 2048}}),
-        ("gemini", "gemini-2.5-flash", "off", gemini(thinkingBudget=0)),
+        ("gemini", "gemini-2.5-flash-lite", "off", gemini(thinkingBudget=0)),
+        ("gemini", "gemini-2.5-flash", "off", gemini(thinkingBudget=512)),
         ("gemini", "gemini-2.5-pro", "off", gemini(thinkingBudget=512)),
         ("gemini", "gemini-3.1-flash-lite-preview", "off", gemini(thinkingLevel="MINIMAL")),
         ("gemini", "models/gemini-3-pro-preview", "medium", gemini(thinkingLevel="HIGH")),
@@ -144,18 +145,10 @@ async def test_a_temperature_that_the_model_refuses_is_left_out_and_reported_onc
     assert caplog.messages == ([] if kept else [f"{protocol}/{model} was asked without: temperature"])
 
 
-@pytest.mark.parametrize(
-    ("provider", "fields", "sent"),
-    [
-        ("openai", {"max_tokens": 5}, {"max_output_tokens": 16, "store": False}),
-        ("anthropic", {"tools": [ToolSpec(provider="p", name="t")]}, {"cache_control": {"type": "ephemeral"}}),
-        ("anthropic", {}, {"cache_control": None}),
-    ],
-)
-def test_what_only_a_providers_own_host_is_sent(provider, fields, sent):
-    endpoint = find_endpoint(provider, Settings(), {f"{provider.upper()}_API_KEY": "k"})
-    body = json.loads(endpoint.protocol.encode(ModelRequest("m", [], **fields), endpoint.dialect))
-    assert {key: body.get(key) for key in sent} == sent
+def test_openai_is_sent_its_least_token_limit_and_stores_nothing():
+    endpoint = find_endpoint("openai", Settings(), {"OPENAI_API_KEY": "k"})
+    body = json.loads(endpoint.protocol.encode(ModelRequest("m", [], max_tokens=5), endpoint.dialect))
+    assert (body["max_output_tokens"], body["store"]) == (16, False)
 
 
 @pytest.mark.parametrize(

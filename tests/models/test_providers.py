@@ -69,7 +69,7 @@ GENERATE = "models/m:streamGenerateContent?alt=sse"
                 "azure",
                 {"AZURE_OPENAI_ENDPOINT": f"https://x.openai.azure.com{path}", "AZURE_OPENAI_API_KEY": "k"},
                 None,
-                "https://x.openai.azure.com/openai/v1/chat/completions",
+                "https://x.openai.azure.com/openai/v1/responses",
                 {"api-key": "k"},
             )
             for path in ("", "/", "/openai", "/openai/v1/")

@@ -29,7 +29,7 @@ def turn(*calls):
 def body_for(base_url, messages=(), **fields):
     """What would be sent to this URL. Nothing is."""
     endpoint = find_endpoint("openai", Settings(), {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "k"})
-    return json.loads(encode_request(ModelRequest("m", messages, **fields), endpoint.dialect))
+    return json.loads(encode_request(ModelRequest("m", messages, **fields), (endpoint.compatible or endpoint).dialect))
 
 
 def test_an_ordinary_wire_name_is_readable():
@@ -83,7 +83,7 @@ async def test_settings_that_are_not_given_are_not_sent(ask, server):
 
 async def test_thinking_is_never_sent(ask, server):
     await ask({}, messages=[Message(role="assistant", content="Yes", thinking="Hmm", id="1", timestamp="now")])
-    assert server.requests[0].body["messages"] == [{"role": "assistant", "content": "Yes"}]
+    assert server.requests[0].body["messages"][0] == {"role": "assistant", "content": "Yes"}
 
 
 async def test_images_and_audio_are_sent_as_parts(ask, server):

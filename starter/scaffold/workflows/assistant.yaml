@@ -1,4 +1,4 @@
-# CHAINWRIGHT_MODEL=openai/gpt-4.1-mini chainwright run assistant "How many words are in 'to be or not to be'?"
+# chainwright run assistant "How many words are in 'to be or not to be'?"
 id: assistant
 description: A model that may use tools, for at most five rounds.
 token_limit: 32000
@@ -8,7 +8,7 @@ tasks:
     system_instruction: You are a concise assistant. Today is {{date}}.
     execute_config:
       tools: [words]
-      max_tokens: 1000
+      max_tokens: 8000
       retry_policy: {max_attempts: 3, initial_backoff: 1s}
     transition:
       branches:
@@ -25,4 +25,4 @@ tasks:
   - id: conclude
     handler: chat_completion
     system_instruction: Answer now, with what you have.
-    execute_config: {tools: [], max_tokens: 1000}
+    execute_config: {tools: [], max_tokens: 8000}
