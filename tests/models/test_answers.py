@@ -1,0 +1,157 @@
+"""Only a whole answer is acted on, and reasoning is no part of it."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models.streams import delta, stream
+from models.test_runs import configure
+
+from chainwright.activities.models.answers import LiveAnswer, fault_of, without_reasoning
+from chainwright.schemas.conversation import Message
+from support.lab import agent, calls, chain, chat, probe, reply_of, task, when
+from support.native_server import PROTOCOLS, events, framed
+
+HALF = "We will refund you $1"
+OBJECT = {"schema": {"type": "object"}}
+
+
+def said(text):
+    return Message(role="assistant", content=text)
+
+
+def ended(protocol, *replacements):
+    """A reply of half a sentence, with words of its stream replaced."""
+    body = b"".join(framed(protocol, each) for each in events(protocol, {"content": HALF, "cut": True}))
+    for old, new in replacements:
+        assert old.encode() in body
+        body = body.replace(old.encode(), new.encode())
+    return {"raw": body}
+
+
+def incomplete(reason):
+    details = f'"incomplete_details": {{"reason": "{reason}"}}'
+    return ended("responses", ('"status": "incomplete"', f'"status": "incomplete", {details}'))
+
+
+@pytest.mark.parametrize(
+    ("protocol", "entry", "cause"),
+    [
+        *((protocol, {"content": HALF, "cut": True}, "cut off") for protocol in PROTOCOLS),
+        ("chat", {"content": HALF, "finish_reason": "length"}, "cut off"),
+        ("chat", {"content": HALF, "finish_reason": "model_length"}, "cut off"),
+        ("chat", {"content": HALF, "finish_reason": "content_filter"}, "content filter"),
+        ("chat", {"content": HALF, "finish_reason": "abort"}, "abort"),
+        ("chat", stream(delta(refusal=HALF)), "refusal"),
+        ("responses", incomplete("content_filter"), "content filter"),
+        ("responses", incomplete("reasoning_deadline_exceeded"), "reasoning_deadline_exceeded"),
+        ("responses", ended("responses", ('"output_text", "text"', '"refusal", "refusal"')), "refusal"),
+        ("anthropic", ended("anthropic", ("max_tokens", "refusal")), "refusal"),
+        ("anthropic", ended("anthropic", ("max_tokens", "pause_turn")), "pause_turn"),
+        ("anthropic", ended("anthropic", ("max_tokens", "model_context_window_exceeded")), "cut off"),
+        ("gemini", ended("gemini", ("MAX_TOKENS", "SAFETY")), "SAFETY"),
+        ("gemini", ended("gemini", ("MAX_TOKENS", "CONTINUATION")), "cut off"),
+        ("ollama", ended("ollama", ('"length"', '"unload"')), "unload"),
+    ],
+)
+async def test_each_early_ending_is_named_and_keeps_its_text(speak, protocol, entry, cause):
+    reply = await speak(protocol, entry)
+
+    assert reply.content == HALF
+    assert cause in fault_of(reply.message, reply.finish_reason)
+    assert (fault_of(reply.message, reply.finish_reason, allow_truncated=True) is None) == (cause == "cut off")
+
+
+async def test_a_reply_that_used_all_its_tokens_is_cut_off_although_the_server_says_tool_calls(ask):
+    reply = await ask({**calls({}), "usage": {"prompt_tokens": 5, "completion_tokens": 9}}, max_tokens=9)
+    assert reply.finish_reason == "length"
+
+
+@pytest.mark.parametrize("reason", ["", "stop", "STOP", "eos", "end_turn", "tool_calls"])
+def test_a_normal_ending_is_an_answer_unless_it_is_empty(reason):
+    assert fault_of(said("Yes"), reason) is None
+    assert fault_of(said(" \n"), reason) == "is empty"
+
+
+async def test_half_a_sentence_fails_each_handler_and_is_on_record(lab):
+    route = task("first", "route", "probe", [when("equals", "We", "probe")])
+    for first in (chat("first", goto="probe"), route, task("first", "extract", "probe", extract=OBJECT)):
+        lab.model.script({"content": HALF, "finish_reason": "length"})
+        record = await lab.run(chain(first, probe()))
+
+        assert (record.status, record.task, lab.calls) == ("FAILED", "first", [])
+        assert "cut off" in record.steps[0].error
+        assert HALF in record.steps[0].error
+        assert record.usage.output_tokens > 0
+
+
+async def test_allow_truncated_takes_cut_text_but_neither_calls_nor_nothing(lab):
+    entries = [calls({}), {"content": ""}, {"content": HALF}]
+    lab.model.script(*(entry | {"finish_reason": "length"} for entry in entries))
+    definition = agent({"allow_truncated": True})
+    definition["tasks"][0]["retry_on_failure"] = 2
+    record = await lab.run(definition)
+
+    assert (reply_of(record), record.output["finishReason"], lab.calls) == (HALF, "length", [])
+    assert [bool(step.error) for step in record.steps] == [True, True, False]
+
+
+async def test_a_refusal_just_after_a_call_began_runs_no_tool(lab, native):
+    configure(lab, native, "anthropic/m")
+    began = events("anthropic", {"tool_calls": [{"name": "probe.work", "arguments": ""}]})
+    began[-2]["delta"]["stop_reason"] = "refusal"
+    native.script({"raw": [framed("anthropic", each) for each in began]})
+    record = await lab.run(agent())
+
+    assert (record.status, lab.calls) == ("FAILED", [])
+    assert "refusal" in record.error
+
+
+@pytest.mark.parametrize(
+    ("text", "thinking", "content"),
+    [
+        ("<think>35?</think>42", "35?", "42"),
+        ("\n<think>\n\n</think>\n\n42", "", "42"),
+        ("<thinking>a</thinking> <reasoning>b</reasoning>42", "a\n\nb", "42"),
+        ("[THINK]35?[/THINK]42", "35?", "42"),
+        ("35?\n</think>\n\n42", "35?", "42"),
+        ("<think>35, or perhaps", "35, or perhaps", ""),
+        ("Models write <think>a</think> first.", "", "Models write <think>a</think> first."),
+        ("Cut at `</think>`.", "", "Cut at `</think>`."),
+        ("  42", "", "  42"),
+    ],
+)
+def test_leading_reasoning_goes_to_thinking(text, thinking, content):
+    reply = without_reasoning(said(text), [])
+    assert (reply.thinking, reply.content) == (thinking, content)
+
+
+def test_a_closing_tag_that_the_prompt_holds_is_a_quotation():
+    reply = said("The log says a</think>b")
+    assert without_reasoning(reply, [Message(role="user", content="Log: a</think>b")]) == reply
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.sampled_from(["", "<think>a <b></think>\n", " <think>a</think><thought>b</thought>"]), st.data())
+def test_live_text_begins_after_the_reasoning_however_it_is_split(reasoning, data):
+    text, shown = f"{reasoning}<b>42</b> <think>", []
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
+    live = LiveAnswer(shown.append)
+    for start, end in pairwise(cuts):
+        live.take(text[start:end])
+    assert "".join(shown) == "<b>42</b> <think>"
+
+
+async def test_no_handler_takes_reasoning_for_the_answer(lab):
+    thought = '<think>Perhaps {"total": 35}, which is unsafe.</think>'
+    lab.model.script(*({"content": thought + answer} for answer in ("safe", '{"total": 42}', "Done")))
+    branches = [when("equals", "unsafe", "end"), when("equals", "safe", "read")]
+    last = chat(prompt_template="{{.read.total}}")
+    record = await lab.run(
+        chain(task("sort", "route", branches=branches), task("read", "extract", "chat", extract=OBJECT), last)
+    )
+
+    question, reply = record.output["messages"]
+    assert (question["content"], reply["content"]) == ("42", "Done")
+    assert "35" in reply["thinking"]
