@@ -4,11 +4,12 @@ import json
 
 import pytest
 
+from support.command import Command
 from support.lab import after, chain, chat, path_of, reply_of, task, when
 
 pytestmark = pytest.mark.live
 
-BRIEF = {"temperature": 0, "max_tokens": 60}
+BRIEF = {"temperature": 0, "max_tokens": 60, "allow_truncated": True}
 WEATHER = """
 def register(manager):
     manager.register_tool(
@@ -41,6 +42,16 @@ async def test_a_route_takes_the_branch_of_its_eval_and_passes_its_input_on(live
     routed, taken = record.steps
     assert taken.task == (routed.eval if routed.eval in labels else "other")
     assert routed.usage.output_tokens > 0
+
+
+async def test_doctor_tries_the_model(real_model, live):
+    variable = "OLLAMA_HOST" if real_model.server == "ollama" else "OPENAI_BASE_URL"
+
+    ended = await Command(live.root)("doctor", "--model", "--json", **{variable: real_model.base_url})
+
+    checks = {check["subject"]: check for check in ended.json}
+    assert [checks[subject]["verdict"] for subject in ("text", "tool call", "schema")] == ["ok"] * 3, checks
+    assert checks["cost"]["detail"].startswith("4 model calls")
 
 
 async def test_a_chat_adds_one_reply_and_counts_its_tokens(live):
