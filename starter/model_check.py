@@ -10,7 +10,7 @@ from ..activities.models.backends import Backends
 from ..activities.models.errors import ModelError
 from ..activities.models.exchange import ModelRequest
 from ..activities.models.providers import is_program
-from ..activities.steps.metering import Meter
+from ..activities.steps.pricing import Meter
 from ..compiler.pinning import HOW_TO_SET_A_MODEL
 from ..runtime.project import Project
 from ..runtime.settings import load_settings

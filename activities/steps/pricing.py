@@ -1,12 +1,52 @@
-"""A cost limit holds only for models with a price."""
+"""What requests to models use and cost. A cost limit holds only for models with a price."""
 
+import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from ...compiler.pinning import PinError
 from ...schemas.pin import ModelChoice
 from ...schemas.plan import Plan
+from ...schemas.usage import Usage
 from ..models.backends import Backends
+from ..models.errors import ModelError
+from ..models.exchange import Metering, ModelReply, ModelRequest
+from . import tokens
+
+_BYTES_PER_TOKEN = 4
+
+
+@dataclass
+class Meter:
+    """Sends one request to its candidates, and sums their tokens and cost: as reported, or else as estimated."""
+
+    backends: Backends
+    request: ModelRequest
+    used: Usage = Usage()  # noqa: RUF009 - immutable
+
+    async def complete(self, provider: str, model: str, on_text: Callable[[str], None] | None) -> ModelReply:
+        metering = Metering()
+        try:
+            reply = await self.backends.complete(provider, replace(self.request, model=model), on_text, metering)
+        except (ModelError, TimeoutError, asyncio.CancelledError) as error:
+            # A server that refused the request bills nothing. One that fell silent may have been at work.
+            refused = isinstance(error, ModelError) and not error.broke_off
+            if metering.received_bytes or metering.usage.tokens or metering.cost or not refused:
+                self._add(self._estimated(provider, model, metering))
+            raise
+        unreported = metering.received_bytes and not reply.usage.tokens
+        self._add(self._estimated(provider, model, metering) if unreported else reply.usage)
+        return reply
+
+    def _estimated(self, provider: str, model: str, metering: Metering) -> Usage:
+        sent = metering.input_tokens or tokens.count_request(self.request.messages, self.request.tools)
+        # A count from the start of a stream that then broke is too low.
+        written = max(metering.output_tokens, metering.received_bytes // _BYTES_PER_TOKEN)
+        return self.backends.priced(provider, model, replace(metering, input_tokens=sent, output_tokens=written))
+
+    def _add(self, usage: Usage) -> None:
+        self.used += usage.model_copy(update={"model_calls": 0})
 
 
 def is_priced(backends: Backends, provider: str, model: str) -> bool:

@@ -30,8 +30,7 @@ from ..models.answers import fault_of, without_reasoning
 from ..models.errors import ModelError
 from ..models.exchange import ModelReply, ModelRequest
 from .errors import AttemptError, BackOffError, OverBudgetError, UnfitError
-from .metering import Meter
-from .pricing import is_priced
+from .pricing import Meter, is_priced
 from .scene import Work
 from .streaming import live_text
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from ...schemas.conversation import Message
 from ...schemas.text import clip
 from ..models.exchange import ModelRequest
+from ..models.labels import label_in_json, label_of, mentions_a_label
 from . import tokens
 from .errors import AttemptError
-from .labels import label_in_json, label_of, mentions_a_label
 from .requesting import Reply, ask_model
 from .scene import Done, Work
 

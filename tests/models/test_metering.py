@@ -10,7 +10,7 @@ from models.streams import DONE, delta, event
 from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import Metering, ModelRequest
-from chainwright.activities.steps.metering import Meter
+from chainwright.activities.steps.pricing import Meter
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.budget import Budget
 from chainwright.schemas.conversation import Message

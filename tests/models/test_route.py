@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from chainwright.activities.steps.labels import label_in_json, label_of, mentions_a_label
+from chainwright.activities.models.labels import label_in_json, label_of, mentions_a_label
 from chainwright.schemas.budget import Budget
 from support.lab import chain, kill, path_of, task, when
 
