@@ -22,6 +22,7 @@ from chainwright.runtime.encryption_runner import KeylessRunner
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
 from chainwright.runtime.settings import Settings, load_settings
+from chainwright.runtime.store import note_last_store
 from chainwright.runtime.telemetry import tracing
 from chainwright.runtime.temporal import Target, connect, route_sdk_log
 from chainwright.runtime.tenants import move_in
@@ -64,7 +65,9 @@ async def working(
     *,
     activities: Activities | None = None,
 ) -> AsyncIterator[Worker]:
-    activities = activities or Activities(project, settings, environ)
+    if activities is None:
+        activities = Activities(project, settings, environ)
+        note_last_store(project, settings)
     await asyncio.to_thread(activities.store.check)
     tenant = await move_in(activities.store, client, settings.task_queue)
     worker = Worker(

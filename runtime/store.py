@@ -32,7 +32,7 @@ from .store_errors import DamagedValueError, StoreUnavailableError
 from .store_folder import Folder
 from .store_medium import HEADER, Hold, Medium, digest_of, value_name
 
-__all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of"]
+__all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of", "note_last_store"]
 
 FORMAT_VERSION = 1
 _BATCHED_BYTES = 64 * 1024
@@ -63,23 +63,19 @@ class Store:
 
     @classmethod
     def of(cls, project: Project, settings: Settings) -> "Store":
-        """The project's store. One that it has used before is never made anew, since that would hide the loss."""
+        """The project's store. The one that its worker last used is never made anew, which would hide the loss."""
         where = _place_of(project, settings)
         medium = Folder(where, keyring()) if isinstance(where, Path) else where
-        note, setting, used = project.state / _LAST_STORE, os.fsencode(settings.store or "store"), None
+        note, used = project.state / _LAST_STORE, None
         with suppress(OSError):
             used = note.read_bytes()
-        if used == setting and medium.read_now(HEADER) is None:
+        if used == _setting(settings) and medium.read_now(HEADER) is None:
             raise StoreUnavailableError(
                 f"the value store {medium.place} is gone, and with it the inputs, results and asks of the project's "
-                f"runs. Mount or restore it; to begin with an empty store instead, delete {note}"
+                f"runs. Mount or restore it. To begin with an empty store instead, stop the workers (`chainwright "
+                f"down`) and delete {note}"
             )
-        store = cls(where)
-        # On a cluster the project may have no state folder, or a read-only one.
-        with suppress(OSError):
-            if used != setting:
-                note.write_bytes(setting)
-        return store
+        return cls(where)
 
     def check(self) -> None:
         """Refuse a store in which this process could not make calls safely. It blocks."""
@@ -238,6 +234,18 @@ class Claim:
         async with self._store.batched_values() as values:
             first = await self._hold.finish(sealed, values)
         return result if first is None else self._store.open_result(self._file, first)
+
+
+def note_last_store(project: Project, settings: Settings) -> None:
+    """Have `Store.of` expect the store from now on."""
+    # On a cluster the project may have no state folder, or a read-only one.
+    with suppress(OSError):
+        (project.state / _LAST_STORE).write_bytes(_setting(settings))
+
+
+def _setting(settings: Settings) -> bytes:
+    """Not the store's place, which changes when the project moves."""
+    return os.fsencode(settings.store or "store")
 
 
 def _place_of(project: Project, settings: Settings) -> Path | Medium:
