@@ -121,7 +121,7 @@ def _quantities(
     spelt = {written: unit_name(written) for _, _, written in read}
     own, stated = set(spelt.values()) - {""}, column.unit(units)
     for unit in (stated, *own):
-        if given and unit in units and units[unit] != units[given]:
+        if given and unit and unit in units and units[unit] != units[given]:
             raise TableError(
                 None, f"{column} is in {unit}, and not in {given}; leave the flag out, or correct the file"
             )

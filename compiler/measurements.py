@@ -131,30 +131,29 @@ def _split(lines: Sequence[Line], separator: str) -> Iterator[Row]:
             yield Row(record.line, cells, record.fault)
 
 
-def _has_time_unit(file: MeasurementFile, time: Column | None) -> bool:
-    return file.time_unit is not None or (time is not None and (time.is_clock or time.states(SECONDS)))
+def _has_time_unit(file: MeasurementFile, time: Column) -> bool:
+    return file.time_unit is not None or time.is_clock or time.states(SECONDS)
 
 
-def _has_temperature_unit(file: MeasurementFile, temperature: Column | None) -> bool:
-    return file.temperature_unit is not None or (temperature is not None and temperature.states(SCALES))
+def _has_temperature_unit(file: MeasurementFile, temperature: Column) -> bool:
+    return file.temperature_unit is not None or temperature.states(SCALES)
 
 
 def _unsettled(table: Table, file: MeasurementFile, time: Column | None, temperature: Column | None) -> TableError:
     """The refusal of a file that leaves a column or a unit open. It names every flag that is needed."""
     times, temperatures = ([column] if column else table.columns for column in (time, temperature))
     # Before a column is chosen, its unit is asked for only if no column has one.
-    open_points = {
-        "--time COLUMN": time is None and "which column is the time",
-        f"--time-unit {_TIME_UNITS}": not any(_has_time_unit(file, each) for each in times)
-        and f"the unit of {time or 'time'}",
-        "--temperature COLUMN": temperature is None and "which column is the temperature",
-        f"--temperature-unit {_TEMPERATURE_UNITS}": not any(_has_temperature_unit(file, each) for each in temperatures)
-        and f"the unit of {temperature or 'temperature'}",
-    }
-    points = {flag: point for flag, point in open_points.items() if point}
-    return TableError(
-        None, f"the file does not say {', nor '.join(points.values())}; add {' '.join(points)}{table.listed()}"
-    )
+    points: dict[str, str] = {}
+    if time is None:
+        points["--time COLUMN"] = "which column is the time"
+    if not any(_has_time_unit(file, each) for each in times):
+        points[f"--time-unit {_TIME_UNITS}"] = f"the unit of {time or 'time'}"
+    if temperature is None:
+        points["--temperature COLUMN"] = "which column is the temperature"
+    if not any(_has_temperature_unit(file, each) for each in temperatures):
+        points[f"--temperature-unit {_TEMPERATURE_UNITS}"] = f"the unit of {temperature or 'temperature'}"
+    problem = f"the file does not say {', nor '.join(points.values())}"
+    return TableError(None, f"{problem}; add {' '.join(points)}{table.listed()}")
 
 
 def _given_unit(given: str | None, flag: str, known: Collection[str]) -> str | None:

@@ -28,14 +28,14 @@ def find_header(lines: Sequence[Line], separator: str | None, knows: Callable[[s
     records = list(read_records(lines, separator))
     if not (rows := [record for record in records if not record.is_blank]):
         return None
-    known = next((row for row in rows if any(map(knows, row.filled))), None)
+    # Below the first row, a known name beside a number is data, like "input" in a column of directions.
+    named = (row for row in rows if any(map(knows, row.filled)) and (row is rows[0] or not _has_values(row)))
+    known = next(named, None)
     header = known or _unknown_header(records, rows)
     above = [record for record in records if rows[0].line <= record.line < header.line]
     below = [row for row in rows if row.line > header.line]
     if above and not _is_title(above, header, below, is_known=known is not None):
-        if not (known and _is_data(known, rows[0])):
-            raise _ambiguous(rows[0], header)
-        header, above = rows[0], []
+        raise _ambiguous(rows[0], header)
     if header.fault:
         raise TableError(header.line, header.fault)
     if not known and (value := next(filter(_is_no_name, header.filled), None)):
@@ -91,11 +91,6 @@ def _is_title(above: Sequence[Record], header: Record, below: Sequence[Record], 
     # A spreadsheet pads a title to the table's width.
     padded = width > 2 and all(len(row.cells) == len(header.cells) for row in rows)
     return is_known or set_apart or padded or any(map(_has_values, below))
-
-
-def _is_data(row: Record, first: Record) -> bool:
-    """Whether a row that holds a known name is data all the same, under a first row that names every column."""
-    return len(first.filled) == len(row.cells) > 1 and _has_values(row) and not _has_values(first)
 
 
 def _has_values(row: Record) -> bool:

@@ -78,7 +78,8 @@ class Spending:
     def _offer(self, line: int, used: Usage, stopped_by: Limit | None) -> Budget | None:
         left, given = left_of(self.budget, self._used), limits_of(self.budget)
         # A limit of 0 is reached from the start, and stops only the lines that try such a call.
-        for limit in [stopped_by] if stopped_by else [name for name in given if given[name]]:
+        needed: list[Limit] = [stopped_by] if stopped_by else [name for name in given if given[name]]
+        for limit in needed:
             if not getattr(left, limit):
                 self.reached = limit
                 raise BudgetSpentError(

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -148,6 +149,24 @@ def test_rows_of_units_and_of_totals_are_refused_and_not_run(reading):
     units, ada, total = read("id,input,amount\n,,$\n1,Ada,10\nTotal,,10\n", reading)
 
     assert ("row of units" in units.fault, ada.fault, "row of totals" in total.fault) == (True, None, True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_table_is_read_whole_or_refused_whatever_its_title_and_cells(seed):
+    chance, outcomes = random.Random(seed), set()
+    for _ in range(100):
+        names = chance.sample(["id", "port", "name", "note"], chance.randint(2, 4))
+        cells = ["input", "Ada", "3", "1.5", "a, b", "x;y", "two\nlines", "2024-03-01", ""]
+        rows = [[f"row {number}", *chance.choices(cells, k=len(names) - 1)] for number in range(chance.randint(1, 5))]
+        title = chance.choice([[], [["Orders"]], [["Orders", *[""] * (len(names) - 1)]], [["Orders"], []]])
+        table = io.StringIO()
+        csv.writer(table, delimiter=chance.choice(",;\t")).writerows([*title, names, *rows])
+        try:
+            assert inputs(table.getvalue(), OBJECTS) == [dict(zip(names, row, strict=True)) for row in rows]
+            outcomes.add("read")
+        except RefusedError:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}
 
 
 def test_an_index_with_no_name_is_kept():
