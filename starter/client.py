@@ -135,7 +135,7 @@ class Client:
         with self._link.reporting():
             await self._lookout.describe(run_id)
             try:
-                await (await self._link.client()).get_workflow_handle(run_id).cancel(rpc_timeout=RPC_TIMEOUT)
+                await (await self._link.active_client()).get_workflow_handle(run_id).cancel(rpc_timeout=RPC_TIMEOUT)
             except RPCError as error:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise
