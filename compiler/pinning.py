@@ -10,12 +10,13 @@ from pathlib import Path
 from ..schemas.pin import ModelChoice, Pin
 from ..schemas.plan import MODEL_HANDLERS, Plan, Task
 from ..schemas.policy import OLD_WEB, WEB, Policy
+from ..schemas.suggestions import SUGGESTED_MODEL
 from ..schemas.tools import ToolSpec
 from .macros import MacroError, MacroScope, expand, expand_policies, parse_max_tokens, parse_think
 from .policy import compile_policy
 
 HOW_TO_SET_A_MODEL = (
-    "set CHAINWRIGHT_MODEL=provider/model (such as openai/gpt-4.1-mini with OPENAI_API_KEY, or ollama/qwen3:8b), "
+    f"set CHAINWRIGHT_MODEL=provider/model (such as {SUGGESTED_MODEL} with OPENAI_API_KEY, or ollama/qwen3:8b), "
     'or put model = "provider/model" in chainwright.toml'
 )
 _USUAL_PROVIDER = "openai"

@@ -1,8 +1,24 @@
 # The recorded cases in which contenox silently gives a wrong result, each with the right value and the reason.
 # The recordings in cases/ stay as they were made.
 
-# By the case's name. Each key under `expect` replaces that key of the recording.
+# By the case's name. Each key under `expect`, and a `model_script`, replaces that key of the recording.
 chains:
+  budget-counts-characters:
+    reason: A Japanese character is about a token, so 40 of them are above a token_limit of 10.
+    model_script: []
+    expect:
+      status: failed
+      error_mentions: [about 40 tokens]
+      path: [{task: respond, attempt: 0, eval: null, failed: true}]
+      model_requests: []
+  chat-thinking-stored-not-resent:
+    reason: A reply that the token limit cut off fails its attempt.
+    expect:
+      status: failed
+      error_mentions: [cut off, Still]
+      path:
+        - {task: one, attempt: 0, eval: executed, failed: false}
+        - {task: two, attempt: 0, eval: null, failed: true}
   input-template-json-number-is-float:
     reason: A whole number of the data prints with its own digits, not as 2.5e+06.
     expect: {output: 3 2500000 2500000 true}

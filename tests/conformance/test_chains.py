@@ -5,6 +5,7 @@ import json
 import shutil
 import uuid
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest_asyncio
 
 from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.names import called_name, wire_name
+from chainwright.activities.models.turns import in_usual_order
 from chainwright.activities.tools.project_tools import ProjectTools
 from chainwright.compiler.documents import document_of
 from chainwright.compiler.matching import differences
@@ -135,13 +137,13 @@ async def stage(temporal, tmp_path_factory):
 
 
 class OverHttp(ScriptedBackends):
-    async def complete(self, provider, request, on_text=None):
+    async def complete(self, provider, request, *watchers):
         refusal = CUE.get().refusal
         self.asked.append((refusal and refusal.error.status, (provider, request.model)))
-        return await super().complete(provider, request, on_text)
+        return await super().complete(provider, request, *watchers)
 
     async def deliver(self, entry, provider, request):
-        seen = request_view(provider, request)
+        seen = request_view(provider, replace(request, messages=in_usual_order(request.messages)))
         names = {called_name(call.function.name): call.function.name for m in request.messages for call in m.calls}
         names |= {wire_name(name): name for name in seen["tools"]}
 

@@ -33,7 +33,7 @@ def chain_parameters():
     """A name and a case for each chain test, with the right value in place of one that we do not give."""
     for name, case in chain_cases().items():
         if difference := DIFFERENCES["chains"].get(name):
-            right = case | {"expect": case["expect"] | difference["expect"]}
+            right = case | difference | {"expect": case["expect"] | difference["expect"]}
             yield pytest.param(name, right, id=name, marks=pytest.mark.differs)
         else:
             yield pytest.param(name, case, id=name)
