@@ -17,13 +17,13 @@ _LOSES_SPELLING = re.compile(r"-?[0-9]*\.[0-9]+0|-?[0-9]+[eE][0-9]+")
 
 
 def report_ambiguities(report: Report, comment_key: re.Pattern[str] = _COMMENT_KEY) -> None:
-    """Report repeated keys, and text that YAML has cut short. A key that stands for a comment may be repeated."""
+    """Report repeated keys, and text that needs quotes in YAML. A key that stands for a comment may be repeated."""
     if (layout := report.document.layout) is None:
         return
     for twice in islice((each for each in layout.duplicates if not comment_key.match(each.key)), MOST_FINDINGS):
         message = f"{quoted(twice.key)} was already given on line {twice.first.line}; keep one"
         report.error("duplicate_key", twice.again, message)
-    for position, message in layout.cut_texts:
+    for position, message in layout.unquoted:
         report.error("ambiguous", position, message)
 
 

@@ -150,7 +150,7 @@ def _position(text: str, offset: int) -> Position:
 class JsonLayout:
     """Finds positions in valid JSON on demand, since most documents never need one."""
 
-    cut_texts = ()
+    unquoted = ()
 
     def __init__(self, text: str, *, repeats: bool) -> None:
         self._text = text

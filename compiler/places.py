@@ -41,8 +41,8 @@ class Layout(Protocol):
     def duplicates(self) -> Iterable[Duplicate]: ...
 
     @property
-    def cut_texts(self) -> Iterable[tuple[Position, str]]:
-        """Where a `#` or a comma seems to have ended text without quotes, each with a message."""
+    def unquoted(self) -> Iterable[tuple[Position, str]]:
+        """Where text seems to lack its quotes, so that a `#` or a comma would end it, each with a message."""
         ...
 
     def locate(self, path: DataPath, *, key: bool = False) -> Position:

@@ -174,6 +174,8 @@ def _equals(condition: Condition, text: str, item: Any) -> Outcome:
         return YES
     if len(text) > NUMBER_CHARS:
         return NO
+    if unicodedata.normalize("NFC", text) == unicodedata.normalize("NFC", wanted):
+        return _maybe("spells the same text in another Unicode form")
     # A tool with typed parameters takes "yes" for true and "1_000" for 1000.
     if _FLAGS.get(text.strip().lower()) == wanted:
         return _maybe(f"may be taken for {wanted}")

@@ -31,6 +31,7 @@ _NOT_FINITE = re.compile(r"[-+]?\.(?:inf|Inf|INF)|\.(?:nan|NaN|NAN)")
 _BARE_TEMPLATE = re.compile(r"(?:^|:\s|-\s|[\[,])\s*\{\{")
 _FALSE_SPACE = re.compile(r"(?:^[ -]*+|:)([^\S \t])")
 _HASH_WORD = re.compile(r" (#[^\s#]\S{0,40})")
+_CURLY_QUOTED = re.compile("[\u201c\u201e\u2018][^\u201c\u201d\u2018]*[\u201c\u201d\u2019]")
 _COLON = re.compile(r"\s*:")
 _QUOTE_TEMPLATE = "YAML reads a value that begins with {{ as an object; put the template in quotes"
 
@@ -61,9 +62,9 @@ class _Open:
 
 
 class YamlLayout:
-    def __init__(self, root: _Node, duplicates: list[Duplicate], cut_texts: list[tuple[Position, str]]) -> None:
+    def __init__(self, root: _Node, duplicates: list[Duplicate], unquoted: list[tuple[Position, str]]) -> None:
         self._root = root
-        self.cut_texts = cut_texts
+        self.unquoted = unquoted
         self.duplicates = duplicates
 
     def locate(self, path: DataPath, *, key: bool = False) -> Position:
@@ -103,7 +104,7 @@ def read(text: str) -> tuple[Any, YamlLayout]:
         raise SourceError("syntax", f"not valid YAML: {error}", builder.position) from None
     if builder.root is None:
         raise SourceError("syntax", "there is nothing in this file", Position(1, 1))
-    return builder.root.value, YamlLayout(builder.root, builder.duplicates, builder.cut_texts)
+    return builder.root.value, YamlLayout(builder.root, builder.duplicates, builder.unquoted)
 
 
 def _explain(error: MarkedYAMLError, text: str) -> SourceError:
@@ -147,7 +148,7 @@ def _resolve(text: str) -> Any:
 class _Builder:
     def __init__(self, text: str) -> None:
         self._text = text
-        self.cut_texts: list[tuple[Position, str]] = []
+        self.unquoted: list[tuple[Position, str]] = []
         self.root: _Node | None = None
         self.duplicates: list[Duplicate] = []
         self.position = Position(1, 1)
@@ -182,15 +183,15 @@ class _Builder:
             value = event.value if is_text else _resolve(event.value)
             node = _Node(value, self.position, event.value, plain, size=len(event.value) + 1)
             self._grow(node.size, 0)
-            self._note_cut_text(event, node)
+            self._note_unquoted(event, node)
             self._add(node, event.anchor)
         else:
             self._grow(1, 1)
             value = {} if isinstance(event, events.MappingStartEvent) else []
             self._open.append(_Open(_Node(value, self.position, height=1), event.anchor, bool(event.flow_style)))
 
-    def _note_cut_text(self, event: Any, node: _Node) -> None:
-        """In `text: Order #12` and in `{text: Hello, Ada}`, YAML ends the text early without complaint."""
+    def _note_unquoted(self, event: Any, node: _Node) -> None:
+        """YAML does not complain when it ends `text: Order #12` or `{text: Hello, Ada}` early."""
         parent, end = self._open[-1] if self._open else None, event.end_mark.index
         if parent is None:
             return
@@ -199,18 +200,22 @@ class _Builder:
             return
         if not node.plain:
             return
+        if _CURLY_QUOTED.fullmatch(event.value):
+            self.unquoted.append(
+                (node.position, 'these curly quotes would be part of the text; type straight ones (")')
+            )
         if parent.key and not event.value:
             if not (colon := _COLON.match(self._text, parent.key_end)):
                 if parent.in_braces:
                     message = 'this key has no value; put text that holds a comma in quotes, or write "key: value"'
-                    self.cut_texts.append((parent.key.position, message))
+                    self.unquoted.append((parent.key.position, message))
                 return
             end = colon.end()
         # A remark after a single word, as in `handler: noop #todo`, is likely to be just that.
         word = _HASH_WORD.match(self._text, end)
         if word and (not event.value or " " in event.value or (type(node.value) is str and not word[1][1].isalpha())):
             message = f"{word[1]} begins a comment; put the text in quotes, or a space after the # of a real comment"
-            self.cut_texts.append((parent.key.position if parent.key else node.position, message))
+            self.unquoted.append((parent.key.position if parent.key else node.position, message))
 
     def _grow(self, size: int, height: int) -> None:
         self._size += size

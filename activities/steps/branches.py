@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 
@@ -27,7 +28,10 @@ def next_task(task: Task, evaluated: str, counters: Mapping[str, int]) -> str | 
 
 def _matches(task: Task, branch: Branch, evaluated: str, counters: Mapping[str, int]) -> bool:
     if branch.operator in TEXT_OPERATORS:
-        return TEXT_OPERATORS[branch.operator](evaluated, branch.when)
+        # A template in a YAML block ends in a line break, and "é" may be saved as one character or as two.
+        texts = (evaluated, evaluated.strip()) if task.eval_template or task.output_template else (evaluated,)
+        when = unicodedata.normalize("NFC", branch.when)
+        return any(TEXT_OPERATORS[branch.operator](unicodedata.normalize("NFC", text), when) for text in texts)
     if branch.operator in _NUMERIC:
         if (number := _number(evaluated)) is None:
             shown = clip(evaluated, _SHOWN_CHARS)

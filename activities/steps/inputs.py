@@ -12,6 +12,7 @@ from ...schemas.values import Handle, Value
 from ..tools.arguments import converted
 from .errors import FatalError
 from .scene import Scene
+from .tokens import never_shifted
 
 
 async def prepare(scene: Scene, incoming: Handle, warn: Callable[[str], None]) -> Handle:
@@ -69,13 +70,16 @@ def capped(value: Value, limit: int) -> Value:
 
 
 def _newest(messages: tuple[Message, ...], room: int) -> list[Message]:
-    kept: list[Message] = []
-    for message in reversed(messages):
-        if room <= 0:
-            break
-        kept.append(message if _message_size(message) <= room else _cut_message(message, room))
-        room -= _message_size(message)
-    return kept[::-1]
+    """The latest user message and the system messages come first, but leave up to half for what followed them."""
+    kept: dict[int, Message] = {}
+    essential = never_shifted(messages)
+    reserved = min(room // 2, sum(map(_message_size, messages[max(essential, default=0) + 1 :])))
+    for position in sorted(range(len(messages)), key=lambda at: (at in essential, at), reverse=True):
+        message, share = messages[position], room - reserved * (position in essential)
+        if share > 0:
+            kept[position] = message if _message_size(message) <= share else _cut_message(message, share)
+            room -= min(_message_size(message), share)
+    return [kept[position] for position in sorted(kept)]
 
 
 def _cut_message(message: Message, room: int) -> Message:

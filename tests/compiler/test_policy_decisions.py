@@ -347,3 +347,7 @@ def test_whatever_opens_an_allow_rule_trips_the_same_deny_rule(policy, op, key, 
     assert (action(allowing, given, args), action(denying, given, args)) != ("allow", "allow")
     for rules in (allowing, denying):
         assert may_refuse(rules, "crm", "refund", args) or action(rules, given, args) == "allow"
+
+
+def test_a_deny_rule_holds_whichever_way_an_accent_was_saved(fit):
+    assert fit("eq", "Ko\u0308ln", {"x": "K\u00f6ln"}) == fit("eq", "K\u00f6ln", {"x": "Ko\u0308ln"}) == "maybe"
