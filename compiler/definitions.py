@@ -10,6 +10,7 @@ from ..schemas.chain import Chain
 from ..schemas.errors import InvalidChainError
 from ..schemas.findings import Finding
 from ..schemas.plan import Plan
+from .ambiguities import with_spellings
 from .cautions import caution
 from .documents import Document
 from .flow import Flow
@@ -59,7 +60,7 @@ def _check(report: Report, policy: "Policy | None", root: Path | None) -> Plan |
     schemas = _load_schemas(draft.chain, root, report)
     if report.has_errors:
         return None
-    plan = lower(draft.chain, schemas)
+    plan = with_spellings(lower(draft.chain, schemas), report)
     flow = Flow(plan)
     lint(plan, flow, report)
     caution(draft.chain, plan, flow, report)

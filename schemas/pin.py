@@ -6,7 +6,7 @@ from pydantic import Field
 
 from .base import Frozen
 from .budget import Budget
-from .plan import Think
+from .plan import RetryRules, Think
 from .policy import Policy
 from .tools import ToolSpec
 from .values import Handle
@@ -32,6 +32,7 @@ class Library(Frozen):
     model: str | None = None
     needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     max_steps: int
+    retry: RetryRules = RetryRules()
     unbounded: tuple[str, ...] = ()
     """The ids of the plans, the outermost included, that could ask models for ever."""
     step_effects: tuple[str, ...] = ()
@@ -100,6 +101,8 @@ class Pin(Frozen):
     os: str
     arch: str
     call_timeout: float
+    retry: RetryRules = RetryRules()
+    """For the tasks that have no `retry_policy`."""
     library: str | None = None
     """Digest of the `Library`, if the plan calls others."""
     depth: int = 0

@@ -19,8 +19,9 @@ from ...schemas.contracts import Attempt, Beginning, Begun, Failure, Position, R
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.journal import Entry
 from ...schemas.pin import Caller, Launch, Library, ModelChoice, Pin
-from ...schemas.plan import Plan
+from ...schemas.plan import Plan, RetryRules
 from ...schemas.text import clip
+from ..models.default_retry import default_retry
 from . import library as libraries
 from .errors import FatalError
 from .flow import enter
@@ -43,9 +44,10 @@ async def begin(services: Services, project: Project, settings: Settings, beginn
         if launch.kin is None:
             policy = await asyncio.to_thread(project_policy, project.policy_file) or launch.policy
             launch = launch.model_copy(update={"policy": policy, "budget": overlaid(settings.budget, launch.budget)})
+        retry = default_retry(settings.retry)
     except RefusedError as error:
         return Begun(failure=Failure(kind="setup", message=plain_text(clip(str(error), limits.ERROR_CHARS))))
-    return await _pin(services, settings, beginning, launch)
+    return await _pin(services, settings, beginning, launch, retry)
 
 
 async def _launch_by_name(values: Values, project: Project, settings: Settings, request: RunRequest) -> Launch:
@@ -65,12 +67,15 @@ async def _launch_by_name(values: Values, project: Project, settings: Settings, 
     )
 
 
-async def _pin(services: Services, settings: Settings, beginning: Beginning, launch: Launch) -> Begun:
+async def _pin(
+    services: Services, settings: Settings, beginning: Beginning, launch: Launch, retry: RetryRules
+) -> Begun:
     values, kin, fork = services.values, launch.kin, launch.fork
     plan = await values.load_record(Plan, launch.plan)
     if kin is None:
         model, max_steps = launch.model or settings.model, launch.max_steps or settings.max_steps
         library = await libraries.gather(services, plan, model, max_steps)
+        library = library.model_copy(update={"retry": retry})
         warnings = libraries.warnings_of(services, plan, library, launch.policy) + await survey(services, plan)
     else:
         library, warnings = await services.library(kin.library), []
@@ -96,6 +101,7 @@ async def _pin(services: Services, settings: Settings, beginning: Beginning, lau
         os=system,
         arch=arch,
         call_timeout=settings.call_timeout_seconds,
+        retry=library.retry,
         library=kin and kin.library,
         depth=kin.depth if kin else 0,
         source=launch.source,

@@ -31,7 +31,7 @@ async def enter(scene: Scene, incoming: Handle) -> Entrance:
         handler=task.handler,
         tool=tool and clip(tool, _LABEL_CHARS),
         timeout=task.timeout,
-        model_requests=task.model.retry.requests,
+        model_requests=scene.retry.requests,
     )
     warnings: list[str] = []
     prepared = await prepare(scene, incoming, warnings.append)

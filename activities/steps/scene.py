@@ -17,7 +17,7 @@ from ...runtime.values import Values
 from ...schemas import limits
 from ...schemas.contracts import Attempt, RunRef
 from ...schemas.pin import Library, Pin
-from ...schemas.plan import Plan, Task
+from ...schemas.plan import Plan, RetryRules, Task
 from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
@@ -87,6 +87,12 @@ class Scene:
     @property
     def values(self) -> Values:
         return self.services.values
+
+    @property
+    def retry(self) -> RetryRules:
+        use = self.task.model
+        # A plan of an earlier release has its policy without the flag.
+        return use.retry if use.has_retry_policy or use.retry != RetryRules() else self.pinned.pin.retry
 
     @property
     def instruction(self) -> str:

@@ -110,7 +110,8 @@ def _cap(work: Work, conversation: Conversation) -> int | None:
         return cap
     # Older messages are about to make room. If they counted, a long run would lose most of its results.
     asked = max(index for index, message in enumerate(messages) if message.role != "tool")
-    kept = [message for index, message in enumerate(messages) if index >= asked or message.role == "system"]
+    staying = tokens.never_shifted(messages)
+    kept = [message for index, message in enumerate(messages) if index >= asked or index in staying]
     taken = max(
         tokens.reply_reserve(limit, pinned.pin.choices[each.id].max_tokens)
         + tokens.count(each.instruction or "")

@@ -1,5 +1,0 @@
-"""Moved to the runtime."""
-
-from ..runtime.effects import side_effects
-
-__all__ = ["side_effects"]
