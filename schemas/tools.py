@@ -15,6 +15,8 @@ class ToolSpec(Frozen):
     """Running a call twice does no harm, so the engine may repeat one whose outcome it does not know."""
     gated: bool = False
     """It needs approval where there is no policy."""
+    closed: bool = False
+    """Of a task's `args`, it receives only those that `parameters` names."""
 
     @property
     def qualified(self) -> str:

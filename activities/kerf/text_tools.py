@@ -64,19 +64,21 @@ def _spec(tool: str) -> ToolSpec:
         "required": ["text", *(name for name, param in params.items() if param.required)],
     }
     description = TOOLS[tool].__doc__ or ""
-    return ToolSpec(provider=PROVIDER, name=tool, description=description, parameters=parameters, repeatable=True)
+    return ToolSpec(
+        provider=PROVIDER, name=tool, description=description, parameters=parameters, repeatable=True, closed=True
+    )
 
 
 def _text_and_params(tool: str, given: Any, args: Mapping[str, str]) -> tuple[Any, dict[str, Any]]:
     known = PARAMS[tool]
     params = dict(given) if isinstance(given, dict) else {"text": given}
+    # A task gives the same args to every tool that it runs, so some are meant for others.
+    params |= {name: value for name, value in args.items() if name in known or name == "text"}
     if "text" not in params:
         raise ToolError('it takes text, or an object with the key "text"')
     text = params.pop("text")
     if unknown := sorted(params.keys() - known.keys()):
         raise ToolError(f"{unknown[0]} is not a parameter; {suggest(unknown[0], known, 'the tool has none')}")
-    # A task gives the same args to every tool that it runs, so some are meant for others.
-    params |= {name: value for name, value in args.items() if name in known}
     return text, converted(params, _spec(tool).parameters)
 
 

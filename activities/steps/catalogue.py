@@ -7,6 +7,7 @@ from ...compiler.pinning import names_of, selected_tools, selects
 from ...schemas.plan import Plan, ToolName, ToolScope
 from ...schemas.text import clip
 from ...schemas.tools import ToolSpec
+from ..tools.errors import suggest
 
 
 class RefusedCallError(Exception):
@@ -39,6 +40,15 @@ class Catalogue:
         own = [tool.name for tool in self._pinned if tool.provider == written.provider]
         name = written.name or (own[0] if len(own) == 1 else args.get("tool", ""))
         return ToolName(provider=written.provider, name=name)
+
+    def args_problem(self, called: ToolName, args: Mapping[str, str]) -> str | None:
+        """Why a task that calls only this tool cannot have these args: the tool would run without one of them."""
+        if (tool := self._spec(called)) is None or not tool.closed:
+            return None
+        known = (tool.parameters or {}).get("properties", {})
+        # `args.tool` may stand in for the task's `tool_name`.
+        stray = next((name for name in args if name not in known and (name, args[name]) != ("tool", tool.name)), None)
+        return stray and f'"{stray}" in tools.args is not a parameter; {suggest(stray, known, "the tool has none")}'
 
     def lists(self, provider: str) -> bool:
         return any(tool.provider == provider for tool in self._pinned)

@@ -41,6 +41,7 @@ class _Host:
                 "description": tool.description,
                 "parameters": tool.parameters,
                 "repeatable": tool.idempotent,
+                "closed": tool.closed,
             }
             for name, tool in self._tools.items()
         ]

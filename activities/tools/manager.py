@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -27,6 +27,7 @@ class RegisteredTool:
     description: str
     parameters: dict[str, Any] | None
     idempotent: bool
+    closed: bool = False
 
 
 class ToolManager:
@@ -100,6 +101,8 @@ class ToolManager:
         self.register_tool(
             typed.name, typed.call, description=typed.description, parameters=typed.parameters, idempotent=idempotent
         )
+        key = plain(typed.name)
+        self._tools[key] = replace(self._tools[key], closed=not typed.takes_any)
         return fn
 
     def run_tool_chain(

@@ -30,7 +30,7 @@ class TypedTool:
         parameters = [p for p in inspect.signature(fn).parameters.values() if p.kind != Parameter.VAR_POSITIONAL]
         self._named = [p.name for p in parameters if p.kind != Parameter.VAR_KEYWORD]
         self._positional = [p.name for p in parameters if p.kind == Parameter.POSITIONAL_ONLY]
-        self._takes_any = len(self._named) < len(parameters)
+        self.takes_any = len(self._named) < len(parameters)
         try:
             self._adapter = _adapter(parameters, _namespace(declared))
             self.parameters: dict[str, Any] = _without_titles(self._adapter.json_schema())
@@ -44,7 +44,7 @@ class TypedTool:
 
     def _gather(self, given: Any, args: dict[str, str]) -> dict[str, Any]:
         # A task gives the same args to every tool that it runs, so some are meant for others.
-        mine = {name: value for name, value in args.items() if self._takes_any or name in self._named}
+        mine = {name: value for name, value in args.items() if self.takes_any or name in self._named}
         if isinstance(given, dict):
             return given | mine
         free = next((name for name in self._named if name not in mine), None)

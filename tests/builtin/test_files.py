@@ -124,3 +124,9 @@ async def test_an_edit_that_the_files_encoding_cannot_hold_changes_nothing(yard)
     await yard.call(READ, path="a")
     assert "convert it to UTF-8" in await yard.error(EDIT, path="a", old_string="café", new_string="茶")
     assert file.read_bytes() == "café".encode("cp1252")
+
+
+async def test_a_misspelt_restriction_fails_the_call_and_an_unknown_key_does_not(yard):
+    yard.write("a")
+    assert 'did you mean "_allowed_dir"' in await yard.error(READ, path="a", keys={"allowed_dirs": "docs"})
+    assert await yard.call(READ, path="a", keys={"_verbose_tool_descriptions": "true"}) == "text\n"

@@ -119,7 +119,7 @@ async def test_policy_settings_and_tools_cannot_be_changed_or_created(yard):
 async def test_the_code_of_an_mcp_server_cannot_be_changed_however_it_is_started(yard):
     servers = {
         "a": {"command": "node", "args": ["a.js", "notes"], "cwd": "servers/a"},
-        "b": {"command": "uv", "args": ["--directory", "servers/b", "run", "b.py"]},
+        "b": {"command": "uv", "args": ["--directory", "${workspaceFolder}/servers/b", "run", "b.py"]},
         "c": {"command": "python", "args": ["-m", "desk"]},
         "d": {"command": "python", "args": ["-m", "servers.d"]},
     }

@@ -76,7 +76,7 @@ async def test_schemas_are_plain_json_schema_without_what_the_caller_cannot_set(
 
 async def test_a_read_sends_its_parameters_in_their_styles_with_the_credentials(shop, service):
     given = {"tag": ["a", "b c"], "ids": [1, 2], "where": {"paid": True}, "extra": {"x": 1}, "X-Note": "hi"}
-    args = {"limit": "5", "item": "for createOrder"}
+    args = {"limit": "5", "region": "for another tool"}
     value = await shop(**CREDENTIALS).call("shop.listOrders", given | {"status": None}, args)
 
     (request,) = service.requests
@@ -140,8 +140,8 @@ async def test_arguments_that_cannot_stay_in_their_place_are_refused_before_any_
     ]:
         with pytest.raises(ToolError, match=message):
             await bench.call(f"shop.{tool}", given)
-    with pytest.raises(ToolError, match="refund is not a parameter"):
-        await bench.call("shop.cancel", "", {"id": "7", "refund": "false"})
+    with pytest.raises(ToolError, match="staus is not a parameter"):
+        await bench.call("shop.listOrders", "", {"staus": "open"})
     assert service.requests == []
 
 
@@ -292,16 +292,22 @@ async def test_an_operation_that_cannot_be_offered_is_named_and_no_reference_is_
         "/missing": taking("application/json", {"$ref": "#/components/schemas/None"}),
         "/loop": {"get": {"parameters": [{"$ref": "#/paths/~1loop/get/parameters/0"}]}},
         "/upload": taking("multipart/form-data", {}),
+        "/typo": {"get": {"parameters": [{"name": "status", "in": "Query"}]}},
+        "/other": {"get": {"servers": [{"url": "https://files.shop.test"}]}},
         "/a/fine": {"get": {}},
         "/b/fine": {"get": {}},
     }
-    (tmp_path / "spec.json").write_text(json.dumps({"openapi": "3.1.0", "paths": paths}))
-    listing = await shop(spec=str(tmp_path / "spec.json")).toolbox.list(["shop"])
+    (tmp_path / "spec.json").write_text(
+        json.dumps({"openapi": "3.1.0", "servers": [{"url": service.origin}], "paths": paths})
+    )
+    listing = await shop(spec=str(tmp_path / "spec.json"), base_url=None).toolbox.list(["shop"])
 
     assert [tool.name for tool in listing.tools] == ["fine_get", "fine_get_2"]
     reasons = ["out of the document", "out of the document", "leads nowhere", "back to itself", "multipart/form-data"]
+    reasons += ['is in "Query"', '"servers" of its own']
     assert [*listing.unavailable] == [
-        f"shop.{n}" for n in ["remote_post", "file_post", "missing_post", "loop_get", "upload_post"]
+        f"shop.{n}"
+        for n in ["remote_post", "file_post", "missing_post", "loop_get", "upload_post", "typo_get", "other_get"]
     ]
     assert all(reason in why for reason, why in zip(reasons, listing.unavailable.values(), strict=True))
     assert service.requests == []

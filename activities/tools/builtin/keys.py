@@ -1,5 +1,6 @@
 """A provider's entry in `tools_policies`. A value that cannot be read is an error: a default might allow more."""
 
+import difflib
 import math
 from collections.abc import Mapping
 
@@ -8,6 +9,17 @@ from ....schemas.text import clip
 from ..errors import ToolError
 
 _FLAGS = {"true": True, "1": True, "yes": True, "on": True, "false": False, "0": False, "no": False, "off": False}
+_RESTRICTIONS = (
+    *("_allowed_commands", "_allowed_dir", "_allowed_hosts", "_allowed_schemes"),
+    *("_denied_commands", "_denied_hosts", "_denied_path_substrings", "_disallow_redirects"),
+)
+
+
+def check_spelling(entry: Mapping[str, str]) -> None:
+    """Other keys may be another program's, but a misspelt restriction would allow everything."""
+    for key in sorted(entry.keys() - _RESTRICTIONS):
+        if near := difflib.get_close_matches(key[:100].lower(), _RESTRICTIONS, 1, 0.8):
+            raise ToolError(f'tools_policies has no key "{clip(key, 100)}"; did you mean "{near[0]}"?')
 
 
 class Keys:

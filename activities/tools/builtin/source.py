@@ -18,7 +18,7 @@ from ....schemas.values import Value
 from ..errors import ToolError, suggest
 from ..provider import Session, ToolListing
 from ..typed import TypedTool
-from .keys import Keys
+from .keys import Keys, check_spelling
 
 if TYPE_CHECKING:
     from .file_calls import Readings
@@ -55,6 +55,7 @@ class _Session:
     ) -> Value:
         if tool not in self.tools:
             raise ToolError(f'{self.provider} has no tool "{tool}"; {suggest(tool, self.tools, "")}')
+        check_spelling(policy)
         # A task gives the same args to every tool that it runs, so only the input can have a key too many.
         taken = {*(self.tools[tool].spec.parameters or {})["properties"], *(given if isinstance(given, dict) else ())}
         merged = arguments_of(self.provider, tool, given, args)
@@ -137,7 +138,7 @@ def _tools_of(provider: str) -> dict[str, _Tool]:
         typed = TypedTool(partial(function, None), name)
         description = " ".join((description or typed.description).split())
         fields = {"description": description, "parameters": typed.parameters, "repeatable": reads, "gated": not reads}
-        return _Tool(ToolSpec(provider=provider, name=typed.name, **fields), function)
+        return _Tool(ToolSpec(provider=provider, name=typed.name, closed=True, **fields), function)
 
     if provider == SHELL:
         from .shell import local_shell

@@ -155,13 +155,15 @@ class _Reading:
         texts = (str(operation.get(key) or "").strip() for key in ("summary", "description"))
         schema: dict[str, Any] = {"type": "object", "properties": self._properties}
         schema |= {"required": [*dict.fromkeys(self._required)]} if self._required else {}
+        closed = not (body and body.is_open)
         spec = ToolSpec(
             provider=provider,
             name=name,
             description=clip("\n".join(dict.fromkeys(filter(None, texts))) or f"{method} {path}", _DESCRIPTION_CHARS),
-            parameters=schema if body and body.is_open else schema | {"additionalProperties": False},
+            parameters=schema | {"additionalProperties": False} if closed else schema,
             repeatable=method in READS,
             gated=method not in READS,
+            closed=closed,
         )
         return Operation(spec, method, path, tuple(self._parameters), body, frozenset(self._withheld))
 
@@ -173,6 +175,9 @@ class _Reading:
                 raise UnusableError('its "parameters" are not a list')
             for fields in map(self._description.follow, written):
                 place, name = str(fields.get("in")), str(fields.get("name") or "")
+                if place not in (*_PLACES, "cookie"):
+                    problem = f'its parameter "{clip(name, 80)}" is in "{clip(place, 40)}"'
+                    raise UnusableError(f"{problem}; write path, query, header or cookie")
                 key = place, name.lower() if place == "header" else name
                 if key in declared or (name and self._is_for_callers(*key)):
                     declared[key] = fields | {"name": name}

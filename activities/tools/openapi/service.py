@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import difflib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -55,9 +56,10 @@ class Edition:
             advice = self.operations.left_out.get(tool) or suggest(tool, self.operations.by_name, "it has none")
             raise ToolError(f'provider "{self.name}" has no tool "{tool}"; {advice}')
         schema = operation.spec.parameters or {}
-        # A task gives the same args to every tool that it runs, so some may be meant for another operation.
-        if "additionalProperties" in schema:
-            args = {name: text for name, text in args.items() if name in schema["properties"] or not self._takes(name)}
+        if operation.spec.closed:
+            # A task gives the same args to every tool that it runs. One that is merely misspelt goes on to be refused.
+            known = schema["properties"]
+            args = {name: text for name, text in args.items() if difflib.get_close_matches(name, known, 1, 0.85)}
         arguments = converted(merged(tool, given, args, schema), schema, null_clears=True)
         wanted = request_for(operation, arguments, frozenset(self.access.query))
         headers = httpx.Headers(wanted.headers)
@@ -73,9 +75,6 @@ class Edition:
         except (httpx.InvalidURL, ValueError) as error:
             raise ToolError(f"invalid arguments: {error}") from None
         return await (await exchange(self.clients, request, self.access.query, limits.VALUE_BYTES)).value()
-
-    def _takes(self, argument: str) -> bool:
-        return any(argument in (each.spec.parameters or {})["properties"] for each in self.operations.by_name.values())
 
 
 class Service:
