@@ -4,8 +4,11 @@ import csv
 import re
 
 import pytest
+from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
+from chainwright.schemas import RunNotFoundError
 from support.batches import asked, jsonl, results, shout
+from support.command import Command
 from support.lab import chain, chat, gated, probe, task, until
 from support.tasks import PHYSICAL, add_rig, request, stages
 
@@ -152,3 +155,38 @@ async def test_run_reports_a_denied_call_as_blocked(cli, lab):
 
     assert (ran.out, lab.calls) == ("", [])
     assert re.search(r"^blocked: .*probe\.work.*policy\.json", ran.err, re.MULTILINE)
+
+
+async def test_a_line_whose_run_temporal_has_forgotten_is_refused_and_new_lines_run(cli, lab):
+    lab.write("workflows/pay.json", chain(probe()))
+    arguments = ("run", "pay", "--batch", "--id", lab.queue)
+    (paid,) = results(await cli(*arguments, stdin=jsonl("a")))
+    temporal = await lab.temporal()
+    deletion = DeleteWorkflowExecutionRequest(namespace="default", workflow_execution={"workflow_id": paid["run"]})
+    await temporal.workflow_service.delete_workflow_execution(deletion)
+
+    async def is_gone():
+        try:
+            return not await lab.client.status(paid["run"])
+        except RunNotFoundError:
+            return True
+
+    await until(is_gone, "the deletion")
+    again = await cli(*arguments, stdin=jsonl("a", "b"), code=1)
+
+    assert [each["status"] for each in results(again)] == ["REFUSED", "COMPLETED"]
+    assert [call["input"] for call in lab.calls] == ["a", "b"]
+
+
+async def test_masking_shows_in_a_batch_s_table(lab):
+    await lab.spawn(SHOP_API_KEY="sk-planted-4f1d9a")
+    lab.write(
+        "tools/leak.py", "import os\ndef register(m): m.register_tool('leak', lambda *_: os.environ['SHOP_API_KEY'])"
+    )
+    lab.write("workflows/leak.json", chain(task("leak", "tools", tools={"name": "leak"})))
+
+    ran = await Command(lab.root)("run", "leak", "--batch", "--csv", stdin=jsonl("a"))
+
+    (row,) = csv.DictReader(ran.out.splitlines())
+    assert row["output"] == "***"
+    assert "secret" in row["warnings"]
