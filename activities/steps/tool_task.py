@@ -17,6 +17,8 @@ async def run_tool(work: Work, written: ToolName) -> Done:
     tool = scene.pinned.catalogue.completed(written, scene.task.scope.args)
     if not tool.name:
         raise AttemptError(f'give tools.tool_name: "{tool.provider}" is not a provider with exactly one tool')
+    if problem := scene.pinned.catalogue.args_problem(tool, scene.task.scope.args):
+        raise AttemptError(f"{tool}: {problem}")
 
     async def keep(returned: Returned) -> dict[str, Any]:
         result = returned.result
