@@ -3,8 +3,18 @@
 from typing import Any, Literal
 
 from .base import Frozen
-from .record import Ask, StatusChange
+from .record import Ask, Status, StatusChange
 from .simulation import Result
+
+
+class ChainOutcome(Frozen):
+    """How a chain that ran the task stands. It may have rejected the task's result, or failed after it."""
+
+    run_id: str
+    chain: str
+    status: Status
+    error: str | None
+    approvals: tuple[Ask, ...]
 
 
 class Evidence(Frozen):
@@ -20,3 +30,5 @@ class Evidence(Frozen):
     tolerance: float | None
     """What the reported result's error had to meet, if anything."""
     computing_seconds: float
+    chains: tuple[ChainOutcome, ...] = ()
+    """If the evidence was asked of a chain: that chain, and then its callees down to the one that ran the task."""

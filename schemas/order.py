@@ -20,6 +20,10 @@ class Order(Frozen):
     task_id: str
     trace_id: str
     created_at: datetime
+    given: tuple[str, ...] | None = None
+    """The inputs that the request itself gave. It is None before they are normalised, and in the first releases."""
+    format_warnings: tuple[str, ...] = ()
+    """What reading the request found, if no command has shown it."""
 
     @property
     def loops(self) -> bool:
@@ -28,12 +32,30 @@ class Order(Frozen):
 
     @property
     def constraints(self) -> dict[str, Any]:
-        """With a loop's defaults."""
+        """With their defaults."""
         loop = self.adapter and self.adapter.loop
-        defaults = (
-            {"max_iterations": DEFAULT_ROUNDS, loop.tolerance: loop.default_tolerance} if loop and self.loops else {}
-        )
+        defaults: dict[str, Any] = {"max_iterations": DEFAULT_ROUNDS} if self.loops else {}
+        # The first releases gave a single run no default tolerance, and their orders still say so.
+        if loop and (self.loops or self.given is not None):
+            defaults[loop.tolerance] = loop.default_tolerance
         return {**defaults, **self.request.constraints}
+
+    @property
+    def chooses_inputs(self) -> bool:
+        """Whether it is a single run that may change inputs, which the request left open, to meet its tolerance."""
+        if self.adapter is None or self.given is None or self.loops:
+            return False
+        left_open = self.request.inputs.keys() - self.given
+        return bool(left_open) if self.adapter.loop else self.adapter.step_input in left_open
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the request says that has no effect."""
+        request, found = self.request, list(self.format_warnings)
+        if self.adapter and request.task_type != "SIMULATION" and not self.loops:
+            hint = f'; its loop is "{self.adapter.loop.task_type}"' if self.adapter.loop else ""
+            found.append(f'{request.domain} has no loop called "{request.task_type}", so it runs once{hint}')
+        return found
 
     @property
     def rounds(self) -> int:
@@ -41,7 +63,6 @@ class Order(Frozen):
 
     @property
     def tolerance(self) -> float | None:
-        """A single run has one only if the request gives it."""
         loop = self.adapter and self.adapter.loop
         return self.constraints.get(loop.tolerance) if loop else None
 

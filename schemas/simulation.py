@@ -12,6 +12,8 @@ Mode = Literal["SIMULATION", "PHYSICAL", "EXTERNAL"]
 Level = Literal["NUMERICAL_SIMULATION", "REPRODUCED_NUMERICAL_RESULT"]
 
 COMMON_CAPABILITIES = ("SIMULATION", "VERIFICATION", "REPRODUCTION")
+VERIFICATION_REVISION = 2
+"""Raise it when a release verifies the same experiment with other checks, so that earlier evidence still holds."""
 
 
 class Loop(Frozen):
@@ -37,6 +39,8 @@ class AdapterSpec(Frozen):
     outputs: tuple[str, ...]
     loop: Loop | None = None
     max_runtime_ms: int | None = None
+    step_input: str | None = None
+    """The key in `inputs` of the step, if the adapter is verified by step halving."""
     source_digest: str = ""
     """Changes with the adapter's file and the shared code beside it. It is empty for a built-in adapter."""
 
@@ -66,13 +70,15 @@ class Experiment(Frozen):
 
 
 class Check(Frozen):
-    """One thing that was verified."""
+    """One thing that was verified. If it passed, `measured` is at most `limit`."""
 
     name: str
     passed: bool
     measured: float | None = None
     limit: float | None = None
     note: str = ""
+    at_least: bool = False
+    """`limit` is the least that `measured` may be, and not the most."""
 
 
 class Verification(Frozen):
@@ -80,7 +86,7 @@ class Verification(Frozen):
 
     checks: tuple[Check, ...]
     error: float | None = None
-    """What a loop drives below its tolerance. It must not be less than the true error."""
+    """What is held against the tolerance. It must not be less than the true error."""
     unstable: bool = False
     """The checks failed because of the inputs that feedback chooses, so a loop goes on."""
     outputs: dict[str, Any] = Field(default_factory=dict)
@@ -89,6 +95,12 @@ class Verification(Frozen):
     notes: tuple[str, ...] = ()
     weak: bool = False
     """It is the step-halving check, which shares its solver with the experiment."""
+    summary: str = ""
+    """What matters more than the solver's error, such as a fit's misfit. It leads the task's reason and its report."""
+    halvings: int = 0
+    """How often the step-halving check halved the step. The engine sets it."""
+    revision: int = 1
+    """The `VERIFICATION_REVISION` of the release that made it. The engine sets it."""
 
     @property
     def holds(self) -> bool:
@@ -120,10 +132,18 @@ class Result(Frozen):
     verification: Verification | None = None
     reproduction: Check | None = None
     feedback: Proposal | None = None
+    fixed: tuple[str, ...] = ()
+    """For feedback in a single run: the inputs that the request gave, to which a change is ignored."""
+    chosen: tuple[str, ...] = ()
+    """The inputs that a single run's request left open, and that were changed from their defaults."""
 
     @property
     def outputs(self) -> dict[str, Any]:
         return {**self.experiment.outputs, **(self.verification.outputs if self.verification else {})}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.experiment.notes, *(self.verification.notes if self.verification else ()))
 
     @property
     def error(self) -> float | None:
@@ -135,6 +155,10 @@ class Result(Frozen):
             return None
         reproduced = self.reproduction is not None and self.reproduction.passed
         return "REPRODUCED_NUMERICAL_RESULT" if reproduced else "NUMERICAL_SIMULATION"
+
+    def meets(self, tolerance: float | None) -> bool:
+        """Whether it is verified, and within the tolerance if there is one."""
+        return self.level is not None and (tolerance is None or (self.error is not None and self.error <= tolerance))
 
 
 def result_digest(domain: str, adapter: str, version: str, inputs: dict[str, Any], experiment: Experiment) -> str:

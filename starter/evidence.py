@@ -5,7 +5,7 @@ from typing import Any
 
 from ..runtime.values import Values
 from ..schemas.contracts import Summary, TaskProgress
-from ..schemas.evidence import Evidence
+from ..schemas.evidence import ChainOutcome, Evidence
 from ..schemas.order import Order
 from ..schemas.record import RunRecord
 from ..schemas.simulation import Result
@@ -14,7 +14,9 @@ from ..schemas.simulation import Result
 async def envelope_of(values: Values, summary: Summary, progress: TaskProgress) -> dict[str, Any]:
     order = await values.load_record(Order, progress.order)
     request = order.request.model_dump(mode="json")
-    echoed = ("objective", "domain", "task_type", "inputs", "required_capabilities", "approval_requirements")
+    results = await _results(values, progress.results)
+    shown = results[-1 if progress.reported is None else progress.reported] if results else None
+    echoed = ("objective", "domain", "task_type", "required_capabilities", "approval_requirements")
     return {
         "task_id": order.task_id,
         "protocol_version": "uim-task/1.0",
@@ -22,14 +24,18 @@ async def envelope_of(values: Values, summary: Summary, progress: TaskProgress) 
         "authorized_principal": order.caller.principal,
         "network_scope": order.caller.scope,
         **{name: request[name] for name in (*echoed, "evidence_requirements", "execution_policy")},
+        # The first round of a single run has the inputs that were chosen for it.
+        "inputs": results[0].inputs if results else request["inputs"],
         "constraints": order.constraints,
         "resource_budget": {**request["resource_budget"], "max_runtime_ms": order.runtime_ms},
         "expected_outputs": list(order.adapter.outputs) if order.adapter else [],
         "status": summary.status.value,
         "reason": summary.failure.message if summary.failure else progress.timeline[-1].reason,
+        "notes": list(shown.notes) if shown else [],
+        "warnings": order.warnings,
         "created_at": order.created_at.isoformat(),
         "trace_id": order.trace_id,
-        "result_references": [result.id for result in await _results(values, progress.results)],
+        "result_references": [result.id for result in results],
     }
 
 
@@ -46,6 +52,19 @@ async def evidence_of(values: Values, record: RunRecord, progress: TaskProgress)
         tolerance=(await values.load_record(Order, progress.order)).tolerance,
         computing_seconds=progress.seconds,
     )
+
+
+def within_chain(evidence: Evidence, chain: RunRecord) -> Evidence:
+    """The evidence with the outcome of the chain that ran its task, directly or through a callee."""
+    known = {ask.id for each in (evidence, *evidence.chains) for ask in each.approvals}
+    outcome = ChainOutcome(
+        run_id=chain.id,
+        chain=chain.chain,
+        status=chain.status,
+        error=chain.error,
+        approvals=tuple(ask for ask in chain.approvals if ask.id not in known),
+    )
+    return evidence.model_copy(update={"chains": (outcome, *evidence.chains)})
 
 
 async def _results(values: Values, digests: Sequence[str]) -> tuple[Result, ...]:

@@ -25,9 +25,9 @@ class Adapter:
     max_runtime_ms: ClassVar[int | None] = None
     """The budget of a request that names none."""
     step_input: ClassVar[str | None] = None
-    """In place of `verify`: the input to halve, to see whether the outputs still move."""
+    """In place of `verify`: the input to halve, to see what the outputs converge to."""
     step_tolerance: ClassVar[float] = 1e-3
-    """How far halving may move an output, as a fraction of its size, or of 1 if it is smaller."""
+    """The error that step halving may find in an output, as a fraction of its size."""
 
     def run(self, inputs: Any) -> Experiment | Mapping[str, Any]:
         """Compute the outputs. The same inputs must give the same outputs."""
@@ -38,5 +38,8 @@ class Adapter:
         raise NotImplementedError
 
     def feedback(self, rounds: Sequence[Result], tolerance: float) -> Proposal | None:
-        """The inputs to change after the last of `rounds`, or None if nothing would help."""
+        """The inputs to change after the last of `rounds`, or None if nothing would help.
+
+        A single run calls it too, to choose the inputs that its request left open. Those in `rounds[-1].fixed` stay.
+        """
         raise NotImplementedError

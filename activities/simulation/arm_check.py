@@ -60,7 +60,17 @@ def check(inputs: ArmInputs, experiment: Experiment) -> Verification:
     gained = Series(
         name="change in energy", x_label="time (s)", y_label="energy (J)", x=tuple(times), y=tuple(energy - energy[0])
     )
-    return Verification(checks=tuple(checks), series=(gained,))
+    return Verification(checks=tuple(checks), series=(gained,), notes=_clipping(inputs, outputs))
+
+
+def _clipping(inputs: ArmInputs, outputs: dict[str, Any]) -> tuple[str, ...]:
+    joints = zip(_JOINTS, outputs["peak_joint_torques_nm"], inputs.torque_limits_nm or (), strict=False)
+    return tuple(
+        f"The {joint} torque is clipped at its limit of {limit:g} N m, so its peak is that limit and not what the "
+        "planned move needs."
+        for joint, peak, limit in joints
+        if peak >= limit
+    )
 
 
 def _within(name: str, measured: Any, limit: Any, note: str) -> Check:

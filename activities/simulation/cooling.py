@@ -14,6 +14,8 @@ from .inputs import Number
 
 MEASUREMENTS = 200_000
 
+_LONGEST_S = 1e9
+_MOST_DEFAULT_STEPS = 100_000
 _Celsius = Annotated[Number, Field(ge=COLDEST_C, le=HOTTEST_C)]
 _Time = Annotated[Number, Field(ge=0, le=1e10)]
 _DEFAULTS = {"initial_temperature_c": 100.0, "ambient_temperature_c": 20.0, "cooling_rate_per_s": 0.07}
@@ -26,9 +28,9 @@ class CoolingInputs(BaseModel):
         None, description="k. Default 0.07; always fitted when there are measurements."
     )
     radiative_coefficient: Number = Field(0.0, ge=0, le=1e-3, description="r, in 1/(s K^3).")
-    duration_s: Number = Field(100.0, ge=1e-9, le=1e9)
-    time_step_s: Number = Field(10.0, ge=LEAST_STEP_S, le=1e9)
-    method: Method = "euler"
+    duration_s: Number = Field(100.0, ge=1e-9, le=_LONGEST_S, description="With measurements, by default their span.")
+    time_step_s: Number = Field(10.0, ge=LEAST_STEP_S, le=_LONGEST_S, description="Best left out, to have it chosen.")
+    method: Method = Field("euler", description="Best left out, to have it chosen.")
     measurements: Annotated[list[tuple[_Time, _Celsius]], Field(max_length=MEASUREMENTS)] | None = Field(
         None, description="[seconds, degrees Celsius] pairs to fit the model to."
     )
@@ -51,6 +53,12 @@ class CoolingInputs(BaseModel):
                 f"fitting {', '.join(self.unknowns)} needs inputs.measurements at {len(self.unknowns) + 1} or more "
                 f"different times, and there are {times}"
             )
+        elif "duration_s" not in self.model_fields_set:
+            # Later times than any duration are a clock's, for which the fit's own check has the advice.
+            last = max(time for time, _ in self.measurements)
+            self.duration_s = last if last <= _LONGEST_S else self.duration_s
+        if "time_step_s" not in self.model_fields_set:
+            self.time_step_s = max(self.time_step_s, self.duration_s / _MOST_DEFAULT_STEPS)
         return self
 
 
@@ -81,7 +89,8 @@ class Cooling(Adapter):
         curve = Series(name=f"{inputs.method}, step {inputs.time_step_s:g} s", x=times, y=temperatures, **AXES)
         if advice := body.step_advice(inputs.method, min(inputs.time_step_s, inputs.duration_s)):
             notes += (f"The step is too long: {advice}.",)
-        outputs = {"final_temperature_c": temperatures[-1], **outputs}
+        final = {"final_temperature_c": temperatures[-1]}
+        outputs = outputs | final if inputs.measurements else final | outputs
         return Experiment(outputs=outputs, series=(curve, *series), notes=notes)
 
     def fit(self, inputs: CoolingInputs) -> Experiment:

@@ -38,9 +38,10 @@ def check(inputs: "CoolingInputs", experiment: Experiment) -> Verification:
         checks=(*fit.checks, stability, *([replay] if replay else [])),
         error=abs(final - truth) + uncertainty(body, duration, truth) if stability.passed else None,
         unstable=not stability.passed and all(each.passed for each in fit.checks),
-        outputs={"reference_temperature_c": truth, "endpoint_error_c": abs(final - truth), **fit.outputs},
+        outputs={**fit.outputs, "reference_temperature_c": truth, "endpoint_error_c": abs(final - truth)},
         series=(Series(name="reference", x=tuple(times), y=tuple(curve), **AXES),),
         notes=fit.notes,
+        summary=fit.summary,
     )
 
 

@@ -27,8 +27,10 @@ def propose(rounds: Sequence[Result], tolerance: float) -> Proposal | None:
     body, duration = Body.of(last.inputs, last.outputs), last.inputs["duration_s"]
     method, step = last.inputs["method"], _step(last)
     safe = _SAFE_STEP / body.stiffness if body.stiffness else duration
+    if "time_step_s" in last.fixed:
+        return Proposal(changes={"method": "rk4"}, why=f"at a step of {step:.3g} s, rk4 is the most accurate method")
     if last.error is None:
-        chosen, shorter = "rk4", min(safe, step / 2)
+        chosen, shorter = method if "method" in last.fixed else "rk4", min(safe, step / 2)
         why = f"{method} was unstable at {step:.3g} s, with a fastest time constant of {safe / _SAFE_STEP:.3g} s"
     elif last.error <= tolerance:
         return None
@@ -56,7 +58,7 @@ def _refine(rounds: Sequence[Result], error: float, tolerance: float, safe: floa
     shorter = min(step * gain ** (1 / order), safe)
     why += f" it needs {step_count(shorter, duration):,} steps"
     chosen: Method = method
-    while chosen in _HIGHER and duration / shorter * _ORDER[chosen] > _CHEAP_SLOPES:
+    while "method" not in last.fixed and chosen in _HIGHER and duration / shorter * _ORDER[chosen] > _CHEAP_SLOPES:
         chosen = _HIGHER[chosen]
         # Each further order multiplies the error by about the step in time constants; the ratio of factorials is left
         # out as a margin.

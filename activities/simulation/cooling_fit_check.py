@@ -1,6 +1,7 @@
 """The verdict on a fit, reached with the reference solution and none of the fit's own code."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from .cooling import CoolingInputs
 
 _FIELDS = {"cooling_rate_per_s": "rate", "ambient_temperature_c": "ambient", "initial_temperature_c": "initial"}
+_FINAL_ERROR = "final_temperature_standard_error_c"
 _OFF_THE_MINIMUM = 0.1
 """In standard errors."""
 _PATTERN_SCORE = 2.5
@@ -41,13 +43,42 @@ def check_fit(inputs: "CoolingInputs", body: Body, outputs: Mapping[str, Any]) -
         ),
         Check(name="data determine the fit", passed=doubt is None, note=doubt or ""),
     ]
+    found: dict[str, Any] = {"rms_residual_c": rms, _FINAL_ERROR: None}
     if doubt is None:
+        found[_FINAL_ERROR] = noise * _final_sensitivity(body, inputs, times)
         off = _way_to_minimum(body, inputs.unknowns, times, residuals) / noise
         note = "the distance to the best fit, in standard errors"
         passed = off <= _OFF_THE_MINIMUM
         checks.append(Check(name="least squares", passed=passed, measured=off, limit=_OFF_THE_MINIMUM, note=note))
     notes = _pattern(residuals, len(inputs.unknowns)) if rms > 10 * LEAST_NOISE_C else ()
-    return Verification(checks=tuple(checks), outputs={"rms_residual_c": rms}, notes=notes)
+    if inputs.duration_s > times[-1]:
+        notes += (
+            f"The measurements end at {times[-1]:g} s, so the result at {inputs.duration_s:g} s is extrapolated.",
+        )
+    summary = "" if doubt else _summary(inputs.unknowns, {**outputs, **found})
+    return Verification(checks=tuple(checks), outputs=found, notes=notes, summary=summary)
+
+
+def _summary(unknowns: list[str], outputs: Mapping[str, Any]) -> str:
+    errors = {**{name: STANDARD_ERRORS[name] for name in unknowns}, "final_temperature_c": _FINAL_ERROR}
+    estimates = ", ".join(f"{name} = {outputs[name]:.5g} ± {outputs[error]:.2g}" for name, error in errors.items())
+    return f"the fit misses the data by {outputs['rms_residual_c']:.3g} °C RMS, and gives {estimates} (standard errors)"
+
+
+def _final_sensitivity(body: Body, inputs: "CoolingInputs", times: Array) -> float:
+    """The standard error of the temperature at `duration_s`, for noise of 1 °C in the measurements."""
+    at = np.append(times, inputs.duration_s)
+    fields, curve = [_FIELDS[name] for name in inputs.unknowns], reference(body, at)
+    nudged = (body._replace(**{field: getattr(body, field) + _nudge(body, field, times)}) for field in fields)
+    slopes = np.array([reference(each, at) - curve for each in nudged])
+    slopes /= np.linalg.norm(slopes[:, :-1], axis=1, keepdims=True).clip(min=sys.float_info.min)
+    # The further digits are those of the difference quotients' rounding, which differs between machines.
+    return float(f"{np.linalg.norm(np.linalg.lstsq(slopes[:, :-1], slopes[:, -1])[0]):.3g}")
+
+
+def _nudge(body: Body, field: str, times: Array) -> float:
+    """A change of a parameter that is small enough for a difference quotient."""
+    return 1e-4 * (max(body.rate, 0.01 / times[-1]) if field == "rate" else 10)
 
 
 def _doubt(
@@ -83,7 +114,7 @@ def _way_to_minimum(body: Body, unknowns: list[str], times: Array, residuals: Ar
     for name in unknowns:
         field = _FIELDS[name]
         value = getattr(body, field)
-        nudge = 1e-4 * (max(value, 0.01 / times[-1]) if field == "rate" else 10)
+        nudge = _nudge(body, field, times)
         above, below = (reference(body._replace(**{field: value + each}), times) for each in (nudge, -nudge))
         column = (above - below) / (np.linalg.norm(above - below) or 1)
         # A rate cannot be negative, however much better that would fit.

@@ -24,6 +24,7 @@ def spec_of(adapter: type[Adapter]) -> AdapterSpec:
     for faults in (_faults_of_attributes, _faults_of_methods, _faults_of_loop):
         if fault := next(faults(adapter), None):
             raise AdapterError(f"{adapter.__name__} {fault}")
+    step = adapter.step_input
     return AdapterSpec(
         domain=adapter.domain,
         name=adapter.__name__,
@@ -35,6 +36,7 @@ def spec_of(adapter: type[Adapter]) -> AdapterSpec:
         outputs=tuple(adapter.outputs),
         loop=adapter.loop,
         max_runtime_ms=adapter.max_runtime_ms,
+        step_input=step and (adapter.Inputs.model_fields[step].alias or step),
     )
 
 

@@ -9,6 +9,9 @@ from .inputs import Number
 GRAVITY = 9.80665
 GAS_CONSTANT = 8.31432 / 0.0289644
 """Of air, in J/(kg K), from the standard's own two constants."""
+HEAT_CAPACITY_RATIO = 1.4
+HIGHEST_MACH = 0.6
+"""The drag polar leaves out compressibility, so it holds only up to here."""
 
 
 class FlightInputs(BaseModel):

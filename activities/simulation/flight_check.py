@@ -8,7 +8,7 @@ from scipy.integrate import solve_ivp
 from scipy.optimize import minimize_scalar
 
 from ...schemas.simulation import Check, Experiment, Verification
-from .flight import GAS_CONSTANT, GRAVITY, FlightInputs
+from .flight import GAS_CONSTANT, GRAVITY, HEAT_CAPACITY_RATIO, HIGHEST_MACH, FlightInputs
 
 _ALTITUDES = (0, 11_000, 20_000, 32_000, 47_000)
 _TEMPERATURES = (288.15, 216.65, 216.65, 228.65, 270.65)
@@ -29,6 +29,10 @@ def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
     lift_at_stall = density(altitude) * stall**2 / 2 * inputs.wing_area_m2 * inputs.max_lift_coefficient
     lift_coefficient, drag_coefficient = _best_glide(inputs)
     glide_time, glide_range = _glide(inputs, density, lift_coefficient, drag_coefficient)
+    sound = math.sqrt(HEAT_CAPACITY_RATIO * GAS_CONSTANT * _temperature(altitude))
+    # The glide's Mach number falls as the pressure rises, so it is highest at the start.
+    force = math.hypot(lift_coefficient, drag_coefficient)
+    glide_speed = math.sqrt(2 * weight / (density(altitude) * inputs.wing_area_m2 * force)) if altitude else 0
     advice = "" if speed >= stall else "; fly faster or lower, or carry less"
     checks = (
         _agree(
@@ -51,7 +55,10 @@ def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
             measured=speed,
             limit=stall,
             note=f"the wing stalls below {stall:.4g} m/s at this altitude{advice}",
+            at_least=True,
         ),
+        _subsonic("level flight", speed / sound),
+        _subsonic("glide", glide_speed / sound),
     )
     return Verification(checks=checks)
 
@@ -59,6 +66,12 @@ def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
 def _agree(name: str, *pairs: tuple[float, float]) -> Check:
     worst = max(abs(found - expected) / max(abs(expected), 1e-9) for found, expected in pairs)
     return Check(name=name, passed=bool(worst <= _TOLERANCE), measured=worst, limit=_TOLERANCE, note="relative error")
+
+
+def _subsonic(part: str, mach: float) -> Check:
+    note = "the Mach number; above the limit the model does not hold, as it leaves out compressibility"
+    name = f"{part} within the model's range"
+    return Check(name=name, passed=mach <= HIGHEST_MACH, measured=mach, limit=HIGHEST_MACH, note=note)
 
 
 def _temperature(altitude: float) -> float:

@@ -4,12 +4,10 @@ import math
 from itertools import accumulate, pairwise
 
 from ...schemas.simulation import Experiment, Series
-from .flight import GAS_CONSTANT, GRAVITY, FlightInputs
+from .flight import GAS_CONSTANT, GRAVITY, HEAT_CAPACITY_RATIO, HIGHEST_MACH, FlightInputs
 
 _LAYERS = ((0, 11_000, -0.0065), (11_000, 20_000, 0), (20_000, 32_000, 0.001), (32_000, 47_000, 0.0028))
 """Base and top in m, and the temperature's gradient in K/m."""
-_HEAT_CAPACITY_RATIO = 1.4
-_HIGHEST_MACH = 0.6
 _SLICES = 300
 
 
@@ -42,7 +40,7 @@ class Aircraft:
         temperature, pressure = self.air(altitude)
         unit_force = self._density(altitude) * inputs.airspeed_m_s**2 / 2 * inputs.wing_area_m2
         drag = unit_force * self.drag_coefficient(self.weight / unit_force)
-        sound = math.sqrt(_HEAT_CAPACITY_RATIO * GAS_CONSTANT * temperature)
+        sound = math.sqrt(HEAT_CAPACITY_RATIO * GAS_CONSTANT * temperature)
 
         ideal = math.sqrt(inputs.zero_lift_drag_coefficient / self.induced)
         best = min(ideal, inputs.max_lift_coefficient)
@@ -50,10 +48,10 @@ class Aircraft:
         heights, times, glide_speed = self._glide(best, math.atan(1 / ratio))
 
         notes = [
-            f"{what} is at Mach {speed / sound:.2f}. Above Mach {_HIGHEST_MACH} the model no longer holds: "
+            f"{what} is at Mach {speed / sound:.2f}. Above Mach {HIGHEST_MACH} the model no longer holds: "
             "it leaves out compressibility."
             for what, speed in (("Level flight", inputs.airspeed_m_s), ("The start of the glide", glide_speed))
-            if speed / sound > _HIGHEST_MACH
+            if speed / sound > HIGHEST_MACH
         ]
         if best < ideal:
             notes.append("The wing stalls before the polar's best lift-to-drag ratio, so the glide is at the stall.")

@@ -18,6 +18,7 @@ from ...schemas import limits
 from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
 from ..tools.shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
 from ..tools.sources import Sources, Version
+from .apparatus import DEFAULT_SECONDS
 from .built_in import built_in
 from .errors import AdapterError, InputError
 
@@ -75,11 +76,17 @@ class Bench:
         self.libraries = libraries
         """The versions of Python and of the numeric libraries that the adapter has loaded."""
 
-    async def run(self, inputs: Mapping[str, Any]) -> Experiment:
-        return await self._compute("run", dict(inputs))
+    async def run(self, inputs: Mapping[str, Any], recorded: Experiment | None = None) -> Experiment:
+        return await self._compute("run", dict(inputs), recorded)
 
-    async def verify(self, inputs: Mapping[str, Any], experiment: Experiment) -> Verification:
-        return await self._compute("verify", dict(inputs), experiment)
+    async def verify(
+        self,
+        inputs: Mapping[str, Any],
+        experiment: Experiment,
+        seconds: float = DEFAULT_SECONDS,
+        recorded: Verification | None = None,
+    ) -> Verification:
+        return await self._compute("verify", dict(inputs), experiment, seconds, recorded)
 
     async def reproduce(self, result: Result) -> Check:
         return await self._compute("reproduce", result)

@@ -10,17 +10,18 @@ from ...schemas import limits
 from ...schemas.simulation import Check, Experiment, Series, Verification
 from ...schemas.text import clip
 from .errors import AdapterError
+from .thinning import thinned
 
-SERIES_POINTS = 400
 SERIES = 50
 NOTES = 100
 OUTPUT_BYTES = 4 * limits.MIB
 
+_SUMMARY_CHARS = 400
 _NOT_FINITE = "Not finite, and so stored as null: "
 """Starts the note by which verification, which sees only the stored record, tells such a null from a deliberate one."""
 
 
-def tidy_experiment(given: Any) -> Experiment:
+def tidy_experiment(given: Any, recorded: Experiment | None = None) -> Experiment:
     if isinstance(given, Mapping):
         given = Experiment.model_construct(outputs=dict(given))
     if not isinstance(given, Experiment):
@@ -29,7 +30,7 @@ def tidy_experiment(given: Any) -> Experiment:
     outputs = _outputs(given.outputs)
     if lost := _lost(given.outputs):
         notes += (_NOT_FINITE + lost,)
-    return Experiment(outputs=outputs, series=_series(given.series), notes=notes)
+    return Experiment(outputs=outputs, series=_series(given.series, recorded), notes=notes)
 
 
 def not_finite(experiment: Experiment) -> Check | None:
@@ -38,32 +39,51 @@ def not_finite(experiment: Experiment) -> Check | None:
     return _finite_check(note.removeprefix(_NOT_FINITE)) if note else None
 
 
-def tidy_verification(given: Any) -> Verification:
+def tidy_verification(given: Any, recorded: Verification | None = None) -> Verification:
     if not isinstance(given, Verification):
         raise AdapterError(f"it must return a Verification, not {type(given).__name__}")
     if given.error is not None and given.error < 0:
         raise AdapterError(f"it gave the error {given.error:g}; an error is a size, so take its abs()")
     measured = {check.name: check.measured for check in given.checks if check.passed}
     lost = _lost({**measured, **given.outputs, "the error": given.error})
-    checks = [
-        Check(
-            name=_text(check.name),
-            passed=check.passed,
-            measured=_finite(check.measured),
-            limit=_finite(check.limit),
-            note=_text(check.note),
-        )
-        for check in (*given.checks, *([_finite_check(lost)] if lost else []))
-    ]
+    checks = [*map(_check, given.checks), *([_finite_check(lost)] if lost else [])]
+    mistaken = any(map(_contradicts_itself, given.checks))
     return Verification(
         checks=tuple(checks),
         error=_finite(given.error),
-        unstable=bool(lost) or (given.unstable and not given.holds),
+        unstable=not mistaken and (bool(lost) or (given.unstable and not given.holds)),
         outputs=_outputs(given.outputs),
-        series=_series(given.series),
+        series=_series(given.series, recorded),
         notes=_notes(given.notes),
         weak=given.weak,
+        summary=clip(plain_text(given.summary), _SUMMARY_CHARS),
+        halvings=given.halvings,
     )
+
+
+def _check(check: Check) -> Check:
+    passed, note = check.passed, check.note
+    if _contradicts_itself(check):
+        side, hint = ("below", "") if check.at_least else ("above", ", or set at_least=True for a lower limit")
+        passed, note = (
+            False,
+            f"the adapter says that it passed, but it measured a value {side} its limit; mend `verify`{hint}",
+        )
+    return Check(
+        name=_text(check.name),
+        passed=passed,
+        measured=_finite(check.measured),
+        limit=_finite(check.limit),
+        note=_text(note),
+        at_least=check.at_least,
+    )
+
+
+def _contradicts_itself(check: Check) -> bool:
+    # A measurement that is not finite fails a check of its own.
+    if not check.passed or check.limit is None or (measured := _finite(check.measured)) is None:
+        return False
+    return not (measured >= check.limit if check.at_least else measured <= check.limit)
 
 
 def differences(one: Any, other: Any, place: str, floor: float = 0) -> Iterator[tuple[float, float, str]]:
@@ -72,21 +92,21 @@ def differences(one: Any, other: Any, place: str, floor: float = 0) -> Iterator[
     It is relative to the larger number, the largest in the same list, or `floor`: a curve that crosses zero does not
     agree to many digits there.
     """
-    if _is_number(one) and _is_number(other):
+    if is_number(one) and is_number(other):
         if one != other:
             yield abs(one - other) / max(abs(one), abs(other), floor), abs(one - other), place
     elif isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         for key in one:
             yield from differences(one[key], other[key], f"{place}.{key}", floor)
     elif isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
-        floor = max([floor, *(abs(each) for each in one if _is_number(each))])
+        floor = max([floor, *(abs(each) for each in one if is_number(each))])
         for index, pair in enumerate(zip(one, other, strict=True)):
             yield from differences(*pair, f"{place}[{index}]", floor)
     elif one != other:
         yield math.inf, math.inf, place
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
@@ -133,24 +153,16 @@ def _notes(notes: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(_text, notes[:NOTES]))
 
 
-def _series(series: Sequence[Series]) -> tuple[Series, ...]:
+def _series(series: Sequence[Series], recorded: Experiment | Verification | None) -> tuple[Series, ...]:
     if len(series) > SERIES:
         raise AdapterError(f"it gave {len(series)} series, and the limit is {SERIES}")
-    return tuple(map(_thinned, series))
+    earlier = dict(enumerate(recorded.series if recorded else ()))
+    return tuple(_one_series(each, earlier.get(number)) for number, each in enumerate(series))
 
 
-def _thinned(series: Series) -> Series:
-    """By position alone: a choice by value would differ between machines, and reproduction with it."""
+def _one_series(series: Series, recorded: Series | None) -> Series:
     if len(series.x) != len(series.y):
         raise AdapterError(f'the series "{series.name}" has {len(series.x)} x values and {len(series.y)} y values')
-    last = len(series.x) - 1
-    kept = range(last + 1) if last < SERIES_POINTS else (n * last // (SERIES_POINTS - 1) for n in range(SERIES_POINTS))
-    finite = [n for n in kept if math.isfinite(series.x[n]) and math.isfinite(series.y[n])]
-    return Series(
-        name=_text(series.name),
-        x_label=_text(series.x_label),
-        y_label=_text(series.y_label),
-        x=tuple(series.x[n] for n in finite),
-        y=tuple(series.y[n] for n in finite),
-        points=series.points,
-    )
+    labels = {name: _text(getattr(series, name)) for name in ("name", "x_label", "y_label")}
+    kept = thinned(series, recorded)
+    return Series(**labels, x=kept.x, y=kept.y, points=series.points)

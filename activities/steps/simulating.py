@@ -26,7 +26,7 @@ from ..calls import name_of
 from ..simulation.laboratory import AdapterListing
 from ..tasks.orders import accepted
 from ..tools.toolbox import ToolError
-from .errors import AttemptError, MustSimulateError, UnfitError
+from .errors import AttemptError, MustSimulateError, StopError, UnfitError
 from .scene import Done, Work
 
 PROVIDER = "simulation"
@@ -54,7 +54,11 @@ async def simulate(work: Work) -> Done:
         ending = await _ending(work, request, name_of(work.scene.run.key, *work.place, work.attempt.number))
     except RefusedError as error:
         raise AttemptError(f"its input is not a task that can be run: {error}") from None
-    return Done(await work.scene.values.save(Value("json", ending)), ending["status"].lower())
+    status, error = ending["status"].lower(), None
+    if status != "completed":
+        why = f"its simulation ended as {ending['status']}: {ending['reason']}"
+        error = StopError(why, "blocked") if status == "blocked" else AttemptError(why, final=True)
+    return Done(await work.scene.values.save(Value("json", ending)), status, unless_routed=error)
 
 
 def _with_inputs(request: dict[str, Any], given: Any) -> dict[str, Any]:
@@ -88,21 +92,28 @@ async def _ending(work: Work, request: Any, key: str) -> dict[str, Any]:
     except RPCError as error:
         raise UnfitError(f"cannot read how the task {work.attempt.child} ended: {error}") from None
     progress = summary.simulation
+    results, notes, warnings = [], [], []
     if progress:
         work.seconds += progress.seconds
+        results = [await values.load_record(Result, each) for each in progress.results]
+        notes = [] if progress.reported is None else list(results[progress.reported].notes)
+        warnings = (await values.load_record(Order, progress.order)).warnings
+    for text in (*warnings, *notes):
+        work.warn(f'the simulation of "{work.attempt.task}": {text}')
     return {
         "status": summary.status.value,
         "outputs": (await values.load(summary.output)).data if summary.output else {},
         "reason": summary.failure.message if summary.failure else progress.timeline[-1].reason if progress else "",
-        "result_references": [(await values.load_record(Result, each)).id for each in progress.results]
-        if progress
-        else [],
+        "notes": notes,
+        "warnings": warnings,
+        "result_references": [result.id for result in results],
     }
 
 
 async def _order(work: Work, data: Any, key: str) -> Order:
     try:
-        request = compile_task(document_of(data, "request")).require()
+        compiled = compile_task(document_of(data, "request"))
+        request = compiled.require()
     except InvalidChainError as error:
         raise RefusedError("; ".join(each.message for each in error.findings if each.severity == "error")) from None
     task_id = str(uuid.UUID(key, version=4))
@@ -112,6 +123,7 @@ async def _order(work: Work, data: Any, key: str) -> Order:
         task_id=task_id,
         trace_id=trace_id(),
         created_at=datetime.now(UTC),
+        format_warnings=tuple(each.message for each in compiled.findings),
     )
     order = await accepted(work.scene.services.laboratory, draft)
     if work.time_left is None or work.time_left * 1000 >= order.runtime_ms:

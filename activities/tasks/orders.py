@@ -1,11 +1,17 @@
 """Accepting or refusing a task request. The client does it before anything starts, and the worker again."""
 
+import difflib
 import math
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
 from ...schemas.order import Order
+from ...schemas.text import clip
 from ..simulation.laboratory import AdapterError, InputError, Laboratory
+from ..tools.errors import suggest
+
+_MISSPELT = 0.8
+"""A `task_type` that is as similar as this to the name of the adapter's loop was meant to be that name."""
 
 
 async def accepted(laboratory: Laboratory, order: Order) -> Order:
@@ -23,9 +29,35 @@ async def accepted(laboratory: Laboratory, order: Order) -> Order:
         inputs = await laboratory.normalise(request.domain, request.inputs)
     except (InputError, AdapterError) as error:
         raise RefusedError(str(error)) from None
-    order = order.model_copy(update={"adapter": adapter, "request": request.model_copy(update={"inputs": inputs})})
+    given = order.given
+    if given is None:
+        given = tuple(name for name, value in request.inputs.items() if value is not None)
+    request = request.model_copy(update={"inputs": inputs})
+    order = order.model_copy(update={"adapter": adapter, "request": request, "given": given})
+    _check_names(order)
     _check_constraints(order)
     return order
+
+
+def _check_names(order: Order) -> None:
+    """Refuse a misspelt loop and every constraint that nothing enforces."""
+    request, loop = order.request, order.adapter and order.adapter.loop
+    meant = [loop.task_type.casefold()] if loop and not order.loops else []
+    if loop and difflib.get_close_matches(request.task_type.casefold(), meant, cutoff=_MISSPELT):
+        raise RefusedError(
+            f'{request.domain} has no loop called "{request.task_type}"; did you mean "{loop.task_type}"?'
+        )
+    enforced = [*([loop.tolerance] if loop else []), *(["max_iterations"] if order.loops else [])]
+    for name in request.constraints:
+        if name in enforced:
+            continue
+        if name in request.inputs:
+            advice = "it belongs in inputs"
+        elif loop and name == "max_iterations":
+            advice = f'this task runs once, so remove it, or set task_type to "{loop.task_type}"'
+        else:
+            advice = suggest(name[:100], enforced, f"{request.domain} takes no constraints, so remove it")
+        raise RefusedError(f"nothing would enforce constraints.{clip(name, 100)}; {advice}")
 
 
 def _check_constraints(order: Order) -> None:
@@ -46,16 +78,4 @@ def _between(value: object, least: float, greatest: float) -> bool:
 
 
 def cautions(order: Order) -> list[str]:
-    """What the request says that will have no effect."""
-    if order.adapter is None:
-        return []
-    loop, request = order.adapter.loop, order.request
-    read = [*([loop.tolerance] if loop else []), *(["max_iterations"] if order.loops else [])]
-    others = f"this task reads only {' and '.join(read)}" if read else "this task reads no constraint"
-    found = [
-        f'the constraint "{name[:100]}" is not enforced: {others}' for name in request.constraints if name not in read
-    ]
-    if request.task_type != "SIMULATION" and not order.loops:
-        hint = f'; its loop is "{loop.task_type}"' if loop else ""
-        found.append(f'{request.domain} has no loop called "{request.task_type}", so it runs once{hint}')
-    return found[:20]
+    return order.warnings

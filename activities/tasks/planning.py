@@ -20,7 +20,7 @@ from ..calls import name_of
 from ..simulation.laboratory import AdapterListing
 from ..steps.asks import request_for
 from ..steps.scene import Services
-from .orders import accepted, cautions
+from .orders import accepted
 
 _LEVELS: tuple[str, ...] = get_args(Level)
 
@@ -35,7 +35,7 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     run = RunRef(
         key=beginning.key, store=values.store.id, pin=await values.save_record(order), started=beginning.started
     )
-    head, _ = await services.journal.append(Entry(warnings=tuple(cautions(order)), at=datetime.now(UTC)))
+    head, _ = await services.journal.append(Entry(warnings=tuple(order.warnings), at=datetime.now(UTC)))
     if refusal:
         return TaskBegun(run=run, journal=head, failure=refusal)
 
@@ -98,9 +98,13 @@ async def _approvals(services: Services, run: RunRef, order: Order, gate: Gate) 
     arguments = await services.values.save(
         Value("json", {**shown, "inputs": request.inputs, "constraints": order.constraints})
     )
+    objective = f"Objective: {request.objective}"
+    if order.chooses_inputs:
+        fixed = f"other than {', '.join(order.given)} " if order.given else ""
+        objective += f"\nThe solver's inputs {fixed}may be changed to meet the tolerance."
     asks = []
     for number, (name, question, own_gate) in enumerate(needed):
-        detail = AskDetail(question=f"{question}\nObjective: {request.objective}", arguments=arguments)
+        detail = AskDetail(question=f"{question}\n{objective}", arguments=arguments)
         ask = await request_for(services.values, name_of(run.key, number), "approval", name, own_gate, detail)
         asks.append(ask.model_copy(update={"takes_value": False}))
     return tuple(asks)

@@ -1,7 +1,6 @@
 """The four stages of a round. Each try is claimed and stored like any other call."""
 
-import asyncio
-import time
+import json
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +13,16 @@ from ...schemas.contracts import Failure
 from ...schemas.journal import Entry
 from ...schemas.order import Order
 from ...schemas.record import ErrorKind
-from ...schemas.simulation import Check, Proposal, Result, result_digest
+from ...schemas.simulation import Check, Result
 from ...schemas.task_contracts import Stage, StageOutcome
 from ...schemas.text import clip
 from ...schemas.usage import Usage
 from ...schemas.values import Value
 from ..calls import Call, claimed, name_of
-from ..simulation.laboratory import AdapterError, Bench, InputError
+from ..simulation.laboratory import AdapterError, InputError
 from ..steps.errors import BackOffError, UnfitError
 from ..steps.scene import Services
+from .computing import Computation
 
 _RETRY_SECONDS = 0.1
 _NOTE_CHARS = 600
@@ -83,17 +83,9 @@ async def _try(job: _Job, call: Call[StageResult], seconds_left: float) -> Stage
     if await laboratory.spec(domain) is None:
         raise UnfitError(f"this worker has no adapter for {domain} that loads; `chainwright doctor` says why")
     result = error = None
-    seconds = 0.0
+    computation = Computation(laboratory, job.order, seconds_left, call.start)
     try:
-        if seconds_left > 0:
-            async with laboratory.reserve(domain) as bench:
-                await call.start()
-                began = time.monotonic()
-                try:
-                    async with asyncio.timeout(seconds_left):
-                        result = await _compute(job, bench)
-                finally:
-                    seconds = round(time.monotonic() - began, 4)
+        result = await _compute(job, computation)
     except TimeoutError:
         pass
     except (AdapterError, InputError) as problem:
@@ -101,44 +93,23 @@ async def _try(job: _Job, call: Call[StageResult], seconds_left: float) -> Stage
 
     async def keep() -> StageResult:
         digest = result and await job.services.values.save_record(result)
+        seconds = round(computation.seconds, 4)
         return StageResult(asked=job.asked, result=digest, error=error, seconds=seconds, repeats=call.earlier_starts)
 
     return await call.finish(keep)
 
 
-async def _compute(job: _Job, bench: Bench) -> Result:
-    kind = job.stage.kind
-    if kind == "experiment":
-        return await _experiment(job, bench)
-    result = job.results[-1]
-    if kind == "verification":
-        return result.model_copy(update={"verification": await bench.verify(result.inputs, result.experiment)})
-    if kind == "reproduction":
-        return result.model_copy(update={"reproduction": await bench.reproduce(result)})
-    tolerance = job.order.tolerance or 0
-    if result.level and result.error is not None and result.error <= tolerance:
-        why = f"the error of {result.error:.3g} is within the tolerance of {tolerance:g}, so the loop ends"
-        return result.model_copy(update={"feedback": Proposal(changes={}, why=why)})
-    return result.model_copy(update={"feedback": await bench.feedback(job.results, tolerance)})
-
-
-async def _experiment(job: _Job, bench: Bench) -> Result:
-    adapter, inputs = job.order.adapter, job.order.request.inputs
-    assert adapter is not None
-    if job.results and (feedback := job.results[-1].feedback):
-        inputs = {**job.results[-1].inputs, **feedback.changes}
-    experiment = await bench.run(inputs)
-    return Result(
-        id=str(uuid.UUID(name_of(job.stage.run.key, job.stage.round, job.asked), version=4)),
-        round=job.stage.round,
-        domain=adapter.domain,
-        adapter=adapter.name,
-        adapter_version=adapter.version,
-        inputs=inputs,
-        experiment=experiment,
-        digest=result_digest(adapter.domain, adapter.name, adapter.version, inputs, experiment),
-        libraries=bench.libraries,
-    )
+async def _compute(job: _Job, computation: Computation) -> Result:
+    match job.stage.kind:
+        case "experiment":
+            result_id = uuid.UUID(name_of(job.stage.run.key, job.stage.round, job.asked), version=4)
+            return await computation.experiment(str(result_id), job.results)
+        case "verification":
+            return await computation.verify(job.results[-1])
+        case "reproduction":
+            return await computation.reproduce(job.results[-1])
+        case "feedback":
+            return await computation.feedback(job.results)
 
 
 async def _succeeded(job: _Job, digest: str, attempt: int, seconds: float, repeats: int) -> StageOutcome:
@@ -175,12 +146,14 @@ def _verdict(job: _Job, result: Result) -> tuple[bool, str]:
         if not verification.holds:
             return False, "; ".join(_told(each) for each in verification.checks if not each.passed) or "it has no check"
         by = "step halving (weaker evidence)" if verification.weak else "its checks"
-        return True, f"verified by {by}" if verification.error is None else f"verified, error {verification.error:.3g}"
+        verified = f"verified by {by}" if verification.error is None else f"verified, error {verification.error:.3g}"
+        return True, f"{verification.summary}; the solver is {verified}" if verification.summary else verified
     if kind == "reproduction" and result.reproduction:
         return (True, "reproduced") if result.reproduction.passed else (False, _told(result.reproduction))
     if kind == "feedback":
         return (True, feedback.why) if feedback else (False, "no change of inputs would help")
-    return True, "computed"
+    chosen = ", ".join(f"{name} = {json.dumps(result.inputs[name])}" for name in result.chosen)
+    return True, f"computed with {chosen}, chosen for the tolerance" if chosen else "computed"
 
 
 def _told(check: Check) -> str:

@@ -14,7 +14,7 @@ from ...compiler.report import quoted, shortened
 from ...schemas import limits
 from ...schemas.evidence import Evidence
 from ...schemas.record import Status
-from ...schemas.simulation import AdapterSpec, Result, result_digest
+from ...schemas.simulation import AdapterSpec, Result, Verification, result_digest
 from .exports import Envelope, Export, Page
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ class _Rerun:
         if not reproduction.passed and reproduction.limit is None:
             return [f"not reproduced: {reproduction.note}"]
         # Unlike a reproduction, this compares the notes too, and can say what the numbers should be.
-        experiment = await self._compute(lambda bench: bench.run(result.inputs))
+        experiment = await self._compute(lambda bench: bench.run(result.inputs, result.experiment))
         if faults := self._compare("experiment", result.experiment.model_dump(), experiment.model_dump()):
             return faults
         if not reproduction.passed:
@@ -123,17 +123,42 @@ class _Rerun:
         return [] if same else ["it can be reproduced, but not with the outcome on record"]
 
     async def _verification(self) -> list[str]:
-        result = self._result
-        if result.verification is None:
+        result, recorded = self._result, self._result.verification
+        if recorded is None:
             return []
-        afresh = await self._compute(lambda bench: bench.verify(result.inputs, result.experiment))
-        return self._compare("verification", result.verification.model_dump(), afresh.model_dump())
+        afresh = await self._compute(lambda bench: bench.verify(result.inputs, result.experiment, recorded=recorded))
+        if recorded.revision < afresh.revision:
+            return self._earlier_verification(recorded, afresh)
+        return self._compare("verification", recorded.model_dump(), afresh.model_dump())
+
+    def _earlier_verification(self, recorded: Verification, afresh: Verification) -> list[str]:
+        """An earlier release made fewer checks. What it recorded must still be so, and today's checks must pass too."""
+        if recorded.holds and not afresh.holds:
+            failed = [check for check in afresh.checks if not check.passed]
+            return [
+                f"it passed an earlier release's checks, but fails today's: {each.name}: {each.note}" for each in failed
+            ]
+        if recorded.weak and afresh.weak:
+            # Its step halving made one run, so it has other numbers.
+            understated = recorded.holds and (afresh.error or 0) > (recorded.error or 0) + self._noise
+            return [f"its error is understated: today's step halving finds {afresh.error:.3g}"] if understated else []
+        names = {check.name for check in recorded.checks}
+        same_parts = {
+            "checks": tuple(
+                each.model_copy(update={"at_least": False}) for each in afresh.checks if each.name in names
+            ),
+            "outputs": {name: value for name, value in afresh.outputs.items() if name in recorded.outputs},
+            "notes": afresh.notes[: len(recorded.notes)],
+            "summary": "",
+            "revision": recorded.revision,
+        }
+        return self._compare("verification", recorded.model_dump(), afresh.model_copy(update=same_parts).model_dump())
 
     async def _feedback(self) -> list[str]:
         result = self._result
         if result.feedback is None:
             return []
-        if result.level and result.error is not None and result.error <= self._tolerance:
+        if result.meets(self._tolerance):
             said = set(_NUMBER.findall(result.feedback.why))
             ends = not result.feedback.changes and said <= {f"{result.error:.3g}", f"{self._tolerance:g}"}
             return [] if ends else ["its feedback does not agree with its error and the tolerance"]
@@ -194,6 +219,9 @@ def _task_faults(evidence: Evidence, task: Envelope) -> Iterator[str]:
     granted = {ask.task for ask in evidence.approvals if ask.outcome == "approved"}
     if results and (lacking := [name for name in task.approval_requirements if name not in granted]):
         yield f"it ran without the approval {quoted(lacking[0])}"
+    shown = next((result for result in results if result.id == evidence.reported), results[-1] if results else None)
+    if task.notes not in (None, shown.notes if shown else ()):
+        yield "the envelope's notes are not those of its result"
     if evidence.reported not in (None, *ids):
         yield "the reported result is none of the rounds"
     elif evidence.reported and task.status is not Status.COMPLETED:
@@ -221,7 +249,7 @@ def _goal_faults(evidence: Evidence, task: Envelope, spec: AdapterSpec | None) -
         yield "it is COMPLETED, but its result is not verified"
     elif results[-1].level not in ("REPRODUCED_NUMERICAL_RESULT", task.evidence_requirements.get("minimum_level")):
         yield "it is COMPLETED, but below the level of evidence that was asked for"
-    elif tolerance is not None and (results[-1].error is None or results[-1].error > tolerance):
+    elif not results[-1].meets(tolerance):
         yield f"it is COMPLETED, but its error is not within the tolerance of {tolerance:g}"
 
 

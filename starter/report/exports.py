@@ -39,6 +39,8 @@ class Envelope(Frozen):
     evidence_requirements: dict[str, Any]
     approval_requirements: tuple[str, ...]
     result_references: tuple[str, ...]
+    notes: tuple[str, ...] | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Page(HTMLParser):

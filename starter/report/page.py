@@ -23,10 +23,13 @@ def render(evidence: Evidence) -> str:
     plots = trajectories(shown, results) if shown else []
     errors = errors_by_round(results, evidence.tolerance)
     earlier = [evidence.envelope.get("inputs", {}), *(result.inputs for result in results)]
+    approvals = [ask for each in (evidence, *reversed(evidence.chains)) for ask in each.approvals]
     return _template().render(
         evidence=evidence,
         task=evidence.envelope,
         shown=shown,
+        approvals=approvals,
+        refused=[ask for ask in approvals if ask.outcome in ("rejected", "expired")],
         rounds=[(result, _changes(before, result)) for before, result in zip(earlier, results, strict=False)],
         plots=[*plots, *([errors] if errors else [])],
         drawn_by=DRAWN_BY,

@@ -45,9 +45,25 @@ def test_a_speed_below_the_stall_fails_and_names_the_stall_speed():
     assert "stalls below 28.76 m/s" in failed(fly(airspeed_m_s=28))["above the stall"]
 
 
-def test_above_mach_0_6_a_note_says_that_the_model_no_longer_holds():
-    assert fly(airspeed_m_s=199).experiment.notes == ()
-    assert "the model no longer holds" in fly(airspeed_m_s=200).experiment.notes[0]
+@pytest.mark.parametrize(
+    ("inputs", "part"),
+    [
+        ({"airspeed_m_s": 200}, "level flight"),
+        ({"airspeed_m_s": 1000}, "level flight"),
+        ({"altitude_m": 24_000, "airspeed_m_s": 170}, "glide"),
+    ],
+)
+def test_above_mach_0_6_the_model_no_longer_holds_and_verification_fails(inputs, part):
+    result = fly(**inputs)
+
+    assert list(failed(result)) == [f"{part} within the model's range"]
+    assert "the model no longer holds" in result.notes[0]
+
+
+def test_just_below_mach_0_6_the_model_holds():
+    result = fly(airspeed_m_s=199)
+
+    assert (result.verification.holds, result.notes) == (True, ())
 
 
 def test_a_wing_that_stalls_early_glides_at_its_stall():
@@ -93,5 +109,7 @@ RANGES = FlightInputs.model_json_schema()["properties"]
 
 @settings(derandomize=True, deadline=None, max_examples=25)
 @given(st.fixed_dictionaries({name: st.floats(each["minimum"], each["maximum"]) for name, each in RANGES.items()}))
-def test_any_valid_aircraft_fails_nothing_but_the_stall(inputs):
-    assert set(failed(fly(**inputs))) <= {"above the stall"}
+def test_any_valid_aircraft_fails_nothing_but_the_stall_and_the_models_range(inputs):
+    ranges = {f"{part} within the model's range" for part in ("level flight", "glide")}
+
+    assert set(failed(fly(**inputs))) <= {"above the stall", *ranges}

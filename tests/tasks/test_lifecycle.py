@@ -22,7 +22,7 @@ async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envel
     (result,) = (await lab.client.evidence(record.id)).results
 
     assert (record.status, result.level) == ("COMPLETED", "REPRODUCED_NUMERICAL_RESULT")
-    assert record.output["final_temperature_c"] == pytest.approx(20.000472, abs=1e-6)
+    assert record.output["final_temperature_c"] == pytest.approx(20.072951, abs=0.01)
     assert record.output["reference_temperature_c"] == pytest.approx(20.072951, abs=1e-6)
     envelope = record.envelope
     assert (envelope["originator"], envelope["network_scope"], envelope["task_type"]) == (
@@ -30,7 +30,8 @@ async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envel
         "local",
         "SIMULATION",
     )
-    assert (envelope["inputs"]["method"], envelope["result_references"]) == ("euler", [result.id])
+    assert (envelope["inputs"], envelope["result_references"]) == (result.inputs, [result.id])
+    assert (envelope["constraints"], result.chosen) == ({"endpoint_error_tolerance_c": 0.01}, ("time_step_s",))
     assert envelope["resource_budget"] == {"max_external_usd": 0, "max_runtime_ms": 10_000, "max_attempts": 2}
     assert set(envelope["expected_outputs"]) <= set(record.output)
 
@@ -76,6 +77,14 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(lab):
         ({"task_type": "ADAPTIVE_DISCOVERY_LOOP", "domain": "ROBOTICS"}, "SCIENTIFIC_DISCOVERY"),
         ({"task_type": "ADAPTIVE_DISCOVERY_LOOP", "constraints": {"max_iterations": 7}}, "max_iterations"),
         ({"constraints": {"endpoint_error_tolerance_c": 1e-9}}, "endpoint_error_tolerance_c"),
+        ({"constraints": {"endpoint_error_tolerence_c": 1}}, 'did you mean "endpoint_error_tolerance_c"'),
+        ({"constraints": {"tolerance": 1}}, "constraints.tolerance; use one of: endpoint_error_tolerance_c"),
+        ({"constraints": {"duration_s": 1}}, "belongs in inputs"),
+        ({"constraints": {"max_iterations": 3}}, 'set task_type to "ADAPTIVE_DISCOVERY_LOOP"'),
+        ({"domain": "AERONAUTICS", "constraints": {"max_drag_n": 500}}, "nothing would enforce constraints.max_drag_n"),
+        ({"task_type": "ADAPTIVE_DISCOVERY"}, 'did you mean "ADAPTIVE_DISCOVERY_LOOP"'),
+        ({"task_type": "adaptive discovery loop"}, 'did you mean "ADAPTIVE_DISCOVERY_LOOP"'),
+        ({"task_type": "OPTIMIZE", "constraints": {"minimize": "drag_n"}}, "nothing would enforce"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -189,7 +198,7 @@ async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_comp
     ("fault", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
 )
 async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(lab, fault, status, runs):
-    add_rig(lab)
+    add_rig(lab, "")
     record = await run(lab, inputs={"fault": fault}, resource_budget={"max_attempts": 3})
 
     # Where it completes, the third run is the reproduction.
@@ -210,7 +219,7 @@ async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_
 
 async def test_a_goal_out_of_reach_fails_with_its_evidence(lab):
     far = await run(lab, "ROBOTICS", inputs={"target_m": [5, 5]})
-    coarse = await run(lab, COOLING, constraints={"endpoint_error_tolerance_c": 0.01})
+    coarse = await run(lab, COOLING, inputs={"method": "euler", "time_step_s": 10})
 
     assert (far.status, len(far.envelope["result_references"])) == ("FAILED", 1)
     assert (coarse.status, coarse.error_kind) == ("FAILED", "unreachable")
@@ -232,10 +241,8 @@ async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(lab):
     await until(lambda: not is_running(held["pid"]), "the adapter to be killed")
 
 
-async def test_a_constraint_or_a_loop_that_does_not_exist_is_a_warning(lab):
-    record = await run(lab, COOLING, task_type="ADAPTIVE_DISCOVERY", constraints={"tolerance": 1})
+async def test_a_task_type_that_names_no_loop_is_a_label_with_a_warning(lab):
+    record = await run(lab, COOLING, task_type="DESIGN_REVIEW")
 
-    assert [word in warning for word, warning in zip(("tolerance", "runs once"), record.warnings, strict=True)] == [
-        True,
-        True,
-    ]
+    assert (record.status, list(record.warnings)) == ("COMPLETED", record.envelope["warnings"])
+    assert "runs once" in record.warnings[0]

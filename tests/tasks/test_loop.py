@@ -117,6 +117,8 @@ async def test_simulate_runs_a_child_and_its_eval_is_how_that_ended(lab, given, 
         "status": status,
         "outputs": child.output or {},
         "reason": child.envelope["reason"],
+        "notes": [],
+        "warnings": [],
         "result_references": child.envelope["result_references"],
     }
     assert (await lab.client.evidence(record.id)).run_id == child.id
@@ -147,7 +149,7 @@ async def test_a_child_that_is_cancelled_alone_lets_its_chain_go_on(lab):
 
 
 async def test_a_model_calls_the_adapters_as_tools_under_the_policy(lab):
-    add_rig(lab)
+    add_rig(lab, "")
     lab.write("policy.json", gated(tools="simulation", tool="rig"))
     batch = calls({"step": 0.5}, {"mass_kg": -1}, tool="simulation.rig")
     batch["tool_calls"][1]["name"] = "simulation.aeronautics"

@@ -1,0 +1,226 @@
+"""Verification by step halving, for an adapter that has no check of its own.
+
+The experiment is run at half its step, a quarter, and so on. Two runs that agree prove nothing, since both steps may be
+too long to have an effect, or may jump over the same event. So the outputs have to be seen to move, and to move less
+and less. The experiment's error is then its distance from the finest run, plus what that run may still be off by.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from time import monotonic
+from typing import Any
+
+from ...schemas.simulation import Check, Experiment, Verification
+from .records import differences, is_number, not_finite
+
+LEAST_HALVINGS = 3
+MOST_HALVINGS = 30
+
+_EXTRA_HALVINGS = 8
+"""After convergence, to look for a short event that every step so far has missed."""
+_EXTRA_SHARE = 1 / 50
+"""Of the time that the task has left. No further run starts after that."""
+_SEARCH_SHARE = 1 / 6
+"""The same, while an output has not been seen to converge."""
+_DOUBLINGS = 12
+_ROUNDING = 1e-11
+"""A relative change that the rounding of many steps can cause."""
+_NEGLIGIBLE = 1e-3
+"""Of the tolerance. Once an output has converged, smaller changes are taken for the solver's noise."""
+_SLOWEST = 0.8
+"""The share of a change that may be left after a halving. It is 0.5 for a method of first order."""
+_SAFETY = 2
+_WEAKER = "Step halving is weaker evidence: it shows that the solver converges, not that it is right."
+
+_Numbers = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    """What the runs so far show about one output."""
+
+    place: str
+    moved: bool
+    converged: bool
+    error: float
+    """Of the experiment, in the output's own unit."""
+    size: float
+
+    @property
+    def relative_error(self) -> float:
+        return self.error / self.size if self.size else math.inf if self.error else 0
+
+
+class StepHalving:
+    """Verifies one experiment. `run` computes it again with another step."""
+
+    def __init__(
+        self, run: Callable[[float], Experiment], name: str, step: float, outputs: Mapping[str, Any], tolerance: float
+    ) -> None:
+        self._run = run
+        self._name = name
+        self._step = step
+        self._outputs = dict(outputs)
+        self._tolerance = tolerance
+        self._values = {place: [numbers] for place, numbers in _numbers(self._outputs, "outputs")}
+        self._halvings = 0
+
+    def verify(self, seconds: float, halvings: int | None = None) -> Verification:
+        """Halve as often as `seconds` allows, or exactly `halvings` times to repeat a recorded verification."""
+        began, first_converged = monotonic(), MOST_HALVINGS
+        while self._halvings < min(max(halvings or MOST_HALVINGS, LEAST_HALVINGS), MOST_HALVINGS):
+            try:
+                finer = self._run(self._step / 2 ** (self._halvings + 1))
+            except Exception:
+                # An adapter need not cope with a step far below the one that was asked for.
+                if self._halvings < LEAST_HALVINGS:
+                    raise
+                break
+            self._halvings += 1
+            if unusable := self._add(finer):
+                return unusable
+            if halvings or self._halvings < LEAST_HALVINGS:
+                continue
+            estimates = self._estimates()
+            if converged := _converged(estimates):
+                first_converged = min(first_converged, self._halvings)
+                if self._halvings >= first_converged + _EXTRA_HALVINGS or not self._within_tolerance(estimates):
+                    break
+            share = _EXTRA_SHARE if converged and all(each.moved for each in estimates) else _SEARCH_SHARE
+            if monotonic() - began > share * seconds:
+                break
+        return self._verdict(self._estimates())
+
+    def _add(self, finer: Experiment) -> Verification | None:
+        """Take in a run, or give the failed verification if it cannot be compared with the experiment."""
+        if lost := not_finite(finer):
+            return self._verification(lost, unstable=True)
+        if place := self._incomparable(finer):
+            note = f"{self._finest} changes the shape or text of {place}; leave it out of `outputs`"
+            return self._verification(Check(name="step halving", passed=False, note=note))
+        for place, numbers in _numbers(self._compared(finer), "outputs"):
+            self._values[place].append(numbers)
+        return None
+
+    def _compared(self, experiment: Experiment) -> dict[str, Any]:
+        return {name: experiment.outputs[name] for name in self._outputs}
+
+    def _incomparable(self, other: Experiment) -> str | None:
+        found = differences(self._outputs, self._compared(other), "outputs")
+        return next((place for relative, _, place in found if relative == math.inf), None)
+
+    def _estimates(self) -> list[_Estimate]:
+        return [_estimate(place, values, self._tolerance) for place, values in self._values.items()]
+
+    def _within_tolerance(self, estimates: Sequence[_Estimate]) -> bool:
+        return all(each.relative_error <= self._tolerance for each in estimates)
+
+    @property
+    def _finest(self) -> str:
+        return f"{self._name} = {self._step / 2**self._halvings:g}"
+
+    def _verdict(self, estimates: Sequence[_Estimate]) -> Verification:
+        moved = [each for each in estimates if each.moved]
+        if not moved and not (estimates and self._converges_from_longer_steps()):
+            note = (
+                f"no output changes down to {self._finest}, and equal results prove nothing: the step may be too long "
+                "to have an effect, or jump over an event; shorten it, or give the adapter a `verify` method"
+            )
+            return self._verification(Check(name="step halving", passed=False, note=note))
+        unsettled = [each for each in moved if not each.converged]
+        worst = max(unsettled or estimates, key=lambda each: each.relative_error)
+        passed = not unsettled and self._within_tolerance(estimates)
+        if unsettled:
+            note = f"{worst.place} does not converge down to {self._finest}; shorten the step, or raise max_runtime_ms"
+        else:
+            note = f"the relative error of {worst.place}, judged by runs down to {self._finest}"
+        measured = worst.relative_error if math.isfinite(worst.relative_error) else None
+        check = Check(name="step halving", passed=passed, measured=measured, limit=self._tolerance, note=note)
+        still = ", ".join(each.place for each in estimates if moved and not each.moved)
+        return self._verification(
+            check,
+            error=max(each.error for each in estimates),
+            unstable=not passed,
+            notes=(
+                _WEAKER,
+                *([f"Not checked, as no step down to {self._finest} changes it: {still}."] if still else []),
+            ),
+        )
+
+    def _converges_from_longer_steps(self) -> bool:
+        """Whether the outputs stand still because the solver has already converged to within rounding."""
+        values = {place: [each[0]] for place, each in self._values.items()}
+        for doublings in range(1, _DOUBLINGS + 1):
+            try:
+                coarser = self._run(self._step * 2**doublings)
+            except Exception:
+                return False
+            if not_finite(coarser) or self._incomparable(coarser):
+                return False
+            for place, numbers in _numbers(self._compared(coarser), "outputs"):
+                values[place].append(numbers)
+            if any(_grows_from_rounding(each) for each in values.values()):
+                return True
+        return False
+
+    def _verification(self, check: Check, **fields: Any) -> Verification:
+        return Verification(checks=(check,), weak=True, halvings=self._halvings, **fields)
+
+
+def shorter_step(step: float, verification: Verification) -> float:
+    """The step to try after one that failed the check."""
+    check = verification.checks[0]
+    excess = check.measured / check.limit if check.measured and check.limit else math.inf
+    # The halvings that it took to see convergence show how far the step was from having an effect.
+    return step / max(2, min(2 * excess, 16), 2 ** min(verification.halvings - LEAST_HALVINGS, 8))
+
+
+def _converged(estimates: Sequence[_Estimate]) -> bool:
+    moved = [each for each in estimates if each.moved]
+    return bool(moved) and all(each.converged for each in moved)
+
+
+def _estimate(place: str, values: Sequence[_Numbers], tolerance: float) -> _Estimate:
+    size = max(map(abs, values[-1]))
+    changes = [_distance(*pair) for pair in pairwise(values)]
+    noise, bounds, ratio = _ROUNDING * size, [0.0], math.inf
+    for change in changes:
+        # No run counts as more than twice as good as the one before it, so agreement by chance gains nothing.
+        bounds.append(max(change if change > noise else 0, bounds[-1] / 2))
+        if len(bounds) > LEAST_HALVINGS and bounds[-3]:
+            ratio = max(bounds[-1] / bounds[-2], bounds[-2] / bounds[-3])
+            if ratio <= _SLOWEST:
+                noise = max(noise, _NEGLIGIBLE * tolerance * size)
+    capped = min(ratio, _SLOWEST)
+    remainder = _SAFETY * max(bounds[-1], changes[-1]) * capped / (1 - capped)
+    return _Estimate(place, bounds[-1] > 0, ratio <= _SLOWEST, _distance(values[0], values[-1]) + remainder, size)
+
+
+def _grows_from_rounding(values: Sequence[_Numbers]) -> bool:
+    """Whether the last three doublings each multiplied the change as a method of order 1 to 10 does."""
+    changes = [_distance(*pair) for pair in pairwise(values)][-3:]
+    rounding = _ROUNDING * max(map(abs, values[0]))
+    if len(changes) < 3 or changes[0] <= rounding:
+        return False
+    return all(1.5 * earlier <= later <= 1024 * earlier for earlier, later in pairwise(changes))
+
+
+def _distance(one: _Numbers, other: _Numbers) -> float:
+    return max(abs(first - second) for first, second in zip(one, other, strict=True))
+
+
+def _numbers(value: Any, place: str) -> Iterator[tuple[str, _Numbers]]:
+    """Each number by its place. Those of one list stay together, since a curve that crosses zero has no size there."""
+    if is_number(value):
+        yield place, (value,)
+    elif isinstance(value, dict):
+        for key, member in value.items():
+            yield from _numbers(member, f"{place}.{key}")
+    elif isinstance(value, list):
+        if numbers := tuple(filter(is_number, value)):
+            yield place, numbers
+        for index, member in enumerate(value):
+            if not is_number(member):
+                yield from _numbers(member, f"{place}[{index}]")
