@@ -22,7 +22,7 @@ from ..schemas.values import ValueType
 from ..schemas.visibility import TASK_WORKFLOW
 from . import forking, inbox, redoing
 from .chains import ChainSource
-from .evidence import evidence_of
+from .evidence import evidence_of, within_chain
 from .launcher import Launcher
 from .link import Link
 from .lookout import Lookout
@@ -178,7 +178,7 @@ class Client:
         for child in filter(None, (sighting.summary.child, *(step.child for step in reversed(record.steps)))):
             # A callee may have run none.
             with suppress(RefusedError):
-                return await self.evidence(child)
+                return within_chain(await self.evidence(child), record)
         raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
 
     async def _changes(self, run_id: str, interval: float, longest: float = 0) -> AsyncIterator[RunRecord]:
