@@ -106,6 +106,8 @@ def _explain(file: Path, problem: Any) -> str:
     place = variable if os.environ.get(variable) else f"{file}: {'.'.join(path)}"
     if problem["type"] != "extra_forbidden":
         return f"{place}: {problem['msg'].removeprefix('Value error, ')}"
+    if len(path) > 1 and path[-1] in Settings.model_fields:
+        return f"{place}: no such setting here; move {path[-1]} above the file's first [table]"
     known = list(_section_of(path).model_fields)
     nearest = difflib.get_close_matches(path[-1], known, n=1)
     return f"{place}: no such setting; " + (f'did you mean "{nearest[0]}"?' if nearest else f"use {', '.join(known)}")

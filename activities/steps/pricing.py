@@ -39,6 +39,11 @@ class Meter:
         self._add(self._estimated(provider, model, metering) if unreported else reply.usage)
         return reply
 
+    def add_lost(self, provider: str, model: str, times: int) -> None:
+        """Count the prompt for each time that the request was in flight when its worker died."""
+        for _ in range(times):
+            self._add(self._estimated(provider, model, Metering()))
+
     def _estimated(self, provider: str, model: str, metering: Metering) -> Usage:
         sent = metering.input_tokens or tokens.count_request(self.request.messages, self.request.tools)
         # A count from the start of a stream that then broke is too low.

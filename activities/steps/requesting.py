@@ -69,7 +69,7 @@ async def ask_model(work: Work, request: ModelRequest, after: Reply | None = Non
     there, and share the attempt's budget and `retry_policy`.
     """
     scene, attempt = work.scene, work.attempt
-    allowed, question = scene.task.model.retry.requests, _question(work, attempt.number)
+    allowed, question = scene.retry.requests, _question(work, attempt.number)
     first, failures = (after.requests, after.failures) if after else (0, 0)
     if after and reached(attempt.allowance, work.usage, MODEL_LIMITS):
         raise OverBudgetError("the model has to be asked once more, and the budget is used up")
@@ -139,9 +139,10 @@ def _quoted(reply: Message) -> str:
 async def _request(
     work: Work, call: Call[RequestResult], request: ModelRequest, failures: int, name: str
 ) -> RequestResult:
-    rules = work.scene.task.model.retry
+    rules = work.scene.retry
     candidates = _candidates(work, failures)
     clock, meter = Stopwatch(work.call_seconds), Meter(work.scene.services.backends, request)
+    meter.add_lost(*candidates[0], call.earlier_starts)
     try:
         async with live_text(work, name) as on_text:
             reply, model = await _first_to_serve(work, call, candidates, meter, clock, on_text)
@@ -169,7 +170,7 @@ async def _request(
 
 
 def _candidates(work: Work, failures: int) -> list[tuple[str, str]]:
-    scene, rules = work.scene, work.scene.task.model.retry
+    scene, rules = work.scene, work.scene.retry
     choice = scene.pinned.pin.choices[scene.task.id]
     for provider in choice.providers:
         # Without this, a worker that lacks OPENAI_BASE_URL would send a local model's prompts to OpenAI.
@@ -201,7 +202,7 @@ async def _first_to_serve(
 ) -> tuple[ModelReply, str]:
     backends = work.scene.services.backends
     fallback, usual = (
-        work.scene.task.model.retry.fallback_model,
+        work.scene.retry.fallback_model,
         work.scene.pinned.pin.choices[work.attempt.task].models,
     )
     passed_over: list[ModelError] = []

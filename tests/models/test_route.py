@@ -85,7 +85,9 @@ async def test_both_requests_share_the_retry_policy(lab):
 
 @pytest.mark.long
 async def test_a_kill_during_the_second_request_does_not_repeat_the_first(lab):
-    lab.model.script({"content": "It is not safe."}, {"hold": threading.Event()}, {"content": '{"label": "unsafe"}'})
+    usage = {"usage": {"prompt_tokens": 1000}}
+    first, second = ({"content": text, **usage} for text in ("It is not safe.", '{"label": "unsafe"}'))
+    lab.model.script(first, {"hold": threading.Event()}, second)
     worker = await lab.spawn()
     run = await lab.start(router())
     await lab.requests(2)
@@ -95,3 +97,4 @@ async def test_a_kill_during_the_second_request_does_not_repeat_the_first(lab):
 
     assert (record.steps[0].eval, record.usage.model_calls, record.usage.repeated_calls) == ("unsafe", 2, 1)
     assert ["response_format" in each.body for each in lab.model.requests] == [False, True, True]
+    assert 2000 < record.usage.input_tokens < 2100, "the lost request counts too, by an estimate"

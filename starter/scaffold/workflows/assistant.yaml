@@ -9,7 +9,6 @@ tasks:
     execute_config:
       tools: [words]
       max_tokens: 8000
-      retry_policy: {max_attempts: 3, initial_backoff: 1s}
     transition:
       branches:
         - {operator: equals, when: executed, goto: end}
