@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..schemas.errors import InvalidChainError
-from ..schemas.pointers import pointed_at
 from .documents import read_document
 from .places import DataPath
+from .pointers import pointed_at
 from .report import shortened
 
 if TYPE_CHECKING:

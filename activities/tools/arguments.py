@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...compiler.pointers import pointed_at
 from ...runtime.plain_json import plain
-from ...schemas.pointers import pointed_at
 
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
 _ENCODINGS = 3

@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from ....compiler.documents import parse_document
+from ....compiler.pointers import pointed_at
 from ....runtime.plain_json import plain
 from ....schemas import limits
 from ....schemas.errors import InvalidChainError
-from ....schemas.pointers import pointed_at
 from ....schemas.text import NotTextError, clip, decode_text
 from ..errors import ToolError
 
