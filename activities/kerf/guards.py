@@ -6,6 +6,7 @@ from typing import Any
 from ...compiler.policy_decisions import decide, may_refuse
 from ...runtime.plain_json import plain
 from ...schemas.policy import Policy
+from ..tools.errors import DeniedError
 
 Tool = Callable[[Any, Any], Any]
 
@@ -17,13 +18,15 @@ def guarded(policy: Policy, provider: str, name: str, tool: Tool) -> Tool:
 
     def run(value: Any, params: Any) -> Any:
         decision = decide(policy, provider, name, plain(value), plain(params or {}))
-        if decision.action == "deny":
-            raise ValueError(f"{provider}.{name} is denied by {decision.why}")
-        if decision.action == "approve":
-            raise ValueError(
-                f"{provider}.{name} needs approval by {decision.why}, and a kerf workflow cannot ask; "
-                "allow it there, or call it from a chain"
-            )
-        return tool(value, params)
+        if decision.action == "allow":
+            return tool(value, params)
+        refusal = DeniedError(
+            f"{provider}.{name} is denied by {decision.why}"
+            if decision.action == "deny"
+            else f"{provider}.{name} needs approval by {decision.why}, and a kerf workflow cannot ask; "
+            "allow it there, or call it from a chain"
+        )
+        refusal.tool = name
+        raise refusal
 
     return run

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ...runtime.plain_json import NotJsonError, plain
 from ...runtime.secrets import given_to_call
 from ..tools.call import CurrentCall, serving
-from ..tools.errors import NoAnswerError, ToolError, describe
+from ..tools.errors import DeniedError, NoAnswerError, ToolError, describe
 from ..tools.loader import log_failure
 from ..tools.manager import ToolManager, registering_place, wrong_signature
 from ..tools.outcomes import failure_of
@@ -50,6 +50,8 @@ def start(folder: str) -> Callable[[Any], Any]:
         with given_to_call(value), serving(CurrentCall(key, MappingProxyType({}))):
             try:
                 return None, run_steps(manager, value, steps)
+            except DeniedError as error:
+                return error, None
             except ToolError as error:
                 if os.getpid() != pid and error.__cause__:
                     raise error.__cause__ from None  # A process that the tool forked is ending.
@@ -64,6 +66,11 @@ def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
     for number, step in enumerate(steps, 1):
         try:
             value = manager.run_tool_chain(value, [step], context)
+        except DeniedError as error:
+            refusal = DeniedError(f"step {number}, {step['tool']}: {error}")
+            # A step's own tool may have called the one that was refused.
+            refusal.steps_run = number - (error.tool == step["tool"])
+            raise refusal from None
         except BaseException as error:
             # A `ValueError` is how a tool refuses its input, and its message says all.
             if not isinstance(error, ValueError):

@@ -35,6 +35,14 @@ class ConnectionLostError(NoAnswerError):
     """The tool's server was lost during the call. Unlike a crash or a timeout, that may not happen a second time."""
 
 
+class DeniedError(ToolError):
+    """The policy refused a tool in a `tool_chain`."""
+
+    tool = ""
+    steps_run = 0
+    """How many of the steps had run by then, in whole or in part."""
+
+
 class MissingVariableError(ToolError):
     """A provider needs a variable that this worker's environment lacks. Nothing was called."""
 
