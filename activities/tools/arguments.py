@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from ...compiler.pointers import pointed_at
 from ...runtime.plain_json import plain
@@ -80,13 +81,16 @@ class _Conversion:
             return True
         return not self._null_clears and not any(name in _listed(part, "required") for part in parts)
 
+    def _referred(self, schema: dict[str, Any]) -> Any:
+        return pointed_at(self._root, unquote(str(schema.get("$ref"))))
+
     def _parts(self, schema: Any, seen: set[int]) -> Iterator[dict[str, Any]]:
         """The schema, and those that it applies to the same value."""
         if isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
             inner = (each for key in ("allOf", "anyOf", "oneOf") for each in _listed(schema, key))
-            for each in (pointed_at(self._root, schema.get("$ref")), *inner):
+            for each in (self._referred(schema), *inner):
                 yield from self._parts(each, seen)
 
     def _types(self, choices: list[Any], known: dict[int, set[str]] | None = None) -> set[str]:
@@ -106,7 +110,7 @@ class _Conversion:
         if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
             found.append({*map(_type_of, values)})
         found += [self._types(choices, known) for key in ("anyOf", "oneOf") if (choices := _listed(schema, key))]
-        each = (pointed_at(self._root, schema.get("$ref")), *_listed(schema, "allOf"))
+        each = (self._referred(schema), *_listed(schema, "allOf"))
         return found + [self._types([part], known) for part in each]
 
 

@@ -2,6 +2,7 @@
 
 import json
 from typing import Any
+from urllib.parse import unquote
 
 from ....compiler.documents import parse_document
 from ....compiler.pointers import pointed_at
@@ -53,7 +54,7 @@ class Description:
         shown = clip(str(reference), 120)
         if not isinstance(reference, str) or not reference.startswith("#/"):
             raise UnusableError(f"the $ref {shown} leads out of the document; bundle the document into one file")
-        if (node := pointed_at(self.data, reference)) is None:
+        if (node := pointed_at(self.data, unquote(reference))) is None:
             raise UnusableError(f"the $ref {shown} leads nowhere")
         return node
 
