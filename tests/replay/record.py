@@ -139,6 +139,19 @@ async def cancelled_callee(lab):
     return run
 
 
+async def cancelled_side_effect(lab):
+    run = await lab.start(chain(probe(args={"until": "go"})))
+    await lab.call(1)
+    await lab.client.cancel(run)
+    return run
+
+
+async def blocked(lab):
+    run = await lab.start(chain(task("review", "approval")))
+    await lab.client.answer((await lab.ask(run)).id, "reject")
+    return run
+
+
 async def over_budget(lab):
     lab.model.script({"content": "{}"})
     extract = task("read", "extract", extract={"schema": {"type": "object"}}, goto="read")
@@ -167,6 +180,8 @@ SCENARIOS = (
     mapped,
     failed_fast,
     cancelled_callee,
+    cancelled_side_effect,
+    blocked,
     over_budget,
     retried,
 )

@@ -103,6 +103,9 @@ async def check_records(project):
         if scenario.stands == "COMPLETED" and scenario.output:
             assert await project.output(scenario.id) == scenario.output
         del old["url"]
+        if scenario.id == "call":
+            # The release left out the call that the waiting child workflow has made.
+            old["usage"]["tool_calls"] += 1
         if scenario.stands == "calling" or scenario.id == "queued_answer":
             old = {key: value for key, value in old.items() if key not in (*MOVING, "approvals", "prints")}
             new["steps"] = new["steps"][: len(old["steps"])]
