@@ -14,8 +14,8 @@ from ...schemas.usage import Usage
 from ...schemas.values import Handle, Value
 from ..calls import Call, claimed, name_of
 from ..kerf.lending import why_not_lent
-from ..tools.errors import NoAnswerError, ToolError
-from .errors import AttemptError, MustAskError
+from ..tools.errors import DeniedError, NoAnswerError, ToolError
+from .errors import AttemptError, MustAskError, StopError
 from .masking import masked_result
 from .scene import Done, Scene, Services, Work
 from .side_effects import (
@@ -69,6 +69,8 @@ async def run_tool_chain(work: Work) -> Done:
         work.warn(made.warning)
     work.seconds += made.seconds
     work.usage += made.usage
+    if made.usage.denied_calls:
+        raise StopError(made.error or "", "blocked")
     if made.value is None:
         raise AttemptError(made.error or work.out_of_time)
     return Done(made.value, _EVAL)
@@ -125,6 +127,7 @@ async def _question(work: Work, key: str, cause: NoAnswer, starts: int) -> MustA
 async def _make(work: Work, call: Call[ToolResult], value: Any, key: str) -> ToolResult:
     scene, given = work.scene, [value, [step.params for step in work.scene.task.steps]]
     failure: dict[str, Any] = {}
+    usage = Usage(tool_calls=1, repeated_calls=call.earlier_starts)
     has_effects, stopwatch = bool(_effects(work, scene.task.steps)), Stopwatch(work.call_seconds)
     async with scene.services.tool_chains.reserve() as runner:
         await call.start(repeatable=not has_effects)
@@ -132,6 +135,10 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str) -> Too
             steps = runner.run(value, scene.task.steps, key, scene.pinned.pin.policy)
             with given_to_call(given):
                 value = await _watched(work, steps, value, key, stopwatch)
+        except DeniedError as error:
+            failure = {"error": str(error)}
+            acted = bool(_effects(work, scene.task.steps[: error.steps_run]))
+            usage = Usage(tool_calls=int(acted), denied_calls=1)
         except (ToolError, TimeoutError) as error:
             failure = {"error": str(error)} if isinstance(error, ToolError) else {"timed_out": True}
             if has_effects and isinstance(error, NoAnswerError | TimeoutError):
@@ -139,7 +146,7 @@ async def _make(work: Work, call: Call[ToolResult], value: Any, key: str) -> Too
                 raise await _question(work, key, cause, call.earlier_starts + 1) from None
 
     async def keep() -> ToolResult:
-        usage, seconds = Usage(tool_calls=1, repeated_calls=call.earlier_starts), round(stopwatch.used, 3)
+        seconds = round(stopwatch.used, 3)
         masked, changed = (None, False) if failure else await masked_result(scene, value, given)
         saved = None if failure else await _save(scene, masked)
         warning = masking_note(f"the result of {scene.task.id}") if changed else None

@@ -162,6 +162,7 @@ async def test_a_project_s_tool_that_the_policy_denies_or_gates_is_not_called(la
     assert "step 2, pay: shop.pay needs approval by rule 2 of policy.json" in gated.error
     assert "step 2, via: shop.pay needs approval" in nested.error
     assert "shop.wipe is denied by the default action" in denied.error
+    assert [(each.status, each.usage.tool_calls) for each in (gated, nested)] == [("BLOCKED", 0), ("BLOCKED", 1)]
 
 
 async def test_a_runaway_pattern_is_stopped_at_the_deadline(lab):
