@@ -17,7 +17,7 @@ from . import (
 )
 from .errors import CallError, TemplateError
 from .model import BigNumber, Duration, Missing, NilMap, Version, as_integer, describe, exact, is_number, nearest_float
-from .records import is_conversation, text_of
+from .records import conversation_in, text_of
 from .rendering import allows_missing, check_bytes, check_time, for_data, strict
 from .signatures import SIGNATURES, Signature
 from .syntax import nodes
@@ -122,8 +122,8 @@ def _require_argument(name: str, value: Any) -> None:
 
 def _converted(name: str, index: int, value: Any, kind: str, term: nodes.TermNode | None) -> Any:
     _require_argument(name, value)
-    if kind == "string" and is_conversation(value):
-        return text_of(value)
+    if kind == "string" and (conversation := conversation_in(value)):
+        return text_of(conversation)
     if kind == "float" and type(value) is BigNumber:
         return value
     if (kind == "list" and isinstance(value, list)) or (kind == "dict" and type(value) is NilMap):

@@ -28,7 +28,7 @@ from .model import (
     to_bytes,
     type_of,
 )
-from .records import BYTES, MESSAGE, is_conversation, printed_json, text_of
+from .records import BYTES, MESSAGE, conversation_in, printed_json, text_of
 from .rendering import check_bytes, refuse_if_strict, strict
 
 SELF_PRINTING = (Time, Duration, Named, Version)
@@ -251,8 +251,8 @@ def _value(value: Any, spec: _Format) -> str:
 
 def _as_text(value: Any, verb: str) -> Any:
     """The text that stands for the value under this verb, or else the value itself."""
-    if is_conversation(value):
-        return text_of(value)
+    if conversation := conversation_in(value):
+        return text_of(conversation)
     if isinstance(value, Record) and value.go_type == MESSAGE:
         return value.fields["Content"]
     if isinstance(value, Slice) and value.go_type == BYTES and verb in "sqxX":

@@ -1,10 +1,12 @@
 """Conversations as Go structs, and template values as JSON."""
 
 import base64
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from gotime.go import Time
+from pydantic import ValidationError
 
 from ...schemas.conversation import Attachment, Conversation, Message, ToolCall
 from .. import go_json
@@ -55,6 +57,8 @@ _JSON_KEYS = {
     "Name": "name",
     "Arguments": "arguments",
 }
+_REPLY_KEYS = {"inputTokens", "outputTokens", "finishReason"}
+_CONVERSATION_KEYS = {"messages", "model", *_REPLY_KEYS}
 _BYTE_VALUES = [Byte(value) for value in range(256)]
 
 
@@ -121,27 +125,43 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, Record) and isinstance(value.origin, Conversation)
 
 
-def text_of(conversation: Record) -> str:
+def conversation_in(value: Any) -> Conversation | None:
+    """The conversation that the value is, or is the JSON of, as the output of a `map`'s item is.
+
+    Only the keys that a model's reply adds mark such JSON, so a caller's own `{"messages": ...}` stays data.
+    """
+    if is_conversation(value):
+        return value.origin
+    if type(value) is dict and value.keys() <= _CONVERSATION_KEYS and not value.keys().isdisjoint(_REPLY_KEYS):
+        with suppress(ValidationError):
+            return Conversation.model_validate(value)
+    return None
+
+
+def text_of(conversation: Conversation) -> str:
     """What a conversation prints as: its last reply, and so never its system prompt."""
-    messages = (message.fields for message in reversed(conversation.fields["Messages"]))
-    reply = next((message for message in messages if message["Role"] == "assistant"), None)
+    reply = next((message for message in reversed(conversation.messages) if message.role == "assistant"), None)
     if reply is None:
         refuse_if_strict("the conversation has no reply to print; its latest message is (last .NAME.Messages).Content")
-    elif reply["CallTools"] and not reply["Content"].strip():
+    elif reply.calls and not reply.content.strip():
         refuse_if_strict("the conversation's last reply only calls tools, so it has no text to print")
-    return reply["Content"] if reply else ""
+    return from_json(reply.content) if reply else ""
 
 
 def printed_json(value: Any) -> str:
     """What a list, a dict or a record prints as in a strict template."""
 
-    def spelling(part: Any) -> Any:
+    def printed(part: Any) -> Any:
+        if conversation := conversation_in(part):
+            return text_of(conversation)
         if isinstance(part, Record) and part.go_type == MESSAGE:
             raise CallError("a list of messages may hold the system prompt; range over it, or write it with toJson")
-        return [] if isinstance(part, Slice) and part.nil else _printed_spelling(part)
+        if isinstance(part, dict):
+            return {key: printed(item) for key, item in part.items()}
+        return [printed(item) for item in part] if isinstance(part, list) else part
 
     try:
-        return go_json.encode(value, escape_html=False, adapt=spelling)
+        return go_json.encode(printed(value), escape_html=False, adapt=_spelling)
     except ValueError as error:
         raise CallError(str(error)) from None
 
@@ -168,17 +188,15 @@ def to_data(value: Any) -> Any:
         return {valid_text(key): to_data(item) for key, item in value.items()}
     if kind is float:
         return int(Decimal(go_json.float_text(value))) if value % 1 == 0 and abs(value) < 1e21 else _finite(value)
-    return value if value is None or kind in (bool, int) else to_data(_printed_spelling(value))
+    if is_conversation(value):
+        return text_of(value.origin)
+    return value if value is None or kind in (bool, int) else to_data(_spelling(value))
 
 
 def _finite(number: float) -> float:
     if number - number != 0:
         raise CallError("JSON has no way to write NaN or infinity")
     return number
-
-
-def _printed_spelling(value: Any) -> Any:
-    return text_of(value) if is_conversation(value) else _spelling(value)
 
 
 def _spelling(value: Any) -> Any:

@@ -185,3 +185,13 @@ def test_printing_all_variables_shows_no_system_prompt(rendered):
 def test_a_conversation_with_no_text_to_print_is_an_error(rendered, source, chat, problem):
     with pytest.raises(TemplateError, match=problem):
         rendered(source, {"chat": chat})
+
+
+@strict_template
+def test_the_conversation_in_a_maps_output_prints_as_its_last_reply_and_other_messages_stay_data(rendered):
+    replied = VARIABLES["draft"].data.model_copy(update={"model": "main", "finish_reason": "stop"})
+    own = {"messages": [{"content": "Hi", "role": "assistant"}], "model": "main"}
+    variables = {"all": Value("json", [{"output": replied.as_json()}]), "own": Value("json", own)}
+    source = "{{.all}} {{range .all}}{{.output}} {{upper .output}} {{len .output.messages}}{{end}}"
+    assert rendered(source, variables) == '[{"output":"Dear Ada"}] Dear Ada DEAR ADA 4'
+    assert json.loads(rendered("{{.own}}", variables)) == own
