@@ -202,7 +202,7 @@ async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, lab):
 
 
 async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, lab):
-    add_rig(lab)
+    add_rig(lab, "")
     lab.write("task.json", request(resource_budget={"max_attempts": 1}))
     arguments = ("run", "task.json", "--batch", "--id", lab.queue, "--concurrency", "1")
     rows = b'{"step": 1, "fault": "raise once"}\n{"input": {"step": 2}}\n'
@@ -222,7 +222,12 @@ async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, lab)
 async def test_a_rerun_asks_again_for_the_lines_on_which_a_kerf_workflow_gave_up(cli, lab, fallback):
     lab.write("workflows/sum.json", {"task_type": "summarization", "fallback": fallback})
     down = {"b"}
-    lab.model.respond = lambda r: {"content": "no" if prompt(r) in down else json.dumps({"summary": prompt(r)})}
+
+    def respond(request):
+        line = next(each["content"] for each in request.body["messages"] if each["role"] == "user")
+        return {"content": "no" if line in down else json.dumps({"summary": line})}
+
+    lab.model.respond = respond
     arguments, lines = ("run", "sum", "--batch", "--id", lab.queue), jsonl("a", "b")
     first = await cli(*arguments, stdin=lines)
     down.clear()

@@ -1,6 +1,7 @@
 """What a batch says of its lines, and does with them when it is run again."""
 
 import csv
+import math
 import re
 
 import pytest
@@ -10,7 +11,7 @@ from chainwright.schemas import RunNotFoundError
 from support.batches import asked, jsonl, results, shout
 from support.command import Command
 from support.lab import chain, chat, gated, probe, task, until
-from support.tasks import PHYSICAL, add_rig, request, stages
+from support.tasks import COOLING, PHYSICAL, add_rig, request, stages
 
 pytestmark = pytest.mark.long
 
@@ -190,3 +191,18 @@ async def test_masking_shows_in_a_batch_s_table(lab):
     (row,) = csv.DictReader(ran.out.splitlines())
     assert row["output"] == "***"
     assert "secret" in row["warnings"]
+
+
+async def test_a_sweep_reads_measurements_by_the_flags_and_its_table_has_the_notes(cli, lab):
+    lab.write("task.json", request(COOLING))
+    lab.write("log.csv", "t,T\n" + "".join(f"{t},{300 + 60 * math.exp(-0.02 * 60 * t):.3f}\n" for t in range(9)))
+    arguments = ("run", "task.json", "--batch", "--csv", "--measurements", "log.csv")
+    flags = ("--time-unit", "min", "--temperature-unit", "K", "--from", "1", "--to", "6m")
+
+    refused = await cli(*arguments, stdin=b"cooling_rate_per_s\n0.5\n", code=2)
+    (row,) = csv.DictReader((await cli(*arguments, *flags, stdin=b"cooling_rate_per_s\n0.5\n")).out.splitlines())
+
+    assert "add --time-unit s|ms|min|h|d --temperature-unit C|F|K" in refused.err
+    assert float(row["output.cooling_rate_per_s"]) == pytest.approx(0.02, rel=1e-3)
+    assert float(row["final_temperature_c"]) == pytest.approx(26.85 + 60 * math.exp(-0.02 * 360), abs=0.02)
+    assert "in place of the given 0.5/s" in row["warnings"]
