@@ -75,13 +75,22 @@ def worker() -> None:
     run()
 
 
-def doctor(as_json: AsJson = False) -> None:
+def doctor(
+    model: Annotated[
+        bool, typer.Option("--model", help="Also try the default model, with up to four tiny calls that are paid for.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Check the set-up and say how to mend it. Starts nothing."""
     import asyncio
 
     from ..doctor import examine
 
-    checks = asyncio.run(examine(Project.find()))
+    checks = asyncio.run(examine(project := Project.find()))
+    if model:
+        from ..model_check import try_model
+
+        checks += asyncio.run(try_model(project))
     if as_json:
         terminal.show_json([asdict(check) for check in checks])
     else:
