@@ -174,9 +174,9 @@ class Embedded:
             # A full disk must not keep anyone from stopping.
             with suppress(OSError):
                 if self._server.is_proven() and not (self._database_loss() or self.why_on_hold()):
-                    identity.next_generation(self._project, stopped=True)
                     self._server.disprove()
                     self._database.checkpoint()
+                    identity.next_generation(self._project, stopped=True)
             return ran
 
     def _database_loss(self) -> str | None:

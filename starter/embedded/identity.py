@@ -18,6 +18,7 @@ from pydantic import ValidationError
 
 from ...runtime.project import Project
 from ...schemas.base import Frozen
+from .database import Database
 from .kept_ports import ports_file, recorded_root
 
 _RESTORED = "has been restored from a backup, or its files were written over"
@@ -34,6 +35,8 @@ class _Identity(Frozen):
     inode: int = 0
     changed_ns: int = 0
     """Like `inode`, of the generation's file."""
+    database_changed_ns: int = 0
+    """Known while the server is stopped. It tells of a database that was restored by itself."""
 
 
 class _Latest(Frozen):
@@ -105,6 +108,7 @@ def _begin(project: Project, earlier: _Identity, *, stopped: bool) -> None:
         stopped=stopped,
         inode=stat.st_ino,
         changed_ns=stat.st_ctime_ns,
+        database_changed_ns=_database_changed_ns(project) if stopped else 0,
     )
     _write(_file(project), identity)
     _publish(identity, _Latest(generation=number))
@@ -139,11 +143,19 @@ def _remains(identity: _Identity) -> bool:
 
 
 def _generation_stat(project: Project, identity: _Identity) -> os.stat_result | None:
-    """None unless the file has the change time that it was made with."""
+    """None if the file, or a stopped server's database, has been written since."""
+    if identity.stopped and identity.database_changed_ns != _database_changed_ns(project):
+        return None
     with suppress(OSError):
         stat = _generation_file(project, identity.generation).stat()
         return stat if stat.st_ctime_ns == identity.changed_ns else None
     return None
+
+
+def _database_changed_ns(project: Project) -> int:
+    with suppress(OSError):
+        return Database(project.state / "server").file.stat().st_ctime_ns
+    return 0
 
 
 def _is_at(project: Project, root: Path) -> bool:

@@ -119,6 +119,18 @@ def test_a_backup_restored_at_the_same_path_is_told(original, way, on_this_machi
     assert "restored" in how_copied(original)
 
 
+def test_a_database_that_was_restored_by_itself_is_told(original):
+    database = original.state / "server" / "database" / "temporal.db"
+    database.parent.mkdir(parents=True)
+    identity.next_generation(original, stopped=False)
+    database.write_text("today's")
+    work_in(original)
+
+    database.write_text("yesterday's")
+
+    assert "restored" in how_copied(original)
+
+
 def test_an_adopted_copy_goes_on_and_its_original_only_once_it_is_adopted_too(original):
     backup = copy(original, "backup")
 
