@@ -153,7 +153,6 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask")
         return compiled.findings
     import asyncio
 
-    from ...activities.tasks.orders import cautions
     from ...schemas.findings import Finding
     from ...schemas.pin import Caller
     from ..launching import order_for
@@ -165,7 +164,7 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask")
         order = asyncio.run(order_for(project, request, caller))
     except RefusedError as error:
         return (*compiled.findings, Finding(severity="error", kind="bad_inputs", message=str(error), file=str(file)))
-    notes = [("no_effect", each) for each in cautions(order)]
+    notes = [("no_effect", each) for each in order.warnings]
     notes += [] if order.adapter else [("no_adapter", f"no adapter here has the domain {request.domain}")]
     return (
         *compiled.findings,
