@@ -7,7 +7,7 @@ from typing import Any
 
 from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...schemas.evidence import Evidence
+from ...schemas.evidence import ChainOutcome, Evidence
 from ...schemas.record import Ask, RunRecord
 
 
@@ -55,8 +55,13 @@ class Redactor:
             "envelope": self._envelope(evidence.envelope),
             "timeline": tuple(each.model_copy(update={"reason": self(each.reason)}) for each in evidence.timeline),
             "approvals": tuple(map(self.ask, evidence.approvals)),
+            "chains": tuple(map(self._chain, evidence.chains)),
         }
         return evidence.model_copy(update=changes)
+
+    def _chain(self, chain: ChainOutcome) -> ChainOutcome:
+        changes = {"error": chain.error and self(chain.error), "approvals": tuple(map(self.ask, chain.approvals))}
+        return chain.model_copy(update=changes)
 
     def _envelope(self, envelope: dict[str, Any]) -> dict[str, Any]:
         return {**envelope, "reason": self(envelope["reason"])}
