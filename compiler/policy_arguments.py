@@ -16,7 +16,17 @@ def arguments_of(provider: str, tool: str, given: Any, args: Mapping[str, str]) 
         implied["stdin"] = given
         if name := _text_parameter(provider, tool):
             implied[name] = given
-    return {**implied, **args, **own} if provider == WEB else {**implied, **own, **args}
+    return {**implied, **own, **args}
+
+
+def inherited(own: Mapping[str, dict[str, str]], offering: Mapping[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+    """Add the built-in providers' keys of the chat that offered the tools, so that its restrictions hold."""
+    policies = dict(own)
+    for name, keys in offering.items():
+        if provider_named(name) in (FILES, BROWSE, SHELL, WEB):
+            spelling = next((each for each in own if provider_named(each) == provider_named(name)), name)
+            policies[spelling] = keys | policies.get(spelling, {})
+    return policies
 
 
 def keys_of(policies: Mapping[str, Mapping[str, str]], provider: str, policy: Policy | None) -> Mapping[str, str]:

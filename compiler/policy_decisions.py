@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..schemas.plan import Gate
-from ..schemas.policy import FILE_NAME, WEB, Action, Policy, Rule, provider_named
+from ..schemas.policy import FILE_NAME, Action, Policy, Rule
 from .policy_arguments import arguments_of
 from .policy_conditions import COMPARISONS, NO, YES, Arguments, Outcome, Truth
 
@@ -50,14 +50,13 @@ def may_refuse(policy: Policy | None, provider: str, tool: str, args: Mapping[st
     """Whether some call of this tool, with these fixed arguments, could be denied or need approval."""
     if policy is None:
         return False
-    fixed = {} if provider_named(provider) == WEB else args
-    arguments = Arguments(fixed)
+    arguments = Arguments(args)
     for rule in policy.rules:
         if not rule.covers(provider, tool):
             continue
         # A test of a command line also reads arguments other than its key, which the input may supply.
-        known = [arguments.test(one).truth for one in rule.when if one.key in fixed and "command" not in one.op]
-        unknown = [one for one in rule.when if one.key not in fixed or "command" in one.op]
+        known = [arguments.test(one).truth for one in rule.when if one.key in args and "command" not in one.op]
+        unknown = [one for one in rule.when if one.key not in args or "command" in one.op]
         if Truth.NO in known or (Truth.MAYBE in known and rule.action == "allow"):
             continue
         if rule.action != "allow" or Truth.NO_NUMBER in known or any(one.op in COMPARISONS for one in unknown):

@@ -34,6 +34,8 @@ class RunState:
     """Where that failure was."""
     latest_error: str | None = None
     """Of the latest failed attempt that was not routed."""
+    calls_from: str | None = None
+    """The task whose reply was the latest to call tools."""
 
     @property
     def incoming(self) -> Handle:
@@ -55,6 +57,7 @@ class RunState:
             return replace(self, latest_error=entry.error) if entry.error else self
         if entry.task is None:
             return RunState(variables={"input": entry.output})
+        calls_tools = entry.output.calls is not None and entry.usage.model_calls > 0 and entry.output != self.incoming
         state = self.with_result(entry.task, entry.output, entry.eval)
         state.variables["previous_output"] = entry.output
         if entry.error is not None:
@@ -64,6 +67,7 @@ class RunState:
             state,
             counters=_counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters,
             visits=_counted(self.visits, entry.task),
+            calls_from=entry.task if calls_tools else self.calls_from,
             first_error=None if entry.error is None else self.first_error or entry.error,
             first_failed=None
             if entry.error is None

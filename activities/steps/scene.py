@@ -9,6 +9,7 @@ from cachetools import LRUCache
 
 from ...compiler import macros, templates
 from ...compiler.pinning import macro_scope
+from ...compiler.policy_arguments import inherited
 from ...compiler.templates import References
 from ...runtime.journal import Journal, RunState
 from ...runtime.ledgers import Ledgers
@@ -100,8 +101,10 @@ class Scene:
 
     @property
     def policies(self) -> dict[str, dict[str, str]]:
-        """The task's `tools_policies`, with their macros expanded."""
+        """The `tools_policies` for this task's calls, with their macros expanded."""
         policies = self.task.scope.policies
+        if self.task.tool is None and (offering := self.pinned.tasks.get(self.state.calls_from or "")):
+            policies = inherited(policies, offering.scope.policies)
         try:
             return policies and macros.expand_policies(policies, self._macro_scope)
         except macros.MacroError as error:

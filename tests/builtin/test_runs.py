@@ -72,6 +72,17 @@ async def test_a_template_sees_a_commands_result_by_its_json_keys(lab):
     assert (await lab.run(definition, "hello")).output == "0 HELLO"
 
 
+async def test_a_restriction_on_the_chat_that_offers_a_tool_binds_the_task_that_runs_the_call(lab):
+    lab.write("docs/a", "public")
+    lab.write("a", "secret")
+    offering = {"tools": ["local_fs"], "tools_policies": {"local_fs": {"_allowed_dir": "docs"}}}
+    overriding = {"execute_config": {"tools_policies": {"local_fs": {"_allowed_dir": "."}}}}
+    lab.model.script(*[calls({"path": "a"}, tool="local_fs.read_file"), {"content": "done"}] * 2)
+
+    assert results(await lab.run(agent(offering))) == ["public"]
+    assert results(await lab.run(agent(offering, act=overriding))) == ["secret"]
+
+
 async def test_either_name_of_the_web_provider_sets_its_keys(lab):
     denied = {"webtools": {"_denied_hosts": "127.0.0.1"}}
     record = await lab.run(tool("native-web", "web_get", denied, url=lab.model.origin))

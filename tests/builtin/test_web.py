@@ -77,15 +77,15 @@ async def test_a_get_gives_json_if_it_parses_and_text_otherwise(yard, site):
     assert (first.headers["host"], first.headers["x-key"]) == (f"a.test:{site.port}", "k")
 
 
-async def test_bodies_are_sent_as_text_or_json_and_the_input_wins(yard, site):
+async def test_bodies_are_sent_as_text_or_json_and_the_input_cannot_replace_a_fixed_url(yard, site):
     site.reply(status=204, x_id="7")
     site.reply()
-    result = await yard.call(POST, {"body": {"é": 1}}, {"url": site.url(), "body": "fixed"}, keys=NAMED)
+    result = await yard.call(POST, {"body": {"é": 1}, "url": site.url() + "other"}, {"url": site.url()}, keys=NAMED)
     assert result == {"status": 204, "headers": {"Content-Length": "0", "X-Id": "7"}}
     await yard.call("native-web.web_put", "from before", {"url": site.url()}, keys=NAMED)
     first, second = site.requests
     assert (first.body.decode(), first.headers["content-type"]) == ('{"é":1}', "application/json")
-    assert (second.line, second.body) == ("PUT /", b"from before")
+    assert (first.line, second.line, second.body) == ("POST /", "PUT /", b"from before")
 
 
 async def test_a_private_address_that_is_not_named_gets_no_connection(yard, site):

@@ -14,7 +14,7 @@ def test_the_public_names_are_these_for_good():
     methods = sorted(name for name in vars(chainwright.starter.Client) if not name.startswith("_"))
 
     assert public == {
-        "chainwright.starter": ["Adapter", "Client", "ToolManager", "current_call"],
+        "chainwright.starter": ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"],
         "chainwright.worker": ["open_worker"],
     }
     assert methods == "answer approvals ask cancel evidence fork result retry runs start status watch".split()  # noqa: SIM905
