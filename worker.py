@@ -17,7 +17,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from chainwright.activities.assembly import Activities
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
-from chainwright.activities.run_ids import RememberIds
+from chainwright.activities.run_ids import RememberIds, remember_earlier_ids
 from chainwright.runtime.encryption_runner import KeylessRunner
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
@@ -87,11 +87,15 @@ async def working(
         # Every call has a deadline of its own, and whoever stops the worker can kill it.
         graceful_shutdown_timeout=timedelta(days=365),
     )
+    # In the background, since a namespace may have very many runs.
+    listing = asyncio.create_task(remember_earlier_ids(activities.store, client, tenant))
     try:
         async with worker:
             yield worker
         await activities.drain()
     finally:
+        listing.cancel()
+        await asyncio.wait([listing])
         await activities.aclose()
 
 

@@ -1,15 +1,41 @@
 """Recording a run's id in the store as the run begins, so that it outlasts Temporal's retention."""
 
+import json
+import logging
 from typing import Any
 
 from temporalio import activity
+from temporalio.client import Client
+from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from ..runtime.run_ids import remember_id
-from ..runtime.store import Store, StoreUnavailableError
+from ..runtime.store import Store, StoreUnavailableError, digest_of
+from ..runtime.tenants import Tenant
 from ..schemas.contracts import WORKER_UNFIT, Beginning
+from ..schemas.errors import UnavailableError
 from ..schemas.task_contracts import TaskBeginning
+from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, TASK_WORKFLOW
 from .boundary import failure
+
+_log = logging.getLogger(__name__)
+
+
+async def remember_earlier_ids(store: Store, client: Client, tenant: Tenant) -> None:
+    """Record, once for a task queue, the ids of the runs that began under a release which did not record them."""
+    marker = f"ids-listed/{digest_of(f'{tenant.namespace_id} {tenant.task_queue}'.encode())[:16]}"
+    queue = json.dumps(tenant.task_queue, ensure_ascii=False)
+    query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}') AND TaskQueue = {queue}"
+    try:
+        if await store.medium.read(marker) is not None:
+            return
+        async for run in client.list_workflows(query):
+            # Only a run that a client started has the digest of its request.
+            if MEMO_REQUEST in run.raw_info.memo.fields:
+                await remember_id(store, tenant.namespace_id, run.id)
+        await store.medium.write(marker, b"")
+    except (RPCError, UnavailableError) as error:
+        _log.warning("the ids of earlier runs will be recorded when a worker next starts: %s", error)
 
 
 class RememberIds(Interceptor):

@@ -6,6 +6,7 @@
     calls/RUN/NAME          the call's result
     asks/ID                 the id of the run that the ask belongs to
     ids/ab/ab12…            that a run has begun under an id
+    ids-listed/DIGEST       that `ids` also has a task queue's runs from before ids were recorded
     live/DIGEST             passing notes: that a run is watched, and the end of the reply that it is receiving
     tenants/DIGEST          a namespace and task queue whose runs use the store
     encrypted               the ids of the keys that have been used

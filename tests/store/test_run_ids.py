@@ -1,6 +1,7 @@
 """An id has one run, also after Temporal has forgotten it. Deleting the workflow stands in for the retention."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -8,6 +9,8 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
 from chainwright.runtime.run_ids import is_used, remember_id
+from chainwright.runtime.store import Store
+from chainwright.runtime.tenants import namespace_id
 from chainwright.schemas import RefusedError, RunNotFoundError
 from chainwright.starter.cleaning.sweep import collect
 from support.api import serving
@@ -115,3 +118,21 @@ async def test_projects_that_share_a_store_but_no_namespace_have_their_own_ids(o
     await remember_id(open_store(), "one", "order-17")
 
     assert [await is_used(open_store(), [each], "order-17") for each in ("one", "other")] == [True, False]
+
+
+async def test_the_ids_of_runs_from_before_ids_were_recorded_are_added_by_the_next_worker(lab):
+    run = (await lab.run(PAY)).id
+    temporal = await lab.temporal()
+
+    async def is_listed():
+        return [each async for each in temporal.list_workflows(f"WorkflowId = '{run}'")]
+
+    await until(is_listed)
+    await until((lab.store / "ids-listed").exists)
+    for folder in ("ids", "ids-listed"):
+        shutil.rmtree(lab.store / folder)
+
+    await lab.work()
+
+    await until(lambda: list(lab.store.glob("ids-listed/[0-9a-f]*")))
+    assert await is_used(Store(lab.store), [await namespace_id(temporal)], run)
