@@ -74,8 +74,8 @@ def test_fixed_arguments_replace_those_of_the_input(policy):
     assert action(rules, {"x": "prod"}, {"x": "test"}) == "allow"
 
 
-def test_for_the_web_provider_the_input_wins_as_it_does_in_the_tool(policy):
-    assert action(policy(rule("deny", "eq", "prod")), {"x": "prod"}, {"x": "test"}, "webtools") == "deny"
+def test_fixed_arguments_win_for_the_web_provider_too(policy):
+    assert action(policy(rule("deny", "eq", "prod")), {"x": "test"}, {"x": "prod"}, "webtools") == "deny"
 
 
 def test_a_null_does_not_hide_the_fixed_argument_that_the_tool_will_use(policy):
