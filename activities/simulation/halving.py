@@ -20,10 +20,12 @@ MOST_HALVINGS = 30
 
 _EXTRA_HALVINGS = 8
 """After convergence, to look for a short event that every step so far has missed."""
-_EXTRA_SHARE = 1 / 50
+_EXTRA_SHARE = 1 / 20
 """Of the time that the task has left. No further run starts after that."""
 _SEARCH_SHARE = 1 / 6
 """The same, while an output has not been seen to converge."""
+_UNEVEN = (1.31, 1.73)
+"""Divisors of the step whose points lie between those of the halvings."""
 _DOUBLINGS = 12
 _ROUNDING = 1e-11
 """A relative change that the rounding of many steps can cause."""
@@ -44,9 +46,15 @@ class _Estimate:
     place: str
     moved: bool
     converged: bool
-    error: float
-    """Of the experiment, in the output's own unit."""
+    distance: float
+    """From the experiment to the finest run."""
+    remainder: float
+    """How far the finest run may be from the truth."""
     size: float
+
+    @property
+    def error(self) -> float:
+        return self.distance + self.remainder
 
     @property
     def relative_error(self) -> float:
@@ -65,11 +73,13 @@ class StepHalving:
         self._outputs = dict(outputs)
         self._tolerance = tolerance
         self._values = {place: [numbers] for place, numbers in _numbers(self._outputs, "outputs")}
+        self._uneven: list[dict[str, _Numbers]] = []
         self._halvings = 0
 
     def verify(self, seconds: float, halvings: int | None = None) -> Verification:
         """Halve as often as `seconds` allows, or exactly `halvings` times to repeat a recorded verification."""
         began, first_converged = monotonic(), MOST_HALVINGS
+        self._uneven = list(filter(None, (self._try(self._step / divisor) for divisor in _UNEVEN)))
         while self._halvings < min(max(halvings or MOST_HALVINGS, LEAST_HALVINGS), MOST_HALVINGS):
             try:
                 finer = self._run(self._step / 2 ** (self._halvings + 1))
@@ -86,7 +96,8 @@ class StepHalving:
             estimates = self._estimates()
             if converged := _converged(estimates):
                 first_converged = min(first_converged, self._halvings)
-                if self._halvings >= first_converged + _EXTRA_HALVINGS or not self._within_tolerance(estimates):
+                wrong = any(each.distance - each.remainder > self._tolerance * each.size for each in estimates)
+                if wrong or self._halvings >= first_converged + _EXTRA_HALVINGS:
                     break
             share = _EXTRA_SHARE if converged and all(each.moved for each in estimates) else _SEARCH_SHARE
             if monotonic() - began > share * seconds:
@@ -104,6 +115,15 @@ class StepHalving:
             self._values[place].append(numbers)
         return None
 
+    def _try(self, step: float) -> dict[str, _Numbers] | None:
+        """The numbers of a run at a step that the adapter need not cope with, if it does."""
+        try:
+            other = self._run(step)
+            unusable = not_finite(other) or self._incomparable(other)
+        except Exception:
+            return None
+        return None if unusable else dict(_numbers(self._compared(other), "outputs"))
+
     def _compared(self, experiment: Experiment) -> dict[str, Any]:
         return {name: experiment.outputs[name] for name in self._outputs}
 
@@ -112,10 +132,10 @@ class StepHalving:
         return next((place for relative, _, place in found if relative == math.inf), None)
 
     def _estimates(self) -> list[_Estimate]:
-        return [_estimate(place, values, self._tolerance) for place, values in self._values.items()]
-
-    def _within_tolerance(self, estimates: Sequence[_Estimate]) -> bool:
-        return all(each.relative_error <= self._tolerance for each in estimates)
+        return [
+            _estimate(place, values, [run[place] for run in self._uneven], self._tolerance)
+            for place, values in self._values.items()
+        ]
 
     @property
     def _finest(self) -> str:
@@ -131,7 +151,7 @@ class StepHalving:
             return self._verification(Check(name="step halving", passed=False, note=note))
         unsettled = [each for each in moved if not each.converged]
         worst = max(unsettled or estimates, key=lambda each: each.relative_error)
-        passed = not unsettled and self._within_tolerance(estimates)
+        passed = not unsettled and worst.relative_error <= self._tolerance
         if unsettled:
             note = f"{worst.place} does not converge down to {self._finest}; shorten the step, or raise max_runtime_ms"
         else:
@@ -153,13 +173,9 @@ class StepHalving:
         """Whether the outputs stand still because the solver has already converged to within rounding."""
         values = {place: [each[0]] for place, each in self._values.items()}
         for doublings in range(1, _DOUBLINGS + 1):
-            try:
-                coarser = self._run(self._step * 2**doublings)
-            except Exception:
+            if (coarser := self._try(self._step * 2**doublings)) is None:
                 return False
-            if not_finite(coarser) or self._incomparable(coarser):
-                return False
-            for place, numbers in _numbers(self._compared(coarser), "outputs"):
+            for place, numbers in coarser.items():
                 values[place].append(numbers)
             if any(_grows_from_rounding(each) for each in values.values()):
                 return True
@@ -182,7 +198,7 @@ def _converged(estimates: Sequence[_Estimate]) -> bool:
     return bool(moved) and all(each.converged for each in moved)
 
 
-def _estimate(place: str, values: Sequence[_Numbers], tolerance: float) -> _Estimate:
+def _estimate(place: str, values: Sequence[_Numbers], uneven: Sequence[_Numbers], tolerance: float) -> _Estimate:
     size = max(map(abs, values[-1]))
     changes = [_distance(*pair) for pair in pairwise(values)]
     noise, bounds, ratio = _ROUNDING * size, [0.0], math.inf
@@ -193,9 +209,20 @@ def _estimate(place: str, values: Sequence[_Numbers], tolerance: float) -> _Esti
             ratio = max(bounds[-1] / bounds[-2], bounds[-2] / bounds[-3])
             if ratio <= _SLOWEST:
                 noise = max(noise, _NEGLIGIBLE * tolerance * size)
+    moved, left = bounds[-1] > 0, max(bounds[-1], changes[-1])
+    if moved and not _is_of_high_order(changes, _ROUNDING * size):
+        # The points of all halvings can straddle a jump in the equations alike. Uneven steps show how much it matters.
+        scatter = max((_distance(each, values[-1]) for each in uneven), default=0)
+        left = max(left, scatter / 2 ** (len(changes) - 1))
     capped = min(ratio, _SLOWEST)
-    remainder = _SAFETY * max(bounds[-1], changes[-1]) * capped / (1 - capped)
-    return _Estimate(place, bounds[-1] > 0, ratio <= _SLOWEST, _distance(values[0], values[-1]) + remainder, size)
+    remainder = _SAFETY * left * capped / (1 - capped)
+    return _Estimate(place, moved, ratio <= _SLOWEST, _distance(values[0], values[-1]), remainder, size)
+
+
+def _is_of_high_order(changes: Sequence[float], rounding: float) -> bool:
+    """Whether the first changes shrink as those of a smooth solution do under a method of order 2 to 10."""
+    first = pairwise(changes[:LEAST_HALVINGS])
+    return all(earlier / 1024 - rounding <= later <= earlier / 3 + rounding for earlier, later in first)
 
 
 def _grows_from_rounding(values: Sequence[_Numbers]) -> bool:

@@ -185,6 +185,70 @@ def test_an_unusable_answer_is_the_adapters_error(apparatus, fault):
         one_round(apparatus, {})
 
 
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        {"measured": 12.5, "limit": 0.01},
+        {"measured": 1, "limit": math.nan},
+        {"measured": 1.5, "limit": 2, "at_least": True},
+    ],
+)
+def test_a_check_that_passes_against_its_own_numbers_fails_as_the_adapters_mistake(numbers):
+    verification = Verification(checks=[Check(name="balance", passed=True, **numbers)], unstable=True)
+    result = one_round(giving({"left": 1}, lambda *_: verification), {})
+
+    assert "the adapter says that it passed" in failed(result)["balance"]
+    assert not result.verification.unstable
+
+
+def test_a_check_may_have_a_lower_limit():
+    check = Check(name="safety factor", passed=True, measured=2.5, limit=2, at_least=True)
+
+    assert one_round(giving({"left": 1}, lambda *_: Verification(checks=[check])), {}).verification.holds
+
+
+@pytest.mark.parametrize(
+    "verify",
+    [
+        lambda *_: Verification(checks=PASSED, outputs={"left": [2]}),
+        lambda self, inputs, experiment: experiment.outputs["left"].append(2) or Verification(checks=PASSED),
+    ],
+    ids=["returned", "in place"],
+)
+def test_a_verify_that_changes_an_output_fails_and_the_output_stays(verify):
+    result = one_round(giving({"left": [1]}, verify), {})
+
+    assert "`verify` changed left" in failed(result)["outputs unchanged"]
+    assert result.outputs == {"left": [1]}
+
+
+def curve(y):
+    series = Series(name="n", x_label="x", y_label="y", x=range(len(y)), y=y)
+    return giving(Experiment(outputs={"left": 1}, series=[series]))
+
+
+@pytest.mark.parametrize("length", [401, 402, 797, 20_001])
+def test_thinning_keeps_every_peak_and_trough(length):
+    y = np.sin(np.arange(length) / 50)
+    y[[1, 133, 134, length - 2]] = 80, -5, 40, -70
+    y[200] = math.nan
+
+    (thinned,) = one_round(curve(y), {}).experiment.series
+
+    assert {80, -5, 40, -70} <= set(thinned.y)
+    assert (len(thinned.x), list(thinned.x)) == (400, sorted(set(thinned.x)))
+    assert list(thinned.y) == [y[int(x)] for x in thinned.x]
+
+
+def test_a_thinned_series_is_reproduced_although_rounding_moves_its_extremes():
+    first, second = (1 + np.random.default_rng(seed).normal(0, 1e-14, 5000) for seed in (1, 2))
+    result = one_round(curve(first), {})
+
+    assert curve(second).reproduce(result).passed
+    second[1234] = 2
+    assert not curve(second).reproduce(result).passed
+
+
 def test_step_halving_passes_as_weak_evidence_and_bounds_the_error():
     result = one_round(decay(), {})
 

@@ -45,6 +45,7 @@ def test_motors_that_saturate_for_a_while_still_get_there():
 
     assert result.verification.holds
     assert result.outputs["peak_torque_nm"] == 0.9 * free
+    assert [note.partition(" at ")[0] for note in result.notes] == ["The shoulder torque is clipped"]
 
 
 @pytest.mark.parametrize(

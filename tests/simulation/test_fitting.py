@@ -10,6 +10,7 @@ from support.rounds import failed, one_round, run_loop
 
 COOLING = Apparatus(Cooling)
 TIMES = np.linspace(0, 100, 40)
+FINAL_ERROR = "final_temperature_standard_error_c"
 TRUTH = {"cooling_rate_per_s": 0.05, "ambient_temperature_c": 31, "initial_temperature_c": 90}
 
 
@@ -140,3 +141,13 @@ def test_a_fit_that_stops_short_of_the_minimum_fails_verification():
             return found
 
     assert list(failed(one_round(Apparatus(Careless), {"measurements": mug()}))) == ["least squares"]
+
+
+@pytest.mark.parametrize("duration", [30, 300])
+def test_the_final_temperatures_standard_error_covers_the_truth_as_often_as_it_should(duration):
+    results = [fit(mug(seed=seed), duration_s=duration) for seed in range(100)]
+    truth = 31 + 59 * np.exp(-0.05 * duration)
+    found = [abs(each.outputs["reference_temperature_c"] - truth) / each.outputs[FINAL_ERROR] for each in results]
+
+    assert np.mean(np.array(found) < 1) == pytest.approx(0.68, abs=0.12)
+    assert any("extrapolated" in note for note in results[0].notes) == (duration > TIMES[-1])

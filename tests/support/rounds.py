@@ -1,6 +1,16 @@
 """Rounds of a simulation, computed in the test's own process."""
 
+import asyncio
+from contextlib import nullcontext
+from datetime import UTC, datetime
+
+from chainwright.activities.simulation.apparatus import Apparatus
+from chainwright.activities.tasks.computing import Computation
+from chainwright.activities.tasks.orders import accepted
+from chainwright.schemas.order import Order
+from chainwright.schemas.pin import Caller
 from chainwright.schemas.simulation import Result, result_digest
+from chainwright.schemas.task import TaskRequest
 
 
 def record(spec, inputs, experiment, number=1):
@@ -41,3 +51,44 @@ def run_loop(apparatus, inputs, tolerance, most=6):
 def failed(result):
     """The notes of the checks that failed, by name."""
     return {check.name: check.note for check in result.verification.checks if not check.passed}
+
+
+class InProcess:
+    """A laboratory with one adapter, which computes in the test's own process."""
+
+    def __init__(self, adapter):
+        self.apparatus, self.libraries = Apparatus(adapter), {}
+
+    def __getattr__(self, method):
+        async def call(*arguments):
+            return getattr(self.apparatus, method)(*arguments)
+
+        return call
+
+    async def spec(self, _):
+        return self.apparatus.spec
+
+    async def normalise(self, _, inputs):
+        return self.apparatus.normalise(inputs)
+
+    def reserve(self, _):
+        return nullcontext(self)
+
+
+async def run_task(adapter, inputs, **fields):
+    """The last result of a task, and whether the task completes on it. It is not reproduced."""
+    laboratory = InProcess(adapter)
+    request = TaskRequest(objective="A test", domain=adapter.domain, inputs=inputs, **fields)
+    caller = Caller(principal="tester", scope="local")
+    order = await accepted(
+        laboratory, Order(request=request, caller=caller, task_id="", trace_id="", created_at=datetime.now(UTC))
+    )
+    computation, rounds = Computation(laboratory, order, order.runtime_ms / 1000, lambda: asyncio.sleep(0)), []
+    while True:
+        result = await computation.verify(await computation.experiment("id", rounds))
+        mendable = result.verification.holds or result.verification.unstable
+        if result.meets(order.tolerance) or not mendable or len(rounds) + 1 == order.rounds:
+            return result, result.meets(order.tolerance)
+        rounds.append(await computation.feedback([*rounds, result]))
+        if rounds[-1].feedback is None:
+            return result, False
