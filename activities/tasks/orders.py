@@ -75,7 +75,3 @@ def _check_constraints(order: Order) -> None:
 
 def _between(value: object, least: float, greatest: float) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and least <= value <= greatest
-
-
-def cautions(order: Order) -> list[str]:
-    return order.warnings
