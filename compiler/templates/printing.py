@@ -28,7 +28,7 @@ from .model import (
     to_bytes,
     type_of,
 )
-from .records import BYTES, MESSAGE, conversation_in, printed_json, text_of
+from .records import BYTES, MESSAGE, conversation_in, text_of
 from .rendering import check_bytes, refuse_if_strict, strict
 
 SELF_PRINTING = (Time, Duration, Named, Version)
@@ -259,8 +259,8 @@ def _as_text(value: Any, verb: str) -> Any:
         return from_bytes(bytes(value))
     if isinstance(value, SELF_PRINTING):
         return str(value) if verb in "vsqxX" else value
-    if isinstance(value, list | dict | Record):
-        return printed_json(value) if strict() and verb in "vsq" else value
+    if isinstance(value, list) and any(isinstance(item, Record) and item.go_type == MESSAGE for item in value):
+        refuse_if_strict("a list of messages may hold the system prompt; range over it, or write it with toJson")
     if isinstance(value, int | float) and verb in "sq":
         # Go's %q of an int is a character, and its %s of any number a mistake.
         return show(value) if strict() or (isinstance(value, float) and _is_whole(value)) else value

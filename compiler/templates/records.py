@@ -148,24 +148,6 @@ def text_of(conversation: Conversation) -> str:
     return from_json(reply.content) if reply else ""
 
 
-def printed_json(value: Any) -> str:
-    """What a list, a dict or a record prints as in a strict template."""
-
-    def printed(part: Any) -> Any:
-        if conversation := conversation_in(part):
-            return text_of(conversation)
-        if isinstance(part, Record) and part.go_type == MESSAGE:
-            raise CallError("a list of messages may hold the system prompt; range over it, or write it with toJson")
-        if isinstance(part, dict):
-            return {key: printed(item) for key, item in part.items()}
-        return [printed(item) for item in part] if isinstance(part, list) else part
-
-    try:
-        return go_json.encode(printed(value), escape_html=False, adapt=_spelling)
-    except ValueError as error:
-        raise CallError(str(error)) from None
-
-
 def to_json(value: Any, *, pretty: bool = False, escape_html: bool = True) -> str:
     check_size(value)
     try:

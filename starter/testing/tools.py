@@ -60,12 +60,18 @@ class ScriptedToolbox(Toolbox):
         ]
         return ToolListing((*tools, *((await self._real.list(ours)).tools if ours else ())), unavailable)
 
+    async def why_missing(self, provider: str, tool: str) -> str | None:
+        """A test lists only the tools that it scripts, so any other tool of a known provider may well exist."""
+        if provider in CUE.get().script.case.unavailable:
+            return f'the tool provider "{provider}" is unavailable: {_UNAVAILABLE}'
+        if provider not in (*self.providers(), *self.built_in()):
+            return f'no tool provider "{provider}" is in tools/, mcp.json or the settings'
+        return None
+
     @asynccontextmanager
     async def reserve(self, provider: str) -> AsyncIterator[Session]:
-        if provider in CUE.get().script.case.unavailable:
-            raise ToolError(f'the tool provider "{provider}" is unavailable: {_UNAVAILABLE}')
-        if provider not in (*self.providers(), *self.built_in()):
-            raise ToolError(f'no tool provider "{provider}" is in tools/, mcp.json or the settings')
+        if why := await self.why_missing(provider, ""):
+            raise ToolError(why)
         yield _ScriptedSession(self, provider)
 
     async def deliver(self, entry: Result, call: Mapping[str, Any]) -> Value:

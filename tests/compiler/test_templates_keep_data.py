@@ -110,8 +110,7 @@ def test_a_task_input_may_test_for_a_missing_value_as_in_go(source):
 @pytest.mark.parametrize(
     ("source", "expected"),
     [
-        ("{{.facts.cities}}", '["New York","R&D"]'),
-        ('{{pick .facts "note" "price" | printf "%s"}}', '{"note":null,"price":19.99}'),
+        ('{{pick .facts "note" "price" | printf "%s"}}', "map[note:null price:19.99]"),
         ('{{.facts.note}} {{toString .facts.note}} {{printf "%s" .facts.note}}', "null null null"),
         ("{{mulf .facts.price 100000}} {{divf 1 100000}} {{addf 1700000000 0.5}}", "1999000 0.00001 1700000000.5"),
         ('{{int "0123"}} {{int "12.50"}} {{float64 " 1e3 "}} {{int "0x1F"}}', "123 12 1000 31"),
@@ -193,5 +192,5 @@ def test_the_conversation_in_a_maps_output_prints_as_its_last_reply_and_other_me
     own = {"messages": [{"content": "Hi", "role": "assistant"}], "model": "main"}
     variables = {"all": Value("json", [{"output": replied.as_json()}]), "own": Value("json", own)}
     source = "{{.all}} {{range .all}}{{.output}} {{upper .output}} {{len .output.messages}}{{end}}"
-    assert rendered(source, variables) == '[{"output":"Dear Ada"}] Dear Ada DEAR ADA 4'
-    assert json.loads(rendered("{{.own}}", variables)) == own
+    assert rendered(source, variables) == "[map[output:Dear Ada]] Dear Ada DEAR ADA 4"
+    assert rendered("{{.own}}", variables) == "map[messages:[map[content:Hi role:assistant]] model:main]"

@@ -3,7 +3,10 @@
 from collections import Counter
 from pathlib import Path
 
-ORIGINALS = {"test_chains": "contenox", "test_templates": "contenox", "test_durations": "contenox", "test_kerf": "kerf"}
+ORIGINALS = {
+    **dict.fromkeys(("test_chains", "test_templates", "test_template_inputs", "test_durations"), "contenox"),
+    "test_kerf": "kerf",
+}
 
 
 def pytest_configure(config):

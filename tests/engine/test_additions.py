@@ -92,11 +92,12 @@ async def test_a_result_is_capped_by_what_the_whole_conversation_leaves(lab):
     record = await lab.run(agent(token_limit=2000), "x" * 2000)
 
     report = record.output["messages"][2]["content"]
-    assert '"max_bytes":3000,"original_bytes":4000,"preview":"' in report
+    # The question takes 500 tokens, the call's arguments 3, and 500 are kept back.
+    assert '"max_bytes":2991,"original_bytes":4000,"preview":"' in report
 
 
 async def test_a_failed_batch_hands_on_the_results_so_far_and_stubs(lab):
-    lab.model.script(calls({"give": "one"}, {"until": "go"}, {"give": "three"}))
+    lab.model.script(calls({"give": "one"}, {"until": "go"}, {"give": "three"}, tool="probe.read"))
     definition = agent(act={"timeout": "2s", "on_failure": "rescue"})
     record = await lab.run({**definition, "tasks": [*definition["tasks"], task("rescue")]})
 

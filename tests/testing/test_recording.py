@@ -114,7 +114,7 @@ async def test_only_a_whole_run_that_has_ended_is_recorded(lab):
     await lab.client.retry(retried)
     await lab.result(retried)
 
-    for run, why in ((waiting, "has completed or failed"), (retried, "a retry or a fork")):
+    for run, why in ((waiting, "has completed, failed or been blocked"), (retried, "a retry or a fork")):
         with pytest.raises(RefusedError, match=why):
             await record_test(project, load_settings(project), run, None)
     assert not (lab.root / "tests").exists()
