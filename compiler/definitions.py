@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..schemas import limits
 from ..schemas.chain import Chain
@@ -21,9 +21,6 @@ from .reading import read_chain
 from .report import Report, ReportFullError
 from .validation import ChainReport, validate
 
-if TYPE_CHECKING:
-    from ..schemas.policy import Policy
-
 
 @dataclass(frozen=True)
 class Compiled:
@@ -38,17 +35,17 @@ class Compiled:
         return self.plan
 
 
-def compile_chain(document: Document, *, strict: bool, policy: "Policy | None", root: Path | None) -> Compiled:
-    """`strict` makes every warning an error. `policy` adds the warnings that need one. Paths start at `root`."""
+def compile_chain(document: Document, *, strict: bool, root: Path | None) -> Compiled:
+    """`strict` makes every warning an error. Paths start at `root`."""
     report = ChainReport(document, strict=strict)
     plan = None
     with suppress(ReportFullError):
-        plan = _check(report, policy, root)
+        plan = _check(report, root)
     findings = report.findings
     return Compiled(None if any(finding.severity == "error" for finding in findings) else plan, findings)
 
 
-def _check(report: Report, policy: "Policy | None", root: Path | None) -> Plan | None:
+def _check(report: Report, root: Path | None) -> Plan | None:
     data = report.document.data
     tasks = data.get("tasks") if isinstance(data, dict) else None
     if isinstance(tasks, list) and len(tasks) > limits.TASKS:

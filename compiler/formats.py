@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ..schemas.errors import InvalidChainError
 from ..schemas.findings import Finding
@@ -12,9 +12,6 @@ from .definitions import Compiled, compile_chain
 from .documents import Document, document_of, read_document
 from .kerf import compile_kerf, is_kerf
 from .tasks import CompiledTask, compile_task, is_task
-
-if TYPE_CHECKING:
-    from ..schemas.policy import Policy
 
 
 class KerfDefaults(Protocol):
@@ -36,7 +33,6 @@ def compile_definition(
     source: Path | Mapping[str, Any],
     *,
     strict: bool = False,
-    policy: "Policy | None" = None,
     home: ProjectHome | None = None,
 ) -> Compiled | CompiledTask:
     """`home` is the project, in which schema files and the workflows that this one calls are found."""
@@ -46,7 +42,7 @@ def compile_definition(
             return compile_task(document, strict=strict)
         if is_kerf(document.data, in_kerf_project=home is not None and home.made_by_kerf):
             return _compile_kerf(document, strict, home)
-        return compile_chain(document, strict=strict, policy=policy, root=home.root if home else None)
+        return compile_chain(document, strict=strict, root=home.root if home else None)
 
     try:
         document = read_document(source) if isinstance(source, Path) else document_of(source, "<definition>")

@@ -3,15 +3,12 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..compiler.definitions import Compiled
 from ..compiler.formats import compile_definition
 from ..compiler.tasks import CompiledTask
 from ..runtime.project import Project
-
-if TYPE_CHECKING:
-    from ..schemas.policy import Policy
 
 ChainSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -30,9 +27,7 @@ def locate(project: Project, name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check(
-    project: Project, chain: ChainSource, *, strict: bool, policy: "Policy | None" = None
-) -> Compiled | CompiledTask:
+def check(project: Project, chain: ChainSource, *, strict: bool) -> Compiled | CompiledTask:
     return compile_definition(
-        chain if isinstance(chain, Mapping) else locate(project, chain), strict=strict, policy=policy, home=project
+        chain if isinstance(chain, Mapping) else locate(project, chain), strict=strict, home=project
     )

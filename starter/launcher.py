@@ -88,7 +88,7 @@ class Launcher:
     async def prepare(self, chain: ChainSource, *, strict: bool = False) -> Prepared:
         policy = await asyncio.to_thread(project_policy, self._project.policy_file)
         found = chain if isinstance(chain, Mapping) else await asyncio.to_thread(locate, self._project, chain)
-        compiled = await asyncio.to_thread(check, self._project, found, strict=strict, policy=policy)
+        compiled = await asyncio.to_thread(check, self._project, found, strict=strict)
         definition = compiled.require()
         for finding in compiled.findings:
             _log.warning("%s", finding)

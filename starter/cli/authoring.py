@@ -125,10 +125,7 @@ def validate(
     if os.path.lexists(own) and not any(file.resolve() == own.resolve() for file in policies):
         policies.append(own)
     guards = {file.resolve(): _compile_policy(file, strict) for file in policies}
-    policy = guards[own.resolve()].policy if own.resolve() in guards else None
-    checked = [
-        _findings(project, file, compile_definition(file, strict=strict, policy=policy, home=project)) for file in files
-    ]
+    checked = [_findings(project, file, compile_definition(file, strict=strict, home=project)) for file in files]
     findings = [finding for found in (*(each.findings for each in guards.values()), *checked) for finding in found]
     findings += [] if paths else _server_findings(project, strict)
     if as_json:

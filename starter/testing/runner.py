@@ -85,7 +85,7 @@ def load(project: Project, settings: Settings, paths: Sequence[Path]) -> list[Lo
                 path = project.root / suite.chain
                 source = Path(os.path.relpath(path)) if path.suffix and os.path.isfile(path) else suite.chain  # noqa: PTH113
                 try:
-                    definition = check(project, source, strict=False, policy=policy).require()
+                    definition = check(project, source, strict=False).require()
                 except InvalidChainError:
                     raise
                 except RefusedError as error:

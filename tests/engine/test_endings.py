@@ -182,7 +182,7 @@ async def test_values_that_json_cannot_hold_are_normalised(lab):
     assert record.output == [{"\ufffd": None}, "a\ufffd", None, "bytes", 2**80, "\0"]
 
 
-@pytest.mark.parametrize("arguments", ['{"a": NaN}', '{"a": ' + "[" * 5000 + "]" * 5000 + "}", "null"], ids=len)
+@pytest.mark.parametrize("arguments", ['{"a": NaN}', '{"a": ' + "[" * 5000 + "]" * 5000 + "}", "[1]"], ids=len)
 async def test_arguments_that_are_not_a_json_object_never_reach_a_tool(lab, arguments):
     lab.model.script({"tool_calls": [{"name": "probe.work", "arguments": arguments}]})
     record = await lab.run(agent())
@@ -217,7 +217,7 @@ async def test_a_shift_never_parts_a_call_from_its_results(lab):
     record = await lab.run(agent({"shift": True, "max_tokens": 700}, token_limit=2000))
 
     assert reply_of(record) == "Done."
-    assert lab.model.requests[-1].body["messages"][0]["role"] == "assistant"
+    assert [message["role"] for message in lab.model.requests[-1].body["messages"][:2]] == ["user", "assistant"]
 
 
 async def test_a_damaged_value_is_a_typed_failure_and_no_call_is_made_with_it(lab):
