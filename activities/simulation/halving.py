@@ -34,6 +34,8 @@ _NEGLIGIBLE = 1e-3
 _SLOWEST = 0.8
 """The share of a change that may be left after a halving. It is 0.5 for a method of first order."""
 _SAFETY = 2
+_VECTOR = 12
+"""A list of up to so many numbers may hold quantities of different sizes, so each is judged by its own."""
 _WEAKER = "Step halving is weaker evidence: it shows that the solver converges, not that it is right."
 
 _Numbers = tuple[float, ...]
@@ -239,15 +241,16 @@ def _distance(one: _Numbers, other: _Numbers) -> float:
 
 
 def _numbers(value: Any, place: str) -> Iterator[tuple[str, _Numbers]]:
-    """Each number by its place. Those of one list stay together, since a curve that crosses zero has no size there."""
+    """Each number by its place. Those of a long list stay together, since a curve has no size where it crosses zero."""
     if is_number(value):
         yield place, (value,)
     elif isinstance(value, dict):
         for key, member in value.items():
             yield from _numbers(member, f"{place}.{key}")
     elif isinstance(value, list):
-        if numbers := tuple(filter(is_number, value)):
+        numbers = tuple(filter(is_number, value))
+        if is_curve := len(numbers) > _VECTOR:
             yield place, numbers
         for index, member in enumerate(value):
-            if not is_number(member):
+            if not (is_curve and is_number(member)):
                 yield from _numbers(member, f"{place}[{index}]")

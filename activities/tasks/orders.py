@@ -42,7 +42,7 @@ async def accepted(laboratory: Laboratory, order: Order) -> Order:
 def _check_names(order: Order) -> None:
     """Refuse a misspelt loop and every constraint that nothing enforces."""
     request, loop = order.request, order.adapter and order.adapter.loop
-    meant = [loop.task_type.casefold()] if loop and not order.loops else []
+    meant = [loop.task_type.casefold()] if loop and request.task_type not in ("SIMULATION", loop.task_type) else []
     if loop and difflib.get_close_matches(request.task_type.casefold(), meant, cutoff=_MISSPELT):
         raise RefusedError(
             f'{request.domain} has no loop called "{request.task_type}"; did you mean "{loop.task_type}"?'

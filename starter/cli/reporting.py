@@ -100,4 +100,6 @@ def _show(verdicts: "list[Verdict]") -> None:
     if not all(verdict.holds for verdict in verdicts):
         terminal.show("The evidence does not hold.")
         raise typer.Exit(terminal.FAILED)
-    terminal.show("The evidence holds. Its objective, names, approvals and times cannot be recomputed.")
+    terminal.show(
+        "The evidence holds. Its objective, names, approvals, times and any chain's outcome cannot be recomputed."
+    )

@@ -177,6 +177,14 @@ def test_a_result_that_keeps_drifting_fails_however_little_it_moves():
     assert "does not converge" in failed(result)["step halving"]
 
 
+def test_a_small_number_in_a_vector_is_judged_by_its_own_size_and_a_curve_by_its_largest():
+    vector = verified(giving(lambda step: {"state": [1000, 4.5e-5 * (1 - 6 * step)]}))
+    curve = verified(giving(lambda step: {"path": [x + step / 1000 for x in range(-10, 11)]}))
+
+    assert "outputs.state[1]" in failed(vector)["step halving"]
+    assert curve.verification.holds
+
+
 def test_convergence_slower_than_first_order_does_not_understate_the_error():
     result = verified(giving(lambda step: {"y": 1 + 1e-3 * math.sqrt(step)}))
 

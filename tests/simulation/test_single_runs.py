@@ -62,6 +62,13 @@ async def test_the_first_round_of_a_loop_keeps_the_default_method_and_step():
     assert (result.inputs["method"], result.inputs["time_step_s"], result.chosen) == ("euler", 10, ())
 
 
+async def test_the_default_task_type_is_not_taken_for_a_misspelling_of_a_loop():
+    class Similar(PENDULUM):
+        loop = PENDULUM.loop.model_copy(update={"task_type": "SIMULATIONS"})
+
+    assert (await run_task(Similar, {}))[1]
+
+
 async def test_a_fit_runs_over_the_span_of_its_data():
     measurements = [[time, 21 + 60 * math.exp(-time / 1500) + 0.1 * math.sin(time)] for time in range(0, 2761, 60)]
     result, completes = await run_task(Cooling, {"measurements": measurements})
