@@ -1,6 +1,7 @@
 """The JSON Schemas that authors write. No `$ref` is ever fetched."""
 
 import json
+import re
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, Validator
 
 _VALUE_CHARS = 200
+_NOT_IN_A_URI = re.compile(r'[^!-~]|["<>\[\]\\^`{|}]')
 
 
 def load_schema(root: Path | None, path: str) -> dict[str, Any]:
@@ -78,7 +80,19 @@ def _validator(schema: dict[str, Any]) -> "Validator":
     # Imported here, since most chains have no schema and the library is large.
     from jsonschema_rs import validator_cls_for
 
-    return validator_cls_for(schema)(schema, validate_formats=True, offline=True)
+    return validator_cls_for(schema)(_with_encoded_refs(schema), validate_formats=True, offline=True)
+
+
+def _with_encoded_refs(part: Any) -> Any:
+    """Percent-encode a `$ref` such as `#/$defs/Page[Item]`, which generators write although it is no valid URI."""
+    if isinstance(part, list):
+        return [_with_encoded_refs(each) for each in part]
+    if not isinstance(part, dict):
+        return part
+    encoded = {key: _with_encoded_refs(each) for key, each in part.items()}
+    if isinstance(ref := part.get("$ref"), str) and ref.startswith("#"):
+        encoded["$ref"] = _NOT_IN_A_URI.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), ref)
+    return encoded
 
 
 def _most_telling(error: "ValidationError") -> "ValidationError":

@@ -25,7 +25,11 @@ SCALES = {
 }
 _TIME_NAME = re.compile(r"(?i:.*time.*)|t")
 _TEMPERATURE_NAME = re.compile(r"(?i:.*temp(?!s|o).*)|T")
-_LABEL_WORDS = {"type", "probe", "sensor", "channel", "ch"}
+_LABEL_WORDS = {"type", "probe", "sensor", "channel", "ch", "thermocouple", "tc"}
+_BEFORE_A_UNIT = re.compile(r".*(?:temp|time)|elapsed|deg|in$|t$")
+_DEGREES = re.compile(r"° ?([\w/]+)")
+_SCALED = re.compile(r"(?<![A-Za-z\d])(?:0[.,]\d+|10+|[x×]\d+|m(?=°))")  # noqa: RUF001 - a multiplication sign
+_INTERVAL_NAME = re.compile(r"(?i)interval|period|delta|step|\bdt\b|Δ")
 _BRACKETS = re.compile(r"[(\[]([^()\[\]]*)[)\]]")
 _MOST_TITLE_ROWS = 200
 _MOST_LISTED = 20
@@ -127,7 +131,7 @@ def choose_columns(
     usable = [each for each in table.columns if is_value(each.sample)]
     if time is None:
         others = [each for each in usable if each != temperature]
-        elapsed = [each for each in others if each.states(SECONDS)]
+        elapsed = [each for each in others if each.states(SECONDS) and not _INTERVAL_NAME.search(each.heading)]
         clocks = [each for each in others if stamp(each.sample)] or [each for each in others if each.is_clock]
         time = _only(elapsed or clocks or [each for each in others if _TIME_NAME.fullmatch(each.heading)])
     numbers = [each for each in usable if each != time and not each.is_clock]
@@ -226,13 +230,17 @@ def _heading(header: Sequence[Row], index: int) -> str:
 
 
 def _unit(heading: str, units: Collection[str]) -> str | None:
-    for part in (*_BRACKETS.findall(heading), *re.findall(r"° ?([\w/]+)", heading)):
-        said = words(part)
-        # A rate, such as °C/min, is neither a time nor a temperature.
-        if "/" not in part and not _LABEL_WORDS.intersection(said) and (found := [w for w in said if w in units]):
-            return found[-1]
-    said = words(_BRACKETS.sub("", heading))
-    # A lone letter, as in "B" or "Probe K", is a label.
-    if not said or (len(said[-1]) == 1 and (len(said) == 1 or said[-2] in _LABEL_WORDS)):
+    """Return the unit that a heading states beyond doubt."""
+    name = _BRACKETS.sub("", heading)
+    if _SCALED.search(name):
         return None
-    return said[-1] if said[-1] in units else None
+    # With anything else in it, a bracket holds a rate, a scale or a label: (°C/min), (10 ms), (K-Typ).
+    parts = [part for part in (*_BRACKETS.findall(heading), *_DEGREES.findall(name)) if not re.search(r"[\d/]", part)]
+    if stated := {unit for part in parts if (unit := unit_name(part.removeprefix("in "))) in units}:
+        return stated.pop() if len(stated) == 1 else None
+    *before, last = words(name) or [""]
+    if last not in units:
+        return None
+    # A lone letter, as in "B", "Tank F" or "probe_k", is a label.
+    follows_name = before and before[-1] not in _LABEL_WORDS and ("_" in name or _BEFORE_A_UNIT.match(before[-1]))
+    return last if len(last) > 1 or follows_name else None

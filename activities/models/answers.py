@@ -11,9 +11,14 @@ _CALLING = {"tool_calls", "tool_call", "tool_use", "function_call"}
 _LENGTH = {"length", "max_tokens", "model_length", "model_context_window_exceeded", "continuation"}
 _CAUSES = {"content_filter": "was stopped by the provider's content filter", "refusal": "is a refusal"}
 
-_TAGS = {f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning")} | {"[THINK]": "[/THINK]"}
+_TAGS = {
+    **{f"<{name}>": f"</{name}>" for name in ("think", "THINK", "seed:think", "thinking", "thought", "reasoning")},
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+}
 _OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, _TAGS))})")
-_LONE_CLOSING = re.compile(r"""(?<![`"'])</think>""")
+# In quotes, or between two words, the tag is being talked about.
+_LONE_CLOSING = re.compile(r"""(?<![`"'])(?!(?<=\w )</think> \w)</think>(?![`"'])""")
 
 
 def fault_of(reply: Message, finish_reason: str, *, allow_truncated: bool = False) -> str | None:
@@ -38,7 +43,7 @@ def without_reasoning(reply: Message, asked: Sequence[Message]) -> Message:
     text, thoughts, position = reply.content, [], 0
     # Some chat templates write the opening tag themselves. A tag that the prompt holds may be a quotation instead.
     lone = _LONE_CLOSING.search(text)
-    if lone and "<think>" not in text[: lone.start()] and not any(lone[0] in each.content for each in asked):
+    if lone and _is_reasoning(text[: lone.start()]) and not any(lone[0] in each.content for each in asked):
         thoughts, position = [text[: lone.start()]], lone.end()
     while opening := _OPENING.match(text, position):
         closing = _TAGS[opening[1]]
@@ -49,6 +54,11 @@ def without_reasoning(reply: Message, asked: Sequence[Message]) -> Message:
         return reply
     thinking = "\n\n".join(filter(None, map(str.strip, (reply.thinking, *thoughts))))
     return reply.model_copy(update={"content": text[position:].lstrip(), "thinking": thinking})
+
+
+def _is_reasoning(before: str) -> bool:
+    """Whether the text before a closing tag is not the start of code or JSON that holds the tag."""
+    return "<think>" not in before and before.count("`") % 2 == 0 and not before.lstrip().startswith(('{"', "{\n"))
 
 
 class LiveAnswer:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 _FENCED = re.compile(r"```(?:\w*\n)?(.*)```", re.DOTALL)
-_LIST_OR_HEADING = re.compile(r"^(?:[-+>•]|#+)\s+")
-_MARKS = " \t\r\n*_`\"'“”‘’„‚«»‹›「」『』()[]<>"  # noqa: RUF001 - quotation marks
+_LIST_OR_HEADING = re.compile(r"^(?:[-+>](?! *\d)|•|#+)\s+")
+_MARKS = " \t\r\n*_`\"'“”‘’„‚«»‹›「」『』()[]"  # noqa: RUF001 - quotation marks
 _STOPS = ".,:;!?…。、，！？।"  # noqa: RUF001 - other scripts' punctuation
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W_])[\s\\_-]+(?=[^\W_])")
 
@@ -36,8 +36,9 @@ def mentions_a_label(answer: str, labels: Sequence[str]) -> bool:
 
 
 def _bare(text: str) -> str:
-    # Signs that tell labels apart stay: those of `C++`, `C#`, `-1` and `.5`.
+    # Signs that tell labels apart stay: those of `C++`, `C#`, `-1`, `<5` and `.5`.
     text = _LIST_OR_HEADING.sub("", _unfenced(text)).lstrip(_MARKS + "¡¿").rstrip(_MARKS + _STOPS)
+    text = text[1:-1] if text.startswith("<") and text.endswith(">") else text
     return _BETWEEN_WORDS.sub(" ", text.casefold())
 
 

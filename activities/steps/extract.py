@@ -27,6 +27,8 @@ _FENCE = re.compile(r"```(?:json)?", re.IGNORECASE)
 _OPENING = re.compile(r"[{\[]")
 # Where an object is wanted, a `[1]` or a `{name}` is part of the prose. A list of objects is still the wrong reply.
 _OBJECT_OPENING = re.compile(r'\{\s*["}]|\[\s*\{')
+# `int` refuses NaN and Infinity, and models put bare line breaks into strings.
+_DECODER = json.JSONDecoder(parse_constant=int, strict=False)
 _MOST_PLACES = 50
 _SHOWN_CHARS = 200
 
@@ -76,10 +78,17 @@ async def _read(work: Work, reply: str, schema: dict[str, Any] | None) -> tuple[
     """Return the reply's data, or else what is wrong with the reply."""
     reply = reply.strip()
     problem, wants_object = None, work.scene.task.extraction.objects_only or (schema or {}).get("type") == "object"
+    fitting = []
     for data in await asyncio.to_thread(lambda: list(_readings(reply, wants_object))):
-        if (fault := await _fault(work, data)) is None:
-            return data, None
-        problem = problem or f"does not fit the schema: {fault}"
+        if fault := await _fault(work, data):
+            problem = problem or f"does not fit the schema: {fault}"
+        elif data not in fitting:
+            fitting.append(data)
+    if len(fitting) > 1:
+        # One of them may be a draft that the model went on to correct.
+        return None, f"holds {len(fitting)} different JSON values, and must hold only the final one"
+    if fitting:
+        return fitting[0], None
     return None, problem or f"is not JSON: {json.dumps(clip(reply, _SHOWN_CHARS), ensure_ascii=False)}"
 
 
@@ -100,22 +109,20 @@ async def _fault(work: Work, data: Any) -> str | None:
 
 
 def _readings(text: str, objects_only: bool) -> Iterator[Any]:
-    """What the reply could mean: the whole of it, else each fenced block, else the first value amid its prose."""
+    """What the reply could mean: the whole of it, else each fenced block, else each value amid its prose."""
     with suppress(ValueError, RecursionError):
-        yield _parsed(text, whole=True)
+        yield plain(_DECODER.decode(text))
         return
     found = False
     for block in _FENCE.split(text, _MOST_PLACES)[1::2]:
         with suppress(ValueError, RecursionError):
-            yield _parsed(block.strip(), whole=True)
+            yield plain(_DECODER.decode(block.strip()))
             found = True
-    # Only the first: a later bracket may open a piece of a value that is broken or cut off.
-    if not found and (opening := (_OBJECT_OPENING if objects_only else _OPENING).search(text)):
-        with suppress(ValueError, RecursionError):
-            yield _parsed(text[opening.start() :], whole=False)
-
-
-def _parsed(text: str, *, whole: bool) -> Any:
-    # `int` refuses NaN and Infinity, and models put bare line breaks into strings.
-    decoder = json.JSONDecoder(parse_constant=int, strict=False)
-    return plain(decoder.decode(text) if whole else decoder.raw_decode(text)[0])
+    # The search ends at a value that is broken or cut off, since a later bracket may open a piece of it.
+    with suppress(ValueError, RecursionError):
+        end = 0
+        for _ in range(0 if found else _MOST_PLACES):
+            if not (opening := (_OBJECT_OPENING if objects_only else _OPENING).search(text, end)):
+                return
+            data, end = _DECODER.raw_decode(text, opening.start())
+            yield plain(data)

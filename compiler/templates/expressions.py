@@ -11,6 +11,7 @@ from .analysis import Template
 from .calls import Terms, bind_function, call_method, has_method
 from .errors import TemplateError, suggestion
 from .model import NULL, Missing, Record, describe, is_true
+from .rendering import condition
 from .syntax import nodes
 
 Variables = list[list[Any]]
@@ -33,6 +34,14 @@ def compile_pipeline(template: Template, pipeline: nodes.PipeNode) -> Expression
     ]
     names = [declared.name for declared in pipeline.declarations]
 
+    # The author has allowed for a missing value in all that is piped to a `default`.
+    firsts = [command.arguments[0] for command in pipeline.commands]
+    defaults = [
+        at for at, term in enumerate(firsts) if isinstance(term, nodes.IdentifierNode) and term.name == "default"
+    ]
+    for at in range(1, max(defaults, default=0)):
+        commands[at] = _allowing_missing(commands[at][0]), commands[at][1]
+
     def evaluate(dot: Any, variables: Variables) -> Any:
         value = None
         for command, line in commands:
@@ -49,6 +58,14 @@ def compile_pipeline(template: Template, pipeline: nodes.PipeNode) -> Expression
             else:
                 variables.append([name, value])
         return value
+
+    return evaluate
+
+
+def _allowing_missing(command: Expression) -> Expression:
+    def evaluate(*arguments: Any) -> Any:
+        with condition():
+            return command(*arguments)
 
     return evaluate
 

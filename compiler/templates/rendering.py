@@ -48,7 +48,7 @@ def forgiving() -> AbstractContextManager[None]:
 
 @contextmanager
 def condition() -> Iterator[None]:
-    """Mark the pipeline of an `if`, a `with` or a `range`."""
+    """Mark the pipeline of an `if`, a `with` or a `range`, or a function whose result is piped to `default`."""
     token = _IN_CONDITION.set(True)
     try:
         yield

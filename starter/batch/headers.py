@@ -11,6 +11,8 @@ from ...compiler.tables import SEPARATORS, Line, Record, TableError, read_record
 
 # Decoded text cannot hold it. In a table of one column, commas and semicolons are part of the cell.
 _NO_SEPARATOR = "\udcfe"
+_IDENTIFIER = re.compile(r"[a-z][a-zA-Z0-9_]*")
+"""A name as programs write it. No title consists of these."""
 _YEAR = re.compile(r"(?:19|20)\d\d(?:-\d\d)?")
 
 
@@ -73,8 +75,9 @@ def _unknown_header(records: Sequence[Record], rows: Sequence[Record]) -> Record
     # A line of names below a row of another kind may be the real header.
     second, *rest = [row for row in rows if row.line > header.line] or [header]
     names = [text for text in second.filled if not (is_value(text) or is_missing(text))]
-    if rest and len(names) == widest and all(map(_has_values, rest)):
-        raise _ambiguous(header, second)
+    is_plain = all(map(_IDENTIFIER.fullmatch, header.filled))
+    if rest and len(names) == widest and all(map(_has_values, rest)) and not is_plain:
+        raise _ambiguous(header, second, "if it is this line, put a row with a number directly below it; else ")
     return header
 
 
@@ -107,10 +110,10 @@ def _is_comment(row: Record) -> bool:
     return len(row.filled) == 1 and row.filled[0].startswith(("#", "//"))
 
 
-def _ambiguous(first: Record, second: Record) -> TableError:
+def _ambiguous(first: Record, second: Record, advice: str = "") -> TableError:
     shown = [quoted(", ".join(row.filled)) for row in (first, second)]
     return TableError(
         first.line,
-        f"the header could be this line, {shown[0]}, or line {second.line}, {shown[1]}; delete what is above the "
-        "header, name every column, and put quotes around a cell that contains a separator",
+        f"the header could be this line, {shown[0]}, or line {second.line}, {shown[1]}; {advice}delete what is above "
+        "the header, name every column, and put quotes around a cell that contains a separator",
     )

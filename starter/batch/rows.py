@@ -88,7 +88,8 @@ def _data(header: Header, cells: Sequence[str]) -> Sequence[str]:
     if len(filled) < sum(map(bool, header.names)) and filled:
         if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and all(map(is_value, filled[1:])):
             raise RefusedError("it looks like a row of totals; delete it, or fill its empty cells")
-        if all(map(_UNIT.fullmatch, filled)):
+        # A first column holds names and has no unit, so a row that fills it alone is data.
+        if all(map(_UNIT.fullmatch, filled)) and filled != [cells[0].strip()]:
             raise RefusedError("it looks like a row of units; delete it, or fill its empty cells")
     return cells
 

@@ -236,3 +236,12 @@ def test_a_line_s_run_follows_its_content_and_equal_lines_have_one_each():
 
     assert len({a, b, a_again, *names("a", shared="other vars")}) == 4
     assert names("new", "b", "a", "a")[1:] == [b, a, a_again]
+
+
+def test_a_first_row_of_text_above_rows_with_numbers_is_data_under_a_plain_header():
+    rows = inputs("sku,size\nshirt,M\nshoe,42\nboot,44\n", ChainInputs(takes_objects=True))
+    assert [row["size"] for row in rows] == ["M", "42", "44"]
+
+
+def test_an_input_that_could_be_a_unit_is_run():
+    assert inputs("input,result\nUSD,\n(none),\nJPY,\n") == ["USD", "(none)", "JPY"]

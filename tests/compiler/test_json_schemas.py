@@ -35,3 +35,10 @@ def test_nothing_that_a_schema_names_is_fetched_or_read(tmp_path):
 
 def test_a_fault_has_its_place():
     assert schema_fault({"properties": {"a": {"type": "whole"}}})[0] == ("properties", "a", "type")
+
+
+@pytest.mark.parametrize("name", ["Page[Item]", "A B", "Größe"])
+def test_a_ref_may_name_a_definition_without_percent_encoding(name):
+    schema = {"$ref": f"#/$defs/{name}", "$defs": {name: {"type": "integer"}}}
+    assert (schema_fault(schema), schema_problem(1, schema)) == (None, None)
+    assert "integer" in schema_problem("x", schema)

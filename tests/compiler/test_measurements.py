@@ -264,3 +264,17 @@ def test_a_damaged_file_is_read_in_order_or_refused(read, text, data):
         return
     assert len(times) >= 2
     assert times == sorted(times)
+
+
+@pytest.mark.parametrize(
+    ("header", "flag"),
+    [
+        *((f"Time (s),{each}", "--temperature-unit") for each in ("Thermocouple K", "Tank F", "Temp °C (K)")),
+        *((f"Time (s),Temp {each}", "--temperature-unit") for each in ("(K-Typ)", "(0.1 °C)", "(°C x10)", "m°C")),
+        ("Time (10 ms),Temp (°C)", "--time-unit"),
+    ],
+)
+def test_a_label_or_a_scaled_unit_is_not_taken_for_the_unit(tmp_path, header, flag):
+    (file := tmp_path / "log.csv").write_text(f"{header}\n0,100\n30,62.5\n60,40\n", "utf-8")
+    with pytest.raises(RefusedError, match=flag):
+        read_measurements(MeasurementFile(path=file))

@@ -98,7 +98,8 @@ def test_printing_a_missing_value_is_an_error_that_names_it(rendered, source):
     "source",
     ['{{X | default "x"}}', '{{coalesce X "x"}}', '{{or X "x"}}', "{{if not X}}x{{end}}", "{{range X}}y{{end}}x",
      "{{with X}}{{else}}x{{end}}", '{{if ne X "a"}}x{{end}}', '{{ternary "y" "x" (eq X "a")}}',
-     "{{if lt (int X) 2}}x{{end}}", '{{get X "a" | default "x"}}', '{{with join "," X}}{{else}}x{{end}}',
+     "{{if lt (int X) 2}}x{{end}}", '{{get X "a" | default "x"}}', '{{X | join ", " | default "x"}}',
+     '{{with join "," X}}{{else}}x{{end}}',
      '{{(merge X (dict "a" "x")).a}}', '{{fromJson "{" | default "x"}}', '{{first .facts.none | default "x"}}'],
 )  # fmt: skip
 def test_a_task_input_may_test_for_a_missing_value_as_in_go(source):

@@ -108,3 +108,11 @@ async def test_the_model_sees_the_images_of_a_conversation(lab):
 
     assert record.output == {"size": 3}
     assert "data:image/png;base64,aGk=" in json.dumps(lab.model.requests[0].body["messages"][1])
+
+
+@pytest.mark.parametrize("layout", ["First I thought %s, but it is %s.", "```json\n%s\n```\nNo:\n```json\n%s\n```"])
+async def test_a_reply_with_a_draft_and_a_correction_is_not_guessed_at(lab, layout):
+    lab.model.script({"content": layout % ('{"size": 35}', '{"size": 42}')}, {"content": '{"size": 42}'})
+    record = await lab.run(chain(extracting(retry_on_failure=1)))
+
+    assert (record.output, "holds 2 different JSON values" in record.steps[0].error) == ({"size": 42}, True)

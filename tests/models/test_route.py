@@ -27,7 +27,10 @@ def router(**config):
         ("c++.", "C++"),
         ("-1.", "-1"),
         ("「安全」。", "安全"),
-        *((each, None) for each in ("not safe", "safe, unsafe", "un-safe", "~~safe~~", "!safe", "C#", "11", ".1", ".")),
+        *(
+            (each, None)
+            for each in ("not safe", "safe, unsafe", "un-safe", "~~safe~~", "!safe", "C#", "11", ".1", ".", "<1", "> 1")
+        ),
     ],
 )
 def test_a_label_counts_only_as_the_whole_answer(answer, label):
