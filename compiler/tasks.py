@@ -87,7 +87,7 @@ def compile_task(document: Document, *, strict: bool = False) -> CompiledTask:
 def _read(report: Report) -> TaskRequest | None:
     data = report.document.data
     try:
-        request, errors = TaskRequest.model_validate(data), []
+        request, errors = TaskRequest.from_document(data), []
     except ValidationError as error:
         request, errors = None, error.errors()
     for error in errors:
@@ -132,7 +132,9 @@ def _check_keys(report: Report) -> None:
 def _unknown_key(report: Report, section: DataPath, key: str) -> None:
     meant = key if key in _HOMES else report.nearest(key, _HOMES)
     meant = meant or next((name for name, stem in _STEMS.items() if stem in key.casefold()), None)
-    limits_something = meant is None and _LIMIT.search(key) is not None
+    # A number that is passed over was meant as an input or a limit.
+    value = _at(report.document.data, *section, key)
+    limits_something = meant is None and (_LIMIT.search(key) is not None or _holds_a_number(value))
     if meant is None:
         advice = (
             "a tolerance belongs in constraints, and an adapter's input in inputs" if limits_something else "remove it"
@@ -149,6 +151,12 @@ def _unknown_key(report: Report, section: DataPath, key: str) -> None:
         report.error("unknown_key", place, f"unknown key {quoted(key)} would have no effect; {advice}")
     else:
         report.warn("unknown_key", place, f"unknown key {quoted(key)} is ignored; {advice}")
+
+
+def _holds_a_number(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_a_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _check_loop(report: Report) -> None:

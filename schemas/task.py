@@ -6,9 +6,15 @@ stand for an absent key. `python -m chainwright.schemas.task` rewrites `uim-task
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictStr,
+    WithJsonSchema,
+)
 from pydantic_core import PydanticCustomError
 
 from .base import Frozen
@@ -95,6 +101,19 @@ class TaskRequest(Frozen):
     approval_requirements: tuple[_Label, ...] = Field(
         default=(), max_length=10, description="Names of approvals. Nothing is computed until all are granted."
     )
+    _unknown_keys: tuple[str, ...] = ()
+
+    @classmethod
+    def from_document(cls, data: Any) -> Self:
+        """Validate a document, and remember its unknown keys until an adapter can tell whether they are inputs."""
+        request = cls.model_validate(data)
+        request._unknown_keys = tuple(key for key in data if key not in cls.model_fields)
+        return request
+
+    @property
+    def unknown_keys(self) -> tuple[str, ...]:
+        """The keys of the document that are no fields. They are not stored."""
+        return self._unknown_keys
 
 
 def json_schema() -> dict[str, Any]:

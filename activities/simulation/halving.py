@@ -7,7 +7,7 @@ and less. The experiment's error is then its distance from the finest run, plus 
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from time import monotonic
 from typing import Any
@@ -29,10 +29,13 @@ _UNEVEN = (1.31, 1.73)
 _DOUBLINGS = 12
 _ROUNDING = 1e-11
 """A relative change that the rounding of many steps can cause."""
+_ZERO = 1e-9
+"""Of the largest output. A value below it that is also lost in its own changes is what rounding leaves of 0."""
 _NEGLIGIBLE = 1e-3
 """Of the tolerance. Once an output has converged, smaller changes are taken for the solver's noise."""
 _SLOWEST = 0.8
 """The share of a change that may be left after a halving. It is 0.5 for a method of first order."""
+_HALVED = 0.55
 _SAFETY = 2
 _VECTOR = 12
 """A list of up to so many numbers may hold quantities of different sizes, so each is judged by its own."""
@@ -53,6 +56,10 @@ class _Estimate:
     remainder: float
     """How far the finest run may be from the truth."""
     size: float
+    rounded: bool
+    """It changes by rounding alone. A step that has no effect would not change it at all."""
+    vanishing: bool
+    """It shrinks with the step as if its true value were 0, so it has no size of its own."""
 
     @property
     def error(self) -> float:
@@ -98,10 +105,12 @@ class StepHalving:
             estimates = self._estimates()
             if converged := _converged(estimates):
                 first_converged = min(first_converged, self._halvings)
-                wrong = any(each.distance - each.remainder > self._tolerance * each.size for each in estimates)
+                sized = (each for each in estimates if not each.vanishing)
+                wrong = any(each.distance - each.remainder > self._tolerance * each.size for each in sized)
                 if wrong or self._halvings >= first_converged + _EXTRA_HALVINGS:
                     break
-            share = _EXTRA_SHARE if converged and all(each.moved for each in estimates) else _SEARCH_SHARE
+            settled = all((each.moved or each.rounded) and not each.vanishing for each in estimates)
+            share = _EXTRA_SHARE if converged and settled else _SEARCH_SHARE
             if monotonic() - began > share * seconds:
                 break
         return self._verdict(self._estimates())
@@ -134,9 +143,17 @@ class StepHalving:
         return next((place for relative, _, place in found if relative == math.inf), None)
 
     def _estimates(self) -> list[_Estimate]:
-        return [
+        own = [
             _estimate(place, values, [run[place] for run in self._uneven], self._tolerance)
             for place, values in self._values.items()
+        ]
+        largest = max((each.size for each in own if (each.moved or each.rounded) and not each.vanishing), default=0)
+        # An output that is 0 is judged by the size of the largest one that the solver computes.
+        return [
+            replace(each, size=largest, converged=True, vanishing=False)
+            if each.size < largest and _is_zero(self._values[each.place], each.vanishing, largest)
+            else each
+            for each in own
         ]
 
     @property
@@ -145,7 +162,7 @@ class StepHalving:
 
     def _verdict(self, estimates: Sequence[_Estimate]) -> Verification:
         moved = [each for each in estimates if each.moved]
-        if not moved and not (estimates and self._converges_from_longer_steps()):
+        if not moved and not _converged(estimates) and not (estimates and self._converges_from_longer_steps()):
             note = (
                 f"no output changes down to {self._finest}, and equal results prove nothing: the step may be too long "
                 "to have an effect, or jump over an event; shorten it, or give the adapter a `verify` method"
@@ -154,20 +171,28 @@ class StepHalving:
         unsettled = [each for each in moved if not each.converged]
         worst = max(unsettled or estimates, key=lambda each: each.relative_error)
         passed = not unsettled and worst.relative_error <= self._tolerance
-        if unsettled:
+        if worst.vanishing and not passed:
+            note = (
+                f"{worst.place} tends to 0 as the step shrinks, so it has no relative error; leave it out of `outputs`"
+            )
+        elif unsettled:
             note = f"{worst.place} does not converge down to {self._finest}; shorten the step, or raise max_runtime_ms"
         else:
             note = f"the relative error of {worst.place}, judged by runs down to {self._finest}"
         measured = worst.relative_error if math.isfinite(worst.relative_error) else None
         check = Check(name="step halving", passed=passed, measured=measured, limit=self._tolerance, note=note)
-        still = ", ".join(each.place for each in estimates if moved and not each.moved)
+        still = ", ".join(each.place for each in estimates if not (each.moved or each.rounded))
         return self._verification(
             check,
             error=max(each.error for each in estimates),
-            unstable=not passed,
+            unstable=not passed and not worst.vanishing,
             notes=(
                 _WEAKER,
-                *([f"Not checked, as no step down to {self._finest} changes it: {still}."] if still else []),
+                *(
+                    [f"Not checked, as no step down to {self._finest} changes it: {still}."]
+                    if still and _converged(estimates)
+                    else []
+                ),
             ),
         )
 
@@ -197,28 +222,50 @@ def shorter_step(step: float, verification: Verification) -> float:
 
 def _converged(estimates: Sequence[_Estimate]) -> bool:
     moved = [each for each in estimates if each.moved]
-    return bool(moved) and all(each.converged for each in moved)
+    return any(each.moved or each.rounded for each in estimates) and all(each.converged for each in moved)
 
 
 def _estimate(place: str, values: Sequence[_Numbers], uneven: Sequence[_Numbers], tolerance: float) -> _Estimate:
     size = max(map(abs, values[-1]))
     changes = [_distance(*pair) for pair in pairwise(values)]
     noise, bounds, ratio = _ROUNDING * size, [0.0], math.inf
-    for change in changes:
+    for number, change in enumerate(changes, 1):
         # No run counts as more than twice as good as the one before it, so agreement by chance gains nothing.
         bounds.append(max(change if change > noise else 0, bounds[-1] / 2))
         if len(bounds) > LEAST_HALVINGS and bounds[-3]:
             ratio = max(bounds[-1] / bounds[-2], bounds[-2] / bounds[-3])
             if ratio <= _SLOWEST:
                 noise = max(noise, _NEGLIGIBLE * tolerance * size)
+        elif number >= LEAST_HALVINGS and not bounds[-1] and any(changes[:number]):
+            # Rounding adds up with the number of steps.
+            noise = max(noise, _NEGLIGIBLE * tolerance * size)
     moved, left = bounds[-1] > 0, max(bounds[-1], changes[-1])
-    if moved and not _is_of_high_order(changes, _ROUNDING * size):
+    if not moved or not _is_of_high_order(changes, _ROUNDING * size):
         # The points of all halvings can straddle a jump in the equations alike. Uneven steps show how much it matters.
         scatter = max((_distance(each, values[-1]) for each in uneven), default=0)
         left = max(left, scatter / 2 ** (len(changes) - 1))
     capped = min(ratio, _SLOWEST)
     remainder = _SAFETY * left * capped / (1 - capped)
-    return _Estimate(place, moved, ratio <= _SLOWEST, _distance(values[0], values[-1]), remainder, size)
+    last = [max(map(abs, each)) for each in values[-LEAST_HALVINGS - 1 :]]
+    return _Estimate(
+        place=place,
+        moved=moved,
+        converged=ratio <= _SLOWEST,
+        distance=_distance(values[0], values[-1]),
+        remainder=remainder,
+        size=size,
+        rounded=not moved and any(each != values[0] for each in (*values, *uneven)),
+        vanishing=moved and all(later <= _HALVED * earlier for earlier, later in pairwise(last)),
+    )
+
+
+def _is_zero(values: Sequence[_Numbers], vanishing: bool, largest: float) -> bool:
+    """Whether an output is 0, as opposed to small: it has fallen a thousandfold and still falls, or it is rounding."""
+    first, size = (max(map(abs, each)) for each in (values[0], values[-1]))
+    if vanishing and size <= first / 1000:
+        return True
+    change = max(_distance(*pair) for pair in pairwise(values[-LEAST_HALVINGS - 1 :]))
+    return change > 0 and size <= min(_ZERO * largest, 2 * change)
 
 
 def _is_of_high_order(changes: Sequence[float], rounding: float) -> bool:

@@ -40,8 +40,10 @@ async def accepted(laboratory: Laboratory, order: Order) -> Order:
 
 
 def _check_names(order: Order) -> None:
-    """Refuse a misspelt loop and every constraint that nothing enforces."""
+    """Refuse a misplaced input, a misspelt loop and every constraint that nothing enforces."""
     request, loop = order.request, order.adapter and order.adapter.loop
+    if misplaced := next((key for key in request.unknown_keys if key in request.inputs), None):
+        raise RefusedError(f'"{misplaced}" would have no effect where it is; it belongs in inputs')
     meant = [loop.task_type.casefold()] if loop and request.task_type not in ("SIMULATION", loop.task_type) else []
     if loop and difflib.get_close_matches(request.task_type.casefold(), meant, cutoff=_MISSPELT):
         raise RefusedError(

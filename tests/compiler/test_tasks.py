@@ -189,7 +189,7 @@ def test_a_field_that_is_given_twice_is_refused():
 
 
 def test_strict_makes_a_warning_an_error():
-    assert compile_task(document_of({**LEAST, "colour": 1}, "task.json"), strict=True).request is None
+    assert compile_task(document_of({**LEAST, "colour": "red"}, "task.json"), strict=True).request is None
 
 
 @pytest.mark.parametrize(
@@ -204,6 +204,8 @@ def test_strict_makes_a_warning_an_error():
         {"max_external_usd": 5},
         {"max_iterations": 2},
         {"max_drag_n": 500},
+        {"airspeed_m_s": 80},
+        {"limits": {"drag_n": [0, 500]}},
         {"endpoint_error_tolerance_c": 0.001},
     ],
 )

@@ -185,6 +185,48 @@ def test_a_small_number_in_a_vector_is_judged_by_its_own_size_and_a_curve_by_its
     assert curve.verification.holds
 
 
+def moving(acceleration, start, duration, method=rk4):
+    """An adapter that gives a body's place and speed, which it holds as one complex number."""
+
+    def outputs(step):
+        count, state = round(duration / step), complex(*start)
+        Clock.spend(count * 1e-5)
+        for _ in range(count):
+            state = method(lambda now: complex(now.imag, acceleration(now.real, now.imag)), state, duration / count)
+        return {"x": state.real, "v": state.imag}
+
+    return giving(outputs)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "truth"),
+    [
+        pytest.param(moving(lambda x, v: -x, (1, 0), math.tau), (1, 0), id="at a turning point"),
+        pytest.param(moving(lambda x, v: -x, (1, 0), math.tau, heun), (1, 0), id="the same at second order"),
+        pytest.param(moving(lambda x, v: 9.81 - 100 * x - 10 * v, (0, 0), 10), (0.0981, 0), id="at rest"),
+        pytest.param(moving(lambda x, v: -9.81, (100, 0), 2), (80.38, -19.62), id="solved exactly"),
+    ],
+)
+def test_a_right_result_passes_although_it_is_zero_or_differs_only_by_rounding(adapter, truth):
+    result = verified(adapter, dt=0.01)
+
+    assert failed(result) == {}
+    assert tuple(result.outputs.values()) == pytest.approx(truth, abs=result.error + 1e-12)
+
+
+def test_a_lone_output_that_tends_to_zero_fails_at_once_with_the_fix():
+    result = verified(giving(lambda step: {"residual": step**2}))
+
+    assert "outputs.residual tends to 0" in failed(result)["step halving"]
+    assert not result.verification.unstable
+
+
+def test_a_small_output_beside_a_large_one_is_not_taken_for_zero():
+    result = verified(giving(lambda step: {"stress": 2e8 * (1 + step / 1000), "strain": 4.5e-5 + step / 10}))
+
+    assert "outputs.strain" in failed(result)["step halving"]
+
+
 def test_convergence_slower_than_first_order_does_not_understate_the_error():
     result = verified(giving(lambda step: {"y": 1 + 1e-3 * math.sqrt(step)}))
 

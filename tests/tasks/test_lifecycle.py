@@ -80,6 +80,7 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(lab):
         ({"constraints": {"endpoint_error_tolerence_c": 1}}, 'did you mean "endpoint_error_tolerance_c"'),
         ({"constraints": {"tolerance": 1}}, "constraints.tolerance; use one of: endpoint_error_tolerance_c"),
         ({"constraints": {"duration_s": 1}}, "belongs in inputs"),
+        ({"method": "rk4"}, '"method" would have no effect where it is'),
         ({"constraints": {"max_iterations": 3}}, 'set task_type to "ADAPTIVE_DISCOVERY_LOOP"'),
         ({"domain": "AERONAUTICS", "constraints": {"max_drag_n": 500}}, "nothing would enforce constraints.max_drag_n"),
         ({"task_type": "ADAPTIVE_DISCOVERY"}, 'did you mean "ADAPTIVE_DISCOVERY_LOOP"'),
