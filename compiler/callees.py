@@ -74,7 +74,8 @@ def _recursion(callees: dict[str, Plan], documents: dict[str, Document], strict:
         task, report = callees[name].tasks[index], Report(documents[name], strict=strict)
         message = (
             f"this can lead back to {quoted(name)}, and a retry or a map multiplies the runs at each of the "
-            f"{limits.CALL_DEPTH} levels; without a budget, the run stops at {limits.UNBOUNDED_MODEL_CALLS} model calls"
+            f"{limits.CALL_DEPTH} levels; without a budget, the run stops at {limits.UNBOUNDED_MODEL_CALLS} model "
+            f"calls or {limits.RECURSIVE_TOOL_CALLS:,} tool calls"
         )
         report.warn("unbounded_cycle", ("tasks", index, task.handler, "workflow"), message, task.id)
         yield from report.findings

@@ -67,11 +67,12 @@ async def rewind_of(values: Values, summary: Summary) -> Rewind | None:
         return None
     pin, cause, since = await values.load_record(Pin, attempt.run.pin), course[index], course[index + 1 :]
     obstacle = await side_effects(values, pin, since)
-    earlier = [entry for entry in course[:index] if cause.error and entry.usage.tool_calls and entry.output]
-    # A tool that undoes something is often idempotent, so here every tool counts.
-    if earlier and not obstacle:
-        obstacle = next((f'a tool in "{entry.task}"' for entry in since if entry.usage.tool_calls), None)
+    earlier = [entry for entry in course[:index] if entry.usage.tool_calls and entry.output]
     acting = [entry for entry in earlier if await side_effects(values, pin, [entry])]
+    # A tool that undoes something is often idempotent. So every tool counts where there may have been work to undo,
+    # which for a child workflow includes its parent's.
+    if not obstacle and (acting or (summary.failure and (earlier or summary.parent))):
+        obstacle = next((f'a tool in "{entry.task}"' for entry in since if entry.usage.tool_calls), None)
     return Rewind(cause, obstacle, (acting or earlier or [cause])[0].task)
 
 

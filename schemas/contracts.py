@@ -12,7 +12,7 @@ from . import limits
 from .asks import AskOutcome, ClosedAsk, OpenAsk, Refusal, Request, Settlement, Signal, Vote
 from .base import Frozen
 from .budget import Budget, Limit
-from .plan import Handler
+from .plan import CallSite, Handler
 from .record import ErrorKind, Status, StatusChange
 from .usage import Usage
 from .values import Handle, ValueType
@@ -59,6 +59,7 @@ class RunRef(Frozen):
     started: datetime
     lineage: str | None = None
     """Stands in for `key` in idempotency keys, so that a callee which is run again shows its tools the same ones."""
+    called_from: CallSite | None = None
 
 
 class Brief(Frozen):

@@ -24,6 +24,8 @@ WARNINGS = 8
 """How many warnings one attempt keeps, and how many a child workflow passes to its parent."""
 UNBOUNDED_MODEL_CALLS = 100
 """The budget of a run that has none of its own and could ask models for ever."""
+RECURSIVE_TOOL_CALLS = 1_000
+"""Likewise, for a run that can come to call itself."""
 LOSSES = 5
 """How often one call may lose its worker before an operator is asked."""
 MODEL_REQUESTS = 1_000

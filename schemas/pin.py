@@ -6,7 +6,7 @@ from pydantic import Field
 
 from .base import Frozen
 from .budget import Budget
-from .plan import RetryRules, Think
+from .plan import CallSite, RetryRules, Think
 from .policy import Policy
 from .tools import ToolSpec
 from .values import Handle
@@ -35,6 +35,8 @@ class Library(Frozen):
     retry: RetryRules = RetryRules()
     unbounded: tuple[str, ...] = ()
     """The ids of the plans, the outermost included, that could ask models for ever."""
+    recursive: tuple[str, ...] = ()
+    """The ids of those that can come to call themselves."""
     step_effects: tuple[str, ...] = ()
 
 
@@ -46,6 +48,7 @@ class Kin(Frozen):
     started: datetime
     library: str
     depth: int
+    site: CallSite | None = None
 
 
 class Fork(Frozen):

@@ -215,6 +215,14 @@ class Task(Frozen):
         return tuple(branch.when for branch in self.branches if branch.operator == "equals" and branch.when.strip())
 
 
+class CallSite(Frozen):
+    """The `call` or `map` task that started a child workflow."""
+
+    plan: str
+    """Digest of the parent's `Plan`."""
+    task: str
+
+
 class Plan(Frozen):
     version: Literal[1]
     id: str

@@ -61,13 +61,14 @@ async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any], *, authe
     """With `authenticated`, the caller vouches that the answer is from the person that it names."""
     reader = RecordReader()
     ask = await find_ask(lookout, ask_id, reader)
-    if ask.outcome is not None:
+    # A rejection of what has been approved is sent all the same, so that the run's record has it among its refusals.
+    if ask.outcome is not None and (ask.outcome, fields.get("action")) != ("approved", "reject"):
         return _too_late(ask)
     signal = _signal(
         {**fields, "ask": ask.id, "nonce": (ATTESTED_NONCE if authenticated else "") + secrets.token_hex(8)}
     )
     client = await lookout.link.active_client()
-    if authenticated:
+    if authenticated and ask.outcome is None:
         await attest(lookout.values.store, ask.run_id, ask.opened_at, signal)
     with lookout.link.reporting():
         try:
@@ -76,6 +77,8 @@ async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any], *, authe
             # The run has just ended, which the reading below will find.
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
+    if ask.outcome is not None:
+        return _too_late(ask)
     sent, give_up = datetime.now(UTC), time.monotonic() + _READ_BACK_SECONDS
 
     async with aclosing(lookout.follow(ask.run_id, reader, _READ_BACK_INTERVAL)) as looks:

@@ -120,6 +120,7 @@ async def _pin(
             pin=await values.save_record(pin),
             started=started,
             lineage=kin and kin.lineage,
+            called_from=kin and kin.site,
         )
         pinned = Pinned(pin, plan)
         first = pinned.tasks[fork.task] if fork else plan.tasks[0]
@@ -135,17 +136,20 @@ async def _pin(
         call_timeout=settings.call_timeout_seconds,
         history_events=settings.history_events,
         webhook=settings.webhook_url is not None,
-        budget=_bounded(launch.budget) if plan.id in library.unbounded else launch.budget,
+        budget=_bounded(launch.budget, plan, library),
     )
     attempt = Attempt(run=run, journal=head, task=entrance.task.id, input=entrance.input, warnings=entrance.warnings)
     return Begun(position=Position(rules=rules, task=entrance.task, attempt=attempt))
 
 
-def _bounded(budget: Budget) -> Budget:
-    """Add the default limit on model calls, unless some limit stops them already."""
-    if limits_of(budget).keys() & MODEL_LIMITS:
+def _bounded(budget: Budget, plan: Plan, library: Library) -> Budget:
+    """Add the default limits for a plan that could go on calling for ever."""
+    given = limits_of(budget).keys()
+    if plan.id not in library.unbounded or given & MODEL_LIMITS:
         return budget
-    return overlaid(budget, Budget(model_calls=limits.UNBOUNDED_MODEL_CALLS))
+    # A loop ends at the step limit, but each level of a recursion has steps of its own.
+    tool_calls = limits.RECURSIVE_TOOL_CALLS if plan.id in library.recursive and not given else None
+    return overlaid(budget, Budget(model_calls=limits.UNBOUNDED_MODEL_CALLS, tool_calls=tool_calls))
 
 
 def _choose(

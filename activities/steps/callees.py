@@ -17,7 +17,7 @@ from ...schemas.budget import Budget, limits_of
 from ...schemas.contracts import CalleeStart, Failure
 from ...schemas.ledger import Item
 from ...schemas.pin import Kin, Launch, Library
-from ...schemas.plan import Callee
+from ...schemas.plan import Callee, CallSite
 from ...schemas.record import Status
 from ...schemas.usage import Usage
 from ...schemas.values import Value
@@ -75,6 +75,7 @@ async def _start_of(work: Work, ledger: Ledger, callee: Callee, library: Library
         started=scene.run.started,
         library=pin.library or "",
         depth=pin.depth + 1,
+        site=CallSite(plan=pin.plan, task=scene.task.id),
     )
     launch = Launch(
         plan=library.plans[callee.workflow],

@@ -59,6 +59,9 @@ async def _result(work: Work, ledger: Ledger, callee: Callee) -> Done:
     if (unknown := _unknown_outcomes(ledger)) and (blocked or not failed or number >= task.retries):
         others = _described(work, [item for item in failed if not item.unknown])
         raise StopError("\n".join(filter(None, (others, unknown))), "outcome_unknown")
+    refused = [item for item in ledger.having("failed").values() if item.blocked]
+    if callee.collects and refused and task.on_denied:
+        return await denied(work, _described(work, refused))
     if blocked:
         return await denied(work, error)
     if failed:
@@ -199,4 +202,5 @@ def _point_to_failures(work: Work, ledger: Ledger) -> None:
     for index in failed[:_LISTED_FAILURES]:
         status = f"chainwright status {shlex.quote(ledger.items[index].run)}"
         among = f" ({len(failed):,} did in all)" if len(failed) > 1 and index == failed[0] else ""
-        work.warn(f'item {index} of "{work.attempt.task}" failed{among}; see `{status}`')
+        why = f" ({ledger.items[index].error})" if ledger.items[index].blocked else ""
+        work.warn(f'item {index} of "{work.attempt.task}" failed{among}; see `{status}`{why}')

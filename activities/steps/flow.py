@@ -44,7 +44,7 @@ async def succeed(work: Work, done: Done) -> Outcome:
     if done.detour is not None:
         target = None if done.detour == END else done.detour
         return await _move(work, _entry(work, output=done.output, eval=handle, next=target), done.output)
-    if done.unless_routed and not is_routed(scene, done.eval):
+    if done.unless_routed and not await is_routed(scene, done):
         raise done.unless_routed
     printed = target = fatal = None
     field = "eval"

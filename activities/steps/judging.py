@@ -7,15 +7,15 @@ from typing import Any
 from temporalio import activity
 from temporalio.service import RPCError
 
+from ...compiler.edits import why_edit_is_lost
 from ...compiler.policy_decisions import decide
-from ...compiler.verdicts import why_edit_is_lost
 from ...runtime.attestations import is_attested
 from ...runtime.inputs import typed_input
 from ...runtime.plain_json import plain_text
 from ...schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, why_not
 from ...schemas.contracts import Judgement, Judging
 from ...schemas.errors import RefusedError
-from ...schemas.plan import Gate
+from ...schemas.plan import Gate, Plan
 from ...schemas.text import clip
 from ...schemas.values import Value
 from .errors import UnfitError
@@ -111,8 +111,11 @@ async def _require_a_reader(services: Services, judging: Judging, detail: AskDet
     old, keys = (await services.values.load(detail.arguments)).data, None
     if isinstance(old, dict) and isinstance(new.data, dict):
         keys = [key for key in old | new.data if key not in old or key not in new.data or old[key] != new.data[key]]
-    pinned = await services.pinned(judging.run)
-    if why := why_edit_is_lost(pinned.plan, pinned.tasks[judging.ask.request.task], keys):
+    pinned, caller = await services.pinned(judging.run), None
+    if site := judging.run.called_from:
+        plan = await services.values.load_record(Plan, site.plan)
+        caller = plan, next(task for task in plan.tasks if task.id == site.task)
+    if why := why_edit_is_lost(pinned.plan, pinned.tasks[judging.ask.request.task], keys, caller):
         raise RefusedError(f"{why}; approve it as it is, or reject it")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...compiler.pinning import idle_rules, names_provider, providers_lacking, providers_used
-from ...compiler.spending import unbounded_plans
+from ...compiler.spending import recursive_calls, unbounded_plans
 from ...schemas.pin import Library
 from ...schemas.plan import Plan
 from ...schemas.policy import Policy
@@ -28,6 +28,7 @@ async def gather(services: Services, plan: Plan, model: str | None, max_steps: i
         model=model,
         max_steps=max_steps,
         unbounded=tuple(each.id for each in unbounded_plans(plan)),
+        recursive=tuple(dict.fromkeys(plan.callees[name].id for name, _ in recursive_calls(plan.callees))),
         step_effects=await step_effects(services, plan),
     )
 

@@ -1,6 +1,6 @@
 """What a step works with: the worker's services, the pinned run, and the run's state at that step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from ...compiler import macros, templates
 from ...compiler.pinning import macro_scope
 from ...compiler.policy_arguments import inherited
+from ...compiler.reads import strings_in
 from ...compiler.templates import References
 from ...runtime.journal import Journal, RunState
 from ...runtime.ledgers import Ledgers
@@ -124,7 +125,7 @@ class Scene:
         return await self.services.renderer.text(source, dot or await self._variables([source]), strict=strict)
 
     async def render_data(self, shape: Any) -> Any:
-        return await self.services.renderer.data(shape, await self._variables(list(_strings(shape))))
+        return await self.services.renderer.data(shape, await self._variables(list(strings_in(shape))))
 
     async def render_data_text(self, source: str) -> str:
         return await self.services.renderer.data_text(source, await self._variables([source]))
@@ -214,11 +215,3 @@ class Partial:
 @lru_cache(maxsize=512)
 def _references(source: str) -> References:
     return templates.references(source)
-
-
-def _strings(shape: Any) -> Iterator[str]:
-    if isinstance(shape, str):
-        yield shape
-    elif isinstance(shape, dict | list):
-        for item in shape.values() if isinstance(shape, dict) else shape:
-            yield from _strings(item)

@@ -72,11 +72,18 @@ async def earlier_outcome(work: Work, call_id: CallId) -> ToolResult | NoAnswer 
         async with claimed(work.scene.values.store, work.scene.run.key, name, ToolResult) as call:
             if call.result is None and call.earlier_starts:
                 return WORKER_DIED
+            if call.result and _went_unanswered(call.result):
+                return NoAnswer(message="an earlier attempt timed out or crashed")
             if call.result is not None:
                 # That attempt has counted its time and usage.
                 spent = {"seconds": 0, "usage": Usage()}
                 return call.result.model_copy(update=spent) if call.result.succeeded else None
     return None
+
+
+def _went_unanswered(result: ToolResult) -> bool:
+    """An earlier release stored these as failures. One that an operator has declared failed has no time of its own."""
+    return result.seconds > 0 and (result.timed_out or " crashed: " in (result.error or ""))
 
 
 def operator_decision(work: Work, starts: int) -> Settlement | None:

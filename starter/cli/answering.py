@@ -1,5 +1,6 @@
 """The commands that list and answer asks."""
 
+import json
 from collections.abc import Callable
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -132,10 +133,10 @@ def _send(
         except RunNotFoundError as error:
             raise ChainwrightError(f"not applied: {error}") from None
         terminal.say(describe(ask))
-        by = own_name() if name is None else name
-        return await connected.answer(
-            ask.id, action, by=by, reason=reason, value=value(ask), digest=digest or ask.digest
-        )
+        by, given = own_name() if name is None else name, value(ask)
+        if action == "approve" and given is not None:
+            terminal.say(terminal.inert(f"  your edit  {json.dumps(given, ensure_ascii=False)}"))
+        return await connected.answer(ask.id, action, by=by, reason=reason, value=given, digest=digest or ask.digest)
 
     receipt = wait(show_and_send())
     terminal.show(receipt.model_dump_json(indent=2) if as_json else report(receipt))

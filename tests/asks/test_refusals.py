@@ -129,7 +129,29 @@ async def test_a_rejection_that_arrives_during_the_last_task_is_in_the_refusals(
     await lab.client.answer(ask.id, "approve")
     await lab.call(1)
     await lab.signal(run, {"ask": ask.id, "action": "reject", "by": "Ben"})
+    assert (await lab.client.answer(ask.id, "reject", by="Cy")).state == "refused"
     lab.write("go", "")
     record = await lab.result(run)
 
-    assert (record.status, len(record.refusals), ask.id in record.refusals[0]) == ("COMPLETED", 1, True)
+    assert (record.status, len(record.refusals), ask.id in record.refusals[0]) == ("COMPLETED", 2, True)
+
+
+async def test_an_edit_in_a_child_workflow_is_refused_if_its_parent_would_pay_the_earlier_value(lab):
+    lab.write("workflows/leaf.json", chain(review()))
+    states = []
+    for source in ("input", "sub"):
+        pay = probe(**{"with": {"amount": f"{{{{.{source}.amount}}}}"}})
+        run = await lab.start(chain(call("leaf", goto="probe"), pay), {"amount": 4800})
+        states.append((await lab.client.answer((await lab.ask(run)).id, "approve", value={"amount": 480})).state)
+    await lab.result(run)
+
+    assert (states, [made["input"] for made in lab.calls]) == (["refused", "applied"], [{"amount": 480}])
+
+
+async def test_on_denied_holds_for_a_map_that_collects_errors_too(lab):
+    lab.write("workflows/leaf.json", chain(review()))
+    mapping = each("leaf", errors="collect", goto="paid")
+    mapping["transition"]["on_denied"] = "end"
+    record = await answered(lab, chain(mapping, task("paid")), "reject", ["a"], by="Ana")
+
+    assert (path_of(record), "rejected by Ana" in record.output) == ([("each", 0, "denied")], True)

@@ -1,11 +1,13 @@
 """Whether a chain makes use of a person's verdict, and of an edit."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from chainwright.activities.steps.refusals import is_routed
-from chainwright.compiler.verdicts import why_edit_is_lost
+from chainwright.activities.steps.scene import Done, Pinned, Scene
+from chainwright.compiler import templates
+from chainwright.compiler.edits import why_edit_is_lost
+from chainwright.runtime.journal import RunState
+from chainwright.schemas.values import Handle, Value
 from support.chains import branch, compiled, counter, task
 
 PAY = task("pay", "tools")
@@ -20,10 +22,25 @@ def on(verdict, goto="end"):
     return branch("equals", verdict, goto)
 
 
-def routed(verdict, *tasks, counters=None):
+class InMemory:
+    """As much of a worker's services as it takes to render an `eval` over small values."""
+
+    values = renderer = property(lambda self: self)
+
+    async def load(self, handle):
+        return Value(handle.type, handle.inline)
+
+    async def save(self, value):
+        return Handle(type=value.type, inline=value.data)
+
+    async def data_text(self, source, variables):
+        return templates.render_data_text(source, variables)
+
+
+async def routed(verdict, *tasks, counters=None):
     plan = compiled(*tasks, PAY).require()
-    state = SimpleNamespace(counters=counters or {})
-    return is_routed(SimpleNamespace(task=plan.tasks[0], pinned=SimpleNamespace(plan=plan), state=state), verdict)
+    scene = Scene(InMemory(), None, Pinned(None, plan), plan.tasks[0], RunState(counters=counters or {}))
+    return await is_routed(scene, Done(Handle(type="json", inline={"total": 5, "status": "FAILED"}), verdict))
 
 
 @pytest.mark.parametrize(
@@ -39,8 +56,8 @@ def routed(verdict, *tasks, counters=None):
         [review("b"), task("b", "noop", "c"), task("c", prompt_template='{{index . "review_eval"}} {{var:x}}')],
     ],
 )
-def test_a_rejection_that_the_author_names_or_reads_is_routed(tasks):
-    assert routed("rejected", *tasks)
+async def test_a_rejection_that_the_author_names_or_reads_is_routed(tasks):
+    assert await routed("rejected", *tasks)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +70,9 @@ def test_a_rejection_that_the_author_names_or_reads_is_routed(tasks):
         [review(on("approved"), "end")],
         [review(on("expired"), "pay")],
         [review(branch("ends_with", "ed", "pay"), "end")],
+        [review(on("expired"), "pay", eval="{{.review_eval}}")],
+        [review("b"), task("b", "noop", on("expired"), "pay", eval="{{.review_eval}}")],
+        [review("b"), task("b", "noop", "c", prompt_template="{{.review_eval}}"), task("c", "tools", with_=BOTH)],
         [review("pay", print="{{.review_eval}}")],
         [review("pay", eval="{{.review_eval}}")],
         [review(branch("gt", "1", "pay"), "end", eval="{{.review.total}}")],
@@ -61,20 +81,20 @@ def test_a_rejection_that_the_author_names_or_reads_is_routed(tasks):
         [review("b"), task("b", "route", on("x", "c"), "pay"), task("c", prompt_template="{{.review_eval}}")],
     ],
 )
-def test_any_other_rejection_is_not(tasks):
-    assert not routed("rejected", *tasks)
+async def test_any_other_rejection_is_not(tasks):
+    assert not await routed("rejected", *tasks)
 
 
-def test_a_counter_does_not_let_a_rejection_through():
+async def test_a_counter_does_not_let_a_rejection_through():
     asking = review(counter("review->review", "pay"), on("approved", "pay"), "review")
 
-    assert routed("rejected", asking)
-    assert not routed("rejected", asking, counters={"review->review": 3})
+    assert await routed("rejected", asking)
+    assert not await routed("rejected", asking, counters={"review->review": 3})
 
 
 @pytest.mark.parametrize(("read", "expected"), [("{{.review.status}}", True), ("{{.review.outputs.x}}", False)])
-def test_a_simulations_verdict_can_be_read_in_its_output(read, expected):
-    assert routed("failed", review("b", handler="simulate"), task("b", prompt_template=read)) is expected
+async def test_a_simulations_verdict_can_be_read_in_its_output(read, expected):
+    assert await routed("failed", review("b", handler="simulate"), task("b", prompt_template=read)) is expected
 
 
 def lost(keys, *tasks):
@@ -110,6 +130,9 @@ def test_an_edit_that_reaches_its_use_is_accepted(later):
         ([task("pay", "noop", "b"), task("b", "tools", with_=BOTH)], 'task "b" reads .input.amount'),
         ([task("pay", "tools", "b"), task("b", "tools", with_=BOTH)], 'task "b" reads .input.amount'),
         ([task("pay", "tools", "b", with_=BOTH), task("b", input_var="review")], 'task "pay" reads .input.amount'),
+        ([task("pay", "tools", with_={**BOTH, "approved": "{{.review}}"})], 'task "pay" reads .input.amount'),
+        ([task("pay", "noop", branch("gt", "9"), "b", eval="{{.input.amount}}"), task("b", "tools")], '"pay" reads'),
+        ([task("pay", "approval", approval={"question": "Pay {{.input.amount}}?"})], 'task "pay" reads'),
         ([task("pay", "tools", with_={"amount": 4800})], 'no later task reads the edited "amount"'),
     ],
 )
@@ -129,3 +152,18 @@ def test_an_approval_with_no_template_is_about_the_output_before_it():
     first = task("order", "tools", "review"), review("pay")
 
     assert "reads .order.total" in lost(["total"], *first, task("pay", "tools", with_="{{.order.total}}"))
+
+
+@pytest.mark.parametrize("first", [{}, {"with_": BOTH}, {"with_": "{{.input}}"}, {"input_var": "input"}])
+def test_an_edited_value_is_traced_back_through_the_tasks_that_copied_it(first):
+    later = task("pay", "tools", "tell", with_=BOTH), task("tell", prompt_template="Paid {{.review.amount}}")
+
+    assert "reads .input.amount" in lost(["amount"], task("first", "noop", "review", **first), review("pay"), *later)
+
+
+async def test_an_eval_of_a_simulations_status_must_tell_a_failure_from_a_success():
+    def simulating(*branches):
+        return review(*branches, handler="simulate", eval="{{.review.status}}")
+
+    assert await routed("failed", simulating(on("COMPLETED", "pay"), "end"))
+    assert not await routed("failed", simulating(on("BLOCKED"), "pay"))

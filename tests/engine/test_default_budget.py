@@ -49,6 +49,14 @@ async def test_recursion_stops_at_the_default_for_the_whole_tree(lab, default, a
     assert (record.error_kind, record.usage.model_calls, len(lab.model.requests)) == ("budget", default, default)
 
 
+async def test_recursion_that_asks_no_model_stops_at_a_limit_on_tool_calls(lab, monkeypatch):
+    monkeypatch.setattr(limits, "RECURSIVE_TOOL_CALLS", 6)
+    lab.write("workflows/rec.json", chain(probe(goto="each"), each("rec", errors="collect", **{"with": [1, 2, 3]})))
+    record = await lab.run("rec")
+
+    assert (record.error_kind, "--max-tool-calls" in record.error, len(lab.calls)) == ("budget", True, 6)
+
+
 async def test_a_child_that_reaches_its_own_default_stops_its_parent_until_a_retry_raises_it(lab, default):
     always(lab)
     lab.write("workflows/loop.json", LOOP)

@@ -126,3 +126,21 @@ async def test_a_cancel_as_callees_start_ends_them_and_fails_no_item(lab, monkey
     lab.write("go", "")
 
     assert outputs(await again(lab, record.id)) == ["done", "done"]
+
+
+@pytest.mark.parametrize("undone_by", ["the parent", "the child"])
+async def test_it_does_not_pay_in_a_child_for_a_booking_that_an_idempotent_tool_has_undone(lab, undone_by):
+    undo = probe("unbook", "read", goto="stop"), task("stop", "raise_error", prompt_template="not paid")
+    if undone_by == "the child":
+        lab.write("workflows/pay.json", chain(probe("pay", args={"fail": "no"}, on_failure="unbook"), *undo))
+        definition = chain(probe("book", goto="sub"), call("pay"))
+    else:
+        lab.write("workflows/pay.json", chain(probe("pay", args={"fail": "no"})))
+        definition = chain(
+            probe("book", goto="each"), each("pay", errors="collect", goto="unbook", **{"with": [1]}), *undo
+        )
+    run = (await lab.run(definition)).id
+
+    with pytest.raises(RefusedError):
+        await lab.client.retry(run)
+    assert len(lab.calls) == 3
