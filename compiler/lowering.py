@@ -132,7 +132,7 @@ def _model(config: written.ExecuteConfig) -> ModelUse:
         shift=config.shift,
         allow_truncated=config.allow_truncated,
         retry=_retry(config.retry_policy),
-        has_retry_policy=config.retry_policy != written.RetryPolicy(),
+        asks_once=config.retry_policy.max_attempts == 1,
     )
 
 

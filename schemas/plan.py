@@ -74,8 +74,8 @@ class ModelUse(Frozen):
     shift: bool = False
     allow_truncated: bool = False
     retry: RetryRules = RetryRules()
-    has_retry_policy: bool = False
-    """The author wrote one. This tells `max_attempts: 1` from no policy."""
+    asks_once: bool = False
+    """The author wrote `max_attempts: 1`, which `retry` alone cannot tell from no policy."""
 
 
 class ToolScope(Frozen):

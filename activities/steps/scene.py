@@ -93,8 +93,7 @@ class Scene:
     @property
     def retry(self) -> RetryRules:
         use = self.task.model
-        # A plan of an earlier release has its policy without the flag.
-        return use.retry if use.has_retry_policy or use.retry != RetryRules() else self.pinned.pin.retry
+        return use.retry if use.asks_once or use.retry != RetryRules() else self.pinned.pin.retry
 
     @property
     def instruction(self) -> str:

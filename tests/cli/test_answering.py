@@ -63,9 +63,10 @@ async def test_run_without_a_terminal_prints_the_ask_and_goes_on_when_it_is_answ
 
 async def test_run_on_a_terminal_takes_answers_in_place_and_from_elsewhere(cli, lab):
     lab.write("policy.json", gated())
-    lab.write(
-        "workflows/pay.json", chain(*(probe(name, input_var="input", goto=to) for name, to in ("ab", "bc")), probe("c"))
-    )
+    tasks = [probe(name, input_var="input", goto=to) for name, to in (("a", "b"), ("b", "c"), ("c", "end"))]
+    for each in tasks:
+        each["transition"]["on_denied"] = each["transition"]["branches"][0]["goto"]
+    lab.write("workflows/pay.json", chain(*tasks))
 
     async with terminal(cli, "run", "pay", HOSTILE, "--id", lab.queue) as screen:
         await screen.shows("waiting for approval")
@@ -99,10 +100,10 @@ async def test_continue_takes_the_next_turn(cli, lab):
     assert len(lab.model.requests[1].body["messages"]) == 3
 
 
-async def test_validate_checks_the_policy_and_warns_of_a_gated_call_with_no_on_denied(cli, lab):
+async def test_validate_checks_the_policy(cli, lab):
     lab.write("workflows/pay.json", chain(probe()))
     lab.write("policy.json", gated())
-    assert "missing_on_denied" in (await cli("validate")).out
+    assert "policy checked: 0 errors, 0 warnings" in (await cli("validate")).err
 
     lab.write("policy.json", {"rules": [{"action": "aprove"}]})
     assert "policy.json:1:" in (await cli("validate", code=2)).out
