@@ -147,7 +147,7 @@ async def _make(
 async def _record(
     invocation: Invocation, returned: Returned | None, warning: str | None = None, **fields: Any
 ) -> ToolResult:
-    kept = {"timed_out": True} if returned is None else await invocation.keep(returned)
+    kept: dict[str, Any] = {"timed_out": True} if returned is None else await invocation.keep(returned)
     if returned and isinstance(returned.result, ToolError):
         kept["error"] = str(returned.result)
     kept["warning"] = "; ".join(filter(None, (warning, kept.get("warning")))) or None
