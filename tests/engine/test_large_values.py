@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from chainwright.schemas import Budget
 from support.lab import agent, calls, chain, chat, probe, reply_of, task
 
 pytestmark = pytest.mark.long
@@ -32,7 +33,7 @@ async def test_two_hundred_turns_of_20_kb_store_each_result_once(lab):
         return calls({"bytes": size}) if done < turns else {"content": "Done."}
 
     lab.model.respond = respond
-    record = await lab.run(agent())
+    record = await lab.run(agent(), budget=Budget(model_calls=turns + 1))
 
     assert reply_of(record) == "Done."
     assert len(record.output["messages"]) == 2 * turns + 2
@@ -48,10 +49,10 @@ async def test_a_tool_that_returns_5_mb_runs_once_and_the_run_ends(lab):
 
 
 async def test_a_result_above_the_limit_names_the_task_the_tool_and_the_size(lab):
-    record = await lab.run(chain(probe("export", args={"bytes": str(70 * MB)})))
+    record = await lab.run(chain(probe("export", "read", args={"bytes": str(70 * MB)})))
 
     assert (record.error_kind, len(lab.calls)) == ("task", 1)
-    assert all(part in record.error for part in ('"export"', "probe.work", "64"))
+    assert all(part in record.error for part in ('"export"', "probe.read", "64"))
 
 
 async def test_a_10_mb_result_feeds_a_template_without_troubling_the_workflow(lab):
