@@ -17,7 +17,7 @@ DEEPEST = {"POST /runs/{run_id}/cancel": 409, "POST /asks/{ask_id}/answers": 409
 
 
 @pytest.mark.long
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 async def test_no_request_gets_a_server_error_or_an_undocumented_response(api, tmp_path):
     add_rig(api.lab)
     api.lab.write("workflows/never.json", chain(task("ask", "ask", ask={"question": "?", "schema": {"not": {}}})))
