@@ -50,7 +50,7 @@ test-live: temporal ## Set up a small real model in .live/ and run chains throug
 	$(BIN)/python tests/live/real_model.py
 	$(BIN)/pytest -m live tests/live
 
-chaos: temporal ## Kill workers and the server among 200 runs, and judge them; takes SEED, RUNS, KILLS and STORE=s3
+chaos: temporal ## Kill workers, tools and the server among 400 runs, and judge them; takes SEED, RUNS, KILLS and STORE=s3
 	PYTHONPATH=tests $(BIN)/python -m chaos $(SEED:%=--seed=%) $(RUNS:%=--runs=%) $(KILLS:%=--kills=%) $(STORE:%=--store=%)
 
 bench: temporal ## Measure against other engines, then long runs and the commands; exits with 1 on a missed target
