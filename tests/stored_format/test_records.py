@@ -1,0 +1,132 @@
+"""Stored records and activity payloads keep their field names and defaults.
+
+A field that holds its default is left out of the encoding, so a changed default would change what old records mean.
+`fields.json` may gain fields that have a default. Nothing in it may change.
+"""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from chainwright.activities.steps.requesting import RequestResult
+from chainwright.activities.steps.side_effects import ToolResult
+from chainwright.activities.tasks.stages import StageResult
+from chainwright.runtime.conversations import Listing
+from chainwright.runtime.run_ids import UsedId
+from chainwright.runtime.tenants import Tenant
+from chainwright.schemas.asks import AskDetail
+from chainwright.schemas.contracts import (
+    Announcement,
+    Beginning,
+    Begun,
+    Closing,
+    Judgement,
+    Judging,
+    Outcome,
+    Resumption,
+    Summary,
+)
+from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
+from chainwright.schemas.journal import Entry
+from chainwright.schemas.ledger import Page
+from chainwright.schemas.order import Order
+from chainwright.schemas.pin import Launch, Library, Pin
+from chainwright.schemas.plan import Plan
+from chainwright.schemas.simulation import Result
+from chainwright.schemas.task_contracts import Stage, StageOutcome, TaskBeginning, TaskBegun
+from chainwright.schemas.usage import Usage
+from chainwright.schemas.values import Handle
+
+RECORDS = {
+    "announce_ask input": Announcement,
+    "ask detail": AskDetail,
+    "begin_run input": Beginning,
+    "begin_run result": Begun,
+    "begin_task input": TaskBeginning,
+    "begin_task result": TaskBegun,
+    "child config": Library,
+    "conversation": Listing,
+    "journal entry": Entry,
+    "judge_answer input": Judging,
+    "judge_answer result": Judgement,
+    "map delta": Page,
+    "memo": Summary,
+    "message": Message,
+    "model call result": RequestResult,
+    "namespace": Tenant,
+    "pin": Pin,
+    "plan": Plan,
+    "record_ask input": Closing,
+    "resume point": Resumption,
+    "run id": UsedId,
+    "simulation request": Order,
+    "simulation result": Result,
+    "stage call result": StageResult,
+    "stage input": Stage,
+    "stage result": StageOutcome,
+    "start request": Launch,
+    "step result": Outcome,
+    "tool call result": ToolResult,
+}
+GOLDEN = json.loads(Path(__file__).with_name("fields.json").read_text("utf-8"))
+REQUIRED = "(required)"
+
+
+def models_in(annotation):
+    if isinstance(annotation, type) and get_args(annotation) == () and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from models_in(argument)
+
+
+def fields_of(model, prefix="", seen=None):
+    """Map the path of each stored key to its default. A model is listed where it first occurs."""
+    seen, fields = seen if seen is not None else {model}, {}
+    model.model_rebuild()
+    for name, field in model.model_fields.items():
+        path = prefix + (field.serialization_alias or name)
+        default = REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
+        fields[path] = json.loads(default.encode()) if isinstance(default, BaseModel) else to_jsonable_python(default)
+        for inner in models_in(field.annotation):
+            if inner not in seen:
+                seen.add(inner)
+                fields |= fields_of(inner, f"{path}.", seen)
+    return fields
+
+
+@pytest.mark.parametrize("record", RECORDS)
+def test_a_record_keeps_its_fields_and_defaults(record):
+    fields = fields_of(RECORDS[record])
+
+    assert {path: fields.get(path, "(gone)") for path in GOLDEN[record]} == GOLDEN[record]
+
+
+@pytest.mark.parametrize("record", RECORDS)
+def test_a_new_field_has_a_default(record):
+    new = {path: default for path, default in fields_of(RECORDS[record]).items() if path not in GOLDEN[record]}
+
+    assert [path for path in new if new[path] == REQUIRED and path.rpartition(".")[0] not in new] == []
+
+
+def test_a_record_is_encoded_as_compact_json_in_field_order_without_defaults():
+    entry = Entry(
+        parent="ab12",
+        task="pay",
+        output=Handle(type="json", inline={"é": [1, 2.5]}),
+        at=datetime(2026, 1, 2, 3, 4, 5, tzinfo=UTC),
+        usage=Usage(tool_calls=1),
+    )
+    message = Message(role="assistant", calls=(ToolCall(id="c1", function=FunctionCall(name="a.b", arguments="{}")),))
+
+    assert entry.encode().decode() == (
+        '{"parent":"ab12","task":"pay","output":{"type":"json","inline":{"é":[1,2.5]}},"at":"2026-01-02T03:04:05Z",'
+        '"usage":{"tool_calls":1}}'
+    )
+    assert (
+        message.encode() == b'{"role":"assistant","callTools":[{"id":"c1","function":{"name":"a.b","arguments":"{}"}}]}'
+    )
