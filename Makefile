@@ -63,7 +63,7 @@ bench-batch: temporal ## Time a batch against kerf's, and watch the memory of a 
 bench-recovery: temporal ## Time how long runs stand still after their worker is killed
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 
-docs: .venv/installed-dev ## Write docs/commands.md from the commands' help
+docs: .venv/installed-dev ## Write docs/reference/commands.md from the commands' help
 	$(BIN)/python tests/support/command_reference.py
 
 # Fetched first, so that no test spends its time limit on the download.

@@ -1,4 +1,4 @@
-# A whole cluster on one machine. See docs/cluster.md.
+# A whole cluster on one machine. See docs/guides/cluster.md.
 # Temporal and Jaeger ask for no password, and nothing here has TLS, so every port stays on loopback.
 name: chainwright
 

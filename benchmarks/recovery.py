@@ -20,9 +20,10 @@ from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.client import Client, WorkflowHandle
 
 from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from support.builders import chain, chat, gated, probe
 from support.command import Command
-from support.lab import Lab, chain, chat, gated, probe, until
 from support.model_server import ModelServer, Request
+from support.project import ProjectHarness, until
 
 TARGET_SECONDS = 5
 MODEL, TOOL, APPROVAL, DECIDING = STATES = (
@@ -53,10 +54,10 @@ def register(manager):
 """
 
 
-async def trial(lab: Lab, command: Command, born: float, phase: float) -> dict[str, float]:
+async def trial(project: ProjectHarness, command: Command, born: float, phase: float) -> dict[str, float]:
     up = (await command("up", "--json")).json
     temporal, worker = await Client.connect(up["address"]), up["worker_pid"]
-    logs = {state: lab.root.parent / f"{worker} {state}" for state in STATES}
+    logs = {state: project.root.parent / f"{worker} {state}" for state in STATES}
 
     def arrivals(state: str) -> list[float]:
         return [float(line) for line in logs[state].read_text().split("\n")[:-1]] if logs[state].exists() else []
@@ -66,11 +67,11 @@ async def trial(lab: Lab, command: Command, born: float, phase: float) -> dict[s
             file.write(f"{time.time()}\n")
         return {"content": "Back."} if arrivals(MODEL)[1:] else {"hold": threading.Event()}
 
-    lab.model.respond = respond
+    project.model.respond = respond
     gated_call = probe(transition={"on_denied": "end"})
     tasks = {MODEL: chat(), TOOL: probe(tool="read", args={"hold": "yes"}), APPROVAL: gated_call, DECIDING: gated_call}
-    runs = {state: await lab.client.start(chain(task), str(logs[state])) for state, task in tasks.items()}
-    asks = {state: await lab.ask(runs[state]) for state in (APPROVAL, DECIDING)}
+    runs = {state: await project.client.start(chain(task), str(logs[state])) for state, task in tasks.items()}
+    asks = {state: await project.ask(runs[state]) for state in (APPROVAL, DECIDING)}
     await until(lambda: arrivals(MODEL) and arrivals(TOOL), "the calls")
     await asyncio.sleep(max(born + WORKER_AGE_SECONDS - time.time(), 2) + phase)
 
@@ -90,7 +91,7 @@ async def trial(lab: Lab, command: Command, born: float, phase: float) -> dict[s
 
     await until(lambda: all(max(arrivals(state), default=0) > killed for state in STATES), "the runs to move")
     for run in runs.values():
-        if (record := await lab.result(run)).status != "COMPLETED":
+        if (record := await project.result(run)).status != "COMPLETED":
             sys.exit(f"{run} is {record.status}: {record.error}")
     return {"at": killed, **{state: arrivals(state)[-1] - killed for state in STATES}}
 
@@ -104,15 +105,15 @@ async def measure(folder: Path, count: int) -> list[dict[str, float]]:
     clean_environment(folder)
     phases, trials = random.Random(1), []
     with ModelServer() as model:
-        lab = Lab(folder / "project", model)
-        lab.write("tools/probe.py", PROBE)
-        lab.write("policy.json", gated())
-        command = Command(lab.root)
+        project = ProjectHarness(folder / "project", model)
+        project.write("tools/probe.py", PROBE)
+        project.write("policy.json", gated())
+        command = Command(project.root)
         try:
             await command("up")
             born = time.time()
             for number in range(1, count + 1):
-                seconds = await trial(lab, command, born, phases.uniform(0, HEARTBEAT_SECONDS))
+                seconds = await trial(project, command, born, phases.uniform(0, HEARTBEAT_SECONDS))
                 born = seconds.pop("at")
                 trials.append(seconds)
                 figures = " ".join(f"{each:.2f}" for each in seconds.values())

@@ -1,4 +1,4 @@
-# Temporal's dev server and a worker with a folder store, as the first release ran them. See docs/upgrades.md.
+# Temporal's dev server and a worker with a folder store, as the first release ran them. See docs/guides/upgrades.md.
 name: chainwright
 
 services:

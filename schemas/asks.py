@@ -41,7 +41,7 @@ OUTCOMES: dict[Action, AskOutcome] = {
 
 
 class Signal(Frozen):
-    """The payload of the `answer` signal. It is public: `docs/approvals.md` describes it."""
+    """The payload of the `answer` signal. It is public: `docs/guides/approvals.md` describes it."""
 
     # A misspelt `value` would otherwise approve the arguments that its sender meant to change.
     model_config = ConfigDict(extra="forbid", strict=True)

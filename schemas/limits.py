@@ -1,4 +1,4 @@
-"""Every fixed limit, in one place. `docs/limits.md` states them for users."""
+"""Every fixed limit, in one place. `docs/reference/limits.md` states them for users."""
 
 KIB = 1024
 MIB = 1024 * KIB

@@ -1,4 +1,4 @@
-"""The format of a project's chain tests, as authors write them. `docs/testing.md` describes it."""
+"""The format of a project's chain tests, as authors write them. `docs/guides/testing.md` describes it."""
 
 from typing import Any
 

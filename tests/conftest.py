@@ -4,8 +4,8 @@ import signal
 import pytest
 
 from chainwright.runtime import secrets
-from support.lab import Lab
 from support.model_server import ModelServer
+from support.project import ProjectHarness
 from support.temporal_server import TemporalServer
 
 _OURS = (
@@ -57,12 +57,12 @@ def temporal(tmp_path_factory):
 
 
 @pytest.fixture
-async def lab(temporal, tmp_path, monkeypatch):
+async def project(temporal, tmp_path, monkeypatch):
     """A project on the shared server, with a scripted model."""
     monkeypatch.setenv("TEMPORAL_ADDRESS", temporal.address)
     with ModelServer() as model:
-        async with Lab(tmp_path / "project", model) as lab:
-            yield lab
+        async with ProjectHarness(tmp_path / "project", model) as project:
+            yield project
 
 
 @pytest.fixture
@@ -73,8 +73,8 @@ def own_temporal(tmp_path):
 
 
 @pytest.fixture
-async def fragile_lab(own_temporal, tmp_path, monkeypatch):
+async def project_on_own_server(own_temporal, tmp_path, monkeypatch):
     monkeypatch.setenv("TEMPORAL_ADDRESS", own_temporal.address)
     with ModelServer() as model:
-        async with Lab(tmp_path / "project", model) as lab:
-            yield lab
+        async with ProjectHarness(tmp_path / "project", model) as project:
+            yield project

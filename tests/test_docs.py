@@ -19,7 +19,7 @@ def test_the_readmes_chain_is_strictly_valid(tmp_path):
 def test_every_link_in_the_manual_leads_somewhere():
     check_page = runpy.run_path(ROOT / "examples" / "tools" / "markdown.py")["check_page"]
     pages = [
-        check_page(page) for page in (ROOT / "README.md", ROOT / "examples" / "README.md", *ROOT.glob("docs/*.md"))
+        check_page(page) for page in (ROOT / "README.md", ROOT / "examples" / "README.md", *ROOT.glob("docs/**/*.md"))
     ]
 
     assert sum(page["links"] for page in pages) > 50

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from support.builders import calls, reply_of, said
 from support.command import Command
-from support.lab import calls, reply_of
-from support.trees import said
 
 pytestmark = pytest.mark.long
 
@@ -16,15 +15,15 @@ EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture
-async def examples(lab):
-    copy(EXAMPLES, lab)
-    await lab.work()
-    return lab
+async def examples(project):
+    copy(EXAMPLES, project)
+    await project.work()
+    return project
 
 
-def copy(project, lab):
+def copy(example, project):
     ours = shutil.ignore_patterns("chainwright.toml", ".chainwright", "__pycache__", "shop.db")
-    shutil.copytree(project, lab.root, ignore=ours, dirs_exist_ok=True)
+    shutil.copytree(example, project.root, ignore=ours, dirs_exist_ok=True)
 
 
 async def test_the_examples_are_strictly_valid():
@@ -39,46 +38,48 @@ async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_bra
     assert {len(chain["untaken"]) for chain in (await cli("test", "--json")).json["coverage"]} == {0}
 
 
-async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(lab):
-    copy(EXAMPLES / "refunds", lab)
-    lab.model.respond = lambda _: {"content": '{"kind": "refund", "order_id": 1002}'}
+async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(project):
+    copy(EXAMPLES / "refunds", project)
+    project.model.respond = lambda _: {"content": '{"kind": "refund", "order_id": 1002}'}
     ticket = {"from": "customer@example.com", "text": "Order 1002 leaks."}
-    run = await lab.start("ticket", ticket)
-    await lab.client.answer((await lab.ask(run)).id, "approve")
+    run = await project.start("ticket", ticket)
+    await project.client.answer((await project.ask(run)).id, "approve")
 
-    assert "refunded 420.00 for your espresso machine" in (await lab.result(run)).output["reply"]
-    assert (await lab.run("ticket", ticket)).output["action"] == "handed_over"
-    assert "has no order" in (await lab.run("ticket", ticket | {"from": "other@example.com"})).steps[1].error
+    assert "refunded 420.00 for your espresso machine" in (await project.result(run)).output["reply"]
+    assert (await project.run("ticket", ticket)).output["action"] == "handed_over"
+    assert "has no order" in (await project.run("ticket", ticket | {"from": "other@example.com"})).steps[1].error
 
 
-async def test_the_digest_reads_every_part_of_every_document_however_it_was_saved(lab):
-    copy(EXAMPLES / "digest", lab)
-    lab.write("pile/long.md", f"start {'x' * 9_000}\n\nend {'y' * 9_000}")
-    (lab.root / "pile" / "wide.TXT").write_text("größe\r\n", "utf-16")
-    lab.model.respond = lambda request: {
+async def test_the_digest_reads_every_part_of_every_document_however_it_was_saved(project):
+    copy(EXAMPLES / "digest", project)
+    project.write("pile/long.md", f"start {'x' * 9_000}\n\nend {'y' * 9_000}")
+    (project.root / "pile" / "wide.TXT").write_text("größe\r\n", "utf-16")
+    project.model.respond = lambda request: {
         "content": json.dumps({"facts": said(request).split()[:1]})
         if "response_format" in request.body
         else said(request)
     }
 
-    record = await lab.run("digest", "pile")
+    record = await project.run("digest", "pile")
 
     assert record.output.split() == ["pile/long.md:", "start", "pile/long.md:", "end", "pile/wide.TXT:", "größe"]
 
 
-async def test_the_librarian_reads_unasked_and_writes_with_approval(lab, monkeypatch):
-    copy(EXAMPLES / "librarian", lab)
+async def test_the_librarian_reads_unasked_and_writes_with_approval(project, monkeypatch):
+    copy(EXAMPLES / "librarian", project)
     monkeypatch.setenv("PYTHON", sys.executable)
-    lab.model.script(calls({"words": "backups kept"}, tool="notes.search"), calls({"name": "../x"}, tool="notes.read"))
-    lab.model.script(calls({"name": "office", "text": "Six."}, tool="notes.add"), {"content": "Done."})
-    run = await lab.start("librarian")
-    ask = await lab.ask(run)
-    await lab.client.answer(ask.id, "approve")
+    project.model.script(
+        calls({"words": "backups kept"}, tool="notes.search"), calls({"name": "../x"}, tool="notes.read")
+    )
+    project.model.script(calls({"name": "office", "text": "Six."}, tool="notes.add"), {"content": "Done."})
+    run = await project.start("librarian")
+    ask = await project.ask(run)
+    await project.client.answer(ask.id, "approve")
 
-    assert (ask.tool, reply_of(await lab.result(run))) == ("notes.add", "Done.")
-    assert said(lab.model.requests[1]).startswith("backups: Backups are kept for 35 days")
-    assert "only letters, digits and dashes" in said(lab.model.requests[2])
-    assert (lab.root / "notes" / "office.md").read_text() == "Six."
+    assert (ask.tool, reply_of(await project.result(run))) == ("notes.add", "Done.")
+    assert said(project.model.requests[1]).startswith("backups: Backups are kept for 35 days")
+    assert "only letters, digits and dashes" in said(project.model.requests[2])
+    assert (project.root / "notes" / "office.md").read_text() == "Six."
 
 
 async def test_the_link_check_finds_the_broken_links_of_every_page(examples):
@@ -136,14 +137,14 @@ async def test_triage_leaves_an_unclear_ticket_to_a_person(examples):
     assert (await examples.run("triage", "Hm.")).output == "For a person to answer: Hm."
 
 
-async def test_the_scaffold_s_assistant_uses_its_tool(lab):
-    copy(ROOT / "starter" / "scaffold", lab)
-    lab.model.script(calls({"text": "to be or not"}, tool="words.count"), {"content": "Four."})
+async def test_the_scaffold_s_assistant_uses_its_tool(project):
+    copy(ROOT / "starter" / "scaffold", project)
+    project.model.script(calls({"text": "to be or not"}, tool="words.count"), {"content": "Four."})
 
-    record = await lab.run("assistant", "How many words?")
+    record = await project.run("assistant", "How many words?")
 
     assert reply_of(record) == "Four."
-    assert '"words":4' in lab.model.requests[1].body["messages"][-1]["content"].replace(" ", "")
+    assert '"words":4' in project.model.requests[1].body["messages"][-1]["content"].replace(" ", "")
 
 
 async def test_the_wing_loop_teaches_the_model_until_a_wing_passes_and_is_signed_off(examples):
@@ -172,11 +173,11 @@ async def test_the_wing_loop_gives_up_after_five_proposals(examples):
 
 
 async def test_the_demo_survives_its_killed_worker(tmp_path):
-    project = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns(".chainwright"))
+    folder = shutil.copytree(EXAMPLES, tmp_path / "examples", ignore=shutil.ignore_patterns(".chainwright"))
     try:
-        ran = await Command(project, [sys.executable, project / "demo.py"])()
+        ran = await Command(folder, [sys.executable, folder / "demo.py"])()
     finally:
-        await Command(project)("down")
+        await Command(folder)("down")
 
     assert "kill -9" in ran.out
     assert "Calls made again: 0.\n\nSigned off: 20.072951 °C after 100 s." in ran.out

@@ -1,1 +1,1 @@
-"""The HTTP API that `chainwright serve` runs. `docs/http-api.md` describes it."""
+"""The HTTP API that `chainwright serve` runs. `docs/reference/http-api.md` describes it."""

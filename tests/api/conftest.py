@@ -4,13 +4,13 @@ from support.api import serving
 
 
 @pytest.fixture
-async def idle_api(lab):
+async def idle_api(project):
     """With no worker."""
-    async with serving(lab) as api:
+    async with serving(project) as api:
         yield api
 
 
 @pytest.fixture
 async def api(idle_api):
-    await idle_api.lab.work()
+    await idle_api.project.work()
     return idle_api

@@ -8,7 +8,8 @@ from fastapi.routing import iter_route_contexts
 
 from chainwright.schemas.visibility import CHAIN_WORKFLOW
 from support.api import BOTH, checked, events, serving
-from support.lab import Lab, after, chain, task
+from support.builders import after, chain, task
+from support.project import ProjectHarness
 from support.tasks import add_rig, request
 
 
@@ -51,10 +52,10 @@ async def test_every_route_has_a_case_or_is_meant_to_be_public(idle_api):
 
 async def test_each_route_serves_only_its_role_in_its_scope(api):
     """One set-up for all, since it takes a simulation task that waits for two approvals."""
-    add_rig(api.lab)
+    add_rig(api.project)
     owner = api.token()
     run = (await api.post("/tasks", request(approval_requirements=["one", "two"]), owner, 201))["id"]
-    ask = await api.lab.ask(run)
+    ask = await api.project.ask(run)
 
     for number, (route, case) in enumerate(CASES.items()):
         method, template = route.split()
@@ -92,36 +93,36 @@ async def test_each_route_serves_only_its_role_in_its_scope(api):
 async def test_a_strangers_cancel_and_answer_never_reach_the_run(api):
     owner, stranger = api.token(), api.token(scope="south")
     run = await api.start("ask", owner)
-    ask = await api.lab.ask(run)
+    ask = await api.project.ask(run)
 
     await api.post(f"/runs/{run}/cancel", None, stranger, 404)
     await api.post(f"/asks/{ask.id}/answers", {"action": "reject"}, stranger, 404)
 
-    for event in (await api.lab.histories(run))[-1].events:
+    for event in (await api.project.histories(run))[-1].events:
         assert not event.HasField("workflow_execution_signaled_event_attributes")
         assert not event.HasField("workflow_execution_cancel_requested_event_attributes")
 
 
 async def test_a_run_keeps_its_scope_when_it_continues_as_new(idle_api):
     api = idle_api
-    api.lab.configure(history_events=20)
-    api.lab.write("workflows/loop.json", chain(task("a", branches=[after("a->a", 60, "end")], goto="a")))
-    await api.lab.work()
+    api.project.configure(history_events=20)
+    api.project.write("workflows/loop.json", chain(task("a", branches=[after("a->a", 60, "end")], goto="a")))
+    await api.project.work()
     owner, local = api.token(), api.token(scope="local")
 
     run = await api.start("loop", owner)
 
     assert (await api.result(run, owner))["status"] == "COMPLETED"
-    assert len(await api.lab.histories(run)) > 1
+    assert len(await api.project.histories(run)) > 1
     await api.get(f"/runs/{run}", local, 404)
 
 
 async def test_a_chains_simulation_task_and_its_ask_are_in_the_chains_scope(api):
-    add_rig(api.lab)
-    api.lab.write("workflows/sim.json", chain(task("sim", "simulate")))
+    add_rig(api.project)
+    api.project.write("workflows/sim.json", chain(task("sim", "simulate")))
     owner, local = api.token(), api.token(scope="local")
     run = await api.start("sim", owner, input=request(approval_requirements=["one"]))
-    ask = await api.lab.ask(run)
+    ask = await api.project.ask(run)
 
     assert ask.run_id != run
     assert (await api.get("/asks", local), await api.get("/runs", local)) == ([], [])
@@ -131,9 +132,9 @@ async def test_a_chains_simulation_task_and_its_ask_are_in_the_chains_scope(api)
 
 
 async def test_a_run_with_no_scope_belongs_to_the_projects_own(api):
-    temporal = await api.lab.temporal()
-    run = f"by-name-{api.lab.queue}"
-    await temporal.execute_workflow(CHAIN_WORKFLOW, {"chain": "echo", "input": 1}, id=run, task_queue=api.lab.queue)
+    temporal = await api.project.temporal()
+    run = f"by-name-{api.project.queue}"
+    await temporal.execute_workflow(CHAIN_WORKFLOW, {"chain": "echo", "input": 1}, id=run, task_queue=api.project.queue)
 
     assert (await api.get(f"/runs/{run}", api.token(scope="local")))["output"] == 1
     await api.get(f"/runs/{run}", api.token(), 404)
@@ -141,7 +142,7 @@ async def test_a_run_with_no_scope_belongs_to_the_projects_own(api):
 
 async def test_another_project_in_the_namespace_shares_no_scope(api, tmp_path):
     run = await api.start("ask", api.token())
-    async with Lab(tmp_path / "other", api.lab.model) as lab, serving(lab) as other:
+    async with ProjectHarness(tmp_path / "other", api.project.model) as project, serving(project) as other:
         namesake = other.token()
 
         await other.post(f"/runs/{run}/cancel", None, namesake, 404)
@@ -150,13 +151,13 @@ async def test_another_project_in_the_namespace_shares_no_scope(api, tmp_path):
 
 async def test_a_removed_token_stops_working_at_once_and_ends_its_stream(api):
     headers = api.token()
-    ask = await api.lab.ask(run := await api.start("ask", headers))
+    ask = await api.project.ask(run := await api.start("ask", headers))
 
     async with asyncio.timeout(60), api.http.stream("GET", f"/runs/{run}/events", headers=headers) as response:
         stream = events(response)
         await anext(stream)
         api.tokens.remove(api.tokens.read()[0].id)
-        await api.lab.client.answer(ask.id, "approve")
+        await api.project.client.answer(ask.id, "approve")
         rest = [event async for event in stream]
 
     assert rest == [("error", {"detail": "the token is unknown, or was removed"})]
@@ -176,10 +177,10 @@ async def test_a_lost_or_damaged_tokens_file_lets_nobody_in(idle_api):
 
 
 async def test_the_runs_that_a_run_calls_and_their_asks_are_in_its_scope(api):
-    api.lab.write("workflows/each.json", chain(task("each", "map", map={"workflow": "ask"})))
+    api.project.write("workflows/each.json", chain(task("each", "map", map={"workflow": "ask"})))
     owner, local = api.token(), api.token(scope="local")
     run = await api.start("each", owner, input=[1])
-    ask = await api.lab.ask(run)
+    ask = await api.project.ask(run)
 
     assert (await api.get("/asks", local), await api.get("/runs", local)) == ([], [])
     await api.post(f"/asks/{ask.id}/answers", {"action": "approve"}, local, 404)

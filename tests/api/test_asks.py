@@ -1,7 +1,8 @@
 import pytest
 
 from support.api import asking
-from support.lab import chain, gated, kill, probe, task
+from support.builders import chain, gated, probe, task
+from support.project import kill
 from support.tasks import ENVELOPE, add_rig, request
 
 APPROVE = {"action": "approve"}
@@ -9,27 +10,27 @@ APPROVE = {"action": "approve"}
 
 async def opened(api, definition, headers=None, **fields):
     """The ask's address."""
-    api.lab.write("workflows/it.json", definition)
-    return f"/asks/{(await api.lab.ask(await api.start('it', headers, **fields))).id}"
+    api.project.write("workflows/it.json", definition)
+    return f"/asks/{(await api.project.ask(await api.start('it', headers, **fields))).id}"
 
 
 async def test_an_authenticated_gate_counts_tokens_and_each_person_once(api):
-    api.lab.write("policy.json", gated(authenticated=True, approvers=["ana", "bo"], quorum=2))
+    api.project.write("policy.json", gated(authenticated=True, approvers=["ana", "bo"], quorum=2))
     ask = await opened(api, chain(probe()))
     answers, ana, bo = f"{ask}/answers", {"scope": "local"}, {"principal": "bo", "scope": "local"}
 
     assert "with a token" in await api.post(answers, {**APPROVE, "by": "ana"}, None, 403)
-    assert (await api.lab.client.answer(ask.removeprefix("/asks/"), "approve", by="ana")).state == "refused"
+    assert (await api.project.client.answer(ask.removeprefix("/asks/"), "approve", by="ana")).state == "refused"
     assert "not one of" in await api.post(answers, APPROVE, api.token("cy", "local"), 403)
     assert (await api.post(answers, APPROVE, api.token(**ana)))["state"] == "counted"
     assert "already" in await api.post(answers, APPROVE, api.token(**ana), 409)
     assert "only as" in await api.post(answers, {**APPROVE, "by": "bo"}, api.token(**ana), 403)
-    assert api.lab.calls == []
+    assert api.project.calls == []
     receipt = await api.post(answers, {**APPROVE, "reason": "fine"}, api.token(**bo))
 
     assert receipt["state"] == "applied"
     assert [(each["by"], each["authenticated"]) for each in receipt["ask"]["answers"]] == [("ana", True), ("bo", True)]
-    assert (await api.lab.result(receipt["ask"]["run_id"])).output == "done"
+    assert (await api.project.result(receipt["ask"]["run_id"])).output == "done"
     assert "is over" in await api.post(answers, {"action": "reject"}, api.token(**bo), 409)
 
 
@@ -61,22 +62,22 @@ async def test_an_answer_that_does_not_fit_leaves_the_ask_open(api):
 
 @pytest.mark.long
 async def test_with_no_worker_an_answer_is_accepted_for_later(idle_api):
-    worker, headers = await idle_api.lab.spawn(), idle_api.token()
+    worker, headers = await idle_api.project.spawn(), idle_api.token()
     ask = await opened(idle_api, asking(authenticated=True), headers)
     kill(worker)
 
     receipt = await idle_api.post(f"{ask}/answers", APPROVE, headers, 202)
-    await idle_api.lab.work()
+    await idle_api.project.work()
 
     assert receipt["state"] == "queued"
     assert (await idle_api.result(receipt["ask"]["run_id"], headers))["approvals"][0]["outcome"] == "approved"
 
 
 async def test_a_task_that_spends_needs_someone_else_and_ends_with_evidence(api):
-    add_rig(api.lab)
+    add_rig(api.project)
     ana, claims = api.token(), {"authorized_principal": "ana", "network_scope": "north"}
     record = await api.post("/tasks", request(resource_budget={"max_external_usd": 5}, note="x", **claims), ana, 201)
-    answers = f"/asks/{(await api.lab.ask(record['id'])).id}/answers"
+    answers = f"/asks/{(await api.project.ask(record['id'])).id}/answers"
 
     assert "someone else" in await api.post(answers, APPROVE, ana, 403)
     await api.post(answers, APPROVE, api.token("bo"))
@@ -94,7 +95,7 @@ async def test_a_tasks_claims_are_checked_against_the_token(idle_api):
     ana = idle_api.token()
 
     for field in ("authorized_principal", "network_scope"):
-        idle_api.lab.write("workflows/claims.json", request(**{field: "other"}))
+        idle_api.project.write("workflows/claims.json", request(**{field: "other"}))
         assert field in await idle_api.post("/tasks", request(**{field: "other"}), ana, 403)
         assert field in await idle_api.post("/runs", {"workflow": "claims"}, ana, 403)
 
@@ -102,7 +103,7 @@ async def test_a_tasks_claims_are_checked_against_the_token(idle_api):
 
 
 async def test_a_bad_task_is_refused_by_its_field_and_a_chain_has_no_envelope(idle_api):
-    add_rig(idle_api.lab)
+    add_rig(idle_api.project)
     run = await idle_api.start("echo")
 
     assert "domain" in await idle_api.post("/tasks", request("lower"), None, 422)

@@ -13,12 +13,12 @@ from chainwright.runtime.project import Project
 from chainwright.schemas import RefusedError
 from chainwright.starter.api.server import Server
 from chainwright.starter.api.tokens import Tokens, find_token
+from support.builders import chain, task
 from support.command import Command
-from support.lab import chain, task
 
 
 async def test_a_token_is_shown_once_stored_hashed_and_works_until_it_is_removed(idle_api):
-    cli = Command(idle_api.lab.root)
+    cli = Command(idle_api.project.root)
     await idle_api.get("/asks")
 
     text = (await cli("token", "add", "Ana", "--role", "approve")).out.strip()
@@ -52,16 +52,16 @@ def test_a_principal_must_be_a_name(tmp_path, name):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0"])
 def test_an_address_beyond_loopback_needs_a_token(tmp_path, host):
-    tokens = Tokens(project := Project(tmp_path))
+    tokens = Tokens(found := Project(tmp_path))
     for _ in ("never had one", "has none left"):
         with pytest.raises(RefusedError, match="needs a token"):
-            Server(project, host, 0)
+            Server(found, host, 0)
         tokens.remove(tokens.add("ana", "scope", ["submit"])[0].id)
 
 
 async def test_a_port_in_use_is_refused(idle_api):
     with pytest.raises(RefusedError, match=r"cannot listen .* in use"):
-        Server(Project(idle_api.lab.root), "127.0.0.1", int(idle_api.url.rpartition(":")[2]))
+        Server(Project(idle_api.project.root), "127.0.0.1", int(idle_api.url.rpartition(":")[2]))
 
 
 @pytest.mark.long

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from support.builders import chain, task
 from support.command import EXECUTABLE, Command
-from support.lab import chain, task
 from support.tasks import add_rig, request
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
@@ -19,11 +19,11 @@ DEEPEST = {"POST /runs/{run_id}/cancel": 409, "POST /asks/{ask_id}/answers": 409
 @pytest.mark.long
 @pytest.mark.timeout(1200)
 async def test_no_request_gets_a_server_error_or_an_undocumented_response(api, tmp_path):
-    add_rig(api.lab)
-    api.lab.write("workflows/never.json", chain(task("ask", "ask", ask={"question": "?", "schema": {"not": {}}})))
+    add_rig(api.project)
+    api.project.write("workflows/never.json", chain(task("ask", "ask", ask={"question": "?", "schema": {"not": {}}})))
     token = api.token()
     run = (await api.result((await api.post("/tasks", request(), token, 201))["id"], token))["id"]
-    ask = await api.lab.ask(await api.start("never", token))
+    ask = await api.project.ask(await api.start("never", token))
     real = {"workflow": "echo", "workflow_name": "echo", "run_id": run, "ask_id": ask.id}
 
     async with Command(tmp_path, [EXECUTABLE.with_name("schemathesis")]).start(

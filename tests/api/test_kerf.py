@@ -20,12 +20,12 @@ async def execute(api, name, status=200, **fields):
 
 
 async def test_results_and_errors_have_kerfs_shapes(idle_api):
-    lab = idle_api.lab
-    lab.write("tools/fussy.py", TOOLS)
-    lab.write("workflows/clean.json", {"tool_chain": [{"tool": "normalize_text"}]})
-    lab.write("workflows/fussy.json", {"tool_chain": [{"tool": "fussy"}]})
-    lab.write("workflows/invalid.json", {"task_type": "classification"})
-    await lab.work()
+    project = idle_api.project
+    project.write("tools/fussy.py", TOOLS)
+    project.write("workflows/clean.json", {"tool_chain": [{"tool": "normalize_text"}]})
+    project.write("workflows/fussy.json", {"tool_chain": [{"tool": "fussy"}]})
+    project.write("workflows/invalid.json", {"task_type": "classification"})
+    await project.work()
 
     assert await execute(idle_api, "clean", ignored=1) == {"output": "a b"}
     assert "too short" in await execute(idle_api, "fussy", 422)
@@ -35,9 +35,11 @@ async def test_results_and_errors_have_kerfs_shapes(idle_api):
 
 
 async def test_fallback_enabled_turns_off_only_the_schema_check(api):
-    api.lab.write("workflows/extract.json", EXTRACT)
-    api.lab.write("schemas/person.json", {"type": "object", "required": ["name"]})
-    api.lab.model.script(*[{"content": text} for text in ('{"name": "Ana"}', '{"age": 3}', '{"age": 3}', "No JSON.")])
+    api.project.write("workflows/extract.json", EXTRACT)
+    api.project.write("schemas/person.json", {"type": "object", "required": ["name"]})
+    api.project.model.script(
+        *[{"content": text} for text in ('{"name": "Ana"}', '{"age": 3}', '{"age": 3}', "No JSON.")]
+    )
 
     assert await execute(api, "extract") == {"name": "Ana"}
     assert (await execute(api, "extract"))["flagged"] is True

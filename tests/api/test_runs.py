@@ -5,11 +5,12 @@ from urllib.parse import quote
 import pytest
 
 from support.api import checked, events, serving
-from support.lab import after, chain, probe, task, until
+from support.builders import after, chain, probe, task
+from support.project import until
 
 
 async def test_a_run_is_started_read_and_listed(api):
-    api.lab.write("workflows/team/greet.json", chain(task("greet", prompt_template="{{var:word}} {{.input.name}}")))
+    api.project.write("workflows/team/greet.json", chain(task("greet", prompt_template="{{var:word}} {{.input.name}}")))
     body = {"workflow": "team/greet", "input": {"name": "Ana"}, "vars": {"word": "Hi"}}
 
     response = await api.http.post("/runs", json=body)
@@ -18,27 +19,27 @@ async def test_a_run_is_started_read_and_listed(api):
 
     assert response.headers["location"] == f"/runs/{run}"
     assert (record["status"], record["output"]) == ("COMPLETED", "Hi Ana")
-    assert record == (await api.lab.client.status(run)).model_dump(mode="json")
+    assert record == (await api.project.client.status(run)).model_dump(mode="json")
     assert [each["id"] for each in await api.get("/runs")] == [run]
 
 
 async def test_one_key_starts_one_run_and_other_input_conflicts(api):
-    api.lab.write("workflows/pay.json", chain(probe()))
+    api.project.write("workflows/pay.json", chain(probe()))
     key = {"Idempotency-Key": "order-17"}
 
     runs = await asyncio.gather(*(api.start("pay", key, input=1) for _ in range(4)))
     await api.result(runs[0])
 
     assert {*runs} == {await api.start("pay", key, input=1)}
-    assert len(api.lab.calls) == 1
+    assert len(api.project.calls) == 1
     for other in ({"workflow": "pay", "input": 2}, {"workflow": "echo", "input": 1}):
         assert "Idempotency-Key" in await api.post("/runs", other, key, 409)
 
 
 async def test_a_caller_can_name_no_file_and_supply_no_chain_or_policy(idle_api):
-    lab, definition = idle_api.lab, chain(probe())
-    outside = lab.write("outside.json", definition)
-    lab.write("workflows/.hidden.json", definition)
+    project, definition = idle_api.project, chain(probe())
+    outside = project.write("outside.json", definition)
+    project.write("workflows/.hidden.json", definition)
 
     for name in ("../outside", "../outside.json", str(outside), "outside.json", ".hidden", "./echo", "", "\0"):
         assert "no workflow" in await idle_api.post("/runs", {"workflow": name}, None, 404)
@@ -52,9 +53,9 @@ async def test_a_caller_can_name_no_file_and_supply_no_chain_or_policy(idle_api)
 
 
 async def test_a_budget_lowers_the_projects_limit_and_never_raises_it(api):
-    with (api.lab.root / "chainwright.toml").open("a") as settings:
+    with (api.project.root / "chainwright.toml").open("a") as settings:
         settings.write("\n[budget]\ntool_calls = 2\n")
-    api.lab.write("workflows/loop.json", chain(probe(branches=[after("probe->probe", 5, "end")], goto="probe")))
+    api.project.write("workflows/loop.json", chain(probe(branches=[after("probe->probe", 5, "end")], goto="probe")))
 
     for asked, made in ((1, 1), (100, 2)):
         record = await api.result(await api.start("loop", budget={"tool_calls": asked}))
@@ -62,7 +63,7 @@ async def test_a_budget_lowers_the_projects_limit_and_never_raises_it(api):
 
 
 async def test_events_give_each_step_once_and_end_with_the_run(api):
-    api.lab.write("workflows/two.json", chain(task("first", goto="probe"), probe(args={"until": "go"})))
+    api.project.write("workflows/two.json", chain(task("first", goto="probe"), probe(args={"until": "go"})))
     run = await api.start("two")
     seen = []
 
@@ -70,7 +71,7 @@ async def test_events_give_each_step_once_and_end_with_the_run(api):
         async for name, data in events(response):
             seen.append((name, data))
             if name == "run" and data["task"] == "probe":
-                (api.lab.root / "go").touch()
+                (api.project.root / "go").touch()
 
     assert response.headers["content-type"].startswith("text/event-stream")
     assert [data["task"] for name, data in seen if name == "step"] == ["first", "probe"]
@@ -79,7 +80,7 @@ async def test_events_give_each_step_once_and_end_with_the_run(api):
 
 async def test_a_waiting_run_is_cancelled_and_an_ended_one_conflicts(api):
     waiting, ended = await api.start("ask"), await api.start("echo")
-    await api.lab.ask(waiting)
+    await api.project.ask(waiting)
     await api.result(ended)
 
     assert (await api.get(f"/runs/{waiting}?wait=0.1"))["status"] == "WAITING_APPROVAL"
@@ -90,7 +91,7 @@ async def test_a_waiting_run_is_cancelled_and_an_ended_one_conflicts(api):
 
 
 async def test_a_run_with_any_id_can_be_read(api):
-    run = await api.lab.start("echo", id=f"{api.lab.queue} é%2F?/events")
+    run = await api.project.start("echo", id=f"{api.project.queue} é%2F?/events")
 
     assert (await api.result(quote(run, safe="")))["id"] == run
 
@@ -107,23 +108,23 @@ async def test_a_rejected_run_is_blocked_and_execute_says_by_whom(api):
 
 
 async def test_no_error_names_a_folder_of_the_server(api):
-    lab = api.lab
-    lab.write("workflows/broken.json", chain(task("a", goto="nowhere")))
-    lab.write("workflows/fails.json", chain(probe(args={"fail": f"cannot open {lab.root}/data/x.csv"})))
+    project = api.project
+    project.write("workflows/broken.json", chain(task("a", goto="nowhere")))
+    project.write("workflows/fails.json", chain(probe(args={"fail": f"cannot open {project.root}/data/x.csv"})))
 
     invalid = await api.post("/runs", {"workflow": "broken"}, None, 422)
     failed = await api.http.post("/execute", json={"workflow_name": "fails", "input_data": ""})
     record = await api.http.get(failed.headers["location"])
-    for value in (lab.store / "values").glob("*/*"):
+    for value in (project.store / "values").glob("*/*"):
         value.unlink()
     damaged = await api.get(failed.headers["location"], None, 503)
-    lab.write("chainwright.toml", "modle = 1")
+    project.write("chainwright.toml", "modle = 1")
     unset = await api.get("/runs", None, 503)
 
     assert invalid.startswith("workflows/broken.json:1:")
     assert "cannot open data/x.csv" in checked(failed, 422)
     assert "value store" in damaged
-    assert str(lab.root.parent) not in f"{invalid} {record.text} {damaged} {unset}"
+    assert str(project.root.parent) not in f"{invalid} {record.text} {damaged} {unset}"
 
 
 async def test_execute_tells_its_caller_of_the_run_when_the_server_stops(api):
@@ -133,7 +134,7 @@ async def test_execute_tells_its_caller_of_the_run_when_the_server_stops(api):
     api.server.should_exit = True
 
     assert ask["run_id"] in checked(await waiting, 503)
-    assert (await api.lab.client.status(ask["run_id"])).status == "WAITING_APPROVAL"
+    assert (await api.project.client.status(ask["run_id"])).status == "WAITING_APPROVAL"
 
 
 async def test_a_caller_who_hangs_up_leaves_the_run_going_and_no_work_behind(api):
@@ -143,16 +144,16 @@ async def test_a_caller_who_hangs_up_leaves_the_run_going_and_no_work_behind(api
 
     waiting.cancel()
     await until(lambda: not api.server.server_state.tasks, "the request to end")
-    await api.lab.client.answer(ask["id"], "approve")
+    await api.project.client.answer(ask["id"], "approve")
 
     assert await api.post("/execute", body, key) == {"output": "x"}
 
 
 @pytest.mark.long
-async def test_while_temporal_is_down_every_route_says_503(fragile_lab, own_temporal):
-    async with serving(fragile_lab) as api:
-        await fragile_lab.work()
-        ask = await fragile_lab.ask(run := await api.start("ask"))
+async def test_while_temporal_is_down_every_route_says_503(project_on_own_server, own_temporal):
+    async with serving(project_on_own_server) as api:
+        await project_on_own_server.work()
+        ask = await project_on_own_server.ask(run := await api.start("ask"))
         own_temporal.kill()
 
         reads = ("/health", "/runs", f"/runs/{run}", f"/runs/{run}/events", f"/tasks/{run}", "/asks", f"/asks/{ask.id}")
@@ -163,7 +164,7 @@ async def test_while_temporal_is_down_every_route_says_503(fragile_lab, own_temp
             api.post(f"/runs/{run}/cancel", None, None, 503),
             api.post(f"/asks/{ask.id}/answers", {"action": "approve"}, None, 503),
         )
-        async with serving(fragile_lab) as late:
+        async with serving(project_on_own_server) as late:
             details.append(await late.get("/runs", None, 503))
         own_temporal.start()
 

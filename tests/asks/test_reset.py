@@ -7,7 +7,8 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
-from support.lab import PROBE, after, agent, calls, chain, gated, path_of, probe, reply_of, task, until, when
+from support.builders import after, agent, calls, chain, gated, path_of, probe, reply_of, task, when
+from support.project import PROBE, until
 from support.vouching import vouch
 
 pytestmark = pytest.mark.long
@@ -18,8 +19,8 @@ def points(history):
     return [each.event_id for each in history.events if each.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED]
 
 
-async def reset(lab, history, point, *, signals=True):
-    client = await lab.temporal()
+async def reset(project, history, point, *, signals=True):
+    client = await project.temporal()
     execution = history.events[0].workflow_execution_started_event_attributes.original_execution_run_id
     request = ResetWorkflowExecutionRequest(
         namespace=client.namespace,
@@ -39,177 +40,177 @@ def sign_then_pay():
     return chain(task("sign", "approval", branches=[when("equals", "approved", "pay")], goto="end"), probe("pay"))
 
 
-async def answered(lab, definition, action="approve", **fields):
+async def answered(project, definition, action="approve", **fields):
     """A finished run that had one ask: the ask, the record and the history."""
-    run = await lab.start(definition, {"amount": 500})
-    ask = await lab.ask(run)
-    await lab.client.answer(ask.id, action, by="Ana", **fields)
-    record = await lab.result(run)
-    (history,) = await lab.histories(run)
+    run = await project.start(definition, {"amount": 500})
+    ask = await project.ask(run)
+    await project.client.answer(ask.id, action, by="Ana", **fields)
+    record = await project.result(run)
+    (history,) = await project.histories(run)
     return ask, record, history
 
 
-async def test_a_reset_to_any_point_repeats_no_call_and_shows_each_step_once(lab):
-    lab.model.script(calls({"give": "a"}, {"give": "b"}), {"content": "Done."})
-    first = await lab.run(agent())
-    (history,) = await lab.histories(first.id)
+async def test_a_reset_to_any_point_repeats_no_call_and_shows_each_step_once(project):
+    project.model.script(calls({"give": "a"}, {"give": "b"}), {"content": "Done."})
+    first = await project.run(agent())
+    (history,) = await project.histories(first.id)
 
     assert len(points(history)) >= 5
     for point in points(history):
-        await reset(lab, history, point)
-        again = await lab.result(first.id)
+        await reset(project, history, point)
+        again = await project.result(first.id)
         assert (reply_of(again), path_of(again), again.usage) == ("Done.", path_of(first), first.usage)
-        assert (len(lab.model.requests), len(lab.calls)) == (2, 2)
-    assert [run.id for run in await lab.client.runs(limit=1_000)].count(first.id) == 1
+        assert (len(project.model.requests), len(project.calls)) == (2, 2)
+    assert [run.id for run in await project.client.runs(limit=1_000)].count(first.id) == 1
 
 
-async def test_a_reset_of_any_execution_of_a_continued_run_repeats_no_call(lab):
-    lab.configure(history_events=20)
-    first = await lab.run(loop(8))
-    histories = await lab.histories(first.id)
+async def test_a_reset_of_any_execution_of_a_continued_run_repeats_no_call(project):
+    project.configure(history_events=20)
+    first = await project.run(loop(8))
+    histories = await project.histories(first.id)
 
     assert len(histories) >= 3
     for history in (histories[-1], histories[1], histories[0]):
-        await reset(lab, history, points(history)[0])
-        again = await lab.result(first.id)
-        assert (again.status, path_of(again), len(lab.calls)) == ("COMPLETED", path_of(first), 8)
+        await reset(project, history, points(history)[0])
+        again = await project.result(first.id)
+        assert (again.status, path_of(again), len(project.calls)) == ("COMPLETED", path_of(first), 8)
 
 
 @pytest.mark.parametrize("signals", [True, False])
-async def test_an_approved_call_is_not_made_again(lab, signals):
-    lab.write("policy.json", gated())
-    _, first, history = await answered(lab, chain(probe()), value={"give": "edited"})
+async def test_an_approved_call_is_not_made_again(project, signals):
+    project.write("policy.json", gated())
+    _, first, history = await answered(project, chain(probe()), value={"give": "edited"})
 
-    await reset(lab, history, points(history)[0], signals=signals)
-    again = await lab.result(first.id)
+    await reset(project, history, points(history)[0], signals=signals)
+    again = await project.result(first.id)
 
-    assert (again.output, path_of(again), len(lab.calls)) == ("edited", path_of(first), 1)
+    assert (again.output, path_of(again), len(project.calls)) == ("edited", path_of(first), 1)
 
 
 @pytest.mark.parametrize(("action", "outcome", "made"), [("approve", "approved", 1), ("reject", "rejected", 0)])
-async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_point(lab, action, outcome, made):
-    lab.write("policy.json", gated())
-    ask, first, history = await answered(lab, chain(probe()), action)
+async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_point(project, action, outcome, made):
+    project.write("policy.json", gated())
+    ask, first, history = await answered(project, chain(probe()), action)
     signal = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
 
-    await reset(lab, history, max(point for point in points(history) if point < signal.event_id))
-    again = await lab.result(first.id)
+    await reset(project, history, max(point for point in points(history) if point < signal.event_id))
+    again = await project.result(first.id)
 
     assert [(each.id, each.outcome, each.answers[0].by) for each in again.approvals] == [(ask.id, outcome, "Ana")]
-    assert (path_of(again), len(lab.calls)) == (path_of(first), made)
+    assert (path_of(again), len(project.calls)) == (path_of(first), made)
 
 
 @pytest.mark.parametrize("signals", [True, False])
-async def test_after_a_reset_to_the_start_an_approval_task_asks_again_and_its_call_is_not_repeated(lab, signals):
-    ask, first, history = await answered(lab, sign_then_pay())
+async def test_after_a_reset_to_the_start_an_approval_task_asks_again_and_its_call_is_not_repeated(project, signals):
+    ask, first, history = await answered(project, sign_then_pay())
 
-    await reset(lab, history, points(history)[0], signals=signals)
-    assert (await lab.ask(first.id)).id == ask.id
-    assert len((await lab.client.status(first.id)).refusals) == signals
-    await lab.client.answer(ask.id, "approve", by="Bo")
-    again = await lab.result(first.id)
+    await reset(project, history, points(history)[0], signals=signals)
+    assert (await project.ask(first.id)).id == ask.id
+    assert len((await project.client.status(first.id)).refusals) == signals
+    await project.client.answer(ask.id, "approve", by="Bo")
+    again = await project.result(first.id)
 
     assert [answer.by for each in again.approvals for answer in each.answers] == ["Bo"]
-    assert (path_of(again), len(lab.calls)) == (path_of(first), 1)
+    assert (path_of(again), len(project.calls)) == (path_of(first), 1)
 
 
-async def test_a_reset_without_signals_lets_a_rejected_call_be_approved(lab):
-    lab.write("policy.json", gated())
-    _, first, history = await answered(lab, chain(probe()), "reject")
+async def test_a_reset_without_signals_lets_a_rejected_call_be_approved(project):
+    project.write("policy.json", gated())
+    _, first, history = await answered(project, chain(probe()), "reject")
 
-    await reset(lab, history, points(history)[0], signals=False)
-    ask = await lab.ask(first.id)
-    assert lab.calls == []
-    await lab.client.answer(ask.id, "approve")
+    await reset(project, history, points(history)[0], signals=False)
+    ask = await project.ask(first.id)
+    assert project.calls == []
+    await project.client.answer(ask.id, "approve")
 
-    assert ((await lab.result(first.id)).output, len(lab.calls)) == ("done", 1)
+    assert ((await project.result(first.id)).output, len(project.calls)) == ("done", 1)
 
 
 @pytest.mark.parametrize("definition", [loop(2, input_var="input"), agent()], ids=["in a loop", "in one reply"])
-async def test_the_approval_of_one_call_does_not_pass_to_its_twin_after_a_reset(lab, definition):
-    lab.write("policy.json", gated())
-    lab.model.script(calls({"amount": 5}, {"amount": 5}))
-    run = await lab.start(definition)
-    spent = await lab.ask(run)
-    await lab.client.answer(spent.id, "approve")
-    await lab.ask(run, after=spent)
-    (history,) = await lab.histories(run)
+async def test_the_approval_of_one_call_does_not_pass_to_its_twin_after_a_reset(project, definition):
+    project.write("policy.json", gated())
+    project.model.script(calls({"amount": 5}, {"amount": 5}))
+    run = await project.start(definition)
+    spent = await project.ask(run)
+    await project.client.answer(spent.id, "approve")
+    await project.ask(run, after=spent)
+    (history,) = await project.histories(run)
 
-    await reset(lab, history, points(history)[0], signals=False)
-    assert (await lab.ask(run)).id != spent.id
-    await lab.signal(run, {"ask": spent.id, "action": "approve", "digest": spent.digest})
+    await reset(project, history, points(history)[0], signals=False)
+    assert (await project.ask(run)).id != spent.id
+    await project.signal(run, {"ask": spent.id, "action": "approve", "digest": spent.digest})
 
     async def refusals():
-        return (await lab.client.status(run)).refusals
+        return (await project.client.status(run)).refusals
 
     assert "over or unknown" in (await until(refusals, "a refusal"))[-1]
-    assert len(lab.calls) == 1
+    assert len(project.calls) == 1
 
 
 @pytest.mark.parametrize(("action", "output", "made"), [("done", "by hand", 1), ("retry", "done", 2)])
-async def test_a_side_effect_with_other_arguments_after_a_reset_asks_an_operator(lab, action, output, made):
-    first = await lab.run(chain(probe(**{"with": {"ticket": "{{uuidv4}}"}})))
-    (history,) = await lab.histories(first.id)
+async def test_a_side_effect_with_other_arguments_after_a_reset_asks_an_operator(project, action, output, made):
+    first = await project.run(chain(probe(**{"with": {"ticket": "{{uuidv4}}"}})))
+    (history,) = await project.histories(first.id)
 
-    await reset(lab, history, points(history)[0])
-    ask = await lab.ask(first.id)
+    await reset(project, history, points(history)[0])
+    ask = await project.ask(first.id)
 
-    assert (ask.kind, len(lab.calls)) == ("unknown_outcome", 1)
+    assert (ask.kind, len(project.calls)) == ("unknown_outcome", 1)
     assert "before a Reset" in ask.question
-    assert ask.arguments != lab.calls[0]["input"]
-    await lab.client.answer(ask.id, action, value=output if action == "done" else None)
-    assert (await lab.result(first.id)).output == output
-    assert len({call["key"] for call in lab.calls}) == len(lab.calls) == made
+    assert ask.arguments != project.calls[0]["input"]
+    await project.client.answer(ask.id, action, value=output if action == "done" else None)
+    assert (await project.result(first.id)).output == output
+    assert len({call["key"] for call in project.calls}) == len(project.calls) == made
 
 
-async def test_a_reset_during_a_side_effect_waits_for_its_result(lab):
-    run = await lab.start(chain(probe()), {"until": "go"})
-    await lab.call(1)
-    (history,) = await lab.histories(run)
-    handle = (await lab.temporal()).get_workflow_handle(run)
+async def test_a_reset_during_a_side_effect_waits_for_its_result(project):
+    run = await project.start(chain(probe()), {"until": "go"})
+    await project.call(1)
+    (history,) = await project.histories(run)
+    handle = (await project.temporal()).get_workflow_handle(run)
 
     async def started_again():
         return any(
             each.HasField("last_started_time") for each in (await handle.describe()).raw_description.pending_activities
         )
 
-    await reset(lab, history, points(history)[0])
+    await reset(project, history, points(history)[0])
     await until(started_again, "the new execution's activity")
-    lab.write("go", "")
-    record = await lab.result(run)
+    project.write("go", "")
+    record = await project.result(run)
 
-    assert (record.output, record.approvals, len(lab.calls)) == ("done", (), 1)
-
-
-async def test_an_attempt_whose_tools_file_did_not_load_does_not_make_the_call_after_a_reset(lab):
-    lab.write("tools/probe.py", "import not_installed")
-    run = await lab.start(chain(probe(), on_error="pause"))
-    ask = await lab.ask(run)
-    lab.write("tools/probe.py", PROBE)
-    await lab.client.answer(ask.id, "retry")
-    await lab.result(run)
-    (history,) = await lab.histories(run)
-
-    await reset(lab, history, points(history)[0], signals=False)
-    await lab.client.answer((await lab.ask(run)).id, "retry")
-
-    assert ((await lab.result(run)).output, len(lab.calls)) == ("done", 1)
+    assert (record.output, record.approvals, len(project.calls)) == ("done", (), 1)
 
 
-async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_already(lab):
-    run = await lab.start(chain(task("sign", "approval", approval={"question": "Go?", "authenticated": True})))
-    await vouch(lab, await lab.ask(run), "Ana")
-    await lab.result(run)
-    (history,) = await lab.histories(run)
+async def test_an_attempt_whose_tools_file_did_not_load_does_not_make_the_call_after_a_reset(project):
+    project.write("tools/probe.py", "import not_installed")
+    run = await project.start(chain(probe(), on_error="pause"))
+    ask = await project.ask(run)
+    project.write("tools/probe.py", PROBE)
+    await project.client.answer(ask.id, "retry")
+    await project.result(run)
+    (history,) = await project.histories(run)
+
+    await reset(project, history, points(history)[0], signals=False)
+    await project.client.answer((await project.ask(run)).id, "retry")
+
+    assert ((await project.result(run)).output, len(project.calls)) == ("done", 1)
+
+
+async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_already(project):
+    run = await project.start(chain(task("sign", "approval", approval={"question": "Go?", "authenticated": True})))
+    await vouch(project, await project.ask(run), "Ana")
+    await project.result(run)
+    (history,) = await project.histories(run)
     signalled = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
     opened = max(point for point in points(history) if point < signalled.event_id)
 
-    await reset(lab, history, min(point for point in points(history) if point > signalled.event_id))
-    assert (await lab.result(run)).approvals[0].outcome == "approved"
-    await reset(lab, history, opened)
+    await reset(project, history, min(point for point in points(history) if point > signalled.event_id))
+    assert (await project.result(run)).approvals[0].outcome == "approved"
+    await reset(project, history, opened)
 
     async def refused():
-        return (await lab.client.status(run)).refusals
+        return (await project.client.status(run)).refusals
 
     await until(refused)
-    assert (await vouch(lab, await lab.ask(run), "Bo")).state == "applied"
+    assert (await vouch(project, await project.ask(run), "Bo")).state == "applied"

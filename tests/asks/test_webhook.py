@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from support.lab import chain, gated, probe, until
+from support.builders import chain, gated, probe
+from support.project import until
 
 SECRET = "whsec_" + base64.b64encode(b"a key for this test alone").decode()
 
@@ -38,17 +39,17 @@ def receiver():
 
 
 @pytest.fixture(autouse=True)
-def _gate(lab, monkeypatch):
+def _gate(project, monkeypatch):
     monkeypatch.setenv("CHAINWRIGHT_WEBHOOK_SECRET", SECRET)
-    lab.write("policy.json", gated())
+    project.write("policy.json", gated())
 
 
-async def test_a_new_ask_is_announced_signed_and_again_after_a_failure(lab, receiver):
-    lab.configure(webhook_url=receiver.url)
+async def test_a_new_ask_is_announced_signed_and_again_after_a_failure(project, receiver):
+    project.configure(webhook_url=receiver.url)
     receiver.statuses.put(503)
     receiver.statuses.put(204)
-    run = await lab.start(chain(probe()), "confidential")
-    ask = await lab.ask(run)
+    run = await project.start(chain(probe()), "confidential")
+    ask = await project.ask(run)
     await until(lambda: len(receiver.posts) == 2, "two posts")
 
     body, headers = receiver.posts[1]
@@ -59,7 +60,7 @@ async def test_a_new_ask_is_announced_signed_and_again_after_a_failure(lab, rece
     assert b"confidential" not in body
     with pytest.raises(WebhookVerificationError):
         Webhook(SECRET).verify(body.replace(b"probe", b"other"), headers)
-    history = b"".join(event.SerializeToString() for event in (await lab.histories(run))[0].events)
+    history = b"".join(event.SerializeToString() for event in (await project.histories(run))[0].events)
     assert b"a-secret-path" not in history
     assert SECRET.encode() not in history
 
@@ -71,37 +72,37 @@ async def test_a_new_ask_is_announced_signed_and_again_after_a_failure(lab, rece
         ("correct-horse-battery-staple-9", ["correct-horse-battery-staple-9", b"correct-horse-battery-staple-9"]),
     ],
 )
-async def test_the_library_verifies_whatever_secret_both_sides_are_given(lab, receiver, monkeypatch, secret, keys):
+async def test_the_library_verifies_whatever_secret_both_sides_are_given(project, receiver, monkeypatch, secret, keys):
     monkeypatch.setenv("CHAINWRIGHT_WEBHOOK_SECRET", secret)
-    monkeypatch.setenv("http_proxy", lab.model.origin)
+    monkeypatch.setenv("http_proxy", project.model.origin)
     monkeypatch.setenv("no_proxy", "elsewhere.test")
-    lab.configure(webhook_url=receiver.url)
+    project.configure(webhook_url=receiver.url)
     receiver.statuses.put(204)
-    await lab.start(chain(probe()))
+    await project.start(chain(probe()))
     await until(lambda: receiver.posts, "the post")
 
     assert all(Webhook(key).verify(*receiver.posts[0])["type"] == "ask.opened" for key in keys)
 
 
-async def test_a_webhook_that_hangs_does_not_hold_the_run(lab, receiver):
-    lab.configure(webhook_url=receiver.url)
-    run = await lab.start(chain(probe()))
+async def test_a_webhook_that_hangs_does_not_hold_the_run(project, receiver):
+    project.configure(webhook_url=receiver.url)
+    run = await project.start(chain(probe()))
     await until(lambda: receiver.posts, "the post")
 
-    await lab.client.answer((await lab.ask(run)).id, "approve")
+    await project.client.answer((await project.ask(run)).id, "approve")
 
-    assert (await lab.result(run)).output == "done"
+    assert (await project.result(run)).output == "done"
     assert receiver.statuses.empty()
 
 
-async def test_a_webhook_that_is_down_is_logged_and_does_not_hold_the_run(lab, caplog):
+async def test_a_webhook_that_is_down_is_logged_and_does_not_hold_the_run(project, caplog):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        lab.configure(webhook_url=f"http://127.0.0.1:{closed.getsockname()[1]}/a-secret-path")
-        run = await lab.start(chain(probe()))
+        project.configure(webhook_url=f"http://127.0.0.1:{closed.getsockname()[1]}/a-secret-path")
+        run = await project.start(chain(probe()))
         await until(lambda: "cannot announce" in caplog.text, "the warning")
 
-    assert (await lab.client.status(run)).notice is None
-    await lab.client.answer((await lab.ask(run)).id, "approve")
-    assert (await lab.result(run)).output == "done"
+    assert (await project.client.status(run)).notice is None
+    await project.client.answer((await project.ask(run)).id, "approve")
+    assert (await project.result(run)).output == "done"
     assert "a-secret-path" not in caplog.text

@@ -4,6 +4,6 @@ from support.command import Command
 
 
 @pytest.fixture
-async def cli(lab):
-    await lab.work()
-    return Command(lab.root)
+async def cli(project):
+    await project.work()
+    return Command(project.root)

@@ -18,16 +18,17 @@ from chainwright.starter.batch.rows import Row
 from chainwright.starter.batch.runs import LineRuns, Terms
 from chainwright.starter.cli.attendant import Attendant
 from support.batches import asked, jsonl, prompt, results, shout
+from support.builders import chain, chat, gated, probe, task, when
 from support.command import Command
-from support.lab import PATIENCE, chain, chat, gated, probe, task, until, when
+from support.project import PATIENCE, until
 from support.screen import Screen
 from support.tasks import COOLING, add_rig, request, stages
 
 pytestmark = pytest.mark.long
 
 
-async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli, lab):
-    lab.write("workflows/shout.json", chain(chat()))
+async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli, project):
+    project.write("workflows/shout.json", chain(chat()))
     last_was_asked = threading.Event()
 
     def respond(request):
@@ -37,7 +38,7 @@ async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli,
             return {"error": {"status": 400, "message": "no such thing"}}
         return shout(request) | {"hold": last_was_asked}
 
-    lab.model.respond = respond
+    project.model.respond = respond
 
     given = jsonl("first") + b"{broken\n\n" + jsonl("refused", "first", "last")
     ran = await cli("run", "shout", "--batch", "--concurrency", "3", stdin=given, code=1)
@@ -51,56 +52,56 @@ async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli,
     ]
     assert "not valid JSON" in results(ran)[1]["error"]
     assert "no such thing" in results(ran)[2]["error"]
-    assert sorted(asked(lab)) == ["first", "first", "last", "refused"]
+    assert sorted(asked(project)) == ["first", "first", "last", "refused"]
     assert "5 lines: 3 completed, 2 failed" in ran.err
     assert "mend those that were refused and run the same command with --id" in ran.err
 
 
-async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_its_own_result(cli, lab):
-    lab.write("workflows/shout.json", chain(probe(goto="chat"), chat(input_var="input")))
-    lab.model.respond = lambda r: {"error": {"status": 400, "message": "down"}} if prompt(r) == "b" else shout(r)
-    await cli("run", "shout", "--batch", "--id", lab.queue, stdin=jsonl("a", "b", "c", "d"), code=1)
-    lab.model.respond = shout
-    lab.model.requests.clear()
-    lab.write("workflows/shout.json", chain(probe(goto="chat"), chat(input_var="input"), description="Edited."))
+async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_its_own_result(cli, project):
+    project.write("workflows/shout.json", chain(probe(goto="chat"), chat(input_var="input")))
+    project.model.respond = lambda r: {"error": {"status": 400, "message": "down"}} if prompt(r) == "b" else shout(r)
+    await cli("run", "shout", "--batch", "--id", project.queue, stdin=jsonl("a", "b", "c", "d"), code=1)
+    project.model.respond = shout
+    project.model.requests.clear()
+    project.write("workflows/shout.json", chain(probe(goto="chat"), chat(input_var="input"), description="Edited."))
 
-    again = await cli("run", "shout", "--batch", "--id", lab.queue, stdin=jsonl("edited", "b", "d"))
+    again = await cli("run", "shout", "--batch", "--id", project.queue, stdin=jsonl("edited", "b", "d"))
 
     assert [each["output"] for each in results(again)] == ["EDITED", "B", "D"]
-    assert sorted(asked(lab)) == ["b", "edited"]
-    assert sorted(call["input"] for call in lab.calls) == ["a", "b", "c", "d", "edited"]
+    assert sorted(asked(project)) == ["b", "edited"]
+    assert sorted(call["input"] for call in project.calls) == ["a", "b", "c", "d", "edited"]
     assert "3 completed (1 of them before)" in again.err
     assert "the workflow has been edited" in again.err
 
 
-async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(cli, lab):
+async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(cli, project):
     broken = chain(chat(config={"model": "misspelt"}))
-    lab.model.respond = lambda r: shout(r) if r.body["model"] == "main" else {"error": {"status": 400}}
-    arguments, outputs = ("run", "shout", "--batch", "--id", lab.queue), []
+    project.model.respond = lambda r: shout(r) if r.body["model"] == "main" else {"error": {"status": 400}}
+    arguments, outputs = ("run", "shout", "--batch", "--id", project.queue), []
 
     for definition, code in ((broken, 1), (chain(chat()), 0), (broken, 0)):
-        lab.write("workflows/shout.json", definition)
+        project.write("workflows/shout.json", definition)
         outputs += [each["output"] for each in results(await cli(*arguments, stdin=jsonl("a"), code=code))]
 
     assert outputs == [None, "A", "A"]
-    assert [each.body["model"] for each in lab.model.requests] == ["misspelt", "main"]
+    assert [each.body["model"] for each in project.model.requests] == ["misspelt", "main"]
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
-async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, lab, stop):
-    lab.write("workflows/shout.json", chain(chat()))
+async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, project, stop):
+    project.write("workflows/shout.json", chain(chat()))
     release = threading.Event()
-    lab.model.respond = lambda r: shout(r) | ({} if prompt(r) == "a" else {"hold": release})
+    project.model.respond = lambda r: shout(r) | ({} if prompt(r) == "a" else {"hold": release})
 
     async with cli.start("run", "shout", "--batch", "--concurrency", "2", stdin=PIPE) as attached:
         # The pipe stays open, as a slow producer's would.
         attached.process.stdin.write(jsonl(*"abcde"))
         assert json.loads(await attached.process.stdout.readline())["output"] == "A"
-        await lab.requests(3)
+        await project.requests(3)
         attached.process.send_signal(stop)
         await asyncio.wait_for(attached.process.wait(), PATIENCE)
         left = (await attached.end()).exits(130 if stop == signal.SIGINT else -stop)
-    assert sorted(asked(lab)) == ["a", "b", "c"]
+    assert sorted(asked(project)) == ["a", "b", "c"]
     release.set()
 
     batch = left.err.split()[1]
@@ -108,35 +109,37 @@ async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, 
 
     assert stop == signal.SIGKILL or f"with --id {batch}" in left.err
     assert [each["output"] for each in results(again)] == list("ABCDE")
-    assert sorted(asked(lab)) == list("abcde")
+    assert sorted(asked(project)) == list("abcde")
 
 
-async def test_a_batch_outlasts_a_killed_server(fragile_lab, own_temporal):
-    lab, release = fragile_lab, threading.Event()
-    await lab.work()
-    lab.write("workflows/shout.json", chain(chat()))
-    lab.write("in.jsonl", jsonl(*"abcd").decode())
-    lab.model.respond = lambda r: shout(r) | {"hold": release}
+async def test_a_batch_outlasts_a_killed_server(project_on_own_server, own_temporal):
+    project, release = project_on_own_server, threading.Event()
+    await project.work()
+    project.write("workflows/shout.json", chain(chat()))
+    project.write("in.jsonl", jsonl(*"abcd").decode())
+    project.model.respond = lambda r: shout(r) | {"hold": release}
 
-    async with Command(lab.root).start("run", "shout", "--batch", "--concurrency=2", "--input-file=in.jsonl") as batch:
-        await lab.requests(2)
+    async with Command(project.root).start(
+        "run", "shout", "--batch", "--concurrency=2", "--input-file=in.jsonl"
+    ) as batch:
+        await project.requests(2)
         own_temporal.kill()
         release.set()
         await asyncio.to_thread(own_temporal.start)
         ended = (await batch.end()).exits(0)
 
     assert [each["output"] for each in results(ended)] == list("ABCD")
-    assert sorted(asked(lab)) == list("abcd")
+    assert sorted(asked(project)) == list("abcd")
 
 
-async def test_no_more_is_read_than_fits_behind_a_slow_line(lab, monkeypatch):
+async def test_no_more_is_read_than_fits_behind_a_slow_line(project, monkeypatch):
     monkeypatch.setattr(limits, "BATCH_LINES_AHEAD", 3)
-    await lab.work()
-    lab.write("workflows/work.json", chain(probe()))
-    prepared = await Attendant(lab.root).prepare("work", strict=False, debug=False)
-    runs, read = LineRuns(Project(lab.root), Terms(prepared)), []
+    await project.work()
+    project.write("workflows/work.json", chain(probe()))
+    prepared = await Attendant(project.root).prepare("work", strict=False, debug=False)
+    runs, read = LineRuns(Project(project.root), Terms(prepared)), []
     batch = Batch(
-        runs, RunNames(lab.queue, ""), concurrency=4, resumes=False, keeps_inputs=False, on_look=lambda *_: None
+        runs, RunNames(project.queue, ""), concurrency=4, resumes=False, keeps_inputs=False, on_look=lambda *_: None
     )
 
     def rows():
@@ -147,34 +150,34 @@ async def test_no_more_is_read_than_fits_behind_a_slow_line(lab, monkeypatch):
 
     async with aclosing(batch.results(rows())) as ordered:
         first = asyncio.create_task(anext(ordered))
-        await lab.call(1)
+        await project.call(1)
         await until(lambda: batch.tally.failed >= 3)
         assert len(read) < 10
-        lab.write("go", "")
+        project.write("go", "")
         assert [(await first).line, *[each.line async for each in ordered]] == list(range(1, 1_000))
 
 
-async def test_a_line_that_waits_for_approval_says_so_and_holds_up_no_other(cli, lab):
-    lab.write("policy.json", gated())
+async def test_a_line_that_waits_for_approval_says_so_and_holds_up_no_other(cli, project):
+    project.write("policy.json", gated())
     sort = task("sort", eval="{{.input}}", branches=[when("equals", "refund", "pay")], goto="note")
-    lab.write("workflows/sort.json", chain(sort, probe("pay", goto="end"), probe("note", tool="read", goto="end")))
-    lab.write("in.jsonl", jsonl("refund", "hello").decode())
+    project.write("workflows/sort.json", chain(sort, probe("pay", goto="end"), probe("note", tool="read", goto="end")))
+    project.write("in.jsonl", jsonl("refund", "hello").decode())
 
     async with cli.start("run", "sort", "--batch", "--concurrency", "1", "--input-file", "in.jsonl") as attached:
         await attached.says("line 1 is waiting for approval")
-        assert (await lab.call(1))["input"] == "hello"
-        (ask,) = [each for each in await lab.client.approvals() if each.task == "pay"]
-        await lab.client.answer(ask.id, "approve")
+        assert (await project.call(1))["input"] == "hello"
+        (ask,) = [each for each in await project.client.approvals() if each.task == "pay"]
+        await project.client.answer(ask.id, "approve")
         ended = (await attached.end()).exits(0)
 
     assert f"chainwright approve {ask.id}" in ended.err
     assert [(each["line"], each["status"]) for each in results(ended)] == [(1, "COMPLETED"), (2, "COMPLETED")]
 
 
-async def test_per_line_makes_the_budget_each_line_s_own_and_a_rerun_can_raise_it(cli, lab):
-    lab.write("workflows/twice.json", chain(chat("one", goto="two"), chat("two", input_var="input")))
-    lab.model.respond = shout
-    arguments = ("run", "twice", "--batch", "--id", lab.queue, "--json", "--per-line", "--max-model-calls")
+async def test_per_line_makes_the_budget_each_line_s_own_and_a_rerun_can_raise_it(cli, project):
+    project.write("workflows/twice.json", chain(chat("one", goto="two"), chat("two", input_var="input")))
+    project.model.respond = shout
+    arguments = ("run", "twice", "--batch", "--id", project.queue, "--json", "--per-line", "--max-model-calls")
 
     ran = await cli(*arguments, "1", stdin=jsonl("a", "b"), code=1)
     again = await cli(*arguments, "2", stdin=jsonl("a", "b"))
@@ -182,11 +185,11 @@ async def test_per_line_makes_the_budget_each_line_s_own_and_a_rerun_can_raise_i
     assert "each line has its own budget of 1 model call" in ran.err
     assert [(each["line"], each["error_kind"]) for each in results(ran)] == [(1, "budget"), (2, "budget")]
     assert [each["usage"]["model_calls"] for each in results(again)] == [2, 2]
-    assert sorted(asked(lab)) == ["a", "a", "b", "b"]
+    assert sorted(asked(project)) == ["a", "a", "b", "b"]
 
 
-async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, lab):
-    lab.write("task.json", request(COOLING, inputs={"method": "rk4", "time_step_s": 1}))
+async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, project):
+    project.write("task.json", request(COOLING, inputs={"method": "rk4", "time_step_s": 1}))
     table = "time_step_s;cooling_rate_per_s\r\n0,5;0,01\r\n;0,02\r\n-1;0,02\r\n".encode("utf-8-sig")
 
     ran = await cli("run", "task.json", "--batch", "--csv", stdin=table, code=1)
@@ -201,60 +204,62 @@ async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, lab):
     assert "time_step_s" in rows[2]["error"]
 
 
-async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, lab):
-    add_rig(lab, "")
-    lab.write("task.json", request(resource_budget={"max_attempts": 1}))
-    arguments = ("run", "task.json", "--batch", "--id", lab.queue, "--concurrency", "1")
+async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, project):
+    add_rig(project, "")
+    project.write("task.json", request(resource_budget={"max_attempts": 1}))
+    arguments = ("run", "task.json", "--batch", "--id", project.queue, "--concurrency", "1")
     rows = b'{"step": 1, "fault": "raise once"}\n{"input": {"step": 2}}\n'
 
     await cli(*arguments, stdin=rows, code=1)
-    before = len(lab.calls)
+    before = len(project.calls)
     again = await cli(*arguments, stdin=rows)
-    after = stages(lab)
+    after = stages(project)
     last = await cli(*arguments, stdin=rows)
 
     assert [each["output"] for each in results(again)] == [{"answer": 42.5}, {"answer": 43}]
     assert {step for _, step in after[before:]} == {1}
-    assert (last.out, stages(lab)) == (again.out, after)
+    assert (last.out, stages(project)) == (again.out, after)
 
 
 @pytest.mark.parametrize("fallback", [pytest.param("retry", marks=pytest.mark.long), "flag"])
-async def test_a_rerun_asks_again_for_the_lines_on_which_a_kerf_workflow_gave_up(cli, lab, fallback):
-    lab.write("workflows/sum.json", {"task_type": "summarization", "fallback": fallback})
+async def test_a_rerun_asks_again_for_the_lines_on_which_a_kerf_workflow_gave_up(cli, project, fallback):
+    project.write("workflows/sum.json", {"task_type": "summarization", "fallback": fallback})
     down = {"b"}
 
     def respond(request):
         line = next(each["content"] for each in request.body["messages"] if each["role"] == "user")
         return {"content": "no" if line in down else json.dumps({"summary": line})}
 
-    lab.model.respond = respond
-    arguments, lines = ("run", "sum", "--batch", "--id", lab.queue), jsonl("a", "b")
+    project.model.respond = respond
+    arguments, lines = ("run", "sum", "--batch", "--id", project.queue), jsonl("a", "b")
     first = await cli(*arguments, stdin=lines)
     down.clear()
-    lab.model.requests.clear()
+    project.model.requests.clear()
 
     again, last = await cli(*arguments, stdin=lines), await cli(*arguments, stdin=lines)
 
     assert "1 of them with a fallback's error" in first.err
     assert results(again) == results(last) == [{"summary": "a"}, {"summary": "b"}]
-    assert (asked(lab), last.err) == (["b"], "")
+    assert (asked(project), last.err) == (["b"], "")
     assert json.loads((await cli("flagged", "--json")).out) == []
 
 
-async def test_a_line_that_the_policy_refused_gets_the_edited_policy(cli, lab):
-    lab.write("tools/own.py", "def register(manager):\n    manager.register_tool('sign', lambda text, _: f'{text}!')")
-    lab.write("workflows/sign.json", {"tool_chain": [{"tool": "sign"}]})
-    arguments = ("run", "sign", "--batch", "--id", lab.queue)
-    lab.write("policy.json", {"default_action": "deny", "rules": []})
+async def test_a_line_that_the_policy_refused_gets_the_edited_policy(cli, project):
+    project.write(
+        "tools/own.py", "def register(manager):\n    manager.register_tool('sign', lambda text, _: f'{text}!')"
+    )
+    project.write("workflows/sign.json", {"tool_chain": [{"tool": "sign"}]})
+    arguments = ("run", "sign", "--batch", "--id", project.queue)
+    project.write("policy.json", {"default_action": "deny", "rules": []})
     assert "own.sign is denied" in (await cli(*arguments, stdin=jsonl("a"), code=1)).out
 
-    lab.write("policy.json", {"default_action": "allow", "rules": []})
+    project.write("policy.json", {"default_action": "allow", "rules": []})
 
     assert results(await cli(*arguments, stdin=jsonl("a"))) == [{"output": "a!"}]
 
 
-async def test_a_kerf_workflow_prints_kerf_s_lines(cli, lab):
-    lab.write("workflows/loud.json", {"tool_chain": [{"tool": "uppercase"}]})
+async def test_a_kerf_workflow_prints_kerf_s_lines(cli, project):
+    project.write("workflows/loud.json", {"tool_chain": [{"tool": "uppercase"}]})
 
     ran = await cli("run", "loud", "--batch", stdin=jsonl("é", "") + b'\n{"id": 1}\n', code=1)
 
@@ -262,11 +267,11 @@ async def test_a_kerf_workflow_prints_kerf_s_lines(cli, lab):
     assert results(ran)[2:] == [{"error": results(ran)[2]["error"], "line": 4}]
 
 
-async def test_a_terminal_has_a_bar_and_whole_results_with_no_escape_sequence(cli, lab):
-    lab.write("workflows/shout.json", chain(chat()))
-    lab.write("in.csv", "input\nquick\nslow\n")
+async def test_a_terminal_has_a_bar_and_whole_results_with_no_escape_sequence(cli, project):
+    project.write("workflows/shout.json", chain(chat()))
+    project.write("in.csv", "input\nquick\nslow\n")
     release = threading.Event()
-    lab.model.respond = lambda r: {"content": "a\x9b2Jb"} | ({"hold": release} if prompt(r) == "slow" else {})
+    project.model.respond = lambda r: {"content": "a\x9b2Jb"} | ({"hold": release} if prompt(r) == "slow" else {})
 
     async with Screen(cli, "run", "shout", "--batch", "--input-file", "in.csv") as screen:
         await screen.shows("1 of 2")
@@ -285,7 +290,7 @@ async def test_a_terminal_has_a_bar_and_whole_results_with_no_escape_sequence(cl
         (["--batch", "--input-file", "absent.csv"], "absent.csv: cannot read"),
     ],
 )
-async def test_flags_that_do_not_go_together_are_refused(cli, lab, arguments, message):
-    lab.write("workflows/shout.json", chain(chat()))
+async def test_flags_that_do_not_go_together_are_refused(cli, project, arguments, message):
+    project.write("workflows/shout.json", chain(chat()))
 
     assert message in (await cli("run", "shout", *arguments, code=2)).err

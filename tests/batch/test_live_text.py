@@ -9,7 +9,8 @@ from contextlib import aclosing
 from chainwright.runtime import live
 from chainwright.runtime.secrets import declare_secret
 from chainwright.runtime.store import Store
-from support.lab import PATIENCE, chain, chat
+from support.builders import chain, chat
+from support.project import PATIENCE
 from support.screen import Screen
 
 
@@ -24,15 +25,15 @@ def stream(*pieces):
             yield b"" if piece else b"data: [DONE]\n\n"
 
 
-async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, lab):
-    lab.write("workflows/greet.json", chain(chat(config={"retry_policy": {"max_attempts": 2}})))
+async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, project):
+    project.write("workflows/greet.json", chain(chat(config={"retry_policy": {"max_attempts": 2}})))
     dies, ends = threading.Event(), threading.Event()
-    lab.model.script(
+    project.model.script(
         {"raw": stream("\x1b]0;title\x07[red]Hel", dies), "hang_up": True},
         {"raw": stream("Hel", "lo", ends, "")},
     )
 
-    async with Screen(cli, "run", "greet", "hi", "--id", lab.queue, piped=True) as screen:
+    async with Screen(cli, "run", "greet", "hi", "--id", project.queue, piped=True) as screen:
         await screen.shows("\\u001b]0;title\\u0007[red]Hel")
         dies.set()
         await screen.shows("Hello")
@@ -42,9 +43,9 @@ async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, lab):
     assert screen.out == "Hello\n"
     assert "Hel" not in screen.text
     assert b"\x1b]0;" not in screen.raw
-    (history,) = await lab.histories(lab.queue)
+    (history,) = await project.histories(project.queue)
     assert not [event for event in history.events if b"[red]" in event.SerializeToString()]
-    assert list((lab.store / "live").iterdir()) == []
+    assert list((project.store / "live").iterdir()) == []
 
 
 async def test_nothing_is_written_until_someone_watches(tmp_path):

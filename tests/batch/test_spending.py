@@ -13,8 +13,8 @@ from chainwright.schemas.contracts import Failure, Summary
 from chainwright.schemas.usage import Usage
 from chainwright.starter.batch.spending import BudgetSpentError, Spending
 from support.batches import asked, jsonl, results, shout
+from support.builders import chain, chat
 from support.command import Command
-from support.lab import chain, chat
 
 TWICE = chain(chat("one", goto="two"), chat("two", input_var="input"))
 STOPPED = Failure(kind="budget", limit="model_calls", message="stopped")
@@ -49,14 +49,14 @@ async def test_lines_of_any_size_use_the_budget_up_and_no_more(seed):
 
 
 @pytest.mark.long
-async def test_a_limit_bounds_the_batch_over_all_its_tries_until_it_is_raised(cli, lab):
-    lab.write("workflows/twice.json", TWICE)
-    lab.model.respond = shout
-    arguments = ("run", "twice", "--batch", "--id", f"{lab.queue} o'clock", "--max-model-calls")
+async def test_a_limit_bounds_the_batch_over_all_its_tries_until_it_is_raised(cli, project):
+    project.write("workflows/twice.json", TWICE)
+    project.model.respond = shout
+    arguments = ("run", "twice", "--batch", "--id", f"{project.queue} o'clock", "--max-model-calls")
 
     ran = await cli(*arguments, "5", stdin=jsonl(*"abcd"), code=1)
     other_lines = await cli(*arguments, "5", stdin=jsonl("new"), code=1)
-    spent = asked(lab)
+    spent = asked(project)
     raised = await cli(*arguments, "8", stdin=jsonl(*"abcd"))
 
     assert [each["status"] for each in results(ran)] == ["COMPLETED", "COMPLETED", "FAILED", "REFUSED"]
@@ -66,46 +66,46 @@ async def test_a_limit_bounds_the_batch_over_all_its_tries_until_it_is_raised(cl
     assert "2 completed, 2 stopped by the budget" in ran.err
     assert spent == list("aabbc")
     assert [each["output"] for each in results(raised)] == list("ABCD")
-    assert sorted(asked(lab)) == list("aabbccdd")
+    assert sorted(asked(project)) == list("aabbccdd")
 
 
 @pytest.mark.long
-async def test_a_cost_limit_is_passed_by_no_more_than_the_calls_in_flight(lab):
-    lab.write("workflows/shout.json", chain(chat()))
-    with (lab.root / "chainwright.toml").open("a") as settings:
+async def test_a_cost_limit_is_passed_by_no_more_than_the_calls_in_flight(project):
+    project.write("workflows/shout.json", chain(chat()))
+    with (project.root / "chainwright.toml").open("a") as settings:
         settings.write('\n[prices."scripted/main"]\ninput = 1.0\noutput = 1.0\n')
-    await lab.work()
-    cli = Command(lab.root)
-    lab.model.respond = lambda r: shout(r) | {"usage": {"prompt_tokens": 1_000, "completion_tokens": 1_000}}
+    await project.work()
+    cli = Command(project.root)
+    project.model.respond = lambda r: shout(r) | {"usage": {"prompt_tokens": 1_000, "completion_tokens": 1_000}}
 
     ran = await cli("run", "shout", "--batch", "--max-cost", "0.01", stdin=jsonl(*map(str, range(500))), code=1)
 
     assert [each["status"] for each in results(ran)] == ["COMPLETED"] * 5 + ["REFUSED"] * 495
-    assert len(lab.model.requests) == 5
+    assert len(project.model.requests) == 5
 
 
 @pytest.mark.long
-async def test_the_budget_in_the_settings_is_for_the_whole_batch_too(cli, lab):
-    lab.write("workflows/shout.json", chain(chat()))
-    with (lab.root / "chainwright.toml").open("a") as settings:
+async def test_the_budget_in_the_settings_is_for_the_whole_batch_too(cli, project):
+    project.write("workflows/shout.json", chain(chat()))
+    with (project.root / "chainwright.toml").open("a") as settings:
         settings.write("\n[budget]\nmodel_calls = 2\n")
-    lab.model.respond = shout
+    project.model.respond = shout
 
     await cli("run", "shout", "--batch", stdin=jsonl(*"abc"), code=1)
     await cli("run", "shout", "--batch", "--per-line", stdin=jsonl(*"xyz"))
 
-    assert sorted(asked(lab)) == list("abxyz")
+    assert sorted(asked(project)) == list("abxyz")
 
 
 @pytest.mark.long
-async def test_a_line_that_a_killed_batch_left_running_counts_against_the_budget(cli, lab):
-    lab.write("workflows/twice.json", TWICE)
+async def test_a_line_that_a_killed_batch_left_running_counts_against_the_budget(cli, project):
+    project.write("workflows/twice.json", TWICE)
     release = threading.Event()
-    lab.model.respond = lambda r: shout(r) | {"hold": release}
-    arguments = ("run", "twice", "--batch", "--id", lab.queue, "--max-model-calls", "4")
+    project.model.respond = lambda r: shout(r) | {"hold": release}
+    arguments = ("run", "twice", "--batch", "--id", project.queue, "--max-model-calls", "4")
     async with cli.start(*arguments, stdin=PIPE) as killed:
         killed.process.stdin.write(jsonl("a"))
-        await lab.requests(1)
+        await project.requests(1)
 
     async with cli.start(*arguments, stdin=PIPE) as again:
         again.process.stdin.write(jsonl("b", "c", "a"))
@@ -114,4 +114,4 @@ async def test_a_line_that_a_killed_batch_left_running_counts_against_the_budget
         ended = (await again.end(b"")).exits(1)
 
     assert [each["output"] for each in results(ended)] == ["B", None, "A"]
-    assert asked(lab) == list("aabb")
+    assert asked(project) == list("aabb")

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from chainwright.activities.tools.errors import NoAnswerError
-from support.lab import is_running, until
+from support.project import is_running, until
 
 SHELL = "local_shell.local_shell"
 # One child stays in the group. On Linux, another leaves it as a daemon would.

@@ -35,7 +35,7 @@ def labels_of(definition):
     return [branch["when"] for branch in branches if branch["operator"] == "equals"]
 
 
-def uses(lab, definition):
+def uses(project, definition):
     """For each provider: a call, and what its result must hold."""
     lists = re.findall(r'"_allowed_commands": "([^"]*)"', json.dumps(definition))
     has_cat = all("cat" in each.split(",") for each in lists)
@@ -43,7 +43,7 @@ def uses(lab, definition):
     return {
         "local_fs": ("read_file", {"path": "notes.md"}, "buy milk"),
         "local_shell": ("local_shell", {"command": command}, printed),
-        "webtools": ("web_get", {"url": lab.model.origin}, "has a private address"),
+        "webtools": ("web_get", {"url": project.model.origin}, "has a private address"),
     }
 
 
@@ -61,23 +61,25 @@ def model(label, calls):
     return respond
 
 
-async def test_every_upstream_chain_runs_to_its_end_or_names_the_provider_that_it_lacks(lab, subtests):
+async def test_every_upstream_chain_runs_to_its_end_or_names_the_provider_that_it_lacks(project, subtests):
     paths = sorted(Path(os.environ["UPSTREAM_CHAINS"]).glob("*.json"))
     assert paths
     backends = [
-        f'[backends.{name}]\nbase_url = "{lab.model.url_for(name)}"\nprotocol = "chat"'
+        f'[backends.{name}]\nbase_url = "{project.model.url_for(name)}"\nprotocol = "chat"'
         for name in ("scripted", "openai", "gemini", "ollama")
     ]
-    lab.write("chainwright.toml", "\n".join([f'task_queue = "{lab.queue}"', 'model = "scripted/main"', *backends]))
-    lab.write("policy.json", {"default_action": "allow"})
-    lab.write("notes.md", "buy milk")
+    project.write(
+        "chainwright.toml", "\n".join([f'task_queue = "{project.queue}"', 'model = "scripted/main"', *backends])
+    )
+    project.write("policy.json", {"default_action": "allow"})
+    project.write("notes.md", "buy milk")
     for path in paths:
         definition = json.loads(path.read_text("utf-8"))
-        named, calls = providers_of(definition), uses(lab, definition)
+        named, calls = providers_of(definition), uses(project, definition)
         for label in labels_of(definition) or ["done"]:
             with subtests.test(chain=path.name, label=label):
-                lab.model.respond = model(label, calls)
-                record = await lab.run(path, vars=VARS)
+                project.model.respond = model(label, calls)
+                record = await project.run(path, vars=VARS)
                 lacking = named - BUILT_IN
                 assert set(re.findall(r'the tools of "([^"]+)" are left out', " ".join(record.warnings))) == lacking
                 if record.status != "COMPLETED":

@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from support.bucket_server import BucketServer
-from support.lab import Lab
 from support.model_server import ModelServer
+from support.project import ProjectHarness
 from support.temporal_server import TemporalServer
 
 from .judge import Judge
@@ -31,9 +31,9 @@ async def gather_evidence(folder, options):
             os.environ.update(weed.environment())
             bucket = weed.objects(os.environ["CHAINWRIGHT_STORE"])
         os.environ.update(TEMPORAL_ADDRESS=server.address, TEMPORAL_CONFIG_FILE=str(folder / "none.toml"))
-        async with Lab(folder / "project", model) as lab:
+        async with ProjectHarness(folder / "project", model) as project:
             report = partial(print, file=sys.stderr)
-            session = Session(lab, server, seed=options.seed, workers=3, bucket=bucket, report=report)
+            session = Session(project, server, seed=options.seed, workers=3, bucket=bucket, report=report)
             return await session.run(options.runs, options.kills)
 
 

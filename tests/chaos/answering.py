@@ -28,19 +28,19 @@ async def insist(attempt):
 
 
 class Operator:
-    def __init__(self, lab, temporal, seed, workers):
+    def __init__(self, project, temporal, seed, workers):
         self.answers = []
         self.at_desk = asyncio.Event()
         self.at_desk.set()
         self.held = set()
         """The asks that wait for `at_desk`, until the server has their answers."""
-        self._lab, self._temporal, self._seed, self._workers = lab, temporal, seed, workers
+        self._project, self._temporal, self._seed, self._workers = project, temporal, seed, workers
 
     async def work(self):
         seen = set()
         async with asyncio.TaskGroup() as group:
             while True:
-                for ask in await insist(self._lab.client.approvals):
+                for ask in await insist(self._project.client.approvals):
                     if ask.id not in seen:
                         seen.add(ask.id)
                         group.create_task(self._handle(ask))
@@ -70,7 +70,7 @@ class Operator:
                 return "reject", None
             return "approve", {"ref": ref, "amount": ask.arguments["amount"] + 1000} if lot < 0.4 else None
         if ask.kind == "unknown_outcome":
-            for effect in read_calls(self._lab.root / "effects.jsonl"):
+            for effect in read_calls(self._project.root / "effects.jsonl"):
                 if effect.ref == ref:
                     return "done", f"{effect.receipt} {ref} {effect.amount}"
             if is_order and ref.endswith("pay"):

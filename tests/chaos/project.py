@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from support.lab import after, chain, chat, task, when
+from support.builders import after, chain, chat, task, when
 
 from .evidence import RECEIPT, ROUNDS, Call
 
@@ -59,16 +59,16 @@ ORDER = chain(
 )
 
 
-def furnish(lab):
-    lab.configure(key="WORKER_NAME", history_events=60)
-    lab.write("tools/bank.py", Path(__file__).with_name("bank.py").read_text())
-    lab.write("workflows/rounds.json", CHAIN)
-    lab.write("workflows/order.json", ORDER)
-    lab.write(
+def furnish(project):
+    project.configure(key="WORKER_NAME", history_events=60)
+    project.write("tools/bank.py", Path(__file__).with_name("bank.py").read_text())
+    project.write("workflows/rounds.json", CHAIN)
+    project.write("workflows/order.json", ORDER)
+    project.write(
         "policy.json", {"default_action": "allow", "rules": [{"tools": "bank", "tool": "pay", "action": "approve"}]}
     )
     for folder in ("traps", "caught", "planned", "mishaps"):
-        (lab.root / folder).mkdir()
+        (project.root / folder).mkdir()
 
 
 class Model:

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 
 from chainwright.schemas.errors import RefusedError, RunNotFoundError
-from support.lab import PATIENCE, kill, until
 from support.machines import elsewhere
+from support.project import PATIENCE, kill, until
 
 from .answering import Operator, insist
 from .evidence import MISHAPS, ROUNDS, BucketWatch, Ending, Evidence, Kill, StoreWatch, read_calls
@@ -24,26 +24,26 @@ _MISHAP_SHARE = 0.05
 
 
 class Session:
-    def __init__(self, lab, server, *, seed, workers, bucket=None, report=lambda _: None):
+    def __init__(self, project, server, *, seed, workers, bucket=None, report=lambda _: None):
         """With the objects of a `bucket`, which the environment names as the store, each worker has its own folder."""
-        self._lab, self._server, self._seed, self._size, self._report = lab, server, seed, workers, report
+        self._project, self._server, self._seed, self._size, self._report = project, server, seed, workers, report
         self._chance = random.Random(seed)
         self._evidence = Evidence()
-        self._model = lab.model.respond = Model(lab.root)
-        self._store = StoreWatch(lab.store) if bucket is None else BucketWatch(bucket)
+        self._model = project.model.respond = Model(project.root)
+        self._store = StoreWatch(project.store) if bucket is None else BucketWatch(bucket)
         self._apart = bucket is not None
         self._workers = {}
         self._names = (f"worker-{number}" for number in itertools.count(1))
-        furnish(lab)
+        furnish(project)
 
     async def run(self, runs, kills):
-        with unreliable_service(self._lab.root / "effects.jsonl") as self._service:
+        with unreliable_service(self._project.root / "effects.jsonl") as self._service:
             return await self._run(runs, kills)
 
     async def _run(self, runs, kills):
         kinds = [*AIMED, *UNAIMED, *self._chance.choices(list(UNAIMED), list(UNAIMED.values()), k=kills - FEWEST_KILLS)]
         self._chance.shuffle(kinds)
-        self._operator = Operator(self._lab, await self._lab.temporal(), self._seed, self._workers)
+        self._operator = Operator(self._project, await self._project.temporal(), self._seed, self._workers)
         async with asyncio.TaskGroup() as self._group:
             self._hiring = [self._group.create_task(self._hire()) for _ in range(self._size)]
             answering = self._group.create_task(self._operator.work())
@@ -60,7 +60,7 @@ class Session:
         """Start the next few runs, so that no kill falls on an idle system, then kill and restart."""
         delay, downtime, lot = self._chance.uniform(0, 2), self._chance.uniform(0, 1), self._chance.random()
         if kind in AIMED:
-            (self._lab.root / "traps" / kind).touch()
+            (self._project.root / "traps" / kind).touch()
         elif kind == "one worker":
             await until(lambda: len(self._workers) >= self._size - 1, "the workers")
         else:
@@ -89,7 +89,7 @@ class Session:
 
     async def _victims(self, kind, lot):
         if kind in AIMED:
-            caught = await until(lambda: next((self._lab.root / "caught").iterdir(), None), f"a worker {kind}")
+            caught = await until(lambda: next((self._project.root / "caught").iterdir(), None), f"a worker {kind}")
             await until(lambda: caught.name in self._workers, caught.name)
             caught.unlink()
             return (caught.name,)
@@ -100,16 +100,18 @@ class Session:
 
     async def _hire(self):
         name = next(self._names)
-        lab = elsewhere(self._lab, name) if self._apart else self._lab
-        self._workers[name] = await lab.spawn(WORKER_NAME=name, WORLD=str(self._lab.root), SERVICE=self._service)
+        project = elsewhere(self._project, name) if self._apart else self._project
+        self._workers[name] = await project.spawn(
+            WORKER_NAME=name, WORLD=str(self._project.root), SERVICE=self._service
+        )
 
     async def _start(self, number):
         """Start a run of each chain."""
         run, order, amount = f"run-{number}", f"order-{number}", 100 + number
         self._plan_mishaps(run, order, number)
-        await insist(lambda: self._lab.client.start("rounds", {"run": run, "amount": amount}, id=run))
+        await insist(lambda: self._project.client.start("rounds", {"run": run, "amount": amount}, id=run))
         self._evidence.amounts[run] = amount
-        await insist(lambda: self._lab.client.start("order", {"run": order, "amount": amount}, id=order))
+        await insist(lambda: self._project.client.start("order", {"run": order, "amount": amount}, id=order))
         self._evidence.orders.append(order)
 
     def _plan_mishaps(self, run, order, number):
@@ -121,7 +123,7 @@ class Session:
         if number % 10 < len(MISHAPS):
             planned[f"{order} task pay"] = MISHAPS[number % 10]
         for ref, mishap in planned.items():
-            (self._lab.root / "planned" / ref).write_text(mishap)
+            (self._project.root / "planned" / ref).write_text(mishap)
 
     def _in_flight(self):
         """The runs that have yet to make their last call."""
@@ -139,7 +141,7 @@ class Session:
             await asyncio.sleep(0.1)
 
     async def _collect(self):
-        evidence, client = self._evidence, self._lab.client
+        evidence, client = self._evidence, self._project.client
         runs = [*evidence.amounts, *evidence.orders]
         with suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE * 3):
@@ -157,10 +159,10 @@ class Session:
                     record.output,
                     record.usage.repeated_calls,
                     {ask.id: ask.outcome for ask in record.approvals},
-                    len(await self._lab.histories(run)),
+                    len(await self._project.histories(run)),
                 )
         evidence.stored |= self._store.new_receipts()
-        evidence.starts = [*read_calls(self._lab.root / "starts.jsonl"), *self._model.calls]
-        evidence.effects = read_calls(self._lab.root / "effects.jsonl")
-        evidence.mishaps = {file.name: file.read_text() for file in (self._lab.root / "mishaps").iterdir()}
+        evidence.starts = [*read_calls(self._project.root / "starts.jsonl"), *self._model.calls]
+        evidence.effects = read_calls(self._project.root / "effects.jsonl")
+        evidence.mishaps = {file.name: file.read_text() for file in (self._project.root / "mishaps").iterdir()}
         evidence.answers = self._operator.answers

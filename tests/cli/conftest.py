@@ -1,15 +1,15 @@
 import pytest
 
+from support.builders import chain, task
 from support.command import Command
-from support.lab import chain, task
 
 
 @pytest.fixture
-async def cli(lab):
+async def cli(project):
     """The command in a project on the shared server, with a worker. The chain `echo` returns its input."""
-    lab.write("workflows/echo.json", chain(task("echo")))
-    await lab.work()
-    return Command(lab.root)
+    project.write("workflows/echo.json", chain(task("echo")))
+    await project.work()
+    return Command(project.root)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 from chainwright.schemas import limits
 from chainwright.starter import ToolManager
-from support.lab import chain, task
+from support.builders import chain, task
 
 TYPO = """\
 id: typo

@@ -1,7 +1,6 @@
 from chainwright.compiler.graph import mermaid
 from chainwright.starter.trails import path_taken
-from support.lab import after, chain, chat, task
-from support.trees import down
+from support.builders import after, chain, chat, down, task
 
 LOOP = chain(
     task("spin", branches=[after("spin->spin", 2, "talk")], goto="spin"),
@@ -10,11 +9,11 @@ LOOP = chain(
 )
 
 
-async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, lab):
-    lab.write("workflows/loop.json", LOOP)
-    lab.model.script(down())
-    await lab.ask(run := await lab.start("loop"))
-    lab.write("workflows/loop.json", chain(task("other")))
+async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, project):
+    project.write("workflows/loop.json", LOOP)
+    project.model.script(down())
+    await project.ask(run := await project.start("loop"))
+    project.write("workflows/loop.json", chain(task("other")))
 
     assert [line.strip() for line in (await cli("graph", "--run", run)).out.splitlines()[6:]] == [
         "start ==> t0",
@@ -31,20 +30,20 @@ async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, lab):
     ]
 
 
-async def test_a_failure_is_marked_until_a_retry_gets_past_it_and_a_fork_begins_at_its_task(lab):
+async def test_a_failure_is_marked_until_a_retry_gets_past_it_and_a_fork_begins_at_its_task(project):
     async def drawn(run):
-        await lab.result(run)
-        return mermaid(*await path_taken(lab.client._lookout, run))
+        await project.result(run)
+        return mermaid(*await path_taken(project.client._lookout, run))
 
-    lab.write("workflows/two.json", chain(task("first", goto="talk"), chat("talk")))
-    lab.model.script(down(), {"content": "Hi"}, {"content": "Ho"})
-    run = await lab.start("two")
+    project.write("workflows/two.json", chain(task("first", goto="talk"), chat("talk")))
+    project.model.script(down(), {"content": "Hi"}, {"content": "Ho"})
+    run = await project.start("two")
 
     assert "class t1 failed" in await drawn(run)
-    await lab.client.retry(run)
+    await project.client.retry(run)
     assert "t0 ==> t1\n    t1 ==> finish" in (retried := await drawn(run))
     assert "failed" not in retried
-    assert "start ==> t1\n    t0 --> t1\n    t1 ==> finish" in await drawn(await lab.client.fork(run, "talk"))
+    assert "start ==> t1\n    t0 --> t1\n    t1 ==> finish" in await drawn(await project.client.fork(run, "talk"))
 
 
 async def test_the_command_takes_a_chain_or_a_run(alone):

@@ -14,8 +14,9 @@ import pytest
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.starter.embedded import Embedded
-from support.lab import Lab, agent, calls, chain, chat, is_running, until
+from support.builders import agent, calls, chain, chat
 from support.model_server import ModelServer
+from support.project import ProjectHarness, is_running, until
 
 pytestmark = pytest.mark.long
 
@@ -32,7 +33,7 @@ async def embedded(alone):
 def project(alone):
     shutil.rmtree(alone.folder)
     with ModelServer() as model:
-        yield Lab(alone.folder, model)
+        yield ProjectHarness(alone.folder, model)
 
 
 async def kill_everything(embedded):

@@ -9,10 +9,10 @@ from support.tasks import COOLING, request
 pytestmark = pytest.mark.long
 
 
-async def test_a_loggers_file_is_fitted_reported_and_checked(cli, lab):
-    lab.write("task.json", request(COOLING, inputs={"method": "rk4", "time_step_s": 1}))
+async def test_a_loggers_file_is_fitted_reported_and_checked(cli, project):
+    project.write("task.json", request(COOLING, inputs={"method": "rk4", "time_step_s": 1}))
     rows = [f"{t};{27 + 60 * math.exp(-0.02 * t):.2f}".replace(".", ",") for t in range(0, 300, 10)]
-    (lab.root / "log 1.csv").write_text("\r\n".join(["Time (s);Temperature (°C)", *rows]), encoding="utf-16")
+    (project.root / "log 1.csv").write_text("\r\n".join(["Time (s);Temperature (°C)", *rows]), encoding="utf-16")
 
     record = (await cli("run", "task.json", "--measurements", "log 1.csv", "--json")).json
     assert (record["status"], record["envelope"]["status"]) == ("COMPLETED", "COMPLETED")
@@ -22,7 +22,7 @@ async def test_a_loggers_file_is_fitted_reported_and_checked(cli, lab):
     await cli("report", "--check", "page.html")
     evidence = (await cli("report", record["id"], "--json")).json
     evidence["results"][0]["experiment"]["outputs"]["final_temperature_c"] += 0.001
-    lab.write("doctored.json", evidence)
+    project.write("doctored.json", evidence)
     await cli("report", "--check", "doctored.json", code=1)
 
 

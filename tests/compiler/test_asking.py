@@ -3,7 +3,7 @@ import pytest
 from chainwright.compiler.graph import mermaid
 from chainwright.schemas import limits
 from chainwright.schemas.plan import END, Gate, Question
-from support.chains import branch, compiled, counter, errors, task, warnings
+from support.compiling import branch, compiled, counter, errors, task, warnings
 
 DAY = 24 * 3600
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"

@@ -13,9 +13,9 @@ from chainwright.compiler.graph import mermaid
 from chainwright.schemas.chain import SCHEMA_FILE, Section, json_schema
 from chainwright.schemas.plan import Plan
 from support.cases import chain_cases
-from support.chains import branch, task
+from support.compiling import branch, task
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "chain-format.md").read_text("utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs/reference/chain-format.md").read_text("utf-8")
 EXAMPLES = re.findall(r"^```(json|yaml)\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 CASES = chain_cases()
 SCHEMA = Draft202012Validator(json_schema())

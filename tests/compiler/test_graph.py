@@ -2,7 +2,7 @@ import re
 
 from chainwright.compiler.graph import mermaid
 from chainwright.schemas.plan import Callee, Extraction, Plan, Task, ToolStep
-from support.chains import branch, compiled, counter, task
+from support.compiling import branch, compiled, counter, task
 
 
 def test_a_chain_is_drawn_with_its_conditions_and_failure_moves():

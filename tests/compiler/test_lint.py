@@ -1,6 +1,6 @@
 import pytest
 
-from support.chains import branch, compiled, errors, task, warnings
+from support.compiling import branch, compiled, errors, task, warnings
 
 CHAT, EXECUTE = "chat_completion", "execute_tool_calls"
 

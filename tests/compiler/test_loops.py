@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chainwright.schemas import limits
-from support.chains import branch, compiled, counter, task
+from support.compiling import branch, compiled, counter, task
 
 
 def loops(*tasks):

@@ -2,7 +2,7 @@ import pytest
 
 from chainwright.schemas.chain import ExecuteConfig, TaskDefinition
 from chainwright.schemas.plan import Branch, DataTemplate, ModelUse, RetryRules, Task, ToolName, ToolScope
-from support.chains import compiled, counter, task
+from support.compiling import compiled, counter, task
 
 
 def lowered(handler="noop", *branches, **fields):

@@ -13,7 +13,7 @@ from chainwright.schemas.errors import InvalidChainError
 from chainwright.schemas.plan import Gate
 from chainwright.schemas.policy import SCHEMA_FILE, Policy, json_schema
 
-PAGE = Path(__file__).parents[2] / "docs" / "policy.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/policy.md"
 EXAMPLES = re.findall(r"```json\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
 
 

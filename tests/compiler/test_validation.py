@@ -4,7 +4,7 @@ from chainwright.compiler.formats import compile_definition
 from chainwright.compiler.report import MOST_FINDINGS
 from chainwright.schemas import limits
 from chainwright.schemas.errors import InvalidChainError
-from support.chains import branch, compiled, counter, errors, task, warnings
+from support.compiling import branch, compiled, counter, errors, task, warnings
 
 MALFORMED = {(None, "malformed")}
 

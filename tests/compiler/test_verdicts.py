@@ -8,7 +8,7 @@ from chainwright.compiler import templates
 from chainwright.compiler.edits import why_edit_is_lost
 from chainwright.runtime.journal import RunState
 from chainwright.schemas.values import Handle, Value
-from support.chains import branch, compiled, counter, task
+from support.compiling import branch, compiled, counter, task
 
 PAY = task("pay", "tools")
 BOTH = {"amount": "{{.input.amount}}", "to": "{{.input.to}}"}

@@ -12,16 +12,16 @@ ANY_STRING = {"any_string": True}
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_the_case_holds(name, lab):
+async def test_the_case_holds(name, project):
     case, expect = CASES[name], CASES[name]["expect"]
-    (lab.root / "tools" / "probe.py").unlink()
+    (project.root / "tools" / "probe.py").unlink()
     for path, text in {".kerf": "", **case["files"]}.items():
-        (lab.root / path).parent.mkdir(parents=True, exist_ok=True)
-        (lab.root / path).write_bytes(text.encode())
-    lab.model.script(*map(scripted, case["model_script"]))
+        (project.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (project.root / path).write_bytes(text.encode())
+    project.model.script(*map(scripted, case["model_script"]))
 
     try:
-        record = await lab.run(case["workflow"], case["input"])
+        record = await project.run(case["workflow"], case["input"])
     except RefusedError:
         if "result" in expect:
             raise
@@ -32,7 +32,7 @@ async def test_the_case_holds(name, lab):
         else:
             assert (record.status, record.error_kind) == ("FAILED", "task"), record.output or record.error
 
-    prompts = ["\n".join(each["content"] for each in request.body["messages"]) for request in lab.model.requests]
+    prompts = ["\n".join(each["content"] for each in request.body["messages"]) for request in project.model.requests]
     assert len(prompts) == expect["model_calls"] <= len(case["model_script"])
     assert [text for text in expect["prompt_contains"] for prompt in prompts if text not in prompt] == []
 

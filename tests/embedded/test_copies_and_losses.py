@@ -7,8 +7,9 @@ import pytest
 from temporalio.client import Client
 
 from chainwright.schemas.errors import UnavailableError
+from support.builders import chain, probe, task
 from support.command import EXECUTABLE, Command
-from support.lab import PROBE, chain, probe, task, until
+from support.project import PROBE, until
 
 pytestmark = pytest.mark.long
 

@@ -7,99 +7,99 @@ import threading
 import pytest
 
 from chainwright.schemas import InvalidChainError, RefusedError, limits
-from support.lab import chain, chat, gated, is_running, kill, path_of, probe, task, until
-from support.trees import call, each, outputs, said
+from support.builders import call, chain, chat, each, gated, outputs, path_of, probe, said, task
+from support.project import is_running, kill, until
 
 
 @pytest.fixture
-def lab(lab):
-    lab.write("workflows/leaf.json", chain(probe()))
-    return lab
+def project(project):
+    project.write("workflows/leaf.json", chain(probe()))
+    return project
 
 
-async def test_a_callee_gets_the_input_and_vars_and_gives_its_output_and_usage(lab):
-    lab.write("workflows/greet.yaml", chain(chat(prompt_template="{{var:word}} {{var:name}}: {{.input}}")))
-    lab.model.script({"content": "hello back"})
+async def test_a_callee_gets_the_input_and_vars_and_gives_its_output_and_usage(project):
+    project.write("workflows/greet.yaml", chain(chat(prompt_template="{{var:word}} {{var:name}}: {{.input}}")))
+    project.model.script({"content": "hello back"})
     caller = chain(call("greet", own={"name": "{{ .input | upper }}"}, goto="after"), task("after"))
 
-    record = await lab.run(caller, "ana", vars={"word": "Hi", "name": "nobody"})
+    record = await project.run(caller, "ana", vars={"word": "Hi", "name": "nobody"})
 
-    assert said(lab.model.requests[0]) == "Hi ANA: ana"
+    assert said(project.model.requests[0]) == "Hi ANA: ana"
     assert (record.output_type, record.output["messages"][-1]["content"]) == ("chat_history", "hello back")
     assert (path_of(record)[0], record.steps[0].usage.model_calls) == (("sub", 0, "completed"), 1)
-    assert (await lab.client.status(record.steps[0].child)).status == "COMPLETED"
+    assert (await project.client.status(record.steps[0].child)).status == "COMPLETED"
 
     async def listed():
-        return [run.id for run in await lab.client.runs(limit=500) if run.id.startswith(record.id)]
+        return [run.id for run in await project.client.runs(limit=500) if run.id.startswith(record.id)]
 
     assert await until(listed) == [record.id]
 
 
-async def test_a_callee_can_be_a_kerf_workflow_or_a_simulation_task(lab):
-    lab.write("workflows/tidy.json", {"tool_chain": [{"tool": "normalize_text"}]})
-    lab.write("workflows/cool.json", {"objective": "Cool", "domain": "SCIENTIFIC_DISCOVERY"})
+async def test_a_callee_can_be_a_kerf_workflow_or_a_simulation_task(project):
+    project.write("workflows/tidy.json", {"tool_chain": [{"tool": "normalize_text"}]})
+    project.write("workflows/cool.json", {"objective": "Cool", "domain": "SCIENTIFIC_DISCOVERY"})
 
-    assert (await lab.run(chain(call("tidy")), " a   b ")).output == {"output": "a b"}
-    record = await lab.run(chain(each("cool", errors="collect")), [{"method": "rk4"}, {"method": "guess"}])
+    assert (await project.run(chain(call("tidy")), " a   b ")).output == {"output": "a b"}
+    record = await project.run(chain(each("cool", errors="collect")), [{"method": "rk4"}, {"method": "guess"}])
     assert record.output[0]["output"]["status"] == "COMPLETED"
     assert "inputs.method" in record.output[1]["error"]
 
 
-async def test_callees_are_checked_with_their_caller(lab):
-    lab.write("workflows/middle.json", chain(call("broken")))
-    lab.write("workflows/broken.json", chain(task("a", goto="nowhere")))
-    lab.write("workflows/needy.json", chain(task("a", prompt_template="{{var:team}}")))
+async def test_callees_are_checked_with_their_caller(project):
+    project.write("workflows/middle.json", chain(call("broken")))
+    project.write("workflows/broken.json", chain(task("a", goto="nowhere")))
+    project.write("workflows/needy.json", chain(task("a", prompt_template="{{var:team}}")))
 
     with pytest.raises(InvalidChainError, match=r"broken\.json:1:\d+.*nowhere"):
-        await lab.client.start(chain(call("middle")))
+        await project.client.start(chain(call("middle")))
     with pytest.raises(InvalidChainError, match='no workflow "leef"; did you mean "leaf"'):
-        await lab.client.start(chain(each("leef")))
+        await project.client.start(chain(each("leef")))
     with pytest.raises(InvalidChainError, match="no workflow"):
-        await lab.client.start(chain(call("../chainwright.toml")))
-    record = await lab.run(chain(probe(goto="sub"), call("needy")))
-    assert (record.error_kind, 'the workflow "needy" cannot run' in record.error, lab.calls) == ("setup", True, [])
+        await project.client.start(chain(call("../chainwright.toml")))
+    record = await project.run(chain(probe(goto="sub"), call("needy")))
+    assert (record.error_kind, 'the workflow "needy" cannot run' in record.error, project.calls) == ("setup", True, [])
 
 
-async def test_callees_and_the_policy_are_pinned_with_their_caller(lab):
-    run = await lab.start(chain(probe(args={"until": "go"}, goto="sub"), call("leaf")))
-    await lab.call(1)
-    lab.write("workflows/leaf.json", chain(task("other", "raise_error")))
-    lab.write("policy.json", {"default_action": "deny"})
-    lab.write("go", "")
+async def test_callees_and_the_policy_are_pinned_with_their_caller(project):
+    run = await project.start(chain(probe(args={"until": "go"}, goto="sub"), call("leaf")))
+    await project.call(1)
+    project.write("workflows/leaf.json", chain(task("other", "raise_error")))
+    project.write("policy.json", {"default_action": "deny"})
+    project.write("go", "")
 
-    assert ((await lab.result(run)).output, len(lab.calls)) == ("done", 2)
+    assert ((await project.result(run)).output, len(project.calls)) == ("done", 2)
 
 
-async def test_recursion_ends_at_the_depth_limit(lab):
-    lab.write("workflows/again.json", chain(probe(goto="sub"), call("again")))
+async def test_recursion_ends_at_the_depth_limit(project):
+    project.write("workflows/again.json", chain(probe(goto="sub"), call("again")))
 
-    record = await lab.run("again", id="r" * limits.RUN_ID_BYTES)
+    record = await project.run("again", id="r" * limits.RUN_ID_BYTES)
 
-    assert (record.status, len(lab.calls)) == ("FAILED", limits.CALL_DEPTH + 1)
+    assert (record.status, len(project.calls)) == ("FAILED", limits.CALL_DEPTH + 1)
     assert "calls may nest 10 deep" in record.error
 
 
-async def test_a_callees_failure_is_a_failed_attempt_and_its_tools_see_the_same_key_again(lab):
-    record = await lab.run(chain(call("leaf", retry_on_failure=1, on_failure="mend"), task("mend")), {"fail": "no"})
+async def test_a_callees_failure_is_a_failed_attempt_and_its_tools_see_the_same_key_again(project):
+    record = await project.run(chain(call("leaf", retry_on_failure=1, on_failure="mend"), task("mend")), {"fail": "no"})
 
     assert path_of(record) == [("sub", 0, None), ("sub", 1, None), ("mend", 0, "noop")]
     assert "no" in record.steps[0].error
-    assert (len(lab.calls), len({each["key"] for each in lab.calls})) == (2, 1)
+    assert (len(project.calls), len({each["key"] for each in project.calls})) == (2, 1)
 
 
-async def test_a_map_keeps_to_its_concurrency_and_collects_errors_in_input_order(lab):
+async def test_a_map_keeps_to_its_concurrency_and_collects_errors_in_input_order(project):
     items = [{"until": "go", "give": "first"}, {"fail": "boom"}, {"until": "go", "give": 3}, {"give": [4]}]
-    run = await lab.start(chain(each("leaf", concurrency=2, errors="collect")), items)
-    await lab.call(3)
+    run = await project.start(chain(each("leaf", concurrency=2, errors="collect")), items)
+    await project.call(3)
 
     async def progress():
-        return (await lab.client.status(run)).progress == "1 of 4 items, 1 failed"
+        return (await project.client.status(run)).progress == "1 of 4 items, 1 failed"
 
     await until(progress)
-    assert len(lab.calls) == 3
-    lab.write("go", "")
+    assert len(project.calls) == 3
+    project.write("go", "")
 
-    record = await lab.result(run)
+    record = await project.result(run)
     assert [(each["index"], each["input"], each["ok"]) for each in record.output] == [
         (index, item, index != 1) for index, item in enumerate(items)
     ]
@@ -107,150 +107,152 @@ async def test_a_map_keeps_to_its_concurrency_and_collects_errors_in_input_order
     assert "boom" in record.output[1]["error"]
     (warning,) = record.warnings
     failed = re.fullmatch(r'item 1 of "each" failed; see `chainwright status (\S+)`', warning)[1]
-    assert "boom" in (await lab.client.status(failed)).error
-    assert len({each["key"] for each in lab.calls}) == 4
+    assert "boom" in (await project.client.status(failed)).error
+    assert len({each["key"] for each in project.calls}) == 4
 
 
-async def test_a_map_takes_a_list_even_an_empty_one(lab):
-    empty = await lab.run(chain(each("leaf")), [])
+async def test_a_map_takes_a_list_even_an_empty_one(project):
+    empty = await project.run(chain(each("leaf")), [])
 
     assert (empty.output, empty.steps[0].eval) == ([], "ok")
-    assert "map takes a list, not an object" in (await lab.run(chain(each("leaf")), {"a": 1})).error
-    assert "up to 100,000 items" in (await lab.run(chain(each("leaf")), [0] * (limits.MAP_ITEMS + 1))).error
+    assert "map takes a list, not an object" in (await project.run(chain(each("leaf")), {"a": 1})).error
+    assert "up to 100,000 items" in (await project.run(chain(each("leaf")), [0] * (limits.MAP_ITEMS + 1))).error
 
 
-async def test_failing_fast_cancels_the_others_and_starts_no_more(lab):
+async def test_failing_fast_cancels_the_others_and_starts_no_more(project):
     items = [{"until": "go"}, {"until": "now", "fail": "boom"}, {}]
-    run = await lab.start(chain(each("leaf", concurrency=2)), items)
-    await lab.call(2)
-    lab.write("now", "")
+    run = await project.start(chain(each("leaf", concurrency=2)), items)
+    await project.call(2)
+    project.write("now", "")
 
-    record = await lab.result(run)
+    record = await project.result(run)
 
-    assert ("item 1: in the run " in record.error, "boom" in record.error, len(lab.calls)) == (True, True, 2)
-    waiting = next(each for each in lab.calls if each["input"] == items[0])
+    assert ("item 1: in the run " in record.error, "boom" in record.error, len(project.calls)) == (True, True, 2)
+    waiting = next(each for each in project.calls if each["input"] == items[0])
     await until(lambda: not is_running(waiting["pid"]), "the tool to be killed")
 
 
-async def test_a_cancel_reaches_the_whole_tree_and_a_retry_keeps_what_had_finished(lab):
-    lab.write("workflows/read.json", chain(probe(tool="read")))
-    lab.write("workflows/middle.json", chain(probe(goto="sub", **{"with": {}}), call("read", input_var="input")))
-    run = await lab.start(chain(each("middle", concurrency=1)), [{}, {"give": "late", "until": "go"}])
-    waiting = await lab.call(4)
-    await lab.client.cancel(run)
+async def test_a_cancel_reaches_the_whole_tree_and_a_retry_keeps_what_had_finished(project):
+    project.write("workflows/read.json", chain(probe(tool="read")))
+    project.write("workflows/middle.json", chain(probe(goto="sub", **{"with": {}}), call("read", input_var="input")))
+    run = await project.start(chain(each("middle", concurrency=1)), [{}, {"give": "late", "until": "go"}])
+    waiting = await project.call(4)
+    await project.client.cancel(run)
 
-    record = await lab.result(run)
+    record = await project.result(run)
     assert (record.status, record.usage.tool_calls) == ("CANCELLED", 3)
     await until(lambda: not is_running(waiting["pid"]), "the tool to be killed")
-    lab.write("go", "")
-    await lab.client.retry(run)
-    assert (outputs(await lab.result(run)), len(lab.calls)) == (["done", "late"], 5)
+    project.write("go", "")
+    await project.client.retry(run)
+    assert (outputs(await project.result(run)), len(project.calls)) == (["done", "late"], 5)
 
 
-async def test_the_asks_of_callees_are_in_the_inbox_and_in_their_callers_record(lab):
-    lab.write("policy.json", gated())
-    lab.write("workflows/middle.json", chain(call("leaf")))
-    run = await lab.start(chain(each("middle")), [{"give": 1}, {"give": 2}])
+async def test_the_asks_of_callees_are_in_the_inbox_and_in_their_callers_record(project):
+    project.write("policy.json", gated())
+    project.write("workflows/middle.json", chain(call("leaf")))
+    run = await project.start(chain(each("middle")), [{"give": 1}, {"give": 2}])
 
     async def both():
-        record = await lab.client.status(run)
-        inbox = {ask.id for ask in await lab.client.approvals() if ask.run_id.startswith(run)}
+        record = await project.client.status(run)
+        inbox = {ask.id for ask in await project.client.approvals() if ask.run_id.startswith(run)}
         return len(inbox) == 2 and {ask.id for ask in record.approvals} == inbox and record
 
     record = await until(both)
     assert record.status == "WAITING_APPROVAL"
     for ask in record.approvals:
-        await lab.client.answer(ask.id, "approve")
-    assert outputs(await lab.result(run)) == [1, 2]
+        await project.client.answer(ask.id, "approve")
+    assert outputs(await project.result(run)) == [1, 2]
     with pytest.raises(RefusedError, match="is a callee; retry its caller"):
-        await lab.client.retry(record.approvals[0].run_id)
+        await project.client.retry(record.approvals[0].run_id)
 
 
-async def test_a_long_map_continues_as_new_between_items(lab):
-    lab.configure(history_events=20)
+async def test_a_long_map_continues_as_new_between_items(project):
+    project.configure(history_events=20)
 
-    record = await lab.run(chain(each("leaf", concurrency=3)), [{"give": n} for n in range(20)])
+    record = await project.run(chain(each("leaf", concurrency=3)), [{"give": n} for n in range(20)])
 
-    assert (outputs(record), len(lab.calls)) == (list(range(20)), 20)
-    assert len(await lab.histories(record.id)) > 1
+    assert (outputs(record), len(project.calls)) == (list(range(20)), 20)
+    assert len(await project.histories(record.id)) > 1
 
 
-async def test_a_map_that_waits_to_continue_as_new_says_so(lab):
-    lab.configure(history_events=20)
-    run = await lab.start(chain(each("leaf", concurrency=2)), [{"until": "go"}, *[{}] * 11])
+async def test_a_map_that_waits_to_continue_as_new_says_so(project):
+    project.configure(history_events=20)
+    run = await project.start(chain(each("leaf", concurrency=2)), [{"until": "go"}, *[{}] * 11])
 
     async def held_up():
-        return ((await lab.client.status(run)).progress or "").endswith("the next start when the 1 running has ended")
+        return ((await project.client.status(run)).progress or "").endswith(
+            "the next start when the 1 running has ended"
+        )
 
     await until(held_up)
-    lab.write("go", "")
-    assert outputs(await lab.result(run)) == ["done"] * 12
+    project.write("go", "")
+    assert outputs(await project.result(run)) == ["done"] * 12
 
 
 @pytest.mark.long
-async def test_200_items_at_once_with_large_vars_and_long_errors(lab):
-    lab.write("workflows/stop.json", chain(task("stop", "raise_error", prompt_template="{{var:why}}")))
+async def test_200_items_at_once_with_large_vars_and_long_errors(project):
+    project.write("workflows/stop.json", chain(task("stop", "raise_error", prompt_template="{{var:why}}")))
 
-    record = await lab.run(
+    record = await project.run(
         chain(each("stop", concurrency=200, errors="collect")), [0] * 200, vars={"why": "é" * 50_000}
     )
 
     assert ["é" * 500 in item["error"] for item in record.output] == [True] * 200
-    histories = await lab.histories(record.id)
+    histories = await project.histories(record.id)
     assert max(sum(event.ByteSize() for event in history.events) for history in histories) < 10 * limits.MIB
     starts = (event.start_child_workflow_execution_initiated_event_attributes for event in histories[0].events)
     assert {start.workflow_task_timeout.seconds for start in starts if start.workflow_id} == {30}
 
 
 @pytest.mark.long
-async def test_items_that_end_in_reverse_order_around_a_kill_give_the_same_output(lab):
-    lab.write("workflows/ask.json", chain(chat(goto="last"), task("last", prompt_template="{{ .input }}!")))
+async def test_items_that_end_in_reverse_order_around_a_kill_give_the_same_output(project):
+    project.write("workflows/ask.json", chain(chat(goto="last"), task("last", prompt_template="{{ .input }}!")))
     holds = {name: threading.Event() for name in "abc"}
-    lab.model.respond = lambda request: {"content": "ok", "hold": holds[said(request)]}
-    worker = await lab.spawn()
-    run = await lab.start(chain(each("ask")), list("abc"))
-    await lab.requests(3)
+    project.model.respond = lambda request: {"content": "ok", "hold": holds[said(request)]}
+    worker = await project.spawn()
+    run = await project.start(chain(each("ask")), list("abc"))
+    await project.requests(3)
     holds["c"].set()
 
     async def one_ended():
-        return (await lab.client.status(run)).progress == "1 of 3 items"
+        return (await project.client.status(run)).progress == "1 of 3 items"
 
     await until(one_ended)
     kill(worker)
-    await lab.spawn()
-    await lab.requests(5)
+    await project.spawn()
+    await project.requests(5)
     holds["b"].set()
-    await until(lambda: sum(request.answered.is_set() for request in lab.model.requests[3:]) == 1)
+    await until(lambda: sum(request.answered.is_set() for request in project.model.requests[3:]) == 1)
     holds["a"].set()
 
-    assert outputs(await lab.result(run)) == ["a!", "b!", "c!"]
-    assert sorted(map(said, lab.model.requests)) == list("aabbc")
+    assert outputs(await project.result(run)) == ["a!", "b!", "c!"]
+    assert sorted(map(said, project.model.requests)) == list("aabbc")
 
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-async def test_2000_items_stay_within_temporals_limits_and_a_kill_repeats_no_finished_one(lab):
-    lab.write("workflows/read.json", chain(probe(tool="read")))
-    worker = await lab.spawn()
-    run = await lab.start(chain(each("read", concurrency=16)), [{"give": n} for n in range(2_000)])
+async def test_2000_items_stay_within_temporals_limits_and_a_kill_repeats_no_finished_one(project):
+    project.write("workflows/read.json", chain(probe(tool="read")))
+    worker = await project.spawn()
+    run = await project.start(chain(each("read", concurrency=16)), [{"give": n} for n in range(2_000)])
     for count in range(100, 1_001, 100):
-        await lab.call(count)
+        await project.call(count)
     kill(worker)
     finished = {
         json.loads(file.read_bytes().splitlines()[-1])["value"].get("inline")
-        for file in lab.store.glob("calls/*/*")
+        for file in project.store.glob("calls/*/*")
         if not file.suffix and not file.name.startswith(".")
     }
-    before = len(lab.calls)
-    await lab.spawn()
+    before = len(project.calls)
+    await project.spawn()
 
-    record = await lab.client.result(run)
+    record = await project.client.result(run)
 
     assert outputs(record) == list(range(2_000))
     assert len(finished) > 950
-    assert finished.isdisjoint(each["input"]["give"] for each in lab.calls[before:])
-    assert len(lab.calls) - 2_000 <= record.usage.repeated_calls <= 16
-    histories = await lab.histories(run)
+    assert finished.isdisjoint(each["input"]["give"] for each in project.calls[before:])
+    assert len(project.calls) - 2_000 <= record.usage.repeated_calls <= 16
+    histories = await project.histories(run)
     # Temporal warns at 10,240 events or 10 MB.
     assert max(len(history.events) for history in histories) < 5_000
     assert max(sum(event.ByteSize() for event in history.events) for history in histories) < 4 * limits.MIB

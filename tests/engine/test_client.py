@@ -6,7 +6,7 @@ import chainwright.schemas
 import chainwright.starter
 import chainwright.worker
 from chainwright.schemas import InvalidChainError, RefusedError, RunNotFoundError
-from support.lab import chain, probe, task
+from support.builders import chain, probe, task
 
 
 def test_the_public_names_are_these_for_good():
@@ -36,25 +36,25 @@ def test_the_public_names_are_these_for_good():
     ],
     ids=["object", "too large", "not an int", "no such type", "no such role", "a number in vars", "id"],
 )
-async def test_bad_input_is_refused_with_its_cause(lab, given, options, message):
+async def test_bad_input_is_refused_with_its_cause(project, given, options, message):
     with pytest.raises(RefusedError, match=message):
-        await lab.client.start(chain(task("only")), given, **options)
+        await project.client.start(chain(task("only")), given, **options)
 
 
-async def test_a_typo_in_a_goto_is_refused_before_a_workflow_starts(lab):
+async def test_a_typo_in_a_goto_is_refused_before_a_workflow_starts(project):
     with pytest.raises(InvalidChainError, match='"finish"'):
-        await lab.client.start(chain(task("first", goto="finsh"), task("finish")), id=lab.queue)
+        await project.client.start(chain(task("first", goto="finsh"), task("finish")), id=project.queue)
     with pytest.raises(RunNotFoundError):
-        await lab.client.status(lab.queue)
+        await project.client.status(project.queue)
 
 
-async def test_watch_shows_each_step_as_it_ends(lab):
-    run = await lab.start(chain(task("first", goto="probe"), probe(args={"until": "go"})))
+async def test_watch_shows_each_step_as_it_ends(project):
+    run = await project.start(chain(task("first", goto="probe"), probe(args={"until": "go"})))
     seen = []
-    async for record in lab.client.watch(run):
+    async for record in project.client.watch(run):
         seen.append((record.status, record.task, len(record.steps)))
         if record.task == "probe":
-            lab.write("go", "")
+            project.write("go", "")
 
     assert ("EXECUTING", "probe", 1) in seen
     assert seen[-1] == ("COMPLETED", None, 2)

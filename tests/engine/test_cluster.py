@@ -12,8 +12,9 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from chainwright.schemas import RefusedError
 from chainwright.worker import open_worker
+from support.builders import chain, probe, task
 from support.command import EXECUTABLE, Command
-from support.lab import chain, probe, task, until
+from support.project import until
 from support.tls_front import TlsFront
 
 pytestmark = pytest.mark.long
@@ -43,28 +44,28 @@ async def test_a_worker_aimed_at_a_closed_port_exits_with_advice(program, tmp_pa
 
 
 @either_worker
-async def test_a_worker_aimed_at_a_missing_namespace_exits_with_advice(program, lab):
-    ended = await Command(lab.root, program)(code=1, TEMPORAL_NAMESPACE="absent")
+async def test_a_worker_aimed_at_a_missing_namespace_exits_with_advice(program, project):
+    ended = await Command(project.root, program)(code=1, TEMPORAL_NAMESPACE="absent")
 
     assert '"absent"' in ended.err
     assert "create the namespace" in ended.err
 
 
-async def test_a_run_with_no_worker_says_so_and_completes_when_one_comes(lab):
-    cli = Command(lab.root)
-    lab.write("workflows/pay.json", chain(probe(args={"give": "paid"})))
+async def test_a_run_with_no_worker_says_so_and_completes_when_one_comes(project):
+    cli = Command(project.root)
+    project.write("workflows/pay.json", chain(probe(args={"give": "paid"})))
 
     async with cli.start("run", "pay") as run:
-        await run.says(f'no worker is polling the task queue "{lab.queue}"')
+        await run.says(f'no worker is polling the task queue "{project.queue}"')
         async with cli.start("worker") as worker:
             assert (await run.end()).exits(0).out == "paid\n"
             worker.process.send_signal(signal.SIGTERM)
             (await worker.end()).exits(0)
 
 
-async def test_every_request_of_command_and_worker_has_tls_and_the_key(lab, temporal, tmp_path):
-    cli, front = Command(lab.root), TlsFront(tmp_path)
-    lab.write("workflows/pay.json", chain(probe(args={"give": "paid"})))
+async def test_every_request_of_command_and_worker_has_tls_and_the_key(project, temporal, tmp_path):
+    cli, front = Command(project.root), TlsFront(tmp_path)
+    project.write("workflows/pay.json", chain(probe(args={"give": "paid"})))
 
     async with (
         front.passing_to(temporal.address) as variables,
@@ -110,30 +111,30 @@ async def test_a_worker_whose_key_is_refused_exits_and_does_not_show_it(tmp_path
     assert KEY not in ended.err + ended.out
 
 
-async def test_a_run_whose_workflow_task_keeps_failing_shows_why_and_is_not_lost(lab):
+async def test_a_run_whose_workflow_task_keeps_failing_shows_why_and_is_not_lost(project):
     other = Worker(
-        await lab.temporal(),
-        task_queue=lab.queue,
+        await project.temporal(),
+        task_queue=project.queue,
         workflows=[OtherRelease],
         workflow_runner=UnsandboxedWorkflowRunner(),
     )
-    lab.write("workflows/echo.json", chain(task("echo")))
+    project.write("workflows/echo.json", chain(task("echo")))
 
     async with other:
-        ran = await Command(lab.root)("run", "echo", "kept", "--id", lab.queue, code=1)
-    await lab.work()
+        ran = await Command(project.root)("run", "echo", "kept", "--id", project.queue, code=1)
+    await project.work()
 
     assert "this release cannot read the request" in ran.err
 
     async def output():
-        return (await lab.client.status(lab.queue)).output
+        return (await project.client.status(project.queue)).output
 
     assert await until(output, "the run's end") == "kept"
 
 
-async def test_open_worker_serves_a_project_from_another_program(lab):
-    async with open_worker(lab.root):
-        record = await lab.result(await lab.client.start(chain(probe(args={"give": "paid"}))))
+async def test_open_worker_serves_a_project_from_another_program(project):
+    async with open_worker(project.root):
+        record = await project.result(await project.client.start(chain(probe(args={"give": "paid"}))))
 
     assert record.output == "paid"
 
@@ -144,6 +145,6 @@ async def test_open_worker_needs_a_cluster(tmp_path):
             pass
 
 
-async def test_a_key_for_a_server_without_tls_gets_advice_on_tls(lab):
-    assert "TEMPORAL_TLS=false" in (await Command(lab.root)("runs", code=1, TEMPORAL_API_KEY=KEY)).err
-    await Command(lab.root)("runs", TEMPORAL_API_KEY=KEY, TEMPORAL_TLS="false")
+async def test_a_key_for_a_server_without_tls_gets_advice_on_tls(project):
+    assert "TEMPORAL_TLS=false" in (await Command(project.root)("runs", code=1, TEMPORAL_API_KEY=KEY)).err
+    await Command(project.root)("runs", TEMPORAL_API_KEY=KEY, TEMPORAL_TLS="false")

@@ -6,8 +6,7 @@ from chainwright.compiler.formats import compile_definition
 from chainwright.compiler.spending import unbounded_plans
 from chainwright.runtime.project import Project
 from chainwright.schemas import Budget, limits
-from support.lab import after, agent, calls, chain, chat, probe, task
-from support.trees import call, costing, each
+from support.builders import after, agent, call, calls, chain, chat, costing, each, probe, task
 
 LOOP = chain(chat(goto="chat", prompt_template="more"), id="loop")
 
@@ -19,71 +18,75 @@ def default(monkeypatch):
     return 6
 
 
-def always(lab, reply=None):
-    lab.model.respond = lambda _: reply or {"content": "ok"}
+def always(project, reply=None):
+    project.model.respond = lambda _: reply or {"content": "ok"}
 
 
-async def test_an_agent_loop_that_no_counter_bounds_stops_at_100_model_calls_and_a_retry_can_raise_that(lab):
-    always(lab, calls({}, tool="probe.read"))
-    record = await lab.run(agent())
-    assert (record.error_kind, len(lab.model.requests), "--max-model-calls" in record.error) == ("budget", 100, True)
+async def test_an_agent_loop_that_no_counter_bounds_stops_at_100_model_calls_and_a_retry_can_raise_that(project):
+    always(project, calls({}, tool="probe.read"))
+    record = await project.run(agent())
+    assert (record.error_kind, len(project.model.requests), "--max-model-calls" in record.error) == (
+        "budget",
+        100,
+        True,
+    )
 
-    await lab.client.retry(record.id, budget=Budget(model_calls=102))
-    assert (await lab.result(record.id)).usage.model_calls == len(lab.model.requests) == 102
+    await project.client.retry(record.id, budget=Budget(model_calls=102))
+    assert (await project.result(record.id)).usage.model_calls == len(project.model.requests) == 102
 
 
-async def test_a_budget_of_its_own_replaces_the_default(lab, default):
-    always(lab, costing(20))
+async def test_a_budget_of_its_own_replaces_the_default(project, default):
+    always(project, costing(20))
 
-    assert (await lab.run(LOOP, budget=Budget(tokens=200))).usage.model_calls == 10
+    assert (await project.run(LOOP, budget=Budget(tokens=200))).usage.model_calls == 10
 
 
 @pytest.mark.parametrize(
     "again", [call("rec", retry_on_failure=2), each("rec", errors="collect", **{"with": ["a", "b", "c"]})]
 )
-async def test_recursion_stops_at_the_default_for_the_whole_tree(lab, default, again):
-    always(lab)
-    lab.write("workflows/rec.json", chain(chat(goto=again["id"], prompt_template="go"), again))
-    record = await lab.run("rec")
+async def test_recursion_stops_at_the_default_for_the_whole_tree(project, default, again):
+    always(project)
+    project.write("workflows/rec.json", chain(chat(goto=again["id"], prompt_template="go"), again))
+    record = await project.run("rec")
 
-    assert (record.error_kind, record.usage.model_calls, len(lab.model.requests)) == ("budget", default, default)
+    assert (record.error_kind, record.usage.model_calls, len(project.model.requests)) == ("budget", default, default)
 
 
-async def test_recursion_that_asks_no_model_stops_at_a_limit_on_tool_calls(lab, monkeypatch):
+async def test_recursion_that_asks_no_model_stops_at_a_limit_on_tool_calls(project, monkeypatch):
     monkeypatch.setattr(limits, "RECURSIVE_TOOL_CALLS", 6)
-    lab.write("workflows/rec.json", chain(probe(goto="each"), each("rec", errors="collect", **{"with": [1, 2, 3]})))
-    record = await lab.run("rec")
+    project.write("workflows/rec.json", chain(probe(goto="each"), each("rec", errors="collect", **{"with": [1, 2, 3]})))
+    record = await project.run("rec")
 
-    assert (record.error_kind, "--max-tool-calls" in record.error, len(lab.calls)) == ("budget", True, 6)
-
-
-async def test_a_child_that_reaches_its_own_default_stops_its_parent_until_a_retry_raises_it(lab, default):
-    always(lab)
-    lab.write("workflows/loop.json", LOOP)
-    record = await lab.run(chain(each("loop", errors="collect")), ["a", "b"])
-    assert (record.error_kind, record.usage.model_calls, len(lab.model.requests)) == ("budget", 12, 12)
-
-    await lab.client.retry(record.id, budget=Budget(model_calls=15))
-    assert (await lab.result(record.id)).usage.model_calls == len(lab.model.requests) == 15
+    assert (record.error_kind, "--max-tool-calls" in record.error, len(project.calls)) == ("budget", True, 6)
 
 
-async def test_status_counts_what_running_children_have_used(lab):
-    always(lab)
-    lab.write("workflows/leaf.json", chain(chat(goto="probe"), probe(args={"until": "go"})))
-    lab.write("workflows/middle.json", chain(chat(goto="each"), each("leaf", **{"with": ["a", "b"]})))
-    run = await lab.start(chain(call("middle")))
-    await lab.call(2)
+async def test_a_child_that_reaches_its_own_default_stops_its_parent_until_a_retry_raises_it(project, default):
+    always(project)
+    project.write("workflows/loop.json", LOOP)
+    record = await project.run(chain(each("loop", errors="collect")), ["a", "b"])
+    assert (record.error_kind, record.usage.model_calls, len(project.model.requests)) == ("budget", 12, 12)
 
-    assert (await lab.client.status(run)).usage.model_calls == 3
-    lab.write("go", "")
-    assert (await lab.result(run)).usage.model_calls == 3
+    await project.client.retry(record.id, budget=Budget(model_calls=15))
+    assert (await project.result(record.id)).usage.model_calls == len(project.model.requests) == 15
 
 
-async def test_a_childs_warnings_and_a_replaced_tool_result_are_on_the_record(lab):
-    lab.model.script(calls({"bytes": 20_000}), {"content": "ok"})
-    lab.write("workflows/leaf.json", agent(token_limit=2_000))
-    record = await lab.run(chain(call("leaf")))
-    child = await lab.client.status(record.steps[0].child)
+async def test_status_counts_what_running_children_have_used(project):
+    always(project)
+    project.write("workflows/leaf.json", chain(chat(goto="probe"), probe(args={"until": "go"})))
+    project.write("workflows/middle.json", chain(chat(goto="each"), each("leaf", **{"with": ["a", "b"]})))
+    run = await project.start(chain(call("middle")))
+    await project.call(2)
+
+    assert (await project.client.status(run)).usage.model_calls == 3
+    project.write("go", "")
+    assert (await project.result(run)).usage.model_calls == 3
+
+
+async def test_a_childs_warnings_and_a_replaced_tool_result_are_on_the_record(project):
+    project.model.script(calls({"bytes": 20_000}), {"content": "ok"})
+    project.write("workflows/leaf.json", agent(token_limit=2_000))
+    record = await project.run(chain(call("leaf")))
+    child = await project.client.status(record.steps[0].child)
 
     (warning,) = child.steps[1].warnings
     assert "tool_result_too_large in place of a result of probe.work: it has 20,000 bytes" in warning

@@ -7,146 +7,147 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
-from support.lab import after, agent, calls, chain, chat, is_running, probe, reply_of, task, until, when
+from support.builders import after, agent, calls, chain, chat, probe, reply_of, task, when
+from support.project import is_running, until
 
 
-async def assert_no_workflow_task_failed(lab, run):
-    events = [event for history in await lab.histories(run) for event in history.events]
+async def assert_no_workflow_task_failed(project, run):
+    events = [event for history in await project.histories(run) for event in history.events]
     assert not [event for event in events if event.HasField("workflow_task_failed_event_attributes")]
 
 
-async def test_a_template_error_fails_the_run_and_not_its_workflow_task(lab):
-    record = await lab.run(chain(task("pick", prompt_template="{{ index .input.x 9 }}")), {"x": [1]})
+async def test_a_template_error_fails_the_run_and_not_its_workflow_task(project):
+    record = await project.run(chain(task("pick", prompt_template="{{ index .input.x 9 }}")), {"x": [1]})
 
     assert (record.status, record.error_kind, record.task) == ("FAILED", "chain", "pick")
     assert "prompt_template" in record.error
-    await assert_no_workflow_task_failed(lab, record.id)
+    await assert_no_workflow_task_failed(project, record.id)
 
 
-async def test_a_limit_of_one_step_ends_a_chain_of_two_calls_before_the_second(lab):
-    lab.configure(max_steps=1)
-    lab.model.script({"content": "One."}, {"content": "Two."})
-    record = await lab.run(chain(chat("one", goto="two"), chat("two")))
+async def test_a_limit_of_one_step_ends_a_chain_of_two_calls_before_the_second(project):
+    project.configure(max_steps=1)
+    project.model.script({"content": "One."}, {"content": "Two."})
+    record = await project.run(chain(chat("one", goto="two"), chat("two")))
 
     assert (record.status, record.error_kind, record.task) == ("FAILED", "step_limit", "two")
-    assert len(lab.model.requests) == 1
+    assert len(project.model.requests) == 1
 
 
-async def test_an_endless_loop_ends_at_the_step_limit(lab):
-    lab.configure(max_steps=1200)
-    record = await lab.run(chain(task("spin", goto="spin")))
+async def test_an_endless_loop_ends_at_the_step_limit(project):
+    project.configure(max_steps=1200)
+    record = await project.run(chain(task("spin", goto="spin")))
 
     assert (record.error_kind, len(record.steps)) == ("step_limit", 1200)
     assert "max_steps" in record.error
 
 
-async def test_retries_count_towards_the_step_limit(lab):
-    lab.configure(max_steps=30, history_events=20)
-    record = await lab.run(chain(task("never", "raise_error", retry_on_failure=10**9)))
+async def test_retries_count_towards_the_step_limit(project):
+    project.configure(max_steps=30, history_events=20)
+    record = await project.run(chain(task("never", "raise_error", retry_on_failure=10**9)))
 
     assert record.error_kind == "step_limit"
     assert [step.attempt for step in record.steps] == list(range(30))
 
 
-async def test_a_long_loop_continues_as_new_with_its_counters_variables_and_usage(lab):
-    lab.configure(history_events=50)
+async def test_a_long_loop_continues_as_new_with_its_counters_variables_and_usage(project):
+    project.configure(history_events=50)
     loop = probe("loop", branches=[after("loop->loop", 99, "last")], goto="loop", print="{{edge_count:loop->loop}}")
-    run = await lab.start(chain(loop, task("last", prompt_template="{{.input}} {{.loop}}")), id=lab.queue)
-    record = await lab.result(run)
+    run = await project.start(chain(loop, task("last", prompt_template="{{.input}} {{.loop}}")), id=project.queue)
+    record = await project.result(run)
 
     assert record.output == "hello done"
     assert record.prints == tuple(str(number) for number in range(100))
-    assert len({call["key"] for call in lab.calls}) == len(lab.calls) == record.usage.tool_calls == 100
-    histories = await lab.histories(run)
+    assert len({call["key"] for call in project.calls}) == len(project.calls) == record.usage.tool_calls == 100
+    histories = await project.histories(run)
     assert len(histories) > 5
     assert max(len(history.events) for history in histories) < 80
     assert record.started_at <= record.steps[0].ended_at
     # The memo and the search attributes outlive each execution.
-    assert await lab.start(chain(loop, task("last")), id=run) == run
+    assert await project.start(chain(loop, task("last")), id=run) == run
     query = f"WorkflowId = '{run}' AND ChainwrightChain = 'test' AND ChainwrightStatus = 'COMPLETED'"
-    temporal = await lab.temporal()
+    temporal = await project.temporal()
 
     async def indexed():
         return (await temporal.count_workflows(query)).count == 1
 
     await until(indexed)
-    assert [each.id for each in await lab.client.runs(limit=1000)].count(run) == 1
+    assert [each.id for each in await project.client.runs(limit=1000)].count(run) == 1
 
 
-async def test_a_cancel_sent_while_a_loop_continues_as_new_is_not_lost(lab):
-    lab.configure(history_events=20)
-    run = await lab.start(chain(probe("loop", tool="read", goto="loop")))
-    await lab.call(10)
+async def test_a_cancel_sent_while_a_loop_continues_as_new_is_not_lost(project):
+    project.configure(history_events=20)
+    run = await project.start(chain(probe("loop", tool="read", goto="loop")))
+    await project.call(10)
 
-    await lab.client.cancel(run)
+    await project.client.cancel(run)
 
-    assert (await lab.result(run)).status == "CANCELLED"
+    assert (await project.result(run)).status == "CANCELLED"
 
 
-async def test_a_three_way_route_visits_one_branch(lab):
-    lab.model.script({"content": "b"})
+async def test_a_three_way_route_visits_one_branch(project):
+    project.model.script({"content": "b"})
     router = task("pick", "route", branches=[when("equals", label, label) for label in "abc"])
-    record = await lab.run(chain(router, *(probe(label, args={"give": label}) for label in "abc")))
+    record = await project.run(chain(router, *(probe(label, args={"give": label}) for label in "abc")))
 
     assert [step.task for step in record.steps] == ["pick", "b"]
-    assert [call["args"]["give"] for call in lab.calls] == ["b"]
+    assert [call["args"]["give"] for call in project.calls] == ["b"]
 
 
-async def test_a_cancel_reaches_a_model_call_in_flight(lab):
-    lab.model.script({"hold": threading.Event()})
-    run = await lab.start(chain(task("first", goto="chat"), chat(on_failure="rescue"), task("rescue")))
-    request = await lab.requests(1)
+async def test_a_cancel_reaches_a_model_call_in_flight(project):
+    project.model.script({"hold": threading.Event()})
+    run = await project.start(chain(task("first", goto="chat"), chat(on_failure="rescue"), task("rescue")))
+    request = await project.requests(1)
 
-    await lab.client.cancel(run)
-    record = await lab.result(run)
+    await project.client.cancel(run)
+    record = await project.result(run)
 
     assert (record.status, [step.task for step in record.steps]) == ("CANCELLED", ["first"])
     await until(request.disconnected.is_set, "the connection to close")
 
 
-async def test_a_cancel_kills_a_tool_in_flight(lab):
-    run = await lab.start(chain(probe(args={"until": "go"}, retry_on_failure=3)))
-    call = await lab.call(1)
+async def test_a_cancel_kills_a_tool_in_flight(project):
+    run = await project.start(chain(probe(args={"until": "go"}, retry_on_failure=3)))
+    call = await project.call(1)
 
-    await lab.client.cancel(run)
+    await project.client.cancel(run)
 
-    assert (await lab.result(run)).status == "CANCELLED"
+    assert (await project.result(run)).status == "CANCELLED"
     await until(lambda: not is_running(call["pid"]), "the tool to be killed")
-    assert len(lab.calls) == 1
+    assert len(project.calls) == 1
 
 
-async def test_a_cancel_ends_a_backoff(lab):
-    lab.model.script({"error": {"status": 429, "message": "slow down", "headers": {"Retry-After": "3600"}}})
-    run = await lab.start(chain(chat(config={"retry_policy": {"max_attempts": 2, "initial_backoff": "1ms"}})))
-    await lab.notice(run, "slow down")
+async def test_a_cancel_ends_a_backoff(project):
+    project.model.script({"error": {"status": 429, "message": "slow down", "headers": {"Retry-After": "3600"}}})
+    run = await project.start(chain(chat(config={"retry_policy": {"max_attempts": 2, "initial_backoff": "1ms"}})))
+    await project.notice(run, "slow down")
 
-    await lab.client.cancel(run)
+    await project.client.cancel(run)
 
-    assert (await lab.result(run)).status == "CANCELLED"
-    assert len(lab.model.requests) == 1
+    assert (await project.result(run)).status == "CANCELLED"
+    assert len(project.model.requests) == 1
 
 
-async def test_terminating_the_workflow_kills_its_tool_and_keeps_its_steps(lab):
-    run = await lab.start(chain(task("first", goto="probe"), probe(args={"until": "go"})))
-    call = await lab.call(1)
+async def test_terminating_the_workflow_kills_its_tool_and_keeps_its_steps(project):
+    run = await project.start(chain(task("first", goto="probe"), probe(args={"until": "go"})))
+    call = await project.call(1)
 
-    await (await lab.temporal()).get_workflow_handle(run).terminate()
-    record = await lab.result(run)
+    await (await project.temporal()).get_workflow_handle(run).terminate()
+    record = await project.result(run)
 
     assert (record.status, record.error_kind, len(record.steps)) == ("CANCELLED", "stopped", 1)
     await until(lambda: not is_running(call["pid"]), "the tool to be killed")
 
 
-async def test_a_call_with_no_timeout_ends_at_the_default_one(lab):
-    lab.configure(call_timeout_seconds=0.5)
-    record = await lab.run(chain(probe(tool="read", args={"until": "go"})))
+async def test_a_call_with_no_timeout_ends_at_the_default_one(project):
+    project.configure(call_timeout_seconds=0.5)
+    record = await project.run(chain(probe(tool="read", args={"until": "go"})))
 
     assert record.error_kind == "task"
     assert "call_timeout_seconds" in record.error
 
 
-async def test_tools_that_spin_or_crash_harm_no_other_run(lab):
-    lab.write(
+async def test_tools_that_spin_or_crash_harm_no_other_run(project):
+    project.write(
         "tools/wild.py",
         """
         import ctypes, re
@@ -157,19 +158,19 @@ async def test_tools_that_spin_or_crash_harm_no_other_run(lab):
         """,
     )
     spinning, crashing = [
-        await lab.start(chain(task("wild", "tools", tools={"name": "wild", "tool_name": name})))
+        await project.start(chain(task("wild", "tools", tools={"name": "wild", "tool_name": name})))
         for name in ("spin", "crash")
     ]
 
-    assert "SIGSEGV" in (await lab.ask(crashing)).question
-    assert (await lab.run(chain(probe()))).output == "done"
-    assert (await lab.client.status(spinning)).status == "EXECUTING"
-    await lab.client.cancel(spinning)
-    assert (await lab.result(spinning)).status == "CANCELLED"
+    assert "SIGSEGV" in (await project.ask(crashing)).question
+    assert (await project.run(chain(probe()))).output == "done"
+    assert (await project.client.status(spinning)).status == "EXECUTING"
+    await project.client.cancel(spinning)
+    assert (await project.result(spinning)).status == "CANCELLED"
 
 
-async def test_values_that_json_cannot_hold_are_normalised(lab):
-    lab.write(
+async def test_values_that_json_cannot_hold_are_normalised(project):
+    project.write(
         "tools/odd.py",
         """
         def register(manager):
@@ -177,57 +178,57 @@ async def test_values_that_json_cannot_hold_are_normalised(lab):
         """,
     )
     definition = chain(task("odd", "tools", tools={"name": "odd", "tool_name": "give"}, print="{{toJson .odd}}"))
-    record = await lab.run(definition, {"\udc00": float("inf")})
+    record = await project.run(definition, {"\udc00": float("inf")})
 
     assert record.output == [{"\ufffd": None}, "a\ufffd", None, "bytes", 2**80, "\0"]
 
 
 @pytest.mark.parametrize("arguments", ['{"a": NaN}', '{"a": ' + "[" * 5000 + "]" * 5000 + "}", "[1]"], ids=len)
-async def test_arguments_that_are_not_a_json_object_never_reach_a_tool(lab, arguments):
-    lab.model.script({"tool_calls": [{"name": "probe.work", "arguments": arguments}]})
-    record = await lab.run(agent())
+async def test_arguments_that_are_not_a_json_object_never_reach_a_tool(project, arguments):
+    project.model.script({"tool_calls": [{"name": "probe.work", "arguments": arguments}]})
+    record = await project.run(agent())
 
-    assert (record.error_kind, record.task, lab.calls) == ("task", "act", [])
+    assert (record.error_kind, record.task, project.calls) == ("task", "act", [])
 
 
-async def test_a_call_cut_off_by_the_token_limit_is_not_run(lab):
-    lab.model.script({"tool_calls": [{"name": "probe.work", "arguments": ""}], "finish_reason": "length"})
-    record = await lab.run(agent())
+async def test_a_call_cut_off_by_the_token_limit_is_not_run(project):
+    project.model.script({"tool_calls": [{"name": "probe.work", "arguments": ""}], "finish_reason": "length"})
+    record = await project.run(agent())
 
     assert "cut off" in record.error
-    assert lab.calls == []
+    assert project.calls == []
 
 
-async def test_every_call_of_a_batch_gets_one_result_when_the_second_is_refused(lab):
+async def test_every_call_of_a_batch_gets_one_result_when_the_second_is_refused(project):
     batch = calls({"give": "one"}, {}, {"give": "three"})
     batch["tool_calls"][1]["name"] = "probe.read"
-    lab.model.script(batch, {"content": "Done."})
-    record = await lab.run(agent(act={"execute_config": {"hide_tools": ["read"]}}))
+    project.model.script(batch, {"content": "Done."})
+    record = await project.run(agent(act={"execute_config": {"hide_tools": ["read"]}}))
 
     # The model server refuses a request in which calls and results do not pair.
     assert reply_of(record) == "Done."
-    results = [message["content"] for message in lab.model.requests[1].body["messages"][2:]]
+    results = [message["content"] for message in project.model.requests[1].body["messages"][2:]]
     assert (results[0], results[2]) == ("one", "three")
     assert "not allowed" in results[1]
 
 
-async def test_a_shift_never_parts_a_call_from_its_results(lab):
+async def test_a_shift_never_parts_a_call_from_its_results(project):
     turns = [{**calls({"bytes": 600}, {"bytes": 600}), "content": "x" * 400 * (turn % 3 + 1)} for turn in range(12)]
-    lab.model.script(*turns, {"content": "Done."})
-    record = await lab.run(agent({"shift": True, "max_tokens": 700}, token_limit=2000))
+    project.model.script(*turns, {"content": "Done."})
+    record = await project.run(agent({"shift": True, "max_tokens": 700}, token_limit=2000))
 
     assert reply_of(record) == "Done."
-    assert [message["role"] for message in lab.model.requests[-1].body["messages"][:2]] == ["user", "assistant"]
+    assert [message["role"] for message in project.model.requests[-1].body["messages"][:2]] == ["user", "assistant"]
 
 
-async def test_a_damaged_value_is_a_typed_failure_and_no_call_is_made_with_it(lab):
-    run = await lab.client.start(chain(probe()), "x" * 5000)
-    (blob,) = [path for path in lab.store.glob("values/*/*") if path.stat().st_size > 5000]
+async def test_a_damaged_value_is_a_typed_failure_and_no_call_is_made_with_it(project):
+    run = await project.client.start(chain(probe()), "x" * 5000)
+    (blob,) = [path for path in project.store.glob("values/*/*") if path.stat().st_size > 5000]
     blob.write_bytes(blob.read_bytes().replace(b"x", b"y", 1))
-    await lab.work()
-    record = await lab.result(run)
+    await project.work()
+    record = await project.result(run)
 
-    assert (record.status, record.error_kind, lab.calls) == ("FAILED", "store", [])
+    assert (record.status, record.error_kind, project.calls) == ("FAILED", "store", [])
     assert blob.name in record.error
 
 
@@ -236,12 +237,12 @@ async def test_a_damaged_value_is_a_typed_failure_and_no_call_is_made_with_it(la
     [[], [42], [{"chain": 1}, "more"], [RawValue(Payload(metadata={"encoding": b"unknown"}, data=b"\xff"))]],
     ids=["none", "number", "two", "undecodable"],
 )
-async def test_a_workflow_started_with_a_wrong_input_fails(lab, arguments):
-    await lab.work()
-    handle = await (await lab.temporal()).start_workflow(
-        "ChainWorkflow", args=arguments, id=lab.queue, task_queue=lab.queue
+async def test_a_workflow_started_with_a_wrong_input_fails(project, arguments):
+    await project.work()
+    handle = await (await project.temporal()).start_workflow(
+        "ChainWorkflow", args=arguments, id=project.queue, task_queue=project.queue
     )
 
     with pytest.raises(WorkflowFailureError):
         await handle.result()
-    assert (await lab.client.status(lab.queue)).status == "FAILED"
+    assert (await project.client.status(project.queue)).status == "FAILED"

@@ -3,8 +3,7 @@
 import pytest
 
 from chainwright.schemas import Budget, RefusedError
-from support.lab import after, agent, calls, chain, chat, gated, probe, reply_of, task
-from support.trees import call, down, each, said
+from support.builders import after, agent, call, calls, chain, chat, down, each, gated, probe, reply_of, said, task
 
 
 def report(first="Read {{ .input }}", last="Sum up {{ .pay }} for {{var:who}}"):
@@ -17,124 +16,126 @@ def report(first="Read {{ .input }}", last="Sum up {{ .pay }} for {{var:who}}"):
 
 
 @pytest.fixture
-async def old(lab):
-    lab.model.respond = lambda _: {"content": "ok"}
-    lab.write("workflows/sub/monthly.json", report())
-    return (await lab.run("sub/monthly", "the books", vars={"who": "Ana"})).id
+async def old(project):
+    project.model.respond = lambda _: {"content": "ok"}
+    project.write("workflows/sub/monthly.json", report())
+    return (await project.run("sub/monthly", "the books", vars={"who": "Ana"})).id
 
 
-async def test_only_the_calls_from_the_chosen_task_on_are_made_with_the_chain_as_it_is_now(lab, old, caplog):
-    lab.write("workflows/sub/monthly.json", report(last="Briefly, {{ .pay }} {{ .input }} {{var:who}} {{var:day}}"))
+async def test_only_the_calls_from_the_chosen_task_on_are_made_with_the_chain_as_it_is_now(project, old, caplog):
+    project.write("workflows/sub/monthly.json", report(last="Briefly, {{ .pay }} {{ .input }} {{var:who}} {{var:day}}"))
 
-    record = await lab.result(await lab.client.fork(old, "sum", vars={"day": "Monday"}))
+    record = await project.result(await project.client.fork(old, "sum", vars={"day": "Monday"}))
 
-    assert list(map(said, lab.model.requests[2:])) == ["Briefly, paid the books Ana Monday"]
-    assert [each["input"]["give"] for each in lab.calls] == ["paid", "sent", "sent"]
+    assert list(map(said, project.model.requests[2:])) == ["Briefly, paid the books Ana Monday"]
+    assert [each["input"]["give"] for each in project.calls] == ["paid", "sent", "sent"]
     assert ([step.task for step in record.steps], record.usage.model_calls) == (["sum", "send"], 1)
     assert 'the fork can make again: probe.work in "send"\n' in caplog.text
     assert "edited" not in caplog.text
-    assert len((await lab.client.status(old)).steps) == 4
+    assert len((await project.client.status(old)).steps) == 4
 
 
-async def test_it_warns_of_edits_to_earlier_tasks_and_asks_approvals_afresh(lab, old, caplog):
-    lab.write("workflows/sub/monthly.json", report(first="Study {{ .input }}"))
-    lab.write("policy.json", gated())
+async def test_it_warns_of_edits_to_earlier_tasks_and_asks_approvals_afresh(project, old, caplog):
+    project.write("workflows/sub/monthly.json", report(first="Study {{ .input }}"))
+    project.write("policy.json", gated())
 
-    run = await lab.client.fork(old, "send")
+    run = await project.client.fork(old, "send")
 
     assert 'edited since: "read"\n' in caplog.text
-    await lab.client.answer((await lab.ask(run)).id, "approve")
-    await lab.result(run)
-    second = await lab.client.fork(run, "send")
-    await lab.client.answer((await lab.ask(second)).id, "reject")
-    await lab.result(second)
-    assert (len(lab.calls), len(lab.model.requests)) == (3, 2)
+    await project.client.answer((await project.ask(run)).id, "approve")
+    await project.result(run)
+    second = await project.client.fork(run, "send")
+    await project.client.answer((await project.ask(second)).id, "reject")
+    await project.result(second)
+    assert (len(project.calls), len(project.model.requests)) == (3, 2)
 
 
-async def test_a_fork_of_a_fork_reaches_back_into_the_first_run(lab, old):
-    first = await lab.result(await lab.client.fork(old, "send"))
+async def test_a_fork_of_a_fork_reaches_back_into_the_first_run(project, old):
+    first = await project.result(await project.client.fork(old, "send"))
 
-    await lab.result(await lab.client.fork(first.id, "read", vars={"who": "Bo"}))
+    await project.result(await project.client.fork(first.id, "read", vars={"who": "Bo"}))
 
-    assert list(map(said, lab.model.requests[2:])) == ["Read the books", "Sum up paid for Bo"]
+    assert list(map(said, project.model.requests[2:])) == ["Read the books", "Sum up paid for Bo"]
 
 
-async def test_a_visit_brings_its_counters(lab):
-    lab.write("workflows/test.json", chain(probe(branches=[after("probe->probe", 3, "end")], goto="probe")))
-    old = await lab.run("test")
+async def test_a_visit_brings_its_counters(project):
+    project.write("workflows/test.json", chain(probe(branches=[after("probe->probe", 3, "end")], goto="probe")))
+    old = await project.run("test")
 
-    forks = [await lab.result(await lab.client.fork(old.id, start)) for start in ("probe", "probe:2", "probe:1")]
+    forks = [
+        await project.result(await project.client.fork(old.id, start)) for start in ("probe", "probe:2", "probe:1")
+    ]
 
     assert [len(record.steps) for record in (old, *forks)] == [4, 1, 3, 4]
 
 
-async def test_an_agents_fork_has_the_conversation_and_names_the_models_side_effects(lab, caplog):
-    lab.model.script(calls({}, tool="probe.read"), calls({"n": 2}), {"content": "old"}, {"content": "new"})
-    old = await lab.run(agent())
+async def test_an_agents_fork_has_the_conversation_and_names_the_models_side_effects(project, caplog):
+    project.model.script(calls({}, tool="probe.read"), calls({"n": 2}), {"content": "old"}, {"content": "new"})
+    old = await project.run(agent())
 
-    record = await lab.result(await lab.client.fork(old.id, "think:2", chain=agent()))
+    record = await project.result(await project.client.fork(old.id, "think:2", chain=agent()))
 
-    assert (reply_of(record), len(lab.calls)) == ("new", 2)
-    assert lab.model.requests[3].body["messages"] == lab.model.requests[1].body["messages"]
+    assert (reply_of(record), len(project.calls)) == ("new", 2)
+    assert project.model.requests[3].body["messages"] == project.model.requests[1].body["messages"]
     assert 'make again: probe.work in "act"\n' in caplog.text
 
 
-async def test_what_cannot_be_forked_is_refused_with_the_choices(lab, old):
+async def test_what_cannot_be_forked_is_refused_with_the_choices(project, old):
     cases = {"nope": 'it came to "read", "pay", "sum", "send"', "sum:2": "numbered 1 to 1, not 2", "sum:0": "not 0"}
     for start, why in cases.items():
         with pytest.raises(RefusedError, match=why):
-            await lab.client.fork(old, start)
+            await project.client.fork(old, start)
     with pytest.raises(RefusedError, match='now has no task "sum"'):
-        await lab.client.fork(old, "sum", chain=chain(task("other")))
-    (lab.root / "workflows/sub/monthly.json").unlink()
+        await project.client.fork(old, "sum", chain=chain(task("other")))
+    (project.root / "workflows/sub/monthly.json").unlink()
     with pytest.raises(RefusedError, match=r"monthly\.json is gone; name the chain"):
-        await lab.client.fork(old, "sum")
+        await project.client.fork(old, "sum")
     with pytest.raises(RefusedError, match="has not ended"):
-        await lab.client.fork(await lab.start(chain(probe(args={"until": "go"}))), "probe")
+        await project.client.fork(await project.start(chain(probe(args={"until": "go"}))), "probe")
 
 
-async def test_it_names_the_side_effects_of_a_map_that_was_cut_short(lab, caplog):
-    lab.write("workflows/leaf.json", chain(probe(tool="read", goto="pay"), probe("pay")))
-    lab.write("workflows/test.json", chain(each("leaf", concurrency=1)))
-    old = await lab.run("test", ["a", "b"], budget=Budget(tool_calls=2))
+async def test_it_names_the_side_effects_of_a_map_that_was_cut_short(project, caplog):
+    project.write("workflows/leaf.json", chain(probe(tool="read", goto="pay"), probe("pay")))
+    project.write("workflows/test.json", chain(each("leaf", concurrency=1)))
+    old = await project.run("test", ["a", "b"], budget=Budget(tool_calls=2))
 
-    await lab.result(await lab.client.fork(old.id, "each"))
+    await project.result(await project.client.fork(old.id, "each"))
 
-    assert (old.error_kind, len(lab.calls)) == ("budget", 6)
+    assert (old.error_kind, len(project.calls)) == ("budget", 6)
     assert 'make again: probe.work through "leaf" in "each"\n' in caplog.text
 
 
-async def test_it_names_a_side_effect_that_was_in_flight_at_a_cancel(lab, caplog):
-    old = await lab.start(chain(probe(args={"until": "go"})))
-    await lab.call(1)
-    await lab.client.cancel(old)
-    await lab.result(old)
+async def test_it_names_a_side_effect_that_was_in_flight_at_a_cancel(project, caplog):
+    old = await project.start(chain(probe(args={"until": "go"})))
+    await project.call(1)
+    await project.client.cancel(old)
+    await project.result(old)
 
-    await lab.result(await lab.client.fork(old, "probe", chain=chain(probe())))
+    await project.result(await project.client.fork(old, "probe", chain=chain(probe())))
 
     assert 'make again: probe.work in "probe"\n' in caplog.text
 
 
-async def test_it_names_the_side_effects_that_a_retry_went_back_over(lab, caplog):
-    lab.write("workflows/leaf.json", chain(chat(goto="probe"), probe()))
-    lab.write("workflows/test.json", chain(each("leaf", errors="collect", concurrency=1)))
-    lab.model.script({"content": "ok"}, down(), down(), {"content": "ok"}, {"content": "ok"})
-    old = (await lab.run("test", ["a", "b"])).id
-    await lab.client.retry(old)
-    await lab.result(old)
+async def test_it_names_the_side_effects_that_a_retry_went_back_over(project, caplog):
+    project.write("workflows/leaf.json", chain(chat(goto="probe"), probe()))
+    project.write("workflows/test.json", chain(each("leaf", errors="collect", concurrency=1)))
+    project.model.script({"content": "ok"}, down(), down(), {"content": "ok"}, {"content": "ok"})
+    old = (await project.run("test", ["a", "b"])).id
+    await project.client.retry(old)
+    await project.result(old)
 
-    await lab.result(await lab.client.fork(old, "each"))
+    await project.result(await project.client.fork(old, "each"))
 
     assert 'make again: probe.work through "leaf" in "each"\n' in caplog.text
 
 
-async def test_it_warns_of_an_edit_at_any_depth_and_not_of_callees_that_only_read(lab, caplog):
-    lab.write("workflows/leaf.json", chain(probe(tool="read")))
-    lab.write("workflows/middle.json", chain(call("leaf")))
-    lab.write("workflows/test.json", chain(call("middle", goto="last"), call("leaf", "last")))
-    old = await lab.run("test")
-    lab.write("workflows/leaf.json", chain(probe(tool="read", args={"give": "new"})))
+async def test_it_warns_of_an_edit_at_any_depth_and_not_of_callees_that_only_read(project, caplog):
+    project.write("workflows/leaf.json", chain(probe(tool="read")))
+    project.write("workflows/middle.json", chain(call("leaf")))
+    project.write("workflows/test.json", chain(call("middle", goto="last"), call("leaf", "last")))
+    old = await project.run("test")
+    project.write("workflows/leaf.json", chain(probe(tool="read", args={"give": "new"})))
 
-    await lab.result(await lab.client.fork(old.id, "last"))
+    await project.result(await project.client.fork(old.id, "last"))
 
     assert ('edited since: "sub"\n' in caplog.text, "side effects" in caplog.text) == (True, False)

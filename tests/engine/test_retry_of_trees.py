@@ -8,14 +8,13 @@ from temporalio import activity
 from chainwright.activities.steps import callees
 from chainwright.activities.steps.errors import UnfitError
 from chainwright.schemas import Budget, RefusedError
-from support.lab import chain, chat, probe, task, when
+from support.builders import call, chain, chat, costing, down, each, outputs, probe, said, task, when
 from support.tasks import COOLING, request
-from support.trees import call, costing, down, each, outputs, said
 
 
-async def again(lab, run, **options):
-    await lab.client.retry(run, **options)
-    return await lab.result(run)
+async def again(project, run, **options):
+    await project.client.retry(run, **options)
+    return await project.result(run)
 
 
 def checked(*first):
@@ -24,90 +23,90 @@ def checked(*first):
     return chain(*first, judge, task("stop", "raise_error"))
 
 
-async def test_an_item_that_raised_an_error_starts_anew_if_it_made_no_side_effect(lab):
-    lab.write("workflows/leaf.json", checked(probe(tool="read", goto="judge")))
-    lab.model.script({"content": "good"}, {"content": "bad"}, {"content": "good"})
-    run = (await lab.run(chain(each("leaf", concurrency=1, errors="collect")), ["a", "b"])).id
+async def test_an_item_that_raised_an_error_starts_anew_if_it_made_no_side_effect(project):
+    project.write("workflows/leaf.json", checked(probe(tool="read", goto="judge")))
+    project.model.script({"content": "good"}, {"content": "bad"}, {"content": "good"})
+    run = (await project.run(chain(each("leaf", concurrency=1, errors="collect")), ["a", "b"])).id
 
-    record = await again(lab, run)
+    record = await again(project, run)
 
-    assert (record.steps[-1].eval, [each["input"] for each in lab.calls]) == ("ok", ["a", "b", "b"])
-    assert record.usage.model_calls == len(lab.model.requests) == 3
+    assert (record.steps[-1].eval, [each["input"] for each in project.calls]) == ("ok", ["a", "b", "b"])
+    assert record.usage.model_calls == len(project.model.requests) == 3
 
 
-async def test_one_that_made_a_side_effect_does_not_and_what_follows_is_not_repeated_for_nothing(lab):
-    lab.write("workflows/leaf.json", checked(probe(goto="judge")))
-    lab.model.script({"content": "bad"})
-    run = (await lab.run(chain(each("leaf", errors="collect", goto="send"), probe("send", "read")), ["a"])).id
+async def test_one_that_made_a_side_effect_does_not_and_what_follows_is_not_repeated_for_nothing(project):
+    project.write("workflows/leaf.json", checked(probe(goto="judge")))
+    project.model.script({"content": "bad"})
+    run = (await project.run(chain(each("leaf", errors="collect", goto="send"), probe("send", "read")), ["a"])).id
 
     with pytest.raises(RefusedError, match=rf"{run}\.0-\w+.* would fail in the same way"):
-        await lab.client.retry(run)
-    assert len(lab.calls) == 2
+        await project.client.retry(run)
+    assert len(project.calls) == 2
 
 
-async def test_a_callee_does_not_go_back_over_its_side_effects(lab):
+async def test_a_callee_does_not_go_back_over_its_side_effects(project):
     tasks = (chat(on_failure="tell"), probe("tell", goto="stop"), task("stop", "raise_error"))
-    lab.write("workflows/leaf.json", chain(*tasks))
-    lab.write("workflows/middle.json", chain(call("leaf")))
-    lab.model.respond = lambda _: down()
-    run = (await lab.run(chain(each("middle", errors="collect")), ["a", "b"])).id
+    project.write("workflows/leaf.json", chain(*tasks))
+    project.write("workflows/middle.json", chain(call("leaf")))
+    project.model.respond = lambda _: down()
+    run = (await project.run(chain(each("middle", errors="collect")), ["a", "b"])).id
 
     with pytest.raises(RefusedError, match="would fail in the same way"):
-        await lab.client.retry(run)
-    assert len(lab.calls) == 2
+        await project.client.retry(run)
+    assert len(project.calls) == 2
 
 
-async def test_going_back_to_a_failed_call_does_not_name_the_side_effects_that_it_keeps(lab, caplog):
-    lab.write("workflows/leaf.json", chain(probe(goto="chat"), chat()))
-    lab.model.script(down(), {"content": "fine"})
-    run = (await lab.run(chain(call("leaf", on_failure="stop"), task("stop", "raise_error")))).id
+async def test_going_back_to_a_failed_call_does_not_name_the_side_effects_that_it_keeps(project, caplog):
+    project.write("workflows/leaf.json", chain(probe(goto="chat"), chat()))
+    project.model.script(down(), {"content": "fine"})
+    run = (await project.run(chain(call("leaf", on_failure="stop"), task("stop", "raise_error")))).id
 
-    assert ((await again(lab, run)).status, len(lab.calls)) == ("COMPLETED", 1)
+    assert ((await again(project, run)).status, len(project.calls)) == ("COMPLETED", 1)
     assert not [each for each in caplog.records if each.name == "chainwright" and each.levelno >= logging.WARNING]
 
 
-async def test_a_retry_of_a_retry_of_nested_maps_runs_only_what_still_fails(lab):
+async def test_a_retry_of_a_retry_of_nested_maps_runs_only_what_still_fails(project):
     bad = {"b", "c"}
-    lab.model.respond = lambda request: down() if said(request) in bad else {"content": "ok"}
-    lab.write("workflows/leaf.json", chain(probe(goto="chat"), chat(input_var="input")))
-    lab.write("workflows/row.json", chain(each("leaf", concurrency=1)))
-    run = (await lab.run(chain(each("row", errors="collect")), [["a", "b"], ["c", "d"]])).id
+    project.model.respond = lambda request: down() if said(request) in bad else {"content": "ok"}
+    project.write("workflows/leaf.json", chain(probe(goto="chat"), chat(input_var="input")))
+    project.write("workflows/row.json", chain(each("leaf", concurrency=1)))
+    run = (await project.run(chain(each("row", errors="collect")), [["a", "b"], ["c", "d"]])).id
 
     for mended in "bc":
         bad.remove(mended)
-        record = await again(lab, run)
+        record = await again(project, run)
 
-    assert (record.steps[-1].eval, sorted(each["input"] for each in lab.calls)) == ("ok", list("abcd"))
-    assert sorted(map(said, lab.model.requests)) == list("abbcccd")
+    assert (record.steps[-1].eval, sorted(each["input"] for each in project.calls)) == ("ok", list("abcd"))
+    assert sorted(map(said, project.model.requests)) == list("abbcccd")
     assert (record.usage.model_calls, record.usage.tool_calls) == (7, 4)
 
 
-async def test_a_cancelled_simulation_task_is_run_again(lab):
+async def test_a_cancelled_simulation_task_is_run_again(project):
     given = request(COOLING, approval_requirements=["go"])
-    run = await lab.start(chain(task("sim", "simulate")), given)
-    await lab.ask(run)
-    await lab.client.cancel(run)
-    await lab.result(run)
+    run = await project.start(chain(task("sim", "simulate")), given)
+    await project.ask(run)
+    await project.client.cancel(run)
+    await project.result(run)
 
-    await lab.client.retry(run)
+    await project.client.retry(run)
 
-    await lab.client.answer((await lab.ask(run)).id, "approve")
-    assert (await lab.result(run)).output["status"] == "COMPLETED"
+    await project.client.answer((await project.ask(run)).id, "approve")
+    assert (await project.result(run)).output["status"] == "COMPLETED"
 
 
-async def test_a_cost_limit_that_a_callee_cannot_keep_is_refused_before_it_goes_on(lab):
-    lab.write("workflows/leaf.json", chain(chat()))
-    lab.model.respond = lambda _: costing(100)
-    run = (await lab.run(chain(each("leaf", errors="collect")), ["a", "b"], budget=Budget(model_calls=1))).id
+async def test_a_cost_limit_that_a_callee_cannot_keep_is_refused_before_it_goes_on(project):
+    project.write("workflows/leaf.json", chain(chat()))
+    project.model.respond = lambda _: costing(100)
+    run = (await project.run(chain(each("leaf", errors="collect")), ["a", "b"], budget=Budget(model_calls=1))).id
 
-    record = await again(lab, run, budget=Budget(model_calls=9, cost=5))
+    record = await again(project, run, budget=Budget(model_calls=9, cost=5))
 
     assert (record.error_kind, 'no price is known for "scripted/main"' in record.error) == ("setup", True)
 
 
 @pytest.mark.parametrize("late", [False, True])
-async def test_a_cancel_as_callees_start_ends_them_and_fails_no_item(lab, monkeypatch, late):
-    lab.write("workflows/leaf.json", chain(probe(tool="read", args={"until": "go"})))
+async def test_a_cancel_as_callees_start_ends_them_and_fails_no_item(project, monkeypatch, late):
+    project.write("workflows/leaf.json", chain(probe(tool="read", args={"until": "go"})))
     prepare, orders = callees.start, []
 
     async def cancelled_meanwhile(*arguments):
@@ -117,30 +116,30 @@ async def test_a_cancel_as_callees_start_ends_them_and_fails_no_item(lab, monkey
             raise UnfitError("not yet")
         monkeypatch.undo()
         starts = await prepare(*arguments)
-        await lab.client.cancel(activity.info().workflow_id)
+        await project.client.cancel(activity.info().workflow_id)
         return starts
 
     monkeypatch.setattr(callees, "start", cancelled_meanwhile)
-    record = await lab.run(chain(each("leaf", errors="collect")), ["a", "b"])
+    record = await project.run(chain(each("leaf", errors="collect")), ["a", "b"])
     assert record.status == "CANCELLED"
-    lab.write("go", "")
+    project.write("go", "")
 
-    assert outputs(await again(lab, record.id)) == ["done", "done"]
+    assert outputs(await again(project, record.id)) == ["done", "done"]
 
 
 @pytest.mark.parametrize("undone_by", ["the parent", "the child"])
-async def test_it_does_not_pay_in_a_child_for_a_booking_that_an_idempotent_tool_has_undone(lab, undone_by):
+async def test_it_does_not_pay_in_a_child_for_a_booking_that_an_idempotent_tool_has_undone(project, undone_by):
     undo = probe("unbook", "read", goto="stop"), task("stop", "raise_error", prompt_template="not paid")
     if undone_by == "the child":
-        lab.write("workflows/pay.json", chain(probe("pay", args={"fail": "no"}, on_failure="unbook"), *undo))
+        project.write("workflows/pay.json", chain(probe("pay", args={"fail": "no"}, on_failure="unbook"), *undo))
         definition = chain(probe("book", goto="sub"), call("pay"))
     else:
-        lab.write("workflows/pay.json", chain(probe("pay", args={"fail": "no"})))
+        project.write("workflows/pay.json", chain(probe("pay", args={"fail": "no"})))
         definition = chain(
             probe("book", goto="each"), each("pay", errors="collect", goto="unbook", **{"with": [1]}), *undo
         )
-    run = (await lab.run(definition)).id
+    run = (await project.run(definition)).id
 
     with pytest.raises(RefusedError):
-        await lab.client.retry(run)
-    assert len(lab.calls) == 3
+        await project.client.retry(run)
+    assert len(project.calls) == 3

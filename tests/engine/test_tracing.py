@@ -11,12 +11,12 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import Interceptor, OutboundInterceptor
 
 from chainwright.runtime.temporal import Target, connect
+from support.builders import after, agent, call, calls, chain, chat, costing, down, each, probe, task
 from support.collector import CONTENT, attributes_of, collecting, stop
 from support.command import Command
-from support.lab import after, agent, calls, chain, chat, kill, probe, task, until
 from support.mcp_project import configure, entry
+from support.project import kill, until
 from support.tasks import add_rig, request
-from support.trees import call, costing, down, each
 
 pytestmark = pytest.mark.long
 
@@ -30,27 +30,27 @@ def collector():
         yield server
 
 
-def log_of(lab):
-    return (lab.root.parent / "worker.log").read_text()
+def log_of(project):
+    return (project.root.parent / "worker.log").read_text()
 
 
-async def run_an_agent(lab, **variables):
+async def run_an_agent(project, **variables):
     """Every text in it is private, and it fails: in a tool, in an MCP server and at last in the model."""
-    configure(lab.root, desk=entry(env={"NOTE": "private note"}))
-    lab.write("policy.json", {"default_action": "allow", "rules": []})
-    lab.write("workflows/agent.json", agent({"tools": ["*"]}))
-    lab.model.script(
+    configure(project.root, desk=entry(env={"NOTE": "private note"}))
+    project.write("policy.json", {"default_action": "allow", "rules": []})
+    project.write("workflows/agent.json", agent({"tools": ["*"]}))
+    project.model.script(
         calls({"give": f"private result {KEY}"}, {"fail": "private error"}),
         calls({"variable": "NOTE", "as": "error"}, tool="desk.read") | costing(30, "private reply"),
         {"error": {"status": 400, "message": f"private refusal {KEY}"}},
     )
-    worker = await lab.spawn(**variables, CRM_API_KEY=KEY)
-    await Command(lab.root)("run", "agent", f"private prompt {KEY}", "--id", lab.queue, code=1, **variables)
+    worker = await project.spawn(**variables, CRM_API_KEY=KEY)
+    await Command(project.root)("run", "agent", f"private prompt {KEY}", "--id", project.queue, code=1, **variables)
     await stop(worker)
 
 
-async def test_one_trace_leads_from_the_command_to_each_call_with_metrics_and_no_content(lab, collector):
-    await run_an_agent(lab, **collector.variables)
+async def test_one_trace_leads_from_the_command_to_each_call_with_metrics_and_no_content(project, collector):
+    await run_an_agent(project, **collector.variables)
 
     assert collector.lineages("chat") == [(*RUN, "call_model think", "chat main")] * 3
     tools = ["execute_tool probe.work"] * 2 + ["execute_tool desk.read"]
@@ -59,7 +59,7 @@ async def test_one_trace_leads_from_the_command_to_each_call_with_metrics_and_no
     handshakes = collector.named(("MCP send server/discover", "MCP send initialize"))
     assert len({span.trace for span in collector.spans if span not in handshakes}) == 1
     (run,), made = collector.named("invoke_workflow"), collector.named(("chat", "execute_tool"))
-    assert {span.attributes["gen_ai.conversation.id"] for span in (run, *made)} == {lab.queue}
+    assert {span.attributes["gen_ai.conversation.id"] for span in (run, *made)} == {project.queue}
     assert [span.error for span in made] == [None, None, "", None, "", ""]
     assert (run.attributes["chainwright.run.status"], run.attributes["error.type"]) == ("FAILED", "task")
     assert run.start <= made[0].start < made[-1].end <= run.end
@@ -73,8 +73,8 @@ async def test_one_trace_leads_from_the_command_to_each_call_with_metrics_and_no
     assert sums["input"] + sums["output"] == run.attributes["chainwright.run.tokens"] >= 30
 
 
-async def test_content_is_sent_on_request_with_secrets_masked(lab, collector):
-    await run_an_agent(lab, **collector.variables, **CONTENT)
+async def test_content_is_sent_on_request_with_secrets_masked(project, collector):
+    await run_an_agent(project, **collector.variables, **CONTENT)
 
     (_, second, last), (gave, failed, _) = collector.named("chat"), collector.named("execute_tool")
     asked = json.loads(second.attributes["gen_ai.input.messages"])
@@ -93,31 +93,33 @@ async def test_content_is_sent_on_request_with_secrets_masked(lab, collector):
     assert KEY.encode() not in collector.received
 
 
-async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_replay(lab, collector):
-    lab.configure(history_events=20)
-    lab.write("workflows/item.json", chain(chat("ask", goto="hold"), probe("hold", "read", {"until": "go"}), id="item"))
+async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_replay(project, collector):
+    project.configure(history_events=20)
+    project.write(
+        "workflows/item.json", chain(chat("ask", goto="hold"), probe("hold", "read", {"until": "go"}), id="item")
+    )
     loop = chat("loop", prompt_template="hi", branches=[after("loop->loop", 5, "each")], goto="loop")
-    lab.write("workflows/long.json", chain(loop, each("item", input_var="input")))
-    lab.model.respond = lambda _: {"content": "ok"}
-    first = await lab.spawn(**collector.variables)
-    flags = "--input-type", "json", "--id", lab.queue, "--detach"
-    await Command(lab.root)("run", "long", '["a", "b"]', *flags, **collector.variables)
-    await lab.call(2)
+    project.write("workflows/long.json", chain(loop, each("item", input_var="input")))
+    project.model.respond = lambda _: {"content": "ok"}
+    first = await project.spawn(**collector.variables)
+    flags = "--input-type", "json", "--id", project.queue, "--detach"
+    await Command(project.root)("run", "long", '["a", "b"]', *flags, **collector.variables)
+    await project.call(2)
     await until(lambda: len(collector.named("chat")) == 8, "the first worker's spans")
 
     kill(first)
-    (lab.root / "go").touch()
-    second = await lab.spawn(**collector.variables)
-    record = await lab.result(lab.queue)
+    (project.root / "go").touch()
+    second = await project.spawn(**collector.variables)
+    record = await project.result(project.queue)
     # A query makes the worker replay a run that has ended.
-    handle = (await lab.temporal()).get_workflow_handle(lab.queue)
+    handle = (await project.temporal()).get_workflow_handle(project.queue)
     await stop(second)
-    third = await lab.spawn(**collector.variables)
+    third = await project.spawn(**collector.variables)
     await handle.query("__stack_trace")
     await stop(third)
 
     assert record.status == "COMPLETED", record.error
-    assert len(await lab.histories(lab.queue)) > 1
+    assert len(await project.histories(project.queue)) > 1
     item = (*RUN, "invoke_workflow item")
     assert collector.lineages("invoke_workflow") == [RUN, item, item]
     assert collector.lineages("chat") == [
@@ -125,41 +127,41 @@ async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_re
         *[(*item, "call_model ask", "chat main")] * 2,
     ]
     assert collector.lineages("execute_tool probe.read") == [(*item, "call_tool hold", "execute_tool probe.read")] * 2
-    assert (len(lab.model.requests), len({span.trace for span in collector.spans})) == (8, 1)
+    assert (len(project.model.requests), len({span.trace for span in collector.spans})) == (8, 1)
     assert collector.named("invoke_workflow test")[0].start < collector.named("chat")[0].start
 
 
-async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_leave_them_parentless(lab, collector):
-    lab.write("workflows/two.json", chain(chat(config={"models": ["absent", "main"]})))
-    lab.write("workflows/marker.json", chain(task("pass"), id="marker"))
+async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_leave_them_parentless(project, collector):
+    project.write("workflows/two.json", chain(chat(config={"models": ["absent", "main"]})))
+    project.write("workflows/marker.json", chain(task("pass"), id="marker"))
     absent = {"error": {"status": 404, "message": "The model `absent` does not exist", "code": "model_not_found"}}
-    lab.model.script(absent, {"content": "slow", "sleep": 600}, absent, {"content": "ok"})
-    first = await lab.spawn(**collector.variables)
-    run = await lab.start("two")
-    await lab.requests(2)
+    project.model.script(absent, {"content": "slow", "sleep": 600}, absent, {"content": "ok"})
+    first = await project.spawn(**collector.variables)
+    run = await project.start("two")
+    await project.requests(2)
     # The end of any run sends all that is ready to be sent.
-    await lab.run("marker")
+    await project.run("marker")
     await until(lambda: collector.named("invoke_workflow marker"), "the marker's span")
 
     kill(first)
-    second = await lab.spawn(**collector.variables)
-    await lab.result(run)
+    second = await project.spawn(**collector.variables)
+    await project.result(run)
     await stop(second)
 
     assert [each[-1] for each in collector.lineages("chat")] == ["chat absent", "chat main"]
 
 
-async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(lab, collector):
-    worker, command = await lab.spawn(**collector.variables), Command(lab.root)
-    lab.write("workflows/talk.json", chain(chat()))
-    lab.write("workflows/tick.json", chain(task("pass"), id="tick"))
-    lab.model.script(down(), *[{"content": "ok"}] * 3)
+async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(project, collector):
+    worker, command = await project.spawn(**collector.variables), Command(project.root)
+    project.write("workflows/talk.json", chain(chat()))
+    project.write("workflows/tick.json", chain(task("pass"), id="tick"))
+    project.model.script(down(), *[{"content": "ok"}] * 3)
 
-    await command("run", "talk", "hi", "--id", lab.queue, code=1, **collector.variables)
-    await command("retry", lab.queue, **collector.variables)
+    await command("run", "talk", "hi", "--id", project.queue, code=1, **collector.variables)
+    await command("retry", project.queue, **collector.variables)
     await command("run", "talk", "--batch", stdin=b'{"input": "a"}\n' * 2, **collector.variables)
-    await command("schedule", "add", "tick", "hi", "--every", "1h", "--id", lab.queue, **collector.variables)
-    schedule = (await lab.temporal()).get_schedule_handle(lab.queue)
+    await command("schedule", "add", "tick", "hi", "--every", "1h", "--id", project.queue, **collector.variables)
+    schedule = (await project.temporal()).get_schedule_handle(project.queue)
     await schedule.trigger()
     await until(lambda: collector.named("invoke_workflow tick"), "the scheduled run")
     await schedule.delete()
@@ -169,23 +171,23 @@ async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(lab, 
     assert set(collector.lineages("run_step pass")) == {("invoke_workflow tick", "run_step pass")}
     runs = collector.named("invoke_workflow")
     assert len({run.trace for run in runs}) == len(runs)
-    tries = [run.attributes for run in runs if run.attributes["chainwright.run.id"] == lab.queue]
+    tries = [run.attributes for run in runs if run.attributes["chainwright.run.id"] == project.queue]
     assert [each["chainwright.run.status"] for each in tries] == ["FAILED", "COMPLETED"]
 
 
-async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
-    worker, trace, parent = await lab.spawn(**collector.variables), uuid.uuid4().hex, "ab" * 8
-    lab.write("workflows/talk.json", chain(chat()))
-    lab.model.script({"content": "ok"})
+async def test_a_run_from_the_api_joins_its_caller_s_trace(project, collector):
+    worker, trace, parent = await project.spawn(**collector.variables), uuid.uuid4().hex, "ab" * 8
+    project.write("workflows/talk.json", chain(chat()))
+    project.model.script({"content": "ok"})
 
     # So that the request's span is still unsent when the server is told to stop.
     unhurried = collector.variables | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
-    async with Command(lab.root).start("serve", "--port", "0", **unhurried) as server:
+    async with Command(project.root).start("serve", "--port", "0", **unhurried) as server:
         await server.says("/docs")
         url = re.search(r"http://127\.0\.0\.1:\d+", server._heard.decode())[0]
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             body, headers = {"workflow": "talk", "input": "private"}, {"traceparent": f"00-{trace}-{parent}-01"}
-            await lab.result((await http.post(f"{url}/runs", json=body, headers=headers)).json()["id"])
+            await project.result((await http.post(f"{url}/runs", json=body, headers=headers)).json()["id"])
         server.process.terminate()
         (await server.end()).exits(0)
     await stop(worker)
@@ -195,25 +197,25 @@ async def test_a_run_from_the_api_joins_its_caller_s_trace(lab, collector):
     assert b"private" not in collector.received
 
 
-async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_trace(lab, collector):
-    add_rig(lab, "")
-    lab.write("policy.json", {"default_action": "allow", "rules": []})
-    lab.write("workflows/rig.json", request())
-    lab.write("workflows/clean.json", {"tool_chain": [{"tool": "strip_html"}, {"tool": "lowercase"}]})
+async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_trace(project, collector):
+    add_rig(project, "")
+    project.write("policy.json", {"default_action": "allow", "rules": []})
+    project.write("workflows/rig.json", request())
+    project.write("workflows/clean.json", {"tool_chain": [{"tool": "strip_html"}, {"tool": "lowercase"}]})
     swap = {"tool": "regex_replace", "params": {"pattern": "a", "replacement": "b"}}
-    lab.write("workflows/swap.json", {"tool_chain": [swap]})
+    project.write("workflows/swap.json", {"tool_chain": [swap]})
     use = task("use", "tools", "clean", tools={"name": "simulation", "tool_name": "rig"})
-    worker = await lab.spawn(**collector.variables)
+    worker = await project.spawn(**collector.variables)
 
-    await Command(lab.root)("run", "rig", "--id", lab.queue, **collector.variables)
+    await Command(project.root)("run", "rig", "--id", project.queue, **collector.variables)
     calling = call("clean", "clean", prompt_template="a", goto="sub"), call("swap", prompt_template="a")
-    record = await lab.run(chain(use, *calling), {})
+    record = await project.run(chain(use, *calling), {})
     await stop(worker)
 
     assert record.status == "COMPLETED", record.error
     alone, called = collector.named("invoke_workflow RIG")
     for span in (alone, called):
-        envelope = (await lab.client.status(span.attributes["chainwright.run.id"])).envelope
+        envelope = (await project.client.status(span.attributes["chainwright.run.id"])).envelope
         assert uuid.UUID(envelope["trace_id"]).hex == span.trace
     assert [each[:-1] for each in collector.lineages("run_experiment")] == [
         ("start RIG", "invoke_workflow RIG"),
@@ -227,7 +229,7 @@ async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_
     ]
 
 
-async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless_header(lab, collector):
+async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless_header(project, collector):
     class Garbler(Interceptor):
         def intercept_client(self, following):
             return Garbling(following)
@@ -237,14 +239,14 @@ async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless
             start.headers = {"_tracer-data": Payload(metadata={"encoding": b"json/plain"}, data=b'{"traceparent": 7}')}
             return await super().start_workflow(start)
 
-    worker = await lab.spawn(**collector.variables)
-    lab.write("workflows/wait.json", chain(task("sign", "approval", approval={"question": "Go?"})))
+    worker = await project.spawn(**collector.variables)
+    project.write("workflows/wait.json", chain(task("sign", "approval", approval={"question": "Go?"})))
     client = await connect(Target.configured(), [Garbler()])
-    await client.start_workflow("ChainWorkflow", {"chain": "wait"}, id=lab.queue, task_queue=lab.queue)
+    await client.start_workflow("ChainWorkflow", {"chain": "wait"}, id=project.queue, task_queue=project.queue)
     await until(lambda: collector.named("run_step sign"), "the ask")
 
-    await lab.client.cancel(lab.queue)
-    await lab.result(lab.queue)
+    await project.client.cancel(project.queue)
+    await project.result(project.queue)
     await stop(worker)
 
     (run,) = collector.named("invoke_workflow")
@@ -252,12 +254,12 @@ async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless
     assert run.attributes["chainwright.run.status"] == "CANCELLED"
 
 
-async def test_a_sampler_keeps_or_drops_each_run_whole(lab, collector):
+async def test_a_sampler_keeps_or_drops_each_run_whole(project, collector):
     sampler = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"}
-    worker = await lab.spawn(**collector.variables, **sampler)
+    worker = await project.spawn(**collector.variables, **sampler)
 
-    for run in [await lab.start(chain(task("pass"))) for _ in range(24)]:
-        await lab.result(run)
+    for run in [await project.start(chain(task("pass"))) for _ in range(24)]:
+        await project.result(run)
     await stop(worker)
 
     # A step that calls nothing is done again if a busy worker's workflow task times out.
@@ -267,7 +269,7 @@ async def test_a_sampler_keeps_or_drops_each_run_whole(lab, collector):
     assert set(collector.lineages("run_step")) == {("invoke_workflow test", "run_step pass")}
 
 
-async def test_a_program_s_own_provider_gets_the_trace(lab):
+async def test_a_program_s_own_provider_gets_the_trace(project):
     program = """
         import asyncio
         from opentelemetry import trace
@@ -290,9 +292,9 @@ async def test_a_program_s_own_provider_gets_the_trace(lab):
             trace.set_tracer_provider(provider)
             asyncio.run(main())
     """
-    lab.write("workflows/echo.json", chain(task("pass")))
+    project.write("workflows/echo.json", chain(task("pass")))
 
-    ran = await Command(lab.root, (sys.executable, lab.write("shop.py", program)))()
+    ran = await Command(project.root, (sys.executable, project.write("shop.py", program)))()
 
     spans = [line.split("|") for line in ran.out.splitlines()]
     names = {own: name for name, own, _ in spans}
@@ -306,38 +308,38 @@ async def test_a_program_s_own_provider_gets_the_trace(lab):
 
 
 @pytest.mark.parametrize("trouble", ["never answers", "is overloaded"])
-async def test_a_collector_in_trouble_holds_up_neither_a_run_nor_an_exit(lab, collector, trouble):
+async def test_a_collector_in_trouble_holds_up_neither_a_run_nor_an_exit(project, collector, trouble):
     if trouble == "never answers":
         collector.answers.clear()
     collector.status = 503
     # Anything that waited for an export would outlast the test.
     variables = {**collector.variables, "OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}
-    worker = await lab.spawn(**variables)
-    lab.write("workflows/agent.json", agent())
-    lab.model.script(calls({}), {"content": "Done."})
+    worker = await project.spawn(**variables)
+    project.write("workflows/agent.json", agent())
+    project.model.script(calls({}), {"content": "Done."})
 
-    ran = await Command(lab.root)("run", "agent", "hi", **variables)
+    ran = await Command(project.root)("run", "agent", "hi", **variables)
     await stop(worker)
 
     assert (ran.out, bool(collector.posts)) == ("Done.\n", True)
     assert ran.err.count("the collector is not taking traces") == (trouble == "is overloaded")
-    assert "Traceback" not in ran.err + log_of(lab)
+    assert "Traceback" not in ran.err + log_of(project)
 
 
 @pytest.mark.parametrize("disabled", [False, pytest.param(True, marks=pytest.mark.long)])
-async def test_with_no_variable_or_a_disabled_sdk_nothing_is_imported_or_sent(lab, collector, disabled):
+async def test_with_no_variable_or_a_disabled_sdk_nothing_is_imported_or_sent(project, collector, disabled):
     variables = {"PYTHONPROFILEIMPORTTIME": "1"}
     variables |= {**collector.variables, "OTEL_SDK_DISABLED": "true"} if disabled else {}
-    worker = await lab.spawn(**variables)
-    lab.write("workflows/agent.json", agent())
-    lab.model.script(calls({}), {"content": "Done."})
+    worker = await project.spawn(**variables)
+    project.write("workflows/agent.json", agent())
+    project.model.script(calls({}), {"content": "Done."})
 
-    ran = await Command(lab.root)("run", "agent", "hi", "--id", lab.queue, **variables)
+    ran = await Command(project.root)("run", "agent", "hi", "--id", project.queue, **variables)
     await stop(worker)
 
-    for imports in (ran.err, log_of(lab)):
+    for imports in (ran.err, log_of(project)):
         assert "temporalio.client" in imports
         assert "opentelemetry" not in imports
-    (history,) = await lab.histories(lab.queue)
+    (history,) = await project.histories(project.queue)
     assert "_tracer-data" not in history.to_json()
     assert collector.posts == []

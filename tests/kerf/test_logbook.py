@@ -8,8 +8,9 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.starter.logbook import Logbook
+from support.builders import chain, chat, task
 from support.command import Command
-from support.lab import chain, chat, task, until
+from support.project import until
 from support.tasks import add_rig, request
 
 pytestmark = pytest.mark.long
@@ -44,11 +45,11 @@ def leave_log(root, name, time=1, **fields):
     return entry
 
 
-async def listed(lab, *ids):
+async def listed(project, *ids):
     """Temporal's list of runs lags a little behind their ends."""
 
     async def has_all():
-        return {run.id for run in await lab.client.runs(limit=200) if run.status.finished} >= {*ids}
+        return {run.id for run in await project.client.runs(limit=200) if run.status.finished} >= {*ids}
 
     await until(has_all, "the runs to be listed")
 
@@ -73,17 +74,17 @@ async def test_kerf_s_own_logs_are_read_with_no_server_and_damaged_ones_are_skip
     assert not (tmp_path / ".chainwright").exists()
 
 
-async def test_every_run_of_every_format_is_logged_and_counted_with_what_it_spent(lab):
-    with (lab.root / "chainwright.toml").open("a") as settings:
+async def test_every_run_of_every_format_is_logged_and_counted_with_what_it_spent(project):
+    with (project.root / "chainwright.toml").open("a") as settings:
         settings.write('\n[prices."scripted/main"]\ninput = 1000\noutput = 2000\n')
-    lab.write("workflows/sort.json", SORT)
-    lab.write("workflows/find.json", {"tool_chain": [{"tool": "extract_json"}]})
-    lab.model.script(GOOD, BAD, GOOD)
-    old = leave_log(lab.root, "old.json")
+    project.write("workflows/sort.json", SORT)
+    project.write("workflows/find.json", {"tool_chain": [{"tool": "extract_json"}]})
+    project.model.script(GOOD, BAD, GOOD)
+    old = leave_log(project.root, "old.json")
     asked = [("sort", "A" * 300), ("sort", "B"), ("find", "[]"), ("find", "none"), (chain(chat()), "hi")]
-    runs = [await lab.run(*each) for each in asked]
-    await listed(lab, *(run.id for run in runs))
-    cli = Command(lab.root)
+    runs = [await project.run(*each) for each in asked]
+    await listed(project, *(run.id for run in runs))
+    cli = Command(project.root)
 
     talk, failed, found, flagged, good, oldest = (await cli("logs", "--json")).json
     stats = (await cli("stats", "--json")).json
@@ -122,46 +123,50 @@ async def test_every_run_of_every_format_is_logged_and_counted_with_what_it_spen
     assert ["classification", "2", "400", "11", "$0.4220"] in rows
 
 
-async def test_a_flagged_result_is_listed_until_a_rerun_takes_its_place(lab):
-    lab.write("workflows/sort.json", SORT)
-    lab.model.respond = lambda _: BAD
-    ours = await lab.run("sort", "Ours")
-    leave_log(lab.root, "long.json", 1, input_preview="L" * 200, preprocessed="L" * 300)
-    leave_log(lab.root, "short.json", 2)
-    leave_log(lab.root, "gone.json", 3, workflow="gone")
-    await listed(lab, ours.id)
-    cli = Command(lab.root)
+async def test_a_flagged_result_is_listed_until_a_rerun_takes_its_place(project):
+    project.write("workflows/sort.json", SORT)
+    project.model.respond = lambda _: BAD
+    ours = await project.run("sort", "Ours")
+    leave_log(project.root, "long.json", 1, input_preview="L" * 200, preprocessed="L" * 300)
+    leave_log(project.root, "short.json", 2)
+    leave_log(project.root, "gone.json", 3, workflow="gone")
+    await listed(project, ours.id)
+    cli = Command(project.root)
     assert [line.split()[0] for line in (await cli("flagged")).out.splitlines()[1:]] == [
         *("long.json", "short.json", "gone.json"),
         ours.id,
     ]
-    lab.model.respond = lambda request: BAD if request.body["messages"][-1]["content"] == "old" else GOOD
+    project.model.respond = lambda request: BAD if request.body["messages"][-1]["content"] == "old" else GOOD
 
     lines = {line["id"]: line for line in map(json.loads, (await cli("flagged", "--rerun", code=1)).out.splitlines())}
 
     assert lines[ours.id]["result"] == lines["long.json"]["result"] == BUG
     assert '"gone"' in lines["gone.json"]["result"]["error"]
-    assert sorted(each.body["messages"][-1]["content"] for each in lab.model.requests[1:]) == ["L" * 300, "old", "ours"]
-    await listed(lab, *(line["rerun"] for line in lines.values() if line["rerun"]))
+    assert sorted(each.body["messages"][-1]["content"] for each in project.model.requests[1:]) == [
+        "L" * 300,
+        "old",
+        "ours",
+    ]
+    await listed(project, *(line["rerun"] for line in lines.values() if line["rerun"]))
     assert [each["id"] for each in (await cli("flagged", "--json")).json] == ["gone.json", lines["short.json"]["rerun"]]
     assert "no flagged result" in (await cli("flagged", ours.id, "--rerun", code=2)).err
 
 
-async def test_a_simulation_task_is_logged_with_its_outputs(lab):
-    add_rig(lab, "")
-    run = await lab.run(request("RIG"), {})
-    await listed(lab, run.id)
+async def test_a_simulation_task_is_logged_with_its_outputs(project):
+    add_rig(project, "")
+    run = await project.run(request("RIG"), {})
+    await listed(project, run.id)
 
-    (entry,) = (await Command(lab.root)("logs", "--json")).json
+    (entry,) = (await Command(project.root)("logs", "--json")).json
 
     assert (entry["workflow"], entry["status"], entry["result"]) == ("RIG", "COMPLETED", {"answer": 42.5})
 
 
-async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(lab):
+async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(project):
     text = 'é"\n' * 3_000_000
-    run = await lab.run(chain(task("echo")), text)
-    await listed(lab, run.id)
-    logbook = Logbook(Project(lab.root))
+    run = await project.run(chain(task("echo")), text)
+    await listed(project, run.id)
+    logbook = Logbook(Project(project.root))
 
     tracemalloc.start()
     try:
@@ -169,7 +174,7 @@ async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(lab):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    (whole,) = await Logbook(Project(lab.root), whole=True).latest(1, None)
+    (whole,) = await Logbook(Project(project.root), whole=True).latest(1, None)
 
     assert peak < len(text) // 2
     assert (past.log["input_preview"], past.log["result"][:201]) == (text[:200], f"{text[:200]}…")

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from support.builders import after, chain, chat, path_of, reply_of, task, when
 from support.command import Command
-from support.lab import after, chain, chat, path_of, reply_of, task, when
 
 pytestmark = pytest.mark.live
 
@@ -23,12 +23,12 @@ def register(manager):
 
 
 @pytest.fixture
-async def live(real_model, lab):
+async def live(real_model, project):
     provider, variable = ("ollama", "OLLAMA_HOST") if real_model.server == "ollama" else ("openai", "OPENAI_BASE_URL")
-    lab.configure(providers=(), model=f"{provider}/{real_model.model}")
-    lab.write("tools/weather.py", WEATHER)
-    await lab.spawn(**{variable: real_model.base_url})
-    return lab
+    project.configure(providers=(), model=f"{provider}/{real_model.model}")
+    project.write("tools/weather.py", WEATHER)
+    await project.spawn(**{variable: real_model.base_url})
+    return project
 
 
 async def test_a_route_takes_the_branch_of_its_eval_and_passes_its_input_on(live):

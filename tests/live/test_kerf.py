@@ -3,7 +3,7 @@
 import jsonschema
 import pytest
 
-from support.lab import chain, task
+from support.builders import chain, task
 
 pytestmark = pytest.mark.live
 
@@ -17,11 +17,11 @@ NOTE = "Li Wei would like a room for 2 nights."
 
 
 @pytest.fixture
-async def live(real_model, lab):
+async def live(real_model, project):
     provider, variable = ("ollama", "OLLAMA_HOST") if real_model.server == "ollama" else ("openai", "OPENAI_BASE_URL")
-    lab.configure(providers=(), model=f"{provider}/{real_model.model}")
-    await lab.spawn(**{variable: real_model.base_url})
-    return lab
+    project.configure(providers=(), model=f"{provider}/{real_model.model}")
+    await project.spawn(**{variable: real_model.base_url})
+    return project
 
 
 async def test_classification_gives_a_listed_category_and_a_confidence(live):

@@ -8,8 +8,9 @@ import pytest
 from filelock import FileLock
 from live.real_model import HOME
 
-from support.lab import agent, calls, chain, is_running, kill, task, until
+from support.builders import agent, calls, chain, task
 from support.mcp_project import configure
+from support.project import is_running, kill, until
 
 pytestmark = [pytest.mark.live, pytest.mark.timeout(300, func_only=True)]
 
@@ -29,33 +30,33 @@ def program():
 
 
 @pytest.fixture
-def git(lab, program):
+def git(project, program):
     """Runs git in a repository of one commit, which the server `git` serves."""
 
     def git(*arguments):
-        command = ["git", "-C", lab.root / "repo", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        command = ["git", "-C", project.root / "repo", "-c", "user.name=Test", "-c", "user.email=test@example.com"]
         return subprocess.run([*command, *arguments], check=True, capture_output=True, text=True).stdout
 
-    lab.write("repo/notes.txt", "one\n")
+    project.write("repo/notes.txt", "one\n")
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Begin the notes"]):
         git(*arguments)
-    configure(lab.root, git={"command": program, "args": ["--repository", "repo"]})
+    configure(project.root, git={"command": program, "args": ["--repository", "repo"]})
     return git
 
 
-async def test_an_agent_reads_freely_writes_once_approved_and_is_told_of_an_error(lab, git):
-    repo = {"repo_path": str(lab.root / "repo")}
-    lab.model.script(
+async def test_an_agent_reads_freely_writes_once_approved_and_is_told_of_an_error(project, git):
+    repo = {"repo_path": str(project.root / "repo")}
+    project.model.script(
         calls(repo, tool="git.git_log"),
         calls(repo | {"branch_name": "topic"}, tool="git.git_create_branch"),
         calls(repo | {"revision": "no-such-revision"}, tool="git.git_show"),
         {"content": "Done."},
     )
-    run = await lab.start(agent({"tools": ["git"]}))
-    ask = await lab.ask(run)
+    run = await project.start(agent({"tools": ["git"]}))
+    ask = await project.ask(run)
     assert (ask.kind, ask.tool, git("branch", "--list", "topic")) == ("approval", "git.git_create_branch", "")
-    await lab.client.answer(ask.id, "approve")
-    record = await lab.result(run)
+    await project.client.answer(ask.id, "approve")
+    record = await project.result(run)
 
     log, _, error = (message["content"] for message in record.output["messages"] if message["role"] == "tool")
     assert (record.status, record.warnings, len(record.approvals)) == ("COMPLETED", (), 1)
@@ -64,11 +65,13 @@ async def test_an_agent_reads_freely_writes_once_approved_and_is_told_of_an_erro
     assert error.startswith("The tool git.git_show failed")
 
 
-async def test_a_task_gives_it_a_number_as_an_arg_and_it_dies_with_a_killed_worker(lab, git):
+async def test_a_task_gives_it_a_number_as_an_arg_and_it_dies_with_a_killed_worker(project, git):
     git("commit", "--no-gpg-sign", "--allow-empty", "-m", "Go on")
-    worker = await lab.spawn()
-    args = {"repo_path": str(lab.root / "repo"), "max_count": "1"}
-    record = await lab.run(chain(task("log", "tools", tools={"name": "git", "tool_name": "git_log", "args": args})), {})
+    worker = await project.spawn()
+    args = {"repo_path": str(project.root / "repo"), "max_count": "1"}
+    record = await project.run(
+        chain(task("log", "tools", tools={"name": "git", "tool_name": "git_log", "args": args})), {}
+    )
     assert ("Go on" in record.output, "Begin the notes" in record.output) == (True, False)
 
     family = psutil.Process(worker.pid).children(recursive=True)

@@ -10,7 +10,7 @@ from models.test_runs import configure
 
 from chainwright.activities.models.answers import LiveAnswer, fault_of, without_reasoning
 from chainwright.schemas.conversation import Message
-from support.lab import agent, calls, chain, chat, probe, reply_of, task, when
+from support.builders import agent, calls, chain, chat, probe, reply_of, task, when
 from support.native_server import PROTOCOLS, events, framed
 
 HALF = "We will refund you $1"
@@ -74,37 +74,37 @@ def test_a_normal_ending_is_an_answer_unless_it_is_empty(reason):
     assert fault_of(said(" \n"), reason) == "is empty"
 
 
-async def test_half_a_sentence_fails_each_handler_and_is_on_record(lab):
+async def test_half_a_sentence_fails_each_handler_and_is_on_record(project):
     route = task("first", "route", "probe", [when("equals", "We", "probe")])
     for first in (chat("first", goto="probe"), route, task("first", "extract", "probe", extract=OBJECT)):
-        lab.model.script({"content": HALF, "finish_reason": "length"})
-        record = await lab.run(chain(first, probe()))
+        project.model.script({"content": HALF, "finish_reason": "length"})
+        record = await project.run(chain(first, probe()))
 
-        assert (record.status, record.task, lab.calls) == ("FAILED", "first", [])
+        assert (record.status, record.task, project.calls) == ("FAILED", "first", [])
         assert "cut off" in record.steps[0].error
         assert HALF in record.steps[0].error
         assert record.usage.output_tokens > 0
 
 
-async def test_allow_truncated_takes_cut_text_but_neither_calls_nor_nothing(lab):
+async def test_allow_truncated_takes_cut_text_but_neither_calls_nor_nothing(project):
     entries = [calls({}), {"content": ""}, {"content": HALF}]
-    lab.model.script(*(entry | {"finish_reason": "length"} for entry in entries))
+    project.model.script(*(entry | {"finish_reason": "length"} for entry in entries))
     definition = agent({"allow_truncated": True})
     definition["tasks"][0]["retry_on_failure"] = 2
-    record = await lab.run(definition)
+    record = await project.run(definition)
 
-    assert (reply_of(record), record.output["finishReason"], lab.calls) == (HALF, "length", [])
+    assert (reply_of(record), record.output["finishReason"], project.calls) == (HALF, "length", [])
     assert [bool(step.error) for step in record.steps] == [True, True, False]
 
 
-async def test_a_refusal_just_after_a_call_began_runs_no_tool(lab, native):
-    configure(lab, native, "anthropic/m")
+async def test_a_refusal_just_after_a_call_began_runs_no_tool(project, native):
+    configure(project, native, "anthropic/m")
     began = events("anthropic", {"tool_calls": [{"name": "probe.work", "arguments": ""}]})
     began[-2]["delta"]["stop_reason"] = "refusal"
     native.script({"raw": [framed("anthropic", each) for each in began]})
-    record = await lab.run(agent())
+    record = await project.run(agent())
 
-    assert (record.status, lab.calls) == ("FAILED", [])
+    assert (record.status, project.calls) == ("FAILED", [])
     assert "refusal" in record.error
 
 
@@ -148,12 +148,12 @@ def test_live_text_begins_after_the_reasoning_however_it_is_split(reasoning, dat
     assert "".join(shown) == "<b>42</b> <think>"
 
 
-async def test_no_handler_takes_reasoning_for_the_answer(lab):
+async def test_no_handler_takes_reasoning_for_the_answer(project):
     thought = '<think>Perhaps {"total": 35}, which is unsafe.</think>'
-    lab.model.script(*({"content": thought + answer} for answer in ("safe", '{"total": 42}', "Done")))
+    project.model.script(*({"content": thought + answer} for answer in ("safe", '{"total": 42}', "Done")))
     branches = [when("equals", "unsafe", "end"), when("equals", "safe", "read")]
     last = chat(prompt_template="{{.read.total}}")
-    record = await lab.run(
+    record = await project.run(
         chain(task("sort", "route", branches=branches), task("read", "extract", "chat", extract=OBJECT), last)
     )
 

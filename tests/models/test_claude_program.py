@@ -15,8 +15,9 @@ from chainwright.runtime.settings import Settings
 from chainwright.schemas.conversation import Attachment, Message
 from chainwright.schemas.tools import ToolSpec
 from chainwright.schemas.usage import Usage
+from support.builders import chain, chat, reply_of
 from support.claude_stand_in import ClaudeStandIn, path_without_claude
-from support.lab import chain, chat, is_running, kill, reply_of, until
+from support.project import is_running, kill, until
 
 KEY = "sk-ant-0123456789"
 
@@ -151,23 +152,23 @@ async def test_nothing_outlives_its_call(ask, claude, ending):
 
 
 @pytest.mark.long
-async def test_the_program_dies_with_its_worker_and_the_run_goes_on(lab, claude):
+async def test_the_program_dies_with_its_worker_and_the_run_goes_on(project, claude):
     claude.script({"child": True, "sleep": 120}, "Hello")
-    lab.configure(model="claude-cli/default")
-    worker = await lab.spawn(PATH=claude.path)
-    run_id = await lab.start(chain(chat()))
+    project.configure(model="claude-cli/default")
+    worker = await project.spawn(PATH=claude.path)
+    run_id = await project.start(chain(chat()))
     (call,) = await until(lambda: claude.calls)
     kill(worker)
     await until(lambda: not is_running(call["pid"]) and not is_running(call["child"]), "both processes to end")
 
-    await lab.spawn(PATH=claude.path)
-    record = await lab.result(run_id)
+    await project.spawn(PATH=claude.path)
+    record = await project.result(run_id)
     assert (reply_of(record), record.usage.repeated_calls, record.usage.cost) == ("Hello", 1, 0.002)
 
 
-async def test_a_run_does_not_begin_without_the_program(lab, monkeypatch):
+async def test_a_run_does_not_begin_without_the_program(project, monkeypatch):
     monkeypatch.setenv("PATH", path_without_claude())
-    lab.configure(model="claude-cli/default")
-    record = await lab.run(chain(chat()))
+    project.configure(model="claude-cli/default")
+    record = await project.run(chain(chat()))
     assert (record.status, record.steps) == ("FAILED", ())
     assert "Install Claude Code" in str(record.error)

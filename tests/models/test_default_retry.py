@@ -5,48 +5,49 @@ import pytest
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
 from chainwright.schemas.errors import RefusedError
-from support.lab import chain, chat, kill, reply_of, task
+from support.builders import chain, chat, reply_of, task
+from support.project import kill
 
 BUSY = {"error": {"status": 429, "message": "Slow down"}}
 RETRY = {"retry.max_attempts": 3, "retry.initial_backoff": "1ms"}
 
 
-async def test_it_applies_to_a_task_with_no_policy_also_in_a_callee(lab):
-    lab.configure(**RETRY)
-    lab.write("workflows/inner.json", chain(chat(), id="inner"))
-    lab.model.script(BUSY, BUSY, {"content": "Hi"})
+async def test_it_applies_to_a_task_with_no_policy_also_in_a_callee(project):
+    project.configure(**RETRY)
+    project.write("workflows/inner.json", chain(chat(), id="inner"))
+    project.model.script(BUSY, BUSY, {"content": "Hi"})
 
-    assert reply_of(await lab.run(chain(task("call", "call", call={"workflow": "inner"})))) == "Hi"
+    assert reply_of(await project.run(chain(task("call", "call", call={"workflow": "inner"})))) == "Hi"
 
 
-async def test_a_task_s_own_policy_wins_even_if_it_allows_one_request(lab):
-    lab.configure(**RETRY)
-    lab.model.script(BUSY, {"content": "Hi"})
-    record = await lab.run(chain(chat(config={"retry_policy": {"max_attempts": 1}})))
+async def test_a_task_s_own_policy_wins_even_if_it_allows_one_request(project):
+    project.configure(**RETRY)
+    project.model.script(BUSY, {"content": "Hi"})
+    record = await project.run(chain(chat(config={"retry_policy": {"max_attempts": 1}})))
 
-    assert (record.status, len(lab.model.requests)) == ("FAILED", 1)
+    assert (record.status, len(project.model.requests)) == ("FAILED", 1)
 
 
 @pytest.mark.long
-async def test_a_run_keeps_the_table_that_it_began_with(lab):
-    lab.configure(**RETRY)
-    lab.model.script(BUSY, {"content": "Hi"})
-    worker = await lab.spawn()
-    run = await lab.start(chain(task("gate", "approval", "chat"), chat()))
-    ask = await lab.ask(run)
+async def test_a_run_keeps_the_table_that_it_began_with(project):
+    project.configure(**RETRY)
+    project.model.script(BUSY, {"content": "Hi"})
+    worker = await project.spawn()
+    run = await project.start(chain(task("gate", "approval", "chat"), chat()))
+    ask = await project.ask(run)
     kill(worker)
-    lab.configure()
-    await lab.spawn()
-    await lab.client.answer(ask.id, "approve")
+    project.configure()
+    await project.spawn()
+    await project.client.answer(ask.id, "approve")
 
-    assert reply_of(await lab.result(run)) == "Hi"
+    assert reply_of(await project.result(run)) == "Hi"
 
 
-async def test_a_wait_that_is_no_duration_stops_the_run_before_any_call(lab):
-    lab.configure(**{"retry.max_backoff": "soon"})
-    record = await lab.run(chain(chat()))
+async def test_a_wait_that_is_no_duration_stops_the_run_before_any_call(project):
+    project.configure(**{"retry.max_backoff": "soon"})
+    record = await project.run(chain(chat()))
 
-    assert (record.error_kind, lab.model.requests) == ("setup", [])
+    assert (record.error_kind, project.model.requests) == ("setup", [])
     assert 'chainwright.toml: retry.max_backoff: "soon" is not a duration' in record.error
 
 

@@ -15,8 +15,8 @@ from chainwright.runtime.settings import Settings
 from chainwright.schemas.budget import Budget
 from chainwright.schemas.conversation import Message
 from chainwright.schemas.usage import Usage
+from support.builders import chain, chat
 from support.claude_stand_in import ClaudeStandIn
-from support.lab import chain, chat
 from support.native_server import PROTOCOLS, framed, pieces
 
 LONG = "word " * 8000
@@ -119,9 +119,9 @@ def test_tokens_that_are_written_to_the_cache_have_their_own_rate():
     assert Backends(Settings(prices={"p/m": price}), {}).priced("p", "m", metering).cost == 3 + 0.6 + 15
 
 
-async def test_a_broken_stream_uses_up_the_budget(lab):
-    lab.model.script({"raw": delta(content=LONG)})
+async def test_a_broken_stream_uses_up_the_budget(project):
+    project.model.script({"raw": delta(content=LONG)})
     retry = {"max_attempts": 6, "initial_backoff": "1ms"}
-    record = await lab.run(chain(chat(config={"retry_policy": retry})), budget=Budget(tokens=1000))
+    record = await project.run(chain(chat(config={"retry_policy": retry})), budget=Budget(tokens=1000))
 
-    assert (record.error_kind, len(lab.model.requests), record.usage.output_tokens) == ("budget", 1, 10_000)
+    assert (record.error_kind, len(project.model.requests), record.usage.output_tokens) == ("budget", 1, 10_000)

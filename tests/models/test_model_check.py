@@ -4,7 +4,7 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.starter.model_check import try_model
-from support.lab import calls
+from support.builders import calls
 
 USAGE = {"usage": {"prompt_tokens": 200, "completion_tokens": 50}}
 WORKING = [

@@ -14,7 +14,7 @@ from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.conversation import Message
-from support.lab import until
+from support.project import until
 
 KEYS = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY"), "k")
 LOCAL = {"OPENAI_BASE_URL": "http://127.0.0.1:1/v1"}

@@ -6,7 +6,8 @@ import pytest
 
 from chainwright.activities.models.labels import label_in_json, label_of, mentions_a_label
 from chainwright.schemas.budget import Budget
-from support.lab import chain, kill, path_of, task, when
+from support.builders import chain, path_of, task, when
+from support.project import kill
 
 LABELS = ("safe", "unsafe", "needs_review", "C", "C++", "1", "-1", "安全")
 BUSY = {"error": {"status": 500, "message": "Busy"}}
@@ -54,50 +55,50 @@ def test_an_answer_mentions_a_label_in_any_of_its_spellings():
     assert not mentions_a_label("small talk", ["billing"])
 
 
-async def test_an_answer_that_only_mentions_labels_is_asked_for_again_by_schema(lab):
-    lab.model.script({"content": "It is not safe."}, {"content": '{"label": "unsafe"}'})
-    record = await lab.run(router())
+async def test_an_answer_that_only_mentions_labels_is_asked_for_again_by_schema(project):
+    project.model.script({"content": "It is not safe."}, {"content": '{"label": "unsafe"}'})
+    record = await project.run(router())
 
     assert (path_of(record), record.usage.model_calls) == ([("sort", 0, "unsafe"), ("drop", 0, "noop")], 2)
-    schema = lab.model.requests[1].body["response_format"]["json_schema"]["schema"]
+    schema = project.model.requests[1].body["response_format"]["json_schema"]["schema"]
     assert schema["properties"]["label"]["enum"] == ["safe", "unsafe", "(none of these)"]
 
 
-async def test_a_second_answer_that_is_no_label_takes_the_default_and_no_contains_branch(lab):
-    lab.model.script({"content": "It is not safe."}, {"content": "Still not safe."})
-    record = await lab.run(router())
+async def test_a_second_answer_that_is_no_label_takes_the_default_and_no_contains_branch(project):
+    project.model.script({"content": "It is not safe."}, {"content": "Still not safe."})
+    record = await project.run(router())
 
     assert [step.task for step in record.steps] == ["sort", "other"]
     assert "Still not safe." in str(record.warnings)
 
 
-async def test_the_second_request_counts_against_the_budget(lab):
-    lab.model.script({"content": "It is not safe."})
-    record = await lab.run(router(), budget=Budget(model_calls=1))
+async def test_the_second_request_counts_against_the_budget(project):
+    project.model.script({"content": "It is not safe."})
+    record = await project.run(router(), budget=Budget(model_calls=1))
 
-    assert (record.error_kind, len(lab.model.requests)) == ("budget", 1)
+    assert (record.error_kind, len(project.model.requests)) == ("budget", 1)
 
 
-async def test_both_requests_share_the_retry_policy(lab):
-    lab.model.script(BUSY, {"content": "It is not safe."}, BUSY, BUSY)
-    record = await lab.run(router(retry_policy={"max_attempts": 3, "initial_backoff": "1ms"}))
+async def test_both_requests_share_the_retry_policy(project):
+    project.model.script(BUSY, {"content": "It is not safe."}, BUSY, BUSY)
+    record = await project.run(router(retry_policy={"max_attempts": 3, "initial_backoff": "1ms"}))
 
-    assert (record.error_kind, record.usage.model_calls, lab.model.unused) == ("task", 4, [])
+    assert (record.error_kind, record.usage.model_calls, project.model.unused) == ("task", 4, [])
     assert "request 3 of 3" in record.error
 
 
 @pytest.mark.long
-async def test_a_kill_during_the_second_request_does_not_repeat_the_first(lab):
+async def test_a_kill_during_the_second_request_does_not_repeat_the_first(project):
     usage = {"usage": {"prompt_tokens": 1000}}
     first, second = ({"content": text, **usage} for text in ("It is not safe.", '{"label": "unsafe"}'))
-    lab.model.script(first, {"hold": threading.Event()}, second)
-    worker = await lab.spawn()
-    run = await lab.start(router())
-    await lab.requests(2)
+    project.model.script(first, {"hold": threading.Event()}, second)
+    worker = await project.spawn()
+    run = await project.start(router())
+    await project.requests(2)
     kill(worker)
-    await lab.spawn()
-    record = await lab.result(run)
+    await project.spawn()
+    record = await project.result(run)
 
     assert (record.steps[0].eval, record.usage.model_calls, record.usage.repeated_calls) == ("unsafe", 2, 1)
-    assert ["response_format" in each.body for each in lab.model.requests] == [False, True, True]
+    assert ["response_format" in each.body for each in project.model.requests] == [False, True, True]
     assert 2000 < record.usage.input_tokens < 2100, "the lost request counts too, by an estimate"

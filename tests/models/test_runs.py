@@ -10,15 +10,16 @@ from models.test_signed_reasoning import reply_in
 
 from chainwright.runtime.project import Project
 from chainwright.starter.doctor import examine
+from support.builders import agent, calls, chain, chat, gated, path_of, reply_of, task
 from support.claude_stand_in import path_without_claude
-from support.lab import agent, calls, chain, chat, gated, kill, path_of, reply_of, task, until
+from support.project import kill, until
 
 KEY = "sk-planted-0123456789"
 
 
-def configure(lab, native, model, **tables):
-    lab.configure(providers=(), model=model)
-    with (lab.root / "chainwright.toml").open("a") as file:
+def configure(project, native, model, **tables):
+    project.configure(providers=(), model=model)
+    with (project.root / "chainwright.toml").open("a") as file:
         for name, table in (native.backends() | tables).items():
             file.write(
                 f"\n[backends.{name}]\n" + "".join(f"{key} = {json.dumps(each)}\n" for key, each in table.items())
@@ -26,88 +27,90 @@ def configure(lab, native, model, **tables):
 
 
 @pytest.mark.long
-async def test_signed_reasoning_outlives_an_approval_and_a_restart_and_stays_from_the_fallback(lab, native):
-    configure(lab, native, "anthropic/claude-opus-5")
-    lab.write("policy.json", gated())
+async def test_signed_reasoning_outlives_an_approval_and_a_restart_and_stays_from_the_fallback(project, native):
+    configure(project, native, "anthropic/claude-opus-5")
+    project.write("policy.json", gated())
     overloaded = response(529, {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}})
     native.script({"signature": "SIGNED", **calls({})}, overloaded, overloaded, {"content": "Done"})
     retry = {"max_attempts": 2, "initial_backoff": "1ms", "fallback_model_id": "gemini-3-flash", "fallback_after": 1}
-    worker = await lab.spawn()
-    run = await lab.start(agent({"providers": ["anthropic", "gemini"], "retry_policy": retry}))
-    ask = await lab.ask(run)
+    worker = await project.spawn()
+    run = await project.start(agent({"providers": ["anthropic", "gemini"], "retry_policy": retry}))
+    ask = await project.ask(run)
     kill(worker)
-    await lab.spawn()
-    await lab.client.answer(ask.id, "approve")
+    await project.spawn()
+    await project.client.answer(ask.id, "approve")
 
-    assert reply_of(await lab.result(run)) == "Done"
+    assert reply_of(await project.result(run)) == "Done"
     assert [request.provider for request in native.requests] == ["anthropic"] * 3 + ["gemini"]
     assert reply_in(native.requests[1].body) == [
         {"type": "thinking", "thinking": "", "signature": "SIGNED"},
         {"type": "tool_use", "id": "toolu_0", "name": "probe__work", "input": {}},
     ]
     assert ["SIGNED" in json.dumps(request.body) for request in native.requests[2:]] == [False, False]
-    assert len(lab.calls) == 1
+    assert len(project.calls) == 1
 
 
-async def test_a_prompt_that_ollama_cannot_hold_takes_the_failure_branch(lab, native):
-    configure(lab, native, "ollama/qwen3")
+async def test_a_prompt_that_ollama_cannot_hold_takes_the_failure_branch(project, native):
+    configure(project, native, "ollama/qwen3")
     native.script(response(400, {"error": "the input length exceeds the context length"}))
-    record = await lab.run(
+    record = await project.run(
         chain(chat(config={"retry_policy": {"max_attempts": 3}}, on_failure="rescue"), task("rescue"))
     )
     assert (record.status, path_of(record)[-1][0], len(native.requests)) == ("COMPLETED", "rescue", 1)
     assert "exceeds the context length" in record.steps[0].error
 
 
-async def test_candidates_are_tried_in_order_past_a_server_that_is_down(lab, native):
+async def test_candidates_are_tried_in_order_past_a_server_that_is_down(project, native):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
-        configure(lab, native, "chat/m", down={"base_url": f"http://127.0.0.1:{unlistening.getsockname()[1]}"})
+        configure(project, native, "chat/m", down={"base_url": f"http://127.0.0.1:{unlistening.getsockname()[1]}"})
         native.script(*[{"error": {"status": 404}}] * 3, {"content": "Hi"})
         config = {"models": ["a", "b"], "providers": ["bedrock", "down", "responses", "anthropic"]}
-        assert reply_of(await lab.run(chain(chat(config=config)))) == "Hi"
+        assert reply_of(await project.run(chain(chat(config=config)))) == "Hi"
     asked = [(request.provider, request.body["model"]) for request in native.requests]
     assert asked == [("responses", "a"), ("anthropic", "a"), ("responses", "b"), ("anthropic", "b")]
 
 
-async def test_a_server_that_is_down_is_retried_though_the_next_one_lacks_the_model(lab, native):
+async def test_a_server_that_is_down_is_retried_though_the_next_one_lacks_the_model(project, native):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
-        configure(lab, native, "chat/m", down={"base_url": f"http://127.0.0.1:{unlistening.getsockname()[1]}"})
+        configure(project, native, "chat/m", down={"base_url": f"http://127.0.0.1:{unlistening.getsockname()[1]}"})
         native.respond = lambda _: {"error": {"status": 404}}
         config = {"providers": ["down", "chat"], "retry_policy": {"max_attempts": 2, "initial_backoff": "1ms"}}
-        record = await lab.run(chain(chat(config=config)))
+        record = await project.run(chain(chat(config=config)))
     assert (record.status, len(native.requests)) == ("FAILED", 2)
     assert all(part in str(record.error) for part in ("cannot connect", "HTTP 404"))
 
 
-async def test_a_setting_that_was_left_out_is_a_warning_of_the_run(lab, native):
-    configure(lab, native, "anthropic/claude-opus-5")
+async def test_a_setting_that_was_left_out_is_a_warning_of_the_run(project, native):
+    configure(project, native, "anthropic/claude-opus-5")
     native.script({"content": "Hi"})
-    record = await lab.run(chain(chat(config={"temperature": 0})))
+    record = await project.run(chain(chat(config={"temperature": 0})))
     assert record.status == "COMPLETED"
     assert "claude-opus-5 was asked without: temperature" in str(record.warnings)
 
 
-async def test_runs_share_a_backends_limit(lab, native):
-    configure(lab, native, "one/m", one={"base_url": native.base_url, "max_concurrency": 1})
+async def test_runs_share_a_backends_limit(project, native):
+    configure(project, native, "one/m", one={"base_url": native.base_url, "max_concurrency": 1})
     hold = threading.Event()
     native.script({"hold": hold, "content": "One"}, {"content": "Free"}, {"content": "Two"})
-    runs = [await lab.start(chain(chat())) for _ in range(2)]
+    runs = [await project.start(chain(chat())) for _ in range(2)]
     await until(lambda: native.requests)
-    assert reply_of(await lab.run(chain(chat(config={"provider": "gemini"})))) == "Free"
+    assert reply_of(await project.run(chain(chat(config={"provider": "gemini"})))) == "Free"
     assert [request.provider for request in native.requests] == [None, "gemini"]
     hold.set()
-    assert [(await lab.result(run)).status for run in runs] == ["COMPLETED"] * 2
+    assert [(await project.result(run)).status for run in runs] == ["COMPLETED"] * 2
 
 
-async def test_a_key_that_a_reply_echoes_is_stored_nowhere(lab, native, monkeypatch):
+async def test_a_key_that_a_reply_echoes_is_stored_nowhere(project, native, monkeypatch):
     monkeypatch.setenv("MINE", KEY)
-    configure(lab, native, "mine/m", mine={"base_url": native.base_url, "protocol": "anthropic", "api_key_env": "MINE"})
+    configure(
+        project, native, "mine/m", mine={"base_url": native.base_url, "protocol": "anthropic", "api_key_env": "MINE"}
+    )
     native.script({"thinking": KEY, "signature": "s", **calls({"give": KEY})}, {"content": f"It is {KEY}."})
-    record = await lab.run(agent())
+    record = await project.run(agent())
     assert (reply_of(record), native.requests[0].headers["x-api-key"]) == ("It is ***.", KEY)
-    assert not [path for path in lab.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    assert not [path for path in project.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
 
 async def test_doctor_lists_the_usable_providers_and_settings_that_do_nothing(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import json
 
 from chainwright.activities.steps import tokens
 from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
-from support.lab import agent, calls, reply_of
+from support.builders import agent, calls, reply_of
 
 SYSTEM, QUESTION = Message(role="system", content="s" * 40), Message(role="user", content="q" * 40)
 
@@ -30,10 +30,10 @@ def test_shift_drops_earlier_questions_and_rounds_but_not_the_latest_question():
     assert tokens.shifted(messages, 119) is None
 
 
-async def test_a_long_tool_loop_keeps_its_question_and_stays_under_the_limit(lab):
-    lab.model.script(*[calls({"give": "saved", "text": "word " * 1000})] * 5, {"content": "Done"})
-    record = await lab.run(agent({"shift": True}, token_limit=4000), "Find the cheapest train to Oslo")
+async def test_a_long_tool_loop_keeps_its_question_and_stays_under_the_limit(project):
+    project.model.script(*[calls({"give": "saved", "text": "word " * 1000})] * 5, {"content": "Done"})
+    record = await project.run(agent({"shift": True}, token_limit=4000), "Find the cheapest train to Oslo")
 
     assert reply_of(record) == "Done"
-    sent = [json.dumps(request.body["messages"]) for request in lab.model.requests]
+    sent = [json.dumps(request.body["messages"]) for request in project.model.requests]
     assert all("train to Oslo" in text and len(text) // 4 < 4000 for text in sent)

@@ -16,152 +16,152 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from upgrades.packing import Traces, history_text
 
 from chainwright.schemas import Budget
-from support.lab import Lab, after, agent, calls, chain, chat, gated, kill, probe, task, when
+from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when
 from support.model_server import ModelServer
+from support.project import ProjectHarness, kill
 from support.tasks import COOLING, request
 from support.temporal_server import TemporalServer
-from support.trees import call, each
 from support.vouching import vouch
 
 FOLDER = Path(__file__).parent / "histories"
 DOWN = {"error": {"status": 503, "message": "down"}}
 
 
-async def tool_loop(lab):
-    lab.model.script(DOWN, calls({}, {"fail": "no"}), {"content": "Done."})
-    return await lab.start(agent({"retry_policy": {"max_attempts": 2, "initial_backoff": "1ms"}}))
+async def tool_loop(project):
+    project.model.script(DOWN, calls({}, {"fail": "no"}), {"content": "Done."})
+    return await project.start(agent({"retry_policy": {"max_attempts": 2, "initial_backoff": "1ms"}}))
 
 
-async def failures(lab):
-    lab.model.script({"content": "stop"})
+async def failures(project):
+    project.model.script({"content": "stop"})
     first = probe(args={"fail": "no"}, retry_on_failure=1, on_failure="pick")
-    return await lab.start(
+    return await project.start(
         chain(first, task("pick", "route", branches=[when("equals", "stop", "stop")]), task("stop", "raise_error"))
     )
 
 
-async def continued(lab):
-    lab.configure(history_events=20)
-    return await lab.start(chain(probe(branches=[after("probe->probe", 3, "end")], goto="probe")))
+async def continued(project):
+    project.configure(history_events=20)
+    return await project.start(chain(probe(branches=[after("probe->probe", 3, "end")], goto="probe")))
 
 
-async def cancelled(lab):
-    lab.model.script({"hold": threading.Event()})
-    run = await lab.start(chain(chat()))
-    await lab.requests(1)
-    await lab.client.cancel(run)
+async def cancelled(project):
+    project.model.script({"hold": threading.Event()})
+    run = await project.start(chain(chat()))
+    await project.requests(1)
+    await project.client.cancel(run)
     return run
 
 
-async def lost_worker(lab):
-    worker = await lab.spawn()
-    run = await lab.start(chain(probe(args={"until": "go"})))
-    await lab.call(1)
+async def lost_worker(project):
+    worker = await project.spawn()
+    run = await project.start(chain(probe(args={"until": "go"})))
+    await project.call(1)
     kill(worker)
-    await lab.spawn()
-    await lab.client.answer((await lab.ask(run)).id, "done", value="paid")
+    await project.spawn()
+    await project.client.answer((await project.ask(run)).id, "done", value="paid")
     return run
 
 
-async def missing_key(lab):
-    lab.configure(key="LAB_KEY")
-    lab.model.script({"hold": threading.Event()}, {"content": "Back."})
-    worker = await lab.spawn(LAB_KEY="first-key")
-    run = await lab.start(chain(chat()))
-    await lab.requests(1)
+async def missing_key(project):
+    project.configure(key="LAB_KEY")
+    project.model.script({"hold": threading.Event()}, {"content": "Back."})
+    worker = await project.spawn(LAB_KEY="first-key")
+    run = await project.start(chain(chat()))
+    await project.requests(1)
     kill(worker)
-    keyless = await lab.spawn()
-    await lab.notice(run, "LAB_KEY")
+    keyless = await project.spawn()
+    await project.notice(run, "LAB_KEY")
     keyless.terminate()
-    await lab.spawn(LAB_KEY="second-key")
+    await project.spawn(LAB_KEY="second-key")
     return run
 
 
-async def approvals(lab):
-    lab.configure(webhook_url=f"{lab.model.origin}/no-webhook-here")
-    lab.write("policy.json", gated(quorum=2))
-    run = await lab.start(chain(probe(goto="wait"), task("wait", "ask", ask={"expires": "100ms"})))
-    ask = await lab.ask(run)
-    await lab.signal(run, 42)
-    edited = (await lab.client.answer(ask.id, "approve", by="a", value="edited")).ask
-    await lab.client.answer(edited.id, "approve", by="b")
+async def approvals(project):
+    project.configure(webhook_url=f"{project.model.origin}/no-webhook-here")
+    project.write("policy.json", gated(quorum=2))
+    run = await project.start(chain(probe(goto="wait"), task("wait", "ask", ask={"expires": "100ms"})))
+    ask = await project.ask(run)
+    await project.signal(run, 42)
+    edited = (await project.client.answer(ask.id, "approve", by="a", value="edited")).ask
+    await project.client.answer(edited.id, "approve", by="b")
     return run
 
 
-async def authenticated(lab):
-    lab.write("policy.json", gated(authenticated=True))
-    run = await lab.start(chain(probe()))
-    ask = await lab.ask(run)
+async def authenticated(project):
+    project.write("policy.json", gated(authenticated=True))
+    run = await project.start(chain(probe()))
+    ask = await project.ask(run)
     for nonce in ("", "attested-forged"):
-        await lab.signal(run, {"ask": ask.id, "action": "approve", "nonce": nonce})
-    await vouch(lab, ask, "a")
+        await project.signal(run, {"ask": ask.id, "action": "approve", "nonce": nonce})
+    await vouch(project, ask, "a")
     return run
 
 
-async def paused(lab):
-    run = await lab.start(chain(probe(args={"fail": "no"}), on_error="pause"))
-    ask = await lab.ask(run)
-    await lab.client.answer(ask.id, "retry")
-    await lab.client.answer((await lab.ask(run, after=ask)).id, "fail")
+async def paused(project):
+    run = await project.start(chain(probe(args={"fail": "no"}), on_error="pause"))
+    ask = await project.ask(run)
+    await project.client.answer(ask.id, "retry")
+    await project.client.answer((await project.ask(run, after=ask)).id, "fail")
     return run
 
 
-async def simulation(lab):
+async def simulation(project):
     given = request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP", approval_requirements=["one", "two"])
-    run, ask = await lab.start(given, ""), None
+    run, ask = await project.start(given, ""), None
     for _ in range(2):
-        ask = await lab.ask(run, after=ask)
-        await lab.client.answer(ask.id, "approve")
+        ask = await project.ask(run, after=ask)
+        await project.client.answer(ask.id, "approve")
     return run
 
 
-async def child(lab):
-    return await lab.start(chain(task("sim", "simulate")), request(COOLING))
+async def child(project):
+    return await project.start(chain(task("sim", "simulate")), request(COOLING))
 
 
-async def mapped(lab):
-    lab.configure(history_events=20)
-    lab.write("workflows/leaf.json", chain(probe()))
+async def mapped(project):
+    project.configure(history_events=20)
+    project.write("workflows/leaf.json", chain(probe()))
     items = [{"fail": "no"} if number == 1 else {} for number in range(8)]
-    return await lab.start(chain(each("leaf", concurrency=2, errors="collect", goto="sub"), call("leaf")), items)
+    return await project.start(chain(each("leaf", concurrency=2, errors="collect", goto="sub"), call("leaf")), items)
 
 
-async def failed_fast(lab):
-    lab.write("workflows/leaf.json", chain(probe()))
-    return await lab.start(chain(each("leaf")), [{"until": "go"}, {"fail": "no"}])
+async def failed_fast(project):
+    project.write("workflows/leaf.json", chain(probe()))
+    return await project.start(chain(each("leaf")), [{"until": "go"}, {"fail": "no"}])
 
 
-async def cancelled_callee(lab):
-    lab.write("workflows/leaf.json", chain(probe(args={"until": "go"})))
-    run = await lab.start(chain(call("leaf")))
-    await lab.call(1)
-    await lab.client.cancel(run)
+async def cancelled_callee(project):
+    project.write("workflows/leaf.json", chain(probe(args={"until": "go"})))
+    run = await project.start(chain(call("leaf")))
+    await project.call(1)
+    await project.client.cancel(run)
     return run
 
 
-async def cancelled_side_effect(lab):
-    run = await lab.start(chain(probe(args={"until": "go"})))
-    await lab.call(1)
-    await lab.client.cancel(run)
+async def cancelled_side_effect(project):
+    run = await project.start(chain(probe(args={"until": "go"})))
+    await project.call(1)
+    await project.client.cancel(run)
     return run
 
 
-async def blocked(lab):
-    run = await lab.start(chain(task("review", "approval")))
-    await lab.client.answer((await lab.ask(run)).id, "reject")
+async def blocked(project):
+    run = await project.start(chain(task("review", "approval")))
+    await project.client.answer((await project.ask(run)).id, "reject")
     return run
 
 
-async def over_budget(lab):
-    lab.model.script({"content": "{}"})
+async def over_budget(project):
+    project.model.script({"content": "{}"})
     extract = task("read", "extract", extract={"schema": {"type": "object"}}, goto="read")
-    return await lab.start(chain(extract), budget=Budget(model_calls=1))
+    return await project.start(chain(extract), budget=Budget(model_calls=1))
 
 
-async def retried(lab):
-    lab.model.script(DOWN, {"content": "Back."})
-    run = (await lab.run(chain(chat()))).id
-    await lab.client.retry(run)
+async def retried(project):
+    project.model.script(DOWN, {"content": "Back."})
+    run = (await project.run(chain(chat()))).id
+    await project.client.retry(run)
     return run
 
 
@@ -189,10 +189,10 @@ SCENARIOS = (
 
 async def record(scenario, folder):
     with ModelServer() as model:
-        async with Lab(folder / scenario.__name__, model) as lab:
-            run = await scenario(lab)
-            await lab.result(run)
-            for number, history in enumerate(await lab.histories(run), 1):
+        async with ProjectHarness(folder / scenario.__name__, model) as project:
+            run = await scenario(project)
+            await project.result(run)
+            for number, history in enumerate(await project.histories(run), 1):
                 (FOLDER / f"{scenario.__name__}-{number}.json").write_text(history_text(history, Traces(folder)))
 
 

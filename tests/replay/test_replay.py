@@ -13,7 +13,7 @@ from temporalio.workflow import NondeterminismError
 
 from chainwright.runtime.temporal import DATA_CONVERTER
 from chainwright.worker import WORKFLOWS
-from support.lab import agent, calls, reply_of
+from support.builders import agent, calls, reply_of
 
 # Unlike the worker's, it restricts our workflow modules, so a clock or a random number in them fails here.
 SANDBOX = SandboxedWorkflowRunner(
@@ -40,12 +40,12 @@ async def test_a_history_of_other_commands_does_not():
     assert isinstance((await replay(changed)).replay_failure, NondeterminismError)
 
 
-async def test_the_second_run_of_a_warm_worker_replays_in_a_new_process(lab):
+async def test_the_second_run_of_a_warm_worker_replays_in_a_new_process(project):
     for _ in range(2):
-        lab.model.script(calls({}), {"content": "Done."})
-        record = await lab.run(agent())
+        project.model.script(calls({}), {"content": "Done."})
+        record = await project.run(agent())
         assert reply_of(record) == "Done."
-    (history,) = await lab.histories(record.id)
+    (history,) = await project.histories(record.id)
 
     environment = {"PYTHONPATH": str(Path(__file__).parents[1])}
     process = await asyncio.create_subprocess_exec(

@@ -17,7 +17,7 @@ from chainwright.starter import Adapter
 from support.rounds import failed, one_round, record, run_loop
 
 ROOT = Path(__file__).parents[2]
-PAGE = (ROOT / "docs" / "adapters.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/guides/adapters.md").read_text(encoding="utf-8")
 LOOP = Loop(task_type="DECAY_LOOP", tolerance="tolerance", default_tolerance=0.1)
 PASSED = (Check(name="given", passed=True),)
 

@@ -287,15 +287,15 @@ def test_any_id_gives_a_plain_file_name_of_its_own():
     assert all(re.fullmatch(r"report-[\w-]{1,90}\.html", name, re.ASCII) for name in names)
 
 
-async def test_the_command_exports_a_real_run_and_checks_it(lab):
-    await lab.work()
-    run = await lab.run(request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP"), {})
-    cli = Command(lab.root)
+async def test_the_command_exports_a_real_run_and_checks_it(project):
+    await project.work()
+    run = await project.run(request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP"), {})
+    cli = Command(project.root)
     written = (await cli("report", run.id)).out.strip()
     assert "The evidence holds" in (await cli("report", "--check", written)).out
 
     data = (await cli("report", run.id, "--json")).json
     data["results"][-1]["verification"]["error"] /= 2
-    lab.write("doctored.json", json.dumps(data))
+    project.write("doctored.json", json.dumps(data))
     assert "verification.error is recorded as" in (await cli("report", "--check", "doctored.json", code=1)).out
     await cli("report", "--check", "chainwright.toml", code=2)

@@ -45,7 +45,7 @@ def either(request):
 
 @pytest.fixture
 def open_store(tmp_path):
-    """As another process would open it. It is the store of `lab` too."""
+    """As another process would open it. It is the store of `project` too."""
 
     def open_store():
         (tmp_path / "project").mkdir(exist_ok=True)

@@ -20,9 +20,9 @@ from chainwright.runtime.store_errors import MissingKeyError
 from chainwright.schemas import RefusedError, UnavailableError
 from chainwright.starter.cleaning.sweep import collect
 from chainwright.worker import _WORKFLOW_RUNNER, WORKFLOWS
+from support.builders import agent, calls, chain, chat, each, gated, probe, reply_of, task
 from support.command import Command
-from support.lab import Lab, agent, calls, chain, chat, gated, kill, probe, reply_of, task, until
-from support.trees import each
+from support.project import ProjectHarness, kill, until
 
 OLD, NEW, WRONG = (base64.b64encode(hashlib.sha256(name).digest()).decode() for name in (b"old", b"new", b"wrong"))
 long = pytest.mark.long
@@ -37,10 +37,10 @@ def use(monkeypatch):
     return use
 
 
-async def everything(lab, store, temporal):
+async def everything(project, store, temporal):
     """All that Temporal and the store hold, and the worker's log."""
     client, found = await Client.connect(temporal.address), []
-    async for execution in client.list_workflows(f"TaskQueue = '{lab.queue}'"):
+    async for execution in client.list_workflows(f"TaskQueue = '{project.queue}'"):
         history = await client.get_workflow_handle(execution.id, run_id=execution.run_id).fetch_history()
         found += [execution.raw_info.SerializeToString(), *(event.SerializeToString() for event in history.events)]
     for folder in ("values", "calls", "asks", "live", "tenants"):
@@ -53,120 +53,122 @@ async def everything(lab, store, temporal):
     [("folder", True), pytest.param("bucket", True, marks=long), pytest.param("folder", False, marks=long)],
     indirect=["either"],
 )
-async def test_planted_text_is_in_no_history_database_or_stored_file(either, encrypted, use, lab, temporal, open_store):
+async def test_planted_text_is_in_no_history_database_or_stored_file(
+    either, encrypted, use, project, temporal, open_store
+):
     use(*[NEW] * encrypted)
     words = {
         name: f"{name}{uuid.uuid4().hex[:9]}" for name in ("input", "var", "args", "why", "reply", "error", "item")
     }
-    lab.configure(history_events=20)
-    lab.write("policy.json", gated())
-    lab.write("workflows/item.json", chain(probe(tool="read", args={"fail": words["error"]})))
-    lab.model.script(calls({"give": words["args"] * 200}), {"content": words["reply"]})
+    project.configure(history_events=20)
+    project.write("policy.json", gated())
+    project.write("workflows/item.json", chain(probe(tool="read", args={"fail": words["error"]})))
+    project.model.script(calls({"give": words["args"] * 200}), {"content": words["reply"]})
 
-    talk = await lab.start(agent(), words["input"], vars={"who": words["var"]})
-    await lab.ask(talk)
-    ask = await until(lambda: _open_ask(lab, talk))
-    assert (await lab.client.answer(ask.id, "approve", by="ana", reason=words["why"])).state == "applied"
-    failed = await lab.run(chain(each("item")), [words["item"]])
-    await lab.client.retry(failed.id)
+    talk = await project.start(agent(), words["input"], vars={"who": words["var"]})
+    await project.ask(talk)
+    ask = await until(lambda: _open_ask(project, talk))
+    assert (await project.client.answer(ask.id, "approve", by="ana", reason=words["why"])).state == "applied"
+    failed = await project.run(chain(each("item")), [words["item"]])
+    await project.client.retry(failed.id)
 
-    assert reply_of(await lab.result(talk)) == words["reply"]
-    assert words["error"] in (await lab.result(failed.id)).error
-    held = await everything(lab, open_store(), temporal)
+    assert reply_of(await project.result(talk)) == words["reply"]
+    assert words["error"] in (await project.result(failed.id)).error
+    held = await everything(project, open_store(), temporal)
     assert [name for name, word in words.items() if word.encode() in held] == ([] if encrypted else list(words))
     assert (keyring().current or "").encode() in held
 
 
-async def _open_ask(lab, run):
-    return next((ask for ask in await lab.client.approvals() if ask.run_id == run), None)
+async def _open_ask(project, run):
+    return next((ask for ask in await project.client.approvals() if ask.run_id == run), None)
 
 
-async def test_a_plain_signal_counts_a_damaged_one_is_refused_and_tools_do_not_see_the_key(use, lab, temporal):
+async def test_a_plain_signal_counts_a_damaged_one_is_refused_and_tools_do_not_see_the_key(use, project, temporal):
     use(NEW)
-    lab.write("tools/probe.py", "import os\nregister = lambda m: m.register_tool('work', lambda *_: [*os.environ])")
-    lab.write("policy.json", gated())
-    run = await lab.start(chain(probe()))
-    ask, web_ui = await lab.ask(run), (await Client.connect(temporal.address)).get_workflow_handle(run)
+    project.write("tools/probe.py", "import os\nregister = lambda m: m.register_tool('work', lambda *_: [*os.environ])")
+    project.write("policy.json", gated())
+    run = await project.start(chain(probe()))
+    ask, web_ui = await project.ask(run), (await Client.connect(temporal.address)).get_workflow_handle(run)
 
     damaged = Payload(metadata={"encoding": b"binary/encrypted"}, data=keyring().encrypt(b"{}")[:-1])
     await web_ui.signal("answer", RawValue(damaged))
     await web_ui.signal("answer", {"ask": ask.id, "action": "approve", "by": "ana"})
 
-    variables = (await lab.result(run)).output
+    variables = (await project.result(run)).output
     assert ("PATH" in variables, KEYS_VARIABLE in variables) == (True, False)
 
 
 @long
-async def test_a_run_goes_on_from_plain_text_through_two_keys_and_gc_reads_them_all(use, lab, open_store):
-    lab.write("policy.json", gated())
-    lab.model.script(*[calls({"bytes": 3000})] * 3, {"content": "Done."})
-    run, ask = await lab.client.start(agent(), "Go. " * 500), None
+async def test_a_run_goes_on_from_plain_text_through_two_keys_and_gc_reads_them_all(use, project, open_store):
+    project.write("policy.json", gated())
+    project.model.script(*[calls({"bytes": 3000})] * 3, {"content": "Done."})
+    run, ask = await project.client.start(agent(), "Go. " * 500), None
     for keys in ([], [OLD], [NEW, OLD]):
-        await lab._stack.aclose()
+        await project._stack.aclose()
         use(*keys)
-        lab.configure()
-        await lab.work()
+        project.configure()
+        await project.work()
         if ask:
-            await lab.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
-        ask = await lab.ask(run, after=ask)
-    for file in lab.store.rglob("*"):
+            await project.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
+        ask = await project.ask(run, after=ask)
+    for file in project.store.rglob("*"):
         os.utime(file, (0, 0))
-    await collect(open_store(), await lab.temporal(), lab.queue, 0)
-    await lab.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
-    lab.configure()
+    await collect(open_store(), await project.temporal(), project.queue, 0)
+    await project.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
+    project.configure()
 
-    assert (reply_of(await lab.result(run)), len(lab.calls)) == ("Done.", 3)
+    assert (reply_of(await project.result(run)), len(project.calls)) == ("Done.", 3)
     use(NEW)
     with pytest.raises(UnavailableError, match=r"nothing was swept.*encrypted with the key"):
-        await collect(open_store(), await lab.temporal(), lab.queue, 3000)
+        await collect(open_store(), await project.temporal(), project.queue, 3000)
 
 
 @long
 @pytest.mark.parametrize("lacking", ["", OLD], ids=["no key", "an old key"])
-async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use, lab, lacking):
+async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use, project, lacking):
     use(lacking)
-    behind = await lab.spawn()
+    behind = await project.spawn()
     use(NEW, OLD)
-    lab.model.script({"content": "Read."})
-    run = await lab.start(chain(chat()))
+    project.model.script({"content": "Read."})
+    run = await project.start(chain(chat()))
 
     async def turned_away():
-        (history,) = await lab.histories(run)
+        (history,) = await project.histories(run)
         return "".join(event.workflow_task_failed_event_attributes.failure.message for event in history.events)
 
     assert f"encrypted with the key {keyring().current}, and {KEYS_VARIABLE}" in await until(turned_away)
-    assert (await lab.client.status(run)).status == "EXECUTING"
+    assert (await project.client.status(run)).status == "EXECUTING"
     kill(behind)
-    await lab.work()
-    assert reply_of(await lab.result(run)) == "Read."
+    await project.work()
+    assert reply_of(await project.result(run)) == "Read."
 
 
 @pytest.mark.parametrize("lacking", ["", OLD], ids=["no key", "an old key"])
-async def test_a_call_that_reaches_a_worker_without_the_key_is_not_the_runs_failure(use, lab, lacking):
-    project = Project(lab.root)
+async def test_a_call_that_reaches_a_worker_without_the_key_is_not_the_runs_failure(use, project, lacking):
+    found = Project(project.root)
     use(lacking)
-    behind, unfit = await lab.temporal(), Activities(project, load_settings(project), os.environ)
+    behind, unfit = await project.temporal(), Activities(found, load_settings(found), os.environ)
     use(NEW, OLD)
-    fit = Activities(project, load_settings(project), os.environ)
+    fit = Activities(found, load_settings(found), os.environ)
     for activities in (unfit, fit):
-        lab._stack.push_async_callback(activities.aclose)
-    lab.model.script({"content": "Read."})
+        project._stack.push_async_callback(activities.aclose)
+    project.model.script({"content": "Read."})
     deciding = {"workflows": WORKFLOWS, "workflow_runner": _WORKFLOW_RUNNER, "no_remote_activities": True}
 
-    async with Worker(await lab.temporal(), task_queue=lab.queue, activities=fit.all, **deciding):
-        async with Worker(behind, task_queue=lab.queue, activities=unfit.all):
-            run = await lab.client.start(chain(chat()), "Go.")
-            await lab.notice(run, "waiting: the run's data is encrypted with the key")
-        async with Worker(await lab.temporal(), task_queue=lab.queue, activities=fit.all):
-            assert reply_of(await lab.result(run)) == "Read."
+    async with Worker(await project.temporal(), task_queue=project.queue, activities=fit.all, **deciding):
+        async with Worker(behind, task_queue=project.queue, activities=unfit.all):
+            run = await project.client.start(chain(chat()), "Go.")
+            await project.notice(run, "waiting: the run's data is encrypted with the key")
+        async with Worker(await project.temporal(), task_queue=project.queue, activities=fit.all):
+            assert reply_of(await project.result(run)) == "Read."
 
 
 @long
-async def test_commands_without_the_key_name_it_and_another_projects_key_is_not_needed(use, lab, tmp_path):
+async def test_commands_without_the_key_name_it_and_another_projects_key_is_not_needed(use, project, tmp_path):
     key = use(NEW)
-    lab.write("workflows/only.json", chain(task("only")))
-    run, command = await lab.run("only"), Command(lab.root)
-    await command("schedule", "add", "only", "Daily.", "--every", "24h", "--id", lab.queue)
+    project.write("workflows/only.json", chain(task("only")))
+    run, command = await project.run("only"), Command(project.root)
+    await command("schedule", "add", "only", "Daily.", "--every", "24h", "--id", project.queue)
     assert (await command("schedule", "list", "--json")).json[0]["input"] == "Daily."
     assert "only" in (await command("graph", "--run", run.id)).out
 
@@ -175,10 +177,10 @@ async def test_commands_without_the_key_name_it_and_another_projects_key_is_not_
         assert f"encrypted with the key {key}, and {KEYS_VARIABLE}" in refusal
         assert WRONG not in refusal
     use()
-    async with Lab(tmp_path / "other", lab.model) as other:
+    async with ProjectHarness(tmp_path / "other", project.model) as other:
         assert run.id not in [each.id for each in await other.client.runs()]
         assert (await Command(other.root)("schedule", "list", "--json")).json == []
-    await (await lab.temporal()).get_schedule_handle(lab.queue).delete()
+    await (await project.temporal()).get_schedule_handle(project.queue).delete()
 
 
 async def test_a_value_moves_to_the_newest_key_when_it_is_stored_again(either, use, open_store):

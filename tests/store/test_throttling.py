@@ -4,21 +4,22 @@ import pytest
 
 from chainwright.runtime.store import StoreUnavailableError
 from chainwright.starter.cleaning.sweep import collect
-from support.lab import agent, calls, reply_of, until
+from support.builders import agent, calls, reply_of
+from support.project import until
 
 pytestmark = pytest.mark.long
 
 
-async def test_a_run_and_gc_work_at_one_write_a_second(front, lab, open_store):
+async def test_a_run_and_gc_work_at_one_write_a_second(front, project, open_store):
     front.seconds_between_writes = 1
-    lab.model.script(calls({"bytes": 3000}), {"content": "Done."})
+    project.model.script(calls({"bytes": 3000}), {"content": "Done."})
 
-    record = await lab.run(agent())
+    record = await project.run(agent())
 
     async def deleted():
-        return (await collect(open_store(), await lab.temporal(), lab.queue, 0)).runs
+        return (await collect(open_store(), await project.temporal(), project.queue, 0)).runs
 
-    assert (reply_of(record), len(lab.calls), record.usage.repeated_calls) == ("Done.", 1, 0)
+    assert (reply_of(record), len(project.calls), record.usage.repeated_calls) == ("Done.", 1, 0)
     assert await until(deleted, "the run's deletion") == [record.id]
     assert front.throttled
 

@@ -9,15 +9,16 @@ import httpx
 from chainwright.runtime.project import Project
 from chainwright.starter.api.server import Server
 from chainwright.starter.api.tokens import Tokens
-from support.lab import PATIENCE, chain, task, until
+from support.builders import chain, task
+from support.project import PATIENCE, until
 
 BOTH = ("submit", "approve")
 
 
 class Api:
-    def __init__(self, lab, server, http):
-        self.lab, self.server, self.http, self.url = lab, server, http, server.url
-        self.tokens = Tokens(Project(lab.root))
+    def __init__(self, project, server, http):
+        self.project, self.server, self.http, self.url = project, server, http, server.url
+        self.tokens = Tokens(Project(project.root))
 
     def token(self, principal="ana", scope="north", roles=BOTH):
         """The headers of a new token."""
@@ -57,16 +58,16 @@ async def events(response):
 
 
 @asynccontextmanager
-async def serving(lab):
+async def serving(project):
     """The project has `echo`, which returns its input, and `ask`, which waits for an approval."""
-    lab.write("workflows/echo.json", chain(task("echo"), id="echo"))
-    lab.write("workflows/ask.json", asking())
-    server = Server(Project(lab.root), "127.0.0.1", 0)
+    project.write("workflows/echo.json", chain(task("echo"), id="echo"))
+    project.write("workflows/ask.json", asking())
+    server = Server(Project(project.root), "127.0.0.1", 0)
     running = asyncio.create_task(server.serve())
     try:
         await until(lambda: server.started or running.done(), "the API")
         async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE * 2, trust_env=False) as http:
-            yield Api(lab, server, http)
+            yield Api(project, server, http)
     finally:
         server.should_exit = True
         await running

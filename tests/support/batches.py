@@ -15,8 +15,8 @@ def prompt(request):
     return request.body["messages"][-1]["content"]
 
 
-def asked(lab):
-    return [prompt(each) for each in lab.model.requests]
+def asked(project):
+    return [prompt(each) for each in project.model.requests]
 
 
 def shout(request):

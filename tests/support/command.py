@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
-from support.lab import PATIENCE
+from support.project import PATIENCE
 
 EXECUTABLE = Path(sysconfig.get_path("scripts"), "chainwright")
 

@@ -1,4 +1,4 @@
-"""The text of docs/commands.md, from the commands' own help. `make docs` runs this file to write it."""
+"""The text of docs/reference/commands.md, from the commands' own help. `make docs` runs this file to write it."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from chainwright.starter.cli.commands import app
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "commands.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs/reference/commands.md"
 COMMANDS = list(get_command(app).commands)
 
 _OPENING = """\

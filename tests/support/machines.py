@@ -4,9 +4,11 @@ import copy
 import shutil
 
 
-def elsewhere(lab, name):
-    """The lab as on another machine: a copy of the project's code and settings, and none of its state."""
-    other = copy.copy(lab)
-    other.root = lab.root.with_name(name)
-    shutil.copytree(lab.root, other.root, ignore=shutil.ignore_patterns(".chainwright", "*.jsonl", "traps", "caught"))
+def elsewhere(project, name):
+    """The project as on another machine: a copy of the project's code and settings, and none of its state."""
+    other = copy.copy(project)
+    other.root = project.root.with_name(name)
+    shutil.copytree(
+        project.root, other.root, ignore=shutil.ignore_patterns(".chainwright", "*.jsonl", "traps", "caught")
+    )
     return other

@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pyte
 
-from support.lab import PATIENCE, until
+from support.project import PATIENCE, until
 
 COLUMNS, LINES = 200, 60
 

@@ -59,16 +59,16 @@ LOOPING = 'loop = Loop(task_type="REFINE", tolerance="miss", default_tolerance=0
 PHYSICAL = 'modes = ("PHYSICAL",)'
 
 
-def add_rig(lab, settings=LOOPING):
-    lab.write("adapters/rig.py", RIG.replace("SETTINGS", settings))
+def add_rig(project, settings=LOOPING):
+    project.write("adapters/rig.py", RIG.replace("SETTINGS", settings))
 
 
 def request(domain="RIG", **fields):
     return {"objective": "A test", "domain": domain, **fields}
 
 
-def stages(lab):
-    return [(call["stage"], call["step"]) for call in lab.calls]
+def stages(project):
+    return [(call["stage"], call["step"]) for call in project.calls]
 
 
 def published(history):

@@ -3,5 +3,7 @@
 from chainwright.starter import inbox
 
 
-async def vouch(lab, ask, by, action="approve", **fields):
-    return await inbox.answer(lab.client._lookout, ask.id, {"action": action, "by": by, **fields}, authenticated=True)
+async def vouch(project, ask, by, action="approve", **fields):
+    return await inbox.answer(
+        project.client._lookout, ask.id, {"action": action, "by": by, **fields}, authenticated=True
+    )

@@ -9,17 +9,17 @@ from chainwright.schemas import RefusedError
 from chainwright.schemas.contracts import Summary
 from chainwright.starter.evidence import envelope_of
 from chainwright.starter.launching import own_name
-from support.lab import is_running, kill, until
+from support.project import is_running, kill, until
 from support.tasks import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
 
 
-async def run(lab, *arguments, **fields):
-    return await lab.run(request(*arguments, **fields), "")
+async def run(project, *arguments, **fields):
+    return await project.run(request(*arguments, **fields), "")
 
 
-async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envelope(lab):
-    record = await run(lab, COOLING)
-    (result,) = (await lab.client.evidence(record.id)).results
+async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envelope(project):
+    record = await run(project, COOLING)
+    (result,) = (await project.client.evidence(record.id)).results
 
     assert (record.status, result.level) == ("COMPLETED", "REPRODUCED_NUMERICAL_RESULT")
     assert record.output["final_temperature_c"] == pytest.approx(20.072951, abs=0.01)
@@ -36,26 +36,26 @@ async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envel
     assert set(envelope["expected_outputs"]) <= set(record.output)
 
 
-async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(lab):
-    add_rig(lab)
-    approved = await lab.start(request(approval_requirements=["safety"]), "")
-    await lab.client.answer((await lab.ask(approved)).id, "approve")
-    cancelled = await lab.start(request(approval_requirements=["safety"]), "")
-    await lab.ask(cancelled)
-    await lab.client.cancel(cancelled)
-    others = [await lab.start(each, "") for each in (request("NOWHERE"), request(inputs={"fault": "wrong"}))]
+async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project):
+    add_rig(project)
+    approved = await project.start(request(approval_requirements=["safety"]), "")
+    await project.client.answer((await project.ask(approved)).id, "approve")
+    cancelled = await project.start(request(approval_requirements=["safety"]), "")
+    await project.ask(cancelled)
+    await project.client.cancel(cancelled)
+    others = [await project.start(each, "") for each in (request("NOWHERE"), request(inputs={"fault": "wrong"}))]
 
-    values, seen = Values(Store(lab.store)), set()
+    values, seen = Values(Store(project.store)), set()
     for run_id in (approved, cancelled, *others):
-        await lab.result(run_id)
-        for summary in map(Summary.model_validate, published((await lab.histories(run_id))[0])):
+        await project.result(run_id)
+        for summary in map(Summary.model_validate, published((await project.histories(run_id))[0])):
             envelope = await envelope_of(values, summary, summary.simulation)
             ENVELOPE.validate(envelope)
             seen.add(envelope["status"])
 
     assert seen == set(ENVELOPE.schema["properties"]["status"]["enum"])
     assert len(seen) == 11
-    timeline = (await lab.client.evidence(approved)).timeline
+    timeline = (await project.client.evidence(approved)).timeline
     assert " ".join(change.status for change in timeline) == (
         "RECEIVED AUTHORIZED DISCOVERING_RESOURCES PLANNING WAITING_APPROVAL EXECUTING VALIDATING COMPLETED"
     )
@@ -89,13 +89,13 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(lab):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_a_bad_request_is_refused_before_anything_starts(lab, fields, named):
+async def test_a_bad_request_is_refused_before_anything_starts(project, fields, named):
     with pytest.raises(RefusedError, match=named):
-        await lab.client.start(request(COOLING) | fields)
-    assert not lab.store.exists()
+        await project.client.start(request(COOLING) | fields)
+    assert not project.store.exists()
 
 
-async def test_what_cannot_run_is_blocked_and_nobody_is_asked(lab):
+async def test_what_cannot_run_is_blocked_and_nobody_is_asked(project):
     cases = [
         ({"domain": "GEOLOGY"}, "GEOLOGY", "ROBOTICS"),
         ({"required_capabilities": ["TELEPATHY"]}, "TELEPATHY", "THERMAL_MODELING"),
@@ -103,88 +103,88 @@ async def test_what_cannot_run_is_blocked_and_nobody_is_asked(lab):
         ({"execution_policy": {"mode": "PHYSICAL"}}, "PHYSICAL", "SIMULATION"),
     ]
     for fields, missing, existing in cases:
-        record = await lab.run(request(COOLING, approval_requirements=["safety"]) | fields, "")
+        record = await project.run(request(COOLING, approval_requirements=["safety"]) | fields, "")
 
         assert (record.status, record.approvals, record.steps) == ("BLOCKED", (), ())
         assert missing in record.error
         assert existing in record.error
 
 
-async def test_named_approvals_are_asked_together_and_spending_needs_someone_else(lab):
-    add_rig(lab)
+async def test_named_approvals_are_asked_together_and_spending_needs_someone_else(project):
+    add_rig(project)
     budget = {"max_external_usd": 5}
-    run_id = await lab.start(request(approval_requirements=["safety", "legal"], resource_budget=budget), "")
-    await lab.ask(run_id)
-    safety, legal, spend = (await lab.client.status(run_id)).approvals
+    run_id = await project.start(request(approval_requirements=["safety", "legal"], resource_budget=budget), "")
+    await project.ask(run_id)
+    safety, legal, spend = (await project.client.status(run_id)).approvals
 
     assert [ask.task for ask in (safety, legal, spend)] == ["safety", "legal", "external spend"]
-    assert (await lab.client.answer(legal.id, "approve", value={"inputs": {}})).state == "refused"
+    assert (await project.client.answer(legal.id, "approve", value={"inputs": {}})).state == "refused"
     for name in (own_name().upper(), ""):
-        assert (await lab.client.answer(spend.id, "approve", by=name)).state == "refused"
+        assert (await project.client.answer(spend.id, "approve", by=name)).state == "refused"
     for ask in (spend, safety):
-        assert (await lab.client.answer(ask.id, "approve", by="Ana")).state == "applied"
-    assert ((await lab.client.status(run_id)).status, lab.calls) == ("WAITING_APPROVAL", [])
-    await lab.client.answer(legal.id, "approve", by=own_name())
-    assert (await lab.result(run_id)).status == "COMPLETED"
+        assert (await project.client.answer(ask.id, "approve", by="Ana")).state == "applied"
+    assert ((await project.client.status(run_id)).status, project.calls) == ("WAITING_APPROVAL", [])
+    await project.client.answer(legal.id, "approve", by=own_name())
+    assert (await project.result(run_id)).status == "COMPLETED"
 
 
-async def test_one_rejection_blocks_the_task_with_who_and_why(lab):
-    run_id = await lab.start(request(COOLING, approval_requirements=["safety", "legal"]), "")
-    await lab.client.answer((await lab.ask(run_id)).id, "reject", by="Ana", reason="no guard rail")
-    record = await lab.result(run_id)
+async def test_one_rejection_blocks_the_task_with_who_and_why(project):
+    run_id = await project.start(request(COOLING, approval_requirements=["safety", "legal"]), "")
+    await project.client.answer((await project.ask(run_id)).id, "reject", by="Ana", reason="no guard rail")
+    record = await project.result(run_id)
 
     assert (record.status, [ask.outcome for ask in record.approvals]) == ("BLOCKED", ["rejected", "cancelled"])
     assert '"safety" was rejected by Ana: no guard rail' in record.error
 
 
-async def test_an_expired_approval_blocks_the_task(lab):
-    lab.configure(task_approval_seconds=0.2)
-    record = await run(lab, COOLING, approval_requirements=["safety"])
+async def test_an_expired_approval_blocks_the_task(project):
+    project.configure(task_approval_seconds=0.2)
+    record = await run(project, COOLING, approval_requirements=["safety"])
 
     assert (record.status, record.steps) == ("BLOCKED", ())
     assert "expired" in record.error
 
 
-async def approved_physical(lab, **inputs):
-    add_rig(lab, PHYSICAL)
+async def approved_physical(project, **inputs):
+    add_rig(project, PHYSICAL)
     fields = {"execution_policy": {"mode": "PHYSICAL"}, "inputs": inputs, "resource_budget": {"max_attempts": 3}}
-    run_id = await lab.start(request(**fields), "")
-    ask = await lab.ask(run_id)
-    assert (ask.task, lab.calls) == ("outside action", [])
-    await lab.client.answer(ask.id, "approve")
+    run_id = await project.start(request(**fields), "")
+    ask = await project.ask(run_id)
+    assert (ask.task, project.calls) == ("outside action", [])
+    await project.client.answer(ask.id, "approve")
     return run_id
 
 
 @pytest.mark.parametrize(("fault", "status"), [("", "COMPLETED"), ("raise", "FAILED")])
-async def test_an_adapter_that_acts_on_the_world_is_approved_and_runs_once(lab, fault, status):
-    record = await lab.result(await approved_physical(lab, fault=fault))
+async def test_an_adapter_that_acts_on_the_world_is_approved_and_runs_once(project, fault, status):
+    record = await project.result(await approved_physical(project, fault=fault))
 
-    assert (record.status, stages(lab).count(("run", 1))) == (status, 1)
+    assert (record.status, stages(project).count(("run", 1))) == (status, 1)
 
 
-async def test_an_adapter_that_acts_on_the_world_is_not_run_again_after_a_kill(lab):
-    worker = await lab.spawn()
-    run_id = await approved_physical(lab, hold_at=1)
-    await lab.call(1)
+async def test_an_adapter_that_acts_on_the_world_is_not_run_again_after_a_kill(project):
+    worker = await project.spawn()
+    run_id = await approved_physical(project, hold_at=1)
+    await project.call(1)
     kill(worker)
-    await lab.work()
-    record = await lab.result(run_id)
+    await project.work()
+    record = await project.result(run_id)
 
-    assert (record.status, record.error_kind, len(lab.calls)) == ("FAILED", "outcome_unknown", 1)
+    assert (record.status, record.error_kind, len(project.calls)) == ("FAILED", "outcome_unknown", 1)
 
 
-async def test_an_adapter_that_never_returns_ends_at_its_own_budget_and_is_killed(lab):
-    add_rig(lab, f"{LOOPING}; max_runtime_ms = 1500")
-    record = await run(lab, task_type="REFINE", inputs={"hold_at": 0.1})
+async def test_an_adapter_that_never_returns_ends_at_its_own_budget_and_is_killed(project):
+    add_rig(project, f"{LOOPING}; max_runtime_ms = 1500")
+    record = await run(project, task_type="REFINE", inputs={"hold_at": 0.1})
 
     assert (record.status, record.error_kind, record.task) == ("FAILED", "budget", "round 2: experiment")
     assert (len(record.envelope["result_references"]), record.output) == (1, {"answer": 42.5})
-    await until(lambda: not is_running(lab.calls[-1]["pid"]), "the adapter to be killed")
+    await until(lambda: not is_running(project.calls[-1]["pid"]), "the adapter to be killed")
 
 
-async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_computing(lab):
-    await lab.spawn()
-    record = await run(lab, COOLING, inputs={"time_step_s": 1e-12}, resource_budget={"max_runtime_ms": 300})
+async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_computing(project):
+    await project.spawn()
+    record = await run(project, COOLING, inputs={"time_step_s": 1e-12}, resource_budget={"max_runtime_ms": 300})
 
     assert (record.status, record.error_kind) == ("FAILED", "budget")
 
@@ -198,41 +198,41 @@ async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_comp
 @pytest.mark.parametrize(
     ("fault", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
 )
-async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(lab, fault, status, runs):
-    add_rig(lab, "")
-    record = await run(lab, inputs={"fault": fault}, resource_budget={"max_attempts": 3})
+async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(project, fault, status, runs):
+    add_rig(project, "")
+    record = await run(project, inputs={"fault": fault}, resource_budget={"max_attempts": 3})
 
     # Where it completes, the third run is the reproduction.
-    assert (record.status, stages(lab).count(("run", 1))) == (status, runs)
+    assert (record.status, stages(project).count(("run", 1))) == (status, runs)
     assert status == "COMPLETED" or "attempt 3 of 3" in record.error
 
 
 @pytest.mark.parametrize(("fault", "stage"), [("wrong", "failed verification"), ("random", "could not be reproduced")])
-async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(lab, fault, stage):
-    add_rig(lab)
-    record = await run(lab, task_type="REFINE", inputs={"fault": fault}, constraints={"miss": 5})
-    (result,) = (await lab.client.evidence(record.id)).results
+async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(project, fault, stage):
+    add_rig(project)
+    record = await run(project, task_type="REFINE", inputs={"fault": fault}, constraints={"miss": 5})
+    (result,) = (await project.client.evidence(record.id)).results
 
     assert (record.status, record.error_kind) == ("FAILED", "verification")
     assert stage in record.error
     assert result.level != "REPRODUCED_NUMERICAL_RESULT"
 
 
-async def test_a_goal_out_of_reach_fails_with_its_evidence(lab):
-    far = await run(lab, "ROBOTICS", inputs={"target_m": [5, 5]})
-    coarse = await run(lab, COOLING, inputs={"method": "euler", "time_step_s": 10})
+async def test_a_goal_out_of_reach_fails_with_its_evidence(project):
+    far = await run(project, "ROBOTICS", inputs={"target_m": [5, 5]})
+    coarse = await run(project, COOLING, inputs={"method": "euler", "time_step_s": 10})
 
     assert (far.status, len(far.envelope["result_references"])) == ("FAILED", 1)
     assert (coarse.status, coarse.error_kind) == ("FAILED", "unreachable")
 
 
-async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(lab):
-    add_rig(lab)
-    run_id = await lab.start(request(task_type="REFINE", inputs={"hold_at": 0.1}), "")
-    held = await lab.call(5)
+async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(project):
+    add_rig(project)
+    run_id = await project.start(request(task_type="REFINE", inputs={"hold_at": 0.1}), "")
+    held = await project.call(5)
 
-    await lab.client.cancel(run_id)
-    record = await lab.result(run_id)
+    await project.client.cancel(run_id)
+    record = await project.result(run_id)
 
     assert (record.status, len(record.envelope["result_references"]), record.output) == (
         "CANCELLED",
@@ -242,8 +242,8 @@ async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(lab):
     await until(lambda: not is_running(held["pid"]), "the adapter to be killed")
 
 
-async def test_a_task_type_that_names_no_loop_is_a_label_with_a_warning(lab):
-    record = await run(lab, COOLING, task_type="DESIGN_REVIEW")
+async def test_a_task_type_that_names_no_loop_is_a_label_with_a_warning(project):
+    record = await run(project, COOLING, task_type="DESIGN_REVIEW")
 
     assert (record.status, list(record.warnings)) == ("COMPLETED", record.envelope["warnings"])
     assert "runs once" in record.warnings[0]

@@ -15,7 +15,7 @@ from chainwright.runtime.settings import Settings
 from chainwright.schemas import InvalidChainError, RefusedError
 from chainwright.schemas.test import json_schema
 from chainwright.starter.testing.runner import load
-from support.lab import chain, task
+from support.builders import chain, task
 
 ROOT = Path(__file__).parents[2]
 SUITE = "chain: echo\ntests:\n  - name: größe\n    input: é\n"
@@ -92,7 +92,7 @@ def test_a_project_without_tests_does_not_pass(project):
 
 def test_the_json_schema_takes_the_examples_and_the_manual_and_no_misspelling():
     validator = jsonschema.Draft202012Validator(json_schema())
-    shown = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "testing.md").read_text("utf-8"), re.DOTALL)[0]
+    shown = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/testing.md").read_text("utf-8"), re.DOTALL)[0]
     documents = [parse_document(shown, "t.yaml"), *map(read_document, ROOT.glob("examples/*/tests/*.yaml"))]
 
     assert [validator.is_valid(each.data) for each in documents] == [True] * 4

@@ -6,9 +6,8 @@ import re
 
 import pytest
 
+from support.builders import agent, chain, chat, each, gated, probe, task, when
 from support.command import Command
-from support.lab import agent, chain, chat, gated, probe, task, when
-from support.trees import each
 
 LOUD = "open('loaded', 'w').close()\ndef register(manager): manager.register_tool('work', print)"
 PRESS = """

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from chainwright.activities.tools.mcp.entries import Entry, read_entries
+from support.builders import task
 from support.command import Command
-from support.lab import task
 
 FILE = '{\n  // The files\n  "mcpServers": {"fichiers-é": {"command": "npx", "args": ["-y", "files"],},},\n}\n'
 
@@ -84,8 +84,8 @@ def test_a_mistake_in_one_entry_has_its_place_and_costs_no_other(tmp_path, serve
     assert message in finding.message
 
 
-async def test_validate_warns_of_a_mistake_and_refuses_it_when_strict(lab):
-    lab.write("workflows/empty.json", {"id": "empty", "tasks": [task("nothing", goto="end")]})
-    lab.write("mcp.json", {"mcpServers": {"a": {"comand": "x"}}})
-    assert 'mcp.json:1:23: warning: server "a"' in (await Command(lab.root)("validate")).out
-    assert 'mcp.json:1:23: error: server "a"' in (await Command(lab.root)("validate", "--strict", code=2)).out
+async def test_validate_warns_of_a_mistake_and_refuses_it_when_strict(project):
+    project.write("workflows/empty.json", {"id": "empty", "tasks": [task("nothing", goto="end")]})
+    project.write("mcp.json", {"mcpServers": {"a": {"comand": "x"}}})
+    assert 'mcp.json:1:23: warning: server "a"' in (await Command(project.root)("validate")).out
+    assert 'mcp.json:1:23: error: server "a"' in (await Command(project.root)("validate", "--strict", code=2)).out

@@ -12,8 +12,8 @@ import pytest
 
 from chainwright.activities.tools.errors import ConnectionLostError, NoAnswerError, ToolError
 from chainwright.schemas import limits
-from support.lab import kill
 from support.mcp_project import configure
+from support.project import kill
 from support.web_service import WebService, reply
 
 SDK_SERVER = Path(__file__).parents[1] / "support" / "mcp_sdk_server.py"

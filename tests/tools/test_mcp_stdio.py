@@ -10,8 +10,8 @@ from chainwright.activities.tools.errors import NoAnswerError, ToolError
 from chainwright.activities.tools.toolbox import Toolbox
 from chainwright.runtime.project import Project
 from chainwright.schemas import limits
-from support.lab import is_running, until
 from support.mcp_project import configure, entry, seen
+from support.project import is_running, until
 
 PIXELS = "aGVsbG8gd29ybGQ="
 

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from support.lab import PATIENCE
+from support.project import PATIENCE
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 
@@ -19,9 +19,9 @@ def chromium():
 
 
 @pytest.fixture
-async def page(chromium, temporal, lab):
+async def page(chromium, temporal, project):
     """A browser tab that can reach nothing but this machine."""
-    lab.configure(ui_url=temporal.ui_url)
+    project.configure(ui_url=temporal.ui_url)
     expect.set_options(timeout=PATIENCE * 1_000)
     offline = f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {urlsplit(temporal.ui_url).hostname}"
     async with async_playwright() as playwright:

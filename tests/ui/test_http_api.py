@@ -15,8 +15,8 @@ ATTEMPTS = """async url => {
 }"""
 
 
-async def test_the_docs_page_starts_a_run_with_no_network(page, lab):
-    async with serving(lab) as api:
+async def test_the_docs_page_starts_a_run_with_no_network(page, project):
+    async with serving(project) as api:
         await page.goto(f"{api.url}/docs#/runs/start_run")
         await page.get_by_role("button", name="Try it out").click()
         await page.locator("textarea").fill('{"workflow": "echo"}')
@@ -26,8 +26,8 @@ async def test_the_docs_page_starts_a_run_with_no_network(page, lab):
         assert [run["chain"] for run in await api.get("/runs")] == ["echo"]
 
 
-async def test_a_page_of_another_origin_neither_starts_nor_cancels_a_run(page, lab):
-    async with serving(lab) as api, serving(lab) as elsewhere:
+async def test_a_page_of_another_origin_neither_starts_nor_cancels_a_run(page, project):
+    async with serving(project) as api, serving(project) as elsewhere:
         run = await api.start("echo")
         await page.goto(f"{elsewhere.url}/docs")
 

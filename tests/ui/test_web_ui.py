@@ -1,4 +1,4 @@
-"""The Temporal web UI in a real browser, used as `docs/web-ui.md` tells an operator to."""
+"""The Temporal web UI in a real browser, used as `docs/guides/web-ui.md` tells an operator to."""
 
 import json
 import re
@@ -6,7 +6,8 @@ import uuid
 
 from playwright.async_api import expect
 
-from support.lab import after, chain, gated, kill, probe, task, until
+from support.builders import after, chain, gated, probe, task
+from support.project import kill, until
 
 REFUND = {"order": "A-1042", "amount": 500, "note": "Arrived broken; the customer sent photos and wants no replacement"}
 OWN_ELEMENTS = {"H3", "P", "STRONG", "CODE", "PRE"}
@@ -44,36 +45,38 @@ async def send_answer(page, text, *, worker=True):
     await expect(form).to_have_count(0)
 
 
-async def refusal(lab, run):
+async def refusal(project, run):
     async def refusals():
-        return (await lab.client.status(run)).refusals
+        return (await project.client.status(run)).refusals
 
     return (await until(refusals, "a refusal"))[-1]
 
 
-async def listed(lab, query, count=1):
+async def listed(project, query, count=1):
     """The list is updated a moment after the run, and the UI resolves a link through it."""
 
     async def counted():
-        return (await (await lab.temporal()).count_workflows(query)).count == count
+        return (await (await project.temporal()).count_workflows(query)).count == count
 
     await until(counted, query)
 
 
-async def waiting(lab, run):
-    ask = await lab.ask(run)
-    await listed(lab, f"WorkflowId = '{run}' AND ExecutionStatus = 'Running' AND ChainwrightWaitingFor = 'approval'")
+async def waiting(project, run):
+    ask = await project.ask(run)
+    await listed(
+        project, f"WorkflowId = '{run}' AND ExecutionStatus = 'Running' AND ChainwrightWaitingFor = 'approval'"
+    )
     return ask
 
 
-async def test_an_operator_follows_the_link_is_refused_and_then_approves(lab, page, temporal):
-    lab.configure(ui_url=temporal.ui_url, history_events=70)
-    lab.write("policy.json", gated())
+async def test_an_operator_follows_the_link_is_refused_and_then_approves(project, page, temporal):
+    project.configure(ui_url=temporal.ui_url, history_events=70)
+    project.write("policy.json", gated())
     look = probe("look", "read", branches=[after("look->look", 11, "pay")], goto="look")
-    run = await lab.start(chain(look, probe("pay", input_var="input"), id="refund"), REFUND)
-    link = (await lab.client.status(run)).url
-    ask = await waiting(lab, run)
-    assert len(await lab.histories(run)) > 1
+    run = await project.start(chain(look, probe("pay", input_var="input"), id="refund"), REFUND)
+    link = (await project.client.status(run)).url
+    ask = await waiting(project, run)
+    assert len(await project.histories(run)) > 1
 
     await page.goto(link)
     await expect(page.get_by_role("button", name="call_tool • pay: probe.work")).to_be_visible()
@@ -85,30 +88,30 @@ async def test_an_operator_follows_the_link_is_refused_and_then_approves(lab, pa
     assert await panel(page).evaluate("main => main.scrollWidth <= main.clientWidth")
 
     await send_answer(page, payload.replace("approve", "aprove"))
-    await refusal(lab, run)
+    await refusal(project, run)
     await page.keyboard.press("r")
     await expect(panel(page)).to_contain_text('Last refused answer: the payload\'s "action" is wrong')
-    assert [call["input"] for call in lab.calls].count(REFUND) == 1
+    assert [call["input"] for call in project.calls].count(REFUND) == 1
 
     # The form keeps its last text, and typing over that races with its editor.
     await page.goto(link)
     await send_answer(page, payload.replace('"by": ""', '"by": "Ana"'))
-    record = await lab.result(run)
-    assert ([answer.by for answer in record.approvals[0].answers], lab.calls[-1]["input"]) == (["Ana"], REFUND)
-    await listed(lab, f"WorkflowId = '{run}' AND ExecutionStatus = 'Completed'")
+    record = await project.result(run)
+    assert ([answer.by for answer in record.approvals[0].answers], project.calls[-1]["input"]) == (["Ana"], REFUND)
+    await listed(project, f"WorkflowId = '{run}' AND ExecutionStatus = 'Completed'")
     await page.goto(link)
     await expect(page.get_by_test_id("workflow-status").first).to_have_text("Completed")
 
 
-async def test_with_no_worker_an_operator_finds_the_waiting_run_and_answers(lab, page, temporal):
+async def test_with_no_worker_an_operator_finds_the_waiting_run_and_answers(project, page, temporal):
     name = f"refund-{uuid.uuid4().hex[:6]}"
-    lab.write("policy.json", gated())
-    worker = await lab.spawn()
-    await lab.run(chain(task("nothing"), id=name))
-    await lab.ask(await lab.start(chain(task("which", "ask"), id=name)))
-    run = await lab.start(chain(probe(), id=name))
-    ask = await waiting(lab, run)
-    await listed(lab, f"ChainwrightChain = '{name}' AND ChainwrightStatus != 'EXECUTING'", 3)
+    project.write("policy.json", gated())
+    worker = await project.spawn()
+    await project.run(chain(task("nothing"), id=name))
+    await project.ask(await project.start(chain(task("which", "ask"), id=name)))
+    run = await project.start(chain(probe(), id=name))
+    ask = await waiting(project, run)
+    await listed(project, f"ChainwrightChain = '{name}' AND ChainwrightStatus != 'EXECUTING'", 3)
     kill(worker)
 
     await page.goto(f"{temporal.ui_url}/namespaces/default/workflows")
@@ -124,25 +127,25 @@ async def test_with_no_worker_an_operator_finds_the_waiting_run_and_answers(lab,
     await expect(page.locator("main")).to_contain_text("WAITING_APPROVAL")
     await send_answer(page, json.dumps({"ask": ask.id, "action": "approve"}), worker=False)
 
-    await lab.work()
-    assert ((await lab.result(run)).status, len(lab.calls)) == ("COMPLETED", 1)
+    await project.work()
+    assert ((await project.result(run)).status, len(project.calls)) == ("COMPLETED", 1)
 
 
-async def test_a_run_is_started_from_the_form_and_its_reset_repeats_no_side_effect(lab, page, temporal):
+async def test_a_run_is_started_from_the_form_and_its_reset_repeats_no_side_effect(project, page, temporal):
     run = uuid.uuid4().hex
-    lab.write("workflows/refund.json", chain(probe("pay")))
-    await lab.work()
+    project.write("workflows/refund.json", chain(probe("pay")))
+    await project.work()
 
     await page.goto(f"{temporal.ui_url}/namespaces/default/workflows/start-workflow")
-    for field, text in {"Workflow ID": run, "Task Queue": lab.queue, "Workflow Type": "ChainWorkflow"}.items():
+    for field, text in {"Workflow ID": run, "Task Queue": project.queue, "Workflow Type": "ChainWorkflow"}.items():
         await page.get_by_role("textbox", name=field).fill(text)
     await paste(page, page.locator("main"), json.dumps({"chain": "refund", "input": REFUND}))
     await page.get_by_role("button", name="Start Workflow").click()
-    await lab.call(1)
-    first = await lab.result(run)
-    (before,) = await lab.histories(run)
+    await project.call(1)
+    first = await project.result(run)
+    (before,) = await project.histories(run)
 
-    await listed(lab, f"WorkflowId = '{run}'")
+    await listed(project, f"WorkflowId = '{run}'")
     await page.goto(first.url)
     await expect(page.get_by_role("button", name="call_tool • pay: probe.work")).to_be_visible()
     await page.get_by_role("button", name="Reset", exact=True).click()
@@ -150,15 +153,15 @@ async def test_a_run_is_started_from_the_form_and_its_reset_repeats_no_side_effe
     await form.locator("button:has(input)").click()
     await form.get_by_role("option", name="WorkflowTaskCompleted").first.click()
     await form.get_by_role("button", name="Confirm").click()
-    await listed(lab, f"WorkflowId = '{run}' AND ExecutionStatus = 'Completed'", 2)
+    await listed(project, f"WorkflowId = '{run}' AND ExecutionStatus = 'Completed'", 2)
 
-    (again,) = await lab.histories(run)
+    (again,) = await project.histories(run)
     assert again.events[-1].event_time != before.events[-1].event_time
-    assert [step.task for step in (await lab.result(run)).steps] == ["pay"]
-    assert [call["input"] for call in lab.calls] == [REFUND]
+    assert [step.task for step in (await project.result(run)).steps] == ["pay"]
+    assert [call["input"] for call in project.calls] == [REFUND]
 
 
-async def test_hostile_text_is_only_ever_text(lab, page, temporal):
+async def test_hostile_text_is_only_ever_text(project, page, temporal):
     bait = f"{temporal.ui_url}/bait"
     short = f"`` <img src=/bait> ![i](/bait) **b**\u202e\n# h {bait} `"
     long = (
@@ -179,34 +182,34 @@ async def test_hostile_text_is_only_ever_text(lab, page, temporal):
         for own in await panel(page, name).locator("h3, strong").all_inner_texts():
             assert re.fullmatch("[A-Za-z >]{6,}", own)
 
-    lab.write(
+    project.write(
         "tools/odd.py", f"def register(manager):\n    manager.register_tool({short!r}, lambda given, args: 1 / 0)"
     )
     approvers = [f"`` <img src=/bait> [a](/bait) {bait}", "Ana"]
-    lab.write("policy.json", {"rules": [{"tools": "odd", "action": "approve", "approvers": approvers}]})
+    project.write("policy.json", {"rules": [{"tools": "odd", "action": "approve", "approvers": approvers}]})
     call = task(short + wide, "tools", tools={"name": "odd", "tool_name": short}, goto="end", on_error="pause")
     sign = task("sign", "approval", approval={"question": "{{.input}}"}, goto=call["id"])
     # A run's id is made from its chain's, and the UI's own links would then have the word that is looked for below.
-    run = await lab.start(chain(sign, call, id=short + wide * 2), long, id=lab.queue)
-    ask = await waiting(lab, run)
+    run = await project.start(chain(sign, call, id=short + wide * 2), long, id=project.queue)
+    ask = await waiting(project, run)
 
-    await page.goto((await lab.client.status(run)).url)
+    await page.goto((await project.client.status(run)).url)
     await open_tab(page, "User Metadata")
     await only_text("summary")
     await only_text(pieces=3)  # The chain, the question and the arguments.
 
-    await lab.client.answer(ask.id, "approve")
-    ask = await lab.ask(run, after=ask)
-    await lab.signal(run, {"ask": short, "action": "approve", "by": short})
-    await refusal(lab, run)
+    await project.client.answer(ask.id, "approve")
+    ask = await project.ask(run, after=ask)
+    await project.signal(run, {"ask": short, "action": "approve", "by": short})
+    await refusal(project, run)
     await page.keyboard.press("r")
     await expect(panel(page)).to_contain_text("Last refused answer")
     await only_text(pieces=9)  # The chain, task and tool, three in the refusal, the question, arguments and approver.
 
-    await lab.client.answer(ask.id, "approve", by="Ana")
-    ask = await lab.ask(run, after=ask)
-    await lab.client.answer(ask.id, "fail", by=short, reason=long)
-    error = (await lab.result(run)).error
+    await project.client.answer(ask.id, "approve", by="Ana")
+    ask = await project.ask(run, after=ask)
+    await project.client.answer(ask.id, "fail", by=short, reason=long)
+    error = (await project.result(run)).error
     await page.reload()
     await expect(panel(page)).to_contain_text("Failed")
     assert "<img" in error

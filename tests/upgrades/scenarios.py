@@ -9,9 +9,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from support.lab import after, chain, chat, task, when
+from support.builders import after, call, chain, chat, each, task, when
 from support.tasks import COOLING, request
-from support.trees import call, each
 
 KEY = {"SAMPLE_KEY": "not-a-real-key"}
 POLICY = {"default_action": "allow", "rules": [{"tools": "shop", "tool": "pay", "action": "approve", "timeout_s": -1}]}

@@ -18,8 +18,8 @@ from chainwright.runtime.temporal import Target, connect
 from chainwright.starter import launching
 from chainwright.starter.embedded import Embedded
 from support.command import Command
-from support.lab import Lab, is_running, until
 from support.model_server import ModelServer
+from support.project import ProjectHarness, is_running, until
 
 from . import packing
 from .scenarios import KEY, POLICY, SCHEDULED, TOOLS, calls_made, reply_to, run_of, scenarios_of
@@ -31,7 +31,7 @@ TEN_YEARS = 520 * 7 * 24 * 3600
 COMMAND = (sys.executable, "-P", "-c", "from chainwright.starter.cli import main; main()")
 
 
-class Stage(Lab):
+class Stage(ProjectHarness):
     def __init__(self, root, model, number):
         super().__init__(root, model)
         self.number, self.scenarios = number, scenarios_of(number)

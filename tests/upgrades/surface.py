@@ -21,7 +21,7 @@ def surface(scratch):
 
 def _flags():
     """From the reference, which another test holds to the real help."""
-    reference = (Path(schemas.__file__).parents[1] / "docs" / "commands.md").read_text("utf-8")
+    reference = (Path(schemas.__file__).parents[1] / "docs/reference/commands.md").read_text("utf-8")
     for section in reference.split("Usage: ")[1:]:
         command = re.match(r"[a-z -]+", section)[0].strip()
         yield command

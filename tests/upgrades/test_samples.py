@@ -19,8 +19,8 @@ from chainwright.schemas import Budget, RefusedError
 from chainwright.starter import Client
 from chainwright.starter.embedded import Embedded
 from support.command import Command
-from support.lab import PATIENCE, until
 from support.model_server import ModelServer
+from support.project import PATIENCE, until
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
 # Of an unfinished run, these say how it is doing now.

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from upgrades.surface import surface
 
-from support.lab import chain, chat, reply_of
+from support.builders import chain, chat, reply_of
 
 RELEASES = sorted((Path(__file__).parent / "samples").glob("*.txt"))
 
@@ -18,12 +18,12 @@ def test_no_flag_name_setting_key_or_route_is_gone(release, tmp_path):
     assert sorted(promised - surface(tmp_path)) == []
 
 
-async def test_a_workers_model_still_applies_in_a_kerf_project_whose_command_names_none(lab, monkeypatch, tmp_path):
+async def test_a_workers_model_still_applies_in_a_kerf_project_whose_command_names_none(project, monkeypatch, tmp_path):
     # No `claude` program can be found, should the default win.
     monkeypatch.setenv("PATH", str(tmp_path))
-    lab.write(".kerf", "")
-    await lab.work()
-    lab.configure(model=None)
-    lab.model.script({"content": "From the worker's model."})
+    project.write(".kerf", "")
+    await project.work()
+    project.configure(model=None)
+    project.model.script({"content": "From the worker's model."})
 
-    assert reply_of(await lab.run(chain(chat()))) == "From the worker's model."
+    assert reply_of(await project.run(chain(chat()))) == "From the worker's model."

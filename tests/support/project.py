@@ -45,52 +45,6 @@ def register(manager):
 """
 
 
-def chain(*tasks, **fields):
-    return {"id": "test", "tasks": list(tasks), **fields}
-
-
-def task(id, handler="noop", goto=None, branches=(), on_failure=None, **fields):  # noqa: A002
-    branches = [*branches, *([{"operator": "default", "goto": goto}] if goto else [])]
-    return {"id": id, "handler": handler, "transition": {"branches": branches, "on_failure": on_failure}, **fields}
-
-
-def chat(id="chat", config=None, **fields):  # noqa: A002
-    return task(id, "chat_completion", execute_config=config or {}, **fields)
-
-
-def probe(id="probe", tool="work", args=None, **fields):  # noqa: A002
-    return task(id, "tools", tools={"name": "probe", "tool_name": tool, "args": args or {}}, **fields)
-
-
-def when(operator, value, goto, **fields):
-    return {"operator": operator, "when": value, "goto": goto, **fields}
-
-
-def after(edge, times, goto):
-    return when("edge_traversed_at_least", str(times), goto, edge=edge)
-
-
-def agent(config=None, act=None, **fields):
-    think = chat(
-        "think", {"tools": ["probe"], **(config or {})}, branches=[when("equals", "tool_call", "act")], goto="end"
-    )
-    return chain(think, task("act", "execute_tool_calls", goto="think", **(act or {})), **fields)
-
-
-def calls(*arguments, tool="probe.work"):
-    """A scripted reply that calls a tool once for each set of arguments."""
-    return {"tool_calls": [{"name": tool, "arguments": json.dumps(each)} for each in arguments]}
-
-
-def path_of(record):
-    return [(step.task, step.attempt, step.eval) for step in record.steps]
-
-
-def reply_of(record):
-    assert record.status == "COMPLETED", record.error
-    return record.output["messages"][-1]["content"]
-
-
 async def until(condition, what="a condition"):
     """The condition's first true value."""
     deadline = time.monotonic() + PATIENCE
@@ -104,7 +58,7 @@ async def until(condition, what="a condition"):
         await asyncio.sleep(0.15 if remote else 0.02)
 
 
-class Lab:
+class ProjectHarness:
     def __init__(self, root, model):
         self.root, self.model = root, model
         self.queue = f"queue-{uuid.uuid4().hex[:8]}"
@@ -156,10 +110,8 @@ class Lab:
 
     async def work(self):
         """Start a worker in this process."""
-        project = Project(self.root)
-        await self._stack.enter_async_context(
-            working(await self.temporal(), project, load_settings(project), os.environ)
-        )
+        found = Project(self.root)
+        await self._stack.enter_async_context(working(await self.temporal(), found, load_settings(found), os.environ))
         self._has_worker = True
 
     async def spawn(self, **environment):
@@ -239,8 +191,3 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def gated(default="allow", **rule):
-    """A policy under which `probe.work` needs approval."""
-    return {"default_action": default, "rules": [{"tools": "probe", "tool": "work", "action": "approve", **rule}]}
