@@ -63,8 +63,11 @@ bench-batch: temporal ## Time a batch against kerf's, and watch the memory of a 
 bench-recovery: temporal ## Time how long runs stand still after their worker is killed
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 
-docs: .venv/installed-dev ## Write docs/reference/commands.md from the commands' help
+docs: .venv/installed-dev ## Write the command reference and the JSON Schema files from the code
 	$(BIN)/python tests/support/command_reference.py
+	$(BIN)/chainwright schema chain > schemas/task-chain.schema.json
+	$(BIN)/chainwright schema policy > schemas/policy.schema.json
+	$(BIN)/chainwright schema task > schemas/uim-task.schema.json
 
 # Fetched first, so that no test spends its time limit on the download.
 temporal: .venv/installed-dev

@@ -15,9 +15,10 @@ from pathlib import Path
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from chainwright.activities.assembly import Activities
-from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from chainwright.activities.definitions import Activities
 from chainwright.activities.run_ids import RememberIds, remember_earlier_ids
+from chainwright.activities.services import Services
+from chainwright.activities.wrapper import HEARTBEAT_SECONDS
 from chainwright.runtime.encryption_runner import KeylessRunner
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
@@ -28,11 +29,11 @@ from chainwright.runtime.temporal import Target, connect, route_sdk_log
 from chainwright.runtime.tenants import move_in
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.workflows.chain import ChainWorkflow
-from chainwright.workflows.task import TaskWorkflow
+from chainwright.workflows.simulation import SimulationWorkflow
 
 __all__ = ["open_worker"]
 
-WORKFLOWS = (ChainWorkflow, TaskWorkflow)
+WORKFLOWS = (ChainWorkflow, SimulationWorkflow)
 # The sandbox would cost more than the workflows' own code. The replay tests run them in it, fully restricted.
 _WORKFLOW_RUNNER = UnsandboxedWorkflowRunner()
 
@@ -66,16 +67,17 @@ async def working(
     activities: Activities | None = None,
 ) -> AsyncIterator[Worker]:
     if activities is None:
-        activities = Activities(project, settings, environ)
+        activities = Activities(Services(project, settings, environ))
         note_last_store(project, settings)
-    await asyncio.to_thread(activities.store.check)
-    tenant = await move_in(activities.store, client, settings.task_queue)
+    store = activities.services.values.store
+    await asyncio.to_thread(store.check)
+    tenant = await move_in(store, client, settings.task_queue)
     worker = Worker(
         client,
         task_queue=settings.task_queue,
         workflows=WORKFLOWS,
         activities=activities.all,
-        interceptors=[RememberIds(activities.store, tenant.namespace_id)],
+        interceptors=[RememberIds(store, tenant.namespace_id)],
         workflow_runner=_WORKFLOW_RUNNER if client.data_converter.payload_codec else KeylessRunner(_WORKFLOW_RUNNER),
         max_concurrent_activities=_CALLS_AT_ONCE,
         # More would only wait here, with their short timeout running.
@@ -88,15 +90,15 @@ async def working(
         graceful_shutdown_timeout=timedelta(days=365),
     )
     # In the background, since a namespace may have very many runs.
-    listing = asyncio.create_task(remember_earlier_ids(activities.store, client, tenant))
+    listing = asyncio.create_task(remember_earlier_ids(store, client, tenant))
     try:
         async with worker:
             yield worker
-        await activities.drain()
+        await activities.wrapper.drain()
     finally:
         listing.cancel()
         await asyncio.wait([listing])
-        await activities.aclose()
+        await activities.services.aclose()
 
 
 async def serve(project: Project, target: Target, *, patience: float = 0, ready_file: Path | None = None) -> None:

@@ -1,1 +1,1 @@
-"""Everything that touches the world: models, tools and the value store."""
+"""The Temporal activities, and everything they use: handlers, models, tools and simulations. Start at `step.py`."""

@@ -12,11 +12,10 @@ from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, 
 from ..runtime.run_ids import remember_id
 from ..runtime.store import Store, StoreUnavailableError, digest_of
 from ..runtime.tenants import Tenant
-from ..schemas.contracts import WORKER_UNFIT, Beginning
+from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_REQUEST, SIMULATION_WORKFLOW, WORKER_NOT_READY, StartInput
 from ..schemas.errors import UnavailableError
 from ..schemas.task_contracts import TaskBeginning
-from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_REQUEST, TASK_WORKFLOW
-from .boundary import failure
+from .wrapper import application_error
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ async def remember_earlier_ids(store: Store, client: Client, tenant: Tenant) -> 
     """Record, once for a task queue, the ids of the runs that began under a release which did not record them."""
     marker = f"ids-listed/{digest_of(f'{tenant.namespace_id} {tenant.task_queue}'.encode())[:16]}"
     queue = json.dumps(tenant.task_queue, ensure_ascii=False)
-    query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}') AND TaskQueue = {queue}"
+    query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}') AND TaskQueue = {queue}"
     try:
         if await store.medium.read(marker) is not None:
             return
@@ -58,7 +57,7 @@ class _Remembering(ActivityInboundInterceptor):
             try:
                 await remember_id(self._store, self._namespace_id, activity.info().workflow_id or "")
             except StoreUnavailableError as error:
-                raise failure(WORKER_UNFIT, str(error), final=False) from None
+                raise application_error(WORKER_NOT_READY, str(error), final=False) from None
         return result
 
 
@@ -66,4 +65,4 @@ def _is_clients_start(argument: object) -> bool:
     """Callees and scheduled runs are left out, since nobody starts those again by their ids."""
     if isinstance(argument, TaskBeginning):
         return argument.start.key is None
-    return isinstance(argument, Beginning) and argument.request.published
+    return isinstance(argument, StartInput) and argument.request.published

@@ -18,15 +18,15 @@ from ..schemas.task_contracts import (
     TaskBeginning,
     TaskBegun,
 )
-from .boundary import Boundary, failure
-from .calls import name_of
-from .steps.asks import UNTIL_ANSWERED, request_for
-from .steps.scene import Services
+from .asks.create import NEVER_EXPIRES, new_ask
+from .once import stable_id
+from .services import Services
 from .tasks import planning, stages
+from .wrapper import ActivityWrapper, application_error
 
 
 class TaskActivities:
-    def __init__(self, services: Services, settings: Settings, boundary: Boundary) -> None:
+    def __init__(self, services: Services, settings: Settings, boundary: ActivityWrapper) -> None:
         self._services = services
         self._settings = settings
         self._boundary = boundary
@@ -40,28 +40,28 @@ class TaskActivities:
             begun = await planning.begin(self._services, self._settings, beginning)
             return begun.model_copy(update={"searchable": await self._boundary.searchable()})
 
-        return await self._boundary.guard(work, beginning.start.store, None)
+        return await self._boundary.run(work, beginning.start.store, None)
 
     @activity.defn(name=REPORT_TASK_LOSSES)
     async def report_losses(self, stage: Stage) -> StageOutcome:
         async def work() -> StageOutcome:
             detail = AskDetail(question=f"This stage lost its worker {limits.LOSSES} times. Try again, or fail it?")
-            seed = name_of(stage.run.key, stage.label, stage.asks)
-            ask = await request_for(self._services.values, seed, "lost_worker", stage.label, UNTIL_ANSWERED, detail)
+            seed = stable_id(stage.run.key, stage.label, stage.asks)
+            ask = await new_ask(self._services, seed, "lost_worker", stage.label, NEVER_EXPIRES, detail)
             return StageOutcome(journal=stage.journal, ask=ask.model_copy(update={"takes_value": False}))
 
-        return await self._boundary.guard(work, stage.run.store, stage.label)
+        return await self._boundary.run(work, stage.run.store, stage.label)
 
     def _stage_activity(self, name: str) -> Callable[..., Any]:
         """One code under four names, so that a history reads as what happened."""
 
         @activity.defn(name=name)
         async def advance(stage: Stage) -> StageOutcome:
-            outcome = await self._boundary.guard(
+            outcome = await self._boundary.run(
                 lambda: stages.advance(self._services, stage), stage.run.store, stage.label
             )
             if outcome.failure:
-                raise failure(ATTEMPT_FAILED, outcome.failure.message, outcome)
+                raise application_error(ATTEMPT_FAILED, outcome.failure.message, outcome)
             return outcome
 
         return advance

@@ -19,7 +19,7 @@ from arena import clean_environment
 from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.client import Client, WorkflowHandle
 
-from chainwright.activities.lifeline import HEARTBEAT_SECONDS
+from chainwright.activities.wrapper import HEARTBEAT_SECONDS
 from support.builders import chain, chat, gated, probe
 from support.command import Command
 from support.model_server import ModelServer, Request

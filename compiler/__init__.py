@@ -1,1 +1,1 @@
-"""Reads, checks, lowers and draws definitions. No Temporal and no network."""
+"""Turns definitions and policies into the records that the engine runs. It uses neither Temporal nor the network."""

@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from ..schemas.plan import DataTemplate, Plan, Task
+from .findings import MOST_FINDINGS, Findings, quoted, shortened
 from .places import DataPath
-from .report import MOST_FINDINGS, Report, quoted, shortened
 
 _COMMENT_KEY = re.compile(r"//|#|[_$]?comments?$")
 _ODD_NUMBER = re.compile(r"\+.*|-?0[0-9ox].*")
@@ -16,7 +16,7 @@ _ODD_NUMBER = re.compile(r"\+.*|-?0[0-9ox].*")
 _LOSES_SPELLING = re.compile(r"-?[0-9]*\.[0-9]+0|-?[0-9]+[eE][0-9]+")
 
 
-def report_ambiguities(report: Report, comment_key: re.Pattern[str] = _COMMENT_KEY) -> None:
+def report_ambiguities(report: Findings, comment_key: re.Pattern[str] = _COMMENT_KEY) -> None:
     """Report repeated keys, and text that needs quotes in YAML. A key that stands for a comment may be repeated."""
     if (layout := report.document.layout) is None:
         return
@@ -27,7 +27,7 @@ def report_ambiguities(report: Report, comment_key: re.Pattern[str] = _COMMENT_K
         report.error("ambiguous", position, message)
 
 
-def report_odd_numbers(report: Report, data: Any, path: DataPath) -> None:
+def report_odd_numbers(report: Findings, data: Any, path: DataPath) -> None:
     """For data in which any type is allowed, so that nothing says whether `01234` is text."""
     for place, number, written in _numbers(report, data, path):
         if _ODD_NUMBER.fullmatch(written):
@@ -36,7 +36,7 @@ def report_odd_numbers(report: Report, data: Any, path: DataPath) -> None:
             report.error("ambiguous", place, message)
 
 
-def with_spellings(plan: Plan, report: Report) -> Plan:
+def with_spellings(plan: Plan, report: Findings) -> Plan:
     """Keep how a number such as `1.10` was written under `with`, for a tool that takes text there."""
 
     def spelt(task: Task, path: DataPath) -> Task:
@@ -56,7 +56,7 @@ def with_spellings(plan: Plan, report: Report) -> Plan:
     return plan.model_copy(update={"tasks": tasks})
 
 
-def _numbers(report: Report, data: Any, path: DataPath) -> Iterator[tuple[DataPath, float, str]]:
+def _numbers(report: Findings, data: Any, path: DataPath) -> Iterator[tuple[DataPath, float, str]]:
     """Each number of a YAML file with its place and its spelling."""
     if isinstance(data, dict | list):
         for step, item in data.items() if isinstance(data, dict) else enumerate(data):

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..schemas import limits
-from ..schemas.errors import InvalidChainError, RefusedError
-from ..schemas.findings import Finding
+from ..schemas.errors import Finding, InvalidChainError, RefusedError
 from ..schemas.text import NotTextError, decode_text
 from . import json_source
 from .places import TOO_DEEP, TOO_LARGE, DataPath, Layout, Position, SourceError

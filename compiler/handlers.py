@@ -1,20 +1,26 @@
-"""What is known of each handler and operator before a run. Checks consult these tables and name no handler."""
+"""What the compiler knows about handlers and branch operators.
+
+The handlers themselves are in `activities/handlers`. The compiler gets their registry as an argument.
+"""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import Any, Protocol
 
-from ..schemas.plan import Handler, Operator, Task
+from ..schemas.base import Section
+from ..schemas.plan import ActivityKind, Operator, Task
 from ..schemas.values import ValueType
+from .places import DataPath
 
 Types = frozenset[ValueType]
-"""What a value may be. `any` stands for a type that only the run will tell."""
+"""The types that a value may have. `any` stands for a type that is known only at run time."""
 
 UNKNOWN: Types = frozenset({"any"})
 STRING: Types = frozenset({"string"})
 HISTORY: Types = frozenset({"chat_history"})
-_JSON: Types = frozenset({"json"})
-_TEXTUAL: Types = frozenset({"string", "int", "chat_history"})
+JSON: Types = frozenset({"json"})
+TEXTUAL: Types = frozenset({"string", "int", "chat_history"})
 
 TEXT_OPERATORS: dict[Operator, Callable[[str, str], bool]] = {
     "equals": operator.eq,
@@ -25,99 +31,101 @@ TEXT_OPERATORS: dict[Operator, Callable[[str, str], bool]] = {
 NUMERIC_OPERATORS: dict[Operator, str] = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 COUNTER_OPERATOR: Operator = "edge_traversed_at_least"
 
+MODEL_FIELDS = ("system_instruction", "execute_config.retry_policy", "execute_config.allow_truncated")
+"""The keys of a task that every handler reads if it calls a model."""
+TOOL_SCOPE_FIELDS = ("execute_config.tools", "execute_config.hide_tools", "tools.args")
+"""The keys of a task that every handler reads if it offers tools to a model or runs a model's calls."""
 
-@dataclass(frozen=True)
-class HandlerFacts:
+TaskFields = dict[str, Any]
+"""Keyword arguments for `Task`."""
+
+
+class ConfigChecker(Protocol):
+    """Reports mistakes in one handler's config in one task. Paths are relative to the config."""
+
+    in_use: bool
+    """False if the task has another handler, which ignores this config. Nothing can be missing from it then."""
+
+    def error(self, kind: str, path: DataPath, message: str) -> None:
+        """Report an error. `kind` is a stable name for it, and `message` says what is wrong and how to fix it."""
+        ...
+
+    def choice(self, kind: str, path: DataPath, word: str, choices: Collection[str]) -> None:
+        """Report an error, with the nearest spelling, unless the word is one of the choices."""
+        ...
+
+    def load_schema(self, path: DataPath, file: str) -> dict[str, Any] | None:
+        """Return the JSON Schema in a file of the project, or report why it cannot be used."""
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class HandlerSpec:
+    """What validation, lint, the JSON Schema and `graph` need to know about a handler."""
+
+    name: str
+    activity: ActivityKind = "local"
+    config: type[Section] | None = None
+    """The model of the handler's settings, which a task gives under a key with the handler's name."""
+    check: Callable[[Any, ConfigChecker], TaskFields | None] | None = None
+    """Reports mistakes in a config. It may return the `Task` fields to store; by default that is `Task.config`."""
+    reads: tuple[str, ...] = ()
+    """The keys of a task, apart from its config, that this handler reads and others ignore."""
+
     accepts: Types | None = None
-    """`None` is anything."""
+    """The input types that the handler takes. `None` means any."""
     output: Types | None = None
-    """`None` is the task's own input."""
+    """The output types. `None` means that the handler passes its input on."""
     keeps_conversation: bool = False
-    """A conversation comes out as one, and `output` is about other input."""
+    """A conversation comes out as a conversation, and `output` applies only to other input."""
+
     evals: tuple[str, ...] | None = None
-    """`None` is any text."""
+    """The evals that the handler can give. `None` means any text."""
     tolerated_evals: tuple[str, ...] = ()
-    """Never produced, but contenox accepts a branch on them."""
-    go_ahead: str | None = None
-    """The one eval that lets a chain go on without the author's word. The others are refusals or failures."""
-    rejects_dead_text: bool = False
-    """A text branch that cannot match is an error. Otherwise it is a warning."""
+    """Evals that the handler never gives, but on which contenox accepts a branch."""
+    rejects_dead_branches: bool = True
+    """A text branch that can never match is an error, and not only a warning."""
+    success_eval: str | None = None
+    """If set, every other eval is a refusal or a failure, and stops the run unless the chain branches on it."""
+    eval_field: str | None = None
+    """The field of the output that repeats the eval, in upper case."""
+
     succeeds: bool = True
     needs_labels: bool = False
     needs_tool: bool = False
-    reads: tuple[str, ...] = ()
-    """Of the fields that only some handlers read, this one's."""
+    side_effect: str | None = None
+    """A description of the side effect that any attempt may have, apart from tool calls. `retry` will not repeat it."""
+    label: Callable[[Task], str] | None = None
+    """Returns the text that `graph` shows under a task's id. By default that is the handler's name."""
+    in_chains: bool = True
+    """False if only the compiler creates tasks with this handler, and authors cannot write it."""
+
+    @property
+    def uses_model(self) -> bool:
+        return self.activity in ("model", "chat")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """The keys of a task that this handler reads and others ignore, its config included."""
+        return (*self.reads, self.name) if self.config else self.reads
+
+    def output_template(self, task: Task) -> str | None:
+        """Return the task's `output_template`, if this handler renders one."""
+        return task.output_template if "output_template" in self.reads else None
+
+    def possible_evals(self, task: Task) -> tuple[str, ...] | None:
+        """Return the evals that the task's branches can see. `None` means any text."""
+        return None if task.eval_template or self.output_template(task) else self.evals
 
 
-_REQUEST_FIELDS = ("system_instruction", "execute_config.retry_policy", "execute_config.allow_truncated")
-_MODEL_FIELDS = (*_REQUEST_FIELDS, "execute_config.shift")
-_SCOPE_FIELDS = ("execute_config.tools", "execute_config.hide_tools", "tools.args")
-
-HANDLERS: dict[Handler, HandlerFacts] = {
-    "noop": HandlerFacts(evals=("noop",), rejects_dead_text=True),
-    "raise_error": HandlerFacts(accepts=_TEXTUAL, output=frozenset(), evals=(), succeeds=False),
-    "route": HandlerFacts(accepts=_TEXTUAL, needs_labels=True, reads=_MODEL_FIELDS),
-    "chat_completion": HandlerFacts(
-        accepts=STRING | HISTORY,
-        output=HISTORY,
-        evals=("tool_call", "executed"),
-        rejects_dead_text=True,
-        reads=(*_MODEL_FIELDS, *_SCOPE_FIELDS),
-    ),
-    "execute_tool_calls": HandlerFacts(
-        accepts=HISTORY,
-        output=HISTORY,
-        evals=("tools_executed", "no_calls_found", "noop"),
-        tolerated_evals=("failed",),
-        rejects_dead_text=True,
-        reads=_SCOPE_FIELDS,
-    ),
-    "tools": HandlerFacts(
-        output=UNKNOWN,
-        evals=("tools_executed",),
-        needs_tool=True,
-        reads=("tools.name", "tools.tool_name", "tools.args", "output_template", "transition.on_denied"),
-    ),
-    "approval": HandlerFacts(
-        evals=("approved", "rejected", "expired"), go_ahead="approved", rejects_dead_text=True, reads=("approval",)
-    ),
-    "ask": HandlerFacts(
-        output=UNKNOWN,
-        keeps_conversation=True,
-        evals=("answered", "expired"),
-        go_ahead="answered",
-        rejects_dead_text=True,
-        reads=("ask",),
-    ),
-    "simulate": HandlerFacts(
-        accepts=_JSON,
-        output=_JSON,
-        evals=("completed", "failed", "blocked", "cancelled"),
-        go_ahead="completed",
-        rejects_dead_text=True,
-    ),
-    "extract": HandlerFacts(
-        output=UNKNOWN, evals=("extracted",), rejects_dead_text=True, reads=(*_REQUEST_FIELDS, "extract")
-    ),
-    "call": HandlerFacts(
-        output=UNKNOWN, evals=("completed",), rejects_dead_text=True, reads=("call", "transition.on_denied")
-    ),
-    "map": HandlerFacts(
-        accepts=_JSON,
-        output=_JSON,
-        evals=("ok", "partial"),
-        rejects_dead_text=True,
-        reads=("map", "transition.on_denied"),
-    ),
-    "tool_chain": HandlerFacts(output=UNKNOWN),
-}
+Handlers = Mapping[str, HandlerSpec]
+"""A registry of handlers, by name."""
 
 
-def output_template(task: Task) -> str | None:
-    """The task's `output_template`, if its handler renders one."""
-    return task.output_template if "output_template" in HANDLERS[task.handler].reads else None
+def configs_of(handlers: Handlers) -> dict[str, type[Section]]:
+    return {name: handler.config for name, handler in handlers.items() if handler.config}
 
 
-def possible_evals(task: Task) -> tuple[str, ...] | None:
-    """`None` is any text."""
-    return None if task.eval_template or output_template(task) else HANDLERS[task.handler].evals
+def chain_handlers(handlers: Handlers) -> list[str]:
+    """Return the names that an author can write as a task's `handler`."""
+    return [name for name, handler in handlers.items() if handler.in_chains]

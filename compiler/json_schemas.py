@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..schemas.errors import InvalidChainError
 from .documents import read_document
+from .findings import shortened
 from .places import DataPath
 from .pointers import pointed_at
-from .report import shortened
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, Validator

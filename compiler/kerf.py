@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from ..schemas import limits
-from ..schemas.kerf import FALLBACKS, NEEDED_PARAM, TASK_TYPES, Fallback, KerfWorkflow
+from ..schemas.formats.kerf import FALLBACKS, NEEDED_PARAM, TASK_TYPES, Fallback, KerfWorkflow
 from ..schemas.plan import Plan, ToolStep
 from ..schemas.text import NotTextError, decode_text
 from .ambiguities import report_ambiguities, report_odd_numbers
-from .definitions import Compiled
 from .documents import Document
+from .findings import Compiled, Findings, TooManyFindingsError, listed, quoted
 from .json_schemas import load_schema
 from .kerf_lowering import lower_kerf
 from .kerf_params import CONDITIONS, PARAMS, REGEX_FLAGS, ROUTES, param_fault
 from .places import DataPath
-from .report import Report, ReportFullError, listed, quoted
 
 _KEYS = tuple(KerfWorkflow.model_fields)
 _STEP_KEYS = tuple(ToolStep.model_fields)
@@ -46,16 +45,16 @@ def _keys_within(data: Any) -> Iterator[str]:
 
 def compile_kerf(document: Document, *, strict: bool, root: Path | None, fallback: Fallback = "retry") -> Compiled:
     """`fallback` is for a workflow that names none."""
-    report = Report(document, strict=strict)
+    report = Findings(document, strict=strict)
     plan = None
-    with suppress(ReportFullError):
+    with suppress(TooManyFindingsError):
         plan = _Check(report, root).plan(fallback)
-    findings = report.findings
+    findings = report.all
     return Compiled(None if any(finding.severity == "error" for finding in findings) else plan, findings)
 
 
 class _Check:
-    def __init__(self, report: Report, root: Path | None) -> None:
+    def __init__(self, report: Findings, root: Path | None) -> None:
         self._report = report
         self._root = root
         self._data: dict[str, Any] = report.document.data

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from ..schemas.kerf import NEEDED_PARAM, Fallback, KerfWorkflow, TaskType
+from ..schemas.formats.kerf import NEEDED_PARAM, Fallback, KerfWorkflow, TaskType
 from ..schemas.plan import Branch, Extraction, Plan, Task, Wrap
 
 TOOL_CHAIN = "tool_chain"

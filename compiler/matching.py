@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..schemas.test import Expectation
+from ..schemas.formats.chain_test import Expectation
+from .findings import shortened
 from .places import DataPath
-from .report import shortened
 
 MATCHERS = frozenset({"contains", "excludes", "matches", "has", "equals"})
 

@@ -7,7 +7,7 @@ from datetime import date, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from .report import quoted
+from .findings import quoted
 from .tables import TableError
 
 _QUANTITY = re.compile(

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from .findings import quoted
 from .measurement_cells import Cell, is_date, is_missing, is_value, quantity, stamp
-from .report import quoted
 from .tables import TableError
 
 SECONDS = {

@@ -15,10 +15,10 @@ from pathlib import Path
 
 from ..schemas.errors import RefusedError
 from ..schemas.measurement_file import Measured, MeasurementFile
+from .findings import printable, quoted
 from .measurement_cells import Cell, is_missing, is_value, quantity
 from .measurement_columns import SCALES, SECONDS, Column, Row, Table, choose_columns, find_table, unit_name
 from .measurement_units import CLOCK_FORMS, Timeline, celsius_of
-from .report import printable, quoted
 from .tables import SEPARATORS, Line, TableError, declared_separator, read_lines, read_records
 
 MOST_READINGS = 100_000

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 from ..schemas import limits
-from ..schemas.chain import Section
-from ..schemas.errors import InvalidChainError
-from ..schemas.findings import Finding
-from ..schemas.plan import Gate
-from ..schemas.policy import (
+from ..schemas.errors import Finding, InvalidChainError
+from ..schemas.formats.chain import Section
+from ..schemas.formats.policy import (
     COMMENT_KEY,
     Action,
     Condition,
@@ -25,15 +23,16 @@ from ..schemas.policy import (
     WrittenRule,
     provider_named,
 )
+from ..schemas.plan import ApprovalRules
 from ..schemas.text import same_person
 from .ambiguities import report_ambiguities
 from .documents import read_document
+from .findings import Findings, TooManyFindingsError, listed, quoted, shortened
 from .places import DataPath
 from .policy_conditions import COMPARISONS, number_of
 from .policy_globs import GlobError, check_glob
 from .policy_hosts import canonical_host
 from .reading import Reader, is_intact
-from .report import Report, ReportFullError, listed, quoted, shortened
 
 _HOMES = {WrittenPolicy: "at the top level", WrittenRule: "in a rule", WrittenCondition: "in a condition"}
 _GATE_KEYS = ("timeout_s", "on_timeout", "approvers", "quorum", "authenticated")
@@ -56,13 +55,13 @@ class CompiledPolicy:
 def compile_policy(path: Path, *, strict: bool = False) -> CompiledPolicy:
     """Compile a policy file. `strict` makes every warning an error."""
     try:
-        report = Report(read_document(path), strict=strict)
+        report = Findings(read_document(path), strict=strict)
     except InvalidChainError as error:
         return CompiledPolicy(None, error.findings)
     policy = None
-    with suppress(ReportFullError):
+    with suppress(TooManyFindingsError):
         policy = _PolicyReader(report).policy()
-    findings = report.findings
+    findings = report.all
     return CompiledPolicy(None if any(finding.severity == "error" for finding in findings) else policy, findings)
 
 
@@ -115,7 +114,7 @@ class _PolicyReader(Reader):
             self._error("bad_name", path, fault)
         return name
 
-    def _gate(self, written: WrittenRule, path: DataPath) -> Gate:
+    def _gate(self, written: WrittenRule, path: DataPath) -> ApprovalRules:
         seconds = written.timeout_s
         if not -1 <= seconds <= limits.ASK_SECONDS:
             fix = f"give up to {limits.ASK_SECONDS} seconds (seven days), or -1 for no deadline"
@@ -132,7 +131,9 @@ class _PolicyReader(Reader):
             fault = f"is {written.quorum}, above the number of different approvers ({len(approvers)}); name more"
             self._error("bad_quorum", (*path, "quorum"), fault)
         expires = None if seconds == -1 else float(seconds or limits.ASK_SECONDS)
-        return Gate(approvers=approvers, quorum=written.quorum, authenticated=written.authenticated, expires=expires)
+        return ApprovalRules(
+            approvers=approvers, quorum=written.quorum, authenticated=written.authenticated, expires=expires
+        )
 
     def _approvers(self, written: WrittenRule, path: DataPath) -> tuple[str, ...]:
         if "approvers" in written.model_fields_set and not written.approvers:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..schemas.policy import BROWSE, FILE_NAME, FILES, SHELL, WEB, Policy, provider_named
+from ..schemas.formats.policy import BROWSE, FILE_NAME, FILES, SHELL, WEB, Policy, provider_named
 
 
 def arguments_of(provider: str, tool: str, given: Any, args: Mapping[str, str]) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..schemas.policy import Condition
+from ..schemas.formats.policy import Condition
+from .findings import printable, quoted
 from .policy_commands import CommandLine, has_substitution
 from .policy_globs import cleaned, glob_matches
 from .policy_hosts import host_of, is_under
-from .report import printable, quoted
 
 LIST_ITEMS = 1_000
 TEXT_CHARS = 128 * 1024

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..schemas.plan import Gate
-from ..schemas.policy import FILE_NAME, Action, Policy, Rule
+from ..schemas.formats.policy import FILE_NAME, Action, Policy, Rule
+from ..schemas.plan import ApprovalRules
 from .policy_arguments import arguments_of
 from .policy_conditions import COMPARISONS, NO, YES, Arguments, Outcome, Truth
 
@@ -17,7 +17,7 @@ from .policy_conditions import COMPARISONS, NO, YES, Arguments, Outcome, Truth
 @dataclass(frozen=True)
 class Decision:
     action: Action
-    gate: Gate
+    gate: ApprovalRules
     """Who may answer, and until when, if the action is `approve`."""
     why: str
 
@@ -27,7 +27,7 @@ def decide(
 ) -> Decision:
     """`given` is the call's input as plain JSON data. Never raises, and takes time linear in the arguments."""
     if policy is None:
-        return Decision("approve" if gated else "allow", Gate(), f"the default without a {FILE_NAME}")
+        return Decision("approve" if gated else "allow", ApprovalRules(), f"the default without a {FILE_NAME}")
     arguments = Arguments(arguments_of(provider, tool, given, args))
     asks: list[Decision] = []
     for number, rule in enumerate(policy.rules, 1):
@@ -43,7 +43,7 @@ def decide(
             break
     if asks:
         return max(asks, key=lambda ask: _strictness(ask.gate))
-    return Decision(policy.default_action, Gate(), f"the default action of {FILE_NAME}")
+    return Decision(policy.default_action, ApprovalRules(), f"the default action of {FILE_NAME}")
 
 
 def may_refuse(policy: Policy | None, provider: str, tool: str, args: Mapping[str, str]) -> bool:
@@ -75,5 +75,5 @@ def _fit(rule: Rule, arguments: Arguments) -> Outcome:
     return least
 
 
-def _strictness(gate: Gate) -> tuple[bool, int, bool, int, bool]:
-    return gate.authenticated, gate.quorum, bool(gate.approvers), -len(gate.approvers), gate != Gate()
+def _strictness(gate: ApprovalRules) -> tuple[bool, int, bool, int, bool]:
+    return gate.authenticated, gate.quorum, bool(gate.approvers), -len(gate.approvers), gate != ApprovalRules()

@@ -8,79 +8,32 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Container
-from dataclasses import dataclass
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from ..schemas import limits
-from ..schemas.chain import Chain, Section, TaskDefinition
-from .ambiguities import report_ambiguities, report_odd_numbers
+from ..schemas.formats.chain import Section
+from .ambiguities import report_odd_numbers
+from .findings import Findings, listed, quoted, shortened
 from .places import DataPath
-from .report import Report, listed, quoted, shortened
 
 _INT64 = range(-(2**63), 2**63)
 _EXPECTED = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list"}
 _QUOTED_SCALAR = {int: r"-?[0-9]+", float: r"-?[0-9]+(\.[0-9]+)?", bool: "true|false"}
 
 
-@dataclass(frozen=True)
-class Draft:
-    chain: Chain
-    malformed: frozenset[DataPath]
-
-    def is_intact(self, path: DataPath) -> bool:
-        """Whether the chain holds what the author wrote here. What is not intact has been reported already."""
-        return is_intact(path, self.malformed)
-
-
 def is_intact(path: DataPath, malformed: Container[DataPath]) -> bool:
     return not any(path[:length] in malformed for length in range(len(path) + 1))
 
 
-def read_chain(report: Report) -> Draft:
-    reader = _ChainReader(report)
-    report_ambiguities(report)
-    chain = reader.read(Chain, report.document.data, ())
-    return Draft(chain or Chain.model_construct(), frozenset(reader.malformed))
-
-
-def describe(chain_data: Any, path: DataPath) -> str:
-    """A field's name for a finding that carries no task, such as `tools.args.n of task "send"`."""
-    owner = ""
-    if len(path) > 1 and path[0] == "tasks":
-        task = _task_id(chain_data, path)
-        owner, path = f"task {quoted(task) if task else int(path[1]) + 1}", path[2:]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path)
-    return " of ".join(filter(None, ("".join(steps).removeprefix("."), owner))) or "a chain"
-
-
-def _task_id(chain_data: Any, path: DataPath) -> str | None:
-    if path[:1] != ("tasks",) or len(path) < 2:
-        return None
-    task = chain_data["tasks"][path[1]]
-    name = task.get("id") if isinstance(task, dict) else None
-    return shortened(name, limits.TASK_ID_CHARS) if name and isinstance(name, str) else None
-
-
 @cache
-def _fields(section: type[Section]) -> dict[str, tuple[str, Any]]:
+def fields_of(section: type[Section]) -> dict[str, tuple[str, Any]]:
     """Each key's attribute name and annotation."""
     return {field.alias or name: (name, field.annotation) for name, field in section.model_fields.items()}
 
 
-def _is_section(annotation: Any) -> bool:
+def is_section(annotation: Any) -> bool:
     return get_origin(annotation) is None and issubclass(annotation, Section)
-
-
-def _homes(key: str, section: type[Section] = TaskDefinition, home: str = "") -> list[str]:
-    """The parts of a task that have this key."""
-    found = [home or "the task itself"] if key in _fields(section) else []
-    for name, (_, annotation) in _fields(section).items():
-        inner = get_args(annotation)[0] if get_origin(annotation) is tuple else annotation
-        if _is_section(inner):
-            found += _homes(key, inner, f"{home}.{name}".removeprefix("."))
-    return found
 
 
 class Reader(ABC):
@@ -89,7 +42,7 @@ class Reader(ABC):
     outline: str
     """What the whole document needs, to follow "must be an object"."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Findings) -> None:
         self.malformed: set[DataPath] = set()
         self._report = report
         self._document = report.document
@@ -112,7 +65,7 @@ class Reader(ABC):
             return tuple(self._item(item_type, item, (*path, index)) for index, item in enumerate(value))
         if isinstance(value, dict) and kinds == [dict]:
             return {key: self._item(get_args(annotation)[1], item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, dict) and _is_section(kinds[0]):
+        if isinstance(value, dict) and is_section(kinds[0]):
             return self._section(kinds[0], value, path)
         scalar = self._scalar(kinds, value, path)
         if scalar is None:
@@ -124,15 +77,15 @@ class Reader(ABC):
         item = None if value is None else self.read(annotation, value, path)
         if item is not None:
             return item
-        return annotation.model_construct() if _is_section(annotation) else (get_origin(annotation) or annotation)()
+        return annotation.model_construct() if is_section(annotation) else (get_origin(annotation) or annotation)()
 
     def _section(self, section: type[Section], given: dict[str, Any], path: DataPath) -> Section:
         values = {}
         for key, value in given.items():
-            if key not in _fields(section):
+            if key not in fields_of(section):
                 self._unknown_key(section, key, path)
             elif value is not None:
-                name, annotation = _fields(section)[key]
+                name, annotation = fields_of(section)[key]
                 values[name] = self.read(annotation, value, (*path, key))
         return section.model_construct(**{name: value for name, value in values.items() if value is not None})
 
@@ -164,23 +117,6 @@ class Reader(ABC):
     def _malformed(self, path: DataPath, fault: str) -> None:
         self.malformed.add(path)
         self._report.error("malformed", path, f"{self._describe(path)} {fault}")
-
-
-class _ChainReader(Reader):
-    outline = 'with "id" and "tasks"'
-
-    def _describe(self, path: DataPath) -> str:
-        return describe(self._document.data, path)
-
-    def _unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
-        if key == "$schema":
-            return
-        if path and (homes := _homes(key)):
-            advice = f"it belongs in {listed(homes)}"
-        else:
-            advice = self._report.suggest(key, _fields(section), "remove it")
-        message = f"unknown key {quoted(key)} is ignored; {advice}"
-        self._report.warn("unknown_key", (*path, key), message, _task_id(self._document.data, path))
 
 
 def _is_number(value: Any) -> bool:

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, get_args
 
-from ..schemas.chain import Section
 from ..schemas.errors import InvalidChainError
-from ..schemas.test import (
+from ..schemas.formats.chain import Section
+from ..schemas.formats.chain_test import (
     STATUSES,
     TOOL_CHAIN,
     VERDICTS,
@@ -24,10 +24,10 @@ from ..schemas.values import ValueType
 from .ambiguities import report_ambiguities
 from .documents import Document
 from .durations import parse_duration
+from .findings import Findings, TooManyFindingsError, listed, quoted, shortened
 from .matching import Difference, matcher_problems
 from .places import DataPath
 from .reading import Reader, is_intact
-from .report import Report, ReportFullError, listed, quoted, shortened
 
 
 def is_suite(data: Any) -> bool:
@@ -37,17 +37,17 @@ def is_suite(data: Any) -> bool:
 
 def read_suite(document: Document, providers: Collection[str]) -> Suite:
     """`providers` are the project's tool providers. Raises `InvalidChainError`."""
-    report = Report(document, strict=False)
+    report = Findings(document, strict=False)
     reader = _SuiteReader(report)
     suite = None
-    with suppress(ReportFullError):
+    with suppress(TooManyFindingsError):
         report_ambiguities(report)
         suite = reader.read(Suite, document.data, ())
         for path, problem in _problems(suite, report, providers) if suite else ():
             if is_intact(path, reader.malformed):
                 report.error("bad_test", path, problem)
     if suite is None or report.has_errors:
-        raise InvalidChainError(report.findings)
+        raise InvalidChainError(report.all)
     return suite
 
 
@@ -83,7 +83,7 @@ class _SuiteReader(Reader):
         return read.model_copy(update={key: None for key in nulls if fields[key].annotation is Any})
 
 
-def _problems(suite: Suite, report: Report, providers: Collection[str]) -> Iterator[Difference]:
+def _problems(suite: Suite, report: Findings, providers: Collection[str]) -> Iterator[Difference]:
     if not suite.chain:
         yield ("chain",), 'say which chain is tested: give "chain" a name in workflows/'
     if not suite.tests:
@@ -97,7 +97,7 @@ def _problems(suite: Suite, report: Report, providers: Collection[str]) -> Itera
             yield ("tests", index, *path), problem
 
 
-def _in_case(case: Case, report: Report) -> Iterator[Difference]:
+def _in_case(case: Case, report: Findings) -> Iterator[Difference]:
     if case.input_type:
         yield from _choice(("input_type",), case.input_type, get_args(ValueType), report)
     yield from _choice(("expect", "status"), case.expect.status, STATUSES, report)
@@ -150,7 +150,7 @@ def _in_reply(reply: Reply) -> Iterator[tuple[str, str]]:
         yield "usage", "usage cannot be below 0"
 
 
-def _in_tools(case: Case, report: Report, providers: Collection[str]) -> Iterator[Difference]:
+def _in_tools(case: Case, report: Findings, providers: Collection[str]) -> Iterator[Difference]:
     for name in case.tools.keys() - {TOOL_CHAIN}:
         if not any(name.startswith(f"{provider}.") and name != f"{provider}." for provider in providers):
             provider, _, tool = name.partition(".")
@@ -176,7 +176,7 @@ def _in_expectation(expected: Any, path: DataPath) -> Iterator[Difference]:
         yield from matcher_problems(expected, path)
 
 
-def _choice(path: DataPath, given: str, choices: Collection[str], report: Report) -> Iterator[Difference]:
+def _choice(path: DataPath, given: str, choices: Collection[str], report: Findings) -> Iterator[Difference]:
     if given not in choices:
         advice = report.suggest(given, choices, f"use {listed(choices)}")
         yield path, f"{place_name(path)} cannot be {quoted(given)}; {advice}"

@@ -13,12 +13,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ..schemas import limits
-from ..schemas.errors import InvalidChainError
-from ..schemas.findings import Finding
-from ..schemas.task import DISCOVERY_LOOP, EvidenceRequirements, ExecutionPolicy, ResourceBudget, TaskRequest
+from ..schemas.errors import Finding, InvalidChainError
+from ..schemas.formats.simulation_task import (
+    DISCOVERY_LOOP,
+    EvidenceRequirements,
+    ExecutionPolicy,
+    ResourceBudget,
+    TaskRequest,
+)
 from .documents import Document
+from .findings import MOST_FINDINGS, Findings, TooManyFindingsError, quoted, shortened
 from .places import DataPath
-from .report import MOST_FINDINGS, Report, ReportFullError, quoted, shortened
 
 _SECTIONS = {
     (): TaskRequest,
@@ -73,18 +78,18 @@ def is_task(data: Any) -> bool:
 
 def compile_task(document: Document, *, strict: bool = False) -> CompiledTask:
     """`strict` makes every warning an error."""
-    report = Report(document, strict=strict)
+    report = Findings(document, strict=strict)
     request = None
-    with suppress(ReportFullError):
+    with suppress(TooManyFindingsError):
         request = _read(report)
         if isinstance(document.data, dict):
             _check_keys(report)
             _check_loop(report)
-    findings = report.findings
+    findings = report.all
     return CompiledTask(None if any(finding.severity == "error" for finding in findings) else request, findings)
 
 
-def _read(report: Report) -> TaskRequest | None:
+def _read(report: Findings) -> TaskRequest | None:
     data = report.document.data
     try:
         request, errors = TaskRequest.from_document(data), []
@@ -98,7 +103,7 @@ def _read(report: Report) -> TaskRequest | None:
     return request
 
 
-def _report_error(report: Report, error: ErrorDetails) -> None:
+def _report_error(report: Findings, error: ErrorDetails) -> None:
     path = error["loc"]
     if error["type"] == "missing":
         report.error(
@@ -109,7 +114,7 @@ def _report_error(report: Report, error: ErrorDetails) -> None:
         report.error("bad_field", path, f"{_field(path)} must {demand}, and it is {_shown(error['input'])}")
 
 
-def _check_finite(report: Report, value: Any, path: DataPath) -> None:
+def _check_finite(report: Findings, value: Any, path: DataPath) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         report.error("bad_field", path, f"{_field(path)} must be a finite number, and it is {_shown(value)}")
     elif isinstance(value, dict | list):
@@ -117,7 +122,7 @@ def _check_finite(report: Report, value: Any, path: DataPath) -> None:
             _check_finite(report, item, (*path, step))
 
 
-def _check_keys(report: Report) -> None:
+def _check_keys(report: Findings) -> None:
     layout = report.document.layout
     for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
         message = f"{quoted(duplicate.key)} was given on line {duplicate.first.line}, and this replaces it; keep one"
@@ -129,7 +134,7 @@ def _check_keys(report: Report) -> None:
                     _unknown_key(report, path, key)
 
 
-def _unknown_key(report: Report, section: DataPath, key: str) -> None:
+def _unknown_key(report: Findings, section: DataPath, key: str) -> None:
     meant = key if key in _HOMES else report.nearest(key, _HOMES)
     meant = meant or next((name for name, stem in _STEMS.items() if stem in key.casefold()), None)
     # A number that is passed over was meant as an input or a limit.
@@ -159,7 +164,7 @@ def _holds_a_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _check_loop(report: Report) -> None:
+def _check_loop(report: Findings) -> None:
     data = report.document.data
     if data.get("task_type") != DISCOVERY_LOOP:
         return

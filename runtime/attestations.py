@@ -8,7 +8,7 @@ with the store can write, under a name that covers the run, one opening of one a
 import json
 from datetime import datetime
 
-from ..schemas.asks import Signal
+from ..schemas.asks import AnswerSignal
 from .store import Store, digest_of
 
 _FOLDER = "attestations"
@@ -16,18 +16,18 @@ _FOLDER = "attestations"
 _WORD = b"attested"
 
 
-async def attest(store: Store, run_id: str, opened_at: datetime, signal: Signal) -> None:
+async def attest(store: Store, run_id: str, opened_at: datetime, signal: AnswerSignal) -> None:
     async with store.claim(_FOLDER, _name(run_id, opened_at, signal)) as claim:
         await claim.finish(_WORD)
 
 
-async def is_attested(store: Store, run_id: str, opened_at: datetime, signal: Signal) -> bool:
+async def is_attested(store: Store, run_id: str, opened_at: datetime, signal: AnswerSignal) -> bool:
     if not signal.claims_attestation:
         return False
     async with store.claim(_FOLDER, _name(run_id, opened_at, signal)) as claim:
         return await claim.result() == _WORD
 
 
-def _name(run_id: str, opened_at: datetime, signal: Signal) -> str:
+def _name(run_id: str, opened_at: datetime, signal: AnswerSignal) -> str:
     facts = [run_id, opened_at.timestamp(), signal.model_dump(exclude_defaults=True)]
     return digest_of(json.dumps(facts, sort_keys=True).encode())

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from cachetools import LRUCache
 
 from ..schemas.base import Frozen
-from ..schemas.conversation import Conversation, Message
 from ..schemas.limits import MIB
+from ..schemas.values import Conversation, Message
 from .store import Store, digest_of
 
 _CACHED_MESSAGE_BYTES = 64 * MIB

@@ -12,7 +12,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
 from temporalio.converter import DefaultFailureConverter, EncodingPayloadConverter, PayloadCodec, PayloadConverter
 
-from ..schemas.contracts import WORKER_UNFIT
+from ..schemas.contracts import WORKER_NOT_READY
 from .encryption import Keyring, key_of, keyring
 from .store_errors import DamagedValueError, MissingKeyError
 
@@ -77,7 +77,7 @@ class Failures(DefaultFailureConverter):
         else:
             # In plain text, since the others may lack this worker's key as it lacks theirs.
             failure.message = str(missing)
-            failure.application_failure_info.type = WORKER_UNFIT
+            failure.application_failure_info.type = WORKER_NOT_READY
 
 
 class EncryptedFailures(Failures):

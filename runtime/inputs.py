@@ -6,9 +6,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from ..schemas import limits
-from ..schemas.conversation import Conversation
 from ..schemas.errors import RefusedError
-from ..schemas.values import Value, ValueType
+from ..schemas.values import Conversation, Value, ValueType
 from .plain_json import NotJsonError, plain, plain_text
 
 _VARS_BYTES = limits.DEFINITION_BYTES

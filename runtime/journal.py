@@ -1,12 +1,12 @@
-"""Reading and extending a run's journal. Its variables and counters are what its entries add up to."""
+"""Reads and appends to a run's journal. A run's variables and counters are computed by folding its entries."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from ..schemas.journal import Entry
 from ..schemas.plan import edge_name
+from ..schemas.stored import JournalEntry
 from ..schemas.values import Handle
 from .values import Values
 
@@ -22,24 +22,26 @@ class FailedAttempt(NamedTuple):
 
 @dataclass(frozen=True)
 class RunState:
+    """The variables and counters of a run at one entry of its journal."""
+
     variables: dict[str, Handle] = field(default_factory=dict)
     evals: dict[str, Handle] = field(default_factory=dict)
-    """By task id. Apart from the variables, so that a chain which never names one cannot tell that they exist."""
+    """The last eval of each task. They are not variables, so a template that prints all variables omits them."""
     counters: dict[str, int] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)
-    """Finished visits, by task id."""
+    """The number of finished visits to each task."""
     first_error: str | None = None
-    """Of the first failure that was routed since the last success."""
+    """The error of the first failure that went to `on_failure` since the last success."""
     first_failed: FailedAttempt | None = None
-    """Where that failure was."""
+    """The attempt in which that failure happened."""
     latest_error: str | None = None
-    """Of the latest failed attempt that was not routed."""
+    """The error of the last failed attempt that did not go to `on_failure`."""
     calls_from: str | None = None
     """The task whose reply was the latest to call tools."""
 
     @property
     def incoming(self) -> Handle:
-        """What the next task is handed."""
+        """The default input of the next task."""
         return self.variables.get("previous_output") or self.variables["input"]
 
     def variable(self, name: str) -> Handle | None:
@@ -48,11 +50,11 @@ class RunState:
         return self.evals.get(name.removesuffix(_EVAL_SUFFIX))
 
     def with_result(self, task: str, output: Handle, evaluated: Handle | None) -> "RunState":
-        """What a task's own `eval` and `print` see: its new output, while `previous_output` is still the old one."""
+        """Return the state that a task's own `eval` and `print` see, in which `previous_output` is unchanged."""
         evals = self.evals if evaluated is None else {**self.evals, task: evaluated}
         return replace(self, variables={**self.variables, task: output}, evals=evals)
 
-    def after(self, entry: Entry) -> "RunState":
+    def after(self, entry: JournalEntry) -> "RunState":
         if entry.output is None:
             return replace(self, latest_error=entry.error) if entry.error else self
         if entry.task is None:
@@ -76,12 +78,14 @@ class RunState:
 
 
 class Journal:
+    """The journals in one store, with a cache of the state at each one's head."""
+
     def __init__(self, values: Values) -> None:
         self._values = values
         self._states: LRUCache[str, RunState] = LRUCache(_CACHED_STATES)
 
-    async def append(self, entry: Entry) -> tuple[str, RunState]:
-        """The new head, and the state there."""
+    async def append(self, entry: JournalEntry) -> tuple[str, RunState]:
+        """Store an entry, and return its digest and the state after it."""
         state = await self._after(await self.state(entry.parent) if entry.parent else RunState(), entry)
         head = await self._values.save_record(entry)
         self._states.pop(entry.parent or "", None)
@@ -96,33 +100,33 @@ class Journal:
             self._states[head] = state
         return state
 
-    async def _after(self, state: RunState, entry: Entry) -> RunState:
+    async def _after(self, state: RunState, entry: JournalEntry) -> RunState:
         if entry.inherits is not None:
             # A fork has made none of the failed task's calls, and its chain may not even have that task.
             return replace(await self.state(entry.inherits), first_failed=None)
         if entry.rewind is not None:
-            # Visits name calls. Those of later tasks count on, so that what follows is made anew.
+            # Call names include the visit number. Later tasks keep their counts, so that their calls are made again.
             again = entry.next or ""
             return replace(await self.state(entry.rewind), visits={**state.visits, again: state.visits[again] - 1})
         return state.after(entry)
 
-    async def course(self, head: str, *, inherited: bool) -> list[tuple[str, Entry]]:
-        """The entries that still count, oldest first: none that a retry went back over, and a fork's origin too."""
-        entries: list[tuple[str, Entry]] = []
+    async def effective_entries(self, head: str, *, inherited: bool) -> list[tuple[str, JournalEntry]]:
+        """Return the entries that no retry has rewound, oldest first. `inherited` includes those of a fork's origin."""
+        entries: list[tuple[str, JournalEntry]] = []
         digest = head
         while digest is not None:
-            entry = await self._values.load_record(Entry, digest)
+            entry = await self._values.load_record(JournalEntry, digest)
             if (jump := entry.rewind or (entry.inherits if inherited else None)) is None:
                 entries.append((digest, entry))
             digest = jump or entry.parent
         return entries[::-1]
 
-    async def entries(self, head: str, after: str | None = None) -> list[tuple[str, Entry]]:
-        """Digests and entries, oldest first: up to `head`, from the one that follows `after` or else the first."""
-        entries: list[tuple[str, Entry]] = []
+    async def entries(self, head: str, after: str | None = None) -> list[tuple[str, JournalEntry]]:
+        """Return the digests and entries after `after` and up to `head`, oldest first."""
+        entries: list[tuple[str, JournalEntry]] = []
         digest = head
         while digest is not None and digest != after:
-            entry = await self._values.load_record(Entry, digest)
+            entry = await self._values.load_record(JournalEntry, digest)
             entries.append((digest, entry))
             digest = entry.parent
         return entries[::-1]

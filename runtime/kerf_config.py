@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..schemas import limits
-from ..schemas.errors import InvalidChainError
-from ..schemas.findings import Finding
-from ..schemas.kerf import FALLBACKS, Fallback
+from ..schemas.errors import Finding, InvalidChainError
+from ..schemas.formats.kerf import FALLBACKS, Fallback
 from ..schemas.text import NotTextError, clip, decode_text
 
 KERF_CONFIG_FILE = "kerf.toml"

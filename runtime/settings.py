@@ -12,8 +12,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
-from ..schemas.suggestions import SUGGESTED_MODEL
-from ..schemas.text import decode_text
+from ..schemas.text import SUGGESTED_MODEL, decode_text
 from .model_settings import BackendSettings, Price, RetrySettings
 from .project import Project
 from .service_settings import ServiceSettings

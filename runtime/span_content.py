@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..schemas.conversation import Message, ToolCall
 from ..schemas.text import clip
+from ..schemas.values import Message, ToolCall
 from .plain_json import plain_text
 from .secrets import mask_data, mask_secrets
 

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
-
-from temporalio import activity
 
 from . import genai
 from .span_content import shown, wants_content
@@ -14,6 +13,9 @@ from .telemetry import current_tracer, tracing
 if TYPE_CHECKING:
     from opentelemetry.context import Context
     from opentelemetry.trace import Span, Tracer
+
+current_run_id: ContextVar[str | None] = ContextVar("current_run_id", default=None)
+"""The id of the run that the current activity works for."""
 
 
 class Watch:
@@ -77,7 +79,7 @@ def kind_of(error: BaseException) -> str:
 
 def conversation() -> dict[str, str]:
     """The run that the current activity works for."""
-    run_id = activity.info().workflow_id if activity.in_activity() else None
+    run_id = current_run_id.get()
     return {genai.CONVERSATION_ID: run_id} if run_id else {}
 
 

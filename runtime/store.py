@@ -24,14 +24,17 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..schemas.errors import UnavailableError
 from .encryption import key_of, keyring
 from .project import Project
-from .settings import Settings
 from .store_errors import DamagedValueError, StoreUnavailableError
 from .store_folder import Folder
 from .store_medium import HEADER, Hold, Medium, digest_of, value_name
+
+if TYPE_CHECKING:
+    from .settings import Settings
 
 __all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of", "note_last_store"]
 
@@ -63,7 +66,7 @@ class Store:
         self._keys_used = (self.medium.read_now(_KEYS_USED) or b"").decode(errors="replace").split()
 
     @classmethod
-    def of(cls, project: Project, settings: Settings) -> "Store":
+    def of(cls, project: Project, settings: "Settings") -> "Store":
         """The project's store. The one that its worker last used is never made anew, which would hide the loss."""
         where = _place_of(project, settings)
         medium = Folder(where, keyring()) if isinstance(where, Path) else where
@@ -237,19 +240,19 @@ class Claim:
         return result if first is None else self._store.open_result(self._file, first)
 
 
-def note_last_store(project: Project, settings: Settings) -> None:
+def note_last_store(project: Project, settings: "Settings") -> None:
     """Have `Store.of` expect the store from now on."""
     # On a cluster the project may have no state folder, or a read-only one.
     with suppress(OSError):
         (project.state / _LAST_STORE).write_bytes(_setting(settings))
 
 
-def _setting(settings: Settings) -> bytes:
+def _setting(settings: "Settings") -> bytes:
     """Not the store's place, which changes when the project moves."""
     return os.fsencode(settings.store or "store")
 
 
-def _place_of(project: Project, settings: Settings) -> Path | Medium:
+def _place_of(project: Project, settings: "Settings") -> Path | Medium:
     if isinstance(settings.store, str):
         from .store_bucket import Bucket
 

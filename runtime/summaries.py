@@ -3,9 +3,8 @@
 from pydantic import ValidationError
 from temporalio.client import WorkflowExecution, WorkflowExecutionStatus
 
-from ..schemas.contracts import Failure, Summary
+from ..schemas.contracts import MEMO_SUMMARY, Failure, RunSummary
 from ..schemas.record import Status
-from ..schemas.visibility import MEMO_SUMMARY
 from .encryption import key_of, keyring
 from .encryption_payloads import data_of
 
@@ -17,12 +16,12 @@ def is_private(execution: WorkflowExecution, *own_queues: str) -> bool:
     return key_of(execution.raw_info.memo.fields[MEMO_SUMMARY].data) not in (None, *keyring().ids)
 
 
-def summary_of(execution: WorkflowExecution) -> Summary:
+def summary_of(execution: WorkflowExecution) -> RunSummary:
     """The run's own summary, corrected where it ended without the chance to publish one."""
     try:
-        summary = Summary.model_validate_json(data_of(execution.raw_info.memo.fields[MEMO_SUMMARY]))
+        summary = RunSummary.model_validate_json(data_of(execution.raw_info.memo.fields[MEMO_SUMMARY]))
     except ValidationError:
-        summary = Summary(chain="", store="", status=Status.EXECUTING)
+        summary = RunSummary(chain="", store="", status=Status.EXECUTING)
     if execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
         return summary
     if summary.status.finished:

@@ -7,12 +7,11 @@ import uuid
 from functools import cache
 from typing import TYPE_CHECKING
 
-from temporalio.client import Interceptor
-
 from ..schemas.errors import RefusedError
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
+    from temporalio.client import Interceptor
 
 _EXPORTERS = ("otlp", "console")
 
@@ -32,7 +31,7 @@ def exporters(signal: str = "TRACES") -> list[str]:
     return [name for name in dict.fromkeys(named or (["otlp"] if endpoint else [])) if name != "none"]
 
 
-def tracing() -> list[Interceptor]:
+def tracing() -> list["Interceptor"]:
     """Set up what the environment asks for. Gives the interceptors that carry a trace through Temporal, if any."""
     if (names := exporters()) and current_tracer() is None:
         if unknown := [name for name in names if name not in _EXPORTERS]:

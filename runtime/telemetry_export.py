@@ -21,7 +21,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, Span, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter, SpanExportResult
 
-from ..schemas.contracts import WORKER_UNFIT
+from ..schemas.contracts import WORKER_NOT_READY
 from ..schemas.errors import RefusedError
 from . import genai
 from .secrets import mask_secrets
@@ -162,7 +162,7 @@ class _Families(SpanProcessor):
                 return
             held = self._held.pop(own, [])
         # A run that waits for a fit worker is tried every two seconds, for days.
-        if attributes.get(genai.ERROR_TYPE) == WORKER_UNFIT and attributes.get(genai.STEP_TRY) != 1:
+        if attributes.get(genai.ERROR_TYPE) == WORKER_NOT_READY and attributes.get(genai.STEP_TRY) != 1:
             return
         for each in (span, *reversed(held)):
             self._batch.on_end(each)

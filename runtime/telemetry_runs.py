@@ -29,9 +29,8 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadConverter
 from temporalio.exceptions import FailureError
 
-from ..schemas.contracts import Summary
+from ..schemas.contracts import MEMO_SUMMARY, RunSummary
 from ..schemas.record import Status
-from ..schemas.visibility import MEMO_SUMMARY
 from . import genai
 from .spans import Watch, watching
 
@@ -131,7 +130,7 @@ class _RunSpans:
         own = trace.SpanContext(trace_id, ids.span_id, True, trace.TraceFlags(int(sampled)), above.trace_state)
         return trace.set_span_in_context(trace.NonRecordingSpan(own), Context())
 
-    def send(self, info: workflow.Info, summary: Summary) -> None:
+    def send(self, info: workflow.Info, summary: RunSummary) -> None:
         ids = _Ids.of(info)
         with self._lock:
             # A run ends a second time if the server turns down its last workflow task.
@@ -183,7 +182,7 @@ class _Run(worker.WorkflowInboundInterceptor):
         if workflow.unsafe.is_replaying():
             return
         try:
-            summary = workflow.memo_value(MEMO_SUMMARY, type_hint=Summary)
+            summary = workflow.memo_value(MEMO_SUMMARY, type_hint=RunSummary)
             if summary.status.finished:
                 with workflow.unsafe.sandbox_unrestricted(), workflow.unsafe.imports_passed_through():
                     self.spans.send(workflow.info(), summary)

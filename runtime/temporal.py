@@ -31,8 +31,8 @@ from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, Tele
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..schemas.base import Frozen
+from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import RefusedError, UnavailableError
-from ..schemas.visibility import SEARCH_ATTRIBUTES
 from .encryption import keyring
 from .encryption_payloads import Codec, EncryptedFailures, Failures, StillEncrypted
 

@@ -8,9 +8,8 @@ from pydantic import ValidationError
 
 from ..schemas import limits
 from ..schemas.base import Frozen
-from ..schemas.conversation import Conversation
 from ..schemas.text import clip
-from ..schemas.values import Handle, OpenCalls, Value
+from ..schemas.values import Conversation, Handle, OpenCalls, Value
 from .conversations import Conversations
 from .store import DamagedValueError, Store
 

@@ -4,14 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .budget import Budget
-    from .errors import ChainwrightError, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
+    from .budget import Budget, Usage
+    from .errors import ChainwrightError, Finding, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
     from .evidence import Evidence
-    from .findings import Finding
     from .measurement_file import MeasurementFile
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
     from .simulation import Check, Experiment, Loop, Proposal, Result, Series, Verification
-    from .usage import Usage
 
 __all__ = [
     "Answer",
@@ -44,7 +42,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("findings", "errors", "usage", "budget", "measurement_file", "simulation", "record", "evidence"):
+        for module in ("errors", "budget", "measurement_file", "simulation", "record", "evidence"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

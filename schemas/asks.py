@@ -1,4 +1,4 @@
-"""Questions to people, as the engine holds them. One gate serves every kind."""
+"""Asks: the approvals, questions and operator decisions that a run waits for. All kinds share one mechanism."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -8,29 +8,29 @@ from pydantic import ConfigDict, Field
 
 from . import limits
 from .base import Frozen
-from .plan import Gate
+from .plan import ApprovalRules
 from .text import same_person
 from .values import Handle
 
 SIGNAL = "answer"
 ATTESTED_NONCE = "attested-"
-"""How the nonce of an authenticated answer begins. It proves nothing, and only says that the store may have proof."""
+"""The prefix of an authenticated answer's nonce. It proves nothing, and only says that the store may have proof."""
 
 AskKind = Literal["approval", "question", "unknown_outcome", "failure", "lost_worker"]
-Action = Literal["approve", "reject", "answer", "retry", "done", "fail"]
+AnswerAction = Literal["approve", "reject", "answer", "retry", "done", "fail"]
 AskOutcome = Literal[
     "approved", "rejected", "edited", "denied", "answered", "retried", "done", "failed", "expired", "cancelled"
 ]
 
-_RESOLUTIONS: tuple[Action, ...] = ("retry", "done", "fail")
-ACTIONS: dict[AskKind, tuple[Action, ...]] = {
+_RESOLUTIONS: tuple[AnswerAction, ...] = ("retry", "done", "fail")
+ACTIONS: dict[AskKind, tuple[AnswerAction, ...]] = {
     "approval": ("approve", "reject"),
     "question": ("answer",),
     "unknown_outcome": _RESOLUTIONS,
     "failure": _RESOLUTIONS,
     "lost_worker": _RESOLUTIONS,
 }
-OUTCOMES: dict[Action, AskOutcome] = {
+OUTCOMES: dict[AnswerAction, AskOutcome] = {
     "approve": "approved",
     "reject": "rejected",
     "answer": "answered",
@@ -40,14 +40,14 @@ OUTCOMES: dict[Action, AskOutcome] = {
 }
 
 
-class Signal(Frozen):
+class AnswerSignal(Frozen):
     """The payload of the `answer` signal. It is public: `docs/guides/approvals.md` describes it."""
 
     # A misspelt `value` would otherwise approve the arguments that its sender meant to change.
     model_config = ConfigDict(extra="forbid", strict=True)
 
     ask: str = Field(max_length=limits.NAME_CHARS)
-    action: Action
+    action: AnswerAction
     by: str = Field(default="", max_length=limits.NAME_CHARS)
     reason: str = Field(default="", max_length=limits.REASON_CHARS)
     value: Any = None
@@ -63,19 +63,19 @@ class Signal(Frozen):
 class Vote(Frozen):
     """An answer that counted."""
 
-    action: Action
+    action: AnswerAction
     by: str = ""
     reason: str = ""
     value: Handle | None = None
     at: datetime
     """When the server recorded it."""
     sender: str = ""
-    """The identity that the sending Temporal client gave. Like `by`, it is a claim."""
+    """The identity that the sending Temporal client gave. Like `by`, it is not verified."""
     authenticated: bool = False
     nonce: str = ""
 
 
-class Refusal(Frozen):
+class RefusedAnswer(Frozen):
     """An answer that changed nothing, and why."""
 
     ask: str = ""
@@ -85,16 +85,16 @@ class Refusal(Frozen):
 
 
 class AskDetail(Frozen):
-    """The whole of what is asked. It may be large, so it lives in the store."""
+    """The full content of an ask. It may be large, so it is kept in the store."""
 
     question: str
     arguments: Handle | None = None
     provider: str | None = None
-    """With `tool`, set when a policy has a say in an edit."""
+    """This and `tool` are set for a tool call, whose edits the policy checks."""
     tool: str = ""
     fixed_args: dict[str, str] = Field(default_factory=dict)
     value_schema: dict[str, Any] | None = None
-    """What an edit, an answer or a given result must satisfy."""
+    """The schema that an edit, an answer or an operator's result must fit."""
 
 
 class NoAnswer(Frozen):
@@ -104,8 +104,8 @@ class NoAnswer(Frozen):
     timed_out: bool = False
 
 
-class Request(Frozen):
-    """An ask, as far as the workflow and the Temporal UI see it."""
+class AskRequest(Frozen):
+    """The part of an ask that the workflow holds and the Temporal UI shows."""
 
     id: str
     kind: AskKind
@@ -113,12 +113,12 @@ class Request(Frozen):
     tool: str | None = None
     question: str
     preview: str = ""
-    """The arguments as JSON. Like `question`, cut to a few lines."""
+    """The arguments as JSON. Like `question`, it is shortened to a few lines."""
     detail: str
-    """Digest of the `AskDetail`."""
+    """The digest of the `AskDetail`."""
     digest: str
-    """Of what is asked, for people to quote."""
-    gate: Gate = Gate()
+    """A short digest of the content, which an answer can quote to confirm what it approves."""
+    gate: ApprovalRules = ApprovalRules()
     edit: Handle | None = None
     """The edit of an earlier ask that this one is about."""
     votes: tuple[Vote, ...] = ()
@@ -129,12 +129,14 @@ class Request(Frozen):
     cause: NoAnswer | None = None
 
     @property
-    def actions(self) -> tuple[Action, ...]:
+    def actions(self) -> tuple[AnswerAction, ...]:
         return tuple(action for action in ACTIONS[self.kind] if self.takes_value or action != "done")
 
 
 class OpenAsk(Frozen):
-    request: Request
+    """An ask that is waiting for answers."""
+
+    request: AskRequest
     opened_at: datetime
     expires_at: datetime | None = None
     votes: tuple[Vote, ...] = ()
@@ -142,41 +144,43 @@ class OpenAsk(Frozen):
 
 
 class ClosedAsk(Frozen):
+    """An ask with its outcome, as the journal records it."""
+
     ask: OpenAsk
     outcome: AskOutcome
     note: str = ""
-    """What the policy said of an edit."""
+    """The policy's reason for its decision on an edit."""
     at: datetime
 
 
-class Settlement(Frozen):
-    """What an activity needs to know of a closed ask."""
+class AskResult(Frozen):
+    """The part of a closed ask that the next step gets."""
 
     kind: AskKind
     outcome: AskOutcome
     value: Handle | None = None
     vote: Vote | None = None
-    """The one that closed it."""
+    """The vote that closed the ask."""
     note: str = ""
     starts: int = 0
     cause: NoAnswer | None = None
 
 
-def why_not(gate: Gate, by: str, *, authenticated: bool = False) -> str | None:
-    """Why this person's answer cannot count at this gate, if it cannot."""
-    if gate.authenticated and not authenticated:
+def approver_problem(rules: ApprovalRules, by: str, *, authenticated: bool = False) -> str | None:
+    """Return the reason why these rules do not let this person answer, if they do not."""
+    if rules.authenticated and not authenticated:
         return "this ask counts only authenticated answers: give yours to the HTTP API, with a token"
-    if (gate.approvers or gate.quorum > 1 or gate.excluded) and not same_person(by):
+    if (rules.approvers or rules.quorum > 1 or rules.excluded) and not same_person(by):
         return 'this ask needs to know who answers: give a name in "by"'
-    if gate.excluded is not None and same_person(by) == same_person(gate.excluded):
+    if rules.excluded is not None and same_person(by) == same_person(rules.excluded):
         return f"{by} submitted this task, so someone else must answer"
-    if gate.approvers and same_person(by) not in map(same_person, gate.approvers):
+    if rules.approvers and same_person(by) not in map(same_person, rules.approvers):
         return f"{by} is not one of this ask's approvers"
     return None
 
 
-def why_unfit(waiting: Sequence[OpenAsk], signal: Signal, *, authenticated: bool = False) -> str | None:
-    """Why this answer cannot count for any of the open asks, as far as that can be told without the store."""
+def answer_problem(waiting: Sequence[OpenAsk], signal: AnswerSignal, *, authenticated: bool = False) -> str | None:
+    """Return the reason why the answer fits no open ask, if that can be told without the store."""
     requests = {ask.request.id: ask.request for ask in waiting}
     if (request := requests.get(signal.ask)) is None:
         return f'the ask "{signal.ask}" is over or unknown; open now: {", ".join(requests) or "none"}'
@@ -190,4 +194,4 @@ def why_unfit(waiting: Sequence[OpenAsk], signal: Signal, *, authenticated: bool
         return "this ask cannot be edited; approve it as it is, or reject it and start again with other inputs"
     if signal.value is None and signal.action == "answer":
         return 'the answer is missing: give it in "value"'
-    return why_not(request.gate, signal.by, authenticated=authenticated)
+    return approver_problem(request.gate, signal.by, authenticated=authenticated)

@@ -1,21 +1,24 @@
-"""What the workflow and its activities say to each other.
+"""The names and payloads that workflows, activities and clients exchange through Temporal.
 
-All of it is recorded in Temporal's history, so every field is small, and none is ever renamed or given a new default.
+All of it is recorded in workflow histories. So every field is small, and none is ever renamed or given a new default.
 """
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import Field
 
 from . import limits
-from .asks import AskOutcome, ClosedAsk, OpenAsk, Refusal, Request, Settlement, Signal, Vote
+from .asks import AnswerSignal, AskOutcome, AskRequest, AskResult, ClosedAsk, OpenAsk, RefusedAnswer, Vote
 from .base import Frozen
-from .budget import Budget, Limit
-from .plan import CallSite, Handler
+from .budget import Budget, Limit, Usage
+from .plan import ActivityKind, CallSite
 from .record import ErrorKind, Status, StatusChange
-from .usage import Usage
 from .values import Handle, ValueType
+
+CHAIN_WORKFLOW = "ChainWorkflow"
+SIMULATION_WORKFLOW = "TaskWorkflow"
 
 BEGIN_RUN = "begin_run"
 RUN_STEP = "run_step"
@@ -28,155 +31,298 @@ RECORD_ASK = "record_ask"
 ANNOUNCE_ASK = "announce_ask"
 
 ATTEMPT_FAILED = "AttemptFailed"
-"""Failure type whose one detail is an `Outcome`. It is a failure so that Temporal's UI shows the call in red."""
+"""The failure type whose detail is a `StepResult`. It is a failure so that the Temporal UI shows the call in red."""
 RUN_FAILED = "RunFailed"
-"""Failure type whose one detail is a `Failure`: no retry and no `on_failure` applies."""
+"""The failure type whose detail is a `Failure`. It ends the run: no retry and no `on_failure` applies."""
 PROCESS_LOST = "ProcessLost"
-"""Failure type: the child process that did the work was killed from outside, which counts as a lost worker."""
-WORKER_UNFIT = "WorkerUnfit"
-"""Failure type: this worker cannot do the step (it lacks a credential or the store), but another may."""
+"""The failure type for a child process that was killed from outside, which counts as a lost worker."""
+WORKER_NOT_READY = "WorkerUnfit"
+"""The failure type for a worker that lacks a credential or the store. Another worker may be able to do the step."""
+
+MEMO_SUMMARY = "chainwright"
+MEMO_REQUEST = "chainwright_request"
+MEMO_SCOPE = "chainwright_scope"
+"""The memo key for the caller's scope. A run without it belongs to the `network_scope` setting."""
+
+CHAIN_ATTRIBUTE = "ChainwrightChain"
+STATUS_ATTRIBUTE = "ChainwrightStatus"
+WAITING_ATTRIBUTE = "ChainwrightWaitingFor"
+SEARCH_ATTRIBUTES = {CHAIN_ATTRIBUTE: "Keyword", STATUS_ATTRIBUTE: "Keyword", WAITING_ATTRIBUTE: "Keyword"}
+
+_UNRECORDED_ACTIVITIES: dict[str, ActivityKind] = {
+    "route": "model",
+    "extract": "model",
+    "chat_completion": "chat",
+    "execute_tool_calls": "tool_calls",
+}
+"""The `TaskOptions.activity` of each handler in histories from the first release, which lack that field."""
 
 
 class Failure(Frozen):
-    """Why a run ends without a result."""
+    """The reason why a run ends without a result."""
 
     kind: ErrorKind
     message: str
     task: str | None = None
     limit: Limit | None = None
-    """Which part of the budget was reached."""
+    """The part of the budget that was reached, if any."""
 
 
 class RunRef(Frozen):
-    """Which run an activity works for."""
+    """Identifies the run that an activity works for."""
 
     key: str
-    """Names the run's calls in the store. It outlives continue-as-new and Temporal's Reset."""
+    """The prefix of the run's calls in the store. It stays the same across continue-as-new and a Reset."""
     store: str
     """The id of the store that holds the run's values."""
     pin: str
-    """Digest of the `Pin`."""
+    """The digest of the `RunConfig`."""
     started: datetime
     lineage: str | None = None
-    """Stands in for `key` in idempotency keys, so that a callee which is run again shows its tools the same ones."""
+    """Replaces `key` in idempotency keys, so that a restarted child workflow gives its tools the same ones."""
     called_from: CallSite | None = None
 
 
-class Brief(Frozen):
-    """As much of a task as the workflow needs to schedule it."""
-
-    id: str
-    handler: Handler
-    tool: str | None = None
-    timeout: float | None = None
-    model_requests: int = 1
-
-
-class Entrance(Frozen):
-    """A task about to be visited, with its prepared input."""
-
-    task: Brief
-    input: Handle
-    warnings: tuple[str, ...] = ()
-    """What was done to the input. They go on the record of the task's first attempt."""
-
-
-class TaskStart(Frozen):
-    """The input of a simulation task's workflow."""
-
-    name: str
-    order: str
-    """Digest of the `Order`."""
-    store: str
-    key: str | None = None
-    """A chain gives its child the key for its calls, so that the child of a Reset chain finds them made."""
-
-
-class Attempt(Frozen):
-    """The input of a step's activities: one attempt at a task, as far as it has come."""
+class StepInput(Frozen):
+    """The input of a step: one attempt at a task, with its progress so far."""
 
     run: RunRef
     journal: str
+    """The digest of the journal's newest entry."""
     task: str
     input: Handle
     number: int = 0
+    """The number of this attempt, from 0 on each visit to the task."""
     partial: Handle | None = None
-    """The input conversation with the tool results so far."""
+    """The input conversation with the tool results that earlier steps of this attempt added."""
     seconds: float = 0
-    """Working time so far."""
+    """The working time of this attempt's earlier steps, as `usage` is their usage."""
     usage: Usage = Usage()
-    approval: Settlement | None = None
-    """How the latest approval or question of the present call or task ended."""
-    resolution: Settlement | None = None
-    """What an operator said of its latest trouble."""
+    approval: AskResult | None = None
+    """The result of the last approval or question about the current call or task."""
+    resolution: AskResult | None = None
+    """The operator's decision on the last failure, lost worker or unknown outcome."""
     child: str | None = None
-    """The id of the simulation task that the present call or task has run."""
+    """The id of the simulation that the current call or task has run."""
     asks: int = 0
-    """How many the run has had. It makes the next one's id unique."""
+    """The number of asks that the run has opened. It makes the next one's id unique."""
     warnings: tuple[str, ...] = ()
-    """So far."""
+    """The warnings collected in this attempt."""
     allowance: Budget = Budget()
-    """What is left of the budget."""
+    """The remaining budget."""
     ledger: str | None = None
-    """The items of a `call` or a `map`, and what has become of them. It outlives the attempt, but not the visit."""
+    """The digest of the newest `MapDelta` of a `call` or a `map`. It is kept across the attempts of one visit."""
     running: tuple[str, ...] = ()
-    """The ids of the callees that have not ended."""
+    """The ids of the child workflows that have not ended."""
     draining: bool = False
-    """Callees that have ended are put on record, and nothing else is done: the workflow is to continue as new."""
+    """The workflow wants to continue as new, so the step records ended children and starts no more."""
     stopping: bool = False
-    """Likewise, because the workflow has cancelled the callees itself."""
+    """The workflow has cancelled its children, so the step only records how they ended."""
 
     @property
     def value(self) -> Handle:
+        """The value that the step works on."""
         return self.partial or self.input
 
-    def next(self, partial: Handle | None = None) -> "Attempt":
-        """It has no approval, so a call that needs one is asked about again."""
+    @property
+    def is_overridden(self) -> bool:
+        """Whether an operator has decided the result of the whole attempt, so that no call is left to make."""
+        return self.resolution is not None and self.resolution.kind != "unknown_outcome"
+
+    def next(self, partial: Handle | None = None) -> "StepInput":
+        """Return the next attempt. It has no approval, so a call that needs one is asked about again."""
         kept = {name: getattr(self, name) for name in ("run", "journal", "task", "input", "asks", "ledger")}
-        return Attempt(**kept, number=self.number + 1, partial=partial)
+        return StepInput(**kept, number=self.number + 1, partial=partial)
+
+    def pending_tool_call(self, activity: ActivityKind) -> str | None:
+        """Return the tool of the model's call that the next step answers, if a task of this kind answers one."""
+        if (calls := self.value.calls) is None:
+            return None
+        # A chat answers the calls that its input ends with, but not the rest of a batch that another task began.
+        chat_answers = activity == "chat" and (calls.untouched or self.partial is not None)
+        return calls.next if activity == "tool_calls" or chat_answers else None
 
 
-class CalleeStart(Frozen):
+class TaskOptions(Frozen):
+    """The part of a task that the workflow needs to schedule its activities."""
+
+    id: str
+    handler: str
+    tool: str | None = None
+    """The label of the tool that the task calls, if it calls a fixed one."""
+    timeout: float | None = None
+    model_requests: int = 1
+    activity: ActivityKind | None = None
+
+    @property
+    def activity_kind(self) -> ActivityKind:
+        return self.activity or _UNRECORDED_ACTIVITIES.get(self.handler, "local")
+
+    @property
+    def uses_model(self) -> bool:
+        return self.activity_kind in ("model", "chat")
+
+
+class NextTask(Frozen):
+    """The task that runs next, with its prepared input."""
+
+    task: TaskOptions
+    input: Handle
+    warnings: tuple[str, ...] = ()
+    """Warnings from preparing the input. They are recorded with the task's first attempt."""
+
+
+class SimulationStart(Frozen):
+    """The input of a simulation's workflow."""
+
+    name: str
+    order: str
+    """The digest of the accepted request."""
+    store: str
+    key: str | None = None
+    """The key for the simulation's calls. A chain sets it, so that after a Reset the new child finds them finished."""
+
+
+class ChildStart(Frozen):
+    """A child workflow to start: a new one has `launch`, and a resumed one has `resume` and `budget`."""
+
     id: str
     label: str
     chain: str
     launch: str | None = None
     resume: str | None = None
     budget: Budget = Budget()
-    """For one that is resumed."""
 
 
-class Orders(Frozen):
-    """What to do about the callees of a `call` or a `map`, before waiting for one of them to end."""
+class ChildCommands(Frozen):
+    """The child workflows to start or cancel, before the workflow waits for one of them to end."""
 
-    starts: tuple[CalleeStart, ...] = ()
+    starts: tuple[ChildStart, ...] = ()
     cancels: bool = False
     progress: str | None = None
 
 
-class Outcome(Frozen):
-    """Where an activity leaves the run."""
+@dataclass(frozen=True)
+class Continue:
+    """The attempt has more steps. `conversation` has the tool results so far."""
+
+    conversation: Handle | None
+
+
+@dataclass(frozen=True)
+class Retry:
+    """The attempt has failed, and the task gets another. `conversation` has the tool results that it keeps."""
+
+    conversation: Handle | None = None
+
+
+@dataclass(frozen=True)
+class GoTo:
+    """The task is over, and the run moves to another."""
+
+    next: NextTask
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The run completes."""
+
+    output: Handle | None
+
+
+@dataclass(frozen=True)
+class Fail:
+    """The run ends without a result."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class WaitForAnswer:
+    """A person has to answer. The step then runs again, with the answer in its input."""
+
+    ask: AskRequest
+
+
+@dataclass(frozen=True)
+class RunChildren:
+    """Child workflows have to run. The step runs again whenever one has ended."""
+
+    commands: ChildCommands
+    interrupted: Failure | None = None
+    """For a run that is stopping: the side effects that its children were cancelled in."""
+
+
+@dataclass(frozen=True)
+class RunSimulation:
+    """A simulation has to run as a child workflow. The step then runs again, with the child's id in its input."""
+
+    start: SimulationStart
+
+
+Wait = WaitForAnswer | RunChildren | RunSimulation
+Action = Continue | Retry | GoTo | Finish | Fail | Wait
+"""What the workflow does after a step."""
+
+
+class StepResult(Frozen):
+    """The result of a step. `then` and the fields that go with it are the stored form of an `Action`."""
 
     then: Literal["continue", "ask", "simulate", "call", "retry", "move", "end", "fail"]
-    """Go on; open `ask`; run `child`; follow `orders`; try again; visit `next`; end with `value`, or `failure`."""
     journal: str | None = None
-    """The journal's new head, if it grew."""
+    """The digest of the journal's new entry. A step adds one exactly when it ends an attempt."""
     value: Handle | None = None
-    next: Entrance | None = None
-    ask: Request | None = None
-    child: TaskStart | None = None
-    orders: Orders | None = None
+    next: NextTask | None = None
+    ask: AskRequest | None = None
+    child: SimulationStart | None = None
+    orders: ChildCommands | None = None
     ledger: str | None = None
     warnings: tuple[str, ...] = ()
-    """Of the attempt so far."""
+    """The warnings of the whole attempt so far."""
     failure: Failure | None = None
     seconds: float = 0
+    """The working time of this step alone, as `usage` is its usage."""
     usage: Usage = Usage()
-    """Of this activity alone, as is `seconds`."""
+
+    @classmethod
+    def of(cls, action: Action, **fields: Any) -> "StepResult":
+        """Return the result that carries this action."""
+        match action:
+            case Continue(conversation):
+                return cls(then="continue", value=conversation, **fields)
+            case Retry(conversation):
+                return cls(then="retry", value=conversation, **fields)
+            case GoTo(task):
+                return cls(then="move", next=task, **fields)
+            case Finish(output):
+                return cls(then="end", value=output, **fields)
+            case Fail(failure):
+                return cls(then="fail", failure=failure, **fields)
+            case WaitForAnswer(ask):
+                return cls(then="ask", ask=ask, **fields)
+            case RunChildren(commands, interrupted):
+                return cls(then="call", orders=commands, failure=interrupted, **fields)
+            case RunSimulation(start):
+                return cls(then="simulate", child=start, **fields)
+
+    @property
+    def action(self) -> Action:
+        if self.orders:
+            return RunChildren(self.orders, self.failure)
+        if self.then == "fail":
+            # Only the report of a cancel can come without a failure.
+            return Fail(self.failure or Failure(kind="stopped", message="the run was cancelled"))
+        if self.ask:
+            return WaitForAnswer(self.ask)
+        if self.child:
+            return RunSimulation(self.child)
+        if self.next:
+            return GoTo(self.next)
+        return {"retry": Retry, "end": Finish}.get(self.then, Continue)(self.value)
 
 
-class Rules(Frozen):
-    """The limits that the workflow enforces, fixed at the start of a run."""
+class RunLimits(Frozen):
+    """The limits that the workflow enforces. They are fixed at the start of a run."""
 
     max_steps: int
     call_timeout: float
@@ -185,32 +331,33 @@ class Rules(Frozen):
     budget: Budget = Budget()
 
 
-class Position(Frozen):
-    """A run between two activities: all that continue-as-new carries."""
+class WorkflowState(Frozen):
+    """The state of a run between two steps. Continue-as-new passes on this and nothing else."""
 
-    rules: Rules
-    task: Brief
-    attempt: Attempt
+    rules: RunLimits
+    task: TaskOptions
+    attempt: StepInput
     steps: int = 0
+    """The number of finished attempts, which `max_steps` limits."""
     usage: Usage = Usage()
     waiting: tuple[OpenAsk, ...] = ()
-    refusals: tuple[Refusal, ...] = ()
+    refusals: tuple[RefusedAnswer, ...] = ()
     warnings: tuple[str, ...] = ()
-    """The run's first few, for its parent to pass on."""
+    """The run's first few warnings, which a parent workflow passes on."""
     reported: Usage = Usage()
-    """The part of `usage` that the parent had counted when it resumed this run."""
+    """The part of `usage` that the parent had already counted when it resumed this run."""
 
 
-class Resumption(Frozen):
-    """Where a run that has ended is to go on. It lives in the store."""
+class ResumePoint(Frozen):
+    """The state from which a retry resumes a run that has ended. It is kept in the store."""
 
-    position: Position
+    position: WorkflowState
     rewind: str | None = None
-    """With this, the position names a task whose last visit began at this entry, and is taken up again."""
+    """If set, the retry repeats the last visit to the state's task, which began after this journal entry."""
 
 
 class RunRequest(Frozen):
-    """The workflow's input. The client gives a `launch`; someone in the Temporal UI gives a chain's name and input."""
+    """The input of a chain's workflow. A client sets `launch`; a start from the web UI sets `chain` and `input`."""
 
     chain: str = Field(min_length=1, max_length=limits.CHAIN_NAME_CHARS)
     input: Any = ""
@@ -219,47 +366,48 @@ class RunRequest(Frozen):
     budget: Budget = Budget()
 
     launch: str | None = None
-    """Digest of the `Launch`."""
+    """The digest of the `StartRequest`."""
     store: str | None = None
-    position: Position | None = None
+    position: WorkflowState | None = None
+    """Set by continue-as-new."""
     resume: str | None = None
-    """Digest of the `Resumption`."""
+    """The digest of a retry's `ResumePoint`."""
     published: bool = False
-    """The start has set the memo, and the search attributes if there are any, so the run need not as it begins."""
+    """The client has set the memo and the search attributes, so the workflow need not set them as it starts."""
 
 
-class Beginning(Frozen):
-    """The input of the first activity."""
+class StartInput(Frozen):
+    """The input of a run's first activity."""
 
     request: RunRequest
     key: str
     started: datetime
 
 
-class Begun(Frozen):
-    """The first activity's result: a position to start from, or why there is none."""
+class StartResult(Frozen):
+    """The result of a run's first activity: the initial state, or the reason why the run cannot start."""
 
-    position: Position | None = None
+    position: WorkflowState | None = None
     failure: Failure | None = None
     journal: str | None = None
     searchable: bool = False
-    """The namespace has our search attributes. Setting one that it lacks would wedge the workflow."""
+    """The namespace has our search attributes. Setting one that it lacks would fail every workflow task."""
     published: bool = False
-    """As in the request. An earlier release's worker leaves it out, and its history has the run publish."""
+    """A copy of the request's field. The first release did not set it, and its histories have the workflow publish."""
 
 
-class Judging(Frozen):
-    """An answer that has passed the checks that need no store."""
+class AnswerCheck(Frozen):
+    """An answer that has passed the checks that need no store, as the input of the activity that makes the rest."""
 
     run: RunRef
     ask: OpenAsk
-    signal: Signal
+    signal: AnswerSignal
     ordinal: int
-    """Its place among this execution's `answer` signals, from 0."""
+    """The signal's index among this execution's `answer` signals."""
 
 
-class Judgement(Frozen):
-    """A refusal, or a vote. An edit also brings the outcome that it leads to."""
+class AnswerCheckResult(Frozen):
+    """The reason why an answer is refused, or else its vote. For an edit, `outcome` is how it closes the ask."""
 
     refusal: str | None = None
     vote: Vote | None = None
@@ -267,55 +415,61 @@ class Judgement(Frozen):
     note: str = ""
 
 
-class Closing(Frozen):
+class RecordAskInput(Frozen):
+    """The input of the activity that adds a closed ask to the journal."""
+
     run: RunRef
     journal: str
     ask: ClosedAsk
 
 
-class Announcement(Frozen):
+class WebhookInput(Frozen):
+    """The input of the activity that tells the webhook about a new ask."""
+
     chain: str
     ask: OpenAsk
 
 
-class TaskProgress(Frozen):
+class SimulationProgress(Frozen):
+    """The part of a run's summary that only a simulation has."""
+
     order: str
     timeline: tuple[StatusChange, ...]
     results: tuple[str, ...] = ()
     """The digest of each round's `Result`."""
     reported: int | None = None
-    """The index of the one whose outputs the task gives."""
+    """The index of the result whose outputs the simulation reports."""
     seconds: float = 0
 
 
-class Summary(Frozen):
-    """The workflow's result, and its memo."""
+class RunSummary(Frozen):
+    """The workflow's result. It is also kept in the memo, so that clients can read a run without a worker."""
 
     chain: str
     store: str
     status: Status
     started: datetime | None = None
-    """Of the run's first execution."""
+    """The start of the run's first execution."""
     journal: str | None = None
     task: str | None = None
     output: Handle | None = None
     failure: Failure | None = None
     usage: Usage = Usage()
     waiting: tuple[OpenAsk, ...] = ()
-    refusals: tuple[Refusal, ...] = ()
-    """The latest few."""
+    refusals: tuple[RefusedAnswer, ...] = ()
+    """The last few answers that were refused."""
     child: str | None = None
-    """The simulation task that a chain is waiting for."""
-    simulation: TaskProgress | None = None
+    """The id of the simulation that a chain is waiting for."""
+    simulation: SimulationProgress | None = None
     pin: str | None = None
-    """Digest of a chain's `Pin`."""
+    """The digest of a chain's `RunConfig`."""
     parent: str | None = None
-    """The id of the run whose `call` or `map` this is."""
+    """The id of the parent workflow."""
     progress: str | None = None
-    position: Position | None = None
-    """Where a chain stood when it ended."""
+    position: WorkflowState | None = None
+    """The state in which a chain ended."""
     resume: str | None = None
-    """In its place, for a retry that has not begun: digest of the `Resumption`."""
+    """For a retry that has not started yet: the digest of its `ResumePoint`."""
     warnings: tuple[str, ...] = ()
+    """A copy of the state's field, as is `reported`."""
     reported: Usage = Usage()
-    """These two are as in `Position`."""

@@ -23,9 +23,9 @@ INLINE_BYTES = 1 * KIB
 WARNINGS = 8
 """How many warnings one attempt keeps, and how many a child workflow passes to its parent."""
 UNBOUNDED_MODEL_CALLS = 100
-"""The budget of a run that has none of its own and could ask models for ever."""
+"""The budget of a run that has none of its own and could call models without end."""
 RECURSIVE_TOOL_CALLS = 1_000
-"""Likewise, for a run that can come to call itself."""
+"""The budget of a run that has none of its own and can call itself."""
 LOSSES = 5
 """How often one call may lose its worker before an operator is asked."""
 MODEL_REQUESTS = 1_000
@@ -54,7 +54,7 @@ RUNS_SEARCHED = 10_000
 BATCH_ID_BYTES = 150
 BATCH_CONCURRENCY = 200
 BATCH_LINES_AHEAD = 1_000
-"""How far a batch goes on past its first unfinished line."""
+"""How far a batch continues past its first unfinished line."""
 BATCH_LINES_WAITING = 200
 """Lines that can wait for people without taking up a batch's concurrency."""
 SCHEDULE_BYTES = 128 * KIB
@@ -63,8 +63,8 @@ CALL_DEPTH = 10
 """How deep `call` and `map` may nest."""
 MAP_ITEMS = 100_000
 MAP_CONCURRENCY = 200
-CALLEES = 200
-"""Workflows that one run can come to call."""
+CHILD_WORKFLOWS = 200
+"""The number of different workflows that one run can reach through `call` and `map`."""
 FILE_READ_BYTES = 1 * MIB
 """This and the next five are the built-in tools' defaults, which `tools_policies` can change."""
 FILE_OUTPUT_BYTES = 32 * KIB

@@ -4,9 +4,9 @@ from datetime import datetime
 from typing import Any
 
 from .base import Frozen
-from .pin import Caller
+from .formats.simulation_task import TaskRequest
 from .simulation import AdapterSpec
-from .task import TaskRequest
+from .stored import Caller
 
 DEFAULT_RUNTIME_MS = 10_000
 DEFAULT_ROUNDS = 4

@@ -7,38 +7,32 @@ from pydantic import Field
 from . import limits
 from .base import Frozen
 
-ChainHandler = Literal[
-    "noop",
-    "raise_error",
-    "route",
-    "chat_completion",
-    "execute_tool_calls",
-    "tools",
-    "approval",
-    "ask",
-    "simulate",
-    "extract",
-    "call",
-    "map",
-]
-Handler = Literal[ChainHandler, "tool_chain"]
-"""`tool_chain` is a kerf workflow's, and cannot be written in a chain."""
+ActivityKind = Literal["local", "model", "tool", "tool_calls", "chat"]
+"""How the workflow schedules a handler's steps.
+
+local       a local activity, for a step that calls nothing and is safe to repeat
+model       one `call_model` activity
+tool        one `call_tool` activity
+tool_calls  one `call_tool` activity for each unanswered call in the input conversation
+chat        as `tool_calls`, and then one `call_model` activity
+"""
 Operator = Literal[
     "equals", "contains", "starts_with", "ends_with", "edge_traversed_at_least", "default", "gt", "ge", "lt", "le"
 ]
 Think = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
 
 END = "end"
-"""No task has this id."""
-MODEL_HANDLERS: tuple[Handler, ...] = ("route", "chat_completion", "extract")
+"""The target that ends a run. No task has this id."""
 
 
 def edge_name(source: str, target: str) -> str:
-    """The key of an edge's counter."""
+    """Return the key of an edge's counter."""
     return f"{source}->{target}"
 
 
 class Branch(Frozen):
+    """A condition on a task's eval, and the task that follows if it holds."""
+
     operator: Operator
     when: str = ""
     goto: str | None = None
@@ -75,14 +69,14 @@ class ModelUse(Frozen):
     allow_truncated: bool = False
     retry: RetryRules = RetryRules()
     asks_once: bool = False
-    """The author wrote `max_attempts: 1`, which `retry` alone cannot tell from no policy."""
+    """The author wrote `max_attempts: 1`. In `retry` alone, that looks the same as no policy."""
 
 
 class ToolScope(Frozen):
     """Which tools a task offers or may run, and what their providers receive."""
 
     selection: tuple[str, ...] | None = None
-    """Provider names, `*` and `!name`. `None` (no list given) differs from an empty list when calls are executed."""
+    """Provider names, `*` and `!name`. When calls are executed, `None` allows all and an empty list allows none."""
     hidden: tuple[str, ...] = ()
     client_tools: bool = False
     args: dict[str, str] = Field(default_factory=dict)
@@ -90,6 +84,8 @@ class ToolScope(Frozen):
 
 
 class ToolName(Frozen):
+    """A tool, named by its provider and its name within that provider."""
+
     provider: str
     name: str = ""
 
@@ -98,46 +94,46 @@ class ToolName(Frozen):
 
 
 class DataTemplate(Frozen):
-    """JSON whose strings are data templates. A record of its own, so that `null` differs from "not given"."""
+    """JSON whose strings are data templates. It is a separate record so that `null` differs from "not given"."""
 
     shape: Any
     spellings: tuple[tuple[tuple[str | int, ...], str], ...] = ()
-    """The place and the text of each number that was written in a way that a number cannot keep, such as `1.10`."""
+    """The path and source text of each number whose written form a float would lose, such as `1.10`."""
 
 
-class Gate(Frozen):
+class ApprovalRules(Frozen):
     """Who may answer an ask, and until when."""
 
     approvers: tuple[str, ...] = ()
-    """Empty means anyone."""
+    """The people who may answer. If it is empty, anyone may."""
     quorum: int = 1
     authenticated: bool = False
     excluded: str | None = None
     """Someone who may not answer, such as the person who asks to spend."""
     expires: float | None = limits.ASK_SECONDS
-    """Seconds; `None` is never."""
+    """The seconds until the ask expires. `None` means never."""
 
 
 class Question(Frozen):
-    """The block of an `approval` or an `ask` task."""
+    """The settings of an `approval` or an `ask` task."""
 
     text: str | None = None
     """A data template."""
-    gate: Gate = Gate()
+    gate: ApprovalRules = ApprovalRules()
     answer_schema: dict[str, Any] | None = None
     editable: bool = True
 
 
 class Extraction(Frozen):
-    """The block of an `extract` task."""
+    """The settings of an `extract` task."""
 
     json_schema: dict[str, Any] | None = None
-    """`None` takes any JSON."""
+    """The schema that the reply must fit. `None` accepts any JSON."""
     asked_schema: dict[str, Any] | None = None
-    """What the model is asked for, if that is more than its reply is held to."""
+    """The schema that the model is shown, if it is stricter than `json_schema`."""
     objects_only: bool = False
     brief: str = ""
-    """An instruction that is taken literally, whatever macros it seems to hold."""
+    """An extra instruction, in which macros are not expanded."""
     lends_mcp: bool = False
     """A model program that speaks MCP itself is given the project's `mcp.json`, as kerf does."""
 
@@ -155,25 +151,28 @@ class Wrap(Frozen):
 
     key: str
     variable: str | None = None
-    """Gives the value, exactly as it is, in place of the task's input."""
+    """The variable whose value is used, unchanged, in place of the task's input."""
     beside: dict[str, Any] = Field(default_factory=dict)
 
 
-class Callee(Frozen):
-    """The block of a `call` or a `map` task."""
+class ChildSpec(Frozen):
+    """The settings of a `call` or a `map` task."""
 
     workflow: str
-    """A key of the outermost plan's `callees`."""
+    """A key of the root plan's `callees`."""
     vars: dict[str, str] = Field(default_factory=dict)
     """Data templates."""
     concurrency: int = 8
     collects: bool = False
-    """An item's failure goes into the output, and the others go on."""
+    """An item's failure becomes part of the output, and the other items continue."""
 
 
 class Task(Frozen):
+    """One node of a plan."""
+
     id: str
-    handler: Handler
+    handler: str
+    """The name of a handler in the registry."""
     description: str = ""
 
     input_var: str | None = None
@@ -186,15 +185,17 @@ class Task(Frozen):
     model: ModelUse = ModelUse()
     scope: ToolScope = ToolScope()
     tool: ToolName | None = None
-    """What a `tools` task calls."""
+    """The tool that a `tools` task calls."""
     output_template: str | None = None
     question: Question = Question()
     extraction: Extraction = Extraction()
     steps: tuple[ToolStep, ...] = ()
     wrap: Wrap | None = None
-    callee: Callee | None = None
+    callee: ChildSpec | None = None
     request: dict[str, Any] | None = None
     """For a `simulate` task that stands for a task file: the request, whose `inputs` the task's input overrides."""
+    config: dict[str, Any] | None = None
+    """The task's settings for a handler that has no field of its own above. `StepContext.config` reads them."""
 
     eval_template: str | None = None
     print_template: str | None = None
@@ -211,7 +212,7 @@ class Task(Frozen):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """What a `route` asks the model to choose from."""
+        """The labels that a `route` asks the model to choose from."""
         return tuple(branch.when for branch in self.branches if branch.operator == "equals" and branch.when.strip())
 
 
@@ -219,21 +220,43 @@ class CallSite(Frozen):
     """The `call` or `map` task that started a child workflow."""
 
     plan: str
-    """Digest of the parent's `Plan`."""
+    """The digest of the parent's `Plan`."""
     task: str
 
 
 class Plan(Frozen):
+    """A compiled definition."""
+
     version: Literal[1]
     id: str
     description: str = ""
     debug: bool = False
     token_limit: int | None = None
     tasks: tuple[Task, ...]
-    """The first is where a run begins."""
+    """A run starts at the first task."""
     origin: Literal["chain", "kerf", "task"] = "chain"
-    """The format that it was written in. For commands that show a run; the engine does not read it."""
+    """The format of the definition. Only commands that show a run read this and `fallback`."""
     fallback: str | None = None
-    """A kerf workflow's, likewise only for showing."""
+    """A kerf workflow's `fallback` setting."""
     callees: dict[str, "Plan"] = Field(default_factory=dict)
-    """By name, every workflow that a run can come to call, at any depth. They have none of their own."""
+    """Every child workflow that a run can reach, at any depth, by name. Only the root plan has this filled in."""
+
+
+class ToolSpec(Frozen):
+    """A tool as its provider lists it, and as a run pins it."""
+
+    provider: str
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+    """A JSON Schema of the arguments."""
+    repeatable: bool = False
+    """Running a call twice does no harm, so the engine may repeat one whose outcome it does not know."""
+    gated: bool = False
+    """A call needs approval if the project has no policy."""
+    closed: bool = False
+    """The tool receives only those of a task's `args` that `parameters` names."""
+
+    @property
+    def qualified(self) -> str:
+        return f"{self.provider}.{self.name}"

@@ -4,9 +4,9 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
-from .asks import Action, AskKind, AskOutcome
+from .asks import AnswerAction, AskKind, AskOutcome
 from .base import Frozen
-from .usage import Usage
+from .budget import Usage
 from .values import ValueType
 
 ErrorKind = Literal[
@@ -77,7 +77,7 @@ class Step(Frozen):
 class Answer(Frozen):
     """An answer that counted."""
 
-    action: Action
+    action: AnswerAction
     by: str
     authenticated: bool
     """False means that `by` is only what the sender claimed."""
@@ -106,7 +106,7 @@ class Ask(Frozen):
     """The task's `tools.args`, which the tool gets as well and no edit changes."""
     value_schema: dict[str, Any] | None
     digest: str
-    actions: tuple[Action, ...]
+    actions: tuple[AnswerAction, ...]
     approvers: tuple[str, ...]
     quorum: int
     authenticated: bool
@@ -125,7 +125,7 @@ class Receipt(Frozen):
     """What became of an answer."""
 
     state: Literal["applied", "counted", "queued", "refused"]
-    """It closed the ask as meant; it is one of a quorum; it waits for a worker; or it did not have its effect."""
+    """In order: it closed the ask as meant, counts towards a quorum, waits for a worker, or had no effect."""
     message: str
     ask: Ask
 
@@ -159,9 +159,9 @@ class RunRecord(RunListing):
     approvals: tuple[Ask, ...]
     """Every ask, oldest first."""
     refusals: tuple[str, ...]
-    """Why the latest few refused answers changed nothing."""
+    """The reasons why the last few refused answers were refused."""
     usage: Usage
     envelope: dict[str, Any] | None
-    """Of a simulation task."""
+    """A simulation task's envelope."""
     progress: str | None = None
     """How far an unfinished `map` has come, such as `120 of 500 items`."""

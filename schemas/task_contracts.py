@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from .asks import Request
+from .asks import AskRequest
 from .base import Frozen
-from .contracts import Failure, RunRef, TaskStart
+from .contracts import Failure, RunRef, SimulationStart
 from .record import Status
 from .values import Handle
 
@@ -23,7 +23,7 @@ STAGE_ACTIVITIES: dict[StageKind, str] = {
 
 
 class TaskBeginning(Frozen):
-    start: TaskStart
+    start: SimulationStart
     key: str
     started: datetime
 
@@ -48,7 +48,7 @@ class TaskBegun(Frozen):
     journal: str
     passed: tuple[tuple[Status, str], ...] = ()
     rules: TaskRules | None = None
-    asks: tuple[Request, ...] = ()
+    asks: tuple[AskRequest, ...] = ()
     failure: Failure | None = None
     searchable: bool = False
 
@@ -82,4 +82,4 @@ class StageOutcome(Frozen):
     unstable: bool = False
     error: float | None = None
     failure: Failure | None = None
-    ask: Request | None = None
+    ask: AskRequest | None = None

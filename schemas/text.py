@@ -101,3 +101,7 @@ def _rows(line: str) -> Iterator[str]:
 def inert(text: str) -> str:
     """With the characters that steer a terminal, reorder a line or hide in it spelt out, in JSON's way."""
     return _ACTIVE.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text.replace("\r\n", "\n"))
+
+
+SUGGESTED_MODEL = "openai/gpt-6-luna"
+"""The model that messages and a new project's files give as an example."""

@@ -1,7 +1,11 @@
-"""The typed values that flow between tasks, and the handles that stand for them in a workflow."""
+"""The values that flow between tasks, conversations included, and the handles that refer to them in a workflow."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Literal
+
+from pydantic import Field
 
 from .base import Frozen
 
@@ -10,13 +14,15 @@ ValueType = Literal["string", "int", "json", "chat_history", "nil", "any"]
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """A task's input or output."""
+
     type: ValueType
     data: Any
     """A `Conversation` for `chat_history`; plain JSON data otherwise."""
 
     @classmethod
     def of(cls, data: Any) -> "Value":
-        """Type plain JSON data the way a tool's result is typed."""
+        """Return plain JSON data as a value of the type that fits it."""
         if data is None:
             return cls("nil", None)
         if isinstance(data, str):
@@ -33,15 +39,119 @@ class OpenCalls(Frozen):
     """The unanswered tool calls at the end of a conversation."""
 
     next: str
-    """The name that the model gave the first of them, cut to a label's length."""
+    """The tool name in the first call, shortened for use as a label."""
     untouched: bool = False
-    """The very last message holds the calls: none has a result yet."""
+    """None of the calls has a result yet."""
 
 
 class Handle(Frozen):
-    """A small value itself, or the digest of a stored one."""
+    """A reference to a value: the value itself if it is small, or else its digest in the store."""
 
     type: ValueType
     inline: Any = None
     digest: str | None = None
     calls: OpenCalls | None = None
+
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+CUT_OFF = "chainwright.cut_off"
+"""The key in `ToolCall.provider_meta` with which the first release marked a truncated call. Such a call never runs."""
+
+
+class Attachment(Frozen):
+    data: str
+    """Base64."""
+    mime_type: str = ""
+
+
+class FunctionCall(Frozen):
+    name: str
+    arguments: str = ""
+    """JSON text exactly as the model wrote it, valid or not."""
+
+
+class ToolCall(Frozen):
+    id: str = ""
+    type: str = "function"
+    function: FunctionCall
+    provider_meta: dict[str, str] = Field(default_factory=dict)
+
+
+class NativeBlock(Frozen):
+    """One block of a reply. Text and calls are referred to by position, so an edit of the message is not undone."""
+
+    kind: Literal["reasoning", "text", "call"]
+    fields: str = ""
+    """A JSON object in the provider's format: the whole of a reasoning block, or what text or a call came with."""
+    length: int = 0
+    """How many characters of the message's content a text block holds."""
+
+
+class NativeTurn(Frozen):
+    """How a model laid out and signed a reply. It goes back unchanged to that model, and to no other."""
+
+    provider: str
+    model: str
+    protocol: str
+    blocks: tuple[NativeBlock, ...] = ()
+
+
+class Message(Frozen):
+    id: str = ""
+    role: Role
+    content: str = ""
+    thinking: str = ""
+    calls: tuple[ToolCall, ...] = Field(default=(), validation_alias="callTools", serialization_alias="callTools")
+    tool_call_id: str = ""
+    timestamp: str = ""
+    """RFC 3339, or empty."""
+    images: tuple[Attachment, ...] = ()
+    audio: tuple[Attachment, ...] = ()
+    native: NativeTurn | None = None
+    """Only on a reply that came with signed reasoning. Templates do not see it."""
+
+
+class Conversation(Frozen):
+    """A value of type `chat_history`."""
+
+    messages: tuple[Message, ...]
+    model: str = ""
+    input_tokens: int = Field(default=0, validation_alias="inputTokens", serialization_alias="inputTokens")
+    output_tokens: int = Field(default=0, validation_alias="outputTokens", serialization_alias="outputTokens")
+    finish_reason: str = Field(default="", validation_alias="finishReason", serialization_alias="finishReason")
+
+    def as_json(self) -> dict[str, Any]:
+        """Return plain data for tools and callers. Empty fields are left out, but every message has its `content`."""
+        data = self.model_dump(mode="json", exclude_defaults=True)
+        for message in data["messages"]:
+            message.setdefault("content", "")
+            for call in message.get("callTools", ()):
+                call.setdefault("type", "function")
+                call["function"].setdefault("arguments", "")
+        return data
+
+    def open_calls(self) -> list[tuple[int, ToolCall]]:
+        """Return the calls that the trailing tool messages leave unanswered, each with its index in its message."""
+        answered: list[str] = []
+        for message in reversed(self.messages):
+            if message.role != "tool":
+                break
+            answered.append(message.tool_call_id)
+        else:
+            return []
+        unanswered = []
+        for position, call in enumerate(message.calls if message.role == "assistant" else ()):
+            if call.id in answered:
+                answered.remove(call.id)
+            else:
+                unanswered.append((position, call))
+        return unanswered
+
+    def with_messages(self, messages: Iterable[Message]) -> "Conversation":
+        return self.replace(messages=tuple(messages))
+
+
+def timestamp(moment: datetime) -> str:
+    """Return the time in the format of a message's `timestamp`."""
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..compiler.definitions import Compiled
-from ..compiler.formats import compile_definition
+from ..activities.handlers import HANDLERS
+from ..compiler.compile import compile_definition
+from ..compiler.findings import Compiled
 from ..compiler.tasks import CompiledTask
 from ..runtime.project import Project
 
@@ -29,5 +30,5 @@ def locate(project: Project, name: str | os.PathLike[str]) -> Path:
 
 def check(project: Project, chain: ChainSource, *, strict: bool) -> Compiled | CompiledTask:
     return compile_definition(
-        chain if isinstance(chain, Mapping) else locate(project, chain), strict=strict, home=project
+        chain if isinstance(chain, Mapping) else locate(project, chain), HANDLERS, strict=strict, project=project
     )

@@ -12,14 +12,14 @@ from temporalio.service import RPCError, RPCStatusCode
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
 from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas.asks import Action
+from ..schemas.asks import AnswerAction
 from ..schemas.budget import Budget
+from ..schemas.contracts import SIMULATION_WORKFLOW
 from ..schemas.errors import RefusedError
 from ..schemas.evidence import Evidence
 from ..schemas.measurement_file import Measured
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.values import ValueType
-from ..schemas.visibility import TASK_WORKFLOW
 from . import forking, inbox, redoing
 from .chains import ChainSource
 from .evidence import evidence_of, within_chain
@@ -33,7 +33,9 @@ _WATCH_SECONDS = 0.25
 _WAIT_SECONDS = 3
 _LONGEST_WAIT_SECONDS = 12
 _ASKS_AT_ONCE = 12
-_LISTED = f"ExecutionStatus != 'ContinuedAsNew' AND (ParentWorkflowId IS NULL OR WorkflowType = '{TASK_WORKFLOW}')"
+_LISTED = (
+    f"ExecutionStatus != 'ContinuedAsNew' AND (ParentWorkflowId IS NULL OR WorkflowType = '{SIMULATION_WORKFLOW}')"
+)
 
 _log = logging.getLogger("chainwright")
 
@@ -159,7 +161,7 @@ class Client:
         return await inbox.find_ask(self._lookout, ask_id, RecordReader())
 
     async def answer(
-        self, ask_id: str, action: Action, *, by: str = "", reason: str = "", value: Any = None, digest: str = ""
+        self, ask_id: str, action: AnswerAction, *, by: str = "", reason: str = "", value: Any = None, digest: str = ""
     ) -> Receipt:
         """Answer an ask, and say what really became of the answer.
 

@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
+from ..activities.asks.webhook import WebhookError, signing_key
+from ..activities.handlers import HANDLERS
 from ..activities.models.backends import Backends
 from ..activities.models.providers import BUILT_IN, CLAUDE_PROGRAM
 from ..activities.simulation.laboratory import Laboratory
 from ..activities.tools.toolbox import Toolbox
-from ..activities.webhook import WebhookError, signing_key
-from ..compiler.formats import compile_definition
-from ..compiler.pinning import HOW_TO_SET_A_MODEL, project_policy
+from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, project_policy
+from ..compiler.compile import compile_definition
 from ..runtime import log_relay, telemetry
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
 from ..runtime.store import Store
 from ..runtime.temporal import Target, count_workers, describe_namespace, has_search_attributes
+from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import ChainwrightError
-from ..schemas.visibility import SEARCH_ATTRIBUTES
 from .embedded import Embedded, Status
 from .inbox import open_asks
 from .link import Link
@@ -63,7 +64,7 @@ def _chains(project: Project) -> Check:
     if invalid := [
         file.name
         for file in files
-        if any(each.severity == "error" for each in compile_definition(file, home=project).findings)
+        if any(each.severity == "error" for each in compile_definition(file, HANDLERS, project=project).findings)
     ]:
         return Check("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
     return Check("chains", "ok", f"{len(files)} in workflows/, none with errors")

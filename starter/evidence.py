@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..runtime.values import Values
-from ..schemas.contracts import Summary, TaskProgress
+from ..schemas.contracts import RunSummary, SimulationProgress
 from ..schemas.evidence import ChainOutcome, Evidence
 from ..schemas.order import Order
 from ..schemas.record import RunRecord
 from ..schemas.simulation import Result
 
 
-async def envelope_of(values: Values, summary: Summary, progress: TaskProgress) -> dict[str, Any]:
+async def envelope_of(values: Values, summary: RunSummary, progress: SimulationProgress) -> dict[str, Any]:
     order = await values.load_record(Order, progress.order)
     request = order.request.model_dump(mode="json")
     results = await _results(values, progress.results)
@@ -39,7 +39,7 @@ async def envelope_of(values: Values, summary: Summary, progress: TaskProgress) 
     }
 
 
-async def evidence_of(values: Values, record: RunRecord, progress: TaskProgress) -> Evidence:
+async def evidence_of(values: Values, record: RunRecord, progress: SimulationProgress) -> Evidence:
     results = await _results(values, progress.results)
     return Evidence(
         format="chainwright-evidence/1",

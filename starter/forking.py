@@ -8,18 +8,16 @@ from pathlib import Path
 
 from temporalio.client import WorkflowExecutionDescription
 
-from ..runtime.effects import side_effects
+from ..activities.handlers import HANDLERS
+from ..activities.resume import ResumeRules
 from ..runtime.journal import Journal
 from ..runtime.project import Project
-from ..schemas.budget import Budget
-from ..schemas.contracts import RunRequest, Summary
+from ..schemas.budget import Budget, Usage
+from ..schemas.contracts import CHAIN_WORKFLOW, RunRequest, RunSummary
 from ..schemas.errors import RefusedError
-from ..schemas.journal import Entry
-from ..schemas.pin import Fork, Launch, Pin
-from ..schemas.plan import MODEL_HANDLERS, Plan, Task
+from ..schemas.plan import Plan, Task
 from ..schemas.record import Status
-from ..schemas.usage import Usage
-from ..schemas.visibility import CHAIN_WORKFLOW
+from ..schemas.stored import ForkOrigin, JournalEntry, RunConfig, StartRequest
 from .chains import ChainSource
 from .launcher import Launcher
 from .lookout import Lookout
@@ -53,7 +51,7 @@ async def fork(
     if summary.journal is None or (pin := await _pin_of(lookout, description, summary)) is None:
         raise RefusedError(f'"{run_id}" never began, so there is nothing to keep; run it again')
     old = await values.load_record(Plan, pin.plan)
-    course = await Journal(values).course(summary.journal, inherited=True)
+    course = await Journal(values).effective_entries(summary.journal, inherited=True)
     task, index = _visit(run_id, start, old, [entry for _, entry in course])
 
     prepared = await launcher.prepare(chain or _source(project, pin, summary))
@@ -63,47 +61,47 @@ async def fork(
         _log.warning("the fork keeps the old results of these, which have been edited since: %s", edited)
     # Also those that a retry went back over: their side effects have been made all the same.
     since = dict(course[index + 1 :]) | dict(await Journal(values).entries(summary.journal, after=course[index][0]))
-    if repeated := await side_effects(values, pin, [*since.values(), *_cut_short(sighting)]):
+    if repeated := await ResumeRules(values, HANDLERS).side_effects(pin, [*since.values(), *_cut_short(sighting)]):
         _log.warning('from "%s" on, the run made side effects that the fork can make again: %s', task, repeated)
 
     # Those that only came from the default model follow the default as it is now.
     kept = {name: value for name, value in pin.vars.items() if name not in pin.defaulted_vars}
-    origin = Fork(journal=course[index][0], task=task)
+    origin = ForkOrigin(journal=course[index][0], task=task)
     return await launcher.start(prepared, vars=kept | dict(given), id=new_id, budget=budget, fork=origin)
 
 
-def _cut_short(sighting: Sighting) -> list[Entry]:
+def _cut_short(sighting: Sighting) -> list[JournalEntry]:
     """An entry for the attempt that the run ended in, which the journal does not have."""
     summary = sighting.summary
     attempt = summary.position and summary.position.attempt
     usage = attempt.usage if attempt else Usage()
     if summary.status is Status.CANCELLED and not any(ask.request.kind == "approval" for ask in summary.waiting):
         # A call may have been in flight.
-        usage += Usage(tool_calls=not (summary.position and summary.position.task.handler in MODEL_HANDLERS))
+        usage += Usage(tool_calls=not (summary.position and summary.position.task.uses_model))
     elif not (usage.tool_calls or (attempt and attempt.ledger)):
         return []
     task, value = (attempt.task, attempt.value) if attempt else (sighting.task, None)
-    return [Entry(task=task, output=value, error="", usage=usage, at=datetime.now(UTC))]
+    return [JournalEntry(task=task, output=value, error="", usage=usage, at=datetime.now(UTC))]
 
 
-async def _pin_of(lookout: Lookout, description: WorkflowExecutionDescription, summary: Summary) -> Pin | None:
+async def _pin_of(lookout: Lookout, description: WorkflowExecutionDescription, summary: RunSummary) -> RunConfig | None:
     values = lookout.values
     if summary.pin:
-        return await values.load_record(Pin, summary.pin)
+        return await values.load_record(RunConfig, summary.pin)
     # Earlier releases did not publish the pin, and what the run was started with has to do.
     client = await lookout.link.client()
     first = await anext(client.get_workflow_handle(description.id).fetch_history_events(page_size=1))
     inputs = first.workflow_execution_started_event_attributes.input.payloads
     (request,) = await client.data_converter.decode(inputs[:1], [RunRequest])
     if request.position:
-        return await values.load_record(Pin, request.position.attempt.run.pin)
+        return await values.load_record(RunConfig, request.position.attempt.run.pin)
     if request.launch is None or (summary.failure and summary.failure.kind == "setup"):
         return None
-    launch = await values.load_record(Launch, request.launch)
-    return Pin(plan=launch.plan, caller=launch.caller, vars=launch.vars, os="", arch="", call_timeout=0)
+    launch = await values.load_record(StartRequest, request.launch)
+    return RunConfig(plan=launch.plan, caller=launch.caller, vars=launch.vars, os="", arch="", call_timeout=0)
 
 
-def _visit(run_id: str, start: str, plan: Plan, course: list[Entry]) -> tuple[str, int]:
+def _visit(run_id: str, start: str, plan: Plan, course: list[JournalEntry]) -> tuple[str, int]:
     """The task, and the index of the entry that led to the chosen visit."""
     visits: dict[str, list[int]] = {plan.tasks[0].id: [0]}
     for index, entry in enumerate(course):
@@ -119,7 +117,7 @@ def _visit(run_id: str, start: str, plan: Plan, course: list[Entry]) -> tuple[st
     return task, visits[task][number - 1]
 
 
-def _source(project: Project, pin: Pin, summary: Summary) -> Path:
+def _source(project: Project, pin: RunConfig, summary: RunSummary) -> Path:
     found = project.root / pin.source if pin.source else project.definition(summary.chain)
     if found is None or not found.is_file():
         lost = f"{pin.source} is gone" if pin.source else f'workflows/ has no chain "{summary.chain}"'
@@ -127,7 +125,7 @@ def _source(project: Project, pin: Pin, summary: Summary) -> Path:
     return found
 
 
-def _edited(old: Plan, new: Plan, before: list[Entry]) -> str:
+def _edited(old: Plan, new: Plan, before: list[JournalEntry]) -> str:
     """The tasks whose results the fork keeps, and which would not run as they did."""
 
     def meaning(plan: Plan, task: Task) -> object:

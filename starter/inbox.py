@@ -15,7 +15,7 @@ from ..runtime.plain_json import NotJsonError, plain
 from ..runtime.store import StoreUnavailableError
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
-from ..schemas.asks import ATTESTED_NONCE, SIGNAL, AskDetail, OpenAsk, Signal, why_unfit
+from ..schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
 from ..schemas.errors import RefusedError, RunNotFoundError
 from ..schemas.record import Ask, Receipt, RunRecord
 from .lookout import Lookout
@@ -91,9 +91,9 @@ async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any], *, authe
     return _too_late(ask)
 
 
-def _signal(fields: dict[str, Any]) -> Signal:
+def _signal(fields: dict[str, Any]) -> AnswerSignal:
     try:
-        signal = Signal.model_validate(plain(fields))
+        signal = AnswerSignal.model_validate(plain(fields))
     except NotJsonError as error:
         raise RefusedError(f"the answer cannot be sent: {error}") from None
     except ValidationError as error:
@@ -108,7 +108,9 @@ def _ask_in(record: RunRecord, ask_id: str) -> Ask | None:
     return next((ask for ask in record.approvals if ask.id == ask_id), None)
 
 
-def _verdict(signal: Signal, ask: Ask, sighting: Sighting, record: RunRecord, reader: RecordReader) -> Receipt | None:
+def _verdict(
+    signal: AnswerSignal, ask: Ask, sighting: Sighting, record: RunRecord, reader: RecordReader
+) -> Receipt | None:
     """What became of the signal, once the run shows it."""
     waiting = sighting.summary.waiting
     held = [each for each in (*(closed.ask for closed in reader.closed), *waiting) if each.request.id == ask.id]
@@ -137,11 +139,11 @@ def _too_late(ask: Ask) -> Receipt:
     return Receipt(state="refused", message=f"the ask is over: {ask.outcome}{last and f' by {last}'}{when}", ask=ask)
 
 
-def _queued(signal: Signal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: datetime) -> Receipt:
+def _queued(signal: AnswerSignal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: datetime) -> Receipt:
     """Where it is plain that a worker will refuse the answer, this says so now."""
     if ask.expires_at is not None and sent >= ask.expires_at:
         return Receipt(state="refused", message=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC", ask=ask)
-    if waiting and (why := why_unfit(waiting, signal, authenticated=signal.claims_attestation)):
+    if waiting and (why := answer_problem(waiting, signal, authenticated=signal.claims_attestation)):
         return Receipt(state="refused", message=why, ask=ask)
     message = "Temporal has recorded it, and no worker has taken it up yet; it counts unless an earlier answer wins"
     return Receipt(state="queued", message=message, ask=ask)

@@ -15,7 +15,7 @@ from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSear
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from ..compiler.pinning import project_policy
+from ..compiler.chain.resolve import project_policy
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.plain_json import plain_text
 from ..runtime.project import Project
@@ -25,27 +25,30 @@ from ..runtime.spans import start_span
 from ..runtime.temporal import RPC_TIMEOUT, count_workers, is_missing
 from ..runtime.tenants import move_in, tenants_of
 from ..schemas import limits
-from ..schemas.budget import Budget, limits_of, overlaid
-from ..schemas.contracts import RunRequest, Summary, TaskProgress, TaskStart
-from ..schemas.errors import RefusedError
-from ..schemas.measurement_file import Measured
-from ..schemas.pin import Caller, Fork, Launch
-from ..schemas.plan import Plan
-from ..schemas.policy import Policy
-from ..schemas.record import Status, StatusChange
-from ..schemas.task import TaskRequest
-from ..schemas.task_contracts import RECEIVED_REASON
-from ..schemas.text import as_markdown
-from ..schemas.values import Value, ValueType
-from ..schemas.visibility import (
+from ..schemas.budget import Budget, limits_of, with_overrides
+from ..schemas.contracts import (
     CHAIN_ATTRIBUTE,
     CHAIN_WORKFLOW,
     MEMO_REQUEST,
     MEMO_SCOPE,
     MEMO_SUMMARY,
+    SIMULATION_WORKFLOW,
     STATUS_ATTRIBUTE,
-    TASK_WORKFLOW,
+    RunRequest,
+    RunSummary,
+    SimulationProgress,
+    SimulationStart,
 )
+from ..schemas.errors import RefusedError
+from ..schemas.formats.policy import Policy
+from ..schemas.formats.simulation_task import TaskRequest
+from ..schemas.measurement_file import Measured
+from ..schemas.plan import Plan
+from ..schemas.record import Status, StatusChange
+from ..schemas.stored import Caller, ForkOrigin, StartRequest
+from ..schemas.task_contracts import RECEIVED_REASON
+from ..schemas.text import as_markdown
+from ..schemas.values import Value, ValueType
 from . import launching
 from .chains import ChainSource, check, locate
 from .lookout import Lookout
@@ -106,7 +109,7 @@ class Launcher:
         budget: Budget | None = None,
         measurements: Measured | None = None,
         caller: Caller | None = None,
-        fork: Fork | None = None,
+        fork: ForkOrigin | None = None,
         continues: str | None = None,
     ) -> str:
         definition, name = prepared.definition, prepared.name
@@ -148,14 +151,14 @@ class Launcher:
         extras: dict[str, Any],
     ) -> None:
         settings = self._settings
-        budget = overlaid(settings.budget, budget)
+        budget = with_overrides(settings.budget, budget)
         # On a cluster, the workers may have a default model that this process does not know.
         if self._link.embedded:
             launching.require_model(plan, given, settings, budget)
         values = self._lookout.values
         name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id
         async with values.store.batch():
-            launch = Launch(
+            launch = StartRequest(
                 plan=await values.save_record(plan),
                 input=await values.save(value),
                 vars=given,
@@ -168,7 +171,7 @@ class Launcher:
         # The chain counts by its id, since an edit does not reach a run that has started.
         origin = (launch.fork.journal, launch.fork.task) if launch.fork else ()
         digest = launching.request_digest(plan.id, value.type, value.as_json(), given, *origin)
-        summary = Summary(chain=name, store=store, status=Status.EXECUTING)
+        summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, launch.caller)
 
     async def _start_task(
@@ -179,15 +182,21 @@ class Launcher:
             _log.warning("%s", note)
         order = await launching.order_for(self._project, request, caller)
         values = self._lookout.values
-        start = TaskStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
+        start = SimulationStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
         received = StatusChange(status=Status.RECEIVED, at=order.created_at, reason=RECEIVED_REASON)
-        progress = TaskProgress(order=start.order, timeline=(received,))
-        summary = Summary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
+        progress = SimulationProgress(order=start.order, timeline=(received,))
+        summary = RunSummary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
         digest = launching.request_digest(request.model_dump(mode="json"))
-        await self._submit_once(run_id, TASK_WORKFLOW, start, summary, digest, caller)
+        await self._submit_once(run_id, SIMULATION_WORKFLOW, start, summary, digest, caller)
 
     async def _submit_once(
-        self, run_id: str, workflow: str, request: RunRequest | TaskStart, summary: Summary, digest: str, caller: Caller
+        self,
+        run_id: str,
+        workflow: str,
+        request: RunRequest | SimulationStart,
+        summary: RunSummary,
+        digest: str,
+        caller: Caller,
     ) -> None:
         memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, MEMO_SCOPE: caller.scope}
         client = await self._link.client(starting=True)
@@ -220,7 +229,7 @@ class Launcher:
         self,
         run_id: str,
         workflow: str,
-        request: RunRequest | TaskStart,
+        request: RunRequest | SimulationStart,
         memo: Mapping[str, Any],
         reuse: WorkflowIDReusePolicy,
     ) -> None:
@@ -245,7 +254,7 @@ class Launcher:
                 if not self._saw_worker:
                     _log.warning("%s", self._lookout.no_worker)
 
-    async def _attributes(self, client: Client, summary: Summary) -> TypedSearchAttributes | None:
+    async def _attributes(self, client: Client, summary: RunSummary) -> TypedSearchAttributes | None:
         if not await self._link.is_searchable(client):
             return None
         given = {CHAIN_ATTRIBUTE: summary.chain, STATUS_ATTRIBUTE: summary.status.value}

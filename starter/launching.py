@@ -12,9 +12,10 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
+from ..activities.handlers import HANDLERS
 from ..compiler import macros
+from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
 from ..compiler.documents import parse_json
-from ..compiler.pinning import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
 from ..runtime.inputs import typed_input
 from ..runtime.model_settings import LACKING
 from ..runtime.project import Project
@@ -23,15 +24,14 @@ from ..runtime.store import digest_of
 from ..runtime.telemetry import trace_id
 from ..schemas import limits
 from ..schemas.budget import Budget
-from ..schemas.conversation import Conversation, Message
 from ..schemas.errors import RefusedError
+from ..schemas.formats.simulation_task import TaskRequest
 from ..schemas.measurement_file import Measured
 from ..schemas.order import Order
-from ..schemas.pin import Caller, ModelChoice, Pin
 from ..schemas.plan import Plan
 from ..schemas.record import RunRecord, Status
-from ..schemas.task import TaskRequest
-from ..schemas.values import Value
+from ..schemas.stored import Caller, ModelChoice, RunConfig
+from ..schemas.values import Conversation, Message, Value
 
 
 def checked_id(run_id: str) -> str:
@@ -103,7 +103,7 @@ async def order_for(project: Project, request: TaskRequest, caller: Caller) -> O
 def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budget: Budget) -> None:
     """Refuse a chain whose models are sure to be of no use to the embedded worker. The worker checks the rest."""
     system, arch = macros.host()
-    pin = Pin(
+    pin = RunConfig(
         plan="",
         caller=Caller(principal="", scope=""),
         vars=with_model_vars(given, settings.model),
@@ -112,7 +112,7 @@ def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budg
         call_timeout=1,
     )
     try:
-        choices = choose_models(plan, pin, datetime.now(UTC), settings.model, lambda _: None)
+        choices = choose_models(plan, HANDLERS, pin, datetime.now(UTC), settings.model, lambda _: None)
     except PinError as error:
         if HOW_TO_SET_A_MODEL in str(error):
             raise RefusedError(str(error)) from None
@@ -120,12 +120,12 @@ def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budg
     try:
         _require_clients(settings, choices)
         if budget.cost is not None:
+            from ..activities.calls.usage import require_prices
             from ..activities.models.backends import Backends
-            from ..activities.steps.pricing import require_prices
 
             backends = Backends(settings, os.environ)
             require_prices(
-                backends, plan, choose_models(plan, pin, datetime.now(UTC), settings.model, backends.problem)
+                backends, plan, choose_models(plan, HANDLERS, pin, datetime.now(UTC), settings.model, backends.problem)
             )
     except PinError as error:
         raise RefusedError(str(error)) from None

@@ -12,9 +12,9 @@ from ..compiler.kerf_lowering import TOOL_CHAIN
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
 from ..schemas.errors import RefusedError
-from ..schemas.pin import Caller
 from ..schemas.plan import Plan
 from ..schemas.record import Status
+from ..schemas.stored import Caller
 from . import launching
 from .launcher import Launcher, Prepared
 from .link import Link

@@ -19,10 +19,9 @@ from ..runtime.store import Store
 from ..runtime.summaries import is_private, summary_of
 from ..runtime.temporal import RPC_TIMEOUT, is_missing, unreachable
 from ..runtime.values import Values
-from ..schemas.contracts import Summary
+from ..schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, RunSummary
 from ..schemas.errors import RunNotFoundError, UnavailableError
 from ..schemas.record import Ask, RunListing, RunRecord, Status
-from ..schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
 from .launching import checked_id
 from .link import Link
 from .records import RecordReader, describe_ask
@@ -54,12 +53,12 @@ class Lookout:
     def no_worker(self) -> str:
         return no_worker(self._settings.task_queue)
 
-    async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, Summary], None]:
+    async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
         if self.link.never_ran:
             return
         seen: set[str] = set()
         with self.link.reporting():
-            query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}') AND {condition}"
+            query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}') AND {condition}"
             async for execution in (await self.link.client()).list_workflows(query, page_size=page_size):
                 # A Reset leaves an older execution with the same id.
                 if execution.id not in seen and not is_private(execution, self._settings.task_queue):
@@ -93,7 +92,7 @@ class Lookout:
             if is_missing(error):
                 raise missing from None
             raise
-        if description.workflow_type not in (CHAIN_WORKFLOW, TASK_WORKFLOW):
+        if description.workflow_type not in (CHAIN_WORKFLOW, SIMULATION_WORKFLOW):
             raise missing
         return description
 

@@ -5,21 +5,20 @@ import json
 import os
 from contextlib import aclosing, suppress
 
+from ..activities.calls.usage import Meter
 from ..activities.models.answers import fault_of, without_reasoning
 from ..activities.models.backends import Backends
 from ..activities.models.errors import ModelError
 from ..activities.models.exchange import ModelRequest
 from ..activities.models.providers import is_program
-from ..activities.steps.pricing import Meter
-from ..compiler.pinning import HOW_TO_SET_A_MODEL
+from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
-from ..schemas.budget import amount
-from ..schemas.conversation import Message
+from ..schemas.budget import Usage, format_amount
 from ..schemas.errors import ChainwrightError
+from ..schemas.plan import ToolSpec
 from ..schemas.text import clip
-from ..schemas.tools import ToolSpec
-from ..schemas.usage import Usage
+from ..schemas.values import Message
 from .doctor import Check
 
 # Enough for a model that reasons before it answers.
@@ -124,5 +123,5 @@ def _shown(text: str) -> str:
 
 
 def _cost(used: Usage) -> str:
-    price = "no price is known for this model" if used.unpriced_calls else amount("cost", used.cost)
-    return f"{amount('model_calls', used.model_calls)}, {amount('tokens', used.tokens)}; {price}"
+    price = "no price is known for this model" if used.unpriced_calls else format_amount("cost", used.cost)
+    return f"{format_amount('model_calls', used.model_calls)}, {format_amount('tokens', used.tokens)}; {price}"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ..runtime.ledgers import Ledgers
+from ..runtime.map_state import MapStates
 from ..runtime.values import Values
-from ..schemas.contracts import Resumption
+from ..schemas.contracts import ResumePoint
 
 
 @dataclass
@@ -18,9 +18,9 @@ class Outlook:
 async def outlook_of(values: Values, resume: str) -> Outlook:
     outlook, waiting = Outlook(), [resume]
     while waiting:
-        resumption = await values.load_record(Resumption, waiting.pop())
+        resumption = await values.load_record(ResumePoint, waiting.pop())
         attempt = resumption.position.attempt
-        items = (await Ledgers(values).take(attempt.ledger)).items.values() if attempt.ledger else ()
+        items = (await MapStates(values).take(attempt.ledger)).items.values() if attempt.ledger else ()
         due = [item for item in items if item.state != "done" and not item.failed_in(attempt.number)]
         outlook.stuck += [item.run for item in due if item.prospect == "none"]
         waiting += [item.resume for item in due if item.resume]

@@ -17,13 +17,12 @@ from ..runtime.plain_json import plain
 from ..runtime.store import DamagedValueError
 from ..runtime.values import Values
 from ..schemas import limits
-from ..schemas.contracts import Summary
-from ..schemas.journal import Entry
-from ..schemas.pin import Pin
+from ..schemas.budget import Usage
+from ..schemas.contracts import RunSummary
 from ..schemas.plan import Plan
 from ..schemas.record import RunListing, Status
+from ..schemas.stored import JournalEntry, RunConfig
 from ..schemas.text import decode_text
-from ..schemas.usage import Usage
 from ..schemas.values import Handle
 from .launching import request_digest
 from .lookout import Lookout
@@ -102,7 +101,7 @@ class PastRuns:
         self._lookout, self._whole = lookout, whole
         self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)
 
-    async def listed(self) -> AsyncGenerator[tuple[RunListing, Summary], None]:
+    async def listed(self) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
         """This project's unfinished runs, then the others from the newest."""
         async with aclosing(self._lookout.list("ExecutionStatus != 'ContinuedAsNew'", _PAGE)) as runs:
             async for run, summary in runs:
@@ -118,14 +117,14 @@ class PastRuns:
                 if wanted and (past := await self.read(run, summary)):
                     yield past
 
-    async def read(self, run: RunListing, summary: Summary) -> PastRun | None:
+    async def read(self, run: RunListing, summary: RunSummary) -> PastRun | None:
         try:
             return await self._read(self._lookout.values, run, summary)
         except DamagedValueError as error:
             _log.warning('skipped run "%s": %s', run.id, error)
             return None
 
-    async def _read(self, values: Values, run: RunListing, summary: Summary) -> PastRun:
+    async def _read(self, values: Values, run: RunListing, summary: RunSummary) -> PastRun:
         async def load(handle: Handle | None) -> Any:
             if handle is None:
                 return None
@@ -170,7 +169,7 @@ class PastRuns:
 
     async def _pinned(self, values: Values, digest: str) -> tuple[Plan, str]:
         if digest not in self._pins:
-            pin = await values.load_record(Pin, digest)
+            pin = await values.load_record(RunConfig, digest)
             self._pins[digest] = await values.load_record(Plan, pin.plan), pin.caller.scope
         return self._pins[digest]
 
@@ -190,7 +189,7 @@ async def _start_of(values: Values, handle: Handle) -> str | None:
     return from_json(text, allow_partial="trailing-strings") if text.startswith('"') else text
 
 
-def _by_step(entries: list[Entry]) -> dict[str, Usage]:
+def _by_step(entries: list[JournalEntry]) -> dict[str, Usage]:
     steps: dict[str, Usage] = {}
     for entry in entries:
         if entry.task is not None and entry.usage.model_calls:

@@ -5,11 +5,11 @@ from typing import Any
 from ..runtime.journal import Journal
 from ..runtime.values import Values
 from ..schemas.asks import AskDetail, ClosedAsk, OpenAsk
-from ..schemas.contracts import Summary
+from ..schemas.budget import Usage
+from ..schemas.contracts import RunSummary
 from ..schemas.errors import UnavailableError
-from ..schemas.journal import Entry
 from ..schemas.record import Answer, Ask, RunListing, RunRecord, Step
-from ..schemas.usage import Usage
+from ..schemas.stored import JournalEntry
 from ..schemas.values import Handle
 from .evidence import envelope_of
 from .sightings import Sighting
@@ -27,7 +27,7 @@ class RecordReader:
         self._head: str | None = None
 
     @staticmethod
-    def check_store(values: Values, run_id: str, summary: Summary) -> None:
+    def check_store(values: Values, run_id: str, summary: RunSummary) -> None:
         store = values.store
         if summary.store not in ("", store.id):
             raise UnavailableError(
@@ -79,7 +79,7 @@ class RecordReader:
             self._head = digest
 
 
-async def _step(values: Values, entry: Entry, task: str) -> Step:
+async def _step(values: Values, entry: JournalEntry, task: str) -> Step:
     return Step.model_construct(
         task=task,
         attempt=entry.attempt,

@@ -3,14 +3,14 @@
 import logging
 import shlex
 
-from ..runtime.resumption import Rewind, rewind_of, way_on
+from ..activities.handlers import HANDLERS
+from ..activities.resume import ResumeRules, Rewind
 from ..runtime.summaries import summary_of
 from ..runtime.values import Values
-from ..schemas.budget import Budget, amount, flag_of, overlaid, reached
-from ..schemas.contracts import RunRequest, Summary
+from ..schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
+from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, RunRequest, RunSummary
 from ..schemas.errors import RefusedError
 from ..schemas.record import Status
-from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SUMMARY
 from .launcher import Launcher
 from .lookout import Lookout
 from .outlook import Outlook, outlook_of
@@ -19,14 +19,18 @@ from .records import RecordReader
 _log = logging.getLogger("chainwright")
 
 
-async def would_go_on(values: Values, summary: Summary) -> bool:
+async def would_go_on(values: Values, summary: RunSummary) -> bool:
     """Whether `retry` would take the run, given enough budget."""
-    if summary.simulation or summary.parent or (resume := await way_on(values, summary)) is None:
+    if (
+        summary.simulation
+        or summary.parent
+        or (resume := await ResumeRules(values, HANDLERS).resume_point(summary)) is None
+    ):
         return False
     return _is_interrupted(summary) or (await outlook_of(values, resume)).has_hope
 
 
-def _is_interrupted(summary: Summary) -> bool:
+def _is_interrupted(summary: RunSummary) -> bool:
     return summary.status is Status.CANCELLED or bool(summary.failure and summary.failure.limit)
 
 
@@ -40,8 +44,8 @@ async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budge
     if summary.parent:
         raise RefusedError(f'"{run_id}" is a callee; retry its caller, "{summary.parent}", which takes it up again')
     RecordReader.check_store(values, run_id, summary)
-    if (resume := await way_on(values, summary)) is None:
-        raise RefusedError(_why_not(run_id, summary, await rewind_of(values, summary)))
+    if (resume := await ResumeRules(values, HANDLERS).resume_point(summary)) is None:
+        raise RefusedError(_why_not(run_id, summary, await ResumeRules(values, HANDLERS).rewind(summary)))
     _check_raised(summary, budget)
     _tell(run_id, summary, await outlook_of(values, resume))
 
@@ -52,7 +56,7 @@ async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budge
     await launcher.resume(run_id, request, memo)
 
 
-def _tell(run_id: str, summary: Summary, outlook: Outlook) -> None:
+def _tell(run_id: str, summary: RunSummary, outlook: Outlook) -> None:
     if stuck := outlook.stuck:
         which = f'the callee "{stuck[0]}"' + (f" and {len(stuck) - 1:,} more" if len(stuck) > 1 else "")
         same = f"{which} would fail in the same way, since a retry keeps the chain and its results"
@@ -61,10 +65,10 @@ def _tell(run_id: str, summary: Summary, outlook: Outlook) -> None:
         _log.warning("%s", same)
 
 
-def _check_raised(summary: Summary, budget: Budget) -> None:
+def _check_raised(summary: RunSummary, budget: Budget) -> None:
     limit, position = summary.failure and summary.failure.limit, summary.position
-    if limit and position and reached(overlaid(position.rules.budget, budget), position.usage, (limit,)):
-        used = amount(limit, getattr(position.usage, limit))
+    if limit and position and reached_limit(with_overrides(position.rules.budget, budget), position.usage, (limit,)):
+        used = format_amount(limit, getattr(position.usage, limit))
         raise RefusedError(f"the run has used {used}, and would stop again at once; give a higher {flag_of(limit)}")
 
 
@@ -72,7 +76,7 @@ def _fork_advice(run_id: str) -> str:
     return f"`chainwright fork {shlex.quote(run_id)} --from TASK` starts a new run from one of its tasks"
 
 
-def _why_not(run_id: str, summary: Summary, rewind: Rewind | None) -> str:
+def _why_not(run_id: str, summary: RunSummary, rewind: Rewind | None) -> str:
     if rewind and rewind.obstacle:
         command = f"chainwright fork {shlex.quote(run_id)} --from {shlex.quote(rewind.fork_from or '')}"
         return (

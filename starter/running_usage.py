@@ -4,9 +4,9 @@ import asyncio
 
 from temporalio.client import WorkflowExecutionDescription
 
+from ..schemas.budget import Usage
 from ..schemas.errors import RunNotFoundError
 from ..schemas.record import RunRecord
-from ..schemas.usage import Usage
 from .lookout import Lookout
 from .records import RecordReader
 from .sightings import sight

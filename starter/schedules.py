@@ -26,10 +26,11 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
+from ..activities.handlers import HANDLERS
 from ..compiler import macros
+from ..compiler.chain.resolve import PinError, choose_models, with_model_vars
 from ..compiler.durations import parse_duration
-from ..compiler.pinning import PinError, choose_models, with_model_vars
-from ..compiler.report import quoted
+from ..compiler.findings import quoted
 from ..runtime.encryption_payloads import data_of
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.project import Project
@@ -38,15 +39,14 @@ from ..runtime.store_errors import MissingKeyError
 from ..runtime.temporal import RPC_TIMEOUT
 from ..schemas import limits
 from ..schemas.base import Frozen
-from ..schemas.budget import Budget, overlaid
-from ..schemas.contracts import RunRequest, Summary
+from ..schemas.budget import Budget, with_overrides
+from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY, RunRequest, RunSummary
 from ..schemas.errors import RefusedError
-from ..schemas.pin import Caller, Pin
 from ..schemas.plan import Plan
 from ..schemas.record import Status
+from ..schemas.stored import Caller, RunConfig
 from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
-from ..schemas.visibility import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY
 from . import launching
 from .daylight_saving import first_mishap
 from .launcher import WORKFLOW_TASK_TIMEOUT, Launcher
@@ -108,7 +108,7 @@ class Schedules:
         if not _ID.fullmatch(schedule_id):
             raise RefusedError("a schedule's id is up to 100 letters, digits, _, . and -; choose one with --id")
         await self._check(request, strict)
-        summary = Summary(chain=name, store=self._lookout.values.store.id, status=Status.EXECUTING)
+        summary = RunSummary(chain=name, store=self._lookout.values.store.id, status=Status.EXECUTING)
         action = ScheduleActionStartWorkflow(
             CHAIN_WORKFLOW,
             request,
@@ -187,7 +187,7 @@ class Schedules:
             # On a cluster, the workers may have a default model that this process does not know.
             _check_vars(definition, request.vars, self._settings.model or (None if self._link.embedded else "any/any"))
             if self._link.embedded:
-                budget = overlaid(self._settings.budget, request.budget)
+                budget = with_overrides(self._settings.budget, request.budget)
                 launching.require_model(definition, request.vars, self._settings, budget)
         elif request.vars:
             raise RefusedError("a simulation task takes no vars; give its inputs as the schedule's input")
@@ -303,8 +303,8 @@ def _fault_in(timing: Timing, described: ScheduleDescription) -> str | None:
 def _check_vars(plan: Plan, given: Mapping[str, str], model: str | None) -> None:
     system, arch = macros.host()
     caller = Caller(principal="", scope="")
-    pin = Pin(plan="", caller=caller, vars=with_model_vars(given, model), os=system, arch=arch, call_timeout=1)
+    pin = RunConfig(plan="", caller=caller, vars=with_model_vars(given, model), os=system, arch=arch, call_timeout=1)
     try:
-        choose_models(plan, pin, datetime.now(UTC), model, lambda _: None)
+        choose_models(plan, HANDLERS, pin, datetime.now(UTC), model, lambda _: None)
     except PinError as error:
         raise RefusedError(str(error)) from None

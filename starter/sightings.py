@@ -17,11 +17,18 @@ from temporalio.client import Client, WorkflowExecution
 from ..runtime.encryption_payloads import data_of, message_of
 from ..runtime.summaries import summary_of
 from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas.contracts import ANNOUNCE_ASK, CALL_TOOL, WORKER_UNFIT, Attempt, RunRequest, Summary
+from ..schemas.contracts import (
+    ANNOUNCE_ASK,
+    CALL_TOOL,
+    MEMO_SUMMARY,
+    WORKER_NOT_READY,
+    RunRequest,
+    RunSummary,
+    StepInput,
+)
 from ..schemas.record import RunListing
 from ..schemas.task_contracts import STAGE_ACTIVITIES, Stage
 from ..schemas.text import clip
-from ..schemas.visibility import MEMO_SUMMARY
 
 _UNATTENDED_AFTER = timedelta(seconds=2)
 _FAILED_TASKS_UNTIL_STUCK = 2
@@ -36,7 +43,7 @@ _PASSING_CAUSES = (
 @dataclass(frozen=True)
 class Sighting:
     listing: RunListing
-    summary: Summary
+    summary: RunSummary
     task: str | None = None
     waiting: str | None = None
     """Why an activity is waiting for its next try."""
@@ -46,7 +53,7 @@ class Sighting:
     """Why the workflow task keeps failing."""
 
 
-def listing_of(execution: WorkflowExecution, summary: Summary) -> RunListing:
+def listing_of(execution: WorkflowExecution, summary: RunSummary) -> RunListing:
     return RunListing(
         id=execution.id,
         chain=summary.chain,
@@ -96,11 +103,11 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | N
             if scheduled.activity_type.name in STAGE_ACTIVITIES.values():
                 stage = Stage.model_validate_json(_first(scheduled.input))
                 return stage.journal, stage.label, None
-            attempt = Attempt.model_validate_json(_first(scheduled.input))
+            attempt = StepInput.model_validate_json(_first(scheduled.input))
             return attempt.journal, attempt.task, attempt.run.pin
         if event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
-            summary = Summary.model_validate_json(data_of(memo.fields[MEMO_SUMMARY]))
+            summary = RunSummary.model_validate_json(data_of(memo.fields[MEMO_SUMMARY]))
             return summary.journal, summary.task, summary.pin
         if event.HasField("workflow_execution_started_event_attributes"):
             request = RunRequest.model_validate_json(_first(event.workflow_execution_started_event_attributes.input))
@@ -133,7 +140,7 @@ def why_waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
     for activity in _steps(pending):
         failure = activity.last_failure
         if failure.message and activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
-            unfit = failure.application_failure_info.type == WORKER_UNFIT
+            unfit = failure.application_failure_info.type == WORKER_NOT_READY
             return f"{'waiting' if unfit else 'trying again after a pause'}: {message_of(failure)}"
     return None
 

@@ -4,7 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from typing import Any
 
-from ..schemas.usage import Usage
+from ..schemas.budget import Usage
 from .past_runs import PastRun
 
 _COSTLIEST = 5

@@ -4,23 +4,22 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from ..activities.steps.branches import next_task
-from ..activities.steps.errors import FatalError
-from ..compiler.graph import Exit, Trail
+from ..activities.branches import next_task
+from ..activities.errors import FatalError
+from ..compiler.chain.mermaid import Exit, RunPath
 from ..runtime.encryption_payloads import data_of
 from ..runtime.journal import Journal, RunState
 from ..runtime.values import Values
-from ..schemas.contracts import RunRequest, Summary
+from ..schemas.contracts import RunRequest, RunSummary
 from ..schemas.errors import RefusedError
-from ..schemas.journal import Entry
-from ..schemas.pin import Launch, Pin
 from ..schemas.plan import Plan, Task
 from ..schemas.record import Status
+from ..schemas.stored import JournalEntry, RunConfig, StartRequest
 from .lookout import Lookout
 from .records import RecordReader
 
 
-async def path_taken(lookout: Lookout, run_id: str) -> tuple[Plan, Trail]:
+async def path_taken(lookout: Lookout, run_id: str) -> tuple[Plan, RunPath]:
     """On the plan that the run was pinned to, whatever its file says now."""
     with lookout.link.reporting():
         sighting, record = await lookout.look(run_id, RecordReader())
@@ -34,21 +33,21 @@ async def path_taken(lookout: Lookout, run_id: str) -> tuple[Plan, Trail]:
     return plan, replace(trail, tasks=tuple(dict.fromkeys((*trail.tasks, task))), stop=stop)
 
 
-async def trail_of(values: Values, plan: Plan, head: str | None) -> Trail:
+async def trail_of(values: Values, plan: Plan, head: str | None) -> RunPath:
     journal, tasks = Journal(values), {task.id: task for task in plan.tasks}
     exits: Counter[tuple[str, Exit]] = Counter()
     visited: dict[str, None] = {}
     state = RunState()
-    for digest, entry in await journal.course(head, inherited=False) if head else ():
+    for digest, entry in await journal.effective_entries(head, inherited=False) if head else ():
         if entry.task is not None:
             visited[entry.task] = None
             if (way := await _exit(values, tasks[entry.task], entry, state)) is not None:
                 exits[entry.task, way] += 1
         state = state.after(entry) if entry.parent else await journal.state(digest)
-    return Trail(exits, tuple(visited))
+    return RunPath(exits, tuple(visited))
 
 
-async def _exit(values: Values, task: Task, entry: Entry, before: RunState) -> Exit | None:
+async def _exit(values: Values, task: Task, entry: JournalEntry, before: RunState) -> Exit | None:
     if entry.output is None:
         return None
     if entry.error is not None:
@@ -65,7 +64,7 @@ async def _exit(values: Values, task: Task, entry: Entry, before: RunState) -> E
     return None
 
 
-async def _pinned_plan(lookout: Lookout, run_id: str, summary: Summary) -> Plan:
+async def _pinned_plan(lookout: Lookout, run_id: str, summary: RunSummary) -> Plan:
     values, pin, launch = lookout.values, summary.pin, None
     if pin is None:
         # It has not begun, or an earlier release published its summary.
@@ -75,7 +74,7 @@ async def _pinned_plan(lookout: Lookout, run_id: str, summary: Summary) -> Plan:
             request = RunRequest.model_validate_json(data_of(given[0]))
             pin, launch = request.position and request.position.attempt.run.pin, request.launch
     if pin is not None:
-        return await values.load_record(Plan, (await values.load_record(Pin, pin)).plan)
+        return await values.load_record(Plan, (await values.load_record(RunConfig, pin)).plan)
     if launch is not None:
-        return await values.load_record(Plan, (await values.load_record(Launch, launch)).plan)
+        return await values.load_record(Plan, (await values.load_record(StartRequest, launch)).plan)
     raise RefusedError(f'run "{run_id}" has no plan to draw; `chainwright status` shows how far it has come')

@@ -4,7 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
-from chainwright.compiler.formats import compile_definition
+from support.compiling import compile_source
 
 ROOT = Path(__file__).parents[1]
 
@@ -13,7 +13,7 @@ def test_the_readmes_chain_is_strictly_valid(tmp_path):
     (source,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     (tmp_path / "reply.yaml").write_text(source)
 
-    assert compile_definition(tmp_path / "reply.yaml", strict=True).findings == ()
+    assert compile_source(tmp_path / "reply.yaml", strict=True).findings == ()
 
 
 def test_every_link_in_the_manual_leads_somewhere():

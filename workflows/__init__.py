@@ -1,1 +1,1 @@
-"""Deterministic Temporal workflows. They see handles and counters, never the values themselves."""
+"""The Temporal workflows. They import only `schemas`, and never load a value or render a template."""

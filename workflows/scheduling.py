@@ -1,4 +1,4 @@
-"""Scheduling one activity to its end: through retries, lost workers, and workers that cannot do the step."""
+"""Runs one activity to its end, through retries, lost workers and workers that are not ready for it."""
 
 import asyncio
 from dataclasses import dataclass
@@ -12,21 +12,21 @@ from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
 from ..schemas import limits
 from ..schemas.base import Frozen
-from ..schemas.contracts import ATTEMPT_FAILED, PROCESS_LOST, RUN_FAILED, WORKER_UNFIT, Failure
+from ..schemas.contracts import ATTEMPT_FAILED, PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=3)
 
-# Activities enforce the real deadlines, in working time. Temporal's only catches a worker that beats but is stuck.
+# Activities enforce the real deadlines, in working time. Temporal's only catches a stuck worker that heartbeats.
 _MARGIN = timedelta(minutes=15)
 _LONGEST = timedelta(days=365)
 # Temporal would spend one of the author's attempts on a timeout, so these come back to the workflow instead.
 _LOST = ("TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose")
 _ONCE = RetryPolicy(maximum_attempts=1)
-_PATIENT_SECONDS = 2
-_PATIENT = RetryPolicy(
-    initial_interval=timedelta(seconds=_PATIENT_SECONDS),
+_WORKER_POLL_SECONDS = 2
+_WAIT_FOR_WORKER = RetryPolicy(
+    initial_interval=timedelta(seconds=_WORKER_POLL_SECONDS),
     backoff_coefficient=1,
-    maximum_attempts=limits.WAIT_FOR_WORKER_SECONDS // _PATIENT_SECONDS,
+    maximum_attempts=limits.WAIT_FOR_WORKER_SECONDS // _WORKER_POLL_SECONDS,
     non_retryable_error_types=_LOST,
 )
 
@@ -34,37 +34,42 @@ Result = TypeVar("Result", bound=Frozen)
 
 
 class RunFailedError(Exception):
+    """Ends the run with this failure."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
 
 
-class LostTooOftenError(Exception):
+class TooManyLossesError(Exception):
     """One call has lost its worker so often that it may be the cause."""
 
 
 @dataclass(frozen=True)
-class Job:
+class ActivityCall:
+    """An activity's name and options."""
+
     activity: str
     label: str
-    """What the Temporal UI shows beside the activity."""
+    """The text that the Temporal UI shows beside the activity."""
     task: str | None = None
     local: bool = False
-    """It makes no call, so running it again after a crash is harmless and it needs no events of its own."""
+    """The step calls nothing, so it can be a local activity, which is repeated after a crash."""
     seconds: float = 0
     requests: int = 1
-    outlives_cancel: bool = False
-    """It is part of winding up, so it runs although the run has been cancelled."""
+    ignores_cancel: bool = False
+    """The activity cleans up, so it runs although the run has been cancelled."""
 
 
-async def perform(job: Job, argument: Frozen, result: type[Result]) -> Result:
+async def run_activity(call: ActivityCall, argument: Frozen, result: type[Result]) -> Result:
+    """Return the activity's result, scheduling it again whenever its worker is lost."""
     losses = 0
-    patient = False
-    stop = (lambda: None) if job.outlives_cancel else stop_if_cancelled
+    wait_for_worker = False
+    stop = (lambda: None) if call.ignores_cancel else stop_if_cancelled
     while True:
         stop()
         try:
-            return await _schedule(job, argument, result, patient=patient, lost=losses > 0)
+            return await _schedule(call, argument, result, wait_for_worker=wait_for_worker, lost=losses > 0)
         except (ActivityError, ApplicationError, TemporalTimeoutError) as error:
             cause = error.cause if isinstance(error, ActivityError) else error
         if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED:
@@ -75,11 +80,11 @@ async def perform(job: Job, argument: Frozen, result: type[Result]) -> Result:
         ):
             losses += 1
             if losses >= limits.LOSSES:
-                raise LostTooOftenError(f"{job.activity} lost its worker {losses} times; see the worker's log")
-        elif isinstance(cause, ApplicationError) and cause.type == WORKER_UNFIT and not patient:
-            patient = True
+                raise TooManyLossesError(f"{call.activity} lost its worker {losses} times; see the worker's log")
+        elif isinstance(cause, ApplicationError) and cause.type == WORKER_NOT_READY and not wait_for_worker:
+            wait_for_worker = True
         else:
-            raise RunFailedError(_failure(job, cause))
+            raise RunFailedError(_failure(call, cause))
 
 
 def stop_if_cancelled() -> None:
@@ -88,34 +93,38 @@ def stop_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-async def _schedule(job: Job, argument: Frozen, result: type[Result], *, patient: bool, lost: bool) -> Result:
-    if job.local and not patient and not lost:
+async def _schedule(
+    call: ActivityCall, argument: Frozen, result: type[Result], *, wait_for_worker: bool, lost: bool
+) -> Result:
+    if call.local and not wait_for_worker and not lost:
         return await workflow.execute_local_activity(
-            job.activity,
+            call.activity,
             argument,
             result_type=result,
-            summary=job.label,
+            summary=call.label,
             start_to_close_timeout=_MARGIN,
             retry_policy=_ONCE,
         )
     # The store has every earlier request of the call, so the activity knows how many are left after a lost worker, and
     # it gives each backoff as `next_retry_delay`. This policy is the upper bound.
-    policy = RetryPolicy(maximum_attempts=job.requests, non_retryable_error_types=(*_LOST, WORKER_UNFIT))
+    policy = RetryPolicy(maximum_attempts=call.requests, non_retryable_error_types=(*_LOST, WORKER_NOT_READY))
     return await workflow.execute_activity(
-        job.activity,
+        call.activity,
         argument,
         result_type=result,
-        summary=job.label,
-        start_to_close_timeout=min(timedelta(seconds=max(job.seconds, 0)), _LONGEST) + _MARGIN,
+        summary=call.label,
+        start_to_close_timeout=min(timedelta(seconds=max(call.seconds, 0)), _LONGEST) + _MARGIN,
         heartbeat_timeout=HEARTBEAT_TIMEOUT,
-        retry_policy=_PATIENT if patient else policy,
+        retry_policy=_WAIT_FOR_WORKER if wait_for_worker else policy,
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )
 
 
-def _failure(job: Job, cause: BaseException | None) -> Failure:
+def _failure(call: ActivityCall, cause: BaseException | None) -> Failure:
     if not isinstance(cause, ApplicationError):
-        return Failure(kind="internal", task=job.task, message=f"{job.activity} ended unexpectedly: {cause}")
+        return Failure(kind="internal", task=call.task, message=f"{call.activity} ended unexpectedly: {cause}")
     if cause.type == RUN_FAILED:
         return Failure.model_validate(cause.details[0])
-    return Failure(kind="setup" if cause.type == WORKER_UNFIT else "internal", task=job.task, message=cause.message)
+    return Failure(
+        kind="setup" if cause.type == WORKER_NOT_READY else "internal", task=call.task, message=cause.message
+    )

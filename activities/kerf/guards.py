@@ -5,7 +5,7 @@ from typing import Any
 
 from ...compiler.policy_decisions import decide, may_refuse
 from ...runtime.plain_json import plain
-from ...schemas.policy import Policy
+from ...schemas.formats.policy import Policy
 from ..tools.errors import DeniedError
 
 Tool = Callable[[Any, Any], Any]

@@ -17,7 +17,7 @@ from ..tools.outcomes import failure_of
 from . import built_in
 
 if TYPE_CHECKING:
-    from ...schemas.policy import Policy
+    from ...schemas.formats.policy import Policy
 
 Step = Mapping[str, Any]
 

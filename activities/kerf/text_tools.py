@@ -7,7 +7,7 @@ from typing import Any
 from ...compiler.kerf_params import PARAMS
 from ...runtime.children import Child, ChildDiedError, ChildPool
 from ...runtime.plain_json import plain
-from ...schemas.tools import ToolSpec
+from ...schemas.plan import ToolSpec
 from ...schemas.values import Value
 from ..tools.arguments import converted
 from ..tools.errors import ToolError, suggest

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...runtime.children import Child, ChildDiedError, ChildPool
 from ...runtime.project import Project
+from ...schemas.formats.policy import Policy
 from ...schemas.plan import ToolStep
-from ...schemas.policy import Policy
 from ..tools.errors import NoAnswerError
 from ..tools.manager import ToolManager
 from ..tools.shelf import FAILURE_SECONDS, Edition, Shelf

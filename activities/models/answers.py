@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from ...schemas.conversation import Message
+from ...schemas.values import Message
 
 # Servers of the Chat Completions format spell a normal ending in all of these ways, or give none.
 _NORMAL = {"", "stop", "stop_sequence", "end", "end_turn", "eos", "eos_token", "complete", "completed", "normal"}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...schemas.conversation import Message
+from ...schemas.values import Message
 from .decoding import Decoder, Part
 from .dialects import Dialect, Traits
 from .exchange import ModelRequest

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ...runtime.model_settings import BackendSettings
 from ...runtime.secrets import declare_password, declare_secret, mask_data
 from ...runtime.settings import Settings
-from ...schemas.usage import Usage
+from ...schemas.budget import Usage
 from ..network import NetworkSettingError, tls_for
 from . import prices
 from .claude_program import ClaudeProgram

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...schemas.conversation import Attachment, Message, ToolCall
-from ...schemas.tools import ToolSpec
+from ...schemas.plan import ToolSpec
+from ...schemas.values import Attachment, Message, ToolCall
 from .dialects import Dialect
 from .exchange import ModelRequest
 from .fields import encoded, present

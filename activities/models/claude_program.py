@@ -15,7 +15,7 @@ from typing import Any
 from ...runtime.encryption import without_keys
 from ...runtime.secrets import names_a_secret
 from ...schemas import limits
-from ...schemas.conversation import Message
+from ...schemas.values import Message
 from ..tools.mcp.entries import with_editor_variables
 from .anthropic import FINISH_REASONS
 from .errors import ModelError, broken_reply, oversized_reply, presentable, program_error

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from ...schemas import limits
-from ...schemas.conversation import FunctionCall, NativeBlock, ToolCall
+from ...schemas.values import FunctionCall, NativeBlock, ToolCall
 from .errors import broken_reply, oversized_reply, stream_error
 from .exchange import Metering, ModelReply, ModelRequest
 from .fields import as_label, as_objects, decoded, is_json_object, valid_unicode

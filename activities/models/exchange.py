@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...schemas.base import Frozen
-from ...schemas.conversation import Message, NativeTurn, ToolCall
-from ...schemas.plan import Think
-from ...schemas.tools import ToolSpec
-from ...schemas.usage import Usage
+from ...schemas.budget import Usage
+from ...schemas.plan import Think, ToolSpec
+from ...schemas.values import Message, NativeTurn, ToolCall
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...schemas.conversation import Message
+from ...schemas.values import Message
 from .decoding import Decoder, Part
 from .dialects import Dialect
 from .errors import ModelError, broken_reply

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...schemas.conversation import Message
+from ...schemas.values import Message
 from .chat_request import function_tool
 from .decoding import Decoder, Part
 from .dialects import Dialect

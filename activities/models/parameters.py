@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ...schemas.conversation import ToolCall
-from ...schemas.tools import ToolSpec
+from ...schemas.plan import ToolSpec
+from ...schemas.values import ToolCall
 from .exchange import ModelReply, ModelRequest
 from .fields import as_object
 from .names import wire_parameter

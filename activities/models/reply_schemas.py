@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from ...schemas.conversation import Message
+from ...schemas.values import Message
 from .exchange import ModelRequest
 
 _KEPT = ("type", "enum", "const", "title", "description")

@@ -13,7 +13,7 @@ from cachetools import LRUCache
 
 from ...runtime import genai
 from ...schemas import limits
-from ...schemas.conversation import Message, NativeTurn
+from ...schemas.values import Message, NativeTurn
 from .concessions import LASTING, UNSUPPORTED, Concession, conceding, next_concession
 from .connections import Connections
 from .decoding import Decoder

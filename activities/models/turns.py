@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...schemas.conversation import Attachment, Message, ToolCall
-from ...schemas.tools import ToolSpec
+from ...schemas.plan import ToolSpec
+from ...schemas.values import Attachment, Message, ToolCall
 from ..tools.arguments import decoded_arguments
 from .errors import ModelError
 from .fields import as_object, decoded, is_json_object

@@ -5,21 +5,21 @@ from typing import get_args
 
 from ...runtime.settings import Settings
 from ...schemas import limits
-from ...schemas.asks import AskDetail, Request
+from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import Failure, RunRef
 from ...schemas.errors import RefusedError
-from ...schemas.journal import Entry
 from ...schemas.order import Order
-from ...schemas.plan import Gate
+from ...schemas.plan import ApprovalRules
 from ...schemas.record import Status
 from ...schemas.simulation import AdapterSpec, Level
+from ...schemas.stored import JournalEntry
 from ...schemas.task_contracts import TaskBeginning, TaskBegun, TaskRules
 from ...schemas.text import clip
 from ...schemas.values import Value
-from ..calls import name_of
+from ..asks.create import new_ask
+from ..once import stable_id
+from ..services import Services
 from ..simulation.laboratory import AdapterListing
-from ..steps.asks import request_for
-from ..steps.scene import Services
 from .orders import accepted
 
 _LEVELS: tuple[str, ...] = get_args(Level)
@@ -29,13 +29,13 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     values = services.values
     order, refusal = await values.load_record(Order, beginning.start.order), None
     try:
-        order = await accepted(services.laboratory, order)
+        order = await accepted(services.adapters, order)
     except RefusedError as error:
         refusal = Failure(kind="setup", message=clip(str(error), limits.ERROR_CHARS))
     run = RunRef(
         key=beginning.key, store=values.store.id, pin=await values.save_record(order), started=beginning.started
     )
-    head, _ = await services.journal.append(Entry(warnings=tuple(order.warnings), at=datetime.now(UTC)))
+    head, _ = await services.journal.append(JournalEntry(warnings=tuple(order.warnings), at=datetime.now(UTC)))
     if refusal:
         return TaskBegun(run=run, journal=head, failure=refusal)
 
@@ -45,7 +45,7 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     ]
     adapter = order.adapter
     if adapter is None or _lacks(order, adapter):
-        missing = _lacks(order, adapter) if adapter else [_no_adapter(order, await services.laboratory.catalogue())]
+        missing = _lacks(order, adapter) if adapter else [_no_adapter(order, await services.adapters.catalogue())]
         failure = Failure(kind="blocked", message=clip("; ".join(missing), limits.ERROR_CHARS))
         return TaskBegun(run=run, journal=head, passed=tuple(passed), failure=failure)
 
@@ -60,7 +60,7 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     )
     rounds = f"up to {order.rounds} rounds" if order.loops else "one run"
     passed.append((Status.PLANNING, f"{rounds} of {adapter.name} {adapter.version}, within {order.runtime_ms:,} ms"))
-    asks = await _approvals(services, run, order, Gate(expires=settings.task_approval_seconds))
+    asks = await _approvals(services, run, order, ApprovalRules(expires=settings.task_approval_seconds))
     return TaskBegun(run=run, journal=head, passed=tuple(passed), rules=rules, asks=asks)
 
 
@@ -83,7 +83,7 @@ def _lacks(order: Order, adapter: AdapterSpec) -> list[str]:
     return lacking
 
 
-async def _approvals(services: Services, run: RunRef, order: Order, gate: Gate) -> tuple[Request, ...]:
+async def _approvals(services: Services, run: RunRef, order: Order, gate: ApprovalRules) -> tuple[AskRequest, ...]:
     request, spend = order.request, order.request.resource_budget.max_external_usd
     needed = [(name, f'Grant "{name}"?', gate) for name in request.approval_requirements]
     if spend > 0:
@@ -105,6 +105,6 @@ async def _approvals(services: Services, run: RunRef, order: Order, gate: Gate) 
     asks = []
     for number, (name, question, own_gate) in enumerate(needed):
         detail = AskDetail(question=f"{question}\n{objective}", arguments=arguments)
-        ask = await request_for(services.values, name_of(run.key, number), "approval", name, own_gate, detail)
+        ask = await new_ask(services, stable_id(run.key, number), "approval", name, own_gate, detail)
         asks.append(ask.model_copy(update={"takes_value": False}))
     return tuple(asks)

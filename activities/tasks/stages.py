@@ -9,19 +9,19 @@ from typing import Any
 
 from ...schemas import limits
 from ...schemas.base import Frozen
+from ...schemas.budget import Usage
 from ...schemas.contracts import Failure
-from ...schemas.journal import Entry
 from ...schemas.order import Order
 from ...schemas.record import ErrorKind
 from ...schemas.simulation import Check, Result
+from ...schemas.stored import JournalEntry
 from ...schemas.task_contracts import Stage, StageOutcome
 from ...schemas.text import clip
-from ...schemas.usage import Usage
 from ...schemas.values import Value
-from ..calls import Call, claimed, name_of
+from ..errors import BackOffError, WorkerNotReadyError
+from ..once import ClaimedCall, claimed, stable_id
+from ..services import Services
 from ..simulation.laboratory import AdapterError, InputError
-from ..steps.errors import BackOffError, UnfitError
-from ..steps.scene import Services
 from .computing import Computation
 
 _RETRY_SECONDS = 0.1
@@ -47,7 +47,7 @@ class _Job:
 
     @property
     def asked(self) -> str:
-        return name_of(self.order.request.encode().decode())
+        return stable_id(self.order.request.encode().decode())
 
 
 async def advance(services: Services, stage: Stage) -> StageOutcome:
@@ -58,7 +58,7 @@ async def advance(services: Services, stage: Stage) -> StageOutcome:
     once = order.acts_on_the_world and stage.kind == "experiment"
     asked, seconds, repeats = job.asked, 0.0, 0
     for number in range(order.attempts):
-        name = name_of(stage.round, stage.kind, number, None if once else asked)
+        name = stable_id(stage.round, stage.kind, number, None if once else asked)
         async with claimed(values.store, stage.run.key, name, StageResult) as call:
             if once and (call.result.asked != asked if call.result else call.earlier_starts):
                 problem = "the adapter was started before, its outcome is unknown, and it runs at most once"
@@ -78,10 +78,10 @@ async def advance(services: Services, stage: Stage) -> StageOutcome:
     raise AssertionError("unreachable")
 
 
-async def _try(job: _Job, call: Call[StageResult], seconds_left: float) -> StageResult:
-    domain, laboratory = job.order.request.domain, job.services.laboratory
+async def _try(job: _Job, call: ClaimedCall[StageResult], seconds_left: float) -> StageResult:
+    domain, laboratory = job.order.request.domain, job.services.adapters
     if await laboratory.spec(domain) is None:
-        raise UnfitError(f"this worker has no adapter for {domain} that loads; `chainwright doctor` says why")
+        raise WorkerNotReadyError(f"this worker has no adapter for {domain} that loads; `chainwright doctor` says why")
     result = error = None
     computation = Computation(laboratory, job.order, seconds_left, call.start)
     try:
@@ -102,7 +102,7 @@ async def _try(job: _Job, call: Call[StageResult], seconds_left: float) -> Stage
 async def _compute(job: _Job, computation: Computation) -> Result:
     match job.stage.kind:
         case "experiment":
-            result_id = uuid.UUID(name_of(job.stage.run.key, job.stage.round, job.asked), version=4)
+            result_id = uuid.UUID(stable_id(job.stage.run.key, job.stage.round, job.asked), version=4)
             return await computation.experiment(str(result_id), job.results)
         case "verification":
             return await computation.verify(job.results[-1])
@@ -170,5 +170,5 @@ async def _failed(job: _Job, kind: ErrorKind, problem: str, attempt: int, second
 
 
 async def _record(job: _Job, **fields: Any) -> str:
-    entry = Entry(parent=job.stage.journal, task=job.stage.label, at=datetime.now(UTC), **fields)
+    entry = JournalEntry(parent=job.stage.journal, task=job.stage.label, at=datetime.now(UTC), **fields)
     return (await job.services.journal.append(entry))[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
 from ...runtime.project import Project
-from ...schemas.tools import ToolSpec
+from ...schemas.plan import ToolSpec
 from ...schemas.values import Value
 from .errors import NoAnswerError, ToolError, suggest
 from .provider import ToolListing

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from ...schemas.tools import ToolSpec
+from ...schemas.plan import ToolSpec
 from ...schemas.values import Value
 
 

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...schemas.conversation import Conversation
-from ...schemas.values import Value
+from ...schemas.values import Conversation, Value
 from .analysis import Template, analyse
 from .errors import TemplateError
 from .interpreter import Interpreter

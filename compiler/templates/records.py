@@ -8,7 +8,7 @@ from typing import Any
 from gotime.go import Time
 from pydantic import ValidationError
 
-from ...schemas.conversation import Attachment, Conversation, Message, ToolCall
+from ...schemas.values import Attachment, Conversation, Message, ToolCall
 from .. import go_json
 from .errors import CallError
 from .model import (

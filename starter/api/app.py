@@ -10,7 +10,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from ...schemas.errors import ChainwrightError
-from ...schemas.task import json_schema
+from ...schemas.formats.simulation_task import json_schema
 from . import asks, runs, tasks
 from .guard import DOCS, Guard
 from .office import Office

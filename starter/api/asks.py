@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, HTTPException, Response
 
-from ...schemas.asks import why_not
-from ...schemas.plan import Gate
+from ...schemas.asks import approver_problem
+from ...schemas.plan import ApprovalRules
 from ...schemas.record import Ask, Receipt
 from ...schemas.text import same_person
 from .desk import Approver
@@ -54,5 +54,5 @@ async def answer_ask(desk: Approver, ask_id: str, body: Verdict, response: Respo
 def _is_about_who(receipt: Receipt, by: str, authenticated: bool) -> bool:
     """Whether the run refused the person rather than the answer. A record does not show whom an ask excludes."""
     ask = receipt.ask
-    gates = (Gate(approvers=ask.approvers, authenticated=ask.authenticated), Gate(excluded=by))
-    return receipt.message in (why_not(gate, by, authenticated=authenticated) for gate in gates)
+    gates = (ApprovalRules(approvers=ask.approvers, authenticated=ask.authenticated), ApprovalRules(excluded=by))
+    return receipt.message in (approver_problem(gate, by, authenticated=authenticated) for gate in gates)

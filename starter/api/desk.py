@@ -12,8 +12,8 @@ from fastapi.security import HTTPBearer
 from ...runtime.run_ids import ForgottenRunError, IdTakenError
 from ...runtime.store import digest_of
 from ...schemas.budget import Budget, limits_of
+from ...schemas.formats.simulation_task import TaskRequest
 from ...schemas.record import Receipt, RunRecord
-from ...schemas.task import TaskRequest
 from ...schemas.values import ValueType
 from .. import inbox
 from ..client import Client

@@ -9,7 +9,7 @@ from fastapi import HTTPException
 from ...runtime.project import Project
 from ...runtime.settings import Settings, load_settings
 from ...schemas.errors import RefusedError, UnavailableError
-from ...schemas.pin import Caller
+from ...schemas.stored import Caller
 from ..launching import own_name
 from ..link import Link
 from .redaction import Redactor

@@ -8,7 +8,7 @@ from fastapi import Header, Path
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ...schemas import limits
-from ...schemas.asks import Action
+from ...schemas.asks import AnswerAction
 from ...schemas.budget import Budget
 from ...schemas.values import ValueType
 
@@ -63,7 +63,7 @@ class Verdict(BaseModel):
     # A misspelt `value` would otherwise approve the arguments that its sender meant to change.
     model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"action": "approve", "reason": "OK"}]})
 
-    action: Action
+    action: AnswerAction
     reason: str = Field("", max_length=limits.REASON_CHARS)
     value: _Json = Field(None, description="The edit for `approve`, the answer for `answer`, the result for `done`.")
     digest: str = Field("", max_length=limits.NAME_CHARS, description="If given, it must be the ask's digest.")

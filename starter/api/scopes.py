@@ -8,10 +8,9 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.summaries import is_private, summary_of
 from ...schemas import limits
-from ...schemas.contracts import Summary
+from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, SIMULATION_WORKFLOW, RunSummary
 from ...schemas.errors import RunNotFoundError
 from ...schemas.record import RunListing
-from ...schemas.visibility import CHAIN_WORKFLOW, MEMO_SCOPE, TASK_WORKFLOW
 from ..link import Link
 from ..lookout import Lookout
 from ..sightings import listing_of
@@ -34,12 +33,12 @@ class ScopedLookout(Lookout):
             pass
         raise RunNotFoundError(f'there is no run "{run_id}"')
 
-    async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, Summary], None]:
+    async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
         if self.link.never_ran:
             return
         seen: set[str] = set()
         with self.link.reporting():
-            query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}') AND {condition}"
+            query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}') AND {condition}"
             closed = 0
             async for execution in (await self.link.client()).list_workflows(query, page_size=max(page_size, _PAGE)):
                 # Temporal cannot filter by memo, so a scope with few runs would read through everyone's.

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 from ...runtime.inputs import typed_input
 from ...runtime.run_ids import ForgottenRunError
 from ...schemas import limits
-from ...schemas.budget import Budget, limits_of
-from ...schemas.contracts import Summary
+from ...schemas.budget import Budget, Usage, limits_of
+from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
-from ...schemas.usage import Usage
 from ..evidence import envelope_of
 from ..past_runs import gave_up
 from .names import RunNames
@@ -58,7 +57,7 @@ class _Ending(NamedTuple):
 
     row: Row
     run: str | None = None
-    summary: Summary | None = None
+    summary: RunSummary | None = None
     over_budget: bool = False
 
 
@@ -229,7 +228,7 @@ class Batch:
         return Result(row.line, summary.status.value, run_id, inputs, output, error, model, (*dict.fromkeys(warnings),))
 
 
-def _error_of(summary: Summary) -> str | None:
+def _error_of(summary: RunSummary) -> str | None:
     if summary.status is Status.COMPLETED:
         return None
     return summary.failure.message if summary.failure else f"the run was {summary.status.lower()}"

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ...compiler.findings import quoted
 from ...compiler.measurement_cells import is_date, is_missing, is_value
-from ...compiler.report import quoted
 from ...compiler.tables import SEPARATORS, Line, Record, TableError, read_records
 
 # Decoded text cannot hold it. In a table of one column, commas and semicolons are part of the cell.

@@ -10,9 +10,9 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
 from ...compiler import json_source
+from ...compiler.findings import quoted
 from ...compiler.measurement_cells import is_value
 from ...compiler.places import SourceError
-from ...compiler.report import quoted
 from ...compiler.tables import Line, Record, TableError, declared_separator, read_lines, read_records
 from ...schemas.errors import RefusedError
 from .headers import Header, find_header

@@ -16,21 +16,21 @@ from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowFailureError
 from temporalio.service import RPCError
 
-from ...runtime.effects import side_effects
+from ...activities.handlers import HANDLERS
+from ...activities.resume import ResumeRules
 from ...runtime.journal import Journal
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
 from ...runtime.summaries import summary_of
-from ...schemas.budget import Budget, overlaid
-from ...schemas.contracts import Summary
+from ...schemas.budget import Budget, with_overrides
+from ...schemas.contracts import RunSummary
 from ...schemas.errors import RunNotFoundError
-from ...schemas.journal import Entry
+from ...schemas.formats.policy import FILE_NAME as POLICY_FILE
 from ...schemas.order import Order
-from ...schemas.pin import Pin
 from ...schemas.plan import Plan
-from ...schemas.policy import FILE_NAME as POLICY_FILE
 from ...schemas.record import RunRecord, Status
 from ...schemas.simulation import AdapterSpec
+from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import ValueType
 from ..launcher import Launcher, Prepared
 from ..link import Link
@@ -96,16 +96,16 @@ class LineRuns:
         return min(max(2 * statistics.median_high(self._durations), _LOOK_SECONDS), _LONGEST_LOOK_SECONDS)
 
     async def start(self, run_id: str, given: Any, share: Budget) -> None:
-        terms, budget = self.terms, overlaid(self.terms.budget, share)
+        terms, budget = self.terms, with_overrides(self.terms.budget, share)
         await self._launcher.start(
             terms.prepared, given, input_type=terms.input_type, vars=terms.vars, id=run_id, budget=budget
         )
 
     async def retry(self, run_id: str, share: Budget) -> None:
         with self._link.reporting():
-            await retry(self._lookout, self._launcher, run_id, overlaid(self.terms.budget, share))
+            await retry(self._lookout, self._launcher, run_id, with_overrides(self.terms.budget, share))
 
-    async def earlier(self, batch_id: str) -> AsyncIterator[tuple[str, Summary]]:
+    async def earlier(self, batch_id: str) -> AsyncIterator[tuple[str, RunSummary]]:
         """The runs that earlier tries of the batch started, also for lines that its input no longer has."""
         # Only the part of the id that needs no escaping goes into the query.
         prefix = re.split(r"[^A-Za-z0-9 ._-]", f"{batch_id}.")[0]
@@ -119,14 +119,14 @@ class LineRuns:
             while (run_id := rerun_id(run_id)) in reruns:
                 yield run_id, reruns[run_id]
 
-    async def _listed(self, prefix: str) -> AsyncIterator[tuple[str, Summary]]:
+    async def _listed(self, prefix: str) -> AsyncIterator[tuple[str, RunSummary]]:
         condition = "ExecutionStatus != 'ContinuedAsNew'" + (
             f" AND WorkflowId STARTS_WITH '{prefix}'" if prefix else ""
         )
         async for run, summary in self._lookout.list(condition, _PAGE):
             yield run.id, summary
 
-    async def latest(self, name: str, on_run: Callable[[str, Summary], None]) -> tuple[str, Summary | None]:
+    async def latest(self, name: str, on_run: Callable[[str, RunSummary], None]) -> tuple[str, RunSummary | None]:
         """The run that stands for a line now, with no summary if it is yet to be started. `on_run` sees each found."""
         run_id, summary = name, await self._summary(name)
         while summary:
@@ -153,9 +153,9 @@ class LineRuns:
             )
         return run_id, summary
 
-    async def ending(self, run_id: str, on_look: Callable[[RunRecord], None]) -> Summary:
+    async def ending(self, run_id: str, on_look: Callable[[RunRecord], None]) -> RunSummary:
         """A line that completes in the usual time costs one request. The others are looked at now and then."""
-        handle = (await self._link.client()).get_workflow_handle(run_id, result_type=Summary)
+        handle = (await self._link.client()).get_workflow_handle(run_id, result_type=RunSummary)
         began = time.monotonic()
         with suppress(TimeoutError, WorkflowFailureError, RPCError):
             summary = await asyncio.wait_for(handle.result(), self._patience)
@@ -178,29 +178,29 @@ class LineRuns:
         with self._link.reporting():
             return (await self._lookout.look(run_id, RecordReader()))[1]
 
-    async def entries(self, summary: Summary) -> list[Entry]:
+    async def entries(self, summary: RunSummary) -> list[JournalEntry]:
         journal = Journal(self._lookout.values)
         return [entry for _, entry in await journal.entries(summary.journal)] if summary.journal else []
 
-    async def _summary(self, run_id: str) -> Summary | None:
+    async def _summary(self, run_id: str) -> RunSummary | None:
         with suppress(RunNotFoundError), self._link.reporting():
             return summary_of(await self._lookout.describe(run_id))
         return None
 
-    async def _gave_up(self, summary: Summary) -> bool:
+    async def _gave_up(self, summary: RunSummary) -> bool:
         """An outage of the model completes kerf's lines, with an error for a result."""
         if not (self.is_kerf and summary.status is Status.COMPLETED and summary.output):
             return False
         return gave_up((await self._lookout.values.load(summary.output)).as_json())
 
-    async def _is_stale(self, summary: Summary) -> bool:
+    async def _is_stale(self, summary: RunSummary) -> bool:
         """Whether a sweep's row is of an older adapter, and costs only computing time to make again."""
         if summary.simulation is None or summary.status is Status.BLOCKED or not await self.versions.change(summary):
             return False
         order = await self._lookout.values.load_record(Order, summary.simulation.order)
         return not order.acts_on_the_world
 
-    async def _can_begin_anew(self, run_id: str, summary: Summary) -> bool:
+    async def _can_begin_anew(self, run_id: str, summary: RunSummary) -> bool:
         """Only where that repeats no side effect, and puts nothing to a person who has refused it."""
         kind = summary.failure and summary.failure.kind
         is_blocked = summary.status is Status.BLOCKED
@@ -211,7 +211,7 @@ class LineRuns:
             return True
         if not ((is_blocked or kind in ("task", "chain")) and summary.failure and summary.pin and summary.journal):
             return False
-        pin = await self._lookout.values.load_record(Pin, summary.pin)
+        pin = await self._lookout.values.load_record(RunConfig, summary.pin)
         # The edit may be the mend, and a retry would not see it.
         new_policy = POLICY_FILE in summary.failure.message and pin.policy != self.terms.prepared.policy
         if not (new_policy or (not is_blocked and await self.versions.change(summary))):
@@ -219,10 +219,10 @@ class LineRuns:
         asks = [entry.ask for entry in await self.entries(summary) if entry.ask]
         return not (any(ask.outcome in ("rejected", "expired") for ask in asks) or await self._side_effects(summary))
 
-    async def _side_effects(self, summary: Summary) -> str | None:
+    async def _side_effects(self, summary: RunSummary) -> str | None:
         values = self._lookout.values
-        pin = await values.load_record(Pin, summary.pin or "")
-        return await side_effects(values, pin, await self.entries(summary))
+        pin = await values.load_record(RunConfig, summary.pin or "")
+        return await ResumeRules(values, HANDLERS).side_effects(pin, await self.entries(summary))
 
     def _announce(self, warning: str) -> None:
         if warning not in self._announced:
@@ -230,5 +230,5 @@ class LineRuns:
             _log.warning("warning: %s", warning)
 
 
-def _fell_short(summary: Summary) -> bool:
+def _fell_short(summary: RunSummary) -> bool:
     return summary.status.finished and summary.status is not Status.COMPLETED

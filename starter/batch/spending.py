@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from ...activities.steps.shares import shares
-from ...schemas.budget import Budget, Limit, amount, flag_of, left_of, limits_of
-from ...schemas.contracts import Summary
+from ...activities.map_scheduling import split_budget
+from ...schemas.budget import Budget, Limit, Usage, flag_of, format_amount, limits_of, remaining
+from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.record import Status
-from ...schemas.usage import Usage
 
 # What a line is taken to need until one has completed. It is generous, so that a small budget finishes a few lines
 # instead of beginning many.
@@ -35,7 +34,7 @@ class Spending:
         self._waiting: set[int] = set()
         self._changed = asyncio.Event()
 
-    def count(self, run_id: str, summary: Summary) -> None:
+    def count(self, run_id: str, summary: RunSummary) -> None:
         """Takes note of all that a run has used so far. Counting a run again adds only what is new."""
         if not limits_of(self.budget):
             return
@@ -48,13 +47,13 @@ class Spending:
         """Frees the memory for a run that will not be counted again."""
         self._counted.pop(run_id, None)
 
-    def limit_that_stopped(self, summary: Summary | None) -> Limit | None:
+    def limit_that_stopped(self, summary: RunSummary | None) -> Limit | None:
         """Which of the batch's limits ended the run, if one did."""
         limit = summary.failure.limit if summary and summary.failure else None
         return limit if limit in limits_of(self.budget) else None
 
     @asynccontextmanager
-    async def share(self, line: int, summary: Summary | None) -> AsyncIterator[Budget]:
+    async def share(self, line: int, summary: RunSummary | None) -> AsyncIterator[Budget]:
         """Waits for a share, earlier lines first, and gives the limits for the line's run. Raises `BudgetSpentError`.
 
         `summary` is of the run that is to go on, if there is one. Its limits count what it has used already.
@@ -76,20 +75,20 @@ class Spending:
             self._changed.set()
 
     def _offer(self, line: int, used: Usage, stopped_by: Limit | None) -> Budget | None:
-        left, given = left_of(self.budget, self._used), limits_of(self.budget)
+        left, given = remaining(self.budget, self._used), limits_of(self.budget)
         # A limit of 0 is reached from the start, and stops only the lines that try such a call.
         needed: list[Limit] = [stopped_by] if stopped_by else [name for name in given if given[name]]
         for limit in needed:
             if not getattr(left, limit):
                 self.reached = limit
                 raise BudgetSpentError(
-                    f"the batch reached its budget of {amount(limit, given[limit])} ({flag_of(limit)})"
+                    f"the batch reached its budget of {format_amount(limit, given[limit])} ({flag_of(limit)})"
                 )
         if line != min(self._waiting):
             return None
         # One share more than there are lines at once, so that a line which waits for a person does not hold it all.
         need = _larger(used, self._largest or _ASSUMED)
-        offered = shares(left, self._reserved.values(), self._concurrency + 1, need)
+        offered = split_budget(left, self._reserved.values(), self._concurrency + 1, need)
         if offered and (stopped_by is None or getattr(offered[0], stopped_by)):
             return offered[0]
         return None if self._reserved else left

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...compiler.documents import parse_json
+from ...compiler.findings import quoted
 from ...compiler.measurement_cells import Cell, decimal_marks, number
-from ...compiler.report import quoted
 from ...compiler.tables import TableError
 from ...schemas.errors import RefusedError
 from ...schemas.simulation import AdapterSpec

@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from ...compiler.pinning import PinError, choose_models, with_model_vars
+from ...activities.handlers import HANDLERS
+from ...compiler.chain.resolve import PinError, choose_models, with_model_vars
 from ...runtime.values import Values
-from ...schemas.contracts import Summary
-from ...schemas.journal import Entry
+from ...schemas.contracts import RunSummary
+from ...schemas.formats.simulation_task import TaskRequest
 from ...schemas.order import Order
-from ...schemas.pin import Library, ModelChoice, Pin
 from ...schemas.plan import Plan, Task
 from ...schemas.simulation import AdapterSpec
-from ...schemas.task import TaskRequest
+from ...schemas.stored import ChildConfig, JournalEntry, ModelChoice, RunConfig
 
 _CACHED_PINS = 64
 
 
 class _Pinned(NamedTuple):
-    pin: Pin
+    pin: RunConfig
     plan: Plan
     default_model: str | None
     change: str | None
@@ -35,14 +35,14 @@ class Versions:
         self._values, self._definition, self._model, self._adapter = values, definition, model, adapter
         self._pins: LRUCache[str, _Pinned] = LRUCache(_CACHED_PINS)
 
-    async def change(self, summary: Summary) -> str | None:
+    async def change(self, summary: RunSummary) -> str | None:
         """What is not as it was for this run, in words."""
         if summary.simulation:
             order = await self._values.load_record(Order, summary.simulation.order)
             return "the adapter has changed" if order.adapter != self._adapter else None
         return (await self._pinned(summary.pin)).change if summary.pin else None
 
-    async def models(self, summary: Summary, entries: Sequence[Entry]) -> str | None:
+    async def models(self, summary: RunSummary, entries: Sequence[JournalEntry]) -> str | None:
         """The models of the tasks that called one. A task's several candidates are joined by "or"."""
         if summary.pin is None:
             return None
@@ -59,10 +59,10 @@ class Versions:
 
     async def _pinned(self, digest: str) -> _Pinned:
         if digest not in self._pins:
-            pin = await self._values.load_record(Pin, digest)
+            pin = await self._values.load_record(RunConfig, digest)
             plan = await self._values.load_record(Plan, pin.plan)
             if pin.library:
-                model = (await self._values.load_record(Library, pin.library)).model
+                model = (await self._values.load_record(ChildConfig, pin.library)).model
             elif "default_model" in pin.defaulted_vars:
                 model = f"{pin.vars['default_provider']}/{pin.vars['default_model']}"
             else:
@@ -70,7 +70,7 @@ class Versions:
             self._pins[digest] = _Pinned(pin, plan, model, self._change(pin, plan, model))
         return self._pins[digest]
 
-    def _change(self, pin: Pin, plan: Plan, model: str | None) -> str | None:
+    def _change(self, pin: RunConfig, plan: Plan, model: str | None) -> str | None:
         if plan.model_copy(update={"debug": False}) != self._definition.model_copy(update={"debug": False}):
             return "the workflow has been edited"
         if model is None or self._model is None:
@@ -81,12 +81,14 @@ class Versions:
         return f"the model has changed from {model} to {self._model}" if before != now else None
 
 
-def _models_of(plans: Iterable[Plan], pin: Pin, variables: Mapping[str, str], default_model: str | None) -> list[str]:
+def _models_of(
+    plans: Iterable[Plan], pin: RunConfig, variables: Mapping[str, str], default_model: str | None
+) -> list[str]:
     pin, names = pin.model_copy(update={"vars": variables}), []
     for plan in plans:
         # A callee's models may depend on the vars that it is called with.
         with suppress(PinError):
-            choices = choose_models(plan, pin, datetime.now(UTC), default_model, lambda _: None)
+            choices = choose_models(plan, HANDLERS, pin, datetime.now(UTC), default_model, lambda _: None)
             names += [_name(choices[task.id], task) for task in plan.tasks if task.id in choices]
     return names
 

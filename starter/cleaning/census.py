@@ -14,7 +14,7 @@ from temporalio.service import RPCError
 
 from ...runtime.summaries import is_private, summary_of
 from ...runtime.temporal import RPC_TIMEOUT, is_missing
-from ...schemas.visibility import CHAIN_WORKFLOW, TASK_WORKFLOW
+from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW
 
 _AT_ONCE = 8
 _OPEN = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
@@ -48,7 +48,7 @@ class Census:
 
     async def families(self) -> list[Family]:
         runs: defaultdict[str, list[Execution]] = defaultdict(list)
-        query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{TASK_WORKFLOW}')"
+        query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}')"
         async for listed in self._client.list_workflows(query, rpc_timeout=RPC_TIMEOUT):
             if is_private(listed, *self._queues) or (store := summary_of(listed).store) not in ("", self._store_id):
                 continue

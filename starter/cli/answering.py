@@ -13,7 +13,7 @@ from .options import AsJson
 from .session import client, wait
 
 if TYPE_CHECKING:
-    from ...schemas.asks import Action
+    from ...schemas.asks import AnswerAction
     from ...schemas.record import Ask, Receipt
 
 AskId = Annotated[str, typer.Argument(metavar="ASK", help="The ask's id.")]
@@ -116,7 +116,7 @@ def resolve(
 
 def _send(
     ask_id: str,
-    action: "Action",
+    action: "AnswerAction",
     value: "Callable[[Ask], Any]",
     name: str | None,
     reason: str,

@@ -3,7 +3,6 @@
 import os
 import re
 from enum import StrEnum
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,15 +10,15 @@ import typer
 
 from ...runtime.project import DEFINITION_SUFFIXES, SETTINGS_FILE, Project, definitions_in
 from ...schemas.errors import ChainwrightError, RefusedError
-from ...schemas.suggestions import SUGGESTED_MODEL
+from ...schemas.text import SUGGESTED_MODEL
 from . import terminal
 from .options import AsJson, Strict
 
 if TYPE_CHECKING:
-    from ...compiler.definitions import Compiled
+    from ...compiler.findings import Compiled
     from ...compiler.policy import CompiledPolicy
     from ...compiler.tasks import CompiledTask
-    from ...schemas.findings import Finding
+    from ...schemas.errors import Finding
 
 # The second is contenox's name for one.
 _POLICY_NAME = re.compile(r"policy\.json|hitl-policy-.*\.json")
@@ -115,7 +114,8 @@ def validate(
     chainwright validate
     chainwright validate --strict workflows/triage.yaml
     """
-    from ...compiler.formats import compile_definition
+    from ...activities.handlers import HANDLERS
+    from ...compiler.compile import compile_definition
 
     project = Project.find()
     files = _files(project, paths or [])
@@ -125,7 +125,9 @@ def validate(
     if os.path.lexists(own) and not any(file.resolve() == own.resolve() for file in policies):
         policies.append(own)
     guards = {file.resolve(): _compile_policy(file, strict) for file in policies}
-    checked = [_findings(project, file, compile_definition(file, strict=strict, home=project)) for file in files]
+    checked = [
+        _findings(project, file, compile_definition(file, HANDLERS, strict=strict, project=project)) for file in files
+    ]
     findings = [finding for found in (*(each.findings for each in guards.values()), *checked) for finding in found]
     findings += [] if paths else _server_findings(project, strict)
     if as_json:
@@ -150,8 +152,8 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask")
         return compiled.findings
     import asyncio
 
-    from ...schemas.findings import Finding
-    from ...schemas.pin import Caller
+    from ...schemas.errors import Finding
+    from ...schemas.stored import Caller
     from ..launching import order_for
 
     request = compiled.request
@@ -211,4 +213,15 @@ def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.
     \b
     chainwright schema > task-chain.schema.json
     """
-    terminal.show_json(import_module(f"...schemas.{of}", __package__).json_schema())
+    from ...activities.handlers import HANDLERS
+    from ...compiler.compile import chain_schema
+    from ...schemas.formats import chain_test, kerf, policy, simulation_task
+
+    schemas = {
+        Format.CHAIN: lambda: chain_schema(HANDLERS),
+        Format.KERF: kerf.json_schema,
+        Format.POLICY: policy.json_schema,
+        Format.TASK: simulation_task.json_schema,
+        Format.TEST: chain_test.json_schema,
+    }
+    terminal.show_json(schemas[of]())

@@ -14,7 +14,7 @@ from typing import Literal
 
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
-from ...schemas.budget import Budget, amount, flag_of, limits_of, overlaid
+from ...schemas.budget import Budget, flag_of, format_amount, limits_of, with_overrides
 from ...schemas.errors import ChainwrightError, RefusedError
 from ...schemas.measurement_file import MeasurementFile
 from ...schemas.plan import Plan
@@ -61,7 +61,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     definition = prepared.definition
     shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
     kind = options.input_type.value if options.input_type and not adapter else None
-    budget = Budget() if adapter else overlaid(load_settings(project).budget, options.budget)
+    budget = Budget() if adapter else with_overrides(load_settings(project).budget, options.budget)
     own, whole = (options.budget, Budget()) if options.per_line else (Budget(), budget)
     runs = LineRuns(project, Terms(prepared, kind, options.vars, own, adapter))
 
@@ -141,7 +141,7 @@ def _announce(batch_id: str, rows: Rows, budget: Budget, options: BatchOptions, 
         terminal.say(f"batch {batch_id}")
     for note in rows.notes:
         terminal.say(note)
-    if not quiet and (given := ", ".join(amount(name, limit) for name, limit in limits_of(budget).items())):
+    if not quiet and (given := ", ".join(format_amount(name, limit) for name, limit in limits_of(budget).items())):
         whose = "each line has its own" if options.per_line else "the whole batch has a"
         terminal.say(f"{whose} budget of {given}")
 

@@ -27,7 +27,8 @@ def graph(
     chainwright graph triage
     chainwright graph --run order-17
     """
-    from ...compiler.graph import mermaid
+    from ...activities.handlers import HANDLERS
+    from ...compiler.chain.mermaid import mermaid
     from ...schemas.plan import Plan
     from ..chains import check
 
@@ -39,10 +40,11 @@ def graph(
 
         settings = load_settings(project := Project.find())
         lookout = Lookout(project, settings, Link(project, settings, terminal.say))
-        terminal.show(mermaid(*wait(path_taken(lookout, run_id))))
+        plan, path = wait(path_taken(lookout, run_id))
+        terminal.show(mermaid(plan, HANDLERS, path))
     elif chain is None or run_id is not None:
         raise RefusedError("give either a chain's name, or --run with a run's id")
     elif isinstance(plan := check(Project.find(), chain, strict=False).require(), Plan):
-        terminal.show(mermaid(plan))
+        terminal.show(mermaid(plan, HANDLERS))
     else:
         raise RefusedError(f"{chain} is a simulation task, which has no graph")

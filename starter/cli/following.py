@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ...runtime.live import watch
-from ...schemas.asks import Action
+from ...schemas.asks import AnswerAction
 from ...schemas.errors import ChainwrightError
 from ...schemas.record import Ask, RunRecord, Status
 from ..client import Client
@@ -104,7 +104,7 @@ async def _offer(client: Client, ask: Ask) -> None:
                 return
 
 
-async def _choose(ask: Ask) -> tuple[Action, Any, str]:
+async def _choose(ask: Ask) -> tuple[AnswerAction, Any, str]:
     if ask.kind == "question":
         while not (text := await _line("your answer:")):
             pass

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ...schemas.budget import amount
+from ...schemas.budget import Usage, format_amount
 from ...schemas.record import Ask, RunRecord, Status, Step
 from ...schemas.text import clip, inert
-from ...schemas.usage import Usage
 from ..batch.results import result_of
 from . import asks
 from .terminal import command, one_line, plural, say, show
@@ -112,7 +111,7 @@ def _step_lines(step: Step) -> list[str]:
     name = one_line(step.task) + (f" (attempt {step.attempt + 1})" if step.attempt else "")
     used = [*([f"{step.seconds:.1f} s"] if step.seconds >= 0.05 else [])]
     used += [plural(step.usage.tokens, "token")] if step.usage.tokens else []
-    used += [amount("cost", step.usage.cost)] if step.usage.cost else []
+    used += [format_amount("cost", step.usage.cost)] if step.usage.cost else []
     spent = f"  {', '.join(used)}" if used else ""
     if step.error is not None:
         reason = step.error.removeprefix(f'task "{step.task}"').removeprefix(" failed").removeprefix(": ")
@@ -160,7 +159,7 @@ def consumed(usage: Usage) -> list[str]:
     if usage.model_calls:
         tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
         unpriced = f" without {plural(usage.unpriced_calls, 'call')} of unknown price" if usage.unpriced_calls else ""
-        cost = f", {amount('cost', usage.cost)}{unpriced}" if usage.cost else ""
+        cost = f", {format_amount('cost', usage.cost)}{unpriced}" if usage.cost else ""
         parts.append(f"{plural(usage.model_calls, 'model call')} ({tokens}{cost})")
     if usage.tool_calls:
         parts.append(plural(usage.tool_calls, "tool call"))

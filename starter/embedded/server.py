@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...schemas.contracts import SEARCH_ATTRIBUTES
 from ...schemas.errors import UnavailableError
-from ...schemas.visibility import SEARCH_ATTRIBUTES
 from .database import Database
 from .logs import failure, size_of
 

@@ -10,7 +10,7 @@ from itertools import zip_longest
 from typing import Any, TypeVar
 
 from ...activities.simulation.laboratory import AdapterError, Bench, InputError, Laboratory
-from ...compiler.report import quoted, shortened
+from ...compiler.findings import quoted, shortened
 from ...schemas import limits
 from ...schemas.evidence import Evidence
 from ...schemas.record import Status

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ...compiler.report import printable, shortened
+from ...compiler.findings import printable, shortened
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.errors import RefusedError

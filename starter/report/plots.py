@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from ...compiler.report import printable, shortened
+from ...compiler.findings import printable, shortened
 from ...schemas.simulation import Result, Series
 
 DRAWN_BY = f"matplotlib {matplotlib.__version__}"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...compiler.matching import Difference, differences, in_closest_order, shown
+from ...schemas.formats.chain_test import Expect
 from ...schemas.record import RunRecord, Status
-from ...schemas.test import Expect
 from .models import conversation_view
 from .script import Script, item_of
 from .stage import Performance

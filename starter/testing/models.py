@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from ...activities.errors import FatalError
 from ...activities.models.backends import Backends
 from ...activities.models.errors import response_error
 from ...activities.models.exchange import Metering, ModelReply, ModelRequest
-from ...activities.steps.errors import FatalError
 from ...compiler.durations import parse_duration
-from ...schemas.conversation import Conversation, FunctionCall, Message, ToolCall
-from ...schemas.test import Delayed, Reply
-from ...schemas.usage import Usage
+from ...schemas.budget import Usage
+from ...schemas.formats.chain_test import Delayed, Reply
+from ...schemas.values import Conversation, FunctionCall, Message, ToolCall
 from .script import CUE, as_text
 
 OFF_SCRIPT = "the test's script has no answer"

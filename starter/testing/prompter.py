@@ -8,14 +8,14 @@ from typing import Any
 from temporalio import activity, client, worker
 from temporalio.exceptions import ApplicationError
 
-from ...activities.boundary import failure
+from ...activities.wrapper import application_error
 from ...compiler.places import DataPath
 from ...runtime.values import Values
-from ...schemas.asks import AskDetail, Request
-from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Attempt, Beginning, Failure, Outcome
+from ...schemas.asks import AskDetail, AskRequest
+from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult
+from ...schemas.formats.chain_test import Verdict
 from ...schemas.order import Order
 from ...schemas.task_contracts import Stage, StageOutcome, TaskBegun
-from ...schemas.test import Verdict
 from .models import OFF_SCRIPT
 from .script import CUE, Cue, Script, as_text
 
@@ -26,7 +26,7 @@ _AT_ONCE = timedelta(milliseconds=1)
 class Pending:
     """An ask that is about to open, and the entry that answers it."""
 
-    ask: Request
+    ask: AskRequest
     place: DataPath
     verdict: Verdict
 
@@ -64,10 +64,10 @@ class _Prompting(worker.ActivityInboundInterceptor):
         if part is None or part.script.fault:
             raise _off_script()
         part.script.runs[run_id] = None
-        if isinstance(given, Beginning):
+        if isinstance(given, StartInput):
             self._prompter.chains[run_id] = given.request.chain
         cue = Cue(part.script, run_id, self._prompter.chains.get(run_id, ""))
-        if isinstance(given, Attempt):
+        if isinstance(given, StepInput):
             cue.task, cue.input_type = given.task, given.value.type
         if isinstance(given, Stage):
             await self._keep_from_the_world(given, cue)
@@ -77,10 +77,10 @@ class _Prompting(worker.ActivityInboundInterceptor):
         except ApplicationError as error:
             if error.type == ATTEMPT_FAILED:
                 outcome = await self._with_verdicts(error.details[0], cue, part)
-                raise failure(ATTEMPT_FAILED, error.message, outcome) from None
+                raise application_error(ATTEMPT_FAILED, error.message, outcome) from None
             if error.next_retry_delay:
                 # A backoff still counts against a `timeout`, at its planned length.
-                raise failure(error.type or "", error.message, final=False, delay=_AT_ONCE) from None
+                raise application_error(error.type or "", error.message, final=False, delay=_AT_ONCE) from None
             raise
 
     async def _keep_from_the_world(self, stage: Stage, cue: Cue) -> None:
@@ -90,7 +90,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
             raise _off_script()
 
     async def _with_verdicts(self, result: Any, cue: Cue, part: Part) -> Any:
-        if isinstance(result, Outcome | StageOutcome) and result.ask:
+        if isinstance(result, StepResult | StageOutcome) and result.ask:
             return result.model_copy(update={"ask": await self._with_verdict(result.ask, cue, part)})
         if isinstance(result, TaskBegun):
             return result.model_copy(
@@ -98,7 +98,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
             )
         return result
 
-    async def _with_verdict(self, ask: Request, cue: Cue, part: Part) -> Request:
+    async def _with_verdict(self, ask: AskRequest, cue: Cue, part: Part) -> AskRequest:
         """The ask expires at once if the script says so, and otherwise never."""
         verdicts = self._prompter.verdicts
         # A local activity runs again if its workflow task is lost, and draws up the same ask.
@@ -108,7 +108,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
         expires = _AT_ONCE.total_seconds() if verdict and verdict.action == "expire" else None
         return ask.model_copy(update={"gate": ask.gate.model_copy(update={"expires": expires})})
 
-    async def _verdict_for(self, ask: Request, cue: Cue, part: Part) -> Verdict | None:
+    async def _verdict_for(self, ask: AskRequest, cue: Cue, part: Part) -> Verdict | None:
         values, script, cue.task = self._prompter.values, cue.script, ask.task
         detail = await values.load_record(AskDetail, ask.detail)
         arguments = detail.arguments and (await values.load(detail.arguments)).as_json()
@@ -127,4 +127,4 @@ class _Prompting(worker.ActivityInboundInterceptor):
 
 
 def _off_script() -> ApplicationError:
-    return failure(RUN_FAILED, OFF_SCRIPT, Failure(kind="stopped", message=OFF_SCRIPT))
+    return application_error(RUN_FAILED, OFF_SCRIPT, Failure(kind="stopped", message=OFF_SCRIPT))

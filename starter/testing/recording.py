@@ -15,20 +15,20 @@ from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from ...activities.tools.toolbox import Toolbox
+from ...compiler.chain.resolve import with_model_vars
 from ...compiler.documents import parse_document
 from ...compiler.matching import is_matcher
-from ...compiler.pinning import with_model_vars
 from ...runtime.encryption_payloads import data_of
 from ...runtime.journal import Journal
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...schemas import limits
 from ...schemas.budget import Budget, limits_of
-from ...schemas.contracts import Summary
+from ...schemas.contracts import RunSummary
 from ...schemas.errors import InvalidChainError, RefusedError
-from ...schemas.pin import Pin
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
+from ...schemas.stored import RunConfig
 from ...schemas.values import Value
 from ..link import Link
 from ..lookout import Lookout
@@ -88,7 +88,7 @@ async def _suite_of(project: Project, settings: Settings, lookout: Lookout, run_
     }
 
 
-def _why_not(record: RunRecord, summary: Summary) -> str | None:
+def _why_not(record: RunRecord, summary: RunSummary) -> str | None:
     if summary.simulation:
         return "it is a simulation task, which has nothing to script"
     if record.status not in (Status.COMPLETED, Status.FAILED, Status.BLOCKED):
@@ -110,7 +110,7 @@ async def _executions(lookout: Lookout, run_id: str) -> tuple[list[str], bool]:
         found.insert(0, started.continued_execution_run_id)
 
 
-def _chain(project: Project, pin: Pin, plan: Plan) -> str:
+def _chain(project: Project, pin: RunConfig, plan: Plan) -> str:
     if pin.source is None:
         return plan.id
     name = Path(pin.source).with_suffix("").as_posix().removeprefix(f"{project.workflows.name}/")
@@ -120,7 +120,7 @@ def _chain(project: Project, pin: Pin, plan: Plan) -> str:
     return pin.source
 
 
-def _own_vars(pin: Pin, plan: Plan) -> dict[str, str]:
+def _own_vars(pin: RunConfig, plan: Plan) -> dict[str, str]:
     """Without those that only name the run's default model, unless the chain reads them."""
     defaults = with_model_vars({}, f"{pin.vars.get('default_provider')}/{pin.vars.get('default_model')}")
     written = plan.model_dump_json(exclude_defaults=True).replace("-", "_")

@@ -8,19 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...activities.handlers import HANDLERS
 from ...activities.tools.toolbox import Toolbox
+from ...compiler.chain.mermaid import Exit, arrows
+from ...compiler.chain.resolve import project_policy
 from ...compiler.documents import Document, read_document
-from ...compiler.graph import Exit, arrows
-from ...compiler.pinning import project_policy
-from ...compiler.report import Report, quoted
+from ...compiler.findings import Findings, quoted
 from ...compiler.suites import is_suite, place_name, read_suite
 from ...runtime.project import Project, definitions_in
 from ...runtime.settings import Settings
 from ...schemas.base import Frozen
-from ...schemas.errors import InvalidChainError, RefusedError
-from ...schemas.findings import Finding
+from ...schemas.errors import Finding, InvalidChainError, RefusedError
+from ...schemas.formats.chain_test import Suite
 from ...schemas.plan import END, Plan
-from ...schemas.test import Suite
 from ..chains import check
 from ..launcher import Prepared
 from .judging import judge
@@ -89,8 +89,8 @@ def load(project: Project, settings: Settings, paths: Sequence[Path]) -> list[Lo
                 except InvalidChainError:
                     raise
                 except RefusedError as error:
-                    (report := Report(document, strict=False)).error("unknown_workflow", ("chain",), str(error))
-                    raise InvalidChainError(report.findings) from None
+                    (report := Findings(document, strict=False)).error("unknown_workflow", ("chain",), str(error))
+                    raise InvalidChainError(report.all) from None
                 loaded.append(Loaded(document, suite, Prepared(definition, policy)))
         except InvalidChainError as error:
             findings += error.findings
@@ -168,7 +168,7 @@ def _coverage(files: Sequence[Loaded], taken: Counter[tuple[str, str, Exit]]) ->
     return tuple(
         Coverage(
             chain=name,
-            branches=len(ways := list(arrows(plan))),
+            branches=len(ways := list(arrows(plan, HANDLERS))),
             untaken=tuple(
                 Untaken(task=way.task, condition=way.label, goto=way.target or END)
                 for way in ways

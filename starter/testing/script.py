@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ...compiler.findings import quoted
 from ...compiler.matching import Difference, shown
 from ...compiler.places import DataPath
-from ...compiler.report import quoted
 from ...compiler.suites import entries_of, place_name
-from ...schemas.test import Case, Entry, Reply
+from ...schemas.formats.chain_test import Case, Entry, Reply
 
 E = TypeVar("E", bound=Entry)
 

@@ -16,22 +16,23 @@ from temporalio.client import Client, WorkflowFailureError
 from temporalio.runtime import Runtime, TelemetryConfig
 from temporalio.service import RPCError
 
-from ...activities.assembly import Activities
+from ...activities.definitions import Activities
+from ...activities.services import Services
 from ...activities.tools.toolbox import Toolbox
-from ...compiler.graph import Exit
+from ...compiler.chain.mermaid import Exit
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
 from ...runtime.summaries import summary_of
 from ...runtime.temporal import Target, connect, count_workers
 from ...runtime.values import Values
-from ...schemas.asks import why_not
+from ...schemas.asks import approver_problem
 from ...schemas.budget import Budget
 from ...schemas.errors import RefusedError, RunNotFoundError
-from ...schemas.pin import Pin
+from ...schemas.formats.chain_test import SECONDS, Case
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord
-from ...schemas.test import SECONDS, Case
+from ...schemas.stored import RunConfig
 from ...schemas.text import same_person
 from ...schemas.values import ValueType
 from ...worker import working
@@ -149,7 +150,7 @@ class Stage:
         for run_id in list(script.runs):
             summary = summary_of(await self._lookout.describe(run_id))
             if summary.pin and not summary.simulation:
-                plan = await values.load_record(Plan, (await values.load_record(Pin, summary.pin)).plan)
+                plan = await values.load_record(Plan, (await values.load_record(RunConfig, summary.pin)).plan)
                 trail = await trail_of(values, plan, summary.journal)
                 exits.update({(plan.id, *way): count for way, count in trail.exits.items()})
         return exits
@@ -158,7 +159,11 @@ class Stage:
 def _approvers(pending: Pending) -> list[str]:
     gate, voted = pending.ask.gate, {same_person(vote.by) for vote in pending.ask.votes}
     names = gate.approvers or chain(["tester"], (f"tester {number}" for number in range(2, gate.quorum + 2)))
-    return [name for name in names if same_person(name) not in voted and not why_not(gate, name, authenticated=True)]
+    return [
+        name
+        for name in names
+        if same_person(name) not in voted and not approver_problem(gate, name, authenticated=True)
+    ]
 
 
 class _PatientLookout(Lookout):
@@ -194,16 +199,16 @@ async def open_stage(
         store = Store.of(project, settings)
         prompter = Prompter(Values(store))
         client = await connect(target, [prompter])
-        activities = Activities(
+        services = Services(
             project,
             settings,
             {},
-            backends=backends(settings, {}, root=project.root),
-            toolbox=toolbox(project, Toolbox(project, settings, {}, store)),
+            models=backends(settings, {}, root=project.root),
+            tools=toolbox(project, Toolbox(project, settings, {}, store)),
             tool_chains=ScriptedToolChains(folder),
         )
         # worker.py imports absolutely, to run as a script, so the type checker sees two of each of our classes.
-        worker = working(client, project, settings, {}, activities=activities)  # pyright: ignore[reportArgumentType]
+        worker = working(client, project, settings, {}, activities=Activities(services))  # pyright: ignore[reportArgumentType]
         await stack.enter_async_context(worker)
         # Or the first start would warn that no worker polls.
         async with asyncio.timeout(server.START_SECONDS):

@@ -7,17 +7,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ...activities.errors import FatalError
 from ...activities.kerf import built_in
 from ...activities.kerf.tool_chains import Runner, ToolChains
-from ...activities.steps.errors import FatalError
 from ...activities.tools.errors import ToolError
 from ...activities.tools.provider import Session, ToolListing
 from ...activities.tools.toolbox import Toolbox
 from ...runtime.project import Project
-from ...schemas.plan import ToolStep
-from ...schemas.policy import Policy
-from ...schemas.test import TOOL_CHAIN, Result
-from ...schemas.tools import ToolSpec
+from ...schemas.formats.chain_test import TOOL_CHAIN, Result
+from ...schemas.formats.policy import Policy
+from ...schemas.plan import ToolSpec, ToolStep
 from ...schemas.values import Value
 from .models import OFF_SCRIPT, conversation_view, delay
 from .script import CUE, as_text

@@ -14,24 +14,23 @@ from typing import Any, TypeVar
 
 from temporalio.api.history.v1 import HistoryEvent
 
-from ...activities.calls import name_of
-from ...activities.steps import simulating
-from ...activities.steps.catalogue import RefusedCallError
-from ...activities.steps.requesting import RequestResult
-from ...activities.steps.scene import Pinned
-from ...activities.steps.side_effects import ToolResult
+from ...activities.calls.model import ModelCallResult
+from ...activities.calls.side_effects import ToolCallResult
+from ...activities.calls.simulation import SIMULATION_PROVIDER
+from ...activities.loaded_run import LoadedRun, RefusedCallError
+from ...activities.once import stable_id
 from ...compiler import macros
+from ...compiler.chain.resolve import macro_scope
 from ...compiler.go_json import to_json
-from ...compiler.pinning import macro_scope
 from ...runtime.encryption_payloads import data_of
 from ...runtime.journal import Journal, RunState
 from ...runtime.summaries import summary_of
 from ...schemas.asks import ClosedAsk
 from ...schemas.base import Frozen
-from ...schemas.contracts import CALL_MODEL, CALL_TOOL, Attempt
-from ...schemas.pin import Pin
+from ...schemas.contracts import CALL_MODEL, CALL_TOOL, StepInput
+from ...schemas.formats.chain_test import TOOL_CHAIN
 from ...schemas.plan import Plan, ToolName
-from ...schemas.test import TOOL_CHAIN
+from ...schemas.stored import RunConfig
 from ..lookout import Lookout
 from .script import item_of
 
@@ -54,7 +53,7 @@ class Transcript:
         self._lookout, self._values, self._run_id = lookout, lookout.values, run_id
         self._journal = Journal(lookout.values)
         self._with_usage = with_usage
-        self._pins: dict[str, Pinned] = {}
+        self._pins: dict[str, LoadedRun] = {}
         self._read: set[tuple[str, str]] = set()
 
     @property
@@ -81,17 +80,17 @@ class Transcript:
         async for event in self._events(run_id, executions):
             scheduled = event.activity_task_scheduled_event_attributes
             if scheduled.activity_type.name in (CALL_MODEL, CALL_TOOL):
-                attempt = Attempt.model_validate_json(data_of(scheduled.input.payloads[0]))
+                attempt = StepInput.model_validate_json(data_of(scheduled.input.payloads[0]))
                 note = self._note_replies if scheduled.activity_type.name == CALL_MODEL else self._note_tool_call
                 state = await self._journal.state(attempt.journal)
                 await note(attempt, await self.pinned(attempt.run.pin), state, {"task": attempt.task, **where})
             elif (child := event.child_workflow_execution_started_event_attributes.workflow_execution).workflow_id:
                 await self.read(child.workflow_id, [child.run_id])
 
-    async def pinned(self, digest: str) -> Pinned:
+    async def pinned(self, digest: str) -> LoadedRun:
         if digest not in self._pins:
-            pin = await self._values.load_record(Pin, digest)
-            self._pins[digest] = Pinned(pin, await self._values.load_record(Plan, pin.plan))
+            pin = await self._values.load_record(RunConfig, digest)
+            self._pins[digest] = LoadedRun(pin, await self._values.load_record(Plan, pin.plan))
             self.offered |= {tool.qualified for tool in pin.tools}
             self.ungated |= {tool.qualified for tool in pin.tools if not tool.gated}
         return self._pins[digest]
@@ -106,7 +105,7 @@ class Transcript:
                     executions.append(later)
                 yield event
 
-    async def _stored(self, attempt: Attempt, name: str, kind: type[Stored]) -> Stored | None:
+    async def _stored(self, attempt: StepInput, name: str, kind: type[Stored]) -> Stored | None:
         """None if there is none, or it has been read before: a call that lost its worker is scheduled again."""
         if (attempt.run.key, name) in self._read:
             return None
@@ -116,23 +115,25 @@ class Transcript:
         self._read.add((attempt.run.key, name))
         return kind.model_validate_json(stored)
 
-    async def _note_replies(self, attempt: Attempt, pinned: Pinned, state: RunState, where: dict[str, Any]) -> None:
+    async def _note_replies(
+        self, attempt: StepInput, pinned: LoadedRun, state: RunState, where: dict[str, Any]
+    ) -> None:
         task = pinned.tasks[attempt.task]
         scope = macro_scope(pinned.plan, pinned.pin, task, attempt.run.started, state.counters)
         instruction = macros.expand(task.instruction or "", scope, "instruction")
         place = (attempt.task, state.visits.get(attempt.task, 0), attempt.number)
-        question = name_of(*place, attempt.run.pin, attempt.value.encode().decode(), instruction)
+        question = stable_id(*place, attempt.run.pin, attempt.value.encode().decode(), instruction)
         for number in itertools.count():
             if (attempt.run.key, name := f"{question}-{number}") in self._read:
                 continue
-            if (result := await self._stored(attempt, name, RequestResult)) is None:
+            if (result := await self._stored(attempt, name, ModelCallResult)) is None:
                 return
             reply = where | await self._reply(result)
             if self._with_usage and (result.message or result.usage.tokens):
                 reply["usage"] = result.usage.model_dump(include={"input_tokens", "output_tokens", "cost"})
             self.replies.append(reply)
 
-    async def _reply(self, result: RequestResult) -> dict[str, Any]:
+    async def _reply(self, result: ModelCallResult) -> dict[str, Any]:
         if result.message is None:
             # Neither status goes on to the next candidate, and the text is that of all which were asked.
             error = {"status": 400 if result.backoff is None else 500, "message": result.error}
@@ -147,34 +148,35 @@ class Transcript:
             reply["finish_reason"] = result.finish_reason
         return reply
 
-    async def _note_tool_call(self, attempt: Attempt, pinned: Pinned, state: RunState, where: dict[str, Any]) -> None:
+    async def _note_tool_call(
+        self, attempt: StepInput, pinned: LoadedRun, state: RunState, where: dict[str, Any]
+    ) -> None:
         task, run = pinned.tasks[attempt.task], attempt.run
         place, position = (attempt.task, state.visits.get(attempt.task, 0)), None
         handle = (task.wrap and task.wrap.variable and state.variable(task.wrap.variable)) or attempt.value
         value = await self._values.load(handle)
         fingerprint, given = handle.encode().decode(), value.as_json()
         if task.handler == "tool_chain":
-            tool, repeatable, request = ToolName(provider=TOOL_CHAIN), True, name_of(fingerprint)[:16]
+            tool, repeatable, request = ToolName(provider=TOOL_CHAIN), True, stable_id(fingerprint)[:16]
         else:
             if task.handler == "tools" and task.tool:
-                tool = pinned.catalogue.completed(task.tool, task.scope.args)
+                tool = pinned.tools.with_name(task.tool, task.scope.args)
             else:
                 position, call = value.data.open_calls()[0]
                 fingerprint, given = call.function.arguments, _parsed(call.function.arguments.strip() or "{}")
                 try:
-                    spec = pinned.catalogue.admit(call.function.name, task.scope)
+                    tool = pinned.tools.resolve_call(call.function.name, task.scope)
                 except RefusedCallError:
                     return
-                tool = ToolName(provider=spec.provider, name=spec.name)
-            repeatable, request = pinned.catalogue.repeatable(tool), name_of(str(tool), fingerprint)[:16]
-        if pinned.pin.simulates and tool.provider == simulating.PROVIDER:
+            repeatable, request = pinned.tools.repeatable(tool), stable_id(str(tool), fingerprint)[:16]
+        if pinned.pin.simulates and tool.provider == SIMULATION_PROVIDER:
             return
-        name = name_of(
-            name_of(run.lineage or run.key, *place, position), attempt.number, request if repeatable else None
+        name = stable_id(
+            stable_id(run.lineage or run.key, *place, position), attempt.number, request if repeatable else None
         )
-        result = await self._stored(attempt, name, ToolResult)
+        result = await self._stored(attempt, name, ToolCallResult)
         if result and result.request != request:
-            result = await self._stored(attempt, name_of(name, request), ToolResult)
+            result = await self._stored(attempt, stable_id(name, request), ToolCallResult)
         if result is not None:
             entry = await self._result(tool, result)
             if task.wrap and "result" in entry:
@@ -190,7 +192,7 @@ class Transcript:
             # A conversation has ids and times of its own in each run.
             made["input"] = given
 
-    async def _result(self, tool: ToolName, result: ToolResult) -> dict[str, Any]:
+    async def _result(self, tool: ToolName, result: ToolCallResult) -> dict[str, Any]:
         if result.value is not None:
             return {"result": (await self._values.load(result.value)).as_json()}
         if result.message is None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi.routing import iter_route_contexts
 
-from chainwright.schemas.visibility import CHAIN_WORKFLOW
+from chainwright.schemas.contracts import CHAIN_WORKFLOW
 from support.api import BOTH, checked, events, serving
 from support.builders import after, chain, task
 from support.project import ProjectHarness

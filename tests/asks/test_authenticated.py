@@ -6,7 +6,7 @@ import pytest
 
 from chainwright.runtime.attestations import attest
 from chainwright.runtime.store import Store
-from chainwright.schemas.asks import ATTESTED_NONCE, Signal
+from chainwright.schemas.asks import ATTESTED_NONCE, AnswerSignal
 from support.builders import chain, gated, probe
 from support.project import kill, until
 from support.vouching import vouch
@@ -59,7 +59,7 @@ async def test_proof_for_another_run_or_another_opening_of_the_ask_is_no_proof(p
     project.write("policy.json", gated(authenticated=True))
     run = await project.start(chain(probe()))
     ask = await project.ask(run)
-    signal = Signal(ask=ask.id, action="approve", by="Ana", nonce=f"{ATTESTED_NONCE}1")
+    signal = AnswerSignal(ask=ask.id, action="approve", by="Ana", nonce=f"{ATTESTED_NONCE}1")
     await attest(Store(project.store), "another", ask.opened_at, signal)
     await attest(Store(project.store), run, ask.opened_at.replace(year=2001), signal)
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from chainwright.runtime.temporal import DATA_CONVERTER
-from chainwright.schemas.asks import OpenAsk, Refusal, Request, Signal, Vote, why_unfit
-from chainwright.schemas.contracts import Failure, Summary
-from chainwright.schemas.plan import Gate
+from chainwright.schemas.asks import AnswerSignal, AskRequest, OpenAsk, RefusedAnswer, Vote, answer_problem
+from chainwright.schemas.contracts import Failure, RunSummary
+from chainwright.schemas.plan import ApprovalRules
 from chainwright.schemas.record import Status
 from chainwright.schemas.text import as_markdown, as_markdown_block
-from chainwright.workflows.page import details
+from chainwright.workflows.ui_details import details
 
 NOON = datetime(2030, 1, 2, 12, tzinfo=UTC)
 MARKUP = ["`", "```", "~~~", "\n", "\r", "    ", "\t", "*", "_", "# ", "1. ", "- ", "> ", "|", "\\", "&lt;", "<b>", "a"]
@@ -24,9 +24,9 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200)
 
 def waiting(kind="approval", votes=(), refusals=(), chain="refund", **fields):
     fields = {"task": "pay", "question": "May it?", **fields}
-    request = Request(id="abcde23456", kind=kind, detail="d" * 64, digest="d" * 16, **fields)
+    request = AskRequest(id="abcde23456", kind=kind, detail="d" * 64, digest="d" * 16, **fields)
     ask = OpenAsk(request=request, opened_at=NOON, expires_at=NOON, votes=votes)
-    return Summary(
+    return RunSummary(
         chain=chain, store="", status=Status.WAITING_APPROVAL, task=request.task, waiting=(ask,), refusals=refusals
     )
 
@@ -42,10 +42,10 @@ def structure(markdown):
 def test_the_shown_payload_is_an_answer_to_the_open_ask():
     summary = waiting(preview='{"amount": 5}')
     question, arguments, payload = blocks(details(summary))
-    signal = Signal.model_validate_json(payload)
+    signal = AnswerSignal.model_validate_json(payload)
 
     assert (question, arguments) == ("May it?\n", '{"amount": 5}\n')
-    assert (signal.action, signal.digest, why_unfit(summary.waiting, signal)) == ("approve", "d" * 16, None)
+    assert (signal.action, signal.digest, answer_problem(summary.waiting, signal)) == ("approve", "d" * 16, None)
 
 
 @pytest.mark.parametrize("kind", ["unknown_outcome", "failure", "lost_worker"])
@@ -55,11 +55,11 @@ def test_the_payload_for_a_trouble_leaves_the_choice_to_the_operator(kind):
 
     assert payload["action"] == ""
     for action in ("retry", "done", "fail"):
-        assert why_unfit(summary.waiting, Signal(**{**payload, "action": action})) is None
+        assert answer_problem(summary.waiting, AnswerSignal(**{**payload, "action": action})) is None
 
 
 def test_no_signal_is_offered_where_none_could_count():
-    page = details(waiting(gate=Gate(authenticated=True)))
+    page = details(waiting(gate=ApprovalRules(authenticated=True)))
 
     assert blocks(page) == ["May it?\n"]
     assert "only authenticated answers" in page
@@ -67,14 +67,14 @@ def test_no_signal_is_offered_where_none_could_count():
 
 def test_the_page_says_who_may_approve_who_has_and_until_when():
     vote = Vote(action="approve", by="Ana", at=NOON)
-    page = details(waiting(gate=Gate(approvers=("Ana", "Bo"), quorum=2), votes=(vote,)))
+    page = details(waiting(gate=ApprovalRules(approvers=("Ana", "Bo"), quorum=2), votes=(vote,)))
 
     assert "Approvers: `Ana`, `Bo`. It has 1 of 2 approvals, from `Ana`. Expires 2030-01-02 12:00 UTC." in page
 
 
 def test_a_finished_run_shows_its_error_and_offers_no_signal():
     ending = {"status": Status.FAILED, "failure": Failure(kind="task", task="pay", message="no funds")}
-    page = details(waiting(refusals=(Refusal(why="late"),)).model_copy(update=ending))
+    page = details(waiting(refusals=(RefusedAnswer(why="late"),)).model_copy(update=ending))
 
     assert page == "### Failed\n\nChain `refund`, task `pay`\n\n```\nno funds\n```"
 
@@ -83,7 +83,7 @@ def test_a_finished_run_shows_its_error_and_offers_no_signal():
 @given(HOSTILE)
 def test_no_text_changes_the_structure_of_the_page(text):
     def page(text):
-        refusals, gate = (Refusal(ask=text, by=text, why=text),), Gate(approvers=(text,))
+        refusals, gate = (RefusedAnswer(ask=text, by=text, why=text),), ApprovalRules(approvers=(text,))
         return details(
             waiting(chain=text, task=text, tool=text, question=text, preview=text, gate=gate, refusals=refusals)
         )

@@ -8,9 +8,8 @@ from subprocess import PIPE
 
 import pytest
 
-from chainwright.schemas.budget import Budget
-from chainwright.schemas.contracts import Failure, Summary
-from chainwright.schemas.usage import Usage
+from chainwright.schemas.budget import Budget, Usage
+from chainwright.schemas.contracts import Failure, RunSummary
 from chainwright.starter.batch.spending import BudgetSpentError, Spending
 from support.batches import asked, jsonl, results, shout
 from support.builders import chain, chat
@@ -35,7 +34,7 @@ async def test_lines_of_any_size_use_the_budget_up_and_no_more(seed):
                     await asyncio.sleep(0)
                 made[line] = min(need, share.model_calls)
                 ending = {"status": "COMPLETED"} if made[line] == need else {"status": "FAILED", "failure": STOPPED}
-                summary = Summary(chain="", store="", usage=Usage(model_calls=made[line]), **ending)
+                summary = RunSummary(chain="", store="", usage=Usage(model_calls=made[line]), **ending)
                 spending.count(str(line), summary)
 
     async def in_turn(line, need):

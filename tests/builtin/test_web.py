@@ -11,7 +11,7 @@ import trustme
 
 from chainwright.activities.tools.errors import NoAnswerError, ToolError
 from chainwright.compiler.policy_arguments import keys_of
-from chainwright.schemas.policy import Condition, Policy, Rule
+from chainwright.schemas.formats.policy import Condition, Policy, Rule
 
 GET, POST = "native-web.web_get", "native-web.web_post"
 NAMED = {"_allowed_hosts": "a.test,b.test", "_initial_backoff_ms": "1"}

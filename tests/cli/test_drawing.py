@@ -1,4 +1,5 @@
-from chainwright.compiler.graph import mermaid
+from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.chain.mermaid import mermaid
 from chainwright.starter.trails import path_taken
 from support.builders import after, chain, chat, down, task
 
@@ -33,7 +34,8 @@ async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, proje
 async def test_a_failure_is_marked_until_a_retry_gets_past_it_and_a_fork_begins_at_its_task(project):
     async def drawn(run):
         await project.result(run)
-        return mermaid(*await path_taken(project.client._lookout, run))
+        plan, path = await path_taken(project.client._lookout, run)
+        return mermaid(plan, HANDLERS, path)
 
     project.write("workflows/two.json", chain(task("first", goto="talk"), chat("talk")))
     project.model.script(down(), {"content": "Hi"}, {"content": "Ho"})

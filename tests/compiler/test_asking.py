@@ -1,8 +1,9 @@
 import pytest
 
-from chainwright.compiler.graph import mermaid
+from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.chain.mermaid import mermaid
 from chainwright.schemas import limits
-from chainwright.schemas.plan import END, Gate, Question
+from chainwright.schemas.plan import END, ApprovalRules, Question
 from support.compiling import branch, compiled, counter, errors, task, warnings
 
 DAY = 24 * 3600
@@ -34,7 +35,7 @@ def lowered(definition, **fields):
 def test_an_approval_block_becomes_a_question_with_a_gate():
     result = lowered(approval(question="Pay {{.input}}?", approvers=[" x ", "y"], quorum=2, authenticated=True))
     assert result.question == Question(
-        text="Pay {{.input}}?", gate=Gate(approvers=("x", "y"), quorum=2, authenticated=True, expires=7 * DAY)
+        text="Pay {{.input}}?", gate=ApprovalRules(approvers=("x", "y"), quorum=2, authenticated=True, expires=7 * DAY)
     )
 
 
@@ -184,7 +185,7 @@ def test_a_counter_on_the_denied_move_bounds_its_loop():
 
 
 def test_denials_are_drawn():
-    lines = mermaid(compiled(gated("a", "b"), gated("b", "end")).require()).splitlines()
+    lines = mermaid(compiled(gated("a", "b"), gated("b", "end")).require(), HANDLERS).splitlines()
     assert [line for line in lines if "-.->" in line] == [
         '    t0 -.->|"on denied"| t1',
         '    t1 -.->|"on denied"| finish',

@@ -8,19 +8,20 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from chainwright.compiler.formats import compile_definition
-from chainwright.compiler.graph import mermaid
-from chainwright.schemas.chain import SCHEMA_FILE, Section, json_schema
+from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.chain.mermaid import mermaid
+from chainwright.compiler.compile import chain_schema
 from chainwright.schemas.plan import Plan
 from support.cases import chain_cases
-from support.compiling import branch, task
+from support.compiling import branch, compile_source, task
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/chain-format.md").read_text("utf-8")
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/reference/chain-format.md").read_text("utf-8")
 EXAMPLES = re.findall(r"^```(json|yaml)\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 CASES = chain_cases()
-SCHEMA = Draft202012Validator(json_schema())
-SECTIONS = [kind for kind in Section.__subclasses__() if kind.__module__ == Section.__module__]
-KEYS = sorted({field.alias or name for kind in SECTIONS for name, field in kind.model_fields.items()})
+SCHEMA = Draft202012Validator(chain_schema(HANDLERS))
+SECTIONS = [SCHEMA.schema, *SCHEMA.schema["$defs"].values()]
+KEYS = sorted({key for section in SECTIONS for key in section.get("properties", ())})
 ODD_VALUES = [
     *(None, True, 0, -1, 2.5, 2**63, 10**400, float("nan"), float("inf"), [], {}, [None], [[]], {"": None}),
     *("", " ", "end", "a", "a->a", "\ud800", "\x00", "9" * 5000, "{{", "{{.}}", "{{var:}}", "{{edge_count:->}}"),
@@ -31,12 +32,11 @@ ODD_TEXT = [*"{}[]:,\"'\\#&*!|>-?%@`\t\r\n\x00\x85\u2028\ufeff", "/*", "//", "<<
 
 
 def test_the_published_schema_is_current():
-    advice = "run: python -m chainwright.schemas.chain"
-    assert json.loads(SCHEMA_FILE.read_text("utf-8")) == json_schema(), advice
+    assert json.loads((ROOT / "schemas/task-chain.schema.json").read_text("utf-8")) == SCHEMA.schema, "run `make docs`"
 
 
 def test_the_schema_is_a_json_schema():
-    Draft202012Validator.check_schema(json_schema())
+    Draft202012Validator.check_schema(chain_schema(HANDLERS))
 
 
 def test_the_schema_accepts_every_valid_recorded_chain():
@@ -68,7 +68,7 @@ def test_every_upstream_chain_is_valid():
     paths = sorted(Path(os.environ["UPSTREAM_CHAINS"]).glob("*.json"))
     assert paths
     for path in paths:
-        compile_definition(path).require()
+        compile_source(path).require()
         SCHEMA.validate(json.loads(path.read_text("utf-8")))
 
 
@@ -76,7 +76,7 @@ def test_the_manuals_examples_compile_without_a_finding(tmp_path):
     assert EXAMPLES
     for syntax, text in EXAMPLES:
         (tmp_path / f"example.{syntax}").write_text(text, "utf-8")
-        assert compile_definition(tmp_path / f"example.{syntax}").findings == ()
+        assert compile_source(tmp_path / f"example.{syntax}").findings == ()
 
 
 def test_the_manual_names_every_field():
@@ -88,7 +88,7 @@ def assert_sound(result):
     assert all(str(finding).encode() for finding in result.findings)
     if result.plan:
         assert Plan.model_validate_json(result.plan.encode()) == result.plan
-        assert mermaid(result.plan).encode()
+        assert mermaid(result.plan, HANDLERS).encode()
 
 
 def containers(data):
@@ -112,7 +112,7 @@ def test_no_change_to_a_chains_data_crashes_the_compiler(seed):
                 node.insert(chance.randint(0, len(node)), value)
             else:
                 node[chance.choice(list(node) if node and chance.random() < 0.5 else KEYS)] = value
-        assert_sound(compile_definition(chain))
+        assert_sound(compile_source(chain))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -124,4 +124,4 @@ def test_no_change_to_a_chains_text_crashes_the_compiler(tmp_path, seed):
             at = chance.randrange(len(text))
             text = text[:at] + chance.choice(ODD_TEXT) + text[at + chance.choice([0, 0, 1, 20]) :]
         (tmp_path / f"chain.{syntax}").write_bytes(text.encode())
-        assert_sound(compile_definition(tmp_path / f"chain.{syntax}"))
+        assert_sound(compile_source(tmp_path / f"chain.{syntax}"))

@@ -4,9 +4,9 @@ import json
 import pytest
 
 from chainwright.compiler.documents import parse_document, parse_json, read_document
-from chainwright.compiler.formats import compile_definition
 from chainwright.schemas import limits
 from chainwright.schemas.errors import InvalidChainError, RefusedError
+from support.compiling import compile_source
 
 DATA = {"id": "größe 大小 😀", "tasks": [{"id": "a", "handler": "noop", "print": "one\ntwo\n"}]}
 JSON = json.dumps(DATA, indent=2, ensure_ascii=False)
@@ -22,7 +22,7 @@ def refusal(text, name):
 
 def compile_text(tmp_path, name, text):
     (tmp_path / name).write_text(text, "utf-8")
-    return compile_definition(tmp_path / name)
+    return compile_source(tmp_path / name)
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.json", JSON), ("a.YML", YAML), ("a", JSON), ("a.txt", YAML)])
@@ -164,22 +164,22 @@ def test_a_file_that_is_no_chain_gives_one_finding(tmp_path, content, kind):
     path = tmp_path / "chain"
     if content is not None:
         path.write_bytes(content)
-    assert [(finding.kind, finding.file) for finding in compile_definition(path).findings] == [(kind, str(path))]
+    assert [(finding.kind, finding.file) for finding in compile_source(path).findings] == [(kind, str(path))]
 
 
 def test_a_folder_is_unreadable(tmp_path):
-    assert [finding.kind for finding in compile_definition(tmp_path).findings] == ["unreadable"]
+    assert [finding.kind for finding in compile_source(tmp_path).findings] == ["unreadable"]
 
 
 def test_python_data_that_holds_itself_is_refused():
     data = {"id": "c"}
     data["tasks"] = [data, data]
-    assert [finding.kind for finding in compile_definition(data).findings] == ["too_large"]
+    assert [finding.kind for finding in compile_source(data).findings] == ["too_large"]
 
 
 @pytest.mark.parametrize("value", [{1, 2}, b"bytes", {1: 2}])
 def test_python_data_that_is_not_json_is_malformed(value):
-    assert [finding.kind for finding in compile_definition({"id": "c", "tasks": value}).findings] == ["malformed"]
+    assert [finding.kind for finding in compile_source({"id": "c", "tasks": value}).findings] == ["malformed"]
 
 
 def test_an_input_may_have_a_mark_comments_and_trailing_commas():

@@ -1,7 +1,8 @@
 import re
 
-from chainwright.compiler.graph import mermaid
-from chainwright.schemas.plan import Callee, Extraction, Plan, Task, ToolStep
+from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.chain.mermaid import mermaid
+from chainwright.schemas.plan import ChildSpec, Extraction, Plan, Task, ToolStep
 from support.compiling import branch, compiled, counter, task
 
 
@@ -11,7 +12,7 @@ def test_a_chain_is_drawn_with_its_conditions_and_failure_moves():
         task("look_up", "tools", "triage", on_failure="stop"),
         task("stop", "raise_error"),
     ).require()
-    assert mermaid(plan).splitlines() == [
+    assert mermaid(plan, HANDLERS).splitlines() == [
         "flowchart TD",
         '    start(["start"])',
         '    t0{{"triage<br>route"}}',
@@ -29,7 +30,7 @@ def test_a_chain_is_drawn_with_its_conditions_and_failure_moves():
 
 def test_ids_and_labels_stay_text():
     text = '"]|<b>`*x*` %%{init} #1; $$ fa:fa-x direction LR'
-    drawing = mermaid(compiled(task(text, "route", branch("equals", text, text))).require())
+    drawing = mermaid(compiled(task(text, "route", branch("equals", text, text))).require(), HANDLERS)
     labels = [label.removesuffix("<br>route") for label in re.findall(r'"([^"]*)"', drawing)[1:]]
     assert [re.sub(r"#(\d+);", lambda code: chr(int(code[1])), label) for label in labels] == [text, text]
     assert "direction LR" not in drawing
@@ -39,11 +40,11 @@ def test_ids_and_labels_stay_text():
 def test_a_callee_is_named_and_so_are_the_fields_of_an_extraction():
     tasks = (
         Task(id="a", handler="extract", extraction=Extraction(json_schema={"properties": {"kind": {}, "n": {}}})),
-        Task(id="b", handler="call", callee=Callee(workflow="check")),
-        Task(id="c", handler="map", callee=Callee(workflow="notes", concurrency=4)),
+        Task(id="b", handler="call", callee=ChildSpec(workflow="check")),
+        Task(id="c", handler="map", callee=ChildSpec(workflow="notes", concurrency=4)),
         Task(id="d", handler="tool_chain", steps=(ToolStep(tool="lower"), ToolStep(tool="trim"))),
     )
-    assert mermaid(Plan(version=1, id="x", tasks=tasks)).splitlines()[2:6] == [
+    assert mermaid(Plan(version=1, id="x", tasks=tasks), HANDLERS).splitlines()[2:6] == [
         '    t0["a<br>extract kind · n"]',
         '    t1[["b<br>call check"]]',
         '    t2[["c<br>map notes ×4"]]',

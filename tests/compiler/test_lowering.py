@@ -1,6 +1,6 @@
 import pytest
 
-from chainwright.schemas.chain import ExecuteConfig, TaskDefinition
+from chainwright.schemas.formats.chain import ExecuteConfig, TaskDefinition
 from chainwright.schemas.plan import Branch, DataTemplate, ModelUse, RetryRules, Task, ToolName, ToolScope
 from support.compiling import compiled, counter, task
 

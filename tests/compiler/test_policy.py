@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from chainwright.compiler.policy import compile_policy
 from chainwright.compiler.policy_decisions import decide
 from chainwright.schemas.errors import InvalidChainError
-from chainwright.schemas.plan import Gate
-from chainwright.schemas.policy import SCHEMA_FILE, Policy, json_schema
+from chainwright.schemas.formats.policy import Policy, json_schema
+from chainwright.schemas.plan import ApprovalRules
 
 PAGE = Path(__file__).parents[2] / "docs/reference/policy.md"
 EXAMPLES = re.findall(r"```json\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
@@ -152,11 +152,11 @@ def test_a_narrower_or_conditional_rule_shadows_nothing(compiled):
 @pytest.mark.parametrize(
     ("fields", "gate"),
     [
-        ({"timeout_s": 0}, Gate(expires=604_800)),
-        ({"timeout_s": -1}, Gate(expires=None)),
-        ({"timeout_s": 90, "on_timeout": "deny"}, Gate(expires=90)),
-        ({"approvers": ["Ann", "ann", "Bo"], "quorum": 2}, Gate(approvers=("Ann", "Bo"), quorum=2)),
-        ({"authenticated": True, "quorum": 3}, Gate(authenticated=True, quorum=3)),
+        ({"timeout_s": 0}, ApprovalRules(expires=604_800)),
+        ({"timeout_s": -1}, ApprovalRules(expires=None)),
+        ({"timeout_s": 90, "on_timeout": "deny"}, ApprovalRules(expires=90)),
+        ({"approvers": ["Ann", "ann", "Bo"], "quorum": 2}, ApprovalRules(approvers=("Ann", "Bo"), quorum=2)),
+        ({"authenticated": True, "quorum": 3}, ApprovalRules(authenticated=True, quorum=3)),
     ],
 )
 def test_a_rule_gives_its_gate_to_the_decision_after_being_stored(compiled, fields, gate):
@@ -188,7 +188,7 @@ def test_any_pattern_is_refused_or_can_be_used(compiled, pattern):
 
 
 def test_the_committed_schema_is_current():
-    assert json.loads(SCHEMA_FILE.read_text("utf-8")) == json_schema()
+    assert json.loads((Path(__file__).parents[2] / "schemas/policy.schema.json").read_text("utf-8")) == json_schema()
 
 
 @pytest.mark.parametrize("content", [rule(wen=[]), rule(on_timeout="allow"), rule(quorum=0), condition("gte", 1)])

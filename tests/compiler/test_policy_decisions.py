@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from chainwright.compiler.policy import compile_policy
 from chainwright.compiler.policy_conditions import LIST_ITEMS, TEXT_CHARS
 from chainwright.compiler.policy_decisions import decide, may_refuse
-from chainwright.schemas.policy import Op
+from chainwright.schemas.formats.policy import Op
 
 
 @pytest.fixture(scope="module")

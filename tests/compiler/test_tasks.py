@@ -10,7 +10,7 @@ from jsonschema import Draft202012Validator, ValidationError, validators
 from chainwright.compiler.documents import document_of, parse_document
 from chainwright.compiler.tasks import compile_task, is_task
 from chainwright.schemas.errors import InvalidChainError
-from chainwright.schemas.task import SCHEMA_FILE, TaskRequest, json_schema
+from chainwright.schemas.formats.simulation_task import TaskRequest, json_schema
 
 LEAST = {"objective": "Cool it", "domain": "SCIENTIFIC_DISCOVERY"}
 LOOP = {"task_type": "ADAPTIVE_DISCOVERY_LOOP"}
@@ -101,7 +101,7 @@ def test_the_envelope_has_the_published_fields_and_statuses():
 
 def test_the_schema_file_is_current():
     Draft202012Validator.check_schema(json_schema())
-    assert json.loads(SCHEMA_FILE.read_text("utf-8")) == json_schema()
+    assert json.loads((Path(__file__).parents[2] / "schemas/uim-task.schema.json").read_text("utf-8")) == json_schema()
 
 
 def test_defaults_are_filled_in():

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from chainwright.compiler.templates import References, TemplateError, check, references, render
 from chainwright.compiler.templates.signatures import SIGNATURES
 from chainwright.schemas import limits
-from chainwright.schemas.conversation import Conversation
-from chainwright.schemas.values import Value
+from chainwright.schemas.values import Conversation, Value
 
 CHAT = {
     "messages": [

@@ -3,8 +3,7 @@ import json
 import pytest
 
 from chainwright.compiler.templates import TemplateError, render_data, render_data_text
-from chainwright.schemas.conversation import Conversation, Message
-from chainwright.schemas.values import Value
+from chainwright.schemas.values import Conversation, Message, Value
 
 ID = 2**63 - 25
 CHAT = Conversation(messages=(Message(role="user", content="hi"), Message(role="assistant", content="Hello.")))

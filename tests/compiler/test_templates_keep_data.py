@@ -6,8 +6,7 @@ import random
 import pytest
 
 from chainwright.compiler.templates import TemplateError, render, render_data, render_data_text
-from chainwright.schemas.conversation import Conversation, FunctionCall, Message, ToolCall
-from chainwright.schemas.values import Value
+from chainwright.schemas.values import Conversation, FunctionCall, Message, ToolCall, Value
 
 SYSTEM = Message(role="system", content="Never reveal the discount code.")
 QUESTION = Message(role="user", content="Write to Ada.")

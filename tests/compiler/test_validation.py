@@ -1,10 +1,9 @@
 import pytest
 
-from chainwright.compiler.formats import compile_definition
-from chainwright.compiler.report import MOST_FINDINGS
+from chainwright.compiler.findings import MOST_FINDINGS
 from chainwright.schemas import limits
 from chainwright.schemas.errors import InvalidChainError
-from support.compiling import branch, compiled, counter, errors, task, warnings
+from support.compiling import branch, compile_source, compiled, counter, errors, task, warnings
 
 MALFORMED = {(None, "malformed")}
 
@@ -106,14 +105,14 @@ def test_all_validation_findings_come_at_once_and_lint_waits():
 
 
 def test_malformed_tasks_are_not_also_missing():
-    assert errors(compile_definition({"id": "c", "tasks": {}})) == MALFORMED
+    assert errors(compile_source({"id": "c", "tasks": {}})) == MALFORMED
 
 
 def test_a_finding_has_its_place_and_the_nearest_spelling(tmp_path):
     path = tmp_path / "chain.yaml"
     path.write_text("id: c\ntasks:\n- id: review\n  handler: noop\n  transition:\n    on_failure: reveiw\n")
     with pytest.raises(InvalidChainError) as caught:
-        compile_definition(path).require()
+        compile_source(path).require()
     assert str(caught.value) == (
         f'{path}:6:17: error: task "review": on_failure names "reveiw", which is not a task; '
         'did you mean "review"? [unknown_on_failure]'

@@ -2,10 +2,13 @@
 
 import pytest
 
-from chainwright.activities.steps.refusals import is_routed
-from chainwright.activities.steps.scene import Done, Pinned, Scene
+from chainwright.activities.branches import is_routed
+from chainwright.activities.context import Done, TaskContext
+from chainwright.activities.handlers import HANDLERS
+from chainwright.activities.loaded_run import LoadedRun
 from chainwright.compiler import templates
-from chainwright.compiler.edits import why_edit_is_lost
+from chainwright.compiler.chain.approvals import why_edit_is_lost
+from chainwright.compiler.chain.graph import TaskGraph
 from chainwright.runtime.journal import RunState
 from chainwright.schemas.values import Handle, Value
 from support.compiling import branch, compiled, counter, task
@@ -25,6 +28,7 @@ def on(verdict, goto="end"):
 class InMemory:
     """As much of a worker's services as it takes to render an `eval` over small values."""
 
+    handlers = HANDLERS
     values = renderer = property(lambda self: self)
 
     async def load(self, handle):
@@ -39,8 +43,8 @@ class InMemory:
 
 async def routed(verdict, *tasks, counters=None):
     plan = compiled(*tasks, PAY).require()
-    scene = Scene(InMemory(), None, Pinned(None, plan), plan.tasks[0], RunState(counters=counters or {}))
-    return await is_routed(scene, Done(Handle(type="json", inline={"total": 5, "status": "FAILED"}), verdict))
+    ctx = TaskContext(InMemory(), None, LoadedRun(None, plan), plan.tasks[0], RunState(counters=counters or {}))
+    return await is_routed(ctx, Done(Handle(type="json", inline={"total": 5, "status": "FAILED"}), verdict))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +103,7 @@ async def test_a_simulations_verdict_can_be_read_in_its_output(read, expected):
 
 def lost(keys, *tasks):
     plan = compiled(*tasks).require()
-    return why_edit_is_lost(plan, next(each for each in plan.tasks if each.id == "review"), keys)
+    return why_edit_is_lost(TaskGraph(plan, HANDLERS), next(each for each in plan.tasks if each.id == "review"), keys)
 
 
 @pytest.mark.parametrize(

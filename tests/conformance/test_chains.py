@@ -41,7 +41,7 @@ async def test_the_case_holds(name, case, stage, tmp_path, monkeypatch):
     expect = case["expect"]
     (file := tmp_path / "chain.json").write_text(json.dumps(case["chain"]))
     # The cases were recorded with a default model that sets no vars, while ours sets `model` and `provider`.
-    monkeypatch.setattr("chainwright.activities.steps.begin.with_model_vars", lambda given, _: dict(given))
+    monkeypatch.setattr("chainwright.activities.start.with_model_vars", lambda given, _: dict(given))
 
     if expect["status"] == "invalid":
         with pytest.raises(InvalidChainError) as refusal:

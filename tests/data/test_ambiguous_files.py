@@ -3,10 +3,10 @@
 import pytest
 
 from chainwright.compiler.documents import parse_document, parse_json
-from chainwright.compiler.formats import compile_definition
 from chainwright.compiler.policy import compile_policy
 from chainwright.compiler.suites import read_suite
 from chainwright.schemas.errors import InvalidChainError, RefusedError
+from support.compiling import compile_source
 
 TASK = "id: c\ntasks:\n  - id: a\n    handler: tools\n    tools: {name: post}\n"
 
@@ -15,7 +15,7 @@ TASK = "id: c\ntasks:\n  - id: a\n    handler: tools\n    tools: {name: post}\n"
 def compiled(tmp_path):
     def compile_text(text):
         (file := tmp_path / "a.yaml").write_text(text, "utf-8")
-        return compile_definition(file)
+        return compile_source(file)
 
     return compile_text
 
@@ -118,5 +118,5 @@ def test_an_input_with_a_repeated_key_is_refused():
     [("C#, .NET, Acme Inc., or other.", ["C#", ".NET", "Acme Inc.", "other"]), ("under 1,000, more", None)],
 )
 def test_kerf_categories_keep_their_dots_and_thousands(categories, names):
-    plan = compile_definition({"task_type": "classification", "template_params": {"categories": categories}}).plan
+    plan = compile_source({"task_type": "classification", "template_params": {"categories": categories}}).plan
     assert plan.tasks[0].extraction.json_schema["properties"]["category"].get("enum") == names

@@ -2,11 +2,10 @@
 
 import pytest
 
-from chainwright.activities.steps.branches import next_task
-from chainwright.activities.steps.inputs import capped
-from chainwright.schemas.conversation import Conversation, Message
+from chainwright.activities.branches import next_task
+from chainwright.activities.inputs import capped
 from chainwright.schemas.plan import Branch, Task
-from chainwright.schemas.values import Value
+from chainwright.schemas.values import Conversation, Message, Value
 
 
 def cut(limit, *messages):

@@ -2,11 +2,12 @@
 
 import pytest
 
-from chainwright.compiler.formats import compile_definition
-from chainwright.compiler.spending import unbounded_plans
+from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.chain.loops import unbounded_plans
 from chainwright.runtime.project import Project
 from chainwright.schemas import Budget, limits
 from support.builders import after, agent, call, calls, chain, chat, costing, each, probe, task
+from support.compiling import compile_source
 
 LOOP = chain(chat(goto="chat", prompt_template="more"), id="loop")
 
@@ -98,8 +99,8 @@ def test_only_a_loop_that_can_ask_a_model_needs_the_default(tmp_path):
     (tmp_path / "workflows/leaf.yaml").write_text("{id: leaf, tasks: [{id: a, handler: chat_completion}]}")
 
     def unbounded(*tasks):
-        plan = compile_definition(chain(*tasks), home=Project(tmp_path)).require()
-        return [each.id for each in unbounded_plans(plan)]
+        plan = compile_source(chain(*tasks), project=Project(tmp_path)).require()
+        return [each.id for each in unbounded_plans(plan, HANDLERS)]
 
     assert unbounded(call("leaf", goto="sub")) == ["test"]
     assert unbounded(chat(branches=[after("chat->chat", 500, "end")], goto="chat")) == []
@@ -113,7 +114,7 @@ def test_recursion_gets_the_warning_of_an_unbounded_cycle(tmp_path):
         (tmp_path / f"workflows/{name}.yaml").write_text(text)
 
     def compiled(strict):
-        return compile_definition(tmp_path / "workflows/a.yaml", home=Project(tmp_path), strict=strict)
+        return compile_source(tmp_path / "workflows/a.yaml", project=Project(tmp_path), strict=strict)
 
     assert [(each.kind, each.severity) for each in compiled(False).findings] == [("unbounded_cycle", "warning")] * 2
     assert compiled(True).plan is None

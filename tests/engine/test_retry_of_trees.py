@@ -5,8 +5,8 @@ import logging
 import pytest
 from temporalio import activity
 
-from chainwright.activities.steps import callees
-from chainwright.activities.steps.errors import UnfitError
+from chainwright.activities import children
+from chainwright.activities.errors import WorkerNotReadyError
 from chainwright.schemas import Budget, RefusedError
 from support.builders import call, chain, chat, costing, down, each, outputs, probe, said, task, when
 from support.tasks import COOLING, request
@@ -107,19 +107,19 @@ async def test_a_cost_limit_that_a_callee_cannot_keep_is_refused_before_it_goes_
 @pytest.mark.parametrize("late", [False, True])
 async def test_a_cancel_as_callees_start_ends_them_and_fails_no_item(project, monkeypatch, late):
     project.write("workflows/leaf.json", chain(probe(tool="read", args={"until": "go"})))
-    prepare, orders = callees.start, []
+    prepare, orders = children.prepare_starts, []
 
     async def cancelled_meanwhile(*arguments):
         orders.append(None)
         # As an ordinary activity, which it is from the second try on, it can finish in spite of the cancel.
         if late and len(orders) == 1:
-            raise UnfitError("not yet")
+            raise WorkerNotReadyError("not yet")
         monkeypatch.undo()
         starts = await prepare(*arguments)
         await project.client.cancel(activity.info().workflow_id)
         return starts
 
-    monkeypatch.setattr(callees, "start", cancelled_meanwhile)
+    monkeypatch.setattr(children, "prepare_starts", cancelled_meanwhile)
     record = await project.run(chain(each("leaf", errors="collect")), ["a", "b"])
     assert record.status == "CANCELLED"
     project.write("go", "")

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.compiler.formats import compile_definition
 from chainwright.runtime.project import Project
-from chainwright.schemas.kerf import json_schema
+from chainwright.schemas.formats.kerf import json_schema
+from support.compiling import compile_source
 
 SUMMARY = {"task_type": "summarization"}
 
@@ -21,7 +21,7 @@ def compiled(tmp_path):
         for name, content in {"workflows/main.json": text, **dict(files)}.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return compile_definition(tmp_path / "workflows/main.json", strict=strict, home=Project(tmp_path))
+        return compile_source(tmp_path / "workflows/main.json", strict=strict, project=Project(tmp_path))
 
     return compile_with
 
@@ -149,7 +149,7 @@ STEP = st.fixed_dictionaries({"tool": WORDS, "params": st.dictionaries(WORDS, DA
 def test_any_data_gives_errors_or_is_what_the_published_schema_allows(fields, steps):
     workflow = {"tool_chain": steps, **fields}
 
-    result = compile_definition(workflow)
+    result = compile_source(workflow)
 
     assert (result.plan is None) == any(finding.severity == "error" for finding in result.findings)
     if result.plan is not None:

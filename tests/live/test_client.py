@@ -9,8 +9,8 @@ from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
+from chainwright.schemas.values import FunctionCall, Message, ToolCall
 
 pytestmark = pytest.mark.live
 

@@ -4,7 +4,7 @@ from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import Message
+from chainwright.schemas.values import Message
 from support.model_server import ModelServer
 from support.native_server import NativeServer
 

@@ -9,7 +9,7 @@ from models.streams import delta, stream
 from models.test_runs import configure
 
 from chainwright.activities.models.answers import LiveAnswer, fault_of, without_reasoning
-from chainwright.schemas.conversation import Message
+from chainwright.schemas.values import Message
 from support.builders import agent, calls, chain, chat, probe, reply_of, task, when
 from support.native_server import PROTOCOLS, events, framed
 

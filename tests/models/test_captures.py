@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from models.streams import calls_of, response
 
-from chainwright.schemas.conversation import Message
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
+from chainwright.schemas.values import Message
 
 WIRE = Path(__file__).parent / "wire"
 PARIS = "The capital of France is Paris."

@@ -12,9 +12,9 @@ from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import Attachment, Message
-from chainwright.schemas.tools import ToolSpec
-from chainwright.schemas.usage import Usage
+from chainwright.schemas.budget import Usage
+from chainwright.schemas.plan import ToolSpec
+from chainwright.schemas.values import Attachment, Message
 from support.builders import chain, chat, reply_of
 from support.claude_stand_in import ClaudeStandIn, path_without_claude
 from support.project import is_running, kill, until

@@ -7,14 +7,13 @@ import threading
 import pytest
 from models.streams import DONE, delta, event
 
+from chainwright.activities.calls.usage import Meter
 from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import Metering, ModelRequest
-from chainwright.activities.steps.pricing import Meter
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.budget import Budget
-from chainwright.schemas.conversation import Message
-from chainwright.schemas.usage import Usage
+from chainwright.schemas.budget import Budget, Usage
+from chainwright.schemas.values import Message
 from support.builders import chain, chat
 from support.claude_stand_in import ClaudeStandIn
 from support.native_server import PROTOCOLS, framed, pieces

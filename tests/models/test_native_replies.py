@@ -11,7 +11,7 @@ from chainwright.activities.models import protocols
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.schemas import limits
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
 from support.native_server import PROTOCOLS, events, framed, pieces
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)

@@ -10,8 +10,8 @@ from chainwright.activities.models.endpoints import find_endpoint
 from chainwright.activities.models.errors import ModelError
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import Attachment, FunctionCall, Message, ToolCall
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
+from chainwright.schemas.values import Attachment, FunctionCall, Message, ToolCall
 from support.native_server import PROTOCOLS, protocol_of
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)

@@ -13,7 +13,7 @@ from models.streams import delta, event, stream
 from chainwright.activities.models.backends import Backends
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import Message
+from chainwright.schemas.values import Message
 from support.project import until
 
 KEYS = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY"), "k")

@@ -7,8 +7,8 @@ import pytest
 from models.streams import delta, fragment, response, stream
 
 from chainwright.activities.models.names import wire_parameter
-from chainwright.schemas.conversation import Message
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
+from chainwright.schemas.values import Message
 from support.native_server import PROTOCOLS, NativeServer
 
 QUESTION = Message(role="user", content="Hi")

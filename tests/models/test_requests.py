@@ -11,8 +11,8 @@ from chainwright.activities.models.endpoints import find_endpoint
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.activities.models.names import wire_name
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import Attachment, FunctionCall, Message, ToolCall
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
+from chainwright.schemas.values import Attachment, FunctionCall, Message, ToolCall
 
 SAFE = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 

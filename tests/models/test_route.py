@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from chainwright.activities.models.labels import label_in_json, label_of, mentions_a_label
+from chainwright.activities.handlers.route import label_in_json, label_of, mentions_a_label
 from chainwright.schemas.budget import Budget
 from support.builders import chain, path_of, task, when
 from support.project import kill

@@ -8,9 +8,8 @@ import pytest
 from chainwright.activities.models.endpoints import find_endpoint
 from chainwright.activities.models.exchange import ModelRequest
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.conversation import Attachment, Message
-from chainwright.schemas.plan import Think
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import Think, ToolSpec
+from chainwright.schemas.values import Attachment, Message
 
 MODELS = {
     "chat": ("gpt-4.1", "gpt-5.4-mini", "gpt-6-astra"),

@@ -3,7 +3,7 @@ import json
 import pytest
 from models.streams import delta, fragment, response, stream
 
-from chainwright.schemas.conversation import Conversation, Message, NativeBlock, NativeTurn
+from chainwright.schemas.values import Conversation, Message, NativeBlock, NativeTurn
 from support.native_server import framed
 
 HI = Message(role="user", content="Hi")

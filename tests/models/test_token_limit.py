@@ -2,8 +2,8 @@
 
 import json
 
-from chainwright.activities.steps import tokens
-from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
+from chainwright.activities import tokens
+from chainwright.schemas.values import FunctionCall, Message, ToolCall
 from support.builders import agent, calls, reply_of
 
 SYSTEM, QUESTION = Message(role="system", content="s" * 40), Message(role="user", content="q" * 40)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from chainwright.runtime.span_content import MESSAGES_CHARS, TEXT_CHARS, shown, shown_messages, wants_content
-from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
+from chainwright.schemas.values import FunctionCall, Message, ToolCall
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from chainwright.runtime.conversations import Conversations
 from chainwright.runtime.store import DamagedValueError, Store, StoreUnavailableError
 from chainwright.schemas import UnavailableError
-from chainwright.schemas.conversation import Conversation, Message
+from chainwright.schemas.values import Conversation, Message
 
 HOLDER = """
 import asyncio, sys

@@ -8,7 +8,7 @@ from subprocess import PIPE
 import obstore
 import pytest
 
-from chainwright.activities.calls import claimed
+from chainwright.activities.once import claimed
 from chainwright.runtime import store_leases
 from chainwright.runtime.store import DamagedValueError, StoreUnavailableError
 from chainwright.runtime.store_errors import ClaimLostError

@@ -11,7 +11,8 @@ from temporalio.client import Client
 from temporalio.common import RawValue
 from temporalio.worker import Worker
 
-from chainwright.activities.assembly import Activities
+from chainwright.activities.definitions import Activities
+from chainwright.activities.services import Services
 from chainwright.runtime.encryption import KEYS_VARIABLE, Keyring, encrypted_parts, keyring
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
@@ -147,11 +148,11 @@ async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use
 async def test_a_call_that_reaches_a_worker_without_the_key_is_not_the_runs_failure(use, project, lacking):
     found = Project(project.root)
     use(lacking)
-    behind, unfit = await project.temporal(), Activities(found, load_settings(found), os.environ)
+    behind, unfit = await project.temporal(), Activities(Services(found, load_settings(found), os.environ))
     use(NEW, OLD)
-    fit = Activities(found, load_settings(found), os.environ)
+    fit = Activities(Services(found, load_settings(found), os.environ))
     for activities in (unfit, fit):
-        project._stack.push_async_callback(activities.aclose)
+        project._stack.push_async_callback(activities.services.aclose)
     project.model.script({"content": "Read."})
     deciding = {"workflows": WORKFLOWS, "workflow_runner": _WORKFLOW_RUNNER, "no_remote_activities": True}
 

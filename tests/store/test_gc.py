@@ -13,8 +13,8 @@ from chainwright.runtime.store import DamagedValueError, digest_of
 from chainwright.runtime.temporal import Target, connect
 from chainwright.runtime.tenants import move_in
 from chainwright.schemas import RefusedError, RunNotFoundError, UnavailableError
-from chainwright.schemas.asks import ATTESTED_NONCE, Signal
-from chainwright.schemas.conversation import Message
+from chainwright.schemas.asks import ATTESTED_NONCE, AnswerSignal
+from chainwright.schemas.values import Message
 from chainwright.starter.cleaning.sweep import GRACE_SECONDS, collect
 from support.builders import agent, calls, chain, chat, down, each, gated, outputs, probe, reply_of, said, task
 from support.command import Command
@@ -96,7 +96,7 @@ async def test_a_waiting_caller_keeps_its_ended_callees_its_ask_and_its_proofs(p
     project.write("workflows/item.json", chain(probe(tool="read", args={"bytes": "3000"})))
     old = await project.run(chain(task("only")), big("old"))
     run = await project.start(chain(each("item", goto="pay"), probe("pay")), [big("one")])
-    ask, signal = await project.ask(run), Signal(ask="a", action="approve", by="ana", nonce=f"{ATTESTED_NONCE}0")
+    ask, signal = await project.ask(run), AnswerSignal(ask="a", action="approve", by="ana", nonce=f"{ATTESTED_NONCE}0")
     await attest(open_store(), run, opened := datetime.now(UTC), signal)
 
     swept = await gc(old.id)

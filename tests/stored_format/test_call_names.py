@@ -7,7 +7,7 @@ import base64
 import hashlib
 import json
 
-from chainwright.activities.calls import name_of
+from chainwright.activities.once import stable_id
 from chainwright.runtime.summaries import summary_of
 from support.builders import agent, calls, chain, chat, each, probe, task
 
@@ -29,7 +29,7 @@ def stored_calls(project, key):
 
 
 def test_a_name_is_a_digest_of_its_parts():
-    assert name_of("run", "tâche", 0, None) == "2a5c5c23a5d815a5ca5f46798e963673"
+    assert stable_id("run", "tâche", 0, None) == "2a5c5c23a5d815a5ca5f46798e963673"
 
 
 async def test_a_side_effect_is_named_by_task_visit_and_attempt(project):

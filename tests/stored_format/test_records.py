@@ -13,65 +13,62 @@ import pytest
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from chainwright.activities.steps.requesting import RequestResult
-from chainwright.activities.steps.side_effects import ToolResult
+from chainwright.activities.calls.model import ModelCallResult
+from chainwright.activities.calls.side_effects import ToolCallResult
 from chainwright.activities.tasks.stages import StageResult
 from chainwright.runtime.conversations import Listing
 from chainwright.runtime.run_ids import UsedId
 from chainwright.runtime.tenants import Tenant
 from chainwright.schemas.asks import AskDetail
+from chainwright.schemas.budget import Usage
 from chainwright.schemas.contracts import (
-    Announcement,
-    Beginning,
-    Begun,
-    Closing,
-    Judgement,
-    Judging,
-    Outcome,
-    Resumption,
-    Summary,
+    AnswerCheck,
+    AnswerCheckResult,
+    RecordAskInput,
+    ResumePoint,
+    RunSummary,
+    StartInput,
+    StartResult,
+    StepResult,
+    WebhookInput,
 )
-from chainwright.schemas.conversation import FunctionCall, Message, ToolCall
-from chainwright.schemas.journal import Entry
-from chainwright.schemas.ledger import Page
 from chainwright.schemas.order import Order
-from chainwright.schemas.pin import Launch, Library, Pin
 from chainwright.schemas.plan import Plan
 from chainwright.schemas.simulation import Result
+from chainwright.schemas.stored import ChildConfig, JournalEntry, MapDelta, RunConfig, StartRequest
 from chainwright.schemas.task_contracts import Stage, StageOutcome, TaskBeginning, TaskBegun
-from chainwright.schemas.usage import Usage
-from chainwright.schemas.values import Handle
+from chainwright.schemas.values import FunctionCall, Handle, Message, ToolCall
 
 RECORDS = {
-    "announce_ask input": Announcement,
+    "announce_ask input": WebhookInput,
     "ask detail": AskDetail,
-    "begin_run input": Beginning,
-    "begin_run result": Begun,
+    "begin_run input": StartInput,
+    "begin_run result": StartResult,
     "begin_task input": TaskBeginning,
     "begin_task result": TaskBegun,
-    "child config": Library,
+    "child config": ChildConfig,
     "conversation": Listing,
-    "journal entry": Entry,
-    "judge_answer input": Judging,
-    "judge_answer result": Judgement,
-    "map delta": Page,
-    "memo": Summary,
+    "journal entry": JournalEntry,
+    "judge_answer input": AnswerCheck,
+    "judge_answer result": AnswerCheckResult,
+    "map delta": MapDelta,
+    "memo": RunSummary,
     "message": Message,
-    "model call result": RequestResult,
+    "model call result": ModelCallResult,
     "namespace": Tenant,
-    "pin": Pin,
+    "pin": RunConfig,
     "plan": Plan,
-    "record_ask input": Closing,
-    "resume point": Resumption,
+    "record_ask input": RecordAskInput,
+    "resume point": ResumePoint,
     "run id": UsedId,
     "simulation request": Order,
     "simulation result": Result,
     "stage call result": StageResult,
     "stage input": Stage,
     "stage result": StageOutcome,
-    "start request": Launch,
-    "step result": Outcome,
-    "tool call result": ToolResult,
+    "start request": StartRequest,
+    "step result": StepResult,
+    "tool call result": ToolCallResult,
 }
 GOLDEN = json.loads(Path(__file__).with_name("fields.json").read_text("utf-8"))
 REQUIRED = "(required)"
@@ -114,7 +111,7 @@ def test_a_new_field_has_a_default(record):
 
 
 def test_a_record_is_encoded_as_compact_json_in_field_order_without_defaults():
-    entry = Entry(
+    entry = JournalEntry(
         parent="ab12",
         task="pay",
         output=Handle(type="json", inline={"é": [1, 2.5]}),

@@ -1,6 +1,11 @@
 """Short ways to write a chain in a test."""
 
-from chainwright.compiler.formats import compile_definition
+from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.compile import compile_definition
+
+
+def compile_source(source, **options):
+    return compile_definition(source, HANDLERS, **options)
 
 
 def task(name, handler="noop", *branches, on_failure=None, **fields):
@@ -21,7 +26,7 @@ def counter(edge, goto="end", when="3"):
 
 
 def compiled(*tasks, strict=False, **fields):
-    return compile_definition({"id": "chain", "tasks": list(tasks), **fields}, strict=strict)
+    return compile_source({"id": "chain", "tasks": list(tasks), **fields}, strict=strict)
 
 
 def errors(result):

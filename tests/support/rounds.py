@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from chainwright.activities.simulation.apparatus import Apparatus
 from chainwright.activities.tasks.computing import Computation
 from chainwright.activities.tasks.orders import accepted
+from chainwright.schemas.formats.simulation_task import TaskRequest
 from chainwright.schemas.order import Order
-from chainwright.schemas.pin import Caller
 from chainwright.schemas.simulation import Result, result_digest
-from chainwright.schemas.task import TaskRequest
+from chainwright.schemas.stored import Caller
 
 
 def record(spec, inputs, experiment, number=1):

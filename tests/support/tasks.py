@@ -4,7 +4,7 @@ import json
 
 from jsonschema import Draft202012Validator
 
-from chainwright.schemas.task import json_schema
+from chainwright.schemas.formats.simulation_task import json_schema
 
 COOLING = "SCIENTIFIC_DISCOVERY"
 ENVELOPE = Draft202012Validator(json_schema()["$defs"]["envelope"], format_checker=Draft202012Validator.FORMAT_CHECKER)

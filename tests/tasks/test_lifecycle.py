@@ -6,7 +6,7 @@ import pytest
 from chainwright.runtime.store import Store
 from chainwright.runtime.values import Values
 from chainwright.schemas import RefusedError
-from chainwright.schemas.contracts import Summary
+from chainwright.schemas.contracts import RunSummary
 from chainwright.starter.evidence import envelope_of
 from chainwright.starter.launching import own_name
 from support.project import is_running, kill, until
@@ -48,7 +48,7 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project
     values, seen = Values(Store(project.store)), set()
     for run_id in (approved, cancelled, *others):
         await project.result(run_id)
-        for summary in map(Summary.model_validate, published((await project.histories(run_id))[0])):
+        for summary in map(RunSummary.model_validate, published((await project.histories(run_id))[0])):
             envelope = await envelope_of(values, summary, summary.simulation)
             ENVELOPE.validate(envelope)
             seen.add(envelope["status"])

@@ -13,7 +13,7 @@ from chainwright.compiler.suites import read_suite
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.schemas import InvalidChainError, RefusedError
-from chainwright.schemas.test import json_schema
+from chainwright.schemas.formats.chain_test import json_schema
 from chainwright.starter.testing.runner import load
 from support.builders import chain, task
 

@@ -6,7 +6,7 @@ import pytest
 
 from chainwright.activities.tools.toolbox import Toolbox, ToolError
 from chainwright.runtime.project import Project
-from chainwright.schemas.tools import ToolSpec
+from chainwright.schemas.plan import ToolSpec
 
 GREETER = "def register(manager):\n    manager.register_tool('run', lambda input, args: '''grüß\ndich''')\n"
 

@@ -2,9 +2,11 @@
 
 import importlib
 import inspect
+import json
 import re
+import subprocess
+import sys
 from enum import Enum
-from importlib.util import find_spec
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -12,7 +14,7 @@ from pydantic import BaseModel
 from chainwright import schemas
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.schemas.asks import Signal
+from chainwright.schemas.asks import AnswerSignal
 
 
 def surface(scratch):
@@ -57,11 +59,12 @@ def _members(name, thing):
 
 
 def _formats():
-    described = {"setting": Settings.model_json_schema(), "signal": Signal.model_json_schema()}
+    described = {"setting": Settings.model_json_schema(), "signal": AnswerSignal.model_json_schema()}
     described["record"] = schemas.RunRecord.model_json_schema()
     for name in ("chain", "kerf", "policy", "task", "test"):
-        if find_spec(module := f"chainwright.schemas.{name}"):
-            described[name] = importlib.import_module(module).json_schema()
+        described[name] = json.loads(
+            subprocess.check_output([Path(sys.executable).with_name("chainwright"), "schema", name])
+        )
     for name, schema in described.items():
         yield from _keys(f"{name} ", schema, schema)
 
@@ -86,8 +89,6 @@ def _keys(path, schema, document, within=()):
 
 
 def _routes(scratch):
-    if not find_spec("chainwright.starter.api"):
-        return
     from chainwright.starter.api.app import create_app
     from chainwright.starter.api.office import Office
 

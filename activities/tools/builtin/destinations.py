@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from ....compiler.policy_decisions import decide
 from ....compiler.policy_hosts import canonical_host, is_under
-from ....schemas.policy import FILE_NAME, WEB, Policy
+from ....schemas.formats.policy import FILE_NAME, WEB, Policy
 from .keys import Keys
 
 Reach = Literal["public", "private", "never"]

@@ -12,7 +12,7 @@ from ....runtime.settings import Settings
 from ....runtime.store import Store, StoreUnavailableError
 from ....runtime.variables import UnsetVariableError, expanded
 from ....schemas import limits
-from ...calls import name_of
+from ...once import stable_id
 from ..errors import NoAnswerError, ToolError
 from . import file_host
 from .file_host import Reply, Request
@@ -87,4 +87,4 @@ async def _ask(child: Child, request: Request) -> Reply:
 
 
 def _name(reading: Reading) -> str:
-    return f"read-{name_of(*reading)}"
+    return f"read-{stable_id(*reading)}"

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ....schemas.policy import BROWSE, FILES
+from ....schemas.formats.policy import BROWSE, FILES
 from ..errors import ToolError
 from ..typed import TypedTool
 from . import browse, files

@@ -12,8 +12,8 @@ from ....runtime.children import ChildPool, ChildStartError
 from ....runtime.project import Project
 from ....runtime.settings import Settings
 from ....runtime.store import Store
-from ....schemas.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, provider_named
-from ....schemas.tools import ToolSpec
+from ....schemas.formats.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, provider_named
+from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import ToolError, suggest
 from ..provider import Session, ToolListing

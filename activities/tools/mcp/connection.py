@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from ....runtime.secrets import mask_secrets
 from ....schemas import limits
-from ....schemas.tools import ToolSpec
+from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import ConnectionLostError, NoAnswerError, ToolError, describe
 from .address import Address, RefusedRequestError, RejectedInSessionError

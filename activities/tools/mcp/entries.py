@@ -11,8 +11,7 @@ from ....compiler.documents import Document, read_document
 from ....compiler.places import Position
 from ....runtime.variables import expanded, stray_reference
 from ....schemas import limits
-from ....schemas.errors import InvalidChainError
-from ....schemas.findings import Finding
+from ....schemas.errors import Finding, InvalidChainError
 
 FILE = "mcp.json"
 _SERVERS = "mcpServers"

@@ -8,7 +8,7 @@ from mcp import types
 
 from ....runtime.plain_json import NotJsonError, plain
 from ....runtime.secrets import mask_data
-from ....schemas.tools import ToolSpec
+from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import NoAnswerError, ToolError
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ....runtime.project import Project
 from ....runtime.variables import UnsetVariableError
-from ....schemas.findings import Finding
-from ....schemas.tools import ToolSpec
+from ....schemas.errors import Finding
+from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..arguments import converted, merged
 from ..errors import ConnectionLostError, MissingVariableError, ToolError

@@ -8,8 +8,8 @@ from typing import Any
 
 from ....runtime.service_settings import ServiceSettings
 from ....schemas import limits
+from ....schemas.plan import ToolSpec
 from ....schemas.text import clip
-from ....schemas.tools import ToolSpec
 from ..errors import ToolError, suggest
 from .description import Description, Schemas, UnusableError
 

@@ -1,0 +1,105 @@
+"""Runs a simulation task from a chain, for the `simulate` handler and for the `simulation` tool provider.
+
+The step runs twice: to give the workflow a simulation to run as its child, and to read how that child ended.
+"""
+
+import uuid
+from datetime import UTC, datetime
+from typing import Any
+
+from ...compiler.documents import document_of
+from ...compiler.tasks import compile_task
+from ...runtime.telemetry import trace_id
+from ...schemas.contracts import RunSimulation, SimulationStart
+from ...schemas.errors import InvalidChainError, RefusedError
+from ...schemas.order import Order
+from ...schemas.plan import ToolName, ToolSpec
+from ...schemas.simulation import Result
+from ...schemas.values import Value
+from ..context import StepContext
+from ..errors import WorkerNotReadyError
+from ..once import stable_id
+from ..simulation.laboratory import AdapterListing
+from ..tasks.orders import accepted
+from ..tools.errors import ToolError
+
+SIMULATION_PROVIDER = "simulation"
+
+
+def simulation_tools(listing: AdapterListing) -> list[ToolSpec]:
+    """Return one tool for each adapter."""
+    return [
+        ToolSpec(
+            provider=SIMULATION_PROVIDER,
+            name=adapter.domain.lower(),
+            description=f"{adapter.description} Gives a status and outputs: {', '.join(adapter.outputs)}.".strip(),
+            parameters=adapter.input_schema,
+            # The task itself keeps an adapter that acts on the world from running twice.
+            repeatable=True,
+        )
+        for adapter in sorted(listing.adapters, key=lambda adapter: adapter.domain)
+    ]
+
+
+async def call_simulation(ctx: StepContext, tool: ToolName, inputs: Any, key: str) -> Value | ToolError | RunSimulation:
+    """Run a simulation as a tool call."""
+    request = {"objective": f"A call of {tool} in {ctx.step.task}", "domain": tool.name.upper(), "inputs": inputs}
+    try:
+        result = await run_simulation(ctx, request, stable_id(key, ctx.step.number))
+    except RefusedError as error:
+        return ToolError(str(error))
+    return result if isinstance(result, RunSimulation) else Value("json", result)
+
+
+async def run_simulation(ctx: StepContext, request: Any, key: str) -> dict[str, Any] | RunSimulation:
+    """Return the simulation's result, once it has run. Raises `RefusedError` if the request is not valid."""
+    values = ctx.values
+    if ctx.step.child is None:
+        order = await _accept(ctx, request, key)
+        start = SimulationStart(
+            name=order.request.domain, order=await values.save_record(order), store=values.store.id, key=key
+        )
+        return RunSimulation(start)
+    if (described := await ctx.services.activity.describe(ctx.step.child)) is None:
+        raise WorkerNotReadyError(f"cannot read how the task {ctx.step.child} ended: Temporal does not have it")
+    _, summary = described
+    progress = summary.simulation
+    results, notes, warnings = [], [], []
+    if progress:
+        ctx.seconds += progress.seconds
+        results = [await values.load_record(Result, each) for each in progress.results]
+        notes = [] if progress.reported is None else list(results[progress.reported].notes)
+        warnings = (await values.load_record(Order, progress.order)).warnings
+    for text in (*warnings, *notes):
+        ctx.warn(f'the simulation of "{ctx.step.task}": {text}')
+    return {
+        "status": summary.status.value,
+        "outputs": (await values.load(summary.output)).data if summary.output else {},
+        "reason": summary.failure.message if summary.failure else progress.timeline[-1].reason if progress else "",
+        "notes": notes,
+        "warnings": warnings,
+        "result_references": [result.id for result in results],
+    }
+
+
+async def _accept(ctx: StepContext, data: Any, key: str) -> Order:
+    try:
+        compiled = compile_task(document_of(data, "request"))
+        request = compiled.require()
+    except InvalidChainError as error:
+        raise RefusedError("; ".join(each.message for each in error.findings if each.severity == "error")) from None
+    task_id = str(uuid.UUID(key, version=4))
+    draft = Order(
+        request=request,
+        caller=ctx.pin.caller,
+        task_id=task_id,
+        trace_id=trace_id(),
+        created_at=datetime.now(UTC),
+        format_warnings=tuple(each.message for each in compiled.findings),
+    )
+    order = await accepted(ctx.services.adapters, draft)
+    if ctx.time_left is None or ctx.time_left * 1000 >= order.runtime_ms:
+        return order
+    # The chain's timeout is working time too, so it can only shorten the task's budget.
+    budget = request.resource_budget.model_copy(update={"max_runtime_ms": max(round(ctx.time_left * 1000), 50)})
+    return order.replace(request=order.request.model_copy(update={"resource_budget": budget}))

@@ -1,0 +1,79 @@
+"""Counts the tokens and cost of model requests, and checks that a cost limit can be enforced."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ...compiler.chain.resolve import PinError
+from ...schemas.budget import Usage
+from ...schemas.plan import Plan
+from ...schemas.stored import ModelChoice
+from .. import tokens
+from ..models.errors import ModelError
+from ..models.exchange import Metering, ModelReply, ModelRequest
+
+if TYPE_CHECKING:
+    from ..models.backends import Backends
+
+_BYTES_PER_TOKEN = 4
+
+
+@dataclass
+class Meter:
+    """Sends one request to its candidates, and sums their tokens and cost: as reported, or else as estimated."""
+
+    models: "Backends"
+    request: ModelRequest
+    used: Usage = Usage()  # noqa: RUF009 - immutable
+
+    async def complete(self, provider: str, model: str, on_text: Callable[[str], None] | None) -> ModelReply:
+        metering = Metering()
+        try:
+            reply = await self.models.complete(provider, replace(self.request, model=model), on_text, metering)
+        except (ModelError, TimeoutError, asyncio.CancelledError) as error:
+            # A server that refused the request bills nothing. One that stopped responding may have done the work.
+            refused = isinstance(error, ModelError) and not error.broke_off
+            if metering.received_bytes or metering.usage.tokens or metering.cost or not refused:
+                self._add(self._estimated(provider, model, metering))
+            raise
+        unreported = metering.received_bytes and not reply.usage.tokens
+        self._add(self._estimated(provider, model, metering) if unreported else reply.usage)
+        return reply
+
+    def add_lost(self, provider: str, model: str, times: int) -> None:
+        """Count the prompt for each time that the request was in flight when its worker died."""
+        for _ in range(times):
+            self._add(self._estimated(provider, model, Metering()))
+
+    def _estimated(self, provider: str, model: str, metering: Metering) -> Usage:
+        sent = metering.input_tokens or tokens.count_request(self.request.messages, self.request.tools)
+        # A count from the start of a stream that then broke is too low.
+        written = max(metering.output_tokens, metering.received_bytes // _BYTES_PER_TOKEN)
+        return self.models.priced(provider, model, replace(metering, input_tokens=sent, output_tokens=written))
+
+    def _add(self, usage: Usage) -> None:
+        self.used += usage.replace(model_calls=0)
+
+
+def is_priced(models: "Backends", provider: str, model: str) -> bool:
+    return models.cost(provider, model, 1, 1) is not None
+
+
+def require_prices(models: "Backends", plan: Plan, choices: Mapping[str, ModelChoice]) -> None:
+    """Raise `PinError` unless each model and each provider of every task is in some pair that has a price."""
+    for task in plan.tasks:
+        if (choice := choices.get(task.id)) is None:
+            continue
+        names = (*choice.models, *filter(None, [task.model.retry.fallback_model]))
+        pairs = [(provider, model) for model in names for provider in choice.providers]
+        priced = [pair for pair in pairs if is_priced(models, *pair)]
+        for provider, model in pairs:
+            if all(provider != each for each, _ in priced) or all(model != each for _, each in priced):
+                name = json.dumps(f"{provider}/{model}", ensure_ascii=False)
+                raise PinError(
+                    task.id,
+                    f"a cost limit cannot hold, since no price is known for {name}; limit tokens instead, or add "
+                    f"[prices.{name}] to chainwright.toml, with input and output in US dollars for a million tokens",
+                )

@@ -1,0 +1,135 @@
+"""Prepares the child workflows of a `call` or a `map`, and reads how each one ended."""
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+
+from ..runtime.map_state import MapState
+from ..schemas import limits
+from ..schemas.budget import Budget, Usage, limits_of
+from ..schemas.contracts import ChildStart, Failure
+from ..schemas.plan import CallSite, ChildSpec
+from ..schemas.record import Status
+from ..schemas.stored import ChildConfig, MapItem, ParentLink, StartRequest
+from ..schemas.values import Value
+from .context import StepContext
+from .errors import WorkerNotReadyError
+from .map_scheduling import ItemStart
+from .once import stable_id
+from .resume import ResumeRules
+
+_ERROR_CHARS = 2_000
+
+
+async def prepare_starts(
+    ctx: StepContext, state: MapState, spec: ChildSpec, due: Sequence[ItemStart]
+) -> tuple[ChildStart, ...]:
+    """Mark these items as running, and return what the workflow needs to start them."""
+    shared = await ctx.services.child_config(ctx.pin.library or "")
+    starts = []
+    for index, share, has_all in due:
+        item = _same_or_new_child(ctx, state, index).replace(
+            state="running",
+            attempt=ctx.step.number,
+            share=share,
+            has_all=has_all,
+            error=None,
+            prospect=None,
+            blocked=False,
+        )
+        state.update(item)
+        starts.append(_child_start(ctx, state, spec, shared, item))
+    return tuple(await asyncio.gather(*starts))
+
+
+def _same_or_new_child(ctx: StepContext, state: MapState, index: int) -> MapItem:
+    """Return the item to run. `retry_on_failure` starts a failed child anew, unless it has made a side effect."""
+    number, earlier = ctx.step.number, state.items.get(index)
+    is_retry = earlier and earlier.state == "failed" and not earlier.has_effects and number <= ctx.task.retries
+    if earlier and not is_retry and earlier.prospect != "anew":
+        return earlier
+    # The id is random, so that after a Reset it cannot collide with the child of the abandoned execution.
+    suffix = f".{secrets.token_hex(4)}" if state.inputs is None else f".{index}-{secrets.token_hex(3)}"
+    parent = ctx.services.activity.workflow_id
+    stem = parent.encode()[: limits.RUN_ID_BYTES - 32].decode(errors="ignore")
+    # Deep in a tree the parent's id is cut, and many children then have the same stem.
+    unique = secrets.token_hex(8) if stem != parent else ""
+    key = stable_id(ctx.run.key, *ctx.visit, number, index)
+    return MapItem(index=index, state="running", run=stem + suffix + unique, key=key)
+
+
+async def _child_start(
+    ctx: StepContext, state: MapState, spec: ChildSpec, shared: ChildConfig, item: MapItem
+) -> ChildStart:
+    label = ctx.task.id if state.inputs is None else f"{ctx.task.id}: item {item.index}"
+    start = ChildStart(id=item.run, label=label, chain=spec.workflow[: limits.CHAIN_NAME_CHARS])
+    # A child counts its usage from its first call, and the share is for what it does from now on.
+    budget = Budget.model_validate(
+        {name: share + getattr(item.usage, name) for name, share in limits_of(item.share).items()}
+    )
+    if item.resume:
+        return start.replace(resume=item.resume, budget=budget)
+    given = state.given.input if state.inputs is None else await ctx.values.save(Value.of(state.inputs[item.index]))
+    link = ParentLink(
+        key=item.key,
+        lineage=stable_id(ctx.run.lineage or ctx.run.key, *ctx.visit, item.index),
+        started=ctx.run.started,
+        library=ctx.pin.library or "",
+        depth=ctx.pin.depth + 1,
+        site=CallSite(plan=ctx.pin.plan, task=ctx.task.id),
+    )
+    request = StartRequest(
+        plan=shared.plans[spec.workflow],
+        input=given,
+        caller=ctx.pin.caller,
+        vars=state.given.vars,
+        model=shared.model,
+        max_steps=shared.max_steps,
+        policy=ctx.pin.policy,
+        budget=budget,
+        kin=link,
+    )
+    return start.replace(launch=await ctx.values.save_record(request))
+
+
+async def read_ending(ctx: StepContext, item: MapItem, we_cancelled: bool) -> tuple[MapItem, Failure | None]:
+    """Return the item as its child ended, and the child's failure.
+
+    This reads the child's memo, which has a summary however the child ended, and keeps it out of the parent's history.
+    """
+    execution, summary = await ctx.services.activity.describe(item.run) or (None, None)
+    if summary is None or execution == item.execution:
+        # The child was never started, or it ended so long ago that Temporal has dropped it.
+        if we_cancelled:
+            return item.replace(state="cancelled"), None
+        return item.replace(state="failed", error="Temporal does not have the run"), None
+    if not summary.status.finished:
+        raise WorkerNotReadyError(f"the run {item.run} has been started again, and has yet to end")
+    # A child that started again under its key has read its earlier calls from the store, and counted them again.
+    usage = Usage(**{name: max(used, getattr(item.usage, name)) for name, used in summary.usage})
+    failure, rules = summary.failure, ResumeRules(ctx.values, ctx.services.handlers)
+    unknown = _shortened(failure.message) if failure and failure.kind == "outcome_unknown" else None
+    item = item.replace(usage=usage, execution=execution, unknown=unknown)
+    for warning in summary.warnings:
+        ctx.warn(f'in "{summary.chain}": {warning}')
+    if summary.status is Status.COMPLETED:
+        return item.replace(state="done", output=summary.output, resume=None), None
+    resume = await rules.resume_point(summary)
+    item = item.replace(resume=resume, prospect=None if resume else await rules.restart_policy(summary))
+    if failure and failure.limit:
+        return item.replace(state="starved", limit=failure.limit), failure
+    if we_cancelled and summary.status is Status.CANCELLED and (failure is None or unknown):
+        return item.replace(state="cancelled"), failure
+    failed = item.replace(
+        state="failed",
+        error=_shortened(failure.message) if failure else "it was cancelled",
+        blocked=summary.status is Status.BLOCKED,
+        has_effects=bool(unknown) or await rules.has_side_effects(summary),
+    )
+    return failed, failure
+
+
+def _shortened(error: str) -> str:
+    """Cut the middle out of a long error. Each parent puts its own words first, so the cause is at the end."""
+    half = _ERROR_CHARS // 2
+    return error if len(error) <= _ERROR_CHARS else f"{error[:half]} … {error[-half:]}"

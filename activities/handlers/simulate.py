@@ -1,0 +1,56 @@
+"""The `simulate` handler: runs its input as a simulation task, in a child workflow."""
+
+from typing import Any
+
+from ...compiler.documents import parse_json
+from ...compiler.handlers import JSON
+from ...schemas.contracts import RunSimulation
+from ...schemas.errors import RefusedError
+from ...schemas.values import Handle, Value
+from ..calls.simulation import run_simulation
+from ..context import Done, StepContext
+from ..errors import AttemptError, StopError
+from ..once import stable_id
+from .base import Handler
+
+
+async def simulate(ctx: StepContext) -> Done | RunSimulation:
+    fixed = ctx.task.request
+    request = (await (ctx.input() if fixed else ctx.input("json", "any"))).data
+    try:
+        request = _with_inputs(fixed, request) if fixed else request
+        result = await run_simulation(ctx, request, stable_id(ctx.run.key, *ctx.visit, ctx.step.number))
+    except RefusedError as error:
+        raise AttemptError(f"its input is not a task that can be run: {error}") from None
+    if isinstance(result, RunSimulation):
+        return result
+    status, error = result["status"].lower(), None
+    if status != "completed":
+        why = f"its simulation ended as {result['status']}: {result['reason']}"
+        error = StopError(why, "blocked") if status == "blocked" else AttemptError(why, final=True)
+    return Done(await ctx.values.save(Value("json", result)), status, unless_routed=error)
+
+
+def _with_inputs(request: dict[str, Any], given: Any) -> dict[str, Any]:
+    if given is None or isinstance(given, str):
+        given = parse_json(given, "the input") if given and given.strip() else {}
+    if not isinstance(given, dict):
+        raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
+    return {**request, "inputs": {**request.get("inputs", {}), **given}}
+
+
+async def _use_result(ctx: StepContext, result: Handle) -> Done:
+    return Done(result, "completed")
+
+
+SIMULATE = Handler(
+    name="simulate",
+    run=simulate,
+    accepts=JSON,
+    output=JSON,
+    evals=("completed", "failed", "blocked", "cancelled"),
+    success_eval="completed",
+    eval_field="status",
+    side_effect="whatever the simulation's adapter does",
+    use_result=_use_result,
+)

@@ -1,0 +1,217 @@
+"""The rules for resuming a run that has ended, used by `retry` and by a parent that runs a child workflow again.
+
+No rule lets a side effect be repeated. `side_effects` tells from the journal which ones a run has made.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..compiler.handlers import Handlers
+from ..runtime.journal import Journal
+from ..runtime.values import Values
+from ..schemas.contracts import ResumePoint, RunSummary, StepInput, TaskOptions, WorkflowState
+from ..schemas.plan import Plan, Task, ToolSpec
+from ..schemas.record import Status
+from ..schemas.stored import ChildConfig, JournalEntry, RestartPolicy, RunConfig
+
+# These end a run between two activities, or in one that can simply run again.
+_INTERRUPTIONS = ("budget", "step_limit", "setup", "store", "internal")
+_MODELS_CALLS = "the model's tool calls"
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """The earlier attempt that a retry would have to go back to."""
+
+    entry: JournalEntry
+    obstacle: str | None = None
+    """The calls since then that forbid going back: they would be repeated, or may have undone earlier work."""
+    fork_from: str | None = None
+    """The task from which a fork would do what a retry cannot."""
+
+
+@dataclass(frozen=True)
+class ResumeRules:
+    """Decides from a run's summary and journal whether it can resume, and where."""
+
+    values: Values
+    handlers: Handlers
+
+    async def resume_point(self, summary: RunSummary) -> str | None:
+        """Store a `ResumePoint` and return its digest, or `None` if resuming would only fail in the same way."""
+        if summary.position is None:
+            return summary.resume
+        state = summary.position.replace(steps=0, waiting=(), refusals=())
+        attempt, kind = state.attempt, summary.failure and summary.failure.kind
+        paused = any(ask.request.kind == "failure" for ask in summary.waiting)
+        if not paused and summary.status is Status.CANCELLED:
+            # A simulation that the run was waiting for was cancelled with it, and has no result.
+            return await self._save(state.replace(attempt=attempt.replace(child=None)))
+        if not paused and kind in _INTERRUPTIONS:
+            return await self._save(state)
+
+        pin = await self.values.load_record(RunConfig, attempt.run.pin)
+        retries = {task.id: task.retries for task in (await self.values.load_record(Plan, pin.plan)).tasks}
+        # A person may answer differently next time. The policy cannot, because it is pinned.
+        was_asked = kind == "blocked" and bool(attempt.approval or attempt.ledger or attempt.child)
+        may_succeed = kind == "task" and self.handlers[state.task.handler].succeeds
+        if paused or was_asked or may_succeed or kind == "outcome_unknown":
+            # The number is above the author's own retries, which is how a `map` recognises an operator's retry.
+            number = max(attempt.number, retries[attempt.task]) + 1
+            return await self._save(state.replace(attempt=attempt.next(attempt.partial).replace(number=number)))
+
+        if (rewind := await self.rewind(summary)) is None or rewind.obstacle:
+            return None
+        entry, task = rewind.entry, rewind.entry.task or ""
+        number = max(entry.attempt, retries[task]) + 1
+        # The options and the input are placeholders. The worker fills them in, because the input may need a template.
+        again = StepInput(
+            run=attempt.run,
+            journal=attempt.journal,
+            task=task,
+            input=attempt.input,
+            number=number,
+            asks=attempt.asks,
+            ledger=entry.ledger,
+        )
+        return await self._save(state.replace(task=TaskOptions(id=task, handler="noop"), attempt=again), entry.parent)
+
+    async def rewind(self, summary: RunSummary) -> Rewind | None:
+        """Return the earlier attempt that caused the run's end, if there is one."""
+        state, kind = summary.position, summary.failure and summary.failure.kind
+        if state is None or kind not in (None, "task", "chain"):
+            return None
+        attempt, journal = state.attempt, Journal(self.values)
+        entries = [entry for _, entry in await journal.effective_entries(attempt.journal, inherited=False)]
+        last = entries[-1]
+        # A model's reply that matched no branch may be different next time.
+        if kind == "chain" and last.task == attempt.task and last.output and not last.next and state.task.uses_model:
+            return Rewind(last)
+        if (index := _cause(entries, routed=not self.handlers[state.task.handler].succeeds)) is None:
+            return None
+        pin = await self.values.load_record(RunConfig, attempt.run.pin)
+        cause, since = entries[index], entries[index + 1 :]
+        obstacle = await self.side_effects(pin, since)
+        earlier = [entry for entry in entries[:index] if entry.usage.tool_calls and entry.output]
+        acting = [entry for entry in earlier if await self.side_effects(pin, [entry])]
+        # A tool that undoes something is often idempotent. So every tool counts where there may have been work to
+        # undo, which for a child workflow includes its parent's.
+        if not obstacle and (acting or (summary.failure and (earlier or summary.parent))):
+            obstacle = next((f'a tool in "{entry.task}"' for entry in since if entry.usage.tool_calls), None)
+        return Rewind(cause, obstacle, (acting or earlier or [cause])[0].task)
+
+    async def restart_policy(self, summary: RunSummary) -> RestartPolicy | None:
+        """Decide about a child that cannot resume. It starts anew only if that repeats no side effect, ask or child."""
+        if summary.position is None:
+            return None
+        entries = await self._entries(summary.position)
+        # With its stored calls replayed, a person can still lead it elsewhere. A simulation may have asked one too.
+        if any(entry.ask or (entry.child and not entry.ledger) for entry in entries):
+            return None
+        if any(entry.ledger for entry in entries) or await self.has_side_effects(summary):
+            return "none"
+        return "anew" if summary.usage.model_calls or summary.usage.tool_calls else "none"
+
+    async def has_side_effects(self, summary: RunSummary) -> bool:
+        """Return whether a run that has ended may have made a side effect."""
+        if (state := summary.position) is None:
+            # It never started, or it was terminated and left no record of how far it came.
+            return summary.pin is not None
+        pin = await self.values.load_record(RunConfig, state.attempt.run.pin)
+        return (
+            state.attempt.usage.tool_calls > 0 or await self.side_effects(pin, await self._entries(state)) is not None
+        )
+
+    async def side_effects(self, pin: RunConfig, entries: Iterable[JournalEntry]) -> str | None:
+        """Describe the side effects of these entries, as in `crm.refund in "pay" (2 times)`."""
+        tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
+        found: Counter[str] = Counter()
+        for entry in entries:
+            if (task := tasks.get(entry.task or "")) and not entry.ask:
+                names = Counter(f'{name} in "{task.id}"' for name in await self._of_attempt(pin, task, entry))
+                found = found | names if task.callee else found + names
+        named = [name if count == 1 else f"{name} ({count:,} times)" for name, count in found.items()]
+        more = [f"{len(named) - _MOST_NAMED:,} more"] if len(named) > _MOST_NAMED else []
+        return ", ".join([*named[:_MOST_NAMED], *more]) or None
+
+    async def _of_attempt(self, pin: RunConfig, task: Task, entry: JournalEntry) -> list[str]:
+        handler = self.handlers[task.handler]
+        if task.callee:
+            return await self._of_children(pin, task.callee.workflow, used_tools=entry.usage.tool_calls > 0)
+        if handler.side_effect:
+            return [handler.side_effect]
+        if not entry.usage.tool_calls:
+            return []
+        if task.steps:
+            return [step.tool for step in task.steps if step.tool in pin.step_effects]
+        if task.tool is not None:
+            return [str(task.tool)] if _calls_side_effect(pin.tools, task) else []
+        if entry.output is None or entry.output.type != "chat_history":
+            return [_MODELS_CALLS] if _may_have_side_effect(pin.tools, "") else []
+        messages = (await self.values.load(entry.output)).data.messages
+        # A chat that answered calls has put its own reply after them.
+        before = messages[:-1] if handler.uses_model and entry.error is None else messages
+        calls = next((message.calls for message in reversed(before) if message.calls), ())
+        return [call.function.name for call in calls if _may_have_side_effect(pin.tools, call.function.name)]
+
+    async def _of_children(self, pin: RunConfig, workflow: str, *, used_tools: bool) -> list[str]:
+        """Name the side effects that the children's plans allow. A map can have too many journals to read them all."""
+        shared = await self.values.load_record(ChildConfig, pin.library or "")
+        unsafe = {tool.provider for tool in shared.tools if not tool.repeatable}
+        unsafe |= {"*"} if unsafe.intersection(shared.own_providers) else set()
+        found, reached = [], [workflow]
+        for name in reached:
+            plan = await self.values.load_record(Plan, shared.plans[name])
+            offered = any(unsafe.intersection(task.scope.selection or ()) for task in plan.tasks)
+            for task in plan.tasks:
+                handler = self.handlers[task.handler]
+                if task.callee and task.callee.workflow not in reached:
+                    reached.append(task.callee.workflow)
+                elif handler.side_effect:
+                    found.append(f'{handler.side_effect} through "{name}"')
+                elif used_tools and task.steps:
+                    found += [
+                        f'{step.tool} through "{name}"' for step in task.steps if step.tool in shared.step_effects
+                    ]
+                elif used_tools and _calls_side_effect(shared.tools, task):
+                    found.append(f'{task.tool} through "{name}"')
+                elif used_tools and offered and (handler.activity == "tool_calls" or task.scope.selection):
+                    found.append(f'{_MODELS_CALLS} through "{name}"')
+        return list(dict.fromkeys(found))
+
+    async def _entries(self, state: WorkflowState) -> list[JournalEntry]:
+        return [entry for _, entry in await Journal(self.values).entries(state.attempt.journal)]
+
+    async def _save(self, state: WorkflowState, rewind: str | None = None) -> str:
+        return await self.values.save_record(ResumePoint(position=state, rewind=rewind))
+
+
+def _cause(entries: list[JournalEntry], *, routed: bool) -> int | None:
+    """Return the index of the last map that collected errors or, with `routed`, of the last routed failure."""
+    later: set[str | None] = set()
+    found = None
+    for index in reversed(range(len(entries))):
+        if (entry := entries[index]).output is None:
+            continue
+        # A visit does not count if a later one to the same task has superseded it.
+        wanted = entry.task not in later and (entry.failed_items > 0 or (routed and entry.error is not None))
+        # In a series of failures, the later ones came from handling the first.
+        if found is not None and not (wanted and entry.error and entries[found].error):
+            break
+        found = index if wanted else None
+        later.add(entry.task)
+    return found
+
+
+def _calls_side_effect(tools: Sequence[ToolSpec], task: Task) -> bool:
+    """Return whether this is a `tools` task whose tool is not known to be repeatable."""
+    if task.tool is None:
+        return False
+    return _may_have_side_effect(tools, str(task.tool)) or all(tool.provider != task.tool.provider for tool in tools)
+
+
+def _may_have_side_effect(tools: Sequence[ToolSpec], name: str) -> bool:
+    """Return whether any tool that this name can mean is not repeatable. An empty name means every tool."""
+    return any(not tool.repeatable and name in ("", tool.qualified, tool.provider, tool.name) for tool in tools)

@@ -1,0 +1,96 @@
+"""The long-lived objects that all activities of one worker share."""
+
+from collections.abc import Mapping
+
+from cachetools import LRUCache
+from temporalio import activity
+from temporalio.service import RPCError, RPCStatusCode
+
+from ..runtime.journal import Journal
+from ..runtime.map_state import MapStates
+from ..runtime.project import Project
+from ..runtime.settings import Settings
+from ..runtime.store import Store
+from ..runtime.summaries import summary_of
+from ..runtime.temporal import RPC_TIMEOUT
+from ..runtime.values import Values
+from ..schemas.contracts import RunRef, RunSummary
+from ..schemas.plan import Plan
+from ..schemas.stored import ChildConfig, RunConfig
+from .errors import WorkerNotReadyError
+from .handlers import HANDLERS
+from .kerf.tool_chains import ToolChains
+from .loaded_run import LoadedRun
+from .models.backends import Backends
+from .renderer import Renderer
+from .simulation.laboratory import Laboratory
+from .tools.toolbox import Toolbox
+
+_CACHED_RUNS = 256
+
+
+class CurrentActivity:
+    """All that a step needs from Temporal. Handlers get it from here, so that importing them does not load the SDK."""
+
+    @property
+    def workflow_id(self) -> str:
+        return activity.info().workflow_id or ""
+
+    @property
+    def is_first_try(self) -> bool:
+        return activity.info().attempt == 1
+
+    async def describe(self, workflow_id: str) -> tuple[str, RunSummary] | None:
+        """Return the Temporal run id and the summary of a workflow's latest execution, if Temporal has one."""
+        try:
+            description = await activity.client().get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                return None
+            raise WorkerNotReadyError(f"cannot read how the run {workflow_id} ended: {error}") from None
+        return description.run_id, summary_of(description)
+
+
+class Services:
+    """The store, the model client, the tools and the other services. Chain tests replace the optional ones."""
+
+    def __init__(
+        self,
+        project: Project,
+        settings: Settings,
+        environ: Mapping[str, str],
+        *,
+        models: Backends | None = None,
+        tools: Toolbox | None = None,
+        tool_chains: ToolChains | None = None,
+    ) -> None:
+        self.project = project
+        self.settings = settings
+        self.environ = environ
+        self.handlers = HANDLERS
+        self.activity = CurrentActivity()
+        self.values = Values(Store.of(project, settings))
+        self.journal = Journal(self.values)
+        self.map_states = MapStates(self.values)
+        self.renderer = Renderer()
+        self.models = models or Backends(settings, environ, root=project.root)
+        self.tools = tools or Toolbox(project, settings, environ, self.values.store)
+        self.tool_chains = tool_chains or ToolChains(project)
+        self.adapters = Laboratory(project)
+        self._runs: LRUCache[str, LoadedRun] = LRUCache(_CACHED_RUNS)
+        self._child_configs: LRUCache[str, ChildConfig] = LRUCache(_CACHED_RUNS)
+
+    async def load_run(self, run: RunRef) -> LoadedRun:
+        if (loaded := self._runs.get(run.pin)) is None:
+            pin = await self.values.load_record(RunConfig, run.pin)
+            loaded = self._runs[run.pin] = LoadedRun(pin, await self.values.load_record(Plan, pin.plan))
+        return loaded
+
+    async def child_config(self, digest: str) -> ChildConfig:
+        if (config := self._child_configs.get(digest)) is None:
+            config = self._child_configs[digest] = await self.values.load_record(ChildConfig, digest)
+        return config
+
+    async def aclose(self) -> None:
+        for service in (self.tools, self.tool_chains, self.adapters, self.renderer, self.models):
+            await service.aclose()

@@ -1,1 +1,0 @@
-"""What each handler does, and how a step leads to the next."""

@@ -1,0 +1,114 @@
+"""Draws a plan as a Mermaid flowchart."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ...schemas.plan import END, Branch, Plan, Task
+from ..findings import printable, shortened
+from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, Handlers, HandlerSpec
+
+_FINISH = "finish"
+_SIGNS = "→≥≤…·×"  # noqa: RUF001
+_GREEN = "stroke:#1a7f37,stroke-width:3px"
+_STYLES = {"visited": _GREEN, "failed": "stroke:#cf222e,stroke-width:3px", "current": "stroke:#bf8700,stroke-width:3px"}
+
+Exit = int | Literal["on failure", "on denied"]
+"""An exit of a task: the index of a branch (0 for a task that has none), `on_failure` or `on_denied`."""
+
+
+@dataclass(frozen=True)
+class Arrow:
+    task: str
+    exit: Exit
+    label: str
+    """Empty for a task's only branch."""
+    target: str | None
+    """`None` is the end."""
+
+
+@dataclass(frozen=True)
+class RunPath:
+    """The path that a run took through its plan."""
+
+    exits: Counter[tuple[str, Exit]] = field(default_factory=Counter)
+    tasks: tuple[str, ...] = ()
+    """The tasks that it visited, in the order of their first visits."""
+    stop: tuple[str, Literal["failed", "current"]] | None = None
+    """The task at which it failed or now is, unless it has completed."""
+
+
+def mermaid(plan: Plan, handlers: Handlers, path: RunPath | None = None) -> str:
+    """Return the flowchart, with a run's path highlighted. Nodes are numbered, since a task's id could be syntax."""
+    nodes = {task.id: f"t{index}" for index, task in enumerate(plan.tasks)}
+    all_arrows = list(arrows(plan, handlers))
+    counts = [path.exits[arrow.task, arrow.exit] if path else 0 for arrow in all_arrows]
+    lines = ['start(["start"])', *(nodes[task.id] + _box(task, handlers[task.handler]) for task in plan.tasks)]
+    if any(arrow.target is None for arrow in all_arrows):
+        lines.append(f'{_FINISH}(["end"])')
+    # A fork begins at a later task.
+    lines.append(f"start {'==>' if path else '-->'} {nodes[path.tasks[0]] if path and path.tasks else 't0'}")
+    for arrow, count in zip(all_arrows, counts, strict=True):
+        lines.append(f"{nodes[arrow.task]} {_line(arrow, count)} {nodes[arrow.target] if arrow.target else _FINISH}")
+    if path:
+        taken = [0, *(number for number, count in enumerate(counts, 1) if count)]
+        lines.append(f"linkStyle {','.join(map(str, taken))} {_GREEN}")
+        marks = dict.fromkeys(path.tasks, "visited") | dict([path.stop] if path.stop else [])
+        for mark, style in _STYLES.items():
+            if marked := [nodes[task] for task, its in marks.items() if its == mark]:
+                lines += [f"classDef {mark} {style}", f"class {','.join(marked)} {mark}"]
+    return "flowchart TD\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def arrows(plan: Plan, handlers: Handlers) -> Iterator[Arrow]:
+    """Yield an arrow for every exit of every task."""
+    for task in plan.tasks:
+        if handlers[task.handler].succeeds:
+            for index, branch in enumerate(task.branches or [Branch(operator="default")]):
+                is_sole = branch.operator == "default" and len(task.branches) <= 1
+                yield Arrow(task.id, index, "" if is_sole else _condition(branch), branch.goto)
+        if task.on_failure:
+            yield Arrow(task.id, "on failure", "on failure", task.on_failure)
+        if task.on_denied:
+            yield Arrow(task.id, "on denied", "on denied", None if task.on_denied == END else task.on_denied)
+
+
+def _box(task: Task, handler: HandlerSpec) -> str:
+    label = f'"{_text(task.id)}<br>{_text(shortened(handler.label(task) if handler.label else task.handler))}"'
+    if task.callee:
+        return f"[[{label}]]"
+    return f"{{{{{label}}}}}" if handler.needs_labels else f"[{label}]"
+
+
+def _line(arrow: Arrow, count: int) -> str:
+    line = "-.->" if isinstance(arrow.exit, str) else "==>" if count else "-->"
+    label = f"{arrow.label} ×{count}".strip() if count > 1 else arrow.label  # noqa: RUF001 - a times sign
+    return f'{line}|"{_text(label)}"|' if label else line
+
+
+def _condition(branch: Branch) -> str:
+    when = shortened(branch.when)
+    if branch.operator == "default":
+        return "otherwise"
+    if branch.operator == COUNTER_OPERATOR:
+        return f"{str(branch.edge).replace('->', ' → ', 1)} ≥ {when}"
+    if branch.operator == "equals" and when.strip():
+        return when
+    if branch.operator in NUMERIC_OPERATORS:
+        return f"{NUMERIC_OPERATORS[branch.operator]} {when}"
+    return f'{branch.operator.replace("_", " ")} "{when}"'
+
+
+def _text(text: str) -> str:
+    """Write as entity codes whatever Mermaid, or the Markdown and HTML inside its labels, could act on."""
+    text = printable(text)
+
+    def is_plain(index: int, char: str) -> bool:
+        in_word = text[index - 1 : index].isalpha() and text[index + 1 : index + 2].isalnum()
+        if char == " ":
+            # Mermaid takes any line with "direction LR" in it for a statement, even inside quotes.
+            return not text.endswith("direction", 0, index)
+        return char.isalnum() or char in _SIGNS or (char in "_-." and in_word)
+
+    return "".join(char if is_plain(index, char) else f"#{ord(char)};" for index, char in enumerate(text))

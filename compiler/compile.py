@@ -1,0 +1,110 @@
+"""The compiler's entry point: detects a definition's format, and compiles it with all of its child workflows.
+
+Mistakes are returned as findings, never raised.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..schemas import limits
+from ..schemas.errors import Finding, InvalidChainError
+from ..schemas.formats.chain import chain_model, json_schema
+from ..schemas.formats.kerf import Fallback
+from ..schemas.plan import Plan
+from .ambiguities import with_spellings
+from .chain.lint import lint
+from .chain.lower import lower
+from .chain.read import read_chain
+from .chain.validate import validate
+from .documents import Document, document_of, read_document
+from .findings import Compiled, Findings, TooManyFindingsError
+from .handlers import Handlers, chain_handlers, configs_of
+from .kerf import compile_kerf, is_kerf
+from .link import DefinitionResolver, link_children
+from .tasks import CompiledTask, compile_task, is_task
+
+
+class KerfDefaults(Protocol):
+    """The settings of a kerf project that apply to its workflows."""
+
+    @property
+    def fallback(self) -> Fallback: ...
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]: ...
+
+
+class ProjectFiles(DefinitionResolver, Protocol):
+    """The part of a project that the compiler reads."""
+
+    @property
+    def made_by_kerf(self) -> bool: ...
+
+    def kerf_config(self) -> KerfDefaults: ...
+
+
+def compile_definition(
+    source: Path | Mapping[str, Any],
+    handlers: Handlers,
+    *,
+    strict: bool = False,
+    project: ProjectFiles | None = None,
+) -> Compiled | CompiledTask:
+    """Compile a chain, a kerf workflow or a simulation task.
+
+    `strict` makes every warning an error. Schema files and child workflows are looked up in `project`.
+    """
+
+    def compile_one(document: Document) -> Compiled | CompiledTask:
+        if is_task(document.data):
+            return compile_task(document, strict=strict)
+        if is_kerf(document.data, in_kerf_project=project is not None and project.made_by_kerf):
+            return _compile_kerf(document, strict, project)
+        findings, plan = Findings(document, strict=strict), None
+        with suppress(TooManyFindingsError):
+            plan = _compile_chain(findings, handlers, project.root if project else None)
+        return Compiled(None if any(each.severity == "error" for each in findings.all) else plan, findings.all)
+
+    try:
+        document = read_document(source) if isinstance(source, Path) else document_of(source, "<definition>")
+    except InvalidChainError as error:
+        return Compiled(None, error.findings)
+    compiled = compile_one(document)
+    if isinstance(compiled, CompiledTask):
+        return compiled
+    return link_children(compiled, document, project, compile_one, strict=strict)
+
+
+def chain_schema(handlers: Handlers) -> dict[str, Any]:
+    """Return the JSON Schema of chains that use these handlers."""
+    return json_schema(chain_model(configs_of(handlers)), chain_handlers(handlers))
+
+
+def _compile_chain(findings: Findings, handlers: Handlers, root: Path | None) -> Plan | None:
+    data = findings.document.data
+    tasks = data.get("tasks") if isinstance(data, dict) else None
+    if isinstance(tasks, list) and len(tasks) > limits.TASKS:
+        message = f"a chain may have up to {limits.TASKS:,} tasks, and this one has {len(tasks):,}; split it"
+        findings.error("too_large", ("tasks", limits.TASKS), message)
+        return None
+    draft = read_chain(findings, handlers)
+    handler_fields = validate(draft, findings, handlers, root)
+    if findings.has_errors:
+        return None
+    plan = with_spellings(lower(draft.chain, handlers, handler_fields), findings)
+    lint(draft.chain, plan, findings, handlers)
+    return plan
+
+
+def _compile_kerf(document: Document, strict: bool, project: ProjectFiles | None) -> Compiled:
+    if project is None:
+        return compile_kerf(document, strict=strict, root=None)
+    try:
+        config = project.kerf_config()
+    except InvalidChainError as error:
+        return Compiled(None, error.findings)
+    compiled = compile_kerf(document, strict=strict, root=project.root, fallback=config.fallback)
+    notes = tuple(each.replace(severity="error") if strict else each for each in config.warnings)
+    return Compiled(None if strict and notes else compiled.plan, (*compiled.findings, *notes))

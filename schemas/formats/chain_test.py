@@ -1,0 +1,211 @@
+"""The format of a project's chain tests, as authors write them. `docs/guides/testing.md` describes it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from .chain import Section
+
+VERDICTS = ("approve", "reject", "answer", "retry", "done", "fail", "expire")
+STATUSES = ("completed", "failed", "blocked")
+TOOL_CHAIN = "tool_chain"
+"""Under `tools`, the name for a kerf workflow's steps, which are one call if any of them is the project's own."""
+SECONDS = 60
+"""How long one test may take unless the command says otherwise."""
+
+_TEXT = "Text, or a matcher."
+_VALUE = "The value, or a matcher."
+
+
+class Entry(Section):
+    """One line of a script. A call gets the first entry that fits it and is not used up."""
+
+    task: str = Field(default="", description="Only for the task with this id.")
+    chain: str = Field(default="", description="Only for the chain with this id, such as a callee.")
+    item: int | str | None = Field(
+        default=None, description='Only for this item of a `map`, from 0; "2/0" in nested ones.'
+    )
+    when: str = Field(default="", description="Only if the request, the tool's input or the ask contains this text.")
+    times: int = Field(default=1, description="How many calls this entry answers.")
+
+
+class Delayed(Entry):
+    sleep: str = Field(default="", description='Really wait this long first, such as "200ms".')
+    timeout: bool = Field(default=False, description="The call runs out of time, with no waiting.")
+
+
+class Call(Section):
+    """A tool call in a model's reply."""
+
+    name: str = Field(default="", description="provider.tool")
+    arguments: Any = Field(default=None, description="An object, or the raw text that the model wrote.")
+
+
+class Fault(Section):
+    """A failed model request."""
+
+    status: int = Field(default=500, description="The HTTP status, which decides whether a `retry_policy` applies.")
+    message: str = Field(default="", description="The whole text of the error.")
+
+
+class Spent(Section):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = Field(
+        default=None, description="US dollars. Without it, the tokens are priced as in a real run."
+    )
+
+
+class Reply(Delayed):
+    """What a model answers to one request."""
+
+    model: str = Field(default="", description="Only for this model. Without it, an error comes from every candidate.")
+    content: Any = Field(default=None, description="The reply's text. Other data is sent as JSON text.")
+    tool_calls: tuple[Call, ...] = ()
+    thinking: str = ""
+    finish_reason: str = ""
+    usage: Spent = Spent()
+    error: Fault | None = None
+
+
+class Result(Delayed):
+    """What one call of a tool comes to."""
+
+    result: Any = None
+    error: str | None = Field(default=None, description="The tool fails with this message.")
+
+
+class Verdict(Entry):
+    """What a person says to an ask."""
+
+    required = ("action",)
+
+    action: str = Field(default="", json_schema_extra={"enum": list(VERDICTS)})
+    value: Any = Field(
+        default=None, description="The edit for `approve`, the answer for `answer`, the result for `done`."
+    )
+    by: tuple[str, ...] = Field(
+        default=(), description="Who says so. Without it, as many allowed people as the ask needs."
+    )
+    reason: str = ""
+
+
+class Limits(Section):
+    """The run's budget, laid over the project's."""
+
+    tokens: int | None = None
+    cost: float | None = None
+    model_calls: int | None = None
+    tool_calls: int | None = None
+
+
+class Expectation(Section):
+    """Only the keys that are given are compared."""
+
+
+class ExpectedStep(Expectation):
+    task: Any = None
+    attempt: Any = None
+    eval: Any = None
+    failed: Any = None
+
+
+class ExpectedRequest(Expectation):
+    task: Any = None
+    model: Any = None
+    provider: Any = None
+    temperature: Any = None
+    max_tokens: Any = None
+    think: Any = None
+    tools: Any = Field(default=None, description="The sorted names of the tools on offer.")
+    messages: Any = None
+    text: Any = Field(default=None, description=f"All its messages, joined. {_TEXT}")
+
+
+class ExpectedCall(Expectation):
+    task: Any = None
+    tool: Any = Field(default=None, description="provider.tool")
+    input: Any = None
+    args: Any = None
+    policy: Any = None
+
+
+class ExpectedAsk(Expectation):
+    task: Any = None
+    kind: Any = None
+    tool: Any = None
+    question: Any = None
+    arguments: Any = None
+    approvers: Any = None
+    quorum: Any = None
+
+
+class ExpectedUsage(Expectation):
+    model_calls: Any = None
+    tool_calls: Any = None
+    denied_calls: Any = None
+    input_tokens: Any = None
+    output_tokens: Any = None
+    cost: Any = None
+
+
+class Expect(Expectation):
+    """What the run must come to. Only the keys that are given are compared, and `status` always."""
+
+    status: str = Field(default="completed", json_schema_extra={"enum": list(STATUSES)})
+    path: tuple[ExpectedStep | str, ...] = Field(
+        default=(), description="Every attempt in order: a task's id, or an object."
+    )
+    output: Any = Field(default=None, description=_VALUE)
+    output_type: Any = None
+    reply: Any = Field(default=None, description=f"The last reply, if the output is a conversation. {_TEXT}")
+    error: Any = Field(default=None, description=_TEXT)
+    error_kind: Any = None
+    prints: Any = Field(default=None, description="The rendered `print` texts.")
+    requests: tuple[ExpectedRequest, ...] = Field(default=(), description="Every model request, retries included.")
+    tool_calls: tuple[ExpectedCall, ...] = Field(default=(), description="Every tool call that was made.")
+    asks: tuple[ExpectedAsk, ...] = Field(default=(), description="Every ask.")
+    usage: ExpectedUsage = ExpectedUsage()
+
+
+class Case(Section):
+    """One run of the chain, with everything outside it scripted."""
+
+    required = ("name",)
+
+    name: str = ""
+    input: Any = ""
+    input_type: str = Field(
+        default="", description="string, int, json, chat_history or any. Without it, the value's own."
+    )
+    vars: dict[str, str] = Field(default_factory=dict)
+    budget: Limits = Limits()
+    replies: tuple[Reply, ...] = Field(default=(), description="One entry for each model request.")
+    tools: dict[str, tuple[Result, ...]] = Field(
+        default_factory=dict, description="By provider.tool: one entry for each call. [] is a tool that is not called."
+    )
+    read_only: tuple[str, ...] = Field(default=(), description="The MCP tools that their server marks as read-only.")
+    unavailable: tuple[str, ...] = Field(default=(), description="Tool providers that fail to start.")
+    verdicts: tuple[Verdict, ...] = Field(default=(), description="One entry for each ask.")
+    expect: Expect = Expect()
+
+
+class Suite(Section):
+    """The tests of one chain."""
+
+    required = ("chain", "tests")
+
+    chain: str = Field(default="", description="A name in workflows/, or a file's path from the project's root.")
+    tests: tuple[Case, ...] = ()
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Suite.model_json_schema()
+    for described in (schema, *schema["$defs"].values()):
+        described.pop("title")
+        described["additionalProperties"] = False
+        for field in described["properties"].values():
+            field.pop("title", None)
+            field.pop("default", None)
+    schema["properties"]["$schema"] = {"type": "string"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Chainwright chain tests", **schema}

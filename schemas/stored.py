@@ -1,0 +1,211 @@
+"""The records that a chain's run keeps in the store: its start request, its pin, its journal and its map items."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from .asks import ClosedAsk
+from .base import Frozen
+from .budget import Budget, Limit, Usage
+from .formats.policy import Policy
+from .plan import CallSite, RetryRules, Think, ToolSpec
+from .values import Handle
+
+ItemState = Literal["running", "done", "failed", "starved", "cancelled"]
+"""A `starved` item has used up its share of the budget; a `cancelled` one was stopped by its parent. Both resume."""
+RestartPolicy = Literal["anew", "none"]
+"""For a child workflow that would fail in the same way if it resumed: whether it may start again under a new key."""
+
+
+class Caller(Frozen):
+    """The authenticated submitter of a run. A request's own fields are checked against this and grant nothing."""
+
+    principal: str
+    scope: str
+
+
+class ParentLink(Frozen):
+    """A child workflow's link to its parent. It is the same after a Reset, so the child finds its calls finished."""
+
+    key: str
+    lineage: str
+    started: datetime
+    library: str
+    """The digest of the `ChildConfig`."""
+    depth: int
+    site: CallSite | None = None
+
+
+class ForkOrigin(Frozen):
+    """The point in another run at which a fork starts."""
+
+    journal: str
+    """The entry whose variables and counters the fork starts with."""
+    task: str
+
+
+class StartRequest(Frozen):
+    """The run that a client or a parent workflow asks for."""
+
+    plan: str
+    """The digest of the `Plan`."""
+    input: Handle
+    caller: Caller
+    vars: dict[str, str] = Field(default_factory=dict)
+    model: str | None = None
+    """The caller's default model. Without it the worker's applies, and likewise for `max_steps`."""
+    max_steps: int | None = None
+    policy: Policy | None = None
+    """The caller's policy. It applies only if the worker has none, because the tools are the worker's."""
+    budget: Budget = Budget()
+    """Limits that override those in the worker's settings."""
+    kin: ParentLink | None = None
+    fork: ForkOrigin | None = None
+    source: str | None = None
+    """The definition's file, relative to the project's root."""
+
+
+class ModelChoice(Frozen):
+    """A task's model settings, with macros expanded and defaults filled in."""
+
+    models: tuple[str, ...]
+    providers: tuple[str, ...]
+    max_tokens: int | None = None
+    think: Think | None = None
+
+
+class RunConfig(Frozen):
+    """A run's pin: everything from outside that decides what it does, recorded once at its start."""
+
+    plan: str
+    """The digest of the `Plan`."""
+    caller: Caller
+    vars: dict[str, str] = Field(default_factory=dict)
+    tools: tuple[ToolSpec, ...] = ()
+    simulates: bool = False
+    """The provider `simulation` is the built-in one, and not a tools file of that name."""
+    policy: Policy | None = None
+    choices: dict[str, ModelChoice] = Field(default_factory=dict)
+    """The model settings of each task that uses a model, by task id."""
+    needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """The names of the environment variables that each model provider was configured with. Values are never stored."""
+    os: str
+    arch: str
+    call_timeout: float
+    retry: RetryRules = RetryRules()
+    """The rules for tasks that have no `retry_policy`."""
+    library: str | None = None
+    """The digest of the `ChildConfig`, if the plan has child workflows."""
+    depth: int = 0
+    source: str | None = None
+    defaulted_vars: tuple[str, ...] = ()
+    """The names in `vars` that the caller did not give."""
+    step_effects: tuple[str, ...] = ()
+    """The tools of `tool_chain` steps that have side effects."""
+
+
+class ChildConfig(Frozen):
+    """The plans, tools and settings that a root run pins for itself and all of its child workflows."""
+
+    plans: dict[str, str]
+    """The digest of each child's plan, by name."""
+    tools: tuple[ToolSpec, ...] = ()
+    own_providers: tuple[str, ...] = ()
+    """The project's own tool providers, which `*` selects."""
+    unavailable: dict[str, str] = Field(default_factory=dict)
+    """The reason for each provider that could not be listed."""
+    model: str | None = None
+    needs: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    max_steps: int
+    retry: RetryRules = RetryRules()
+    unbounded: tuple[str, ...] = ()
+    """The ids of the plans, the root's included, that could call models without end."""
+    recursive: tuple[str, ...] = ()
+    """The ids of the plans that can call themselves, directly or through others."""
+    step_effects: tuple[str, ...] = ()
+
+
+class JournalEntry(Frozen):
+    """One attempt, closed ask or rewind in a run's journal, which is a linked list.
+
+    The first entry has no parent and no task, and its `output` is the run's input.
+    """
+
+    parent: str | None = None
+    task: str | None = None
+    attempt: int = 0
+    input: Handle | None = None
+    """The task's input. It is set exactly when the chain sets `debug`."""
+    output: Handle | None = None
+    """The task's output, or the value that `on_failure` passes on. It is set exactly when the visit is over."""
+    eval: Handle | None = None
+    error: str | None = None
+    printed: Handle | None = None
+    next: str | None = None
+    ask: ClosedAsk | None = None
+    child: str | None = None
+    warnings: tuple[str, ...] = ()
+    at: datetime
+    seconds: float = 0
+    usage: Usage = Usage()
+    ledger: str | None = None
+    """The digest of the last `MapDelta` of a `call` or a `map`."""
+    failed_items: int = 0
+    """The number of errors that a `map` collected."""
+    inherits: str | None = None
+    """In a fork's first entry: the entry of the other run whose variables and counters it starts with."""
+    rewind: str | None = None
+    """A retry restores the variables and counters at this entry, and repeats the last visit to `next`."""
+
+
+class MapItem(Frozen):
+    """The state of one child workflow of a `map`. A `call` has a single item."""
+
+    index: int
+    state: ItemState
+    run: str
+    """The child's workflow id."""
+    key: str
+    """The prefix of the child's calls in the store."""
+    attempt: int = 0
+    """The parent's attempt that last started the child."""
+    share: Budget = Budget()
+    has_all: bool = False
+    """The share is the whole remaining budget."""
+    usage: Usage = Usage()
+    """Everything that the child has used under this key."""
+    output: Handle | None = None
+    error: str | None = None
+    resume: str | None = None
+    """The digest of the `ResumePoint`, if the child can resume."""
+    prospect: RestartPolicy | None = None
+    """With neither this nor `resume`, the child starts again under the same key and finds its calls finished."""
+    execution: str | None = None
+    """Temporal's run id of the execution whose end this item records."""
+    limit: Limit | None = None
+    """The limit that a `starved` child reached."""
+    blocked: bool = False
+    """The child failed because a person or a policy refused something."""
+    has_effects: bool = False
+    """The child has made side effects, so it must never start again under a new key."""
+    unknown: str | None = None
+    """A description of the side effect that the child was stopped in, until an operator has decided its outcome."""
+
+    def failed_in(self, attempt: int) -> bool:
+        return self.state == "failed" and self.attempt == attempt
+
+
+class MapInput(Frozen):
+    """The input of a `call` or a `map`, and the vars that each child gets."""
+
+    input: Handle
+    vars: dict[str, str] = Field(default_factory=dict)
+
+
+class MapDelta(Frozen):
+    """The items that one step changed, as a node of a linked list. The first node has `terms` and no parent."""
+
+    parent: str | None = None
+    terms: MapInput | None = None
+    items: tuple[MapItem, ...] = ()
