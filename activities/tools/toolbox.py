@@ -9,7 +9,7 @@ from ...runtime.project import SETTINGS_FILE, Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
 from ..kerf.text_tools import TextTools
-from .builtin.source import BuiltInTools
+from .builtin.provider import BuiltInTools
 from .errors import ToolError, suggest
 from .mcp.entries import FILE as MCP_FILE
 from .mcp.servers import McpServers

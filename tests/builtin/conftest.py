@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from chainwright.activities.tools.builtin.source import BuiltInTools
+from chainwright.activities.tools.builtin.provider import BuiltInTools
 from chainwright.activities.tools.errors import ToolError
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings

@@ -2,8 +2,8 @@
 
 import pytest
 
-from chainwright.activities.tools.builtin.destinations import Destinations, Origin, RefusedUrlError, reach_of
-from chainwright.activities.tools.builtin.keys import Keys
+from chainwright.activities.tools.builtin.options import ToolOptions
+from chainwright.activities.tools.builtin.url_guard import Origin, RefusedUrlError, UrlGuard, reach_of
 from chainwright.activities.tools.errors import ToolError
 
 REACHES = {
@@ -16,7 +16,7 @@ REACHES = {
 
 
 def refusal(host, *addresses, port=443, **keys):
-    destinations, origin = Destinations(Keys(keys), "web_get"), Origin("https", host, port)
+    destinations, origin = UrlGuard(ToolOptions(keys), "web_get"), Origin("https", host, port)
     try:
         destinations.check_origin(origin)
         destinations.check_addresses(origin, addresses)

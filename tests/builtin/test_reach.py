@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from chainwright.activities.tools.builtin.keys import Keys
-from chainwright.activities.tools.builtin.reserved import Reserved
-from chainwright.activities.tools.builtin.root import Root
+from chainwright.activities.tools.builtin.file_access import FileRoot
+from chainwright.activities.tools.builtin.options import ToolOptions
+from chainwright.activities.tools.builtin.protected_paths import ProtectedPaths
 from chainwright.activities.tools.errors import ToolError
 
 READ, WRITE = "local_fs.read_file", "local_fs.write_file"
@@ -38,7 +38,7 @@ def test_a_link_that_appears_after_the_check_is_not_followed(tmp_path, swapped):
     for side in ("in", "out"):
         (tmp_path / side / "a").mkdir(parents=True)
         (tmp_path / side / "a/b").write_text(side)
-    root = Root(Reserved(tmp_path / "in", None, ()), Keys({}))
+    root = FileRoot(ProtectedPaths(tmp_path / "in", None, ()), ToolOptions({}))
     place = root.place("a/b")
     (tmp_path / "in" / swapped).rename(tmp_path / "away")
     (tmp_path / "in" / swapped).symlink_to(tmp_path / "out" / swapped)

@@ -13,8 +13,8 @@ from ....compiler.policy_globs import GlobError, check_glob, glob_matches
 from ....schemas import limits
 from ..errors import ToolError
 from .contents import TooLargeError, bytes_of, fitting, lines_of, text_of, text_or_none
-from .files import Visit
-from .root import Root
+from .file_access import FileRoot
+from .files import FileContext
 from .walk import Entry, Walk
 
 _DEEPEST = 64
@@ -33,7 +33,7 @@ class _Search(NamedTuple):
     """Most files have no match, and one search of the whole is many times faster than one for each line."""
 
 
-def list_dir(visit: Visit, path: str = ".", recursive: bool = False, max_depth: int = 3, offset: int = 0) -> str:
+def list_dir(visit: FileContext, path: str = ".", recursive: bool = False, max_depth: int = 3, offset: int = 0) -> str:
     """List a folder, or with recursive the tree below it. Folders end in "/". What git ignores is left out."""
     root, offset = visit.root, max(offset, 0)
     depth = min(max_depth, root.keys.limit("_max_list_depth", 6, _DEEPEST)) if recursive else 1
@@ -45,7 +45,7 @@ def list_dir(visit: Visit, path: str = ".", recursive: bool = False, max_depth: 
 
 
 def grep(
-    visit: Visit, pattern: str, path: str = ".", regex: bool = False, start_line: int = 1, end_line: int = 0
+    visit: FileContext, pattern: str, path: str = ".", regex: bool = False, start_line: int = 1, end_line: int = 0
 ) -> str:
     """Find the lines that contain literal text, or with regex an RE2 expression, in a file or below a folder.
 
@@ -70,7 +70,7 @@ def grep(
     )
 
 
-def find_files(visit: Visit, pattern: str, path: str = ".") -> dict[str, Any]:
+def find_files(visit: FileContext, pattern: str, path: str = ".") -> dict[str, Any]:
     """Find files below a folder by a glob: "*.py" matches names at any depth, and "src/**/*.py" matches paths."""
     root = visit.root
     try:
@@ -89,7 +89,7 @@ def find_files(visit: Visit, pattern: str, path: str = ".") -> dict[str, Any]:
     return {"matches": paths, "count": len(paths), "truncated": bool(note), **({"note": note} if note else {})}
 
 
-def stat_file(visit: Visit, path: str) -> dict[str, Any]:
+def stat_file(visit: FileContext, path: str) -> dict[str, Any]:
     """The size, time, mode and kind of a file or a folder."""
     place = visit.root.place(path)
     with visit.root.opened(place) as descriptor:
@@ -109,7 +109,7 @@ def stat_file(visit: Visit, path: str) -> dict[str, Any]:
     }
 
 
-def count_stats(visit: Visit, path: str) -> str:
+def count_stats(visit: FileContext, path: str) -> str:
     """Count the lines, words and bytes of a text file."""
     place = visit.root.place(path)
     with visit.root.opened(place) as descriptor:
@@ -153,7 +153,7 @@ def _matches(text: str, search: _Search, first: int = 1, last: int = 0) -> Itera
             yield f"{number}: {'…' * (start > 0)}{line[start:end]}{'…' * (end < len(line))}"
 
 
-def _matches_below(root: Root, walk: Walk, search: _Search, large: list[str]) -> Iterator[str]:
+def _matches_below(root: FileRoot, walk: Walk, search: _Search, large: list[str]) -> Iterator[str]:
     for entry in walk:
         if not stat.S_ISREG(entry.status.st_mode):
             continue
@@ -168,7 +168,7 @@ def _matches_below(root: Root, walk: Walk, search: _Search, large: list[str]) ->
             yield from (f"{entry.place.shown}:{match}" for match in _matches(text or "", search))
 
 
-def _find_depth(root: Root) -> int:
+def _find_depth(root: FileRoot) -> int:
     return root.keys.limit("_max_find_depth", 24, _DEEPEST)
 
 

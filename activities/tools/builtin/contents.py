@@ -9,7 +9,7 @@ from itertools import product
 
 from ....schemas.text import NotTextError, decode_text
 from ..errors import ToolError
-from .root import Place
+from .file_access import CheckedPath
 
 _ENCODINGS = ("utf-8", "cp1252", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
@@ -18,7 +18,7 @@ class TooLargeError(ToolError):
     """The file is past the limit that it was read with."""
 
 
-def bytes_of(descriptor: int, place: Place, most: int, advice: str = "") -> bytes:
+def bytes_of(descriptor: int, place: CheckedPath, most: int, advice: str = "") -> bytes:
     status = os.fstat(descriptor)
     if stat.S_ISDIR(status.st_mode):
         raise ToolError(f'"{place.shown}" is a folder')
@@ -36,13 +36,13 @@ def text_or_none(raw: bytes) -> str | None:
         return None
 
 
-def text_of(raw: bytes, place: Place) -> str:
+def text_of(raw: bytes, place: CheckedPath) -> str:
     if (text := text_or_none(raw)) is None:
         raise ToolError(f'"{place.shown}" is a binary file, or text in an encoding that cannot be read')
     return text
 
 
-def encoded_like(text: str, old_text: str, old: bytes, place: Place) -> bytes:
+def encoded_like(text: str, old_text: str, old: bytes, place: CheckedPath) -> bytes:
     """In the encoding, and with the byte order mark, that turn the file's old text into its old bytes."""
     for mark, encoding in product(("", "\ufeff"), _ENCODINGS):
         with suppress(UnicodeEncodeError):

@@ -9,10 +9,10 @@ from ....schemas.formats.policy import BROWSE, FILES
 from ..errors import ToolError
 from ..typed import TypedTool
 from . import browse, files
-from .files import Reading, UnreadError, Visit
-from .keys import Keys
-from .reserved import Reserved, real
-from .root import Root
+from .file_access import FileRoot
+from .files import FileContext, Reading, UnreadError
+from .options import ToolOptions
+from .protected_paths import ProtectedPaths, real
 
 CHANGES = (files.write_file, files.edit_file, files.sed)
 TOOLS: dict[str, tuple[Callable[..., Any], ...]] = {
@@ -39,9 +39,11 @@ class Reply(NamedTuple):
 
 def start(project: str, store: str, *configured: str) -> Callable[[Request], Reply]:
     def answer(request: Request) -> Reply:
-        reserved = Reserved(real(Path(project)), Path(store) if store else None, tuple(map(Path, configured)))
+        reserved = ProtectedPaths(real(Path(project)), Path(store) if store else None, tuple(map(Path, configured)))
         try:
-            visit = Visit(Root(reserved, Keys(request.keys), absolute_paths=request.absolute_paths), request.known)
+            visit = FileContext(
+                FileRoot(reserved, ToolOptions(request.keys), absolute_paths=request.absolute_paths), request.known
+            )
             return Reply(TypedTool(partial(request.tool, visit), None).call(request.arguments, {}), tuple(visit.seen))
         except UnreadError as error:
             return Reply(error=str(error), needed=error.needed)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ....schemas import limits
 from ..errors import ToolError
 from .contents import bytes_of, encoded_like, fitting, lines_of, text_of
-from .root import Place, Root
+from .file_access import CheckedPath, FileRoot
 
 
 class Reading(NamedTuple):
@@ -32,24 +32,24 @@ class UnreadError(ToolError):
 
 
 @dataclass
-class Visit:
+class FileContext:
     """One call of a file tool."""
 
-    root: Root
+    root: FileRoot
     known: frozenset[Reading] = frozenset()
     seen: list[Reading] = field(default_factory=list)
 
-    def saw(self, place: Place, raw: bytes, *, whole: bool) -> None:
+    def saw(self, place: CheckedPath, raw: bytes, *, whole: bool) -> None:
         digest = _sha256(raw)
         self.seen += [Reading(str(place.real), digest, each) for each in {False, whole}]
 
 
-def read_file(visit: Visit, path: str) -> str:
+def read_file(visit: FileContext, path: str) -> str:
     """Read a text file. Paths start at the root folder. A long file is cut, with a note of where to go on."""
     return _read(visit, path, 1, 0, visit.root.read_bytes, " (_max_read_bytes); use read_file_range")
 
 
-def read_file_range(visit: Visit, path: str, start_line: int = 1, end_line: int = 0) -> str:
+def read_file_range(visit: FileContext, path: str, start_line: int = 1, end_line: int = 0) -> str:
     """Read a text file from start_line to end_line, both included. The first line is 1. No end_line means the last."""
     if 0 < end_line < start_line:
         raise ToolError(f"end_line is {end_line}, which is before start_line")
@@ -57,22 +57,24 @@ def read_file_range(visit: Visit, path: str, start_line: int = 1, end_line: int 
     return text.removesuffix("\n").removesuffix("\r")
 
 
-def write_file(visit: Visit, path: str, content: str) -> dict[str, Any]:
+def write_file(visit: FileContext, path: str, content: str) -> dict[str, Any]:
     """Create a text file and its folders, or replace one that you have read in full with read_file."""
     return _change(visit, visit.root.place(path, changing=True), lambda _: (content, {}), whole=True)
 
 
-def edit_file(visit: Visit, path: str, old_string: str, new_string: str, replace_all: bool = False) -> dict[str, Any]:
+def edit_file(
+    visit: FileContext, path: str, old_string: str, new_string: str, replace_all: bool = False
+) -> dict[str, Any]:
     """Replace exact text in a file that you have read. old_string must occur once, unless replace_all is set."""
     return _replace(visit, path, old_string, new_string, replace_all, ("old_string", "replace_all"))
 
 
-def sed(visit: Visit, path: str, pattern: str, replacement: str, all: bool = False) -> dict[str, Any]:  # noqa: A002
+def sed(visit: FileContext, path: str, pattern: str, replacement: str, all: bool = False) -> dict[str, Any]:  # noqa: A002
     """Replace literal text, not a regex, in a file that you have read. pattern must occur once, unless all is set."""
     return _replace(visit, path, pattern, replacement, all, ("pattern", "all"))
 
 
-def _read(visit: Visit, path: str, first: int, last: int, most: int, advice: str = "") -> str:
+def _read(visit: FileContext, path: str, first: int, last: int, most: int, advice: str = "") -> str:
     place, room = visit.root.place(path), visit.root.output_bytes
     with visit.root.opened(place) as descriptor:
         raw = bytes_of(descriptor, place, most, advice)
@@ -89,7 +91,7 @@ def _read(visit: Visit, path: str, first: int, last: int, most: int, advice: str
     return f"{text}[{note} of {len(lines)}.{more}]"
 
 
-def _replace(visit: Visit, path: str, old: str, new: str, every: bool, names: tuple[str, str]) -> dict[str, Any]:
+def _replace(visit: FileContext, path: str, old: str, new: str, every: bool, names: tuple[str, str]) -> dict[str, Any]:
     place = visit.root.place(path, changing=True)
     if not old:
         raise ToolError(f"{names[0]} is empty; give the text to replace")
@@ -114,7 +116,7 @@ def _replace(visit: Visit, path: str, old: str, new: str, every: bool, names: tu
 
 
 def _change(
-    visit: Visit, place: Place, edit: Callable[[str], tuple[str, dict[str, Any]]], *, whole: bool
+    visit: FileContext, place: CheckedPath, edit: Callable[[str], tuple[str, dict[str, Any]]], *, whole: bool
 ) -> dict[str, Any]:
     root = visit.root
     with root.parent(place, changing=True) as folder:
@@ -138,7 +140,7 @@ def _change(
     return {"path": place.shown, "written": True, **facts, **sizes}
 
 
-def _put(folder: int, place: Place, content: bytes, old: os.stat_result | None) -> None:
+def _put(folder: int, place: CheckedPath, content: bytes, old: os.stat_result | None) -> None:
     """Whole or not at all, and never through a hard link into another file."""
     if old and not old.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
         raise ToolError(f'"{place.shown}" is read-only')

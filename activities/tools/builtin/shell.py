@@ -14,9 +14,9 @@ from ....compiler.policy_commands import CommandLine, is_launcher, program_name
 from ....schemas import limits
 from ....schemas.text import clip
 from ..errors import NoAnswerError, ToolError, mask_secrets
-from .keys import Keys
+from .options import ToolOptions
 from .process import Ended, run_command
-from .reserved import real
+from .protected_paths import real
 
 _PASSED_ON = frozenset(
     """
@@ -37,7 +37,7 @@ class Shell:
 
     project: Path
     environ: Mapping[str, str]
-    keys: Keys
+    keys: ToolOptions
     fixed: Collection[str]
     """The arguments that the chain's author wrote."""
 

@@ -14,7 +14,7 @@ from ....runtime.plain_json import plain_text
 from ....schemas import limits
 from ..errors import ToolError
 from .contents import bytes_of, text_or_none
-from .root import Place, Root
+from .file_access import CheckedPath, FileRoot
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -27,7 +27,7 @@ _Ignores = tuple[tuple[Path, "GitIgnoreSpec"], ...]
 
 @dataclass(frozen=True)
 class Entry:
-    place: Place
+    place: CheckedPath
     within: str
     """Its path from where the walk began."""
     status: os.stat_result
@@ -40,7 +40,7 @@ class Entry:
 class Walk:
     """A link is shown if it leads to what may be read, and is never entered."""
 
-    def __init__(self, root: Root, start: Place, depth: int) -> None:
+    def __init__(self, root: FileRoot, start: CheckedPath, depth: int) -> None:
         self._root, self._start, self._depth = root, start, depth
         self._skipped = set(root.keys.words("_skip_dir_names", _SKIPPED))
         self._ignoring = root.keys.flag("_use_gitignore", True)
@@ -58,7 +58,7 @@ class Walk:
                 raise ToolError(f'"{self._start.shown}" is a file, not a folder')
             yield from self._inside(folder, self._start, "", self._ignores_above())
 
-    def _inside(self, folder: int, place: Place, prefix: str, ignores: _Ignores) -> Iterator[Entry]:
+    def _inside(self, folder: int, place: CheckedPath, prefix: str, ignores: _Ignores) -> Iterator[Entry]:
         ignores += self._ignore_file(place.real)
         with os.scandir(folder) as found:
             names = sorted(each.name for each in islice(found, self._most + 1))
@@ -70,9 +70,9 @@ class Walk:
             with suppress(OSError, ToolError):
                 yield from self._entry(folder, place, prefix, name, ignores)
 
-    def _entry(self, folder: int, parent: Place, prefix: str, name: str, ignores: _Ignores) -> Iterator[Entry]:
+    def _entry(self, folder: int, parent: CheckedPath, prefix: str, name: str, ignores: _Ignores) -> Iterator[Entry]:
         path, shown = parent.real / name, plain_text(str(PurePosixPath(parent.shown, name)))
-        place, status = Place(shown, path), os.stat(name, dir_fd=folder, follow_symlinks=False)
+        place, status = CheckedPath(shown, path), os.stat(name, dir_fd=folder, follow_symlinks=False)
         if linked := stat.S_ISLNK(status.st_mode):
             place = self._root.place(shown)
             with self._root.opened(place) as target:
@@ -100,7 +100,7 @@ class Walk:
         return () if any(_is_ignored(each, True, ignores) for each in asked_for) else ignores
 
     def _ignore_file(self, folder: Path) -> _Ignores:
-        place = Place(".gitignore", folder / ".gitignore")
+        place = CheckedPath(".gitignore", folder / ".gitignore")
         if self._ignoring and os.path.lexists(place.real):
             with suppress(ToolError), self._root.opened(place) as descriptor:
                 if (patterns := _compiled(bytes_of(descriptor, place, _IGNORE_FILE_BYTES))) is not None:

@@ -24,9 +24,9 @@ from ....schemas.text import clip
 from ...network import NetworkSettingError, tls_for
 from ..errors import NoAnswerError, ToolError
 from ..outcomes import NO_ANSWER_STATUSES, after_redirect
-from .destinations import Destinations, Origin, RefusedUrlError
-from .keys import Keys
+from .options import ToolOptions
 from .replies import Reply
+from .url_guard import Origin, RefusedUrlError, UrlGuard
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 
@@ -55,7 +55,7 @@ class Web:
     environ: Mapping[str, str]
     resolve: Resolver
     method: str
-    keys: Keys
+    keys: ToolOptions
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ async def fetch(web: Web, url: str, headers: dict[str, str] | None = None, query
 async def send(
     web: Web, url: str, headers: dict[str, str] | None = None, query: dict[str, str] | str = "", body: Any = None
 ) -> Any:
-    destinations = Destinations(web.keys, tool_name(web.method))
+    destinations = UrlGuard(web.keys, tool_name(web.method))
     refusal = f"the request to {clip(url, 200)} was not made"
     doubt = ""
     try:
@@ -184,7 +184,7 @@ def _redirected(request: _Request, status: int, location: str) -> _Request:
     return replace(following, headers=kept)
 
 
-async def _persist(web: Web, destinations: Destinations, request: _Request) -> Reply:
+async def _persist(web: Web, destinations: UrlGuard, request: _Request) -> Reply:
     """Only a read is tried again."""
     keys = web.keys
     attempts = min(int(keys.number("_max_attempts", 3)), limits.WEB_ATTEMPTS) if request.method in READS else 1
@@ -198,7 +198,7 @@ async def _persist(web: Web, destinations: Destinations, request: _Request) -> R
     return await _attempt(web, destinations, request)
 
 
-async def _attempt(web: Web, destinations: Destinations, request: _Request) -> Reply:
+async def _attempt(web: Web, destinations: UrlGuard, request: _Request) -> Reply:
     origin, seconds = request.origin, web.keys.number("_request_timeout_seconds", 30)
     destinations.check_origin(origin)
     sent = asyncio.Event()

@@ -86,7 +86,7 @@ class _Places:
 
 
 @dataclass
-class Reserved:
+class ProtectedPaths:
     """As the project is now. Paths are absolute."""
 
     project: Path

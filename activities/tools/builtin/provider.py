@@ -18,7 +18,7 @@ from ....schemas.values import Value
 from ..errors import ToolError, suggest
 from ..provider import Session, ToolListing
 from ..typed import TypedTool
-from .keys import Keys, check_spelling
+from .options import ToolOptions, check_spelling
 
 if TYPE_CHECKING:
     from .file_calls import Readings
@@ -117,13 +117,13 @@ class BuiltInTools:
     async def _shell(self, call: _Call) -> Any:
         from .shell import Shell
 
-        return await call.under(Shell(self._project.root, self._environ, Keys(call.keys), call.fixed))
+        return await call.under(Shell(self._project.root, self._environ, ToolOptions(call.keys), call.fixed))
 
     async def _web(self, call: _Call) -> Any:
         from .web import Web, resolve
 
         method = call.tool.spec.name.removeprefix("web_").upper()
-        return await call.under(Web(self._environ, self._resolver or resolve, method, Keys(call.keys)))
+        return await call.under(Web(self._environ, self._resolver or resolve, method, ToolOptions(call.keys)))
 
     @cached_property
     def _readings(self) -> "Readings":

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from ....compiler.policy_decisions import decide
 from ....compiler.policy_hosts import canonical_host, is_under
 from ....schemas.formats.policy import FILE_NAME, WEB, Policy
-from .keys import Keys
+from .options import ToolOptions
 
 Reach = Literal["public", "private", "never"]
 
@@ -66,8 +66,8 @@ class _Listed(NamedTuple):
         return is_under(host, self.host) and self.port in (None, port)
 
 
-class Destinations:
-    def __init__(self, keys: Keys, tool: str) -> None:
+class UrlGuard:
+    def __init__(self, keys: ToolOptions, tool: str) -> None:
         self._schemes = [each.lower() for each in keys.words("_allowed_schemes")] or ["http", "https"]
         self._allowed, self._denied = _hosts(keys, "_allowed_hosts"), _hosts(keys, "_denied_hosts")
         self._policy = Policy.model_validate_json(written) if (written := keys.text(FILE_NAME)) else None
@@ -106,7 +106,7 @@ class Destinations:
             raise RefusedUrlError(f"it needs approval by {decision.why}, so make a call of its own")
 
 
-def _hosts(keys: Keys, key: str) -> list[_Listed]:
+def _hosts(keys: ToolOptions, key: str) -> list[_Listed]:
     listed = []
     for entry in keys.words(key):
         found = _WITH_PORT.fullmatch(entry)

@@ -16,8 +16,8 @@ from pathlib import Path
 from ....schemas import limits
 from ....schemas.text import clip
 from ..errors import ToolError
-from .keys import Keys
-from .reserved import Reserved, folded, real
+from .options import ToolOptions
+from .protected_paths import ProtectedPaths, folded, real
 
 _PATH_CHARS = 4096
 # Opening a pipe would otherwise wait for its writer.
@@ -25,7 +25,7 @@ _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 
 
 @dataclass(frozen=True)
-class Place:
+class CheckedPath:
     """A path that has passed the checks."""
 
     shown: str
@@ -33,8 +33,8 @@ class Place:
     real: Path
 
 
-class Root:
-    def __init__(self, reserved: Reserved, keys: Keys, *, absolute_paths: bool = False) -> None:
+class FileRoot:
+    def __init__(self, reserved: ProtectedPaths, keys: ToolOptions, *, absolute_paths: bool = False) -> None:
         self.keys = keys
         self._reserved = reserved
         self._absolute_paths = absolute_paths
@@ -48,7 +48,7 @@ class Root:
         share = int(keys.number("_model_context_tokens", 0))
         self.output_bytes = keys.limit("_max_output_bytes", share if share > 0 else limits.FILE_OUTPUT_BYTES)
 
-    def place(self, path: str, *, changing: bool = False) -> Place:
+    def place(self, path: str, *, changing: bool = False) -> CheckedPath:
         shown = self._relative(path)
         target = real(self.folder / shown)
         if not target.is_relative_to(self.folder):
@@ -61,7 +61,7 @@ class Root:
             if changing and self._reserved.may_be_imported(spelling):
                 fix = 'put new Python code in a plain folder, such as "src/"'
                 raise ToolError(f'"{shown}" cannot be changed, since the project\'s tools may import it; {fix}')
-        return Place(shown, target)
+        return CheckedPath(shown, target)
 
     def bars(self, path: Path, status: os.stat_result | None = None) -> str | None:
         """Why an absolute path below the root may not be read."""
@@ -74,7 +74,7 @@ class Root:
         return None
 
     @contextmanager
-    def parent(self, place: Place, *, changing: bool = False) -> Iterator[int]:
+    def parent(self, place: CheckedPath, *, changing: bool = False) -> Iterator[int]:
         """A descriptor of the folder that holds the place. For a change, missing folders are made."""
         folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -92,13 +92,13 @@ class Root:
             os.close(folder)
 
     @contextmanager
-    def opened(self, place: Place) -> Iterator[int]:
+    def opened(self, place: CheckedPath) -> Iterator[int]:
         """A descriptor of a file or a folder."""
         with self.parent(place) as folder, self.opened_in(folder, place) as descriptor:
             yield descriptor
 
     @contextmanager
-    def opened_in(self, folder: int, place: Place, *, changing: bool = False) -> Iterator[int]:
+    def opened_in(self, folder: int, place: CheckedPath, *, changing: bool = False) -> Iterator[int]:
         """Raises `OSError` too."""
         descriptor = os.open("." if place.real == self.folder else place.real.name, _READ, dir_fd=folder)
         try:
@@ -110,7 +110,7 @@ class Root:
         finally:
             os.close(descriptor)
 
-    def _recognise(self, place: Place, status: os.stat_result, changing: bool) -> None:
+    def _recognise(self, place: CheckedPath, status: os.stat_result, changing: bool) -> None:
         """A hard link, a mount or a short name gives a reserved file a name that no rule knows."""
         if why := self.bars(place.real, status):
             raise ToolError(f'"{place.shown}" {why}')
@@ -139,7 +139,7 @@ def _fixed(shown: str) -> ToolError:
     return ToolError(f'"{shown}" is hidden, or part of the policy, settings, workflows or tools, and cannot be changed')
 
 
-def _explained(place: Place, error: OSError) -> ToolError:
+def _explained(place: CheckedPath, error: OSError) -> ToolError:
     faults = {
         errno.ENOENT: "does not exist",
         errno.ENOTDIR: "has a file where a folder should be",

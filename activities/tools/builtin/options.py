@@ -22,7 +22,7 @@ def check_spelling(entry: Mapping[str, str]) -> None:
             raise ToolError(f'tools_policies has no key "{clip(key, 100)}"; did you mean "{near[0]}"?')
 
 
-class Keys:
+class ToolOptions:
     def __init__(self, entry: Mapping[str, str]) -> None:
         self._entry = entry
 
