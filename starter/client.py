@@ -20,14 +20,15 @@ from ..schemas.evidence import Evidence
 from ..schemas.measurement_file import Measured
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.values import ValueType
-from . import forking, inbox, redoing
-from .chains import ChainSource
+from .connection import Connection
+from .definitions import ChainSource
 from .evidence import evidence_of, within_chain
-from .launcher import Launcher
-from .link import Link
-from .lookout import Lookout
-from .records import RecordReader
 from .running_usage import with_running_children
+from .runs import asks as inbox
+from .runs import fork, retry
+from .runs.reader import RunReader
+from .runs.record import RecordBuilder
+from .runs.start import RunStarter
 
 _WATCH_SECONDS = 0.25
 _WAIT_SECONDS = 3
@@ -53,9 +54,9 @@ class Client:
             raise RefusedError(f"the project folder {project} does not exist")
         self._project = Project.find(None if project is None else Path(project))
         self._settings = load_settings(self._project)
-        self._link = Link(self._project, self._settings, _log.info)
-        self._lookout = Lookout(self._project, self._settings, self._link)
-        self._launcher = Launcher(self._project, self._settings, self._lookout)
+        self._link = Connection(self._project, self._settings, _log.info)
+        self._lookout = RunReader(self._project, self._settings, self._link)
+        self._launcher = RunStarter(self._project, self._settings, self._lookout)
 
     async def start(
         self,
@@ -92,7 +93,7 @@ class Client:
         what it has used so far. Raises `RefusedError` if going on could only end in the same way.
         """
         with self._link.reporting():
-            await redoing.retry(self._lookout, self._launcher, run_id, budget or Budget())
+            await retry.retry(self._lookout, self._launcher, run_id, budget or Budget())
 
     async def fork(
         self,
@@ -111,12 +112,12 @@ class Client:
         """
         options = {"chain": chain, "given": vars or {}, "new_id": id, "budget": budget}
         with self._link.reporting():
-            return await forking.fork(self._project, self._lookout, self._launcher, run_id, start, **options)
+            return await fork.fork(self._project, self._lookout, self._launcher, run_id, start, **options)
 
     async def status(self, run_id: str) -> RunRecord:
         """The run as it is now. This needs no worker."""
         with self._link.reporting():
-            _, record = await self._lookout.look(run_id, RecordReader())
+            _, record = await self._lookout.look(run_id, RecordBuilder())
             return await with_running_children(self._lookout, record)
 
     async def result(self, run_id: str) -> RunRecord:
@@ -158,7 +159,7 @@ class Client:
 
     async def ask(self, ask_id: str) -> Ask:
         """One ask, open or closed."""
-        return await inbox.find_ask(self._lookout, ask_id, RecordReader())
+        return await inbox.find_ask(self._lookout, ask_id, RecordBuilder())
 
     async def answer(
         self, ask_id: str, action: AnswerAction, *, by: str = "", reason: str = "", value: Any = None, digest: str = ""
@@ -174,7 +175,7 @@ class Client:
     async def evidence(self, run_id: str) -> Evidence:
         """A simulation task's rounds, checks and approvals so far. For a chain, those of the last task that it ran."""
         with self._link.reporting():
-            sighting, record = await self._lookout.look(run_id, RecordReader())
+            sighting, record = await self._lookout.look(run_id, RecordBuilder())
         if progress := sighting.summary.simulation:
             return await evidence_of(self._lookout.values, record, progress)
         for child in filter(None, (sighting.summary.child, *(step.child for step in reversed(record.steps)))):
@@ -185,7 +186,7 @@ class Client:
 
     async def _changes(self, run_id: str, interval: float, longest: float = 0) -> AsyncIterator[RunRecord]:
         shown = None
-        async for _, record in self._lookout.follow(run_id, RecordReader(), interval, longest=longest):
+        async for _, record in self._lookout.follow(run_id, RecordBuilder(), interval, longest=longest):
             asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-_ASKS_AT_ONCE:]]
             progress = (
                 record.status,

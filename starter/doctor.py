@@ -22,10 +22,10 @@ from ..runtime.store import Store
 from ..runtime.temporal import Target, count_workers, describe_namespace, has_search_attributes
 from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import ChainwrightError
+from .connection import Connection
 from .embedded import Embedded, Status
-from .inbox import open_asks
-from .link import Link
-from .lookout import Lookout, no_worker
+from .runs.asks import open_asks
+from .runs.reader import RunReader, no_worker_message
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,9 @@ async def _embedded(project: Project, settings: Settings) -> list[Check]:
     server = Check(
         "temporal", "ok", f"embedded at {now.endpoint.address}, pid {now.server_pid}; UI {now.endpoint.ui_url}"
     )
-    link = Link(project, settings, lambda _: None, server=Target(now.endpoint.address, advice=f"see {now.server_log}"))
+    link = Connection(
+        project, settings, lambda _: None, server=Target(now.endpoint.address, advice=f"see {now.server_log}")
+    )
     return [server, *(held or [_embedded_worker(now)]), await _retention(link), *await _runs(project, settings, link)]
 
 
@@ -196,7 +198,7 @@ def _embedded_worker(now: Status) -> Check:
 
 
 async def _cluster(project: Project, settings: Settings, target: Target) -> list[Check]:
-    link = Link(project, settings, lambda _: None, server=target)
+    link = Connection(project, settings, lambda _: None, server=target)
     client = await link.client()
     checks = [Check("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]
     with link.reporting():
@@ -204,7 +206,7 @@ async def _cluster(project: Project, settings: Settings, target: Target) -> list
     if workers:
         checks.append(Check("worker", "ok", f'{workers} polling "{settings.task_queue}"'))
     else:
-        checks.append(Check("worker", "problem", no_worker(settings.task_queue)))
+        checks.append(Check("worker", "problem", no_worker_message(settings.task_queue)))
     if not await has_search_attributes(client):
         names = " ".join(f"--name {name} --type {kind}" for name, kind in SEARCH_ATTRIBUTES.items())
         advice = (
@@ -215,16 +217,16 @@ async def _cluster(project: Project, settings: Settings, target: Target) -> list
     return [*checks, await _retention(link), *await _runs(project, settings, link)]
 
 
-async def _retention(link: Link) -> Check:
+async def _retention(link: Connection) -> Check:
     with link.reporting():
         kept = (await describe_namespace(await link.client())).config.workflow_execution_retention_ttl.ToTimedelta()
     after = "then its record is gone, and its id is refused until `chainwright gc` frees it"
     return Check("retention", "ok", f"Temporal keeps an ended run for {kept / timedelta(days=1):,g} days; {after}")
 
 
-async def _runs(project: Project, settings: Settings, link: Link) -> list[Check]:
+async def _runs(project: Project, settings: Settings, link: Connection) -> list[Check]:
     """Only a problem: unfinished runs whose values the store lacks."""
-    lookout = Lookout(project, settings, link)
+    lookout = RunReader(project, settings, link)
     try:
         if stranded := await lookout.stranded():
             return [Check("runs", "problem", stranded)]

@@ -7,12 +7,12 @@ from temporalio.client import WorkflowExecutionDescription
 from ..schemas.budget import Usage
 from ..schemas.errors import RunNotFoundError
 from ..schemas.record import RunRecord
-from .lookout import Lookout
-from .records import RecordReader
-from .sightings import sight
+from .runs.reader import RunReader
+from .runs.record import RecordBuilder
+from .runs.snapshot import take_snapshot
 
 
-async def with_running_children(lookout: Lookout, record: RunRecord) -> RunRecord:
+async def with_running_children(lookout: RunReader, record: RunRecord) -> RunRecord:
     """Return the record with the usage of its running children, at any depth. It has that of the others already."""
     if record.status.finished:
         return record
@@ -24,18 +24,18 @@ async def with_running_children(lookout: Lookout, record: RunRecord) -> RunRecor
     return record.model_copy(update={"usage": usage})
 
 
-async def _unreported(lookout: Lookout, run_id: str) -> tuple[Usage, list[str]]:
+async def _unreported(lookout: RunReader, run_id: str) -> tuple[Usage, list[str]]:
     """Return the usage that a child's parent has yet to count, and the child's own running children."""
     try:
         description = await lookout.describe(run_id)
     except RunNotFoundError:
         return Usage(), []
-    sighting = await sight(await lookout.link.client(), description, description.raw_description)
+    sighting = await take_snapshot(await lookout.link.client(), description, description.raw_description)
     summary = sighting.summary
     # A resumed child that has not begun has used nothing new, and a simulation calls no model or tool.
     if summary.resume or summary.simulation:
         return Usage(), []
-    record = await RecordReader().record(lookout.values, sighting, None, None)
+    record = await RecordBuilder().record(lookout.values, sighting, None, None)
     return record.usage - summary.reported, _children(description)
 
 

@@ -6,16 +6,18 @@ import logging
 import os
 import re
 import zoneinfo
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from temporalio.client import (
     Schedule,
     ScheduleActionStartWorkflow,
     ScheduleAlreadyRunningError,
+    ScheduleCalendarSpec,
     ScheduleDescription,
     ScheduleHandle,
     ScheduleIntervalSpec,
@@ -47,11 +49,10 @@ from ..schemas.record import Status
 from ..schemas.stored import Caller, RunConfig
 from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
-from . import launching
-from .daylight_saving import first_mishap
-from .launcher import WORKFLOW_TASK_TIMEOUT, Launcher
-from .link import Link
-from .lookout import Lookout
+from .connection import Connection
+from .runs import checks
+from .runs.reader import RunReader
+from .runs.start import WORKFLOW_TASK_TIMEOUT, RunStarter
 
 _MEMO = "chainwright_schedule"
 _ID = re.compile(r"\w[\w.-]{0,99}")
@@ -97,8 +98,8 @@ class Schedules:
     def __init__(self, project: Project, settings: Settings) -> None:
         self._project = project
         self._settings = settings
-        self._link = Link(project, settings, _log.info)
-        self._lookout = Lookout(project, settings, self._link)
+        self._link = Connection(project, settings, _log.info)
+        self._lookout = RunReader(project, settings, self._link)
 
     async def add(
         self, request: RunRequest, timing: Timing, *, schedule_id: str | None = None, strict: bool = False
@@ -179,7 +180,7 @@ class Schedules:
         if (file := self._project.definition(request.chain)) is None:
             advice = self._project.advice_on(request.chain)
             raise RefusedError(f"a schedule runs a name in workflows/, and {quoted(request.chain)} is none; {advice}")
-        launcher = Launcher(self._project, self._settings, self._lookout)
+        launcher = RunStarter(self._project, self._settings, self._lookout)
         prepared = await launcher.prepare(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
         caller = Caller(principal="unknown", scope=self._settings.network_scope)
         prepared.check_budget(request.budget)
@@ -188,11 +189,11 @@ class Schedules:
             _check_vars(definition, request.vars, self._settings.model or (None if self._link.embedded else "any/any"))
             if self._link.embedded:
                 budget = with_overrides(self._settings.budget, request.budget)
-                launching.require_model(definition, request.vars, self._settings, budget)
+                checks.require_model(definition, request.vars, self._settings, budget)
         elif request.vars:
             raise RefusedError("a simulation task takes no vars; give its inputs as the schedule's input")
         else:
-            await launching.order_for(self._project, launching.with_inputs(definition, request.input, None)[0], caller)
+            await checks.order_for(self._project, checks.with_inputs(definition, request.input, None)[0], caller)
 
     async def _listed(self) -> "list[ScheduleListDescription]":
         if self._link.never_ran:
@@ -308,3 +309,35 @@ def _check_vars(plan: Plan, given: Mapping[str, str], model: str | None) -> None
         choose_models(plan, HANDLERS, pin, datetime.now(UTC), model, lambda _: None)
     except PinError as error:
         raise RefusedError(str(error)) from None
+
+
+_DAY = timedelta(days=1)
+_MINUTE = timedelta(minutes=1)
+# Long enough for a change to fall on each day of the month that it can.
+_DAYS_AHEAD = 12 * 366
+
+
+def first_mishap(calendar: ScheduleCalendarSpec, zone: ZoneInfo) -> str | None:
+    """The calendar's next time that does not come exactly once, in words."""
+    for moment, repeated in _odd_minutes(zone):
+        fields = (
+            (calendar.minute, moment.minute),
+            (calendar.hour, moment.hour),
+            (calendar.day_of_month, moment.day),
+            (calendar.month, moment.month),
+            (calendar.day_of_week, moment.isoweekday() % 7),
+        )
+        if all(any(value in range(r.start, r.end + 1, r.step) for r in ranges) for ranges, value in fields):
+            return f"{moment:%H:%M} {'comes twice' if repeated else 'does not come'} on {moment:%Y-%m-%d}"
+    return None
+
+
+def _odd_minutes(zone: ZoneInfo) -> Iterator[tuple[datetime, bool]]:
+    """Each local minute that is repeated or skipped, and whether it is repeated."""
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0, tzinfo=zone)
+    for day in (today + number * _DAY for number in range(_DAYS_AHEAD)):
+        if day.utcoffset() != (day + _DAY).replace(fold=1).utcoffset():
+            for moment in (day + number * _MINUTE for number in range(_DAY // _MINUTE)):
+                before, after = moment.utcoffset(), moment.replace(fold=1).utcoffset()
+                if before is not None and after is not None and before != after:
+                    yield moment, before > after

@@ -7,8 +7,7 @@ import pytest
 
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.text import NotTextError, decode_text
-from chainwright.starter.cli.inputs import read_input
-from chainwright.starter.cli.options import InputType
+from chainwright.starter.cli.options import InputType, read_input
 
 SCRIPTS = [range(128), range(0xA0, 0x180), range(0x300, 0x460), range(0x2000, 0x2070), range(0x4E00, 0x9000)]
 

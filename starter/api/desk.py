@@ -15,9 +15,9 @@ from ...schemas.budget import Budget, limits_of
 from ...schemas.formats.simulation_task import TaskRequest
 from ...schemas.record import Receipt, RunRecord
 from ...schemas.values import ValueType
-from .. import inbox
 from ..client import Client
-from ..launcher import Launcher, Prepared
+from ..runs import asks
+from ..runs.start import CompiledDefinition, RunStarter
 from .office import Identity, Office
 from .scopes import ScopedLookout
 from .tokens import Role
@@ -35,9 +35,9 @@ class Desk(Client):
         self.identity: Identity = request.state.identity
         self._project, self._settings, self._link = self.office.project, self.office.settings(), self.office.link
         self._lookout = ScopedLookout(self._project, self._settings, self._link, self.identity.caller.scope)
-        self._launcher = Launcher(self._project, self._settings, self._lookout)
+        self._launcher = RunStarter(self._project, self._settings, self._lookout)
 
-    async def workflow(self, name: str) -> Prepared:
+    async def workflow(self, name: str) -> CompiledDefinition:
         """The name is looked up among the project's files, and never used as a path."""
         if (file := await asyncio.to_thread(self._project.definition, name)) is None:
             advice = await asyncio.to_thread(self._project.advice_on, name)
@@ -46,7 +46,7 @@ class Desk(Client):
 
     async def submit(
         self,
-        prepared: Prepared,
+        prepared: CompiledDefinition,
         key: str | None,
         given: Any = "",
         *,
@@ -77,7 +77,7 @@ class Desk(Client):
             ) from None
 
     async def send(self, ask_id: str, fields: dict[str, Any]) -> Receipt:
-        return await inbox.answer(self._lookout, ask_id, fields, authenticated=self.identity.authenticated)
+        return await asks.answer(self._lookout, ask_id, fields, authenticated=self.identity.authenticated)
 
     async def patiently(self, work: Awaitable[T], seconds: float | None = None) -> T | None:
         """The work's result, unless first the time is up, the caller hangs up or the server stops."""

@@ -10,8 +10,8 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings, load_settings
 from ...schemas.errors import RefusedError, UnavailableError
 from ...schemas.stored import Caller
-from ..launching import own_name
-from ..link import Link
+from ..connection import Connection
+from ..runs.checks import os_user_name
 from .redaction import Redactor
 from .tokens import ROLES, Role, Token, Tokens, find_token
 
@@ -32,7 +32,7 @@ class Office:
     def __init__(self, project: Project, *, public: bool) -> None:
         self.project = project
         settings = load_settings(project)
-        self.link = Link(project, settings, _log.info)
+        self.link = Connection(project, settings, _log.info)
         self.redact = Redactor(project, settings)
         self.closing = asyncio.Event()
         self.task_turns = asyncio.Semaphore(_TASKS_AT_ONCE)
@@ -59,7 +59,7 @@ class Office:
     def identify(self, authorization: str | None) -> Identity:
         tokens = self.tokens()
         if tokens is None and authorization is None:
-            return Identity(Caller(principal=own_name(), scope=self.settings().network_scope), ROLES, False)
+            return Identity(Caller(principal=os_user_name(), scope=self.settings().network_scope), ROLES, False)
         scheme, _, text = (authorization or "").partition(" ")
         if scheme.lower() != "bearer":
             raise _unauthorized('this needs a token, sent as "Authorization: Bearer TOKEN"')

@@ -13,7 +13,7 @@ from ...schemas import limits
 from ...schemas.errors import ChainwrightError
 from ...schemas.plan import Plan
 from ...schemas.record import RunListing, RunRecord, Status
-from ..launcher import Prepared
+from ..runs.start import CompiledDefinition
 from .desk import Submitter
 from .problems import documented, explain
 from .requests import Execute, IdempotencyKey, RunId, Start
@@ -47,7 +47,7 @@ async def execute(desk: Submitter, body: Execute, key: IdempotencyKey = None) ->
     return JSONResponse(record.output if is_kerf else {"output": record.output}, headers=location(run_id))
 
 
-def _unchecked(prepared: Prepared) -> Prepared:
+def _unchecked(prepared: CompiledDefinition) -> CompiledDefinition:
     plan = prepared.definition
     assert isinstance(plan, Plan)
     tasks = tuple(

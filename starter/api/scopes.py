@@ -11,17 +11,17 @@ from ...schemas import limits
 from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, SIMULATION_WORKFLOW, RunSummary
 from ...schemas.errors import RunNotFoundError
 from ...schemas.record import RunListing
-from ..link import Link
-from ..lookout import Lookout
-from ..sightings import listing_of
+from ..connection import Connection
+from ..runs.reader import RunReader
+from ..runs.snapshot import listing_of
 
 _PAGE = 200
 
 
-class ScopedLookout(Lookout):
+class ScopedLookout(RunReader):
     """Every read, cancel and answer begins with `describe` or `list`, so no route has to remember the scope."""
 
-    def __init__(self, project: Project, settings: Settings, link: Link, scope: str) -> None:
+    def __init__(self, project: Project, settings: Settings, link: Connection, scope: str) -> None:
         super().__init__(project, settings, link)
         self._scope = scope
 

@@ -10,7 +10,7 @@ from ...compiler.tasks import CompiledTask, compile_task
 from ...schemas.errors import RefusedError
 from ...schemas.evidence import Evidence
 from ...schemas.record import RunRecord
-from ..launcher import Prepared
+from ..runs.start import CompiledDefinition
 from .desk import Submitter
 from .requests import IdempotencyKey, RunId
 from .runs import STARTING, location
@@ -24,7 +24,7 @@ async def submit_task(
 ) -> RunRecord:
     """Submit a `uim-task/1.0` request. It is a run like any other, and the record has its envelope."""
     compiled = await asyncio.to_thread(_compile, body)
-    run_id = await desk.submit(Prepared(compiled.require(), None), key)
+    run_id = await desk.submit(CompiledDefinition(compiled.require(), None), key)
     response.headers.update(location(run_id))
     record = desk.shown(await desk.status(run_id))
     return record.model_copy(update={"warnings": (*(each.message for each in compiled.findings), *record.warnings)})

@@ -18,7 +18,7 @@ from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ..evidence import envelope_of
-from ..past_runs import gave_up
+from ..runs.history import gave_up
 from .names import RunNames
 from .results import REFUSED, Result, result_of
 from .rows import Row

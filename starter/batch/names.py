@@ -10,8 +10,8 @@ from typing import Any
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
-from ..launching import request_digest
-from ..past_runs import rerun_id
+from ..runs.checks import request_digest
+from ..runs.history import rerun_id
 
 _DIGEST_CHARS = 20
 

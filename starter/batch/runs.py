@@ -32,12 +32,12 @@ from ...schemas.record import RunRecord, Status
 from ...schemas.simulation import AdapterSpec
 from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import ValueType
-from ..launcher import Launcher, Prepared
-from ..link import Link
-from ..lookout import Lookout
-from ..past_runs import gave_up, rerun_id
-from ..records import RecordReader
-from ..redoing import retry
+from ..connection import Connection
+from ..runs.history import gave_up, rerun_id
+from ..runs.reader import RunReader
+from ..runs.record import RecordBuilder
+from ..runs.retry import retry
+from ..runs.start import CompiledDefinition, RunStarter
 from .names import is_of_batch, successor
 from .versions import Versions
 
@@ -52,7 +52,7 @@ _log = logging.getLogger("chainwright")
 class Terms:
     """What every line is run with."""
 
-    prepared: Prepared
+    prepared: CompiledDefinition
     input_type: ValueType | None = None
     vars: dict[str, str] = field(default_factory=dict)
     budget: Budget = field(default_factory=Budget)
@@ -60,7 +60,7 @@ class Terms:
     adapter: AdapterSpec | None = None
 
 
-class _SteadyLink(Link):
+class _SteadyLink(Connection):
     """Asks only once whether the embedded worker is current, which takes longer than to start a run."""
 
     _asked = False
@@ -76,14 +76,14 @@ class LineRuns:
         self.terms = terms
         self.is_kerf = isinstance(plan := terms.prepared.definition, Plan) and plan.origin == "kerf"
         self._link = _SteadyLink(project, settings, _log.info)
-        self._lookout = Lookout(project, settings, self._link)
-        self._launcher = Launcher(project, settings, self._lookout)
+        self._lookout = RunReader(project, settings, self._link)
+        self._launcher = RunStarter(project, settings, self._lookout)
         self._model = settings.model
         self._announced: set[str] = set()
         self._durations: deque[float] = deque([0], maxlen=9)
 
     @property
-    def lookout(self) -> Lookout:
+    def lookout(self) -> RunReader:
         return self._lookout
 
     @cached_property
@@ -161,7 +161,7 @@ class LineRuns:
             summary = await asyncio.wait_for(handle.result(), self._patience)
             self._durations.append(time.monotonic() - began)
             return summary
-        reader, waiting, has_waited = RecordReader(), False, False
+        reader, waiting, has_waited = RecordBuilder(), False, False
         while True:
             interval = _LONGEST_LOOK_SECONDS if waiting else self._patience
             async with aclosing(self._lookout.follow(run_id, reader, interval)) as looks:
@@ -176,7 +176,7 @@ class LineRuns:
 
     async def record(self, run_id: str) -> RunRecord:
         with self._link.reporting():
-            return (await self._lookout.look(run_id, RecordReader()))[1]
+            return (await self._lookout.look(run_id, RecordBuilder()))[1]
 
     async def entries(self, summary: RunSummary) -> list[JournalEntry]:
         journal = Journal(self._lookout.values)

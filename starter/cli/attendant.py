@@ -8,8 +8,8 @@ from ...schemas.budget import flag_of
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ..client import Client
-from ..launcher import Launcher, Prepared
-from ..redoing import would_go_on
+from ..runs.retry import can_retry
+from ..runs.start import CompiledDefinition, RunStarter
 from . import terminal
 
 
@@ -19,10 +19,10 @@ class Attendant(Client):
         return self._lookout.values.store
 
     @property
-    def launcher(self) -> Launcher:
+    def launcher(self) -> RunStarter:
         return self._launcher
 
-    async def prepare(self, chain: str, *, strict: bool, debug: bool) -> Prepared:
+    async def prepare(self, chain: str, *, strict: bool, debug: bool) -> CompiledDefinition:
         prepared = await self._launcher.prepare(chain, strict=strict)
         if debug and isinstance(plan := prepared.definition, Plan):
             return replace(prepared, definition=plan.model_copy(update={"debug": True}))
@@ -34,7 +34,7 @@ class Attendant(Client):
             return None
         with self._link.reporting():
             summary = summary_of(await self._lookout.describe(record.id))
-            if not await would_go_on(self._lookout.values, summary):
+            if not await can_retry(self._lookout.values, summary):
                 return None
         if record.status is Status.BLOCKED:
             return f"to ask again, keeping all that succeeded: {terminal.command('retry', record.id)}"

@@ -30,9 +30,9 @@ from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ...schemas.stored import RunConfig
 from ...schemas.values import Value
-from ..link import Link
-from ..lookout import Lookout
-from ..records import RecordReader
+from ..connection import Connection
+from ..runs.reader import RunReader
+from ..runs.record import RecordBuilder
 from .judging import outcome_of, path_of
 from .runner import FOLDER
 from .transcript import Transcript
@@ -42,7 +42,7 @@ _log = logging.getLogger("chainwright")
 
 async def record_test(project: Project, settings: Settings, run_id: str, file: Path | None) -> Path:
     """The file that it wrote, which was not there before."""
-    lookout = Lookout(project, settings, Link(project, settings, _log.info))
+    lookout = RunReader(project, settings, Connection(project, settings, _log.info))
     with lookout.link.reporting():
         suite = await _suite_of(project, settings, lookout, run_id)
     stem = re.sub(r"[^\w.-]+", "-", run_id)[:100].strip("-.") or "run"
@@ -51,8 +51,8 @@ async def record_test(project: Project, settings: Settings, run_id: str, file: P
     return file
 
 
-async def _suite_of(project: Project, settings: Settings, lookout: Lookout, run_id: str) -> dict[str, Any]:
-    sighting, record = await lookout.look(run_id, RecordReader())
+async def _suite_of(project: Project, settings: Settings, lookout: RunReader, run_id: str) -> dict[str, Any]:
+    sighting, record = await lookout.look(run_id, RecordBuilder())
     summary, values = sighting.summary, lookout.values
     if why := _why_not(record, summary):
         raise RefusedError(f'"{run_id}" cannot be recorded: {why}')
@@ -98,7 +98,7 @@ def _why_not(record: RunRecord, summary: RunSummary) -> str | None:
     return None
 
 
-async def _executions(lookout: Lookout, run_id: str) -> tuple[list[str], bool]:
+async def _executions(lookout: RunReader, run_id: str) -> tuple[list[str], bool]:
     """Oldest first, and whether the first of them took up a run that had ended."""
     client, found = await lookout.link.client(), [(await lookout.describe(run_id)).run_id]
     while True:

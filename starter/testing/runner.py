@@ -21,8 +21,8 @@ from ...schemas.base import Frozen
 from ...schemas.errors import Finding, InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import Suite
 from ...schemas.plan import END, Plan
-from ..chains import check
-from ..launcher import Prepared
+from ..definitions import compile_source
+from ..runs.start import CompiledDefinition
 from .judging import judge
 from .stage import Stage, open_stage
 
@@ -36,7 +36,7 @@ class Loaded:
 
     document: Document
     suite: Suite
-    prepared: Prepared
+    prepared: CompiledDefinition
 
 
 class Mismatch(Frozen):
@@ -85,13 +85,13 @@ def load(project: Project, settings: Settings, paths: Sequence[Path]) -> list[Lo
                 path = project.root / suite.chain
                 source = Path(os.path.relpath(path)) if path.suffix and os.path.isfile(path) else suite.chain  # noqa: PTH113
                 try:
-                    definition = check(project, source, strict=False).require()
+                    definition = compile_source(project, source, strict=False).require()
                 except InvalidChainError:
                     raise
                 except RefusedError as error:
                     (report := Findings(document, strict=False)).error("unknown_workflow", ("chain",), str(error))
                     raise InvalidChainError(report.all) from None
-                loaded.append(Loaded(document, suite, Prepared(definition, policy)))
+                loaded.append(Loaded(document, suite, CompiledDefinition(definition, policy)))
         except InvalidChainError as error:
             findings += error.findings
     if findings:

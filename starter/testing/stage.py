@@ -36,15 +36,15 @@ from ...schemas.stored import RunConfig
 from ...schemas.text import same_person
 from ...schemas.values import ValueType
 from ...worker import working
-from .. import inbox
+from ..connection import Connection
 from ..embedded import server
 from ..embedded.binary import temporal_binary
-from ..launcher import Launcher, Prepared
-from ..link import Link
-from ..lookout import Lookout
-from ..records import RecordReader
-from ..sightings import Sighting
-from ..trails import trail_of
+from ..runs import asks
+from ..runs.path import path_from_journal
+from ..runs.reader import RunReader
+from ..runs.record import RecordBuilder
+from ..runs.snapshot import RunSnapshot
+from ..runs.start import CompiledDefinition, RunStarter
 from .models import ScriptedBackends
 from .prompter import Part, Pending, Prompter
 from .script import Script
@@ -72,9 +72,9 @@ class Stage:
         self._client = client
         self._prompter = prompter
         self._lookout = _PatientLookout(project, settings, _OwnLink(project, settings, client))
-        self.launcher = Launcher(project, settings, self._lookout)
+        self.launcher = RunStarter(project, settings, self._lookout)
 
-    async def perform(self, prepared: Prepared, case: Case, seconds: float = SECONDS) -> Performance:
+    async def perform(self, prepared: CompiledDefinition, case: Case, seconds: float = SECONDS) -> Performance:
         run_id, script = f"test-{uuid.uuid4().hex[:12]}", Script(case)
         answering: list[asyncio.Task[None]] = []
         self._prompter.parts[run_id] = Part(
@@ -91,7 +91,7 @@ class Stage:
             await self._see_out(run_id, script, seconds)
             if answering and not script.fault:
                 await asyncio.wait(answering, timeout=seconds)
-            _, record = await self._lookout.look(run_id, RecordReader())
+            _, record = await self._lookout.look(run_id, RecordBuilder())
             return Performance(script, record, await self._exits(script))
         finally:
             del self._prompter.parts[run_id]
@@ -127,7 +127,7 @@ class Stage:
             value = verdict.value if number == 1 else None
             fields = {"action": verdict.action, "by": name, "reason": verdict.reason, "value": value}
             try:
-                receipt = await inbox.answer(self._lookout, ask.id, fields, authenticated=ask.gate.authenticated)
+                receipt = await asks.answer(self._lookout, ask.id, fields, authenticated=ask.gate.authenticated)
             except RefusedError as error:
                 return script.stop(pending.place, str(error))
             # That a policy denies an edit is an outcome, and the run goes on from it.
@@ -151,7 +151,7 @@ class Stage:
             summary = summary_of(await self._lookout.describe(run_id))
             if summary.pin and not summary.simulation:
                 plan = await values.load_record(Plan, (await values.load_record(RunConfig, summary.pin)).plan)
-                trail = await trail_of(values, plan, summary.journal)
+                trail = await path_from_journal(values, plan, summary.journal)
                 exits.update({(plan.id, *way): count for way, count in trail.exits.items()})
         return exits
 
@@ -166,15 +166,15 @@ def _approvers(pending: Pending) -> list[str]:
     ]
 
 
-class _PatientLookout(Lookout):
+class _PatientLookout(RunReader):
     """The worker is in this process, so on a busy machine it is only late, and an answer's verdict is waited for."""
 
-    async def look(self, run_id: str, reader: RecordReader) -> tuple[Sighting, RunRecord]:
+    async def look(self, run_id: str, reader: RecordBuilder) -> tuple[RunSnapshot, RunRecord]:
         sighting, record = await super().look(run_id, reader)
         return sighting, record.model_copy(update={"notice": None})
 
 
-class _OwnLink(Link):
+class _OwnLink(Connection):
     def __init__(self, project: Project, settings: Settings, client: Client) -> None:
         super().__init__(project, settings, _log.info)
         self.embedded, self.target = None, Target(client.service_client.config.target_host)

@@ -31,7 +31,7 @@ from ...schemas.contracts import CALL_MODEL, CALL_TOOL, StepInput
 from ...schemas.formats.chain_test import TOOL_CHAIN
 from ...schemas.plan import Plan, ToolName
 from ...schemas.stored import RunConfig
-from ..lookout import Lookout
+from ..runs.reader import RunReader
 from .script import item_of
 
 Stored = TypeVar("Stored", bound=Frozen)
@@ -41,7 +41,7 @@ _TIMED_OUT = re.compile(r"its timeout of \S+ s ran out|no result within \S+ s; g
 
 
 class Transcript:
-    def __init__(self, lookout: Lookout, run_id: str, *, with_usage: bool) -> None:
+    def __init__(self, lookout: RunReader, run_id: str, *, with_usage: bool) -> None:
         self.runs: dict[str, None] = {}
         self.replies: list[dict[str, Any]] = []
         self.tools: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)

@@ -1,6 +1,6 @@
 from chainwright.activities.handlers import HANDLERS
 from chainwright.compiler.chain.mermaid import mermaid
-from chainwright.starter.trails import path_taken
+from chainwright.starter.runs.path import path_taken
 from support.builders import after, chain, chat, down, task
 
 LOOP = chain(

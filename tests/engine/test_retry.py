@@ -8,7 +8,7 @@ from chainwright.runtime.store import Store
 from chainwright.runtime.summaries import summary_of
 from chainwright.runtime.values import Values
 from chainwright.schemas import RefusedError
-from chainwright.starter.redoing import would_go_on
+from chainwright.starter.runs.retry import can_retry
 from support.builders import (
     agent,
     call,
@@ -151,7 +151,7 @@ async def test_it_does_not_pay_for_a_booking_that_was_undone_and_names_the_fork_
     with pytest.raises(RefusedError, match=f'in "unbook".*`chainwright fork {run} --from book`'):
         await project.client.retry(run)
     summary = summary_of(await (await project.temporal()).get_workflow_handle(run).describe())
-    assert (len(project.calls), await would_go_on(Values(Store(project.store)), summary)) == (3, False)
+    assert (len(project.calls), await can_retry(Values(Store(project.store)), summary)) == (3, False)
 
 
 async def test_it_does_not_repeat_a_side_effect_that_followed_a_map_with_errors(project):
@@ -213,6 +213,6 @@ async def test_a_retry_is_advised_exactly_where_it_would_be_taken(project):
     for definition in (unmatched, "stop", chain(call("stop"))):
         run = (await project.run(definition)).id
         summary = summary_of(await (await project.temporal()).get_workflow_handle(run).describe())
-        advised.append(await would_go_on(values, summary))
+        advised.append(await can_retry(values, summary))
 
     assert advised == [True, False, False]

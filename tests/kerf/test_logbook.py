@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from chainwright.runtime.project import Project
-from chainwright.starter.logbook import Logbook
+from chainwright.starter.runs.logs import Logbook
 from support.builders import chain, chat, task
 from support.command import Command
 from support.project import until

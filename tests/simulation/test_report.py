@@ -15,7 +15,7 @@ from chainwright.runtime.project import Project
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.evidence import Evidence
 from chainwright.schemas.simulation import Experiment, result_digest
-from chainwright.starter.cli.reporting import file_name
+from chainwright.starter.cli.commands.report import file_name
 from chainwright.starter.report.checking import check
 from chainwright.starter.report.exports import Export, Page, read_export
 from chainwright.starter.report.page import render

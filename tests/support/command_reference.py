@@ -5,7 +5,7 @@ from pathlib import Path
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from chainwright.starter.cli.commands import app
+from chainwright.starter.cli.app import app
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/reference/commands.md"
 COMMANDS = list(get_command(app).commands)

@@ -8,7 +8,7 @@ from chainwright.runtime.values import Values
 from chainwright.schemas import RefusedError
 from chainwright.schemas.contracts import RunSummary
 from chainwright.starter.evidence import envelope_of
-from chainwright.starter.launching import own_name
+from chainwright.starter.runs.checks import os_user_name
 from support.project import is_running, kill, until
 from support.tasks import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
 
@@ -26,7 +26,7 @@ async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envel
     assert record.output["reference_temperature_c"] == pytest.approx(20.072951, abs=1e-6)
     envelope = record.envelope
     assert (envelope["originator"], envelope["network_scope"], envelope["task_type"]) == (
-        own_name(),
+        os_user_name(),
         "local",
         "SIMULATION",
     )
@@ -119,12 +119,12 @@ async def test_named_approvals_are_asked_together_and_spending_needs_someone_els
 
     assert [ask.task for ask in (safety, legal, spend)] == ["safety", "legal", "external spend"]
     assert (await project.client.answer(legal.id, "approve", value={"inputs": {}})).state == "refused"
-    for name in (own_name().upper(), ""):
+    for name in (os_user_name().upper(), ""):
         assert (await project.client.answer(spend.id, "approve", by=name)).state == "refused"
     for ask in (spend, safety):
         assert (await project.client.answer(ask.id, "approve", by="Ana")).state == "applied"
     assert ((await project.client.status(run_id)).status, project.calls) == ("WAITING_APPROVAL", [])
-    await project.client.answer(legal.id, "approve", by=own_name())
+    await project.client.answer(legal.id, "approve", by=os_user_name())
     assert (await project.result(run_id)).status == "COMPLETED"
 
 

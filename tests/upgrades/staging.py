@@ -15,8 +15,8 @@ from chainwright import schemas
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.runtime.temporal import Target, connect
-from chainwright.starter import launching
 from chainwright.starter.embedded import Embedded
+from chainwright.starter.runs import checks
 from support.command import Command
 from support.model_server import ModelServer
 from support.project import ProjectHarness, is_running, until
@@ -139,7 +139,7 @@ async def main(number, scratch, sample):
     logging.getLogger("chainwright").setLevel(logging.ERROR)
     traces = packing.Traces(scratch)
     # Values are named by their digest, so who started a run or sent an answer cannot be masked afterwards.
-    launching.own_name = lambda: "submitter"
+    checks.os_user_name = lambda: "submitter"
     socket.gethostname = lambda: "sample"
     with ModelServer() as model:
         stage = Stage(scratch / "project", model, number)
@@ -147,7 +147,7 @@ async def main(number, scratch, sample):
             histories = await stage.play()
         finally:
             await stage.cut_power()
-    for file in (launching.__file__, (stage.root / "code.txt").read_text("utf-8")):
+    for file in (checks.__file__, (stage.root / "code.txt").read_text("utf-8")):
         assert Path(file).is_relative_to(scratch), f"{file} is not the commit's code"
     packing.pack(stage.root, sample, traces)
     sample.with_name(f"{number}.txt").write_text("".join(f"{line}\n" for line in sorted(surface(stage.root))), "utf-8")

@@ -10,17 +10,17 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..runtime.attestations import attest
-from ..runtime.plain_json import NotJsonError, plain
-from ..runtime.store import StoreUnavailableError
-from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas import limits
-from ..schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
-from ..schemas.errors import RefusedError, RunNotFoundError
-from ..schemas.record import Ask, Receipt, RunRecord
-from .lookout import Lookout
-from .records import RecordReader, describe_ask
-from .sightings import Sighting
+from ...runtime.attestations import attest
+from ...runtime.plain_json import NotJsonError, plain
+from ...runtime.store import StoreUnavailableError
+from ...runtime.temporal import RPC_TIMEOUT
+from ...schemas import limits
+from ...schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
+from ...schemas.errors import RefusedError, RunNotFoundError
+from ...schemas.record import Ask, Receipt, RunRecord
+from .reader import RunReader
+from .record import RecordBuilder, describe_ask
+from .snapshot import RunSnapshot
 
 _READ_BACK_INTERVAL = 0.1
 _READ_BACK_SECONDS = 30
@@ -28,7 +28,7 @@ _READ_BACK_SECONDS = 30
 _log = logging.getLogger("chainwright")
 
 
-async def open_asks(lookout: Lookout) -> list[Ask]:
+async def open_asks(lookout: RunReader) -> list[Ask]:
     # By the memo rather than a search attribute, which a cluster may lack.
     waiting = [each async for each in lookout.list("ExecutionStatus = 'Running'", 1_000) if each[1].waiting]
     ours = [(run, summary) for run, summary in waiting if summary.store == lookout.values.store.id]
@@ -43,7 +43,7 @@ async def open_asks(lookout: Lookout) -> list[Ask]:
     return sorted(asks, key=lambda ask: ask.opened_at)
 
 
-async def find_ask(lookout: Lookout, ask_id: str, reader: RecordReader) -> Ask:
+async def find_ask(lookout: RunReader, ask_id: str, reader: RecordBuilder) -> Ask:
     run_id = None if lookout.link.never_ran else await lookout.values.store.run_of_ask(ask_id)
     if run_id is not None:
         # Its run may have been deleted, or be one that the caller must not learn of.
@@ -57,9 +57,9 @@ async def find_ask(lookout: Lookout, ask_id: str, reader: RecordReader) -> Ask:
     raise RunNotFoundError(f'there is no ask "{ask_id}"; `chainwright approvals` lists the open ones')
 
 
-async def answer(lookout: Lookout, ask_id: str, fields: dict[str, Any], *, authenticated: bool = False) -> Receipt:
+async def answer(lookout: RunReader, ask_id: str, fields: dict[str, Any], *, authenticated: bool = False) -> Receipt:
     """With `authenticated`, the caller vouches that the answer is from the person that it names."""
-    reader = RecordReader()
+    reader = RecordBuilder()
     ask = await find_ask(lookout, ask_id, reader)
     # A rejection of what has been approved is sent all the same, so that the run's record has it among its refusals.
     if ask.outcome is not None and (ask.outcome, fields.get("action")) != ("approved", "reject"):
@@ -109,7 +109,7 @@ def _ask_in(record: RunRecord, ask_id: str) -> Ask | None:
 
 
 def _verdict(
-    signal: AnswerSignal, ask: Ask, sighting: Sighting, record: RunRecord, reader: RecordReader
+    signal: AnswerSignal, ask: Ask, sighting: RunSnapshot, record: RunRecord, reader: RecordBuilder
 ) -> Receipt | None:
     """What became of the signal, once the run shows it."""
     waiting = sighting.summary.waiting

@@ -13,19 +13,19 @@ from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..runtime.project import Project
-from ..runtime.settings import Settings
-from ..runtime.store import Store
-from ..runtime.summaries import is_private, summary_of
-from ..runtime.temporal import RPC_TIMEOUT, is_missing, unreachable
-from ..runtime.values import Values
-from ..schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, RunSummary
-from ..schemas.errors import RunNotFoundError, UnavailableError
-from ..schemas.record import Ask, RunListing, RunRecord, Status
-from .launching import checked_id
-from .link import Link
-from .records import RecordReader, describe_ask
-from .sightings import Sighting, is_unattended, listing_of, sight, why_waiting
+from ...runtime.project import Project
+from ...runtime.settings import Settings
+from ...runtime.store import Store
+from ...runtime.summaries import is_private, summary_of
+from ...runtime.temporal import RPC_TIMEOUT, is_missing, unreachable
+from ...runtime.values import Values
+from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, RunSummary
+from ...schemas.errors import RunNotFoundError, UnavailableError
+from ...schemas.record import Ask, RunListing, RunRecord, Status
+from ..connection import Connection
+from .checks import checked_id
+from .record import RecordBuilder, describe_ask
+from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
 
 _CALLEES_SEEN = 32
 """How many callees a look at their caller takes in. The inbox has the asks of all."""
@@ -39,8 +39,8 @@ _PASSING = (
 )
 
 
-class Lookout:
-    def __init__(self, project: Project, settings: Settings, link: Link) -> None:
+class RunReader:
+    def __init__(self, project: Project, settings: Settings, link: Connection) -> None:
         self._project = project
         self._settings = settings
         self.link = link
@@ -51,7 +51,7 @@ class Lookout:
 
     @property
     def no_worker(self) -> str:
-        return no_worker(self._settings.task_queue)
+        return no_worker_message(self._settings.task_queue)
 
     async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
         if self.link.never_ran:
@@ -96,9 +96,9 @@ class Lookout:
             raise missing
         return description
 
-    async def look(self, run_id: str, reader: RecordReader) -> tuple[Sighting, RunRecord]:
+    async def look(self, run_id: str, reader: RecordBuilder) -> tuple[RunSnapshot, RunRecord]:
         description = await self.describe(run_id)
-        sighting = await sight(await self.link.client(), description, description.raw_description)
+        sighting = await take_snapshot(await self.link.client(), description, description.raw_description)
         notice = sighting.waiting
         if self.link.on_hold and not sighting.summary.status.finished:
             notice = self.link.on_hold
@@ -110,7 +110,7 @@ class Lookout:
         if sighting.summary.child and not record.status.finished:
             # It may be just about to start.
             with suppress(RunNotFoundError):
-                child_sighting, child = await self.look(sighting.summary.child, RecordReader())
+                child_sighting, child = await self.look(sighting.summary.child, RecordBuilder())
                 return replace(sighting, unattended=child_sighting.unattended), _held_up_by(record, child)
         if not record.status.finished and (callees := await self._callees(description)):
             return await self._held_up_by_callees(sighting, record, callees)
@@ -132,8 +132,8 @@ class Lookout:
             return await self.describe(run_id)
 
     async def _held_up_by_callees(
-        self, sighting: Sighting, record: RunRecord, callees: Sequence[WorkflowExecutionDescription]
-    ) -> tuple[Sighting, RunRecord]:
+        self, sighting: RunSnapshot, record: RunRecord, callees: Sequence[WorkflowExecutionDescription]
+    ) -> tuple[RunSnapshot, RunRecord]:
         asks = [
             await describe_ask(self.values, listing_of(callee, summary), ask)
             for callee in callees
@@ -148,14 +148,14 @@ class Lookout:
         return replace(sighting, unattended=alone), _waiting_for(record, asks, notice)
 
     async def follow(
-        self, run_id: str, reader: RecordReader, interval: float, *, longest: float = 0
-    ) -> AsyncGenerator[tuple[Sighting, RunRecord], None]:
+        self, run_id: str, reader: RecordBuilder, interval: float, *, longest: float = 0
+    ) -> AsyncGenerator[tuple[RunSnapshot, RunRecord], None]:
         """Look again and again, through restarts of the server, until the run has ended.
 
         The end is seen at once. The pauses double up to `longest`, since looking at runs that are slow because there
         are many makes them slower still.
         """
-        last: tuple[Sighting, RunRecord] | None = None
+        last: tuple[RunSnapshot, RunRecord] | None = None
         while True:
             try:
                 last = sighting, record = await self.look(run_id, reader)
@@ -211,5 +211,5 @@ def _waiting_for(record: RunRecord, asks: Sequence[Ask], notice: str | None) -> 
     return record.model_copy(update={"status": status, "approvals": (*record.approvals, *asks), "notice": notice})
 
 
-def no_worker(task_queue: str) -> str:
+def no_worker_message(task_queue: str) -> str:
     return f'no worker is polling the task queue "{task_queue}", or all are busy; start one with `chainwright worker`'

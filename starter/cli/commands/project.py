@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runtime.project import DEFINITION_SUFFIXES, SETTINGS_FILE, Project, definitions_in
-from ...schemas.errors import ChainwrightError, RefusedError
-from ...schemas.text import SUGGESTED_MODEL
-from . import terminal
-from .options import AsJson, Strict
+from ....runtime.project import DEFINITION_SUFFIXES, SETTINGS_FILE, Project, definitions_in
+from ....schemas.errors import ChainwrightError, RefusedError
+from ....schemas.text import SUGGESTED_MODEL
+from .. import terminal
+from ..options import AsJson, Strict
+from ..session import wait
 
 if TYPE_CHECKING:
-    from ...compiler.findings import Compiled
-    from ...compiler.policy import CompiledPolicy
-    from ...compiler.tasks import CompiledTask
-    from ...schemas.errors import Finding
+    from ....compiler.findings import Compiled
+    from ....compiler.policy import CompiledPolicy
+    from ....compiler.tasks import CompiledTask
+    from ....schemas.errors import Finding
 
 # The second is contenox's name for one.
 _POLICY_NAME = re.compile(r"policy\.json|hitl-policy-.*\.json")
-_SCAFFOLD = Path(__file__).parents[1] / "scaffold"
+_SCAFFOLD = Path(__file__).parents[2] / "scaffold"
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path()) -> None:
@@ -54,31 +55,31 @@ NewName = Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")
 @add.command("workflow")
 def add_workflow(name: NewName) -> None:
     """Write an empty kerf workflow, or a chain if NAME ends in .yaml."""
-    from .. import stubs
+    from ... import project_files
 
-    terminal.show(f"Created workflows/{stubs.add_workflow(Project.find(), name).name}")
+    terminal.show(f"Created workflows/{project_files.add_workflow(Project.find(), name).name}")
 
 
 @add.command("tool")
 def add_tool(name: NewName) -> None:
     """Write a tools file with one tool, for chains and kerf workflows."""
-    from .. import stubs
+    from ... import project_files
 
-    terminal.show(f"Created tools/{stubs.add_tool(Project.find(), name).name}")
+    terminal.show(f"Created tools/{project_files.add_tool(Project.find(), name).name}")
 
 
 @add.command("mcp")
 def add_mcp(name: NewName) -> None:
     """Add a server to mcp.json, for you to fill in."""
-    from .. import stubs
+    from ... import project_files
 
-    stubs.add_mcp_server(Project.find(), name)
+    project_files.add_mcp_server(Project.find(), name)
     terminal.show(f"Added MCP config for '{name}' to mcp.json")
 
 
 def listing(as_json: AsJson = False) -> None:
     """List the project's workflows, of every format, and its tools files."""
-    from ...activities.tools.sources import Sources
+    from ....activities.tools.sources import Sources
 
     project = Project.find()
     found = {"workflows": project.names(), "tools": Sources(project.tools).providers()}
@@ -114,8 +115,8 @@ def validate(
     chainwright validate
     chainwright validate --strict workflows/triage.yaml
     """
-    from ...activities.handlers import HANDLERS
-    from ...compiler.compile import compile_definition
+    from ....activities.handlers import HANDLERS
+    from ....compiler.compile import compile_definition
 
     project = Project.find()
     files = _files(project, paths or [])
@@ -146,15 +147,15 @@ def validate(
 
 def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask") -> "tuple[Finding, ...]":
     """With what a task's adapter says of its inputs."""
-    from ...compiler.tasks import CompiledTask
+    from ....compiler.tasks import CompiledTask
 
     if not isinstance(compiled, CompiledTask) or compiled.request is None:
         return compiled.findings
     import asyncio
 
-    from ...schemas.errors import Finding
-    from ...schemas.stored import Caller
-    from ..launching import order_for
+    from ....schemas.errors import Finding
+    from ....schemas.stored import Caller
+    from ...runs.checks import order_for
 
     request = compiled.request
     # Who will submit it is not known yet.
@@ -173,25 +174,25 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask")
 
 def _server_findings(project: Project, strict: bool) -> "list[Finding]":
     """Warnings unless `strict`, since a run goes on without the server."""
-    from ...activities.tools.mcp.entries import FILE, read_entries
+    from ....activities.tools.mcp.entries import FILE, read_entries
 
     changes = {"severity": "error" if strict else "warning", "file": os.path.relpath(project.root / FILE)}
     return [finding.model_copy(update=changes) for finding in read_entries(project.root).findings]
 
 
 def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":
-    from ...compiler.policy import compile_policy
+    from ....compiler.policy import compile_policy
 
     return compile_policy(file, strict=strict)
 
 
 def _files(project: Project, paths: list[str]) -> list[Path]:
-    from ..chains import locate
+    from ...definitions import find_definition
 
     files: list[Path] = []
     for name in paths or [os.path.relpath(project.workflows)]:
         if paths and not os.path.isdir(name):  # noqa: PTH112 - it does not raise on an impossible name
-            files.append(locate(project, name))
+            files.append(find_definition(project, name))
         elif found := definitions_in(Path(name)):
             files += found
         else:
@@ -213,9 +214,9 @@ def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.
     \b
     chainwright schema > task-chain.schema.json
     """
-    from ...activities.handlers import HANDLERS
-    from ...compiler.compile import chain_schema
-    from ...schemas.formats import chain_test, kerf, policy, simulation_task
+    from ....activities.handlers import HANDLERS
+    from ....compiler.compile import chain_schema
+    from ....schemas.formats import chain_test, kerf, policy, simulation_task
 
     schemas = {
         Format.CHAIN: lambda: chain_schema(HANDLERS),
@@ -225,3 +226,43 @@ def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.
         Format.TEST: chain_test.json_schema,
     }
     terminal.show_json(schemas[of]())
+
+
+def graph(
+    chain: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="A name in workflows/, or a JSON or YAML file.")
+    ] = None,
+    run_id: Annotated[
+        str | None, typer.Option("--run", metavar="ID", help="Draw this run's chain, and mark the path that it took.")
+    ] = None,
+) -> None:
+    """Draw a chain as a Mermaid flowchart.
+
+    A run is drawn with its chain as it was at the start. Its path is green, and the task at which it failed is red,
+    or the one at which it stands amber.
+
+    \b
+    chainwright graph triage
+    chainwright graph --run order-17
+    """
+    from ....activities.handlers import HANDLERS
+    from ....compiler.chain.mermaid import mermaid
+    from ....schemas.plan import Plan
+    from ...definitions import compile_source
+
+    if run_id is not None and chain is None:
+        from ....runtime.settings import load_settings
+        from ...connection import Connection
+        from ...runs.path import path_taken
+        from ...runs.reader import RunReader
+
+        settings = load_settings(project := Project.find())
+        lookout = RunReader(project, settings, Connection(project, settings, terminal.say))
+        plan, path = wait(path_taken(lookout, run_id))
+        terminal.show(mermaid(plan, HANDLERS, path))
+    elif chain is None or run_id is not None:
+        raise RefusedError("give either a chain's name, or --run with a run's id")
+    elif isinstance(plan := compile_source(Project.find(), chain, strict=False).require(), Plan):
+        terminal.show(mermaid(plan, HANDLERS))
+    else:
+        raise RefusedError(f"{chain} is a simulation task, which has no graph")

@@ -14,10 +14,10 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import Client, WorkflowExecution
 
-from ..runtime.encryption_payloads import data_of, message_of
-from ..runtime.summaries import summary_of
-from ..runtime.temporal import RPC_TIMEOUT
-from ..schemas.contracts import (
+from ...runtime.encryption_payloads import data_of, message_of
+from ...runtime.summaries import summary_of
+from ...runtime.temporal import RPC_TIMEOUT
+from ...schemas.contracts import (
     ANNOUNCE_ASK,
     CALL_TOOL,
     MEMO_SUMMARY,
@@ -26,9 +26,9 @@ from ..schemas.contracts import (
     RunSummary,
     StepInput,
 )
-from ..schemas.record import RunListing
-from ..schemas.task_contracts import STAGE_ACTIVITIES, Stage
-from ..schemas.text import clip
+from ...schemas.record import RunListing
+from ...schemas.task_contracts import STAGE_ACTIVITIES, Stage
+from ...schemas.text import clip
 
 _UNATTENDED_AFTER = timedelta(seconds=2)
 _FAILED_TASKS_UNTIL_STUCK = 2
@@ -41,7 +41,7 @@ _PASSING_CAUSES = (
 
 
 @dataclass(frozen=True)
-class Sighting:
+class RunSnapshot:
     listing: RunListing
     summary: RunSummary
     task: str | None = None
@@ -63,11 +63,13 @@ def listing_of(execution: WorkflowExecution, summary: RunSummary) -> RunListing:
     )
 
 
-async def sight(client: Client, execution: WorkflowExecution, pending: DescribeWorkflowExecutionResponse) -> Sighting:
+async def take_snapshot(
+    client: Client, execution: WorkflowExecution, pending: DescribeWorkflowExecutionResponse
+) -> RunSnapshot:
     summary = summary_of(execution)
     listing = listing_of(execution, summary)
     if summary.status.finished and not (summary.failure and summary.failure.kind == "stopped"):
-        return Sighting(listing, summary, task=summary.failure and summary.failure.task)
+        return RunSnapshot(listing, summary, task=summary.failure and summary.failure.task)
 
     # The memo is not updated at each step, which would cost a third of the throughput. The newest activity's input
     # has the journal's head instead.
@@ -92,7 +94,7 @@ async def sight(client: Client, execution: WorkflowExecution, pending: DescribeW
     if summary.failure and _ended_in_a_tool_call(events):
         message = f'{summary.failure.message}, during a tool call of task "{task}", which may have taken effect'
         summary = summary.model_copy(update={"failure": summary.failure.model_copy(update={"message": message})})
-    return Sighting(listing, summary, task, why_waiting(pending), is_unattended(pending), _stuck(pending, events))
+    return RunSnapshot(listing, summary, task, why_waiting(pending), is_unattended(pending), _stuck(pending, events))
 
 
 def _place(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | None:

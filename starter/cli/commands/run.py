@@ -1,16 +1,17 @@
 """The commands that start, follow and stop runs."""
 
 import sys
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...schemas import limits
-from ...schemas.errors import RefusedError
-from ...schemas.measurement_file import MeasurementFile
-from . import terminal
-from .options import (
+from ....schemas import limits
+from ....schemas.errors import RefusedError
+from ....schemas.measurement_file import MeasurementFile
+from .. import terminal
+from ..options import (
     AsJson,
     ChainName,
     InputType,
@@ -23,10 +24,10 @@ from .options import (
     budget_of,
     is_kerf,
 )
-from .session import client, wait
+from ..session import client, wait
 
 if TYPE_CHECKING:
-    from ...schemas.record import RunRecord
+    from ....schemas.record import RunRecord
 
 _CANCEL_SECONDS = 20
 
@@ -110,7 +111,7 @@ def run(
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
     """
-    from .inputs import read_vars
+    from ..options import read_vars
 
     given, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
     reading = {"time": time, "temperature": temperature, "time_unit": time_unit, "temperature_unit": temperature_unit}
@@ -123,7 +124,7 @@ def run(
         _refuse("without --measurements", {flag: value is not None for flag, value in flags.items()})
     measured = measurements and MeasurementFile(measurements, **reading, start=start, end=end)
     if batch:
-        from .batching import BatchOptions, run_batch
+        from .batch import BatchOptions, run_batch
 
         _refuse("with --batch", {"--continue": continues is not None, "--detach": detach})
         _refuse("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
@@ -136,7 +137,7 @@ def run(
     data = _input_for(chain, text, input_file, kind)
 
     async def start_and_follow() -> int:
-        from .following import conclude, follow
+        from ..follow import conclude, follow
 
         connected = client()
         prepared = await connected.prepare(chain, strict=strict, debug=debug)
@@ -170,13 +171,13 @@ def _refuse(circumstance: str, given: dict[str, bool]) -> None:
 
 
 def _input_for(chain: str, text: str | None, file: Path | None, kind: InputType) -> Any:
-    from ...compiler.tasks import CompiledTask
-    from ...runtime.project import Project
-    from ..chains import check
-    from .inputs import read_input
+    from ....compiler.tasks import CompiledTask
+    from ....runtime.project import Project
+    from ...definitions import compile_source
+    from ..options import read_input
 
     if text is None and file is None:
-        compiled = check(Project.find(), chain, strict=False)
+        compiled = compile_source(Project.find(), chain, strict=False)
         # A task has its inputs in its file, so it does not wait for a pipe to close.
         if isinstance(compiled, CompiledTask):
             text = ""
@@ -193,7 +194,7 @@ def _show_start(record: "RunRecord", as_json: bool) -> None:
 
 def result(run_id: RunId, as_json: AsJson = False) -> None:
     """Wait for a run to end and print its result."""
-    from .following import conclude, follow
+    from ..follow import conclude, follow
 
     async def follow_to_the_end() -> int:
         connected = client()
@@ -204,7 +205,7 @@ def result(run_id: RunId, as_json: AsJson = False) -> None:
 
 def status(run_id: RunId, as_json: AsJson = False) -> None:
     """Show a run as it is now, with the tokens and the cost of each step."""
-    from .progress import describe
+    from ..progress import describe
 
     async def look() -> None:
         connected = client()
@@ -237,7 +238,7 @@ def cancel(run_id: RunId) -> None:
     """Stop a run, and the call that it has in flight."""
     import asyncio
 
-    from ...schemas.record import Status
+    from ....schemas.record import Status
 
     async def cancel_and_wait() -> "RunRecord | None":
         connected = client()
@@ -261,3 +262,87 @@ def cancel(run_id: RunId) -> None:
     else:
         terminal.say(f"{run_id} was not cancelled: it had already ended as {record.status}")
         raise typer.Exit(terminal.FAILED)
+
+
+if TYPE_CHECKING:
+    from ...client import Client
+
+Detach = Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")]
+
+
+def retry(
+    run_id: RunId,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_model_calls: MaxModelCalls = None,
+    max_tool_calls: MaxToolCalls = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Go on from a failure, a reached budget or a cancel.
+
+    The run keeps its id, its chain and all that succeeded. Of a map, only the items that failed run again, and then
+    what follows. A budget counts what the run has used so far. To go on with an edited chain, use fork.
+
+    \b
+    chainwright retry triage-3f9a1c07be
+    chainwright retry research-77 --max-cost 5
+    """
+    budget = budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
+
+    async def start(connected: "Client") -> str:
+        await connected.retry(run_id, budget=budget)
+        return run_id
+
+    _follow(start, detach, as_json)
+
+
+def fork(
+    run_id: RunId,
+    start: Annotated[
+        str, typer.Option("--from", metavar="TASK[:VISIT]", help="Where to begin. Visits count from 1; else the last.")
+    ],
+    chain: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The chain to go on with, if not the run's own file.")
+    ] = None,
+    var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Replaces one of the run's vars.")] = None,
+    new_id: Annotated[str | None, typer.Option("--id", help="The new run's id.")] = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_model_calls: MaxModelCalls = None,
+    max_tool_calls: MaxToolCalls = None,
+    detach: Detach = False,
+    as_json: AsJson = False,
+) -> None:
+    """Start a new run from a task of one that has ended.
+
+    It has the variables and counters of that moment, and the chain as it is on disk now. No earlier call is made
+    again. Later side effects are, and approvals are asked afresh.
+
+    \b
+    chainwright fork report-3f9a1c07be --from summarise
+    chainwright fork agent-77 --from think:3 --var tone=formal
+    """
+    from ..options import read_vars
+
+    given, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
+    _follow(
+        lambda connected: connected.fork(run_id, start, chain=chain, vars=given, id=new_id, budget=budget),
+        detach,
+        as_json,
+    )
+
+
+def _follow(start: Callable[["Client"], Awaitable[str]], detach: bool, as_json: bool) -> None:
+    from ..follow import conclude, follow
+
+    async def start_and_follow() -> int:
+        connected = client()
+        run_id = await start(connected)
+        if not detach:
+            return await conclude(connected, await follow(connected, run_id), as_json)
+        terminal.say(f"started; follow it with `{terminal.command('result', run_id)}`")
+        terminal.show((await connected.status(run_id)).model_dump_json(indent=2) if as_json else run_id)
+        return 0
+
+    raise typer.Exit(wait(start_and_follow()))

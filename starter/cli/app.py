@@ -7,21 +7,10 @@ import typer
 
 from ...runtime.disk import NO_ROOM
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
-from . import (
-    answering,
-    api,
-    authoring,
-    cleaning,
-    drawing,
-    logbook,
-    redoing,
-    reporting,
-    running,
-    scheduling,
-    serving,
-    terminal,
-    testing,
-)
+from . import terminal
+from .commands import api, approvals, logs, project, report, schedule, server, test
+from .commands import run as redoing
+from .commands import run as running
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -34,32 +23,32 @@ app = typer.Typer(
 )
 
 for _command in (
-    authoring.init,
+    project.init,
     running.run,
-    authoring.validate,
-    drawing.graph,
-    authoring.schema,
+    project.validate,
+    project.graph,
+    project.schema,
     running.runs,
     running.status,
     running.result,
     running.cancel,
     redoing.retry,
     redoing.fork,
-    answering.approvals,
-    answering.approve,
-    answering.reject,
-    answering.answer,
-    answering.resolve,
-    reporting.report,
-    *logbook.COMMANDS,
-    *testing.COMMANDS,
-    *scheduling.COMMANDS,
+    approvals.approvals,
+    approvals.approve,
+    approvals.reject,
+    approvals.answer,
+    approvals.resolve,
+    report.report,
+    *logs.COMMANDS,
+    *test.COMMANDS,
+    *schedule.COMMANDS,
     *api.COMMANDS,
-    serving.up,
-    serving.down,
-    serving.worker,
-    serving.doctor,
-    cleaning.gc,
+    server.up,
+    server.down,
+    server.worker,
+    server.doctor,
+    server.gc,
 ):
     if isinstance(_command, typer.Typer):
         app.add_typer(_command)

@@ -1,27 +1,29 @@
 """Looking back over a project's runs, and running flagged inputs again."""
 
 import asyncio
+import heapq
 import logging
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from ..compiler.kerf_lowering import TOOL_CHAIN
-from ..runtime.project import Project
-from ..runtime.settings import load_settings
-from ..schemas.errors import RefusedError
-from ..schemas.plan import Plan
-from ..schemas.record import Status
-from ..schemas.stored import Caller
-from . import launching
-from .launcher import Launcher, Prepared
-from .link import Link
-from .lookout import Lookout
-from .past_runs import PREVIEW_CHARS, PastRun, PastRuns, kerf_logs, rerun_id
-from .records import RecordReader
-from .tally import Tally
+from ...compiler.kerf_lowering import TOOL_CHAIN
+from ...runtime.project import Project
+from ...runtime.settings import load_settings
+from ...schemas.budget import Usage
+from ...schemas.errors import RefusedError
+from ...schemas.plan import Plan
+from ...schemas.record import Status
+from ...schemas.stored import Caller
+from ..connection import Connection
+from . import checks
+from .history import PREVIEW_CHARS, PastRun, PastRuns, kerf_logs, rerun_id
+from .reader import RunReader
+from .record import RecordBuilder
+from .start import CompiledDefinition, RunStarter
 
 _RERUNS_AT_ONCE = 8
 _WAIT_SECONDS = 3
@@ -41,8 +43,8 @@ class Logbook:
         """`whole` is as for `PastRuns`."""
         self._project = project
         self._settings = settings = load_settings(project)
-        self._lookout = Lookout(project, settings, Link(project, settings, _log.info))
-        self._launcher = Launcher(project, settings, self._lookout)
+        self._lookout = RunReader(project, settings, Connection(project, settings, _log.info))
+        self._launcher = RunStarter(project, settings, self._lookout)
         self._past = PastRuns(self._lookout, whole=whole)
         self._logs = project.root / "logs"
 
@@ -84,7 +86,7 @@ class Logbook:
     async def rerun(self, flagged: list[Flagged], tell: Callable[[dict[str, Any]], None]) -> None:
         """Run each input through its workflow as that is now, and tell of each as it ends."""
         waiting = iter(flagged)
-        prepared: dict[str, Prepared] = {}
+        prepared: dict[str, CompiledDefinition] = {}
 
         async def work() -> None:
             for each in waiting:
@@ -97,13 +99,13 @@ class Logbook:
 
         await asyncio.gather(*(work() for _ in range(_RERUNS_AT_ONCE)))
 
-    async def _prepare(self, name: str) -> Prepared:
+    async def _prepare(self, name: str) -> CompiledDefinition:
         # The name is a log file's, so it may not lead out of `workflows/`.
         if (file := self._project.definition(name)) is None:
             raise self._project.no_definition(name)
         return await self._launcher.prepare(file)
 
-    async def _rerun(self, flagged: Flagged, prepared: Prepared) -> dict[str, Any]:
+    async def _rerun(self, flagged: Flagged, prepared: CompiledDefinition) -> dict[str, Any]:
         run, plan = flagged.run, prepared.definition
         if run.input is not None:
             given = (await self._lookout.values.load(run.input)).as_json()
@@ -118,12 +120,72 @@ class Logbook:
             )
         else:
             raise RefusedError("its log has only the start of the input; give the whole to `chainwright run`")
-        caller = Caller(principal=launching.own_name(), scope=run.scope or self._settings.network_scope)
+        caller = Caller(principal=checks.os_user_name(), scope=run.scope or self._settings.network_scope)
         await self._launcher.start(prepared, given, id=flagged.rerun_id, caller=caller)
-        async for _, record in self._lookout.follow(flagged.rerun_id, RecordReader(), _WAIT_SECONDS):
+        async for _, record in self._lookout.follow(flagged.rerun_id, RecordBuilder(), _WAIT_SECONDS):
             if record.status.finished:
                 failure = {"error": record.error or "the run was cancelled"}
                 return {"rerun": record.id, "result": record.output if record.status is Status.COMPLETED else failure}
             if record.notice:
                 _log.warning("run %s: %s", record.id, record.notice)
         raise AssertionError("unreachable")
+
+
+_COSTLIEST = 5
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._runs: Counter[str] = Counter()
+        self._with_model = self._fallbacks = self._errors = 0
+        self._paying: Counter[str] = Counter()
+        self._usage: defaultdict[str, Usage] = defaultdict(Usage)
+        self._steps: defaultdict[str, defaultdict[str, Usage]] = defaultdict(lambda: defaultdict(Usage))
+        self._costliest: list[dict[str, Any]] = []
+
+    def add(self, run: PastRun) -> None:
+        self._runs[run.workflow] += 1
+        self._with_model += bool(run.log.get("task_type") or run.usage.model_calls)
+        self._fallbacks += bool(run.log.get("fallback_triggered"))
+        self._errors += run.failed
+        if not run.usage.model_calls:
+            return
+        self._paying[run.workflow] += 1
+        self._usage[run.workflow] += run.usage
+        for step, usage in run.steps.items():
+            self._steps[run.workflow][step] += usage
+        self._costliest.append({"id": run.id, **_spent(run.usage)})
+        self._costliest = heapq.nlargest(_COSTLIEST, self._costliest, key=lambda each: (each["cost"], each["tokens"]))
+
+    def as_json(self) -> dict[str, Any]:
+        """kerf's keys, and `usage` if one of our runs called a model: kerf's logs do not say what a run spent."""
+        total = self._runs.total()
+        if not total:
+            return {"total_runs": 0}
+        counts = {
+            "total_runs": total,
+            "workflows": dict(self._runs.most_common()),
+            "llm_runs": self._with_model,
+            "tool_only_runs": total - self._with_model,
+            "fallback_triggered": self._fallbacks,
+            "fallback_rate": round(self._fallbacks / total, 3),
+            "error_count": self._errors,
+            "success_rate": round((total - self._errors) / total, 3),
+        }
+        if not self._paying:
+            return counts
+        workflows = {
+            name: {
+                "runs": runs,
+                **_spent(self._usage[name]),
+                "steps": {step: _spent(usage) for step, usage in self._steps[name].items()},
+            }
+            for name, runs in self._paying.most_common()
+        }
+        whole = {"runs": self._paying.total(), **_spent(sum(self._usage.values(), Usage()))}
+        return {**counts, "usage": {**whole, "workflows": workflows, "costliest_runs": self._costliest}}
+
+
+def _spent(usage: Usage) -> dict[str, Any]:
+    counts = usage.model_dump(include={"model_calls", "input_tokens", "output_tokens", "cost", "unpriced_calls"})
+    return {**counts, "tokens": usage.tokens}

@@ -12,7 +12,7 @@ from ...schemas.asks import AnswerAction
 from ...schemas.errors import ChainwrightError
 from ...schemas.record import Ask, RunRecord, Status
 from ..client import Client
-from ..launching import own_name
+from ..runs.checks import os_user_name
 from . import asks, terminal
 from .attendant import Attendant
 from .progress import Progress, ending, live_progress, show_output
@@ -91,7 +91,9 @@ async def _offer(client: Client, ask: Ask) -> None:
     while True:
         try:
             action, value, reason = await _choose(ask)
-            receipt = await client.answer(ask.id, action, by=own_name(), reason=reason, value=value, digest=ask.digest)
+            receipt = await client.answer(
+                ask.id, action, by=os_user_name(), reason=reason, value=value, digest=ask.digest
+            )
         except ChainwrightError as error:
             terminal.complain(error)
         except EOFError:

@@ -2,24 +2,25 @@
 
 import logging
 import shlex
+from dataclasses import dataclass, field
 
-from ..activities.handlers import HANDLERS
-from ..activities.resume import ResumeRules, Rewind
-from ..runtime.summaries import summary_of
-from ..runtime.values import Values
-from ..schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
-from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, RunRequest, RunSummary
-from ..schemas.errors import RefusedError
-from ..schemas.record import Status
-from .launcher import Launcher
-from .lookout import Lookout
-from .outlook import Outlook, outlook_of
-from .records import RecordReader
+from ...activities.handlers import HANDLERS
+from ...activities.resume import ResumeRules, Rewind
+from ...runtime.map_state import MapStates
+from ...runtime.summaries import summary_of
+from ...runtime.values import Values
+from ...schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
+from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, ResumePoint, RunRequest, RunSummary
+from ...schemas.errors import RefusedError
+from ...schemas.record import Status
+from .reader import RunReader
+from .record import RecordBuilder
+from .start import RunStarter
 
 _log = logging.getLogger("chainwright")
 
 
-async def would_go_on(values: Values, summary: RunSummary) -> bool:
+async def can_retry(values: Values, summary: RunSummary) -> bool:
     """Whether `retry` would take the run, given enough budget."""
     if (
         summary.simulation
@@ -27,14 +28,14 @@ async def would_go_on(values: Values, summary: RunSummary) -> bool:
         or (resume := await ResumeRules(values, HANDLERS).resume_point(summary)) is None
     ):
         return False
-    return _is_interrupted(summary) or (await outlook_of(values, resume)).has_hope
+    return _is_interrupted(summary) or (await preview_retry(values, resume)).has_hope
 
 
 def _is_interrupted(summary: RunSummary) -> bool:
     return summary.status is Status.CANCELLED or bool(summary.failure and summary.failure.limit)
 
 
-async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budget) -> None:
+async def retry(lookout: RunReader, launcher: RunStarter, run_id: str, budget: Budget) -> None:
     description = await lookout.describe(run_id)
     summary, values = summary_of(description), lookout.values
     if not summary.status.finished:
@@ -43,11 +44,11 @@ async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budge
         raise RefusedError(f'"{run_id}" is a simulation task, which cannot be retried; run it again')
     if summary.parent:
         raise RefusedError(f'"{run_id}" is a callee; retry its caller, "{summary.parent}", which takes it up again')
-    RecordReader.check_store(values, run_id, summary)
+    RecordBuilder.check_store(values, run_id, summary)
     if (resume := await ResumeRules(values, HANDLERS).resume_point(summary)) is None:
         raise RefusedError(_why_not(run_id, summary, await ResumeRules(values, HANDLERS).rewind(summary)))
     _check_raised(summary, budget)
-    _tell(run_id, summary, await outlook_of(values, resume))
+    _tell(run_id, summary, await preview_retry(values, resume))
 
     waiting = {"status": Status.EXECUTING, "resume": resume, "waiting": (), "refusals": ()}
     cleared = dict.fromkeys(("output", "failure", "position", "child", "progress"))
@@ -56,7 +57,7 @@ async def retry(lookout: Lookout, launcher: Launcher, run_id: str, budget: Budge
     await launcher.resume(run_id, request, memo)
 
 
-def _tell(run_id: str, summary: RunSummary, outlook: Outlook) -> None:
+def _tell(run_id: str, summary: RunSummary, outlook: "RetryPreview") -> None:
     if stuck := outlook.stuck:
         which = f'the callee "{stuck[0]}"' + (f" and {len(stuck) - 1:,} more" if len(stuck) > 1 else "")
         same = f"{which} would fail in the same way, since a retry keeps the chain and its results"
@@ -91,3 +92,26 @@ def _why_not(run_id: str, summary: RunSummary, rewind: Rewind | None) -> str:
     if summary.position is None:
         return f'"{run_id}" ended without a record of where it stood, so it cannot go on; {fork}'
     return f'"{run_id}" would fail in the same way, since a retry keeps its chain and its results; {fork}, as it is now'
+
+
+@dataclass
+class RetryPreview:
+    stuck: list[str] = field(default_factory=list)
+    """The ids of the callees that would fail in the same way."""
+    has_hope: bool = False
+    """Something will be tried that can end otherwise."""
+
+
+async def preview_retry(values: Values, resume: str) -> RetryPreview:
+    outlook, waiting = RetryPreview(), [resume]
+    while waiting:
+        resumption = await values.load_record(ResumePoint, waiting.pop())
+        attempt = resumption.position.attempt
+        items = (await MapStates(values).take(attempt.ledger)).items.values() if attempt.ledger else ()
+        due = [item for item in items if item.state != "done" and not item.failed_in(attempt.number)]
+        outlook.stuck += [item.run for item in due if item.prospect == "none"]
+        waiting += [item.resume for item in due if item.resume]
+        outlook.has_hope |= not due or any(
+            item.state != "failed" or (item.resume is None and item.prospect != "none") for item in due
+        )
+    return outlook

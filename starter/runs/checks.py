@@ -12,26 +12,26 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from ..activities.handlers import HANDLERS
-from ..compiler import macros
-from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
-from ..compiler.documents import parse_json
-from ..runtime.inputs import typed_input
-from ..runtime.model_settings import LACKING
-from ..runtime.project import Project
-from ..runtime.settings import Settings
-from ..runtime.store import digest_of
-from ..runtime.telemetry import trace_id
-from ..schemas import limits
-from ..schemas.budget import Budget
-from ..schemas.errors import RefusedError
-from ..schemas.formats.simulation_task import TaskRequest
-from ..schemas.measurement_file import Measured
-from ..schemas.order import Order
-from ..schemas.plan import Plan
-from ..schemas.record import RunRecord, Status
-from ..schemas.stored import Caller, ModelChoice, RunConfig
-from ..schemas.values import Conversation, Message, Value
+from ...activities.handlers import HANDLERS
+from ...compiler import macros
+from ...compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
+from ...compiler.documents import parse_json
+from ...runtime.inputs import typed_input
+from ...runtime.model_settings import LACKING
+from ...runtime.project import Project
+from ...runtime.settings import Settings
+from ...runtime.store import digest_of
+from ...runtime.telemetry import trace_id
+from ...schemas import limits
+from ...schemas.budget import Budget
+from ...schemas.errors import RefusedError
+from ...schemas.formats.simulation_task import TaskRequest
+from ...schemas.measurement_file import Measured
+from ...schemas.order import Order
+from ...schemas.plan import Plan
+from ...schemas.record import RunRecord, Status
+from ...schemas.stored import Caller, ModelChoice, RunConfig
+from ...schemas.values import Conversation, Message, Value
 
 
 def checked_id(run_id: str) -> str:
@@ -66,7 +66,7 @@ def request_digest(*asked: Any) -> str:
 
 
 @cache
-def own_name() -> str:
+def os_user_name() -> str:
     """The operating system's name for this user. `$USER` would be anyone's to choose."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
@@ -82,7 +82,7 @@ def with_inputs(request: TaskRequest, given: Any, measurements: Measured | None)
         raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
     notes: tuple[str, ...] = ()
     if measurements is not None:
-        from ..compiler.measurements import read_measurements
+        from ...compiler.measurements import read_measurements
 
         readings = read_measurements(measurements)
         overrides, notes = {**overrides, "measurements": readings.pairs}, readings.notes
@@ -90,8 +90,8 @@ def with_inputs(request: TaskRequest, given: Any, measurements: Measured | None)
 
 
 async def order_for(project: Project, request: TaskRequest, caller: Caller) -> Order:
-    from ..activities.simulation.laboratory import Laboratory
-    from ..activities.tasks.orders import accepted
+    from ...activities.simulation.laboratory import Laboratory
+    from ...activities.tasks.orders import accepted
 
     draft = Order(
         request=request, caller=caller, task_id=str(uuid.uuid4()), trace_id=trace_id(), created_at=datetime.now(UTC)
@@ -120,8 +120,8 @@ def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budg
     try:
         _require_clients(settings, choices)
         if budget.cost is not None:
-            from ..activities.calls.usage import require_prices
-            from ..activities.models.backends import Backends
+            from ...activities.calls.usage import require_prices
+            from ...activities.models.backends import Backends
 
             backends = Backends(settings, os.environ)
             require_prices(
@@ -134,6 +134,6 @@ def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budg
 def _require_clients(settings: Settings, choices: Mapping[str, ModelChoice]) -> None:
     for task, choice in choices.items():
         if all(name in LACKING and name not in settings.backends for name in choice.providers):
-            from ..activities.models.providers import unknown
+            from ...activities.models.providers import unknown
 
             raise PinError(task, unknown(choice.providers[0], settings))

@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from ..runtime.journal import Journal
-from ..runtime.values import Values
-from ..schemas.asks import AskDetail, ClosedAsk, OpenAsk
-from ..schemas.budget import Usage
-from ..schemas.contracts import RunSummary
-from ..schemas.errors import UnavailableError
-from ..schemas.record import Answer, Ask, RunListing, RunRecord, Step
-from ..schemas.stored import JournalEntry
-from ..schemas.values import Handle
-from .evidence import envelope_of
-from .sightings import Sighting
+from ...runtime.journal import Journal
+from ...runtime.values import Values
+from ...schemas.asks import AskDetail, ClosedAsk, OpenAsk
+from ...schemas.budget import Usage
+from ...schemas.contracts import RunSummary
+from ...schemas.errors import UnavailableError
+from ...schemas.record import Answer, Ask, RunListing, RunRecord, Step
+from ...schemas.stored import JournalEntry
+from ...schemas.values import Handle
+from ..evidence import envelope_of
+from .snapshot import RunSnapshot
 
 
-class RecordReader:
+class RecordBuilder:
     """Reads one run, again and again. Each journal entry is loaded once."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class RecordReader:
                 f"{store.place} (id {store.id}); point CHAINWRIGHT_STORE at the store that its workers use"
             )
 
-    async def record(self, values: Values, sighting: Sighting, url: str | None, notice: str | None) -> RunRecord:
+    async def record(self, values: Values, sighting: RunSnapshot, url: str | None, notice: str | None) -> RunRecord:
         summary = sighting.summary
         self.check_store(values, sighting.listing.id, summary)
         if summary.journal is not None:
@@ -97,7 +97,7 @@ async def _step(values: Values, entry: JournalEntry, task: str) -> Step:
     )
 
 
-async def _unclosed(values: Values, sighting: Sighting) -> list[Ask]:
+async def _unclosed(values: Values, sighting: RunSnapshot) -> list[Ask]:
     listing = sighting.listing
     asks = [await describe_ask(values, listing, waiting) for waiting in sighting.summary.waiting]
     withdrawn = {"outcome": "cancelled", "closed_at": listing.ended_at} if listing.status.finished else {}

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...schemas.errors import RefusedError
-from . import terminal
-from .session import client, wait
+from ....schemas.errors import RefusedError
+from .. import terminal
+from ..session import client, wait
 
 if TYPE_CHECKING:
-    from ..report.checking import Verdict
+    from ...report.checking import Verdict
 
 _NAME_CHARS = 80
 
@@ -58,7 +58,7 @@ def _export(run_id: str, output: Path | None, as_json: bool) -> None:
             terminal.show(text)
             return
     else:
-        from ..report.page import render
+        from ...report.page import render
 
         text = render(evidence)
     name = file_name(run_id, ".json" if as_json else ".html")
@@ -79,10 +79,10 @@ def file_name(run_id: str, suffix: str) -> str:
 
 
 async def _check(path: Path) -> "list[Verdict]":
-    from ...activities.simulation.laboratory import Laboratory
-    from ...runtime.project import Project
-    from ..report.checking import check
-    from ..report.exports import read_export
+    from ....activities.simulation.laboratory import Laboratory
+    from ....runtime.project import Project
+    from ...report.checking import check
+    from ...report.exports import read_export
 
     export = read_export(path)
     laboratory = Laboratory(Project.find())

@@ -18,7 +18,7 @@ from ..schemas.errors import RefusedError, UnavailableError
 from .embedded import Embedded
 
 
-class Link:
+class Connection:
     def __init__(
         self, project: Project, settings: Settings, announce: Callable[[str], None], *, server: Target | None = None
     ) -> None:

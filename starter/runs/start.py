@@ -15,18 +15,18 @@ from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSear
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
-from ..compiler.chain.resolve import project_policy
-from ..runtime.inputs import checked_vars, typed_input
-from ..runtime.plain_json import plain_text
-from ..runtime.project import Project
-from ..runtime.run_ids import ForgottenRunError, IdTakenError, is_used
-from ..runtime.settings import Settings
-from ..runtime.spans import start_span
-from ..runtime.temporal import RPC_TIMEOUT, count_workers, is_missing
-from ..runtime.tenants import move_in, tenants_of
-from ..schemas import limits
-from ..schemas.budget import Budget, limits_of, with_overrides
-from ..schemas.contracts import (
+from ...compiler.chain.resolve import project_policy
+from ...runtime.inputs import checked_vars, typed_input
+from ...runtime.plain_json import plain_text
+from ...runtime.project import Project
+from ...runtime.run_ids import ForgottenRunError, IdTakenError, is_used
+from ...runtime.settings import Settings
+from ...runtime.spans import start_span
+from ...runtime.temporal import RPC_TIMEOUT, count_workers, is_missing
+from ...runtime.tenants import move_in, tenants_of
+from ...schemas import limits
+from ...schemas.budget import Budget, limits_of, with_overrides
+from ...schemas.contracts import (
     CHAIN_ATTRIBUTE,
     CHAIN_WORKFLOW,
     MEMO_REQUEST,
@@ -39,20 +39,20 @@ from ..schemas.contracts import (
     SimulationProgress,
     SimulationStart,
 )
-from ..schemas.errors import RefusedError
-from ..schemas.formats.policy import Policy
-from ..schemas.formats.simulation_task import TaskRequest
-from ..schemas.measurement_file import Measured
-from ..schemas.plan import Plan
-from ..schemas.record import Status, StatusChange
-from ..schemas.stored import Caller, ForkOrigin, StartRequest
-from ..schemas.task_contracts import RECEIVED_REASON
-from ..schemas.text import as_markdown
-from ..schemas.values import Value, ValueType
-from . import launching
-from .chains import ChainSource, check, locate
-from .lookout import Lookout
-from .records import RecordReader
+from ...schemas.errors import RefusedError
+from ...schemas.formats.policy import Policy
+from ...schemas.formats.simulation_task import TaskRequest
+from ...schemas.measurement_file import Measured
+from ...schemas.plan import Plan
+from ...schemas.record import Status, StatusChange
+from ...schemas.stored import Caller, ForkOrigin, StartRequest
+from ...schemas.task_contracts import RECEIVED_REASON
+from ...schemas.text import as_markdown
+from ...schemas.values import Value, ValueType
+from ..definitions import ChainSource, compile_source, find_definition
+from . import checks
+from .reader import RunReader
+from .record import RecordBuilder
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
 """A worker that dies while it decides costs this long. Temporal's default is 10 s."""
@@ -61,7 +61,7 @@ _log = logging.getLogger("chainwright")
 
 
 @dataclass(frozen=True)
-class Prepared:
+class CompiledDefinition:
     """A checked definition, for as many runs as are wanted."""
 
     definition: Plan | TaskRequest
@@ -79,8 +79,8 @@ class Prepared:
             raise RefusedError("a simulation task calls no model and no tool; its limits are in its resource_budget")
 
 
-class Launcher:
-    def __init__(self, project: Project, settings: Settings, lookout: Lookout) -> None:
+class RunStarter:
+    def __init__(self, project: Project, settings: Settings, lookout: RunReader) -> None:
         self._project = project
         self._settings = settings
         self._lookout = lookout
@@ -88,19 +88,19 @@ class Launcher:
         self._saw_worker = False
         self._namespaces: set[str] | None = None
 
-    async def prepare(self, chain: ChainSource, *, strict: bool = False) -> Prepared:
+    async def prepare(self, chain: ChainSource, *, strict: bool = False) -> CompiledDefinition:
         policy = await asyncio.to_thread(project_policy, self._project.policy_file)
-        found = chain if isinstance(chain, Mapping) else await asyncio.to_thread(locate, self._project, chain)
-        compiled = await asyncio.to_thread(check, self._project, found, strict=strict)
+        found = chain if isinstance(chain, Mapping) else await asyncio.to_thread(find_definition, self._project, chain)
+        compiled = await asyncio.to_thread(compile_source, self._project, found, strict=strict)
         definition = compiled.require()
         for finding in compiled.findings:
             _log.warning("%s", finding)
         source = os.path.relpath(found, self._project.root) if isinstance(found, Path) else None  # noqa: ASYNC240
-        return Prepared(definition, policy, source and plain_text(source))
+        return CompiledDefinition(definition, policy, source and plain_text(source))
 
     async def start(
         self,
-        prepared: Prepared,
+        prepared: CompiledDefinition,
         input: Any = "",  # noqa: A002 - as in `Client.start`
         *,
         input_type: ValueType | None = None,
@@ -114,8 +114,8 @@ class Launcher:
     ) -> str:
         definition, name = prepared.definition, prepared.name
         stem = name if isinstance(definition, Plan) else name.lower()
-        run_id = launching.new_id(stem) if id is None else launching.checked_id(id)
-        caller = caller or Caller(principal=launching.own_name(), scope=self._settings.network_scope)
+        run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
+        caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
         with start_span(name, run_id), self._link.reporting():
             if isinstance(definition, TaskRequest):
                 if vars or continues is not None:
@@ -127,7 +127,7 @@ class Launcher:
             else:
                 value, given = typed_input(input, input_type), checked_vars(vars or {})
                 if continues is not None:
-                    value = launching.next_turn((await self._lookout.look(continues, RecordReader()))[1], value)
+                    value = checks.next_turn((await self._lookout.look(continues, RecordBuilder()))[1], value)
                 extras = {"caller": caller, "policy": prepared.policy, "fork": fork, "source": prepared.source}
                 await self._start_chain(run_id, definition, value, given, budget, extras)
         return run_id
@@ -154,7 +154,7 @@ class Launcher:
         budget = with_overrides(settings.budget, budget)
         # On a cluster, the workers may have a default model that this process does not know.
         if self._link.embedded:
-            launching.require_model(plan, given, settings, budget)
+            checks.require_model(plan, given, settings, budget)
         values = self._lookout.values
         name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id
         async with values.store.batch():
@@ -170,23 +170,23 @@ class Launcher:
             request = RunRequest(chain=name, launch=await values.save_record(launch), store=store, published=True)
         # The chain counts by its id, since an edit does not reach a run that has started.
         origin = (launch.fork.journal, launch.fork.task) if launch.fork else ()
-        digest = launching.request_digest(plan.id, value.type, value.as_json(), given, *origin)
+        digest = checks.request_digest(plan.id, value.type, value.as_json(), given, *origin)
         summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, launch.caller)
 
     async def _start_task(
         self, run_id: str, request: TaskRequest, given: Any, csv: Measured | None, caller: Caller
     ) -> None:
-        request, notes = await asyncio.to_thread(launching.with_inputs, request, given, csv)
+        request, notes = await asyncio.to_thread(checks.with_inputs, request, given, csv)
         for note in notes:
             _log.warning("%s", note)
-        order = await launching.order_for(self._project, request, caller)
+        order = await checks.order_for(self._project, request, caller)
         values = self._lookout.values
         start = SimulationStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
         received = StatusChange(status=Status.RECEIVED, at=order.created_at, reason=RECEIVED_REASON)
         progress = SimulationProgress(order=start.order, timeline=(received,))
         summary = RunSummary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
-        digest = launching.request_digest(request.model_dump(mode="json"))
+        digest = checks.request_digest(request.model_dump(mode="json"))
         await self._submit_once(run_id, SIMULATION_WORKFLOW, start, summary, digest, caller)
 
     async def _submit_once(

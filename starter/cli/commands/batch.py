@@ -12,27 +12,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ...runtime.project import Project
-from ...runtime.settings import load_settings
-from ...schemas.budget import Budget, flag_of, format_amount, limits_of, with_overrides
-from ...schemas.errors import ChainwrightError, RefusedError
-from ...schemas.measurement_file import MeasurementFile
-from ...schemas.plan import Plan
-from ...schemas.simulation import AdapterSpec
-from ...schemas.text import inert
-from .. import launching
-from ..batch.batch import Batch
-from ..batch.names import RunNames
-from ..batch.results import Result, ResultTable, as_json_line, as_kerf_line
-from ..batch.rows import ChainInputs, Reading, Rows, read_rows
-from ..batch.runs import LineRuns, Terms
-from ..batch.sweeps import TaskInputs
-from ..launcher import Prepared
-from . import terminal
-from .attendant import Attendant
-from .batch_progress import BatchProgress, summary_of
-from .inputs import parse_input
-from .options import InputType, is_kerf
+from ....runtime.project import Project
+from ....runtime.settings import load_settings
+from ....schemas.budget import Budget, flag_of, format_amount, limits_of, with_overrides
+from ....schemas.errors import ChainwrightError, RefusedError
+from ....schemas.measurement_file import MeasurementFile
+from ....schemas.plan import Plan
+from ....schemas.simulation import AdapterSpec
+from ....schemas.text import inert
+from ...batch.batch import Batch
+from ...batch.names import RunNames
+from ...batch.results import Result, ResultTable, as_json_line, as_kerf_line
+from ...batch.rows import ChainInputs, Reading, Rows, read_rows
+from ...batch.runs import LineRuns, Terms
+from ...batch.sweeps import TaskInputs
+from ...runs import checks
+from ...runs.start import CompiledDefinition
+from .. import terminal
+from ..attendant import Attendant
+from ..batch_progress import BatchProgress, summary_of
+from ..options import InputType, is_kerf, parse_input
 
 CONCURRENCY = 16
 
@@ -57,7 +56,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     prepared = await Attendant().prepare(chain, strict=options.strict, debug=options.debug)
     prepared, adapter = await _complete(project, prepared, options)
     reading = TaskInputs(adapter) if adapter else _chain_inputs(options.input_type)
-    batch_id = launching.new_id(prepared.name.lower()[:30]) if options.id is None else options.id
+    batch_id = checks.new_id(prepared.name.lower()[:30]) if options.id is None else options.id
     definition = prepared.definition
     shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
     kind = options.input_type.value if options.input_type and not adapter else None
@@ -90,18 +89,20 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     return _conclude(batch, again, quiet)
 
 
-async def _complete(project: Project, prepared: Prepared, options: BatchOptions) -> tuple[Prepared, AdapterSpec | None]:
+async def _complete(
+    project: Project, prepared: CompiledDefinition, options: BatchOptions
+) -> tuple[CompiledDefinition, AdapterSpec | None]:
     """A task with its measurements, and its adapter."""
     if isinstance(request := prepared.definition, Plan):
         if options.measurements is not None:
             raise RefusedError("measurements are for a simulation task, and this is a chain")
         return prepared, None
-    from ...activities.simulation.laboratory import Laboratory
+    from ....activities.simulation.laboratory import Laboratory
 
     if options.vars:
         raise RefusedError("a simulation task takes no vars; give each row the inputs that it changes")
     prepared.check_budget(options.budget)
-    request, notes = launching.with_inputs(request, {}, options.measurements)
+    request, notes = checks.with_inputs(request, {}, options.measurements)
     for note in notes:
         terminal.say(note)
     async with aclosing(Laboratory(project)) as laboratory:
@@ -147,7 +148,7 @@ def _announce(batch_id: str, rows: Rows, budget: Budget, options: BatchOptions, 
 
 
 def _format(
-    options: BatchOptions, prepared: Prepared, rows: Rows, adapter: AdapterSpec | None
+    options: BatchOptions, prepared: CompiledDefinition, rows: Rows, adapter: AdapterSpec | None
 ) -> tuple[str | None, Callable[[Result], str]]:
     """The first line of the output, if it has a header, and the line for each result."""
     if options.shape == "csv":

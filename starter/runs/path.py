@@ -4,36 +4,36 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from ..activities.branches import next_task
-from ..activities.errors import FatalError
-from ..compiler.chain.mermaid import Exit, RunPath
-from ..runtime.encryption_payloads import data_of
-from ..runtime.journal import Journal, RunState
-from ..runtime.values import Values
-from ..schemas.contracts import RunRequest, RunSummary
-from ..schemas.errors import RefusedError
-from ..schemas.plan import Plan, Task
-from ..schemas.record import Status
-from ..schemas.stored import JournalEntry, RunConfig, StartRequest
-from .lookout import Lookout
-from .records import RecordReader
+from ...activities.branches import next_task
+from ...activities.errors import FatalError
+from ...compiler.chain.mermaid import Exit, RunPath
+from ...runtime.encryption_payloads import data_of
+from ...runtime.journal import Journal, RunState
+from ...runtime.values import Values
+from ...schemas.contracts import RunRequest, RunSummary
+from ...schemas.errors import RefusedError
+from ...schemas.plan import Plan, Task
+from ...schemas.record import Status
+from ...schemas.stored import JournalEntry, RunConfig, StartRequest
+from .reader import RunReader
+from .record import RecordBuilder
 
 
-async def path_taken(lookout: Lookout, run_id: str) -> tuple[Plan, RunPath]:
+async def path_taken(lookout: RunReader, run_id: str) -> tuple[Plan, RunPath]:
     """On the plan that the run was pinned to, whatever its file says now."""
     with lookout.link.reporting():
-        sighting, record = await lookout.look(run_id, RecordReader())
+        sighting, record = await lookout.look(run_id, RecordBuilder())
         if sighting.summary.simulation:
             raise RefusedError(f'"{run_id}" is a simulation task, which has no graph')
         plan = await _pinned_plan(lookout, run_id, sighting.summary)
-    trail = await trail_of(lookout.values, plan, sighting.summary.journal)
+    trail = await path_from_journal(lookout.values, plan, sighting.summary.journal)
     if record.status is Status.COMPLETED or (task := record.task or sighting.summary.task) is None:
         return plan, trail
     stop = (task, "failed" if record.status is Status.FAILED else "current")
     return plan, replace(trail, tasks=tuple(dict.fromkeys((*trail.tasks, task))), stop=stop)
 
 
-async def trail_of(values: Values, plan: Plan, head: str | None) -> RunPath:
+async def path_from_journal(values: Values, plan: Plan, head: str | None) -> RunPath:
     journal, tasks = Journal(values), {task.id: task for task in plan.tasks}
     exits: Counter[tuple[str, Exit]] = Counter()
     visited: dict[str, None] = {}
@@ -64,7 +64,7 @@ async def _exit(values: Values, task: Task, entry: JournalEntry, before: RunStat
     return None
 
 
-async def _pinned_plan(lookout: Lookout, run_id: str, summary: RunSummary) -> Plan:
+async def _pinned_plan(lookout: RunReader, run_id: str, summary: RunSummary) -> Plan:
     values, pin, launch = lookout.values, summary.pin, None
     if pin is None:
         # It has not begun, or an earlier release published its summary.

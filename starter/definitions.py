@@ -14,7 +14,7 @@ from ..runtime.project import Project
 ChainSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def locate(project: Project, name: str | os.PathLike[str]) -> Path:
+def find_definition(project: Project, name: str | os.PathLike[str]) -> Path:
     """A chain in the project's `workflows/` by name, or a file. A path object is always a file."""
     path = Path(name)
     if not isinstance(name, str):
@@ -28,7 +28,10 @@ def locate(project: Project, name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check(project: Project, chain: ChainSource, *, strict: bool) -> Compiled | CompiledTask:
+def compile_source(project: Project, chain: ChainSource, *, strict: bool) -> Compiled | CompiledTask:
     return compile_definition(
-        chain if isinstance(chain, Mapping) else locate(project, chain), HANDLERS, strict=strict, project=project
+        chain if isinstance(chain, Mapping) else find_definition(project, chain),
+        HANDLERS,
+        strict=strict,
+        project=project,
     )

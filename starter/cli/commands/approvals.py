@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
-from . import terminal
-from .options import AsJson
-from .session import client, wait
+from ....schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
+from .. import terminal
+from ..options import AsJson
+from ..session import client, wait
 
 if TYPE_CHECKING:
-    from ...schemas.asks import AnswerAction
-    from ...schemas.record import Ask, Receipt
+    from ....schemas.asks import AnswerAction
+    from ....schemas.record import Ask, Receipt
 
 AskId = Annotated[str, typer.Argument(metavar="ASK", help="The ask's id.")]
 Name = Annotated[str | None, typer.Option("--as", metavar="NAME", help="Who answers.  [default: your login name]")]
@@ -33,7 +33,7 @@ def approvals(
     as_json: AsJson = False,
 ) -> None:
     """List what waits for a person, with the exact arguments."""
-    from .asks import describe, how_to_answer
+    from ..asks import describe, how_to_answer
 
     found = wait(client().approvals()) if ask_id is None else [wait(client().ask(ask_id))]
     if as_json:
@@ -62,7 +62,7 @@ def approve(
     chainwright approve k3x7q2mfab --as ana --reason "checked the order"
     chainwright approve k3x7q2mfab --edit '{"order": "A-17", "amount": 20}'
     """
-    from .asks import read_edit
+    from ..asks import read_edit
 
     _send(ask_id, "approve", lambda ask: None if edit is None else read_edit(edit, ask), name, reason, digest, as_json)
 
@@ -81,7 +81,7 @@ def answer(
     as_json: AsJson = False,
 ) -> None:
     """Answer the question of an ask task."""
-    from .asks import read_answer
+    from ..asks import read_answer
 
     _send(ask_id, "answer", lambda ask: read_answer(text, ask), name, reason, digest, as_json)
 
@@ -103,7 +103,7 @@ def resolve(
     chainwright resolve k3x7q2mfab done --result '{"refund": "re_123"}' --reason "it is in the ledger"
     chainwright resolve k3x7q2mfab retry
     """
-    from .asks import read_value
+    from ..asks import read_value
 
     if result is not None and resolution is not Resolution.DONE:
         raise RefusedError("--result goes with done")
@@ -123,8 +123,8 @@ def _send(
     digest: str,
     as_json: bool,
 ) -> None:
-    from ..launching import own_name
-    from .asks import describe, report
+    from ...runs.checks import os_user_name
+    from ..asks import describe, report
 
     async def show_and_send() -> "Receipt":
         connected = client()
@@ -133,7 +133,7 @@ def _send(
         except RunNotFoundError as error:
             raise ChainwrightError(f"not applied: {error}") from None
         terminal.say(describe(ask))
-        by, given = own_name() if name is None else name, value(ask)
+        by, given = os_user_name() if name is None else name, value(ask)
         if action == "approve" and given is not None:
             terminal.say(terminal.inert(f"  your edit  {json.dumps(given, ensure_ascii=False)}"))
         return await connected.answer(ask.id, action, by=by, reason=reason, value=given, digest=digest or ask.digest)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runtime.project import Project
-from ...schemas.errors import RefusedError
-from . import terminal
-from .options import AsJson
-from .session import wait
+from ....runtime.project import Project
+from ....schemas.errors import RefusedError
+from .. import terminal
+from ..options import AsJson
+from ..session import wait
 
 if TYPE_CHECKING:
-    from ..testing.runner import Results, Verdict
+    from ...testing.runner import Results, Verdict
 
 
 def test(
@@ -38,12 +38,12 @@ def test(
     chainwright test tests/refund.yaml --only rejected
     chainwright test --record order-17
     """
-    from ...runtime.settings import load_settings
-    from ..testing.runner import load, run_tests
+    from ....runtime.settings import load_settings
+    from ...testing.runner import load, run_tests
 
     settings = load_settings(project := Project.find())
     if record is not None:
-        from ..testing.recording import record_test
+        from ...testing.recording import record_test
 
         if paths and len(paths) > 1:
             raise RefusedError("--record writes one file, so give at most one PATH")

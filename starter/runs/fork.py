@@ -8,21 +8,21 @@ from pathlib import Path
 
 from temporalio.client import WorkflowExecutionDescription
 
-from ..activities.handlers import HANDLERS
-from ..activities.resume import ResumeRules
-from ..runtime.journal import Journal
-from ..runtime.project import Project
-from ..schemas.budget import Budget, Usage
-from ..schemas.contracts import CHAIN_WORKFLOW, RunRequest, RunSummary
-from ..schemas.errors import RefusedError
-from ..schemas.plan import Plan, Task
-from ..schemas.record import Status
-from ..schemas.stored import ForkOrigin, JournalEntry, RunConfig, StartRequest
-from .chains import ChainSource
-from .launcher import Launcher
-from .lookout import Lookout
-from .records import RecordReader
-from .sightings import Sighting
+from ...activities.handlers import HANDLERS
+from ...activities.resume import ResumeRules
+from ...runtime.journal import Journal
+from ...runtime.project import Project
+from ...schemas.budget import Budget, Usage
+from ...schemas.contracts import CHAIN_WORKFLOW, RunRequest, RunSummary
+from ...schemas.errors import RefusedError
+from ...schemas.plan import Plan, Task
+from ...schemas.record import Status
+from ...schemas.stored import ForkOrigin, JournalEntry, RunConfig, StartRequest
+from ..definitions import ChainSource
+from .reader import RunReader
+from .record import RecordBuilder
+from .snapshot import RunSnapshot
+from .start import RunStarter
 
 _MOST_NAMED = 20
 
@@ -31,8 +31,8 @@ _log = logging.getLogger("chainwright")
 
 async def fork(
     project: Project,
-    lookout: Lookout,
-    launcher: Launcher,
+    lookout: RunReader,
+    launcher: RunStarter,
     run_id: str,
     start: str,
     *,
@@ -44,7 +44,7 @@ async def fork(
     description, values = await lookout.describe(run_id), lookout.values
     if description.workflow_type != CHAIN_WORKFLOW:
         raise RefusedError(f'"{run_id}" is a simulation task, which has no tasks to fork from; run it again')
-    sighting = (await lookout.look(run_id, RecordReader()))[0]
+    sighting = (await lookout.look(run_id, RecordBuilder()))[0]
     summary = sighting.summary
     if not summary.status.finished:
         raise RefusedError(f'"{run_id}" has not ended; wait for it, or cancel it first')
@@ -70,7 +70,7 @@ async def fork(
     return await launcher.start(prepared, vars=kept | dict(given), id=new_id, budget=budget, fork=origin)
 
 
-def _cut_short(sighting: Sighting) -> list[JournalEntry]:
+def _cut_short(sighting: RunSnapshot) -> list[JournalEntry]:
     """An entry for the attempt that the run ended in, which the journal does not have."""
     summary = sighting.summary
     attempt = summary.position and summary.position.attempt
@@ -84,7 +84,9 @@ def _cut_short(sighting: Sighting) -> list[JournalEntry]:
     return [JournalEntry(task=task, output=value, error="", usage=usage, at=datetime.now(UTC))]
 
 
-async def _pin_of(lookout: Lookout, description: WorkflowExecutionDescription, summary: RunSummary) -> RunConfig | None:
+async def _pin_of(
+    lookout: RunReader, description: WorkflowExecutionDescription, summary: RunSummary
+) -> RunConfig | None:
     values = lookout.values
     if summary.pin:
         return await values.load_record(RunConfig, summary.pin)

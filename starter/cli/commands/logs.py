@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ...schemas.errors import RunNotFoundError
-from . import authoring, terminal
-from .options import AsJson
-from .session import wait
+from ....schemas.errors import RunNotFoundError
+from .. import terminal
+from ..options import AsJson
+from ..session import wait
+from . import project
 
 if TYPE_CHECKING:
-    from ..logbook import Logbook
+    from ...runs.logs import Logbook
 
 Workflow = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only this workflow's runs.")]
 
@@ -133,10 +134,10 @@ def flagged(
 
 
 def _logbook(*, whole: bool = False) -> "Logbook":
-    from ...runtime.project import Project
-    from ..logbook import Logbook
+    from ....runtime.project import Project
+    from ...runs.logs import Logbook
 
     return Logbook(Project.find(), whole=whole)
 
 
-COMMANDS = (authoring.add, authoring.listing, logs, stats, flagged)
+COMMANDS = (project.add, project.listing, logs, stats, flagged)

@@ -12,20 +12,20 @@ from typing import Any
 from cachetools import LRUCache
 from pydantic_core import from_json
 
-from ..runtime.journal import Journal
-from ..runtime.plain_json import plain
-from ..runtime.store import DamagedValueError
-from ..runtime.values import Values
-from ..schemas import limits
-from ..schemas.budget import Usage
-from ..schemas.contracts import RunSummary
-from ..schemas.plan import Plan
-from ..schemas.record import RunListing, Status
-from ..schemas.stored import JournalEntry, RunConfig
-from ..schemas.text import decode_text
-from ..schemas.values import Handle
-from .launching import request_digest
-from .lookout import Lookout
+from ...runtime.journal import Journal
+from ...runtime.plain_json import plain
+from ...runtime.store import DamagedValueError
+from ...runtime.values import Values
+from ...schemas import limits
+from ...schemas.budget import Usage
+from ...schemas.contracts import RunSummary
+from ...schemas.plan import Plan
+from ...schemas.record import RunListing, Status
+from ...schemas.stored import JournalEntry, RunConfig
+from ...schemas.text import decode_text
+from ...schemas.values import Handle
+from .checks import request_digest
+from .reader import RunReader
 
 PREVIEW_CHARS = 200
 _SHOWN_BYTES = 16_384
@@ -96,7 +96,7 @@ def rerun_id(run_id: str) -> str:
 
 
 class PastRuns:
-    def __init__(self, lookout: Lookout, *, whole: bool) -> None:
+    def __init__(self, lookout: RunReader, *, whole: bool) -> None:
         """Without `whole`, a long result is given as the start of its text, and the rest is not loaded."""
         self._lookout, self._whole = lookout, whole
         self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from ...runtime.project import Project
-from . import terminal
-from .options import AsJson
-from .session import wait
+from ....runtime.project import Project
+from .. import terminal
+from ..options import AsJson
+from ..session import wait
 
 _HOST, _PORT = "127.0.0.1", 8000
 
@@ -35,7 +35,7 @@ def serve(
     import logging
     import signal
 
-    from ..api.server import Server
+    from ...api.server import Server
 
     project = Project.find()
     config = project.kerf_config()
@@ -74,8 +74,8 @@ def add_token(
     TOKEN=$(chainwright token add shop --role submit --scope billing)
     chainwright token add ana --role approve --scope billing
     """
-    from ...runtime.settings import load_settings
-    from ..api.tokens import Tokens
+    from ....runtime.settings import load_settings
+    from ...api.tokens import Tokens
 
     project = Project.find()
     scope = load_settings(project).network_scope if scope is None else scope
@@ -87,7 +87,7 @@ def add_token(
 @token.command("list")
 def list_tokens(as_json: AsJson = False) -> None:
     """List the tokens' ids, principals, scopes and roles."""
-    from ..api.tokens import Tokens
+    from ...api.tokens import Tokens
 
     found = Tokens(Project.find()).read() or ()
     if as_json:
@@ -105,7 +105,7 @@ def list_tokens(as_json: AsJson = False) -> None:
 @token.command("remove")
 def remove_token(token_id: Annotated[str, typer.Argument(metavar="ID", help="From `token list`.")]) -> None:
     """Revoke a token. Removing the last one lets nobody in."""
-    from ..api.tokens import Tokens
+    from ...api.tokens import Tokens
 
     removed = Tokens(Project.find()).remove(token_id)
     terminal.say(f"removed token {removed.id} of {removed.principal}")

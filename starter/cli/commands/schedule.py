@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runtime.project import Project
-from . import terminal
-from .options import AsJson, InputType, MaxCost, MaxModelCalls, MaxTokens, MaxToolCalls, Strict, budget_of
-from .session import wait
+from ....runtime.project import Project
+from .. import terminal
+from ..options import AsJson, InputType, MaxCost, MaxModelCalls, MaxTokens, MaxToolCalls, Strict, budget_of
+from ..session import wait
 
 if TYPE_CHECKING:
-    from ..schedules import ScheduleListing, Schedules
+    from ...schedules import ScheduleListing, Schedules
 
 ScheduleId = Annotated[str, typer.Argument(metavar="ID", help="The schedule's id.")]
 
@@ -44,8 +44,8 @@ def add(
     chainwright schedule add report --cron "30 9 * * MON-FRI" --timezone Europe/Berlin --max-cost 0.50
     chainwright schedule add check-links docs --every 6h --id links
     """
-    from ..schedules import Timing, request_for
-    from .inputs import read_input, read_vars
+    from ...schedules import Timing, request_for
+    from ..options import read_input, read_vars
 
     # Only `--input-file -` reads standard input, which in a script may be a pipe that never closes.
     given = read_input("" if text is None and input_file is None else text, input_file, input_type)
@@ -92,8 +92,8 @@ def remove(schedule_id: ScheduleId) -> None:
 
 
 def _schedules() -> "Schedules":
-    from ...runtime.settings import load_settings
-    from ..schedules import Schedules
+    from ....runtime.settings import load_settings
+    from ...schedules import Schedules
 
     project = Project.find()
     return Schedules(project, load_settings(project))

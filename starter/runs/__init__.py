@@ -1,0 +1,1 @@
+"""Client-side operations on runs: start, read, answer, retry, fork and list."""
