@@ -12,13 +12,13 @@ from ..schemas.formats.chain_test import (
     TOOL_CHAIN,
     VERDICTS,
     Case,
-    Delayed,
-    Entry,
+    DelayedEntry,
     Expectation,
-    Reply,
-    Result,
+    ScriptedReply,
+    ScriptedResult,
+    ScriptedVerdict,
+    ScriptEntry,
     Suite,
-    Verdict,
 )
 from ..schemas.values import ValueType
 from .ambiguities import report_ambiguities
@@ -107,39 +107,46 @@ def _in_case(case: Case, report: Findings) -> Iterator[Difference]:
     for path, entry in entries_of(case):
         for key, problem in _in_entry(entry):
             yield (*path, key), problem
-        if isinstance(entry, Verdict):
+        if isinstance(entry, ScriptedVerdict):
             yield from _choice((*path, "action"), entry.action, VERDICTS, report)
     yield from _in_expectation(case.expect, ("expect",))
 
 
-def entries_of(case: Case) -> Iterator[tuple[DataPath, Entry]]:
+def entries_of(case: Case) -> Iterator[tuple[DataPath, ScriptEntry]]:
     """Every entry of a test's scripts, and its place in the test."""
     scripts = {("replies",): case.replies, **{("tools", name): each for name, each in case.tools.items()}}
     for path, entries in {**scripts, ("verdicts",): case.verdicts}.items():
         yield from (((*path, index), entry) for index, entry in enumerate(entries))
 
 
-def _in_entry(entry: Entry) -> Iterator[tuple[str, str]]:
+def _in_entry(entry: ScriptEntry) -> Iterator[tuple[str, str]]:
     if entry.times < 1:
         yield "times", '"times" must be at least 1; or remove the entry'
     if entry.item is not None and not re.fullmatch(r"[0-9]+(/[0-9]+)*", str(entry.item)):
         yield "item", '"item" is an index from 0, or for nested maps one for each, as in "2/0"'
-    if isinstance(entry, Delayed) and entry.sleep:
+    if isinstance(entry, DelayedEntry) and entry.sleep:
         try:
             parse_duration(entry.sleep)
         except ValueError as error:
             yield "sleep", str(error)
-    if isinstance(entry, Reply):
+    if isinstance(entry, ScriptedReply):
         yield from _in_reply(entry)
-    if isinstance(entry, Result) and ("result" in entry.model_fields_set) + bool(entry.error) + entry.timeout != 1:
+    if (
+        isinstance(entry, ScriptedResult)
+        and ("result" in entry.model_fields_set) + bool(entry.error) + entry.timeout != 1
+    ):
         yield "result", 'give one of "result", "error" and "timeout"'
-    if isinstance(entry, Verdict) and entry.action == "answer" and entry.value is None:
+    if isinstance(entry, ScriptedVerdict) and entry.action == "answer" and entry.value is None:
         yield "action", 'give the answer in "value"'
-    if isinstance(entry, Verdict) and entry.action in ("reject", "retry", "fail", "expire") and entry.value is not None:
+    if (
+        isinstance(entry, ScriptedVerdict)
+        and entry.action in ("reject", "retry", "fail", "expire")
+        and entry.value is not None
+    ):
         yield "value", f'"{entry.action}" takes no value; an edit is "approve" with a value'
 
 
-def _in_reply(reply: Reply) -> Iterator[tuple[str, str]]:
+def _in_reply(reply: ScriptedReply) -> Iterator[tuple[str, str]]:
     if (reply.content is not None or bool(reply.tool_calls)) + bool(reply.error) + reply.timeout != 1:
         yield "content", 'give "content" or "tool_calls", or else one of "error" and "timeout"'
     if reply.error and not 400 <= reply.error.status < 600:

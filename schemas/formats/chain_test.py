@@ -10,14 +10,14 @@ VERDICTS = ("approve", "reject", "answer", "retry", "done", "fail", "expire")
 STATUSES = ("completed", "failed", "blocked")
 TOOL_CHAIN = "tool_chain"
 """Under `tools`, the name for a kerf workflow's steps, which are one call if any of them is the project's own."""
-SECONDS = 60
+DEFAULT_TIMEOUT_SECONDS = 60
 """How long one test may take unless the command says otherwise."""
 
 _TEXT = "Text, or a matcher."
 _VALUE = "The value, or a matcher."
 
 
-class Entry(Section):
+class ScriptEntry(Section):
     """One line of a script. A call gets the first entry that fits it and is not used up."""
 
     task: str = Field(default="", description="Only for the task with this id.")
@@ -29,26 +29,26 @@ class Entry(Section):
     times: int = Field(default=1, description="How many calls this entry answers.")
 
 
-class Delayed(Entry):
+class DelayedEntry(ScriptEntry):
     sleep: str = Field(default="", description='Really wait this long first, such as "200ms".')
     timeout: bool = Field(default=False, description="The call runs out of time, with no waiting.")
 
 
-class Call(Section):
+class ScriptedToolCall(Section):
     """A tool call in a model's reply."""
 
     name: str = Field(default="", description="provider.tool")
     arguments: Any = Field(default=None, description="An object, or the raw text that the model wrote.")
 
 
-class Fault(Section):
+class ScriptedError(Section):
     """A failed model request."""
 
     status: int = Field(default=500, description="The HTTP status, which decides whether a `retry_policy` applies.")
     message: str = Field(default="", description="The whole text of the error.")
 
 
-class Spent(Section):
+class ScriptedUsage(Section):
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = Field(
@@ -56,26 +56,26 @@ class Spent(Section):
     )
 
 
-class Reply(Delayed):
+class ScriptedReply(DelayedEntry):
     """What a model answers to one request."""
 
     model: str = Field(default="", description="Only for this model. Without it, an error comes from every candidate.")
     content: Any = Field(default=None, description="The reply's text. Other data is sent as JSON text.")
-    tool_calls: tuple[Call, ...] = ()
+    tool_calls: tuple[ScriptedToolCall, ...] = ()
     thinking: str = ""
     finish_reason: str = ""
-    usage: Spent = Spent()
-    error: Fault | None = None
+    usage: ScriptedUsage = ScriptedUsage()
+    error: ScriptedError | None = None
 
 
-class Result(Delayed):
+class ScriptedResult(DelayedEntry):
     """What one call of a tool comes to."""
 
     result: Any = None
     error: str | None = Field(default=None, description="The tool fails with this message.")
 
 
-class Verdict(Entry):
+class ScriptedVerdict(ScriptEntry):
     """What a person says to an ask."""
 
     required = ("action",)
@@ -90,7 +90,7 @@ class Verdict(Entry):
     reason: str = ""
 
 
-class Limits(Section):
+class CaseBudget(Section):
     """The run's budget, laid over the project's."""
 
     tokens: int | None = None
@@ -179,14 +179,14 @@ class Case(Section):
         default="", description="string, int, json, chat_history or any. Without it, the value's own."
     )
     vars: dict[str, str] = Field(default_factory=dict)
-    budget: Limits = Limits()
-    replies: tuple[Reply, ...] = Field(default=(), description="One entry for each model request.")
-    tools: dict[str, tuple[Result, ...]] = Field(
+    budget: CaseBudget = CaseBudget()
+    replies: tuple[ScriptedReply, ...] = Field(default=(), description="One entry for each model request.")
+    tools: dict[str, tuple[ScriptedResult, ...]] = Field(
         default_factory=dict, description="By provider.tool: one entry for each call. [] is a tool that is not called."
     )
     read_only: tuple[str, ...] = Field(default=(), description="The MCP tools that their server marks as read-only.")
     unavailable: tuple[str, ...] = Field(default=(), description="Tool providers that fail to start.")
-    verdicts: tuple[Verdict, ...] = Field(default=(), description="One entry for each ask.")
+    verdicts: tuple[ScriptedVerdict, ...] = Field(default=(), description="One entry for each ask.")
     expect: Expect = Expect()
 
 

@@ -23,15 +23,15 @@ from ...schemas.formats.chain_test import Suite
 from ...schemas.plan import END, Plan
 from ..definitions import compile_source
 from ..runs.start import CompiledDefinition
-from .judging import judge
-from .stage import Stage, open_stage
+from .assertions import check_expectations
+from .environment import ScriptedEnvironment, open_environment
 
 FOLDER = "tests"
 _AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedSuite:
     """A file of tests, and the chain that they are for."""
 
     document: Document
@@ -45,7 +45,7 @@ class Mismatch(Frozen):
     message: str
 
 
-class Verdict(Frozen):
+class CaseResult(Frozen):
     file: str
     name: str
     passed: bool
@@ -53,7 +53,7 @@ class Verdict(Frozen):
     differences: tuple[Mismatch, ...]
 
 
-class Untaken(Frozen):
+class UntakenBranch(Frozen):
     task: str
     condition: str
     goto: str
@@ -62,19 +62,19 @@ class Untaken(Frozen):
 class Coverage(Frozen):
     chain: str
     branches: int
-    untaken: tuple[Untaken, ...]
+    untaken: tuple[UntakenBranch, ...]
 
 
-class Results(Frozen):
-    tests: tuple[Verdict, ...]
+class SuiteResults(Frozen):
+    tests: tuple[CaseResult, ...]
     coverage: tuple[Coverage, ...]
 
 
-def load(project: Project, settings: Settings, paths: Sequence[Path]) -> list[Loaded]:
+def load_suites(project: Project, settings: Settings, paths: Sequence[Path]) -> list[LoadedSuite]:
     """Raises `InvalidChainError` with the mistakes of all the files, and of their chains."""
     toolbox, policy = Toolbox(project, settings, {}), project_policy(project.policy_file)
     providers = [*toolbox.providers(), *toolbox.built_in()]
-    loaded: list[Loaded] = []
+    loaded: list[LoadedSuite] = []
     findings: list[Finding] = []
     for file, named in _files(project, paths).items():
         try:
@@ -91,7 +91,7 @@ def load(project: Project, settings: Settings, paths: Sequence[Path]) -> list[Lo
                 except RefusedError as error:
                     (report := Findings(document, strict=False)).error("unknown_workflow", ("chain",), str(error))
                     raise InvalidChainError(report.all) from None
-                loaded.append(Loaded(document, suite, CompiledDefinition(definition, policy)))
+                loaded.append(LoadedSuite(document, suite, CompiledDefinition(definition, policy)))
         except InvalidChainError as error:
             findings += error.findings
     if findings:
@@ -115,12 +115,12 @@ def _files(project: Project, paths: Sequence[Path]) -> dict[Path, bool]:
 async def run_tests(
     project: Project,
     settings: Settings,
-    files: Sequence[Loaded],
+    files: Sequence[LoadedSuite],
     *,
     only: str,
     seconds: float,
-    tell: Callable[[Verdict], None],
-) -> Results:
+    tell: Callable[[CaseResult], None],
+) -> SuiteResults:
     """`tell` hears of the tests in their order, each as soon as it and those before it have ended."""
     chosen = [
         (file, index)
@@ -133,23 +133,23 @@ async def run_tests(
     taken: Counter[tuple[str, str, Exit]] = Counter()
     turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def run_one(stage: Stage, file: Loaded, index: int) -> Verdict:
+    async def run_one(stage: ScriptedEnvironment, file: LoadedSuite, index: int) -> CaseResult:
         async with turns:
             began, case = time.monotonic(), file.suite.tests[index]
             performance = await stage.perform(file.prepared, case, seconds)
         taken.update(performance.exits)
         found = [
             Mismatch(line=at and at.line, place=place_name(path), message=message)
-            for path, message in judge(performance)
+            for path, message in check_expectations(performance)
             for at in [file.document.locate(("tests", index, *path), key=True)]
         ]
         took = round(time.monotonic() - began, 2)
-        return Verdict(
+        return CaseResult(
             file=file.document.name, name=case.name, passed=not found, seconds=took, differences=tuple(found)
         )
 
-    verdicts: list[Verdict] = []
-    async with open_stage(project, settings) as stage:
+    verdicts: list[CaseResult] = []
+    async with open_environment(project, settings) as stage:
         running = [asyncio.create_task(run_one(stage, *each)) for each in chosen]
         try:
             for each in running:
@@ -159,10 +159,10 @@ async def run_tests(
             for each in running:
                 each.cancel()
             await asyncio.wait(running)
-    return Results(tests=tuple(verdicts), coverage=_coverage([file for file, _ in chosen], taken))
+    return SuiteResults(tests=tuple(verdicts), coverage=_coverage([file for file, _ in chosen], taken))
 
 
-def _coverage(files: Sequence[Loaded], taken: Counter[tuple[str, str, Exit]]) -> tuple[Coverage, ...]:
+def _coverage(files: Sequence[LoadedSuite], taken: Counter[tuple[str, str, Exit]]) -> tuple[Coverage, ...]:
     tested = [plan for file in files if isinstance(plan := file.prepared.definition, Plan)]
     plans = {each.id: each for plan in tested for each in (plan, *plan.callees.values()) if each.origin != "task"}
     return tuple(
@@ -170,7 +170,7 @@ def _coverage(files: Sequence[Loaded], taken: Counter[tuple[str, str, Exit]]) ->
             chain=name,
             branches=len(ways := list(arrows(plan, HANDLERS))),
             untaken=tuple(
-                Untaken(task=way.task, condition=way.label, goto=way.target or END)
+                UntakenBranch(task=way.task, condition=way.label, goto=way.target or END)
                 for way in ways
                 if not taken[name, way.task, way.exit]
             ),

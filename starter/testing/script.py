@@ -12,9 +12,9 @@ from ...compiler.findings import quoted
 from ...compiler.matching import Difference, shown
 from ...compiler.places import DataPath
 from ...compiler.suites import entries_of, place_name
-from ...schemas.formats.chain_test import Case, Entry, Reply
+from ...schemas.formats.chain_test import Case, ScriptedReply, ScriptEntry
 
-E = TypeVar("E", bound=Entry)
+E = TypeVar("E", bound=ScriptEntry)
 
 _ITEM = re.compile(r"\.([0-9]+)-[0-9a-f]+(?=\.|$)")
 
@@ -47,7 +47,9 @@ class Script:
         self.fault = self.fault or (path, why)
         self.stopped.set()
 
-    def take(self, path: DataPath, entries: Sequence[E], cue: "Cue", what: str, text: str) -> tuple[DataPath, E] | None:
+    def take(
+        self, path: DataPath, entries: Sequence[E], cue: "ScriptContext", what: str, text: str
+    ) -> tuple[DataPath, E] | None:
         """The first entry that fits and is not used up, with its place. If there is none, the test is stopped."""
         passed_over = ""
         for index, entry in enumerate(entries):
@@ -61,7 +63,7 @@ class Script:
 
 
 @dataclass
-class Cue:
+class ScriptContext:
     """Where in a test's run an activity works."""
 
     script: Script
@@ -70,7 +72,7 @@ class Cue:
     task: str = ""
     model: str = ""
     input_type: str = ""
-    refusal: Reply | None = None
+    refusal: ScriptedReply | None = None
     """The error that the further candidates of this activity's model request get too."""
 
     @property
@@ -83,7 +85,7 @@ class Cue:
         return f"in task {quoted(self.task)}{callee}" + (f", item {self.item}" if self.item else "")
 
 
-CUE: ContextVar[Cue] = ContextVar("cue")
+CONTEXT: ContextVar[ScriptContext] = ContextVar("cue")
 
 
 def item_of(run_id: str) -> str:
@@ -95,9 +97,9 @@ def as_text(data: Any) -> str:
     return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
 
 
-def _misfit(entry: Entry, cue: Cue, text: str) -> str | None:
+def _misfit(entry: ScriptEntry, cue: ScriptContext, text: str) -> str | None:
     wanted = {"task": entry.task, "chain": entry.chain, "item": "" if entry.item is None else str(entry.item)}
-    for name, value in (wanted | {"model": entry.model if isinstance(entry, Reply) else ""}).items():
+    for name, value in (wanted | {"model": entry.model if isinstance(entry, ScriptedReply) else ""}).items():
         if value and value != getattr(cue, name):
             return f"the {name} {quoted(value)}"
     return None if entry.when in text else f"one that contains {quoted(entry.when)}"

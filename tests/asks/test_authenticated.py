@@ -8,8 +8,7 @@ from chainwright.runtime.attestations import attest
 from chainwright.runtime.store import Store
 from chainwright.schemas.asks import ATTESTED_NONCE, AnswerSignal
 from support.builders import chain, gated, probe
-from support.project import kill, until
-from support.vouching import vouch
+from support.project import answer_authenticated, kill, until
 
 
 async def refusals(project, run, count):
@@ -30,7 +29,7 @@ async def test_a_vouched_answer_counts_and_is_recorded_as_authenticated(project)
     run = await project.start(chain(probe()), {"amount": 9})
     edit = {"amount": 1.0, "big": 2**70, "none": None, "text": "é\u2028"}
 
-    receipt = await vouch(project, await project.ask(run), "Ana", value=edit)
+    receipt = await answer_authenticated(project, await project.ask(run), "Ana", value=edit)
     (closed,) = (await project.result(run)).approvals
 
     assert receipt.state == "applied"
@@ -42,7 +41,7 @@ async def test_a_copy_of_a_vouched_signal_counts_for_no_other_name_action_or_val
     project.write("policy.json", gated(authenticated=True, quorum=2))
     run = await project.start(chain(probe()))
     ask = await project.ask(run)
-    assert (await vouch(project, ask, "Ana")).state == "counted"
+    assert (await answer_authenticated(project, ask, "Ana")).state == "counted"
     (seen,) = await signals(project, run)
 
     for change in ({"by": "Bo"}, {"action": "reject"}, {"value": "other"}, {"nonce": f"{ATTESTED_NONCE}0"}, {}):
@@ -52,7 +51,7 @@ async def test_a_copy_of_a_vouched_signal_counts_for_no_other_name_action_or_val
     assert ["only authenticated answers" in why for why in forged] == [True] * 4
     assert "already" in repeated
     assert (len((await project.ask(run)).answers), project.calls) == (1, [])
-    assert (await vouch(project, ask, "Bo")).state == "applied"
+    assert (await answer_authenticated(project, ask, "Bo")).state == "applied"
 
 
 async def test_proof_for_another_run_or_another_opening_of_the_ask_is_no_proof(project):
@@ -75,7 +74,7 @@ async def test_at_an_ordinary_gate_a_signal_that_imitates_one_stays_a_claim(proj
     ask = await project.ask(run)
 
     await project.signal(run, {"ask": ask.id, "action": "approve", "by": "Ana", "nonce": f"{ATTESTED_NONCE}1"})
-    await vouch(project, ask, "Bo")
+    await answer_authenticated(project, ask, "Bo")
     (closed,) = (await project.result(run)).approvals
 
     assert [(answer.by, answer.authenticated) for answer in closed.answers] == [("Ana", False), ("Bo", True)]
@@ -89,7 +88,7 @@ async def test_a_vouched_answer_waits_for_a_worker(project):
     ask = await project.ask(run)
     kill(worker)
 
-    receipt = await vouch(project, ask, "Ana")
+    receipt = await answer_authenticated(project, ask, "Ana")
     await project.work()
 
     assert receipt.state == "queued"

@@ -8,8 +8,7 @@ from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
 from support.builders import after, agent, calls, chain, gated, path_of, probe, reply_of, task, when
-from support.project import PROBE, until
-from support.vouching import vouch
+from support.project import PROBE, answer_authenticated, until
 
 pytestmark = pytest.mark.long
 
@@ -199,7 +198,7 @@ async def test_an_attempt_whose_tools_file_did_not_load_does_not_make_the_call_a
 
 async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_already(project):
     run = await project.start(chain(task("sign", "approval", approval={"question": "Go?", "authenticated": True})))
-    await vouch(project, await project.ask(run), "Ana")
+    await answer_authenticated(project, await project.ask(run), "Ana")
     await project.result(run)
     (history,) = await project.histories(run)
     signalled = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
@@ -213,4 +212,4 @@ async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_
         return (await project.client.status(run)).refusals
 
     await until(refused)
-    assert (await vouch(project, await project.ask(run), "Bo")).state == "applied"
+    assert (await answer_authenticated(project, await project.ask(run), "Bo")).state == "applied"

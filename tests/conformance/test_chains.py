@@ -23,11 +23,10 @@ from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.runtime.temporal import Target
 from chainwright.schemas import InvalidChainError
-from chainwright.starter.testing.judging import judge
-from chainwright.starter.testing.models import ScriptedBackends, request_view
-from chainwright.starter.testing.script import CUE
-from chainwright.starter.testing.stage import open_stage
-from chainwright.starter.testing.tools import ScriptedToolbox
+from chainwright.starter.testing.assertions import check_expectations
+from chainwright.starter.testing.environment import open_environment
+from chainwright.starter.testing.fakes import ScriptedModels, ScriptedTools, request_view
+from chainwright.starter.testing.script import CONTEXT
 from support.cases import chain_parameters
 from support.model_server import ModelServer
 
@@ -56,7 +55,7 @@ async def test_the_case_holds(name, case, stage, tmp_path, monkeypatch):
 
     performance = await stage.perform(await stage.launcher.prepare(file), test, seconds=120)
 
-    assert judge(performance) == []
+    assert check_expectations(performance) == []
     assert OverHttp.faults + ThroughAProcess.faults == []
     for (_, earlier), (again, later) in pairwise(OverHttp.asked):
         assert again is None or again in (403, 404, 413)
@@ -129,16 +128,16 @@ async def stage(temporal, tmp_path_factory):
         ThroughAProcess.folder, ThroughAProcess.real = relay.root, ProjectTools(relay)
         stand_ins = {"target": Target(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
         try:
-            async with open_stage(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **stand_ins) as opened:
+            async with open_environment(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **stand_ins) as opened:
                 yield opened
         finally:
             await OverHttp.real.aclose()
             await ThroughAProcess.real.aclose()
 
 
-class OverHttp(ScriptedBackends):
+class OverHttp(ScriptedModels):
     async def complete(self, provider, request, *watchers):
-        refusal = CUE.get().refusal
+        refusal = CONTEXT.get().refusal
         self.asked.append((refusal and refusal.error.status, (provider, request.model)))
         return await super().complete(provider, request, *watchers)
 
@@ -176,7 +175,7 @@ def wire_view(body, names):
     }
 
 
-class ThroughAProcess(ScriptedToolbox):
+class ThroughAProcess(ScriptedTools):
     @asynccontextmanager
     async def reserve(self, provider):
         async with super().reserve(provider) as scripted, self.real.reserve("relay") as self.session:

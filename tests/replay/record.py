@@ -18,10 +18,9 @@ from upgrades.packing import Traces, history_text
 from chainwright.schemas import Budget
 from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when
 from support.model_server import ModelServer
-from support.project import ProjectHarness, kill
+from support.project import ProjectHarness, answer_authenticated, kill
 from support.tasks import COOLING, request
 from support.temporal_server import TemporalServer
-from support.vouching import vouch
 
 FOLDER = Path(__file__).parent / "histories"
 DOWN = {"error": {"status": 503, "message": "down"}}
@@ -94,7 +93,7 @@ async def authenticated(project):
     ask = await project.ask(run)
     for nonce in ("", "attested-forged"):
         await project.signal(run, {"ask": ask.id, "action": "approve", "nonce": nonce})
-    await vouch(project, ask, "a")
+    await answer_authenticated(project, ask, "a")
     return run
 
 

@@ -18,6 +18,7 @@ from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
 from chainwright.runtime.temporal import Target, connect
 from chainwright.starter import Client
+from chainwright.starter.runs import asks
 from chainwright.worker import working
 
 PATIENCE = 60
@@ -191,3 +192,9 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+async def answer_authenticated(project, ask, by, action="approve", **fields):
+    return await asks.answer(
+        project.client._lookout, ask.id, {"action": action, "by": by, **fields}, authenticated=True
+    )

@@ -14,7 +14,7 @@ from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.schemas import InvalidChainError, RefusedError
 from chainwright.schemas.formats.chain_test import json_schema
-from chainwright.starter.testing.runner import load
+from chainwright.starter.testing.runner import load_suites
 from support.builders import chain, task
 
 ROOT = Path(__file__).parents[2]
@@ -64,7 +64,7 @@ def project(tmp_path):
 def test_a_file_is_read_however_it_was_saved(project, encoding, newline):
     (project.root / "tests" / "echo.yaml").write_text(SUITE, encoding, newline=newline)
 
-    (loaded,) = load(project, Settings(), [])
+    (loaded,) = load_suites(project, Settings(), [])
 
     assert [(case.name, case.input) for case in loaded.suite.tests] == [("größe", "é")]
 
@@ -73,21 +73,21 @@ def test_other_data_beside_the_tests_is_left_alone_unless_it_is_named(project):
     (project.root / "tests" / "echo.yaml").write_text(SUITE)
     (data := project.root / "tests" / "data.json").write_text('{"orders": []}')
 
-    assert len(load(project, Settings(), [])) == 1
+    assert len(load_suites(project, Settings(), [])) == 1
     with pytest.raises(InvalidChainError, match='unknown key "orders"'):
-        load(project, Settings(), [data])
+        load_suites(project, Settings(), [data])
 
 
 def test_an_unknown_chain_is_reported_in_the_test_s_file(project):
     (project.root / "tests" / "echo.yaml").write_text(SUITE.replace("echo", "ecko"))
 
     with pytest.raises(InvalidChainError, match=r'echo.yaml:1:8: .*did you mean "echo"'):
-        load(project, Settings(), [])
+        load_suites(project, Settings(), [])
 
 
 def test_a_project_without_tests_does_not_pass(project):
     with pytest.raises(RefusedError, match="there are no chain tests"):
-        load(project, Settings(), [])
+        load_suites(project, Settings(), [])
 
 
 def test_the_json_schema_takes_the_examples_and_the_manual_and_no_misspelling():

@@ -7,10 +7,10 @@ from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
 from chainwright.runtime.temporal import Target
 from chainwright.schemas import Budget, RefusedError
-from chainwright.starter.testing.judging import judge
-from chainwright.starter.testing.recording import record_test
-from chainwright.starter.testing.runner import load
-from chainwright.starter.testing.stage import open_stage
+from chainwright.starter.testing.assertions import check_expectations
+from chainwright.starter.testing.environment import open_environment
+from chainwright.starter.testing.record import record_test
+from chainwright.starter.testing.runner import load_suites
 from support.builders import agent, call, calls, chain, chat, costing, down, each, gated, probe, said, task, when
 from support.command import Command
 
@@ -22,9 +22,9 @@ async def recorded(project, run_id):
     found = Project(project.root)
     settings, made = load_settings(found), (len(project.model.requests), len(project.calls))
     file = await record_test(found, settings, run_id, None)
-    (loaded,) = load(found, settings, [file])
-    async with open_stage(found, settings, target=Target.configured()) as stage:
-        assert judge(await stage.perform(loaded.prepared, loaded.suite.tests[0])) == [], file.read_text()
+    (loaded,) = load_suites(found, settings, [file])
+    async with open_environment(found, settings, target=Target.configured()) as stage:
+        assert check_expectations(await stage.perform(loaded.prepared, loaded.suite.tests[0])) == [], file.read_text()
     assert (len(project.model.requests), len(project.calls)) == made
     return read_document(file).data["tests"][0]
 

@@ -15,7 +15,7 @@ from ..options import AsJson
 from ..session import wait
 
 if TYPE_CHECKING:
-    from ...testing.runner import Results, Verdict
+    from ...testing.runner import CaseResult, SuiteResults
 
 
 def test(
@@ -39,17 +39,17 @@ def test(
     chainwright test --record order-17
     """
     from ....runtime.settings import load_settings
-    from ...testing.runner import load, run_tests
+    from ...testing.runner import load_suites, run_tests
 
     settings = load_settings(project := Project.find())
     if record is not None:
-        from ...testing.recording import record_test
+        from ...testing.record import record_test
 
         if paths and len(paths) > 1:
             raise RefusedError("--record writes one file, so give at most one PATH")
         paths = [wait(record_test(project, settings, record, paths[0] if paths else None))]
         terminal.say(f"wrote {paths[0]}. It holds the run's input, replies and results: read it before you commit it")
-    files = load(project, settings, paths or [])
+    files = load_suites(project, settings, paths or [])
     results = wait(run_tests(project, settings, files, only=only, seconds=timeout, tell=_ignore if as_json else _tell))
     if as_json:
         terminal.show_json(results.model_dump(mode="json"))
@@ -61,11 +61,11 @@ def test(
         raise typer.Exit(terminal.FAILED)
 
 
-def _ignore(_: "Verdict") -> None:
+def _ignore(_: "CaseResult") -> None:
     pass
 
 
-def _tell(verdict: "Verdict") -> None:
+def _tell(verdict: "CaseResult") -> None:
     _show(f"{'ok    ' if verdict.passed else 'FAILED'}  {verdict.file}: {terminal.one_line(verdict.name)}")
     for each in verdict.differences:
         first, _, rest = each.message.partition("\n")
@@ -73,7 +73,7 @@ def _tell(verdict: "Verdict") -> None:
         _show(f"  {place}: {first}\n{textwrap.indent(rest, '    ')}")
 
 
-def _show_coverage(results: "Results") -> None:
+def _show_coverage(results: "SuiteResults") -> None:
     _show("")
     for each in results.coverage:
         taken = each.branches - len(each.untaken)

@@ -6,15 +6,15 @@ from typing import Any
 from ...compiler.matching import Difference, differences, in_closest_order, shown
 from ...schemas.formats.chain_test import Expect
 from ...schemas.record import RunRecord, Status
-from .models import conversation_view
+from .environment import ScriptedRun
+from .fakes import conversation_view
 from .script import Script, item_of
-from .stage import Performance
 
 _CALLS = ("requests", "tool_calls", "asks")
 _SHOWN_STEPS = 30
 
 
-def judge(performance: Performance) -> list[Difference]:
+def check_expectations(performance: ScriptedRun) -> list[Difference]:
     """Each place is one in the test. None means that it passes."""
     script, record = performance.script, performance.record
     if script.fault or record is None:

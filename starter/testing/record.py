@@ -33,7 +33,7 @@ from ...schemas.values import Value
 from ..connection import Connection
 from ..runs.reader import RunReader
 from ..runs.record import RecordBuilder
-from .judging import outcome_of, path_of
+from .assertions import outcome_of, path_of
 from .runner import FOLDER
 from .transcript import Transcript
 

@@ -29,7 +29,7 @@ from ...runtime.values import Values
 from ...schemas.asks import approver_problem
 from ...schemas.budget import Budget
 from ...schemas.errors import RefusedError, RunNotFoundError
-from ...schemas.formats.chain_test import SECONDS, Case
+from ...schemas.formats.chain_test import DEFAULT_TIMEOUT_SECONDS, Case
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord
 from ...schemas.stored import RunConfig
@@ -45,10 +45,9 @@ from ..runs.reader import RunReader
 from ..runs.record import RecordBuilder
 from ..runs.snapshot import RunSnapshot
 from ..runs.start import CompiledDefinition, RunStarter
-from .models import ScriptedBackends
-from .prompter import Part, Pending, Prompter
+from .fakes import ScriptedModels, ScriptedToolChains, ScriptedTools
+from .interceptor import ActiveTest, PendingAnswer, ScriptInterceptor
 from .script import Script
-from .tools import ScriptedToolbox, ScriptedToolChains
 
 MODEL = "scripted/scripted"
 """The default model of a project that has none."""
@@ -59,7 +58,7 @@ _log = logging.getLogger("chainwright")
 
 
 @dataclass
-class Performance:
+class ScriptedRun:
     script: Script
     record: RunRecord | None = None
     """None if the run was refused."""
@@ -67,17 +66,19 @@ class Performance:
     """By plan id and task id: the branches that the run and its callees took."""
 
 
-class Stage:
-    def __init__(self, project: Project, settings: Settings, client: Client, prompter: Prompter) -> None:
+class ScriptedEnvironment:
+    def __init__(self, project: Project, settings: Settings, client: Client, prompter: ScriptInterceptor) -> None:
         self._client = client
         self._prompter = prompter
         self._lookout = _PatientLookout(project, settings, _OwnLink(project, settings, client))
         self.launcher = RunStarter(project, settings, self._lookout)
 
-    async def perform(self, prepared: CompiledDefinition, case: Case, seconds: float = SECONDS) -> Performance:
+    async def perform(
+        self, prepared: CompiledDefinition, case: Case, seconds: float = DEFAULT_TIMEOUT_SECONDS
+    ) -> ScriptedRun:
         run_id, script = f"test-{uuid.uuid4().hex[:12]}", Script(case)
         answering: list[asyncio.Task[None]] = []
-        self._prompter.parts[run_id] = Part(
+        self._prompter.parts[run_id] = ActiveTest(
             script, lambda pending: answering.append(asyncio.create_task(self._answer(script, pending)))
         )
         try:
@@ -86,13 +87,13 @@ class Stage:
             await self.launcher.start(prepared, case.input, input_type=kind, vars=case.vars, id=run_id, budget=budget)
         except RefusedError as error:
             script.stop((), f"the run was refused: {error}")
-            return Performance(script)
+            return ScriptedRun(script)
         else:
             await self._see_out(run_id, script, seconds)
             if answering and not script.fault:
                 await asyncio.wait(answering, timeout=seconds)
             _, record = await self._lookout.look(run_id, RecordBuilder())
-            return Performance(script, record, await self._exits(script))
+            return ScriptedRun(script, record, await self._exits(script))
         finally:
             del self._prompter.parts[run_id]
             script.stopped.set()
@@ -118,7 +119,7 @@ class Stage:
             with suppress(RPCError):
                 await self._client.get_workflow_handle(each).terminate()
 
-    async def _answer(self, script: Script, pending: Pending) -> None:
+    async def _answer(self, script: Script, pending: PendingAnswer) -> None:
         ask, verdict = pending.ask, pending.verdict
         while not await self._is_open(ask.id):  # noqa: ASYNC110 - only the server knows
             await asyncio.sleep(_POLL_SECONDS)
@@ -156,7 +157,7 @@ class Stage:
         return exits
 
 
-def _approvers(pending: Pending) -> list[str]:
+def _approvers(pending: PendingAnswer) -> list[str]:
     gate, voted = pending.ask.gate, {same_person(vote.by) for vote in pending.ask.votes}
     names = gate.approvers or chain(["tester"], (f"tester {number}" for number in range(2, gate.quorum + 2)))
     return [
@@ -182,14 +183,14 @@ class _OwnLink(Connection):
 
 
 @asynccontextmanager
-async def open_stage(
+async def open_environment(
     project: Project,
     settings: Settings,
     *,
     target: Target | None = None,
-    backends: type[ScriptedBackends] = ScriptedBackends,
-    toolbox: type[ScriptedToolbox] = ScriptedToolbox,
-) -> AsyncIterator[Stage]:
+    backends: type[ScriptedModels] = ScriptedModels,
+    toolbox: type[ScriptedTools] = ScriptedTools,
+) -> AsyncIterator[ScriptedEnvironment]:
     """Without a `target` it starts a server, so that no test shows among a project's or a cluster's runs."""
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="chainwright-test-")))
@@ -197,7 +198,7 @@ async def open_stage(
         settings = settings.model_copy(update=own | {"model": settings.model or MODEL})
         target = target or await _start_server(stack, project, settings, folder)
         store = Store.of(project, settings)
-        prompter = Prompter(Values(store))
+        prompter = ScriptInterceptor(Values(store))
         client = await connect(target, [prompter])
         services = Services(
             project,
@@ -214,7 +215,7 @@ async def open_stage(
         async with asyncio.timeout(server.START_SECONDS):
             while not await count_workers(client, settings.task_queue):  # noqa: ASYNC110 - only the server knows
                 await asyncio.sleep(_POLL_SECONDS)
-        yield Stage(project, settings, client, prompter)
+        yield ScriptedEnvironment(project, settings, client, prompter)
 
 
 async def _start_server(stack: AsyncExitStack, project: Project, settings: Settings, folder: Path) -> Target:

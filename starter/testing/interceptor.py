@@ -13,48 +13,48 @@ from ...compiler.places import DataPath
 from ...runtime.values import Values
 from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult
-from ...schemas.formats.chain_test import Verdict
+from ...schemas.formats.chain_test import ScriptedVerdict
 from ...schemas.order import Order
 from ...schemas.task_contracts import Stage, StageOutcome, TaskBegun
-from .models import OFF_SCRIPT
-from .script import CUE, Cue, Script, as_text
+from .fakes import OFF_SCRIPT
+from .script import CONTEXT, Script, ScriptContext, as_text
 
 _AT_ONCE = timedelta(milliseconds=1)
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingAnswer:
     """An ask that is about to open, and the entry that answers it."""
 
     ask: AskRequest
     place: DataPath
-    verdict: Verdict
+    verdict: ScriptedVerdict
 
 
 @dataclass(frozen=True)
-class Part:
+class ActiveTest:
     """A test that is running."""
 
     script: Script
-    answer: Callable[[Pending], None]
+    answer: Callable[[PendingAnswer], None]
 
 
-class Prompter(client.Interceptor, worker.Interceptor):
+class ScriptInterceptor(client.Interceptor, worker.Interceptor):
     """A worker takes it over from its client."""
 
     def __init__(self, values: Values) -> None:
-        self.parts: dict[str, Part] = {}
+        self.parts: dict[str, ActiveTest] = {}
         """By the id of the test's run, which has no dot. Its children's ids begin with it."""
         self.values = values
         self.chains: dict[str, str] = {}
-        self.verdicts: dict[str, Verdict | None] = {}
+        self.verdicts: dict[str, ScriptedVerdict | None] = {}
 
     def intercept_activity(self, next: worker.ActivityInboundInterceptor) -> worker.ActivityInboundInterceptor:  # noqa: A002
         return _Prompting(next, self)
 
 
 class _Prompting(worker.ActivityInboundInterceptor):
-    def __init__(self, inner: worker.ActivityInboundInterceptor, prompter: Prompter) -> None:
+    def __init__(self, inner: worker.ActivityInboundInterceptor, prompter: ScriptInterceptor) -> None:
         super().__init__(inner)
         self._prompter = prompter
 
@@ -66,12 +66,12 @@ class _Prompting(worker.ActivityInboundInterceptor):
         part.script.runs[run_id] = None
         if isinstance(given, StartInput):
             self._prompter.chains[run_id] = given.request.chain
-        cue = Cue(part.script, run_id, self._prompter.chains.get(run_id, ""))
+        cue = ScriptContext(part.script, run_id, self._prompter.chains.get(run_id, ""))
         if isinstance(given, StepInput):
             cue.task, cue.input_type = given.task, given.value.type
         if isinstance(given, Stage):
             await self._keep_from_the_world(given, cue)
-        CUE.set(cue)
+        CONTEXT.set(cue)
         try:
             return await self._with_verdicts(await super().execute_activity(input), cue, part)
         except ApplicationError as error:
@@ -83,13 +83,13 @@ class _Prompting(worker.ActivityInboundInterceptor):
                 raise application_error(error.type or "", error.message, final=False, delay=_AT_ONCE) from None
             raise
 
-    async def _keep_from_the_world(self, stage: Stage, cue: Cue) -> None:
+    async def _keep_from_the_world(self, stage: Stage, cue: ScriptContext) -> None:
         order = await self._prompter.values.load_record(Order, stage.run.pin)
         if order.acts_on_the_world:
             cue.script.stop((), f"the adapter for {order.request.domain} acts on the world, so no test runs it")
             raise _off_script()
 
-    async def _with_verdicts(self, result: Any, cue: Cue, part: Part) -> Any:
+    async def _with_verdicts(self, result: Any, cue: ScriptContext, part: ActiveTest) -> Any:
         if isinstance(result, StepResult | StageOutcome) and result.ask:
             return result.model_copy(update={"ask": await self._with_verdict(result.ask, cue, part)})
         if isinstance(result, TaskBegun):
@@ -98,7 +98,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
             )
         return result
 
-    async def _with_verdict(self, ask: AskRequest, cue: Cue, part: Part) -> AskRequest:
+    async def _with_verdict(self, ask: AskRequest, cue: ScriptContext, part: ActiveTest) -> AskRequest:
         """The ask expires at once if the script says so, and otherwise never."""
         verdicts = self._prompter.verdicts
         # A local activity runs again if its workflow task is lost, and draws up the same ask.
@@ -108,7 +108,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
         expires = _AT_ONCE.total_seconds() if verdict and verdict.action == "expire" else None
         return ask.model_copy(update={"gate": ask.gate.model_copy(update={"expires": expires})})
 
-    async def _verdict_for(self, ask: AskRequest, cue: Cue, part: Part) -> Verdict | None:
+    async def _verdict_for(self, ask: AskRequest, cue: ScriptContext, part: ActiveTest) -> ScriptedVerdict | None:
         values, script, cue.task = self._prompter.values, cue.script, ask.task
         detail = await values.load_record(AskDetail, ask.detail)
         arguments = detail.arguments and (await values.load(detail.arguments)).as_json()
@@ -120,7 +120,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
             return None
         place, verdict = taken
         if verdict.action != "expire":
-            part.answer(Pending(ask, place, verdict))
+            part.answer(PendingAnswer(ask, place, verdict))
         elif ask.gate.expires is None:
             script.stop(place, f"the ask {cue.place} never expires")
         return verdict
