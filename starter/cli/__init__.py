@@ -6,7 +6,7 @@ import gc
 def main() -> None:
     # Most of a command's time goes to imports, and a tenth of that to collecting garbage that is not there.
     gc.set_threshold(100_000)
-    from .commands import run
+    from .app import run
 
     try:
         run()
