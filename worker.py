@@ -16,17 +16,16 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from chainwright.activities.definitions import Activities
-from chainwright.activities.run_ids import RememberIds, remember_earlier_ids
+from chainwright.activities.run_ids import RunIdInterceptor, backfill_run_ids
 from chainwright.activities.services import Services
 from chainwright.activities.wrapper import HEARTBEAT_SECONDS
 from chainwright.runtime.encryption_runner import KeylessRunner
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
 from chainwright.runtime.settings import Settings, load_settings
-from chainwright.runtime.store import note_last_store
-from chainwright.runtime.telemetry import tracing
-from chainwright.runtime.temporal import Target, connect, route_sdk_log
-from chainwright.runtime.tenants import move_in
+from chainwright.runtime.store import record_last_store
+from chainwright.runtime.telemetry import setup_telemetry
+from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant, route_sdk_log
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.workflows.chain import ChainWorkflow
 from chainwright.workflows.simulation import SimulationWorkflow
@@ -53,12 +52,12 @@ async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
     """
     found = Project.find(Path(project) if project else None)
     route_sdk_log(_sdk_log)
-    async with working(await connect(_cluster(), tracing()), found, load_settings(found), os.environ):
+    async with running_worker(await connect(_cluster(), setup_telemetry()), found, load_settings(found), os.environ):
         yield
 
 
 @asynccontextmanager
-async def working(
+async def running_worker(
     client: Client,
     project: Project,
     settings: Settings,
@@ -68,16 +67,16 @@ async def working(
 ) -> AsyncIterator[Worker]:
     if activities is None:
         activities = Activities(Services(project, settings, environ))
-        note_last_store(project, settings)
+        record_last_store(project, settings)
     store = activities.services.values.store
     await asyncio.to_thread(store.check)
-    tenant = await move_in(store, client, settings.task_queue)
+    tenant = await register_tenant(store, client, settings.task_queue)
     worker = Worker(
         client,
         task_queue=settings.task_queue,
         workflows=WORKFLOWS,
         activities=activities.all,
-        interceptors=[RememberIds(store, tenant.namespace_id)],
+        interceptors=[RunIdInterceptor(store, tenant.namespace_id)],
         workflow_runner=_WORKFLOW_RUNNER if client.data_converter.payload_codec else KeylessRunner(_WORKFLOW_RUNNER),
         max_concurrent_activities=_CALLS_AT_ONCE,
         # More would only wait here, with their short timeout running.
@@ -90,7 +89,7 @@ async def working(
         graceful_shutdown_timeout=timedelta(days=365),
     )
     # In the background, since a namespace may have very many runs.
-    listing = asyncio.create_task(remember_earlier_ids(store, client, tenant))
+    listing = asyncio.create_task(backfill_run_ids(store, client, tenant))
     try:
         async with worker:
             yield worker
@@ -101,12 +100,14 @@ async def working(
         await activities.services.aclose()
 
 
-async def serve(project: Project, target: Target, *, patience: float = 0, ready_file: Path | None = None) -> None:
+async def serve(
+    project: Project, target: TemporalTarget, *, patience: float = 0, ready_file: Path | None = None
+) -> None:
     """Work until SIGTERM or SIGINT, then finish the calls in flight. A second signal ends the process at once."""
     settings = load_settings(project)
     client = await _connect_within(target, patience)
     stop = _stop_request()
-    async with working(client, project, settings, os.environ) as worker:
+    async with running_worker(client, project, settings, os.environ) as worker:
         _log.info('polling "%s" at %s for %s', settings.task_queue, target.address, project.root)
         if ready_file:
             await asyncio.to_thread(ready_file.touch)
@@ -133,19 +134,19 @@ def _stop_request() -> asyncio.Event:
     return stop
 
 
-async def _connect_within(target: Target, seconds: float) -> Client:
+async def _connect_within(target: TemporalTarget, seconds: float) -> Client:
     give_up = time.monotonic() + seconds
     while True:
         try:
-            return await connect(target, tracing())
+            return await connect(target, setup_telemetry())
         except UnavailableError:
             if time.monotonic() >= give_up:
                 raise
             await asyncio.sleep(0.05)
 
 
-def _cluster() -> Target:
-    if (target := Target.configured()) is None:
+def _cluster() -> TemporalTarget:
+    if (target := TemporalTarget.configured()) is None:
         raise RefusedError(
             "set TEMPORAL_ADDRESS to the cluster to work for; without one, `chainwright up` runs a worker"
         )
@@ -171,7 +172,7 @@ def run() -> None:
     asyncio.run(
         serve(
             Project.find(),
-            Target(embedded) if embedded else _cluster(),
+            TemporalTarget(embedded) if embedded else _cluster(),
             patience=_SERVER_START_SECONDS if embedded else 0,
             ready_file=Path(ready_file) if ready_file else None,
         )

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Sequence
 
-from ..runtime.map_state import MapState
+from ..runtime.store.map_state import MapState
 from ..schemas import limits
 from ..schemas.budget import Budget, Usage, limits_of
 from ..schemas.contracts import ChildStart, Failure

@@ -9,7 +9,7 @@ from ..compiler import macros, templates
 from ..compiler.chain.reads import strings_in
 from ..compiler.chain.resolve import macro_scope
 from ..compiler.policy_arguments import inherited
-from ..runtime.journal import RunState
+from ..runtime.store.journal import RunState
 from ..schemas import limits
 from ..schemas.base import Section
 from ..schemas.budget import Usage

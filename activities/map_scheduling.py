@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import chain, islice
 from typing import NamedTuple
 
-from ..runtime.map_state import MapState
+from ..runtime.store.map_state import MapState
 from ..schemas.budget import Budget, Usage, limits_of
 from ..schemas.plan import ChildSpec
 

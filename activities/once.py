@@ -12,8 +12,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
 
+from ..runtime.errors import ClaimLostError, StoreUnavailableError
 from ..runtime.store import Claim, Store
-from ..runtime.store_errors import ClaimLostError, StoreUnavailableError
 from ..schemas.base import Frozen
 
 _WRITE_RETRY_SECONDS = 3600

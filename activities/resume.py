@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..compiler.handlers import Handlers
-from ..runtime.journal import Journal
-from ..runtime.values import Values
+from ..runtime.store.journal import Journal
+from ..runtime.store.values import Values
 from ..schemas.contracts import ResumePoint, RunSummary, StepInput, TaskOptions, WorkflowState
 from ..schemas.plan import Plan, Task, ToolSpec
 from ..schemas.record import Status

@@ -6,14 +6,13 @@ from cachetools import LRUCache
 from temporalio import activity
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..runtime.journal import Journal
-from ..runtime.map_state import MapStates
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
-from ..runtime.summaries import summary_of
-from ..runtime.temporal import RPC_TIMEOUT
-from ..runtime.values import Values
+from ..runtime.store.journal import Journal
+from ..runtime.store.map_state import MapStates
+from ..runtime.store.values import Values
+from ..runtime.temporal.client import RPC_TIMEOUT, summary_of
 from ..schemas.contracts import RunRef, RunSummary
 from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig

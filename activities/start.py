@@ -99,7 +99,7 @@ async def _request_by_name(services: Services, given: RunRequest) -> StartReques
     """Compile the chain of a run that no client started. Only the worker's `workflows/` can be named, never a path."""
     project, values = services.project, services.values
     if (file := await asyncio.to_thread(project.definition, given.chain)) is None:
-        raise project.no_definition(given.chain)
+        raise project.definition_not_found(given.chain)
     compiled = await asyncio.to_thread(compile_definition, file, services.handlers, project=project)
     if (plan := plan_of(given.chain, compiled)) is None:
         raise InvalidChainError(compiled.findings)

@@ -12,12 +12,12 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..runtime.children import ChildKilledError, ChildStartError
+from ..runtime.errors import DamagedValueError, StoreUnavailableError
 from ..runtime.plain_json import plain_text
 from ..runtime.secrets import mask_secrets
-from ..runtime.spans import current_run_id
 from ..runtime.store import Store
-from ..runtime.store_errors import DamagedValueError, StoreUnavailableError
-from ..runtime.temporal import RPC_TIMEOUT, has_search_attributes
+from ..runtime.telemetry.spans import current_run_id
+from ..runtime.temporal.client import RPC_TIMEOUT, has_search_attributes
 from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
 from ..schemas.text import clip
 from .errors import BackOffError, FatalError, WorkerNotReadyError
@@ -70,7 +70,7 @@ class ActivityWrapper:
     def _check_store(self, wanted: str | None) -> None:
         if wanted not in (None, self._store.id):
             raise WorkerNotReadyError(
-                f"this worker sees another value store ({self._store.place}, id {self._store.id}) than the run (id "
+                f"this worker sees another value store ({self._store.location}, id {self._store.id}) than the run (id "
                 f"{wanted}); give workers and clients one store with CHAINWRIGHT_STORE, or each project a task_queue"
             )
 

@@ -23,7 +23,7 @@ class DefinitionResolver(Protocol):
 
     def definition(self, name: str) -> Path | None: ...
 
-    def advice_on(self, name: str) -> str: ...
+    def suggest_definition(self, name: str) -> str: ...
 
 
 def link_children(
@@ -88,7 +88,7 @@ def _find(name: str, project: DefinitionResolver | None, found: int) -> Path:
     if project is None:
         raise RefusedError(f"there is no project to find the workflow {quoted(name)} in")
     if (file := project.definition(name)) is None:
-        raise RefusedError(f"workflows/ has no workflow {quoted(name)}; {project.advice_on(name)}")
+        raise RefusedError(f"workflows/ has no workflow {quoted(name)}; {project.suggest_definition(name)}")
     return Path(os.path.relpath(file))
 
 

@@ -14,8 +14,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from ..schemas.errors import RefusedError
+from .errors import DamagedValueError, MissingKeyError
 from .secrets import declare_secret
-from .store_errors import DamagedValueError, MissingKeyError
 
 KEYS_VARIABLE = "CHAINWRIGHT_ENCRYPTION_KEYS"
 
@@ -71,7 +71,7 @@ def keyring() -> Keyring:
     return _parse(os.environ.get(KEYS_VARIABLE, ""))
 
 
-def key_of(data: bytes) -> str | None:
+def key_id_of(data: bytes) -> str | None:
     """The id of the key that the data is encrypted with."""
     return header[1].decode() if (header := _HEADER.match(data)) else None
 

@@ -73,15 +73,15 @@ class Project:
             raise RefusedError(f'"{name}" could be {" or ".join(path.name for path in matches)}; give the suffix too')
         return matches[0] if matches else None
 
-    def advice_on(self, name: str) -> str:
+    def suggest_definition(self, name: str) -> str:
         """For a name that no definition has."""
         known = self.names()
         if nearest := difflib.get_close_matches(name, known, n=1):
             return f'did you mean "{nearest[0]}"?'
         return f"it has {', '.join(known[:20])}" if known else "`chainwright init` makes one with examples"
 
-    def no_definition(self, name: str) -> RefusedError:
-        advice = self.advice_on(name)
+    def definition_not_found(self, name: str) -> RefusedError:
+        advice = self.suggest_definition(name)
         return RefusedError(f'there is no file "{name}", and no chain of that name in {self.workflows}; {advice}')
 
     def _names(self, path: Path) -> tuple[str, str]:
@@ -90,7 +90,7 @@ class Project:
         name, file = (unicodedata.normalize("NFC", each.as_posix()) for each in (relative.with_suffix(""), relative))
         return name, file
 
-    def make_state(self) -> Path:
+    def create_state_folder(self) -> Path:
         """Create the state folder, private to its owner and ignored by git."""
         self.state.mkdir(mode=0o700, exist_ok=True)
         ignore = self.state / ".gitignore"

@@ -53,13 +53,13 @@ def declare_secret(value: str | None) -> None:
         _declared.add(value)
 
 
-def names_a_secret(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
 
 
-def holds_a_secret(name: str, value: str) -> bool:
+def is_secret_variable(name: str, value: str) -> bool:
     """Many a key opens nothing. Under a name such as `SORT_KEY`, only a value that is not made of words counts."""
-    if not names_a_secret(name):
+    if not is_secret_name(name):
         return False
     return bool(_SURELY_SECRET_NAME.search(name)) or not all(map(_WORD.fullmatch, re.split(r"[-_.,:/ ]", value)))
 
@@ -100,7 +100,7 @@ def mask_data(data: Any, given: Any = None) -> Any:
     return _masked_tree(data, found) if found else data
 
 
-def masking_note(what: str) -> str:
+def masking_warning(what: str) -> str:
     """A run's warning. What was taken for a secret may have been data, so no change to a result is silent."""
     return f"{what} held the value of a secret in the worker's environment or settings, and has {MASK} in its place"
 
@@ -161,7 +161,10 @@ def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[
     """Longest first, so that a secret which contains another goes whole."""
     from urllib.parse import quote, quote_plus
 
-    values = [*declared, *(v for n, v in environment if (holds_a_secret(n, v) if in_data else _SECRET_NAME.search(n)))]
+    values = [
+        *declared,
+        *(v for n, v in environment if (is_secret_variable(n, v) if in_data else _SECRET_NAME.search(n))),
+    ]
     passwords = [password for _, value in environment for password in _URL_PASSWORD.findall(value)]
     spellings = {
         spelling: secret

@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from .secrets import names_a_secret
-from .variables import has_reference, is_header, stray_reference
+from .secrets import is_secret_name
+from .variables import has_reference, invalid_reference, is_valid_header
 
 
 class ServiceSettings(BaseModel):
@@ -30,18 +30,18 @@ class ServiceSettings(BaseModel):
     def _holds_no_secret(cls, pairs: dict[str, str]) -> dict[str, str]:
         for name, value in pairs.items():
             _check_references(value)
-            if names_a_secret(name.replace("-", "_")) and not has_reference(value):
+            if is_secret_name(name.replace("-", "_")) and not has_reference(value):
                 raise ValueError(f'"{name}" looks like a credential; keep it in a variable, and write "${{VARIABLE}}"')
         return pairs
 
     @field_validator("headers")
     @classmethod
     def _fits_http(cls, headers: dict[str, str]) -> dict[str, str]:
-        if odd := [name for name, value in headers.items() if not is_header(name, value)]:
+        if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
             raise ValueError(f"{odd[0]!r} has a line break or a character that an HTTP header does not allow")
         return headers
 
 
 def _check_references(text: str) -> None:
-    if stray := stray_reference(text):
+    if stray := invalid_reference(text):
         raise ValueError(f"{stray} names no environment variable; write ${{NAME}} or ${{NAME:-default}}")

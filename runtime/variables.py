@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from .secrets import declare_secret, holds_a_secret
+from .secrets import declare_secret, is_secret_variable
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -14,7 +14,7 @@ class UnsetVariableError(LookupError):
     """The message is the variable's name."""
 
 
-def expanded(text: str, environ: Mapping[str, str], *, under: str = "") -> str:
+def expand_variables(text: str, environ: Mapping[str, str], *, under: str = "") -> str:
     """The text with its references replaced. What goes `under` a name such as `Authorization` is masked from now on."""
 
     def value_of(reference: re.Match[str]) -> str:
@@ -23,7 +23,7 @@ def expanded(text: str, environ: Mapping[str, str], *, under: str = "") -> str:
             if default is None:
                 raise UnsetVariableError(name)
             return default
-        if holds_a_secret(name, value) or holds_a_secret(under.replace("-", "_"), value):
+        if is_secret_variable(name, value) or is_secret_variable(under.replace("-", "_"), value):
             declare_secret(value)
         return value
 
@@ -34,12 +34,12 @@ def has_reference(text: str) -> bool:
     return bool(_REFERENCE.search(text))
 
 
-def stray_reference(text: str) -> str | None:
+def invalid_reference(text: str) -> str | None:
     """The first `${…}` that refers to no variable, such as an editor's `${input:token}`."""
     found = re.search(r"\$\{[^}]{0,60}\}?", _REFERENCE.sub("", text))
     return found and found[0]
 
 
-def is_header(name: str, value: str) -> bool:
+def is_valid_header(name: str, value: str) -> bool:
     """Checked beforehand, since an HTTP client's refusal would quote the value."""
     return bool(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value))

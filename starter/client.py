@@ -11,7 +11,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
-from ..runtime.temporal import RPC_TIMEOUT
+from ..runtime.temporal.client import RPC_TIMEOUT
 from ..schemas.asks import AnswerAction
 from ..schemas.budget import Budget
 from ..schemas.contracts import SIMULATION_WORKFLOW

@@ -11,21 +11,25 @@ from temporalio.service import RPCError
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
-from ..runtime.telemetry import tracing
-from ..runtime.temporal import Target, connect, has_search_attributes, unreachable
-from ..runtime.tenants import namespace_id
+from ..runtime.telemetry import setup_telemetry
+from ..runtime.temporal.client import TemporalTarget, connect, connection_error, has_search_attributes, namespace_id
 from ..schemas.errors import RefusedError, UnavailableError
-from .embedded import Embedded
+from .embedded import EmbeddedServer
 
 
 class Connection:
     def __init__(
-        self, project: Project, settings: Settings, announce: Callable[[str], None], *, server: Target | None = None
+        self,
+        project: Project,
+        settings: Settings,
+        announce: Callable[[str], None],
+        *,
+        server: TemporalTarget | None = None,
     ) -> None:
         """A given `server` is used like a cluster, so nothing is ever started."""
-        cluster = server or Target.configured()
-        self.embedded = None if cluster else Embedded(project, settings, announce)
-        self.target = cluster or Target("")
+        cluster = server or TemporalTarget.configured()
+        self.embedded = None if cluster else EmbeddedServer(project, settings, announce)
+        self.target = cluster or TemporalTarget("")
         self.on_hold: str | None = None
         """Why nothing runs in the project, once the link has connected."""
         self._project, self._settings, self._announce = project, settings, announce
@@ -46,7 +50,7 @@ class Connection:
             if self._client is None or starting:
                 await self._bring_up(fresh_worker=starting)
             if self._client is None:
-                self._client = await connect(self.target, tracing())
+                self._client = await connect(self.target, setup_telemetry())
             return self._client
 
     async def active_client(self) -> Client:
@@ -88,7 +92,7 @@ class Connection:
         except RPCError as error:
             if self.embedded is not None:
                 self.embedded.check_storage()
-            raise unreachable(self.target, error) from None
+            raise connection_error(self.target, error) from None
 
     def url(self, run_id: str) -> str | None:
         if self._ui_url is None:
@@ -109,4 +113,4 @@ class Connection:
         self._ui_url, self.on_hold = endpoint.ui_url, endpoint.on_hold
         if endpoint.address != self.target.address:
             advice = f"run `chainwright doctor`, and see {self._project.state / 'server.log'}"
-            self.target, self._client = Target(endpoint.address, advice=advice), None
+            self.target, self._client = TemporalTarget(endpoint.address, advice=advice), None

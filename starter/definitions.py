@@ -24,7 +24,7 @@ def find_definition(project: Project, name: str | os.PathLike[str]) -> Path:
         return Path(os.path.relpath(named))
     # Unlike pathlib, this says no to a name that is too long to be a file's.
     if not os.path.exists(path):  # noqa: PTH110
-        raise project.no_definition(name)
+        raise project.definition_not_found(name)
     return path
 
 

@@ -19,11 +19,11 @@ from ..runtime import log_relay, telemetry
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
 from ..runtime.store import Store
-from ..runtime.temporal import Target, count_workers, describe_namespace, has_search_attributes
+from ..runtime.temporal.client import TemporalTarget, count_workers, describe_namespace, has_search_attributes
 from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import ChainwrightError
 from .connection import Connection
-from .embedded import Embedded, Status
+from .embedded import EmbeddedServer, EmbeddedStatus
 from .runs.asks import open_asks
 from .runs.reader import RunReader, no_worker_message
 
@@ -46,7 +46,7 @@ async def examine(project: Project) -> list[Check]:
     checks += [_model(settings, backends), *_providers(settings, backends)]
     checks += [_store(project, settings), _tracing(), *_webhook(settings)]
     try:
-        cluster = Target.configured()
+        cluster = TemporalTarget.configured()
         checks += await (_cluster(project, settings, cluster) if cluster else _embedded(project, settings))
     except ChainwrightError as error:
         checks.append(Check("temporal", "problem", str(error)))
@@ -158,37 +158,39 @@ def _store(project: Project, settings: Settings) -> Check:
         store.check()
     except ChainwrightError as error:
         return Check("store", "problem", str(error))
-    keys = f", encrypted with the key {', or '.join(ids)}" if (ids := store.medium.keys.ids) else ""
-    return Check("store", "ok", f"{store.place} (id {store.id}){keys}")
+    keys = f", encrypted with the key {', or '.join(ids)}" if (ids := store.backend.keys.ids) else ""
+    return Check("store", "ok", f"{store.location} (id {store.id}){keys}")
 
 
 def _tracing() -> Check:
     try:
-        telemetry.tracing()
+        telemetry.setup_telemetry()
     except ChainwrightError as error:
         return Check("tracing", "problem", str(error))
-    return Check("tracing", "ok", ", ".join(telemetry.exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
+    return Check(
+        "tracing", "ok", ", ".join(telemetry.configured_exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on"
+    )
 
 
 async def _embedded(project: Project, settings: Settings) -> list[Check]:
-    embedded = Embedded(project, settings)
+    embedded = EmbeddedServer(project, settings)
     embedded.check_storage()
-    now, on_hold = embedded.status(), embedded.why_on_hold()
+    now, on_hold = embedded.status(), embedded.hold_reason()
     held = [Check("worker", "problem", on_hold)] if on_hold else []
     if now.endpoint is None:
-        binary = embedded.binary_at_hand() or "Temporal's program, which will be downloaded once"
+        binary = embedded.installed_binary() or "Temporal's program, which will be downloaded once"
         server = Check("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")
         return [server, *held, Check("retention", "ok", "ten years, unless you have changed it")]
     server = Check(
         "temporal", "ok", f"embedded at {now.endpoint.address}, pid {now.server_pid}; UI {now.endpoint.ui_url}"
     )
     link = Connection(
-        project, settings, lambda _: None, server=Target(now.endpoint.address, advice=f"see {now.server_log}")
+        project, settings, lambda _: None, server=TemporalTarget(now.endpoint.address, advice=f"see {now.server_log}")
     )
     return [server, *(held or [_embedded_worker(now)]), await _retention(link), *await _runs(project, settings, link)]
 
 
-def _embedded_worker(now: Status) -> Check:
+def _embedded_worker(now: EmbeddedStatus) -> Check:
     if now.worker_pid is None:
         return Check("worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why")
     outdated = (
@@ -197,7 +199,7 @@ def _embedded_worker(now: Status) -> Check:
     return Check("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")
 
 
-async def _cluster(project: Project, settings: Settings, target: Target) -> list[Check]:
+async def _cluster(project: Project, settings: Settings, target: TemporalTarget) -> list[Check]:
     link = Connection(project, settings, lambda _: None, server=target)
     client = await link.client()
     checks = [Check("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]

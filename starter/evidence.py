@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..runtime.values import Values
+from ..runtime.store.values import Values
 from ..schemas.contracts import RunSummary, SimulationProgress
 from ..schemas.evidence import ChainOutcome, Evidence
 from ..schemas.order import Order

@@ -33,12 +33,12 @@ from ..compiler import macros
 from ..compiler.chain.resolve import PinError, choose_models, with_model_vars
 from ..compiler.durations import parse_duration
 from ..compiler.findings import quoted
-from ..runtime.encryption_payloads import data_of
+from ..runtime.errors import MissingKeyError
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.project import Project
 from ..runtime.settings import Settings
-from ..runtime.store_errors import MissingKeyError
-from ..runtime.temporal import RPC_TIMEOUT
+from ..runtime.temporal.client import RPC_TIMEOUT
+from ..runtime.temporal.converter import payload_data
 from ..schemas import limits
 from ..schemas.base import Frozen
 from ..schemas.budget import Budget, with_overrides
@@ -178,7 +178,7 @@ class Schedules:
             most = limits.SCHEDULE_BYTES // limits.KIB
             raise RefusedError(f"a schedule's input and vars may take up to {most} KiB; have a tool read the data")
         if (file := self._project.definition(request.chain)) is None:
-            advice = self._project.advice_on(request.chain)
+            advice = self._project.suggest_definition(request.chain)
             raise RefusedError(f"a schedule runs a name in workflows/, and {quoted(request.chain)} is none; {advice}")
         launcher = RunStarter(self._project, self._settings, self._lookout)
         prepared = await launcher.prepare(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
@@ -229,7 +229,7 @@ class Schedules:
 
     async def _listing(self, found: ScheduleDescription) -> ScheduleListing:
         label, info, raw = await found.memo_value(_MEMO, type_hint=_Label), found.info, found.raw_description
-        request = RunRequest.model_validate_json(data_of(raw.schedule.action.start_workflow.input.payloads[0]))
+        request = RunRequest.model_validate_json(payload_data(raw.schedule.action.start_workflow.input.payloads[0]))
         paused, recent = found.schedule.state.paused, raw.info.recent_actions
         return ScheduleListing(
             **label.model_dump(exclude={"task_queue"}),

@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from chainwright.activities.models.providers import BUILT_IN
-from chainwright.runtime.temporal import Target, connect, has_search_attributes
+from chainwright.runtime.temporal.client import TemporalTarget, connect, has_search_attributes
 from chainwright.starter.embedded.server import _TUNING
 
 pytestmark = pytest.mark.long
@@ -89,7 +89,7 @@ async def test_the_namespace_script_registers_our_attributes_and_a_long_retentio
         ran = subprocess.run(["/bin/sh", ROOT / "deploy/namespace.sh"], env=variables, capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr
 
-    client = await connect(Target(own_temporal.address, "fresh"))
+    client = await connect(TemporalTarget(own_temporal.address, "fresh"))
     described = await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace="fresh"))
     assert described.config.workflow_execution_retention_ttl.ToTimedelta() == timedelta(days=3650)
     assert await has_search_attributes(client)

@@ -10,9 +10,9 @@ from temporalio.service import RPCError
 from ...compiler.chain.approvals import why_edit_is_lost
 from ...compiler.chain.graph import TaskGraph
 from ...compiler.policy_decisions import decide
-from ...runtime.attestations import is_attested
 from ...runtime.inputs import typed_input
 from ...runtime.plain_json import plain_text
+from ...runtime.store.metadata import is_attested
 from ...schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, approver_problem
 from ...schemas.contracts import AnswerCheck, AnswerCheckResult
 from ...schemas.errors import RefusedError

@@ -4,7 +4,7 @@ import base64
 import json
 from typing import TYPE_CHECKING, Any
 
-from ...runtime.values import Values
+from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, AskKind, AskRequest, AskResult, approver_problem
 from ...schemas.contracts import WaitForAnswer
 from ...schemas.plan import ApprovalRules
@@ -47,7 +47,7 @@ async def new_ask(
     # The stored detail holds the tool and its arguments, or their digest, so its own digest stands for them.
     stored = await values.save_record(detail)
     ask_id = base64.b32encode(bytes.fromhex(stable_id(seed, kind, stored))).decode().lower()[:_ID_CHARS]
-    await values.store.note_ask(ask_id, services.activity.workflow_id)
+    await values.store.index_ask(ask_id, services.activity.workflow_id)
     return AskRequest(
         id=ask_id,
         kind=kind,

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
-from ...runtime.live import publishing
-from ...runtime.secrets import masking_note
+from ...runtime.secrets import masking_warning
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.store.live import publish_text
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.budget import MODEL_LIMITS, Usage, reached_limit
@@ -142,7 +142,7 @@ async def _request(
     clock, meter = Stopwatch(ctx.call_seconds), Meter(ctx.services.models, request)
     meter.add_lost(*candidates[0], call.earlier_starts)
     try:
-        async with publishing(ctx.values.store, ctx.services.activity.workflow_id, ctx.task.id) as publish:
+        async with publish_text(ctx.values.store, ctx.services.activity.workflow_id, ctx.task.id) as publish:
             reply, model = await _try_candidates(ctx, call, candidates, meter, clock, LiveAnswer(publish).take)
     except TimeoutError:
         # The task's own deadline is final. The default one stands for a network timeout.
@@ -160,7 +160,7 @@ async def _request(
         message = _message(reply, request, stable_id(ctx.run.key, name), now)
         (digest,) = await ctx.values.conversations.save_messages([message])
         notes = [f"{model} was asked without: {', '.join(reply.dropped)}"] if reply.dropped else []
-        notes += [masking_note(f"a reply of {model}")] if reply.masked else []
+        notes += [masking_warning(f"a reply of {model}")] if reply.masked else []
         warning = "; ".join(notes) or None
         return result(message=digest, model=model, finish_reason=reply.finish_reason, warning=warning, usage=usage)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from ...compiler.policy_arguments import keys_of
 from ...runtime import genai
-from ...runtime.secrets import given_to_call, mask_data, masking_note
-from ...runtime.spans import Watch, tool_span
+from ...runtime.secrets import given_to_call, mask_data, masking_warning
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.telemetry.spans import SpanHandle, tool_span
 from ...schemas.asks import AskResult, NoAnswer
 from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, RunSimulation, Wait, WaitForAnswer
@@ -195,7 +195,7 @@ class _Invocation:
         async def build_result() -> ToolCallResult:
             nonlocal lost
             lost = lost or (await self._session_loss(session_id) if session_id else None)
-            warning = _joined(lost, masking_note(f"a result of {self._tool}") if self._masked else None)
+            warning = _joined(lost, masking_warning(f"a result of {self._tool}") if self._masked else None)
             seconds = round(self._stopwatch.used, 3)
             return await self._result(outcome and replace(outcome, note=lost), warning, seconds=seconds, usage=usage)
 
@@ -269,11 +269,11 @@ def _joined(*warnings: str | None) -> str | None:
     return "; ".join(filter(None, warnings)) or None
 
 
-def _record_in_span(span: Watch, result: Value | ToolError | None) -> Value | ToolError | None:
+def _record_in_span(span: SpanHandle, result: Value | ToolError | None) -> Value | ToolError | None:
     if result is None:
         span.fail("TimeoutError", "it ran out of time")
     elif isinstance(result, ToolError):
         span.fail(type(result).__name__, str(result))
-    elif span.takes_content:
-        span.show(genai.TOOL_CALL_RESULT, result.as_json())
+    elif span.records_content:
+        span.set_content(genai.TOOL_CALL_RESULT, result.as_json())
     return result

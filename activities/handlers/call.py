@@ -12,7 +12,7 @@ from pydantic import Field
 
 from ...compiler.handlers import JSON, UNKNOWN, ConfigChecker, TaskFields
 from ...compiler.templates import TemplateError
-from ...runtime.map_state import MapState
+from ...runtime.store.map_state import MapState
 from ...schemas import limits
 from ...schemas.base import Section
 from ...schemas.budget import limits_of, remaining

@@ -5,9 +5,9 @@ from typing import Any
 
 from ...compiler.handlers import UNKNOWN
 from ...runtime import genai
-from ...runtime.secrets import given_to_call, masking_note
-from ...runtime.spans import tool_span
+from ...runtime.secrets import given_to_call, masking_warning
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.telemetry.spans import tool_span
 from ...schemas.asks import AskDetail, AskResult, NoAnswer
 from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, WaitForAnswer
@@ -91,7 +91,7 @@ async def _run_steps(
         if not result.succeeded:
             return result
         masked, changed = await mask_result(ctx, value, given)
-        warning = masking_note(f"the result of {ctx.task.id}") if changed else None
+        warning = masking_warning(f"the result of {ctx.task.id}") if changed else None
         return result.replace(value=await _save_output(ctx, masked), warning=warning)
 
     return await call.finish(build_result)
@@ -141,10 +141,10 @@ async def _in_span(ctx: StepContext, running: Awaitable[Any], given: Any, key: s
     if not ctx.task.steps:
         return await running
     with tool_span("tool_chain", key, given) as span:
-        span.note({genai.TOOL_CHAIN_STEPS: [step.tool for step in ctx.task.steps]})
+        span.set_attributes({genai.TOOL_CHAIN_STEPS: [step.tool for step in ctx.task.steps]})
         async with stopwatch.running():
             result = await running
-        span.show(genai.TOOL_CALL_RESULT, result)
+        span.set_content(genai.TOOL_CALL_RESULT, result)
         return result
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.encryption import without_keys
-from ...runtime.secrets import names_a_secret
+from ...runtime.secrets import is_secret_name
 from ...schemas import limits
 from ...schemas.values import Message
 from ..tools.mcp.entries import with_editor_variables
@@ -65,7 +65,7 @@ class ClaudeProgram:
         try:
             reply = _reply(request, metering, *await self._run(request))
         except ModelError as error:
-            secrets = [value for name, value in self._environ.items() if names_a_secret(name)]
+            secrets = [value for name, value in self._environ.items() if is_secret_name(name)]
             message = f"{presentable(f'{CLAUDE_PROGRAM}/{request.model}', ())}: {presentable(str(error), secrets)}"
             if error.kind == "auth":
                 message = f"{message.rstrip('.')}; run `claude` once to log in"

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...runtime import genai
 from ...runtime.secrets import mask_data
-from ...runtime.span_content import shown_messages
-from ...runtime.spans import conversation, kind_of, watching
-from ...runtime.telemetry import current_tracer, measures
+from ...runtime.telemetry import current_tracer, metrics_enabled
+from ...runtime.telemetry.spans import conversation_attributes, open_span, span_error_type, span_messages
 from .exchange import Metering, ModelReply, ModelRequest
 
 if TYPE_CHECKING:
@@ -30,28 +29,28 @@ def observed(
 ) -> Iterator[Callable[[ModelReply, Metering], None]]:
     """Gives the function to call with the reply."""
     tracer = tracers.get_tracer("chainwright") if tracers else current_tracer()
-    if tracer is None and not measures():
+    if tracer is None and not metrics_enabled():
         yield lambda *_: None
         return
-    attributes, began = {**_of_request(provider, request), **server(), **conversation()}, time.monotonic()
-    with watching(tracer, f"{genai.CHAT} {request.model}", attributes, "CLIENT") as watch:
+    attributes, began = {**_of_request(provider, request), **server(), **conversation_attributes()}, time.monotonic()
+    with open_span(tracer, f"{genai.CHAT} {request.model}", attributes, "CLIENT") as watch:
 
         def replied(reply: ModelReply, metering: Metering) -> None:
             attributes.update(_of_reply(reply, metering))
-            watch.note(attributes)
-            if watch.takes_content:
-                said = shown_messages([reply.message], finish_reason=reply.finish_reason[:100])
-                watch.note({genai.OUTPUT_MESSAGES: said})
+            watch.set_attributes(attributes)
+            if watch.records_content:
+                said = span_messages([reply.message], finish_reason=reply.finish_reason[:100])
+                watch.set_attributes({genai.OUTPUT_MESSAGES: said})
 
-        if watch.takes_content:
-            watch.note({genai.INPUT_MESSAGES: shown_messages(request.messages)})
+        if watch.records_content:
+            watch.set_attributes({genai.INPUT_MESSAGES: span_messages(request.messages)})
         try:
             yield replied
         except BaseException as error:
-            attributes[genai.ERROR_TYPE] = kind_of(error)
+            attributes[genai.ERROR_TYPE] = span_error_type(error)
             raise
         finally:
-            if measures():
+            if metrics_enabled():
                 _measure(attributes, time.monotonic() - began)
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPBearer
 
-from ...runtime.run_ids import ForgottenRunError, IdTakenError
 from ...runtime.store import digest_of
+from ...runtime.store.metadata import ForgottenRunError, IdTakenError
 from ...schemas.budget import Budget, limits_of
 from ...schemas.formats.simulation_task import TaskRequest
 from ...schemas.record import Receipt, RunRecord
@@ -40,7 +40,7 @@ class Desk(Client):
     async def workflow(self, name: str) -> CompiledDefinition:
         """The name is looked up among the project's files, and never used as a path."""
         if (file := await asyncio.to_thread(self._project.definition, name)) is None:
-            advice = await asyncio.to_thread(self._project.advice_on, name)
+            advice = await asyncio.to_thread(self._project.suggest_definition, name)
             raise HTTPException(404, f'the project has no workflow "{name}"; {advice}')
         return await self._launcher.prepare(file)
 

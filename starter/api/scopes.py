@@ -6,7 +6,7 @@ from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 
 from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...runtime.summaries import is_private, summary_of
+from ...runtime.temporal.client import is_private, summary_of
 from ...schemas import limits
 from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, SIMULATION_WORKFLOW, RunSummary
 from ...schemas.errors import RunNotFoundError

@@ -6,7 +6,7 @@ import socket
 import uvicorn
 
 from ...runtime.project import Project
-from ...runtime.telemetry import tracing
+from ...runtime.telemetry import setup_telemetry
 from ...schemas.errors import RefusedError
 from .app import create_app
 from .guard import DOCS, is_loopback
@@ -30,7 +30,7 @@ class Server(uvicorn.Server):
                 "`chainwright token add NAME --role submit`, or serve on loopback with `--host 127.0.0.1`"
             )
         # Now, or the first request would come before the tracer.
-        tracing()
+        setup_telemetry()
         self.office = Office(project, public=public)
         # The guard must see a proxy's headers for what they are, and nothing here uses the caller's address.
         super().__init__(

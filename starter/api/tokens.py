@@ -83,7 +83,7 @@ class Tokens:
     @contextmanager
     def _changing(self) -> Iterator[list[Token]]:
         try:
-            with FileLock(self._project.make_state() / "tokens.lock"):
+            with FileLock(self._project.create_state_folder() / "tokens.lock"):
                 tokens = list(self.read() or ())
                 yield tokens
                 self._write(_File(version=1, tokens=tuple(tokens)).model_dump_json(indent=2) + "\n")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...runtime.inputs import typed_input
-from ...runtime.run_ids import ForgottenRunError
+from ...runtime.store.metadata import ForgottenRunError
 from ...schemas import limits
 from ...schemas.budget import Budget, Usage, limits_of
 from ...schemas.contracts import RunSummary

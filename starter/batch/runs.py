@@ -18,10 +18,10 @@ from temporalio.service import RPCError
 
 from ...activities.handlers import HANDLERS
 from ...activities.resume import ResumeRules
-from ...runtime.journal import Journal
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
-from ...runtime.summaries import summary_of
+from ...runtime.store.journal import Journal
+from ...runtime.temporal.client import summary_of
 from ...schemas.budget import Budget, with_overrides
 from ...schemas.contracts import RunSummary
 from ...schemas.errors import RunNotFoundError

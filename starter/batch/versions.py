@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from ...activities.handlers import HANDLERS
 from ...compiler.chain.resolve import PinError, choose_models, with_model_vars
-from ...runtime.values import Values
+from ...runtime.store.values import Values
 from ...schemas.contracts import RunSummary
 from ...schemas.formats.simulation_task import TaskRequest
 from ...schemas.order import Order

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ...runtime.disk import NO_ROOM
+from ...runtime.store.folder import DISK_FULL_ERRNOS
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
 from .commands import api, approvals, logs, project, report, schedule, server, test
@@ -86,7 +86,7 @@ def run() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(terminal.FAILED)
     except OSError as error:
-        if error.errno not in NO_ROOM:
+        if error.errno not in DISK_FULL_ERRNOS:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         terminal.say(f"error: cannot write {error.filename or 'the output'}, since its disk is full ({error.strerror})")

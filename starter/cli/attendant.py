@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ...runtime.store import Store
-from ...runtime.summaries import summary_of
+from ...runtime.temporal.client import summary_of
 from ...schemas.budget import flag_of
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status

@@ -7,7 +7,7 @@ import termios
 from contextlib import aclosing
 from typing import Any
 
-from ...runtime.live import watch
+from ...runtime.store.live import watch_text
 from ...schemas.asks import AnswerAction
 from ...schemas.errors import ChainwrightError
 from ...schemas.record import Ask, RunRecord, Status
@@ -70,7 +70,7 @@ async def conclude(
 
 
 async def _show_live(client: Attendant, run_id: str, progress: Progress) -> None:
-    async with aclosing(watch(client.store, run_id)) as texts:
+    async with aclosing(watch_text(client.store, run_id)) as texts:
         async for live in texts:
             progress.show_live(live)
 

@@ -16,7 +16,7 @@ from .terminal import command, one_line, plural, say, show
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
 
-    from ...runtime.live import LiveText
+    from ...runtime.store.live import LiveText
 
 _LIVE_ROWS = 8
 _DEBUG_CHARS = 2_000

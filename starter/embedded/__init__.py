@@ -1,5 +1,5 @@
 """A project's own Temporal server and worker, run in the background."""
 
-from .control import Embedded, Endpoint, Status
+from .control import EmbeddedEndpoint, EmbeddedServer, EmbeddedStatus
 
-__all__ = ["Embedded", "Endpoint", "Status"]
+__all__ = ["EmbeddedEndpoint", "EmbeddedServer", "EmbeddedStatus"]

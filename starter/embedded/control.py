@@ -14,18 +14,17 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...runtime.disk import NO_ROOM, try_writing
 from ...runtime.project import Project
 from ...runtime.settings import Settings
+from ...runtime.store.folder import DISK_FULL_ERRNOS, check_disk_space
 from ...schemas.errors import RefusedError, UnavailableError
 from . import identity, server
 from .binary import find_binary, temporal_binary
 from .database import Database
 from .fingerprint import Fingerprint
-from .kept_ports import load_ports, save_ports
-from .logs import failure, size_of
+from .ports import load_ports, save_ports
+from .process import ProcessSpec, SupervisedProcess, error_with_log, file_size, wait_until
 from .server import START_SECONDS, Ports
-from .service import Launch, Service, wait_until
 
 _WORKER_COMMAND = (sys.executable, "-P", "-m", "chainwright.worker")
 _PORT_RELEASE_SECONDS = 0.5
@@ -34,7 +33,7 @@ _SERVER_STOP_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class EmbeddedEndpoint:
     address: str
     ui_url: str
     on_hold: str | None = None
@@ -42,8 +41,8 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Status:
-    endpoint: Endpoint | None
+class EmbeddedStatus:
+    endpoint: EmbeddedEndpoint | None
     server_pid: int | None
     worker_pid: int | None
     supervisor_pids: tuple[int, ...]
@@ -59,7 +58,7 @@ class _LostError(UnavailableError):
     """A service that was found running has died since, so starting it afresh may help."""
 
 
-class Embedded:
+class EmbeddedServer:
     def __init__(
         self,
         project: Project,
@@ -75,13 +74,13 @@ class Embedded:
         self._announce = announce
         self._worker_command = worker_command
         state = self._project.state
-        self._server = Service(state / "server", state / "server.log")
+        self._server = SupervisedProcess(state / "server", state / "server.log")
         self._database = Database(self._server.folder)
         self._workers_folder = state / "workers"
         self._worker_log = state / "worker.log"
         self._stopped = state / "stopped"
 
-    def ensure(self, *, fresh_worker: bool) -> Endpoint:
+    def ensure(self, *, fresh_worker: bool) -> EmbeddedEndpoint:
         """Start whatever is down, and return once the server answers and a worker polls.
 
         With `fresh_worker`, a worker started from other files or variables than the present ones is replaced. A copied
@@ -89,7 +88,7 @@ class Embedded:
         """
         with self._control() as control:
             self._require_database()
-            if (on_hold := self.why_on_hold()) and fresh_worker:
+            if (on_hold := self.hold_reason()) and fresh_worker:
                 raise RefusedError(on_hold)
             self._stopped.unlink(missing_ok=True)
             try:
@@ -100,13 +99,13 @@ class Embedded:
                 return self._bring_up(control, fresh_worker, on_hold)
             except UnavailableError:
                 # On a full disk a service cannot even log why it failed.
-                try_writing(self._project.state)
+                check_disk_space(self._project.state)
                 raise
 
     def adopt(self) -> None:
         """Let the project go on as it is now, although it is a copy or its database has suffered a loss."""
         with self._control() as control:
-            loss, copied = self._database_loss(), identity.how_copied(self._project)
+            loss, copied = self._database_loss(), identity.copy_reason(self._project)
             if not (loss or copied):
                 return
             _end([*self._workers(), self._server], 0, control)
@@ -116,15 +115,15 @@ class Embedded:
                 self._create_database(self._binary())
             original = identity.original_of(self._project)
             identity.adopt(self._project)
-            if original and Embedded(original, self._settings).status().worker_pid:
+            if original and EmbeddedServer(original, self._settings).status().worker_pid:
                 self._announce(f"warning: the original is still running; run `chainwright down` in {original.root}")
 
-    def why_on_hold(self) -> str | None:
+    def hold_reason(self) -> str | None:
         """A copy has the same unfinished runs and schedules as its original, and would repeat their side effects."""
         # The question was settled when these started.
         if self._server_is_up(schedules=True) and any(worker.is_viable() for worker in self._workers()):
             return None
-        if (how := identity.how_copied(self._project)) is None:
+        if (how := identity.copy_reason(self._project)) is None:
             return None
         return (
             f"this project {how}. Its runs may have gone on since, so nothing runs here and you can only look. "
@@ -136,17 +135,17 @@ class Embedded:
         if self._project.state.is_dir():
             with self._reporting_file_errors():
                 self._require_database()
-                try_writing(self._project.state)
+                check_disk_space(self._project.state)
 
-    def status(self) -> Status:
+    def status(self) -> EmbeddedStatus:
         """Starts nothing and creates nothing."""
         with self._reporting_file_errors():
             workers = self._workers()
             worker = next((worker for worker in workers if worker.pid and not worker.is_retired()), None)
             server_pid = self._server.pid
             ports = load_ports(self._project) if server_pid else None
-            return Status(
-                endpoint=Endpoint(ports.address, ports.ui_url) if ports else None,
+            return EmbeddedStatus(
+                endpoint=EmbeddedEndpoint(ports.address, ports.ui_url) if ports else None,
                 server_pid=server_pid,
                 worker_pid=worker.pid if worker else None,
                 supervisor_pids=tuple(pid for each in (self._server, *workers) if (pid := each.supervisor_pid)),
@@ -157,7 +156,7 @@ class Embedded:
                 worker_log=self._worker_log,
             )
 
-    def binary_at_hand(self) -> Path | None:
+    def installed_binary(self) -> Path | None:
         """The server's program, if starting it would need no download."""
         return find_binary(self._settings)
 
@@ -173,7 +172,7 @@ class Embedded:
             _end([self._server], _SERVER_STOP_SECONDS, control)
             # A full disk must not keep anyone from stopping.
             with suppress(OSError):
-                if self._server.is_proven() and not (self._database_loss() or self.why_on_hold()):
+                if self._server.is_proven() and not (self._database_loss() or self.hold_reason()):
                     self._server.disprove()
                     self._database.checkpoint()
                     identity.next_generation(self._project, stopped=True)
@@ -193,7 +192,7 @@ class Embedded:
     def _server_is_up(self, *, schedules: bool) -> bool:
         return self._server.is_viable() and self._server.stamp == server.stamp(schedules=schedules)
 
-    def _bring_up(self, control: int, fresh_worker: bool, on_hold: str | None) -> Endpoint:
+    def _bring_up(self, control: int, fresh_worker: bool, on_hold: str | None) -> EmbeddedEndpoint:
         active = on_hold is None
         if on_hold:
             identity.keep_evidence(self._project)
@@ -203,7 +202,7 @@ class Embedded:
         ports = kept if kept and server_is_up else self._free_ports(kept, control)
         # Before the worker starts, since a download can outlast its patience.
         binary = None if server_is_up else self._binary()
-        log_starts = {log: size_of(log) for log in (self._server.log, self._worker_log)}
+        log_starts = {log: file_size(log) for log in (self._server.log, self._worker_log)}
 
         worker = self._find_worker(fresh_worker)
         started = []
@@ -222,7 +221,7 @@ class Embedded:
                     service.kill()
             raise
         self._retire_others(worker, control)
-        return Endpoint(ports.address, ports.ui_url, on_hold)
+        return EmbeddedEndpoint(ports.address, ports.ui_url, on_hold)
 
     def _free_ports(self, kept: Ports | None, control: int) -> Ports:
         self._server.kill()
@@ -237,14 +236,14 @@ class Embedded:
             self._announce(f"Another program has a port of this project's Temporal server; it moves to {ports.address}")
         return ports
 
-    def _find_worker(self, fresh: bool) -> Service | None:
+    def _find_worker(self, fresh: bool) -> SupervisedProcess | None:
         workers = [worker for worker in self._workers() if worker.is_viable()]
         if fresh and workers:
             fingerprint = Fingerprint(self._project)
             workers = [worker for worker in workers if fingerprint.matches(worker.stamp)]
         return workers[0] if workers else None
 
-    def _start_worker(self, ports: Ports, control: int, *, quietly: bool) -> Service:
+    def _start_worker(self, ports: Ports, control: int, *, quietly: bool) -> SupervisedProcess:
         others = self._workers()
         for other in others:
             if other.is_failing():
@@ -254,7 +253,7 @@ class Embedded:
         elif not quietly:
             self._announce("Starting a worker in the background")
         number = int(others[0].folder.name) + 1 if others else 1
-        worker = Service(self._workers_folder / str(number), self._worker_log)
+        worker = SupervisedProcess(self._workers_folder / str(number), self._worker_log)
         worker.start(self._worker_launch(worker, ports), control)
         return worker
 
@@ -269,27 +268,31 @@ class Embedded:
         self._server.folder.mkdir(exist_ok=True)
         server.create_database(binary, self._server.folder, self._server.log)
 
-    def _replace_lost_supervisors(self, worker: Service | None, ports: Ports, control: int) -> None:
+    def _replace_lost_supervisors(self, worker: SupervisedProcess | None, ports: Ports, control: int) -> None:
         if self._server.supervisor_pid is None and self._server.pid:
             self._server.supervise(self._server_launch(self._binary(), ports, schedules=worker is not None), control)
         if worker and worker.supervisor_pid is None and worker.pid:
             worker.supervise(self._worker_launch(worker, ports), control)
 
     def _await_both(
-        self, worker: Service | None, ports: Ports, started: list[Service], log_starts: dict[Path, int]
+        self,
+        worker: SupervisedProcess | None,
+        ports: Ports,
+        started: list[SupervisedProcess],
+        log_starts: dict[Path, int],
     ) -> None:
         names = {self._server: "The Temporal server"} | ({worker: "The worker"} if worker else {})
 
-        def wait_for(awaited: Service, is_ready: Callable[[], bool]) -> None:
+        def wait_for(awaited: SupervisedProcess, is_ready: Callable[[], bool]) -> None:
             deadline = time.monotonic() + START_SECONDS
             while not is_ready():
                 for service, name in names.items():
                     if not service.is_viable():
-                        error = failure(f"{name} exited while starting", service.log, log_starts[service.log])
+                        error = error_with_log(f"{name} exited while starting", service.log, log_starts[service.log])
                         raise error if service in started else _LostError(str(error))
                 if time.monotonic() > deadline:
                     what = f"{names[awaited]} was not ready in {START_SECONDS} s; try again after `chainwright down`"
-                    raise failure(what, awaited.log)
+                    raise error_with_log(what, awaited.log)
                 time.sleep(server.POLL_SECONDS)
             awaited.prove()
 
@@ -303,7 +306,7 @@ class Embedded:
             server.register_attributes(self._binary(), ports, missing)
         return namespace is not None
 
-    def _retire_others(self, current: Service | None, control: int) -> None:
+    def _retire_others(self, current: SupervisedProcess | None, control: int) -> None:
         others = [worker for worker in self._workers() if worker != current]
         for worker in others:
             if not worker.is_retired() or worker.supervisor_pid is None:
@@ -315,26 +318,26 @@ class Embedded:
             if worker.is_gone():
                 shutil.rmtree(worker.folder, ignore_errors=True)
 
-    def _workers(self) -> list[Service]:
+    def _workers(self) -> list[SupervisedProcess]:
         """The newest first."""
         folders = [folder for folder in self._workers_folder.glob("*") if folder.name.isdecimal()]
         folders.sort(key=lambda folder: -int(folder.name))
-        return [Service(folder, self._worker_log) for folder in folders]
+        return [SupervisedProcess(folder, self._worker_log) for folder in folders]
 
-    def _server_launch(self, binary: Path, ports: Ports, *, schedules: bool) -> Launch:
+    def _server_launch(self, binary: Path, ports: Ports, *, schedules: bool) -> ProcessSpec:
         folder, command = self._server.folder, server.guarded_command(binary, ports, schedules=schedules)
-        return Launch(
+        return ProcessSpec(
             command, folder, server.environment(), server.stamp(schedules=schedules), folder / "database.lock"
         )
 
-    def _worker_launch(self, worker: Service, ports: Ports) -> Launch:
+    def _worker_launch(self, worker: SupervisedProcess, ports: Ports) -> ProcessSpec:
         root = self._project.root
         added = {
             "CHAINWRIGHT_EMBEDDED_ADDRESS": ports.address,
             "CHAINWRIGHT_READY_FILE": str(worker.ready_file),
             "PWD": str(root),
         }
-        return Launch(self._worker_command, root, os.environ | added, stamp=Fingerprint(self._project).stamp())
+        return ProcessSpec(self._worker_command, root, os.environ | added, stamp=Fingerprint(self._project).stamp())
 
     def _binary(self) -> Path:
         return temporal_binary(self._settings, self._announce)
@@ -342,7 +345,7 @@ class Embedded:
     @contextmanager
     def _control(self) -> Iterator[int]:
         # Released by closing, never by unlocking: a supervisor that is starting shares it.
-        with self._reporting_file_errors(), (self._project.make_state() / "control.lock").open("ab") as lock:
+        with self._reporting_file_errors(), (self._project.create_state_folder() / "control.lock").open("ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield lock.fileno()
 
@@ -351,7 +354,7 @@ class Embedded:
         try:
             yield
         except OSError as error:
-            if error.errno in NO_ROOM:
+            if error.errno in DISK_FULL_ERRNOS:
                 raise UnavailableError(
                     f"the disk of {self._project.state} is full ({error.strerror}). Free some space, and unfinished "
                     "runs go on; `chainwright gc` needs a little too"
@@ -362,7 +365,7 @@ class Embedded:
             ) from None
 
 
-def _end(services: Sequence[Service], seconds: float, control: int) -> None:
+def _end(services: Sequence[SupervisedProcess], seconds: float, control: int) -> None:
     for service in services:
         service.retire(control)
     wait_until(lambda: all(service.is_gone() for service in services), seconds)

@@ -5,7 +5,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from .logs import size_of
+from .process import file_size
 
 _HEADER = b"SQLite format 3\0"
 _PAGE_BYTES = 4096
@@ -22,7 +22,7 @@ class Database:
         if ruin := self._ruin():
             return ruin
         # The server never closes it, and a program that does removes the index before the log.
-        if (self._log_index.exists() and not self._log.exists()) or (left_open and not size_of(self._log)):
+        if (self._log_index.exists() and not self._log.exists()) or (left_open and not file_size(self._log)):
             return f"has lost its write-ahead log {self._log.name}, and with it the latest steps of its runs"
         return None
 
@@ -43,7 +43,7 @@ class Database:
     def _ruin(self) -> str | None:
         if not self.file.exists():
             return "is gone"
-        if not size_of(self.file) or (size_of(self.file) <= _PAGE_BYTES and not size_of(self._log)):
+        if not file_size(self.file) or (file_size(self.file) <= _PAGE_BYTES and not file_size(self._log)):
             return "has been emptied"
         with self.file.open("rb") as file:
             return None if file.read(len(_HEADER)) == _HEADER else "is damaged"

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from ...runtime.project import Project
 from ...schemas.base import Frozen
 from .database import Database
-from .kept_ports import ports_file, recorded_root
+from .ports import ports_file, recorded_root
 
 _RESTORED = "has been restored from a backup, or its files were written over"
 _RENAME_SECONDS = 5
@@ -49,7 +49,7 @@ def has_identity(project: Project) -> bool:
     return _file(project).exists()
 
 
-def how_copied(project: Project) -> str | None:
+def copy_reason(project: Project) -> str | None:
     """Why the project's runs may have gone on elsewhere, as the rest of a sentence about it. None if they cannot."""
     if not has_identity(project):
         return _how_copied_earlier(project)

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from ...schemas.contracts import SEARCH_ATTRIBUTES
 from ...schemas.errors import UnavailableError
 from .database import Database
-from .logs import failure, size_of
+from .process import error_with_log, file_size
 
 HOST = "127.0.0.1"
 NAMESPACE = "default"
@@ -162,9 +162,9 @@ def environment() -> dict[str, str]:
 
 
 @contextmanager
-def tethered(binary: Path, ports: Ports, folder: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
+def temporary_server(binary: Path, ports: Ports, folder: Path, log: Path) -> Iterator[subprocess.Popen[bytes]]:
     """A server that answers, and is killed when the block or this process ends."""
-    log_start = size_of(log)
+    log_start = file_size(log)
     with log.open("ab") as output:
         process = subprocess.Popen(
             ["/bin/sh", "-c", _TETHER, "sh", *command(binary, ports)],
@@ -179,9 +179,9 @@ def tethered(binary: Path, ports: Ports, folder: Path, log: Path) -> Iterator[su
         deadline = time.monotonic() + START_SECONDS
         while describe_namespace(ports) is None:
             if process.poll() is not None:
-                raise failure("The Temporal server exited while starting", log, log_start)
+                raise error_with_log("The Temporal server exited while starting", log, log_start)
             if time.monotonic() > deadline:
-                raise failure(f"The Temporal server did not answer in {START_SECONDS} s", log, log_start)
+                raise error_with_log(f"The Temporal server did not answer in {START_SECONDS} s", log, log_start)
             time.sleep(POLL_SECONDS)
         yield process
 
@@ -202,10 +202,10 @@ def create_database(binary: Path, folder: Path, log: Path) -> None:
         built = Database(Path(scratch)).file.parent
         built.mkdir()
         ports = Ports.choose()
-        with tethered(binary, ports, Path(scratch), log):
+        with temporary_server(binary, ports, Path(scratch), log):
             change = {"config": {"workflowExecutionRetentionTtl": f"{RETENTION_SECONDS}s"}}
             if _call(ports, "POST", "/update", change) is None:
-                raise failure("The Temporal server did not accept a longer retention", log)
+                raise error_with_log("The Temporal server did not accept a longer retention", log)
         shutil.rmtree(database, ignore_errors=True)
         built.rename(database)
 

@@ -41,7 +41,7 @@ _STEADY_SECONDS = 10
 _RESTART_DELAYS = (0, 0, 0, 1, 2, 4, 8, 15, 30)
 
 
-class Job(TypedDict):
+class SupervisorJob(TypedDict):
     command: list[str]
     cwd: str
     log: str
@@ -73,7 +73,7 @@ def send(pid: int | None, number: signal.Signals, *, group: bool = False) -> Non
 
 
 class Supervisor:
-    def __init__(self, folder: Path, job: Job) -> None:
+    def __init__(self, folder: Path, job: SupervisorJob) -> None:
         self._folder = folder
         self._job = job
         self._own_lock = _open(folder / SUPERVISOR_LOCK)
@@ -222,7 +222,7 @@ def _note(message: str) -> None:
 
 
 def main() -> None:
-    job: Job = json.load(sys.stdin)
+    job: SupervisorJob = json.load(sys.stdin)
     # The starter reaps this process at once, and reads the pipe until the child below has let go of it.
     if os.fork():
         os._exit(0)

@@ -10,10 +10,10 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from ...runtime.attestations import attest
 from ...runtime.plain_json import NotJsonError, plain
 from ...runtime.store import StoreUnavailableError
-from ...runtime.temporal import RPC_TIMEOUT
+from ...runtime.store.metadata import attest
+from ...runtime.temporal.client import RPC_TIMEOUT
 from ...schemas import limits
 from ...schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
 from ...schemas.errors import RefusedError, RunNotFoundError

@@ -10,8 +10,8 @@ from temporalio.client import WorkflowExecutionDescription
 
 from ...activities.handlers import HANDLERS
 from ...activities.resume import ResumeRules
-from ...runtime.journal import Journal
 from ...runtime.project import Project
+from ...runtime.store.journal import Journal
 from ...schemas.budget import Budget, Usage
 from ...schemas.contracts import CHAIN_WORKFLOW, RunRequest, RunSummary
 from ...schemas.errors import RefusedError

@@ -12,10 +12,10 @@ from typing import Any
 from cachetools import LRUCache
 from pydantic_core import from_json
 
-from ...runtime.journal import Journal
 from ...runtime.plain_json import plain
 from ...runtime.store import DamagedValueError
-from ...runtime.values import Values
+from ...runtime.store.journal import Journal
+from ...runtime.store.values import Values
 from ...schemas import limits
 from ...schemas.budget import Usage
 from ...schemas.contracts import RunSummary
@@ -183,7 +183,7 @@ async def _start_of(values: Values, handle: Handle) -> str | None:
     """The start of a long value's text, or of its JSON. None for a short value, and for a conversation."""
     if handle.digest is None or handle.type == "chat_history":
         return None
-    if len(start := await values.store.get_start(handle.digest, _SHOWN_BYTES)) < _SHOWN_BYTES:
+    if len(start := await values.store.get_prefix(handle.digest, _SHOWN_BYTES)) < _SHOWN_BYTES:
         return None
     text = start.decode(errors="ignore")
     return from_json(text, allow_partial="trailing-strings") if text.startswith('"') else text

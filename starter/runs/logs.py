@@ -102,7 +102,7 @@ class Logbook:
     async def _prepare(self, name: str) -> CompiledDefinition:
         # The name is a log file's, so it may not lead out of `workflows/`.
         if (file := self._project.definition(name)) is None:
-            raise self._project.no_definition(name)
+            raise self._project.definition_not_found(name)
         return await self._launcher.prepare(file)
 
     async def _rerun(self, flagged: Flagged, prepared: CompiledDefinition) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from ...activities.branches import next_task
 from ...activities.errors import FatalError
 from ...compiler.chain.mermaid import Exit, RunPath
-from ...runtime.encryption_payloads import data_of
-from ...runtime.journal import Journal, RunState
-from ...runtime.values import Values
+from ...runtime.store.journal import Journal, RunState
+from ...runtime.store.values import Values
+from ...runtime.temporal.converter import payload_data
 from ...schemas.contracts import RunRequest, RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan, Task
@@ -71,7 +71,7 @@ async def _pinned_plan(lookout: RunReader, run_id: str, summary: RunSummary) -> 
         events = (await lookout.link.client()).get_workflow_handle(run_id).fetch_history_events(page_size=1)
         given = (await anext(events)).workflow_execution_started_event_attributes.input.payloads
         with suppress(ValueError, IndexError):
-            request = RunRequest.model_validate_json(data_of(given[0]))
+            request = RunRequest.model_validate_json(payload_data(given[0]))
             pin, launch = request.position and request.position.attempt.run.pin, request.launch
     if pin is not None:
         return await values.load_record(Plan, (await values.load_record(RunConfig, pin)).plan)

@@ -16,9 +16,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
-from ...runtime.summaries import is_private, summary_of
-from ...runtime.temporal import RPC_TIMEOUT, is_missing, unreachable
-from ...runtime.values import Values
+from ...runtime.store.values import Values
+from ...runtime.temporal.client import RPC_TIMEOUT, connection_error, is_not_found, is_private, summary_of
 from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, RunSummary
 from ...schemas.errors import RunNotFoundError, UnavailableError
 from ...schemas.record import Ask, RunListing, RunRecord, Status
@@ -77,7 +76,7 @@ class RunReader:
         more = f" and {len(runs) - 1:,} more" if len(runs) > 1 else ""
         return (
             f'the unfinished run "{runs[0]}"{more} cannot go on or be answered, since the value store '
-            f"{self.values.store.place} is not the one that they began with. Restore that store or point "
+            f"{self.values.store.location} is not the one that they began with. Restore that store or point "
             "CHAINWRIGHT_STORE at it; if it is lost, cancel them"
         )
 
@@ -89,7 +88,7 @@ class RunReader:
         try:
             description = await handle.describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            if is_missing(error):
+            if is_not_found(error):
                 raise missing from None
             raise
         if description.workflow_type not in (CHAIN_WORKFLOW, SIMULATION_WORKFLOW):
@@ -160,7 +159,7 @@ class RunReader:
             try:
                 last = sighting, record = await self.look(run_id, reader)
             except RPCError as error:
-                problem = unreachable(self.link.target, error)
+                problem = connection_error(self.link.target, error)
                 if error.status not in _PASSING:
                     raise problem from None
                 await self.link.revive()

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...runtime.journal import Journal
-from ...runtime.values import Values
+from ...runtime.store.journal import Journal
+from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, ClosedAsk, OpenAsk
 from ...schemas.budget import Usage
 from ...schemas.contracts import RunSummary
@@ -32,7 +32,7 @@ class RecordBuilder:
         if summary.store not in ("", store.id):
             raise UnavailableError(
                 f'the values of run "{run_id}" are in another store (id {summary.store}) than '
-                f"{store.place} (id {store.id}); point CHAINWRIGHT_STORE at the store that its workers use"
+                f"{store.location} (id {store.id}); point CHAINWRIGHT_STORE at the store that its workers use"
             )
 
     async def record(self, values: Values, sighting: RunSnapshot, url: str | None, notice: str | None) -> RunRecord:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from ...activities.handlers import HANDLERS
 from ...activities.resume import ResumeRules, Rewind
-from ...runtime.map_state import MapStates
-from ...runtime.summaries import summary_of
-from ...runtime.values import Values
+from ...runtime.store.map_state import MapStates
+from ...runtime.store.values import Values
+from ...runtime.temporal.client import summary_of
 from ...schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
 from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, ResumePoint, RunRequest, RunSummary
 from ...schemas.errors import RefusedError

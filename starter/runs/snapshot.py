@@ -14,9 +14,8 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import Client, WorkflowExecution
 
-from ...runtime.encryption_payloads import data_of, message_of
-from ...runtime.summaries import summary_of
-from ...runtime.temporal import RPC_TIMEOUT
+from ...runtime.temporal.client import RPC_TIMEOUT, summary_of
+from ...runtime.temporal.converter import failure_message, payload_data
 from ...schemas.contracts import (
     ANNOUNCE_ASK,
     CALL_TOOL,
@@ -109,7 +108,7 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | N
             return attempt.journal, attempt.task, attempt.run.pin
         if event.HasField("workflow_properties_modified_event_attributes"):
             memo = event.workflow_properties_modified_event_attributes.upserted_memo
-            summary = RunSummary.model_validate_json(data_of(memo.fields[MEMO_SUMMARY]))
+            summary = RunSummary.model_validate_json(payload_data(memo.fields[MEMO_SUMMARY]))
             return summary.journal, summary.task, summary.pin
         if event.HasField("workflow_execution_started_event_attributes"):
             request = RunRequest.model_validate_json(_first(event.workflow_execution_started_event_attributes.input))
@@ -130,7 +129,7 @@ def _ended_in_a_tool_call(newest_first: list[HistoryEvent]) -> bool:
 
 
 def _first(payloads: Payloads) -> bytes:
-    return data_of(payloads.payloads[0]) if payloads.payloads else b""
+    return payload_data(payloads.payloads[0]) if payloads.payloads else b""
 
 
 def _steps(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityInfo]:
@@ -143,7 +142,7 @@ def why_waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:
         failure = activity.last_failure
         if failure.message and activity.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED:
             unfit = failure.application_failure_info.type == WORKER_NOT_READY
-            return f"{'waiting' if unfit else 'trying again after a pause'}: {message_of(failure)}"
+            return f"{'waiting' if unfit else 'trying again after a pause'}: {failure_message(failure)}"
     return None
 
 
@@ -166,5 +165,5 @@ def _stuck(pending: DescribeWorkflowExecutionResponse, newest_first: list[Histor
             break
         failed = event.workflow_task_failed_event_attributes
         if event.HasField("workflow_task_failed_event_attributes") and failed.cause not in _PASSING_CAUSES:
-            return clip(message_of(failed.failure) or WorkflowTaskFailedCause.Name(failed.cause), 1_000)
+            return clip(failure_message(failed.failure) or WorkflowTaskFailedCause.Name(failed.cause), 1_000)
     return None

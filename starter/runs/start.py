@@ -19,11 +19,10 @@ from ...compiler.chain.resolve import project_policy
 from ...runtime.inputs import checked_vars, typed_input
 from ...runtime.plain_json import plain_text
 from ...runtime.project import Project
-from ...runtime.run_ids import ForgottenRunError, IdTakenError, is_used
 from ...runtime.settings import Settings
-from ...runtime.spans import start_span
-from ...runtime.temporal import RPC_TIMEOUT, count_workers, is_missing
-from ...runtime.tenants import move_in, tenants_of
+from ...runtime.store.metadata import ForgottenRunError, IdTakenError, is_run_id_used
+from ...runtime.telemetry.spans import run_start_span
+from ...runtime.temporal.client import RPC_TIMEOUT, count_workers, is_not_found, load_tenants, register_tenant
 from ...schemas import limits
 from ...schemas.budget import Budget, limits_of, with_overrides
 from ...schemas.contracts import (
@@ -116,7 +115,7 @@ class RunStarter:
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
-        with start_span(name, run_id), self._link.reporting():
+        with run_start_span(name, run_id), self._link.reporting():
             if isinstance(definition, TaskRequest):
                 if vars or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
@@ -134,7 +133,7 @@ class RunStarter:
 
     async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
         """Start a further execution of a run that has ended."""
-        with start_span(request.chain, run_id), self._link.reporting():
+        with run_start_span(request.chain, run_id), self._link.reporting():
             await self._link.client(starting=True)
             try:
                 await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
@@ -207,7 +206,7 @@ class RunStarter:
         try:
             existing = await client.get_workflow_handle(run_id).describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            if not is_missing(error):
+            if not is_not_found(error):
                 raise
             raise ForgottenRunError(
                 f'the id "{run_id}" has had its run, which Temporal no longer has, as after its retention. '
@@ -221,9 +220,9 @@ class RunStarter:
         store = self._lookout.values.store
         if self._namespaces is None:
             # A project's own store has no other project's runs, so those of an earlier server or database count too.
-            earlier = (await tenants_of(store)).values() if self._settings.store is None else ()
+            earlier = (await load_tenants(store)).values() if self._settings.store is None else ()
             self._namespaces = {await self._link.namespace_id(), *(each.namespace_id for each in earlier)}
-        return await is_used(store, self._namespaces, run_id)
+        return await is_run_id_used(store, self._namespaces, run_id)
 
     async def _submit(
         self,
@@ -236,7 +235,7 @@ class RunStarter:
         client = await self._link.active_client()
         # A worker does this as it starts, and a cluster may not have had one yet.
         if self._link.embedded is None and not self._saw_worker:
-            await move_in(self._lookout.values.store, client, self._settings.task_queue)
+            await register_tenant(self._lookout.values.store, client, self._settings.task_queue)
         await client.start_workflow(
             workflow,
             request,

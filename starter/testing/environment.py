@@ -23,9 +23,8 @@ from ...compiler.chain.mermaid import Exit
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
-from ...runtime.summaries import summary_of
-from ...runtime.temporal import Target, connect, count_workers
-from ...runtime.values import Values
+from ...runtime.store.values import Values
+from ...runtime.temporal.client import TemporalTarget, connect, count_workers, summary_of
 from ...schemas.asks import approver_problem
 from ...schemas.budget import Budget
 from ...schemas.errors import RefusedError, RunNotFoundError
@@ -35,7 +34,7 @@ from ...schemas.record import RunRecord
 from ...schemas.stored import RunConfig
 from ...schemas.text import same_person
 from ...schemas.values import ValueType
-from ...worker import working
+from ...worker import running_worker
 from ..connection import Connection
 from ..embedded import server
 from ..embedded.binary import temporal_binary
@@ -178,7 +177,7 @@ class _PatientLookout(RunReader):
 class _OwnLink(Connection):
     def __init__(self, project: Project, settings: Settings, client: Client) -> None:
         super().__init__(project, settings, _log.info)
-        self.embedded, self.target = None, Target(client.service_client.config.target_host)
+        self.embedded, self.target = None, TemporalTarget(client.service_client.config.target_host)
         self._client, self._ui_url = client, None
 
 
@@ -187,7 +186,7 @@ async def open_environment(
     project: Project,
     settings: Settings,
     *,
-    target: Target | None = None,
+    target: TemporalTarget | None = None,
     backends: type[ScriptedModels] = ScriptedModels,
     toolbox: type[ScriptedTools] = ScriptedTools,
 ) -> AsyncIterator[ScriptedEnvironment]:
@@ -209,7 +208,7 @@ async def open_environment(
             tool_chains=ScriptedToolChains(folder),
         )
         # worker.py imports absolutely, to run as a script, so the type checker sees two of each of our classes.
-        worker = working(client, project, settings, {}, activities=Activities(services))  # pyright: ignore[reportArgumentType]
+        worker = running_worker(client, project, settings, {}, activities=Activities(services))  # pyright: ignore[reportArgumentType]
         await stack.enter_async_context(worker)
         # Or the first start would warn that no worker polls.
         async with asyncio.timeout(server.START_SECONDS):
@@ -218,14 +217,14 @@ async def open_environment(
         yield ScriptedEnvironment(project, settings, client, prompter)
 
 
-async def _start_server(stack: AsyncExitStack, project: Project, settings: Settings, folder: Path) -> Target:
+async def _start_server(stack: AsyncExitStack, project: Project, settings: Settings, folder: Path) -> TemporalTarget:
     if configured := settings.temporal_binary:
         settings = settings.model_copy(update={"temporal_binary": project.root / configured.expanduser()})
     binary, ports = await asyncio.to_thread(temporal_binary, settings, _log.info), server.Ports.choose()
     (folder / "database").mkdir()
     process = await asyncio.to_thread(
-        stack.enter_context, server.tethered(binary, ports, folder, folder / "server.log")
+        stack.enter_context, server.temporary_server(binary, ports, folder, folder / "server.log")
     )
     stack.callback(process.kill)
     # The SDK's core would write to stdout about each run that a test has stopped.
-    return Target(ports.address, options={"runtime": Runtime(telemetry=TelemetryConfig(logging=None))})
+    return TemporalTarget(ports.address, options={"runtime": Runtime(telemetry=TelemetryConfig(logging=None))})

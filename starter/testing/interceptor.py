@@ -10,7 +10,7 @@ from temporalio.exceptions import ApplicationError
 
 from ...activities.wrapper import application_error
 from ...compiler.places import DataPath
-from ...runtime.values import Values
+from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult
 from ...schemas.formats.chain_test import ScriptedVerdict

@@ -18,10 +18,10 @@ from ...activities.tools.toolbox import Toolbox
 from ...compiler.chain.resolve import with_model_vars
 from ...compiler.documents import parse_document
 from ...compiler.matching import is_matcher
-from ...runtime.encryption_payloads import data_of
-from ...runtime.journal import Journal
 from ...runtime.project import Project
 from ...runtime.settings import Settings
+from ...runtime.store.journal import Journal
+from ...runtime.temporal.converter import payload_data
 from ...schemas import limits
 from ...schemas.budget import Budget, limits_of
 from ...schemas.contracts import RunSummary
@@ -104,7 +104,7 @@ async def _executions(lookout: RunReader, run_id: str) -> tuple[list[str], bool]
     while True:
         events = client.get_workflow_handle(run_id, run_id=found[0]).fetch_history_events(page_size=1)
         started = (await anext(events)).workflow_execution_started_event_attributes
-        request = json.loads(data_of(started.input.payloads[0]))
+        request = json.loads(payload_data(started.input.payloads[0]))
         if not request.get("position"):
             return found, bool(request.get("resume"))
         found.insert(0, started.continued_execution_run_id)

@@ -22,9 +22,9 @@ from ...activities.once import stable_id
 from ...compiler import macros
 from ...compiler.chain.resolve import macro_scope
 from ...compiler.go_json import to_json
-from ...runtime.encryption_payloads import data_of
-from ...runtime.journal import Journal, RunState
-from ...runtime.summaries import summary_of
+from ...runtime.store.journal import Journal, RunState
+from ...runtime.temporal.client import summary_of
+from ...runtime.temporal.converter import payload_data
 from ...schemas.asks import ClosedAsk
 from ...schemas.base import Frozen
 from ...schemas.contracts import CALL_MODEL, CALL_TOOL, StepInput
@@ -80,7 +80,7 @@ class Transcript:
         async for event in self._events(run_id, executions):
             scheduled = event.activity_task_scheduled_event_attributes
             if scheduled.activity_type.name in (CALL_MODEL, CALL_TOOL):
-                attempt = StepInput.model_validate_json(data_of(scheduled.input.payloads[0]))
+                attempt = StepInput.model_validate_json(payload_data(scheduled.input.payloads[0]))
                 note = self._note_replies if scheduled.activity_type.name == CALL_MODEL else self._note_tool_call
                 state = await self._journal.state(attempt.journal)
                 await note(attempt, await self.pinned(attempt.run.pin), state, {"task": attempt.task, **where})

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from chainwright.runtime.attestations import attest
 from chainwright.runtime.store import Store
+from chainwright.runtime.store.metadata import attest
 from chainwright.schemas.asks import ATTESTED_NONCE, AnswerSignal
 from support.builders import chain, gated, probe
 from support.project import answer_authenticated, kill, until

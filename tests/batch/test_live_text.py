@@ -6,9 +6,8 @@ import os
 import threading
 from contextlib import aclosing
 
-from chainwright.runtime import live
 from chainwright.runtime.secrets import declare_secret
-from chainwright.runtime.store import Store
+from chainwright.runtime.store import Store, live
 from support.builders import chain, chat
 from support.project import PATIENCE
 from support.screen import Screen
@@ -51,13 +50,13 @@ async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, project):
 async def test_nothing_is_written_until_someone_watches(tmp_path):
     store = Store(tmp_path)
 
-    async with live.publishing(store, "run", "chat") as on_text:
+    async with live.publish_text(store, "run", "chat") as on_text:
         on_text("Hel")
-        await asyncio.sleep(3 * live.PAUSE_SECONDS)
+        await asyncio.sleep(3 * live.POLL_SECONDS)
         assert not (tmp_path / "live").exists()
 
         on_text("lo" + "!" * live.TAIL_CHARS + "\ud83d")
-        async with asyncio.timeout(PATIENCE), aclosing(live.watch(store, "run")) as texts:
+        async with asyncio.timeout(PATIENCE), aclosing(live.watch_text(store, "run")) as texts:
             seen = await anext(each async for each in texts if each)
 
     assert (seen.task, seen.text) == ("chat", "!" * (live.TAIL_CHARS - 1) + "\ufffd")
@@ -67,9 +66,9 @@ async def test_a_secret_that_a_server_echoes_is_shown_neither_whole_nor_in_part(
     store, secret = Store(tmp_path), "sk-live-4f9a0c71d2e8b356"
     declare_secret(secret)
 
-    async with live.publishing(store, "run", "chat") as on_text:
+    async with live.publish_text(store, "run", "chat") as on_text:
         on_text(f"Your key is {secret}, yes, {secret[:-1]}")
-        async with asyncio.timeout(PATIENCE), aclosing(live.watch(store, "run")) as texts:
+        async with asyncio.timeout(PATIENCE), aclosing(live.watch_text(store, "run")) as texts:
             seen = await anext(each async for each in texts if each)
 
     assert "yes" in seen.text

@@ -13,7 +13,7 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.starter.embedded import Embedded
+from chainwright.starter.embedded import EmbeddedServer
 from support.builders import agent, calls, chain, chat
 from support.model_server import ModelServer
 from support.project import ProjectHarness, is_running, until
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.long
 @pytest.fixture
 async def embedded(alone):
     """A view of the processes that commands start in the folder. None outlives the test."""
-    view = Embedded(Project(alone.folder), Settings())
+    view = EmbeddedServer(Project(alone.folder), Settings())
     yield view
     await kill_everything(view)
 

@@ -9,7 +9,7 @@ from chainwright.activities.loaded_run import LoadedRun
 from chainwright.compiler import templates
 from chainwright.compiler.chain.approvals import why_edit_is_lost
 from chainwright.compiler.chain.graph import TaskGraph
-from chainwright.runtime.journal import RunState
+from chainwright.runtime.store.journal import RunState
 from chainwright.schemas.values import Handle, Value
 from support.compiling import branch, compiled, counter, task
 

@@ -21,7 +21,7 @@ from chainwright.compiler.matching import differences
 from chainwright.compiler.suites import read_suite
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.runtime.temporal import Target
+from chainwright.runtime.temporal.client import TemporalTarget
 from chainwright.schemas import InvalidChainError
 from chainwright.starter.testing.assertions import check_expectations
 from chainwright.starter.testing.environment import open_environment
@@ -126,7 +126,7 @@ async def stage(temporal, tmp_path_factory):
     with ModelServer() as OverHttp.server:
         OverHttp.real = Backends(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
         ThroughAProcess.folder, ThroughAProcess.real = relay.root, ProjectTools(relay)
-        stand_ins = {"target": Target(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
+        stand_ins = {"target": TemporalTarget(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
         try:
             async with open_environment(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **stand_ins) as opened:
                 yield opened

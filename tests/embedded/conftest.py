@@ -9,7 +9,7 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.starter.embedded import Embedded
+from chainwright.starter.embedded import EmbeddedServer
 
 STAND_IN = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stand_in_worker.py"))]
 _ENSURE = """
@@ -25,7 +25,7 @@ print(embedded.ensure(fresh_worker=True).address)
 """
 
 
-class Site(Embedded):
+class Site(EmbeddedServer):
     """A project's embedded server, with a view of its processes that does not rest on Embedded's own."""
 
     def __init__(self, root, real_worker=False, **settings):

@@ -10,7 +10,7 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.starter.embedded import identity
-from chainwright.starter.embedded.identity import how_copied
+from chainwright.starter.embedded.identity import copy_reason
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def earlier(tmp_path):
 
 
 def work_in(project, stopped=True):
-    assert how_copied(project) is None
+    assert copy_reason(project) is None
     identity.next_generation(project, stopped=stopped)
     # Longer than a tick of the file system's clock.
     time.sleep(0.02)
@@ -55,29 +55,29 @@ def renamed(project, name):
 
 @pytest.mark.parametrize("flag", ["-r", "-a"])
 def test_a_copy_is_told_from_its_original(original, flag):
-    assert how_copied(copy(original, "backup", flag)) == f"is a copy of {original.root}"
-    assert how_copied(original) is None
+    assert copy_reason(copy(original, "backup", flag)) == f"is a copy of {original.root}"
+    assert copy_reason(original) is None
 
 
 @pytest.mark.parametrize("stopped", [True, False])
 def test_a_renamed_project_is_no_copy(original, stopped):
     work_in(original, stopped)
 
-    assert how_copied(renamed(original, "moved")) is None
+    assert copy_reason(renamed(original, "moved")) is None
 
 
 def test_a_project_whose_old_place_holds_its_backup_is_no_copy(original):
     moved = renamed(original, "moved")
     backup = copy(moved, "original")
 
-    assert (how_copied(moved), "restored" in how_copied(backup)) == (None, True)
+    assert (copy_reason(moved), "restored" in copy_reason(backup)) == (None, True)
 
 
 def test_a_stopped_project_that_is_copied_and_deleted_as_between_file_systems_has_moved(original):
     moved = copy(original, "moved")
     shutil.rmtree(original.root)
 
-    assert how_copied(moved) is None
+    assert copy_reason(moved) is None
 
 
 @pytest.mark.parametrize("stopped", [True, False])
@@ -88,14 +88,14 @@ def test_a_backup_stays_a_copy_when_its_original_has_gone_on_and_is_then_deleted
         work_in(original)
     shutil.rmtree(original.root)
 
-    assert "is a copy" in how_copied(backup)
+    assert "is a copy" in copy_reason(backup)
 
 
 def test_of_a_copy_and_its_renamed_original_only_one_goes_on(original):
     backup, moved = copy(original, "backup"), renamed(original, "moved")
     work_in(moved)
 
-    assert "is a copy" in how_copied(backup)
+    assert "is a copy" in copy_reason(backup)
 
 
 @pytest.mark.parametrize("way", ["over it", "in its place", "the state folder alone"])
@@ -116,7 +116,7 @@ def test_a_backup_restored_at_the_same_path_is_told(original, way, on_this_machi
         shutil.rmtree(original.state)
         backup.state.rename(original.state)
 
-    assert "restored" in how_copied(original)
+    assert "restored" in copy_reason(original)
 
 
 def test_a_database_that_was_restored_by_itself_is_told(original):
@@ -128,7 +128,7 @@ def test_a_database_that_was_restored_by_itself_is_told(original):
 
     database.write_text("yesterday's")
 
-    assert "restored" in how_copied(original)
+    assert "restored" in copy_reason(original)
 
 
 def test_an_adopted_copy_goes_on_and_its_original_only_once_it_is_adopted_too(original):
@@ -137,15 +137,15 @@ def test_an_adopted_copy_goes_on_and_its_original_only_once_it_is_adopted_too(or
     identity.adopt(backup)
 
     work_in(backup)
-    assert how_copied(original) == f"has been replaced by its copy in {backup.root}"
+    assert copy_reason(original) == f"has been replaced by its copy in {backup.root}"
     identity.adopt(original)
-    assert (how_copied(original), how_copied(backup)) == (None, None)
+    assert (copy_reason(original), copy_reason(backup)) == (None, None)
 
 
 def test_a_damaged_identity_is_not_taken_for_an_original(original):
     (original.state / "identity.json").write_text("")
 
-    assert "damaged" in how_copied(original)
+    assert "damaged" in copy_reason(original)
 
 
 def test_a_project_works_without_a_writable_state_folder(original, tmp_path, monkeypatch):
@@ -155,25 +155,25 @@ def test_a_project_works_without_a_writable_state_folder(original, tmp_path, mon
 
     work_in(original)
 
-    assert how_copied(original) is None
+    assert copy_reason(original) is None
 
 
 def test_an_earlier_releases_project_goes_on_in_its_place_and_after_a_move(earlier):
-    assert how_copied(earlier) is None
-    assert how_copied(renamed(earlier, "moved")) is None
+    assert copy_reason(earlier) is None
+    assert copy_reason(renamed(earlier, "moved")) is None
 
 
 def test_a_copy_of_an_earlier_releases_project_stays_one_after_it_gets_its_own_ports(earlier):
     backup = copy(earlier, "backup")
-    assert "is a copy" in how_copied(backup)
+    assert "is a copy" in copy_reason(backup)
 
     identity.keep_evidence(backup)
     (backup.state / "embedded.json").write_text(json.dumps({"version": 1, "root": str(backup.root)}))
 
-    assert "is a copy" in how_copied(backup)
+    assert "is a copy" in copy_reason(backup)
 
 
 def test_an_earlier_releases_backup_that_was_restored_with_its_times_is_told(earlier):
     os.utime(earlier.state / "embedded.json", (time.time() - 3600,) * 2)
 
-    assert "restored" in how_copied(earlier)
+    assert "restored" in copy_reason(earlier)

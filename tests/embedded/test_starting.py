@@ -22,7 +22,7 @@ from temporalio.service import RPCError
 from chainwright.runtime.project import Project
 from chainwright.schemas.contracts import CHAIN_ATTRIBUTE, SEARCH_ATTRIBUTES
 from chainwright.schemas.errors import UnavailableError
-from chainwright.starter.embedded.kept_ports import load_ports
+from chainwright.starter.embedded.ports import load_ports
 from chainwright.starter.embedded.server import Ports
 from chainwright.starter.embedded.server import command as server_command
 from support.temporal_server import TemporalServer

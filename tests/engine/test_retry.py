@@ -5,8 +5,8 @@ import secrets
 import pytest
 
 from chainwright.runtime.store import Store
-from chainwright.runtime.summaries import summary_of
-from chainwright.runtime.values import Values
+from chainwright.runtime.store.values import Values
+from chainwright.runtime.temporal.client import summary_of
 from chainwright.schemas import RefusedError
 from chainwright.starter.runs.retry import can_retry
 from support.builders import (

@@ -10,7 +10,7 @@ import pytest
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Interceptor, OutboundInterceptor
 
-from chainwright.runtime.temporal import Target, connect
+from chainwright.runtime.temporal.client import TemporalTarget, connect
 from support.builders import after, agent, call, calls, chain, chat, costing, down, each, probe, task
 from support.collector import CONTENT, attributes_of, collecting, stop
 from support.command import Command
@@ -241,7 +241,7 @@ async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless
 
     worker = await project.spawn(**collector.variables)
     project.write("workflows/wait.json", chain(task("sign", "approval", approval={"question": "Go?"})))
-    client = await connect(Target.configured(), [Garbler()])
+    client = await connect(TemporalTarget.configured(), [Garbler()])
     await client.start_workflow("ChainWorkflow", {"chain": "wait"}, id=project.queue, task_queue=project.queue)
     await until(lambda: collector.named("run_step sign"), "the ask")
 

@@ -16,7 +16,7 @@ from chainwright.runtime.secrets import (
     mask_logs,
     mask_secrets,
 )
-from chainwright.runtime.variables import expanded
+from chainwright.runtime.variables import expand_variables
 
 KEY = 'sk/"é 4f9a\\c27e+'
 
@@ -60,7 +60,7 @@ def test_data_keeps_its_shape_and_loses_the_secret_from_keys_and_values():
 )
 def test_a_value_that_a_result_may_hold_by_chance_is_left_in_it(monkeypatch, name, value):
     monkeypatch.setenv(name, value)
-    assert expanded(f"${{{name}}}", os.environ, under=name) == value
+    assert expand_variables(f"${{{name}}}", os.environ, under=name) == value
     assert mask_data([f"about {value}"]) == [f"about {value}"]
 
 

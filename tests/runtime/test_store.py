@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.runtime.conversations import Conversations
 from chainwright.runtime.store import DamagedValueError, Store, StoreUnavailableError
+from chainwright.runtime.store.values import Conversations
 from chainwright.schemas import UnavailableError
 from chainwright.schemas.values import Conversation, Message
 

@@ -9,9 +9,8 @@ import obstore
 import pytest
 
 from chainwright.activities.once import claimed
-from chainwright.runtime import store_leases
-from chainwright.runtime.store import DamagedValueError, StoreUnavailableError
-from chainwright.runtime.store_errors import ClaimLostError
+from chainwright.runtime.errors import ClaimLostError
+from chainwright.runtime.store import DamagedValueError, StoreUnavailableError, s3
 from chainwright.schemas.contracts import Failure
 
 pytestmark = pytest.mark.long
@@ -55,7 +54,7 @@ class Owner:
 
 @pytest.fixture
 def store(bucket, open_store, monkeypatch):
-    monkeypatch.setattr(store_leases, "LEASE_SECONDS", LEASE)
+    monkeypatch.setattr(s3, "LEASE_SECONDS", LEASE)
     return open_store()
 
 
@@ -139,7 +138,7 @@ async def test_of_two_results_both_owners_go_on_with_the_first(store, owner):
 
 async def test_of_workers_that_race_for_a_call_one_makes_it(store, open_store, monkeypatch):
     # SeaweedFS makes the losers of a race queue for a second each.
-    monkeypatch.setattr(store_leases, "LEASE_SECONDS", 30)
+    monkeypatch.setattr(s3, "LEASE_SECONDS", 30)
     made = []
 
     async def attempt(store, name):

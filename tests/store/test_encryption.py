@@ -14,12 +14,12 @@ from temporalio.worker import Worker
 from chainwright.activities.definitions import Activities
 from chainwright.activities.services import Services
 from chainwright.runtime.encryption import KEYS_VARIABLE, Keyring, encrypted_parts, keyring
+from chainwright.runtime.errors import MissingKeyError
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
 from chainwright.runtime.store import DamagedValueError
-from chainwright.runtime.store_errors import MissingKeyError
 from chainwright.schemas import RefusedError, UnavailableError
-from chainwright.starter.cleaning.sweep import collect
+from chainwright.starter.gc.collect import collect_garbage
 from chainwright.worker import _WORKFLOW_RUNNER, WORKFLOWS
 from support.builders import agent, calls, chain, chat, each, gated, probe, reply_of, task
 from support.command import Command
@@ -45,7 +45,7 @@ async def everything(project, store, temporal):
         history = await client.get_workflow_handle(execution.id, run_id=execution.run_id).fetch_history()
         found += [execution.raw_info.SerializeToString(), *(event.SerializeToString() for event in history.events)]
     for folder in ("values", "calls", "asks", "live", "tenants"):
-        found += [await store.medium.read(file.name) or b"" for file in await store.medium.files(folder)]
+        found += [await store.backend.read(file.name) or b"" for file in await store.backend.files(folder)]
     return b"".join(found + [file.read_bytes() for file in temporal.folder.rglob("*") if file.is_file()])
 
 
@@ -114,14 +114,14 @@ async def test_a_run_goes_on_from_plain_text_through_two_keys_and_gc_reads_them_
         ask = await project.ask(run, after=ask)
     for file in project.store.rglob("*"):
         os.utime(file, (0, 0))
-    await collect(open_store(), await project.temporal(), project.queue, 0)
+    await collect_garbage(open_store(), await project.temporal(), project.queue, 0)
     await project.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
     project.configure()
 
     assert (reply_of(await project.result(run)), len(project.calls)) == ("Done.", 3)
     use(NEW)
     with pytest.raises(UnavailableError, match=r"nothing was swept.*encrypted with the key"):
-        await collect(open_store(), await project.temporal(), project.queue, 3000)
+        await collect_garbage(open_store(), await project.temporal(), project.queue, 3000)
 
 
 @long

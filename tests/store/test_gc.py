@@ -7,15 +7,14 @@ import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
-from chainwright.runtime.attestations import attest, is_attested
-from chainwright.runtime.conversations import Conversations
 from chainwright.runtime.store import DamagedValueError, digest_of
-from chainwright.runtime.temporal import Target, connect
-from chainwright.runtime.tenants import move_in
+from chainwright.runtime.store.metadata import attest, is_attested
+from chainwright.runtime.store.values import Conversations
+from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant
 from chainwright.schemas import RefusedError, RunNotFoundError, UnavailableError
 from chainwright.schemas.asks import ATTESTED_NONCE, AnswerSignal
 from chainwright.schemas.values import Message
-from chainwright.starter.cleaning.sweep import GRACE_SECONDS, collect
+from chainwright.starter.gc.collect import GRACE_SECONDS, collect_garbage
 from support.builders import agent, calls, chain, chat, down, each, gated, outputs, probe, reply_of, said, task
 from support.command import Command
 from support.project import ProjectHarness, until
@@ -43,13 +42,13 @@ async def listed(project, *runs):
 def gc(project, open_store):
     async def gc(*ended, age=0, store=None, **options):
         await listed(project, *ended)
-        return await collect(store or open_store(), await project.temporal(), project.queue, age, **options)
+        return await collect_garbage(store or open_store(), await project.temporal(), project.queue, age, **options)
 
     return gc
 
 
 async def names(store):
-    files = [file for folder in ("values", "calls", "asks", "aside") for file in await store.medium.files(folder)]
+    files = [file for folder in ("values", "calls", "asks", "aside") for file in await store.backend.files(folder)]
     return {file.name for file in files if not file.name.startswith("calls/gc/")}
 
 
@@ -167,14 +166,14 @@ async def test_a_run_that_reuses_values_during_the_sweep_keeps_them(either, proj
     project.model.respond = lambda _: {"content": big("reply")}
     definition, store, new = chain(chat(system_instruction=big("rules"))), open_store(), []
     old = await project.run(definition, big("question"))
-    discard = store.medium.discard_values
+    discard = store.backend.discard_values
 
     async def after_another_run(digests, since):
         new.append(await project.run(definition, big("question")))
         assert digest_of(f'"{big("question")}"'.encode()) in digests
         return await discard(digests, since)
 
-    monkeypatch.setattr(store.medium, "discard_values", after_another_run)
+    monkeypatch.setattr(store.backend, "discard_values", after_another_run)
     swept = await gc(old.id, store=store)
 
     project.configure()
@@ -189,14 +188,14 @@ async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(e
     blobs = [str(number).encode() for number in range(120)]
     digests = await writer.put_all(blobs)
     await asyncio.sleep(1.1)
-    since = max(file.modified for file in await sweeper.medium.files("values")) + 0.5
+    since = max(file.modified for file in await sweeper.backend.files("values")) + 0.5
 
     async def reuse():
         for blob in blobs[::-2]:
             assert await writer.get(await writer.put(blob)) == blob
 
     await writer.put(blobs[0])
-    deleted, _ = await asyncio.gather(sweeper.medium.discard_values(digests, since), reuse())
+    deleted, _ = await asyncio.gather(sweeper.backend.discard_values(digests, since), reuse())
 
     assert await writer.get_all([digests[0], *digests[::-2]]) == [blobs[0], *blobs[::-2]]
     assert deleted >= set(digests[2::2])
@@ -207,11 +206,11 @@ async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(e
 async def test_a_value_that_an_interrupted_sweep_set_aside_is_read_and_put_back(either, open_store):
     store = open_store()
     digest = await store.put(b"value")
-    await store.medium.write(f"aside/{digest}", b"value")
-    await store.medium.delete([name := f"values/{digest[:2]}/{digest}"])
+    await store.backend.write(f"aside/{digest}", b"value")
+    await store.backend.delete([name := f"values/{digest[:2]}/{digest}"])
 
     assert await store.get(digest) == b"value"
-    await store.medium.put_back()
+    await store.backend.put_back()
     assert await names(store) == {name}
 
 
@@ -222,12 +221,12 @@ async def test_a_workers_cache_does_not_stand_in_for_a_swept_message(open_store)
         digests = await conversations.save_messages([message])
 
         assert await Conversations(store).load_messages(digests) == [message]
-        assert await store.medium.discard_values(digests, time.time() + 5) == set(digests)
+        assert await store.backend.discard_values(digests, time.time() + 5) == set(digests)
 
 
 @long
 async def test_what_a_busy_run_may_have_stored_stays_however_long_its_call_takes(project, gc, open_store, monkeypatch):
-    monkeypatch.setattr("chainwright.starter.cleaning.sweep.GRACE_SECONDS", 0)
+    monkeypatch.setattr("chainwright.starter.gc.collect.GRACE_SECONDS", 0)
     await open_store().put(b"from before")
     await asyncio.sleep(1.1)
     run = await project.start(chain(probe(args={"until": "go"})))
@@ -264,7 +263,7 @@ async def test_another_projects_runs_are_left_alone(project, gc, tmp_path):
 @long
 async def test_a_store_that_serves_another_server_too_is_refused(project, gc, open_store, own_temporal):
     run = await project.run(chain(task("only")), big("a"))
-    await move_in(open_store(), await connect(Target(own_temporal.address)), "chainwright")
+    await register_tenant(open_store(), await connect(TemporalTarget(own_temporal.address)), "chainwright")
 
     with pytest.raises(RefusedError, match=f"{own_temporal.address}.*delete {project.store}/tenants/") as refusal:
         await gc(run.id)

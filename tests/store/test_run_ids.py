@@ -8,11 +8,11 @@ import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 
-from chainwright.runtime.run_ids import is_used, remember_id
 from chainwright.runtime.store import Store
-from chainwright.runtime.tenants import namespace_id
+from chainwright.runtime.store.metadata import is_run_id_used, record_run_id
+from chainwright.runtime.temporal.client import namespace_id
 from chainwright.schemas import RefusedError, RunNotFoundError
-from chainwright.starter.cleaning.sweep import collect
+from chainwright.starter.gc.collect import collect_garbage
 from support.api import serving
 from support.builders import chain, probe
 from support.project import until
@@ -86,7 +86,7 @@ async def test_an_id_whose_run_no_worker_began_can_still_have_its_run(project):
 @pytest.mark.long
 async def test_gc_frees_a_forgotten_id_only_once_it_has_missed_the_run_for_the_given_age(project, open_store):
     async def gc(**options):
-        await collect(open_store(), await project.temporal(), project.queue, 30 * DAY, **options)
+        await collect_garbage(open_store(), await project.temporal(), project.queue, 30 * DAY, **options)
 
     await forget(project, (await project.run(PAY, id=project.queue)).id)
     # It may have waited for most of that time, and ended only yesterday.
@@ -107,7 +107,7 @@ async def test_the_id_of_a_run_that_gc_deletes_is_free(project, open_store):
     await project.run(PAY, id=project.queue)
 
     async def deleted():
-        return (await collect(open_store(), await project.temporal(), project.queue, 0)).runs
+        return (await collect_garbage(open_store(), await project.temporal(), project.queue, 0)).runs
 
     await until(deleted, "the run's deletion")
 
@@ -116,9 +116,9 @@ async def test_the_id_of_a_run_that_gc_deletes_is_free(project, open_store):
 
 
 async def test_projects_that_share_a_store_but_no_namespace_have_their_own_ids(open_store):
-    await remember_id(open_store(), "one", "order-17")
+    await record_run_id(open_store(), "one", "order-17")
 
-    assert [await is_used(open_store(), [each], "order-17") for each in ("one", "other")] == [True, False]
+    assert [await is_run_id_used(open_store(), [each], "order-17") for each in ("one", "other")] == [True, False]
 
 
 async def test_the_ids_of_runs_from_before_ids_were_recorded_are_added_by_the_next_worker(project):
@@ -136,4 +136,4 @@ async def test_the_ids_of_runs_from_before_ids_were_recorded_are_added_by_the_ne
     await project.work()
 
     await until(lambda: list(project.store.glob("ids-listed/[0-9a-f]*")))
-    assert await is_used(Store(project.store), [await namespace_id(temporal)], run)
+    assert await is_run_id_used(Store(project.store), [await namespace_id(temporal)], run)

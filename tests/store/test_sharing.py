@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from chainwright.runtime import store_leases
+from chainwright.runtime.store import s3
 from chainwright.schemas import UnavailableError
 from support.bucket_server import BucketServer
 from support.builders import agent, calls, chain, chat, path_of, probe, reply_of
@@ -50,7 +50,7 @@ async def test_three_workers_with_separate_disks_take_turns_at_one_run_and_sigte
 
 
 async def test_a_suspended_workers_late_result_is_used_and_its_call_not_made_again(bucket, project, monkeypatch):
-    monkeypatch.setattr(store_leases, "LEASE_SECONDS", 2)
+    monkeypatch.setattr(s3, "LEASE_SECONDS", 2)
     slow = await project.spawn()
     run = await project.start(pays_twice(project))
     await project.call(1)

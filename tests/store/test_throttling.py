@@ -3,7 +3,7 @@
 import pytest
 
 from chainwright.runtime.store import StoreUnavailableError
-from chainwright.starter.cleaning.sweep import collect
+from chainwright.starter.gc.collect import collect_garbage
 from support.builders import agent, calls, reply_of
 from support.project import until
 
@@ -17,7 +17,7 @@ async def test_a_run_and_gc_work_at_one_write_a_second(front, project, open_stor
     record = await project.run(agent())
 
     async def deleted():
-        return (await collect(open_store(), await project.temporal(), project.queue, 0)).runs
+        return (await collect_garbage(open_store(), await project.temporal(), project.queue, 0)).runs
 
     assert (reply_of(record), len(project.calls), record.usage.repeated_calls) == ("Done.", 1, 0)
     assert await until(deleted, "the run's deletion") == [record.id]

@@ -8,7 +8,7 @@ import hashlib
 import json
 
 from chainwright.activities.once import stable_id
-from chainwright.runtime.summaries import summary_of
+from chainwright.runtime.temporal.client import summary_of
 from support.builders import agent, calls, chain, chat, each, probe, task
 
 HELLO = '{"type":"string","inline":"hello"}'

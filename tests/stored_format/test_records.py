@@ -16,9 +16,9 @@ from pydantic_core import to_jsonable_python
 from chainwright.activities.calls.model import ModelCallResult
 from chainwright.activities.calls.side_effects import ToolCallResult
 from chainwright.activities.tasks.stages import StageResult
-from chainwright.runtime.conversations import Listing
-from chainwright.runtime.run_ids import UsedId
-from chainwright.runtime.tenants import Tenant
+from chainwright.runtime.store.metadata import RunIdRecord
+from chainwright.runtime.store.values import ConversationDelta
+from chainwright.runtime.temporal.client import Tenant
 from chainwright.schemas.asks import AskDetail
 from chainwright.schemas.budget import Usage
 from chainwright.schemas.contracts import (
@@ -47,7 +47,7 @@ RECORDS = {
     "begin_task input": TaskBeginning,
     "begin_task result": TaskBegun,
     "child config": ChildConfig,
-    "conversation": Listing,
+    "conversation": ConversationDelta,
     "journal entry": JournalEntry,
     "judge_answer input": AnswerCheck,
     "judge_answer result": AnswerCheckResult,
@@ -60,7 +60,7 @@ RECORDS = {
     "plan": Plan,
     "record_ask input": RecordAskInput,
     "resume point": ResumePoint,
-    "run id": UsedId,
+    "run id": RunIdRecord,
     "simulation request": Order,
     "simulation result": Result,
     "stage call result": StageResult,

@@ -16,10 +16,10 @@ import psutil
 
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
-from chainwright.runtime.temporal import Target, connect
+from chainwright.runtime.temporal.client import TemporalTarget, connect
 from chainwright.starter import Client
 from chainwright.starter.runs import asks
-from chainwright.worker import working
+from chainwright.worker import running_worker
 
 PATIENCE = 60
 
@@ -107,12 +107,14 @@ class ProjectHarness:
         return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
     async def temporal(self):
-        return await connect(Target.configured())
+        return await connect(TemporalTarget.configured())
 
     async def work(self):
         """Start a worker in this process."""
         found = Project(self.root)
-        await self._stack.enter_async_context(working(await self.temporal(), found, load_settings(found), os.environ))
+        await self._stack.enter_async_context(
+            running_worker(await self.temporal(), found, load_settings(found), os.environ)
+        )
         self._has_worker = True
 
     async def spawn(self, **environment):

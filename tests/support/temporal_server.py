@@ -23,7 +23,7 @@ class TemporalServer:
         self.kill()
         self.folder.mkdir(parents=True, exist_ok=True)
         server.create_database(self.binary, self.folder, self.log)
-        process = self._running.enter_context(server.tethered(self.binary, self.ports, self.folder, self.log))
+        process = self._running.enter_context(server.temporary_server(self.binary, self.ports, self.folder, self.log))
         self._running.callback(process.kill)
         return self
 

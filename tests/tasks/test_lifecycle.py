@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from chainwright.runtime.store import Store
-from chainwright.runtime.values import Values
+from chainwright.runtime.store.values import Values
 from chainwright.schemas import RefusedError
 from chainwright.schemas.contracts import RunSummary
 from chainwright.starter.evidence import envelope_of

@@ -5,7 +5,7 @@ import pytest
 from chainwright.compiler.documents import read_document
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
-from chainwright.runtime.temporal import Target
+from chainwright.runtime.temporal.client import TemporalTarget
 from chainwright.schemas import Budget, RefusedError
 from chainwright.starter.testing.assertions import check_expectations
 from chainwright.starter.testing.environment import open_environment
@@ -23,7 +23,7 @@ async def recorded(project, run_id):
     settings, made = load_settings(found), (len(project.model.requests), len(project.calls))
     file = await record_test(found, settings, run_id, None)
     (loaded,) = load_suites(found, settings, [file])
-    async with open_environment(found, settings, target=Target.configured()) as stage:
+    async with open_environment(found, settings, target=TemporalTarget.configured()) as stage:
         assert check_expectations(await stage.perform(loaded.prepared, loaded.suite.tests[0])) == [], file.read_text()
     assert (len(project.model.requests), len(project.calls)) == made
     return read_document(file).data["tests"][0]

@@ -14,8 +14,8 @@ from pathlib import Path
 from chainwright import schemas
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.runtime.temporal import Target, connect
-from chainwright.starter.embedded import Embedded
+from chainwright.runtime.temporal.client import TemporalTarget, connect
+from chainwright.starter.embedded import EmbeddedServer
 from chainwright.starter.runs import checks
 from support.command import Command
 from support.model_server import ModelServer
@@ -35,7 +35,7 @@ class Stage(ProjectHarness):
     def __init__(self, root, model, number):
         super().__init__(root, model)
         self.number, self.scenarios = number, scenarios_of(number)
-        self.embedded = Embedded(Project(root), Settings())
+        self.embedded = EmbeddedServer(Project(root), Settings())
         self.command = Command(root, COMMAND)
         model.respond = self._reply
         (root / "tools" / "probe.py").unlink()
@@ -54,7 +54,7 @@ class Stage(ProjectHarness):
         return reply | ({"hold": threading.Event()} if slow else {})
 
     async def temporal(self):
-        return await connect(Target(self.embedded.status().endpoint.address))
+        return await connect(TemporalTarget(self.embedded.status().endpoint.address))
 
     async def bring(self, scenario):
         run = scenario.id

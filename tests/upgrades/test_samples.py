@@ -14,10 +14,10 @@ from upgrades.scenarios import KEY, calls_made, reply_to, scenarios_of
 
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.runtime.temporal import Target, connect
+from chainwright.runtime.temporal.client import TemporalTarget, connect
 from chainwright.schemas import Budget, RefusedError
 from chainwright.starter import Client
-from chainwright.starter.embedded import Embedded
+from chainwright.starter.embedded import EmbeddedServer
 from support.command import Command
 from support.model_server import ModelServer
 from support.project import PATIENCE, until
@@ -37,7 +37,7 @@ class Upgraded:
         settings = root / "chainwright.toml"
         settings.write_text(re.sub(r"http://127\.0\.0\.1:\d+", model.origin, settings.read_text()))
         self.client, self.command = Client(root), Command(root)
-        self.embedded = Embedded(Project(root), Settings())
+        self.embedded = EmbeddedServer(Project(root), Settings())
 
     def shown(self, name):
         return json.loads((self.root / "shown" / f"{name}.json").read_bytes())
@@ -176,7 +176,9 @@ async def check_budget_and_schedule(project):
     assert project.calls["budget"] == ["note"]
 
     assert losses(project.shown("schedules"), (await project.command("schedule", "list", "--json")).json) == []
-    schedule = (await connect(Target(project.embedded.status().endpoint.address))).get_schedule_handle("scheduled")
+    schedule = (await connect(TemporalTarget(project.embedded.status().endpoint.address))).get_schedule_handle(
+        "scheduled"
+    )
     await schedule.trigger()
 
     async def started():

@@ -10,7 +10,7 @@ from ....runtime.project import Project
 from ....runtime.secrets import mask_data
 from ....runtime.settings import Settings
 from ....runtime.store import Store, StoreUnavailableError
-from ....runtime.variables import UnsetVariableError, expanded
+from ....runtime.variables import UnsetVariableError, expand_variables
 from ....schemas import limits
 from ...once import stable_id
 from ..errors import NoAnswerError, ToolError
@@ -27,7 +27,7 @@ def file_pool(
     for service in settings.openapi.values() if settings else ():
         with suppress(UnsetVariableError):
             # A URL may hold a credential, and these become a process's arguments.
-            named += [spec] if "://" not in (spec := expanded(service.spec, environ)) else []
+            named += [spec] if "://" not in (spec := expand_variables(service.spec, environ)) else []
     return ChildPool(
         f"{file_host.__name__}:start",
         str(root),

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from ....runtime.variables import UnsetVariableError, expanded, has_reference
+from ....runtime.variables import UnsetVariableError, expand_variables, has_reference
 from ....schemas import limits
 from ....schemas.text import NotTextError
 from ..loader import source_text
@@ -144,7 +144,7 @@ class ProtectedPaths:
         variables = with_editor_variables(self.project, os.environ)
         for text in written.copy():
             with suppress(UnsetVariableError):
-                written += [expanded(text, variables)] if has_reference(text) else []
+                written += [expand_variables(text, variables)] if has_reference(text) else []
         texts = {os.path.expanduser(text) for text in written}  # noqa: PTH111 - unlike Path's, none of these raises
         # Any folder may be a `cwd`, or what `uv --directory` is given.
         folders = {real(self.project / text) for text in (".", *texts) if os.path.isdir(self.project / text)}  # noqa: PTH112

@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 from mcp.client.streamable_http import streamable_http_client
 
-from ....runtime.variables import is_header
+from ....runtime.variables import is_valid_header
 from ....schemas import limits
 from ...network import client_options, web_address
 from ..errors import ToolError
@@ -44,7 +44,7 @@ class Address:
         url, headers = self._entry.url, dict(self._entry.headers)
         if (address := web_address(url)) is None:
             raise ToolError(f'its "url" in {FILE} is not an address such as https://example.com/mcp')
-        if odd := [name for name, value in headers.items() if not is_header(name, value)]:
+        if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
             raise ToolError(f'its header "{odd[0]}" in {FILE} has a line break or a character that HTTP does not allow')
         async with (
             httpx2.AsyncClient(

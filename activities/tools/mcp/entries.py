@@ -9,7 +9,7 @@ from typing import Any
 
 from ....compiler.documents import Document, read_document
 from ....compiler.places import Position
-from ....runtime.variables import expanded, stray_reference
+from ....runtime.variables import expand_variables, invalid_reference
 from ....schemas import limits
 from ....schemas.errors import Finding, InvalidChainError
 
@@ -37,12 +37,14 @@ class Entry:
         environ = with_editor_variables(root, environ)
         return replace(
             self,
-            command=expanded(self.command, environ),
-            args=tuple(expanded(each, environ) for each in self.args),
-            env={name: expanded(value, environ, under=name) for name, value in self.env.items()},
-            cwd=expanded(self.cwd, environ),
-            url=expanded(self.url, environ).strip(),
-            headers={name: expanded(value, environ, under=name).strip() for name, value in self.headers.items()},
+            command=expand_variables(self.command, environ),
+            args=tuple(expand_variables(each, environ) for each in self.args),
+            env={name: expand_variables(value, environ, under=name) for name, value in self.env.items()},
+            cwd=expand_variables(self.cwd, environ),
+            url=expand_variables(self.url, environ).strip(),
+            headers={
+                name: expand_variables(value, environ, under=name).strip() for name, value in self.headers.items()
+            },
         )
 
 
@@ -180,6 +182,6 @@ def _text(value: Any, key: str, *within: str | int) -> str:
         return str(value).lower()
     if not isinstance(value, str) or "\0" in value:
         raise _MistakeError(f'this part of "{key}" must be text, in quotes', *path)
-    if stray := stray_reference(value):
+    if stray := invalid_reference(value):
         raise _MistakeError(f"{stray} names no environment variable; write ${{NAME}} or ${{NAME:-default}}", *path)
     return value

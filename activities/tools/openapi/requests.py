@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from ....runtime.variables import is_header
+from ....runtime.variables import is_valid_header
 from ..errors import ToolError, suggest
 from .operations import PLACEHOLDER, Body, Operation, Parameter, is_form, is_json
 
@@ -73,7 +73,7 @@ def _segment(parameter: Parameter, value: Any) -> str:
 
 
 def _header(parameter: Parameter, value: Any) -> str:
-    if not is_header(parameter.name, text := _joined(parameter, value)):
+    if not is_valid_header(parameter.name, text := _joined(parameter, value)):
         raise _refusal(parameter, "is a header, and takes printable ASCII on one line")
     return text.strip()
 

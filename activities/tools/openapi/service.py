@@ -14,7 +14,7 @@ import httpx
 
 from ....runtime.secrets import declare_password
 from ....runtime.service_settings import ServiceSettings
-from ....runtime.variables import UnsetVariableError, expanded, is_header
+from ....runtime.variables import UnsetVariableError, expand_variables, is_valid_header
 from ....schemas import limits
 from ....schemas.values import Value
 from ...network import web_address
@@ -121,16 +121,18 @@ class Service:
     def _access(self) -> _Access:
         settings, environ = self._settings, self._environ
         try:
-            spec, base = (expanded(text or "", environ) for text in (settings.spec, settings.base_url))
-            headers = {name: expanded(value, environ, under=name).strip() for name, value in settings.headers.items()}
-            query = {name: expanded(value, environ, under=name) for name, value in settings.query.items()}
+            spec, base = (expand_variables(text or "", environ) for text in (settings.spec, settings.base_url))
+            headers = {
+                name: expand_variables(value, environ, under=name).strip() for name, value in settings.headers.items()
+            }
+            query = {name: expand_variables(value, environ, under=name) for name, value in settings.query.items()}
         except UnsetVariableError as unset:
             raise MissingVariableError(f"set {unset} for the worker: {self._where} names it") from None
         for address in (spec, base):
             declare_password(address)
         if base and not web_address(base):
             raise ToolError(f'"base_url" of {self._where} is not an address such as https://example.com/v1')
-        if odd := [name for name, value in headers.items() if not is_header(name, value)]:
+        if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
             raise ToolError(f'the variable in the header "{odd[0]}" of {self._where} is not ASCII on one line')
         return _Access(spec, web_address(base), headers, query)
 

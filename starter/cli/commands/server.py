@@ -13,7 +13,7 @@ from ..options import AsJson
 from ..session import wait
 
 if TYPE_CHECKING:
-    from ...embedded import Embedded
+    from ...embedded import EmbeddedServer
 
 
 def up(
@@ -29,9 +29,9 @@ def up(
 
     In a copied or restored project nothing runs until --adopt says, once, that this is the copy to go on with.
     """
-    from ....runtime.temporal import Target
+    from ....runtime.temporal.client import TemporalTarget
 
-    if cluster := Target.configured():
+    if cluster := TemporalTarget.configured():
         raise RefusedError(
             f"commands use the cluster at {cluster.address}, so there is nothing to bring up; run `chainwright worker` "
             "for it, or unset TEMPORAL_ADDRESS"
@@ -60,10 +60,10 @@ def down() -> None:
     Calls in flight get 30 seconds to finish. Unfinished runs go on when the server is next started.
     """
     from ....runtime.settings import Settings
-    from ...embedded import Embedded
+    from ...embedded import EmbeddedServer
 
     # No setting matters here, and a mistake in them must not keep anyone from stopping.
-    ran = Embedded(Project.find(), Settings.model_construct(), terminal.say).stop()
+    ran = EmbeddedServer(Project.find(), Settings.model_construct(), terminal.say).stop()
     terminal.say("stopped" if ran else "nothing was running")
 
 
@@ -103,20 +103,20 @@ def doctor(
         raise typer.Exit(terminal.FAILED)
 
 
-def _embedded() -> "Embedded":
+def _embedded() -> "EmbeddedServer":
     from ....runtime.settings import load_settings
     from ....runtime.store import Store
-    from ...embedded import Embedded
+    from ...embedded import EmbeddedServer
 
     project = Project.find()
     settings = load_settings(project)
     # A worker that is already running would not tell of a lost store.
     Store.of(project, settings)
-    return Embedded(project, settings, terminal.say)
+    return EmbeddedServer(project, settings, terminal.say)
 
 
 if TYPE_CHECKING:
-    from ...cleaning.sweep import Swept
+    from ...gc.collect import GcResult
 
 
 def gc(
@@ -153,18 +153,18 @@ def _seconds(age: str) -> float:
     raise RefusedError("--older-than takes numbers with the units s, m, h, d or w, as in 30d or 1h30m")
 
 
-async def _collect(age: float, dry_run: bool) -> "Swept":
+async def _collect(age: float, dry_run: bool) -> "GcResult":
     from ....runtime.project import Project
     from ....runtime.settings import load_settings
     from ....runtime.store import Store
-    from ...cleaning.sweep import Swept, collect
     from ...connection import Connection
+    from ...gc.collect import GcResult, collect_garbage
 
     project = Project.find()
     settings = load_settings(project)
     link = Connection(project, settings, terminal.say)
     if link.never_ran:
-        return Swept(runs=[], values=0, calls=0, bytes=0)
+        return GcResult(runs=[], values=0, calls=0, bytes=0)
     store = Store.of(project, settings)
     with link.reporting():
-        return await collect(store, await link.active_client(), settings.task_queue, age, dry_run=dry_run)
+        return await collect_garbage(store, await link.active_client(), settings.task_queue, age, dry_run=dry_run)

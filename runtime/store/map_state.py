@@ -6,8 +6,8 @@ from typing import Any
 
 from cachetools import TTLCache
 
-from ..schemas.budget import Usage
-from ..schemas.stored import ItemState, MapDelta, MapInput, MapItem
+from ...schemas.budget import Usage
+from ...schemas.stored import ItemState, MapDelta, MapInput, MapItem
 from .values import Values
 
 _CACHED_STATES = 2_000

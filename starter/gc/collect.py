@@ -7,20 +7,21 @@ that it reaches.
 
 import asyncio
 import logging
+import re
 import time
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
 
 from temporalio.client import Client
 
-from ...runtime import run_ids
-from ...runtime.store import DamagedValueError, Store
-from ...runtime.store_errors import MissingKeyError
-from ...runtime.store_medium import File
-from ...runtime.tenants import namespace_id, tenants_of
+from ...runtime.encryption import encrypted_parts
+from ...runtime.errors import MissingKeyError
+from ...runtime.store import DamagedValueError, Store, metadata
+from ...runtime.store.backend import StoredFile
+from ...runtime.temporal.client import load_tenants, namespace_id
 from ...schemas.errors import RefusedError, UnavailableError
-from .census import Census, Execution, Family, for_each, those
-from .reach import Reach, Stock
+from .executions import Execution, Family, RunCatalog, for_each, those
 
 GRACE_SECONDS = 3600
 """A newer file may belong to a run that is not listed yet, unless a deleted run accounts for it."""
@@ -34,7 +35,7 @@ _log = logging.getLogger("chainwright")
 
 
 @dataclass(frozen=True)
-class Swept:
+class GcResult:
     runs: list[str]
     """Callees included."""
     values: int
@@ -42,13 +43,15 @@ class Swept:
     bytes: int
 
 
-async def collect(store: Store, client: Client, task_queue: str, age: float, *, dry_run: bool = False) -> Swept:
+async def collect_garbage(
+    store: Store, client: Client, task_queue: str, age: float, *, dry_run: bool = False
+) -> GcResult:
     """Delete the runs that ended more than `age` seconds ago, and then what nothing reaches."""
-    census = Census(client, store.id, {task_queue, *await _queues(store, client)})
+    census = RunCatalog(client, store.id, {task_queue, *await _queues(store, client)})
     # Another sweep would put back what this one has set aside, and the reverse.
     async with store.claim("gc", "sweep") as claim:
         try:
-            await store.medium.put_back()
+            await store.backend.put_back()
             sweep = _Sweep(store, census, age)
             await sweep.survey()
             if not dry_run:
@@ -63,21 +66,21 @@ async def collect(store: Store, client: Client, task_queue: str, age: float, *, 
 
 
 async def _queues(store: Store, client: Client) -> set[str]:
-    ours, tenants = await namespace_id(client), await tenants_of(store)
+    ours, tenants = await namespace_id(client), await load_tenants(store)
     for file, tenant in tenants.items():
         if tenant.namespace_id != ours:
             raise RefusedError(
                 f'the value store also serves the namespace "{tenant.namespace}" of another server or id, last known '
                 f"at {tenant.address}, whose runs would lose their values; if those runs are gone for good, delete "
-                f"{store.place}/{file}"
+                f"{store.location}/{file}"
             )
     return {tenant.task_queue for tenant in tenants.values()}
 
 
 class _Sweep:
-    _stock: Stock
+    _stock: "Stock"
 
-    def __init__(self, store: Store, census: Census, age: float) -> None:
+    def __init__(self, store: Store, census: RunCatalog, age: float) -> None:
         self._store, self._census, self._age = store, census, age
         self._kept, self._released = Reach(store), Reach(store)
         self._doomed: list[Family] = []
@@ -87,9 +90,9 @@ class _Sweep:
     async def survey(self) -> None:
         # A bucket's times are whole seconds, and what was stored in this one would count as stored after now.
         await asyncio.sleep(max(0, 1 - self._age))
-        await self._store.medium.write(_CLOCK, b"", durable=False)
+        await self._store.backend.write(_CLOCK, b"", durable=False)
         self._began = time.time()
-        self._now = next(file.modified for file in await self._store.medium.files("live") if file.name == _CLOCK)
+        self._now = next(file.modified for file in await self._store.backend.files("live") if file.name == _CLOCK)
 
         families, cutoff = await self._census.families(), self._began - self._age
         old = [one for one in families if all(each.ours and each.closed and each.closed < cutoff for each in one)]
@@ -108,15 +111,15 @@ class _Sweep:
         await asyncio.sleep(_SETTLE_SECONDS if deleted else 0)
         await self._mark(await self._census.families(), deleted - set(lingering))
 
-    async def finish(self, dry_run: bool) -> Swept:
-        medium, stock = self._store.medium, self._stock
+    async def finish(self, dry_run: bool) -> GcResult:
+        medium, stock = self._store.backend, self._stock
         values = stock.values.keys() - self._kept.names
         calls = [file for key in stock.calls.keys() - self._kept.names for file in stock.calls[key]]
         notes = [*await self._stale_notes(), *await self._free_ids(dry_run)]
         if not dry_run:
             await medium.delete([file.name for file in (*calls, *notes)])
             values = await medium.discard_values(values, self._horizon)
-        return Swept(
+        return GcResult(
             runs=sorted({each.run for family in self._doomed for each in family}),
             values=len(values),
             calls=sum("." not in file.name for file in calls),
@@ -170,12 +173,12 @@ class _Sweep:
         await for_each(lambda each: self._released.read(self._census.testimony(each.run, each.id, ids)), recent)
         await self._released.follow(self._stock, short_of=self._kept.names)
 
-    async def _stale_notes(self) -> list[File]:
+    async def _stale_notes(self) -> list[StoredFile]:
         remaining = {each.run for each in self._remaining}
         deleted = {each.run for family in self._doomed for each in family}
         oldest_start = min((each.started for each in self._remaining), default=float("inf")) - self._began + self._now
 
-        async def is_stale(file: File) -> bool:
+        async def is_stale(file: StoredFile) -> bool:
             unsure = file.modified >= self._now - GRACE_SECONDS
             if file.name.endswith(".tmp"):
                 return not unsure
@@ -188,12 +191,12 @@ class _Sweep:
                 return not unsure and file.modified < oldest_start - _PASSING_SECONDS
             if not file.name.startswith("asks/"):
                 return False
-            run = (await self._store.medium.read(file.name) or b"").decode(errors="replace")
+            run = (await self._store.backend.read(file.name) or b"").decode(errors="replace")
             return run not in remaining and (run in deleted or not unsure)
 
         return await those(is_stale, self._stock.others)
 
-    async def _free_ids(self, dry_run: bool) -> list[File]:
+    async def _free_ids(self, dry_run: bool) -> list[StoredFile]:
         """The records of the ids that may be used again.
 
         Of a run that Temporal has forgotten, nothing says when it ended. So its age counts from the first `gc` that
@@ -202,10 +205,10 @@ class _Sweep:
         remaining = {each.run for each in self._remaining}
         deleted = {each.run for family in self._doomed for each in family}
 
-        async def is_free(file: File) -> bool:
+        async def is_free(file: StoredFile) -> bool:
             if file.name.endswith(".tmp"):
                 return file.modified < self._now - GRACE_SECONDS
-            used = await run_ids.read_record(self._store, file.name)
+            used = await metadata.load_run_id(self._store, file.name)
             if used is None or used.run in remaining:
                 return False
             if used.run in deleted:
@@ -214,7 +217,88 @@ class _Sweep:
             if await self._census.knows(used.run):
                 return False
             if not (used.forgotten or dry_run):
-                await self._store.medium.write(file.name, run_ids.UsedId(run=used.run, forgotten=True).encode())
+                await self._store.backend.write(file.name, metadata.RunIdRecord(run=used.run, forgotten=True).encode())
             return (file.modified if used.forgotten else self._now) <= self._now - self._age
 
-        return await those(is_free, await self._store.medium.files(run_ids.FOLDER))
+        return await those(is_free, await self._store.backend.files(metadata.RUN_IDS))
+
+
+_NAME = re.compile(rb"[0-9a-f]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@dataclass(frozen=True)
+class Stock:
+    """The store's files at one moment."""
+
+    values: dict[str, StoredFile]
+    calls: dict[str, list[StoredFile]]
+    """By the key of their run."""
+    others: list[StoredFile]
+
+    @classmethod
+    async def of(cls, store: Store) -> "Stock":
+        values, calls, others = {}, defaultdict(list), []
+        for file in await store.backend.files("values"):
+            if _NAME.fullmatch((digest := file.name.rpartition("/")[2]).encode()):
+                values[digest] = file
+            else:
+                others.append(file)
+        for file in await store.backend.files("calls"):
+            key = file.name.split("/")[1]
+            (calls[key] if _NAME.fullmatch(key.encode()) else others).append(file)
+        return cls(
+            values, dict(calls), [*others, *await store.backend.files("asks"), *await store.backend.files("live")]
+        )
+
+    def times(self) -> dict[str, float]:
+        """When each value, and each run's calls, were last written."""
+        calls = {key: max(file.modified for file in files) for key, files in self.calls.items()}
+        return {digest: file.modified for digest, file in self.values.items()} | calls
+
+
+class Reach:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.names: set[str] = set()
+        self._opened: set[str] = set()
+
+    def add(self, names: Iterable[str]) -> None:
+        self.names.update(names)
+
+    async def read(self, messages: AsyncIterator[bytes]) -> None:
+        """Of Temporal's, which may hold encrypted payloads."""
+        async for message in messages:
+            self._scan(message)
+            for part in encrypted_parts(message):
+                try:
+                    self._scan(self._store.backend.keys.decrypt(part))
+                except DamagedValueError:
+                    # No run has ever opened it either, so none depends on what it held.
+                    continue
+
+    async def follow(self, stock: Stock, *, short_of: Iterable[str] = ()) -> None:
+        """To the end of every trail. A value that cannot be read might lead anywhere, so that is an error."""
+        self._opened.update(short_of)
+        due = list(self.names)
+
+        async def contents(name: str) -> bytes:
+            if "/" not in name:
+                return await self._store.get(name)
+            stored = await self._store.backend.read(name)
+            return b"" if stored is None else self._store.open_result(name, stored)
+
+        async def scan(name: str) -> None:
+            due.extend(self._scan(await contents(name)))
+
+        while due:
+            names, due = due, []
+            files = [name for name in names if name in stock.values]
+            files += [file.name for name in names for file in stock.calls.get(name, ()) if "." not in file.name]
+            unopened = [name for name in files if name not in self._opened]
+            self._opened.update(unopened)
+            await for_each(scan, unopened)
+
+    def _scan(self, data: bytes) -> set[str]:
+        new = {found.decode() for found in _NAME.findall(data) if len(found) <= 64} - self.names
+        self.names |= new
+        return new

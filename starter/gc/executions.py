@@ -12,8 +12,7 @@ from temporalio.api.workflowservice.v1 import DeleteWorkflowExecutionRequest
 from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
 from temporalio.service import RPCError
 
-from ...runtime.summaries import is_private, summary_of
-from ...runtime.temporal import RPC_TIMEOUT, is_missing
+from ...runtime.temporal.client import RPC_TIMEOUT, is_not_found, is_private, summary_of
 from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW
 
 _AT_ONCE = 8
@@ -38,7 +37,7 @@ Family = list[Execution]
 """Callers before their callees, and a run's executions oldest first."""
 
 
-class Census:
+class RunCatalog:
     def __init__(self, client: Client, store_id: str, queues: Collection[str]) -> None:
         self._client = client
         self._store_id = store_id
@@ -159,5 +158,5 @@ def _line(run: str, callers: dict[str, str | None]) -> list[str]:
 
 
 def _unless_gone(error: RPCError) -> None:
-    if not is_missing(error):
+    if not is_not_found(error):
         raise error

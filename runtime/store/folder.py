@@ -1,8 +1,10 @@
 """A store in a folder. A claim is a lock on a file, and a value's time says when it was last stored."""
 
 import asyncio
+import errno
 import fcntl
 import os
+import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -10,10 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from .disk import NO_ROOM, try_writing
-from .encryption import Keyring
-from .store_errors import DamagedValueError, StoreUnavailableError
-from .store_medium import ASIDE, HEADER, File, Hold, Medium, digest_of, hiding_places, value_name
+from ..encryption import Keyring
+from ..errors import DamagedValueError, StoreUnavailableError
+from .backend import ASIDE, HEADER, ClaimLock, StoreBackend, StoredFile, digest_of, hiding_places, value_name
 
 _CLAIM_POLL_SECONDS = 0.05
 _SMALL_BYTES = 16 * 1024
@@ -23,7 +24,7 @@ T = TypeVar("T")
 Files = Iterable[tuple[str, bytes]]
 
 
-class Folder(Medium):
+class FolderBackend(StoreBackend):
     def __init__(self, root: Path, keys: Keyring) -> None:
         super().__init__(str(root), keys)
         self._root = root
@@ -51,7 +52,7 @@ class Folder(Medium):
         if not os.access(self._root, os.W_OK):
             raise StoreUnavailableError(f"{self._root} is not writable")
         with self._reporting():
-            try_writing(self._root)
+            check_disk_space(self._root)
 
     async def read(self, name: str, *, within: float | None = None) -> bytes | None:
         path = self._root / name
@@ -81,7 +82,7 @@ class Folder(Medium):
 
         await self._off_loop(delete)
 
-    async def files(self, folder: str) -> list[File]:
+    async def files(self, folder: str) -> list[StoredFile]:
         return await self._off_loop(lambda: list(self._walk(folder)))
 
     async def put_values(self, blobs: Sequence[bytes]) -> list[str]:
@@ -96,7 +97,7 @@ class Folder(Medium):
         return await self._off_loop(lambda: [self._get(digest) for digest in digests])
 
     @asynccontextmanager
-    async def claim(self, name: str) -> AsyncIterator[Hold]:
+    async def claim(self, name: str) -> AsyncIterator[ClaimLock]:
         """The kernel releases the lock when its holder dies, so it never takes a suspended owner for a dead one."""
         result = self._root / name
         path, flags = f"{result}.claim", os.O_RDWR | os.O_CREAT | os.O_APPEND
@@ -159,7 +160,7 @@ class Folder(Medium):
             self._require_header()
         return self._value(stored, digest)
 
-    def _walk(self, folder: str) -> Iterator[File]:
+    def _walk(self, folder: str) -> Iterator[StoredFile]:
         try:
             entries = list(os.scandir(self._root / folder))
         except FileNotFoundError:
@@ -171,7 +172,7 @@ class Folder(Medium):
             else:
                 with suppress(FileNotFoundError):
                     stat = entry.stat()
-                    yield File(f"{folder}/{entry.name}", stat.st_size, stat.st_mtime)
+                    yield StoredFile(f"{folder}/{entry.name}", stat.st_size, stat.st_mtime)
 
     def _write_all(self, *stages: Files) -> None:
         """No file appears before it is durable, nor before those of the earlier stages have durably appeared."""
@@ -245,7 +246,7 @@ class Folder(Medium):
         try:
             yield
         except OSError as error:
-            advice = "; its disk is full, so free some space" if error.errno in NO_ROOM else ""
+            advice = "; its disk is full, so free some space" if error.errno in DISK_FULL_ERRNOS else ""
             raise StoreUnavailableError(
                 f"cannot use the value store {self._root}: {error.strerror or error}{advice}"
             ) from error
@@ -254,7 +255,7 @@ class Folder(Medium):
 class _Lock:
     """The claim's file has one byte for each time that the call was started."""
 
-    def __init__(self, folder: Folder, descriptor: int, result: Path) -> None:
+    def __init__(self, folder: FolderBackend, descriptor: int, result: Path) -> None:
         self._folder = folder
         self._descriptor = descriptor
         self._result = result
@@ -329,3 +330,15 @@ def _sync(path: Path | str) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+_TRIAL_BYTES = 256 * 1024
+
+
+def check_disk_space(folder: Path) -> None:
+    """Raises `OSError` unless the folder takes a small file. The free space would not tell of a quota."""
+    with tempfile.TemporaryFile(dir=folder, prefix=".", suffix=".tmp") as trial:
+        # Random, since a file system that compresses would find room for zeros.
+        trial.write(os.urandom(_TRIAL_BYTES))

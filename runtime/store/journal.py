@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from ..schemas.plan import edge_name
-from ..schemas.stored import JournalEntry
-from ..schemas.values import Handle
+from ...schemas.plan import edge_name
+from ...schemas.stored import JournalEntry
+from ...schemas.values import Handle
 from .values import Values
 
 _CACHED_STATES = 2_000

@@ -7,7 +7,7 @@ import uuid
 from functools import cache
 from typing import TYPE_CHECKING
 
-from ..schemas.errors import RefusedError
+from ...schemas.errors import RefusedError
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -18,7 +18,7 @@ _EXPORTERS = ("otlp", "console")
 _log = logging.getLogger("chainwright")
 
 
-def exporters(signal: str = "TRACES") -> list[str]:
+def configured_exporters(signal: str = "TRACES") -> list[str]:
     """The exporters that the environment asks for.
 
     The standard's default is OTLP to localhost. Without an endpoint or a named exporter we send nothing, so that
@@ -31,21 +31,21 @@ def exporters(signal: str = "TRACES") -> list[str]:
     return [name for name in dict.fromkeys(named or (["otlp"] if endpoint else [])) if name != "none"]
 
 
-def tracing() -> list["Interceptor"]:
+def setup_telemetry() -> list["Interceptor"]:
     """Set up what the environment asks for. Gives the interceptors that carry a trace through Temporal, if any."""
-    if (names := exporters()) and current_tracer() is None:
+    if (names := configured_exporters()) and current_tracer() is None:
         if unknown := [name for name in names if name not in _EXPORTERS]:
             raise RefusedError(f'OTEL_TRACES_EXPORTER: "{unknown[0]}" is not supported; use otlp, console or none')
-        from .telemetry_export import export_traces
+        from .export import export_traces
 
         export_traces(names)
-    if (names := exporters("METRICS")) and not measures():
+    if (names := configured_exporters("METRICS")) and not metrics_enabled():
         _export_metrics(tuple(names))
     if (tracer := current_tracer()) is None:
         return []
-    from .telemetry_runs import RunTracing
+    from .interceptor import TracingInterceptor
 
-    return [RunTracing(tracer)]
+    return [TracingInterceptor(tracer)]
 
 
 def current_tracer() -> "Tracer | None":
@@ -57,7 +57,7 @@ def current_tracer() -> "Tracer | None":
     return None if isinstance(provider, trace.ProxyTracerProvider) else provider.get_tracer("chainwright")
 
 
-def measures() -> bool:
+def metrics_enabled() -> bool:
     """Whether metrics go anywhere."""
     sdk = getattr(sys.modules.get("opentelemetry.sdk.metrics"), "MeterProvider", None)
     return sdk is not None and isinstance(sys.modules["opentelemetry.metrics"].get_meter_provider(), sdk)
@@ -76,6 +76,6 @@ def _export_metrics(names: tuple[str, ...]) -> None:
     for name in (name for name in names if name not in _EXPORTERS):
         _log.warning('OTEL_METRICS_EXPORTER: "%s" is not supported; use otlp, console or none', name)
     if known := [name for name in names if name in _EXPORTERS]:
-        from .telemetry_export import export_metrics
+        from .export import export_metrics
 
         export_metrics(known)

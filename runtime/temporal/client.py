@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any
 
+from pydantic import ValidationError
 from temporalio.api.common.v1 import Payload
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -17,7 +18,7 @@ from temporalio.api.workflowservice.v1 import (
     DescribeNamespaceResponse,
     DescribeTaskQueueRequest,
 )
-from temporalio.client import Client, Interceptor
+from temporalio.client import Client, Interceptor, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
 from temporalio.converter import (
     CompositePayloadConverter,
@@ -30,11 +31,13 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..schemas.base import Frozen
-from ..schemas.contracts import SEARCH_ATTRIBUTES
-from ..schemas.errors import RefusedError, UnavailableError
-from .encryption import keyring
-from .encryption_payloads import Codec, EncryptedFailures, Failures, StillEncrypted
+from ...schemas.base import Frozen
+from ...schemas.contracts import MEMO_SUMMARY, SEARCH_ATTRIBUTES, Failure, RunSummary
+from ...schemas.errors import RefusedError, UnavailableError
+from ...schemas.record import Status
+from ..encryption import key_id_of, keyring
+from ..store import DamagedValueError, Store, digest_of
+from .converter import Codec, EncryptedFailures, Failures, StillEncrypted, payload_data
 
 RPC_TIMEOUT = timedelta(seconds=10)
 _LONGEST_POLL = timedelta(seconds=75)
@@ -91,7 +94,7 @@ def data_converter() -> DataConverter:
 
 
 @dataclass(frozen=True)
-class Target:
+class TemporalTarget:
     """Where Temporal is."""
 
     address: str
@@ -102,7 +105,7 @@ class Target:
     """What to do when it fails, if the `TEMPORAL_*` variables have no part in that."""
 
     @classmethod
-    def configured(cls) -> "Target | None":
+    def configured(cls) -> "TemporalTarget | None":
         """The cluster that the `TEMPORAL_*` variables or the SDK's profile name; none means the embedded server."""
         try:
             options: dict[str, Any] = dict(ClientConfig.load_client_connect_config())
@@ -124,7 +127,7 @@ def route_sdk_log(logger: logging.Logger | None) -> None:
         Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=core)))
 
 
-async def connect(target: Target, interceptors: Sequence[Interceptor] = ()) -> Client:
+async def connect(target: TemporalTarget, interceptors: Sequence[Interceptor] = ()) -> Client:
     """A client whose server and namespace have answered, since a worker that polls in vain would hang silently."""
     # A client's failures reach its caller as errors, so the log would only repeat them.
     route_sdk_log(None)
@@ -139,11 +142,11 @@ async def connect(target: Target, interceptors: Sequence[Interceptor] = ()) -> C
             )
             await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=target.namespace))
     except (RPCError, RuntimeError, ValueError, TimeoutError) as error:
-        raise unreachable(target, error) from None
+        raise connection_error(target, error) from None
     return client
 
 
-def unreachable(target: Target, error: Exception) -> UnavailableError:
+def connection_error(target: TemporalTarget, error: Exception) -> UnavailableError:
     advice = _ADVICE.get(error.status, _DEFAULT_ADVICE) if isinstance(error, RPCError) else _DEFAULT_ADVICE
     reason = str(error) or "no answer"
     reason, advice = next((known[1:] for known in _CONNECT_FAILURES if known[0] in reason), (reason, advice))
@@ -154,7 +157,7 @@ def unreachable(target: Target, error: Exception) -> UnavailableError:
     )
 
 
-def is_missing(error: RPCError) -> bool:
+def is_not_found(error: RPCError) -> bool:
     """Whether Temporal lacks the workflow or the schedule that was asked for, rather than the whole namespace."""
     return error.status == RPCStatusCode.NOT_FOUND and not error.message.startswith("Namespace")
 
@@ -186,3 +189,66 @@ async def count_workers(client: Client, task_queue: str) -> int:
     )
     since = datetime.now(UTC) - _LONGEST_POLL
     return sum(poller.last_access_time.ToDatetime(UTC) >= since for poller in response.pollers)
+
+
+def is_private(execution: WorkflowExecution, *own_queues: str) -> bool:
+    """Whether it belongs to another project in the namespace, which has a key of its own."""
+    if execution.task_queue in own_queues:
+        return False
+    return key_id_of(execution.raw_info.memo.fields[MEMO_SUMMARY].data) not in (None, *keyring().ids)
+
+
+def summary_of(execution: WorkflowExecution) -> RunSummary:
+    """The run's own summary, corrected where it ended without the chance to publish one."""
+    try:
+        summary = RunSummary.model_validate_json(payload_data(execution.raw_info.memo.fields[MEMO_SUMMARY]))
+    except ValidationError:
+        summary = RunSummary(chain="", store="", status=Status.EXECUTING)
+    if execution.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW):
+        return summary
+    if summary.status.finished:
+        return summary
+    if execution.status == WorkflowExecutionStatus.FAILED:
+        message = "the workflow's input could not be read: it must be valid JSON, with no lone surrogate in its text"
+        status, failure = Status.FAILED, Failure(kind="setup", message=message)
+    else:
+        how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
+        status, failure = Status.CANCELLED, Failure(kind="stopped", message=f"the workflow {how} in Temporal")
+    return summary.model_copy(update={"status": status, "failure": failure})
+
+
+class Tenant(Frozen):
+    namespace_id: str
+    """Unlike its name, it differs between two servers."""
+    namespace: str
+    address: str
+    task_queue: str
+
+
+async def namespace_id(client: Client) -> str:
+    return (await describe_namespace(client)).namespace_info.id
+
+
+async def register_tenant(store: Store, client: Client, task_queue: str) -> Tenant:
+    tenant = Tenant(
+        namespace_id=await namespace_id(client),
+        namespace=client.namespace,
+        address=client.service_client.config.target_host,
+        task_queue=task_queue,
+    )
+    file = f"tenants/{digest_of(f'{tenant.namespace_id} {task_queue}'.encode())[:16]}"
+    if await store.backend.read(file) is None:
+        await store.backend.write(file, tenant.encode())
+    return tenant
+
+
+async def load_tenants(store: Store) -> dict[str, Tenant]:
+    """By the name of the file that says so."""
+    found = {}
+    for file in await store.backend.files("tenants"):
+        if "/." not in file.name and (content := await store.backend.read(file.name)) is not None:
+            try:
+                found[file.name] = Tenant.model_validate_json(content)
+            except ValidationError:
+                raise DamagedValueError(f"{store.location}/{file.name} is damaged") from None
+    return found

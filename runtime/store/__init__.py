@@ -26,17 +26,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..schemas.errors import UnavailableError
-from .encryption import key_of, keyring
-from .project import Project
-from .store_errors import DamagedValueError, StoreUnavailableError
-from .store_folder import Folder
-from .store_medium import HEADER, Hold, Medium, digest_of, value_name
+from ...schemas.errors import UnavailableError
+from ..encryption import key_id_of, keyring
+from ..errors import DamagedValueError, StoreUnavailableError
+from ..project import Project
+from .backend import HEADER, ClaimLock, StoreBackend, digest_of, value_name
+from .folder import FolderBackend
 
 if TYPE_CHECKING:
-    from .settings import Settings
+    from ..settings import Settings
 
-__all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of", "note_last_store"]
+__all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of", "record_last_store"]
 
 FORMAT_VERSION = 1
 _BATCHED_BYTES = 64 * 1024
@@ -56,20 +56,20 @@ _NO_BATCH = _Batch()
 
 
 class Store:
-    def __init__(self, where: Path | Medium) -> None:
+    def __init__(self, where: Path | StoreBackend) -> None:
         self.folder = where if isinstance(where, Path) else None
-        self.medium = Folder(where, keyring()) if isinstance(where, Path) else where
-        self.place = self.medium.place
+        self.backend = FolderBackend(where, keyring()) if isinstance(where, Path) else where
+        self.location = self.backend.location
         self.id = self._identify()
-        self._keys = self.medium.keys
+        self._keys = self.backend.keys
         self._batch: ContextVar[_Batch] = ContextVar("batch")
-        self._keys_used = (self.medium.read_now(_KEYS_USED) or b"").decode(errors="replace").split()
+        self._keys_used = (self.backend.read_now(_KEYS_USED) or b"").decode(errors="replace").split()
 
     @classmethod
     def of(cls, project: Project, settings: "Settings") -> "Store":
         """The project's store. The one that its worker last used is never made anew, which would hide the loss."""
         where = _place_of(project, settings)
-        medium = Folder(where, keyring()) if isinstance(where, Path) else where
+        medium = FolderBackend(where, keyring()) if isinstance(where, Path) else where
         note, used = project.state / _LAST_STORE, None
         with suppress(OSError):
             used = note.read_bytes()
@@ -84,7 +84,7 @@ class Store:
     def check(self) -> None:
         """Refuse a store in which this process could not make calls safely. It blocks."""
         self._require_key()
-        self.medium.check()
+        self.backend.check()
 
     async def put(self, blob: bytes) -> str:
         return (await self.put_all([blob]))[0]
@@ -94,7 +94,7 @@ class Store:
         # Hashing a large one would hold up the event loop.
         if not batch.is_open or sum(map(len, blobs)) > _BATCHED_BYTES:
             await self._note_key()
-            return await self.medium.put_values(blobs)
+            return await self.backend.put_values(blobs)
         digests = [digest_of(blob) for blob in blobs]
         batch.blobs.update(zip(digests, blobs, strict=True))
         return digests
@@ -131,23 +131,23 @@ class Store:
     async def _flush(self) -> None:
         async with self.batched_values() as values:
             if values:
-                await self.medium.put_values(values)
+                await self.backend.put_values(values)
 
     async def _note_key(self) -> None:
         self._require_key()
         if self._keys.current and self._keys.current not in self._keys_used:
             used = [*self._keys_used, self._keys.current]
-            await self.medium.write(_KEYS_USED, "\n".join(used).encode())
+            await self.backend.write(_KEYS_USED, "\n".join(used).encode())
             self._keys_used = used
 
     async def get(self, digest: str) -> bytes:
         return (await self.get_all([digest]))[0]
 
-    async def get_start(self, digest: str, size: int) -> bytes:
+    async def get_prefix(self, digest: str, size: int) -> bytes:
         """The first bytes of a value, only to be shown: from a plain folder they are read alone, and so unchecked."""
         if self.folder and not self._keys_used:
             with suppress(OSError), (self.folder / value_name(_checked(digest))).open("rb") as file:
-                if len(start := file.read(size)) == size and key_of(start) is None:
+                if len(start := file.read(size)) == size and key_id_of(start) is None:
                     return start
         return (await self.get(digest))[:size]
 
@@ -155,63 +155,63 @@ class Store:
         held = self._batch.get(_NO_BATCH).blobs
         found = {digest: held[digest] for digest in digests if digest in held}
         if others := [_checked(digest) for digest in digests if digest not in found]:
-            found.update(zip(others, await self.medium.get_values(others), strict=True))
+            found.update(zip(others, await self.backend.get_values(others), strict=True))
         return [found[digest] for digest in digests]
 
-    async def note_ask(self, ask: str, run_id: str) -> None:
-        await self.medium.write(f"asks/{_checked(ask)}", run_id.encode())
+    async def index_ask(self, ask: str, run_id: str) -> None:
+        await self.backend.write(f"asks/{_checked(ask)}", run_id.encode())
 
     async def run_of_ask(self, ask: str) -> str | None:
-        found = await self.medium.read(f"asks/{ask}") if _NAME.fullmatch(ask) else None
+        found = await self.backend.read(f"asks/{ask}") if _NAME.fullmatch(ask) else None
         return None if found is None else found.decode(errors="replace")
 
     async def put_live(self, name: str, blob: bytes | None) -> None:
         """Replace a passing note, or with None remove it."""
         file = _live_name(name)
         if blob is None:
-            await self.medium.delete([file])
+            await self.backend.delete([file])
         else:
-            await self.medium.write(file, self._keys.encrypt(blob, file), durable=False)
+            await self.backend.write(file, self._keys.encrypt(blob, file), durable=False)
 
     async def get_live(self, name: str, seconds: float) -> bytes | None:
         """The note, unless it is older than `seconds`: its writer may have been killed."""
-        stored = await self.medium.read(file := _live_name(name), within=seconds)
+        stored = await self.backend.read(file := _live_name(name), within=seconds)
         return stored and self._keys.decrypt(stored, file)
 
     @asynccontextmanager
     async def claim(self, run: str, name: str) -> AsyncIterator["Claim"]:
         """Hold a call's claim, waiting for as long as a living process holds it."""
         file = f"calls/{_checked(run)}/{_checked(name)}"
-        async with self.medium.claim(file) as hold:
+        async with self.backend.claim(file) as hold:
             yield Claim(self, hold, file)
 
     def open_result(self, file: str, stored: bytes) -> bytes:
         seal, _, result = self._keys.decrypt(stored, file).partition(b"\n")
         if seal != _seal(result):
-            raise DamagedValueError(f"the stored result {self.place}/{file} is damaged")
+            raise DamagedValueError(f"the stored result {self.location}/{file} is damaged")
         return result
 
     def _require_key(self) -> None:
         """A process with no key, or a wrong one, must not write what is plain or what the others cannot read."""
         if self._keys_used and not any(key in self._keys_used for key in self._keys.ids):
-            raise self._keys.lacks(f"the value store {self.place}", self._keys_used[-1:])
+            raise self._keys.lacks(f"the value store {self.location}", self._keys_used[-1:])
 
     def _identify(self) -> str:
-        found = self.medium.open(json.dumps({"version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}).encode())
+        found = self.backend.open(json.dumps({"version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}).encode())
         try:
             header = json.loads(found)
             version, identity = int(header["version"]), str(header["id"])
         except (ValueError, KeyError, TypeError):
-            raise DamagedValueError(f"{self.place}/{HEADER} is damaged; restore it from a backup") from None
+            raise DamagedValueError(f"{self.location}/{HEADER} is damaged; restore it from a backup") from None
         if version > FORMAT_VERSION:
-            raise UnavailableError(f"{self.place} was written by a newer Chainwright; upgrade this one")
+            raise UnavailableError(f"{self.location} was written by a newer Chainwright; upgrade this one")
         return identity
 
 
 class Claim:
     """The sole right to make one call and to store its result."""
 
-    def __init__(self, store: Store, hold: Hold, file: str) -> None:
+    def __init__(self, store: Store, hold: ClaimLock, file: str) -> None:
         self._store = store
         self._hold = hold
         self._file = file
@@ -234,13 +234,13 @@ class Claim:
 
     async def finish(self, result: bytes) -> bytes:
         """The result that counts: this one, unless an owner that had been taken for dead has stored its own."""
-        sealed = self._store.medium.keys.encrypt(_seal(result) + b"\n" + result, self._file)
+        sealed = self._store.backend.keys.encrypt(_seal(result) + b"\n" + result, self._file)
         async with self._store.batched_values() as values:
             first = await self._hold.finish(sealed, values)
         return result if first is None else self._store.open_result(self._file, first)
 
 
-def note_last_store(project: Project, settings: "Settings") -> None:
+def record_last_store(project: Project, settings: "Settings") -> None:
     """Have `Store.of` expect the store from now on."""
     # On a cluster the project may have no state folder, or a read-only one.
     with suppress(OSError):
@@ -252,15 +252,15 @@ def _setting(settings: "Settings") -> bytes:
     return os.fsencode(settings.store or "store")
 
 
-def _place_of(project: Project, settings: "Settings") -> Path | Medium:
+def _place_of(project: Project, settings: "Settings") -> Path | StoreBackend:
     if isinstance(settings.store, str):
-        from .store_bucket import Bucket
+        from .s3 import S3Backend
 
-        return Bucket(settings.store, keyring(), instance_credentials=settings.store_instance_credentials)
+        return S3Backend(settings.store, keyring(), instance_credentials=settings.store_instance_credentials)
     if settings.store is not None:
         return project.root / settings.store.expanduser()
     try:
-        return project.make_state() / "store"
+        return project.create_state_folder() / "store"
     except OSError as error:
         raise StoreUnavailableError(f"cannot create {project.state}: {error.strerror}") from error
 

@@ -29,10 +29,10 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadConverter
 from temporalio.exceptions import FailureError
 
-from ..schemas.contracts import MEMO_SUMMARY, RunSummary
-from ..schemas.record import Status
-from . import genai
-from .spans import Watch, watching
+from ...schemas.contracts import MEMO_SUMMARY, RunSummary
+from ...schemas.record import Status
+from .. import genai
+from .spans import SpanHandle, open_span
 
 _HEADER = "_tracer-data"
 """As in Temporal's SDKs, so that a run which their clients start joins their trace."""
@@ -45,7 +45,7 @@ _log = logging.getLogger(__name__)
 Headers = Mapping[str, Payload]
 
 
-class RunTracing(client.Interceptor, worker.Interceptor):
+class TracingInterceptor(client.Interceptor, worker.Interceptor):
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 
@@ -90,7 +90,7 @@ class _Steps(worker.ActivityInboundInterceptor):
         # A chain's attempt has a task, and a simulation's stage a label.
         if task := getattr(given, "task", None) or getattr(given, "label", None):
             name, attributes = f"{name} {task}", attributes | {genai.TASK_ID: task}
-        with watching(self._tracer, name, attributes, parent=_context_of(input.headers)):
+        with open_span(self._tracer, name, attributes, parent=_context_of(input.headers)):
             return await super().execute_activity(input)
 
 
@@ -153,7 +153,7 @@ class _RunSpans:
         span = tracer.start_span(name, _context_of(info.headers), attributes=attributes, start_time=began)
         if summary.status is not Status.COMPLETED:
             failure = summary.failure
-            Watch(span).fail(failure.kind if failure else "cancelled", failure.message if failure else "")
+            SpanHandle(span).fail(failure.kind if failure else "cancelled", failure.message if failure else "")
         # By this machine's clock, since the workflow's stands still while local activities run.
         span.end(max(time.time_ns(), began))
 

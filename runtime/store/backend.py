@@ -11,21 +11,21 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import NamedTuple, Protocol
 
-from .encryption import Keyring, key_of
-from .store_errors import DamagedValueError
+from ..encryption import Keyring, key_id_of
+from ..errors import DamagedValueError
 
 HEADER = "store.json"
 ASIDE = "aside"
 
 
-class File(NamedTuple):
+class StoredFile(NamedTuple):
     name: str
     size: int
     modified: float
     """By the store's own clock. For a value, when it was last stored."""
 
 
-class Hold(Protocol):
+class ClaimLock(Protocol):
     """A claim that this process holds."""
 
     @property
@@ -52,11 +52,11 @@ def hiding_places(digest: str) -> tuple[str, ...]:
     return f"{ASIDE}/{digest}", value_name(digest)
 
 
-class Medium(ABC):
+class StoreBackend(ABC):
     """Every method raises `StoreUnavailableError` if the medium fails."""
 
     def __init__(self, place: str, keys: Keyring) -> None:
-        self.place = place
+        self.location = place
         self.keys = keys
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Medium(ABC):
     async def delete(self, names: Collection[str]) -> None: ...
 
     @abstractmethod
-    async def files(self, folder: str) -> list[File]:
+    async def files(self, folder: str) -> list[StoredFile]:
         """All under the folder, at any depth."""
 
     @abstractmethod
@@ -92,7 +92,7 @@ class Medium(ABC):
     async def get_values(self, digests: Sequence[str]) -> list[bytes]: ...
 
     @abstractmethod
-    def claim(self, name: str) -> AbstractAsyncContextManager[Hold]: ...
+    def claim(self, name: str) -> AbstractAsyncContextManager[ClaimLock]: ...
 
     @abstractmethod
     async def discard_values(self, digests: Collection[str], unused_since: float) -> set[str]:
@@ -106,9 +106,9 @@ class Medium(ABC):
         """Comparing contents and keys mends a damaged value, or gives it the newest key, when it is next stored."""
         if stored is None:
             return False
-        if (key := key_of(stored)) != self.keys.current:
+        if (key := key_id_of(stored)) != self.keys.current:
             if key and self.keys.current is None:
-                raise self.keys.lacks(f"the value store {self.place}", [key])
+                raise self.keys.lacks(f"the value store {self.location}", [key])
             return False
         try:
             return self.keys.decrypt(stored, value_name(digest)) == blob
@@ -120,4 +120,6 @@ class Medium(ABC):
         with suppress(DamagedValueError):
             if stored is not None and digest_of(blob := self.keys.decrypt(stored, name)) == digest:
                 return blob
-        raise DamagedValueError(f"the stored value {self.place}/{name} is {'missing' if stored is None else 'damaged'}")
+        raise DamagedValueError(
+            f"the stored value {self.location}/{name} is {'missing' if stored is None else 'damaged'}"
+        )

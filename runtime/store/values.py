@@ -1,17 +1,75 @@
-"""Conversations in the store. Each message is one blob, written once, and a conversation lists them.
+"""Between values and their handles."""
 
-A list names its parent and the runs of the parent's messages that it keeps, so a turn costs a few bytes however long
-the conversation is, even when a shift drops its oldest messages.
-"""
-
+import json
 from collections.abc import Sequence
+from typing import TypeVar
 
 from cachetools import LRUCache
+from pydantic import ValidationError
 
-from ..schemas.base import Frozen
-from ..schemas.limits import MIB
-from ..schemas.values import Conversation, Message
-from .store import Store, digest_of
+from ...schemas import limits
+from ...schemas.base import Frozen
+from ...schemas.limits import MIB
+from ...schemas.text import clip
+from ...schemas.values import Conversation, Handle, Message, OpenCalls, Value
+from . import DamagedValueError, Store, digest_of
+
+_LABEL_CHARS = 100
+
+Record = TypeVar("Record", bound=Frozen)
+
+
+class Values:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.conversations = Conversations(store)
+
+    async def save(self, value: Value, base: Handle | None = None) -> Handle:
+        """The handle of a value. `base` is what it was made from, so that a conversation stores only its news."""
+        if value.type == "chat_history":
+            parent = base.digest if base and base.type == "chat_history" else None
+            digest = await self.conversations.save(value.data, parent)
+            return Handle(type=value.type, digest=digest, calls=_open_calls(value.data))
+        blob = json.dumps(value.data, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+        if len(blob) <= limits.INLINE_BYTES:
+            return Handle(type=value.type, inline=value.data)
+        return Handle(type=value.type, digest=await self.store.put(blob))
+
+    async def save_text(self, text: str) -> Handle:
+        return await self.save(Value("string", text))
+
+    async def load(self, handle: Handle) -> Value:
+        if handle.digest is None:
+            return Value(handle.type, handle.inline)
+        if handle.type == "chat_history":
+            return Value(handle.type, await self.conversations.load(handle.digest))
+        return Value(handle.type, json.loads(await self.store.get(handle.digest)))
+
+    async def save_record(self, record: Frozen) -> str:
+        return await self.store.put(record.encode())
+
+    async def load_record(self, kind: type[Record], digest: str) -> Record:
+        return _record(kind, digest, await self.store.get(digest))
+
+    async def load_records(self, kind: type[Record], digests: Sequence[str]) -> list[Record]:
+        return [_record(kind, *each) for each in zip(digests, await self.store.get_all(digests), strict=True)]
+
+
+def _record(kind: type[Record], digest: str, blob: bytes) -> Record:
+    try:
+        return kind.model_validate_json(blob)
+    except ValidationError:
+        raise DamagedValueError(
+            f"the stored value {digest} is not a {kind.__name__} that this release of Chainwright can read"
+        ) from None
+
+
+def _open_calls(conversation: Conversation) -> OpenCalls | None:
+    if not (calls := conversation.open_calls()):
+        return None
+    name = clip(calls[0][1].function.name, _LABEL_CHARS)
+    return OpenCalls(next=name, untouched=conversation.messages[-1].role == "assistant")
+
 
 _CACHED_MESSAGE_BYTES = 64 * MIB
 _CACHED_DIGESTS = 1_000_000
@@ -23,7 +81,7 @@ Part = str | tuple[int, int]
 _Unsaved = dict[str, tuple[Message, bytes]]
 
 
-class Listing(Frozen):
+class ConversationDelta(Frozen):
     parent: str | None = None
     depth: int = 0
     parts: tuple[Part, ...] = ()
@@ -37,7 +95,7 @@ class Conversations:
         self._messages: LRUCache[str, tuple[Message, int]] = LRUCache(
             _CACHED_MESSAGE_BYTES, getsizeof=lambda cached: min(cached[1], _CACHED_MESSAGE_BYTES)
         )
-        self._listings: LRUCache[str, tuple[Listing, list[str]]] = LRUCache(
+        self._listings: LRUCache[str, tuple[ConversationDelta, list[str]]] = LRUCache(
             _CACHED_DIGESTS, getsizeof=lambda cached: min(len(cached[1]) + _LISTING_OVERHEAD_DIGESTS, _CACHED_DIGESTS)
         )
 
@@ -58,9 +116,11 @@ class Conversations:
         header = conversation.with_messages(())
         # A full list now and then bounds how far a reader walks back, at the cost of one more digest a turn.
         if base is None or base.depth >= max(_SHALLOW, len(digests)):
-            listing = Listing(parts=tuple(digests), header=header)
+            listing = ConversationDelta(parts=tuple(digests), header=header)
         else:
-            listing = Listing(parent=parent, depth=base.depth + 1, parts=_parts(digests, inherited), header=header)
+            listing = ConversationDelta(
+                parent=parent, depth=base.depth + 1, parts=_parts(digests, inherited), header=header
+            )
         (digest,) = await self._put(unsaved, listing.encode())
         self._listings[digest] = listing, digests
         # A long run would otherwise fill the cache with what it has shifted out, at the cost of other runs.
@@ -103,16 +163,16 @@ class Conversations:
     def _remember(self, digest: str, message: Message, blob: bytes) -> None:
         self._messages[digest] = message, len(blob) + _MESSAGE_OVERHEAD_BYTES
 
-    async def _resolve(self, digest: str) -> tuple[Listing, list[str]]:
+    async def _resolve(self, digest: str) -> tuple[ConversationDelta, list[str]]:
         if cached := self._listings.get(digest):
             return cached
-        lineage = [Listing.model_validate_json(await self._store.get(digest))]
+        lineage = [ConversationDelta.model_validate_json(await self._store.get(digest))]
         digests: list[str] = []
         while parent := lineage[-1].parent:
             if cached := self._listings.get(parent):
                 digests = cached[1]
                 break
-            lineage.append(Listing.model_validate_json(await self._store.get(parent)))
+            lineage.append(ConversationDelta.model_validate_json(await self._store.get(parent)))
         for listing in reversed(lineage):
             digests = [each for part in listing.parts for each in _digests(part, digests)]
         self._listings[digest] = lineage[0], digests

@@ -12,22 +12,22 @@ from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
 from temporalio.converter import DefaultFailureConverter, EncodingPayloadConverter, PayloadCodec, PayloadConverter
 
-from ..schemas.contracts import WORKER_NOT_READY
-from .encryption import Keyring, key_of, keyring
-from .store_errors import DamagedValueError, MissingKeyError
+from ...schemas.contracts import WORKER_NOT_READY
+from ..encryption import Keyring, key_id_of, keyring
+from ..errors import DamagedValueError, MissingKeyError
 
 _ENCODING = b"binary/encrypted"
 
 
-def data_of(payload: Payload) -> bytes:
+def payload_data(payload: Payload) -> bytes:
     """A raw payload's data, encrypted or not."""
-    return _decrypted(keyring(), payload).data if key_of(payload.data) else payload.data
+    return _decrypted(keyring(), payload).data if key_id_of(payload.data) else payload.data
 
 
-def message_of(failure: Failure) -> str:
+def failure_message(failure: Failure) -> str:
     """A raw failure's message, encrypted or not."""
     try:
-        return str(json.loads(data_of(failure.encoded_attributes))["message"])
+        return str(json.loads(payload_data(failure.encoded_attributes))["message"])
     except (ValueError, KeyError, TypeError):
         return failure.message
 
@@ -45,7 +45,7 @@ class Codec(PayloadCodec):
 
 
 def _decrypted(keys: Keyring, payload: Payload) -> Payload:
-    if key_of(payload.data) is None:
+    if key_id_of(payload.data) is None:
         return payload
     try:
         return Payload.FromString(keys.decrypt(payload.data))

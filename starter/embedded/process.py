@@ -12,14 +12,25 @@ from pathlib import Path
 
 from ...schemas.errors import UnavailableError
 from . import supervisor
-from .supervisor import FAILING, PROVEN, READY, RETIRED, SERVICE_LOCK, STAMP, SUPERVISOR_LOCK, Job, holder, send
+from .supervisor import (
+    FAILING,
+    PROVEN,
+    READY,
+    RETIRED,
+    SERVICE_LOCK,
+    STAMP,
+    SUPERVISOR_LOCK,
+    SupervisorJob,
+    holder,
+    send,
+)
 
 _POLL_SECONDS = 0.01
 _KILL_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessSpec:
     command: Sequence[str]
     cwd: Path
     environment: Mapping[str, str]
@@ -28,7 +39,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Service:
+class SupervisedProcess:
     """Anyone may look. The methods that change something need the project's control lock."""
 
     folder: Path
@@ -74,7 +85,7 @@ class Service:
         # In this order: a killed process leaves its file behind, and it is removed before the next one starts.
         return self.pid is not None and self.ready_file.exists()
 
-    def start(self, launch: Launch, control: int) -> None:
+    def start(self, launch: ProcessSpec, control: int) -> None:
         self.kill()
         self.folder.mkdir(parents=True, exist_ok=True)
         for mark in (PROVEN, FAILING, RETIRED):
@@ -83,9 +94,9 @@ class Service:
         (self.folder / STAMP).write_text(launch.stamp)
         self.supervise(launch, control)
 
-    def supervise(self, launch: Launch, control: int) -> None:
+    def supervise(self, launch: ProcessSpec, control: int) -> None:
         """Start a supervisor. It takes over the running process if there is one."""
-        job = Job(
+        job = SupervisorJob(
             command=list(launch.command),
             cwd=str(launch.cwd),
             log=str(self.log),
@@ -121,7 +132,7 @@ class Service:
         if (pid := self.supervisor_pid) is not None:
             send(pid, signal.SIGTERM)
         else:
-            self.supervise(Launch(command=(), cwd=self.folder, environment={}), control)
+            self.supervise(ProcessSpec(command=(), cwd=self.folder, environment={}), control)
 
     def kill(self) -> None:
         def killed() -> bool:
@@ -150,3 +161,26 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
             return False
         time.sleep(_POLL_SECONDS)
     return True
+
+
+_QUOTED_BYTES = 4_000
+_QUOTED_LINES = 20
+
+
+def file_size(log: Path) -> int:
+    try:
+        return log.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def error_with_log(what: str, log: Path, start: int = 0) -> UnavailableError:
+    """An error that ends with the last lines written to the log after the offset `start`."""
+    size = file_size(log)
+    if size == start or size == 0:
+        return UnavailableError(f"{what}, and wrote nothing to {log}.")
+    with log.open("rb") as file:
+        file.seek(max(start if start < size else 0, size - _QUOTED_BYTES))
+        lines = file.read().decode(errors="replace").strip().splitlines()[-_QUOTED_LINES:]
+    quoted = ("  " + "".join(c if c.isprintable() else " " for c in line) for line in lines)
+    return UnavailableError("\n".join([f"{what}. The end of {log}:", *quoted]))

@@ -12,14 +12,14 @@ from contextlib import asynccontextmanager, suppress
 
 from pydantic import ValidationError
 
-from ..schemas.base import Frozen
-from ..schemas.errors import UnavailableError
-from .plain_json import plain_text
-from .secrets import mask_secrets
-from .store import Store
+from ...schemas.base import Frozen
+from ...schemas.errors import UnavailableError
+from ..plain_json import plain_text
+from ..secrets import mask_secrets
+from . import Store
 
 TAIL_CHARS = 4_000
-PAUSE_SECONDS = 0.1
+POLL_SECONDS = 0.1
 RENEW_SECONDS = 1
 LAPSE_SECONDS = 4
 
@@ -49,10 +49,10 @@ class _Publisher:
         self._over.set()
         if self._writer:
             # Not cancelled, since a write under way could land after the removal. Nor can a hung store hold the call.
-            await asyncio.wait([self._writer], timeout=2 * PAUSE_SECONDS)
+            await asyncio.wait([self._writer], timeout=2 * POLL_SECONDS)
 
     async def _write(self) -> None:
-        written, renewal, watched, pause = None, 0.0, False, PAUSE_SECONDS
+        written, renewal, watched, pause = None, 0.0, False, POLL_SECONDS
         # The pause comes first, so that a reply that arrives at once costs nothing.
         while await self._lasts(pause):
             if due := time.monotonic() >= renewal:
@@ -62,7 +62,7 @@ class _Publisher:
                 written = self._tail
                 live = LiveText(task=self._task, text=_presentable(written))
                 await _put(self._store, _text(self._run_id), live.encode())
-            pause = PAUSE_SECONDS if watched else RENEW_SECONDS
+            pause = POLL_SECONDS if watched else RENEW_SECONDS
         if written is not None:
             await _put(self._store, _text(self._run_id), None)
 
@@ -73,7 +73,7 @@ class _Publisher:
 
 
 @asynccontextmanager
-async def publishing(store: Store, run_id: str, task: str) -> AsyncIterator[Callable[[str], None]]:
+async def publish_text(store: Store, run_id: str, task: str) -> AsyncIterator[Callable[[str], None]]:
     """Gives a function that takes each piece of one reply, and never waits."""
     publisher = _Publisher(store, run_id, task)
     try:
@@ -82,7 +82,7 @@ async def publishing(store: Store, run_id: str, task: str) -> AsyncIterator[Call
         await publisher.finish()
 
 
-async def watch(store: Store, run_id: str) -> AsyncGenerator[LiveText | None, None]:
+async def watch_text(store: Store, run_id: str) -> AsyncGenerator[LiveText | None, None]:
     """What the run is receiving, about ten times a second."""
     renewal = 0.0
     try:
@@ -94,7 +94,7 @@ async def watch(store: Store, run_id: str) -> AsyncGenerator[LiveText | None, No
             with suppress(ValidationError):
                 live = LiveText.model_validate_json(await _get(store, _text(run_id)) or b"")
             yield live
-            await asyncio.sleep(PAUSE_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
     finally:
         # Another watcher, or a worker that lives, renews its own.
         await _put(store, _watcher(run_id), None)

@@ -9,22 +9,23 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, NotSupportedError, PreconditionError
 from obstore.store import S3Store
+from pydantic import ValidationError
 
-from ..schemas.errors import RefusedError
-from ..schemas.text import clip
-from .encryption import Keyring
-from .secrets import mask_secrets
-from .store_errors import StoreUnavailableError
-from .store_leases import leased
-from .store_medium import ASIDE, HEADER, File, Hold, Medium, digest_of, hiding_places, value_name
+from ...schemas.base import Frozen
+from ...schemas.errors import RefusedError
+from ...schemas.text import clip
+from ..encryption import Keyring
+from ..errors import ClaimLostError, DamagedValueError, StoreUnavailableError
+from ..secrets import mask_secrets
+from .backend import ASIDE, HEADER, ClaimLock, StoreBackend, StoredFile, digest_of, hiding_places, value_name
 
 _REUSED = "reused"
 _AT_ONCE = 16
@@ -43,12 +44,12 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Bucket(Medium):
+class S3Backend(StoreBackend):
     def __init__(self, url: str, keys: Keyring, *, instance_credentials: bool) -> None:
         super().__init__(url.rstrip("/"), keys)
         self._putting: dict[str, asyncio.Future[None]] = {}
         with self._reporting():
-            self._s3 = _client(self.place, instance_credentials)
+            self._s3 = _client(self.location, instance_credentials)
 
     def open(self, header: bytes) -> bytes:
         if (found := self.read_now(HEADER)) is not None:
@@ -77,8 +78,8 @@ class Bucket(Medium):
             obstore.delete(self._s3, name)
         if not honours:
             raise RefusedError(
-                f"the server of {self.place} does not honour conditional writes (If-None-Match and If-Match), so two "
-                "workers could make the same call; use one that does, such as Amazon S3 or SeaweedFS 4.18"
+                f"the server of {self.location} does not honour conditional writes (If-None-Match and If-Match), so "
+                "two workers could make the same call; use one that does, such as Amazon S3 or SeaweedFS 4.18"
             )
 
     async def read(self, name: str, *, within: float | None = None) -> bytes | None:
@@ -109,14 +110,14 @@ class Bucket(Medium):
     async def require_header(self) -> None:
         """In a bucket that has been emptied, every call would look as if it had never been made."""
         if await self.read(HEADER) is None:
-            raise StoreUnavailableError(f"the value store {self.place} is gone; has its server lost its data?")
+            raise StoreUnavailableError(f"the value store {self.location} is gone; has its server lost its data?")
 
     async def delete(self, names: Collection[str]) -> None:
         if names:
             with self._reporting():
                 await obstore.delete_async(self._s3, list(names))
 
-    async def files(self, folder: str) -> list[File]:
+    async def files(self, folder: str) -> list[StoredFile]:
         files = await self._list(folder)
         if folder != "values":
             return files
@@ -129,7 +130,7 @@ class Bucket(Medium):
     async def get_values(self, digests: Sequence[str]) -> list[bytes]:
         return await _each(self._get, digests)
 
-    def claim(self, name: str) -> AbstractAsyncContextManager[Hold]:
+    def claim(self, name: str) -> AbstractAsyncContextManager[ClaimLock]:
         return leased(self, name)
 
     async def discard_values(self, digests: Collection[str], unused_since: float) -> set[str]:
@@ -187,17 +188,17 @@ class Bucket(Medium):
         with self._reporting():
             await obstore.copy_async(self._s3, source, target)
 
-    async def _list(self, folder: str) -> list[File]:
+    async def _list(self, folder: str) -> list[StoredFile]:
         with self._reporting():
             listed = await obstore.list(self._s3, folder).collect_async()
-        return [File(each["path"], each["size"], each["last_modified"].timestamp()) for each in listed]
+        return [StoredFile(each["path"], each["size"], each["last_modified"].timestamp()) for each in listed]
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
         except (BaseError, OSError) as error:
-            raise StoreUnavailableError(f"cannot use the value store {self.place}: {_explain(error)}") from None
+            raise StoreUnavailableError(f"cannot use the value store {self.location}: {_explain(error)}") from None
 
 
 def _client(url: str, instance_credentials: bool) -> S3Store:
@@ -254,7 +255,7 @@ def _explain(error: Exception) -> str:
     return f"{reason}; check that the server is up, and AWS_ENDPOINT_URL"
 
 
-def _last_uses(marks: Iterable[File]) -> dict[str, float]:
+def _last_uses(marks: Iterable[StoredFile]) -> dict[str, float]:
     ordered = sorted(marks, key=lambda mark: mark.modified)
     return {mark.name.rpartition("/")[2].partition(".")[0]: mark.modified for mark in ordered}
 
@@ -268,3 +269,133 @@ async def _each(work: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R
     for start in range(0, len(items), _AT_ONCE):
         results += await asyncio.gather(*map(work, items[start : start + _AT_ONCE]))
     return results
+
+
+LEASE_SECONDS = 12.0
+_RENEWALS_IN_A_LEASE = 4
+_SHORTEST_POLL_SECONDS = 0.05
+_LONGEST_POLL_SECONDS = 0.5
+
+
+class _State(Frozen):
+    owner: str
+    starts: int = 0
+    beat: int = 0
+    """A version may be a hash of the content, so each write must differ from the last."""
+    released: bool = False
+
+
+@asynccontextmanager
+async def leased(bucket: "S3Backend", name: str) -> AsyncIterator["_Lease"]:
+    lease = _Lease(bucket, name)
+    await lease.acquire()
+    renewing = asyncio.create_task(lease.keep())
+    try:
+        yield lease
+    finally:
+        renewing.cancel()
+        await lease.release()
+
+
+class _Lease:
+    def __init__(self, bucket: "S3Backend", name: str) -> None:
+        self._bucket = bucket
+        self._name, self._claim = name, f"{name}.claim"
+        self._owner = secrets.token_hex(8)
+        self._version: str | None = None
+        self._beat = 0
+        self._turn = asyncio.Lock()
+        self._result: bytes | None = None
+        self._started = False
+        self.starts = 0
+
+    async def acquire(self) -> None:
+        """Until the claim is ours or the call has a result, which never changes and so needs no claim."""
+        seen, still, pause, looked = None, 0.0, _SHORTEST_POLL_SECONDS, time.monotonic()
+        found, _ = await asyncio.gather(self._read(), self._bucket.require_header())
+        while found is None or not await self._has_result():
+            state, version = found or (_State(owner="", released=True), None)
+            # While this process or the server stood still, the owner's silence proves nothing.
+            now = time.monotonic()
+            still = still + min(now - looked, 2 * _LONGEST_POLL_SECONDS) if version == seen else 0
+            seen, looked = version, now
+            if state.released or still >= LEASE_SECONDS:
+                self._version, self.starts = version, state.starts
+                with suppress(ClaimLostError):
+                    await self._write()
+                    if found:
+                        await self._has_result()
+                    return
+            await asyncio.sleep(pause)
+            pause, found = min(pause * 2, _LONGEST_POLL_SECONDS), await self._read()
+
+    async def keep(self) -> None:
+        interval = LEASE_SECONDS / _RENEWALS_IN_A_LEASE
+        pause = interval
+        with suppress(ClaimLostError, DamagedValueError):
+            while True:
+                await asyncio.sleep(pause)
+                if self._result is not None:
+                    return
+                try:
+                    await asyncio.wait_for(self._write(), 2 * interval)
+                    pause = interval
+                except ClaimLostError:
+                    raise
+                except (StoreUnavailableError, TimeoutError):
+                    pause = _LONGEST_POLL_SECONDS
+
+    async def release(self) -> None:
+        """If this fails, the lease runs out."""
+        if self._result is None:
+            with suppress(StoreUnavailableError, DamagedValueError, TimeoutError):
+                await asyncio.wait_for(self._write(released=True), LEASE_SECONDS)
+
+    async def result(self) -> bytes | None:
+        return self._result
+
+    async def start(self, *, durable: bool) -> None:
+        if self._result is not None or (self.starts and await self._has_result()):
+            raise ClaimLostError("the call's earlier owner has stored its result after all")
+        await self._write(starting=True)
+        self._started = True
+
+    async def finish(self, content: bytes, values: Sequence[bytes]) -> bytes | None:
+        if values:
+            await self._bucket.put_values(values)
+        if self._result is None and not self._started:
+            # What no call stands behind must not displace the result of one that a new owner is making.
+            await self._write()
+        if self._result is None and await self._bucket.swap(self._name, content, None) is not None:
+            self._result = content
+            return None
+        if self._result is None and not await self._has_result():
+            raise StoreUnavailableError(f"another worker is writing {self._bucket.location}/{self._name}")
+        return self._result
+
+    async def _has_result(self) -> bool:
+        self._result = await self._bucket.read(self._name)
+        return self._result is not None
+
+    async def _read(self) -> tuple[_State, str] | None:
+        if (found := await self._bucket.read_version(self._claim)) is None:
+            return None
+        try:
+            return _State.model_validate_json(found[0]), found[1]
+        except ValidationError:
+            raise DamagedValueError(f"the claim {self._bucket.location}/{self._claim} is damaged") from None
+
+    async def _write(self, *, starting: bool = False, released: bool = False) -> None:
+        """A start counts once it is confirmed. If it arrived unconfirmed, the next write takes it back."""
+        async with self._turn:
+            self._beat += 1
+            state = _State(owner=self._owner, starts=self.starts + starting, beat=self._beat, released=released)
+            while (version := await self._bucket.swap(self._claim, state.encode(), self._version)) is None:
+                # An earlier write of our own may have arrived although its answer did not.
+                found = await self._read()
+                if found is None or found[0].owner != self._owner:
+                    raise ClaimLostError("another worker has taken over the call, since this one seemed dead")
+                if found[1] == self._version:
+                    raise StoreUnavailableError(f"another worker is writing {self._bucket.location}/{self._claim}")
+                self._version = found[1]
+            self._version, self.starts = version, state.starts

@@ -21,11 +21,11 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan, Span, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter, SpanExporter, SpanExportResult
 
-from ..schemas.contracts import WORKER_NOT_READY
-from ..schemas.errors import RefusedError
-from . import genai
-from .secrets import mask_secrets
-from .span_content import shown, wants_content
+from ...schemas.contracts import WORKER_NOT_READY
+from ...schemas.errors import RefusedError
+from .. import genai
+from ..secrets import mask_secrets
+from .spans import captures_content, span_text
 
 _EXIT_SECONDS = 3
 _RETRYING_SECONDS = 10
@@ -133,7 +133,7 @@ class _Families(SpanProcessor):
 
     def __init__(self, exporter: SpanExporter) -> None:
         delay = None if "OTEL_BSP_SCHEDULE_DELAY" in os.environ else _DELAY_MILLIS
-        small = wants_content() and not any(name.startswith("OTEL_BSP_MAX_") for name in os.environ)
+        small = captures_content() and not any(name.startswith("OTEL_BSP_MAX_") for name in os.environ)
         self._batch = BatchSpanProcessor(
             exporter, schedule_delay_millis=delay, max_export_batch_size=_BATCH_WITH_CONTENT if small else None
         )
@@ -205,7 +205,7 @@ class _Discreet(SpanExporter):
 def _without_error_text(span: ReadableSpan) -> ReadableSpan:
     if not span.events and not span.status.description:
         return span
-    description = shown(span.status.description) if span.status.description and wants_content() else None
+    description = span_text(span.status.description) if span.status.description and captures_content() else None
     return ReadableSpan(
         name=span.name,
         context=span.context,
@@ -225,4 +225,6 @@ def _without_error_text(span: ReadableSpan) -> ReadableSpan:
 def _of_event(attributes: Mapping[str, Any]) -> dict[str, Any]:
     texts = ("exception.message", "exception.stacktrace")
     kept = {name: value for name, value in attributes.items() if name not in texts}
-    return kept | {name: shown(str(attributes[name])) for name in texts if name in attributes and wants_content()}
+    return kept | {
+        name: span_text(str(attributes[name])) for name in texts if name in attributes and captures_content()
+    }

@@ -1,0 +1,1 @@
+"""Temporal: the connection to the server, and the conversion of payloads."""
