@@ -18,7 +18,7 @@ class NetworkSettingError(ValueError):
     """A variable of the environment cannot be used. The message names it, and never quotes a proxy's address."""
 
 
-def web_address(text: str) -> httpx.URL | None:
+def parse_http_url(text: str) -> httpx.URL | None:
     """The text as a URL, if it is a whole http or https address."""
     try:
         url = httpx.URL(text.strip())

@@ -18,11 +18,11 @@ from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig
 from .errors import WorkerNotReadyError
 from .handlers import HANDLERS
-from .kerf.tool_chains import ToolChains
 from .loaded_run import LoadedRun
-from .models.backends import Backends
+from .models.client import ModelClient
 from .renderer import Renderer
 from .simulation.laboratory import Laboratory
+from .tools.kerf.runner import ToolChains
 from .tools.toolbox import Toolbox
 
 _CACHED_RUNS = 256
@@ -59,7 +59,7 @@ class Services:
         settings: Settings,
         environ: Mapping[str, str],
         *,
-        models: Backends | None = None,
+        models: ModelClient | None = None,
         tools: Toolbox | None = None,
         tool_chains: ToolChains | None = None,
     ) -> None:
@@ -72,7 +72,7 @@ class Services:
         self.journal = Journal(self.values)
         self.map_states = MapStates(self.values)
         self.renderer = Renderer()
-        self.models = models or Backends(settings, environ, root=project.root)
+        self.models = models or ModelClient(settings, environ, root=project.root)
         self.tools = tools or Toolbox(project, settings, environ, self.values.store)
         self.tool_chains = tool_chains or ToolChains(project)
         self.adapters = Laboratory(project)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..schemas import limits
 
-LACKING = {
+UNSUPPORTED_PROVIDERS = {
     "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
     "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
 }

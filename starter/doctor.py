@@ -9,8 +9,8 @@ from typing import Literal
 
 from ..activities.asks.webhook import WebhookError, signing_key
 from ..activities.handlers import HANDLERS
-from ..activities.models.backends import Backends
-from ..activities.models.providers import BUILT_IN, CLAUDE_PROGRAM
+from ..activities.models.client import ModelClient
+from ..activities.models.providers import BUILT_IN_PROVIDERS, CLAUDE_PROGRAM
 from ..activities.simulation.laboratory import Laboratory
 from ..activities.tools.toolbox import Toolbox
 from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, project_policy
@@ -41,7 +41,7 @@ async def examine(project: Project) -> list[Check]:
         settings = load_settings(project)
     except ChainwrightError as error:
         return [*checks, *await _code(project, None), Check("settings", "problem", str(error))]
-    backends = Backends(settings, os.environ)
+    backends = ModelClient(settings, os.environ)
     checks += await _code(project, settings)
     checks += [_model(settings, backends), *_providers(settings, backends)]
     checks += [_store(project, settings), _tracing(), *_webhook(settings)]
@@ -117,7 +117,7 @@ async def _adapters(project: Project) -> list[Check]:
     return [Check("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 
 
-def _model(settings: Settings, backends: Backends) -> Check:
+def _model(settings: Settings, backends: ModelClient) -> Check:
     if settings.model is None:
         return Check("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
     provider, _, model = settings.model.partition("/")
@@ -127,8 +127,10 @@ def _model(settings: Settings, backends: Backends) -> Check:
     return Check("model", "ok", f"{settings.model} (no request was sent){unpriced}")
 
 
-def _providers(settings: Settings, backends: Backends) -> list[Check]:
-    problems = {name: backends.problem(name) for name in sorted({*BUILT_IN, CLAUDE_PROGRAM, *settings.backends})}
+def _providers(settings: Settings, backends: ModelClient) -> list[Check]:
+    problems = {
+        name: backends.problem(name) for name in sorted({*BUILT_IN_PROVIDERS, CLAUDE_PROGRAM, *settings.backends})
+    }
     usable = [
         f"{name} ({', '.join(variables)})" if (variables := backends.variables(name)) else name
         for name, problem in problems.items()

@@ -6,11 +6,11 @@ import os
 from contextlib import aclosing, suppress
 
 from ..activities.calls.usage import Meter
-from ..activities.models.answers import fault_of, without_reasoning
-from ..activities.models.backends import Backends
+from ..activities.models.answers import reply_problem, without_reasoning
+from ..activities.models.client import ModelClient
 from ..activities.models.errors import ModelError
-from ..activities.models.exchange import ModelRequest
 from ..activities.models.providers import is_program
+from ..activities.models.types import ModelRequest
 from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
@@ -34,7 +34,7 @@ class _FailedError(Exception):
     """The model answered, but not as a chain needs it to."""
 
 
-async def try_model(project: Project) -> list[Check]:
+async def check_model(project: Project) -> list[Check]:
     """Make at most four calls to the project's default model, and report what works and what that cost."""
     try:
         settings = load_settings(project)
@@ -43,7 +43,7 @@ async def try_model(project: Project) -> list[Check]:
     if settings.model is None:
         return [Check("model call", "problem", f"there is no model to try; {HOW_TO_SET_A_MODEL}")]
     provider, _, model = settings.model.partition("/")
-    async with aclosing(Backends(settings, os.environ, root=project.root)) as backends:
+    async with aclosing(ModelClient(settings, os.environ, root=project.root)) as backends:
         if problem := backends.problem(provider):
             return [Check("model call", "problem", problem)]
         trial, checks = _Trial(backends, provider, model, settings.call_timeout_seconds), []
@@ -62,7 +62,7 @@ async def try_model(project: Project) -> list[Check]:
 
 
 class _Trial:
-    def __init__(self, backends: Backends, provider: str, model: str, seconds: float) -> None:
+    def __init__(self, backends: ModelClient, provider: str, model: str, seconds: float) -> None:
         self.used = Usage()
         self._backends, self._provider, self._model, self._seconds = backends, provider, model, seconds
         self._dropped: tuple[str, ...] = ()
@@ -106,7 +106,7 @@ class _Trial:
             self.used += meter.used + Usage(model_calls=1)
         self._dropped = reply.dropped
         message = without_reasoning(reply.message, messages)
-        if fault := fault_of(message, reply.finish_reason):
+        if fault := reply_problem(message, reply.finish_reason):
             raise _FailedError(f"the reply {fault}")
         return message
 

@@ -12,7 +12,7 @@ import pytest
 from ruamel.yaml import YAML
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
-from chainwright.activities.models.providers import BUILT_IN
+from chainwright.activities.models.providers import BUILT_IN_PROVIDERS
 from chainwright.runtime.temporal.client import TemporalTarget, connect, has_search_attributes
 from chainwright.starter.embedded.server import _TUNING
 
@@ -46,7 +46,9 @@ def services(tmp_path_factory):
 
 
 def test_the_worker_is_passed_each_provider_s_address_with_its_key(services):
-    variables = {name for source in BUILT_IN.values() for name in (source.url_variable, *source.key_variables) if name}
+    variables = {
+        name for source in BUILT_IN_PROVIDERS.values() for name in (source.url_variable, *source.key_variables) if name
+    }
     assert variables <= services["worker"]["environment"].keys()
 
 

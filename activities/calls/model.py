@@ -25,9 +25,9 @@ from ...schemas.text import clip
 from ...schemas.values import Message, timestamp
 from ..context import StepContext
 from ..errors import AttemptError, BackOffError, OverBudgetError, WorkerNotReadyError
-from ..models.answers import LiveAnswer, fault_of, without_reasoning
+from ..models.answers import AnswerFilter, reply_problem, without_reasoning
 from ..models.errors import ModelError
-from ..models.exchange import ModelReply, ModelRequest
+from ..models.types import ModelReply, ModelRequest
 from ..once import ClaimedCall, claimed, stable_id
 from .usage import Meter, is_priced
 
@@ -82,7 +82,7 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
         ctx.count(result)
         if result.message is not None:
             message = await _loaded(ctx, result.message, request)
-            if problem := fault_of(message, result.finish_reason, allow_truncated=ctx.task.model.allow_truncated):
+            if problem := reply_problem(message, result.finish_reason, allow_truncated=ctx.task.model.allow_truncated):
                 raise AttemptError(f"the reply of {result.model} {problem}{_quoted(message)}")
             return ModelAnswer(message, result.model, result.finish_reason, number + 1, failures)
         failures += 1
@@ -113,7 +113,7 @@ async def earlier_answer(ctx: StepContext, request: ModelRequest) -> str | None:
                 return None
         if result.message is not None:
             message = await _loaded(ctx, result.message, request)
-            return None if fault_of(message, result.finish_reason) else message.content
+            return None if reply_problem(message, result.finish_reason) else message.content
     raise AssertionError("unreachable")
 
 
@@ -143,7 +143,7 @@ async def _request(
     meter.add_lost(*candidates[0], call.earlier_starts)
     try:
         async with publish_text(ctx.values.store, ctx.services.activity.workflow_id, ctx.task.id) as publish:
-            reply, model = await _try_candidates(ctx, call, candidates, meter, clock, LiveAnswer(publish).take)
+            reply, model = await _try_candidates(ctx, call, candidates, meter, clock, AnswerFilter(publish).take)
     except TimeoutError:
         # The task's own deadline is final. The default one stands for a network timeout.
         reply, model = ModelError(ctx.timeout_message, "timeout" if ctx.time_left is None else "permanent"), ""
@@ -216,9 +216,9 @@ async def _try_candidates(
             # The fallback model may be at another provider than the one that keeps failing.
             falls_back = model == fallback and model not in usual
             if not (error.try_next or error.kind == "capacity" or falls_back):
-                raise error.reworded(_all_of(errors)) from None
+                raise error.with_message(_all_of(errors)) from None
     # A provider that is down may be back for the next request, even if the others lack the model.
-    raise next((each for each in errors if each.retryable), errors[-1]).reworded(_all_of(errors))
+    raise next((each for each in errors if each.retryable), errors[-1]).with_message(_all_of(errors))
 
 
 def _all_of(errors: list[ModelError]) -> str:

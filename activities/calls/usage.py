@@ -12,10 +12,10 @@ from ...schemas.plan import Plan
 from ...schemas.stored import ModelChoice
 from .. import tokens
 from ..models.errors import ModelError
-from ..models.exchange import Metering, ModelReply, ModelRequest
+from ..models.types import ModelReply, ModelRequest, UsageDetails
 
 if TYPE_CHECKING:
-    from ..models.backends import Backends
+    from ..models.client import ModelClient
 
 _BYTES_PER_TOKEN = 4
 
@@ -24,17 +24,17 @@ _BYTES_PER_TOKEN = 4
 class Meter:
     """Sends one request to its candidates, and sums their tokens and cost: as reported, or else as estimated."""
 
-    models: "Backends"
+    models: "ModelClient"
     request: ModelRequest
     used: Usage = Usage()  # noqa: RUF009 - immutable
 
     async def complete(self, provider: str, model: str, on_text: Callable[[str], None] | None) -> ModelReply:
-        metering = Metering()
+        metering = UsageDetails()
         try:
             reply = await self.models.complete(provider, replace(self.request, model=model), on_text, metering)
         except (ModelError, TimeoutError, asyncio.CancelledError) as error:
             # A server that refused the request bills nothing. One that stopped responding may have done the work.
-            refused = isinstance(error, ModelError) and not error.broke_off
+            refused = isinstance(error, ModelError) and not error.interrupted
             if metering.received_bytes or metering.usage.tokens or metering.cost or not refused:
                 self._add(self._estimated(provider, model, metering))
             raise
@@ -45,9 +45,9 @@ class Meter:
     def add_lost(self, provider: str, model: str, times: int) -> None:
         """Count the prompt for each time that the request was in flight when its worker died."""
         for _ in range(times):
-            self._add(self._estimated(provider, model, Metering()))
+            self._add(self._estimated(provider, model, UsageDetails()))
 
-    def _estimated(self, provider: str, model: str, metering: Metering) -> Usage:
+    def _estimated(self, provider: str, model: str, metering: UsageDetails) -> Usage:
         sent = metering.input_tokens or tokens.count_request(self.request.messages, self.request.tools)
         # A count from the start of a stream that then broke is too low.
         written = max(metering.output_tokens, metering.received_bytes // _BYTES_PER_TOKEN)
@@ -57,11 +57,11 @@ class Meter:
         self.used += usage.replace(model_calls=0)
 
 
-def is_priced(models: "Backends", provider: str, model: str) -> bool:
+def is_priced(models: "ModelClient", provider: str, model: str) -> bool:
     return models.cost(provider, model, 1, 1) is not None
 
 
-def require_prices(models: "Backends", plan: Plan, choices: Mapping[str, ModelChoice]) -> None:
+def require_prices(models: "ModelClient", plan: Plan, choices: Mapping[str, ModelChoice]) -> None:
     """Raise `PinError` unless each model and each provider of every task is in some pair that has a price."""
     for task in plan.tasks:
         if (choice := choices.get(task.id)) is None:

@@ -9,7 +9,7 @@ from .. import tokens
 from ..calls.model import ask_model
 from ..context import Done, StepContext
 from ..errors import AttemptError
-from ..models.exchange import ModelRequest
+from ..models.types import ModelRequest
 from .base import Handler
 from .execute_tool_calls import (
     answer_next_call,

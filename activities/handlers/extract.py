@@ -22,7 +22,7 @@ from ..calls.model import ask_model, earlier_answer
 from ..context import Done, StepContext
 from ..errors import AttemptError
 from ..kerf.lending import lent_servers
-from ..models.exchange import ModelRequest
+from ..models.types import ModelRequest
 from .base import Handler
 
 # A provider's own mode constrains the reply, but not every provider shows the model the schema's descriptions.

@@ -15,7 +15,7 @@ from .. import tokens
 from ..calls.model import ModelAnswer, ask_model
 from ..context import Done, StepContext
 from ..errors import AttemptError
-from ..models.exchange import ModelRequest
+from ..models.types import ModelRequest
 from .base import Handler
 
 _INSTRUCTION = "Answer with just one label from this list, and with no other text: "

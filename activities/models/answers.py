@@ -21,7 +21,7 @@ _OPENING = re.compile(rf"\s*({'|'.join(map(re.escape, _TAGS))})")
 _LONE_CLOSING = re.compile(r"""(?<![`"'])(?!(?<=\w )</think> \w)</think>(?![`"'])""")
 
 
-def fault_of(reply: Message, finish_reason: str, *, allow_truncated: bool = False) -> str | None:
+def reply_problem(reply: Message, finish_reason: str, *, allow_truncated: bool = False) -> str | None:
     """Say why the reply must not be acted on, if there is a reason. An unknown ending is one."""
     ending, has_text = finish_reason.lower(), bool(reply.content.strip())
     if ending in _LENGTH:
@@ -61,7 +61,7 @@ def _is_reasoning(before: str) -> bool:
     return "<think>" not in before and before.count("`") % 2 == 0 and not before.lstrip().startswith(('{"', "{\n"))
 
 
-class LiveAnswer:
+class AnswerFilter:
     """Passes on the pieces of a reply as they arrive, from the end of its leading reasoning."""
 
     def __init__(self, on_text: Callable[[str], None]) -> None:

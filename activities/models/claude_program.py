@@ -17,13 +17,13 @@ from ...runtime.secrets import is_secret_name
 from ...schemas import limits
 from ...schemas.values import Message
 from ..tools.mcp.entries import with_editor_variables
-from .anthropic import FINISH_REASONS
 from .errors import ModelError, broken_reply, oversized_reply, presentable, program_error
-from .exchange import Metering, ModelReply, ModelRequest
-from .fields import as_amount, as_count, as_label, as_object, as_objects, as_text, decoded, encoded, valid_unicode
+from .json_fields import as_amount, as_count, as_label, as_object, as_objects, as_text, decoded, encoded, valid_unicode
+from .protocols.anthropic import FINISH_REASONS
+from .protocols.messages import image_type, refuse_audio, system_text
 from .providers import CLAUDE_PROGRAM
 from .reply_schemas import asked_in_words
-from .turns import image_type, refuse_audio, system_text
+from .types import ModelReply, ModelRequest, UsageDetails
 
 DEFAULT_MODEL = "default"
 
@@ -60,7 +60,7 @@ class ClaudeProgram:
         return {}
 
     async def complete(
-        self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
+        self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: UsageDetails
     ) -> ModelReply:
         try:
             reply = _reply(request, metering, *await self._run(request))
@@ -69,7 +69,7 @@ class ClaudeProgram:
             message = f"{presentable(f'{CLAUDE_PROGRAM}/{request.model}', ())}: {presentable(str(error), secrets)}"
             if error.kind == "auth":
                 message = f"{message.rstrip('.')}; run `claude` once to log in"
-            failure = error.reworded(message)
+            failure = error.with_message(message)
         else:
             if on_text and reply.content:
                 on_text(reply.content)
@@ -171,7 +171,7 @@ def _plain(output: bytes) -> str:
     return _ESCAPES.sub("", output.decode("utf-8-sig", "replace")).strip()
 
 
-def _reply(request: ModelRequest, metering: Metering, code: int, output: str, complaint: str) -> ModelReply:
+def _reply(request: ModelRequest, metering: UsageDetails, code: int, output: str, complaint: str) -> ModelReply:
     # One object; a list of events, where the user's settings ask for verbosity; or one event a line.
     whole = decoded(output)
     events = as_objects([whole]) or as_objects(whole) or as_objects([decoded(line) for line in output.split("\n")])
@@ -201,7 +201,7 @@ def _reply(request: ModelRequest, metering: Metering, code: int, output: str, co
     )
 
 
-def _read_usage(result: dict[str, Any], metering: Metering) -> None:
+def _read_usage(result: dict[str, Any], metering: UsageDetails) -> None:
     usage = as_object(result.get("usage"))
     metering.cached_tokens = as_count(usage.get("cache_read_input_tokens"))
     metering.cache_write_tokens = as_count(usage.get("cache_creation_input_tokens"))

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Literal
 
 from .errors import ModelError
-from .exchange import ModelRequest
-from .reply_schemas import asked_in_words, closed
+from .reply_schemas import asked_in_words, strict_schema
+from .types import ModelRequest
 
 Concession = Literal["earlier reasoning", "temperature", "think", "limits in the schema", "schema"]
 
@@ -41,7 +41,7 @@ def next_concession(error: ModelError, sent: ModelRequest, made: Collection[Conc
         "earlier reasoning": stale and any(message.native for message in sent.messages),
         "temperature": unsupported and "temperature" in said and sent.temperature is not None,
         "think": unsupported and _THINK.search(said) and sent.think,
-        "limits in the schema": schema and closed(schema) not in (None, schema),
+        "limits in the schema": schema and strict_schema(schema) not in (None, schema),
         "schema": schema,
     }
     return next((name for name, helps in possible.items() if helps and name not in made), None)
@@ -57,5 +57,5 @@ def conceding(request: ModelRequest, made: Collection[Concession]) -> ModelReque
     if request.schema and "schema" in made:
         return asked_in_words(request)
     if request.schema and "limits in the schema" in made:
-        return replace(request, schema=closed(request.schema))
+        return replace(request, schema=strict_schema(request.schema))
     return request

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from urllib.parse import quote
 
 from ...schemas import limits
-from .fields import as_arguments, as_object, as_text, decoded, present
+from .json_fields import as_arguments, as_object, as_text, decoded, present
 
 Kind = Literal["rate_limit", "server", "timeout", "auth", "billing", "capacity", "no_model", "permanent"]
 
@@ -107,11 +107,11 @@ class ModelError(Exception):
         return self.kind == "permanent" and self.status in (400, 422)
 
     @property
-    def broke_off(self) -> bool:
+    def interrupted(self) -> bool:
         """The server took the request, and then neither refused it nor finished its reply."""
         return self.kind == "server" and self.status is None and not self.unreachable
 
-    def reworded(self, message: str) -> "ModelError":
+    def with_message(self, message: str) -> "ModelError":
         return ModelError(
             message,
             self.kind,

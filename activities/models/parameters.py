@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ...schemas.plan import ToolSpec
 from ...schemas.values import ToolCall
-from .exchange import ModelReply, ModelRequest
-from .fields import as_object
-from .names import wire_parameter
-from .turns import arguments_of
+from .json_fields import as_object
+from .protocols.messages import arguments_of
+from .protocols.names import wire_parameter
+from .types import ModelReply, ModelRequest
 
 
 class ParameterNames:

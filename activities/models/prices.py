@@ -7,14 +7,14 @@ from functools import cache
 from types import ModuleType
 
 from ...runtime.model_settings import Price
-from .exchange import Metering
+from .types import UsageDetails
 
 _LIST_OF_PROVIDER = {"openai": "openai", "anthropic": "anthropic", "gemini": "google", "azure": "azure"}
 # Behind another address these names are a gateway to their maker. Open weights could be served from anywhere.
 _ONLY_FROM_THE_MAKER = re.compile(r"gpt-[0-9]|o[0-9](-|$)|chatgpt-|claude-|(models/)?gemini-")
 
 
-def by_settings(price: Price, metering: Metering) -> float:
+def by_settings(price: Price, metering: UsageDetails) -> float:
     cached, written = _cache_tokens(metering)
     parts = (
         (metering.input_tokens - cached - written, price.input),
@@ -35,7 +35,7 @@ async def load_list() -> None:
         await asyncio.to_thread(_library)
 
 
-def by_list(provider: str, address: str, model: str, metering: Metering) -> float | None:
+def by_list(provider: str, address: str, model: str, metering: UsageDetails) -> float | None:
     if not could_be_listed(provider, address, model):
         return None
     cached, written = _cache_tokens(metering)
@@ -55,7 +55,7 @@ def by_list(provider: str, address: str, model: str, metering: Metering) -> floa
     return None
 
 
-def _cache_tokens(metering: Metering) -> tuple[int, int]:
+def _cache_tokens(metering: UsageDetails) -> tuple[int, int]:
     """Return how many of the input tokens were read from the cache, and how many were written to it."""
     cached = min(metering.cached_tokens, metering.input_tokens)
     return cached, min(metering.cache_write_tokens, metering.input_tokens - cached)

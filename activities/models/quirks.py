@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .dialects import OPENAI_MODELS, Dialect
-from .gemini import STAND_IN_SIGNATURE
+from .capabilities import OPENAI_MODELS, Dialect
+from .protocols.gemini import STAND_IN_SIGNATURE
 
 OPENAI_HOST = "api.openai.com"
 _AZURE = ("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com")

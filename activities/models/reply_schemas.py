@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...schemas.values import Message
-from .exchange import ModelRequest
+from .types import ModelRequest
 
 _KEPT = ("type", "enum", "const", "title", "description")
 _IGNORED = frozenset({"$schema", "$id", "$comment", "additionalProperties"})
@@ -22,7 +22,7 @@ class _OpenError(Exception):
     pass
 
 
-def closed(schema: dict[str, Any], *, all_required: bool = False) -> dict[str, Any] | None:
+def strict_schema(schema: dict[str, Any], *, all_required: bool = False) -> dict[str, Any] | None:
     """The schema in the subset that strict modes share, or None if that would rule out answers that the author wants.
 
     Objects get no properties but those listed, and limits on values move into the descriptions.

@@ -14,19 +14,18 @@ from cachetools import LRUCache
 from ...runtime import genai
 from ...schemas import limits
 from ...schemas.values import Message, NativeTurn
+from .capabilities import Dialect
 from .concessions import LASTING, UNSUPPORTED, Concession, conceding, next_concession
 from .connections import Connections
-from .decoding import Decoder
-from .dialects import Dialect
-from .endpoints import Endpoint
 from .errors import ModelError, broken_reply, no_connection, presentable, response_error
-from .exchange import Metering, ModelReply, ModelRequest
-from .fields import as_object, as_text, decoded
-from .ollama import wider_window
+from .json_fields import as_object, as_text, decoded
 from .parameters import ParameterNames
 from .protocols import OLLAMA, RESPONSES
-from .providers import table_of
+from .protocols.base import Decoder
+from .protocols.ollama import wider_window
+from .providers import Endpoint, table_of
 from .quirks import dialect_after
+from .types import ModelReply, ModelRequest, UsageDetails
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class Server:
         return {genai.REQUEST_STREAM: True, genai.SERVER_ADDRESS: base.host, genai.SERVER_PORT: port}
 
     async def complete(
-        self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
+        self, request: ModelRequest, on_text: Callable[[str], None] | None, metering: UsageDetails
     ) -> ModelReply:
         endpoint, names = self._endpoint, ParameterNames(request.tools)
         request = names.in_request(request)
@@ -98,7 +97,7 @@ class Server:
         await self._connections.aclose()
 
     async def _negotiate(
-        self, endpoint: Endpoint, request: ModelRequest, on_text: Callable[[str], None] | None, metering: Metering
+        self, endpoint: Endpoint, request: ModelRequest, on_text: Callable[[str], None] | None, metering: UsageDetails
     ) -> ModelReply:
         protocol = endpoint.protocol
         author = NativeTurn(provider=self._provider, model=request.model, protocol=protocol.name)
@@ -164,7 +163,7 @@ class Server:
         fix = _FIXES.get(status or 0, "").format(key=endpoint.key_setting, url=endpoint.url_setting)
         if endpoint.protocol is OLLAMA and error.kind == "capacity" and error.status:
             fix = f"set token_limit in the chain, or a larger context_window {table_of(self._provider)}"
-        return error.reworded(f"{message.rstrip('.')}; {fix}" if fix else message)
+        return error.with_message(f"{message.rstrip('.')}; {fix}" if fix else message)
 
 
 def _as_seen_by(author: NativeTurn, message: Message) -> Message:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar, overload
 
 from ...runtime.child import ChildStartError
 from ...runtime.plain_json import plain
-from ..kerf import built_in
 from .awaiting import finished
 from .errors import ToolError, suggest
+from .kerf import builtin_tools
 from .loader import load, loading
 from .sources import Sources
 
@@ -38,8 +38,8 @@ class ToolManager:
 
     def __init__(self, tools: dict[str, RegisteredTool] | None = None, /) -> None:
         self._tools = {} if tools is None else tools
-        self.tools: dict[str, Callable[[Any, Any], Any]] = dict(built_in.TOOLS)
-        self.conditions: dict[str, Callable[[dict[str, Any]], Any]] = dict(built_in.CONDITIONS)
+        self.tools: dict[str, Callable[[Any, Any], Any]] = dict(builtin_tools.TOOLS)
+        self.conditions: dict[str, Callable[[dict[str, Any]], Any]] = dict(builtin_tools.CONDITIONS)
 
     def register_tool(
         self,

@@ -8,9 +8,9 @@ from contextlib import AbstractAsyncContextManager
 from ...runtime.project import SETTINGS_FILE, Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
-from ..kerf.text_tools import TextTools
 from .builtin.provider import BuiltInTools
 from .errors import ToolError, suggest
+from .kerf.text_provider import TextTools
 from .mcp.entries import FILE as MCP_FILE
 from .mcp.servers import McpServers
 from .project_tools import ProjectTools

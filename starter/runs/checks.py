@@ -17,7 +17,7 @@ from ...compiler import macros
 from ...compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
 from ...compiler.documents import parse_json
 from ...runtime.inputs import typed_input
-from ...runtime.model_settings import LACKING
+from ...runtime.model_settings import UNSUPPORTED_PROVIDERS
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import digest_of
@@ -121,9 +121,9 @@ def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budg
         _require_clients(settings, choices)
         if budget.cost is not None:
             from ...activities.calls.usage import require_prices
-            from ...activities.models.backends import Backends
+            from ...activities.models.client import ModelClient
 
-            backends = Backends(settings, os.environ)
+            backends = ModelClient(settings, os.environ)
             require_prices(
                 backends, plan, choose_models(plan, HANDLERS, pin, datetime.now(UTC), settings.model, backends.problem)
             )
@@ -133,7 +133,7 @@ def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budg
 
 def _require_clients(settings: Settings, choices: Mapping[str, ModelChoice]) -> None:
     for task, choice in choices.items():
-        if all(name in LACKING and name not in settings.backends for name in choice.providers):
-            from ...activities.models.providers import unknown
+        if all(name in UNSUPPORTED_PROVIDERS and name not in settings.backends for name in choice.providers):
+            from ...activities.models.providers import unknown_provider_message
 
-            raise PinError(task, unknown(choice.providers[0], settings))
+            raise PinError(task, unknown_provider_message(choice.providers[0], settings))

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...activities.errors import FatalError
-from ...activities.kerf import built_in
-from ...activities.kerf.tool_chains import Runner, ToolChains
-from ...activities.models.backends import Backends
+from ...activities.models.client import ModelClient
 from ...activities.models.errors import response_error
-from ...activities.models.exchange import Metering, ModelReply, ModelRequest
+from ...activities.models.types import ModelReply, ModelRequest, UsageDetails
 from ...activities.tools.errors import ToolError
+from ...activities.tools.kerf import builtin_tools
+from ...activities.tools.kerf.runner import ToolChainProcess, ToolChains
 from ...activities.tools.provider import Session, ToolListing
 from ...activities.tools.toolbox import Toolbox
 from ...compiler.durations import parse_duration
@@ -29,7 +29,7 @@ from .script import CONTEXT, as_text
 OFF_SCRIPT = "the test's script has no answer"
 
 
-class ScriptedModels(Backends):
+class ScriptedModels(ModelClient):
     """Every provider is there, needs no key, and is sent nothing."""
 
     def problem(self, provider: str) -> str | None:
@@ -51,7 +51,7 @@ class ScriptedModels(Backends):
         provider: str,
         request: ModelRequest,
         on_text: Callable[[str], None] | None = None,
-        metering: Metering | None = None,
+        metering: UsageDetails | None = None,
     ) -> ModelReply:
         cue = CONTEXT.get()
         if (entry := cue.refusal) is None:
@@ -71,7 +71,7 @@ class ScriptedModels(Backends):
         await delay(entry)
         if entry.error:
             error = response_error(entry.error.status, {}, b"")
-            raise error.reworded(entry.error.message or f"{provider}/{request.model}: {error}")
+            raise error.with_message(entry.error.message or f"{provider}/{request.model}: {error}")
         calls = tuple(
             ToolCall(
                 function=FunctionCall(
@@ -215,7 +215,7 @@ class ScriptedToolChains(ToolChains):
         return super().is_pure(steps) and not (steps and TOOL_CHAIN in CONTEXT.get().script.case.tools)
 
     @asynccontextmanager
-    async def reserve(self) -> AsyncIterator[Runner]:
+    async def reserve(self) -> AsyncIterator[ToolChainProcess]:
         yield _ScriptedRunner(self)
 
     async def run_built_in(self, value: Any, steps: Sequence[ToolStep], key: str) -> Any:
@@ -223,14 +223,16 @@ class ScriptedToolChains(ToolChains):
             return await runner.run(value, steps, key)
 
 
-class _ScriptedRunner(Runner):
+class _ScriptedRunner(ToolChainProcess):
     def __init__(self, chains: ScriptedToolChains) -> None:
         self._chains = chains
 
     async def run(self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None) -> Any:
         cue = CONTEXT.get()
         named = any(entry.task == cue.task for entry in cue.script.case.tools.get(TOOL_CHAIN, ()))
-        if not named and all(step.tool in built_in.TOOLS and step.condition in built_in.CONDITIONS for step in steps):
+        if not named and all(
+            step.tool in builtin_tools.TOOLS and step.condition in builtin_tools.CONDITIONS for step in steps
+        ):
             return await self._chains.run_built_in(value, steps, key)
         return await _result(await _entry_for({"tool": TOOL_CHAIN, "input": value, "args": {}, "policy": {}}))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from chainwright.activities.models.names import wire_name
+from chainwright.activities.models.protocols.names import wire_name
 
 BUILT_IN = {"local_fs", "local_shell", "native-fs-browse", "native-web", "webtools"}
 VARS = {"think": "off"}

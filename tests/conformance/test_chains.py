@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from chainwright.activities.models.backends import Backends
-from chainwright.activities.models.names import called_name, wire_name
-from chainwright.activities.models.turns import in_usual_order
+from chainwright.activities.models.client import ModelClient
+from chainwright.activities.models.protocols.messages import normalize_order
+from chainwright.activities.models.protocols.names import wire_call_name, wire_name
 from chainwright.activities.tools.project_tools import ProjectTools
 from chainwright.compiler.documents import document_of
 from chainwright.compiler.matching import differences
@@ -124,7 +124,7 @@ async def stage(temporal, tmp_path_factory):
     relay.tools.mkdir()
     shutil.copy(Path(__file__).with_name("scripted_provider.py"), relay.tools / "relay.py")
     with ModelServer() as OverHttp.server:
-        OverHttp.real = Backends(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
+        OverHttp.real = ModelClient(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
         ThroughAProcess.folder, ThroughAProcess.real = relay.root, ProjectTools(relay)
         stand_ins = {"target": TemporalTarget(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
         try:
@@ -142,8 +142,8 @@ class OverHttp(ScriptedModels):
         return await super().complete(provider, request, *watchers)
 
     async def deliver(self, entry, provider, request):
-        seen = request_view(provider, replace(request, messages=in_usual_order(request.messages)))
-        names = {called_name(call.function.name): call.function.name for m in request.messages for call in m.calls}
+        seen = request_view(provider, replace(request, messages=normalize_order(request.messages)))
+        names = {wire_call_name(call.function.name): call.function.name for m in request.messages for call in m.calls}
         names |= {wire_name(name): name for name in seen["tools"]}
 
         def respond(arrived):

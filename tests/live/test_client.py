@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.plan import ToolSpec
 from chainwright.schemas.values import FunctionCall, Message, ToolCall
@@ -41,7 +41,7 @@ async def ask(real_model, provider):
         "ollama": {"protocol": "ollama", "context_window": WINDOW},
     }
     variables = ("OLLAMA_HOST", "OPENAI_BASE_URL", "VLLM_BASE_URL", "ANTHROPIC_BASE_URL")
-    backends = Backends(Settings(backends=tables), dict.fromkeys(variables, url))
+    backends = ModelClient(Settings(backends=tables), dict.fromkeys(variables, url))
 
     async def ask(*messages, max_tokens=60, on_text=None, **fields):
         request = ModelRequest(real_model.model, messages, temperature=0, max_tokens=max_tokens, **fields)

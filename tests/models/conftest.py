@@ -1,8 +1,8 @@
 import pytest
 
-from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.values import Message
 from support.model_server import ModelServer
@@ -21,7 +21,7 @@ async def connect():
     made = []
 
     def connect(environ, **backends):
-        made.append(Backends(Settings(backends=backends), environ))
+        made.append(ModelClient(Settings(backends=backends), environ))
         return made[-1]
 
     yield connect

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from models.streams import delta, stream
 from models.test_runs import configure
 
-from chainwright.activities.models.answers import LiveAnswer, fault_of, without_reasoning
+from chainwright.activities.models.answers import AnswerFilter, reply_problem, without_reasoning
 from chainwright.schemas.values import Message
 from support.builders import agent, calls, chain, chat, probe, reply_of, task, when
 from support.native_server import PROTOCOLS, events, framed
@@ -59,8 +59,8 @@ async def test_each_early_ending_is_named_and_keeps_its_text(speak, protocol, en
     reply = await speak(protocol, entry)
 
     assert reply.content == HALF
-    assert cause in fault_of(reply.message, reply.finish_reason)
-    assert (fault_of(reply.message, reply.finish_reason, allow_truncated=True) is None) == (cause == "cut off")
+    assert cause in reply_problem(reply.message, reply.finish_reason)
+    assert (reply_problem(reply.message, reply.finish_reason, allow_truncated=True) is None) == (cause == "cut off")
 
 
 async def test_a_reply_that_used_all_its_tokens_is_cut_off_although_the_server_says_tool_calls(ask):
@@ -70,8 +70,8 @@ async def test_a_reply_that_used_all_its_tokens_is_cut_off_although_the_server_s
 
 @pytest.mark.parametrize("reason", ["", "stop", "STOP", "eos", "end_turn", "tool_calls"])
 def test_a_normal_ending_is_an_answer_unless_it_is_empty(reason):
-    assert fault_of(said("Yes"), reason) is None
-    assert fault_of(said(" \n"), reason) == "is empty"
+    assert reply_problem(said("Yes"), reason) is None
+    assert reply_problem(said(" \n"), reason) == "is empty"
 
 
 async def test_half_a_sentence_fails_each_handler_and_is_on_record(project):
@@ -142,7 +142,7 @@ def test_a_closing_tag_that_the_prompt_holds_is_a_quotation():
 def test_live_text_begins_after_the_reasoning_however_it_is_split(reasoning, data):
     text, shown = f"{reasoning}<b>42</b> <think>", []
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
-    live = LiveAnswer(shown.append)
+    live = AnswerFilter(shown.append)
     for start, end in pairwise(cuts):
         live.take(text[start:end])
     assert "".join(shown) == "<b>42</b> <think>"

@@ -8,9 +8,9 @@ import traceback
 
 import pytest
 
-from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.budget import Usage
 from chainwright.schemas.plan import ToolSpec
@@ -30,7 +30,7 @@ def claude(tmp_path):
 @pytest.fixture
 def ask(claude, tmp_path):
     environ = {"PATH": str(claude.folder), "ANTHROPIC_API_KEY": KEY, "CLAUDECODE": "1"}
-    backends = Backends(Settings(), environ, root=tmp_path)
+    backends = ModelClient(Settings(), environ, root=tmp_path)
 
     async def ask(entry="ok", prompt="Hi", on_text=None, **fields):
         claude.script(entry)

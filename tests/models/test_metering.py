@@ -8,9 +8,9 @@ import pytest
 from models.streams import DONE, delta, event
 
 from chainwright.activities.calls.usage import Meter
-from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import Metering, ModelRequest
+from chainwright.activities.models.types import ModelRequest, UsageDetails
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.budget import Budget, Usage
 from chainwright.schemas.values import Message
@@ -93,7 +93,7 @@ async def test_a_reply_with_no_usage_is_estimated(native, meter):
 async def test_a_failure_of_the_claude_program_counts_the_cost_that_it_states(tmp_path):
     claude = ClaudeStandIn(tmp_path / "bin")
     claude.script({"error": "Out of turns", "fields": {"total_cost_usd": 0.25}})
-    used = await used_by(Meter(Backends(Settings(), {"PATH": str(claude.folder)}), REQUEST), "claude-cli")
+    used = await used_by(Meter(ModelClient(Settings(), {"PATH": str(claude.folder)}), REQUEST), "claude-cli")
     assert used.cost == 0.25
 
 
@@ -114,8 +114,8 @@ async def test_openrouter_s_cost_includes_what_the_user_s_own_key_is_billed(serv
 
 def test_tokens_that_are_written_to_the_cache_have_their_own_rate():
     price = {"input": 3, "output": 15, "cached_input": 0.3, "cache_write": 3.75}
-    metering = Metering(input_tokens=7_000_000, cached_tokens=2_000_000, cache_write_tokens=4_000_000)
-    assert Backends(Settings(prices={"p/m": price}), {}).priced("p", "m", metering).cost == 3 + 0.6 + 15
+    metering = UsageDetails(input_tokens=7_000_000, cached_tokens=2_000_000, cache_write_tokens=4_000_000)
+    assert ModelClient(Settings(prices={"p/m": price}), {}).priced("p", "m", metering).cost == 3 + 0.6 + 15
 
 
 async def test_a_broken_stream_uses_up_the_budget(project):

@@ -3,7 +3,7 @@
 import pytest
 
 from chainwright.runtime.project import Project
-from chainwright.starter.model_check import try_model
+from chainwright.starter.model_check import check_model
 from support.builders import calls
 
 USAGE = {"usage": {"prompt_tokens": 200, "completion_tokens": 50}}
@@ -22,7 +22,7 @@ def checked(server, tmp_path):
 
     async def checked(*entries):
         server.script(*(entry | USAGE for entry in entries))
-        return {check.subject: (check.verdict, check.detail) for check in await try_model(Project(tmp_path))}
+        return {check.subject: (check.verdict, check.detail) for check in await check_model(Project(tmp_path))}
 
     return checked
 
@@ -56,5 +56,5 @@ async def test_what_does_not_work_is_a_problem_that_names_its_cause(checked, ser
 
 
 async def test_no_model_is_a_problem(tmp_path):
-    (check,) = await try_model(Project(tmp_path))
+    (check,) = await check_model(Project(tmp_path))
     assert (check.verdict, "CHAINWRIGHT_MODEL" in check.detail) == ("problem", True)

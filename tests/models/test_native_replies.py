@@ -9,7 +9,7 @@ from models.streams import calls_of, response
 
 from chainwright.activities.models import protocols
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.types import ModelRequest
 from chainwright.schemas import limits
 from chainwright.schemas.plan import ToolSpec
 from support.native_server import PROTOCOLS, events, framed, pieces

@@ -6,9 +6,9 @@ import traceback
 import pytest
 from models.streams import response
 
-from chainwright.activities.models.endpoints import find_endpoint
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.providers import find_endpoint
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.plan import ToolSpec
 from chainwright.schemas.values import Attachment, FunctionCall, Message, ToolCall

@@ -10,8 +10,8 @@ import pytest
 from genai_prices import Usage, calc_price
 from models.streams import delta, event, stream
 
-from chainwright.activities.models.backends import Backends
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.client import ModelClient
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.values import Message
 from support.project import until
@@ -42,7 +42,7 @@ def request(model="m"):
 )
 def test_a_hosted_model_has_its_list_price_and_a_local_one_has_none(provider, model, environ, seller):
     listed = seller and calc_price(Usage(input_tokens=1000, output_tokens=100), model, provider_id=seller).total_price
-    cost = Backends(Settings(backends=TABLES), KEYS | environ).cost(provider, model, 1000, 100)
+    cost = ModelClient(Settings(backends=TABLES), KEYS | environ).cost(provider, model, 1000, 100)
     assert cost == (seller and pytest.approx(float(listed)))
     assert cost != 0
 
@@ -57,7 +57,7 @@ def test_a_hosted_model_has_its_list_price_and_a_local_one_has_none(provider, mo
 )
 async def test_the_settings_price_wins_and_may_have_a_rate_for_cached_tokens(native, price, millionths):
     native.script({})
-    backends = Backends(Settings(backends=native.backends(), prices={"gemini/gemini-2.5-flash": price}), {})
+    backends = ModelClient(Settings(backends=native.backends(), prices={"gemini/gemini-2.5-flash": price}), {})
     usage = (await backends.complete("gemini", request("gemini-2.5-flash"))).usage
     await backends.aclose()
     assert (usage.cost, usage.unpriced_calls) == (pytest.approx(millionths / 1e6), 0)
@@ -78,7 +78,7 @@ async def test_a_reply_with_no_counts_or_with_a_strangers_word_for_its_cost_is_u
 @pytest.mark.long
 def test_a_local_model_does_not_load_the_price_list():
     program = (
-        "import sys; from chainwright.activities.models.backends import Backends, Settings;"
+        "import sys; from chainwright.activities.models.client import Backends, Settings;"
         "Backends(Settings(), {}).cost('ollama', 'qwen3', 1, 1); sys.exit('genai_prices' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0

@@ -4,13 +4,13 @@ import tomllib
 
 import pytest
 
-from chainwright.activities.models.backends import Backends
-from chainwright.activities.models.endpoints import find_endpoint
+from chainwright.activities.models.client import ModelClient
+from chainwright.activities.models.providers import find_endpoint
 from chainwright.runtime.settings import Settings
 
 
 def problem(provider, environ, **backends):
-    return Backends(Settings(backends=backends), environ).problem(provider)
+    return ModelClient(Settings(backends=backends), environ).problem(provider)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_a_bad_url_is_named_by_its_variable_and_not_quoted(url):
 
 def test_variables_are_those_that_are_set_and_that_the_provider_reads():
     environ = {"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": "", "OLLAMA_HOST": "box", "VLLM_API_KEY": "k", "MINE": "k"}
-    backends = Backends(Settings(backends={"vllm": {"base_url": "http://box", "api_key_env": "MINE"}}), environ)
+    backends = ModelClient(Settings(backends={"vllm": {"base_url": "http://box", "api_key_env": "MINE"}}), environ)
     found = [backends.variables(provider) for provider in ("openai", "ollama", "vllm", "unknown")]
     assert found == [("OPENAI_API_KEY",), ("OLLAMA_HOST",), ("MINE",), ()]
 

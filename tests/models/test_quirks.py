@@ -6,7 +6,7 @@ import re
 import pytest
 from models.streams import delta, fragment, response, stream
 
-from chainwright.activities.models.names import wire_parameter
+from chainwright.activities.models.protocols.names import wire_parameter
 from chainwright.schemas.plan import ToolSpec
 from chainwright.schemas.values import Message
 from support.native_server import PROTOCOLS, NativeServer

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.streams import DONE, calls_of, delta, event, fragment, response, stream
 
-from chainwright.activities.models.chat_reply import ReplyDecoder
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.protocols.openai_chat import ChatDecoder
+from chainwright.activities.models.types import ModelRequest
 from chainwright.schemas import limits
 
 CAPTURED = sorted(Path(__file__).parent.glob("wire/*/*stream.response.http"))
@@ -46,7 +46,7 @@ TWO_CALLS = {
 
 
 def decode(*pieces):
-    decoder = ReplyDecoder(ModelRequest("m", []))
+    decoder = ChatDecoder(ModelRequest("m", []))
     try:
         for piece in pieces:
             decoder.feed(piece)

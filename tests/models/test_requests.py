@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.streams import fragment, stream
 
-from chainwright.activities.models.chat_request import encode_request
-from chainwright.activities.models.endpoints import find_endpoint
-from chainwright.activities.models.exchange import ModelRequest
-from chainwright.activities.models.names import wire_name
+from chainwright.activities.models.protocols.names import wire_name
+from chainwright.activities.models.protocols.openai_chat import encode_request
+from chainwright.activities.models.providers import find_endpoint
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.plan import ToolSpec
 from chainwright.schemas.values import Attachment, FunctionCall, Message, ToolCall

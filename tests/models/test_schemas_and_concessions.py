@@ -5,7 +5,7 @@ import pytest
 from models.streams import response
 
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.reply_schemas import closed
+from chainwright.activities.models.reply_schemas import strict_schema
 
 
 def record(required=None, **properties):
@@ -45,13 +45,13 @@ def refusal(message, **fields):
     ],
 )
 def test_a_closed_schema_takes_a_right_answer_and_no_other_property(schema, right):
-    check = jsonschema.Draft202012Validator(closed(schema))
+    check = jsonschema.Draft202012Validator(strict_schema(schema))
     assert (check.is_valid(right), check.is_valid({**right, "other": 1}), check.is_valid({})) == (True, False, False)
-    assert closed(closed(schema)) == closed(schema)
+    assert strict_schema(strict_schema(schema)) == strict_schema(schema)
 
 
 def test_a_limit_that_is_taken_out_is_still_told_to_the_model():
-    assert closed(LIMITED)["properties"]["code"] == {"type": "string", "description": 'Short {"minLength": 2}'}
+    assert strict_schema(LIMITED)["properties"]["code"] == {"type": "string", "description": 'Short {"minLength": 2}'}
 
 
 @pytest.mark.parametrize("schema", [PLAIN, LIMITED, OPTIONAL, *OPEN])
@@ -71,7 +71,10 @@ async def test_a_refused_schema_is_sent_without_its_limits_and_then_in_words(spe
     no = refusal("Unable to generate parser: JSON schema conversion failed")
     assert (await speak("chat", no, no, {"content": "{}"}, schema=LIMITED)).content == "{}"
     first, second, third = (request.body for request in native.requests)
-    assert [body["response_format"]["json_schema"]["schema"] for body in (first, second)] == [LIMITED, closed(LIMITED)]
+    assert [body["response_format"]["json_schema"]["schema"] for body in (first, second)] == [
+        LIMITED,
+        strict_schema(LIMITED),
+    ]
     assert "response_format" not in third
     assert third["messages"][0]["content"].endswith(json.dumps(LIMITED))
 

@@ -5,8 +5,8 @@ from typing import get_args
 
 import pytest
 
-from chainwright.activities.models.endpoints import find_endpoint
-from chainwright.activities.models.exchange import ModelRequest
+from chainwright.activities.models.providers import find_endpoint
+from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.plan import Think, ToolSpec
 from chainwright.schemas.values import Attachment, Message

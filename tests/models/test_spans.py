@@ -5,7 +5,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from chainwright.activities.models.backends import Backends
+from chainwright.activities.models.client import ModelClient
 from chainwright.runtime.settings import Settings
 
 
@@ -18,7 +18,7 @@ def spans():
 async def traced(server, spans):
     tracing = TracerProvider(shutdown_on_exit=False)
     tracing.add_span_processor(SimpleSpanProcessor(spans))
-    backends = Backends(Settings(), {"OPENAI_BASE_URL": server.base_url}, tracer_provider=tracing)
+    backends = ModelClient(Settings(), {"OPENAI_BASE_URL": server.base_url}, tracer_provider=tracing)
     yield backends
     await backends.aclose()
 

@@ -29,7 +29,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from goduration import Duration
 
-from chainwright.activities.models.names import wire_name
+from chainwright.activities.models.protocols.names import wire_name
 
 _PATH = re.compile(r"(?:/providers/([^/]+))?/v1/chat/completions")
 _POLL_SECONDS = 0.02

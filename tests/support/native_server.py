@@ -9,7 +9,7 @@ import json
 import re
 from urllib.parse import urlsplit
 
-from chainwright.activities.models.names import wire_name
+from chainwright.activities.models.protocols.names import wire_name
 
 from .model_server import ModelServer
 

@@ -11,7 +11,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from ....runtime.variables import is_valid_header
 from ....schemas import limits
-from ...network import client_options, web_address
+from ...network import client_options, parse_http_url
 from ..errors import ToolError
 from ..outcomes import NO_ANSWER_STATUSES
 from .entries import FILE, Entry
@@ -42,7 +42,7 @@ class Address:
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
         url, headers = self._entry.url, dict(self._entry.headers)
-        if (address := web_address(url)) is None:
+        if (address := parse_http_url(url)) is None:
             raise ToolError(f'its "url" in {FILE} is not an address such as https://example.com/mcp')
         if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
             raise ToolError(f'its header "{odd[0]}" in {FILE} has a line break or a character that HTTP does not allow')

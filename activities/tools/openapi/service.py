@@ -17,7 +17,7 @@ from ....runtime.service_settings import ServiceSettings
 from ....runtime.variables import UnsetVariableError, expand_variables, is_valid_header
 from ....schemas import limits
 from ....schemas.values import Value
-from ...network import web_address
+from ...network import parse_http_url
 from ..arguments import converted, merged
 from ..errors import MissingVariableError, ToolError, suggest
 from .description import Description
@@ -105,7 +105,7 @@ class Service:
 
     async def _refresh(self) -> Edition:
         access = self._access()
-        url = web_address(access.spec)
+        url = parse_http_url(access.spec)
         if self._edition and url and time.monotonic() < self._read_at + _FRESH_SECONDS:
             return self._edition
         shown = origin_of(url) + url.path if url else access.spec
@@ -130,11 +130,11 @@ class Service:
             raise MissingVariableError(f"set {unset} for the worker: {self._where} names it") from None
         for address in (spec, base):
             declare_password(address)
-        if base and not web_address(base):
+        if base and not parse_http_url(base):
             raise ToolError(f'"base_url" of {self._where} is not an address such as https://example.com/v1')
         if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
             raise ToolError(f'the variable in the header "{odd[0]}" of {self._where} is not ASCII on one line')
-        return _Access(spec, web_address(base), headers, query)
+        return _Access(spec, parse_http_url(base), headers, query)
 
     def _read(self, spec: str) -> bytes:
         try:
@@ -167,7 +167,7 @@ class Service:
         try:
             server: Any = (description.data.get("servers") or [{"url": "/"}])[0]
             written = PLACEHOLDER.sub(lambda found: str(server["variables"][found[1]]["default"]), server["url"])
-            base = web_address(str(source.join(written)) if source else written)
+            base = parse_http_url(str(source.join(written)) if source else written)
         except (LookupError, TypeError, httpx.InvalidURL):
             base = None
         if base is None:

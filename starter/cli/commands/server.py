@@ -90,9 +90,9 @@ def doctor(
 
     checks = asyncio.run(examine(project := Project.find()))
     if model:
-        from ...model_check import try_model
+        from ...model_check import check_model
 
-        checks += asyncio.run(try_model(project))
+        checks += asyncio.run(check_model(project))
     if as_json:
         terminal.show_json([asdict(check) for check in checks])
     else:

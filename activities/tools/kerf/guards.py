@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ...compiler.policy_decisions import decide, may_refuse
-from ...runtime.plain_json import plain
-from ...schemas.formats.policy import Policy
-from ..tools.errors import DeniedError
+from ....compiler.policy_decisions import decide, may_refuse
+from ....runtime.plain_json import plain
+from ....schemas.formats.policy import Policy
+from ..errors import DeniedError
 
 Tool = Callable[[Any, Any], Any]
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...schemas.values import Message
-from .decoding import Decoder, Part
-from .dialects import Dialect
-from .errors import ModelError, broken_reply
-from .exchange import ModelRequest
-from .fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
-from .names import called_name, wire_name
-from .turns import alternating, arguments_of, audio_format, blocks_of, image_type, parameters_of, system_text
+from ....schemas.values import Message
+from ..capabilities import Dialect
+from ..errors import ModelError, broken_reply
+from ..json_fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
+from ..types import ModelRequest
+from .base import Decoder, Part
+from .messages import alternating, arguments_of, audio_format, blocks_of, image_type, parameters_of, system_text
+from .names import wire_call_name, wire_name
 
 STAND_IN_SIGNATURE = "skip_thought_signature_validator"
 
@@ -87,7 +87,7 @@ def _reply_parts(message: Message, calls: dict[str, dict[str, Any]]) -> list[dic
     parts = []
     for block in blocks_of(message):
         if call := block.call:
-            calls[call.id] = present(id=block.fields.pop("id", None), name=called_name(call.function.name))
+            calls[call.id] = present(id=block.fields.pop("id", None), name=wire_call_name(call.function.name))
             if call is message.calls[0]:
                 block.fields.setdefault(_SIGNATURE, STAND_IN_SIGNATURE)
             parts.append({"functionCall": {**calls[call.id], "args": arguments_of(call)}, **block.fields})

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
-from ...compiler.kerf_params import PARAMS
-from ...runtime.children import Child, ChildDiedError, ChildPool
-from ...runtime.plain_json import plain
-from ...schemas.plan import ToolSpec
-from ...schemas.values import Value
-from ..tools.arguments import converted
-from ..tools.errors import ToolError, suggest
-from ..tools.provider import ToolListing
-from .built_in import TOOLS
+from ....compiler.kerf_params import PARAMS
+from ....runtime.children import Child, ChildDiedError, ChildPool
+from ....runtime.plain_json import plain
+from ....schemas.plan import ToolSpec
+from ....schemas.values import Value
+from ..arguments import converted
+from ..errors import ToolError, suggest
+from ..provider import ToolListing
+from .builtin_tools import TOOLS
 
 PROVIDER = "text"
 

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-from ...schemas.values import Message
-from .chat_request import function_tool, named_schema
-from .decoding import Decoder, Part
-from .dialects import Dialect
-from .errors import stream_error
-from .exchange import ModelRequest
-from .fields import (
+from ....schemas.values import Message
+from ..capabilities import Dialect
+from ..errors import stream_error
+from ..json_fields import (
     as_arguments,
     as_count,
     as_label,
@@ -19,8 +16,11 @@ from .fields import (
     present,
     valid_unicode,
 )
-from .names import called_name, wire_call_id
-from .turns import Block, blocks_of, image_url, in_usual_order, refuse_audio, valid_arguments
+from ..types import ModelRequest
+from .base import Decoder, Part
+from .messages import Block, blocks_of, image_url, normalize_order, refuse_audio, valid_arguments
+from .names import wire_call_id, wire_call_name
+from .openai_chat import function_tool, named_schema
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _DELTAS = ("response.output_text.delta", "response.refusal.delta")
@@ -30,7 +30,7 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
     refuse_audio(request.messages)
     body = present(
         model=request.model,
-        input=[item for message in in_usual_order(request.messages) for item in _items(message, dialect)],
+        input=[item for message in normalize_order(request.messages) for item in _items(message, dialect)],
         # Strict is the default here, and would make every optional argument required.
         tools=[{"type": "function", **function_tool(tool)["function"], "strict": False} for tool in request.tools]
         or None,
@@ -65,7 +65,7 @@ def _output_item(block: Block, dialect: Dialect) -> dict[str, Any]:
     if block.call:
         function = block.call.function
         arguments = valid_arguments(block.call) if dialect.parses_arguments else function.arguments
-        call = {"call_id": wire_call_id(block.call.id), "name": called_name(function.name), "arguments": arguments}
+        call = {"call_id": wire_call_id(block.call.id), "name": wire_call_name(function.name), "arguments": arguments}
         return {**block.fields, "type": "function_call", **call}
     if block.kind == "reasoning":
         return block.fields

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from ...schemas import limits
-from ...schemas.values import FunctionCall, NativeBlock, ToolCall
-from .errors import broken_reply, oversized_reply, stream_error
-from .exchange import Metering, ModelReply, ModelRequest
-from .fields import as_label, as_objects, decoded, is_json_object, valid_unicode
+from ....schemas import limits
+from ....schemas.values import FunctionCall, NativeBlock, ToolCall
+from ..errors import broken_reply, oversized_reply, stream_error
+from ..json_fields import as_label, as_objects, decoded, is_json_object, valid_unicode
+from ..types import ModelReply, ModelRequest, UsageDetails
 from .names import mint_call_id, wire_name
-from .sse import Event, EventSplitter, LineSplitter
+from .streams import Event, EventSplitter, LineSplitter
 
 _BLANK = codecs.BOM_UTF8 + b" \t\r\n"
 _PART_BYTES = 200
@@ -46,13 +46,13 @@ class Decoder:
     END_MARKER: ClassVar[str | None] = None
 
     def __init__(
-        self, request: ModelRequest, on_text: Callable[[str], None] | None = None, metering: Metering | None = None
+        self, request: ModelRequest, on_text: Callable[[str], None] | None = None, metering: UsageDetails | None = None
     ) -> None:
         self.done = False
         """The last event has come; whatever follows is ignored."""
         self.complete = False
         """The reply is whole, though more may be said about it."""
-        self.metering = metering or Metering()
+        self.metering = metering or UsageDetails()
         self.blocks: tuple[NativeBlock, ...] = ()
         """After `finish`: the reply's layout, if any of it must go back to the model."""
         self._request = request

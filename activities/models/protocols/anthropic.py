@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...schemas.values import Message
-from .decoding import Decoder, Part
-from .dialects import Dialect, Traits
-from .exchange import ModelRequest
-from .fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
-from .names import called_name, wire_call_id, wire_name
-from .reply_schemas import asked_in_words, closed
-from .turns import alternating, arguments_of, blocks_of, image_type, parameters_of, refuse_audio, system_text
+from ....schemas.values import Message
+from ..capabilities import Dialect, Traits
+from ..json_fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
+from ..reply_schemas import asked_in_words, strict_schema
+from ..types import ModelRequest
+from .base import Decoder, Part
+from .messages import alternating, arguments_of, blocks_of, image_type, parameters_of, refuse_audio, system_text
+from .names import wire_call_id, wire_call_name, wire_name
 
 _VERSION = "2026-10-21"
 _LAST_VERSION_WITH_TEMPERATURE = "2023-06-01"
@@ -37,7 +37,7 @@ def fit(request: ModelRequest, dialect: Dialect) -> ModelRequest:
         no_room = (request.max_tokens or traits.max_tokens) <= _LEAST_BUDGET
         if no_room or _began_without_thinking(request.messages):
             request = replace(request, think=None)
-    if request.schema and closed(request.schema) is None:
+    if request.schema and strict_schema(request.schema) is None:
         request = asked_in_words(request)
     return dialect.fit(request)
 
@@ -58,7 +58,7 @@ def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
     max_tokens = request.max_tokens or traits.max_tokens
     output = present(
         effort=None if traits.by_budget or request.think == "off" else request.think,
-        format={"type": "json_schema", "schema": closed(request.schema)} if request.schema else None,
+        format={"type": "json_schema", "schema": strict_schema(request.schema)} if request.schema else None,
     )
     tools = [
         {"name": wire_name(tool.qualified), "description": tool.description, "input_schema": parameters_of(tool)}
@@ -112,7 +112,7 @@ def _reply_content(message: Message) -> list[dict[str, Any]]:
     content = []
     for block in blocks_of(message):
         if call := block.call:
-            name = called_name(call.function.name)
+            name = wire_call_name(call.function.name)
             content.append({"type": "tool_use", "id": wire_call_id(call.id), "name": name, "input": arguments_of(call)})
         elif block.kind == "reasoning":
             content.append(block.fields)

@@ -25,7 +25,7 @@ def wire_parameter(name: str) -> str:
     return name if _PARAMETER.fullmatch(name) else _with_digest(name, name)
 
 
-def called_name(name: str) -> str:
+def wire_call_name(name: str) -> str:
     """The name of an earlier call. One that matched no tool goes back as the model wrote it, if that is valid."""
     return name if _NAME.fullmatch(name) else wire_name(name)
 

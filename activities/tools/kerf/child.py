@@ -7,17 +7,17 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...runtime.plain_json import NotJsonError, plain
-from ...runtime.secrets import given_to_call
-from ..tools.call import CurrentCall, serving
-from ..tools.errors import DeniedError, NoAnswerError, ToolError, describe
-from ..tools.loader import log_failure
-from ..tools.manager import ToolManager, registering_place, wrong_signature
-from ..tools.outcomes import failure_of
-from . import built_in
+from ....runtime.plain_json import NotJsonError, plain
+from ....runtime.secrets import given_to_call
+from ..call import CurrentCall, serving
+from ..errors import DeniedError, NoAnswerError, ToolError, describe
+from ..loader import log_failure
+from ..manager import ToolManager, registering_place, wrong_signature
+from ..outcomes import failure_of
+from . import builtin_tools
 
 if TYPE_CHECKING:
-    from ...schemas.formats.policy import Policy
+    from ....schemas.formats.policy import Policy
 
 Step = Mapping[str, Any]
 
@@ -92,7 +92,7 @@ class _ProjectManager(ToolManager):
 
     def register_tool(self, name: str, fn: Any = None, *, func: Any = None, **options: Any) -> None:
         """`func` is kerf's name for the function."""
-        if name in built_in.TOOLS and name not in self._tools:
+        if name in builtin_tools.TOOLS and name not in self._tools:
             self._note_replaced("built-in tool", name)
         super().register_tool(name, fn if func is None else func, **options)
 
@@ -100,10 +100,10 @@ class _ProjectManager(ToolManager):
         super().register_condition(name, fn if func is None else func)
 
     def survey(self) -> Survey:
-        pairs = ((built_in.TOOLS, self.tools), (built_in.CONDITIONS, self.conditions))
+        pairs = ((builtin_tools.TOOLS, self.tools), (builtin_tools.CONDITIONS, self.conditions))
         replaced = frozenset(name for ours, now in pairs for name in ours if now.get(name) is not ours[name])
         warnings = tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements))
-        own = {name for name, tool in self.tools.items() if tool is not built_in.TOOLS.get(name)}
+        own = {name for name, tool in self.tools.items() if tool is not builtin_tools.TOOLS.get(name)}
         idempotent = {name for name, tool in self._tools.items() if tool.idempotent}
         return Survey(replaced, warnings, frozenset(own - idempotent))
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ...schemas.plan import ToolSpec
-from ...schemas.values import Attachment, Message, ToolCall
-from ..tools.arguments import decoded_arguments
-from .errors import ModelError
-from .fields import as_object, decoded, is_json_object
+from ....schemas.plan import ToolSpec
+from ....schemas.values import Attachment, Message, ToolCall
+from ...tools.arguments import decoded_arguments
+from ..errors import ModelError
+from ..json_fields import as_object, decoded, is_json_object
 
 # How the base64 of each format begins.
 _IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
@@ -56,7 +56,7 @@ def system_text(messages: Iterable[Message]) -> str:
     return "\n\n".join(message.content for message in messages if message.role == "system" and message.content.strip())
 
 
-def in_usual_order(messages: Sequence[Message]) -> list[Message]:
+def normalize_order(messages: Sequence[Message]) -> list[Message]:
     """Return one system message and then the turns, of which the last is not the model's.
 
     Chat templates such as Qwen's refuse a second system message. A last turn of the model is refused by Claude, and

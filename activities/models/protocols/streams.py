@@ -4,8 +4,8 @@ import codecs
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...schemas import limits
-from .errors import oversized_reply
+from ....schemas import limits
+from ..errors import oversized_reply
 
 
 class Event(NamedTuple):

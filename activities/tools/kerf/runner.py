@@ -6,18 +6,19 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.children import Child, ChildDiedError, ChildPool
-from ...runtime.project import Project
-from ...schemas.formats.policy import Policy
-from ...schemas.plan import ToolStep
-from ..tools.errors import NoAnswerError
-from ..tools.manager import ToolManager
-from ..tools.shelf import FAILURE_SECONDS, Edition, Shelf
-from ..tools.sources import Sources, Version
-from . import built_in, host
-from .host import Survey
+from ....runtime.children import Child, ChildDiedError, ChildPool
+from ....runtime.project import Project
+from ....schemas.formats.policy import Policy
+from ....schemas.plan import ToolStep
+from ..errors import NoAnswerError
+from ..manager import ToolManager
+from ..shelf import FAILURE_SECONDS, Edition, Shelf
+from ..sources import Sources, Version
+from . import builtin_tools
+from . import child as host
+from .child import Survey
 
-_CHEAP = (built_in.TOOLS.keys() | built_in.CONDITIONS.keys()) - {"regex_replace"}
+_CHEAP = (builtin_tools.TOOLS.keys() | builtin_tools.CONDITIONS.keys()) - {"regex_replace"}
 _SHORT_CHARS = 16_000
 """On a longer text even a built-in tool could keep the worker from its heartbeats."""
 
@@ -28,7 +29,7 @@ class _Tools(Edition):
     surveyed_at: float = 0
 
 
-class Runner:
+class ToolChainProcess:
     """A process that is ready to work at once."""
 
     def __init__(self, child: Child) -> None:
@@ -88,10 +89,10 @@ class ToolChains:
             return await runner.run(value, steps, "")
 
     @contextlib.asynccontextmanager
-    async def reserve(self) -> AsyncIterator[Runner]:
+    async def reserve(self) -> AsyncIterator[ToolChainProcess]:
         with self._current() as tools:
             async with tools.child() as child:
-                yield Runner(child)
+                yield ToolChainProcess(child)
 
     async def aclose(self) -> None:
         await self._shelf.aclose()

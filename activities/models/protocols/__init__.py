@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from . import anthropic, chat_reply, chat_request, gemini, ollama, responses
-from .decoding import Decoder
-from .dialects import ANTHROPIC_MODELS, GEMINI_MODELS, OLLAMA_MODELS, OPENAI_MODELS, Dialect
-from .exchange import ModelRequest
+from ..capabilities import ANTHROPIC_MODELS, GEMINI_MODELS, OLLAMA_MODELS, OPENAI_MODELS, Dialect
+from ..types import ModelRequest
+from . import anthropic, gemini, ollama, openai_chat, openai_responses
+from .base import Decoder
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Protocol:
         return self.path.format(model=quote(model.removeprefix("models/"), safe="", errors="replace"))
 
 
-CHAT = Protocol("chat", "/chat/completions", chat_request.encode_request, chat_reply.ReplyDecoder, Dialect())
+CHAT = Protocol("chat", "/chat/completions", openai_chat.encode_request, openai_chat.ChatDecoder, Dialect())
 RESPONSES = Protocol(
     "responses",
     "/responses",
-    responses.encode_request,
-    responses.ReplyDecoder,
+    openai_responses.encode_request,
+    openai_responses.ReplyDecoder,
     Dialect(OPENAI_MODELS, strict_schemas=True, parses_arguments=True),
 )
 ANTHROPIC = Protocol(

@@ -10,7 +10,7 @@ from ...runtime import genai
 from ...runtime.secrets import mask_data
 from ...runtime.telemetry import current_tracer, metrics_enabled
 from ...runtime.telemetry.spans import conversation_attributes, open_span, span_error_type, span_messages
-from .exchange import Metering, ModelReply, ModelRequest
+from .types import ModelReply, ModelRequest, UsageDetails
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import Histogram
@@ -26,7 +26,7 @@ _DIMENSIONS = (
 @contextmanager
 def observed(
     provider: str, request: ModelRequest, server: Callable[[], Mapping[str, Any]], tracers: "TracerProvider | None"
-) -> Iterator[Callable[[ModelReply, Metering], None]]:
+) -> Iterator[Callable[[ModelReply, UsageDetails], None]]:
     """Gives the function to call with the reply."""
     tracer = tracers.get_tracer("chainwright") if tracers else current_tracer()
     if tracer is None and not metrics_enabled():
@@ -35,7 +35,7 @@ def observed(
     attributes, began = {**_of_request(provider, request), **server(), **conversation_attributes()}, time.monotonic()
     with open_span(tracer, f"{genai.CHAT} {request.model}", attributes, "CLIENT") as watch:
 
-        def replied(reply: ModelReply, metering: Metering) -> None:
+        def replied(reply: ModelReply, metering: UsageDetails) -> None:
             attributes.update(_of_reply(reply, metering))
             watch.set_attributes(attributes)
             if watch.records_content:
@@ -86,7 +86,7 @@ def _of_request(provider: str, request: ModelRequest) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _of_reply(reply: ModelReply, metering: Metering) -> dict[str, Any]:
+def _of_reply(reply: ModelReply, metering: UsageDetails) -> dict[str, Any]:
     response_id, model = mask_data([metering.response_id, reply.model])
     attributes = {
         genai.RESPONSE_ID: response_id,

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, get_args
 
 from ...schemas.plan import Think
-from .exchange import ModelRequest
 from .reply_schemas import asked_in_words
+from .types import ModelRequest
 
 _LEVELS: tuple[Think, ...] = get_args(Think)
 _USUAL: tuple[Think, ...] = ("low", "medium", "high")

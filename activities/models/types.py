@@ -50,7 +50,7 @@ class ModelReply(Frozen):
 
 
 @dataclass
-class Metering:
+class UsageDetails:
     """What a request has used. It is filled in as the response arrives, so it outlives a failure or a timeout."""
 
     response_id: str = ""

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ...schemas.values import Message
-from .chat_request import function_tool
-from .decoding import Decoder, Part
-from .dialects import Dialect
-from .exchange import ModelRequest
-from .fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
-from .names import called_name, wire_call_id
-from .turns import arguments_of, in_usual_order, refuse_audio
+from ....schemas.values import Message
+from ..capabilities import Dialect
+from ..json_fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
+from ..types import ModelRequest
+from .base import Decoder, Part
+from .messages import arguments_of, normalize_order, refuse_audio
+from .names import wire_call_id, wire_call_name
+from .openai_chat import function_tool
 
 # Few and far apart, since Ollama loads the model again for each change of window.
 _WINDOWS = (8192, 16_384, 32_768, 65_536, 131_072)
@@ -48,7 +48,7 @@ def wider_window(request: ModelRequest, refused: int | None) -> int | None:
 
 def _prompt(request: ModelRequest) -> tuple[_Objects, _Objects]:
     names: dict[str, str] = {}
-    messages = [_message(message, names) for message in in_usual_order(request.messages)]
+    messages = [_message(message, names) for message in normalize_order(request.messages)]
     return messages, [function_tool(tool) for tool in request.tools]
 
 
@@ -62,7 +62,7 @@ def _window(request: ModelRequest, messages: _Objects, tools: _Objects, bytes_pe
 
 def _message(message: Message, names: dict[str, str]) -> dict[str, Any]:
     """`names` gathers the name of each call, for its result."""
-    names |= {call.id: called_name(call.function.name) for call in message.calls}
+    names |= {call.id: wire_call_name(call.function.name) for call in message.calls}
     calls = [
         {"id": wire_call_id(call.id), "function": {"name": names[call.id], "arguments": arguments_of(call)}}
         for call in message.calls

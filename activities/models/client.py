@@ -1,10 +1,13 @@
 """The one way to ask a model: a provider's name and a request in, a reply or a `ModelError` out."""
 
+import asyncio
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from aiolimiter import AsyncLimiter
 
 from ...runtime.model_settings import BackendSettings
 from ...runtime.secrets import declare_password, declare_secret, mask_data
@@ -13,13 +16,11 @@ from ...schemas.budget import Usage
 from ..network import NetworkSettingError, tls_for
 from . import prices
 from .claude_program import ClaudeProgram
-from .endpoints import find_endpoint
 from .errors import ModelError, presentable
-from .exchange import Metering, ModelReply, ModelRequest
-from .observing import observed
-from .pacing import Pace
-from .providers import UnusableProviderError, is_program, source_of, value_of
+from .providers import UnusableProviderError, find_endpoint, is_program, source_of, value_of
 from .server import Server
+from .telemetry import observed
+from .types import ModelReply, ModelRequest, UsageDetails
 
 if TYPE_CHECKING:
     from opentelemetry.trace import TracerProvider
@@ -30,7 +31,7 @@ _log = logging.getLogger(__name__)
 _PROGRAMS_AT_ONCE = 16
 
 
-class Backends:
+class ModelClient:
     """Every provider that a worker can reach. Use it from one event loop."""
 
     def __init__(
@@ -74,7 +75,7 @@ class Backends:
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
         """US dollars, or None where no price is known. The `claude` program states its cost only afterwards."""
-        cost = self._cost(provider, model, Metering(input_tokens=input_tokens, output_tokens=output_tokens))
+        cost = self._cost(provider, model, UsageDetails(input_tokens=input_tokens, output_tokens=output_tokens))
         return 0.0 if cost is None and is_program(provider, self._settings) else cost
 
     def turn(self, provider: str) -> AbstractAsyncContextManager[None]:
@@ -86,13 +87,13 @@ class Backends:
         provider: str,
         request: ModelRequest,
         on_text: Callable[[str], None] | None = None,
-        metering: Metering | None = None,
+        metering: UsageDetails | None = None,
     ) -> ModelReply:
         """Get one reply. It has no deadline; cancelling it closes the connection or kills the program.
 
         The caller's `metering` shows what the request used even if it fails or is cancelled.
         """
-        metering = metering or Metering()
+        metering = metering or UsageDetails()
         backend = self._backend(provider)
         # Before the request: a reply that is paid for must not wait, where a cancel would lose it.
         if prices.could_be_listed(provider, self._address(provider), request.model):
@@ -107,7 +108,7 @@ class Backends:
         usage = self.priced(provider, request.model, metering)
         return _without_secrets(reply, request).model_copy(update={"usage": usage})
 
-    def priced(self, provider: str, model: str, metering: Metering) -> Usage:
+    def priced(self, provider: str, model: str, metering: UsageDetails) -> Usage:
         """Return the usage of one request, with its cost if that is known."""
         counted = metering.usage.tokens > 0 or metering.cost is not None
         cost = self._cost(provider, model, metering) if counted else None
@@ -131,7 +132,7 @@ class Backends:
             self._servers[provider] = Server(provider, endpoint, tls)
         return self._servers[provider]
 
-    def _pace(self, provider: str) -> Pace:
+    def _pace(self, provider: str) -> "Pace":
         if provider not in self._paces:
             limits = self._settings.backends.get(provider) or BackendSettings()
             usual = _PROGRAMS_AT_ONCE if is_program(provider, self._settings) else None
@@ -148,7 +149,7 @@ class Backends:
                 return ""
         return self._addresses[provider]
 
-    def _cost(self, provider: str, model: str, metering: Metering) -> float | None:
+    def _cost(self, provider: str, model: str, metering: UsageDetails) -> float | None:
         if price := self._settings.prices.get(f"{provider}/{model}"):
             return prices.by_settings(price, metering)
         if metering.cost is not None:
@@ -177,3 +178,16 @@ def _without_secrets(reply: ModelReply, request: ModelRequest) -> ModelReply:
     native = reply.native if masked[4] == signed else None
     texts = dict(zip(("content", "thinking", "model"), masked, strict=False))
     return reply.model_copy(update={**texts, "calls": calls, "native": native, "masked": True})
+
+
+class Pace:
+    def __init__(self, concurrency: int | None, per_minute: float | None) -> None:
+        self._slots = asyncio.Semaphore(concurrency) if concurrency else nullcontext()
+        # Evenly spaced: a full bucket would let twice the limit through in the first minute.
+        self._rate = AsyncLimiter(1, 60 / per_minute) if per_minute else nullcontext()
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncGenerator[None]:
+        # In this order, or requests that had passed the rate limit would start together once slots came free.
+        async with self._slots, self._rate:
+            yield
