@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from ..compiler import macros, templates
 from ..compiler.chain.reads import strings_in
 from ..compiler.chain.resolve import macro_scope
-from ..compiler.policy_arguments import inherited
+from ..compiler.policy.evaluate import inherit_tool_options
 from ..runtime.store.journal import RunState
 from ..schemas import limits
 from ..schemas.base import Section
@@ -95,7 +95,7 @@ class TaskContext:
         """The `tools_policies` for this task's calls, with their macros expanded."""
         policies = self.task.scope.policies
         if self.task.tool is None and (offering := self.loaded.tasks.get(self.state.calls_from or "")):
-            policies = inherited(policies, offering.scope.policies)
+            policies = inherit_tool_options(policies, offering.scope.policies)
         try:
             return policies and macros.expand_policies(policies, self._macro_scope)
         except macros.MacroError as error:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..compiler import templates
-from ..compiler.json_schemas import schema_problem
+from ..compiler.source.json_schema import find_violation
 from ..compiler.templates import TemplateError
 from ..runtime.children import ChildDiedError, ChildPool
 from ..schemas import limits
@@ -61,7 +61,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "render_strictly": partial(templates.render, strict=True),
     "render_data": templates.render_data,
     "render_data_text": templates.render_data_text,
-    "schema_problem": schema_problem,
+    "schema_problem": find_violation,
 }
 
 

@@ -23,7 +23,6 @@ from ..compiler.chain.resolve import (
 from ..compiler.compile import compile_definition
 from ..compiler.link import plan_of
 from ..runtime.inputs import checked_vars, typed_input
-from ..runtime.plain_json import plain_text
 from ..schemas import limits
 from ..schemas.budget import MODEL_LIMITS, Budget, limits_of, with_overrides
 from ..schemas.contracts import (
@@ -41,7 +40,7 @@ from ..schemas.errors import InvalidChainError, RefusedError
 from ..schemas.formats.policy import Policy
 from ..schemas.plan import Plan, RetryRules, Task, ToolSpec
 from ..schemas.stored import Caller, ChildConfig, JournalEntry, ModelChoice, RunConfig, StartRequest
-from ..schemas.text import clip
+from ..schemas.text import clip, valid_unicode
 from .calls.simulation import SIMULATION_PROVIDER, simulation_tools
 from .calls.usage import require_prices
 from .context import TaskContext
@@ -71,7 +70,7 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
             request = request.replace(policy=policy, budget=with_overrides(settings.budget, request.budget))
         retry = default_retry(settings.retry)
     except RefusedError as error:
-        return StartResult(failure=Failure(kind="setup", message=plain_text(clip(str(error), limits.ERROR_CHARS))))
+        return StartResult(failure=Failure(kind="setup", message=valid_unicode(clip(str(error), limits.ERROR_CHARS))))
 
     plan = await services.values.load_record(Plan, request.plan)
     if request.kin is None:

@@ -13,13 +13,12 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ..runtime.children import ChildKilledError, ChildStartError
 from ..runtime.errors import DamagedValueError, StoreUnavailableError
-from ..runtime.plain_json import plain_text
 from ..runtime.secrets import mask_secrets
 from ..runtime.store import Store
 from ..runtime.telemetry.spans import current_run_id
 from ..runtime.temporal.client import RPC_TIMEOUT, has_search_attributes
 from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
-from ..schemas.text import clip
+from ..schemas.text import clip, valid_unicode
 from .errors import BackOffError, FatalError, WorkerNotReadyError
 
 HEARTBEAT_SECONDS = 0.75
@@ -129,7 +128,7 @@ def _translate(error: Exception, task: str | None) -> ApplicationError:
 
 
 def _short(message: str) -> str:
-    return plain_text(clip(mask_secrets(message), _MESSAGE_CHARS))
+    return valid_unicode(clip(mask_secrets(message), _MESSAGE_CHARS))
 
 
 async def _finish_orphan(task: asyncio.Task[Any], client: Client, workflow_id: str) -> None:

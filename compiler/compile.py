@@ -13,16 +13,16 @@ from ..schemas.errors import Finding, InvalidChainError
 from ..schemas.formats.chain import chain_model, json_schema
 from ..schemas.formats.kerf import Fallback
 from ..schemas.plan import Plan
-from .ambiguities import with_spellings
 from .chain.lint import lint
 from .chain.lower import lower
 from .chain.read import read_chain
 from .chain.validate import validate
-from .documents import Document, document_of, read_document
 from .findings import Compiled, Findings, TooManyFindingsError
 from .handlers import Handlers, chain_handlers, configs_of
 from .kerf import compile_kerf, is_kerf
 from .link import DefinitionResolver, link_children
+from .source.document import Document, document_of, read_document
+from .source.reader import keep_number_literals
 from .tasks import CompiledTask, compile_task, is_task
 
 
@@ -93,7 +93,7 @@ def _compile_chain(findings: Findings, handlers: Handlers, root: Path | None) ->
     handler_fields = validate(draft, findings, handlers, root)
     if findings.has_errors:
         return None
-    plan = with_spellings(lower(draft.chain, handlers, handler_fields), findings)
+    plan = keep_number_literals(lower(draft.chain, handlers, handler_fields), findings)
     lint(draft.chain, plan, findings, handlers)
     return plan
 

@@ -10,8 +10,8 @@ from typing import Literal
 
 from ..schemas.errors import Finding, InvalidChainError
 from ..schemas.plan import Plan
-from .documents import Document
-from .places import DataPath, Position
+from .source.document import Document
+from .source.positions import DataPath, SourcePosition
 
 MOST_FINDINGS = 1_000
 _MOST_SUGGESTIONS = 100
@@ -58,16 +58,18 @@ class Findings:
         found = sorted(self._findings, key=lambda one: (one.severity, one.line or 0, one.column or 0))
         return tuple(one.replace(severity="error") if self._strict else one for one in found)
 
-    def error(self, kind: str, place: DataPath | Position, message: str, task: str | None = None) -> None:
+    def error(self, kind: str, place: DataPath | SourcePosition, message: str, task: str | None = None) -> None:
         if self._counts["error"] == MOST_FINDINGS:
             self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; mend them first", None)
             raise TooManyFindingsError
-        self._add("error", kind, place if isinstance(place, Position) else self.document.locate(place), message, task)
+        self._add(
+            "error", kind, place if isinstance(place, SourcePosition) else self.document.locate(place), message, task
+        )
 
-    def warn(self, kind: str, place: DataPath | Position, message: str, task: str | None = None) -> None:
+    def warn(self, kind: str, place: DataPath | SourcePosition, message: str, task: str | None = None) -> None:
         """Add a warning. It is about a whole field, so it points at the key."""
         if self._counts["warning"] < MOST_FINDINGS:
-            position = place if isinstance(place, Position) else self.document.locate(place, key=True)
+            position = place if isinstance(place, SourcePosition) else self.document.locate(place, key=True)
             self._add("warning", kind, position, message, task)
 
     def suggest(self, word: str, choices: Iterable[str], otherwise: str) -> str:
@@ -88,7 +90,12 @@ class Findings:
         return folded[found[0]] if found else None
 
     def _add(
-        self, severity: Literal["error", "warning"], kind: str, at: Position | None, message: str, task: str | None
+        self,
+        severity: Literal["error", "warning"],
+        kind: str,
+        at: SourcePosition | None,
+        message: str,
+        task: str | None,
     ) -> None:
         line, column = at or (None, None)
         file = self.document.name

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from ..schemas.base import Section
 from ..schemas.plan import ActivityKind, Operator, Task
 from ..schemas.values import ValueType
-from .places import DataPath
+from .source.positions import DataPath
 
 Types = frozenset[ValueType]
 """The types that a value may have. `any` stands for a type that is known only at run time."""

@@ -48,7 +48,7 @@ PARAMS: dict[str, dict[str, Param]] = {
 }
 
 
-def param_fault(tool: str, params: Mapping[str, Any]) -> tuple[str, str] | None:
+def find_param_error(tool: str, params: Mapping[str, Any]) -> tuple[str, str] | None:
     """The name of the first param that a built-in tool cannot work with, and why."""
     for name, param in PARAMS[tool].items():
         if name not in params and param.required:

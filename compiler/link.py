@@ -10,8 +10,8 @@ from ..schemas import limits
 from ..schemas.errors import Finding, InvalidChainError, RefusedError
 from ..schemas.plan import Branch, Plan, Task
 from .chain.loops import recursive_calls
-from .documents import Document, read_document
 from .findings import Compiled, Findings, quoted
+from .source.document import Document, read_document
 from .tasks import CompiledTask
 
 

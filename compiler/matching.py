@@ -8,7 +8,7 @@ from typing import Any
 
 from ..schemas.formats.chain_test import Expectation
 from .findings import shortened
-from .places import DataPath
+from .source.positions import DataPath
 
 MATCHERS = frozenset({"contains", "excludes", "matches", "has", "equals"})
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .findings import quoted
 from .measurement_cells import Cell, is_date, is_missing, is_value, quantity, stamp
-from .tables import TableError
+from .source.tables import TableError
 
 SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),

@@ -9,7 +9,7 @@ from .durations import parse_duration
 from .findings import quoted
 from .measurement_cells import Cell, Stamp, calendars, decimal_marks, is_date, number, quantity, stamp
 from .measurement_columns import SCALES, SECONDS, Column, unit_name
-from .tables import TableError
+from .source.tables import TableError
 
 CLOCK_FORMS = ("hh:mm", "mm:ss", "dd/mm/yyyy", "mm/dd/yyyy")
 

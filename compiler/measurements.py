@@ -19,7 +19,7 @@ from .findings import printable, quoted
 from .measurement_cells import Cell, is_missing, is_value, quantity
 from .measurement_columns import SCALES, SECONDS, Column, Row, Table, choose_columns, find_table, unit_name
 from .measurement_units import CLOCK_FORMS, Timeline, celsius_of
-from .tables import SEPARATORS, Line, TableError, declared_separator, read_lines, read_records
+from .source.tables import SEPARATORS, TableError, TextLine, declared_separator, read_lines, read_records
 
 MOST_READINGS = 100_000
 MOST_BYTES = 32 * 1024 * 1024
@@ -99,8 +99,8 @@ def _read_rows(path: Path) -> tuple[str, list[Row]]:
         raise TableError(None, f"a file may take up to {MOST_BYTES >> 20} MB; keep only time and temperature")
     lines = []
     for line in read_lines(io.BufferedReader(io.BytesIO(raw))):
-        if line.fault or line.number > _MOST_LINES:
-            raise TableError(line.number, line.fault or _TOO_MANY)
+        if line.error or line.number > _MOST_LINES:
+            raise TableError(line.number, line.error or _TOO_MANY)
         lines.append(line._replace(text=unicodedata.normalize("NFKC", line.text.translate(_MARKS))))
     if lines and (declared := declared_separator(lines[0])):
         return declared, list(_split(lines[1:], declared))
@@ -108,7 +108,7 @@ def _read_rows(path: Path) -> tuple[str, list[Row]]:
     return separator, list(_split(lines, separator))
 
 
-def _separator(sample: Sequence[Line]) -> str:
+def _separator(sample: Sequence[TextLine]) -> str:
     def readings(separator: str) -> int:
         return sum(row.is_reading for row in _split(sample, separator))
 
@@ -118,7 +118,7 @@ def _separator(sample: Sequence[Line]) -> str:
     return " " if not readings(best) or (spaced and readings(" ") >= readings(best)) else best
 
 
-def _split(lines: Sequence[Line], separator: str) -> Iterator[Row]:
+def _split(lines: Sequence[TextLine], separator: str) -> Iterator[Row]:
     if separator == " ":
         # A unit, and the mark of a comment, belong to the word beside them.
         joined = re.compile(r"(?<=\S) (?=[(\[°])|(?<=^#) +")
@@ -128,7 +128,7 @@ def _split(lines: Sequence[Line], separator: str) -> Iterator[Row]:
         while cells and not cells[-1]:
             cells.pop()
         if not record.is_blank:
-            yield Row(record.line, cells, record.fault)
+            yield Row(record.line, cells, record.error)
 
 
 def _has_time_unit(file: MeasurementFile, time: Column) -> bool:

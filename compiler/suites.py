@@ -21,13 +21,12 @@ from ..schemas.formats.chain_test import (
     Suite,
 )
 from ..schemas.values import ValueType
-from .ambiguities import report_ambiguities
-from .documents import Document
 from .durations import parse_duration
 from .findings import Findings, TooManyFindingsError, listed, quoted, shortened
 from .matching import Difference, matcher_problems
-from .places import DataPath
-from .reading import Reader, is_intact
+from .source.document import Document
+from .source.positions import DataPath
+from .source.reader import SectionReader, is_intact, report_ambiguities
 
 
 def is_suite(data: Any) -> bool:
@@ -56,7 +55,7 @@ def place_name(path: DataPath) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path).removeprefix(".")
 
 
-class _SuiteReader(Reader):
+class _SuiteReader(SectionReader):
     outline = 'with "chain" and "tests"'
 
     def _describe(self, path: DataPath) -> str:

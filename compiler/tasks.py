@@ -21,9 +21,9 @@ from ..schemas.formats.simulation_task import (
     ResourceBudget,
     TaskRequest,
 )
-from .documents import Document
 from .findings import MOST_FINDINGS, Findings, TooManyFindingsError, quoted, shortened
-from .places import DataPath
+from .source.document import Document
+from .source.positions import DataPath
 
 _SECTIONS = {
     (): TaskRequest,
@@ -123,7 +123,7 @@ def _check_finite(report: Findings, value: Any, path: DataPath) -> None:
 
 
 def _check_keys(report: Findings) -> None:
-    layout = report.document.layout
+    layout = report.document.source_map
     for duplicate in islice(layout.duplicates if layout else (), MOST_FINDINGS):
         message = f"{quoted(duplicate.key)} was given on line {duplicate.first.line}, and this replaces it; keep one"
         (report.warn if duplicate.key in _LABELS else report.error)("duplicate_key", duplicate.again, message)

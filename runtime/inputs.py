@@ -7,15 +7,16 @@ from pydantic import ValidationError
 
 from ..schemas import limits
 from ..schemas.errors import RefusedError
+from ..schemas.text import valid_unicode
 from ..schemas.values import Conversation, Value, ValueType
-from .plain_json import NotJsonError, plain, plain_text
+from .json_data import NotJsonError, to_jsonable
 
 _VARS_BYTES = limits.DEFINITION_BYTES
 
 
 def typed_input(data: Any, kind: ValueType | None) -> Value:
     try:
-        data = plain(data)
+        data = to_jsonable(data)
     except NotJsonError as error:
         raise RefusedError(f"the input cannot be used: {error}") from None
     natural = Value.of(data)
@@ -54,4 +55,4 @@ def checked_vars(given: Mapping[str, str]) -> dict[str, str]:
             raise RefusedError(f"vars are text, and {name!r} is {type(value).__name__}; pass it through str()")
     if sum(len(name) + len(value) for name, value in given.items()) > _VARS_BYTES:
         raise RefusedError(f"vars may take up to {_VARS_BYTES // limits.MIB} MiB in all; pass large text as the input")
-    return {plain_text(name): plain_text(value) for name, value in sorted(given.items())}
+    return {valid_unicode(name): valid_unicode(value) for name, value in sorted(given.items())}

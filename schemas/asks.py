@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 from . import limits
 from .base import Frozen
 from .plan import ApprovalRules
-from .text import same_person
+from .text import approver_key
 from .values import Handle
 
 SIGNAL = "answer"
@@ -170,11 +170,11 @@ def approver_problem(rules: ApprovalRules, by: str, *, authenticated: bool = Fal
     """Return the reason why these rules do not let this person answer, if they do not."""
     if rules.authenticated and not authenticated:
         return "this ask counts only authenticated answers: give yours to the HTTP API, with a token"
-    if (rules.approvers or rules.quorum > 1 or rules.excluded) and not same_person(by):
+    if (rules.approvers or rules.quorum > 1 or rules.excluded) and not approver_key(by):
         return 'this ask needs to know who answers: give a name in "by"'
-    if rules.excluded is not None and same_person(by) == same_person(rules.excluded):
+    if rules.excluded is not None and approver_key(by) == approver_key(rules.excluded):
         return f"{by} submitted this task, so someone else must answer"
-    if rules.approvers and same_person(by) not in map(same_person, rules.approvers):
+    if rules.approvers and approver_key(by) not in map(approver_key, rules.approvers):
         return f"{by} is not one of this ask's approvers"
     return None
 

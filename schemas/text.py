@@ -43,6 +43,17 @@ def decode_text(raw: bytes) -> str:
     return str(match)
 
 
+def valid_unicode(text: str) -> str:
+    """Return text that UTF-8 can encode: surrogate pairs are joined, and each lone surrogate becomes U+FFFD."""
+    if text.isascii():
+        return text
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
+
+
 def clip(text: str, chars: int) -> str:
     """At most `chars` characters of the text, and a note if there were more."""
     return text if len(text) <= chars else f"{text[:chars]}… ({len(text):,} characters in all)"
@@ -72,7 +83,7 @@ def _fitting(pieces: list[str]) -> list[str]:
     return pieces[: sum(size <= _LABEL_BYTES // 2 for size in sizes)]
 
 
-def same_person(name: str) -> str:
+def approver_key(name: str) -> str:
     """The key under which two spellings of a name are one approver."""
     visible = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
     return " ".join(visible.casefold().split())
@@ -98,7 +109,7 @@ def _rows(line: str) -> Iterator[str]:
         line = line[end:]
 
 
-def inert(text: str) -> str:
+def escape_controls(text: str) -> str:
     """With the characters that steer a terminal, reorder a line or hide in it spelt out, in JSON's way."""
     return _ACTIVE.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text.replace("\r\n", "\n"))
 

@@ -29,7 +29,7 @@ from ..schemas.asks import (
     answer_problem,
 )
 from ..schemas.contracts import ANNOUNCE_ASK, JUDGE_ANSWER, AnswerCheck, AnswerCheckResult, RunRef, WebhookInput
-from ..schemas.text import clip, same_person
+from ..schemas.text import approver_key, clip
 from .scheduling import ActivityCall, run_activity, stop_if_cancelled
 
 _KEPT_REFUSALS = 10
@@ -212,7 +212,7 @@ def _value_problem(value: object) -> str | None:
 
 
 def _has_voted(ask: OpenAsk, vote: Vote) -> bool:
-    return any(same_person(each.by) == same_person(vote.by) for each in ask.votes)
+    return any(approver_key(each.by) == approver_key(vote.by) for each in ask.votes)
 
 
 def _outcome(ask: OpenAsk, vote: Vote) -> AskOutcome | None:

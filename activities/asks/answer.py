@@ -9,15 +9,14 @@ from temporalio.service import RPCError
 
 from ...compiler.chain.approvals import why_edit_is_lost
 from ...compiler.chain.graph import TaskGraph
-from ...compiler.policy_decisions import decide
+from ...compiler.policy.evaluate import decide
 from ...runtime.inputs import typed_input
-from ...runtime.plain_json import plain_text
 from ...runtime.store.metadata import is_attested
 from ...schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, approver_problem
 from ...schemas.contracts import AnswerCheck, AnswerCheckResult
 from ...schemas.errors import RefusedError
 from ...schemas.plan import ApprovalRules, Plan
-from ...schemas.text import clip
+from ...schemas.text import clip, valid_unicode
 from ...schemas.values import Value
 from ..errors import WorkerNotReadyError
 from ..services import Services
@@ -55,7 +54,7 @@ async def check_answer(services: Services, check: AnswerCheck) -> AnswerCheckRes
         elif detail.provider is None:
             await _require_a_reader(services, check, detail, value)
     except RefusedError as error:
-        return AnswerCheckResult(refusal=plain_text(clip(f"the value is refused: {error}", 500)))
+        return AnswerCheckResult(refusal=valid_unicode(clip(f"the value is refused: {error}", 500)))
     vote = vote.replace(value=await services.values.save(value, detail.arguments))
     if signal.action != "approve":
         return AnswerCheckResult(vote=vote)

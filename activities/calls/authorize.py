@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...compiler.policy_decisions import decide
+from ...compiler.policy.evaluate import decide
 from ...schemas.asks import AskDetail
 from ...schemas.contracts import WaitForAnswer
 from ...schemas.plan import ToolName

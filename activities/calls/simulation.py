@@ -7,7 +7,7 @@ import uuid
 from datetime import UTC, datetime
 from typing import Any
 
-from ...compiler.documents import document_of
+from ...compiler.source.document import document_of
 from ...compiler.tasks import compile_task
 from ...runtime.telemetry import trace_id
 from ...schemas.contracts import RunSimulation, SimulationStart

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from ...compiler.policy_arguments import keys_of
+from ...compiler.policy.evaluate import provider_options
 from ...runtime import genai
 from ...runtime.secrets import given_to_call, mask_data, masking_warning
 from ...runtime.stopwatch import Stopwatch
@@ -207,7 +207,7 @@ class _Invocation:
         with tool_span(str(tool), self._key, given) as span, given_to_call(given, args):
             try:
                 async with self._stopwatch.running():
-                    policy = keys_of(ctx.tool_policies, tool.provider, ctx.pin.policy)
+                    policy = provider_options(ctx.tool_policies, tool.provider, ctx.pin.policy)
                     value = await session.call(tool.name, given, args, key=self._key, policy=policy, run=ctx.run.key)
             except (ToolError, TimeoutError) as error:
                 return _record_in_span(span, error if isinstance(error, ToolError) else None)

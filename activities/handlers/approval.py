@@ -8,14 +8,14 @@ from ...compiler.durations import parse_duration
 from ...compiler.findings import quoted, shortened
 from ...compiler.go_json import to_json
 from ...compiler.handlers import UNKNOWN, ConfigChecker, TaskFields
-from ...compiler.json_schemas import schema_fault
+from ...compiler.source.json_schema import find_schema_error
 from ...compiler.templates import TemplateError
 from ...schemas import limits
 from ...schemas.asks import AskDetail
 from ...schemas.base import Section
 from ...schemas.contracts import WaitForAnswer
 from ...schemas.plan import ApprovalRules, Question
-from ...schemas.text import same_person
+from ...schemas.text import approver_key
 from ...schemas.values import Message, Value, timestamp
 from ..asks.create import create_ask, who_and_why, why_refused
 from ..context import Done, StepContext
@@ -129,7 +129,7 @@ def _check_approvers(names: tuple[str, ...], checker: ConfigChecker) -> None:
         path = ("approvers", index)
         if len(name) > limits.NAME_CHARS:
             checker.error("too_large", path, f"a name may have up to {limits.NAME_CHARS} characters; shorten it")
-        elif not (person := same_person(name)):
+        elif not (person := approver_key(name)):
             checker.error("bad_approver", path, "an approver's name is blank; fill it in, or remove it")
         elif person in people:
             message = f"{quoted(name)} and {quoted(people[person])} are one approver; keep one"
@@ -140,7 +140,7 @@ def _check_approvers(names: tuple[str, ...], checker: ConfigChecker) -> None:
 
 def _check_ask(config: Ask, checker: ConfigChecker) -> TaskFields | None:
     rules = ApprovalRules(expires=_expiry(config.expires, checker))
-    if config.schema_ is not None and (found := schema_fault(config.schema_)):
+    if config.schema_ is not None and (found := find_schema_error(config.schema_)):
         return checker.error("bad_schema", ("schema", *found[0]), f"ask.schema {found[1]}")
     return {"question": Question(text=config.question or None, gate=rules, answer_schema=config.schema_)}
 

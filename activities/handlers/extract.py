@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import Field
 
 from ...compiler.handlers import MODEL_FIELDS, UNKNOWN, ConfigChecker, TaskFields
-from ...compiler.json_schemas import schema_fault
-from ...runtime.plain_json import plain
+from ...compiler.source.json_schema import find_schema_error
+from ...runtime.json_data import to_jsonable
 from ...schemas.base import Section
 from ...schemas.plan import Extraction, Task
 from ...schemas.text import clip
@@ -131,12 +131,12 @@ async def _schema_problem(ctx: StepContext, data: Any) -> str | None:
 def _json_values(text: str, objects_only: bool) -> Iterator[Any]:
     """Yield the JSON in a reply: the whole reply, else each fenced block, else each value amid its prose."""
     with suppress(ValueError, RecursionError):
-        yield plain(_DECODER.decode(text))
+        yield to_jsonable(_DECODER.decode(text))
         return
     found = False
     for block in _FENCE.split(text, _MOST_CANDIDATES)[1::2]:
         with suppress(ValueError, RecursionError):
-            yield plain(_DECODER.decode(block.strip()))
+            yield to_jsonable(_DECODER.decode(block.strip()))
             found = True
     # The search ends at a value that is broken or cut off, since a later bracket may open a piece of it.
     with suppress(ValueError, RecursionError):
@@ -145,12 +145,12 @@ def _json_values(text: str, objects_only: bool) -> Iterator[Any]:
             if not (opening := (_OBJECT_OPENING if objects_only else _OPENING).search(text, end)):
                 return
             data, end = _DECODER.raw_decode(text, opening.start())
-            yield plain(data)
+            yield to_jsonable(data)
 
 
 def _check(config: Extract, checker: ConfigChecker) -> TaskFields | None:
     schema, file = config.schema_, config.schema_path
-    if schema is not None and (found := schema_fault(schema)):
+    if schema is not None and (found := find_schema_error(schema)):
         checker.error("bad_schema", ("schema", *found[0]), f"extract.schema {found[1]}")
         schema = {}
     if not checker.in_use:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...compiler.documents import parse_json
 from ...compiler.handlers import JSON
+from ...compiler.source.document import parse_json
 from ...schemas.contracts import RunSimulation
 from ...schemas.errors import RefusedError
 from ...schemas.values import Handle, Value

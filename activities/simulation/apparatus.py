@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...runtime.plain_json import plain, plain_text
+from ...runtime.json_data import to_jsonable
 from ...schemas import limits
 from ...schemas.order import DEFAULT_RUNTIME_MS
 from ...schemas.simulation import (
@@ -17,7 +17,7 @@ from ...schemas.simulation import (
     Verification,
     result_digest,
 )
-from ...schemas.text import clip
+from ...schemas.text import clip, valid_unicode
 from .adapter import Adapter
 from .declaration import defines, spec_of
 from .errors import AdapterError, InputError
@@ -92,14 +92,14 @@ class Apparatus:
         if not isinstance(proposal, Proposal):
             raise AdapterError(f"it must return a Proposal or None, not {type(proposal).__name__}")
         before = rounds[-1].inputs
-        wanted = {name: value for name, value in plain(proposal.changes).items() if name not in rounds[-1].fixed}
+        wanted = {name: value for name, value in to_jsonable(proposal.changes).items() if name not in rounds[-1].fixed}
         try:
             after = self.normalise({**before, **wanted})
         except InputError as error:
             raise AdapterError(f"it proposed inputs that its own model refuses: {error}") from None
         changes = {key: value for key, value in after.items() if key in wanted or value != before.get(key)}
         # The same inputs would give the same round again.
-        why = clip(plain_text(proposal.why), limits.ERROR_CHARS)
+        why = clip(valid_unicode(proposal.why), limits.ERROR_CHARS)
         return None if after == before else Proposal(changes=changes, why=why)
 
     def _obstacle(self, result: Result) -> str | None:
@@ -120,7 +120,7 @@ class Apparatus:
         shown = experiment.model_copy(update={"outputs": copy.deepcopy(experiment.outputs)})
         given = self._adapter().verify(parse(self._adapter.Inputs, inputs), shown)
         verification = tidy_verification(given, recorded)
-        after = {**plain(shown.outputs), **verification.outputs}
+        after = {**to_jsonable(shown.outputs), **verification.outputs}
         changed = [name for name, value in experiment.outputs.items() if name not in after or after[name] != value]
         if not changed:
             return verification

@@ -7,9 +7,8 @@ from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, Strict, ValidationError
 
-from ...runtime.plain_json import plain_text
 from ...schemas import limits
-from ...schemas.text import clip
+from ...schemas.text import clip, valid_unicode
 from ..tools.errors import suggest
 from .errors import AdapterError, InputError
 
@@ -55,7 +54,7 @@ def _dump(inputs: BaseModel) -> dict[str, Any]:
 def _not_json(data: Any, place: _Place) -> Iterator[str]:
     if isinstance(data, float) and not math.isfinite(data):
         yield f"{_path(place)}: must be a finite number"
-    elif isinstance(data, str) and plain_text(data) != data:
+    elif isinstance(data, str) and valid_unicode(data) != data:
         yield f"{_path(place)}: must be valid Unicode"
     elif isinstance(data, Mapping | list | tuple) and len(place) < limits.NESTING:
         for key, member in data.items() if isinstance(data, Mapping) else enumerate(data):

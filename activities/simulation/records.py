@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...runtime.plain_json import NotJsonError, plain, plain_text
+from ...runtime.json_data import NotJsonError, to_jsonable
 from ...schemas import limits
 from ...schemas.simulation import Check, Experiment, Series, Verification
-from ...schemas.text import clip
+from ...schemas.text import clip, valid_unicode
 from .errors import AdapterError
 from .thinning import thinned
 
@@ -56,7 +56,7 @@ def tidy_verification(given: Any, recorded: Verification | None = None) -> Verif
         series=_series(given.series, recorded),
         notes=_notes(given.notes),
         weak=given.weak,
-        summary=clip(plain_text(given.summary), _SUMMARY_CHARS),
+        summary=clip(valid_unicode(given.summary), _SUMMARY_CHARS),
         halvings=given.halvings,
     )
 
@@ -120,7 +120,7 @@ def _finite(number: float | None) -> float | None:
 
 def _outputs(given: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        outputs = plain(given)
+        outputs = to_jsonable(given)
     except NotJsonError as error:
         raise AdapterError(f"its outputs cannot be stored: {error}") from None
     if len(json.dumps(outputs)) > OUTPUT_BYTES:
@@ -146,7 +146,7 @@ def _has_non_finite(value: Any) -> bool:
 
 
 def _text(text: str) -> str:
-    return clip(plain_text(text), limits.ERROR_CHARS)
+    return clip(valid_unicode(text), limits.ERROR_CHARS)
 
 
 def _notes(notes: Sequence[str]) -> tuple[str, ...]:

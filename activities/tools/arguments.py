@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ...compiler.pointers import pointed_at
-from ...runtime.plain_json import plain
+from ...compiler.source.positions import resolve_pointer
+from ...runtime.json_data import to_jsonable
 
 _TYPE_NAMES = {dict: "object", list: "array", str: "string", int: "integer", float: "number", bool: "boolean"}
 _ENCODINGS = 3
@@ -82,7 +82,7 @@ class _Conversion:
         return not self._null_clears and not any(name in _listed(part, "required") for part in parts)
 
     def _referred(self, schema: dict[str, Any]) -> Any:
-        return pointed_at(self._root, unquote(str(schema.get("$ref"))))
+        return resolve_pointer(self._root, unquote(str(schema.get("$ref"))))
 
     def _parts(self, schema: Any, seen: set[int]) -> Iterator[dict[str, Any]]:
         """The schema, and those that it applies to the same value."""
@@ -156,7 +156,7 @@ def _type_of(value: Any) -> str:
 
 def _from_json(text: str) -> Any:
     # Models leave line breaks and tabs in a string as they are.
-    return plain(json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite))
+    return to_jsonable(json.loads(text, strict=False, parse_constant=_finite, parse_float=_finite))
 
 
 def _finite(text: str) -> float:

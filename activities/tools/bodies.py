@@ -4,8 +4,7 @@ from contextlib import suppress
 
 import httpx
 
-from ...runtime.plain_json import plain_text
-from ...schemas.text import NotTextError, clip, decode_text
+from ...schemas.text import NotTextError, clip, decode_text, valid_unicode
 
 
 def body_text(response: httpx.Response, body: bytes) -> str:
@@ -21,5 +20,5 @@ def _as_declared(body: bytes, charset: str | None) -> str | None:
     # Python counts these two as encodings, and takes quadratic time for them.
     if charset and charset.lower() not in ("idna", "punycode"):
         with suppress(LookupError, ValueError):
-            return plain_text(body.decode(charset, "replace")).removeprefix("\ufeff")
+            return valid_unicode(body.decode(charset, "replace")).removeprefix("\ufeff")
     return None

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from ...runtime.plain_json import plain_text
 from ...runtime.secrets import mask_call_error, mask_secrets
 from ...schemas import limits
+from ...schemas.text import valid_unicode
 
 __all__ = [
     "ConnectionLostError",
@@ -23,7 +23,7 @@ class ToolError(Exception):
     """A call failed. The message is fit to store and to show to a model: valid text, bounded, without secrets."""
 
     def __init__(self, message: str) -> None:
-        text = plain_text(mask_call_error(message))
+        text = valid_unicode(mask_call_error(message))
         super().__init__(text if len(text) <= limits.ERROR_CHARS else text[: limits.ERROR_CHARS - 1] + "…")
 
 

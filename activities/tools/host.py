@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from ...runtime.plain_json import NotJsonError, plain
+from ...runtime.json_data import NotJsonError, to_jsonable
 from ...runtime.secrets import given_to_call
 from .arguments import converted
 from .awaiting import finished
@@ -62,7 +62,7 @@ class _Host:
             with serving(CurrentCall(key, MappingProxyType(policy))):
                 result = finished(tool.fn(converted(given, tool.parameters), args))
                 try:
-                    return None, plain(result)
+                    return None, to_jsonable(result)
                 except NotJsonError as error:
                     problem = f"it ran, but the result of {self._file.stem}.{name} cannot be used: {error}"
                     raise NoAnswerError(problem) from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from ...runtime.child import ChildStartError
-from ...runtime.plain_json import plain
+from ...runtime.json_data import to_jsonable
 from .awaiting import finished
 from .errors import ToolError, suggest
 from .kerf import builtin_tools
@@ -66,11 +66,11 @@ class ToolManager:
             raise ValueError(f'the parameters of tool "{name}" must be a JSON Schema, as a dict')
         if not isinstance(idempotent, bool):
             raise ValueError(f'idempotent of tool "{name}" must be True or False')
-        name = plain(name)
+        name = to_jsonable(name)
         if name in self._tools:
             self._note_replaced("tool", name)
         self.tools[name] = fn
-        self._tools[name] = RegisteredTool(fn, plain(description or ""), plain(parameters), idempotent)
+        self._tools[name] = RegisteredTool(fn, to_jsonable(description or ""), to_jsonable(parameters), idempotent)
 
     def register_condition(self, name: str, fn: Callable[[dict[str, Any]], Any]) -> None:
         """Offer `fn(context)`, sync or async, as the `condition` of a step in a kerf workflow."""
@@ -101,7 +101,7 @@ class ToolManager:
         self.register_tool(
             typed.name, typed.call, description=typed.description, parameters=typed.parameters, idempotent=idempotent
         )
-        key = plain(typed.name)
+        key = to_jsonable(typed.name)
         self._tools[key] = replace(self._tools[key], closed=not typed.takes_any)
         return fn
 

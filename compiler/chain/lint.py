@@ -11,7 +11,7 @@ from ...schemas.plan import END, Plan, Task, edge_name
 from .. import macros, templates
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, TEXT_OPERATORS, Handlers, HandlerSpec
-from ..places import DataPath
+from ..source.positions import DataPath
 from .dataflow import DataFlow, variable_names
 from .graph import Edge, TaskGraph
 from .loops import unbounded_loops

@@ -7,11 +7,10 @@ from typing import Any, get_args, get_origin
 from ...schemas import limits
 from ...schemas.base import Section
 from ...schemas.formats.chain import Chain, chain_model
-from ..ambiguities import report_ambiguities
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import Handlers, configs_of
-from ..places import DataPath
-from ..reading import Reader, fields_of, is_intact, is_section
+from ..source.positions import DataPath
+from ..source.reader import SectionReader, fields_of, is_intact, is_section, report_ambiguities
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def describe_field(chain_data: Any, path: DataPath) -> str:
     return " of ".join(filter(None, ("".join(steps).removeprefix("."), owner))) or "a chain"
 
 
-class _ChainReader(Reader):
+class _ChainReader(SectionReader):
     outline = 'with "id" and "tasks"'
 
     def __init__(self, findings: Findings, configs: dict[str, type[Section]]) -> None:

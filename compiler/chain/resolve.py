@@ -13,7 +13,7 @@ from ...schemas.stored import ModelChoice, RunConfig
 from ...schemas.text import SUGGESTED_MODEL
 from ..handlers import Handlers
 from ..macros import MacroError, MacroScope, expand, expand_policies, parse_max_tokens, parse_think
-from ..policy import compile_policy
+from ..policy.compile import compile_policy
 
 HOW_TO_SET_A_MODEL = (
     f"set CHAINWRIGHT_MODEL=provider/model (such as {SUGGESTED_MODEL} with OPENAI_API_KEY, or ollama/qwen3:8b), "

@@ -15,8 +15,8 @@ from .. import macros
 from ..durations import parse_duration
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, Handlers, TaskFields, chain_handlers
-from ..json_schemas import load_schema
-from ..places import DataPath
+from ..source.json_schema import load_schema
+from ..source.positions import DataPath
 from .read import Draft, describe_field
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from ...schemas.base import Frozen
 from ...schemas.errors import UnavailableError
-from ..plain_json import plain_text
+from ...schemas.text import valid_unicode
 from ..secrets import mask_secrets
 from . import Store
 
@@ -107,7 +107,7 @@ def _presentable(tail: str) -> str:
     def word_at_start(text: str) -> int:
         return found.end() if (found := _WORD.match(text)) else 0
 
-    text = mask_secrets(plain_text(tail))
+    text = mask_secrets(valid_unicode(tail))
     if len(tail) == TAIL_CHARS:
         text = text[word_at_start(text) :]
     return text[:-last] if (last := word_at_start(text[::-1])) > _HARMLESS_CHARS else text

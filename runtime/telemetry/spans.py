@@ -8,10 +8,9 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from ...schemas.text import clip
+from ...schemas.text import clip, valid_unicode
 from ...schemas.values import Message, ToolCall
 from .. import genai
-from ..plain_json import plain_text
 from ..secrets import mask_data, mask_secrets
 from . import current_tracer, setup_telemetry
 
@@ -27,7 +26,7 @@ def captures_content() -> bool:
 def span_text(data: Any) -> str:
     text = data if isinstance(data, str) else _json(mask_data(data))
     # Masked first, or a secret that the cut divides would not be found.
-    return plain_text(clip(mask_secrets(text), TEXT_CHARS))
+    return valid_unicode(clip(mask_secrets(text), TEXT_CHARS))
 
 
 def span_messages(messages: Sequence[Message], **more: str) -> str:
@@ -41,7 +40,7 @@ def span_messages(messages: Sequence[Message], **more: str) -> str:
         if (room := room - len(_json([entry]))) < 0:
             break
         kept.append(entry)
-    return plain_text(_json(kept[::-1]))
+    return valid_unicode(_json(kept[::-1]))
 
 
 def _parts(message: Message) -> list[dict[str, Any]]:

@@ -35,7 +35,7 @@ WEB = "native-web"
 OLD_WEB = "webtools"
 
 
-def provider_named(name: str) -> str:
+def canonical_provider(name: str) -> str:
     """The one name of a provider that has two."""
     return WEB if name == OLD_WEB else name
 
@@ -56,7 +56,7 @@ class Rule(Frozen):
     gate: ApprovalRules = ApprovalRules()
 
     def covers(self, provider: str, tool: str) -> bool:
-        return self.provider in ("", provider_named(provider)) and self.tool in ("", tool)
+        return self.provider in ("", canonical_provider(provider)) and self.tool in ("", tool)
 
 
 class Policy(Frozen):

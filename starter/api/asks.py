@@ -5,7 +5,7 @@ from fastapi import APIRouter, HTTPException, Response
 from ...schemas.asks import approver_problem
 from ...schemas.plan import ApprovalRules
 from ...schemas.record import Ask, Receipt
-from ...schemas.text import same_person
+from ...schemas.text import approver_key
 from .desk import Approver
 from .problems import documented
 from .requests import Verdict
@@ -40,7 +40,7 @@ async def answer_ask(desk: Approver, ask_id: str, body: Verdict, response: Respo
     by = identity.caller.principal
     if body.by is not None and not identity.authenticated:
         by = body.by
-    elif body.by is not None and same_person(body.by) != same_person(by):
+    elif body.by is not None and approver_key(body.by) != approver_key(by):
         raise HTTPException(403, f'this token answers only as "{by}"; leave "by" out')
     receipt = await desk.patiently(desk.send(ask_id, {**dict(body), "by": by}), _ANSWER_SECONDS)
     if receipt is None:

@@ -10,11 +10,10 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as RoutingException
 
-from ...runtime.plain_json import plain_text
 from ...runtime.store import DamagedValueError, StoreUnavailableError
 from ...schemas import limits
 from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
-from ...schemas.text import clip
+from ...schemas.text import clip, valid_unicode
 
 _FAULTS_SHOWN = 5
 _RETRY_SECONDS = "5"
@@ -44,7 +43,7 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 
 def respond(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
-    body = json.dumps({"detail": plain_text(clip(detail, limits.ERROR_CHARS))})
+    body = json.dumps({"detail": valid_unicode(clip(detail, limits.ERROR_CHARS))})
     wait = {"Retry-After": _RETRY_SECONDS} if status == 503 else {}
     return Response(body, status, {**wait, **(headers or {})}, "application/json")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, HTTPException, Response
 
-from ...compiler.documents import document_of
+from ...compiler.source.document import document_of
 from ...compiler.tasks import CompiledTask, compile_task
 from ...schemas.errors import RefusedError
 from ...schemas.evidence import Evidence

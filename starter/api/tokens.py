@@ -15,7 +15,7 @@ from ...runtime.project import Project
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.errors import RefusedError, UnavailableError
-from ...schemas.text import decode_text, same_person
+from ...schemas.text import approver_key, decode_text
 
 Role = Literal["submit", "approve"]
 ROLES: tuple[Role, ...] = ("submit", "approve")
@@ -121,6 +121,6 @@ def _parse(raw: bytes) -> tuple[Token, ...]:
 
 
 def _checked(what: str, name: str, chars: int) -> str:
-    if not same_person(name) or not name.isprintable() or len(name) > chars:
+    if not approver_key(name) or not name.isprintable() or len(name) > chars:
         raise RefusedError(f"{what} is printable text of 1 to {chars} characters")
     return name.strip()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...compiler.findings import quoted
 from ...compiler.measurement_cells import is_date, is_missing, is_value
-from ...compiler.tables import SEPARATORS, Line, Record, TableError, read_records
+from ...compiler.source.tables import SEPARATORS, CsvRecord, TableError, TextLine, read_records
 
 # Decoded text cannot hold it. In a table of one column, commas and semicolons are part of the cell.
 _NO_SEPARATOR = "\udcfe"
@@ -24,7 +24,7 @@ class Header:
     has_title: bool = False
 
 
-def find_header(lines: Sequence[Line], separator: str | None, knows: Callable[[str], bool]) -> Header | None:
+def find_header(lines: Sequence[TextLine], separator: str | None, knows: Callable[[str], bool]) -> Header | None:
     """The header among a table's first lines, unless they are blank. `knows` says which names are looked for."""
     separator = separator or max((_NO_SEPARATOR, *SEPARATORS), key=lambda each: _fit(lines, each, knows))
     records = list(read_records(lines, separator))
@@ -38,17 +38,17 @@ def find_header(lines: Sequence[Line], separator: str | None, knows: Callable[[s
     below = [row for row in rows if row.line > header.line]
     if above and not _is_title(above, header, below, is_known=known is not None):
         raise _ambiguous(rows[0], header)
-    if header.fault:
-        raise TableError(header.line, header.fault)
+    if header.error:
+        raise TableError(header.line, header.error)
     if not known and (value := next(filter(_is_no_name, header.filled), None)):
         advice = "begin the file with a line that names the columns, and delete any title"
         raise TableError(header.line, f"{quoted(value)} looks like a value and not a column's name; {advice}")
     return Header(header.line, separator, tuple(cell.strip() for cell in header.cells), has_title=bool(above))
 
 
-def _fit(lines: Sequence[Line], separator: str, knows: Callable[[str], bool]) -> tuple[int, int, int]:
+def _fit(lines: Sequence[TextLine], separator: str, knows: Callable[[str], bool]) -> tuple[int, int, int]:
     """How well a separator fits: by the names that it finds, the rows that it splits alike, and their width."""
-    rows = [record for record in read_records(lines, separator) if not (record.is_blank or record.fault)]
+    rows = [record for record in read_records(lines, separator) if not (record.is_blank or record.error)]
     known = next((count for row in rows if (count := sum(map(knows, row.filled)))), 0)
     widths = [len(row.cells) for row in rows]
     first = next((index for index, width in enumerate(widths) if width > 1), None)
@@ -61,7 +61,7 @@ def _fit(lines: Sequence[Line], separator: str, knows: Callable[[str], bool]) ->
     return known, count, width
 
 
-def _unknown_header(records: Sequence[Record], rows: Sequence[Record]) -> Record:
+def _unknown_header(records: Sequence[CsvRecord], rows: Sequence[CsvRecord]) -> CsvRecord:
     """The first row that does not look like part of a title."""
     widest = max(len(row.filled) for row in rows)
     if widest == 1:
@@ -81,7 +81,7 @@ def _unknown_header(records: Sequence[Record], rows: Sequence[Record]) -> Record
     return header
 
 
-def _is_title(above: Sequence[Record], header: Record, below: Sequence[Record], *, is_known: bool) -> bool:
+def _is_title(above: Sequence[CsvRecord], header: CsvRecord, below: Sequence[CsvRecord], *, is_known: bool) -> bool:
     """Whether what stands above a row is beyond doubt a title, and not a header with rows of its own."""
     rows, width = [record for record in above if not (record.is_blank or _is_comment(record))], len(header.filled)
     set_apart = above[-1].is_blank
@@ -96,7 +96,7 @@ def _is_title(above: Sequence[Record], header: Record, below: Sequence[Record], 
     return is_known or set_apart or padded or any(map(_has_values, below))
 
 
-def _has_values(row: Record) -> bool:
+def _has_values(row: CsvRecord) -> bool:
     return any(map(_is_no_name, row.filled))
 
 
@@ -105,12 +105,12 @@ def _is_no_name(text: str) -> bool:
     return is_value(text) and not (text[-1].isalpha() or _YEAR.fullmatch(text) or is_date(text))
 
 
-def _is_comment(row: Record) -> bool:
+def _is_comment(row: CsvRecord) -> bool:
     """A header can begin with "#" too, as in "# of items", but then it has further names."""
     return len(row.filled) == 1 and row.filled[0].startswith(("#", "//"))
 
 
-def _ambiguous(first: Record, second: Record, advice: str = "") -> TableError:
+def _ambiguous(first: CsvRecord, second: CsvRecord, advice: str = "") -> TableError:
     shown = [quoted(", ".join(row.filled)) for row in (first, second)]
     return TableError(
         first.line,

@@ -27,7 +27,7 @@ class Result(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def result_of(output: Any, kind: ValueType | None) -> Any:
+def displayed_output(output: Any, kind: ValueType | None) -> Any:
     """A conversation's result is its last reply."""
     if kind == "chat_history":
         replies = [message["content"] for message in output["messages"] if message["role"] == "assistant"]

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import sqlite3
 import statistics
 import time
 from collections import deque
@@ -22,9 +23,10 @@ from ...runtime.project import Project
 from ...runtime.settings import load_settings
 from ...runtime.store.journal import Journal
 from ...runtime.temporal.client import summary_of
+from ...schemas import limits
 from ...schemas.budget import Budget, with_overrides
 from ...schemas.contracts import RunSummary
-from ...schemas.errors import RunNotFoundError
+from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.policy import FILE_NAME as POLICY_FILE
 from ...schemas.order import Order
 from ...schemas.plan import Plan
@@ -33,12 +35,12 @@ from ...schemas.simulation import AdapterSpec
 from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import ValueType
 from ..connection import Connection
+from ..runs.checks import request_digest
 from ..runs.history import gave_up, rerun_id
 from ..runs.reader import RunReader
 from ..runs.record import RecordBuilder
 from ..runs.retry import retry
 from ..runs.start import CompiledDefinition, RunStarter
-from .names import is_of_batch, successor
 from .versions import Versions
 
 _LOOK_SECONDS = 3
@@ -232,3 +234,40 @@ class LineRuns:
 
 def _fell_short(summary: RunSummary) -> bool:
     return summary.status.finished and summary.status is not Status.COMPLETED
+
+
+_DIGEST_CHARS = 20
+
+
+class RunNames:
+    def __init__(self, batch_id: str, shared: Any) -> None:
+        """`shared` is what all the lines are run with, as JSON data."""
+        if not batch_id.strip() or not batch_id.isprintable() or len(batch_id.encode()) > limits.BATCH_ID_BYTES:
+            raise RefusedError(f"a batch's id is printable text of 1 to {limits.BATCH_ID_BYTES} bytes")
+        self.batch_id, self._shared = batch_id, request_digest(shared)
+        # A database with no name moves to a temporary file as it grows, so memory does not.
+        self._counts = sqlite3.connect("")
+        self._counts.execute("CREATE TABLE seen (digest TEXT PRIMARY KEY, times INTEGER) WITHOUT ROWID")
+
+    def next(self, given: Any) -> str:
+        """Equal lines each have a run of their own."""
+        digest = request_digest(self._shared, given)[:_DIGEST_CHARS]
+        times = 1 + sum(n for (n,) in self._counts.execute("SELECT times FROM seen WHERE digest = ?", (digest,)))
+        self._counts.execute("REPLACE INTO seen VALUES (?, ?)", (digest, times))
+        return f"{self.batch_id}.{digest}" + (f"-{times}" if times > 1 else "")
+
+    def close(self) -> None:
+        self._counts.close()
+
+
+def is_of_batch(run_id: str, batch_id: str) -> bool:
+    """Whether it is the id of a line's run, and not of a callee or of another batch whose id begins alike."""
+    return bool(re.fullmatch(rf"{re.escape(batch_id)}\.[0-9a-f]{{{_DIGEST_CHARS}}}(-[0-9]+)?(\.try[0-9]+)?", run_id))
+
+
+def successor(run_id: str, *, gave_up: bool) -> str:
+    """For a line whose run cannot go on. After a fallback, it is the run that `flagged --rerun` would start too."""
+    if gave_up or re.fullmatch(r"rerun-[0-9a-f]+", run_id):
+        return rerun_id(run_id)
+    stem, _, tries = run_id.rpartition(".try")
+    return f"{stem}.try{int(tries) + 1}" if stem and re.fullmatch("[0-9]+", tries) else f"{run_id}.try2"

@@ -4,10 +4,10 @@ import json
 import shlex
 from typing import Any
 
-from ...compiler.documents import parse_json
+from ...compiler.source.document import parse_json
 from ...schemas.errors import RefusedError
 from ...schemas.record import Ask, Receipt
-from ...schemas.text import inert
+from ...schemas.text import escape_controls
 from .terminal import one_line
 
 _COMMANDS = {
@@ -38,7 +38,7 @@ def describe(ask: Ask) -> str:
         "outcome": ask.outcome and ask.outcome + (f" ({ask.note})" if ask.note else ""),
     }
     lines += [f"  {name:<11}{value}".replace("\n", "\n" + " " * 13) for name, value in facts.items() if value]
-    return inert("\n".join(lines))
+    return escape_controls("\n".join(lines))
 
 
 def answer_lines(ask: Ask) -> list[str]:
@@ -59,7 +59,7 @@ def how_to_answer(ask: Ask) -> str:
 
 def report(receipt: Receipt) -> str:
     word = "not applied" if receipt.state == "refused" else receipt.state
-    return inert(f"{word}: {receipt.message}")
+    return escape_controls(f"{word}: {receipt.message}")
 
 
 def read_edit(text: str, ask: Ask) -> Any:

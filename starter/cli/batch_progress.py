@@ -9,8 +9,8 @@ from cachetools import LRUCache
 
 from ...schemas import limits
 from ...schemas.record import RunRecord
-from ..batch.batch import Tally
 from ..batch.results import Result
+from ..batch.runner import Tally
 from . import asks
 from .progress import consumed, history_lines
 from .terminal import one_line, plural, say

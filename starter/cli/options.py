@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 
-from ...compiler.documents import parse_json
+from ...compiler.source.document import parse_json
 from ...schemas import limits
 from ...schemas.errors import RefusedError
 from ...schemas.text import NotTextError, decode_text

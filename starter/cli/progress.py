@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ...schemas.budget import Usage, format_amount
 from ...schemas.record import Ask, RunRecord, Status, Step
-from ...schemas.text import clip, inert
-from ..batch.results import result_of
+from ...schemas.text import clip, escape_controls
+from ..batch.results import displayed_output
 from . import asks
 from .terminal import command, one_line, plural, say, show
 
@@ -76,7 +76,7 @@ class Progress:
         console, live = self._spinner.console, self._live
         heading = Text(one_line(live.task) if live else _place(self._last))
         heading.truncate(max(console.width - 2, 1), overflow="ellipsis")
-        rows = Text(inert(live.text).strip()).wrap(console, max(console.width - 4, 10)) if live else []
+        rows = Text(escape_controls(live.text).strip()).wrap(console, max(console.width - 4, 10)) if live else []
         # What has scrolled off the screen could not be erased.
         shown = list(rows)[-max(min(_LIVE_ROWS, console.height - 2), 1) :]
         self._spinner.update(Text("\n").join([heading, *(Text(f"    {row.plain}", "dim") for row in shown)]))
@@ -120,7 +120,7 @@ def _step_lines(step: Step) -> list[str]:
     if step.child is not None:
         lines.append(f"    ran {step.child}")
     if step.printed is not None:
-        lines += [f"    │ {line}" for line in inert(step.printed).rstrip("\n").split("\n")]
+        lines += [f"    │ {line}" for line in escape_controls(step.printed).rstrip("\n").split("\n")]
     return lines
 
 
@@ -135,7 +135,7 @@ def _debug_lines(step: Step) -> list[str]:
 
 def show_output(record: RunRecord) -> None:
     """Text as text, a conversation as its last reply, and all else as JSON."""
-    output = result_of(record.output, record.output_type)
+    output = displayed_output(record.output, record.output_type)
     is_text = isinstance(output, str) and record.output_type in ("string", "chat_history")
     show(output if is_text else json.dumps(output, ensure_ascii=False, indent=2))
 
@@ -188,4 +188,4 @@ def describe(record: RunRecord) -> str:
     lines += history_lines(record.steps, [ask for ask in record.approvals if ask.outcome])
     lines += [f"refused  {one_line(why, 500)}" for why in record.refusals[-1:]]
     lines += [f"{asks.describe(ask)}\n{asks.how_to_answer(ask)}" for ask in record.approvals if ask.outcome is None]
-    return inert("\n".join(lines))
+    return escape_controls("\n".join(lines))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...schemas.errors import ChainwrightError, InvalidChainError
-from ...schemas.text import inert
+from ...schemas.text import escape_controls
 
 FAILED = 1
 REFUSED = 2
@@ -21,12 +21,12 @@ INTERRUPTED = 130
 
 def one_line(text: str, chars: int = 160) -> str:
     line = " ".join(text[: chars * 4].split())
-    return inert(line if len(line) <= chars else f"{line[: chars - 1]}…")
+    return escape_controls(line if len(line) <= chars else f"{line[: chars - 1]}…")
 
 
 def show(text: str) -> None:
     """To stdout: exactly, unless it is a terminal."""
-    sys.stdout.write(inert(text) if sys.stdout.isatty() else text)
+    sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
     if not text.endswith("\n"):
         sys.stdout.write("\n")
     sys.stdout.flush()
@@ -46,7 +46,7 @@ def show_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def say(text: str) -> None:
-    print(inert(text), file=sys.stderr, flush=True)
+    print(escape_controls(text), file=sys.stderr, flush=True)
 
 
 def complain(error: ChainwrightError) -> None:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from ...schemas.evidence import Evidence
 from ...schemas.simulation import Result
-from ...schemas.text import clip, inert
+from ...schemas.text import clip, escape_controls
 from .plots import DRAWN_BY, errors_by_round, trajectories
 
 _VALUE_CHARS = 300
@@ -44,7 +44,7 @@ def _template() -> Template:
         loader=PackageLoader(__name__.rpartition(".")[0], "."),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: value if isinstance(value, Markup) else inert(str(value)),
+        finalize=lambda value: value if isinstance(value, Markup) else escape_controls(str(value)),
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from temporalio.service import RPCError, RPCStatusCode
 
-from ...runtime.plain_json import NotJsonError, plain
+from ...runtime.json_data import NotJsonError, to_jsonable
 from ...runtime.store import StoreUnavailableError
 from ...runtime.store.metadata import attest
 from ...runtime.temporal.client import RPC_TIMEOUT
@@ -93,7 +93,7 @@ async def answer(lookout: RunReader, ask_id: str, fields: dict[str, Any], *, aut
 
 def _signal(fields: dict[str, Any]) -> AnswerSignal:
     try:
-        signal = AnswerSignal.model_validate(plain(fields))
+        signal = AnswerSignal.model_validate(to_jsonable(fields))
     except NotJsonError as error:
         raise RefusedError(f"the answer cannot be sent: {error}") from None
     except ValidationError as error:

@@ -15,7 +15,7 @@ from typing import Any
 from ...activities.handlers import HANDLERS
 from ...compiler import macros
 from ...compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
-from ...compiler.documents import parse_json
+from ...compiler.source.document import parse_json
 from ...runtime.inputs import typed_input
 from ...runtime.model_settings import UNSUPPORTED_PROVIDERS
 from ...runtime.project import Project

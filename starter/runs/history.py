@@ -12,7 +12,7 @@ from typing import Any
 from cachetools import LRUCache
 from pydantic_core import from_json
 
-from ...runtime.plain_json import plain
+from ...runtime.json_data import to_jsonable
 from ...runtime.store import DamagedValueError
 from ...runtime.store.journal import Journal
 from ...runtime.store.values import Values
@@ -74,7 +74,9 @@ def _read_log(file: Path) -> dict[str, Any] | None:
         # An entry holds a value twice, and kerf escapes it.
         if file.is_file() and file.stat().st_size <= 4 * limits.VALUE_BYTES:
             log = json.loads(decode_text(file.read_bytes()), parse_constant=lambda _: None)
-            return {plain(key): plain(value) for key, value in log.items()} if isinstance(log, dict) else None
+            return (
+                {to_jsonable(key): to_jsonable(value) for key, value in log.items()} if isinstance(log, dict) else None
+            )
     return None
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from ...compiler.kerf_lowering import TOOL_CHAIN
+from ...compiler.kerf import TOOL_CHAIN
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
 from ...schemas.budget import Usage

@@ -17,7 +17,6 @@ from temporalio.service import RPCError
 
 from ...compiler.chain.resolve import project_policy
 from ...runtime.inputs import checked_vars, typed_input
-from ...runtime.plain_json import plain_text
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store.metadata import ForgottenRunError, IdTakenError, is_run_id_used
@@ -46,7 +45,7 @@ from ...schemas.plan import Plan
 from ...schemas.record import Status, StatusChange
 from ...schemas.stored import Caller, ForkOrigin, StartRequest
 from ...schemas.task_contracts import RECEIVED_REASON
-from ...schemas.text import as_markdown
+from ...schemas.text import as_markdown, valid_unicode
 from ...schemas.values import Value, ValueType
 from ..definitions import ChainSource, compile_source, find_definition
 from . import checks
@@ -95,7 +94,7 @@ class RunStarter:
         for finding in compiled.findings:
             _log.warning("%s", finding)
         source = os.path.relpath(found, self._project.root) if isinstance(found, Path) else None  # noqa: ASYNC240
-        return CompiledDefinition(definition, policy, source and plain_text(source))
+        return CompiledDefinition(definition, policy, source and valid_unicode(source))
 
     async def start(
         self,

@@ -32,7 +32,7 @@ from ...schemas.formats.chain_test import DEFAULT_TIMEOUT_SECONDS, Case
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord
 from ...schemas.stored import RunConfig
-from ...schemas.text import same_person
+from ...schemas.text import approver_key
 from ...schemas.values import ValueType
 from ...worker import running_worker
 from ..connection import Connection
@@ -157,12 +157,12 @@ class ScriptedEnvironment:
 
 
 def _approvers(pending: PendingAnswer) -> list[str]:
-    gate, voted = pending.ask.gate, {same_person(vote.by) for vote in pending.ask.votes}
+    gate, voted = pending.ask.gate, {approver_key(vote.by) for vote in pending.ask.votes}
     names = gate.approvers or chain(["tester"], (f"tester {number}" for number in range(2, gate.quorum + 2)))
     return [
         name
         for name in names
-        if same_person(name) not in voted and not approver_problem(gate, name, authenticated=True)
+        if approver_key(name) not in voted and not approver_problem(gate, name, authenticated=True)
     ]
 
 

@@ -9,7 +9,7 @@ from temporalio import activity, client, worker
 from temporalio.exceptions import ApplicationError
 
 from ...activities.wrapper import application_error
-from ...compiler.places import DataPath
+from ...compiler.source.positions import DataPath
 from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult

@@ -16,8 +16,8 @@ from ruamel.yaml.scalarstring import LiteralScalarString
 
 from ...activities.tools.toolbox import Toolbox
 from ...compiler.chain.resolve import with_model_vars
-from ...compiler.documents import parse_document
 from ...compiler.matching import is_matcher
+from ...compiler.source.document import parse_document
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store.journal import Journal

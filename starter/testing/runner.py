@@ -12,8 +12,8 @@ from ...activities.handlers import HANDLERS
 from ...activities.tools.toolbox import Toolbox
 from ...compiler.chain.mermaid import Exit, arrows
 from ...compiler.chain.resolve import project_policy
-from ...compiler.documents import Document, read_document
 from ...compiler.findings import Findings, quoted
+from ...compiler.source.document import Document, read_document
 from ...compiler.suites import is_suite, place_name, read_suite
 from ...runtime.project import Project, definitions_in
 from ...runtime.settings import Settings

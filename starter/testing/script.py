@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...compiler.findings import quoted
 from ...compiler.matching import Difference, shown
-from ...compiler.places import DataPath
+from ...compiler.source.positions import DataPath
 from ...compiler.suites import entries_of, place_name
 from ...schemas.formats.chain_test import Case, ScriptedReply, ScriptEntry
 

@@ -12,10 +12,9 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.schemas import limits
-from chainwright.starter.batch.batch import Batch
-from chainwright.starter.batch.names import RunNames
 from chainwright.starter.batch.rows import Row
-from chainwright.starter.batch.runs import LineRuns, Terms
+from chainwright.starter.batch.runner import Batch
+from chainwright.starter.batch.runs import LineRuns, RunNames, Terms
 from chainwright.starter.cli.attendant import Attendant
 from support.batches import asked, jsonl, prompt, results, shout
 from support.builders import chain, chat, gated, probe, task, when

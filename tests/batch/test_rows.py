@@ -9,13 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.compiler import tables
+from chainwright.compiler.source import tables
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation import AdapterSpec
-from chainwright.starter.batch.names import RunNames
 from chainwright.starter.batch.results import Result, ResultTable
-from chainwright.starter.batch.rows import ChainInputs, read_rows
-from chainwright.starter.batch.sweeps import TaskInputs
+from chainwright.starter.batch.rows import ChainInputs, TaskInputs, read_rows
+from chainwright.starter.batch.runs import RunNames
 
 FIELDS = {"mass_kg": "number", "blades": "integer", "label": "string", "iced": "boolean", "points": "array"}
 WING = AdapterSpec(

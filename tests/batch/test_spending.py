@@ -10,7 +10,7 @@ import pytest
 
 from chainwright.schemas.budget import Budget, Usage
 from chainwright.schemas.contracts import Failure, RunSummary
-from chainwright.starter.batch.spending import BudgetSpentError, Spending
+from chainwright.starter.batch.budget import BudgetSpentError, Spending
 from support.batches import asked, jsonl, results, shout
 from support.builders import chain, chat
 from support.command import Command

@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from chainwright.activities.tools.errors import NoAnswerError, ToolError
-from chainwright.compiler.policy_arguments import keys_of
+from chainwright.compiler.policy.evaluate import provider_options
 from chainwright.schemas.formats.policy import Condition, Policy, Rule
 
 GET, POST = "native-web.web_get", "native-web.web_post"
@@ -59,7 +59,7 @@ async def site():
 def ruled(*rules, default="allow"):
     """The keys that the tool gets under a policy of (action, host) rules."""
     rules = [Rule(action=action, when=(Condition(key="url", op="host", values=(host,)),)) for action, host in rules]
-    return keys_of({}, "webtools", Policy(version=1, default_action=default, rules=tuple(rules)))
+    return provider_options({}, "webtools", Policy(version=1, default_action=default, rules=tuple(rules)))
 
 
 async def test_a_get_gives_json_if_it_parses_and_text_otherwise(yard, site):

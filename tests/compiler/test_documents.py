@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from chainwright.compiler.documents import parse_document, parse_json, read_document
+from chainwright.compiler.source.document import parse_document, parse_json, read_document
 from chainwright.schemas import limits
 from chainwright.schemas.errors import InvalidChainError, RefusedError
 from support.compiling import compile_source
@@ -59,7 +59,7 @@ def test_a_mapping_wins_over_what_it_merges_and_an_earlier_merge_over_a_later():
     document = parse_document(text, "a.yaml")
     assert document.data["c"] == {"x": 3, "y": 1, "z": 2}
     assert document.locate(("c", "z")).line == 2
-    assert not document.layout.duplicates
+    assert not document.source_map.duplicates
 
 
 def test_an_alias_bomb_is_refused():

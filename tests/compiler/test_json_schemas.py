@@ -2,7 +2,7 @@
 
 import pytest
 
-from chainwright.compiler.json_schemas import schema_fault, schema_problem
+from chainwright.compiler.source.json_schema import find_schema_error, find_violation
 from support.web_service import WebService
 
 
@@ -19,26 +19,26 @@ from support.web_service import WebService
     ids=["multipleOf", "unicode", "line end", "format", "choice", "unknown dialect"],
 )
 def test_a_value_is_judged_as_the_standard_says(schema, right, wrong, problem):
-    assert (schema_fault(schema), schema_problem(right, schema)) == (None, None)
-    assert problem in schema_problem(wrong, schema)[:1000]
+    assert (find_schema_error(schema), find_violation(right, schema)) == (None, None)
+    assert problem in find_violation(wrong, schema)[:1000]
 
 
 def test_nothing_that_a_schema_names_is_fetched_or_read(tmp_path):
     (tmp_path / "any.json").write_text("{}")
     with WebService() as service:
         for address in (f"{service.origin}/any.json", (tmp_path / "any.json").as_uri()):
-            assert "no schema inside it" in schema_fault({"$ref": address})[1]
-            assert "cannot be checked" in schema_problem(1, {"$ref": address})
-            schema_problem(1, {"$schema": address})
+            assert "no schema inside it" in find_schema_error({"$ref": address})[1]
+            assert "cannot be checked" in find_violation(1, {"$ref": address})
+            find_violation(1, {"$schema": address})
         assert service.requests == []
 
 
 def test_a_fault_has_its_place():
-    assert schema_fault({"properties": {"a": {"type": "whole"}}})[0] == ("properties", "a", "type")
+    assert find_schema_error({"properties": {"a": {"type": "whole"}}})[0] == ("properties", "a", "type")
 
 
 @pytest.mark.parametrize("name", ["Page[Item]", "A B", "Größe"])
 def test_a_ref_may_name_a_definition_without_percent_encoding(name):
     schema = {"$ref": f"#/$defs/{name}", "$defs": {name: {"type": "integer"}}}
-    assert (schema_fault(schema), schema_problem(1, schema)) == (None, None)
-    assert "integer" in schema_problem("x", schema)
+    assert (find_schema_error(schema), find_violation(1, schema)) == (None, None)
+    assert "integer" in find_violation("x", schema)

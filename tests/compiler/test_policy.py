@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from chainwright.compiler.policy import compile_policy
-from chainwright.compiler.policy_decisions import decide
+from chainwright.compiler.policy.compile import compile_policy
+from chainwright.compiler.policy.evaluate import decide
 from chainwright.schemas.errors import InvalidChainError
 from chainwright.schemas.formats.policy import Policy, json_schema
 from chainwright.schemas.plan import ApprovalRules

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.compiler.policy import compile_policy
-from chainwright.compiler.policy_conditions import LIST_ITEMS, TEXT_CHARS
-from chainwright.compiler.policy_decisions import decide, may_refuse
+from chainwright.compiler.policy.compile import compile_policy
+from chainwright.compiler.policy.conditions import LIST_ITEMS, TEXT_CHARS
+from chainwright.compiler.policy.evaluate import decide, may_refuse
 from chainwright.schemas.formats.policy import Op
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator, ValidationError, validators
 
-from chainwright.compiler.documents import document_of, parse_document
+from chainwright.compiler.source.document import document_of, parse_document
 from chainwright.compiler.tasks import compile_task, is_task
 from chainwright.schemas.errors import InvalidChainError
 from chainwright.schemas.formats.simulation_task import TaskRequest, json_schema

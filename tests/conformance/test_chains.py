@@ -16,8 +16,8 @@ from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.protocols.messages import normalize_order
 from chainwright.activities.models.protocols.names import wire_call_name, wire_name
 from chainwright.activities.tools.project_tools import ProjectTools
-from chainwright.compiler.documents import document_of
 from chainwright.compiler.matching import differences
+from chainwright.compiler.source.document import document_of
 from chainwright.compiler.suites import read_suite
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings

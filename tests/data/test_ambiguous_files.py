@@ -2,8 +2,8 @@
 
 import pytest
 
-from chainwright.compiler.documents import parse_document, parse_json
-from chainwright.compiler.policy import compile_policy
+from chainwright.compiler.policy.compile import compile_policy
+from chainwright.compiler.source.document import parse_document, parse_json
 from chainwright.compiler.suites import read_suite
 from chainwright.schemas.errors import InvalidChainError, RefusedError
 from support.compiling import compile_source

@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.runtime.plain_json import NotJsonError, plain, plain_text
+from chainwright.runtime.json_data import NotJsonError, to_jsonable
 from chainwright.schemas import limits
+from chainwright.schemas.text import valid_unicode
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 texts = st.lists(st.sampled_from('aé😀\0"')).map("".join)
@@ -81,79 +82,79 @@ def nested(levels):
 )
 def test_python_values_become_plain_json(data, expected):
     # repr tells 1 from 1.0 and True, and an enum from its text.
-    assert repr(plain(data)) == repr(expected)
+    assert repr(to_jsonable(data)) == repr(expected)
 
 
 def test_subclasses_of_text_and_numbers_become_the_exact_types():
-    assert [type(item) for item in plain([Loud("a"), Count(1)])] == [str, int]
-    assert [type(key) for item in plain([{"a": 1}, {Loud("a"): 1}]) for key in item] == [str, str]
+    assert [type(item) for item in to_jsonable([Loud("a"), Count(1)])] == [str, int]
+    assert [type(key) for item in to_jsonable([{"a": 1}, {Loud("a"): 1}]) for key in item] == [str, str]
 
 
 def test_an_unknown_object_is_named_with_its_path():
     with pytest.raises(NotJsonError, match=r'^\$\.rows\[1\]\["the owner"\]: a value of type complex is not JSON'):
-        plain({"rows": [1, {"the owner": 1j}]})
+        to_jsonable({"rows": [1, {"the owner": 1j}]})
 
 
 def test_a_cycle_is_named_with_its_path():
     data = {"items": []}
     data["items"].append(data)
     with pytest.raises(NotJsonError, match=r"^\$\.items\[0\]: the value contains itself"):
-        plain(data)
+        to_jsonable(data)
 
 
 def test_a_cycle_that_branches_is_refused():
     data = []
     data.extend([data] * 1000)
     with pytest.raises(NotJsonError, match="contains itself"):
-        plain(data)
+        to_jsonable(data)
 
 
 def test_a_value_used_twice_is_no_cycle():
     shared = [1]
-    assert plain([shared, shared]) == [[1], [1]]
+    assert to_jsonable([shared, shared]) == [[1], [1]]
 
 
 def test_keys_that_become_the_same_text_are_refused():
     with pytest.raises(NotJsonError, match="two keys"):
-        plain({1: "a", "1": "b"})
+        to_jsonable({1: "a", "1": "b"})
 
 
 def test_nesting_is_allowed_up_to_the_limit():
-    assert plain(nested(limits.NESTING)) == nested(limits.NESTING)
+    assert to_jsonable(nested(limits.NESTING)) == nested(limits.NESTING)
     with pytest.raises(NotJsonError, match="nested more than"):
-        plain(nested(limits.NESTING + 1))
+        to_jsonable(nested(limits.NESTING + 1))
 
 
 def test_an_integer_too_long_to_print_is_refused():
-    assert json.loads(json.dumps(plain(10**3999))) == 10**3999
+    assert json.loads(json.dumps(to_jsonable(10**3999))) == 10**3999
     with pytest.raises(NotJsonError, match=r"\$\[0\]: an integer has more than 4,000 digits"):
-        plain([-(10**5000)])
+        to_jsonable([-(10**5000)])
 
 
 def test_text_is_measured_in_bytes():
-    assert len(plain("x" * limits.VALUE_BYTES)) == limits.VALUE_BYTES
+    assert len(to_jsonable("x" * limits.VALUE_BYTES)) == limits.VALUE_BYTES
     with pytest.raises(NotJsonError, match=f"{limits.VALUE_BYTES + 2:,} bytes"):
-        plain("é" * (limits.VALUE_BYTES // 2 + 1))
+        to_jsonable("é" * (limits.VALUE_BYTES // 2 + 1))
 
 
 def test_escapes_count_towards_the_size():
     with pytest.raises(NotJsonError, match="the limit is 64 MiB"):
-        plain(["\0" * (limits.VALUE_BYTES // 5)])
+        to_jsonable(["\0" * (limits.VALUE_BYTES // 5)])
 
 
 def test_an_endless_generator_is_refused():
     with pytest.raises(NotJsonError, match="at least"):
-        plain(itertools.repeat("x" * 10_000))
+        to_jsonable(itertools.repeat("x" * 10_000))
 
 
 @seeded
 @given(st.lists(st.sampled_from(["a", "é", "😀", "\ufeff", "\0", "\ud800"])).map("".join))
 def test_only_lone_surrogates_are_replaced(text):
-    assert plain_text(text) == text.replace("\ud800", "\ufffd")
+    assert valid_unicode(text) == text.replace("\ud800", "\ufffd")
 
 
 def test_a_surrogate_pair_becomes_its_character():
-    assert plain_text("\ud83d\ude00") == "😀"
+    assert valid_unicode("\ud83d\ude00") == "😀"
 
 
 @seeded
@@ -165,4 +166,4 @@ def test_a_surrogate_pair_becomes_its_character():
     )
 )
 def test_plain_data_is_unchanged(data):
-    assert repr(plain(data)) == repr(data)
+    assert repr(to_jsonable(data)) == repr(data)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chainwright.compiler.documents import read_document
+from chainwright.compiler.source.document import read_document
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
 from chainwright.runtime.temporal.client import TemporalTarget

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ....compiler.policy_globs import GlobError, check_glob, glob_matches
+from ....compiler.policy.patterns import GlobError, check_glob, glob_matches
 from ....schemas import limits
 from ..errors import ToolError
 from .contents import TooLargeError, bytes_of, fitting, lines_of, text_of, text_or_none

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from ....compiler.policy_arguments import arguments_of
+from ....compiler.policy.evaluate import call_arguments
 from ....runtime.children import ChildPool, ChildStartError
 from ....runtime.project import Project
 from ....runtime.settings import Settings
 from ....runtime.store import Store
-from ....schemas.formats.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, provider_named
+from ....schemas.formats.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, canonical_provider
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import ToolError, suggest
@@ -58,7 +58,7 @@ class _Session:
         check_spelling(policy)
         # A task gives the same args to every tool that it runs, so only the input can have a key too many.
         taken = {*(self.tools[tool].spec.parameters or {})["properties"], *(given if isinstance(given, dict) else ())}
-        merged = arguments_of(self.provider, tool, given, args)
+        merged = call_arguments(self.provider, tool, given, args)
         arguments = {name: value for name, value in merged.items() if name in taken}
         return Value.of(await self.perform(_Call(self.tools[tool], arguments, args, dict(policy), run)))
 
@@ -144,7 +144,7 @@ def _tools_of(provider: str) -> dict[str, _Tool]:
         from .shell import local_shell
 
         tools = [tool(local_shell, reads=False)]
-    elif provider_named(provider) == WEB:
+    elif canonical_provider(provider) == WEB:
         from .web import METHODS, READS, description_of, fetch, send, tool_name
 
         tools = [

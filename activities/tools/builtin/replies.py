@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from ....runtime.plain_json import plain
+from ....runtime.json_data import to_jsonable
 from ....schemas.text import clip
 from ..bodies import body_text
 from ..errors import ToolError
@@ -66,5 +66,5 @@ class Reply:
         if self.cut:
             return f"{text}\n[Cut at {len(self.body):,} bytes, by _max_response_bytes.]"
         with suppress(ValueError, RecursionError):
-            return plain(json.loads(text, parse_constant=int))
+            return to_jsonable(json.loads(text, parse_constant=int))
         return text

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ....compiler.durations import parse_duration
-from ....compiler.policy_commands import CommandLine, is_launcher, program_name
+from ....compiler.policy.patterns import CommandLine, is_launcher, program_name
 from ....schemas import limits
 from ....schemas.text import clip
 from ..errors import NoAnswerError, ToolError, mask_secrets

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any, Literal, NamedTuple
 
-from ....compiler.policy_decisions import decide
-from ....compiler.policy_hosts import canonical_host, is_under
+from ....compiler.policy.evaluate import decide
+from ....compiler.policy.patterns import canonical_host, is_under
 from ....schemas.formats.policy import FILE_NAME, WEB, Policy
 from .options import ToolOptions
 

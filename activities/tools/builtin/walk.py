@@ -10,8 +10,8 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from ....runtime.plain_json import plain_text
 from ....schemas import limits
+from ....schemas.text import valid_unicode
 from ..errors import ToolError
 from .contents import bytes_of, text_or_none
 from .file_access import CheckedPath, FileRoot
@@ -71,13 +71,13 @@ class Walk:
                 yield from self._entry(folder, place, prefix, name, ignores)
 
     def _entry(self, folder: int, parent: CheckedPath, prefix: str, name: str, ignores: _Ignores) -> Iterator[Entry]:
-        path, shown = parent.real / name, plain_text(str(PurePosixPath(parent.shown, name)))
+        path, shown = parent.real / name, valid_unicode(str(PurePosixPath(parent.shown, name)))
         place, status = CheckedPath(shown, path), os.stat(name, dir_fd=folder, follow_symlinks=False)
         if linked := stat.S_ISLNK(status.st_mode):
             place = self._root.place(shown)
             with self._root.opened(place) as target:
                 status = os.fstat(target)
-        entry = Entry(place, prefix + plain_text(name), status)
+        entry = Entry(place, prefix + valid_unicode(name), status)
         if self._root.bars(path, status) or (entry.is_folder and name in self._skipped):
             return
         if _is_ignored(path, entry.is_folder, ignores):
@@ -139,7 +139,7 @@ def _is_pattern(line: str) -> bool:
 def _is_ignored(path: Path, is_folder: bool, ignores: _Ignores) -> bool:
     for folder, patterns in reversed(ignores):
         if folder != path and path.is_relative_to(folder):
-            verdict = patterns.check_file(plain_text(str(path.relative_to(folder))) + "/" * is_folder).include
+            verdict = patterns.check_file(valid_unicode(str(path.relative_to(folder))) + "/" * is_folder).include
             if verdict is not None:
                 return verdict
     return False

@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 import httpx
 
-from ....compiler.policy_hosts import canonical_host, host_of
+from ....compiler.policy.patterns import canonical_host, host_of
 from ....schemas import limits
 from ....schemas.text import clip
 from ...network import NetworkSettingError, tls_for

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from html.parser import HTMLParser
 from typing import Any, NoReturn
 
-from ....compiler.kerf_params import REGEX_FLAGS, param_fault
+from ....compiler.kerf_params import REGEX_FLAGS, find_param_error
 
 Params = dict[str, Any]
 Tool = Callable[[Any, Params], Any]
@@ -90,7 +90,7 @@ def _checked(tool: Tool) -> Tool:
     def run(value: Any, params: Params) -> Any:
         if not isinstance(value, accepted):
             raise ValueError(f"it needs text, and got {_KINDS.get(type(value), f'a {type(value).__name__}')}")
-        if fault := param_fault(tool.__name__, params):
+        if fault := find_param_error(tool.__name__, params):
             raise ValueError(fault[1])
         return tool(value, params)
 

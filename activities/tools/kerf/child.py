@@ -7,7 +7,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ....runtime.plain_json import NotJsonError, plain
+from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
 from ..call import CurrentCall, serving
 from ..errors import DeniedError, NoAnswerError, ToolError, describe
@@ -77,7 +77,7 @@ def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
                 log_failure(f"tool {step['tool']} failed", error)
             raise ToolError(f"step {number}, {step['tool']}: {describe(error)}") from error
     try:
-        return plain(value)
+        return to_jsonable(value)
     except NotJsonError as error:
         raise NoAnswerError(f"its result cannot be used: {error}") from None
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ....compiler.policy_decisions import decide, may_refuse
-from ....runtime.plain_json import plain
+from ....compiler.policy.evaluate import decide, may_refuse
+from ....runtime.json_data import to_jsonable
 from ....schemas.formats.policy import Policy
 from ..errors import DeniedError
 
@@ -17,7 +17,7 @@ def guarded(policy: Policy, provider: str, name: str, tool: Tool) -> Tool:
         return tool
 
     def run(value: Any, params: Any) -> Any:
-        decision = decide(policy, provider, name, plain(value), plain(params or {}))
+        decision = decide(policy, provider, name, to_jsonable(value), to_jsonable(params or {}))
         if decision.action == "allow":
             return tool(value, params)
         refusal = DeniedError(

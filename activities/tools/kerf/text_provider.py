@@ -6,7 +6,7 @@ from typing import Any
 
 from ....compiler.kerf_params import PARAMS
 from ....runtime.children import Child, ChildDiedError, ChildPool
-from ....runtime.plain_json import plain
+from ....runtime.json_data import to_jsonable
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..arguments import converted
@@ -88,7 +88,7 @@ def serve() -> Callable[[tuple[str, Any, dict[str, Any]]], tuple[str | None, Any
     def answer(request: tuple[str, Any, dict[str, Any]]) -> tuple[str | None, Any]:
         tool, text, params = request
         try:
-            return None, plain(TOOLS[tool](text, params))
+            return None, to_jsonable(TOOLS[tool](text, params))
         except ValueError as error:
             return str(error), None
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ....compiler.documents import Document, read_document
-from ....compiler.places import Position
+from ....compiler.source.document import Document, read_document
+from ....compiler.source.positions import SourcePosition
 from ....runtime.variables import expand_variables, invalid_reference
 from ....schemas import limits
 from ....schemas.errors import Finding, InvalidChainError
@@ -87,7 +87,7 @@ def read_entries(root: Path) -> Entries:
         document = read_document(file)
     except InvalidChainError as error:
         return Entries(fault=error.findings[0].model_copy(update={"file": FILE}))
-    for twice in document.layout.duplicates if document.layout else ():
+    for twice in document.source_map.duplicates if document.source_map else ():
         message = f'"{twice.key[:80]}" is given twice, and only one could count; rename or remove the other'
         return Entries(fault=_at(twice.again, message))
     try:
@@ -109,7 +109,7 @@ def _finding(document: Document, mistake: _MistakeError, *within: str) -> Findin
     return _at(document.locate((*within, *mistake.path), key=mistake.key), message)
 
 
-def _at(position: Position | None, message: str) -> Finding:
+def _at(position: SourcePosition | None, message: str) -> Finding:
     line, column = position or (None, None)
     return Finding(severity="error", kind="mcp", message=message, file=FILE, line=line, column=column)
 

@@ -19,8 +19,8 @@ import anyio
 from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
+from ....runtime.json_data import to_jsonable
 from ....runtime.log_relay import LogRelay
-from ....runtime.plain_json import plain
 from ....runtime.secrets import mask_secrets
 from ....schemas import limits
 from ....schemas.text import clip
@@ -132,7 +132,7 @@ class Program(asyncio.SubprocessProtocol):
         # JavaScript writes half of a surrogate pair when it cuts a text. To drop that line would leave a call waiting.
         text = line.decode(errors="replace")
         with contextlib.suppress(ValueError, RecursionError):
-            return SessionMessage(jsonrpc_message_adapter.validate_python(plain(json.loads(text)), by_name=False))
+            return SessionMessage(jsonrpc_message_adapter.validate_python(to_jsonable(json.loads(text)), by_name=False))
         _log.warning('MCP server "%s" wrote what is no message: %r', self._name, clip(mask_secrets(text), 200))
         return None
 

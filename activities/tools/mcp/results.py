@@ -6,7 +6,7 @@ from typing import Any
 
 from mcp import types
 
-from ....runtime.plain_json import NotJsonError, plain
+from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import mask_data
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
@@ -21,7 +21,7 @@ def spec_of(provider: str, tool: types.Tool) -> ToolSpec:
         provider=provider,
         name=tool.name,
         description=mask_data(tool.description or tool.title or ""),
-        parameters=mask_data(plain(tool.input_schema)),
+        parameters=mask_data(to_jsonable(tool.input_schema)),
         repeatable=bool(hints.read_only_hint or hints.idempotent_hint),
         gated=not hints.read_only_hint,
     )
@@ -30,7 +30,7 @@ def spec_of(provider: str, tool: types.Tool) -> ToolSpec:
 def value_of(result: types.CallToolResult) -> Value:
     """Always text: the parts, one to a line, or the structured content as JSON with the parts that add to it."""
     try:
-        data = plain(result.structured_content)
+        data = to_jsonable(result.structured_content)
         parts = [*map(_text_of, result.content)]
         if data is None:
             text = "\n".join(parts)
@@ -39,7 +39,7 @@ def value_of(result: types.CallToolResult) -> Value:
             text = _joined(data, "\n".join(part for part in parts if not _is_among(part, repeated)))
         if result.is_error:
             raise ToolError(text or "the server reported an error and gave no reason")
-        return Value("string", plain(text))
+        return Value("string", to_jsonable(text))
     except NotJsonError as error:
         raise NoAnswerError(f"it ran, but its result cannot be used: {error}") from None
 

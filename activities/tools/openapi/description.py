@@ -4,9 +4,9 @@ import json
 from typing import Any
 from urllib.parse import unquote
 
-from ....compiler.documents import parse_document
-from ....compiler.pointers import pointed_at
-from ....runtime.plain_json import plain
+from ....compiler.source.document import parse_document
+from ....compiler.source.positions import resolve_pointer
+from ....runtime.json_data import to_jsonable
 from ....schemas import limits
 from ....schemas.errors import InvalidChainError
 from ....schemas.text import NotTextError, clip, decode_text
@@ -54,7 +54,7 @@ class Description:
         shown = clip(str(reference), 120)
         if not isinstance(reference, str) or not reference.startswith("#/"):
             raise UnusableError(f"the $ref {shown} leads out of the document; bundle the document into one file")
-        if (node := pointed_at(self.data, unquote(reference))) is None:
+        if (node := resolve_pointer(self.data, unquote(reference))) is None:
             raise UnusableError(f"the $ref {shown} leads nowhere")
         return node
 
@@ -121,7 +121,7 @@ def _parse(raw: bytes, name: str) -> dict[str, Any]:
     if text.lstrip().startswith("<"):
         raise ToolError(f'{name} is a web page; "spec" is the JSON or YAML behind it, often /openapi.json')
     try:
-        data = plain(json.loads(text))
+        data = to_jsonable(json.loads(text))
     except (ValueError, RecursionError) as error:
         data = _parse_leniently(text, name, error)
     if not isinstance(data, dict) or not str(data.get("openapi", "")).startswith("3"):
@@ -139,7 +139,7 @@ def _parse_leniently(text: str, name: str, as_json: Exception) -> Any:
             raise ToolError(f"{name} is not valid JSON: {as_json}")
         raise ToolError(f"{name}: YAML may take up to {limits.DEFINITION_BYTES // limits.MIB} MiB; convert it to JSON")
     try:
-        return plain(parse_document(text, name).data)
+        return to_jsonable(parse_document(text, name).data)
     except InvalidChainError as error:
         found = error.findings[0]
         raise ToolError(f"{name}:{found.line or 1}:{found.column or 1}: {found.message}") from None

@@ -9,7 +9,7 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx
 
-from ....runtime.plain_json import NotJsonError, plain
+from ....runtime.json_data import NotJsonError, to_jsonable
 from ....schemas import limits
 from ....schemas.values import Value
 from ...network import NetworkSettingError, client_options
@@ -48,8 +48,8 @@ class Answer:
         text = body_text(self.response, self.content)
         try:
             if not is_json(self.response.headers.get("content-type", "")):
-                return Value("string", plain(text))
-            return Value.of(None) if (data := plain(json.loads(text))) is None else Value("json", data)
+                return Value("string", to_jsonable(text))
+            return Value.of(None) if (data := to_jsonable(json.loads(text))) is None else Value("json", data)
         except (NotJsonError, RecursionError) as error:
             raise NoAnswerError(f"{self.status}, but the answer cannot be used: {error}") from None
         except ValueError:

@@ -135,7 +135,7 @@ def _send(
         terminal.say(describe(ask))
         by, given = os_user_name() if name is None else name, value(ask)
         if action == "approve" and given is not None:
-            terminal.say(terminal.inert(f"  your edit  {json.dumps(given, ensure_ascii=False)}"))
+            terminal.say(terminal.escape_controls(f"  your edit  {json.dumps(given, ensure_ascii=False)}"))
         return await connected.answer(ask.id, action, by=by, reason=reason, value=given, digest=digest or ask.digest)
 
     receipt = wait(show_and_send())

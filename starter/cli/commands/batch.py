@@ -19,13 +19,11 @@ from ....schemas.errors import ChainwrightError, RefusedError
 from ....schemas.measurement_file import MeasurementFile
 from ....schemas.plan import Plan
 from ....schemas.simulation import AdapterSpec
-from ....schemas.text import inert
-from ...batch.batch import Batch
-from ...batch.names import RunNames
+from ....schemas.text import escape_controls
 from ...batch.results import Result, ResultTable, as_json_line, as_kerf_line
-from ...batch.rows import ChainInputs, Reading, Rows, read_rows
-from ...batch.runs import LineRuns, Terms
-from ...batch.sweeps import TaskInputs
+from ...batch.rows import ChainInputs, Reading, Rows, TaskInputs, read_rows
+from ...batch.runner import Batch
+from ...batch.runs import LineRuns, RunNames, Terms
 from ...runs import checks
 from ...runs.start import CompiledDefinition
 from .. import terminal
@@ -168,7 +166,7 @@ async def _print_results(
 ) -> None:
     header, line_for = form
     # Asked now, since the bar stands in for a terminal's stdout.
-    tame = inert if sys.stdout.isatty() else str
+    tame = escape_controls if sys.stdout.isatty() else str
     if header:
         terminal.show(header)
     async with progress.showing(batch.tally), aclosing(batch.results(rows.rows)) as results:

@@ -17,7 +17,7 @@ from ..session import wait
 
 if TYPE_CHECKING:
     from ....compiler.findings import Compiled
-    from ....compiler.policy import CompiledPolicy
+    from ....compiler.policy.compile import CompiledPolicy
     from ....compiler.tasks import CompiledTask
     from ....schemas.errors import Finding
 
@@ -134,7 +134,7 @@ def validate(
     if as_json:
         terminal.show_json([finding.model_dump(mode="json") for finding in findings])
     elif findings:
-        terminal.show(terminal.inert("\n".join(map(str, findings))))
+        terminal.show(terminal.escape_controls("\n".join(map(str, findings))))
     errors = sum(finding.severity == "error" for finding in findings)
     valid = sum(all(finding.severity != "error" for finding in found) for found in checked)
     terminal.say(
@@ -181,7 +181,7 @@ def _server_findings(project: Project, strict: bool) -> "list[Finding]":
 
 
 def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":
-    from ....compiler.policy import compile_policy
+    from ....compiler.policy.compile import compile_policy
 
     return compile_policy(file, strict=strict)
 

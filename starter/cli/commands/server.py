@@ -97,7 +97,7 @@ def doctor(
         terminal.show_json([asdict(check) for check in checks])
     else:
         for check in checks:
-            detail = terminal.inert(check.detail).replace("\n", "\n" + " " * 20)
+            detail = terminal.escape_controls(check.detail).replace("\n", "\n" + " " * 20)
             terminal.show(f"{check.verdict:<8} {check.subject:<10} {detail}")
     if any(check.verdict == "problem" for check in checks):
         raise typer.Exit(terminal.FAILED)

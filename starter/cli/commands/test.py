@@ -84,7 +84,7 @@ def _show_coverage(results: "SuiteResults") -> None:
 
 def _show(text: str) -> None:
     # A CI log obeys escape sequences too, though it is no terminal.
-    terminal.show(terminal.inert(text))
+    terminal.show(terminal.escape_controls(text))
 
 
 COMMANDS = (test,)

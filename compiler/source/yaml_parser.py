@@ -13,8 +13,8 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from ..schemas import limits
-from .places import TOO_DEEP, TOO_LARGE, DataPath, Duplicate, Position, SourceError
+from ...schemas import limits
+from .positions import TOO_DEEP, TOO_LARGE, DataPath, DuplicateKey, SourceError, SourcePosition
 
 _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = ("!", f"{_CORE}str")
@@ -39,11 +39,11 @@ _QUOTE_TEMPLATE = "YAML reads a value that begins with {{ as an object; put the 
 @dataclass(slots=True)
 class _Node:
     value: Any
-    position: Position
+    position: SourcePosition
     spelling: str | None = None
     """A scalar's text."""
     plain: bool = False
-    members: "dict[str | int, tuple[Position, _Node]]" = field(default_factory=dict)
+    members: "dict[str | int, tuple[SourcePosition, _Node]]" = field(default_factory=dict)
     size: int = 1
     """Roughly its length once every alias is written out."""
     height: int = 0
@@ -62,12 +62,12 @@ class _Open:
 
 
 class YamlLayout:
-    def __init__(self, root: _Node, duplicates: list[Duplicate], unquoted: list[tuple[Position, str]]) -> None:
+    def __init__(self, root: _Node, duplicates: list[DuplicateKey], unquoted: list[tuple[SourcePosition, str]]) -> None:
         self._root = root
         self.unquoted = unquoted
         self.duplicates = duplicates
 
-    def locate(self, path: DataPath, *, key: bool = False) -> Position:
+    def locate(self, path: DataPath, *, key: bool = False) -> SourcePosition:
         key_at, node = self._follow(path)
         return key_at if key or node is None or node.spelling == "" else node.position
 
@@ -75,7 +75,7 @@ class YamlLayout:
         node = self._follow(path)[1]
         return None if node is None else node.spelling
 
-    def _follow(self, path: DataPath) -> tuple[Position, _Node | None]:
+    def _follow(self, path: DataPath) -> tuple[SourcePosition, _Node | None]:
         key_at, node = self._root.position, self._root
         for step in path:
             if step not in node.members:
@@ -96,14 +96,14 @@ def read(text: str) -> tuple[Any, YamlLayout]:
         raise _explain(error, text) from None
     except ReaderError as error:
         before = text[: error.position]
-        position = Position(before.count("\n") + 1, len(before) - before.rfind("\n"))
+        position = SourcePosition(before.count("\n") + 1, len(before) - before.rfind("\n"))
         message = f"not valid YAML: delete the control character U+{ord(text[error.position]):04X}"
         raise SourceError("syntax", message, position) from None
     # The parser lets these out for an escape beyond Unicode and for a %YAML version that it does not know.
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise SourceError("syntax", f"not valid YAML: {error}", builder.position) from None
     if builder.root is None:
-        raise SourceError("syntax", "there is nothing in this file", Position(1, 1))
+        raise SourceError("syntax", "there is nothing in this file", SourcePosition(1, 1))
     return builder.root.value, YamlLayout(builder.root, builder.duplicates, builder.unquoted)
 
 
@@ -117,7 +117,7 @@ def _explain(error: MarkedYAMLError, text: str) -> SourceError:
     for number in range(max(mark.line - 1, 0), min(mark.line + 1, len(lines))):
         if space := _FALSE_SPACE.search(lines[number]):
             message = f"not valid YAML: U+{ord(space[1]):04X} only looks like a space; type a plain one"
-            return SourceError("syntax", message, Position(number + 1, space.start(1) + 1))
+            return SourceError("syntax", message, SourcePosition(number + 1, space.start(1) + 1))
     if _BARE_TEMPLATE.search(line[: mark.column + 2][:1000]):
         problem = _QUOTE_TEMPLATE
     elif line[mark.column : mark.column + 1] == "\t":
@@ -130,7 +130,7 @@ def _explain(error: MarkedYAMLError, text: str) -> SourceError:
         problem += r"; write a backslash as \\, or use single quotes"
     elif "<block end>" in problem:
         problem = "this does not continue the list or mapping above; check the indentation and the quotes"
-    return SourceError("syntax", f"not valid YAML: {problem}", Position(mark.line + 1, mark.column + 1))
+    return SourceError("syntax", f"not valid YAML: {problem}", SourcePosition(mark.line + 1, mark.column + 1))
 
 
 def _resolve(text: str) -> Any:
@@ -148,16 +148,16 @@ def _resolve(text: str) -> Any:
 class _Builder:
     def __init__(self, text: str) -> None:
         self._text = text
-        self.unquoted: list[tuple[Position, str]] = []
+        self.unquoted: list[tuple[SourcePosition, str]] = []
         self.root: _Node | None = None
-        self.duplicates: list[Duplicate] = []
-        self.position = Position(1, 1)
+        self.duplicates: list[DuplicateKey] = []
+        self.position = SourcePosition(1, 1)
         self._open: list[_Open] = []
         self._anchors: dict[str, _Node] = {}
         self._size = 0
 
     def take(self, event: Any) -> None:
-        self.position = Position(event.start_mark.line + 1, event.start_mark.column + 1)
+        self.position = SourcePosition(event.start_mark.line + 1, event.start_mark.column + 1)
         if isinstance(event, events.AliasEvent):
             self._alias(str(event.anchor))
         elif isinstance(event, events.ScalarEvent | events.CollectionStartEvent):
@@ -272,5 +272,5 @@ class _Builder:
             parent.merged += sources
             return
         if name in members:
-            self.duplicates.append(Duplicate(name, members[name][0], key.position))
+            self.duplicates.append(DuplicateKey(name, members[name][0], key.position))
         members[name] = (key.position, node)

@@ -11,29 +11,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ..schemas import limits
-from ..schemas.errors import Finding, InvalidChainError, RefusedError
-from ..schemas.text import NotTextError, decode_text
-from . import json_source
-from .places import TOO_DEEP, TOO_LARGE, DataPath, Layout, Position, SourceError
+from ...schemas import limits
+from ...schemas.errors import Finding, InvalidChainError, RefusedError
+from ...schemas.text import NotTextError, decode_text, valid_unicode
+from . import json_parser
+from .positions import TOO_DEEP, TOO_LARGE, DataPath, SourceError, SourceMap, SourcePosition
 
 Syntax = Literal["json", "yaml"]
 
 _SUFFIXES: dict[str, Syntax] = {".json": "json", ".jsonc": "json", ".yaml": "yaml", ".yml": "yaml"}
 _LOOKS_LIKE_JSON = re.compile(r"\s*(?:[{\[]|/[/*])")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Document:
     name: str
     data: Any
-    layout: Layout | None = None
+    source_map: SourceMap | None = None
     """`None` for data that never was text."""
 
-    def locate(self, path: DataPath, *, key: bool = False) -> Position | None:
+    def locate(self, path: DataPath, *, key: bool = False) -> SourcePosition | None:
         """The line and column of the value at `path`, or of its key; failing that, of the nearest thing around it."""
-        return self.layout.locate(path, key=key) if self.layout else None
+        return self.source_map.locate(path, key=key) if self.source_map else None
 
 
 def read_document(path: Path) -> Document:
@@ -50,7 +49,7 @@ def read_document(path: Path) -> Document:
         try:
             text = decode_text(raw)
         except NotTextError as error:
-            raise SourceError("unreadable", error.message, Position(error.line, 1)) from None
+            raise SourceError("unreadable", error.message, SourcePosition(error.line, 1)) from None
     return parse_document(text, str(path))
 
 
@@ -64,15 +63,17 @@ def parse_document(text: str, name: str, syntax: Syntax | None = None) -> Docume
             raise SourceError("too_large", TOO_LARGE)
         text = valid_unicode(text).lstrip("\ufeff")
         if text.lstrip().startswith("```"):
-            raise SourceError("syntax", "this is a Markdown code block; delete the lines with ```", Position(1, 1))
+            raise SourceError(
+                "syntax", "this is a Markdown code block; delete the lines with ```", SourcePosition(1, 1)
+            )
         syntax = syntax or _SUFFIXES.get(Path(name).suffix.lower())
         if syntax == "json" or (syntax is None and _LOOKS_LIKE_JSON.match(text)):
-            data, layout = json_source.read(text)
+            data, source_map = json_parser.read(text)
         else:
-            from . import yaml_source  # Slow to import, and JSON does without it.
+            from . import yaml_parser  # Slow to import, and JSON does without it.
 
-            data, layout = yaml_source.read(text)
-        return Document(valid_unicode(name), _plain_copy(data), layout)
+            data, source_map = yaml_parser.read(text)
+        return Document(valid_unicode(name), _plain_copy(data), source_map)
 
 
 def document_of(data: Any, name: str) -> Document:
@@ -86,17 +87,10 @@ def parse_json(text: str, name: str) -> Any:
     if len(text) > limits.VALUE_BYTES:
         raise RefusedError(f"{name}: an input may take up to {limits.VALUE_BYTES // limits.MIB} MB; split it")
     try:
-        return json_source.load(text.removeprefix("\ufeff"))
+        return json_parser.load(text.removeprefix("\ufeff"))
     except SourceError as error:
         place = f":{error.position.line}:{error.position.column}" if error.position else ""
         raise RefusedError(f"{name}{place}: {error}") from None
-
-
-def valid_unicode(text: str) -> str:
-    """Join surrogate pairs, which YAML's escapes leave apart, and replace lone ones, which UTF-8 cannot carry."""
-    if text.isascii() or not _SURROGATE.search(text):
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 @contextmanager

@@ -14,11 +14,9 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..schemas.formats.policy import Condition
-from .findings import printable, quoted
-from .policy_commands import CommandLine, has_substitution
-from .policy_globs import cleaned, glob_matches
-from .policy_hosts import host_of, is_under
+from ...schemas.formats.policy import Condition
+from ..findings import printable, quoted
+from .patterns import CommandLine, cleaned, glob_matches, has_substitution, host_of, is_under
 
 LIST_ITEMS = 1_000
 TEXT_CHARS = 128 * 1024

@@ -1,4 +1,4 @@
-"""Reading lines and CSV records from a stream as they arrive. A fault in one line affects no other."""
+"""Reading lines and CSV records from a stream as they arrive. A error in one line affects no other."""
 
 import codecs
 import csv
@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from ..schemas import limits
-from ..schemas.text import NotTextError, decode_text
+from ...schemas import limits
+from ...schemas.text import NotTextError, decode_text
 
 LINE_CHARS = 16 * limits.MIB
 SEPARATORS = "\t;|,"
@@ -30,19 +30,19 @@ class TableError(Exception):
         self.line = line
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     number: int
     """From 1."""
     text: str
     """With its newline. Of a line that is too long, only the beginning."""
-    fault: str | None = None
+    error: str | None = None
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     line: int
     """Where it begins."""
     cells: Sequence[str] = ()
-    fault: str | None = None
+    error: str | None = None
 
     @property
     def filled(self) -> list[str]:
@@ -51,10 +51,10 @@ class Record(NamedTuple):
     @property
     def is_blank(self) -> bool:
         """The fence of a Markdown code block counts as blank too."""
-        return not self.fault and "".join(self.filled) in ("", "```", "```csv", "```tsv")
+        return not self.error and "".join(self.filled) in ("", "```", "```csv", "```tsv")
 
 
-def read_lines(stream: "io.BufferedReader[Any]") -> Iterator[Line]:
+def read_lines(stream: "io.BufferedReader[Any]") -> Iterator[TextLine]:
     """Raises `TableError` if the stream as a whole cannot be read."""
     try:
         head = stream.peek(4)[:4]
@@ -82,28 +82,28 @@ def _raw_lines(stream: IO[bytes]) -> Iterator[str]:
         yield line
 
 
-def _decoded(number: int, raw: str) -> Line:
+def _decoded(number: int, raw: str) -> TextLine:
     if len(raw.removesuffix("\n")) > LINE_CHARS:
-        return Line(number, raw, f"a line may take up to {LINE_CHARS:,} bytes; give this one a file of its own")
+        return TextLine(number, raw, f"a line may take up to {LINE_CHARS:,} bytes; give this one a file of its own")
     try:
         text = _PADDING.sub("", raw if raw.isascii() else decode_text(raw.encode("latin-1")))
     except NotTextError:
-        return Line(number, raw, _NOT_TEXT)
-    return Line(number, text, _NOT_TEXT if "\0" in text else None)
+        return TextLine(number, raw, _NOT_TEXT)
+    return TextLine(number, text, _NOT_TEXT if "\0" in text else None)
 
 
-def declared_separator(line: Line) -> str | None:
+def declared_separator(line: TextLine) -> str | None:
     """What Excel's `sep=;` line says."""
     found = _SEPARATOR_LINE.fullmatch(line.text)
     return found[1] if found else None
 
 
-def read_records(lines: Iterable[Line], separator: str) -> Iterator[Record]:
+def read_records(lines: Iterable[TextLine], separator: str) -> Iterator[CsvRecord]:
     """Every record, blank ones too. A quoted cell may span lines."""
     csv.field_size_limit(LINE_CHARS + 1)
     unread = iter(lines)
-    given_back: deque[Line] = deque()
-    taken: list[Line] = []
+    given_back: deque[TextLine] = deque()
+    taken: list[TextLine] = []
 
     def feed() -> Iterator[str]:
         room = LINE_CHARS
@@ -119,8 +119,8 @@ def read_records(lines: Iterable[Line], separator: str) -> Iterator[Record]:
         except csv.Error:
             # The lines that a stray quotation mark took in are records of their own.
             given_back.extendleft(reversed(taken[1:]))
-            yield Record(taken[0].number, [taken[0].text.strip()], taken[0].fault or _QUOTES)
+            yield CsvRecord(taken[0].number, [taken[0].text.strip()], taken[0].error or _QUOTES)
             continue
         if cells is None:
             return
-        yield Record(taken[0].number, cells, next((line.fault for line in taken if line.fault), None))
+        yield CsvRecord(taken[0].number, cells, next((line.error for line in taken if line.error), None))

@@ -19,11 +19,10 @@ from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ..evidence import envelope_of
 from ..runs.history import gave_up
-from .names import RunNames
-from .results import REFUSED, Result, result_of
+from .budget import BudgetSpentError, Spending
+from .results import REFUSED, Result, displayed_output
 from .rows import Row
-from .runs import LineRuns
-from .spending import BudgetSpentError, Spending
+from .runs import LineRuns, RunNames
 
 _log = logging.getLogger("chainwright")
 
@@ -222,7 +221,7 @@ class Batch:
             warnings = [warning for entry in entries for warning in entry.warnings]
             model = await self._runs.versions.models(summary, entries)
         if summary.output:
-            output = result_of((await values.load(summary.output)).as_json(), summary.output.type)
+            output = displayed_output((await values.load(summary.output)).as_json(), summary.output.type)
             self.tally.gave_up += self._runs.is_kerf and gave_up(output)
         error = row.fault or _error_of(summary)
         return Result(row.line, summary.status.value, run_id, inputs, output, error, model, (*dict.fromkeys(warnings),))

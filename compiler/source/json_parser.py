@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NoReturn
 
-from ..schemas import limits
-from .places import TOO_DEEP, DataPath, Duplicate, Position, SourceError
+from ...schemas import limits
+from .positions import TOO_DEEP, DataPath, DuplicateKey, SourceError, SourcePosition
 
 # The closing quote is optional and nothing backtracks, which keeps these linear on any text.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
@@ -142,9 +142,9 @@ def _too_deep(text: str) -> SourceError:
     return SourceError("too_large", TOO_DEEP)
 
 
-def _position(text: str, offset: int) -> Position:
+def _position(text: str, offset: int) -> SourcePosition:
     breaks = text.count("\n", 0, offset) + text.count("\r", 0, offset) - text.count("\r\n", 0, offset)
-    return Position(breaks + 1, offset - max(text.rfind("\n", 0, offset), text.rfind("\r", 0, offset)))
+    return SourcePosition(breaks + 1, offset - max(text.rfind("\n", 0, offset), text.rfind("\r", 0, offset)))
 
 
 class JsonLayout:
@@ -160,10 +160,10 @@ class JsonLayout:
         self._repeats = repeats
 
     @property
-    def duplicates(self) -> Iterable[Duplicate]:
+    def duplicates(self) -> Iterable[DuplicateKey]:
         return self._find_duplicates() if self._repeats else ()
 
-    def locate(self, path: DataPath, *, key: bool = False) -> Position:
+    def locate(self, path: DataPath, *, key: bool = False) -> SourcePosition:
         key_at = value_at = self._root
         for step in path:
             if value_at not in self._indexes:
@@ -187,7 +187,7 @@ class JsonLayout:
             yield name, offset, value_at
             offset, index = self._next(value_at)[1], index + 1
 
-    def _find_duplicates(self) -> Iterator[Duplicate]:
+    def _find_duplicates(self) -> Iterator[DuplicateKey]:
         open_objects: list[dict[str, int]] = []
         for token in _KEY_OR_BRACE.finditer(self._text):
             if token[0] == "{":
@@ -197,7 +197,7 @@ class JsonLayout:
             elif token[1]:
                 name, at = self._next(token.start())[0], token.start()
                 if (first := open_objects[-1].setdefault(name, at)) != at:
-                    yield Duplicate(name, self._position(first), self._position(at))
+                    yield DuplicateKey(name, self._position(first), self._position(at))
 
     def _next(self, offset: int) -> tuple[Any, int]:
         value, end = self._decoder.raw_decode(self._text, offset)
@@ -211,6 +211,6 @@ class JsonLayout:
     def _line_starts(self) -> list[int]:
         return [0, *(match.end() for match in _LINE_END.finditer(self._text))]
 
-    def _position(self, offset: int) -> Position:
+    def _position(self, offset: int) -> SourcePosition:
         line = bisect_right(self._line_starts, offset)
-        return Position(line, offset - self._line_starts[line - 1] + 1)
+        return SourcePosition(line, offset - self._line_starts[line - 1] + 1)

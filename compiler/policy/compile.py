@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from ..schemas import limits
-from ..schemas.errors import Finding, InvalidChainError
-from ..schemas.formats.chain import Section
-from ..schemas.formats.policy import (
+from ...schemas import limits
+from ...schemas.errors import Finding, InvalidChainError
+from ...schemas.formats.chain import Section
+from ...schemas.formats.policy import (
     COMMENT_KEY,
     Action,
     Condition,
@@ -21,18 +21,16 @@ from ..schemas.formats.policy import (
     WrittenCondition,
     WrittenPolicy,
     WrittenRule,
-    provider_named,
+    canonical_provider,
 )
-from ..schemas.plan import ApprovalRules
-from ..schemas.text import same_person
-from .ambiguities import report_ambiguities
-from .documents import read_document
-from .findings import Findings, TooManyFindingsError, listed, quoted, shortened
-from .places import DataPath
-from .policy_conditions import COMPARISONS, number_of
-from .policy_globs import GlobError, check_glob
-from .policy_hosts import canonical_host
-from .reading import Reader, is_intact
+from ...schemas.plan import ApprovalRules
+from ...schemas.text import approver_key
+from ..findings import Findings, TooManyFindingsError, listed, quoted, shortened
+from ..source.document import read_document
+from ..source.positions import DataPath
+from ..source.reader import SectionReader, is_intact, report_ambiguities
+from .conditions import COMPARISONS, number_of
+from .patterns import GlobError, canonical_host, check_glob
 
 _HOMES = {WrittenPolicy: "at the top level", WrittenRule: "in a rule", WrittenCondition: "in a condition"}
 _GATE_KEYS = ("timeout_s", "on_timeout", "approvers", "quorum", "authenticated")
@@ -65,7 +63,7 @@ def compile_policy(path: Path, *, strict: bool = False) -> CompiledPolicy:
     return CompiledPolicy(None if any(finding.severity == "error" for finding in findings) else policy, findings)
 
 
-class _PolicyReader(Reader):
+class _PolicyReader(SectionReader):
     """Checks and lowers in one pass. What it builds from a faulty part is unvalidated, and is thrown away."""
 
     outline = 'with "rules"'
@@ -99,7 +97,7 @@ class _PolicyReader(Reader):
                     fault = f'needs the action "approve", since "{action}" asks no one; change one or the other'
                     self._error("not_an_approval", (*path, key), fault)
         return Rule.model_construct(
-            provider=provider_named(provider),
+            provider=canonical_provider(provider),
             tool=tool,
             when=tuple(self._condition(one, (*path, "when", index)) for index, one in enumerate(written.when)),
             action=action,
@@ -142,10 +140,10 @@ class _PolicyReader(Reader):
             self._error("bad_approvers", path, f"may hold up to {limits.APPROVERS} names; remove some")
         people: dict[str, str] = {}
         for index, name in enumerate(written.approvers):
-            if not same_person(name) or len(name) > limits.NAME_CHARS or not name.isprintable():
+            if not approver_key(name) or len(name) > limits.NAME_CHARS or not name.isprintable():
                 fault = f"must be a name of 1 to {limits.NAME_CHARS} visible characters"
                 self._error("bad_approvers", (*path, index), fault)
-            people.setdefault(same_person(name), name.strip())
+            people.setdefault(approver_key(name), name.strip())
         return tuple(people.values())
 
     def _condition(self, written: WrittenCondition, path: DataPath) -> Condition:

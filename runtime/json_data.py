@@ -11,6 +11,7 @@ from itertools import chain
 from typing import Any
 
 from ..schemas import limits
+from ..schemas.text import valid_unicode
 
 _INTEGER_DIGITS = 4_000
 """Python refuses to print or parse an integer of more than 4,300 digits."""
@@ -27,18 +28,7 @@ class NotJsonError(ValueError):
     """The message begins with the place, as in `$.rows[2].owner`, unless the fault is the size of the whole."""
 
 
-def plain_text(text: str) -> str:
-    """The text with U+FFFD for each lone surrogate, which UTF-8 cannot encode."""
-    if text.isascii():
-        return text
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    return text
-
-
-def plain(data: Any) -> Any:
+def to_jsonable(data: Any) -> Any:
     """The data in dict, list, str, int, float, bool and None alone: the same object if it is like that already.
 
     Its size is that of its UTF-8 if it is text, and of its compact JSON otherwise.
@@ -117,7 +107,7 @@ class _Walk:
         kind = type(data)
         if kind is str:
             self.size += len(data)
-            return data if data.isascii() else plain_text(data)
+            return data if data.isascii() else valid_unicode(data)
         if kind is int:
             if abs(data) >= _INTEGER_BOUND:
                 raise _PlaceError(f"an integer has more than {_INTEGER_DIGITS:,} digits; give it as text")

@@ -7,11 +7,10 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..schemas.errors import InvalidChainError
-from .documents import read_document
-from .findings import shortened
-from .places import DataPath
-from .pointers import pointed_at
+from ...schemas.errors import InvalidChainError
+from ..findings import shortened
+from .document import read_document
+from .positions import DataPath, resolve_pointer
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, Validator
@@ -28,14 +27,14 @@ def load_schema(root: Path | None, path: str) -> dict[str, Any]:
         finding = error.findings[0]
         place = f":{finding.line}:{finding.column}" if finding.line else ""
         raise ValueError(f"{shortened(path, 200)}{place}: {finding.message}") from None
-    if fault := schema_fault(document.data):
+    if fault := find_schema_error(document.data):
         position = document.locate(fault[0])
         place = f":{position.line}:{position.column}" if position else ""
         raise ValueError(f"{shortened(path, 200)}{place}: the schema {fault[1]}")
     return document.data
 
 
-def schema_fault(schema: Any) -> tuple[DataPath, str] | None:
+def find_schema_error(schema: Any) -> tuple[DataPath, str] | None:
     """Where and why values could not be checked against the schema."""
     if not isinstance(schema, dict):
         return (), 'must be an object, such as {"type": "integer"}'
@@ -59,7 +58,7 @@ def schema_fault(schema: Any) -> tuple[DataPath, str] | None:
     return None
 
 
-def schema_problem(data: Any, schema: dict[str, Any]) -> str | None:
+def find_violation(data: Any, schema: dict[str, Any]) -> str | None:
     """Where and how the data breaks the schema, if it does."""
     try:
         error = next(_validator(schema).iter_errors(data), None)
@@ -111,7 +110,7 @@ def _objects(data: Any) -> Iterator[dict[str, Any]]:
 
 def _applied_in_place(schema: dict[str, Any], root: dict[str, Any]) -> Iterator[Any]:
     """The parts that test the same value as the schema itself."""
-    yield pointed_at(root, schema.get("$ref"))
+    yield resolve_pointer(root, schema.get("$ref"))
     for key in ("allOf", "anyOf", "oneOf", "not", "if", "then", "else"):
         part = schema.get(key, [])
         yield from part if isinstance(part, list) else [part]

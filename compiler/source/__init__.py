@@ -1,0 +1,1 @@
+"""Readers of the files that users write: JSON, YAML, JSON Schemas and tables."""
