@@ -13,7 +13,7 @@ from ..schemas.values import Conversation, Handle, Message, Value
 from .context import TaskContext
 from .errors import FatalError
 from .tokens import never_shifted
-from .tools.arguments import converted
+from .tools.arguments import coerce_arguments
 
 _LABEL_CHARS = 100
 
@@ -74,7 +74,7 @@ def _as_written(ctx: TaskContext, data: Any) -> Any:
     task, tools = ctx.task, ctx.loaded.tools
     if task.tool is None or task.input_template is None or not task.input_template.spellings:
         return data
-    wanted = converted(data, tools.parameters(tools.with_name(task.tool, task.scope.args)))
+    wanted = coerce_arguments(data, tools.parameters(tools.with_name(task.tool, task.scope.args)))
     for path, text in task.input_template.spellings:
         if isinstance(reduce(getitem, path, wanted), str):
             reduce(getitem, path[:-1], data)[path[-1]] = text

@@ -8,7 +8,7 @@ from typing import Any
 from ..compiler import templates
 from ..compiler.source.json_schema import find_violation
 from ..compiler.templates import TemplateError
-from ..runtime.children import ChildDiedError, ChildPool
+from ..runtime.processes.pool import ProcessDiedError, ProcessPool
 from ..schemas import limits
 from ..schemas.values import Value
 
@@ -18,7 +18,7 @@ _GRACE_SECONDS = 5
 
 class Renderer:
     def __init__(self) -> None:
-        self._pool = ChildPool(f"{__name__}:serve", memory_limit=limits.TEMPLATE_MEMORY_BYTES)
+        self._pool = ProcessPool(f"{__name__}:serve", memory_limit=limits.TEMPLATE_MEMORY_BYTES)
 
     async def text(self, source: str, dot: Value | Mapping[str, Value], *, strict: bool = False) -> str:
         return await self._ask("render_strictly" if strict else "render", source, dot) if "{{" in source else source
@@ -43,10 +43,10 @@ class Renderer:
         async with self._pool.reserve() as child:
             try:
                 async with asyncio.timeout(limits.TEMPLATE_SECONDS + _GRACE_SECONDS):
-                    error, result = await child.ask(request)
+                    error, result = await child.request(request)
             except TimeoutError:
                 error, result = f"it ran for longer than the limit of {limits.TEMPLATE_SECONDS} s", None
-            except ChildDiedError as death:
+            except ProcessDiedError as death:
                 error, result = (
                     f"it may need more than {limits.TEMPLATE_MEMORY_BYTES // limits.MIB} MiB ({death})",
                     None,

@@ -23,7 +23,7 @@ from .models.client import ModelClient
 from .renderer import Renderer
 from .simulation.laboratory import Laboratory
 from .tools.kerf.runner import ToolChains
-from .tools.toolbox import Toolbox
+from .tools.registry import ToolRegistry
 
 _CACHED_RUNS = 256
 
@@ -60,7 +60,7 @@ class Services:
         environ: Mapping[str, str],
         *,
         models: ModelClient | None = None,
-        tools: Toolbox | None = None,
+        tools: ToolRegistry | None = None,
         tool_chains: ToolChains | None = None,
     ) -> None:
         self.project = project
@@ -73,7 +73,7 @@ class Services:
         self.map_states = MapStates(self.values)
         self.renderer = Renderer()
         self.models = models or ModelClient(settings, environ, root=project.root)
-        self.tools = tools or Toolbox(project, settings, environ, self.values.store)
+        self.tools = tools or ToolRegistry(project, settings, environ, self.values.store)
         self.tool_chains = tool_chains or ToolChains(project)
         self.adapters = Laboratory(project)
         self._runs: LRUCache[str, LoadedRun] = LRUCache(_CACHED_RUNS)

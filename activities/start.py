@@ -46,10 +46,10 @@ from .calls.usage import require_prices
 from .context import TaskContext
 from .errors import FatalError
 from .inputs import prepare_task
-from .kerf.lending import why_not_lent
 from .loaded_run import LoadedRun
 from .models.default_retry import default_retry
 from .services import Services
+from .tools.mcp.config import mcp_file_warnings
 
 _LISTED_PROVIDERS = 20
 
@@ -150,7 +150,7 @@ async def _start_warnings(services: Services, plan: Plan, shared: ChildConfig, p
     if any(task.steps for task in _all_tasks(plan)):
         warnings += await services.tool_chains.survey()
     if any(task.extraction.lends_mcp for task in _all_tasks(plan)):
-        warnings += why_not_lent(services.project.root)
+        warnings += mcp_file_warnings(services.project.root)
     return warnings
 
 

@@ -11,8 +11,9 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..runtime.children import ChildKilledError, ChildStartError
 from ..runtime.errors import DamagedValueError, StoreUnavailableError
+from ..runtime.processes.child import ProcessStartError
+from ..runtime.processes.pool import ProcessKilledError
 from ..runtime.secrets import mask_secrets
 from ..runtime.store import Store
 from ..runtime.telemetry.spans import current_run_id
@@ -112,10 +113,10 @@ def _translate(error: Exception, task: str | None) -> ApplicationError:
         case BackOffError():
             delay = timedelta(seconds=max(error.seconds, _SHORTEST_DELAY_SECONDS))
             return application_error("CallFailed", str(error), final=False, delay=delay)
-        case WorkerNotReadyError() | StoreUnavailableError() | ChildStartError():
+        case WorkerNotReadyError() | StoreUnavailableError() | ProcessStartError():
             _log.warning("a run is waiting: %s", error)
             return application_error(WORKER_NOT_READY, str(error), final=False)
-        case ChildKilledError():
+        case ProcessKilledError():
             _log.warning("a call lost its process: %s", error)
             return application_error(PROCESS_LOST, str(error))
         case FatalError():

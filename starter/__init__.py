@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..activities.simulation.adapter import Adapter
-    from ..activities.tools.call import current_call
     from ..activities.tools.errors import NoAnswerError
-    from ..activities.tools.manager import ToolManager
+    from ..activities.tools.python.call import current_call
+    from ..activities.tools.python.manager import ToolManager
     from .client import Client
 
 __all__ = ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"]

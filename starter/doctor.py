@@ -12,10 +12,11 @@ from ..activities.handlers import HANDLERS
 from ..activities.models.client import ModelClient
 from ..activities.models.providers import BUILT_IN_PROVIDERS, CLAUDE_PROGRAM
 from ..activities.simulation.laboratory import Laboratory
-from ..activities.tools.toolbox import Toolbox
+from ..activities.tools.registry import ToolRegistry
 from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, project_policy
 from ..compiler.compile import compile_definition
-from ..runtime import log_relay, telemetry
+from ..runtime import telemetry
+from ..runtime.processes import log_relay
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
 from ..runtime.store import Store
@@ -96,7 +97,7 @@ async def _code(project: Project, settings: Settings | None) -> list[Check]:
 
 
 async def _tools(project: Project, settings: Settings | None) -> list[Check]:
-    toolbox = Toolbox(project, settings)
+    toolbox = ToolRegistry(project, settings)
     try:
         listing = await toolbox.list(toolbox.providers())
     finally:

@@ -10,7 +10,7 @@ from ...schemas.plan import ToolName
 from ...schemas.values import Value
 from ..asks.create import create_ask, why_refused
 from ..context import StepContext
-from ..tools.arguments import converted
+from ..tools.arguments import coerce_arguments
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ async def authorize(ctx: StepContext, tool: ToolName, given: Any) -> Authorized 
         gated = ctx.services.tools.guards(tool.provider)
     schema = ctx.loaded.tools.parameters(tool)
     # The policy sees the arguments as the tool will get them, or a list written as text would slip past its rules.
-    arguments = converted(given, schema)
+    arguments = coerce_arguments(given, schema)
     decision = decide(ctx.pin.policy, tool.provider, tool.name, arguments, ctx.task.scope.args, gated=gated)
     if decision.action == "deny":
         return Denied(f"The call of {tool} was not made: it is denied by {decision.why}")

@@ -20,7 +20,7 @@ from ..context import StepContext
 from ..errors import WorkerNotReadyError
 from ..once import ClaimedCall, stable_id
 from ..tools.errors import ConnectionLostError, MissingVariableError, NoAnswerError, ToolError
-from ..tools.provider import Remembering, Session
+from ..tools.provider import StatefulSession, ToolSession
 from .authorize import Authorized, Denied, authorize, describe_call
 from .side_effects import (
     INTERRUPTED,
@@ -171,7 +171,7 @@ class _Invocation:
                 async with ctx.services.tools.reserve(provider) as session:
                     await self._call.start(repeatable=repeatable)
                     result = await self._call_session(session, authorized.input)
-                    session_id = session.memory if isinstance(session, Remembering) else None
+                    session_id = session.state_id if isinstance(session, StatefulSession) else None
             except ToolError as error:
                 if isinstance(error, MissingVariableError) and ctx.loaded.tools.lists(provider):
                     # The run started on a worker that had the variable.
@@ -201,7 +201,7 @@ class _Invocation:
 
         return await self._call.finish(build_result)
 
-    async def _call_session(self, session: Session, given: Any) -> Value | ToolError | None:
+    async def _call_session(self, session: ToolSession, given: Any) -> Value | ToolError | None:
         """Return the tool's result or error, or `None` if it timed out."""
         ctx, tool, args = self._ctx, self._tool, self._ctx.task.scope.args
         with tool_span(str(tool), self._key, given) as span, given_to_call(given, args):

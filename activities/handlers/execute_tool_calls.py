@@ -15,7 +15,7 @@ from ..calls.tool import ToolOutcome, ToolRequest, call_tool, interrupted_tool_c
 from ..context import Done, StepContext
 from ..errors import AttemptError
 from ..loaded_run import RefusedCallError
-from ..tools.arguments import decoded_arguments
+from ..tools.arguments import decode_arguments
 from ..tools.errors import ToolError
 from .base import Handler
 
@@ -53,7 +53,7 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
         tool = ctx.loaded.tools.resolve_call(call.function.name, ctx.task.scope)
     except RefusedCallError as refusal:
         return await extended(_error_message(call, str(refusal), then))
-    if CUT_OFF in call.provider_meta or (arguments := decoded_arguments(call.function.arguments)) is None:
+    if CUT_OFF in call.provider_meta or (arguments := decode_arguments(call.function.arguments)) is None:
         why = "were cut off by max_tokens" if CUT_OFF in call.provider_meta else "are not a JSON object"
         problem = f"the model's arguments for {tool} {why}"
         message = _error_message(call, problem, then)

@@ -21,8 +21,8 @@ from .. import tokens
 from ..calls.model import ask_model, earlier_answer
 from ..context import Done, StepContext
 from ..errors import AttemptError
-from ..kerf.lending import lent_servers
 from ..models.types import ModelRequest
+from ..tools.mcp.config import mcp_file_for_model
 from .base import Handler
 
 # A provider's own mode constrains the reply, but not every provider shows the model the schema's descriptions.
@@ -73,7 +73,7 @@ async def extract(ctx: StepContext) -> Done:
         max_tokens=choice.max_tokens,
         think=choice.think,
         schema=schema,
-        mcp_config=lent_servers(ctx.services.project.root) if extraction.lends_mcp else None,
+        mcp_config=mcp_file_for_model(ctx.services.project.root) if extraction.lends_mcp else None,
     )
     answer = await ask_model(ctx, await _with_correction(ctx, request))
     data, problem = await _parse_reply(ctx, answer.message.content, schema)

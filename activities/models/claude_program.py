@@ -16,7 +16,7 @@ from ...runtime.encryption import without_keys
 from ...runtime.secrets import is_secret_name
 from ...schemas import limits
 from ...schemas.values import Message
-from ..tools.mcp.entries import with_editor_variables
+from ..tools.mcp.config import with_editor_variables
 from .errors import ModelError, broken_reply, oversized_reply, presentable, program_error
 from .json_fields import as_amount, as_count, as_label, as_object, as_objects, as_text, decoded, encoded, valid_unicode
 from .protocols.anthropic import FINISH_REASONS

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...runtime.child import ChildStartError
+from ...runtime.processes.child import ProcessStartError
 from ..tools.errors import describe
-from ..tools.loader import load, loading, log_failure, place_of
+from ..tools.python.loader import error_location, load, loading, log_failure
 from .adapter import Adapter
 from .apparatus import Apparatus
 from .built_in import NUMERICS, built_in
@@ -44,7 +44,9 @@ def _load(file: Path, seconds: float) -> tuple[dict[str, Apparatus], dict[str, s
     )
     name = f"{file.parent.name}/{file.name}"
     if not classes:
-        raise ChildStartError(f"{name}: it defines no subclass of Adapter; start its name with _ if it is shared code")
+        raise ProcessStartError(
+            f"{name}: it defines no subclass of Adapter; start its name with _ if it is shared code"
+        )
     found: dict[str, Apparatus] = {}
     places: dict[str, str] = {}
     for adapter in classes:
@@ -54,9 +56,9 @@ def _load(file: Path, seconds: float) -> tuple[dict[str, Apparatus], dict[str, s
         try:
             apparatus = Apparatus(adapter)
         except Exception as error:
-            raise ChildStartError(str(AdapterError(f"{place}: {_why(error)}"))) from None
+            raise ProcessStartError(str(AdapterError(f"{place}: {_why(error)}"))) from None
         if adapter.domain in places:
-            raise ChildStartError(f"{place}: the domain {adapter.domain} is also that of {places[adapter.domain]}")
+            raise ProcessStartError(f"{place}: the domain {adapter.domain} is also that of {places[adapter.domain]}")
         found[adapter.domain], places[adapter.domain] = apparatus, place
     return found, places
 
@@ -91,7 +93,7 @@ class _Host:
                 raise  # A process that the adapter forked is ending.
             heading = f"{apparatus.spec.name}.{method} failed"
             log_failure(heading, error)
-            place = f"{place_of(self._file, error)}: " if self._file else ""
+            place = f"{error_location(self._file, error)}: " if self._file else ""
             raise AdapterError(f"{place}{heading}: {_why(error)}") from None
 
 

@@ -12,12 +12,18 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.children import Child, ChildDiedError, ChildPool
+from ...runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
 from ...runtime.project import Project
 from ...schemas import limits
 from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
-from ..tools.shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
-from ..tools.sources import Sources, Version
+from ..tools.python.reload import (
+    FAILURE_SECONDS,
+    START_SECONDS,
+    ReloadingPools,
+    SourceFolder,
+    SourceVersion,
+    VersionedPool,
+)
 from .apparatus import DEFAULT_SECONDS
 from .built_in import built_in
 from .errors import AdapterError, InputError
@@ -38,7 +44,7 @@ class AdapterListing:
 
 
 @dataclass(eq=False)
-class _Source(Edition):
+class _Source(VersionedPool):
     """An adapters file, or with no name the built-in adapters."""
 
     adapters: Sequence[tuple[AdapterSpec, str]] = ()
@@ -53,7 +59,7 @@ class _Source(Edition):
     async def list(self, *, retry: bool) -> None:
         if self.listed_at is not None and not retry:
             return
-        async with self.listing_turn:
+        async with self.listing_lock:
             if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + FAILURE_SECONDS):
                 try:
                     async with self.child() as child:
@@ -69,7 +75,7 @@ class _Source(Edition):
 class Bench:
     """An adapter that is ready to work at once. Cancelling a call kills its process and any that it started."""
 
-    def __init__(self, domain: str, source: _Source, child: Child, libraries: dict[str, str]) -> None:
+    def __init__(self, domain: str, source: _Source, child: PooledProcess, libraries: dict[str, str]) -> None:
         self._domain = domain
         self._source = source
         self._child = child
@@ -109,9 +115,9 @@ class Laboratory:
     def __init__(self, project: Project, *, load_seconds: float = 60) -> None:
         self._root = project.root.absolute()
         self._load_seconds = load_seconds
-        self._sources = Sources(self._root / _FOLDER)
+        self._sources = SourceFolder(self._root / _FOLDER)
         self._built_in = self._open("", None)
-        self._shelf = Shelf(self._open)
+        self._shelf = ReloadingPools(self._open)
 
     async def catalogue(self) -> AdapterListing:
         with self._files() as files:
@@ -163,13 +169,13 @@ class Laboratory:
     def _files(self) -> Iterator[list[_Source]]:
         if self._shelf.closed:
             raise AdapterError("the worker is shutting down")
-        versions = {f"{_FOLDER}/{name}.py": self._sources.version(name) for name in self._sources.providers()}
+        versions = {f"{_FOLDER}/{name}.py": self._sources.version(name) for name in self._sources.names()}
         editions = [self._shelf.refresh(file, versions.get(file)) for file in sorted({*self._shelf.current, *versions})]
         with self._shelf.using(files := [edition for edition in editions if edition]):
             yield files
 
-    def _open(self, file: str, version: Version | None) -> _Source:
-        pool = ChildPool(
+    def _open(self, file: str, version: SourceVersion | None) -> _Source:
+        pool = ProcessPool(
             _HOST,
             file and str(self._root / file),
             str(self._load_seconds),
@@ -204,10 +210,10 @@ async def _survey(files: Sequence[_Source], *, retry: bool) -> _Survey:
     return {spec.domain: (spec, source) for spec, _, source in claims if source.name not in faults}, faults
 
 
-async def _ask(child: Child, who: str, *request: Any) -> tuple[Any, dict[str, str]]:
+async def _ask(child: PooledProcess, who: str, *request: Any) -> tuple[Any, dict[str, str]]:
     try:
-        error, answer, libraries = await child.ask(request)
-    except ChildDiedError as death:
+        error, answer, libraries = await child.request(request)
+    except ProcessDiedError as death:
         raise AdapterError(f"{who} crashed: {death}") from None
     if error:
         raise error

@@ -15,7 +15,7 @@ _ENCODINGS = 3
 """How many times over a model may have encoded its arguments."""
 
 
-def decoded_arguments(text: str) -> dict[str, Any] | None:
+def decode_arguments(text: str) -> dict[str, Any] | None:
     """The object that a model wrote as a call's arguments, or None if it is something else."""
     value: Any = text
     with contextlib.suppress(ValueError, RecursionError):
@@ -26,7 +26,7 @@ def decoded_arguments(text: str) -> dict[str, Any] | None:
     return None
 
 
-def merged(tool: str, given: Any, args: Mapping[str, str], schema: Mapping[str, Any] | None) -> dict[str, Any]:
+def merge_arguments(tool: str, given: Any, args: Mapping[str, str], schema: Mapping[str, Any] | None) -> dict[str, Any]:
     """An object gives its keys and any other input goes under `input`. Args win."""
     properties = (schema or {}).get("properties")
     properties = properties if isinstance(properties, dict) else {}
@@ -41,7 +41,7 @@ def merged(tool: str, given: Any, args: Mapping[str, str], schema: Mapping[str, 
     return arguments | own
 
 
-def converted(arguments: Any, schema: Mapping[str, Any] | None, *, null_clears: bool = False) -> Any:
+def coerce_arguments(arguments: Any, schema: Mapping[str, Any] | None, *, null_clears: bool = False) -> Any:
     """The arguments in the types that the schema asks for. What cannot be converted is left for the tool to refuse.
 
     A task's args are always text, and models often quote a number, a list or an object. They also write null for an

@@ -1,6 +1,6 @@
 """What every kind of tool provider offers to the worker."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -21,7 +21,7 @@ class ToolListing:
         return cls(tools, {name: why for listing in listings for name, why in listing.unavailable.items()})
 
 
-class Session(Protocol):
+class ToolSession(Protocol):
     """A provider that is ready to work at once."""
 
     async def call(
@@ -36,21 +36,21 @@ class Session(Protocol):
 
 
 @runtime_checkable
-class Remembering(Protocol):
+class StatefulSession(Protocol):
     """A session whose server may keep state from one call to the next."""
 
-    memory: str | None
+    state_id: str | None
     """Differs once that state is lost. None if the server keeps none for this session."""
 
 
-class Source(Protocol):
+class ToolProvider(Protocol):
     """Some providers of one kind."""
 
-    def providers(self) -> list[str]: ...
+    def names(self) -> list[str]: ...
 
-    async def list(self, providers: Iterable[str]) -> ToolListing: ...
+    async def list_tools(self, provider: str) -> ToolListing: ...
 
-    def reserve(self, provider: str) -> AbstractAsyncContextManager[Session]:
+    def reserve(self, provider: str) -> AbstractAsyncContextManager[ToolSession]:
         """Wait until the provider can take a call, so that a deadline set inside counts working time alone.
 
         Raises `ToolError` if it cannot, in which case nothing was called.

@@ -18,7 +18,7 @@ from temporalio.service import RPCError
 
 from ...activities.definitions import Activities
 from ...activities.services import Services
-from ...activities.tools.toolbox import Toolbox
+from ...activities.tools.registry import ToolRegistry
 from ...compiler.chain.mermaid import Exit
 from ...runtime.project import Project
 from ...runtime.settings import Settings
@@ -204,7 +204,7 @@ async def open_environment(
             settings,
             {},
             models=backends(settings, {}, root=project.root),
-            tools=toolbox(project, Toolbox(project, settings, {}, store)),
+            tools=toolbox(project, ToolRegistry(project, settings, {}, store)),
             tool_chains=ScriptedToolChains(folder),
         )
         # worker.py imports absolutely, to run as a script, so the type checker sees two of each of our classes.

@@ -15,8 +15,8 @@ from ...activities.models.types import ModelReply, ModelRequest, UsageDetails
 from ...activities.tools.errors import ToolError
 from ...activities.tools.kerf import builtin_tools
 from ...activities.tools.kerf.runner import ToolChainProcess, ToolChains
-from ...activities.tools.provider import Session, ToolListing
-from ...activities.tools.toolbox import Toolbox
+from ...activities.tools.provider import ToolListing, ToolSession
+from ...activities.tools.registry import ToolRegistry
 from ...compiler.durations import parse_duration
 from ...runtime.project import Project
 from ...schemas.budget import Usage
@@ -132,10 +132,10 @@ def _message_view(message: Message) -> dict[str, Any]:
 _UNAVAILABLE = "the test has it fail to start"
 
 
-class ScriptedTools(Toolbox):
+class ScriptedTools(ToolRegistry):
     """`real` says which providers the project has. Of those that are built in, it also lists the tools."""
 
-    def __init__(self, project: Project, real: Toolbox) -> None:
+    def __init__(self, project: Project, real: ToolRegistry) -> None:
         super().__init__(project, sources=())
         self._real = real
 
@@ -176,7 +176,7 @@ class ScriptedTools(Toolbox):
         return None
 
     @asynccontextmanager
-    async def reserve(self, provider: str) -> AsyncIterator[Session]:
+    async def reserve(self, provider: str) -> AsyncIterator[ToolSession]:
         if why := await self.why_missing(provider, ""):
             raise ToolError(why)
         yield _ScriptedSession(self, provider)

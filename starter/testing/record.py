@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.scalarstring import LiteralScalarString
 
-from ...activities.tools.toolbox import Toolbox
+from ...activities.tools.registry import ToolRegistry
 from ...compiler.chain.resolve import with_model_vars
 from ...compiler.matching import is_matcher
 from ...compiler.source.document import parse_document
@@ -67,7 +67,7 @@ async def _suite_of(project: Project, settings: Settings, lookout: RunReader, ru
     pinned = await transcript.pinned(summary.pin or "")
     given = await values.load(entries[0].output) if entries[0].output else Value.of("")
 
-    toolbox = Toolbox(project, settings, {})
+    toolbox = ToolRegistry(project, settings, {})
     called = {call["name"] for reply in transcript.replies for call in reply.get("tool_calls", ())}
     own = tuple(f"{name}." for name in toolbox.providers())
     tools = {name: [] for name in sorted(called & transcript.offered) if name.startswith(own)} | transcript.tools

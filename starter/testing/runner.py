@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...activities.handlers import HANDLERS
-from ...activities.tools.toolbox import Toolbox
+from ...activities.tools.registry import ToolRegistry
 from ...compiler.chain.mermaid import Exit, arrows
 from ...compiler.chain.resolve import project_policy
 from ...compiler.findings import Findings, quoted
@@ -72,7 +72,7 @@ class SuiteResults(Frozen):
 
 def load_suites(project: Project, settings: Settings, paths: Sequence[Path]) -> list[LoadedSuite]:
     """Raises `InvalidChainError` with the mistakes of all the files, and of their chains."""
-    toolbox, policy = Toolbox(project, settings, {}), project_policy(project.policy_file)
+    toolbox, policy = ToolRegistry(project, settings, {}), project_policy(project.policy_file)
     providers = [*toolbox.providers(), *toolbox.built_in()]
     loaded: list[LoadedSuite] = []
     findings: list[Finding] = []

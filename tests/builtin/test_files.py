@@ -7,7 +7,8 @@ READ, RANGE, WRITE, EDIT = (f"local_fs.{name}" for name in ("read_file", "read_f
 
 
 async def test_only_changes_are_gated_and_only_reads_repeat(yard):
-    tools = (await yard.tools.list(set(yard.tools.providers()) - {"webtools"})).tools
+    names = sorted(set(yard.tools.names()) - {"webtools"})
+    tools = [tool for name in names for tool in (await yard.tools.list_tools(name)).tools]
     changes = {"write_file", "edit_file", "sed", "local_shell", "web_post", "web_put", "web_patch", "web_delete"}
     assert {tool.name for tool in tools if tool.gated} == changes
     assert {tool.name for tool in tools if not tool.repeatable} == changes

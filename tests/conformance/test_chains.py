@@ -15,7 +15,7 @@ import pytest_asyncio
 from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.protocols.messages import normalize_order
 from chainwright.activities.models.protocols.names import wire_call_name, wire_name
-from chainwright.activities.tools.project_tools import ProjectTools
+from chainwright.activities.tools.python.provider import PythonTools
 from chainwright.compiler.matching import differences
 from chainwright.compiler.source.document import document_of
 from chainwright.compiler.suites import read_suite
@@ -125,7 +125,7 @@ async def stage(temporal, tmp_path_factory):
     shutil.copy(Path(__file__).with_name("scripted_provider.py"), relay.tools / "relay.py")
     with ModelServer() as OverHttp.server:
         OverHttp.real = ModelClient(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
-        ThroughAProcess.folder, ThroughAProcess.real = relay.root, ProjectTools(relay)
+        ThroughAProcess.folder, ThroughAProcess.real = relay.root, PythonTools(relay)
         stand_ins = {"target": TemporalTarget(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
         try:
             async with open_environment(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **stand_ins) as opened:

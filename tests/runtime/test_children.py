@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from chainwright.runtime.children import ChildDiedError, ChildKilledError, ChildPool, ChildStartError
+from chainwright.runtime.processes.child import ProcessStartError
+from chainwright.runtime.processes.pool import ProcessDiedError, ProcessKilledError, ProcessPool
 
 HANDLERS = """
 import ctypes, os, pathlib, signal, subprocess, sys, time
@@ -41,7 +42,7 @@ async def make_pool(tmp_path):
     pools = []
 
     def make(*arguments, **options):
-        pools.append(ChildPool("handlers:start", *arguments, **{"cwd": tmp_path} | options))
+        pools.append(ProcessPool("handlers:start", *arguments, **{"cwd": tmp_path} | options))
         return pools[-1]
 
     yield make
@@ -56,7 +57,7 @@ def pool(make_pool):
 
 async def ask(pool, request):
     async with pool.reserve() as child:
-        return await child.ask(request)
+        return await child.request(request)
 
 
 async def until(condition):
@@ -117,7 +118,7 @@ async def test_printing_goes_to_stderr_and_stdin_is_empty(make_pool, capfd):
     ],
 )
 async def test_a_death_says_how_and_the_next_call_works(pool, code, how):
-    with pytest.raises(ChildDiedError, match=how):
+    with pytest.raises(ProcessDiedError, match=how):
         await ask(pool, code)
     assert await ask(pool, "1 + 1") == 2
 
@@ -128,7 +129,7 @@ async def test_a_fork_does_not_answer_twice(pool):
 
 
 async def test_a_handler_has_no_children_that_it_did_not_start(pool):
-    with pytest.raises(ChildDiedError, match="ChildProcessError"):
+    with pytest.raises(ProcessDiedError, match="ChildProcessError"):
         await ask(pool, "os.waitpid(-1, os.WNOHANG)")
 
 
@@ -151,9 +152,9 @@ async def test_closing_ends_a_call_in_flight_and_refuses_new_ones(pool, tmp_path
     child = await hanging(tmp_path)
     await pool.aclose()
     assert not running(child)
-    with pytest.raises(ChildKilledError):
+    with pytest.raises(ProcessKilledError):
         await call
-    with pytest.raises(ChildStartError, match="shutting down"):
+    with pytest.raises(ProcessStartError, match="shutting down"):
         await ask(pool, "1")
 
 
@@ -162,14 +163,14 @@ async def test_closing_refuses_those_who_wait_for_a_start(make_pool):
     call = asyncio.create_task(ask(pool, "1"))
     await asyncio.sleep(0)
     await pool.aclose()
-    with pytest.raises(ChildStartError, match="shutting down"):
+    with pytest.raises(ProcessStartError, match="shutting down"):
         await call
 
 
 async def test_a_caller_that_stops_waiting_loses_no_child(pool):
     async with pool.reserve() as child:
         waiter = asyncio.create_task(ask(pool, "1"))
-        pid = await child.ask("os.getpid()")
+        pid = await child.request("os.getpid()")
     waiter.cancel()
     await asyncio.wait([waiter])
     assert running(pid)
@@ -202,36 +203,36 @@ async def test_idle_extras_are_reaped_and_one_stays(make_pool):
 async def test_a_failed_start_tells_everyone_who_waits_why(make_pool, setup, why):
     pool = make_pool(setup)
     for error in await asyncio.gather(*(ask(pool, "1") for _ in range(50)), return_exceptions=True):
-        assert isinstance(error, ChildStartError)
+        assert isinstance(error, ProcessStartError)
         assert why in str(error)
 
 
 async def test_a_start_has_a_time_limit(make_pool):
-    with pytest.raises(ChildStartError, match=r"did not start within 0\.2 s"):
+    with pytest.raises(ProcessStartError, match=r"did not start within 0\.2 s"):
         await ask(make_pool("time.sleep(600)", start_seconds=0.2), "1")
 
 
 async def test_a_missing_working_folder_is_a_failed_start(make_pool, tmp_path):
-    with pytest.raises(ChildStartError, match="absent"):
+    with pytest.raises(ProcessStartError, match="absent"):
         await ask(make_pool(cwd=tmp_path / "absent"), "1")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 async def test_a_child_cannot_pass_its_memory_limit(make_pool):
-    with pytest.raises(ChildDiedError, match="MemoryError"):
+    with pytest.raises(ProcessDiedError, match="MemoryError"):
         await ask(make_pool(memory_limit=256 << 20), "len(bytes(512 << 20))")
 
 
 WORKER = """
 import asyncio, signal, sys
-from chainwright.runtime.children import ChildPool
+from chainwright.runtime.processes.pool import ProcessPool
 
 async def main():
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    pool = ChildPool("handlers:start")
+    pool = ProcessPool("handlers:start")
     async with pool.reserve() as child:
-        await child.ask(sys.argv[1])
+        await child.request(sys.argv[1])
     await pool.aclose()
 
 asyncio.run(main())

@@ -7,7 +7,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from chainwright.runtime.log_relay import LogRelay
+from chainwright.runtime.processes.log_relay import LogRelay
 from chainwright.runtime.secrets import (
     declare_secret,
     given_to_call,

@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from chainwright.activities.tools.toolbox import Toolbox
+from chainwright.activities.tools.registry import ToolRegistry
 from chainwright.runtime.project import Project
 
 
@@ -11,7 +11,7 @@ class Bench:
 
     def __init__(self, root):
         self.root = root
-        self.toolbox = Toolbox(Project(root))
+        self.toolbox = ToolRegistry(Project(root))
 
     def write(self, name, source):
         file = self.root / "tools" / name

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from chainwright.activities.tools.arguments import converted, decoded_arguments
+from chainwright.activities.tools.arguments import coerce_arguments, decode_arguments
 
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
 DEFINITIONS = {
@@ -37,7 +37,7 @@ def taking(schema, **more):
     ],
 )
 def test_a_value_gets_the_type_that_its_schema_asks_for(schema, given, expected):
-    assert json.dumps(converted({"x": given}, taking(schema))) == json.dumps({"x": expected})
+    assert json.dumps(coerce_arguments({"x": given}, taking(schema))) == json.dumps({"x": expected})
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_value_gets_the_type_that_its_schema_asks_for(schema, given, expected)
     ],
 )
 def test_a_value_that_is_allowed_or_cannot_be_converted_stays_as_it_is(schema, given):
-    assert converted({"x": given}, taking(schema)) == {"x": given}
+    assert coerce_arguments({"x": given}, taking(schema)) == {"x": given}
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_value_that_is_allowed_or_cannot_be_converted_stays_as_it_is(schema, g
     ],
 )
 def test_null_means_left_out_only_where_it_can_mean_nothing_else(schema, null_clears, expected):
-    assert converted({"x": None}, schema, null_clears=null_clears) == expected
+    assert coerce_arguments({"x": None}, schema, null_clears=null_clears) == expected
 
 
 async def test_typed_and_plain_python_tools_get_converted_arguments(bench):
@@ -109,4 +109,4 @@ async def test_typed_and_plain_python_tools_get_converted_arguments(bench):
     ],
 )
 def test_a_models_arguments_are_decoded_if_they_can_mean_only_one_object(text, expected):
-    assert decoded_arguments(text) == expected
+    assert decode_arguments(text) == expected

@@ -4,7 +4,8 @@ import os
 import psutil
 import pytest
 
-from chainwright.activities.tools.toolbox import Toolbox, ToolError
+from chainwright.activities.tools.errors import ToolError
+from chainwright.activities.tools.registry import ToolRegistry
 from chainwright.runtime.project import Project
 from chainwright.schemas.plan import ToolSpec
 
@@ -66,7 +67,7 @@ async def test_calling_a_file_that_cannot_load_says_why(bench):
 
 async def test_a_hang_on_import_is_reported_with_its_line(bench):
     bench.write("slow.py", "import time; time.sleep(600)")
-    bench.toolbox = Toolbox(Project(bench.root), load_seconds=2)
+    bench.toolbox = ToolRegistry(Project(bench.root), load_seconds=2)
     assert (await bench.toolbox.list(["slow"])).unavailable["slow"].startswith("tools/slow.py:1: still loading after 2")
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from chainwright.activities.tools.mcp.entries import Entry, read_entries
+from chainwright.activities.tools.mcp.config import McpServerConfig, read_mcp_config
 from support.builders import task
 from support.command import Command
 
@@ -14,30 +14,30 @@ FILE = '{\n  // The files\n  "mcpServers": {"fichiers-é": {"command": "npx", "a
 
 def read(tmp_path, text):
     (tmp_path / "mcp.json").write_text(text if isinstance(text, str) else json.dumps(text))
-    return read_entries(tmp_path)
+    return read_mcp_config(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_is_read_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "mcp.json").write_text(FILE, encoding=encoding, newline="\r\n")
-    assert read_entries(tmp_path).servers == {"fichiers-é": Entry(command="npx", args=("-y", "files"))}
+    assert read_mcp_config(tmp_path).servers == {"fichiers-é": McpServerConfig(command="npx", args=("-y", "files"))}
 
 
 def test_an_editors_variables_need_no_environment(tmp_path):
     written = {"command": "${workspaceFolder}/run", "args": ["${workspaceFolderBasename}"], "cwd": "${userHome}"}
     resolved = read(tmp_path, {"mcpServers": {"a": written}}).servers["a"].resolved(tmp_path, {})
-    assert resolved == Entry(command=f"{tmp_path}/run", args=(tmp_path.name,), cwd=str(Path.home()))
+    assert resolved == McpServerConfig(command=f"{tmp_path}/run", args=(tmp_path.name,), cwd=str(Path.home()))
 
 
 def test_keys_of_other_programs_and_disabled_servers_are_passed_over(tmp_path):
     shared = {"command": "a", "type": "stdio", "autoApprove": ["x"], "timeout": 60, "description": "A", "env": None}
     entries = read(tmp_path, {"theme": "dark", "mcpServers": {"a": shared, "b": {"disabled": True, "command": ""}}})
-    assert (entries.servers, entries.findings) == ({"a": Entry(command="a")}, [])
+    assert (entries.servers, entries.findings) == ({"a": McpServerConfig(command="a")}, [])
 
 
 @pytest.mark.parametrize("text", ["{}", '{"mcpServers": {}}', '{"$schema": "x"}'])
 def test_a_file_may_have_no_servers(tmp_path, text):
-    assert (read(tmp_path, text).servers, read_entries(tmp_path).findings) == ({}, [])
+    assert (read(tmp_path, text).servers, read_mcp_config(tmp_path).findings) == ({}, [])
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_mistake_in_one_entry_has_its_place_and_costs_no_other(tmp_path, serve
     text = json.dumps({"mcpServers": {"good": {"command": "x"}, "bad": server}})
     entries = read(tmp_path, text)
     (finding,) = entries.findings
-    assert entries.servers == {"good": Entry(command="x"), "bad": finding}
+    assert entries.servers == {"good": McpServerConfig(command="x"), "bad": finding}
     assert text[finding.column - 1 :].startswith(at)
     assert message in finding.message
 

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from chainwright.activities.tools.errors import NoAnswerError, ToolError
-from chainwright.activities.tools.toolbox import Toolbox
+from chainwright.activities.tools.registry import ToolRegistry
 from chainwright.runtime.project import Project
 from chainwright.schemas import limits
 from support.mcp_project import configure, entry, seen
@@ -187,7 +187,7 @@ async def test_a_server_that_cannot_start_says_why_and_costs_no_other(bench, ser
 
 async def test_a_server_that_never_greets_is_given_up_and_ended(bench):
     configure(bench.root, desk=entry("mute"))
-    bench.toolbox = Toolbox(Project(bench.root), load_seconds=0.5)
+    bench.toolbox = ToolRegistry(Project(bench.root), load_seconds=0.5)
     assert "did not answer within 0.5 s" in await why_unavailable(bench)
     assert not is_running(seen(bench.root, "start")[0]["pid"])
 

@@ -11,7 +11,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from chainwright.activities.tools.errors import NoAnswerError, ToolError
-from chainwright.activities.tools.toolbox import Toolbox
+from chainwright.activities.tools.registry import ToolRegistry
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.schemas import limits
@@ -34,7 +34,7 @@ def shop(bench, service):
 
     def configure(**settings):
         settings = {"spec": str(SHOP), "base_url": f"{service.origin}/v1/", **settings}
-        bench.toolbox = Toolbox(Project(bench.root), Settings(openapi={"shop": settings}), {"SHOP": TOKEN})
+        bench.toolbox = ToolRegistry(Project(bench.root), Settings(openapi={"shop": settings}), {"SHOP": TOKEN})
         return bench
 
     return configure
@@ -208,7 +208,7 @@ async def test_only_a_service_on_another_machine_is_reached_through_the_proxy(be
     with WebService() as proxy:
         addresses = {"near": service.origin, "far": "http://shop.test"}
         settings = Settings(openapi={name: {"spec": str(SHOP), "base_url": url} for name, url in addresses.items()})
-        bench.toolbox = Toolbox(Project(bench.root), settings, {"HTTP_PROXY": proxy.origin})
+        bench.toolbox = ToolRegistry(Project(bench.root), settings, {"HTTP_PROXY": proxy.origin})
         await bench.call("near.listOrders")
         await bench.call("far.listOrders")
         assert [request.target for request in proxy.requests] == ["http://shop.test/orders"]

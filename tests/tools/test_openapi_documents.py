@@ -6,9 +6,9 @@ import random
 from pathlib import Path
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.openapi.description import Description
 from chainwright.activities.tools.openapi.operations import operations_of
 from chainwright.activities.tools.openapi.requests import request_for
+from chainwright.activities.tools.openapi.spec import OpenApiSpec
 from chainwright.runtime.service_settings import ServiceSettings
 
 SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
@@ -22,13 +22,13 @@ def places(node):
 
 
 def test_a_document_with_any_part_replaced_gives_tools_or_a_tool_error():
-    original, dice, requests = Description(SHOP.read_bytes(), "shop.yaml").data, random.Random(1), 0
+    original, dice, requests = OpenApiSpec(SHOP.read_bytes(), "shop.yaml").data, random.Random(1), 0
     for _ in range(500):
         document = copy.deepcopy(original)
         for node, key in dice.sample([*places(document)], 3):
             node[key] = copy.deepcopy(dice.choice(ODD))
         try:
-            description = Description(json.dumps(document).encode(), "shop.json")
+            description = OpenApiSpec(json.dumps(document).encode(), "shop.json")
             for operation in operations_of(description, "shop", ServiceSettings(spec="-")).by_name.values():
                 request_for(operation, dict.fromkeys(operation.spec.parameters["properties"], "x"))
                 requests += 1

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import pytest
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.toolbox import Toolbox
+from chainwright.activities.tools.registry import ToolRegistry
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from support.web_service import WebService
@@ -148,7 +148,7 @@ def serve(bench, service, paths):
     bench.root.mkdir(exist_ok=True)
     (bench.root / "api.json").write_text(json.dumps({"openapi": "3.1.0", "paths": paths}))
     settings = Settings(openapi={"api": {"spec": "api.json", "base_url": service.origin}})
-    bench.toolbox = Toolbox(Project(bench.root), settings, {})
+    bench.toolbox = ToolRegistry(Project(bench.root), settings, {})
 
 
 async def test_every_argument_arrives_or_the_operation_is_refused_by_name(bench, service):

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.manager import ToolManager
+from chainwright.activities.tools.python.manager import ToolManager
 
 
 class Book(pydantic.BaseModel):

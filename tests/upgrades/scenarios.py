@@ -22,7 +22,7 @@ from pathlib import Path
 def tool(name):
     def work(given, args):
         text = given["text"] if isinstance(given, dict) else given
-        Path("code.txt").write_text(sys.modules["chainwright.runtime.child"].__file__, "utf-8")
+        Path("code.txt").write_text(sys.modules["chainwright.runtime.processes.child"].__file__, "utf-8")
         with open("calls.txt", "a", encoding="utf-8") as log:
             log.write(f"{text.partition('«')[2].partition('»')[0]} {name}\\n")
         while name in ("ship", "look") and "slow" in text and not Path("upgraded").exists():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Attachment, Message, ToolCall
-from ...tools.arguments import decoded_arguments
+from ...tools.arguments import decode_arguments
 from ..errors import ModelError
 from ..json_fields import as_object, decoded, is_json_object
 
@@ -88,7 +88,7 @@ def alternating(
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
     """For the formats that have no place for arguments that are not a JSON object."""
-    return decoded_arguments(call.function.arguments) or {}
+    return decode_arguments(call.function.arguments) or {}
 
 
 def valid_arguments(call: ToolCall) -> str:

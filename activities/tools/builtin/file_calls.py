@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from ....runtime.children import Child, ChildDiedError, ChildPool
+from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
 from ....runtime.project import Project
 from ....runtime.secrets import mask_data
 from ....runtime.settings import Settings
@@ -21,14 +21,14 @@ from .files import Reading
 
 def file_pool(
     project: Project, settings: Settings | None, environ: Mapping[str, str], store: Store | None
-) -> ChildPool:
+) -> ProcessPool:
     root = project.root.absolute()
     named = [str(settings.temporal_binary)] if settings and settings.temporal_binary else []
     for service in settings.openapi.values() if settings else ():
         with suppress(UnsetVariableError):
             # A URL may hold a credential, and these become a process's arguments.
             named += [spec] if "://" not in (spec := expand_variables(service.spec, environ)) else []
-    return ChildPool(
+    return ProcessPool(
         f"{file_host.__name__}:start",
         str(root),
         str(store.folder.absolute()) if store and store.folder else "",
@@ -59,7 +59,7 @@ class Readings:
             return await claim.result() is not None
 
 
-async def call_file_tool(child: Child, request: Request, readings: Readings, run: str) -> Any:
+async def call_file_tool(child: PooledProcess, request: Request, readings: Readings, run: str) -> Any:
     reply = await _ask(child, request)
     if reply.needed:
         kinds = {reply.needed, reply.needed._replace(whole=True)}
@@ -78,10 +78,10 @@ async def call_file_tool(child: Child, request: Request, readings: Readings, run
     return reply.result
 
 
-async def _ask(child: Child, request: Request) -> Reply:
+async def _ask(child: PooledProcess, request: Request) -> Reply:
     try:
-        return await child.ask(request)
-    except ChildDiedError as death:
+        return await child.request(request)
+    except ProcessDiedError as death:
         kind = NoAnswerError if request.tool in file_host.CHANGES else ToolError
         raise kind(f"{request.tool.__name__} crashed: {death}") from None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ....schemas.formats.policy import BROWSE, FILES
 from ..errors import ToolError
-from ..typed import TypedTool
+from ..python.typed import TypedTool
 from . import browse, files
 from .file_access import FileRoot
 from .files import FileContext, Reading, UnreadError

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ....runtime.children import ChildKilledError
+from ....runtime.processes import watchdog
+from ....runtime.processes.pool import ProcessKilledError
 from ..errors import ToolError
 
-_KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
+_KEEPER = (sys.executable, "-I", "-S", watchdog.__file__)
 _PATIENCE_SECONDS = 5
 
 
@@ -92,7 +93,7 @@ async def run_command(
     if answer == "" and (keeper.get_returncode() or 0) > 0:
         raise ToolError(f"cannot run {words[0]}, since Python did not start: {pipes.outputs[2].text()}")
     if answer == "":
-        raise ChildKilledError("the command was killed from outside")
+        raise ProcessKilledError("the command was killed from outside")
     if answer is not None and not answer.removeprefix("-").isdigit():
         raise ToolError(f"cannot run {words[0]}: {answer}")
     code = None if answer is None else int(answer)

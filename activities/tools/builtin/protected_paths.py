@@ -19,8 +19,8 @@ from pathlib import Path
 from ....runtime.variables import UnsetVariableError, expand_variables, has_reference
 from ....schemas import limits
 from ....schemas.text import NotTextError
-from ..loader import source_text
-from ..mcp.entries import with_editor_variables
+from ..mcp.config import with_editor_variables
+from ..python.loader import source_text
 
 _PRIVATE = frozenset(
     {".chainwright", ".git", ".git-credentials", ".ssh", ".aws", ".gnupg", ".netrc", ".npmrc", ".pypirc"}

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from ....compiler.policy.evaluate import call_arguments
-from ....runtime.children import ChildPool, ChildStartError
+from ....runtime.processes.child import ProcessStartError
+from ....runtime.processes.pool import ProcessPool
 from ....runtime.project import Project
 from ....runtime.settings import Settings
 from ....runtime.store import Store
@@ -16,8 +17,8 @@ from ....schemas.formats.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, canon
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import ToolError, suggest
-from ..provider import Session, ToolListing
-from ..typed import TypedTool
+from ..provider import ToolListing, ToolSession
+from ..python.typed import TypedTool
 from .options import ToolOptions, check_spelling
 
 if TYPE_CHECKING:
@@ -76,17 +77,17 @@ class BuiltInTools:
         """`resolver` replaces DNS."""
         self._project, self._settings, self._store, self._resolver = project, settings, store, resolver
         self._environ = {} if environ is None else environ
-        self._pool: ChildPool | None = None
+        self._pool: ProcessPool | None = None
 
-    def providers(self) -> list[str]:
+    def names(self) -> list[str]:
         return [FILES, SHELL, BROWSE, WEB, OLD_WEB]
 
-    async def list(self, providers: Iterable[str]) -> ToolListing:
-        tools = [await asyncio.to_thread(_tools_of, name) for name in sorted(set(providers))]
-        return ToolListing(tuple(each[name].spec for each in tools for name in sorted(each)), {})
+    async def list_tools(self, provider: str) -> ToolListing:
+        tools = await asyncio.to_thread(_tools_of, provider)
+        return ToolListing(tuple(tools[name].spec for name in sorted(tools)), {})
 
     @contextlib.asynccontextmanager
-    async def reserve(self, provider: str) -> AsyncIterator[Session]:
+    async def reserve(self, provider: str) -> AsyncIterator[ToolSession]:
         tools = await asyncio.to_thread(_tools_of, provider)
         async with contextlib.AsyncExitStack() as stack:
             if provider in (FILES, BROWSE):
@@ -105,7 +106,7 @@ class BuiltInTools:
         self._pool = self._pool or file_pool(self._project, self._settings, self._environ, self._store)
         try:
             child = await stack.enter_async_context(self._pool.reserve())
-        except ChildStartError as error:
+        except ProcessStartError as error:
             raise ToolError(f"the file tools cannot start: {error}") from None
 
         async def perform(call: _Call) -> Any:

@@ -22,8 +22,7 @@ from ....compiler.policy.patterns import canonical_host, host_of
 from ....schemas import limits
 from ....schemas.text import clip
 from ...network import NetworkSettingError, tls_for
-from ..errors import NoAnswerError, ToolError
-from ..outcomes import NO_ANSWER_STATUSES, after_redirect
+from ..errors import NO_ANSWER_STATUSES, NoAnswerError, ToolError, redirect_note
 from .options import ToolOptions
 from .replies import Reply
 from .url_guard import Origin, RefusedUrlError, UrlGuard
@@ -103,7 +102,7 @@ async def send(
             if request.method not in READS:
                 if status in NO_ANSWER_STATUSES:
                     raise NoAnswerError(str(reply.failure()))
-                doubt = after_redirect(request.method, status)
+                doubt = redirect_note(request.method, status)
             if not redirects or web.keys.flag("_disallow_redirects", False):
                 return await reply.result(web.method)
             location = reply.response.headers["location"]

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
-from ..call import CurrentCall, serving
-from ..errors import DeniedError, NoAnswerError, ToolError, describe
-from ..loader import log_failure
-from ..manager import ToolManager, registering_place, wrong_signature
-from ..outcomes import failure_of
+from ..errors import DeniedError, NoAnswerError, ToolError, describe, tool_error_from
+from ..python.call import CurrentCall, set_current_call
+from ..python.loader import log_failure
+from ..python.manager import ToolManager, caller_location, wrong_signature
 from . import builtin_tools
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def start(folder: str) -> Callable[[Any], Any]:
         if request is None:
             return manager.survey()
         value, steps, key, _ = request
-        with given_to_call(value), serving(CurrentCall(key, MappingProxyType({}))):
+        with given_to_call(value), set_current_call(CurrentCall(key, MappingProxyType({}))):
             try:
                 return None, run_steps(manager, value, steps)
             except DeniedError as error:
@@ -55,7 +54,7 @@ def start(folder: str) -> Callable[[Any], Any]:
             except ToolError as error:
                 if os.getpid() != pid and error.__cause__:
                     raise error.__cause__ from None  # A process that the tool forked is ending.
-                return failure_of(error, "; ".join((str(error), *manager.skipped))), None
+                return tool_error_from(error, "; ".join((str(error), *manager.skipped))), None
 
     return answer
 
@@ -127,7 +126,7 @@ class _ProjectManager(ToolManager):
         self.skipped.append(f"skipped {why}")
 
     def _note_replaced(self, kind: str, name: str) -> None:
-        self._replacements.append(f'{os.path.relpath(registering_place())} replaces the {kind} "{name}"')
+        self._replacements.append(f'{os.path.relpath(caller_location())} replaces the {kind} "{name}"')
 
     def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
         # kerf's rule: a function with too many parameters costs only the steps that call it, not its whole file.

@@ -1,15 +1,15 @@
 """The provider `text`: kerf's built-in tools, for chains."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from ....compiler.kerf_params import PARAMS
-from ....runtime.children import Child, ChildDiedError, ChildPool
 from ....runtime.json_data import to_jsonable
+from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
-from ..arguments import converted
+from ..arguments import coerce_arguments
 from ..errors import ToolError, suggest
 from ..provider import ToolListing
 from .builtin_tools import TOOLS
@@ -18,7 +18,7 @@ PROVIDER = "text"
 
 
 class _Session:
-    def __init__(self, child: Child) -> None:
+    def __init__(self, child: PooledProcess) -> None:
         self._child = child
 
     async def call(
@@ -27,8 +27,8 @@ class _Session:
         if tool not in TOOLS:
             raise ToolError(f'provider "{PROVIDER}" has no tool "{tool}"; {suggest(tool, TOOLS, "")}')
         try:
-            error, result = await self._child.ask((tool, *_text_and_params(tool, given, args)))
-        except ChildDiedError as death:
+            error, result = await self._child.request((tool, *_text_and_params(tool, given, args)))
+        except ProcessDiedError as death:
             raise ToolError(f"{PROVIDER}.{tool} crashed: {death}") from None
         if error is not None:
             raise ToolError(error)
@@ -38,12 +38,12 @@ class _Session:
 class TextTools:
     def __init__(self) -> None:
         # A model may choose the pattern and the text, so even these run where they can be killed.
-        self._pool = ChildPool(f"{__name__}:serve")
+        self._pool = ProcessPool(f"{__name__}:serve")
 
-    def providers(self) -> list[str]:
+    def names(self) -> list[str]:
         return [PROVIDER]
 
-    async def list(self, providers: Iterable[str]) -> ToolListing:
+    async def list_tools(self, provider: str) -> ToolListing:
         return ToolListing(tuple(map(_spec, sorted(TOOLS))), {})
 
     @contextlib.asynccontextmanager
@@ -79,7 +79,7 @@ def _text_and_params(tool: str, given: Any, args: Mapping[str, str]) -> tuple[An
     text = params.pop("text")
     if unknown := sorted(params.keys() - known.keys()):
         raise ToolError(f"{unknown[0]} is not a parameter; {suggest(unknown[0], known, 'the tool has none')}")
-    return text, converted(params, _spec(tool).parameters)
+    return text, coerce_arguments(params, _spec(tool).parameters)
 
 
 def serve() -> Callable[[tuple[str, Any, dict[str, Any]]], tuple[str | None, Any]]:

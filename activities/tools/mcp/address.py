@@ -12,9 +12,8 @@ from mcp.client.streamable_http import streamable_http_client
 from ....runtime.variables import is_valid_header
 from ....schemas import limits
 from ...network import client_options, parse_http_url
-from ..errors import ToolError
-from ..outcomes import NO_ANSWER_STATUSES
-from .entries import FILE, Entry
+from ..errors import NO_ANSWER_STATUSES, ToolError
+from .config import MCP_FILE, McpServerConfig
 
 _CONNECT_SECONDS = 15
 _REFUSALS = (401, 403, 407, 413, 429, 503)
@@ -34,7 +33,7 @@ class Address:
     lost = False
     """Only a request can find out."""
 
-    def __init__(self, entry: Entry, environ: Mapping[str, str]) -> None:
+    def __init__(self, entry: McpServerConfig, environ: Mapping[str, str]) -> None:
         self._entry, self._environ = entry, environ
         self._status = ""
         self.keeps_state = False
@@ -43,9 +42,11 @@ class Address:
     async def streams(self) -> AsyncIterator[tuple[Any, Any]]:
         url, headers = self._entry.url, dict(self._entry.headers)
         if (address := parse_http_url(url)) is None:
-            raise ToolError(f'its "url" in {FILE} is not an address such as https://example.com/mcp')
+            raise ToolError(f'its "url" in {MCP_FILE} is not an address such as https://example.com/mcp')
         if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
-            raise ToolError(f'its header "{odd[0]}" in {FILE} has a line break or a character that HTTP does not allow')
+            raise ToolError(
+                f'its header "{odd[0]}" in {MCP_FILE} has a line break or a character that HTTP does not allow'
+            )
         async with (
             httpx2.AsyncClient(
                 # Uncompressed, so that the bytes that are counted are the bytes that are kept.
@@ -65,8 +66,8 @@ class Address:
     async def why_ended(self) -> str:
         return "the connection was closed"
 
-    def last_words(self) -> str:
-        return self._status and f'; {self._status}; check the path in its "url" in {FILE}'
+    def recent_output(self) -> str:
+        return self._status and f'; {self._status}; check the path in its "url" in {MCP_FILE}'
 
     async def _inspect(self, response: httpx2.Response) -> None:
         self.keeps_state |= "mcp-session-id" in response.headers
@@ -76,7 +77,9 @@ class Address:
         status = f"it answered HTTP {response.status_code} {response.reason_phrase}".rstrip()
         self._status = status if response.status_code in (404, 405) else ""
         if response.status_code in _REFUSALS:
-            fix = f'; check the credentials in its "headers" in {FILE}' if response.status_code in (401, 403) else ""
+            fix = (
+                f'; check the credentials in its "headers" in {MCP_FILE}' if response.status_code in (401, 403) else ""
+            )
             raise RefusedRequestError(status + fix)
         if response.status_code in NO_ANSWER_STATUSES:
             raise httpx2.ReadError(status)

@@ -22,7 +22,7 @@ from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import ConnectionLostError, NoAnswerError, ToolError, describe
 from .address import Address, RefusedRequestError, RejectedInSessionError
-from .entries import Entry
+from .config import McpServerConfig
 from .program import Program
 from .results import spec_of, value_of
 
@@ -40,7 +40,7 @@ class ExpiredError(ToolError):
 
 
 class Connection:
-    def __init__(self, name: str, entry: Entry, root: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, name: str, entry: McpServerConfig, root: Path, environ: Mapping[str, str]) -> None:
         self._name = name
         self._new_transport = lambda: Program(name, entry, root, environ) if entry.command else Address(entry, environ)
         self._transport = self._new_transport()
@@ -55,7 +55,7 @@ class Connection:
         self.tools: dict[str, ToolSpec] | None = None
 
     @property
-    def memory(self) -> str | None:
+    def state_id(self) -> str | None:
         return self._identity if self._transport.keeps_state else None
 
     async def open(self, seconds: float) -> None:
@@ -167,7 +167,7 @@ class Connection:
                 opened.set_result(None)
                 await self._stop.wait()
         except TimeoutError:
-            problem = f"it did not answer within {seconds:g} s{self._transport.last_words()}"
+            problem = f"it did not answer within {seconds:g} s{self._transport.recent_output()}"
         except Exception as error:
             problem = await self._explain(error)
         finally:
@@ -201,7 +201,7 @@ class Connection:
             first = error.errors()[0]
             return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
         if not isinstance(error, ConnectionClosedError):
-            return f"{error}{self._transport.last_words()}" if isinstance(error, MCPError) else describe(error)
+            return f"{error}{self._transport.recent_output()}" if isinstance(error, MCPError) else describe(error)
         if isinstance(cause := error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             return f"it cannot be reached ({str(cause) or 'timed out'}); check that it runs, and its url"
         return (str(cause) or type(cause).__name__) if cause else await self._transport.why_ended()

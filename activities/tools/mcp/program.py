@@ -20,12 +20,12 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from ....runtime.json_data import to_jsonable
-from ....runtime.log_relay import LogRelay
+from ....runtime.processes.log_relay import LogRelay
 from ....runtime.secrets import mask_secrets
 from ....schemas import limits
 from ....schemas.text import clip
 from ..errors import ToolError
-from .entries import FILE, Entry
+from .config import MCP_FILE, McpServerConfig
 
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 _GRACE_SECONDS = 1
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 class Program(asyncio.SubprocessProtocol):
-    def __init__(self, name: str, entry: Entry, root: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, name: str, entry: McpServerConfig, root: Path, environ: Mapping[str, str]) -> None:
         self._name, self._entry = name, entry
         self._folder = root / os.path.expanduser(entry.cwd)  # noqa: PTH111 - unlike Path's, never raises
         self._environment = {**{name: environ[name] for name in _INHERITED if name in environ}, **entry.env}
@@ -85,10 +85,10 @@ class Program(asyncio.SubprocessProtocol):
         else:
             names = {known.value: known.name for known in signal.Signals}
             how = f"it exited with code {code}" if code >= 0 else f"it was killed by {names.get(-code, -code)}"
-        return how + self.last_words()
+        return how + self.recent_output()
 
-    def last_words(self) -> str:
-        return f"\nIts last output:\n{words}" if (words := self._log and self._log.last_words()) else ""
+    def recent_output(self) -> str:
+        return f"\nIts last output:\n{words}" if (words := self._log and self._log.recent_output()) else ""
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         *ends, rest = data.split(b"\n")
@@ -139,7 +139,7 @@ class Program(asyncio.SubprocessProtocol):
     async def _start(self, group: int, log: LogRelay) -> asyncio.SubprocessTransport:
         command = self._entry.command
         if not self._folder.is_dir():
-            raise ToolError(f'there is no folder {self._folder}; correct its "cwd" in {FILE}')
+            raise ToolError(f'there is no folder {self._folder}; correct its "cwd" in {MCP_FILE}')
         try:
             process, _ = await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
@@ -152,7 +152,7 @@ class Program(asyncio.SubprocessProtocol):
             )
         except FileNotFoundError:
             fix = 'put its arguments in "args"' if " " in command else 'install it, or give its path as "command"'
-            raise ToolError(f'there is no program "{command}"; {fix} in {FILE}') from None
+            raise ToolError(f'there is no program "{command}"; {fix} in {MCP_FILE}') from None
         except OSError as error:
             raise ToolError(f'"{command}" cannot be run: {error.strerror}') from None
         return process

@@ -14,8 +14,7 @@ from ....schemas import limits
 from ....schemas.values import Value
 from ...network import NetworkSettingError, client_options
 from ..bodies import body_text
-from ..errors import ConnectionLostError, NoAnswerError, ToolError
-from ..outcomes import NO_ANSWER_STATUSES, after_redirect
+from ..errors import NO_ANSWER_STATUSES, ConnectionLostError, NoAnswerError, ToolError, redirect_note
 from .operations import READS, is_json
 
 _CONNECT_SECONDS = 15
@@ -105,7 +104,7 @@ async def exchange(
             if request.method not in READS:
                 if status in NO_ANSWER_STATUSES:
                     raise NoAnswerError(answer.failure())
-                doubt = after_redirect(request.method, status)
+                doubt = redirect_note(request.method, status)
             if (following := answer.response.next_request) is None:
                 if doubt and not answer.response.is_success:
                     raise ToolError(answer.failure())

@@ -11,7 +11,7 @@ from ....schemas import limits
 from ....schemas.plan import ToolSpec
 from ....schemas.text import clip
 from ..errors import ToolError, suggest
-from .description import Description, Schemas, UnusableError
+from .spec import OpenApiSpec, Schemas, UnusableError
 
 READS = ("GET", "HEAD")
 _FORM = "application/x-www-form-urlencoded"
@@ -79,7 +79,7 @@ def is_json(media_type: str) -> bool:
     return media_type.partition(";")[0].strip().lower().endswith(("/json", "+json"))
 
 
-def operations_of(description: Description, provider: str, settings: ServiceSettings) -> Operations:
+def operations_of(description: OpenApiSpec, provider: str, settings: ServiceSettings) -> Operations:
     found, names, size = Operations({}, {}), set[str](), 0
     for path, method, item in _listed(description, found):
         name = _unique(_name_of(path, method, item[method]), names)
@@ -101,7 +101,7 @@ def operations_of(description: Description, provider: str, settings: ServiceSett
     return found
 
 
-def _listed(description: Description, found: Operations) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _listed(description: OpenApiSpec, found: Operations) -> Iterator[tuple[str, str, dict[str, Any]]]:
     for path, written in (description.data.get("paths") or {}).items():
         if path.startswith("x-") or path.rstrip("/") in _PROBES:
             continue
@@ -130,7 +130,7 @@ def _unique(name: str, taken: set[str]) -> str:
 class _Reading:
     """One operation, and the schema of its arguments as that grows."""
 
-    def __init__(self, description: Description, settings: ServiceSettings) -> None:
+    def __init__(self, description: OpenApiSpec, settings: ServiceSettings) -> None:
         self._description, self._settings = description, settings
         self._schemas = Schemas(description)
         self._fixed = {("query", name) for name in settings.query} | {("header", n.lower()) for n in settings.headers}

@@ -18,12 +18,12 @@ from ....runtime.variables import UnsetVariableError, expand_variables, is_valid
 from ....schemas import limits
 from ....schemas.values import Value
 from ...network import parse_http_url
-from ..arguments import converted, merged
+from ..arguments import coerce_arguments, merge_arguments
 from ..errors import MissingVariableError, ToolError, suggest
-from .description import Description
 from .exchange import Clients, exchange, origin_of
 from .operations import PLACEHOLDER, READS, Operations, operations_of
 from .requests import request_for
+from .spec import OpenApiSpec
 
 _FRESH_SECONDS = 60
 """For this long, new runs share a document that came from a URL."""
@@ -60,7 +60,7 @@ class Edition:
             # A task gives the same args to every tool that it runs. One that is merely misspelt goes on to be refused.
             known = schema["properties"]
             args = {name: text for name, text in args.items() if difflib.get_close_matches(name, known, 1, 0.85)}
-        arguments = converted(merged(tool, given, args, schema), schema, null_clears=True)
+        arguments = coerce_arguments(merge_arguments(tool, given, args, schema), schema, null_clears=True)
         wanted = request_for(operation, arguments, frozenset(self.access.query))
         headers = httpx.Headers(wanted.headers)
         headers.update(self.access.headers | ({} if operation.method in READS else {"Idempotency-Key": key}))
@@ -111,7 +111,7 @@ class Service:
         shown = origin_of(url) + url.path if url else access.spec
         raw = await (self._fetch(url, access, shown) if url else asyncio.to_thread(self._read, access.spec))
         if self._edition is None or raw != self._raw:
-            description = await asyncio.to_thread(Description, raw, shown)
+            description = await asyncio.to_thread(OpenApiSpec, raw, shown)
             operations = await asyncio.to_thread(operations_of, description, self._name, self._settings)
             base = access.base or self._server_of(description, url)
             self._edition, self._raw = Edition(self._name, operations, base, access, self._clients), raw
@@ -163,7 +163,7 @@ class Service:
             raise ToolError(f"cannot fetch {shown}: {answer.status}; {fix} in {self._where}")
         return answer.content
 
-    def _server_of(self, description: Description, source: httpx.URL | None) -> httpx.URL:
+    def _server_of(self, description: OpenApiSpec, source: httpx.URL | None) -> httpx.URL:
         try:
             server: Any = (description.data.get("servers") or [{"url": "/"}])[0]
             written = PLACEHOLDER.sub(lambda found: str(server["variables"][found[1]]["default"]), server["url"])

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
 from ....runtime.service_settings import ServiceSettings
@@ -20,11 +20,11 @@ class OpenApiServices:
         self._services = {name: Service(name, each, root, environ) for name, each in settings.items()}
         self._load_seconds = load_seconds
 
-    def providers(self) -> list[str]:
+    def names(self) -> list[str]:
         return sorted(self._services)
 
-    async def list(self, providers: Iterable[str]) -> ToolListing:
-        return ToolListing.joined(await asyncio.gather(*map(self._list, sorted(set(providers)))))
+    async def list_tools(self, provider: str) -> ToolListing:
+        return ToolListing.joined(await asyncio.gather(*map(self._list, [provider])))
 
     @contextlib.asynccontextmanager
     async def reserve(self, provider: str) -> AsyncIterator[Edition]:

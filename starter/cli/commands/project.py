@@ -79,10 +79,10 @@ def add_mcp(name: NewName) -> None:
 
 def listing(as_json: AsJson = False) -> None:
     """List the project's workflows, of every format, and its tools files."""
-    from ....activities.tools.sources import Sources
+    from ....activities.tools.python.reload import SourceFolder
 
     project = Project.find()
-    found = {"workflows": project.names(), "tools": Sources(project.tools).providers()}
+    found = {"workflows": project.names(), "tools": SourceFolder(project.tools).names()}
     if as_json:
         terminal.show_json(found)
         return
@@ -174,10 +174,10 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask")
 
 def _server_findings(project: Project, strict: bool) -> "list[Finding]":
     """Warnings unless `strict`, since a run goes on without the server."""
-    from ....activities.tools.mcp.entries import FILE, read_entries
+    from ....activities.tools.mcp.config import MCP_FILE, read_mcp_config
 
-    changes = {"severity": "error" if strict else "warning", "file": os.path.relpath(project.root / FILE)}
-    return [finding.model_copy(update=changes) for finding in read_entries(project.root).findings]
+    changes = {"severity": "error" if strict else "warning", "file": os.path.relpath(project.root / MCP_FILE)}
+    return [finding.model_copy(update=changes) for finding in read_mcp_config(project.root).findings]
 
 
 def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ....runtime.project import Project
@@ -12,10 +12,10 @@ from ....runtime.variables import UnsetVariableError
 from ....schemas.errors import Finding
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
-from ..arguments import converted, merged
+from ..arguments import coerce_arguments, merge_arguments
 from ..errors import ConnectionLostError, MissingVariableError, ToolError
 from ..provider import ToolListing
-from .entries import FILE, Entries, Entry, read_entries
+from .config import MCP_FILE, McpConfig, McpServerConfig, read_mcp_config
 
 if TYPE_CHECKING:
     from .connection import Connection
@@ -27,7 +27,7 @@ _CLOCK_TICK_NS = 3_000_000_000
 class _Server:
     """One version of an entry. Those who use it share its connection, or the attempt to make one."""
 
-    def __init__(self, name: str, entry: Entry, owner: "McpServers") -> None:
+    def __init__(self, name: str, entry: McpServerConfig, owner: "McpServers") -> None:
         self.name, self.entry, self.users = name, entry, 0
         self._owner = owner
         self._connection: Connection | None = None
@@ -75,7 +75,7 @@ class _Server:
         try:
             entry = self.entry.resolved(self._owner.root, self._owner.environ)
         except UnsetVariableError as unset:
-            return MissingVariableError(f'set {unset} for the worker: MCP server "{self.name}" names it in {FILE}')
+            return MissingVariableError(f'set {unset} for the worker: MCP server "{self.name}" names it in {MCP_FILE}')
         # The SDK takes a second to import, which the worker's heartbeats cannot spare.
         await asyncio.to_thread(importlib.import_module, f"{__package__}.connection")
         from .connection import Connection
@@ -92,7 +92,7 @@ class _Session:
     def __init__(self, server: _Server, connection: "Connection") -> None:
         self._server = server
         self._connection = connection
-        self.memory = connection.memory
+        self.state_id = connection.state_id
 
     async def call(
         self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
@@ -107,33 +107,33 @@ class _Session:
             except ToolError as error:
                 raise ToolError(str(error)) from None
         schema = spec.parameters if (spec := (tools or {}).get(tool)) else None
-        arguments = converted(merged(tool, given, args, schema), schema)
+        arguments = coerce_arguments(merge_arguments(tool, given, args, schema), schema)
         with contextlib.suppress(ExpiredError):
             return await self._connection.call(tool, arguments, key)
         self._connection = await self._server.connection()
-        self.memory = self._connection.memory
+        self.state_id = self._connection.state_id
         return await self._connection.call(tool, arguments, key)
 
 
 class McpServers:
     def __init__(self, project: Project, environ: Mapping[str, str], *, start_seconds: float = 60) -> None:
         self.root, self.environ, self.start_seconds = project.root, environ, start_seconds
-        self._read: tuple[object, Entries] | None = None
+        self._read: tuple[object, McpConfig] | None = None
         self._current: dict[str, _Server] = {}
         self._outdated: set[_Server] = set()
         self._closing: set[asyncio.Task[None]] = set()
         self._closed = False
         self._entries()
 
-    def providers(self) -> list[str]:
+    def names(self) -> list[str]:
         return sorted(self._entries().servers)
 
     def fault(self) -> str | None:
         """Why the file cannot be read, so that nobody can say which providers it has."""
         return (fault := self._entries().fault) and _said(fault)
 
-    async def list(self, providers: Iterable[str]) -> ToolListing:
-        return ToolListing.joined(await asyncio.gather(*map(self._list, sorted(set(providers)))))
+    async def list_tools(self, provider: str) -> ToolListing:
+        return ToolListing.joined(await asyncio.gather(*map(self._list, [provider])))
 
     @contextlib.asynccontextmanager
     async def reserve(self, provider: str) -> AsyncIterator[_Session]:
@@ -157,8 +157,8 @@ class McpServers:
         if self._closed:
             raise ToolError("the worker is shutting down")
         entry = self._entries().servers.get(name)
-        if not isinstance(entry, Entry):
-            raise ToolError(_said(entry) if entry else self.fault() or f'{FILE} has no server "{name}"')
+        if not isinstance(entry, McpServerConfig):
+            raise ToolError(_said(entry) if entry else self.fault() or f'{MCP_FILE} has no server "{name}"')
         if (server := self._current.get(name)) is None:
             server = self._current[name] = _Server(name, entry, self)
         server.users += 1
@@ -168,21 +168,21 @@ class McpServers:
             server.users -= 1
             self._close_outdated()
 
-    def _entries(self) -> Entries:
+    def _entries(self) -> McpConfig:
         try:
-            status = (self.root / FILE).stat()
+            status = (self.root / MCP_FILE).stat()
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             settled = time.time_ns() - status.st_ctime_ns > _CLOCK_TICK_NS
         except OSError:
             stamp, settled = None, False
         if self._read and self._read[0] == stamp:
             return self._read[1]
-        entries = read_entries(self.root)
+        entries = read_mcp_config(self.root)
         self._read = (stamp, entries) if settled else None
         for entry in entries.servers.values():
             # This declares its credentials, which another tool may echo before the server is ever used.
             with contextlib.suppress(UnsetVariableError):
-                if isinstance(entry, Entry):
+                if isinstance(entry, McpServerConfig):
                     entry.resolved(self.root, self.environ)
         # A file that is half edited must not cost the servers their state.
         if not entries.fault:

@@ -6,15 +6,13 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from ...runtime.json_data import NotJsonError, to_jsonable
-from ...runtime.secrets import given_to_call
-from .arguments import converted
-from .awaiting import finished
-from .call import CurrentCall, serving
-from .errors import NoAnswerError, ToolError, describe, suggest
+from ....runtime.json_data import NotJsonError, to_jsonable
+from ....runtime.secrets import given_to_call
+from ..arguments import coerce_arguments
+from ..errors import NoAnswerError, ToolError, describe, suggest, tool_error_from
+from .call import CurrentCall, set_current_call, wait_for_result
 from .loader import log_failure
 from .manager import RegisteredTool, ToolManager, register_file
-from .outcomes import failure_of
 
 
 def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
@@ -59,20 +57,20 @@ class _Host:
             tool = self._resolve(name)
             # An earlier call may have moved.
             os.chdir(self._root)
-            with serving(CurrentCall(key, MappingProxyType(policy))):
-                result = finished(tool.fn(converted(given, tool.parameters), args))
+            with set_current_call(CurrentCall(key, MappingProxyType(policy))):
+                result = wait_for_result(tool.fn(coerce_arguments(given, tool.parameters), args))
                 try:
                     return None, to_jsonable(result)
                 except NotJsonError as error:
                     problem = f"it ran, but the result of {self._file.stem}.{name} cannot be used: {error}"
                     raise NoAnswerError(problem) from None
         except ToolError as error:
-            return failure_of(error, str(error)), None
+            return tool_error_from(error, str(error)), None
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise  # A process that the tool forked is ending, and its exit code is the tool's business.
             log_failure(f"tool {self._file.stem}.{name} failed", error)
-            return failure_of(error, describe(error)), None
+            return tool_error_from(error, describe(error)), None
 
     def _resolve(self, name: str) -> RegisteredTool:
         if name in self._tools:

@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from ...runtime.child import ChildStartError
-from ...runtime.json_data import to_jsonable
-from .awaiting import finished
-from .errors import ToolError, suggest
-from .kerf import builtin_tools
+from ....runtime.json_data import to_jsonable
+from ....runtime.processes.child import ProcessStartError
+from ..errors import ToolError, suggest
+from ..kerf import builtin_tools
+from .call import wait_for_result
 from .loader import load, loading
-from .sources import Sources
 
 LOAD_SECONDS = 60
 
@@ -113,17 +112,17 @@ class ToolManager:
         for step in chain:
             tool = _look_up("tool", step["tool"], self.tools)
             condition = _look_up("condition", step.get("condition", "always_true"), self.conditions)
-            if finished(condition(context)):
-                value = context["last_output"] = finished(tool(value, step.get("params", {})))
+            if wait_for_result(condition(context)):
+                value = context["last_output"] = wait_for_result(tool(value, step.get("params", {})))
         return value
 
     def load_project_tools(self, tools_dir: str | os.PathLike[str]) -> None:
         """Register what each tools file in a folder offers. One that fails to load is reported and skipped."""
         folder = Path(tools_dir).absolute()
-        for name in sorted(f"{stem}.py" for stem in Sources(folder).providers()):
+        for name in sorted(file.name for file in folder.glob("[!_.]*.py") if file.is_file()):
             try:
                 self._load_file(folder / name)
-            except ChildStartError as error:
+            except ProcessStartError as error:
                 self._note_skipped(str(error))
 
     def _load_file(self, file: Path) -> None:
@@ -133,7 +132,7 @@ class ToolManager:
         print(f"warning: skipped {why}", file=sys.stderr)
 
     def _note_replaced(self, kind: str, name: str) -> None:
-        print(f'{registering_place()}: warning: {kind} "{name}" replaces an earlier one of that name', file=sys.stderr)
+        print(f'{caller_location()}: warning: {kind} "{name}" replaces an earlier one of that name', file=sys.stderr)
 
     def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
         try:
@@ -153,12 +152,12 @@ def register_file(file: Path, manager: ToolManager, seconds: float) -> None:
         register = getattr(load(file), "register", None)
         if not callable(register):
             raise ToolError("it has no register function; add `def register(manager):` and register its tools")
-        finished(register(manager))
+        wait_for_result(register(manager))
 
 
-def registering_place() -> str:
+def caller_location() -> str:
     """The file and line of the project's code that is calling the manager."""
-    frame, ours = sys._getframe(), str(Path(__file__).parents[1])
+    frame, ours = sys._getframe(), str(Path(__file__).parents[2])
     while frame.f_back and frame.f_code.co_filename.startswith(ours):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

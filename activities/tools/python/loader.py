@@ -17,9 +17,9 @@ from importlib.util import decode_source, module_from_spec, spec_from_file_locat
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from ...runtime.child import ChildStartError
-from ...schemas.text import NotTextError, decode_text
-from .errors import ToolError, describe, mask_secrets
+from ....runtime.processes.child import ProcessStartError
+from ....schemas.text import NotTextError, decode_text
+from ..errors import ToolError, describe, mask_secrets
 
 
 def load(file: Path) -> ModuleType:
@@ -56,10 +56,10 @@ def loading(file: Path, seconds: float, home_of_slow_work: str) -> Iterator[None
             why = f"{type(error).__name__}: {error.msg}"
         else:
             why = describe(error)
-        raise ChildStartError(str(ToolError(f"{place_of(file, error)}: {why}"))) from None
+        raise ProcessStartError(str(ToolError(f"{error_location(file, error)}: {why}"))) from None
 
 
-def place_of(file: Path, error: BaseException) -> str:
+def error_location(file: Path, error: BaseException) -> str:
     """The innermost line in the file's folder."""
     root = file.parent.parent
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]

@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 LENGTH = struct.Struct("!Q")
 
 
-class ChildStartError(Exception):
+class ProcessStartError(Exception):
     """A child could not start. An entry function may raise it to give the reason in its own words."""
 
 
@@ -33,7 +33,7 @@ def main() -> NoReturn:
     try:
         module, _, function = entry.partition(":")
         _serve(getattr(importlib.import_module(module), function)(*arguments), pool)
-    except ChildStartError as error:
+    except ProcessStartError as error:
         pool.give_up(str(error))
     except Exception as error:
         sys.excepthook(type(error), error, error.__traceback__)

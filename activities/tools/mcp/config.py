@@ -13,7 +13,7 @@ from ....runtime.variables import expand_variables, invalid_reference
 from ....schemas import limits
 from ....schemas.errors import Finding, InvalidChainError
 
-FILE = "mcp.json"
+MCP_FILE = "mcp.json"
 _SERVERS = "mcpServers"
 _STDIO_KEYS = ("command", "args", "env", "cwd")
 _HTTP_KEYS = ("url", "headers")
@@ -22,7 +22,7 @@ _NEEDED_BY_TYPE = {"stdio": "command", "http": "url", "streamable-http": "url", 
 
 
 @dataclass(frozen=True)
-class Entry:
+class McpServerConfig:
     """One server: a program if it has a `command`, else an address."""
 
     command: str = ""
@@ -32,7 +32,7 @@ class Entry:
     url: str = field(default="", repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
-    def resolved(self, root: Path, environ: Mapping[str, str]) -> "Entry":
+    def resolved(self, root: Path, environ: Mapping[str, str]) -> "McpServerConfig":
         """With the values of its variables. Raises `UnsetVariableError`."""
         environ = with_editor_variables(root, environ)
         return replace(
@@ -49,8 +49,8 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Entries:
-    servers: Mapping[str, Entry | Finding] = field(default_factory=dict)
+class McpConfig:
+    servers: Mapping[str, McpServerConfig | Finding] = field(default_factory=dict)
     """A mistake in one entry costs only that server."""
     fault: Finding | None = None
     """What keeps the whole file from being read."""
@@ -79,29 +79,29 @@ def with_editor_variables(root: Path, environ: Mapping[str, str]) -> dict[str, s
     }
 
 
-def read_entries(root: Path) -> Entries:
-    file = root / FILE
+def read_mcp_config(root: Path) -> McpConfig:
+    file = root / MCP_FILE
     if not os.path.lexists(file):
-        return Entries()
+        return McpConfig()
     try:
         document = read_document(file)
     except InvalidChainError as error:
-        return Entries(fault=error.findings[0].model_copy(update={"file": FILE}))
+        return McpConfig(fault=error.findings[0].model_copy(update={"file": MCP_FILE}))
     for twice in document.source_map.duplicates if document.source_map else ():
         message = f'"{twice.key[:80]}" is given twice, and only one could count; rename or remove the other'
-        return Entries(fault=_at(twice.again, message))
+        return McpConfig(fault=_at(twice.again, message))
     try:
         written = _servers(document.data)
     except _MistakeError as mistake:
-        return Entries(fault=_finding(document, mistake))
-    servers: dict[str, Entry | Finding] = {}
+        return McpConfig(fault=_finding(document, mistake))
+    servers: dict[str, McpServerConfig | Finding] = {}
     for name, fields in written.items():
         try:
             if (entry := _entry(name, fields)) is not None:
                 servers[name] = entry
         except _MistakeError as mistake:
             servers[name] = _finding(document, mistake, _SERVERS, name)
-    return Entries(servers)
+    return McpConfig(servers)
 
 
 def _finding(document: Document, mistake: _MistakeError, *within: str) -> Finding:
@@ -111,7 +111,7 @@ def _finding(document: Document, mistake: _MistakeError, *within: str) -> Findin
 
 def _at(position: SourcePosition | None, message: str) -> Finding:
     line, column = position or (None, None)
-    return Finding(severity="error", kind="mcp", message=message, file=FILE, line=line, column=column)
+    return Finding(severity="error", kind="mcp", message=message, file=MCP_FILE, line=line, column=column)
 
 
 def _servers(data: Any) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def _servers(data: Any) -> dict[str, Any]:
     return servers
 
 
-def _entry(name: str, fields: Any) -> Entry | None:
+def _entry(name: str, fields: Any) -> McpServerConfig | None:
     if not isinstance(fields, dict):
         raise _MistakeError('this is not an object; write {"command": …} or {"url": …}')
     fields = {key: value for key, value in fields.items() if value not in (None, "", [], {})}
@@ -140,7 +140,7 @@ def _entry(name: str, fields: Any) -> Entry | None:
     _check_keys(fields)
     if not isinstance(args := fields.get("args", []), list):
         raise _MistakeError('"args" is a list with one item for each argument, as in ["--port", "80"]', "args")
-    return Entry(
+    return McpServerConfig(
         command=_text(fields.get("command", ""), "command").strip(),
         args=tuple(_text(each, "args", number) for number, each in enumerate(args)),
         env=_texts(fields, "env"),
@@ -185,3 +185,17 @@ def _text(value: Any, key: str, *within: str | int) -> str:
     if stray := invalid_reference(value):
         raise _MistakeError(f"{stray} names no environment variable; write ${{NAME}} or ${{NAME:-default}}", *path)
     return value
+
+
+def mcp_file_for_model(root: Path) -> Path | None:
+    """The whole file, once a server in it is filled in. Until then it holds only what `add mcp` wrote."""
+    return (
+        root / MCP_FILE
+        if any(isinstance(each, McpServerConfig) for each in read_mcp_config(root).servers.values())
+        else None
+    )
+
+
+def mcp_file_warnings(root: Path) -> list[str]:
+    findings = () if mcp_file_for_model(root) else read_mcp_config(root).findings
+    return [f"the model is given no {MCP_FILE}: {each.message}" for each in findings]

@@ -32,7 +32,7 @@ class UnusableError(Exception):
     """One operation cannot be offered. The message says why."""
 
 
-class Description:
+class OpenApiSpec:
     def __init__(self, raw: bytes, name: str) -> None:
         """Raises `ToolError`."""
         self.data = _parse(raw, name)
@@ -65,7 +65,7 @@ class Schemas:
     Where one contains itself, or they grow past a size, only its type is kept.
     """
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: OpenApiSpec) -> None:
         self._description = description
         self._room = _SCHEMA_NODES
 

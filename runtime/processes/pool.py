@@ -18,12 +18,10 @@ from collections.abc import AsyncIterator, Coroutine, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..schemas.errors import UnavailableError
-from .child import LENGTH, ChildStartError, main
-from .encryption import without_keys
+from ...schemas.errors import UnavailableError
+from ..encryption import without_keys
+from .child import LENGTH, ProcessStartError, main
 from .log_relay import LogRelay
-
-__all__ = ["Child", "ChildDiedError", "ChildKilledError", "ChildPool", "ChildStartError"]
 
 _BOOT = f"from {main.__module__} import main; main()"
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
@@ -35,15 +33,15 @@ _SMALL_BYTES = 256 * 1024
 """A larger message is pickled and unpickled in a thread."""
 
 
-class ChildDiedError(Exception):
+class ProcessDiedError(Exception):
     """A child ended before it replied. The message says how, as in "the process exited with code 3"."""
 
 
-class ChildKilledError(UnavailableError):
+class ProcessKilledError(UnavailableError):
     """A child was ended from outside, as by `kill` or a shutdown. That is no fault of its work, like a lost worker."""
 
 
-class Child:
+class PooledProcess:
     """One process. `ChildPool.reserve` hands it out."""
 
     def __init__(
@@ -55,7 +53,7 @@ class Child:
         self._turn = asyncio.Lock()
         self.alive = True
 
-    async def ask(self, request: Any) -> Any:
+    async def request(self, request: Any) -> Any:
         """The handler's reply. Cancelling this kills the child and its subprocesses."""
         frames = await _pickle(request)
         async with self._turn:
@@ -77,7 +75,7 @@ class Child:
         try:
             async with asyncio.timeout(_PING_SECONDS):
                 await self._exchange([])
-        except (ChildDiedError, ChildKilledError, TimeoutError):
+        except (ProcessDiedError, ProcessKilledError, TimeoutError):
             return False
         return True
 
@@ -114,23 +112,23 @@ class Child:
             succeeded, content = await asyncio.to_thread(pickle.load, _FrameSource(reply))
         if not succeeded:
             self.kill()
-            raise ChildDiedError(content)
+            raise ProcessDiedError(content)
         return content
 
-    async def _death(self) -> ChildDiedError | ChildKilledError:
+    async def _death(self) -> ProcessDiedError | ProcessKilledError:
         try:
             async with asyncio.timeout(_EXIT_SECONDS):
                 code = await self._process.wait()
         except TimeoutError:
-            return ChildDiedError("the process closed its connection to the worker")
+            return ProcessDiedError("the process closed its connection to the worker")
         if code >= 0:
-            return ChildDiedError(f"the process exited with code {code}")
+            return ProcessDiedError(f"the process exited with code {code}")
         names = {known.value: known.name for known in signal.Signals}
         how = f"the process was killed by {names.get(-code, f'signal {-code}')}"
-        return ChildKilledError(how) if -code in _FROM_OUTSIDE else ChildDiedError(how)
+        return ProcessKilledError(how) if -code in _FROM_OUTSIDE else ProcessDiedError(how)
 
 
-class ChildPool:
+class ProcessPool:
     """Children that each run `entry`, a "module:function" that takes `arguments` and returns a request handler.
 
     The pool grows while callers wait, so a blocked call starves no other. A handler that raises ends its child.
@@ -152,25 +150,25 @@ class ChildPool:
         self._memory_limit = memory_limit
         self._start_seconds = start_seconds
         self._idle_seconds = idle_seconds
-        self._children: set[Child] = set()
-        self._ready: set[Child] = set()
+        self._children: set[PooledProcess] = set()
+        self._ready: set[PooledProcess] = set()
         """Those that have finished starting."""
-        self._idle: deque[tuple[Child, float]] = deque()
-        self._waiters: deque[asyncio.Future[Child]] = deque()
+        self._idle: deque[tuple[PooledProcess, float]] = deque()
+        self._waiters: deque[asyncio.Future[PooledProcess]] = deque()
         self._starting = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._reaper: asyncio.TimerHandle | None = None
         self._closed = False
 
     @contextlib.asynccontextmanager
-    async def reserve(self) -> AsyncIterator[Child]:
+    async def reserve(self) -> AsyncIterator[PooledProcess]:
         """A child that has finished starting and has just proved to be alive. Raises `ChildStartError`."""
         for _ in range(len(self._idle) + _FRESH_TRIES):
             child = await self._take()
             if await child._responds():
                 break
         else:
-            raise ChildStartError("the process keeps dying right after it starts")
+            raise ProcessStartError("the process keeps dying right after it starts")
         try:
             yield child
         finally:
@@ -187,13 +185,13 @@ class ChildPool:
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _take(self) -> Child:
+    async def _take(self) -> PooledProcess:
         if self._closed:
-            raise ChildStartError("the worker is shutting down")
+            raise ProcessStartError("the worker is shutting down")
         if self._idle:
             # The most recently used, so that the extras age.
             return self._idle.pop()[0]
-        waiter: asyncio.Future[Child] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[PooledProcess] = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         self._grow()
         try:
@@ -205,7 +203,7 @@ class ChildPool:
                 self._offer(waiter.result())
             raise
 
-    def _offer(self, child: Child) -> None:
+    def _offer(self, child: PooledProcess) -> None:
         if not child.alive:
             return
         while self._waiters:
@@ -226,7 +224,7 @@ class ChildPool:
             self._idle.popleft()
             child.kill()
 
-    def _refuse(self, count: int, why: str, kind: type[Exception] = ChildStartError) -> None:
+    def _refuse(self, count: int, why: str, kind: type[Exception] = ProcessStartError) -> None:
         for _ in range(min(count, len(self._waiters))):
             if not (waiter := self._waiters.pop()).done():
                 waiter.set_exception(kind(why))
@@ -248,8 +246,8 @@ class ChildPool:
                 await child._started()
         except TimeoutError:
             self._start_failed(f"the process did not start within {self._start_seconds:g} s")
-        except ChildKilledError as error:
-            self._refuse(1, str(error), ChildKilledError)
+        except ProcessKilledError as error:
+            self._refuse(1, str(error), ProcessKilledError)
         except Exception as error:
             self._start_failed(str(error))
         else:
@@ -263,7 +261,7 @@ class ChildPool:
         # While some child works, the others who wait may yet be served by it.
         self._refuse(1 if any(child.alive for child in self._ready) else len(self._waiters), why)
 
-    async def _spawn(self) -> Child:
+    async def _spawn(self) -> PooledProcess:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             channel, their_channel = socket.socketpair()
             ours.enter_context(channel)
@@ -288,7 +286,7 @@ class ChildPool:
                 start_new_session=True,
             )
             ours.pop_all()
-        child = Child(process, reader, writer)
+        child = PooledProcess(process, reader, writer)
         self._children.add(child)
         self._run(self._bury(child, process, lifeline, log))
         if self._closed:
@@ -296,7 +294,7 @@ class ChildPool:
         return child
 
     async def _bury(
-        self, child: Child, process: asyncio.subprocess.Process, lifeline: socket.socket, log: LogRelay
+        self, child: PooledProcess, process: asyncio.subprocess.Process, lifeline: socket.socket, log: LogRelay
     ) -> None:
         """Wait for the exit itself: a process that the child forked could keep the channel open for ever."""
         try:

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from .arguments import converted
-from .errors import ToolError, suggest
+from ..arguments import coerce_arguments
+from ..errors import ToolError, suggest
 
 _PROBLEMS_SHOWN = 5
 _VALUE_CHARS = 60
@@ -52,7 +52,7 @@ class TypedTool:
 
     def _validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            return self._adapter.validate_python(converted(arguments, self.parameters))
+            return self._adapter.validate_python(coerce_arguments(arguments, self.parameters))
         except ValidationError as error:
             problems = [self._explain(problem) for problem in error.errors()[:_PROBLEMS_SHOWN]]
             if (more := error.error_count() - len(problems)) > 0:

@@ -3,26 +3,26 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.children import Child, ChildDiedError, ChildPool, ChildStartError
-from ...runtime.project import Project
-from ...schemas.plan import ToolSpec
-from ...schemas.values import Value
-from .errors import NoAnswerError, ToolError, suggest
-from .provider import ToolListing
-from .shelf import FAILURE_SECONDS, START_SECONDS, Edition, Shelf
-from .sources import Sources, Version
+from ....runtime.processes.child import ProcessStartError
+from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
+from ....runtime.project import Project
+from ....schemas.plan import ToolSpec
+from ....schemas.values import Value
+from ..errors import NoAnswerError, ToolError, suggest
+from ..provider import ToolListing
+from .reload import FAILURE_SECONDS, START_SECONDS, ReloadingPools, SourceFolder, SourceVersion, VersionedPool
 
-_HOST = f"{__package__}.host:start"
+_HOST = f"{__package__}.child:start"
 
 
 class _Session:
     """A provider that is ready to work at once."""
 
-    def __init__(self, provider: str, child: Child) -> None:
+    def __init__(self, provider: str, child: PooledProcess) -> None:
         self._provider = provider
         self._child = child
 
@@ -31,8 +31,8 @@ class _Session:
     ) -> Value:
         """Run a tool, or raise `ToolError`. Cancelling this kills the tool and its subprocesses."""
         try:
-            error, result = await self._child.ask((tool, given, dict(args), key, dict(policy)))
-        except ChildDiedError as death:
+            error, result = await self._child.request((tool, given, dict(args), key, dict(policy)))
+        except ProcessDiedError as death:
             name = f"{self._provider}.{tool}" if tool else self._provider
             raise NoAnswerError(f"{name} crashed: {death}") from None
         if error is not None:
@@ -41,12 +41,12 @@ class _Session:
 
 
 @dataclass(eq=False)
-class _Provider(Edition):
+class _Provider(VersionedPool):
     listing: ToolListing | None = None
     listed_at: float = 0
 
     async def list(self) -> ToolListing:
-        async with self.listing_turn:
+        async with self.listing_lock:
             if not self.listing or (self.listing.unavailable and time.monotonic() > self.listed_at + FAILURE_SECONDS):
                 self.listing = await self._ask_for_list()
                 self.listed_at = time.monotonic()
@@ -55,8 +55,10 @@ class _Provider(Edition):
     async def _ask_for_list(self) -> ToolListing:
         try:
             async with self.pool.reserve() as child:
-                return ToolListing(tuple(ToolSpec(provider=self.name, **tool) for tool in await child.ask(None)), {})
-        except (ChildStartError, ChildDiedError) as error:
+                return ToolListing(
+                    tuple(ToolSpec(provider=self.name, **tool) for tool in await child.request(None)), {}
+                )
+        except (ProcessStartError, ProcessDiedError) as error:
             return ToolListing((), {self.name: str(self.load_error(error))})
 
     def load_error(self, error: Exception) -> ToolError:
@@ -64,18 +66,18 @@ class _Provider(Edition):
         return ToolError(str(error) if str(error).startswith(f"{file}:") else f"{file}: while loading, {error}")
 
 
-class ProjectTools:
+class PythonTools:
     def __init__(self, project: Project, *, load_seconds: float = 60) -> None:
         self._project = project
         self._load_seconds = load_seconds
-        self._sources = Sources(project.tools)
-        self._shelf = Shelf(self._open)
+        self._sources = SourceFolder(project.tools)
+        self._shelf = ReloadingPools(self._open)
 
-    def providers(self) -> list[str]:
-        return self._sources.providers()
+    def names(self) -> list[str]:
+        return self._sources.names()
 
-    async def list(self, providers: Iterable[str]) -> ToolListing:
-        listings = await asyncio.gather(*map(self._list, sorted(set(providers))))
+    async def list_tools(self, provider: str) -> ToolListing:
+        listings = await asyncio.gather(*map(self._list, [provider]))
         tools = sorted((tool for listing in listings for tool in listing.tools), key=lambda t: (t.provider, t.name))
         return ToolListing(tuple(tools), {name: why for one in listings for name, why in one.unavailable.items()})
 
@@ -102,13 +104,13 @@ class ProjectTools:
         if self._shelf.closed:
             raise ToolError("the worker is shutting down")
         if (provider := self._shelf.refresh(name, self._sources.version(name))) is None:
-            advice = suggest(name, self.providers(), f"add tools/{name}.py to {self._project.root}")
+            advice = suggest(name, self.names(), f"add tools/{name}.py to {self._project.root}")
             raise ToolError(f'no tool provider "{name}"; {advice}')
         with self._shelf.using([provider]):
             yield provider
 
-    def _open(self, name: str, version: Version) -> _Provider:
-        pool = ChildPool(
+    def _open(self, name: str, version: SourceVersion) -> _Provider:
+        pool = ProcessPool(
             _HOST,
             str(self._project.tools.absolute() / f"{name}.py"),
             str(self._load_seconds),

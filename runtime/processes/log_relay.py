@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from .secrets import mask_secrets
+from ..secrets import mask_secrets
 
 _STDERR = 2
 _CHUNK_BYTES = 64 * 1024
@@ -42,7 +42,7 @@ class LogRelay:
         os.set_blocking(self._source, False)
         self._loop.add_reader(self._source, self._read)
 
-    def last_words(self) -> str:
+    def recent_output(self) -> str:
         self._drain()
         return "\n".join(self._last)
 

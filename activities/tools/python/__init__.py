@@ -1,0 +1,1 @@
+"""Tools that a project writes in Python, in `tools/*.py`."""
