@@ -22,9 +22,9 @@ from .asks.answer import check_answer
 from .asks.webhook import WebhookError, announce
 from .context import StepContext
 from .services import Services
+from .simulation.definitions import SimulationActivities
 from .start import start_run
 from .step import FailedStep, report_cancel, report_losses, run_step
-from .task import TaskActivities
 from .wrapper import ActivityWrapper, application_error
 
 _log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Activities:
             self.judge_answer,
             self.record_ask,
             self.announce_ask,
-            *TaskActivities(services, services.settings, self.wrapper).all(),
+            *SimulationActivities(services, services.settings, self.wrapper).all(),
         ]
 
     @activity.defn(name=contracts.BEGIN_RUN)

@@ -14,7 +14,7 @@ from ..runtime.store.metadata import record_run_id
 from ..runtime.temporal.client import Tenant
 from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_REQUEST, SIMULATION_WORKFLOW, WORKER_NOT_READY, StartInput
 from ..schemas.errors import UnavailableError
-from ..schemas.task_contracts import TaskBeginning
+from ..schemas.simulation_contracts import SimulationStartInput
 from .wrapper import application_error
 
 _log = logging.getLogger(__name__)
@@ -63,6 +63,6 @@ class _Remembering(ActivityInboundInterceptor):
 
 def _is_clients_start(argument: object) -> bool:
     """Callees and scheduled runs are left out, since nobody starts those again by their ids."""
-    if isinstance(argument, TaskBeginning):
+    if isinstance(argument, SimulationStartInput):
         return argument.start.key is None
     return isinstance(argument, StartInput) and argument.request.published

@@ -21,7 +21,7 @@ from .handlers import HANDLERS
 from .loaded_run import LoadedRun
 from .models.client import ModelClient
 from .renderer import Renderer
-from .simulation.laboratory import Laboratory
+from .simulation.registry import AdapterRegistry
 from .tools.kerf.runner import ToolChains
 from .tools.registry import ToolRegistry
 
@@ -75,7 +75,7 @@ class Services:
         self.models = models or ModelClient(settings, environ, root=project.root)
         self.tools = tools or ToolRegistry(project, settings, environ, self.values.store)
         self.tool_chains = tool_chains or ToolChains(project)
-        self.adapters = Laboratory(project)
+        self.adapters = AdapterRegistry(project)
         self._runs: LRUCache[str, LoadedRun] = LRUCache(_CACHED_RUNS)
         self._child_configs: LRUCache[str, ChildConfig] = LRUCache(_CACHED_RUNS)
 

@@ -21,9 +21,9 @@ from .findings import Compiled, Findings, TooManyFindingsError
 from .handlers import Handlers, chain_handlers, configs_of
 from .kerf import compile_kerf, is_kerf
 from .link import DefinitionResolver, link_children
+from .simulation import CompiledSimulation, compile_simulation, is_simulation
 from .source.document import Document, document_of, read_document
 from .source.reader import keep_number_literals
-from .tasks import CompiledTask, compile_task, is_task
 
 
 class KerfDefaults(Protocol):
@@ -51,15 +51,15 @@ def compile_definition(
     *,
     strict: bool = False,
     project: ProjectFiles | None = None,
-) -> Compiled | CompiledTask:
+) -> Compiled | CompiledSimulation:
     """Compile a chain, a kerf workflow or a simulation task.
 
     `strict` makes every warning an error. Schema files and child workflows are looked up in `project`.
     """
 
-    def compile_one(document: Document) -> Compiled | CompiledTask:
-        if is_task(document.data):
-            return compile_task(document, strict=strict)
+    def compile_one(document: Document) -> Compiled | CompiledSimulation:
+        if is_simulation(document.data):
+            return compile_simulation(document, strict=strict)
         if is_kerf(document.data, in_kerf_project=project is not None and project.made_by_kerf):
             return _compile_kerf(document, strict, project)
         findings, plan = Findings(document, strict=strict), None
@@ -72,7 +72,7 @@ def compile_definition(
     except InvalidChainError as error:
         return Compiled(None, error.findings)
     compiled = compile_one(document)
-    if isinstance(compiled, CompiledTask):
+    if isinstance(compiled, CompiledSimulation):
         return compiled
     return link_children(compiled, document, project, compile_one, strict=strict)
 

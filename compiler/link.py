@@ -11,8 +11,8 @@ from ..schemas.errors import Finding, InvalidChainError, RefusedError
 from ..schemas.plan import Branch, Plan, Task
 from .chain.loops import recursive_calls
 from .findings import Compiled, Findings, quoted
+from .simulation import CompiledSimulation
 from .source.document import Document, read_document
-from .tasks import CompiledTask
 
 
 class DefinitionResolver(Protocol):
@@ -30,7 +30,7 @@ def link_children(
     compiled: Compiled,
     document: Document,
     project: DefinitionResolver | None,
-    compile_one: Callable[[Document], Compiled | CompiledTask],
+    compile_one: Callable[[Document], Compiled | CompiledSimulation],
     *,
     strict: bool,
 ) -> Compiled:
@@ -92,7 +92,7 @@ def _find(name: str, project: DefinitionResolver | None, found: int) -> Path:
     return Path(os.path.relpath(file))
 
 
-def plan_of(name: str, compiled: Compiled | CompiledTask) -> Plan | None:
+def plan_of(name: str, compiled: Compiled | CompiledSimulation) -> Plan | None:
     """Return a definition's plan. For a simulation task, that is a chain which runs it and fails if it fails."""
     if isinstance(compiled, Compiled):
         return compiled.plan

@@ -7,9 +7,8 @@ if TYPE_CHECKING:
     from .budget import Budget, Usage
     from .errors import ChainwrightError, Finding, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
     from .evidence import Evidence
-    from .measurement_file import MeasurementFile
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
-    from .simulation import Check, Experiment, Loop, Proposal, Result, Series, Verification
+    from .simulation import Check, Experiment, Loop, MeasurementFile, Proposal, Result, Series, Verification
 
 __all__ = [
     "Answer",
@@ -42,7 +41,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("errors", "budget", "measurement_file", "simulation", "record", "evidence"):
+        for module in ("errors", "budget", "simulation", "record", "evidence"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from pydantic import Field
@@ -165,3 +167,26 @@ def result_digest(domain: str, adapter: str, version: str, inputs: dict[str, Any
     """Over JSON with sorted keys, no spaces and ASCII only, leaving out the experiment's fields that are empty."""
     content = [domain, adapter, version, inputs, experiment.model_dump(mode="json", exclude_defaults=True)]
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class MeasurementFile:
+    """A table of times and temperatures. What is left as `None` must be plain from the file itself."""
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    time: str | int | None = None
+    """The column's name, or its number from 1. Likewise `temperature`."""
+    temperature: str | int | None = None
+    time_unit: str | None = None
+    """Such as `s`, `min` or `h`; for clock times, `hh:mm`, `mm:ss`, `dd/mm/yyyy` or `mm/dd/yyyy`."""
+    temperature_unit: str | None = None
+    """`C`, `F` or `K`."""
+    start: str | float | None = None
+    """Earlier readings are left out, and time counts from here. A time as the file has them, or a duration."""
+    end: str | float | None = None
+    """Later readings are left out."""
+
+
+MeasurementSource = MeasurementFile | str | os.PathLike[str]
+"""A path alone stands for a file that needs no options."""

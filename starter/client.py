@@ -17,12 +17,12 @@ from ..schemas.budget import Budget
 from ..schemas.contracts import SIMULATION_WORKFLOW
 from ..schemas.errors import RefusedError
 from ..schemas.evidence import Evidence
-from ..schemas.measurement_file import Measured
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
+from ..schemas.simulation import MeasurementSource
 from ..schemas.values import ValueType
 from .connection import Connection
 from .definitions import ChainSource
-from .evidence import evidence_of, within_chain
+from .evidence import load_evidence, with_chain_outcome
 from .running_usage import with_running_children
 from .runs import asks as inbox
 from .runs import fork, retry
@@ -68,7 +68,7 @@ class Client:
         id: str | None = None,  # noqa: A002
         strict: bool = False,
         continues: str | None = None,
-        measurements: Measured | None = None,
+        measurements: MeasurementSource | None = None,
         budget: Budget | None = None,
     ) -> str:
         """Start a run and return its id.
@@ -177,11 +177,11 @@ class Client:
         with self._link.reporting():
             sighting, record = await self._lookout.look(run_id, RecordBuilder())
         if progress := sighting.summary.simulation:
-            return await evidence_of(self._lookout.values, record, progress)
+            return await load_evidence(self._lookout.values, record, progress)
         for child in filter(None, (sighting.summary.child, *(step.child for step in reversed(record.steps)))):
             # A callee may have run none.
             with suppress(RefusedError):
-                return within_chain(await self.evidence(child), record)
+                return with_chain_outcome(await self.evidence(child), record)
         raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
 
     async def _changes(self, run_id: str, interval: float, longest: float = 0) -> AsyncIterator[RunRecord]:

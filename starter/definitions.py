@@ -8,7 +8,7 @@ from typing import Any
 from ..activities.handlers import HANDLERS
 from ..compiler.compile import compile_definition
 from ..compiler.findings import Compiled
-from ..compiler.tasks import CompiledTask
+from ..compiler.simulation import CompiledSimulation
 from ..runtime.project import Project
 
 ChainSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -28,7 +28,7 @@ def find_definition(project: Project, name: str | os.PathLike[str]) -> Path:
     return path
 
 
-def compile_source(project: Project, chain: ChainSource, *, strict: bool) -> Compiled | CompiledTask:
+def compile_source(project: Project, chain: ChainSource, *, strict: bool) -> Compiled | CompiledSimulation:
     return compile_definition(
         chain if isinstance(chain, Mapping) else find_definition(project, chain),
         HANDLERS,

@@ -11,7 +11,7 @@ from ..activities.asks.webhook import WebhookError, signing_key
 from ..activities.handlers import HANDLERS
 from ..activities.models.client import ModelClient
 from ..activities.models.providers import BUILT_IN_PROVIDERS, CLAUDE_PROGRAM
-from ..activities.simulation.laboratory import Laboratory
+from ..activities.simulation.registry import AdapterRegistry
 from ..activities.tools.registry import ToolRegistry
 from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, project_policy
 from ..compiler.compile import compile_definition
@@ -112,7 +112,7 @@ async def _tools(project: Project, settings: Settings | None) -> list[Check]:
 
 
 async def _adapters(project: Project) -> list[Check]:
-    async with aclosing(Laboratory(project)) as laboratory:
+    async with aclosing(AdapterRegistry(project)) as laboratory:
         listing = await laboratory.catalogue()
     problems = [Check("adapters", "problem", why) for why in listing.unavailable.values()]
     return [Check("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]

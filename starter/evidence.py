@@ -6,13 +6,13 @@ from typing import Any
 from ..runtime.store.values import Values
 from ..schemas.contracts import RunSummary, SimulationProgress
 from ..schemas.evidence import ChainOutcome, Evidence
-from ..schemas.order import Order
 from ..schemas.record import RunRecord
 from ..schemas.simulation import Result
+from ..schemas.simulation_contracts import AcceptedRequest
 
 
-async def envelope_of(values: Values, summary: RunSummary, progress: SimulationProgress) -> dict[str, Any]:
-    order = await values.load_record(Order, progress.order)
+async def load_envelope(values: Values, summary: RunSummary, progress: SimulationProgress) -> dict[str, Any]:
+    order = await values.load_record(AcceptedRequest, progress.order)
     request = order.request.model_dump(mode="json")
     results = await _results(values, progress.results)
     shown = results[-1 if progress.reported is None else progress.reported] if results else None
@@ -39,7 +39,7 @@ async def envelope_of(values: Values, summary: RunSummary, progress: SimulationP
     }
 
 
-async def evidence_of(values: Values, record: RunRecord, progress: SimulationProgress) -> Evidence:
+async def load_evidence(values: Values, record: RunRecord, progress: SimulationProgress) -> Evidence:
     results = await _results(values, progress.results)
     return Evidence(
         format="chainwright-evidence/1",
@@ -49,12 +49,12 @@ async def evidence_of(values: Values, record: RunRecord, progress: SimulationPro
         approvals=record.approvals,
         results=results,
         reported=None if progress.reported is None else results[progress.reported].id,
-        tolerance=(await values.load_record(Order, progress.order)).tolerance,
+        tolerance=(await values.load_record(AcceptedRequest, progress.order)).tolerance,
         computing_seconds=progress.seconds,
     )
 
 
-def within_chain(evidence: Evidence, chain: RunRecord) -> Evidence:
+def with_chain_outcome(evidence: Evidence, chain: RunRecord) -> Evidence:
     """The evidence with the outcome of the chain that ran its task, directly or through a callee."""
     known = {ask.id for each in (evidence, *evidence.chains) for ask in each.approvals}
     outcome = ChainOutcome(

@@ -8,17 +8,17 @@ from temporalio import workflow
 from ..schemas.asks import ClosedAsk
 from ..schemas.contracts import SIMULATION_WORKFLOW, Failure, RunRef, RunSummary, SimulationProgress, SimulationStart
 from ..schemas.record import ErrorKind, Status, StatusChange
-from ..schemas.task_contracts import (
+from ..schemas.simulation_contracts import (
     BEGIN_TASK,
     RECEIVED_REASON,
     REPORT_TASK_LOSSES,
     STAGE_ACTIVITIES,
-    Stage,
+    SimulationLimits,
+    SimulationStartInput,
+    SimulationStartResult,
+    StageInput,
     StageKind,
-    StageOutcome,
-    TaskBeginning,
-    TaskBegun,
-    TaskRules,
+    StageResult,
 )
 from ..schemas.text import clip
 from ..schemas.values import Handle
@@ -40,7 +40,7 @@ class _Round:
 @workflow.defn(name=SIMULATION_WORKFLOW, failure_exception_types=UNDECODABLE)
 class SimulationWorkflow(BaseWorkflow):
     _run: RunRef
-    _rules: TaskRules
+    _rules: SimulationLimits
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,8 +81,10 @@ class SimulationWorkflow(BaseWorkflow):
     async def _plan(self) -> None:
         info = workflow.info()
         key = self._start.key or info.first_execution_run_id
-        beginning = TaskBeginning(start=self._start, key=key, started=info.workflow_start_time)
-        begun = await run_activity(ActivityCall(BEGIN_TASK, "authorise and plan", local=True), beginning, TaskBegun)
+        beginning = SimulationStartInput(start=self._start, key=key, started=info.workflow_start_time)
+        begun = await run_activity(
+            ActivityCall(BEGIN_TASK, "authorise and plan", local=True), beginning, SimulationStartResult
+        )
         self._run, self._journal = begun.run, begun.journal
         self._searchable |= begun.searchable
         self._start = self._start.model_copy(update={"order": begun.run.pin})
@@ -121,7 +123,7 @@ class SimulationWorkflow(BaseWorkflow):
         within = rules.tolerance is None or (current.error is not None and current.error <= rules.tolerance)
         return current.verified and within
 
-    async def _stage(self, kind: StageKind, number: int) -> StageOutcome:
+    async def _stage(self, kind: StageKind, number: int) -> StageResult:
         while (outcome := await self._try_stage(kind, number)).ask:
             status = self._timeline[-1].status
             self._asks += 1
@@ -139,9 +141,9 @@ class SimulationWorkflow(BaseWorkflow):
         self._rounds[-1].result, self._rounds[-1].outputs = outcome.result, outcome.outputs
         return outcome
 
-    async def _try_stage(self, kind: StageKind, number: int) -> StageOutcome:
+    async def _try_stage(self, kind: StageKind, number: int) -> StageResult:
         self._approvals.reject_unexpected()
-        stage = Stage(
+        stage = StageInput(
             run=self._run,
             journal=self._journal or "",
             kind=kind,
@@ -156,9 +158,9 @@ class SimulationWorkflow(BaseWorkflow):
             STAGE_ACTIVITIES[kind], label, label, seconds=stage.seconds_left, requests=self._rules.attempts
         )
         try:
-            return await run_activity(job, stage, StageOutcome)
+            return await run_activity(job, stage, StageResult)
         except TooManyLossesError:
-            return await run_activity(ActivityCall(REPORT_TASK_LOSSES, label, label, local=True), stage, StageOutcome)
+            return await run_activity(ActivityCall(REPORT_TASK_LOSSES, label, label, local=True), stage, StageResult)
 
     async def _closed_ask(self) -> ClosedAsk:
         ending = await self._wait_for_ask(self._run, self._journal or "", webhook=self._rules.webhook)

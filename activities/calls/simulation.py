@@ -7,20 +7,20 @@ import uuid
 from datetime import UTC, datetime
 from typing import Any
 
+from ...compiler.simulation import compile_simulation
 from ...compiler.source.document import document_of
-from ...compiler.tasks import compile_task
 from ...runtime.telemetry import trace_id
 from ...schemas.contracts import RunSimulation, SimulationStart
 from ...schemas.errors import InvalidChainError, RefusedError
-from ...schemas.order import Order
 from ...schemas.plan import ToolName, ToolSpec
 from ...schemas.simulation import Result
+from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.values import Value
 from ..context import StepContext
 from ..errors import WorkerNotReadyError
 from ..once import stable_id
-from ..simulation.laboratory import AdapterListing
-from ..tasks.orders import accepted
+from ..simulation.registry import AdapterListing
+from ..simulation.request import accept_request
 from ..tools.errors import ToolError
 
 SIMULATION_PROVIDER = "simulation"
@@ -69,7 +69,7 @@ async def run_simulation(ctx: StepContext, request: Any, key: str) -> dict[str, 
         ctx.seconds += progress.seconds
         results = [await values.load_record(Result, each) for each in progress.results]
         notes = [] if progress.reported is None else list(results[progress.reported].notes)
-        warnings = (await values.load_record(Order, progress.order)).warnings
+        warnings = (await values.load_record(AcceptedRequest, progress.order)).warnings
     for text in (*warnings, *notes):
         ctx.warn(f'the simulation of "{ctx.step.task}": {text}')
     return {
@@ -82,14 +82,14 @@ async def run_simulation(ctx: StepContext, request: Any, key: str) -> dict[str, 
     }
 
 
-async def _accept(ctx: StepContext, data: Any, key: str) -> Order:
+async def _accept(ctx: StepContext, data: Any, key: str) -> AcceptedRequest:
     try:
-        compiled = compile_task(document_of(data, "request"))
+        compiled = compile_simulation(document_of(data, "request"))
         request = compiled.require()
     except InvalidChainError as error:
         raise RefusedError("; ".join(each.message for each in error.findings if each.severity == "error")) from None
     task_id = str(uuid.UUID(key, version=4))
-    draft = Order(
+    draft = AcceptedRequest(
         request=request,
         caller=ctx.pin.caller,
         task_id=task_id,
@@ -97,7 +97,7 @@ async def _accept(ctx: StepContext, data: Any, key: str) -> Order:
         created_at=datetime.now(UTC),
         format_warnings=tuple(each.message for each in compiled.findings),
     )
-    order = await accepted(ctx.services.adapters, draft)
+    order = await accept_request(ctx.services.adapters, draft)
     if ctx.time_left is None or ctx.time_left * 1000 >= order.runtime_ms:
         return order
     # The chain's timeout is working time too, so it can only shorten the task's budget.

@@ -13,7 +13,7 @@ from time import monotonic
 from typing import Any
 
 from ...schemas.simulation import Check, Experiment, Verification
-from .records import differences, is_number, not_finite
+from .results import differences, is_number, not_finite
 
 LEAST_HALVINGS = 3
 MOST_HALVINGS = 30

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Strict, ValidationError
 from ...schemas import limits
 from ...schemas.text import clip, valid_unicode
 from ..tools.errors import suggest
-from .errors import AdapterError, InputError
+from .adapter import AdapterError, InputError
 
 Number = Annotated[float, Strict()]
 """Neither `true` nor `"10"`."""

@@ -74,7 +74,7 @@ class ExecutionPolicy(Frozen):
     mode: Mode = Field(default="SIMULATION", description="The adapter has to declare it.")
 
 
-class TaskRequest(Frozen):
+class SimulationRequest(Frozen):
     """What to compute, how well, and who has to agree."""
 
     protocol_version: Literal["uim-task/1.0"] = PROTOCOL_VERSION
@@ -115,7 +115,7 @@ class TaskRequest(Frozen):
 
 def json_schema() -> dict[str, Any]:
     """The request as a JSON Schema. `$defs.envelope` describes what a run says about its task."""
-    schema = TaskRequest.model_json_schema()
+    schema = SimulationRequest.model_json_schema()
     for section in (schema, *schema["$defs"].values()):
         section.pop("title")
         for field in section["properties"].values():
@@ -141,6 +141,6 @@ def _envelope_schema() -> dict[str, Any]:
     optional = {"reason": {"type": "string"}, "notes": texts, "warnings": texts}
     return {
         "type": "object",
-        "required": [*TaskRequest.model_fields, *added],
+        "required": [*SimulationRequest.model_fields, *added],
         "properties": {"protocol_version": {"const": PROTOCOL_VERSION}, **added, **optional},
     }

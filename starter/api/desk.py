@@ -12,7 +12,7 @@ from fastapi.security import HTTPBearer
 from ...runtime.store import digest_of
 from ...runtime.store.metadata import ForgottenRunError, IdTakenError
 from ...schemas.budget import Budget, limits_of
-from ...schemas.formats.simulation_task import TaskRequest
+from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.record import Receipt, RunRecord
 from ...schemas.values import ValueType
 from ..client import Client
@@ -55,7 +55,7 @@ class Desk(Client):
         budget: Budget | None = None,
     ) -> str:
         caller = self.identity.caller
-        if is_task := isinstance(definition := prepared.definition, TaskRequest):
+        if is_task := isinstance(definition := prepared.definition, SimulationRequest):
             self._check_claims(definition)
         run_id = None if key is None else f"api-{digest_of(json.dumps([caller.scope, key]).encode())[:24]}"
         try:
@@ -102,7 +102,7 @@ class Desk(Client):
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
 
-    def _check_claims(self, task: TaskRequest) -> None:
+    def _check_claims(self, task: SimulationRequest) -> None:
         caller = self.identity.caller
         for field, real in (("authorized_principal", caller.principal), ("network_scope", caller.scope)):
             if getattr(task, field) not in (None, real):

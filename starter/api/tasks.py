@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, HTTPException, Response
 
+from ...compiler.simulation import CompiledSimulation, compile_simulation
 from ...compiler.source.document import document_of
-from ...compiler.tasks import CompiledTask, compile_task
 from ...schemas.errors import RefusedError
 from ...schemas.evidence import Evidence
 from ...schemas.record import RunRecord
@@ -30,9 +30,9 @@ async def submit_task(
     return record.model_copy(update={"warnings": (*(each.message for each in compiled.findings), *record.warnings)})
 
 
-def _compile(body: dict[str, Any]) -> CompiledTask:
+def _compile(body: dict[str, Any]) -> CompiledSimulation:
     # Never by detecting its format, which would take a chain for what it is.
-    return compile_task(document_of(body, "the request"))
+    return compile_simulation(document_of(body, "the request"))
 
 
 @router.get("/tasks/{run_id}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...compiler.findings import quoted
-from ...compiler.measurement_cells import is_date, is_missing, is_value
+from ...compiler.measurements.cells import is_date, is_missing, is_value
 from ...compiler.source.tables import SEPARATORS, CsvRecord, TableError, TextLine, read_records
 
 # Decoded text cannot hold it. In a table of one column, commas and semicolons are part of the cell.

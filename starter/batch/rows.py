@@ -11,7 +11,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
 from ...compiler.findings import quoted
-from ...compiler.measurement_cells import Cell, decimal_marks, is_value, number
+from ...compiler.measurements.cells import Cell, decimal_marks, is_value, number
 from ...compiler.source import json_parser
 from ...compiler.source.document import parse_json
 from ...compiler.source.positions import SourceError

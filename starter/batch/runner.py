@@ -17,7 +17,7 @@ from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
-from ..evidence import envelope_of
+from ..evidence import load_envelope
 from ..runs.history import gave_up
 from .budget import BudgetSpentError, Spending
 from .results import REFUSED, Result, displayed_output
@@ -214,7 +214,7 @@ class Batch:
             return Result(row.line, REFUSED, inputs=inputs, error=row.fault)
         values, output, model = self._runs.lookout.values, None, None
         if summary.simulation:
-            envelope = await envelope_of(values, summary, summary.simulation)
+            envelope = await load_envelope(values, summary, summary.simulation)
             inputs, warnings = envelope["inputs"], [*envelope.get("warnings", ()), *envelope.get("notes", ())]
         else:
             entries = await self._runs.entries(summary)

@@ -28,10 +28,10 @@ from ...schemas.budget import Budget, with_overrides
 from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.policy import FILE_NAME as POLICY_FILE
-from ...schemas.order import Order
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ...schemas.simulation import AdapterSpec
+from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import ValueType
 from ..connection import Connection
@@ -199,7 +199,7 @@ class LineRuns:
         """Whether a sweep's row is of an older adapter, and costs only computing time to make again."""
         if summary.simulation is None or summary.status is Status.BLOCKED or not await self.versions.change(summary):
             return False
-        order = await self._lookout.values.load_record(Order, summary.simulation.order)
+        order = await self._lookout.values.load_record(AcceptedRequest, summary.simulation.order)
         return not order.acts_on_the_world
 
     async def _can_begin_anew(self, run_id: str, summary: RunSummary) -> bool:

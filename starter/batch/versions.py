@@ -11,10 +11,10 @@ from ...activities.handlers import HANDLERS
 from ...compiler.chain.resolve import PinError, choose_models, with_model_vars
 from ...runtime.store.values import Values
 from ...schemas.contracts import RunSummary
-from ...schemas.formats.simulation_task import TaskRequest
-from ...schemas.order import Order
+from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import Plan, Task
 from ...schemas.simulation import AdapterSpec
+from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import ChildConfig, JournalEntry, ModelChoice, RunConfig
 
 _CACHED_PINS = 64
@@ -29,7 +29,7 @@ class _Pinned(NamedTuple):
 
 class Versions:
     def __init__(
-        self, values: Values, definition: Plan | TaskRequest, model: str | None, adapter: AdapterSpec | None
+        self, values: Values, definition: Plan | SimulationRequest, model: str | None, adapter: AdapterSpec | None
     ) -> None:
         """The arguments are what a line would be run with now. `model` is the default model, if it is known here."""
         self._values, self._definition, self._model, self._adapter = values, definition, model, adapter
@@ -38,7 +38,7 @@ class Versions:
     async def change(self, summary: RunSummary) -> str | None:
         """What is not as it was for this run, in words."""
         if summary.simulation:
-            order = await self._values.load_record(Order, summary.simulation.order)
+            order = await self._values.load_record(AcceptedRequest, summary.simulation.order)
             return "the adapter has changed" if order.adapter != self._adapter else None
         return (await self._pinned(summary.pin)).change if summary.pin else None
 

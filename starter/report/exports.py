@@ -43,7 +43,7 @@ class Envelope(Frozen):
     warnings: tuple[str, ...] = ()
 
 
-class Page(HTMLParser):
+class ParsedPage(HTMLParser):
     """What a report shows, and the data in it."""
 
     def __init__(self, html: str) -> None:
@@ -78,7 +78,7 @@ class Page(HTMLParser):
 @dataclass(frozen=True)
 class Export:
     evidence: Evidence
-    page: Page | None = None
+    page: ParsedPage | None = None
 
 
 def read_export(path: Path) -> Export:
@@ -93,7 +93,7 @@ def read_export(path: Path) -> Export:
         if len(raw) > MOST_BYTES:
             raise ValueError(f"it is over {MOST_BYTES // limits.MIB} MB")
         text = decode_text(raw)
-        page = Page(text) if text.lstrip().startswith("<") else None
+        page = ParsedPage(text) if text.lstrip().startswith("<") else None
         if page and not page.data:
             raise ValueError("the page has no data in it")
         evidence = Evidence.model_validate_json(page.data if page else text, strict=True)

@@ -25,11 +25,11 @@ from ...runtime.telemetry import trace_id
 from ...schemas import limits
 from ...schemas.budget import Budget
 from ...schemas.errors import RefusedError
-from ...schemas.formats.simulation_task import TaskRequest
-from ...schemas.measurement_file import Measured
-from ...schemas.order import Order
+from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
+from ...schemas.simulation import MeasurementSource
+from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import Caller, ModelChoice, RunConfig
 from ...schemas.values import Conversation, Message, Value
 
@@ -74,7 +74,9 @@ def os_user_name() -> str:
         return str(os.getuid())
 
 
-def with_inputs(request: TaskRequest, given: Any, measurements: Measured | None) -> tuple[TaskRequest, tuple[str, ...]]:
+def with_inputs(
+    request: SimulationRequest, given: Any, measurements: MeasurementSource | None
+) -> tuple[SimulationRequest, tuple[str, ...]]:
     """The request with the caller's own inputs laid over its `inputs`, and notes on how they were read."""
     if isinstance(given, str):
         given = parse_json(given, "the input") if given.strip() else {}
@@ -82,22 +84,22 @@ def with_inputs(request: TaskRequest, given: Any, measurements: Measured | None)
         raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
     notes: tuple[str, ...] = ()
     if measurements is not None:
-        from ...compiler.measurements import read_measurements
+        from ...compiler.measurements.reader import read_measurements
 
         readings = read_measurements(measurements)
         overrides, notes = {**overrides, "measurements": readings.pairs}, readings.notes
     return request.model_copy(update={"inputs": {**request.inputs, **overrides}}), notes
 
 
-async def order_for(project: Project, request: TaskRequest, caller: Caller) -> Order:
-    from ...activities.simulation.laboratory import Laboratory
-    from ...activities.tasks.orders import accepted
+async def order_for(project: Project, request: SimulationRequest, caller: Caller) -> AcceptedRequest:
+    from ...activities.simulation.registry import AdapterRegistry
+    from ...activities.simulation.request import accept_request
 
-    draft = Order(
+    draft = AcceptedRequest(
         request=request, caller=caller, task_id=str(uuid.uuid4()), trace_id=trace_id(), created_at=datetime.now(UTC)
     )
-    async with aclosing(Laboratory(project)) as laboratory:
-        return await accepted(laboratory, draft)
+    async with aclosing(AdapterRegistry(project)) as laboratory:
+        return await accept_request(laboratory, draft)
 
 
 def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budget: Budget) -> None:

@@ -11,7 +11,7 @@ from ...schemas.errors import UnavailableError
 from ...schemas.record import Answer, Ask, RunListing, RunRecord, Step
 from ...schemas.stored import JournalEntry
 from ...schemas.values import Handle
-from ..evidence import envelope_of
+from ..evidence import load_envelope
 from .snapshot import RunSnapshot
 
 
@@ -55,7 +55,7 @@ class RecordBuilder:
             # An attempt in which the run was stopped has no entry.
             warnings=tuple(dict.fromkeys(self._warnings + (summary.warnings if summary.status.finished else ()))),
             approvals=(*self._asks, *await _unclosed(values, sighting)),
-            envelope=summary.simulation and await envelope_of(values, summary, summary.simulation),
+            envelope=summary.simulation and await load_envelope(values, summary, summary.simulation),
             progress=None if summary.status.finished else summary.progress,
             refusals=tuple(each.why for each in summary.refusals),
             # A run that ends inside an attempt has made calls that no entry covers.

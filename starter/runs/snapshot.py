@@ -26,7 +26,7 @@ from ...schemas.contracts import (
     StepInput,
 )
 from ...schemas.record import RunListing
-from ...schemas.task_contracts import STAGE_ACTIVITIES, Stage
+from ...schemas.simulation_contracts import STAGE_ACTIVITIES, StageInput
 from ...schemas.text import clip
 
 _UNATTENDED_AFTER = timedelta(seconds=2)
@@ -102,7 +102,7 @@ def _place(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | N
         if event.HasField("activity_task_scheduled_event_attributes"):
             scheduled = event.activity_task_scheduled_event_attributes
             if scheduled.activity_type.name in STAGE_ACTIVITIES.values():
-                stage = Stage.model_validate_json(_first(scheduled.input))
+                stage = StageInput.model_validate_json(_first(scheduled.input))
                 return stage.journal, stage.label, None
             attempt = StepInput.model_validate_json(_first(scheduled.input))
             return attempt.journal, attempt.task, attempt.run.pin

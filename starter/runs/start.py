@@ -39,12 +39,12 @@ from ...schemas.contracts import (
 )
 from ...schemas.errors import RefusedError
 from ...schemas.formats.policy import Policy
-from ...schemas.formats.simulation_task import TaskRequest
-from ...schemas.measurement_file import Measured
+from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import Plan
 from ...schemas.record import Status, StatusChange
+from ...schemas.simulation import MeasurementSource
+from ...schemas.simulation_contracts import RECEIVED_REASON
 from ...schemas.stored import Caller, ForkOrigin, StartRequest
-from ...schemas.task_contracts import RECEIVED_REASON
 from ...schemas.text import as_markdown, valid_unicode
 from ...schemas.values import Value, ValueType
 from ..definitions import ChainSource, compile_source, find_definition
@@ -62,7 +62,7 @@ _log = logging.getLogger("chainwright")
 class CompiledDefinition:
     """A checked definition, for as many runs as are wanted."""
 
-    definition: Plan | TaskRequest
+    definition: Plan | SimulationRequest
     policy: Policy | None
     source: str | None = None
     """Its file, from the project's root."""
@@ -73,7 +73,7 @@ class CompiledDefinition:
         return definition.id[: limits.CHAIN_NAME_CHARS] if isinstance(definition, Plan) else definition.domain
 
     def check_budget(self, budget: Budget | None) -> None:
-        if budget and limits_of(budget) and isinstance(self.definition, TaskRequest):
+        if budget and limits_of(budget) and isinstance(self.definition, SimulationRequest):
             raise RefusedError("a simulation task calls no model and no tool; its limits are in its resource_budget")
 
 
@@ -105,7 +105,7 @@ class RunStarter:
         vars: Mapping[str, str] | None = None,  # noqa: A002
         id: str | None = None,  # noqa: A002
         budget: Budget | None = None,
-        measurements: Measured | None = None,
+        measurements: MeasurementSource | None = None,
         caller: Caller | None = None,
         fork: ForkOrigin | None = None,
         continues: str | None = None,
@@ -115,7 +115,7 @@ class RunStarter:
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
         with run_start_span(name, run_id), self._link.reporting():
-            if isinstance(definition, TaskRequest):
+            if isinstance(definition, SimulationRequest):
                 if vars or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
                 prepared.check_budget(budget)
@@ -173,7 +173,7 @@ class RunStarter:
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, launch.caller)
 
     async def _start_task(
-        self, run_id: str, request: TaskRequest, given: Any, csv: Measured | None, caller: Caller
+        self, run_id: str, request: SimulationRequest, given: Any, csv: MeasurementSource | None, caller: Caller
     ) -> None:
         request, notes = await asyncio.to_thread(checks.with_inputs, request, given, csv)
         for note in notes:

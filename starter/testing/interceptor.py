@@ -14,8 +14,7 @@ from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult
 from ...schemas.formats.chain_test import ScriptedVerdict
-from ...schemas.order import Order
-from ...schemas.task_contracts import Stage, StageOutcome, TaskBegun
+from ...schemas.simulation_contracts import AcceptedRequest, SimulationStartResult, StageInput, StageResult
 from .fakes import OFF_SCRIPT
 from .script import CONTEXT, Script, ScriptContext, as_text
 
@@ -69,7 +68,7 @@ class _Prompting(worker.ActivityInboundInterceptor):
         cue = ScriptContext(part.script, run_id, self._prompter.chains.get(run_id, ""))
         if isinstance(given, StepInput):
             cue.task, cue.input_type = given.task, given.value.type
-        if isinstance(given, Stage):
+        if isinstance(given, StageInput):
             await self._keep_from_the_world(given, cue)
         CONTEXT.set(cue)
         try:
@@ -83,16 +82,16 @@ class _Prompting(worker.ActivityInboundInterceptor):
                 raise application_error(error.type or "", error.message, final=False, delay=_AT_ONCE) from None
             raise
 
-    async def _keep_from_the_world(self, stage: Stage, cue: ScriptContext) -> None:
-        order = await self._prompter.values.load_record(Order, stage.run.pin)
+    async def _keep_from_the_world(self, stage: StageInput, cue: ScriptContext) -> None:
+        order = await self._prompter.values.load_record(AcceptedRequest, stage.run.pin)
         if order.acts_on_the_world:
             cue.script.stop((), f"the adapter for {order.request.domain} acts on the world, so no test runs it")
             raise _off_script()
 
     async def _with_verdicts(self, result: Any, cue: ScriptContext, part: ActiveTest) -> Any:
-        if isinstance(result, StepResult | StageOutcome) and result.ask:
+        if isinstance(result, StepResult | StageResult) and result.ask:
             return result.model_copy(update={"ask": await self._with_verdict(result.ask, cue, part)})
-        if isinstance(result, TaskBegun):
+        if isinstance(result, SimulationStartResult):
             return result.model_copy(
                 update={"asks": tuple([await self._with_verdict(a, cue, part) for a in result.asks])}
             )

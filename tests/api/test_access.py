@@ -10,7 +10,7 @@ from chainwright.schemas.contracts import CHAIN_WORKFLOW
 from support.api import BOTH, checked, events, serving
 from support.builders import after, chain, task
 from support.project import ProjectHarness
-from support.tasks import add_rig, request
+from support.simulations import add_rig, request
 
 
 @dataclass(frozen=True)

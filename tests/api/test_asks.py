@@ -3,7 +3,7 @@ import pytest
 from support.api import asking
 from support.builders import chain, gated, probe, task
 from support.project import kill
-from support.tasks import ENVELOPE, add_rig, request
+from support.simulations import ENVELOPE, add_rig, request
 
 APPROVE = {"action": "approve"}
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.builders import chain, task
 from support.command import EXECUTABLE, Command
-from support.tasks import add_rig, request
+from support.simulations import add_rig, request
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 EXAMPLES = 25

@@ -10,7 +10,7 @@ from temporalio.common import RawValue
 from chainwright.schemas import RunNotFoundError
 from support.builders import after, chain, gated, probe
 from support.project import kill, until
-from support.tasks import published
+from support.simulations import published
 
 
 async def passed(moment):

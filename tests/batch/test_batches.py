@@ -21,7 +21,7 @@ from support.builders import chain, chat, gated, probe, task, when
 from support.command import Command
 from support.project import PATIENCE, until
 from support.screen import Screen
-from support.tasks import COOLING, add_rig, request, stages
+from support.simulations import COOLING, add_rig, request, stages
 
 pytestmark = pytest.mark.long
 

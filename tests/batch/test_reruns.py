@@ -12,7 +12,7 @@ from support.batches import asked, jsonl, results, shout
 from support.builders import chain, chat, gated, probe, task
 from support.command import Command
 from support.project import until
-from support.tasks import COOLING, PHYSICAL, add_rig, request, stages
+from support.simulations import COOLING, PHYSICAL, add_rig, request, stages
 
 pytestmark = pytest.mark.long
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from support.tasks import COOLING, request
+from support.simulations import COOLING, request
 
 pytestmark = pytest.mark.long
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.activities.simulation.apparatus import Apparatus
 from chainwright.activities.simulation.cooling import Cooling
-from chainwright.compiler.measurements import MOST_READINGS, read_measurements
+from chainwright.activities.simulation.runner import AdapterRunner
+from chainwright.compiler.measurements.reader import MOST_READINGS, read_measurements
 from chainwright.schemas.errors import RefusedError
-from chainwright.schemas.measurement_file import MeasurementFile
+from chainwright.schemas.simulation import MeasurementFile
 from support.rounds import failed, one_round
 
 LOGS = Path(__file__).with_name("measurements")
@@ -170,7 +170,7 @@ def test_a_logger_s_file_is_fitted_with_just_the_flags_that_its_refusal_names(na
         read_measurements(LOGS / name)
 
     pairs = read_measurements(MeasurementFile(LOGS / name, **options)).pairs
-    result = one_round(Apparatus(Cooling), {"measurements": pairs})
+    result = one_round(AdapterRunner(Cooling), {"measurements": pairs})
 
     assert re.findall(r"--([\w-]+)", str(raised.value)) == [option.replace("_", "-") for option in options]
     assert pairs[:2] == start

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator, ValidationError, validators
 
+from chainwright.compiler.simulation import compile_simulation, is_simulation
 from chainwright.compiler.source.document import document_of, parse_document
-from chainwright.compiler.tasks import compile_task, is_task
 from chainwright.schemas.errors import InvalidChainError
-from chainwright.schemas.formats.simulation_task import TaskRequest, json_schema
+from chainwright.schemas.formats.simulation_task import SimulationRequest, json_schema
 
 LEAST = {"objective": "Cool it", "domain": "SCIENTIFIC_DISCOVERY"}
 LOOP = {"task_type": "ADAPTIVE_DISCOVERY_LOOP"}
@@ -71,7 +71,7 @@ def published():
 
 
 def compiled(**fields):
-    return compile_task(document_of({**LEAST, **fields}, "task.json"))
+    return compile_simulation(document_of({**LEAST, **fields}, "task.json"))
 
 
 @pytest.mark.parametrize("schema", [json_schema, published])
@@ -81,15 +81,15 @@ def test_the_model_and_the_schema_agree_on_generated_requests(schema):
     for _ in range(4000):
         data = generated(FIELDS, dice)
         try:
-            request = TaskRequest.model_validate(data)
+            request = SimulationRequest.model_validate(data)
         except ValueError:
             assert not validator.is_valid(data), data
-            assert any(one.severity == "error" for one in compile_task(document_of(data, "t")).findings), data
+            assert any(one.severity == "error" for one in compile_simulation(document_of(data, "t")).findings), data
         else:
             accepted += 1
             assert validator.is_valid(data), data
-            assert TaskRequest.model_validate_json(json.dumps(data)) == request
-            assert TaskRequest.model_validate_json(request.encode()) == request
+            assert SimulationRequest.model_validate_json(json.dumps(data)) == request
+            assert SimulationRequest.model_validate_json(request.encode()) == request
     assert 1000 < accepted < 3000
 
 
@@ -117,13 +117,13 @@ def test_defaults_are_filled_in():
     [({"domain": 1}, True), (LEAST, True), ({**LEAST, "tasks": []}, False), ({"id": "a"}, False), (["domain"], False)],
 )
 def test_a_task_is_told_from_a_chain(data, expected):
-    assert is_task(data) is expected
+    assert is_simulation(data) is expected
 
 
 def test_all_mistakes_come_at_once_with_line_and_field():
     text = "domain: robotics\nresource_budget:\n  max_attempts: 4\n  max_runtime: 60\ninputs:\n  mass_kg: [1, .nan]\n"
     with pytest.raises(InvalidChainError) as raised:
-        compile_task(parse_document(text, "task.yaml")).require()
+        compile_simulation(parse_document(text, "task.yaml")).require()
     found = [(one.file, one.line, one.message.split()[0]) for one in raised.value.findings]
     assert found == [
         ("task.yaml", 1, "objective"),
@@ -183,13 +183,13 @@ def test_a_key_that_resembles_no_field_is_only_a_warning():
 
 def test_a_field_that_is_given_twice_is_refused():
     text = "objective: Cool\ndomain: AB\nconstraints: {miss: 1}\nconstraints: {max_iterations: 2}\n"
-    assert [(one.severity, one.kind) for one in compile_task(parse_document(text, "task.yaml")).findings] == [
+    assert [(one.severity, one.kind) for one in compile_simulation(parse_document(text, "task.yaml")).findings] == [
         ("error", "duplicate_key")
     ]
 
 
 def test_strict_makes_a_warning_an_error():
-    assert compile_task(document_of({**LEAST, "colour": "red"}, "task.json"), strict=True).request is None
+    assert compile_simulation(document_of({**LEAST, "colour": "red"}, "task.json"), strict=True).request is None
 
 
 @pytest.mark.parametrize(

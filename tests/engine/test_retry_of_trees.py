@@ -9,7 +9,7 @@ from chainwright.activities import children
 from chainwright.activities.errors import WorkerNotReadyError
 from chainwright.schemas import Budget, RefusedError
 from support.builders import call, chain, chat, costing, down, each, outputs, probe, said, task, when
-from support.tasks import COOLING, request
+from support.simulations import COOLING, request
 
 
 async def again(project, run, **options):

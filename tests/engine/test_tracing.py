@@ -16,7 +16,7 @@ from support.collector import CONTENT, attributes_of, collecting, stop
 from support.command import Command
 from support.mcp_project import configure, entry
 from support.project import kill, until
-from support.tasks import add_rig, request
+from support.simulations import add_rig, request
 
 pytestmark = pytest.mark.long
 

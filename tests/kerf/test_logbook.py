@@ -11,7 +11,7 @@ from chainwright.starter.runs.logs import Logbook
 from support.builders import chain, chat, task
 from support.command import Command
 from support.project import until
-from support.tasks import add_rig, request
+from support.simulations import add_rig, request
 
 pytestmark = pytest.mark.long
 

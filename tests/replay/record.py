@@ -19,7 +19,7 @@ from chainwright.schemas import Budget
 from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when
 from support.model_server import ModelServer
 from support.project import ProjectHarness, answer_authenticated, kill
-from support.tasks import COOLING, request
+from support.simulations import COOLING, request
 from support.temporal_server import TemporalServer
 
 FOLDER = Path(__file__).parent / "histories"

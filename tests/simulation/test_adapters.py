@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from chainwright.activities.simulation.apparatus import Apparatus
-from chainwright.activities.simulation.built_in import built_in
-from chainwright.activities.simulation.errors import AdapterError, InputError
+from chainwright.activities.simulation.adapter import AdapterError, InputError
+from chainwright.activities.simulation.built_in import built_in_adapters
+from chainwright.activities.simulation.runner import AdapterRunner
 from chainwright.schemas import Check, Experiment, Loop, Proposal, Series, Verification
 from chainwright.starter import Adapter
 from support.rounds import failed, one_round, record, run_loop
@@ -41,7 +41,7 @@ class Decay(Adapter):
 
 
 def decay(**attributes):
-    return Apparatus(type("Mine", (Decay,), attributes))
+    return AdapterRunner(type("Mine", (Decay,), attributes))
 
 
 def giving(experiment, verify=lambda *_: Verification(checks=PASSED), **attributes):
@@ -51,7 +51,7 @@ def giving(experiment, verify=lambda *_: Verification(checks=PASSED), **attribut
 def test_the_worked_example_is_the_file_and_gives_the_period_it_states():
     file = ROOT / "examples" / "adapters" / "pendulum.py"
     request = json.loads(re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1])
-    pendulum = Apparatus(runpy.run_path(str(file))["Pendulum"])
+    pendulum = AdapterRunner(runpy.run_path(str(file))["Pendulum"])
 
     rounds = run_loop(pendulum, request["inputs"], request["constraints"][pendulum.spec.loop.tolerance], most=4)
 
@@ -62,9 +62,9 @@ def test_the_worked_example_is_the_file_and_gives_the_period_it_states():
     assert f"The period is {rounds[-1].outputs['period_s']:.6f} s." in PAGE
 
 
-@pytest.mark.parametrize("domain", built_in())
+@pytest.mark.parametrize("domain", built_in_adapters())
 def test_a_built_in_adapter_holds_reproduces_and_is_documented(domain):
-    apparatus = built_in()[domain]
+    apparatus = built_in_adapters()[domain]
     result = one_round(apparatus, {})
 
     assert result.verification.holds

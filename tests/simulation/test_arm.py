@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.activities.simulation.apparatus import Apparatus
+from chainwright.activities.simulation.adapter import InputError
 from chainwright.activities.simulation.arm import Arm
 from chainwright.activities.simulation.arm_motion import Linkage
-from chainwright.activities.simulation.errors import InputError
+from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round
 
-ARM = Apparatus(Arm)
+ARM = AdapterRunner(Arm)
 
 
 def move(**inputs):
@@ -92,7 +92,7 @@ def test_a_wrong_solver_fails_verification(linkage, check):
         def run(self, inputs):
             return linkage(inputs).move()
 
-    assert list(failed(one_round(Apparatus(Wrong), {}))) == [check]
+    assert list(failed(one_round(AdapterRunner(Wrong), {}))) == [check]
 
 
 def test_limits_in_the_wrong_order_are_refused():

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.activities.simulation.apparatus import Apparatus
+from chainwright.activities.simulation.adapter import InputError
 from chainwright.activities.simulation.cooling import Cooling
 from chainwright.activities.simulation.cooling_steps import integrate
-from chainwright.activities.simulation.errors import InputError
+from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round, run_loop
 
-COOLING = Apparatus(Cooling)
+COOLING = AdapterRunner(Cooling)
 FURNACE = {"initial_temperature_c": 800, "cooling_rate_per_s": 0.002, "radiative_coefficient": 2e-12, "duration_s": 600}
 
 
@@ -133,7 +133,7 @@ def test_a_wrong_solver_fails_verification(mistake, body, method):
     class Wrong(Cooling):
         integrate = staticmethod(MISTAKES[mistake])
 
-    result = one_round(Apparatus(Wrong), {**body, "method": method, "time_step_s": 1})
+    result = one_round(AdapterRunner(Wrong), {**body, "method": method, "time_step_s": 1})
 
     assert list(failed(result)) == [f"steps follow {method}"]
     assert not result.verification.unstable

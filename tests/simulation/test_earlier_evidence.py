@@ -5,10 +5,10 @@ import lzma
 import shutil
 from pathlib import Path
 
-from chainwright.activities.simulation.laboratory import Laboratory
+from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.runtime.project import Project
 from chainwright.schemas.evidence import Evidence
-from chainwright.starter.report.checking import check
+from chainwright.starter.report.check import check_export
 from chainwright.starter.report.exports import Export
 
 EARLIER = Path(__file__).with_name("earlier")
@@ -20,10 +20,10 @@ async def test_earlier_evidence_holds_unless_todays_checks_fail_it_or_it_was_cha
         stored[f"understated {name}"] = changed = json.loads(json.dumps(stored[name]))
         changed["results"][0]["verification"]["error"] /= 10
     shutil.copytree(EARLIER, tmp_path / "adapters")
-    laboratory, faults = Laboratory(Project(tmp_path)), {}
+    laboratory, faults = AdapterRegistry(Project(tmp_path)), {}
     try:
         for name, data in stored.items():
-            verdicts = await check(Export(Evidence.model_validate(data)), laboratory)
+            verdicts = await check_export(Export(Evidence.model_validate(data)), laboratory)
             faults[name] = " ".join(fault for verdict in verdicts for fault in verdict.faults)
     finally:
         await laboratory.aclose()

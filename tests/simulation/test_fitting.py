@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
-from chainwright.activities.simulation.apparatus import Apparatus
+from chainwright.activities.simulation.adapter import InputError
 from chainwright.activities.simulation.cooling import Cooling
 from chainwright.activities.simulation.cooling_law import STANDARD_ERRORS
-from chainwright.activities.simulation.errors import InputError
+from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round, run_loop
 
-COOLING = Apparatus(Cooling)
+COOLING = AdapterRunner(Cooling)
 TIMES = np.linspace(0, 100, 40)
 FINAL_ERROR = "final_temperature_standard_error_c"
 TRUTH = {"cooling_rate_per_s": 0.05, "ambient_temperature_c": 31, "initial_temperature_c": 90}
@@ -140,7 +140,7 @@ def test_a_fit_that_stops_short_of_the_minimum_fails_verification():
             found.outputs["cooling_rate_per_s"] *= 1.005
             return found
 
-    assert list(failed(one_round(Apparatus(Careless), {"measurements": mug()}))) == ["least squares"]
+    assert list(failed(one_round(AdapterRunner(Careless), {"measurements": mug()}))) == ["least squares"]
 
 
 @pytest.mark.parametrize("duration", [30, 300])

@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.activities.simulation.apparatus import Apparatus
-from chainwright.activities.simulation.errors import InputError
+from chainwright.activities.simulation.adapter import InputError
 from chainwright.activities.simulation.flight import Flight, FlightInputs
 from chainwright.activities.simulation.flight_performance import Aircraft
+from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round
 
-FLIGHT = Apparatus(Flight)
+FLIGHT = AdapterRunner(Flight)
 
 
 def fly(**inputs):
@@ -101,7 +101,7 @@ def test_a_wrong_solver_fails_verification(aircraft, check):
         def run(self, inputs):
             return aircraft(inputs).fly()
 
-    assert check in failed(one_round(Apparatus(Wrong), {}))
+    assert check in failed(one_round(AdapterRunner(Wrong), {}))
 
 
 RANGES = FlightInputs.model_json_schema()["properties"]

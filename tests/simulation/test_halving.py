@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 from scipy.integrate import solve_ivp
 
 from chainwright.activities.simulation import halving
-from chainwright.activities.simulation.apparatus import DEFAULT_SECONDS, Apparatus
 from chainwright.activities.simulation.cooling_steps import euler, heun, rk4
+from chainwright.activities.simulation.runner import DEFAULT_SECONDS, AdapterRunner
 from chainwright.schemas import Loop, Proposal
 from chainwright.starter import Adapter
 from support.rounds import failed, one_round, run_task
@@ -133,7 +133,7 @@ def looping(adapter):
 
 
 def verified(adapter, **inputs):
-    return one_round(Apparatus(adapter), inputs)
+    return one_round(AdapterRunner(adapter), inputs)
 
 
 def giving(outputs):
@@ -255,7 +255,7 @@ def test_an_adapter_may_refuse_a_step_far_below_the_one_asked_for():
 
 
 def test_a_recorded_verification_is_repeated_exactly_whatever_the_time():
-    apparatus, result = Apparatus(Decay), verified(Decay, dt=0.01, rate=0.1)
+    apparatus, result = AdapterRunner(Decay), verified(Decay, dt=0.01, rate=0.1)
 
     assert apparatus.verify(result.inputs, result.experiment, 0).halvings < result.verification.halvings
     assert apparatus.verify(result.inputs, result.experiment, 0, result.verification) == result.verification

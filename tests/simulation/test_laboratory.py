@@ -5,7 +5,8 @@ import sys
 import psutil
 import pytest
 
-from chainwright.activities.simulation.laboratory import AdapterError, InputError, Laboratory
+from chainwright.activities.simulation.adapter import AdapterError, InputError
+from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.runtime.project import Project
 from support.rounds import record
 
@@ -29,7 +30,7 @@ class Mine(Adapter):
 
 @pytest.fixture
 async def laboratory(tmp_path):
-    laboratory = Laboratory(Project(tmp_path))
+    laboratory = AdapterRegistry(Project(tmp_path))
     yield laboratory
     await laboratory.aclose()
 
@@ -65,11 +66,11 @@ async def test_a_built_in_adapter_goes_through_a_round(laboratory):
 def test_describing_and_normalising_the_built_in_adapters_loads_no_numerics(tmp_path):
     script = """
 import asyncio, pathlib, sys
-from chainwright.activities.simulation.laboratory import Laboratory, Project
+from chainwright.activities.simulation.registry import AdapterRegistry, Project
 async def main(laboratory):
     for spec in (await laboratory.catalogue()).adapters:
         print((await laboratory.spec(spec.domain)).name, len(await laboratory.normalise(spec.domain, {})))
-asyncio.run(main(Laboratory(Project(pathlib.Path.cwd()))))
+asyncio.run(main(AdapterRegistry(Project(pathlib.Path.cwd()))))
 print({"numpy", "scipy"} & set(sys.modules))
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)

@@ -9,19 +9,19 @@ from xml.etree import ElementTree
 
 import pytest
 
-from chainwright.activities.simulation.built_in import built_in
-from chainwright.activities.simulation.laboratory import Laboratory
+from chainwright.activities.simulation.built_in import built_in_adapters
+from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.runtime.project import Project
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.evidence import Evidence
 from chainwright.schemas.simulation import Experiment, result_digest
 from chainwright.starter.cli.commands.report import file_name
-from chainwright.starter.report.checking import check
-from chainwright.starter.report.exports import Export, Page, read_export
+from chainwright.starter.report.check import check_export
+from chainwright.starter.report.exports import Export, ParsedPage, read_export
 from chainwright.starter.report.page import render
 from support.command import Command
 from support.rounds import record
-from support.tasks import COOLING, LOOPING, PHYSICAL, RIG, request
+from support.simulations import COOLING, LOOPING, PHYSICAL, RIG, request
 
 NOW = datetime(2025, 1, 2, tzinfo=UTC)
 HOSTILE = '</script><img src=x onerror=alert(1)><!-- $\\frac{$ {{ 7*7 }} "温度" \u202e\x00'
@@ -62,7 +62,7 @@ def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):
 @pytest.fixture(scope="module")
 def loop():
     """A cooling loop whose first round is unstable."""
-    cooling, results, tolerance = built_in()[COOLING], [], 1e-4
+    cooling, results, tolerance = built_in_adapters()[COOLING], [], 1e-4
     inputs = cooling.normalise({"time_step_s": 50})
     while not results or results[-1].feedback:
         result = result_of(cooling.spec, len(results) + 1, inputs, cooling.run(inputs))
@@ -84,9 +84,11 @@ def page(loop):
 @pytest.fixture(scope="module")
 def faults(tmp_path_factory):
     """The faults of an export by subject, from one laboratory that stays warm."""
-    laboratory = Laboratory(Project(tmp_path_factory.mktemp("project")))
+    laboratory = AdapterRegistry(Project(tmp_path_factory.mktemp("project")))
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        yield lambda export: {one.subject: one.faults for one in runner.run(check(export, laboratory)) if one.faults}
+        yield lambda export: {
+            one.subject: one.faults for one in runner.run(check_export(export, laboratory)) if one.faults
+        }
         runner.run(laboratory.aclose())
 
 
@@ -113,11 +115,11 @@ def numbers(value, path=()):
 
 
 def text_of(html):
-    return " ".join(Page(html).words)
+    return " ".join(ParsedPage(html).words)
 
 
 def plot_texts(html):
-    images = (base64.b64decode(source.partition(",")[2]) for source in Page(html).images)
+    images = (base64.b64decode(source.partition(",")[2]) for source in ParsedPage(html).images)
     return [text.strip() for image in images for text in ElementTree.fromstring(image).itertext()]
 
 
@@ -150,7 +152,7 @@ def test_a_task_with_no_rounds_has_a_page_that_holds(status, faults):
     evidence = evidence_of([], status)
     html = render(evidence)
     assert re.search(f"{status}.* the reason .*No experiment", text_of(html))
-    assert faults(Export(evidence, Page(html))) == {}
+    assert faults(Export(evidence, ParsedPage(html))) == {}
 
 
 def test_the_numbers_of_a_failed_task_are_not_shown_as_its_answer(loop):
@@ -177,7 +179,7 @@ def test_users_text_stays_text(loop):
     assert any("default-src 'none'" in attrs.get("content", "") for _, attrs in tags)
     assert HOSTILE[:-2] + "\\u202e\\u0000" in text_of(html)
     assert {"_$\\frac{$ <b>\\x00", "$温度$"} <= set(plot_texts(html))
-    assert Evidence.model_validate_json(Page(html).data) == evidence
+    assert Evidence.model_validate_json(ParsedPage(html).data) == evidence
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -245,7 +247,7 @@ def test_a_wrong_digest_is_caught(loop, faults):
 
 @pytest.mark.parametrize(("old", "new"), [("<dd>20.07", "<dd>21.07"), ("base64,", "base64,AAAA")])
 def test_a_page_that_shows_other_than_its_data_is_caught(loop, page, faults, old, new):
-    assert list(faults(Export(loop, Page(page.replace(old, new, 1))))) == ["page"]
+    assert list(faults(Export(loop, ParsedPage(page.replace(old, new, 1))))) == ["page"]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"objective": "x"}', "<p>Hello", "[" * 100_000, "\x89PNG\x00"], ids=len)
@@ -259,11 +261,11 @@ async def rig_verdict(folder, settings, inputs, **options):
     if settings:
         (folder / "adapters").mkdir()
         (folder / "adapters/rig.py").write_text(RIG.replace("SETTINGS", settings))
-    spec = built_in()[COOLING].spec.model_copy(update={"domain": "RIG", "name": "Rig", "version": "1"})
+    spec = built_in_adapters()[COOLING].spec.model_copy(update={"domain": "RIG", "name": "Rig", "version": "1"})
     evidence = evidence_of([result_of(spec, 1, inputs, Experiment(outputs={"answer": 42.5}))], "CANCELLED")
-    laboratory = Laboratory(Project(folder))
+    laboratory = AdapterRegistry(Project(folder))
     try:
-        return (await check(Export(evidence), laboratory, **options))[0]
+        return (await check_export(Export(evidence), laboratory, **options))[0]
     finally:
         await laboratory.aclose()
 

@@ -18,7 +18,7 @@ from chainwright.starter.gc.collect import GRACE_SECONDS, collect_garbage
 from support.builders import agent, calls, chain, chat, down, each, gated, outputs, probe, reply_of, said, task
 from support.command import Command
 from support.project import ProjectHarness, until
-from support.tasks import add_rig, request
+from support.simulations import add_rig, request
 
 long = pytest.mark.long
 

@@ -16,7 +16,7 @@ from chainwright.starter.gc.collect import collect_garbage
 from support.api import serving
 from support.builders import chain, probe
 from support.project import until
-from support.tasks import add_rig, request
+from support.simulations import add_rig, request
 
 DAY = 86_400
 PAY = chain(probe())

@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from chainwright.activities.calls.model import ModelCallResult
 from chainwright.activities.calls.side_effects import ToolCallResult
-from chainwright.activities.tasks.stages import StageResult
+from chainwright.activities.simulation.stages import StageAttempt
 from chainwright.runtime.store.metadata import RunIdRecord
 from chainwright.runtime.store.values import ConversationDelta
 from chainwright.runtime.temporal.client import Tenant
@@ -32,11 +32,16 @@ from chainwright.schemas.contracts import (
     StepResult,
     WebhookInput,
 )
-from chainwright.schemas.order import Order
 from chainwright.schemas.plan import Plan
 from chainwright.schemas.simulation import Result
+from chainwright.schemas.simulation_contracts import (
+    AcceptedRequest,
+    SimulationStartInput,
+    SimulationStartResult,
+    StageInput,
+    StageResult,
+)
 from chainwright.schemas.stored import ChildConfig, JournalEntry, MapDelta, RunConfig, StartRequest
-from chainwright.schemas.task_contracts import Stage, StageOutcome, TaskBeginning, TaskBegun
 from chainwright.schemas.values import FunctionCall, Handle, Message, ToolCall
 
 RECORDS = {
@@ -44,8 +49,8 @@ RECORDS = {
     "ask detail": AskDetail,
     "begin_run input": StartInput,
     "begin_run result": StartResult,
-    "begin_task input": TaskBeginning,
-    "begin_task result": TaskBegun,
+    "begin_task input": SimulationStartInput,
+    "begin_task result": SimulationStartResult,
     "child config": ChildConfig,
     "conversation": ConversationDelta,
     "journal entry": JournalEntry,
@@ -61,11 +66,11 @@ RECORDS = {
     "record_ask input": RecordAskInput,
     "resume point": ResumePoint,
     "run id": RunIdRecord,
-    "simulation request": Order,
+    "simulation request": AcceptedRequest,
     "simulation result": Result,
-    "stage call result": StageResult,
-    "stage input": Stage,
-    "stage result": StageOutcome,
+    "stage call result": StageAttempt,
+    "stage input": StageInput,
+    "stage result": StageResult,
     "start request": StartRequest,
     "step result": StepResult,
     "tool call result": ToolCallResult,

@@ -4,12 +4,12 @@ import asyncio
 from contextlib import nullcontext
 from datetime import UTC, datetime
 
-from chainwright.activities.simulation.apparatus import Apparatus
-from chainwright.activities.tasks.computing import Computation
-from chainwright.activities.tasks.orders import accepted
-from chainwright.schemas.formats.simulation_task import TaskRequest
-from chainwright.schemas.order import Order
+from chainwright.activities.simulation.computation import Computation
+from chainwright.activities.simulation.request import accept_request
+from chainwright.activities.simulation.runner import AdapterRunner
+from chainwright.schemas.formats.simulation_task import SimulationRequest
 from chainwright.schemas.simulation import Result, result_digest
+from chainwright.schemas.simulation_contracts import AcceptedRequest
 from chainwright.schemas.stored import Caller
 
 
@@ -57,7 +57,7 @@ class InProcess:
     """A laboratory with one adapter, which computes in the test's own process."""
 
     def __init__(self, adapter):
-        self.apparatus, self.libraries = Apparatus(adapter), {}
+        self.apparatus, self.libraries = AdapterRunner(adapter), {}
 
     def __getattr__(self, method):
         async def call(*arguments):
@@ -78,10 +78,11 @@ class InProcess:
 async def run_task(adapter, inputs, **fields):
     """The last result of a task, and whether the task completes on it. It is not reproduced."""
     laboratory = InProcess(adapter)
-    request = TaskRequest(objective="A test", domain=adapter.domain, inputs=inputs, **fields)
+    request = SimulationRequest(objective="A test", domain=adapter.domain, inputs=inputs, **fields)
     caller = Caller(principal="tester", scope="local")
-    order = await accepted(
-        laboratory, Order(request=request, caller=caller, task_id="", trace_id="", created_at=datetime.now(UTC))
+    order = await accept_request(
+        laboratory,
+        AcceptedRequest(request=request, caller=caller, task_id="", trace_id="", created_at=datetime.now(UTC)),
     )
     computation, rounds = Computation(laboratory, order, order.runtime_ms / 1000, lambda: asyncio.sleep(0)), []
     while True:

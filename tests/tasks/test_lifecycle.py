@@ -7,10 +7,10 @@ from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Values
 from chainwright.schemas import RefusedError
 from chainwright.schemas.contracts import RunSummary
-from chainwright.starter.evidence import envelope_of
+from chainwright.starter.evidence import load_envelope
 from chainwright.starter.runs.checks import os_user_name
 from support.project import is_running, kill, until
-from support.tasks import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
+from support.simulations import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
 
 
 async def run(project, *arguments, **fields):
@@ -49,7 +49,7 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project
     for run_id in (approved, cancelled, *others):
         await project.result(run_id)
         for summary in map(RunSummary.model_validate, published((await project.histories(run_id))[0])):
-            envelope = await envelope_of(values, summary, summary.simulation)
+            envelope = await load_envelope(values, summary, summary.simulation)
             ENVELOPE.validate(envelope)
             seen.add(envelope["status"])
 

@@ -11,7 +11,7 @@ import pytest
 
 from support.builders import agent, calls, chain, gated, path_of, reply_of, task, when
 from support.project import is_running, kill, until
-from support.tasks import COOLING, add_rig, request, stages
+from support.simulations import COOLING, add_rig, request, stages
 
 LOOP = "ADAPTIVE_DISCOVERY_LOOP"
 ROUND = ["run_experiment", "verify_result", "reproduce_result", "give_feedback"]

@@ -5,13 +5,13 @@ import math
 
 import pytest
 
-from chainwright.activities.simulation.laboratory import Laboratory
+from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.runtime.project import Project
-from chainwright.starter.report.checking import check
-from chainwright.starter.report.exports import Export, Page
+from chainwright.starter.report.check import check_export
+from chainwright.starter.report.exports import Export, ParsedPage
 from chainwright.starter.report.page import render
 from support.builders import agent, calls, chain, task, when
-from support.tasks import COOLING, request
+from support.simulations import COOLING, request
 
 CLIPPED = {"duration_s": 0.5, "torque_limits_nm": [22, 100]}
 OSCILLATOR = """
@@ -34,10 +34,12 @@ class Oscillator(Adapter):
 
 async def page_of(project, run_id):
     """The words of a run's report, which has to hold."""
-    evidence, laboratory = await project.client.evidence(run_id), Laboratory(Project(project.root))
-    page = Page(render(evidence))
+    evidence, laboratory = await project.client.evidence(run_id), AdapterRegistry(Project(project.root))
+    page = ParsedPage(render(evidence))
     try:
-        assert [fault for verdict in await check(Export(evidence, page), laboratory) for fault in verdict.faults] == []
+        assert [
+            fault for verdict in await check_export(Export(evidence, page), laboratory) for fault in verdict.faults
+        ] == []
     finally:
         await laboratory.aclose()
     return " ".join(page.words)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from support.builders import after, call, chain, chat, each, task, when
-from support.tasks import COOLING, request
+from support.simulations import COOLING, request
 
 KEY = {"SAMPLE_KEY": "not-a-real-key"}
 POLICY = {"default_action": "allow", "rules": [{"tools": "shop", "tool": "pay", "action": "approve", "timeout_s": -1}]}

@@ -16,9 +16,8 @@ from ....runtime.project import Project
 from ....runtime.settings import load_settings
 from ....schemas.budget import Budget, flag_of, format_amount, limits_of, with_overrides
 from ....schemas.errors import ChainwrightError, RefusedError
-from ....schemas.measurement_file import MeasurementFile
 from ....schemas.plan import Plan
-from ....schemas.simulation import AdapterSpec
+from ....schemas.simulation import AdapterSpec, MeasurementFile
 from ....schemas.text import escape_controls
 from ...batch.results import Result, ResultTable, as_json_line, as_kerf_line
 from ...batch.rows import ChainInputs, Reading, Rows, TaskInputs, read_rows
@@ -95,7 +94,7 @@ async def _complete(
         if options.measurements is not None:
             raise RefusedError("measurements are for a simulation task, and this is a chain")
         return prepared, None
-    from ....activities.simulation.laboratory import Laboratory
+    from ....activities.simulation.registry import AdapterRegistry
 
     if options.vars:
         raise RefusedError("a simulation task takes no vars; give each row the inputs that it changes")
@@ -103,7 +102,7 @@ async def _complete(
     request, notes = checks.with_inputs(request, {}, options.measurements)
     for note in notes:
         terminal.say(note)
-    async with aclosing(Laboratory(project)) as laboratory:
+    async with aclosing(AdapterRegistry(project)) as laboratory:
         if (adapter := await laboratory.spec(request.domain)) is None:
             raise RefusedError(f"no adapter has the domain {request.domain}; `chainwright doctor` checks adapters/")
     return replace(prepared, definition=request), adapter

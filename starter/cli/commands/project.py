@@ -18,7 +18,7 @@ from ..session import wait
 if TYPE_CHECKING:
     from ....compiler.findings import Compiled
     from ....compiler.policy.compile import CompiledPolicy
-    from ....compiler.tasks import CompiledTask
+    from ....compiler.simulation import CompiledSimulation
     from ....schemas.errors import Finding
 
 # The second is contenox's name for one.
@@ -145,11 +145,11 @@ def validate(
         raise typer.Exit(terminal.REFUSED)
 
 
-def _findings(project: Project, file: Path, compiled: "Compiled | CompiledTask") -> "tuple[Finding, ...]":
+def _findings(project: Project, file: Path, compiled: "Compiled | CompiledSimulation") -> "tuple[Finding, ...]":
     """With what a task's adapter says of its inputs."""
-    from ....compiler.tasks import CompiledTask
+    from ....compiler.simulation import CompiledSimulation
 
-    if not isinstance(compiled, CompiledTask) or compiled.request is None:
+    if not isinstance(compiled, CompiledSimulation) or compiled.request is None:
         return compiled.findings
     import asyncio
 

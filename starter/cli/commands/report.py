@@ -13,7 +13,7 @@ from .. import terminal
 from ..session import client, wait
 
 if TYPE_CHECKING:
-    from ...report.checking import Verdict
+    from ...report.check import CheckOutcome
 
 _NAME_CHARS = 80
 
@@ -78,21 +78,21 @@ def file_name(run_id: str, suffix: str) -> str:
     return f"report-{safe}{suffix}"
 
 
-async def _check(path: Path) -> "list[Verdict]":
-    from ....activities.simulation.laboratory import Laboratory
+async def _check(path: Path) -> "list[CheckOutcome]":
+    from ....activities.simulation.registry import AdapterRegistry
     from ....runtime.project import Project
-    from ...report.checking import check
+    from ...report.check import check_export
     from ...report.exports import read_export
 
     export = read_export(path)
-    laboratory = Laboratory(Project.find())
+    laboratory = AdapterRegistry(Project.find())
     try:
-        return await check(export, laboratory)
+        return await check_export(export, laboratory)
     finally:
         await laboratory.aclose()
 
 
-def _show(verdicts: "list[Verdict]") -> None:
+def _show(verdicts: "list[CheckOutcome]") -> None:
     for verdict in verdicts:
         terminal.show(f"{verdict.subject}: " + (f"holds: {verdict.remark}" if verdict.holds else "DOES NOT HOLD"))
         for fault in verdict.faults:

@@ -9,7 +9,7 @@ import typer
 
 from ....schemas import limits
 from ....schemas.errors import RefusedError
-from ....schemas.measurement_file import MeasurementFile
+from ....schemas.simulation import MeasurementFile
 from .. import terminal
 from ..options import (
     AsJson,
@@ -171,7 +171,7 @@ def _refuse(circumstance: str, given: dict[str, bool]) -> None:
 
 
 def _input_for(chain: str, text: str | None, file: Path | None, kind: InputType) -> Any:
-    from ....compiler.tasks import CompiledTask
+    from ....compiler.simulation import CompiledSimulation
     from ....runtime.project import Project
     from ...definitions import compile_source
     from ..options import read_input
@@ -179,7 +179,7 @@ def _input_for(chain: str, text: str | None, file: Path | None, kind: InputType)
     if text is None and file is None:
         compiled = compile_source(Project.find(), chain, strict=False)
         # A task has its inputs in its file, so it does not wait for a pipe to close.
-        if isinstance(compiled, CompiledTask):
+        if isinstance(compiled, CompiledSimulation):
             text = ""
         elif sys.stdin is not None and sys.stdin.isatty() and is_kerf(compiled.require()):
             raise RefusedError("give the input as an argument, with --input-file or through a pipe")

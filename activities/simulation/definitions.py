@@ -5,27 +5,27 @@ from typing import Any
 
 from temporalio import activity
 
-from ..runtime.settings import Settings
-from ..schemas import limits
-from ..schemas.asks import AskDetail
-from ..schemas.contracts import ATTEMPT_FAILED
-from ..schemas.task_contracts import (
+from ...runtime.settings import Settings
+from ...schemas import limits
+from ...schemas.asks import AskDetail
+from ...schemas.contracts import ATTEMPT_FAILED
+from ...schemas.simulation_contracts import (
     BEGIN_TASK,
     REPORT_TASK_LOSSES,
     STAGE_ACTIVITIES,
-    Stage,
-    StageOutcome,
-    TaskBeginning,
-    TaskBegun,
+    SimulationStartInput,
+    SimulationStartResult,
+    StageInput,
+    StageResult,
 )
-from .asks.create import NEVER_EXPIRES, new_ask
-from .once import stable_id
-from .services import Services
-from .tasks import planning, stages
-from .wrapper import ActivityWrapper, application_error
+from ..asks.create import NEVER_EXPIRES, new_ask
+from ..once import stable_id
+from ..services import Services
+from ..wrapper import ActivityWrapper, application_error
+from . import stages, start
 
 
-class TaskActivities:
+class SimulationActivities:
     def __init__(self, services: Services, settings: Settings, boundary: ActivityWrapper) -> None:
         self._services = services
         self._settings = settings
@@ -35,20 +35,20 @@ class TaskActivities:
         return [self.begin_task, self.report_losses, *map(self._stage_activity, STAGE_ACTIVITIES.values())]
 
     @activity.defn(name=BEGIN_TASK)
-    async def begin_task(self, beginning: TaskBeginning) -> TaskBegun:
-        async def work() -> TaskBegun:
-            begun = await planning.begin(self._services, self._settings, beginning)
+    async def begin_task(self, beginning: SimulationStartInput) -> SimulationStartResult:
+        async def work() -> SimulationStartResult:
+            begun = await start.begin(self._services, self._settings, beginning)
             return begun.model_copy(update={"searchable": await self._boundary.searchable()})
 
         return await self._boundary.run(work, beginning.start.store, None)
 
     @activity.defn(name=REPORT_TASK_LOSSES)
-    async def report_losses(self, stage: Stage) -> StageOutcome:
-        async def work() -> StageOutcome:
+    async def report_losses(self, stage: StageInput) -> StageResult:
+        async def work() -> StageResult:
             detail = AskDetail(question=f"This stage lost its worker {limits.LOSSES} times. Try again, or fail it?")
             seed = stable_id(stage.run.key, stage.label, stage.asks)
             ask = await new_ask(self._services, seed, "lost_worker", stage.label, NEVER_EXPIRES, detail)
-            return StageOutcome(journal=stage.journal, ask=ask.model_copy(update={"takes_value": False}))
+            return StageResult(journal=stage.journal, ask=ask.model_copy(update={"takes_value": False}))
 
         return await self._boundary.run(work, stage.run.store, stage.label)
 
@@ -56,7 +56,7 @@ class TaskActivities:
         """One code under four names, so that a history reads as what happened."""
 
         @activity.defn(name=name)
-        async def advance(stage: Stage) -> StageOutcome:
+        async def advance(stage: StageInput) -> StageResult:
             outcome = await self._boundary.run(
                 lambda: stages.advance(self._services, stage), stage.run.store, stage.label
             )

@@ -24,15 +24,13 @@ from ..tools.python.reload import (
     SourceVersion,
     VersionedPool,
 )
-from .apparatus import DEFAULT_SECONDS
-from .built_in import built_in
-from .errors import AdapterError, InputError
-
-__all__ = ["AdapterError", "AdapterListing", "Bench", "InputError", "Laboratory"]
+from .adapter import AdapterError
+from .built_in import built_in_adapters
+from .runner import DEFAULT_SECONDS
 
 MEMORY_BYTES = 4096 * limits.MIB
 
-_HOST = f"{__package__}.host:start"
+_HOST = f"{__package__}.child:start"
 _FOLDER = "adapters"
 
 
@@ -72,7 +70,7 @@ class _Source(VersionedPool):
                 self.listed_at = time.monotonic()
 
 
-class Bench:
+class AdapterProcess:
     """An adapter that is ready to work at once. Cancelling a call kills its process and any that it started."""
 
     def __init__(self, domain: str, source: _Source, child: PooledProcess, libraries: dict[str, str]) -> None:
@@ -111,7 +109,7 @@ class Bench:
         return answer
 
 
-class Laboratory:
+class AdapterRegistry:
     def __init__(self, project: Project, *, load_seconds: float = 60) -> None:
         self._root = project.root.absolute()
         self._load_seconds = load_seconds
@@ -122,20 +120,20 @@ class Laboratory:
     async def catalogue(self) -> AdapterListing:
         with self._files() as files:
             usable, unavailable = await _survey(files, retry=True)
-        specs = [*(each.spec for each in built_in().values()), *(spec for spec, _ in usable.values())]
+        specs = [*(each.spec for each in built_in_adapters().values()), *(spec for spec, _ in usable.values())]
         return AdapterListing(tuple(sorted(specs, key=lambda spec: spec.domain)), unavailable)
 
     async def spec(self, domain: str) -> AdapterSpec | None:
-        if domain in built_in():
-            return built_in()[domain].spec
+        if domain in built_in_adapters():
+            return built_in_adapters()[domain].spec
         with self._files() as files:
             usable, _ = await _search(files, domain)
         return usable[domain][0] if domain in usable else None
 
     async def normalise(self, domain: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs with their defaults. Raises `InputError`, or `AdapterError` if the adapter is at fault."""
-        if domain in built_in():
-            return await asyncio.to_thread(built_in()[domain].normalise, inputs)
+        if domain in built_in_adapters():
+            return await asyncio.to_thread(built_in_adapters()[domain].normalise, inputs)
         async with self._source(domain) as source, source.child() as child:
             try:
                 async with asyncio.timeout(self._load_seconds):
@@ -144,11 +142,11 @@ class Laboratory:
                 raise AdapterError(f"{source.name}: still checking the inputs after {self._load_seconds:g} s") from None
 
     @contextlib.asynccontextmanager
-    async def reserve(self, domain: str) -> AsyncIterator[Bench]:
+    async def reserve(self, domain: str) -> AsyncIterator[AdapterProcess]:
         """Wait until the adapter is loaded, so that a deadline set around the first call counts computing alone."""
         async with self._source(domain) as source, source.child() as child:
             _, libraries = await _ask(child, f"the {domain} adapter", "greet")
-            yield Bench(domain, source, child, libraries)
+            yield AdapterProcess(domain, source, child, libraries)
 
     async def aclose(self) -> None:
         """End every adapter's process, busy or not."""
@@ -156,7 +154,7 @@ class Laboratory:
 
     @contextlib.asynccontextmanager
     async def _source(self, domain: str) -> AsyncIterator[_Source]:
-        if domain in built_in():
+        if domain in built_in_adapters():
             yield self._built_in
             return
         with self._files() as files:
@@ -203,7 +201,7 @@ async def _survey(files: Sequence[_Source], *, retry: bool) -> _Survey:
     claims = [(spec, place, source) for source in files for spec, place in source.adapters]
     for spec, place, source in claims:
         rivals = [where for other, where, owner in claims if other.domain == spec.domain and owner is not source]
-        if spec.domain in built_in():
+        if spec.domain in built_in_adapters():
             rivals = ["a built-in adapter"]
         if rivals:
             faults.setdefault(source.name, f"{place}: the domain {spec.domain} is also that of {rivals[0]}")

@@ -11,24 +11,23 @@ from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.budget import Usage
 from ...schemas.contracts import Failure
-from ...schemas.order import Order
 from ...schemas.record import ErrorKind
 from ...schemas.simulation import Check, Result
+from ...schemas.simulation_contracts import AcceptedRequest, StageInput, StageResult
 from ...schemas.stored import JournalEntry
-from ...schemas.task_contracts import Stage, StageOutcome
 from ...schemas.text import clip
 from ...schemas.values import Value
 from ..errors import BackOffError, WorkerNotReadyError
 from ..once import ClaimedCall, claimed, stable_id
 from ..services import Services
-from ..simulation.laboratory import AdapterError, InputError
-from .computing import Computation
+from .adapter import AdapterError, InputError
+from .computation import Computation
 
 _RETRY_SECONDS = 0.1
 _NOTE_CHARS = 600
 
 
-class StageResult(Frozen):
+class StageAttempt(Frozen):
     asked: str
     """A digest of the request."""
     result: str | None = None
@@ -41,8 +40,8 @@ class StageResult(Frozen):
 @dataclass(frozen=True)
 class _Job:
     services: Services
-    stage: Stage
-    order: Order
+    stage: StageInput
+    order: AcceptedRequest
     results: Sequence[Result]
 
     @property
@@ -50,16 +49,16 @@ class _Job:
         return stable_id(self.order.request.encode().decode())
 
 
-async def advance(services: Services, stage: Stage) -> StageOutcome:
+async def advance(services: Services, stage: StageInput) -> StageResult:
     values = services.values
-    order = await values.load_record(Order, stage.run.pin)
+    order = await values.load_record(AcceptedRequest, stage.run.pin)
     job = _Job(services, stage, order, [await values.load_record(Result, digest) for digest in stage.results])
     # What acts on the world is claimed by its place alone, so that not even a Reset with other inputs runs it twice.
     once = order.acts_on_the_world and stage.kind == "experiment"
     asked, seconds, repeats = job.asked, 0.0, 0
     for number in range(order.attempts):
         name = stable_id(stage.round, stage.kind, number, None if once else asked)
-        async with claimed(values.store, stage.run.key, name, StageResult) as call:
+        async with claimed(values.store, stage.run.key, name, StageAttempt) as call:
             if once and (call.result.asked != asked if call.result else call.earlier_starts):
                 problem = "the adapter was started before, its outcome is unknown, and it runs at most once"
                 return await _failed(job, "outcome_unknown", f"{problem}; check what it did", 0, 0)
@@ -78,7 +77,7 @@ async def advance(services: Services, stage: Stage) -> StageOutcome:
     raise AssertionError("unreachable")
 
 
-async def _try(job: _Job, call: ClaimedCall[StageResult], seconds_left: float) -> StageResult:
+async def _try(job: _Job, call: ClaimedCall[StageAttempt], seconds_left: float) -> StageAttempt:
     domain, laboratory = job.order.request.domain, job.services.adapters
     if await laboratory.spec(domain) is None:
         raise WorkerNotReadyError(f"this worker has no adapter for {domain} that loads; `chainwright doctor` says why")
@@ -91,10 +90,10 @@ async def _try(job: _Job, call: ClaimedCall[StageResult], seconds_left: float) -
     except (AdapterError, InputError) as problem:
         error = clip(str(problem), limits.ERROR_CHARS)
 
-    async def keep() -> StageResult:
+    async def keep() -> StageAttempt:
         digest = result and await job.services.values.save_record(result)
         seconds = round(computation.seconds, 4)
-        return StageResult(asked=job.asked, result=digest, error=error, seconds=seconds, repeats=call.earlier_starts)
+        return StageAttempt(asked=job.asked, result=digest, error=error, seconds=seconds, repeats=call.earlier_starts)
 
     return await call.finish(keep)
 
@@ -112,7 +111,7 @@ async def _compute(job: _Job, computation: Computation) -> Result:
             return await computation.feedback(job.results)
 
 
-async def _succeeded(job: _Job, digest: str, attempt: int, seconds: float, repeats: int) -> StageOutcome:
+async def _succeeded(job: _Job, digest: str, attempt: int, seconds: float, repeats: int) -> StageResult:
     values = job.services.values
     result = await values.load_record(Result, digest)
     passed, note = _verdict(job, result)
@@ -128,7 +127,7 @@ async def _succeeded(job: _Job, digest: str, attempt: int, seconds: float, repea
         error=None if passed else note,
         printed=await values.save_text(printed) if printed else None,
     )
-    return StageOutcome(
+    return StageResult(
         journal=head,
         seconds=seconds,
         result=digest,
@@ -163,10 +162,10 @@ def _told(check: Check) -> str:
     return f"{check.name}{numbers}" + (f": {check.note}" if check.note else "")
 
 
-async def _failed(job: _Job, kind: ErrorKind, problem: str, attempt: int, seconds: float) -> StageOutcome:
+async def _failed(job: _Job, kind: ErrorKind, problem: str, attempt: int, seconds: float) -> StageResult:
     head = await _record(job, attempt=attempt, seconds=seconds, error=problem)
     failure = Failure(kind=kind, task=job.stage.label, message=f"{job.stage.label}: {problem}")
-    return StageOutcome(journal=head, seconds=seconds, failure=failure)
+    return StageResult(journal=head, seconds=seconds, failure=failure)
 
 
 async def _record(job: _Job, **fields: Any) -> str:

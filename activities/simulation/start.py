@@ -8,28 +8,32 @@ from ...schemas import limits
 from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import Failure, RunRef
 from ...schemas.errors import RefusedError
-from ...schemas.order import Order
 from ...schemas.plan import ApprovalRules
 from ...schemas.record import Status
 from ...schemas.simulation import AdapterSpec, Level
+from ...schemas.simulation_contracts import (
+    AcceptedRequest,
+    SimulationLimits,
+    SimulationStartInput,
+    SimulationStartResult,
+)
 from ...schemas.stored import JournalEntry
-from ...schemas.task_contracts import TaskBeginning, TaskBegun, TaskRules
 from ...schemas.text import clip
 from ...schemas.values import Value
 from ..asks.create import new_ask
 from ..once import stable_id
 from ..services import Services
-from ..simulation.laboratory import AdapterListing
-from .orders import accepted
+from .registry import AdapterListing
+from .request import accept_request
 
 _LEVELS: tuple[str, ...] = get_args(Level)
 
 
-async def begin(services: Services, settings: Settings, beginning: TaskBeginning) -> TaskBegun:
+async def begin(services: Services, settings: Settings, beginning: SimulationStartInput) -> SimulationStartResult:
     values = services.values
-    order, refusal = await values.load_record(Order, beginning.start.order), None
+    order, refusal = await values.load_record(AcceptedRequest, beginning.start.order), None
     try:
-        order = await accepted(services.adapters, order)
+        order = await accept_request(services.adapters, order)
     except RefusedError as error:
         refusal = Failure(kind="setup", message=clip(str(error), limits.ERROR_CHARS))
     run = RunRef(
@@ -37,7 +41,7 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     )
     head, _ = await services.journal.append(JournalEntry(warnings=tuple(order.warnings), at=datetime.now(UTC)))
     if refusal:
-        return TaskBegun(run=run, journal=head, failure=refusal)
+        return SimulationStartResult(run=run, journal=head, failure=refusal)
 
     passed = [
         (Status.AUTHORIZED, f"submitted by {order.caller.principal} in the scope {order.caller.scope}"),
@@ -47,9 +51,9 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     if adapter is None or _lacks(order, adapter):
         missing = _lacks(order, adapter) if adapter else [_no_adapter(order, await services.adapters.catalogue())]
         failure = Failure(kind="blocked", message=clip("; ".join(missing), limits.ERROR_CHARS))
-        return TaskBegun(run=run, journal=head, passed=tuple(passed), failure=failure)
+        return SimulationStartResult(run=run, journal=head, passed=tuple(passed), failure=failure)
 
-    rules = TaskRules(
+    rules = SimulationLimits(
         seconds=order.runtime_ms / 1000,
         attempts=order.attempts,
         rounds=order.rounds,
@@ -61,16 +65,16 @@ async def begin(services: Services, settings: Settings, beginning: TaskBeginning
     rounds = f"up to {order.rounds} rounds" if order.loops else "one run"
     passed.append((Status.PLANNING, f"{rounds} of {adapter.name} {adapter.version}, within {order.runtime_ms:,} ms"))
     asks = await _approvals(services, run, order, ApprovalRules(expires=settings.task_approval_seconds))
-    return TaskBegun(run=run, journal=head, passed=tuple(passed), rules=rules, asks=asks)
+    return SimulationStartResult(run=run, journal=head, passed=tuple(passed), rules=rules, asks=asks)
 
 
-def _no_adapter(order: Order, listing: AdapterListing) -> str:
+def _no_adapter(order: AcceptedRequest, listing: AdapterListing) -> str:
     domains = ", ".join(sorted(each.domain for each in listing.adapters))
     broken = "".join(f"; {why}" for why in listing.unavailable.values())
     return f"no adapter has the domain {order.request.domain}; there are {domains}{broken}"
 
 
-def _lacks(order: Order, adapter: AdapterSpec) -> list[str]:
+def _lacks(order: AcceptedRequest, adapter: AdapterSpec) -> list[str]:
     request, lacking = order.request, []
     if absent := [name for name in request.required_capabilities if name not in adapter.capabilities]:
         lacking.append(f"{adapter.domain} lacks {', '.join(absent)}: it has {', '.join(adapter.capabilities)}")
@@ -83,7 +87,9 @@ def _lacks(order: Order, adapter: AdapterSpec) -> list[str]:
     return lacking
 
 
-async def _approvals(services: Services, run: RunRef, order: Order, gate: ApprovalRules) -> tuple[AskRequest, ...]:
+async def _approvals(
+    services: Services, run: RunRef, order: AcceptedRequest, gate: ApprovalRules
+) -> tuple[AskRequest, ...]:
     request, spend = order.request, order.request.resource_budget.max_external_usd
     needed = [(name, f'Grant "{name}"?', gate) for name in request.approval_requirements]
     if spend > 0:

@@ -19,14 +19,14 @@ from ..schemas.formats.simulation_task import (
     EvidenceRequirements,
     ExecutionPolicy,
     ResourceBudget,
-    TaskRequest,
+    SimulationRequest,
 )
 from .findings import MOST_FINDINGS, Findings, TooManyFindingsError, quoted, shortened
 from .source.document import Document
 from .source.positions import DataPath
 
 _SECTIONS = {
-    (): TaskRequest,
+    (): SimulationRequest,
     ("evidence_requirements",): EvidenceRequirements,
     ("resource_budget",): ResourceBudget,
     ("execution_policy",): ExecutionPolicy,
@@ -58,25 +58,25 @@ _DEMANDS = {
 
 
 @dataclass(frozen=True)
-class CompiledTask:
-    request: TaskRequest | None
+class CompiledSimulation:
+    request: SimulationRequest | None
     """`None` if any finding is an error."""
     findings: tuple[Finding, ...]
 
-    def require(self) -> TaskRequest:
+    def require(self) -> SimulationRequest:
         """The request. Raises `InvalidChainError`, with the warnings too: a misspelt key often explains an error."""
         if self.request is None:
             raise InvalidChainError(self.findings)
         return self.request
 
 
-def is_task(data: Any) -> bool:
+def is_simulation(data: Any) -> bool:
     """Whether the data is meant as a task request, right or wrong."""
     marks = ("objective", "domain", "protocol_version")
     return isinstance(data, Mapping) and "tasks" not in data and any(key in data for key in marks)
 
 
-def compile_task(document: Document, *, strict: bool = False) -> CompiledTask:
+def compile_simulation(document: Document, *, strict: bool = False) -> CompiledSimulation:
     """`strict` makes every warning an error."""
     report = Findings(document, strict=strict)
     request = None
@@ -86,13 +86,13 @@ def compile_task(document: Document, *, strict: bool = False) -> CompiledTask:
             _check_keys(report)
             _check_loop(report)
     findings = report.all
-    return CompiledTask(None if any(finding.severity == "error" for finding in findings) else request, findings)
+    return CompiledSimulation(None if any(finding.severity == "error" for finding in findings) else request, findings)
 
 
-def _read(report: Findings) -> TaskRequest | None:
+def _read(report: Findings) -> SimulationRequest | None:
     data = report.document.data
     try:
-        request, errors = TaskRequest.from_document(data), []
+        request, errors = SimulationRequest.from_document(data), []
     except ValidationError as error:
         request, errors = None, error.errors()
     for error in errors:

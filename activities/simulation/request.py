@@ -5,16 +5,17 @@ import math
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
-from ...schemas.order import Order
+from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.text import clip
-from ..simulation.laboratory import AdapterError, InputError, Laboratory
 from ..tools.errors import suggest
+from .adapter import AdapterError, InputError
+from .registry import AdapterRegistry
 
 _MISSPELT = 0.8
 """A `task_type` that is as similar as this to the name of the adapter's loop was meant to be that name."""
 
 
-async def accepted(laboratory: Laboratory, order: Order) -> Order:
+async def accept_request(laboratory: AdapterRegistry, order: AcceptedRequest) -> AcceptedRequest:
     """The order with its adapter and normalised inputs. One with no adapter is accepted, to end `BLOCKED`."""
     request, caller = order.request, order.caller
     for field, claimed, real in (
@@ -39,7 +40,7 @@ async def accepted(laboratory: Laboratory, order: Order) -> Order:
     return order
 
 
-def _check_names(order: Order) -> None:
+def _check_names(order: AcceptedRequest) -> None:
     """Refuse a misplaced input, a misspelt loop and every constraint that nothing enforces."""
     request, loop = order.request, order.adapter and order.adapter.loop
     if misplaced := next((key for key in request.unknown_keys if key in request.inputs), None):
@@ -62,7 +63,7 @@ def _check_names(order: Order) -> None:
         raise RefusedError(f"nothing would enforce constraints.{clip(name, 100)}; {advice}")
 
 
-def _check_constraints(order: Order) -> None:
+def _check_constraints(order: AcceptedRequest) -> None:
     if (loop := order.adapter and order.adapter.loop) is None:
         return
     constraints, greatest = order.constraints, loop.greatest_tolerance or math.inf

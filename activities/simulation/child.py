@@ -13,10 +13,9 @@ from typing import Any
 from ...runtime.processes.child import ProcessStartError
 from ..tools.errors import describe
 from ..tools.python.loader import error_location, load, loading, log_failure
-from .adapter import Adapter
-from .apparatus import Apparatus
-from .built_in import NUMERICS, built_in
-from .errors import AdapterError, InputError
+from .adapter import Adapter, AdapterError, InputError
+from .built_in import NUMERICS, built_in_adapters
+from .runner import AdapterRunner
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 _LIBRARIES = ("numpy", "scipy", "pandas", "sympy", "mpmath", "numba", "jax", "torch", "sklearn", "casadi", "control")
@@ -30,10 +29,10 @@ def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
         return _Host(Path(file), *_load(Path(file), float(load_seconds))).answer
     for module in NUMERICS:
         importlib.import_module(f".{module}", __package__)
-    return _Host(None, built_in(), {}).answer
+    return _Host(None, built_in_adapters(), {}).answer
 
 
-def _load(file: Path, seconds: float) -> tuple[dict[str, Apparatus], dict[str, str]]:
+def _load(file: Path, seconds: float) -> tuple[dict[str, AdapterRunner], dict[str, str]]:
     with loading(file, seconds, "`run`"):
         module = load(file)
     classes = dict.fromkeys(
@@ -47,14 +46,14 @@ def _load(file: Path, seconds: float) -> tuple[dict[str, Apparatus], dict[str, s
         raise ProcessStartError(
             f"{name}: it defines no subclass of Adapter; start its name with _ if it is shared code"
         )
-    found: dict[str, Apparatus] = {}
+    found: dict[str, AdapterRunner] = {}
     places: dict[str, str] = {}
     for adapter in classes:
         place = name
         with contextlib.suppress(OSError):
             place = f"{name}:{inspect.getsourcelines(adapter)[1]}"
         try:
-            apparatus = Apparatus(adapter)
+            apparatus = AdapterRunner(adapter)
         except Exception as error:
             raise ProcessStartError(str(AdapterError(f"{place}: {_why(error)}"))) from None
         if adapter.domain in places:
@@ -64,7 +63,7 @@ def _load(file: Path, seconds: float) -> tuple[dict[str, Apparatus], dict[str, s
 
 
 class _Host:
-    def __init__(self, file: Path | None, adapters: dict[str, Apparatus], places: dict[str, str]) -> None:
+    def __init__(self, file: Path | None, adapters: dict[str, AdapterRunner], places: dict[str, str]) -> None:
         self._pid = os.getpid()
         self._file = file
         self._adapters = adapters

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from .findings import quoted
-from .measurement_cells import Cell, is_date, is_missing, is_value, quantity, stamp
-from .source.tables import TableError
+from ..findings import quoted
+from ..source.tables import TableError
+from .cells import Cell, is_date, is_missing, is_value, quantity, stamp
 
 SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1.0),

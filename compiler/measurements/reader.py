@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from ..schemas.errors import RefusedError
-from ..schemas.measurement_file import Measured, MeasurementFile
-from .findings import printable, quoted
-from .measurement_cells import Cell, is_missing, is_value, quantity
-from .measurement_columns import SCALES, SECONDS, Column, Row, Table, choose_columns, find_table, unit_name
-from .measurement_units import CLOCK_FORMS, Timeline, celsius_of
-from .source.tables import SEPARATORS, TableError, TextLine, declared_separator, read_lines, read_records
+from ...schemas.errors import RefusedError
+from ...schemas.simulation import MeasurementFile, MeasurementSource
+from ..findings import printable, quoted
+from ..source.tables import SEPARATORS, TableError, TextLine, declared_separator, read_lines, read_records
+from .cells import Cell, is_missing, is_value, quantity
+from .columns import SCALES, SECONDS, Column, Row, Table, choose_columns, find_table, unit_name
+from .units import CLOCK_FORMS, Timeline, celsius_of
 
 MOST_READINGS = 100_000
 MOST_BYTES = 32 * 1024 * 1024
@@ -42,7 +42,7 @@ class Measurements:
     """What was chosen, converted or left out."""
 
 
-def read_measurements(given: Measured) -> Measurements:
+def read_measurements(given: MeasurementSource) -> Measurements:
     """Raises `RefusedError`."""
     file, notes = given if isinstance(given, MeasurementFile) else MeasurementFile(given), list[str]()
     try:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from ...activities.simulation.laboratory import AdapterError, Bench, InputError, Laboratory
+from ...activities.simulation.adapter import AdapterError, InputError
+from ...activities.simulation.registry import AdapterProcess, AdapterRegistry
 from ...compiler.findings import quoted, shortened
 from ...schemas import limits
 from ...schemas.evidence import Evidence
 from ...schemas.record import Status
 from ...schemas.simulation import AdapterSpec, Result, Verification, result_digest
-from .exports import Envelope, Export, Page
+from .exports import Envelope, Export, ParsedPage
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ _QUOTED_ERROR = re.compile(rf"(?:verified, error|the least error,) {_NUMBER.patt
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckOutcome:
     subject: str
     """Such as `round 2`."""
     faults: tuple[str, ...]
@@ -41,13 +42,17 @@ class Verdict:
         return not self.faults
 
 
-async def check(export: Export, laboratory: Laboratory, *, seconds: float | None = None) -> list[Verdict]:
+async def check_export(
+    export: Export, laboratory: AdapterRegistry, *, seconds: float | None = None
+) -> list[CheckOutcome]:
     """A verdict on each round, on the task, and on the page if there is one."""
     evidence = export.evidence
     task = Envelope.model_validate(evidence.envelope)
     spec = await laboratory.spec(task.domain) if evidence.results else None
     if len(evidence.results) > limits.ROUNDS:
-        return [Verdict("task", (f"it has {len(evidence.results):,} rounds, and none has more than {limits.ROUNDS}",))]
+        return [
+            CheckOutcome("task", (f"it has {len(evidence.results):,} rounds, and none has more than {limits.ROUNDS}",))
+        ]
     seconds = seconds or max(SECONDS, 2 * ((spec and spec.max_runtime_ms) or 0) / 1000)
     verdicts = []
     for number, result in enumerate(evidence.results, 1):
@@ -58,9 +63,9 @@ async def check(export: Export, laboratory: Laboratory, *, seconds: float | None
             faults.append(f"not recomputed: {spec.name} acts on the world, so only the digest could be checked")
         elif not faults:
             faults = await _Rerun(laboratory, evidence, number, seconds).faults()
-        verdicts.append(Verdict(f"round {number}", tuple(faults), _standing(result)))
+        verdicts.append(CheckOutcome(f"round {number}", tuple(faults), _standing(result)))
     faults = (*_task_faults(evidence, task), *_goal_faults(evidence, task, spec))
-    verdicts.append(Verdict("task", faults, f"{task.status} agrees with the rounds"))
+    verdicts.append(CheckOutcome("task", faults, f"{task.status} agrees with the rounds"))
     return [*verdicts, _page_verdict(export.page, evidence)] if export.page else verdicts
 
 
@@ -88,7 +93,7 @@ def _record_faults(task: Envelope, rounds: Sequence[Result]) -> Iterator[str]:
 
 
 class _Rerun:
-    def __init__(self, laboratory: Laboratory, evidence: Evidence, number: int, seconds: float) -> None:
+    def __init__(self, laboratory: AdapterRegistry, evidence: Evidence, number: int, seconds: float) -> None:
         self._laboratory = laboratory
         *self._before, self._result = evidence.results[:number]
         self._tolerance = evidence.tolerance or 0
@@ -166,7 +171,7 @@ class _Rerun:
         afresh = await self._compute(lambda bench: bench.feedback(rounds, self._tolerance))
         return self._compare("feedback", result.feedback.model_dump(), afresh and afresh.model_dump())
 
-    async def _compute(self, work: Callable[[Bench], Awaitable[T]]) -> T:
+    async def _compute(self, work: Callable[[AdapterProcess], Awaitable[T]]) -> T:
         async with self._laboratory.reserve(self._result.domain) as bench, asyncio.timeout(self._seconds):
             return await work(bench)
 
@@ -253,16 +258,20 @@ def _goal_faults(evidence: Evidence, task: Envelope, spec: AdapterSpec | None) -
         yield f"it is COMPLETED, but its error is not within the tolerance of {tolerance:g}"
 
 
-def _page_verdict(page: Page, evidence: Evidence) -> Verdict:
+def _page_verdict(page: ParsedPage, evidence: Evidence) -> CheckOutcome:
     from .page import render
 
-    afresh = Page(render(evidence))
+    afresh = ParsedPage(render(evidence))
     for index, (shown, due) in enumerate(zip_longest(page.words, afresh.words)):
         if shown != due:
             was, now = (quoted(" ".join(each.words[max(index - 2, 0) : index + 3]), 120) for each in (page, afresh))
-            return Verdict("page", (f"it shows {was} where its data gives {now}: edited, or from another release",))
+            return CheckOutcome(
+                "page", (f"it shows {was} where its data gives {now}: edited, or from another release",)
+            )
     if page.images == afresh.images:
-        return Verdict("page", (), "its text and plots are those of its data")
+        return CheckOutcome("page", (), "its text and plots are those of its data")
     if page.drawn_by == afresh.drawn_by:
-        return Verdict("page", ("its plots are not those of its data",))
-    return Verdict("page", (), f"its text is that of its data; the plots are NOT checked, as this is {afresh.drawn_by}")
+        return CheckOutcome("page", ("its plots are not those of its data",))
+    return CheckOutcome(
+        "page", (), f"its text is that of its data; the plots are NOT checked, as this is {afresh.drawn_by}"
+    )

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from .durations import parse_duration
-from .findings import quoted
-from .measurement_cells import Cell, Stamp, calendars, decimal_marks, is_date, number, quantity, stamp
-from .measurement_columns import SCALES, SECONDS, Column, unit_name
-from .source.tables import TableError
+from ..durations import parse_duration
+from ..findings import quoted
+from ..source.tables import TableError
+from .cells import Cell, Stamp, calendars, decimal_marks, is_date, number, quantity, stamp
+from .columns import SCALES, SECONDS, Column, unit_name
 
 CLOCK_FORMS = ("hh:mm", "mm:ss", "dd/mm/yyyy", "mm/dd/yyyy")
 

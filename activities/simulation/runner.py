@@ -7,7 +7,6 @@ from typing import Any
 
 from ...runtime.json_data import to_jsonable
 from ...schemas import limits
-from ...schemas.order import DEFAULT_RUNTIME_MS
 from ...schemas.simulation import (
     VERIFICATION_REVISION,
     Check,
@@ -17,19 +16,18 @@ from ...schemas.simulation import (
     Verification,
     result_digest,
 )
+from ...schemas.simulation_contracts import DEFAULT_RUNTIME_MS
 from ...schemas.text import clip, valid_unicode
-from .adapter import Adapter
-from .declaration import defines, spec_of
-from .errors import AdapterError, InputError
+from .adapter import Adapter, AdapterError, InputError, defines, spec_of
 from .halving import StepHalving, shorter_step
 from .inputs import normalise, parse
-from .records import differences, not_finite, tidy_experiment, tidy_verification
+from .results import differences, not_finite, tidy_experiment, tidy_verification
 
 REPRODUCTION_TOLERANCE = 1e-9
 DEFAULT_SECONDS = DEFAULT_RUNTIME_MS / 1000
 
 
-class Apparatus:
+class AdapterRunner:
     def __init__(self, adapter: type[Adapter]) -> None:
         self._adapter = adapter
         self.spec = spec_of(adapter)

@@ -7,8 +7,8 @@ from datetime import date, datetime
 from functools import lru_cache
 from typing import NamedTuple
 
-from .findings import quoted
-from .source.tables import TableError
+from ..findings import quoted
+from ..source.tables import TableError
 
 _QUANTITY = re.compile(
     r"'?(?P<sign>[+-]?) ?(?P<digits>\d{1,3}(?:[ ']\d{3})+(?:[.,]\d+)?|[.,]?\d[\d.,]*)(?P<power>e[+-]?\d{1,3})?"

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from ...schemas import limits
-from ...schemas.order import Order
 from ...schemas.simulation import Proposal, Result, result_digest
-from ..simulation.laboratory import Bench, Laboratory
+from ...schemas.simulation_contracts import AcceptedRequest
+from .registry import AdapterProcess, AdapterRegistry
 
 T = TypeVar("T")
 
@@ -17,7 +17,11 @@ class Computation:
     """Each method gives the round's result with one more part. It raises `TimeoutError` when the time is used up."""
 
     def __init__(
-        self, laboratory: Laboratory, order: Order, seconds_left: float, on_start: Callable[[], Awaitable[Any]]
+        self,
+        laboratory: AdapterRegistry,
+        order: AcceptedRequest,
+        seconds_left: float,
+        on_start: Callable[[], Awaitable[Any]],
     ) -> None:
         self._laboratory = laboratory
         self._order = order
@@ -72,7 +76,7 @@ class Computation:
         adapter = self._order.adapter
         assert adapter is not None
 
-        async def run(bench: Bench) -> Result:
+        async def run(bench: AdapterProcess) -> Result:
             experiment = await bench.run(inputs)
             return Result(
                 id=result_id,
@@ -88,7 +92,7 @@ class Computation:
 
         return await self._timed(run)
 
-    async def _timed(self, work: Callable[[Bench], Awaitable[T]]) -> T:
+    async def _timed(self, work: Callable[[AdapterProcess], Awaitable[T]]) -> T:
         if self.seconds >= self._seconds_left:
             raise TimeoutError
         async with self._laboratory.reserve(self._order.request.domain) as bench:

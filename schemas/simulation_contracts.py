@@ -1,19 +1,23 @@
 """A simulation task as it was accepted. It lives in the store, and a task's envelope is drawn from it."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
+from .asks import AskRequest
 from .base import Frozen
-from .formats.simulation_task import TaskRequest
+from .contracts import Failure, RunRef, SimulationStart
+from .formats.simulation_task import SimulationRequest
+from .record import Status
 from .simulation import AdapterSpec
 from .stored import Caller
+from .values import Handle
 
 DEFAULT_RUNTIME_MS = 10_000
 DEFAULT_ROUNDS = 4
 
 
-class Order(Frozen):
-    request: TaskRequest
+class AcceptedRequest(Frozen):
+    request: SimulationRequest
     """With its inputs normalised, if there is an adapter."""
     adapter: AdapterSpec | None = None
     caller: Caller
@@ -78,3 +82,79 @@ class Order(Frozen):
     @property
     def attempts(self) -> int:
         return 1 if self.acts_on_the_world else self.request.resource_budget.max_attempts
+
+
+BEGIN_TASK = "begin_task"
+REPORT_TASK_LOSSES = "report_task_losses"
+RECEIVED_REASON = "the request is well formed"
+
+StageKind = Literal["experiment", "verification", "reproduction", "feedback"]
+STAGE_ACTIVITIES: dict[StageKind, str] = {
+    "experiment": "run_experiment",
+    "verification": "verify_result",
+    "reproduction": "reproduce_result",
+    "feedback": "give_feedback",
+}
+
+
+class SimulationStartInput(Frozen):
+    start: SimulationStart
+    key: str
+    started: datetime
+
+
+class SimulationLimits(Frozen):
+    """The limits that the workflow enforces."""
+
+    seconds: float
+    attempts: int
+    rounds: int = 1
+    loops: bool = False
+    reproduces: bool = True
+    tolerance: float | None = None
+    webhook: bool = False
+
+
+class SimulationStartResult(Frozen):
+    """How far planning came, and the plan or why there is none."""
+
+    run: RunRef
+    """Its `pin` is the digest of the worker's `Order`."""
+    journal: str
+    passed: tuple[tuple[Status, str], ...] = ()
+    rules: SimulationLimits | None = None
+    asks: tuple[AskRequest, ...] = ()
+    failure: Failure | None = None
+    searchable: bool = False
+
+
+class StageInput(Frozen):
+    """One quarter of a round."""
+
+    run: RunRef
+    journal: str
+    kind: StageKind
+    round: int
+    results: tuple[str, ...]
+    """The digest of each round's `Result` so far."""
+    seconds_left: float
+    asks: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"round {self.round}: {self.kind}"
+
+
+class StageResult(Frozen):
+    journal: str
+    seconds: float = 0
+    result: str | None = None
+    """Digest of the round's `Result`, with this stage's part added."""
+    outputs: Handle | None = None
+    note: str = ""
+    passed: bool = True
+    """The verification or reproduction holds; or the feedback has something to try."""
+    unstable: bool = False
+    error: float | None = None
+    failure: Failure | None = None
+    ask: AskRequest | None = None
