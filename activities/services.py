@@ -51,7 +51,7 @@ class CurrentActivity:
 
 
 class Services:
-    """The store, the model client, the tools and the other services. Chain tests replace the optional ones."""
+    """The store, the model client, the tools and the other services. Tests replace the optional ones."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Services:
         models: ModelClient | None = None,
         tools: ToolRegistry | None = None,
         tool_chains: ToolChains | None = None,
+        renderer: Renderer | None = None,
     ) -> None:
         self.project = project
         self.settings = settings
@@ -71,7 +72,7 @@ class Services:
         self.values = Values(Store.of(project, settings))
         self.journal = Journal(self.values)
         self.map_states = MapStates(self.values)
-        self.renderer = Renderer()
+        self.renderer = renderer or Renderer()
         self.models = models or ModelClient(settings, environ, root=project.root)
         self.tools = tools or ToolRegistry(project, settings, environ, self.values.store)
         self.tool_chains = tool_chains or ToolChains(project)

@@ -1,14 +1,20 @@
+"""Fixtures for all tests. Most use `project`: a real Temporal server and worker, with a scripted model."""
+
+import gc
 import os
 import signal
+from contextlib import closing
 
 import pytest
 
 from chainwright.runtime import secrets
+from support.fork_server import ForkServer
 from support.model_server import ModelServer
 from support.project import ProjectHarness
+from support.renderer import SharedRenderer
 from support.temporal_server import TemporalServer
 
-_OURS = (
+_CLEARED_VARIABLES = (
     "CHAINWRIGHT_",
     "TEMPORAL_",
     "OTEL_",
@@ -24,12 +30,23 @@ _OURS = (
 )
 
 
+def pytest_configure():
+    # Collecting tests makes almost no garbage, and searching for it is slow with this many objects.
+    gc.disable()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(20_000)
+    gc.enable()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     """No test may reach the developer's cluster, model or collector."""
     with pytest.MonkeyPatch.context() as patch:
         for name in os.environ:
-            if name.startswith(_OURS) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
+            if name.startswith(_CLEARED_VARIABLES) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
                 patch.delenv(name)
         patch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path_factory.mktemp("profile") / "none.toml"))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
@@ -46,22 +63,34 @@ def _interruptible():
 
 @pytest.fixture(autouse=True)
 def _own_secrets(monkeypatch):
-    """A process remembers a declared secret for good, and one test's could be another's ordinary word."""
+    """A process never forgets a declared secret, and one test's secret could be an ordinary word in another."""
     monkeypatch.setattr(secrets, "_declared", set(secrets._declared))
 
 
 @pytest.fixture(scope="session")
 def temporal(tmp_path_factory):
-    with TemporalServer(tmp_path_factory.mktemp("temporal")) as server:
+    with TemporalServer(tmp_path_factory.mktemp("temporal"), disposable=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def shared_renderer():
+    with closing(SharedRenderer()) as renderer:
+        yield renderer
+
+
+@pytest.fixture(scope="session")
+def forks():
+    with closing(ForkServer()) as server:
         yield server
 
 
 @pytest.fixture
-async def project(temporal, tmp_path, monkeypatch):
+async def project(temporal, shared_renderer, forks, tmp_path, monkeypatch):
     """A project on the shared server, with a scripted model."""
     monkeypatch.setenv("TEMPORAL_ADDRESS", temporal.address)
     with ModelServer() as model:
-        async with ProjectHarness(tmp_path / "project", model) as project:
+        async with ProjectHarness(tmp_path / "project", model, renderer=shared_renderer, forks=forks) as project:
             yield project
 
 
@@ -73,8 +102,8 @@ def own_temporal(tmp_path):
 
 
 @pytest.fixture
-async def project_on_own_server(own_temporal, tmp_path, monkeypatch):
+async def project_on_own_server(own_temporal, shared_renderer, forks, tmp_path, monkeypatch):
     monkeypatch.setenv("TEMPORAL_ADDRESS", own_temporal.address)
     with ModelServer() as model:
-        async with ProjectHarness(tmp_path / "project", model) as project:
+        async with ProjectHarness(tmp_path / "project", model, renderer=shared_renderer, forks=forks) as project:
             yield project

@@ -14,8 +14,11 @@ from functools import cached_property
 
 import psutil
 
+from chainwright.activities.definitions import Activities
+from chainwright.activities.services import Services
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
+from chainwright.runtime.store import record_last_store
 from chainwright.runtime.temporal.client import TemporalTarget, connect
 from chainwright.starter import Client
 from chainwright.starter.runs import asks
@@ -23,7 +26,7 @@ from chainwright.worker import running_worker
 
 PATIENCE = 60
 
-# `probe.work` notes each call in calls.jsonl, then does what its input or args say.
+# `probe.work` logs each call in calls.jsonl, then does what its input or args say.
 PROBE = """
 import json, os, time
 from pathlib import Path
@@ -33,12 +36,12 @@ def work(given, args):
     note = {"input": given, "args": args, "key": current_call().idempotency_key, "pid": os.getpid()}
     with open("calls.jsonl", "a") as log:
         log.write(json.dumps(note) + "\\n")
-    orders = {**(given if isinstance(given, dict) else {}), **args}
-    while "until" in orders and not Path(orders["until"]).exists():
+    options = {**(given if isinstance(given, dict) else {}), **args}
+    while "until" in options and not Path(options["until"]).exists():
         time.sleep(0.01)
-    if "fail" in orders:
-        raise RuntimeError(orders["fail"])
-    return os.urandom(int(orders["bytes"]) // 2).hex() if "bytes" in orders else orders.get("give", "done")
+    if "fail" in options:
+        raise RuntimeError(options["fail"])
+    return os.urandom(int(options["bytes"]) // 2).hex() if "bytes" in options else options.get("give", "done")
 
 def register(manager):
     manager.register_tool("work", work)
@@ -47,11 +50,11 @@ def register(manager):
 
 
 async def until(condition, what="a condition"):
-    """The condition's first true value."""
+    """Poll the condition, which may be async, and return its first true value."""
     deadline = time.monotonic() + PATIENCE
     while True:
         value = condition()
-        # One that asks the server would take the CPU from what it is waiting for.
+        # An async condition asks the server, and frequent requests would slow down the run that it waits for.
         remote = inspect.isawaitable(value)
         if value := await value if remote else value:
             return value
@@ -60,8 +63,14 @@ async def until(condition, what="a condition"):
 
 
 class ProjectHarness:
-    def __init__(self, root, model):
+    """A project whose model is `model`, a `ModelServer`, and whose Temporal server is in `TEMPORAL_ADDRESS`.
+
+    A `SharedRenderer` and a `ForkServer` make its workers cheaper to start. Benchmarks leave them out.
+    """
+
+    def __init__(self, root, model, *, renderer=None, forks=None):
         self.root, self.model = root, model
+        self._renderer, self._forks = renderer, forks
         self.queue = f"queue-{uuid.uuid4().hex[:8]}"
         self._stack = AsyncExitStack()
         self._has_worker = False
@@ -111,23 +120,25 @@ class ProjectHarness:
 
     async def work(self):
         """Start a worker in this process."""
-        found = Project(self.root)
-        await self._stack.enter_async_context(
-            running_worker(await self.temporal(), found, load_settings(found), os.environ)
-        )
+        project = Project(self.root)
+        settings = load_settings(project)
+        services = Services(project, settings, os.environ, renderer=self._renderer)
+        record_last_store(project, settings)
+        worker = running_worker(await self.temporal(), project, settings, os.environ, activities=Activities(services))
+        await self._stack.enter_async_context(worker)
         self._has_worker = True
 
     async def spawn(self, **environment):
         """Start a worker in a process of its own, and return the process once it polls."""
         ready = self.root.parent / f"ready-{uuid.uuid4().hex}"
+        env = {**os.environ, "CHAINWRIGHT_READY_FILE": str(ready), **environment}
         with (self.root.parent / "worker.log").open("ab") as log:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "chainwright.worker"],
-                cwd=self.root,
-                env={**os.environ, "CHAINWRIGHT_READY_FILE": str(ready), **environment},
-                stdout=log,
-                stderr=log,
-            )
+            if self._forks:
+                streams = (0, log.fileno(), log.fileno())
+                process = self._forks.start("chainwright.worker", cwd=self.root, env=env, streams=streams)
+            else:
+                command = [sys.executable, "-P", "-m", "chainwright.worker"]
+                process = subprocess.Popen(command, cwd=self.root, env=env, stdout=log, stderr=log)
         self._stack.callback(kill, process)
         await until(lambda: ready.exists() or process.poll() is not None, "the worker")
         assert process.poll() is None, (self.root.parent / "worker.log").read_text()
@@ -162,7 +173,7 @@ class ProjectHarness:
         return await until(noticed, f"the notice {containing!r}")
 
     async def ask(self, run_id, after=None):
-        """The run's open ask, once it has one other than `after`."""
+        """Return the run's open ask, once it has one other than `after`."""
 
         async def opened():
             record = await self.client.status(run_id)
@@ -172,11 +183,11 @@ class ProjectHarness:
         return await until(opened, "an ask")
 
     async def signal(self, run_id, *arguments, name="answer"):
-        """As `temporal workflow signal` and the web UI send one: plain JSON, with nothing read back."""
+        """Send a plain JSON signal and read nothing back, as `temporal workflow signal` and the web UI do."""
         await (await self.temporal()).get_workflow_handle(run_id).signal(name, args=arguments)
 
     async def histories(self, run_id):
-        """Each execution's history, oldest first."""
+        """Return each execution's history, oldest first."""
         client, found, execution = await self.temporal(), [], None
         while not found or execution:
             found.insert(0, await client.get_workflow_handle(run_id, run_id=execution).fetch_history())
@@ -197,6 +208,7 @@ def is_running(pid):
 
 
 async def answer_authenticated(project, ask, by, action="approve", **fields):
+    """Answer an ask as the HTTP API does once it has checked a token."""
     return await asks.answer(
         project.client._lookout, ask.id, {"action": action, "by": by, **fields}, authenticated=True
     )

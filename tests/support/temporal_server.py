@@ -1,5 +1,6 @@
 """A real Temporal server with the embedded server's tuning and no supervisor. It dies with the test process."""
 
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -7,9 +8,20 @@ from chainwright.runtime.settings import Settings
 from chainwright.starter.embedded import server
 from chainwright.starter.embedded.binary import temporal_binary
 
+# Go's garbage collector and its spinning threads take much of a small server's processor time.
+_GO_SETTINGS = "GOGC=800 GOMAXPROCS=1"
+_DISPOSABLE_OPTIONS = (
+    "--sqlite-pragma=synchronous=OFF",
+    # By default an execution that continues as new within a second of its start delays the next one.
+    '--dynamic-config-value=history.workflowIdReuseMinimalInterval="100ms"',
+)
+
 
 class TemporalServer:
-    def __init__(self, folder):
+    """A `disposable` server is cheaper. It is never restarted, and keeps runs for a day only."""
+
+    def __init__(self, folder, *, disposable=False):
+        self._disposable = disposable
         self.folder = Path(folder)
         self.log = self.folder / "server.log"
         self.binary = temporal_binary(Settings(), print)
@@ -19,20 +31,31 @@ class TemporalServer:
         self._running = ExitStack()
 
     def start(self):
-        """Returns once the server answers. After `kill` or `stop`, it has the same database and ports."""
+        """Start the server and wait until it answers. After `kill` or `stop`, it has the same database and ports."""
         self.kill()
         self.folder.mkdir(parents=True, exist_ok=True)
-        server.create_database(self.binary, self.folder, self.log)
-        process = self._running.enter_context(server.temporary_server(self.binary, self.ports, self.folder, self.log))
+        if self._disposable:
+            (self.folder / "database").mkdir()
+        else:
+            server.create_database(self.binary, self.folder, self.log)
+        program = self._write_launcher() if self._disposable else self.binary
+        process = self._running.enter_context(server.temporary_server(program, self.ports, self.folder, self.log))
         self._running.callback(process.kill)
         return self
 
     def kill(self):
-        """SIGKILL. Returns once the process is gone."""
+        """Send SIGKILL and wait until the process is gone."""
         self._running.close()
 
-    # The database survives a kill, and a polite stop would cost every test more than a second.
+    # The database survives a kill, and a graceful stop would cost every test more than a second.
     stop = kill
+
+    def _write_launcher(self):
+        launcher = self.folder / "temporal.sh"
+        command = f'{_GO_SETTINGS} exec {shlex.quote(str(self.binary))} "$@" {shlex.join(_DISPOSABLE_OPTIONS)}'
+        launcher.write_text(f"#!/bin/sh\n{command}\n")
+        launcher.chmod(0o755)
+        return launcher
 
     def __enter__(self):
         return self.start()

@@ -1,0 +1,132 @@
+"""Starts Python programs by forking a process that has already imported Chainwright, which takes over a second.
+
+Each program is still a process of its own, with its own folder, environment, streams, signals and exit code.
+`multiprocessing`'s fork server does not fit, because its children skip the exit handlers that flush traces.
+"""
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+_PRELOADED = ("chainwright.worker",)
+
+
+class ForkServer:
+    """The tests' side. The server starts on first use, and ends when this is closed or its process dies."""
+
+    def __init__(self):
+        self._process = None
+        self._socket, self._their_socket = socket.socketpair()
+
+    def start(self, module, *arguments, cwd, env, streams):
+        """Run `python -m module arguments`. `streams` are the descriptors for its stdin, stdout and stderr."""
+        if self._process is None:
+            with self._their_socket:
+                self._process = subprocess.Popen([sys.executable, "-P", __file__], stdin=self._their_socket)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._socket, [b"!"], [theirs.fileno(), *streams])
+        ours.sendall(json.dumps([module, list(map(str, arguments)), str(cwd), env]).encode())
+        ours.shutdown(socket.SHUT_WR)
+        return ForkedProcess(ours)
+
+    def close(self):
+        self._socket.close()
+        self._their_socket.close()
+        if self._process:
+            self._process.wait()
+
+
+class ForkedProcess:
+    """The part of `subprocess.Popen` that the tests use."""
+
+    def __init__(self, channel):
+        self._channel = channel
+        self.pid = self._read_number()
+        self.returncode = None
+
+    def poll(self):
+        if self.returncode is None:
+            exited = select.poll()
+            exited.register(self._channel, select.POLLIN)
+            if exited.poll(0):
+                self.wait()
+        return self.returncode
+
+    def wait(self):
+        if self.returncode is None:
+            with self._channel:
+                self.returncode = self._read_number()
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def _read_number(self):
+        return int(self._channel.recv(10, socket.MSG_WAITALL))
+
+
+def _serve():
+    """Fork for each request. This returns only in a program's process, with the request's descriptors."""
+    for module in _PRELOADED:
+        importlib.import_module(module)
+    # Otherwise each program's garbage collector would touch, and so copy, all of the server's memory.
+    gc.freeze()
+    requests = socket.socket(fileno=os.dup(0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+        if os.fork() == 0:
+            requests.close()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return _fork_program(socket.socket(fileno=descriptors[0]), descriptors[1:])
+        for descriptor in descriptors:
+            os.close(descriptor)
+    os._exit(0)
+
+
+def _fork_program(channel, streams):
+    """Fork the program, and stay behind to report its id and exit code. Returns the request in the program."""
+    with channel.makefile("rb") as request:
+        program = json.load(request)
+    pid = os.fork()
+    for number, descriptor in enumerate(streams):
+        if pid == 0:
+            os.dup2(descriptor, number)
+        os.close(descriptor)
+    if pid == 0:
+        channel.close()
+        return program
+    with suppress(OSError):
+        channel.sendall(b"%10d" % pid)
+        channel.sendall(b"%10d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    os._exit(0)
+
+
+def _run(module, arguments, cwd, env):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv[1:] = arguments
+    # runpy warns about a module that has been imported before.
+    sys.modules.pop(module, None)
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    _run(*_serve())
