@@ -16,8 +16,8 @@ _HOMES = {
     "Adapter": "..activities.simulation.adapter",
     "Client": ".client",
     "NoAnswerError": "..activities.tools.errors",
-    "ToolManager": "..activities.tools.manager",
-    "current_call": "..activities.tools.call",
+    "ToolManager": "..activities.tools.python.manager",
+    "current_call": "..activities.tools.python.call",
 }
 
 
