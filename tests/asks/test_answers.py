@@ -13,7 +13,7 @@ from support.project import kill, until
 from support.simulations import published
 
 
-async def passed(moment):
+async def wait_until_after(moment):
     await until(lambda: datetime.now(UTC) > moment, "the deadline")
 
 
@@ -106,7 +106,7 @@ async def test_of_answers_that_race_exactly_one_is_reported_as_applied(project):
     assert len(project.calls) == 1
 
 
-async def test_a_late_answer_is_told_who_was_first_and_an_unknown_ask_is_an_error(project):
+async def test_a_late_answer_reports_who_was_first_and_an_unknown_ask_is_an_error(project):
     project.write("policy.json", gated())
     run = await project.start(chain(probe()))
     ask = await project.ask(run)
@@ -167,7 +167,7 @@ async def test_with_no_worker_up_the_servers_time_decides_whether_an_answer_coun
     kill(worker)
 
     if not in_time:
-        await passed(ask.expires_at)
+        await wait_until_after(ask.expires_at)
     await project.signal(run, {"ask": ask.id, "action": "approve"})
     # The next worker gets the answer and the timer together, long after both.
     await until(lambda: timer_fired(project, run), "the timer")

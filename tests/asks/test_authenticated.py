@@ -1,4 +1,4 @@
-"""An `authenticated` gate counts only what a process with the store has vouched for."""
+"""An `authenticated` ask counts only answers that have an attestation in the store."""
 
 import json
 
@@ -24,7 +24,7 @@ async def signals(project, run):
     return [json.loads(event.input.payloads[0].data) for event in events if event.signal_name]
 
 
-async def test_a_vouched_answer_counts_and_is_recorded_as_authenticated(project):
+async def test_an_attested_answer_counts_and_is_recorded_as_authenticated(project):
     project.write("policy.json", gated(authenticated=True))
     run = await project.start(chain(probe()), {"amount": 9})
     edit = {"amount": 1.0, "big": 2**70, "none": None, "text": "é\u2028"}
@@ -37,7 +37,7 @@ async def test_a_vouched_answer_counts_and_is_recorded_as_authenticated(project)
     assert [call["input"] for call in project.calls] == [edit]
 
 
-async def test_a_copy_of_a_vouched_signal_counts_for_no_other_name_action_or_value(project):
+async def test_a_copy_of_an_attested_signal_counts_for_no_other_name_action_or_value(project):
     project.write("policy.json", gated(authenticated=True, quorum=2))
     run = await project.start(chain(probe()))
     ask = await project.ask(run)
@@ -54,7 +54,7 @@ async def test_a_copy_of_a_vouched_signal_counts_for_no_other_name_action_or_val
     assert (await answer_authenticated(project, ask, "Bo")).state == "applied"
 
 
-async def test_proof_for_another_run_or_another_opening_of_the_ask_is_no_proof(project):
+async def test_an_attestation_for_another_run_or_another_opening_of_the_ask_does_not_count(project):
     project.write("policy.json", gated(authenticated=True))
     run = await project.start(chain(probe()))
     ask = await project.ask(run)
@@ -68,7 +68,7 @@ async def test_proof_for_another_run_or_another_opening_of_the_ask_is_no_proof(p
     assert project.calls == []
 
 
-async def test_at_an_ordinary_gate_a_signal_that_imitates_one_stays_a_claim(project):
+async def test_at_an_ordinary_gate_a_signal_that_imitates_one_stays_unauthenticated(project):
     project.write("policy.json", gated(quorum=2))
     run = await project.start(chain(probe()))
     ask = await project.ask(run)
@@ -81,7 +81,7 @@ async def test_at_an_ordinary_gate_a_signal_that_imitates_one_stays_a_claim(proj
 
 
 @pytest.mark.long
-async def test_a_vouched_answer_waits_for_a_worker(project):
+async def test_an_attested_answer_waits_for_a_worker(project):
     project.write("policy.json", gated(authenticated=True))
     worker = await project.spawn()
     run = await project.start(chain(probe()))

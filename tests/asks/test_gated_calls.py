@@ -1,4 +1,4 @@
-"""A policy stands before every tool call, and a person's word before those that it gates."""
+"""The policy is checked before every tool call, and a call that it gates waits for a person's approval."""
 
 import pytest
 

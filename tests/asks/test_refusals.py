@@ -1,4 +1,4 @@
-"""A refusal stops the run unless the author wrote where it goes, and what was approved is what runs."""
+"""A refusal blocks the run unless the chain routes it, and a call runs with the arguments that were approved."""
 
 import pytest
 

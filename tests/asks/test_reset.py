@@ -13,8 +13,8 @@ from support.project import PROBE, answer_authenticated, until
 pytestmark = pytest.mark.long
 
 
-def points(history):
-    """The events that a Reset can go back to."""
+def reset_points(history):
+    """Return the events that a Reset can go back to."""
     return [each.event_id for each in history.events if each.event_type == EventType.EVENT_TYPE_WORKFLOW_TASK_COMPLETED]
 
 
@@ -40,7 +40,7 @@ def sign_then_pay():
 
 
 async def answered(project, definition, action="approve", **fields):
-    """A finished run that had one ask: the ask, the record and the history."""
+    """Finish a run that has one ask, and return the ask, the record and the history."""
     run = await project.start(definition, {"amount": 500})
     ask = await project.ask(run)
     await project.client.answer(ask.id, action, by="Ana", **fields)
@@ -54,8 +54,8 @@ async def test_a_reset_to_any_point_repeats_no_call_and_shows_each_step_once(pro
     first = await project.run(agent())
     (history,) = await project.histories(first.id)
 
-    assert len(points(history)) >= 5
-    for point in points(history):
+    assert len(reset_points(history)) >= 5
+    for point in reset_points(history):
         await reset(project, history, point)
         again = await project.result(first.id)
         assert (reply_of(again), path_of(again), again.usage) == ("Done.", path_of(first), first.usage)
@@ -70,7 +70,7 @@ async def test_a_reset_of_any_execution_of_a_continued_run_repeats_no_call(proje
 
     assert len(histories) >= 3
     for history in (histories[-1], histories[1], histories[0]):
-        await reset(project, history, points(history)[0])
+        await reset(project, history, reset_points(history)[0])
         again = await project.result(first.id)
         assert (again.status, path_of(again), len(project.calls)) == ("COMPLETED", path_of(first), 8)
 
@@ -80,7 +80,7 @@ async def test_an_approved_call_is_not_made_again(project, signals):
     project.write("policy.json", gated())
     _, first, history = await answered(project, chain(probe()), value={"give": "edited"})
 
-    await reset(project, history, points(history)[0], signals=signals)
+    await reset(project, history, reset_points(history)[0], signals=signals)
     again = await project.result(first.id)
 
     assert (again.output, path_of(again), len(project.calls)) == ("edited", path_of(first), 1)
@@ -92,7 +92,7 @@ async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_poi
     ask, first, history = await answered(project, chain(probe()), action)
     signal = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
 
-    await reset(project, history, max(point for point in points(history) if point < signal.event_id))
+    await reset(project, history, max(point for point in reset_points(history) if point < signal.event_id))
     again = await project.result(first.id)
 
     assert [(each.id, each.outcome, each.answers[0].by) for each in again.approvals] == [(ask.id, outcome, "Ana")]
@@ -103,7 +103,7 @@ async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_poi
 async def test_after_a_reset_to_the_start_an_approval_task_asks_again_and_its_call_is_not_repeated(project, signals):
     ask, first, history = await answered(project, sign_then_pay())
 
-    await reset(project, history, points(history)[0], signals=signals)
+    await reset(project, history, reset_points(history)[0], signals=signals)
     assert (await project.ask(first.id)).id == ask.id
     assert len((await project.client.status(first.id)).refusals) == signals
     await project.client.answer(ask.id, "approve", by="Bo")
@@ -117,7 +117,7 @@ async def test_a_reset_without_signals_lets_a_rejected_call_be_approved(project)
     project.write("policy.json", gated())
     _, first, history = await answered(project, chain(probe()), "reject")
 
-    await reset(project, history, points(history)[0], signals=False)
+    await reset(project, history, reset_points(history)[0], signals=False)
     ask = await project.ask(first.id)
     assert project.calls == []
     await project.client.answer(ask.id, "approve")
@@ -126,7 +126,7 @@ async def test_a_reset_without_signals_lets_a_rejected_call_be_approved(project)
 
 
 @pytest.mark.parametrize("definition", [loop(2, input_var="input"), agent()], ids=["in a loop", "in one reply"])
-async def test_the_approval_of_one_call_does_not_pass_to_its_twin_after_a_reset(project, definition):
+async def test_the_approval_of_one_call_does_not_pass_to_an_identical_call_after_a_reset(project, definition):
     project.write("policy.json", gated())
     project.model.script(calls({"amount": 5}, {"amount": 5}))
     run = await project.start(definition)
@@ -135,7 +135,7 @@ async def test_the_approval_of_one_call_does_not_pass_to_its_twin_after_a_reset(
     await project.ask(run, after=spent)
     (history,) = await project.histories(run)
 
-    await reset(project, history, points(history)[0], signals=False)
+    await reset(project, history, reset_points(history)[0], signals=False)
     assert (await project.ask(run)).id != spent.id
     await project.signal(run, {"ask": spent.id, "action": "approve", "digest": spent.digest})
 
@@ -151,7 +151,7 @@ async def test_a_side_effect_with_other_arguments_after_a_reset_asks_an_operator
     first = await project.run(chain(probe(**{"with": {"ticket": "{{uuidv4}}"}})))
     (history,) = await project.histories(first.id)
 
-    await reset(project, history, points(history)[0])
+    await reset(project, history, reset_points(history)[0])
     ask = await project.ask(first.id)
 
     assert (ask.kind, len(project.calls)) == ("unknown_outcome", 1)
@@ -173,7 +173,7 @@ async def test_a_reset_during_a_side_effect_waits_for_its_result(project):
             each.HasField("last_started_time") for each in (await handle.describe()).raw_description.pending_activities
         )
 
-    await reset(project, history, points(history)[0])
+    await reset(project, history, reset_points(history)[0])
     await until(started_again, "the new execution's activity")
     project.write("go", "")
     record = await project.result(run)
@@ -190,7 +190,7 @@ async def test_an_attempt_whose_tools_file_did_not_load_does_not_make_the_call_a
     await project.result(run)
     (history,) = await project.histories(run)
 
-    await reset(project, history, points(history)[0], signals=False)
+    await reset(project, history, reset_points(history)[0], signals=False)
     await project.client.answer((await project.ask(run)).id, "retry")
 
     assert ((await project.result(run)).output, len(project.calls)) == ("done", 1)
@@ -202,9 +202,9 @@ async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_
     await project.result(run)
     (history,) = await project.histories(run)
     signalled = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
-    opened = max(point for point in points(history) if point < signalled.event_id)
+    opened = max(point for point in reset_points(history) if point < signalled.event_id)
 
-    await reset(project, history, min(point for point in points(history) if point > signalled.event_id))
+    await reset(project, history, min(point for point in reset_points(history) if point > signalled.event_id))
     assert (await project.result(run)).approvals[0].outcome == "approved"
     await reset(project, history, opened)
 

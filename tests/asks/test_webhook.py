@@ -17,7 +17,7 @@ SECRET = "whsec_" + base64.b64encode(b"a key for this test alone").decode()
 
 @pytest.fixture
 def receiver():
-    """It answers each post with the next of `statuses`, waiting for one if there is none."""
+    """A webhook that answers each post with the next of `statuses`, waiting for one if there is none."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):

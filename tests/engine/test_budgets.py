@@ -1,4 +1,4 @@
-"""Budgets, of one run and of a tree of them."""
+"""Budgets, for one run and for a run with child workflows."""
 
 import pytest
 
@@ -22,7 +22,7 @@ def price(project):
         (Budget(cost=0.2), "budget of $0.2 (--max-cost)", Budget(cost=1)),
     ],
 )
-async def test_a_run_stops_at_a_limit_says_which_and_goes_on_once_it_is_raised(project, budget, words, raised):
+async def test_a_run_stops_at_a_limit_says_which_and_resumes_once_it_is_raised(project, budget, words, raised):
     price(project)
     project.model.respond = lambda _: costing(100)
 
@@ -90,7 +90,7 @@ async def test_a_retry_that_is_refused_its_cost_limit_loses_nothing(project):
     assert (reply_of(await project.result(run)), len(project.model.requests)) == ("ok", 3)
 
 
-async def test_three_callees_of_100_tokens_do_not_all_run_under_150(project):
+async def test_three_children_of_100_tokens_do_not_all_run_under_150(project):
     project.write("workflows/leaf.json", chain(chat()))
     project.model.respond = lambda _: costing(100)
 
@@ -103,7 +103,7 @@ async def test_three_callees_of_100_tokens_do_not_all_run_under_150(project):
     assert (record.steps[-1].eval, record.usage.tokens, len(project.model.requests)) == ("ok", 300, 3)
 
 
-async def test_a_callee_that_outgrows_its_share_gets_what_the_others_returned(project):
+async def test_a_child_that_outgrows_its_share_gets_what_the_others_returned(project):
     project.write("workflows/leaf.json", agent())
     project.write("workflows/middle.json", chain(call("leaf")))
 
@@ -118,7 +118,7 @@ async def test_a_callee_that_outgrows_its_share_gets_what_the_others_returned(pr
     assert (record.usage.model_calls, len(project.model.requests), len(project.calls)) == (8, 8, 4)
 
 
-async def test_a_callee_that_outgrows_its_share_does_not_wait_for_one_that_waits_for_a_person(project):
+async def test_a_child_that_outgrows_its_share_does_not_wait_for_one_that_waits_for_a_person(project):
     project.write("policy.json", gated())
     project.write("workflows/leaf.json", agent())
 

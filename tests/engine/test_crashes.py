@@ -1,4 +1,4 @@
-"""kill -9 of workers and of the server, judged by the model server's and the tools' own logs."""
+"""Runs survive SIGKILL of workers and of the server. The model server's and the tools' own logs count the calls."""
 
 import os
 import signal
@@ -64,7 +64,7 @@ async def test_a_side_effect_that_finishes_while_the_server_is_dead_happens_once
     assert len(project.calls) == 1
 
 
-async def test_a_live_call_that_temporal_takes_for_lost_is_waited_for_and_not_made_again(project):
+async def test_a_live_call_that_temporal_has_timed_out_is_waited_for_and_not_made_again(project):
     first = await project.spawn()
     run = await project.start(chain(probe(args={"until": "go", "give": "paid"})))
     await project.call(1)
@@ -143,17 +143,17 @@ async def test_sigterm_lets_a_worker_finish_its_call(project):
 
 
 async def test_a_run_waits_for_a_worker_that_has_its_credential_and_says_so(project):
-    project.configure(key="LAB_KEY")
-    worker = await project.spawn(LAB_KEY="sk-first")
+    project.configure(key="MODEL_KEY")
+    worker = await project.spawn(MODEL_KEY="sk-first")
     project.model.script({"hold": threading.Event()}, {"content": "Back."})
     run = await project.start(chain(chat()))
     await project.requests(1)
 
     kill(worker)
     keyless = await project.spawn()
-    assert (await project.notice(run, "LAB_KEY")).status == "EXECUTING"
+    assert (await project.notice(run, "MODEL_KEY")).status == "EXECUTING"
     kill(keyless)
-    await project.spawn(LAB_KEY="sk-second")
+    await project.spawn(MODEL_KEY="sk-second")
 
     assert reply_of(await project.result(run)) == "Back."
     assert [request.headers["authorization"] for request in project.model.requests] == [

@@ -1,4 +1,4 @@
-"""A run that could ask models for ever has a budget, whether or not anyone gave it one."""
+"""A run that could call models forever gets a default budget."""
 
 import pytest
 
@@ -14,17 +14,17 @@ LOOP = chain(chat(goto="chat", prompt_template="more"), id="loop")
 
 @pytest.fixture
 def default(monkeypatch):
-    """Lower than the real one, which one test checks, so that the others make few calls."""
+    """A default budget lower than the real one, which one test checks, so that the others make few calls."""
     monkeypatch.setattr(limits, "UNBOUNDED_MODEL_CALLS", 6)
     return 6
 
 
-def always(project, reply=None):
+def always_reply(project, reply=None):
     project.model.respond = lambda _: reply or {"content": "ok"}
 
 
 async def test_an_agent_loop_that_no_counter_bounds_stops_at_100_model_calls_and_a_retry_can_raise_that(project):
-    always(project, calls({}, tool="probe.read"))
+    always_reply(project, calls({}, tool="probe.read"))
     record = await project.run(agent())
     assert (record.error_kind, len(project.model.requests), "--max-model-calls" in record.error) == (
         "budget",
@@ -37,7 +37,7 @@ async def test_an_agent_loop_that_no_counter_bounds_stops_at_100_model_calls_and
 
 
 async def test_a_budget_of_its_own_replaces_the_default(project, default):
-    always(project, costing(20))
+    always_reply(project, costing(20))
 
     assert (await project.run(LOOP, budget=Budget(tokens=200))).usage.model_calls == 10
 
@@ -46,7 +46,7 @@ async def test_a_budget_of_its_own_replaces_the_default(project, default):
     "again", [call("rec", retry_on_failure=2), each("rec", errors="collect", **{"with": ["a", "b", "c"]})]
 )
 async def test_recursion_stops_at_the_default_for_the_whole_tree(project, default, again):
-    always(project)
+    always_reply(project)
     project.write("workflows/rec.json", chain(chat(goto=again["id"], prompt_template="go"), again))
     record = await project.run("rec")
 
@@ -62,7 +62,7 @@ async def test_recursion_that_asks_no_model_stops_at_a_limit_on_tool_calls(proje
 
 
 async def test_a_child_that_reaches_its_own_default_stops_its_parent_until_a_retry_raises_it(project, default):
-    always(project)
+    always_reply(project)
     project.write("workflows/loop.json", LOOP)
     record = await project.run(chain(each("loop", errors="collect")), ["a", "b"])
     assert (record.error_kind, record.usage.model_calls, len(project.model.requests)) == ("budget", 12, 12)
@@ -72,7 +72,7 @@ async def test_a_child_that_reaches_its_own_default_stops_its_parent_until_a_ret
 
 
 async def test_status_counts_what_running_children_have_used(project):
-    always(project)
+    always_reply(project)
     project.write("workflows/leaf.json", chain(chat(goto="probe"), probe(args={"until": "go"})))
     project.write("workflows/middle.json", chain(chat(goto="each"), each("leaf", **{"with": ["a", "b"]})))
     run = await project.start(chain(call("middle")))

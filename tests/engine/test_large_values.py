@@ -55,7 +55,7 @@ async def test_a_result_above_the_limit_names_the_task_the_tool_and_the_size(pro
     assert all(part in record.error for part in ('"export"', "probe.read", "64"))
 
 
-async def test_a_10_mb_result_feeds_a_template_without_troubling_the_workflow(project):
+async def test_a_10_mb_result_feeds_a_template_without_entering_the_history(project):
     cut = task("cut", prompt_template="{{ .probe | toJson | trunc 4000 }}")
     record = await project.run(chain(probe(args={"bytes": str(10 * MB)}, goto="cut"), cut))
 

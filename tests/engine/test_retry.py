@@ -1,4 +1,4 @@
-"""Going on with a run that has ended."""
+"""Retrying a run that has ended."""
 
 import secrets
 
@@ -27,13 +27,13 @@ from support.builders import (
 )
 
 
-async def again(project, run):
+async def retry_and_wait(project, run):
     await project.client.retry(run)
     return await project.result(run)
 
 
 def failing(project, *bad):
-    """The model fails on these prompts until the returned set is cleared."""
+    """Make the model fail on these prompts until the returned set is cleared."""
     bad = set(bad)
     project.model.respond = lambda request: down() if said(request) in bad else {"content": "ok"}
     project.write("workflows/leaf.json", chain(chat(goto="tidy"), task("tidy", prompt_template="{{ .input }}!")))
@@ -43,9 +43,9 @@ def failing(project, *bad):
 async def test_only_the_failed_task_and_what_follows_run(project):
     project.model.script(down(), down(), {"content": "at last"})
     record = await project.run(chain(probe(goto="chat"), chat()))
-    assert (await again(project, record.id)).status == "FAILED"
+    assert (await retry_and_wait(project, record.id)).status == "FAILED"
 
-    record = await again(project, record.id)
+    record = await retry_and_wait(project, record.id)
 
     assert (reply_of(record), record.error, len(project.calls), record.usage.model_calls) == ("at last", None, 1, 3)
     assert [step[:2] for step in path_of(record)] == [("probe", 0), ("chat", 0), ("chat", 1), ("chat", 2)]
@@ -53,14 +53,14 @@ async def test_only_the_failed_task_and_what_follows_run(project):
         await project.client.retry(record.id)
 
 
-async def test_calls_that_the_failed_attempt_had_finished_stand(project):
+async def test_calls_that_the_failed_attempt_had_finished_are_reused(project):
     project.model.script(calls({"n": 1}, {"until": "go"}), {"content": "done"})
     run = await project.start(agent(act={"timeout": "3s"}))
     await project.client.answer((await project.ask(run)).id, "fail")
     record = await project.result(run)
     project.write("go", "")
 
-    assert (record.status, reply_of(await again(project, record.id))) == ("FAILED", "done")
+    assert (record.status, reply_of(await retry_and_wait(project, record.id))) == ("FAILED", "done")
     assert [each["input"] for each in project.calls] == [{"n": 1}, {"until": "go"}, {"until": "go"}]
     assert project.calls[1]["key"] == project.calls[2]["key"]
 
@@ -77,12 +77,12 @@ async def test_a_gated_call_is_asked_about_again(project):
     await project.client.retry(run)
     second = await project.ask(run, after=first)
     assert len(project.calls) == 1
-    await project.client.answer(second.id, "approve", value={"give": "mended"})
-    assert (await project.result(run)).output == "mended"
+    await project.client.answer(second.id, "approve", value={"give": "fixed"})
+    assert (await project.result(run)).output == "fixed"
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(500, marks=[pytest.mark.long, pytest.mark.timeout(600)])])
-async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(project, count):
+async def test_a_retry_of_a_map_with_3_failures_runs_those_3_and_then_what_follows(project, count):
     bad = failing(project, "1", "5", "11")
     look = probe(tool="read", **{"with": {"seen": "{{ .each_eval }}"}})
     definition = chain(each("leaf", errors="collect", goto="probe"), look)
@@ -90,7 +90,7 @@ async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(project,
     assert ((await project.client.result(run)).status, len(project.model.requests)) == ("COMPLETED", count)
     bad.clear()
 
-    record = await again(project, run)
+    record = await retry_and_wait(project, run)
 
     assert sorted(map(said, project.model.requests[count:])) == ["1", "11", "5"]
     assert [each["input"]["seen"] for each in project.calls] == ["partial", "ok"]
@@ -98,22 +98,22 @@ async def test_of_a_map_with_3_failures_it_runs_3_and_then_what_follows(project,
     assert record.usage.model_calls == count + 3
 
 
-async def test_a_map_that_failed_fast_goes_on_with_the_rest(project):
+async def test_a_map_that_failed_fast_resumes_with_the_rest(project):
     bad = failing(project, "b")
     record = await project.run(chain(each("leaf", concurrency=1)), list("abcd"))
     bad.clear()
 
-    record = await again(project, record.id)
+    record = await retry_and_wait(project, record.id)
 
     assert [item["output"] for item in record.output] == ["a!", "b!", "c!", "d!"]
     assert list(map(said, project.model.requests)) == list("abbcd")
 
 
-async def test_a_callee_goes_on_from_its_own_failure(project):
+async def test_a_child_resumes_from_its_own_failure(project):
     project.write("workflows/leaf.json", chain(probe(goto="chat"), chat()))
     project.model.script(down(), {"content": "fine"})
 
-    record = await again(project, (await project.run(chain(call("leaf")))).id)
+    record = await retry_and_wait(project, (await project.run(chain(call("leaf")))).id)
 
     assert (reply_of(record), len(project.calls), record.usage.tool_calls, record.usage.model_calls) == (
         "fine",
@@ -123,16 +123,16 @@ async def test_a_callee_goes_on_from_its_own_failure(project):
     )
 
 
-async def test_it_goes_back_to_the_failure_that_led_to_a_raise_error(project):
+async def test_a_retry_goes_back_to_the_failure_that_led_to_a_raise_error(project):
     project.model.script(down(), {"content": "fine"})
     tasks = (probe(goto="chat"), chat(on_failure="note"), task("note", goto="stop"), task("stop", "raise_error"))
 
-    record = await again(project, (await project.run(chain(*tasks))).id)
+    record = await retry_and_wait(project, (await project.run(chain(*tasks))).id)
 
     assert (reply_of(record), len(project.calls)) == ("fine", 1)
 
 
-async def test_it_does_not_go_back_over_a_side_effect_that_would_follow_a_success_too(project):
+async def test_a_retry_does_not_go_back_over_a_side_effect_that_would_follow_a_success_too(project):
     project.model.script(down(), {"content": "fine"})
     tasks = (chat(on_failure="make_do", goto="pay"), task("make_do", goto="pay"), probe("pay", goto="stop"))
     record = await project.run(chain(*tasks, task("stop", "raise_error")))
@@ -143,7 +143,7 @@ async def test_it_does_not_go_back_over_a_side_effect_that_would_follow_a_succes
 
 
 @pytest.mark.parametrize("undo", ["work", "read"], ids=["a side effect", "an idempotent tool"])
-async def test_it_does_not_pay_for_a_booking_that_was_undone_and_names_the_fork_that_would_do(project, undo):
+async def test_a_retry_does_not_pay_for_a_booking_that_was_undone_and_names_the_fork_that_would_do(project, undo):
     pay = probe("pay", args={"fail": "declined"}, on_failure="unbook")
     tasks = (task("first", goto="book"), probe("book", goto="pay"), pay, probe("unbook", undo, goto="stop"))
     run = (await project.run(chain(*tasks, task("stop", "raise_error")))).id
@@ -154,7 +154,7 @@ async def test_it_does_not_pay_for_a_booking_that_was_undone_and_names_the_fork_
     assert (len(project.calls), await can_retry(Values(Store(project.store)), summary)) == (3, False)
 
 
-async def test_it_does_not_repeat_a_side_effect_that_followed_a_map_with_errors(project):
+async def test_a_retry_does_not_repeat_a_side_effect_that_followed_a_map_with_errors(project):
     failing(project, "b")
     record = await project.run(chain(each("leaf", errors="collect", goto="send"), probe("send")), ["a", "b"])
 
@@ -163,7 +163,7 @@ async def test_it_does_not_repeat_a_side_effect_that_followed_a_map_with_errors(
     assert len(project.calls) == 1
 
 
-async def test_a_run_that_met_a_damaged_value_goes_on_once_it_is_restored(project):
+async def test_a_run_that_read_a_damaged_value_resumes_once_it_is_restored(project):
     run = await project.start(
         chain(probe(args={"until": "go"}, goto="b", **{"with": {}}), chat("b", input_var="input")),
         secrets.token_hex(20_000),
@@ -177,35 +177,35 @@ async def test_a_run_that_met_a_damaged_value_goes_on_once_it_is_restored(projec
     file.write_bytes(kept)
     project.model.script({"content": "fine"})
 
-    assert (reply_of(await again(project, run)), len(project.calls)) == ("fine", 1)
+    assert (reply_of(await retry_and_wait(project, run)), len(project.calls)) == ("fine", 1)
 
 
 async def test_a_reply_that_matched_no_branch_is_asked_for_again(project):
     project.model.script({"content": "maybe"}, {"content": "yes"})
     record = await project.run(chain(task("pick", "route", branches=[when("equals", "yes", "end")])))
 
-    assert (record.status, (await again(project, record.id)).status) == ("FAILED", "COMPLETED")
+    assert (record.status, (await retry_and_wait(project, record.id)).status) == ("FAILED", "COMPLETED")
 
 
-async def test_a_run_at_its_step_limit_gets_as_many_again(project):
+async def test_a_run_at_its_step_limit_gets_as_many_steps_again(project):
     project.configure(max_steps=2)
     record = await project.run(chain(task("a", goto="b"), task("b", goto="c"), task("c")))
 
-    assert (record.error_kind, len((await again(project, record.id)).steps)) == ("step_limit", 3)
+    assert (record.error_kind, len((await retry_and_wait(project, record.id)).steps)) == ("step_limit", 3)
 
 
-async def test_what_would_end_the_same_way_is_refused(project):
+async def test_a_retry_that_would_end_the_same_way_is_refused(project):
     cases = {
         "would fail in the same way": chain(task("stop", "raise_error")),
         "--from TASK": chain(task("a", goto="b"), task("b", prompt_template="{{ index .a 99 }}")),
-        "never began": chain(task("a", prompt_template="{{var:missing}}")),
+        "never started": chain(task("a", prompt_template="{{var:missing}}")),
     }
     for why, definition in cases.items():
         with pytest.raises(RefusedError, match=why):
             await project.client.retry((await project.run(definition)).id)
 
 
-async def test_a_retry_is_advised_exactly_where_it_would_be_taken(project):
+async def test_a_retry_is_advised_exactly_where_it_would_be_accepted(project):
     project.write("workflows/stop.json", chain(task("stop", "raise_error")))
     project.model.script({"content": "maybe"})
     unmatched = chain(task("pick", "route", branches=[when("equals", "yes", "end")]))

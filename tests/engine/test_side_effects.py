@@ -80,7 +80,7 @@ async def test_a_side_effect_that_crashes_is_asked_about_and_fails_with_its_caus
     assert "declared failed by Ana" in record.error
 
 
-async def test_a_model_hears_nothing_of_a_side_effect_that_timed_out_until_an_operator_has_spoken(project):
+async def test_a_model_gets_no_result_for_a_side_effect_that_timed_out_until_an_operator_has_decided(project):
     project.model.script(calls(HANGS), {"content": "Paid."})
     run = await project.start(agent(act={"timeout": "500ms"}))
     ask = await project.ask(run)
@@ -92,7 +92,7 @@ async def test_a_model_hears_nothing_of_a_side_effect_that_timed_out_until_an_op
     assert len(project.calls) == 1
 
 
-async def test_a_side_effect_that_succeeded_stands_in_the_next_attempt(project):
+async def test_a_side_effect_that_succeeded_is_reused_in_the_next_attempt(project):
     project.write("tools/flaky.py", FLAKY)
     project.model.script(reply(calls({"give": "paid"}), calls({"mark": "a"}, tool="flaky.look")), {"content": "Done."})
     record = await project.run(agent({"tools": ["probe", "flaky"]}, act={"timeout": "2s", "retry_on_failure": 1}))
@@ -125,7 +125,7 @@ async def test_a_side_effect_is_not_made_again_because_its_output_template_or_it
     assert (reply_of(await project.run(chain(*tasks))), len(project.calls)) == ("Done.", 2)
 
 
-async def test_a_child_workflow_that_is_tried_again_goes_on_after_its_side_effects(project):
+async def test_a_child_workflow_that_is_tried_again_resumes_after_its_side_effects(project):
     project.write("workflows/leaf.json", chain(probe(goto="chat"), chat()))
     project.write("workflows/middle.json", chain(call("leaf")))
     project.model.script(down(), {"content": "fine"})
@@ -166,7 +166,7 @@ async def test_a_terminated_run_says_that_a_tool_was_running(project):
     assert 'a tool call of task "probe", which may have taken effect' in (await project.result(run)).error
 
 
-async def test_a_map_does_not_compensate_until_an_operator_has_settled_the_item_that_it_interrupted(project):
+async def test_a_map_does_not_compensate_until_an_operator_has_decided_on_the_item_that_it_interrupted(project):
     project.write("workflows/leaf.json", chain(probe()))
     items = [HANGS, {"until": "fail", "fail": "declined"}]
     run = await project.start(chain(each("leaf", on_failure="undo"), task("undo", prompt_template="undone")), items)

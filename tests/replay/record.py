@@ -1,6 +1,6 @@
 """Records the histories that `test_replay.py` replays: `python tests/replay/record.py`.
 
-It only adds those that are missing. A recorded history stands for runs that users have in flight, so it is never
+It only adds those that are missing. A recorded history represents runs that users have in flight, so it is never
 recorded again to make a change pass. Those named `sample*`, of unfinished runs, come from `upgrades/make_sample.py`.
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from upgrades.packing import Traces, history_text
+from upgrades.archive import MachineDetails, history_text
 
 from chainwright.schemas import Budget
 from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when
@@ -192,7 +192,9 @@ async def record(scenario, folder):
             run = await scenario(project)
             await project.result(run)
             for number, history in enumerate(await project.histories(run), 1):
-                (FOLDER / f"{scenario.__name__}-{number}.json").write_text(history_text(history, Traces(folder)))
+                (FOLDER / f"{scenario.__name__}-{number}.json").write_text(
+                    history_text(history, MachineDetails(folder))
+                )
 
 
 async def main():

@@ -1,4 +1,4 @@
-"""Runs that are in flight must go on under new workflow code."""
+"""Recorded histories replay under today's workflow code, so runs in flight survive an upgrade."""
 
 import asyncio
 import json

@@ -17,6 +17,7 @@ def chat(id="chat", config=None, **fields):  # noqa: A002
 
 
 def probe(id="probe", tool="work", args=None, **fields):  # noqa: A002
+    """Return a task that calls a tool of `PROBE` in support/project.py."""
     return task(id, "tools", tools={"name": "probe", "tool_name": tool, "args": args or {}}, **fields)
 
 
@@ -25,10 +26,12 @@ def when(operator, value, goto, **fields):
 
 
 def after(edge, times, goto):
+    """Return a branch that is taken once an edge has been traversed this many times."""
     return when("edge_traversed_at_least", str(times), goto, edge=edge)
 
 
 def agent(config=None, act=None, **fields):
+    """Return a chain in which a model calls the `probe` tools until it replies with text."""
     think = chat(
         "think", {"tools": ["probe"], **(config or {})}, branches=[when("equals", "tool_call", "act")], goto="end"
     )
@@ -36,7 +39,7 @@ def agent(config=None, act=None, **fields):
 
 
 def calls(*arguments, tool="probe.work"):
-    """A scripted reply that calls a tool once for each set of arguments."""
+    """Return a scripted reply that calls a tool once for each set of arguments."""
     return {"tool_calls": [{"name": tool, "arguments": json.dumps(each)} for each in arguments]}
 
 
@@ -54,20 +57,22 @@ def call(workflow, id="sub", own=None, **fields):  # noqa: A002
 
 
 def each(workflow, id="each", concurrency=8, errors="fail", **fields):  # noqa: A002
+    """Return a `map` task."""
     return task(id, "map", map={"workflow": workflow, "concurrency": concurrency, "on_item_error": errors}, **fields)
 
 
 def said(request):
-    """The last message of a model request."""
+    """Return the last message of a model request."""
     return request.body["messages"][-1]["content"]
 
 
 def costing(tokens, content="ok"):
-    """A scripted reply that uses this many tokens."""
+    """Return a scripted reply that uses this many tokens."""
     return {"content": content, "usage": {"prompt_tokens": tokens - 10, "completion_tokens": 10}}
 
 
 def down(status=400):
+    """Return a scripted reply that is an HTTP error."""
     return {"error": {"status": status, "message": "the model is down"}}
 
 
@@ -77,5 +82,5 @@ def outputs(record):
 
 
 def gated(default="allow", **rule):
-    """A policy under which `probe.work` needs approval."""
+    """Return a policy under which `probe.work` needs approval."""
     return {"default_action": default, "rules": [{"tools": "probe", "tool": "work", "action": "approve", **rule}]}

@@ -13,24 +13,24 @@ DIFFERENCES = YAML(typ="safe").load(OWN_FOLDER.with_name("differences.yaml").rea
 
 
 def chain_cases(folder=FOLDER):
-    """Case name -> case."""
+    """Return the chain cases by name."""
     return {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(folder.glob("chains/*.json"))}
 
 
 def line_cases(name, folder=FOLDER, **decoding):
-    """The cases of a JSON Lines file; none if the folder lacks it."""
+    """Return the cases of a JSON Lines file, or none if the folder lacks it."""
     path = folder / name
     lines = path.read_text("utf-8").split("\n") if path.exists() else []
     return [json.loads(line, **decoding) for line in lines if line.strip()]
 
 
 def template_key(case):
-    """What identifies a template case, which has no name, however its numbers were decoded."""
+    """Return what identifies a template case, which has no name, however its numbers were decoded."""
     return case["template"], json.dumps(json.loads(json.dumps(case.get("data")), parse_int=float), sort_keys=True)
 
 
 def chain_parameters():
-    """A name and a case for each chain test, with the right value in place of one that we do not give."""
+    """Yield the name and the case for each chain test, with our deliberate differences applied."""
     for name, case in chain_cases().items():
         if difference := DIFFERENCES["chains"].get(name):
             right = case | difference | {"expect": case["expect"] | difference["expect"]}
@@ -40,7 +40,7 @@ def chain_parameters():
 
 
 def template_parameters():
-    """A case for each template test, with the right value in place of one that we do not give."""
+    """Yield the case for each template test, with our deliberate differences applied."""
     differences = {template_key(each): each for each in DIFFERENCES["templates"]}
     for line, case in enumerate(line_cases("templates.jsonl", parse_int=float), 1):
         name = f"{line}-{case['topic']}"
@@ -51,7 +51,7 @@ def template_parameters():
 
 
 def duration_parameters():
-    """A case for each duration test, with the right value in place of one that we do not give."""
+    """Yield the text and the case for each duration test, with our deliberate differences applied."""
     for case in line_cases("durations.jsonl"):
         if case["kind"] == "duration":
             text, difference = case["duration"], DIFFERENCES["durations"].get(case["duration"])

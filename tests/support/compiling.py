@@ -1,4 +1,4 @@
-"""Short ways to write a chain in a test."""
+"""Short ways to write a chain and compile it, for tests that need no server."""
 
 from chainwright.activities.handlers import HANDLERS
 from chainwright.compiler.compile import compile_definition
@@ -9,7 +9,7 @@ def compile_source(source, **options):
 
 
 def task(name, handler="noop", *branches, on_failure=None, **fields):
-    """A branch given as text is a default branch to that task."""
+    """Return a task. A branch given as text is a default branch to that task."""
     branches = [{"operator": "default", "goto": one} if isinstance(one, str) else one for one in branches]
     fields = {key.removesuffix("_"): value for key, value in fields.items()}
     if handler == "tools":

@@ -52,14 +52,16 @@ def register(manager):
 async def until(condition, what="a condition"):
     """Poll the condition, which may be async, and return its first true value."""
     deadline = time.monotonic() + PATIENCE
+    pause = 0.02
     while True:
         value = condition()
-        # An async condition asks the server, and frequent requests would slow down the run that it waits for.
         remote = inspect.isawaitable(value)
         if value := await value if remote else value:
             return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        await asyncio.sleep(0.15 if remote else 0.02)
+        # An async condition asks the server, and frequent requests would slow down the run that it waits for.
+        pause = min(pause * 2, 0.2) if remote else pause
+        await asyncio.sleep(pause)
 
 
 class ProjectHarness:

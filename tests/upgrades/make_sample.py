@@ -1,7 +1,7 @@
 """Makes a stored sample with the code of a commit: `python tests/upgrades/make_sample.py NUMBER [COMMIT] [--replace]`.
 
 It writes the project to `samples/NUMBER.tar.xz` and the public names to `samples/NUMBER.txt`, and adds the histories of
-unfinished runs that `tests/replay` lacks. A sample stands for what users have, so `--replace` is only for one whose
+unfinished runs that `tests/replay` lacks. A sample represents what users have, so `--replace` is only for one whose
 code has not been released.
 """
 
@@ -36,8 +36,8 @@ def main():
         environment = {name: os.environ[name] for name in INHERITED if name in os.environ}
         environment["PYTHONPATH"] = os.pathsep.join(map(str, (code.parent, TESTS)))
         environment["TEMPORAL_CONFIG_FILE"] = str(scratch / "none.toml")
-        staging = [sys.executable, "-P", "-m", "upgrades.staging", str(options.number), scratch, sample]
-        sys.exit(subprocess.run(staging, env=environment).returncode)
+        command = [sys.executable, "-P", "-m", "upgrades.sample_project", str(options.number), scratch, sample]
+        sys.exit(subprocess.run(command, env=environment).returncode)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""The runs in a stored sample: where each stands, how a person takes it up, and how it must end.
+"""The runs in a stored sample: the state of each, the answers that it needs, and how it must end.
 
 Every input has its run's id in «», and every call wraps what it was given, as in `note(«failed»)`. So an output shows
-which calls it came from, and each call can be booked to its run. A scenario that a released sample has never changes.
+which calls it came from, and each call can be traced to its run. Never change a scenario of a released sample.
 """
 
 import json
@@ -47,18 +47,18 @@ APPROVE = {"action": "approve", "by": "operator"}
 class Scenario:
     id: str
     definition: dict
-    stands: str
+    state: str
     """A final status, the kind of its open ask, or `calling` for a call in flight."""
     output: Any = None
-    """In the end. Of a conversation its last message, and of a simulation task nothing."""
+    """The final output. For a conversation it is the last message, and for a simulation task `None`."""
     before: str = ""
-    """The calls that the sample has begun, by name."""
+    """The names of the calls that started before the upgrade."""
     later: str = ""
-    """Those that may follow the upgrade, and no other."""
+    """The names of the only calls that may follow the upgrade."""
     answers: tuple[dict, ...] = ()
     given: Any = None
-    callees: dict = field(default_factory=dict)
-    since: int = 1
+    children: dict = field(default_factory=dict)
+    since: int = 2
     """The first sample that has it."""
 
     @property
@@ -71,7 +71,7 @@ def shop(name, id=None, **fields):  # noqa: A002
 
 
 def between(middle):
-    """A finished side effect, the task that the run stands at, and a side effect still to come."""
+    """Return a chain that has a side effect before and after the task at which the run stops."""
     middle["transition"]["branches"].append({"operator": "default", "goto": "last"})
     return chain(shop("note", "first", goto=middle["id"]), middle, shop("note", "last"), debug=True)
 
@@ -205,7 +205,6 @@ SCENARIOS = (
         "note model",
         "model",
         given="«extract» slow",
-        since=2,
     ),
     Scenario(
         "kerf_finished",
@@ -213,7 +212,6 @@ SCENARIOS = (
         "COMPLETED",
         {"summary": "kerf_finished"},
         "note model",
-        since=2,
     ),
     Scenario(
         "kerf_tool_chain",
@@ -223,7 +221,6 @@ SCENARIOS = (
         "look",
         "look",
         given="«kerf_tool_chain» slow",
-        since=2,
     ),
     Scenario(
         "call",
@@ -233,8 +230,7 @@ SCENARIOS = (
         "note note",
         "note note",
         (APPROVE,),
-        callees={"callee": between(approval())},
-        since=2,
+        children={"callee": between(approval())},
     ),
     Scenario(
         "map",
@@ -247,11 +243,10 @@ SCENARIOS = (
         "look look",
         "look look",
         given=ITEMS,
-        callees={"item": chain(shop("look"))},
-        since=2,
+        children={"item": chain(shop("look"))},
     ),
-    Scenario("budget", between(shop("look")), "FAILED", before="note look", since=2),
-    Scenario("forked", between(approval()), "CANCELLED", before="note", since=2),
+    Scenario("budget", between(shop("look")), "FAILED", before="note look"),
+    Scenario("forked", between(approval()), "CANCELLED", before="note"),
     Scenario(
         "fork",
         between(approval()),
@@ -260,7 +255,6 @@ SCENARIOS = (
         "",
         "note",
         ({**APPROVE, "value": "«fork» edited"},),
-        since=2,
     ),
 )
 SCHEDULED = chain(shop("note"))
@@ -270,15 +264,15 @@ def scenarios_of(sample):
     return [scenario for scenario in SCENARIOS if scenario.since <= sample]
 
 
-def run_of(asked):
-    return re.search("«(.*?)»", json.dumps(asked.body, ensure_ascii=False))[1]
+def run_of(model_request):
+    return re.search("«(.*?)»", json.dumps(model_request.body, ensure_ascii=False))[1]
 
 
-def reply_to(asked):
-    """The model: it extracts a summary, or calls one tool with the user's text and then reports the result."""
-    last = asked.body["messages"][-1]
-    if "tools" not in asked.body:
-        return {"content": json.dumps({"summary": run_of(asked)})}
+def reply_to(model_request):
+    """Play the model: extract a summary, or call one tool with the user's text and then report the result."""
+    last = model_request.body["messages"][-1]
+    if "tools" not in model_request.body:
+        return {"content": json.dumps({"summary": run_of(model_request)})}
     if last["role"] == "tool":
         return {"content": f"model({last['content']})"}
     name = "shop.pay" if last["content"].endswith("pay") else "shop.note"
@@ -286,7 +280,7 @@ def reply_to(asked):
 
 
 def calls_made(root, model):
-    """The names of the calls in the tools' log and at the model, sorted, by run."""
+    """Return the names of the calls in the tools' log and at the model, sorted, by run."""
     log = root / "calls.txt"
     lines = log.read_text("utf-8").split("\n")[:-1] if log.exists() else []
     made = {}

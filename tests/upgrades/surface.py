@@ -22,7 +22,7 @@ def surface(scratch):
 
 
 def _flags():
-    """From the reference, which another test holds to the real help."""
+    """Read the commands from the reference page, which another test compares with the real help."""
     reference = (Path(schemas.__file__).parents[1] / "docs/reference/commands.md").read_text("utf-8")
     for section in reference.split("Usage: ")[1:]:
         command = re.match(r"[a-z -]+", section)[0].strip()
@@ -70,7 +70,7 @@ def _formats():
 
 
 def _keys(path, schema, document, within=()):
-    """Keys and allowed words by their place in the data, since the names of definitions are not public."""
+    """Yield keys and enum values by their path in the data, since the names of definitions are not public."""
     if not isinstance(schema, dict):
         return
     if (reference := schema.get("$ref")) and reference not in within:

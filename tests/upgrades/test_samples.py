@@ -1,4 +1,4 @@
-"""What earlier code stored opens whole under today's, and its unfinished runs go on without repeating a call."""
+"""A project stored by an earlier release opens with no loss, and its unfinished runs resume and repeat no call."""
 
 import asyncio
 import hashlib
@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from upgrades.packing import unpack
+from upgrades.archive import unpack
 from upgrades.scenarios import KEY, calls_made, reply_to, scenarios_of
 
 from chainwright.runtime.project import Project
@@ -23,14 +23,13 @@ from support.model_server import ModelServer
 from support.project import PATIENCE, until
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
-# Of an unfinished run, these say how it is doing now.
-MOVING = ("status", "ended_at", "task", "notice", "progress", "output", "output_type", "usage", "envelope")
+# These fields of an unfinished run change once it resumes.
+CHANGING_FIELDS = ("status", "ended_at", "task", "notice", "progress", "output", "output_type", "usage", "envelope")
 
 
-class Upgraded:
+class UpgradedProject:
     def __init__(self, sample, root, model):
-        self.number = int(sample.name.partition(".")[0])
-        self.scenarios = scenarios_of(self.number)
+        self.scenarios = scenarios_of(int(sample.name.partition(".")[0]))
         self.root, self.model = root, model
         unpack(sample, root)
         (root / "upgraded").touch()
@@ -66,7 +65,7 @@ class Upgraded:
 async def upgrading(sample, root):
     with ModelServer() as model:
         model.respond = reply_to
-        project = Upgraded(sample, root, model)
+        project = UpgradedProject(sample, root, model)
         try:
             yield project
         finally:
@@ -74,7 +73,7 @@ async def upgrading(sample, root):
 
 
 def losses(old, new, place=""):
-    """Where `new` no longer has what `old` had. An object may have gained keys."""
+    """Return the places where `new` no longer has what `old` had. An object may have gained keys."""
     if isinstance(old, dict) and isinstance(new, dict):
         gone = [f"{place}.{key} is gone" for key in old if key not in new]
         return gone + [loss for key in old if key in new for loss in losses(old[key], new[key], f"{place}.{key}")]
@@ -84,7 +83,7 @@ def losses(old, new, place=""):
 
 
 async def collect_garbage(project):
-    """With every value far older than any run, only the runs' own references keep one."""
+    """Run `gc` with every value made far older than any run, so that only the runs' references keep one."""
     values, name = project.root / ".chainwright" / "store" / "values", hashlib.sha256(b"stray").hexdigest()
     stray = values / name[:2] / name
     stray.parent.mkdir(exist_ok=True)
@@ -100,23 +99,23 @@ async def check_records(project):
     for scenario in project.scenarios:
         old = project.shown(scenario.id)
         new = (await project.client.status(scenario.id)).model_dump(mode="json")
-        if scenario.stands == "COMPLETED" and scenario.output:
+        if scenario.state == "COMPLETED" and scenario.output:
             assert await project.output(scenario.id) == scenario.output
         del old["url"]
         if scenario.id == "call":
             # The release left out the call that the waiting child workflow has made.
             old["usage"]["tool_calls"] += 1
-        if scenario.stands == "calling" or scenario.id == "queued_answer":
-            old = {key: value for key, value in old.items() if key not in (*MOVING, "approvals", "prints")}
+        if scenario.state == "calling" or scenario.id == "queued_answer":
+            old = {key: value for key, value in old.items() if key not in (*CHANGING_FIELDS, "approvals", "prints")}
             new["steps"] = new["steps"][: len(old["steps"])]
         assert losses(old, new, scenario.id) == []
 
     listed = {run["id"] for run in (await project.command("runs", "--limit", "100", "--json")).json}
     assert listed >= {scenario.id for scenario in project.scenarios}
     logged = {entry["id"]: entry for entry in (await project.command("logs", "--last", "100", "--json")).json}
-    assert logged.keys() >= {each.id for each in project.scenarios if each.stands.isupper()}
+    assert logged.keys() >= {each.id for each in project.scenarios if each.state.isupper()}
     assert logged["finished"]["result"] == project.shown("finished")["output"]
-    waiting = [each.id for each in project.scenarios if each.answers and each.stands != "calling"]
+    waiting = [each.id for each in project.scenarios if each.answers and each.state != "calling"]
     asks = {ask["id"] for run in waiting for ask in project.shown(run)["approvals"] if not ask["outcome"]}
     assert len(asks) == len(waiting)
     assert {ask["id"] for ask in (await project.command("approvals", "--json")).json} >= asks
@@ -135,7 +134,7 @@ async def finish_runs(project):
         for answer in scenario.answers:
             receipt = await project.client.answer((await project.open_ask(scenario.id)).id, **answer)
             assert receipt.state == "applied", (scenario.id, receipt.message)
-    outputs = {each.id: await project.output(each.id) for each in project.scenarios if not each.stands.isupper()}
+    outputs = {each.id: await project.output(each.id) for each in project.scenarios if not each.state.isupper()}
 
     expected = {each.id: each.output for each in project.scenarios if each.id in outputs}
     cooled = pytest.approx(project.shown("simulated")["output"])
@@ -148,7 +147,7 @@ async def finish_runs(project):
     assert (await project.client.status("model_call")).usage.repeated_calls == 1
 
 
-async def take_up_ended_runs(project):
+async def retry_and_fork_ended_runs(project):
     client = project.client
     assert await project.output(await client.fork("finished", "last")) == "note(look(note(«finished»)))"
     assert project.calls["finished"] == ["note"]
@@ -158,13 +157,8 @@ async def take_up_ended_runs(project):
     assert await client.start("finished", "«finished»", id="finished") == "finished"
     assert await client.start("simulated", "", id="simulated") == "simulated"
 
-    if project.number == 1:
-        with pytest.raises(RefusedError, match=r"without a record of where it stood.*chainwright fork failed --from"):
-            await client.retry("failed")
-        mended = await client.fork("failed", "flaky")
-    else:
-        await client.retry(mended := "failed")
-    assert await project.output(mended) == "note(flaky(note(«failed»)))"
+    await client.retry("failed")
+    assert await project.output("failed") == "note(flaky(note(«failed»)))"
     assert project.calls["failed"] == ["flaky", "note"]
 
 
@@ -199,9 +193,8 @@ async def test_a_stored_project_opens_whole_and_its_runs_finish(sample, tmp_path
         await check_records(project)
         await check_evidence(project)
         await finish_runs(project)
-        await take_up_ended_runs(project)
-        if project.number > 1:
-            await check_budget_and_schedule(project)
+        await retry_and_fork_ended_runs(project)
+        await check_budget_and_schedule(project)
 
 
 def test_the_comparison_notices_each_kind_of_loss():

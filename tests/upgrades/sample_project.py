@@ -1,4 +1,4 @@
-"""Brings each scenario to where it stands, and then cuts the power. `make_sample.py` runs this with a commit's code."""
+"""Runs each scenario up to its state, and then kills every process. `make_sample.py` runs this on a commit's code."""
 
 import asyncio
 import json
@@ -21,17 +21,17 @@ from support.command import Command
 from support.model_server import ModelServer
 from support.project import ProjectHarness, is_running, until
 
-from . import packing
+from . import archive
 from .scenarios import KEY, POLICY, SCHEDULED, TOOLS, calls_made, reply_to, run_of, scenarios_of
 from .surface import surface
 
 HISTORIES = Path(__file__).parents[1] / "replay" / "histories"
-# The most that the setting takes: a simulation task's approval cannot wait for ever.
+# The most that the setting takes: a simulation task's approval cannot wait forever.
 TEN_YEARS = 520 * 7 * 24 * 3600
 COMMAND = (sys.executable, "-P", "-c", "from chainwright.starter.cli import main; main()")
 
 
-class Stage(ProjectHarness):
+class SampleProject(ProjectHarness):
     def __init__(self, root, model, number):
         super().__init__(root, model)
         self.number, self.scenarios = number, scenarios_of(number)
@@ -42,52 +42,51 @@ class Stage(ProjectHarness):
         self.configure(key=next(iter(KEY)), task_queue=None, history_events=60, task_approval_seconds=TEN_YEARS)
         self.write("tools/shop.py", TOOLS)
         self.write("policy.json", POLICY)
-        workflows = {"scheduled": SCHEDULED} if number > 1 else {}
+        workflows = {"scheduled": SCHEDULED}
         for scenario in self.scenarios:
-            workflows |= {scenario.id: scenario.definition, **scenario.callees}
+            workflows |= {scenario.id: scenario.definition, **scenario.children}
         for name, definition in workflows.items():
             self.write(f"workflows/{name}.json", definition | ({"id": name} if "tasks" in definition else {}))
 
-    def _reply(self, asked):
-        reply = reply_to(asked)
-        slow = "content" in reply and f"«{run_of(asked)}» slow" in json.dumps(asked.body, ensure_ascii=False)
+    def _reply(self, request):
+        reply = reply_to(request)
+        slow = "content" in reply and f"«{run_of(request)}» slow" in json.dumps(request.body, ensure_ascii=False)
         return reply | ({"hold": threading.Event()} if slow else {})
 
     async def temporal(self):
         return await connect(TemporalTarget(self.embedded.status().endpoint.address))
 
-    async def bring(self, scenario):
+    async def run_up_to_state(self, scenario):
         run = scenario.id
         if run == "fork":
             await self.client.fork("forked", "decide", id=run)
         else:
             budget = {"budget": schemas.Budget(tool_calls=2)} if run == "budget" else {}
             await self.client.start(run, scenario.input, id=run, **budget)
-        begun = sorted(scenario.before.split())
-        await until(lambda: calls_made(self.root, self.model).get(run, []) == begun, f"the calls of {run}")
+        started = sorted(scenario.before.split())
+        await until(lambda: calls_made(self.root, self.model).get(run, []) == started, f"the calls of {run}")
 
-        if scenario.stands == "unknown_outcome":
+        if scenario.state == "unknown_outcome":
             os.kill(self.embedded.status().worker_pid, signal.SIGKILL)
-        if scenario.stands == "CANCELLED":
+        if scenario.state == "CANCELLED":
             await self.ask(run)
             await self.client.cancel(run)
-        if scenario.stands.isupper():
+        if scenario.state.isupper():
             record = await self.result(run)
-            assert record.status == scenario.stands, record.error
-        elif scenario.stands != "calling":
+            assert record.status == scenario.state, record.error
+        elif scenario.state != "calling":
             ask = await self.ask(run)
-            assert ask.kind == scenario.stands, ask
+            assert ask.kind == scenario.state, ask
             if run == "half_quorum":
                 assert (await self.client.answer(ask.id, "approve", by="first")).state == "counted"
 
-    async def note_what_it_shows(self):
-        """What a program would have read from this release, for later ones to be held to."""
+    async def save_reports(self):
+        """Save what this release reports about the runs, to compare later releases with."""
         for scenario in self.scenarios:
             self.write(f"shown/{scenario.id}.json", (await self.client.status(scenario.id)).model_dump(mode="json"))
         await self.command("report", "simulated", "--json", "--output", "shown/evidence.json")
         await self.command("report", "simulated", "--output", "shown/report.html")
-        if self.number > 1:
-            self.write("shown/schedules.json", (await self.command("schedule", "list", "--json")).json)
+        self.write("shown/schedules.json", (await self.command("schedule", "list", "--json")).json)
 
     async def unfinished_histories(self):
         found, client = {}, await self.temporal()
@@ -101,32 +100,31 @@ class Stage(ProjectHarness):
                     await add(f"{name}_callee", child)
 
         for scenario in self.scenarios:
-            if not scenario.stands.isupper():
+            if not scenario.state.isupper():
                 await add(f"sample{self.number}_{scenario.id}", scenario.id)
         return found
 
-    async def play(self):
+    async def run_scenarios(self):
         # Calls in flight come last, since the kill that makes an outcome unknown would end them.
-        for scenario in sorted(self.scenarios, key=lambda scenario: scenario.stands == "calling"):
+        for scenario in sorted(self.scenarios, key=lambda scenario: scenario.state == "calling"):
             print(scenario.id, flush=True)
-            await self.bring(scenario)
-        if self.number > 1:
-            # Paused, or it would start a run whenever the sample is opened.
-            await self.command("schedule", "add", "scheduled", "«scheduled»", "--cron", "@yearly", "--max-tool-calls=3")
-            await self.command("schedule", "pause", "scheduled")
-        await self.note_what_it_shows()
+            await self.run_up_to_state(scenario)
+        # Paused, or it would start a run whenever the sample is opened.
+        await self.command("schedule", "add", "scheduled", "«scheduled»", "--cron", "@yearly", "--max-tool-calls=3")
+        await self.command("schedule", "pause", "scheduled")
+        await self.save_reports()
         histories = await self.unfinished_histories()
-        begun = {each.id: sorted(each.before.split()) for each in self.scenarios if each.before}
-        assert calls_made(self.root, self.model) == begun, "a call lost its worker; try again on a quieter machine"
+        started = {each.id: sorted(each.before.split()) for each in self.scenarios if each.before}
+        assert calls_made(self.root, self.model) == started, "a call lost its worker; try again on a quieter machine"
         ask = await self.ask("queued_answer")
         os.kill(self.embedded.status().worker_pid, signal.SIGSTOP)
         await self.signal("queued_answer", {"ask": ask.id, "action": "approve", "by": "operator"})
         return histories
 
-    async def cut_power(self):
+    async def kill_processes(self):
         now = self.embedded.status()
         pids = [pid for pid in (*now.supervisor_pids, now.server_pid, now.worker_pid, *now.draining_pids) if pid]
-        # Stopped first, so that none of them sees another go.
+        # Stopped first, so that none of them reacts to the death of another.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in pids:
                 with suppress(ProcessLookupError):
@@ -137,23 +135,25 @@ class Stage(ProjectHarness):
 async def main(number, scratch, sample):
     os.environ.update(KEY)
     logging.getLogger("chainwright").setLevel(logging.ERROR)
-    traces = packing.Traces(scratch)
+    details = archive.MachineDetails(scratch)
     # Values are named by their digest, so who started a run or sent an answer cannot be masked afterwards.
     checks.os_user_name = lambda: "submitter"
     socket.gethostname = lambda: "sample"
     with ModelServer() as model:
-        stage = Stage(scratch / "project", model, number)
+        project = SampleProject(scratch / "project", model, number)
         try:
-            histories = await stage.play()
+            histories = await project.run_scenarios()
         finally:
-            await stage.cut_power()
-    for file in (checks.__file__, (stage.root / "code.txt").read_text("utf-8")):
+            await project.kill_processes()
+    for file in (checks.__file__, (project.root / "code.txt").read_text("utf-8")):
         assert Path(file).is_relative_to(scratch), f"{file} is not the commit's code"
-    packing.pack(stage.root, sample, traces)
-    sample.with_name(f"{number}.txt").write_text("".join(f"{line}\n" for line in sorted(surface(stage.root))), "utf-8")
+    archive.pack(project.root, sample, details)
+    sample.with_name(f"{number}.txt").write_text(
+        "".join(f"{line}\n" for line in sorted(surface(project.root))), "utf-8"
+    )
     for name, history in histories.items():
         if not (file := HISTORIES / f"{name}.json").exists():
-            file.write_text(packing.history_text(history, traces))
+            file.write_text(archive.history_text(history, details))
     print(f"{sample.name}: {sample.stat().st_size // 1024} KiB")
 
 

@@ -1,4 +1,4 @@
-"""Every run ends, and with a typed result: no loop, value or input leaves one hanging."""
+"""The chain workflow always ends with a typed result, whatever its loops, cancels, values and input."""
 
 import threading
 
@@ -7,7 +7,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.client import WorkflowFailureError
 from temporalio.common import RawValue
 
-from support.builders import after, agent, calls, chain, chat, probe, reply_of, task, when
+from support.builders import after, chain, chat, probe, task
 from support.project import is_running, until
 
 
@@ -82,15 +82,6 @@ async def test_a_cancel_sent_while_a_loop_continues_as_new_is_not_lost(project):
     await project.client.cancel(run)
 
     assert (await project.result(run)).status == "CANCELLED"
-
-
-async def test_a_three_way_route_visits_one_branch(project):
-    project.model.script({"content": "b"})
-    router = task("pick", "route", branches=[when("equals", label, label) for label in "abc"])
-    record = await project.run(chain(router, *(probe(label, args={"give": label}) for label in "abc")))
-
-    assert [step.task for step in record.steps] == ["pick", "b"]
-    assert [call["args"]["give"] for call in project.calls] == ["b"]
 
 
 async def test_a_cancel_reaches_a_model_call_in_flight(project):
@@ -181,44 +172,6 @@ async def test_values_that_json_cannot_hold_are_normalised(project):
     record = await project.run(definition, {"\udc00": float("inf")})
 
     assert record.output == [{"\ufffd": None}, "a\ufffd", None, "bytes", 2**80, "\0"]
-
-
-@pytest.mark.parametrize("arguments", ['{"a": NaN}', '{"a": ' + "[" * 5000 + "]" * 5000 + "}", "[1]"], ids=len)
-async def test_arguments_that_are_not_a_json_object_never_reach_a_tool(project, arguments):
-    project.model.script({"tool_calls": [{"name": "probe.work", "arguments": arguments}]})
-    record = await project.run(agent())
-
-    assert (record.error_kind, record.task, project.calls) == ("task", "act", [])
-
-
-async def test_a_call_cut_off_by_the_token_limit_is_not_run(project):
-    project.model.script({"tool_calls": [{"name": "probe.work", "arguments": ""}], "finish_reason": "length"})
-    record = await project.run(agent())
-
-    assert "cut off" in record.error
-    assert project.calls == []
-
-
-async def test_every_call_of_a_batch_gets_one_result_when_the_second_is_refused(project):
-    batch = calls({"give": "one"}, {}, {"give": "three"})
-    batch["tool_calls"][1]["name"] = "probe.read"
-    project.model.script(batch, {"content": "Done."})
-    record = await project.run(agent(act={"execute_config": {"hide_tools": ["read"]}}))
-
-    # The model server refuses a request in which calls and results do not pair.
-    assert reply_of(record) == "Done."
-    results = [message["content"] for message in project.model.requests[1].body["messages"][2:]]
-    assert (results[0], results[2]) == ("one", "three")
-    assert "not allowed" in results[1]
-
-
-async def test_a_shift_never_parts_a_call_from_its_results(project):
-    turns = [{**calls({"bytes": 600}, {"bytes": 600}), "content": "x" * 400 * (turn % 3 + 1)} for turn in range(12)]
-    project.model.script(*turns, {"content": "Done."})
-    record = await project.run(agent({"shift": True, "max_tokens": 700}, token_limit=2000))
-
-    assert reply_of(record) == "Done."
-    assert [message["role"] for message in project.model.requests[-1].body["messages"][:2]] == ["user", "assistant"]
 
 
 async def test_a_damaged_value_is_a_typed_failure_and_no_call_is_made_with_it(project):

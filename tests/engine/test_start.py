@@ -1,4 +1,4 @@
-"""A run keeps the plan, model and tool list that it started with, and says what keeps it from starting."""
+"""A run pins its plan, model and tool list as it starts, and reports what prevents it from starting."""
 
 import json
 
@@ -57,7 +57,7 @@ async def test_the_vars_model_and_provider_default_to_the_default_model(project)
     assert (await project.run(definition, vars={"model": "mine"})).output == "scripted mine"
 
 
-async def test_a_provider_that_we_lack_fails_the_run_before_any_step(project):
+async def test_a_provider_that_is_not_supported_fails_the_run_before_any_step(project):
     record = await project.run(chain(probe(goto="chat"), chat(config={"provider": "bedrock", "model": "m"})))
 
     assert (record.error_kind, project.calls) == ("setup", [])
@@ -74,11 +74,11 @@ async def test_a_broken_tools_file_is_left_out_with_a_warning(project):
 
 
 async def test_a_worker_that_sees_another_store_says_so_and_the_run_waits_for_the_right_one(project, tmp_path):
-    stranger = await project.spawn(CHAINWRIGHT_STORE=str(tmp_path / "elsewhere"))
+    other_worker = await project.spawn(CHAINWRIGHT_STORE=str(tmp_path / "elsewhere"))
     run = await project.start(chain(probe()))
 
     assert "elsewhere" in (await project.notice(run, "another value store")).notice
-    stranger.terminate()
+    other_worker.terminate()
     await project.work()
     assert (await project.result(run)).output == "done"
 
@@ -101,10 +101,10 @@ async def test_a_store_that_fails_after_a_call_retries_the_write_and_not_the_cal
 
 async def test_a_key_is_in_no_history_stored_value_log_or_error(project):
     secret = "sk-planted-0123456789"
-    project.configure(key="LAB_KEY")
-    await project.spawn(LAB_KEY=secret)
+    project.configure(key="MODEL_KEY")
+    await project.spawn(MODEL_KEY=secret)
     project.write(
-        "tools/leak.py", "import os\ndef register(m): m.register_tool('t', lambda a, b: int(os.environ['LAB_KEY']))"
+        "tools/leak.py", "import os\ndef register(m): m.register_tool('t', lambda a, b: int(os.environ['MODEL_KEY']))"
     )
     project.model.script({"error": {"status": 401, "message": f"bad key {secret}"}})
     record = await project.run(
@@ -126,7 +126,7 @@ async def test_a_namespace_without_our_search_attributes_still_runs(project, mon
     assert (await project.run(chain(probe()))).output == "done"
 
 
-async def test_a_provider_that_nobody_has_is_named_as_the_run_starts(project):
+async def test_a_provider_that_does_not_exist_is_named_as_the_run_starts(project):
     record = await project.run(
         chain(task("a", branches=[when("equals", "noop", "end")], goto="b"), task("b", "tools", tools={"name": "prob"}))
     )

@@ -1,4 +1,4 @@
-"""A project as an archive that tells nothing of the machine that made it."""
+"""Packs a project into an archive that reveals nothing about the machine that made it."""
 
 import getpass
 import io
@@ -15,7 +15,7 @@ from temporalio.api.history.v1 import History
 from temporalio.client import WorkflowHistory
 
 DATABASE = ".chainwright/server/database/temporal.db"
-# Logs, locks and the marks of processes are left out.
+# Logs, locks and process files are left out.
 KEPT = (
     "chainwright.toml",
     "policy.json",
@@ -29,7 +29,7 @@ KEPT = (
 )
 
 
-class Traces:
+class MachineDetails:
     """This machine's folders, host name and login name."""
 
     def __init__(self, scratch):
@@ -41,23 +41,23 @@ class Traces:
         self._pattern = re.compile("|".join((*paths, *names)).encode())
 
     def masked(self, data):
-        """Of the same length, so that a protobuf message stays one."""
+        """Replace each detail with text of the same length, so that a protobuf message stays valid."""
         return self._pattern.sub(lambda found: b"x" * len(found[0]), data)
 
     def check(self, name, data):
         found = self._pattern.search(data)
-        assert not found, f"{name} tells of this machine: {data[max(found.start() - 60, 0) : found.end() + 60]}"
+        assert not found, f"{name} has a detail of this machine: {data[max(found.start() - 60, 0) : found.end() + 60]}"
 
 
-def pack(root, archive, traces):
-    _mask_database(root / DATABASE, traces)
+def pack(root, archive, details):
+    _mask_database(root / DATABASE, details)
     ports = root / ".chainwright" / "embedded.json"
-    ports.write_bytes(traces.masked(ports.read_bytes()))
+    ports.write_bytes(details.masked(ports.read_bytes()))
     files = {file.relative_to(root).as_posix(): file for kept in KEPT for file in root.glob(kept) if file.is_file()}
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:xz", preset=9) as tar:
         for name, file in sorted(files.items()):
-            traces.check(name, data := file.read_bytes())
+            details.check(name, data := file.read_bytes())
             member = tarfile.TarInfo(name)
             member.size = len(data)
             tar.addfile(member, io.BytesIO(data))
@@ -71,16 +71,16 @@ def unpack(archive, root):
             (root / member.name).write_bytes(tar.extractfile(member).read())
 
 
-def history_text(history, traces):
-    masked = History.FromString(traces.masked(History(events=history.events).SerializeToString()))
+def history_text(history, details):
+    masked = History.FromString(details.masked(History(events=history.events).SerializeToString()))
     events = WorkflowHistory(history.workflow_id, masked.events).to_json_dict()["events"]
     lines = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)
     return f'{{"events":[\n{lines}\n]}}\n'
 
 
-def _mask_database(file, traces):
+def _mask_database(file, details):
     def masked(value):
-        return traces.masked(value.encode()).decode() if isinstance(value, str) else traces.masked(value)
+        return details.masked(value.encode()).decode() if isinstance(value, str) else details.masked(value)
 
     # Value by value, since a page can end in the middle of a name.
     with closing(sqlite3.connect(file, isolation_level=None)) as database:

@@ -1,4 +1,4 @@
-"""`call` and `map`."""
+"""The `call` and `map` handlers, which run child workflows."""
 
 import json
 import re
@@ -17,12 +17,12 @@ def project(project):
     return project
 
 
-async def test_a_callee_gets_the_input_and_vars_and_gives_its_output_and_usage(project):
+async def test_a_child_gets_the_input_and_vars_and_gives_its_output_and_usage(project):
     project.write("workflows/greet.yaml", chain(chat(prompt_template="{{var:word}} {{var:name}}: {{.input}}")))
     project.model.script({"content": "hello back"})
-    caller = chain(call("greet", own={"name": "{{ .input | upper }}"}, goto="after"), task("after"))
+    parent = chain(call("greet", own={"name": "{{ .input | upper }}"}, goto="after"), task("after"))
 
-    record = await project.run(caller, "ana", vars={"word": "Hi", "name": "nobody"})
+    record = await project.run(parent, "ana", vars={"word": "Hi", "name": "nobody"})
 
     assert said(project.model.requests[0]) == "Hi ANA: ana"
     assert (record.output_type, record.output["messages"][-1]["content"]) == ("chat_history", "hello back")
@@ -35,7 +35,7 @@ async def test_a_callee_gets_the_input_and_vars_and_gives_its_output_and_usage(p
     assert await until(listed) == [record.id]
 
 
-async def test_a_callee_can_be_a_kerf_workflow_or_a_simulation_task(project):
+async def test_a_child_can_be_a_kerf_workflow_or_a_simulation_task(project):
     project.write("workflows/tidy.json", {"tool_chain": [{"tool": "normalize_text"}]})
     project.write("workflows/cool.json", {"objective": "Cool", "domain": "SCIENTIFIC_DISCOVERY"})
 
@@ -45,7 +45,7 @@ async def test_a_callee_can_be_a_kerf_workflow_or_a_simulation_task(project):
     assert "inputs.method" in record.output[1]["error"]
 
 
-async def test_callees_are_checked_with_their_caller(project):
+async def test_children_are_checked_with_their_parent(project):
     project.write("workflows/middle.json", chain(call("broken")))
     project.write("workflows/broken.json", chain(task("a", goto="nowhere")))
     project.write("workflows/needy.json", chain(task("a", prompt_template="{{var:team}}")))
@@ -60,7 +60,7 @@ async def test_callees_are_checked_with_their_caller(project):
     assert (record.error_kind, 'the workflow "needy" cannot run' in record.error, project.calls) == ("setup", True, [])
 
 
-async def test_callees_and_the_policy_are_pinned_with_their_caller(project):
+async def test_children_and_the_policy_are_pinned_with_their_parent(project):
     run = await project.start(chain(probe(args={"until": "go"}, goto="sub"), call("leaf")))
     await project.call(1)
     project.write("workflows/leaf.json", chain(task("other", "raise_error")))
@@ -79,10 +79,12 @@ async def test_recursion_ends_at_the_depth_limit(project):
     assert "calls may nest 10 deep" in record.error
 
 
-async def test_a_callees_failure_is_a_failed_attempt_and_its_tools_see_the_same_key_again(project):
-    record = await project.run(chain(call("leaf", retry_on_failure=1, on_failure="mend"), task("mend")), {"fail": "no"})
+async def test_a_childs_failure_is_a_failed_attempt_and_its_tools_see_the_same_key_again(project):
+    record = await project.run(
+        chain(call("leaf", retry_on_failure=1, on_failure="recover"), task("recover")), {"fail": "no"}
+    )
 
-    assert path_of(record) == [("sub", 0, None), ("sub", 1, None), ("mend", 0, "noop")]
+    assert path_of(record) == [("sub", 0, None), ("sub", 1, None), ("recover", 0, "noop")]
     assert "no" in record.steps[0].error
     assert (len(project.calls), len({each["key"] for each in project.calls})) == (2, 1)
 
@@ -119,7 +121,7 @@ async def test_a_map_takes_a_list_even_an_empty_one(project):
     assert "up to 100,000 items" in (await project.run(chain(each("leaf")), [0] * (limits.MAP_ITEMS + 1))).error
 
 
-async def test_failing_fast_cancels_the_others_and_starts_no_more(project):
+async def test_a_map_that_fails_fast_cancels_the_others_and_starts_no_more(project):
     items = [{"until": "go"}, {"until": "now", "fail": "boom"}, {}]
     run = await project.start(chain(each("leaf", concurrency=2)), items)
     await project.call(2)
@@ -147,7 +149,7 @@ async def test_a_cancel_reaches_the_whole_tree_and_a_retry_keeps_what_had_finish
     assert (outputs(await project.result(run)), len(project.calls)) == (["done", "late"], 5)
 
 
-async def test_the_asks_of_callees_are_in_the_inbox_and_in_their_callers_record(project):
+async def test_the_asks_of_children_are_in_the_inbox_and_in_their_parents_record(project):
     project.write("policy.json", gated())
     project.write("workflows/middle.json", chain(call("leaf")))
     run = await project.start(chain(each("middle")), [{"give": 1}, {"give": 2}])

@@ -1,4 +1,4 @@
-"""An unknown outcome, a paused failure and a call that keeps losing its worker are an operator's to settle."""
+"""An operator decides about an unknown outcome, a paused failure and a call that keeps losing its worker."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from support.project import kill
 
 
 async def kill_call(project, count):
-    """It counts as a lost worker, and Temporal need not wait for a heartbeat to see that."""
+    """Kill a tool's process. That counts as a lost worker, without the wait for a heartbeat timeout."""
     os.kill((await project.call(count))["pid"], signal.SIGKILL)
 
 
@@ -32,7 +32,7 @@ async def test_a_side_effect_cut_off_by_a_kill_is_not_repeated_and_can_be_taken_
     assert (path_of(record), len(project.calls)) == ([("probe", 0, "re_1")], 1)
 
 
-async def test_an_order_to_run_it_again_is_good_for_one_start_and_needs_no_new_approval(project):
+async def test_a_decision_to_retry_holds_for_one_start_and_needs_no_new_approval(project):
     project.write("policy.json", gated())
     run = await project.start(chain(probe(args={"until": "go"})))
     ask = await project.ask(run)
@@ -105,7 +105,7 @@ async def test_on_failure_comes_before_a_pause(project):
     ],
     ids=["tools", "route", "chat"],
 )
-async def test_a_given_result_stands_for_the_failed_call(project, failing, given, evaluated, output):
+async def test_a_given_result_replaces_the_failed_call(project, failing, given, evaluated, output):
     run = await project.start(chain({**failing, "on_error": "pause"}))
     await project.client.answer((await project.ask(run)).id, "done", value=given)
     record = await project.result(run)

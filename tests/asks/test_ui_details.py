@@ -49,7 +49,7 @@ def test_the_shown_payload_is_an_answer_to_the_open_ask():
 
 
 @pytest.mark.parametrize("kind", ["unknown_outcome", "failure", "lost_worker"])
-def test_the_payload_for_a_trouble_leaves_the_choice_to_the_operator(kind):
+def test_the_payload_for_an_operators_ask_leaves_the_choice_to_the_operator(kind):
     summary = waiting(kind)
     payload = json.loads(blocks(details(summary))[-1])
 
@@ -98,7 +98,7 @@ def test_an_ordinary_label_is_left_as_it_is(text):
 
 
 @pytest.mark.parametrize("text", ["WWW.example.test", "a@example.test", "http://example.test", "_a_", "1. a", "a--b"])
-def test_a_label_that_some_dialect_would_restyle_is_code(text):
+def test_a_label_that_some_markdown_dialect_would_restyle_is_code(text):
     assert as_markdown(text) == f"` {text} `"
 
 
