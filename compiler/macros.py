@@ -1,6 +1,6 @@
-"""Macros such as `{{var:name}}`: replaced as text, before a template is parsed.
+"""Expands macros such as `{{var:name}}`, which are replaced as text before a template is parsed.
 
-A macro's value is data. In a template it is quoted for the place where it stands, so it can never become an action.
+A macro's value is data. In a template it is quoted to suit its position, so that it can never run as an action.
 """
 
 import platform
@@ -16,6 +16,7 @@ from .durations import format_layout
 from .go_json import to_json
 
 Field = Literal["template", "instruction", "setting", "policy"]
+"""The kind of chain field in which a macro stands."""
 
 _MACRO = re.compile(
     r"""\{\{(?:
@@ -32,13 +33,13 @@ _ACTION = re.compile(rf"({_COMMENT.pattern}|\{{\{{(?:{_LITERAL}|(?!\}}\}}).)*+(?
 _LITERALS = re.compile(f"({_LITERAL})", re.DOTALL)
 _CONSTANT = re.compile(r"true|false|-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{1,2})?")
 _FIELD_NAME = re.compile(r"\w+(?:\.\w+)*")
-# A lone surrogate stands in for each macro while the text around it is read. No valid text holds one.
+# This marks the place of each macro while the surrounding template is scanned. Valid text has no lone surrogates.
 _SLOT = "\ud800"
 
 _DATE = "2006-01-02"
 _RFC_3339 = "2006-01-02T15:04:05Z07:00"
-_ARCHES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386", "i686": "386", "x86": "386", "armv7l": "arm"}
-_THINK: dict[str, Think | None] = {
+_GO_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386", "i686": "386", "x86": "386", "armv7l": "arm"}
+_THINK_LEVELS: dict[str, Think | None] = {
     **dict.fromkeys(("", "auto", "default")),
     **dict.fromkeys(("off", "false", "none", "no", "0", "disable", "disabled"), "off"),
     **dict.fromkeys(("high", "true", "on", "yes", "1"), "high"),
@@ -50,34 +51,38 @@ _THINK: dict[str, Think | None] = {
 
 
 class MacroError(Exception):
-    """A macro needs a var that the caller did not give."""
+    """A macro needs a var that the run was not given."""
 
 
 @dataclass(frozen=True)
 class MacroScope:
+    """The values that macros can refer to."""
+
     vars: Mapping[str, str]
     chain_id: str
     tools: Mapping[str, Sequence[str]]
-    """The providers that the task selects, each with its bare tool names."""
+    """The providers that the task selects, each with the unqualified names of its tools."""
     started: datetime
     os: str
     arch: str
     counters: Mapping[str, int]
-    """By `edge_name`. An edge that is absent has not been taken."""
+    """How often each edge has been taken, by `edge_name`. An absent edge counts as 0."""
 
 
 def host() -> tuple[str, str]:
-    """This machine's operating system and architecture, as Go names them."""
+    """Return this machine's operating system and architecture, under Go's names for them."""
     machine = platform.machine().lower()
-    return "windows" if sys.platform == "win32" else sys.platform.rstrip("0123456789"), _ARCHES.get(machine, machine)
+    return "windows" if sys.platform == "win32" else sys.platform.rstrip("0123456789"), _GO_ARCHITECTURES.get(
+        machine, machine
+    )
 
 
 def expand(text: str, scope: MacroScope, field: Field) -> str:
-    """Replace every macro, in one pass: a macro inside a value stays as it is."""
+    """Replace every macro in one pass, so that a macro inside a value stays as it is."""
     if field != "template":
-        return _replace(text, lambda macro: _value(macro, scope, field))
-    values = [_value(macro, scope, field) for macro in _macros(text)]
-    return _fill(_slotted(text), iter(values)) if values else text
+        return _replace_macros(text, lambda macro: _macro_value(macro, scope, field))
+    values = [_macro_value(macro, scope, field) for macro in _find_macros(text)]
+    return _fill(_insert_slots(text), iter(values)) if values else text
 
 
 def expand_policies(policies: Mapping[str, Mapping[str, str]], scope: MacroScope) -> dict[str, dict[str, str]]:
@@ -86,52 +91,56 @@ def expand_policies(policies: Mapping[str, Mapping[str, str]], scope: MacroScope
 
 
 def placeholders(text: str) -> str:
-    """The template with a stand-in for each macro, so that it can be checked before the values are known."""
-    line_breaks = ("\n" * macro[0].count("\n") for macro in _macros(text))
-    pieces = _ACTION.split(_slotted(text))
+    """Replace each macro with a dummy value, so that a template can be checked before the values are known.
+
+    Line numbers are preserved.
+    """
+    line_breaks = ("\n" * macro[0].count("\n") for macro in _find_macros(text))
+    pieces = _ACTION.split(_insert_slots(text))
     for index, piece in enumerate(pieces):
         if _SLOT not in piece:
             continue
-        lost = "".join(next(line_breaks) for _ in range(piece.count(_SLOT)))
+        padding = "".join(next(line_breaks) for _ in range(piece.count(_SLOT)))
         if index % 2:
-            # A name that a macro completes may be any variable's, or any template's.
+            # Odd pieces are actions. A name that a macro completes could refer to any variable or named template.
             piece = re.sub(rf"(?<![\w)$])\$?\.\w*{_SLOT}[\w{_SLOT}]*", "(.)", piece)
             piece = re.sub(rf'^(\{{\{{-?\s*)template\s+(?:"[^"]*{_SLOT}[^"]*"|{_SLOT})', r'\1print ""', piece)
             piece = re.sub(rf"(?<=[\w)$]\.){_SLOT}", "x", piece)
             piece = re.sub(r"\\.", lambda escape: escape[0].replace(_SLOT, "n"), piece)
-        pieces[index] = piece.replace(_SLOT, "0") + lost
+        pieces[index] = piece.replace(_SLOT, "0") + padding
     return "".join(pieces)
 
 
 def has_macro(text: str) -> bool:
-    return any(_macros(text))
+    return any(_find_macros(text))
 
 
 def has_empty_var(text: str) -> bool:
-    return any(macro["name"] == "var" and not macro["payload"].strip() for macro in _macros(text))
+    """Return whether the text has a `{{var:}}` without a name."""
+    return any(macro["name"] == "var" and not macro["payload"].strip() for macro in _find_macros(text))
 
 
 def edge_counts(text: str) -> list[str]:
-    """The payload of each `{{edge_count:..}}`, without the spaces around it, well formed or not."""
-    return [macro["payload"].strip() for macro in _macros(text) if macro["name"] == "edge_count"]
+    """Return the stripped argument of each `{{edge_count:...}}`, whether or not it is well formed."""
+    return [macro["payload"].strip() for macro in _find_macros(text) if macro["name"] == "edge_count"]
 
 
 def parse_edge(text: str) -> tuple[str, str] | None:
-    """The two ends of `from->to`. A space beside the arrow is part of the task's id."""
+    """Split `from->to` into two task ids, or return None. A space beside the arrow is part of the id."""
     source, _, target = text.partition("->")
     return (source, target) if source and target else None
 
 
 def parse_think(text: str) -> Think | None:
-    """None leaves the choice to the provider."""
+    """Return the reasoning level that the text names, or None to leave the choice to the provider."""
     level = text.strip().lower()
-    if level not in _THINK:
+    if level not in _THINK_LEVELS:
         raise ValueError(f'"{text}" is not a think level; use auto, off, minimal, low, medium, high or xhigh')
-    return _THINK[level]
+    return _THINK_LEVELS[level]
 
 
 def parse_max_tokens(value: int | str | None) -> int | None:
-    """None means no limit."""
+    """Return the token limit, or None for no limit."""
     if isinstance(value, str):
         if not re.fullmatch(r"(?:\+?[0-9]{1,18})?", value.strip()):
             raise ValueError(f'"{value}" is not a number of tokens; use a whole number, or 0 or "" for no limit')
@@ -139,21 +148,21 @@ def parse_max_tokens(value: int | str | None) -> int | None:
     return value if value and value > 0 else None
 
 
-def _macros(text: str) -> Iterator[re.Match[str]]:
-    # Without the end position, each of many unclosed macros would be read to the end of the text.
+def _find_macros(text: str) -> Iterator[re.Match[str]]:
+    # Without the end position, every unclosed macro would be scanned to the end of the text, which is quadratic.
     return _MACRO.finditer(text, 0, text.rfind("}}") + 2)
 
 
-def _replace(text: str, value: Callable[[re.Match[str]], str]) -> str:
+def _replace_macros(text: str, value: Callable[[re.Match[str]], str]) -> str:
     end = text.rfind("}}") + 2
     return _MACRO.sub(value, text[:end]) + text[end:]
 
 
-def _value(macro: re.Match[str], scope: MacroScope, field: Field) -> str:
+def _macro_value(macro: re.Match[str], scope: MacroScope, field: Field) -> str:
     payload = (macro["payload"] or macro["query"] or "").strip()
     match macro["name"] or macro["bare"] or macro["topic"]:
         case "var":
-            return _var(payload, scope.vars)
+            return _var_value(payload, scope.vars)
         case "edge_count":
             edge = parse_edge(payload)
             return macro[0] if field == "setting" or not edge else str(scope.counters.get(edge_name(*edge), 0))
@@ -177,7 +186,8 @@ def _tool_names(query: str, tools: Mapping[str, Sequence[str]]) -> str:
     return to_json(sorted(tools.get(provider, ()) if provider else tools))
 
 
-def _var(payload: str, given: Mapping[str, str]) -> str:
+def _var_value(payload: str, given: Mapping[str, str]) -> str:
+    """Return the value of `name`, `name|text` or `name|var:other`."""
     name, bar, fallback = (part.strip() for part in payload.partition("|"))
     if value := _look_up(name, given):
         return value
@@ -197,21 +207,24 @@ def _var(payload: str, given: Mapping[str, str]) -> str:
 
 
 def _look_up(name: str, given: Mapping[str, str]) -> str:
+    """Return a var's value or "", treating dashes and underscores in its name as the same."""
     if name in given:
         return given[name]
     return given.get(name.replace("-", "_") if "-" in name else name.replace("_", "-"), "")
 
 
-def _slotted(text: str) -> str:
-    return _replace(text.replace(_SLOT, "\ufffd"), lambda _: _SLOT)
+def _insert_slots(text: str) -> str:
+    return _replace_macros(text.replace(_SLOT, "\ufffd"), lambda _: _SLOT)
 
 
 def _fill(template: str, values: Iterator[str]) -> str:
+    """Put the values into a template's slots, in order."""
     pieces = _ACTION.split(template)
     return "".join((_fill_action if index % 2 else _fill_text)(piece, values) for index, piece in enumerate(pieces))
 
 
 def _fill_text(text: str, values: Iterator[str]) -> str:
+    """Fill the slots in text outside any action."""
     filled, *rest = text.split(_SLOT)
     for following in rest:
         value = next(values)
@@ -223,7 +236,7 @@ def _fill_text(text: str, values: Iterator[str]) -> str:
 
 
 def _needs_quotes(value: str) -> bool:
-    """Whether the value could open an action, lose its spaces to a trim marker, or shift the line numbers."""
+    """Return whether the value could open an action, lose spaces to a trim marker, or shift line numbers."""
     return "{" in value or "\n" in value or value != value.strip()
 
 
@@ -233,14 +246,15 @@ def _fill_action(action: str, values: Iterator[str]) -> str:
             next(values)
         return action.replace(_SLOT, " ")
     pieces = _LITERALS.split(action)
-    return "".join((_fill_literal if index % 2 else _fill_bare)(piece, values) for index, piece in enumerate(pieces))
+    return "".join((_fill_literal if index % 2 else _fill_code)(piece, values) for index, piece in enumerate(pieces))
 
 
 def _fill_literal(literal: str, values: Iterator[str]) -> str:
+    """Fill the slots inside a string or character literal."""
     if _SLOT not in literal:
         return literal
     if literal.startswith("`"):
-        # A raw string has no way to hold a backtick, so it becomes a quoted one.
+        # A raw string cannot hold a backtick, so convert it to a quoted one.
         literal = re.sub(r"\A`|`\Z", '"', _escape(literal.replace("\r", ""), '"'))
 
     def fill(found: re.Match[str]) -> str:
@@ -252,7 +266,8 @@ def _fill_literal(literal: str, values: Iterator[str]) -> str:
     return re.sub(rf"\\.|{_SLOT}", fill, literal, flags=re.DOTALL)
 
 
-def _fill_bare(code: str, values: Iterator[str]) -> str:
+def _fill_code(code: str, values: Iterator[str]) -> str:
+    """Fill the slots in an action's code. A value becomes a string unless it is a constant or a field name."""
     filled, *rest = code.split(_SLOT)
     for following in rest:
         value = next(values)

@@ -1,74 +1,59 @@
-"""Go templates with the Sprig functions. Every failure is a `TemplateError`.
+"""Go templates with the Sprig functions. Every failure is raised as a `TemplateError`.
 
-gotpl supplies the parser and some of the functions. Evaluation is ours, because results depend on Go's types (`int`
-against `int64`, null against missing), and because data templates and the limits reach into every step.
+A template goes through `parser` (syntax tree), `analysis` (name checks) and `interpreter`, which calls `functions` and
+prints with `fmt`. `values` defines how Go's types are represented in Python.
 
-The parser and the interpreter are imported on first use, since checking a chain needs only the first.
+The parser and the interpreter are our own. gotpl's public `Template`, tried with our functions plugged in, failed 152
+of 835 tests, including 8 of the 245 cases recorded from Go. It has no hook for how an action prints a value, and a
+missing key is either always an error or never one, so it cannot provide strict rendering. gotpl supplies only some
+rarely used functions; see `functions.gotpl_adapter`.
+
+The interpreter is imported on first use, because `chainwright validate` needs only the parser.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from ...schemas.values import Value
+from .analysis import References, parse_template
 from .errors import TemplateError
 
 __all__ = ["References", "TemplateError", "check", "references", "render", "render_data", "render_data_text"]
 
 
-@dataclass(frozen=True)
-class References:
-    """What a template reads, when its dot is the variables."""
-
-    names: frozenset[str] = frozenset()
-    """The variables that it may read by name."""
-    whole: bool = False
-    """It uses the variables as a whole, so it may read any of them."""
-    leading: tuple[tuple[str, int], ...] = ()
-    """Name and line of each action that begins with `.name`."""
-    impure: bool = False
-    """It may read the clock or draw random numbers."""
-
-
 def check(source: str) -> None:
-    """Raise for bad syntax, and for a function, `$variable` or template that does not exist."""
+    """Raise for bad syntax, and for a function, `$variable` or named template that does not exist."""
     if "{{" in source:
-        from .analysis import analyse
-
-        analyse(source).require_templates()
+        parse_template(source).check_template_calls()
 
 
 def references(source: str) -> References:
-    if "{{" not in source:
-        return References()
-    from .analysis import analyse
-
-    found = analyse(source)
-    return References(frozenset(found.names), found.whole, tuple(found.leading), found.impure)
+    """Return what the template reads when its dot is the run's variables."""
+    return parse_template(source).references if "{{" in source else References()
 
 
 def render(source: str, dot: Value | Mapping[str, Value], *, strict: bool = False) -> str:
-    """Render text with one value, or the variables, as `dot`.
+    """Render a text template with one value, or the run's variables, as dot.
 
-    Text that a task will work on is `strict`: where Go would print `<no value>` or make up a result, that is an error.
+    Pass `strict` for text that a task will work on: where Go would print `<no value>` or make up a result, that raises.
     """
-    from . import entry
+    from .interpreter import render_text
 
-    return entry.render(source, dot, "input" if strict else "message")
+    return render_text(source, dot, "input" if strict else "message")
 
 
 def render_data(shape: Any, variables: Mapping[str, Value]) -> Any:
-    """Render each string in `shape` as a data template, giving plain JSON data.
+    """Render each string inside `shape` as a data template, and return plain JSON data.
 
-    A shape that is one action and yields a conversation gives the `Conversation`.
+    If the whole shape is a single action whose value is a conversation, return that `Conversation`.
     """
-    from . import entry
+    from .interpreter import render_shape
 
-    return entry.render_shape(shape, variables)
+    return render_shape(shape, variables)
 
 
 def render_data_text(source: str, variables: Mapping[str, Value]) -> str:
-    """Render a data template as text, even if it is a lone action."""
-    from . import entry
+    """Render a data template as text, even if it is a single action."""
+    from .interpreter import render_text
 
-    return entry.render(source, variables, "data")
+    return render_text(source, variables, "data")

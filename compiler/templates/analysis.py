@@ -1,144 +1,165 @@
-"""One pass over a parsed template: that its names exist, and which variables it reads."""
+"""Checks that the names in a template exist, and finds out which of the run's variables it reads."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from .errors import TemplateError, suggestion
-from .signatures import IMPURE, MUTATING, SIGNATURES, WITHHELD
-from .syntax import TOO_DEEP, nodes, parse
+from .errors import TemplateError, did_you_mean
+from .parser import (
+    TOO_DEEP,
+    AccessNode,
+    Body,
+    ControlNode,
+    FunctionNode,
+    LiteralNode,
+    PipelineNode,
+    TemplateCallNode,
+    Term,
+    parse,
+)
+from .signatures import IMPURE, MUTATING, SIGNATURES, UNSUPPORTED
 
-_CACHED_CHARS = 64 * 1024
+_MAX_CACHED_CHARS = 64 * 1024
 
 
-def analyse(source: str) -> "Template":
-    return _cached(source) if len(source) <= _CACHED_CHARS else Template(source)
+@dataclass(frozen=True)
+class References:
+    """What a template reads when its dot is the run's variables."""
+
+    names: frozenset[str] = frozenset()
+    """The variables that it may read by name."""
+    whole: bool = False
+    """Whether it uses the variables as a whole, and so may read any of them."""
+    leading: tuple[tuple[str, int], ...] = ()
+    """The name and line of each action that starts with `.name`."""
+    impure: bool = False
+    """Whether it may read the clock or draw random numbers."""
 
 
-class Template:
-    """A template that parses and names only functions and `$variables` that exist.
+def parse_template(source: str) -> "ParsedTemplate":
+    """Parse and check a template, reusing the result for a recent source."""
+    return _parse_cached(source) if len(source) <= _MAX_CACHED_CHARS else ParsedTemplate(source)
 
-    While walking, `top` says that dot is still the data that the template was given. A defined template sees that data
-    only if a call passes it on, which counts as reading all of it.
-    """
+
+class ParsedTemplate:
+    """A syntax tree in which every function and `$variable` is known to exist."""
 
     def __init__(self, source: str) -> None:
-        source = re.sub("[\ud800-\udfff]", "\ufffd", source)
+        visitor = _NameVisitor()
+        try:
+            self.body, self._definitions = parse(re.sub("[\ud800-\udfff]", "\ufffd", source))
+            # A named template sees the variables only if a call passes them on, which counts as reading all of them.
+            for body in self._definitions.values():
+                visitor.visit_body(body, {"$"}, set())
+            visitor.visit_body(self.body, {"$"}, {".", "$"})
+        except RecursionError:
+            raise TemplateError(TOO_DEEP) from None
+        impure = not visitor.functions.isdisjoint(IMPURE)
+        self.references = References(frozenset(visitor.names), visitor.whole, tuple(visitor.leading), impure)
+        self.mutates_dicts = not visitor.functions.isdisjoint(MUTATING)
+        self.compiled: dict[PipelineNode, Callable[..., Any]] = {}
+        """The interpreter stores compiled pipelines here, so that they are cached with the template."""
+        self._calls = visitor.calls
+
+    def called_body(self, call: TemplateCallNode) -> Body:
+        """Return the body of the named template that `call` refers to."""
+        if call.name not in self._definitions:
+            advice = did_you_mean(call.name, self._definitions)
+            raise TemplateError(f'the template "{call.name}" is not defined{advice}', call.line)
+        return self._definitions[call.name]
+
+    def check_template_calls(self) -> None:
+        """Raise if any call names an undefined template. Rendering, as in Go, raises only on reaching the call."""
+        for call in self._calls:
+            self.called_body(call)
+
+
+_parse_cached = lru_cache(maxsize=512)(ParsedTemplate)
+
+
+class _NameVisitor:
+    """Walks a tree and collects the names that it uses.
+
+    `scope` holds the declared `$variables`. `roots` holds those of "." and "$" that still refer to the run's variables.
+    """
+
+    def __init__(self) -> None:
         self.names: set[str] = set()
         self.whole = False
         self.leading: list[tuple[str, int]] = []
-        self.compiled: dict[int, Callable[..., Any]] = {}
-        """The interpreter's pipelines, by position, so that they are cached with the template."""
-        self._functions: set[str] = set()
-        self._calls: list[nodes.TemplateCallNode] = []
-        self._source = source.encode()
-        self._line_ends = [found.start() for found in re.finditer(b"\n", self._source)]
-        try:
-            parsed = parse(source)
-            self.root = parsed.root
-            self.definitions = {definition.name: definition.body for definition in parsed.definitions}
-            self._in_root = False
-            for body in self.definitions.values():
-                self._block(body, {"$"}, top=False)
-            self._in_root = True
-            self._block(self.root, {"$"}, top=True)
-        except RecursionError:
-            raise TemplateError(TOO_DEEP) from None
+        self.functions: set[str] = set()
+        self.calls: list[TemplateCallNode] = []
 
-    @property
-    def impure(self) -> bool:
-        return not self._functions.isdisjoint(IMPURE)
-
-    @property
-    def mutates(self) -> bool:
-        return not self._functions.isdisjoint(MUTATING)
-
-    def line(self, position: int) -> int:
-        return bisect_left(self._line_ends, position) + 1
-
-    def excerpt(self, node: nodes.TermNode | nodes.CommandNode | nodes.PipeNode) -> str:
-        return self._source[node.start : min(node.end, node.start + 120)].decode(errors="ignore")
-
-    def body(self, call: nodes.TemplateCallNode | nodes.BlockNode) -> nodes.ListNode:
-        if call.name not in self.definitions:
-            message = f'the template "{call.name}" is not defined{suggestion(call.name, self.definitions)}'
-            raise TemplateError(message, self.line(call.start))
-        return self.definitions[call.name]
-
-    def require_templates(self) -> None:
-        """Go looks a template up only when the call is reached, so rendering does not ask for this."""
-        for call in self._calls:
-            self.body(call)
-
-    def _block(self, block: nodes.ListNode, scope: set[str], top: bool) -> None:
-        for node in block.nodes:
+    def visit_body(self, body: Body, scope: set[str], roots: set[str]) -> None:
+        for node in body:
             match node:
-                case nodes.ActionNode(pipeline):
-                    first = pipeline.commands[0].arguments[0]
-                    if top and isinstance(first, nodes.FieldNode) and not pipeline.declarations:
-                        self.leading.append((first.fields[0], self.line(first.start)))
-                    self._pipeline(pipeline, scope, top)
-                case nodes.IfNode() | nodes.WithNode() | nodes.RangeNode():
+                case PipelineNode():
+                    first = node.commands[0].terms[0]
+                    reads_field = isinstance(first, AccessNode) and first.root == "." and first.fields
+                    if reads_field and "." in roots and not node.variables:
+                        self.leading.append((reads_field[0], first.line))
+                    self._visit_pipeline(node, scope, roots)
+                case ControlNode(keyword, pipeline):
                     inner = set(scope)
-                    self._pipeline(node.pipeline, inner, top, slots=2 if isinstance(node, nodes.RangeNode) else 1)
-                    self._block(node.body, inner, top and isinstance(node, nodes.IfNode))
-                    if node.else_body:
-                        self._block(node.else_body, inner, top)
-                case nodes.TemplateCallNode() | nodes.BlockNode():
-                    if isinstance(node, nodes.TemplateCallNode):
-                        self._calls.append(node)
+                    self._visit_pipeline(pipeline, inner, roots, max_variables=2 if keyword == "range" else 1)
+                    self.visit_body(node.body, inner, roots if keyword == "if" else roots - {"."})
+                    self.visit_body(node.else_body or [], inner, roots)
+                case TemplateCallNode():
+                    self.calls.append(node)
                     if node.pipeline:
-                        self._pipeline(node.pipeline, scope, top)
+                        self._visit_pipeline(node.pipeline, scope, roots)
 
-    def _pipeline(self, pipeline: nodes.PipeNode, scope: set[str], top: bool, slots: int = 1) -> None:
+    def _visit_pipeline(self, pipeline: PipelineNode, scope: set[str], roots: set[str], max_variables: int = 1) -> None:
         for command in pipeline.commands:
-            terms = command.arguments
+            terms = command.terms
             match terms:
-                case (nodes.IdentifierNode("index" | "get" | "hasKey"), data, nodes.StringNode(name), *rest) if (
-                    self._is_data(data, top)
-                ):
+                # `index . "name"` reads one variable, although it mentions all of them.
+                case [
+                    FunctionNode(name="index" | "get" | "hasKey"),
+                    AccessNode(root=root, fields=[]),
+                    LiteralNode(value=str(name)),
+                    *rest,
+                ] if root in roots:
                     self.names.add(name)
                     terms = rest
             for term in terms:
-                self._term(term, scope, top)
-        if len(pipeline.declarations) > slots:
-            message = "too many variables; a range sets at most two, and any other action one"
-            raise TemplateError(message, self.line(pipeline.start))
-        for variable in pipeline.declarations:
-            if pipeline.is_assignment:
-                self._require_variable(variable, scope)
-            scope.add(variable.name)
+                self._visit_term(term, scope, roots)
+        if len(pipeline.variables) > max_variables:
+            raise TemplateError("too many variables; a range sets at most two, and any other action one", pipeline.line)
+        for variable in pipeline.variables:
+            if pipeline.assigns:
+                _check_declared(variable, scope, pipeline.line)
+            scope.add(variable)
 
-    def _is_data(self, term: nodes.TermNode, top: bool) -> bool:
-        if isinstance(term, nodes.VariableNode):
-            return self._in_root and term.name == "$" and not term.fields
-        return top and isinstance(term, nodes.DotNode)
-
-    def _term(self, term: nodes.TermNode, scope: set[str], top: bool) -> None:
-        self.whole |= self._is_data(term, top)
+    def _visit_term(self, term: Term, scope: set[str], roots: set[str]) -> None:
         match term:
-            case nodes.FieldNode(fields) if top:
-                self.names.add(fields[0])
-            case nodes.VariableNode(name, fields):
-                self._require_variable(term, scope)
-                if self._in_root and name == "$":
-                    self.names.update(fields[:1])
-            case nodes.ParenthesizedNode(pipeline):
-                self._pipeline(pipeline, scope, top)
-            case nodes.IdentifierNode(name):
-                if name not in SIGNATURES:
-                    advice = f": {WITHHELD[name]}" if name in WITHHELD else suggestion(name, SIGNATURES)
-                    if name not in WITHHELD and (not advice or name in ("input", "previous_output", "last_error")):
-                        advice = f"; to read a variable, write .{name}"
-                    raise TemplateError(f'there is no function "{name}"{advice}', self.line(term.start))
-                self._functions.add(name)
-
-    def _require_variable(self, variable: nodes.VariableNode, scope: set[str]) -> None:
-        if variable.name not in scope:
-            advice = suggestion(variable.name, scope - {"$"}) or f"; declare it with {variable.name} := ..."
-            raise TemplateError(f"{variable.name} is not declared here{advice}", self.line(variable.start))
+            case FunctionNode():
+                _check_function(term)
+                self.functions.add(term.name)
+            case AccessNode(root=PipelineNode() as pipeline):
+                self._visit_pipeline(pipeline, scope, roots)
+            case AccessNode(root=root) if root in roots:
+                self.names.update(term.fields[:1])
+                self.whole |= not term.fields
+            case AccessNode(root=str(variable)) if variable != ".":
+                _check_declared(variable, scope, term.line)
 
 
-_cached = lru_cache(maxsize=512)(Template)
+def _check_function(function: FunctionNode) -> None:
+    name = function.name
+    if name in SIGNATURES:
+        return
+    advice = did_you_mean(name, SIGNATURES)
+    if name in UNSUPPORTED:
+        advice = f": {UNSUPPORTED[name]}"
+    elif not advice or name in ("input", "previous_output", "last_error"):
+        advice = f"; to read a variable, write .{name}"
+    raise TemplateError(f'there is no function "{name}"{advice}', function.line)
+
+
+def _check_declared(variable: str, scope: set[str], line: int) -> None:
+    if variable not in scope:
+        advice = did_you_mean(variable, scope - {"$"}) or f"; declare it with {variable} := ..."
+        raise TemplateError(f"{variable} is not declared here{advice}", line)

@@ -1,20 +1,26 @@
-"""The functions that exist, and the Go types of their parameters."""
+"""The template functions that exist, and the Go types of their parameters.
+
+This is separate from `functions` so that a template can be checked without importing any of them.
+"""
 
 from typing import NamedTuple
 
 
-class Signature(NamedTuple):
+class FunctionSignature(NamedTuple):
+    """The types of the required parameters, and the type of any further arguments."""
+
     required: tuple[str, ...]
-    rest: str | None
-    """The type of any further arguments."""
+    variadic: str | None
 
     @classmethod
-    def parse(cls, text: str) -> "Signature":
+    def parse(cls, text: str) -> "FunctionSignature":
+        """Read a list of types such as "string any..."."""
         kinds = text.split()
-        rest = kinds.pop().removesuffix("...") if text.endswith("...") else None
-        return cls(tuple(kinds), rest)
+        variadic = kinds.pop().removesuffix("...") if text.endswith("...") else None
+        return cls(tuple(kinds), variadic)
 
 
+# Each key lists parameter types, and its value lists the functions that take them.
 _BY_PARAMETERS = {
     "": "hello now uuidv4",
     "any": """add1 add1f ago ceil deepCopy duration durationRound empty float64 floor htmlDate int int64 kindOf len
@@ -71,17 +77,17 @@ _BY_PARAMETERS = {
     "time": "unixEpoch",
 }
 
-SIGNATURES = {name: Signature.parse(kinds) for kinds, names in _BY_PARAMETERS.items() for name in names.split()}
+SIGNATURES = {name: FunctionSignature.parse(key) for key, names in _BY_PARAMETERS.items() for name in names.split()}
 
 IMPURE = frozenset(
     {"now", "ago", "durationRound", "uuidv4", "shuffle", "bcrypt", "htpasswd", "encryptAES"}
-    # These print the current time when their argument is no time.
+    # These print the current time when their argument is not a time.
     | {"date", "dateInZone", "date_in_zone", "htmlDate", "htmlDateInZone"}
     | {name for name in SIGNATURES if name.startswith(("rand", "gen"))}
 )
 MUTATING = frozenset({"set", "unset", "merge", "mergeOverwrite", "mustMerge", "mustMergeOverwrite"})
 
-WITHHELD = {
+UNSUPPORTED = {
     **dict.fromkeys(("env", "expandenv"), "templates cannot read the environment; pass the value as a var"),
     "getHostByName": "templates cannot use the network",
     **dict.fromkeys(("toYaml", "fromYaml", "required", "include", "tpl", "lookup"), "it belongs to Helm, not to Sprig"),

@@ -58,7 +58,7 @@ def test_an_edge_count_stays_in_a_setting():
     "text",
     ["{{ var:shop }}", "{{var}}", "{{ now }}", "{{chain:name}}", "{{host:cpu}}", "{{toolservice:x}}", "{{.input}}"],
 )
-def test_what_is_no_macro_stays_as_written(text):
+def test_text_that_is_not_a_macro_stays_as_written(text):
     assert (expand(text, SCOPE, "template"), placeholders(text), macros.has_macro(text)) == (text, text, False)
 
 
@@ -111,7 +111,7 @@ def test_a_value_comes_out_verbatim_wherever_its_macro_stands(value):
         ("{{.input.M}}", "name", "x"),
     ],
 )
-def test_bare_in_an_action_only_numbers_booleans_and_field_names_are_code(text, value, expected):
+def test_unquoted_in_an_action_only_numbers_booleans_and_field_names_are_code(text, value, expected):
     assert rendered(text, value) == expected
 
 

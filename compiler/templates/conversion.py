@@ -1,6 +1,7 @@
-"""Conversations as Go structs, and template values as JSON."""
+"""Converts conversations to Go structs, and template values back to JSON."""
 
 import base64
+import math
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -10,15 +11,16 @@ from pydantic import ValidationError
 
 from ...schemas.values import Attachment, Conversation, Message, ToolCall
 from .. import go_json
-from .errors import CallError
-from .model import (
+from .context import fail_if_strict
+from .errors import FunctionError
+from .values import (
     BigNumber,
     Byte,
+    GoSlice,
+    GoStruct,
     NilMap,
-    Record,
-    Slice,
+    SemVer,
     StringMap,
-    Version,
     check_size,
     from_json,
     is_nil,
@@ -26,12 +28,11 @@ from .model import (
     type_of,
     valid_text,
 )
-from .rendering import refuse_if_strict
 
-BYTES = "[]uint8"
-MESSAGE = "taskengine.Message"
+BYTES_TYPE = "[]uint8"
+MESSAGE_TYPE = "taskengine.Message"
 
-# Field -> JSON key. A key that ends in "?" is left out when its value is empty.
+# The JSON key of each struct field. A key that ends in "?" is omitted when its value is empty.
 _JSON_KEYS = {
     "Messages": "messages",
     "Model": "model",
@@ -62,11 +63,12 @@ _CONVERSATION_KEYS = {"messages", "model", *_REPLY_KEYS}
 _BYTE_VALUES = [Byte(value) for value in range(256)]
 
 
-def conversation_record(conversation: Conversation) -> Record:
-    return _record(
+def conversation_struct(conversation: Conversation) -> GoStruct:
+    """Return the conversation with the type and field names that contenox's templates use."""
+    return _struct(
         "ChatHistory",
         conversation,
-        Messages=Slice(map(_message, conversation.messages), "[]taskengine.Message"),
+        Messages=GoSlice(map(_message, conversation.messages), "[]taskengine.Message"),
         Model=conversation.model,
         InputTokens=conversation.input_tokens,
         OutputTokens=conversation.output_tokens,
@@ -74,13 +76,13 @@ def conversation_record(conversation: Conversation) -> Record:
     )
 
 
-def _record(name: str, origin: Any = None, **fields: Any) -> Record:
+def _struct(name: str, origin: Any = None, **fields: Any) -> GoStruct:
     clean = {key: from_json(value) if isinstance(value, str) else value for key, value in fields.items()}
-    return Record(f"taskengine.{name}", clean, origin)
+    return GoStruct(f"taskengine.{name}", clean, origin)
 
 
-def _message(message: Message) -> Record:
-    return _record(
+def _message(message: Message) -> GoStruct:
+    return _struct(
         "Message",
         ID=message.id,
         Role=message.role,
@@ -89,29 +91,29 @@ def _message(message: Message) -> Record:
         Audio=_attachments("AudioPart", message.audio),
         Thinking=message.thinking,
         ToolCallID=message.tool_call_id,
-        CallTools=Slice(map(_call, message.calls), "[]taskengine.ToolCall", nil=not message.calls),
+        CallTools=GoSlice(map(_tool_call, message.calls), "[]taskengine.ToolCall", nil=not message.calls),
         Timestamp=_timestamp(message.timestamp),
         RequestID="",
         ChainRef="",
     )
 
 
-def _attachments(name: str, attachments: tuple[Attachment, ...]) -> Slice:
-    parts = (_record(name, Data=_decoded(part.data), MimeType=part.mime_type) for part in attachments)
-    return Slice(parts, f"[]taskengine.{name}", nil=not attachments)
+def _attachments(name: str, attachments: tuple[Attachment, ...]) -> GoSlice:
+    parts = (_struct(name, Data=_decode_bytes(part.data), MimeType=part.mime_type) for part in attachments)
+    return GoSlice(parts, f"[]taskengine.{name}", nil=not attachments)
 
 
-def _decoded(data: str) -> Slice:
+def _decode_bytes(data: str) -> GoSlice:
     try:
-        return Slice(map(_BYTE_VALUES.__getitem__, base64.b64decode(data)), BYTES)
+        return GoSlice(map(_BYTE_VALUES.__getitem__, base64.b64decode(data)), BYTES_TYPE)
     except ValueError:
-        return Slice((), BYTES)
+        return GoSlice((), BYTES_TYPE)
 
 
-def _call(call: ToolCall) -> Record:
-    function = _record("FunctionCall", Name=call.function.name, Arguments=call.function.arguments)
+def _tool_call(call: ToolCall) -> GoStruct:
+    function = _struct("FunctionCall", Name=call.function.name, Arguments=call.function.arguments)
     meta = StringMap(from_json(call.provider_meta))
-    return _record("ToolCall", ID=call.id, Type=call.type, Function=function, ProviderMeta=meta)
+    return _struct("ToolCall", ID=call.id, Type=call.type, Function=function, ProviderMeta=meta)
 
 
 def _timestamp(text: str) -> Time:
@@ -122,13 +124,13 @@ def _timestamp(text: str) -> Time:
 
 
 def is_conversation(value: Any) -> bool:
-    return isinstance(value, Record) and isinstance(value.origin, Conversation)
+    return isinstance(value, GoStruct) and isinstance(value.origin, Conversation)
 
 
-def conversation_in(value: Any) -> Conversation | None:
-    """The conversation that the value is, or is the JSON of, as the output of a `map`'s item is.
+def as_conversation(value: Any) -> Conversation | None:
+    """Return the conversation that the value is, or that it is the JSON of (as in a `map`'s output), or None.
 
-    Only the keys that a model's reply adds mark such JSON, so a caller's own `{"messages": ...}` stays data.
+    JSON counts only if it has a key that a model's reply adds, so that a user's own `{"messages": ...}` stays data.
     """
     if is_conversation(value):
         return value.origin
@@ -138,58 +140,55 @@ def conversation_in(value: Any) -> Conversation | None:
     return None
 
 
-def text_of(conversation: Conversation) -> str:
-    """What a conversation prints as: its last reply, and so never its system prompt."""
+def last_reply_text(conversation: Conversation) -> str:
+    """Return the text that a conversation prints as: its last reply, and therefore never its system prompt."""
     reply = next((message for message in reversed(conversation.messages) if message.role == "assistant"), None)
     if reply is None:
-        refuse_if_strict("the conversation has no reply to print; its latest message is (last .NAME.Messages).Content")
+        fail_if_strict("the conversation has no reply to print; its latest message is (last .NAME.Messages).Content")
     elif reply.calls and not reply.content.strip():
-        refuse_if_strict("the conversation's last reply only calls tools, so it has no text to print")
+        fail_if_strict("the conversation's last reply only calls tools, so it has no text to print")
     return from_json(reply.content) if reply else ""
 
 
 def to_json(value: Any, *, pretty: bool = False, escape_html: bool = True) -> str:
+    """Return the value as JSON text."""
     check_size(value)
     try:
-        return go_json.encode(value, pretty=pretty, escape_html=escape_html, adapt=_spelling)
+        return go_json.encode(value, pretty=pretty, escape_html=escape_html, adapt=_json_form)
     except ValueError as error:
-        raise CallError(str(error)) from None
+        raise FunctionError(str(error)) from None
 
 
 def to_data(value: Any) -> Any:
-    """Plain JSON data, with whole numbers as integers."""
+    """Convert a template value to plain JSON data, with whole numbers as integers."""
     kind = type(value)
     if kind is str:
         return valid_text(value)
     if kind is list:
         return [to_data(item) for item in value]
-    if kind is Slice and value.nil:
-        # Go's JSON would make it null, on which the next task's `len` or a tool's schema fails.
+    if kind is GoSlice and value.nil:
+        # Go would write null, which would break the next task's `len` or a tool's schema.
         return []
-    if kind is dict or kind is go_json.Fields:
+    if kind is dict or kind is go_json.StructFields:
         return {valid_text(key): to_data(item) for key, item in value.items()}
     if kind is float:
-        return int(Decimal(go_json.float_text(value))) if value % 1 == 0 and abs(value) < 1e21 else _finite(value)
+        if not math.isfinite(value):
+            raise FunctionError("JSON has no way to write NaN or infinity")
+        return int(Decimal(repr(value))) if value.is_integer() and abs(value) < 1e21 else value
     if is_conversation(value):
-        return text_of(value.origin)
-    return value if value is None or kind in (bool, int) else to_data(_spelling(value))
+        return last_reply_text(value.origin)
+    return value if value is None or kind in (bool, int) else to_data(_json_form(value))
 
 
-def _finite(number: float) -> float:
-    if number - number != 0:
-        raise CallError("JSON has no way to write NaN or infinity")
-    return number
-
-
-def _spelling(value: Any) -> Any:
-    """The outermost layer of a Go value as JSON data."""
+def _json_form(value: Any) -> Any:
+    """Convert the outermost layer of a Go value to JSON data."""
     match value:
-        case Record():
+        case GoStruct():
             keyed = ((_JSON_KEYS.get(name, name), item) for name, item in value.fields.items())
-            return go_json.Fields((key.rstrip("?"), item) for key, item in keyed if item or not key.endswith("?"))
-        case Slice() if value.go_type == BYTES:
+            return go_json.StructFields((key.rstrip("?"), item) for key, item in keyed if item or not key.endswith("?"))
+        case GoSlice() if value.go_type == BYTES_TYPE:
             return base64.b64encode(bytes(value)).decode()
-        case Slice():
+        case GoSlice():
             return None if value.nil else list(value)
         case dict():
             return None if isinstance(value, NilMap) else dict(value)
@@ -199,8 +198,8 @@ def _spelling(value: Any) -> Any:
             return int(value)
         case Time():
             return value.format("2006-01-02T15:04:05.999999999Z07:00")
-        case Version():
+        case SemVer():
             return str(value)
     if is_nil(value):
         return None
-    raise CallError(f"JSON has no way to write a {type_of(value)}")
+    raise FunctionError(f"JSON has no way to write a {type_of(value)}")

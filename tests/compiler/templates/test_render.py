@@ -1,3 +1,5 @@
+"""Rendering and checking templates: values, the sandbox, limits, error messages and references."""
+
 import copy
 import json
 import subprocess
@@ -32,7 +34,7 @@ VARIABLES = {
 }
 
 
-def refusal(source, action=lambda source: render(source, VARIABLES)):
+def error_of(source, action=lambda source: render(source, VARIABLES)):
     with pytest.raises(TemplateError) as caught:
         action(source)
     return caught.value
@@ -68,7 +70,7 @@ def test_date_takes_a_json_number_as_unix_seconds():
     assert render('{{date "2006-01-02 15:04 MST" .}}', Value("json", 1700000000)) == "2023-11-14 22:13 UTC"
 
 
-def test_changing_a_dict_leaves_the_callers_data_alone():
+def test_changing_a_dict_leaves_the_callers_data_unchanged():
     before = copy.deepcopy(VARIABLES["order"].data)
     source = (
         '{{$_ := set .order.tags "b" 2}}{{$_ := merge .order (dict "c" 3)}}{{$_ := unset .order "total"}}{{.order}}'
@@ -83,7 +85,7 @@ def test_changing_a_dict_leaves_the_callers_data_alone():
      '{{(semver "1.0.0").parsed}}', "{{.count.real}}", "{{(list).append 1}}", "{{(until 1).go_type}}"],
 )  # fmt: skip
 def test_python_attributes_are_out_of_reach(source):
-    assert "has no field" in str(refusal(source))
+    assert "has no field" in str(error_of(source))
 
 
 def test_a_dicts_methods_are_just_missing_keys():
@@ -92,12 +94,12 @@ def test_a_dicts_methods_are_just_missing_keys():
 
 @pytest.mark.parametrize("name", ["env", "expandenv", "getHostByName", "toYaml", "required", "include", "tpl"])
 def test_functions_for_the_environment_the_network_and_helm_do_not_exist(name):
-    assert f'there is no function "{name}"' in str(refusal("{{" + name + "}}", check))
+    assert f'there is no function "{name}"' in str(error_of("{{" + name + "}}", check))
 
 
 def test_a_function_without_its_optional_library_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "bcrypt", None)
-    assert "gotpl[crypto]" in str(refusal('{{bcrypt "a"}}'))
+    assert "gotpl[crypto]" in str(error_of('{{bcrypt "a"}}'))
 
 
 def test_a_lone_surrogate_in_the_source_or_the_data_becomes_the_replacement_character():
@@ -129,7 +131,7 @@ def test_a_lone_surrogate_in_the_source_or_the_data_becomes_the_replacement_char
     ids=lambda text: text[:40],
 )
 def test_a_template_past_a_limit_is_refused(source, words):
-    assert words in str(refusal(source))
+    assert words in str(error_of(source))
 
 
 def test_nesting_up_to_the_limit_renders():
@@ -138,7 +140,7 @@ def test_nesting_up_to_the_limit_renders():
 
 def test_an_endless_loop_ends_at_the_time_limit(monkeypatch):
     monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 0.05)
-    assert "0.05 seconds" in str(refusal("{{range 1000000}}{{range 1000000}}{{end}}{{end}}"))
+    assert "0.05 seconds" in str(error_of("{{range 1000000}}{{range 1000000}}{{end}}{{end}}"))
 
 
 def test_a_pattern_that_makes_other_engines_backtrack_gives_its_answer():
@@ -160,7 +162,7 @@ def test_a_pattern_that_makes_other_engines_backtrack_gives_its_answer():
     ],
 )
 def test_check_names_the_line_and_the_fix(source, line, words):
-    error = refusal(source, check)
+    error = error_of(source, check)
     assert (error.line, words in str(error)) == (line, True)
 
 
@@ -177,7 +179,7 @@ def test_check_names_the_line_and_the_fix(source, line, words):
     ],
 )
 def test_a_failed_rendering_names_the_line_and_the_cause(source, line, words):
-    error = refusal(source)
+    error = error_of(source)
     assert (error.line, words in str(error)) == (line, True)
 
 
@@ -205,7 +207,7 @@ def test_references_notice_when_any_variable_may_be_read(source):
     assert references(source).whole
 
 
-def test_leading_names_are_those_that_begin_an_action_on_the_variables():
+def test_leading_names_are_those_that_start_an_action_on_the_variables():
     source = "{{.a.x}}\n{{- .b | upper}}{{upper .c}}{{if .d}}\n{{.e}}{{end}}{{range .f}}{{.x}}{{end}}{{$v := .g}}"
     assert references(source).leading == (("a", 1), ("b", 2), ("e", 3))
 
@@ -215,16 +217,16 @@ def test_the_clock_and_randomness_make_a_template_impure():
     assert references('{{upper "now"}}') == References()
 
 
-def test_checking_loads_only_the_parser_and_leaves_gotpl_importable():
+def test_checking_loads_no_library_and_a_common_template_does_not_load_gotpl():
     program = """
 import json, sys
 from chainwright.compiler import templates
-templates.check("{{upper .a}}")
-print(json.dumps([name for name in sys.modules if name.startswith(("gotpl", "gotime", "re2"))]))
-from gotpl import Template
+for action in (templates.check, lambda source: templates.render(source, {})):
+    action('{{.a | default "b" | upper | trim}}')
+    print(json.dumps([name for name in ("gotpl", "gotime", "re2") if name in sys.modules]))
 """
-    loaded = json.loads(subprocess.run([sys.executable, "-c", program], check=True, capture_output=True).stdout)
-    assert {name.split(".")[1] for name in loaded} == {"errors", "parse"}
+    lines = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True).stdout.splitlines()
+    assert [json.loads(line) for line in lines] == [[], ["gotime", "re2"]]
 
 
 @pytest.mark.parametrize("name", sorted(set(SIGNATURES) - {"genPrivateKey"}))

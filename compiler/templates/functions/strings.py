@@ -1,4 +1,4 @@
-"""Sprig's functions for text. Lengths and offsets count bytes."""
+"""Sprig's functions for text. As in Go, lengths and offsets count bytes."""
 
 import base64
 import binascii
@@ -8,13 +8,12 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from gotpl.funcs.sprig import strings as sprig
-
-from .errors import CallError
-from .model import Slice, StringMap, byte_length, check_size, from_bytes, to_bytes, valid_text
-from .printing import quote, show
-from .records import BYTES
-from .rendering import check_bytes, refuse_if_strict, strict
+from ..context import check_bytes, fail_if_strict, is_strict
+from ..conversion import BYTES_TYPE
+from ..errors import FunctionError
+from ..fmt import format_value, quote
+from ..values import GoSlice, StringMap, byte_length, check_size, from_bytes, to_bytes, valid_text
+from .gotpl_adapter import call_gotpl
 
 _SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _CONNECTORS = "-_" + _SPACES
@@ -22,30 +21,36 @@ _WORD_START = re.compile(rf"(?:\A|(?<=[\0-/:-@\[-^`{{-\x7f{_SPACES}]))[^\0-`{{-\
 
 
 def to_string(value: Any) -> str:
-    return from_bytes(bytes(value)) if isinstance(value, Slice) and value.go_type == BYTES else show(value)
+    return (
+        from_bytes(bytes(value)) if isinstance(value, GoSlice) and value.go_type == BYTES_TYPE else format_value(value)
+    )
 
 
 def _strings(value: Any) -> list[str]:
+    """Return the items of a list, or a single value, as strings, leaving out nulls."""
     check_size(value)
     return [to_string(item) for item in (value if isinstance(value, list | tuple) else [value]) if item is not None]
 
 
-def _recase(text: str, whole: Callable[[str], str], single: Callable[[str], str]) -> str:
-    """Go maps each character to one, whatever stands beside it; Python makes `SS` of `ß`."""
+def _change_case(name: str, convert: Callable[[str], str], text: str) -> str:
+    """Map each character to exactly one character, whatever its neighbours, as Go does.
+
+    Python's `convert` is faster, but turns `ß` into `SS` and treats a final sigma specially.
+    """
     if text.isascii():
-        return whole(text)
+        return convert(text)
     text = valid_text(text)
-    if len(mapped := whole(text)) == len(text) and "Σ" not in text:
+    if len(mapped := convert(text)) == len(text) and "Σ" not in text:
         return mapped
-    return text.translate({ord(character): single(character) for character in set(text)})
+    return text.translate({ord(character): call_gotpl(name, character) for character in set(text)})
 
 
 def _upper(text: str) -> str:
-    return _recase(text, str.upper, sprig.upper)
+    return _change_case("upper", str.upper, text)
 
 
 def _lower(text: str) -> str:
-    return _recase(text, str.lower, sprig.lower)
+    return _change_case("lower", str.lower, text)
 
 
 def _camel_case(text: str) -> str:
@@ -56,18 +61,18 @@ def _camel_case(text: str) -> str:
     return text[: len(text) - len(body)] + _upper(body[0]) + words
 
 
-def _camel_word(found: re.Match[str]) -> str:
-    return _upper(found[1]) if found[1] else _lower(found[2])
+def _camel_word(match: re.Match[str]) -> str:
+    return _upper(match[1]) if match[1] else _lower(match[2])
 
 
 def _words(text: str) -> list[str]:
-    """Split by characters, where Sprig's `nospace` and `initials` take bytes and garble text that is not ASCII."""
+    """Split at whitespace. Sprig's `nospace` and `initials` do this by bytes, which garbles non-ASCII text."""
     return re.findall(f"[^{_SPACES}]+", text)
 
 
 def _repeat(count: int, text: str) -> str:
     if count < 0:
-        raise CallError("the count cannot be negative")
+        raise FunctionError("the count cannot be negative")
     check_bytes(count * byte_length(text))
     return text * count
 
@@ -82,20 +87,20 @@ def _indent(width: int, text: str) -> str:
     return margin + _replace("\n", "\n" + margin, text)
 
 
-def _cut_text(raw: bytes) -> str:
-    """A strict template leaves out a character that the cut has split."""
-    return raw.decode(errors="ignore") if strict() else from_bytes(raw)
+def _decode_cut(raw: bytes) -> str:
+    """Decode text that may have been cut inside a character. A strict template drops that character."""
+    return raw.decode(errors="ignore") if is_strict() else from_bytes(raw)
 
 
 def _truncate(count: int, text: str) -> str:
-    return _cut_text(to_bytes(text[:count])[:count] if count >= 0 else to_bytes(text[count:])[count:])
+    return _decode_cut(to_bytes(text[:count])[:count] if count >= 0 else to_bytes(text[count:])[count:])
 
 
 def _substring(start: int, end: int, text: str) -> str:
     raw = to_bytes(text)
     first, last = max(start, 0), end if start < 0 or 0 <= end <= len(raw) else len(raw)
     if not first <= last <= len(raw):
-        raise CallError(f"{start} to {end} is out of range, as the text has {len(raw)} bytes")
+        raise FunctionError(f"{start} to {end} is out of range, as the text has {len(raw)} bytes")
     return from_bytes(raw[first:last])
 
 
@@ -105,8 +110,8 @@ def _abbreviate(width: int, text: str, offset: int = 0) -> str:
         return text
     offset = min(offset, len(raw) - (width - 3))
     if offset <= 4:
-        return _cut_text(raw[: width - 3]) + "..."
-    return "..." + _abbreviate(width - 3, _cut_text(raw[offset:]))
+        return _decode_cut(raw[: width - 3]) + "..."
+    return "..." + _abbreviate(width - 3, _decode_cut(raw[offset:]))
 
 
 def _wrap(width: int, text: str, separator: str = "\n", *, split_words: bool = False) -> str:
@@ -140,17 +145,18 @@ def _split(separator: str, text: str, count: int = -1) -> list[str]:
 
 
 def _numbered(parts: list[str]) -> StringMap:
+    """Return the dict that `split` gives, whose keys are `_0`, `_1` and so on."""
     return StringMap((f"_{index}", part) for index, part in enumerate(parts))
 
 
-def _to_strings(value: Any) -> Slice:
-    return Slice(
-        _strings(value), "[]string", nil=isinstance(value, Slice) and value.nil and value.go_type == "[]string"
+def _to_strings(value: Any) -> GoSlice:
+    return GoSlice(
+        _strings(value), "[]string", nil=isinstance(value, GoSlice) and value.nil and value.go_type == "[]string"
     )
 
 
-def _sort(value: Any) -> Slice:
-    items = _to_strings(value) if isinstance(value, list) else Slice([to_string(value)], "[]string")
+def _sort(value: Any) -> GoSlice:
+    items = _to_strings(value) if isinstance(value, list) else GoSlice([to_string(value)], "[]string")
     items.sort()
     return items
 
@@ -159,44 +165,39 @@ def _base64_decode(text: str) -> str:
     compact = text.replace("\r", "").replace("\n", "")
     if len(compact) % 4 == 0 and re.fullmatch(r"[A-Za-z0-9+/]*+={0,2}", compact):
         return from_bytes(binascii.a2b_base64(compact))
-    refuse_if_strict("the text is not Base64")
-    # Sprig returns the complaint as the result.
-    return sprig.b64dec(valid_text(text))
+    fail_if_strict("the text is not Base64")
+    # Sprig returns its error message as the result.
+    return call_gotpl("b64dec", valid_text(text))
 
 
 def _base32_decode(text: str) -> str:
     try:
         return from_bytes(base64.b32decode(text.replace("\r", "").replace("\n", "")))
     except ValueError:
-        refuse_if_strict("the text is not Base32")
-        return sprig.b32dec(valid_text(text))
+        fail_if_strict("the text is not Base32")
+        return call_gotpl("b32dec", valid_text(text))
 
 
-def _on_valid_text(function: Callable[[str], Any]) -> Callable[[str], Any]:
-    return lambda text: function(valid_text(text))
+def _from_gotpl(name: str) -> Callable[[str], str]:
+    return lambda text: call_gotpl(name, valid_text(text))
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "upper": _upper,
     "lower": _lower,
-    "title": lambda text: _WORD_START.sub(lambda found: sprig.title(found[0]), valid_text(text)),
-    "untitle": _on_valid_text(sprig.untitle),
-    "swapcase": _on_valid_text(sprig.swapcase),
-    "snakecase": _on_valid_text(sprig.snakecase),
-    "kebabcase": _on_valid_text(sprig.kebabcase),
+    "title": lambda text: _WORD_START.sub(lambda match: call_gotpl("title", match[0]), valid_text(text)),
+    **{name: _from_gotpl(name) for name in ("untitle", "swapcase", "snakecase", "kebabcase")},
     "camelcase": _camel_case,
     "initials": lambda text: "".join(word[0] for word in _words(text)),
     "nospace": lambda text: "".join(_words(text)),
     "trim": lambda text: text.strip(_SPACES),
-    "trimAll": sprig.trim_all,
-    "trimall": sprig.trim_all,
-    "trimPrefix": sprig.trim_prefix,
-    "trimSuffix": sprig.trim_suffix,
-    "contains": sprig.contains,
-    "hasPrefix": sprig.has_prefix,
-    "hasSuffix": sprig.has_suffix,
-    "plural": sprig.plural,
-    "hello": sprig.hello,
+    **dict.fromkeys(("trimAll", "trimall"), lambda characters, text: text.strip(characters)),
+    "trimPrefix": lambda prefix, text: text.removeprefix(prefix),
+    "trimSuffix": lambda suffix, text: text.removesuffix(suffix),
+    "contains": lambda part, text: part in text,
+    "hasPrefix": lambda prefix, text: text.startswith(prefix),
+    "hasSuffix": lambda suffix, text: text.endswith(suffix),
+    "plural": lambda one, many, count: one if count == 1 else many,
     "repeat": _repeat,
     "replace": _replace,
     "indent": _indent,
@@ -207,18 +208,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abbrevboth": lambda offset, width, text: _abbreviate(width, text, offset),
     "wrap": _wrap,
     "wrapWith": lambda width, separator, text: _wrap(width, text, separator, split_words=True),
-    **dict.fromkeys(("base", "osBase"), sprig.path_base),
-    **dict.fromkeys(("dir", "osDir"), sprig.path_dir),
-    **dict.fromkeys(("ext", "osExt"), sprig.path_ext),
-    **dict.fromkeys(("clean", "osClean"), sprig.path_clean),
-    **dict.fromkeys(("isAbs", "osIsAbs"), sprig.path_is_abs),
     "toString": to_string,
     "toStrings": _to_strings,
     "quote": lambda *values: " ".join(map(quote, _strings(values))),
     "squote": lambda *values: " ".join(f"'{text}'" for text in _strings(values)),
     "cat": lambda *values: " ".join(_strings(values)),
     "join": _join,
-    "splitList": lambda separator, text: Slice(_split(separator, text), "[]string"),
+    "splitList": lambda separator, text: GoSlice(_split(separator, text), "[]string"),
     "split": lambda separator, text: _numbered(_split(separator, text)),
     "splitn": lambda separator, count, text: _numbered(_split(separator, text, count)),
     "sortAlpha": _sort,

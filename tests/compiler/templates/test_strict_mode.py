@@ -188,7 +188,7 @@ def test_a_conversation_with_no_text_to_print_is_an_error(rendered, source, chat
 
 @strict_template
 def test_the_conversation_in_a_maps_output_prints_as_its_last_reply_and_other_messages_stay_data(rendered):
-    replied = VARIABLES["draft"].data.model_copy(update={"model": "main", "finish_reason": "stop"})
+    replied = VARIABLES["draft"].data.replace(model="main", finish_reason="stop")
     own = {"messages": [{"content": "Hi", "role": "assistant"}], "model": "main"}
     variables = {"all": Value("json", [{"output": replied.as_json()}]), "own": Value("json", own)}
     source = "{{.all}} {{range .all}}{{.output}} {{upper .output}} {{len .output.messages}}{{end}}"

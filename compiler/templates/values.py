@@ -1,8 +1,8 @@
-"""Go's values, as the interpreter holds them.
+"""How Go's values are represented in Python.
 
-`bool`, `int`, `float`, `str`, `list` and `dict` are Go's `bool`, `int`, `float64`, `string`, `[]interface {}` and
-`map[string]interface {}`; `None` is null. Other Go types are subclasses that carry their name. Go's strings are bytes,
-so a string that was cut inside a character keeps the stray bytes as surrogate escapes until it is output.
+`bool`, `int`, `float`, `str`, `list` and `dict` stand for Go's `bool`, `int`, `float64`, `string`, `[]interface {}` and
+`map[string]interface {}`, and `None` for null. Other Go types are classes with a `go_type` name. Go's strings are
+bytes, so a string that was cut inside a character keeps the stray bytes as surrogate escapes until it is output.
 """
 
 import math
@@ -12,49 +12,57 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Self, TypeGuard
 
-from goduration.go import Duration as GoDuration
-from gotime._layout_parse import parse_layout
+import goduration.go
 from gotime.go import UTC, Location, Time
 
-from .rendering import check_bytes, check_time, strict
+from .context import check_bytes, check_time, is_strict
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_FIRST_EXPONENT = 10**6
+_EXPONENT_THRESHOLD = 10**6
 """Go prints a float of this size or more with an exponent."""
+_UNNAMED_ZONE = Location.fixed("", 1)
 
 
 @dataclass(frozen=True, slots=True)
 class Missing:
-    """No value. Unlike null, it has fields, all of them missing too."""
+    """The value of a key that does not exist. Unlike null it has fields, which are all missing too."""
 
     name: str | None = None
-    """How the template asked for it. None for a null that has passed through a pipeline, which Go treats alike."""
+    """The expression that was missing. None for a null that came out of a pipeline, which Go treats the same way."""
 
 
 NULL = Missing()
 
 
 class Int64(int):
+    """The result of Sprig's integer arithmetic."""
+
     go_type = "int64"
 
 
 class Byte(int):
+    """One byte of a string or an attachment."""
+
     go_type = "uint8"
 
 
 class Uint64(int):
+    """A component of a semantic version."""
+
     go_type = "uint64"
 
 
 class Duration(int):
+    """A length of time in nanoseconds."""
+
     go_type = "time.Duration"
 
     def __str__(self) -> str:
-        return str(GoDuration(int(self)))
+        return str(goduration.go.Duration(int(self)))
 
 
-class Named(int):
-    """A month or a weekday."""
+class NamedInt(int):
+    """A month or a weekday: a number that prints as its name."""
 
     go_type: str
     name: str
@@ -69,7 +77,7 @@ class Named(int):
 
 
 class BigNumber(float):
-    """A whole number of the data that keeps its digits, where a plain float would print an exponent or round it."""
+    """A whole JSON number that keeps its digits, where a plain float would round it or print an exponent."""
 
     exact: int
 
@@ -79,8 +87,8 @@ class BigNumber(float):
         return self
 
 
-class Slice(list[Any]):
-    """A list of one type, or a nil list, which is empty but is null in JSON."""
+class GoSlice(list[Any]):
+    """A list with a Go element type. A nil slice is empty, but is null in JSON."""
 
     def __init__(self, items: Iterable[Any] = (), go_type: str = "[]interface {}", *, nil: bool = False) -> None:
         super().__init__(items)
@@ -89,26 +97,28 @@ class Slice(list[Any]):
 
 
 class StringMap(dict[str, Any]):
+    """A dict of strings, in which an absent key reads as ""."""
+
     go_type = "map[string]string"
 
 
 class NilMap(dict[str, Any]):
-    """What a function that takes a dict gets for a missing value."""
+    """The empty dict that a function receives in place of a missing value."""
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
-    """A Go struct. A template sees `fields` and nothing else."""
+class GoStruct:
+    """A Go struct. A template can read its `fields` and nothing else."""
 
     go_type: str
     fields: dict[str, Any]
     origin: Any = None
-    """The Python object that it was made from."""
+    """The Python object that it was made from, if that is needed again."""
 
 
 @dataclass(frozen=True, eq=False)
-class Version:
-    """The result of `semver`."""
+class SemVer:
+    """The result of `semver`, which wraps gotpl's version object."""
 
     go_type = "*semver.Version"
     parsed: Any
@@ -117,7 +127,7 @@ class Version:
         return str(self.parsed)
 
 
-_TYPES: dict[type, str] = {
+_TYPE_NAMES: dict[type, str] = {
     type(None): "<nil>",
     Missing: "<nil>",
     bool: "bool",
@@ -137,18 +147,20 @@ _DESCRIPTIONS |= {"slice": "a list", "map": "a dict", "struct": "a record", "inv
 
 
 def type_of(value: Any) -> str:
-    return _TYPES.get(type(value)) or value.go_type
+    """Return the name of the value's Go type."""
+    return _TYPE_NAMES.get(type(value)) or value.go_type
 
 
 def kind_of(value: Any) -> str:
-    for classes, kind in ((list, "slice"), (dict, "map"), (Record | Time, "struct"), (Version, "ptr")):
+    """Return the name of the value's `reflect.Kind` in Go."""
+    for classes, kind in ((list, "slice"), (dict, "map"), (GoStruct | Time, "struct"), (SemVer, "ptr")):
         if isinstance(value, classes):
             return kind
     return _KINDS.get(type_of(value), type_of(value))
 
 
 def describe(value: Any) -> str:
-    """For error messages."""
+    """Return a phrase for the value's type, such as "a list", for an error message."""
     if isinstance(value, Missing) and value.name:
         return "missing"
     if isinstance(value, Time | StringMap):
@@ -172,14 +184,15 @@ def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, float) or is_integer(value)
 
 
-def exact(number: float) -> float:
+def exact_value(number: float) -> float:
+    """Return the number without the rounding of a `BigNumber`'s float."""
     return number.exact if isinstance(number, BigNumber) else number
 
 
 def as_integer(value: Any) -> Any:
-    """In a strict template a whole float serves as an integer. Any other value comes back as it is."""
-    if isinstance(value, float) and strict() and (isinstance(value, BigNumber) or value.is_integer()):
-        return int(exact(value))
+    """Convert a whole float to an int if the template is strict. Return any other value unchanged."""
+    if isinstance(value, float) and is_strict() and (isinstance(value, BigNumber) or value.is_integer()):
+        return int(exact_value(value))
     return value
 
 
@@ -191,28 +204,30 @@ def nearest_float(number: float) -> float:
 
 
 def json_number(number: int) -> float:
-    return float(number) if -_FIRST_EXPONENT < number < _FIRST_EXPONENT else BigNumber(number)
+    """Convert a JSON integer to a float, as Go does, but without losing digits."""
+    return float(number) if -_EXPONENT_THRESHOLD < number < _EXPONENT_THRESHOLD else BigNumber(number)
 
 
 def from_json(data: Any) -> Any:
-    """A copy of plain JSON data, with every number a float. Being a copy, it is safe from `set` and `merge`."""
+    """Convert JSON data to template values. The result is a copy, so `set` and `merge` cannot change the original."""
     if isinstance(data, str):
         return data if data.isascii() else _SURROGATE.sub("\ufffd", data)
     if isinstance(data, dict):
         return {from_json(key): from_json(item) for key, item in data.items()}
     if isinstance(data, (list, tuple)):
         return [from_json(item) for item in data]
-    if type(data) is float and _FIRST_EXPONENT <= abs(data) < 1e21 and data.is_integer():
+    if type(data) is float and _EXPONENT_THRESHOLD <= abs(data) < 1e21 and data.is_integer():
         return BigNumber(int(Decimal(repr(data))))
     return json_number(data) if type(data) is int else data
 
 
 def parse_time(layout: str, text: str) -> Time:
-    """In UTC, unless the text gives a zone. Raises ValueError."""
+    """Parse a time in a Go layout, as UTC unless the text gives a zone. Raise `ValueError` if it does not fit."""
     moment = Time.parse_in_location(layout, text, UTC)
     name, offset = moment.zone()
-    # gotime drops the zone's name, and prints nothing for a zone that has none, where Go prints its offset.
-    written = parse_layout(layout, text).zone_name or name or moment.format("-0700")
+    # gotime replaces a zone by the default one if their offsets are equal, which turns GMT into UTC. Parsing again with
+    # an offset that no zone has keeps the name. For a zone without a name, Go prints the offset.
+    written = Time.parse_in_location(layout, text, _UNNAMED_ZONE).zone()[0] or name or moment.format("-0700")
     if written.startswith("GMT") and not offset:
         offset = int(written[3:] or 0) * 3600
     return moment if written == name else moment.in_location(Location.fixed(written, offset))
@@ -231,46 +246,46 @@ def byte_length(text: str) -> int:
 
 
 def valid_text(text: str) -> str:
-    """Each byte that is no part of a whole character becomes U+FFFD."""
+    """Replace each byte that is not part of a whole character with U+FFFD."""
     if text.isascii() or not _SURROGATE.search(text):
         return text
     return _SURROGATE.sub("\ufffd", from_bytes(to_bytes(text)))
 
 
 def check_size(value: Any) -> None:
-    """Refuse a value too large to write out. Lists that share their parts can be tiny in memory and vast as text."""
+    """Raise if the value is too large to print. Lists that share items can be tiny in memory and huge as text."""
     check_bytes(size_of(value))
 
 
 def size_of(value: Any) -> int:
-    """At most the number of characters that the value takes as text."""
-    return _size(value, {})
+    """Return a lower bound for the number of characters that the value takes as text."""
+    return _size_of(value, {})
 
 
-def _size(value: Any, known: dict[int, int]) -> int:
+def _size_of(value: Any, known: dict[int, int]) -> int:
     if isinstance(value, str):
         return len(value)
-    if isinstance(value, Record):
+    if isinstance(value, GoStruct):
         value = value.fields
     if not isinstance(value, (list, tuple, dict)):
         return 0
     if id(value) not in known:
         items = [*value, *value.values()] if isinstance(value, dict) else value
-        known[id(value)] = len(value) + sum([_size(item, known) for item in items])
+        known[id(value)] = len(value) + sum([_size_of(item, known) for item in items])
     return known[id(value)]
 
 
-def identity(value: Any) -> Hashable:
-    """Equal for two values exactly if Go calls them deeply equal."""
+def equality_key(value: Any) -> Hashable:
+    """Return a key that is equal for two values exactly if Go's `reflect.DeepEqual` holds."""
     if type(value) is str:
         return value
     if isinstance(value, list):
         check_time()
-        return type_of(value), isinstance(value, Slice) and value.nil, tuple([identity(item) for item in value])
-    if isinstance(value, dict | Record):
+        return type_of(value), isinstance(value, GoSlice) and value.nil, tuple([equality_key(item) for item in value])
+    if isinstance(value, dict | GoStruct):
         check_time()
-        members = value.fields if isinstance(value, Record) else value
-        return type_of(value), frozenset([(key, identity(item)) for key, item in members.items()])
+        members = value.fields if isinstance(value, GoStruct) else value
+        return type_of(value), frozenset([(key, equality_key(item)) for key, item in members.items()])
     if is_number(value):
-        return "number" if strict() else type_of(value), exact(value)
-    return None if is_nil(value) else (type_of(value), str(value) if isinstance(value, Version) else value)
+        return "number" if is_strict() else type_of(value), exact_value(value)
+    return None if is_nil(value) else (type_of(value), str(value) if isinstance(value, SemVer) else value)

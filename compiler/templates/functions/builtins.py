@@ -1,4 +1,4 @@
-"""The functions of Go's own templates, and Sprig's for defaults, types and JSON."""
+"""Go's built-in template functions, and Sprig's functions for defaults, types and JSON."""
 
 import html
 import json
@@ -11,22 +11,25 @@ from urllib.parse import quote_plus
 
 from gotime.go import Time
 
-from .errors import CallError, TemplateError
-from .model import (
+from ..context import is_strict, suppress_unless_strict
+from ..conversion import to_json
+from ..errors import FunctionError, TemplateError
+from ..fmt import format_value, quote, sprint, sprintf
+from ..values import (
     Byte,
+    GoSlice,
+    GoStruct,
     Missing,
     NilMap,
-    Record,
-    Slice,
+    SemVer,
     StringMap,
-    Version,
     as_integer,
     byte_length,
     check_size,
     describe,
-    exact,
+    equality_key,
+    exact_value,
     from_json,
-    identity,
     is_integer,
     is_number,
     is_true,
@@ -35,25 +38,25 @@ from .model import (
     type_of,
     valid_text,
 )
-from .printing import printf, quote, show, show_all
-from .records import to_json
-from .rendering import forgiving, strict
 
 _JS_ESCAPES = {"\\": "\\\\", "'": "\\'", '"': '\\"'}
 
 
-def _family(value: Any) -> type | None:
-    """Values compare only within a family. None for those that have no order and no simple equality."""
-    if strict() and is_number(value):
+def _comparison_type(value: Any) -> type | None:
+    """Return the type as which the value is compared, or None if it is not a simple value.
+
+    Two values can be compared only if this is the same for both.
+    """
+    if is_strict() and is_number(value):
         return float
     return next((kind for kind in (str, bool, int, float, complex) if isinstance(value, kind)), None)
 
 
-def _incomparable(left: Any, right: Any) -> CallError:
+def _incomparable(left: Any, right: Any) -> FunctionError:
     advice = ""
     if is_number(left) and is_number(right):
         advice = "; numbers from JSON are floats, so write 3.0 for 3, or convert with int"
-    return CallError(f"cannot compare {describe(left)} with {describe(right)}{advice}")
+    return FunctionError(f"cannot compare {describe(left)} with {describe(right)}{advice}")
 
 
 def _equal(left: Any, right: Any) -> bool:
@@ -61,29 +64,29 @@ def _equal(left: Any, right: Any) -> bool:
         return left == right
     if left is None or right is None:
         other = right if left is None else left
-        return other is None or isinstance(other, NilMap) or (isinstance(other, Slice) and other.nil)
-    if _family(left) is not _family(right):
+        return other is None or isinstance(other, NilMap) or (isinstance(other, GoSlice) and other.nil)
+    if _comparison_type(left) is not _comparison_type(right):
         raise _incomparable(left, right)
-    if _family(left):
-        return exact(left) == exact(right)
+    if _comparison_type(left):
+        return exact_value(left) == exact_value(right)
     if kind_of(left) == kind_of(right):
-        if any(isinstance(value, NilMap) or (isinstance(value, Slice) and value.nil) for value in (left, right)):
+        if any(isinstance(value, NilMap) or (isinstance(value, GoSlice) and value.nil) for value in (left, right)):
             return _equal(left, None) == _equal(right, None)
-        if isinstance(left, Time | Version):
+        if isinstance(left, Time | SemVer):
             return left == right
-        if isinstance(left, Record) and all(isinstance(item, str) for item in left.fields.values()):
-            return identity(left) == identity(right)
+        if isinstance(left, GoStruct) and all(isinstance(item, str) for item in left.fields.values()):
+            return equality_key(left) == equality_key(right)
     raise _incomparable(left, right)
 
 
 def _less(left: Any, right: Any) -> bool:
     if type(left) is type(right) and type(left) in (int, float):
         return left < right
-    if _family(left) is not _family(right) or _family(left) not in (str, int, float):
+    if _comparison_type(left) is not _comparison_type(right) or _comparison_type(left) not in (str, int, float):
         raise _incomparable(left, right)
     if isinstance(left, str):
         return to_bytes(left) < to_bytes(right)
-    return exact(left) < exact(right)
+    return exact_value(left) < exact_value(right)
 
 
 def _length(value: Any) -> int:
@@ -91,16 +94,16 @@ def _length(value: Any) -> int:
         return byte_length(value)
     if isinstance(value, list | dict):
         return len(value)
-    raise CallError(f"{'a missing value or null' if value is None else describe(value)} has no length")
+    raise FunctionError(f"{'a missing value or null' if value is None else describe(value)} has no length")
 
 
 def _index(value: Any, *keys: Any) -> Any:
     if value is None:
-        raise CallError("cannot look into a missing value or null")
+        raise FunctionError("cannot look into a missing value or null")
     for key in keys:
         if isinstance(value, dict):
             if not isinstance(key, str):
-                raise CallError(f"a dict's key is a string, not {describe(key)}")
+                raise FunctionError(f"a dict's key is a string, not {describe(key)}")
             absent = "" if isinstance(value, StringMap) else Missing(f"the key {quote(key[:100])}")
             value = value.get(key, absent)
         elif isinstance(value, str):
@@ -110,21 +113,22 @@ def _index(value: Any, *keys: Any) -> Any:
             value = value[_position(key, len(value))]
         else:
             what = f"{value.name}, which is missing" if isinstance(value, Missing) else describe(value)
-            raise CallError(f"cannot look into {what}")
+            raise FunctionError(f"cannot look into {what}")
     return value
 
 
 def _position(key: Any, length: int) -> int:
     key = as_integer(key)
     if not is_integer(key):
-        raise CallError(f"a position is an int, not {describe(key)}")
+        raise FunctionError(f"a position is an int, not {describe(key)}")
     if not 0 <= key < length:
-        raise CallError(f"position {key:d} is out of range, as the length is {length}")
+        raise FunctionError(f"position {key:d} is out of range, as the length is {length}")
     return key
 
 
 def _escaper(escape: Callable[[str], str]) -> Callable[..., str]:
-    return lambda *values: escape(show_all(*("<no value>" if v is None and not strict() else v for v in values)))
+    """Return a template function that prints its arguments and escapes the result."""
+    return lambda *values: escape(sprint(*("<no value>" if v is None and not is_strict() else v for v in values)))
 
 
 def _html(text: str) -> str:
@@ -132,8 +136,8 @@ def _html(text: str) -> str:
 
 
 def _js(text: str) -> str:
-    def escape(found: re.Match[str]) -> str:
-        character = found[0]
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
         if character > "\x7f" and (character.isprintable() or "\udc80" <= character <= "\udcff"):
             return character
         return _JS_ESCAPES.get(character) or f"\\u{ord(character):04X}"
@@ -143,11 +147,11 @@ def _js(text: str) -> str:
 
 def _println(*values: Any) -> str:
     check_size(values)
-    return " ".join(map(show, values)) + "\n"
+    return " ".join(map(format_value, values)) + "\n"
 
 
-def _call(*_: Any) -> None:
-    raise CallError("no value in a template is a function")
+def _call_builtin(*_: Any) -> None:
+    raise FunctionError("no value in a template is a function")
 
 
 def _fail(message: str) -> None:
@@ -155,45 +159,48 @@ def _fail(message: str) -> None:
 
 
 def _coalesce(*values: Any) -> Any:
-    # Sprig gives null if all are empty, which loses the 0 of `coalesce .count 0` and the name of a missing value.
-    return next(filter(is_true, values), values[-1] if values and strict() else None)
+    # Sprig returns null if all are empty, which would lose the 0 of `coalesce .count 0` and a missing value's name.
+    return next(filter(is_true, values), values[-1] if values and is_strict() else None)
 
 
 def _deep_equal(left: Any, right: Any) -> bool:
     check_size((left, right))
-    return identity(left) == identity(right)
+    return equality_key(left) == equality_key(right)
 
 
 def _parse_json(text: str) -> Any:
-    def number(digits: str) -> float:
+    """Parse JSON text, keeping every digit of an integer."""
+
+    def parse_float(digits: str) -> float:
         if math.isinf(value := float(digits)):
-            raise CallError(f"the number {digits[:40]} is too large")
+            raise FunctionError(f"the number {digits[:40]} is too large")
         return value
 
-    def integer(digits: str) -> float:
-        value = number(digits)
+    def parse_int(digits: str) -> float:
+        value = parse_float(digits)
         return int(digits) if abs(value) >= 2**53 else value
 
-    def refuse(word: str) -> None:
-        raise CallError(f"the text is not JSON, which has no {word}")
+    def reject(word: str) -> None:
+        raise FunctionError(f"the text is not JSON, which has no {word}")
 
     try:
-        return from_json(json.loads(valid_text(text), parse_float=number, parse_int=integer, parse_constant=refuse))
+        data = json.loads(valid_text(text), parse_float=parse_float, parse_int=parse_int, parse_constant=reject)
     except json.JSONDecodeError as error:
         found = quote(text[error.pos : error.pos + 20]) if error.pos < len(text) else "its end"
-        raise CallError(f"the text is not JSON: it goes wrong at line {error.lineno}, at {found}") from None
+        raise FunctionError(f"the text is not JSON: it goes wrong at line {error.lineno}, at {found}") from None
+    return from_json(data)
 
 
 def _from_json(text: str) -> Any:
-    """Text that is not JSON gives a missing value, which `if` and `default` can test for."""
+    """Parse JSON text. Invalid text gives a missing value, which `if` and `default` can test for."""
     try:
         return _parse_json(text)
-    except CallError as error:
-        return Missing(f"the result of fromJson ({error})") if strict() else None
+    except FunctionError as error:
+        return Missing(f"the result of fromJson ({error})") if is_strict() else None
 
 
 def _to_json(value: Any, *, pretty: bool = False) -> str:
-    with forgiving():
+    with suppress_unless_strict():
         return to_json(value, pretty=pretty)
     return ""
 
@@ -208,10 +215,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ge": lambda left, right: not _less(left, right),
     "len": _length,
     "index": _index,
-    "call": _call,
-    "print": show_all,
+    "call": _call_builtin,
+    "print": sprint,
     "println": _println,
-    "printf": printf,
+    "printf": sprintf,
     "html": _escaper(_html),
     "js": _escaper(_js),
     "urlquery": _escaper(lambda text: quote_plus(to_bytes(text))),

@@ -1,3 +1,5 @@
+"""Data templates, as used in `with` and `eval`."""
+
 import json
 
 import pytest
@@ -36,7 +38,7 @@ VARIABLES = {
         ("{{if true}}{{.order.count}}{{end}}", "2"),
     ],
 )
-def test_only_a_lone_action_keeps_its_type(source, expected):
+def test_only_a_single_action_keeps_its_type(source, expected):
     assert json.dumps(render_data(source, VARIABLES)) == json.dumps(expected)
 
 
@@ -68,7 +70,7 @@ def test_whole_numbers_are_integers_wherever_that_helps(source, expected):
     ["{{X}}", "id {{X}}", "{{X | toJson}}", "{{list X}}", "{{eq X 1}}", "{{upper X}}", '{{get X "a"}}',
      "{{range X}}{{end}}", "{{default X .absent}}", "{{coalesce .absent X}}", "{{or .absent X}}", "{{$v := X}}{{$v}}"],
 )  # fmt: skip
-def test_a_missing_value_is_an_error_that_names_it_and_its_place(source):
+def test_a_missing_value_is_an_error_that_names_it_and_its_path(source):
     with pytest.raises(TemplateError, match=r"^to\[0\]\.name: \.order\.custmer\.name is missing"):
         render_data({"to": [{"name": source.replace("X", ".order.custmer.name")}]}, VARIABLES)
 
