@@ -1,44 +1,24 @@
-"""The Python client."""
+"""The public Python client. It is a thin facade over `runs/`, which the commands and the HTTP API use too."""
 
-import logging
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
-from temporalio.service import RPCError, RPCStatusCode
-
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
-from ..runtime.temporal.client import RPC_TIMEOUT
 from ..schemas.asks import AnswerAction
 from ..schemas.budget import Budget
-from ..schemas.contracts import SIMULATION_WORKFLOW
 from ..schemas.errors import RefusedError
 from ..schemas.evidence import Evidence
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.simulation import MeasurementSource
 from ..schemas.values import ValueType
-from .connection import Connection
 from .definitions import ChainSource
-from .evidence import load_evidence, with_chain_outcome
-from .running_usage import with_running_children
-from .runs import asks as inbox
-from .runs import fork, retry
-from .runs.reader import RunReader
-from .runs.record import RecordBuilder
-from .runs.start import RunStarter
-
-_WATCH_SECONDS = 0.25
-_WAIT_SECONDS = 3
-_LONGEST_WAIT_SECONDS = 12
-_ASKS_AT_ONCE = 12
-_LISTED = (
-    f"ExecutionStatus != 'ContinuedAsNew' AND (ParentWorkflowId IS NULL OR WorkflowType = '{SIMULATION_WORKFLOW}')"
-)
-
-_log = logging.getLogger("chainwright")
+from .runs import asks
+from .runs.fork import fork
+from .runs.retry import retry
+from .runs.start import cancel, open_runs
 
 
 class Client:
@@ -52,11 +32,8 @@ class Client:
     def __init__(self, project: str | os.PathLike[str] | None = None) -> None:
         if project is not None and not Path(project).is_dir():
             raise RefusedError(f"the project folder {project} does not exist")
-        self._project = Project.find(None if project is None else Path(project))
-        self._settings = load_settings(self._project)
-        self._link = Connection(self._project, self._settings, _log.info)
-        self._lookout = RunReader(self._project, self._settings, self._link)
-        self._launcher = RunStarter(self._project, self._settings, self._lookout)
+        found = Project.find(None if project is None else Path(project))
+        self._reader, self._starter = open_runs(found, load_settings(found))
 
     async def start(
         self,
@@ -76,24 +53,23 @@ class Client:
         `chain` is a name in `workflows/`, a file, or the definition itself. The input's type follows its value unless
         `input_type` is given. With `continues`, the id of a run whose result is a conversation, the input is the user's
         next message in it. Starting again with the same `id` and input returns the same run; with other input it raises
-        `RefusedError`. Mistakes in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
+        `RefusedError`. Errors in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
         The limits of `budget` replace those in the settings.
 
         For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file,
         or a `MeasurementFile` that also names its columns, units or span.
         """
-        prepared = await self._launcher.prepare(chain, strict=strict)
+        compiled = await self._starter.compile(chain, strict=strict)
         options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget}
-        return await self._launcher.start(prepared, input, continues=continues, measurements=measurements, **options)
+        return await self._starter.start(compiled, input, continues=continues, measurements=measurements, **options)
 
     async def retry(self, run_id: str, *, budget: Budget | None = None) -> None:
-        """Go on with a run that failed, was cancelled or reached its budget, or whose `map` collected errors.
+        """Resume a run that failed, was cancelled or reached its budget, or whose `map` collected errors.
 
-        It keeps its id, its pinned chain and all that succeeded. The limits of `budget` replace the run's, and count
-        what it has used so far. Raises `RefusedError` if going on could only end in the same way.
+        The run keeps its id, its pinned chain and all that succeeded. The limits of `budget` replace the run's, and
+        count what it has used so far. Raises `RefusedError` if the run could only end in the same way again.
         """
-        with self._link.reporting():
-            await retry.retry(self._lookout, self._launcher, run_id, budget or Budget())
+        await retry(self._reader, self._starter, run_id, budget or Budget())
 
     async def fork(
         self,
@@ -108,96 +84,50 @@ class Client:
         """Start a new run with the variables and counters that an ended one had before a visit, and return its id.
 
         `start` is `TASK` for the last visit to it, or `TASK:2` for the second. The chain is read again from its file,
-        unless `chain` names another, and `vars` are laid over the old run's.
+        unless `chain` names another. `vars` override the old run's.
         """
-        options = {"chain": chain, "given": vars or {}, "new_id": id, "budget": budget}
-        with self._link.reporting():
-            return await fork.fork(self._project, self._lookout, self._launcher, run_id, start, **options)
+        options = {"chain": chain, "variables": vars or {}, "new_id": id, "budget": budget}
+        return await fork(self._reader, self._starter, run_id, start, **options)
 
     async def status(self, run_id: str) -> RunRecord:
-        """The run as it is now. This needs no worker."""
-        with self._link.reporting():
-            _, record = await self._lookout.look(run_id, RecordBuilder())
-            return await with_running_children(self._lookout, record)
+        """Return the run's current record. This needs no worker."""
+        return await self._reader.status(run_id)
 
     async def result(self, run_id: str) -> RunRecord:
-        """Wait for the run to end, however it ends: look at the record's `status`."""
-        async for record in self._changes(run_id, _WAIT_SECONDS, _LONGEST_WAIT_SECONDS):
-            if record.status.finished:
-                return record
-            if record.notice:
-                _log.warning("run %s: %s", run_id, record.notice)
-        raise AssertionError("unreachable")
+        """Wait for the run to end and return its record. A failed run raises nothing, so check the `status`."""
+        return await self._reader.result(run_id)
 
     def watch(self, run_id: str) -> AsyncIterator[RunRecord]:
-        """The run's record now and whenever it changes, ending with the finished one."""
-        return self._changes(run_id, _WATCH_SECONDS)
+        """Yield the run's record now and after each change, ending with the final one."""
+        return self._reader.watch(run_id)
 
     async def cancel(self, run_id: str) -> None:
-        """Ask an unfinished run to stop, and to kill its call in flight. `result` waits until it has."""
-        with self._link.reporting():
-            await self._lookout.describe(run_id)
-            try:
-                await (await self._link.active_client()).get_workflow_handle(run_id).cancel(rpc_timeout=RPC_TIMEOUT)
-            except RPCError as error:
-                if error.status != RPCStatusCode.NOT_FOUND:
-                    raise
+        """Request that an unfinished run stop and kill its call in flight. `result` waits until it has."""
+        await cancel(self._reader, run_id)
 
     async def runs(self, *, limit: int = 20) -> list[RunListing]:
-        """Unfinished runs, then those that ended most recently. The callees of `call` and `map` are left out."""
-        found: list[RunListing] = []
-        async with aclosing(self._lookout.list(_LISTED, min(max(limit, 1), 1_000))) as runs:
-            async for run, _ in runs:
-                if len(found) >= limit:
-                    break
-                found.append(run)
-        return found
+        """Return unfinished runs, then the most recently ended. Child workflows of `call` and `map` are left out."""
+        return list(await self._reader.recent(limit))
 
     async def approvals(self) -> list[Ask]:
-        """The open asks of all runs, oldest first. This needs no worker."""
-        return await inbox.open_asks(self._lookout)
+        """Return the open asks of all runs, oldest first. This needs no worker."""
+        return await asks.open_asks(self._reader)
 
     async def ask(self, ask_id: str) -> Ask:
-        """One ask, open or closed."""
-        return await inbox.find_ask(self._lookout, ask_id, RecordBuilder())
+        """Return one ask, open or closed."""
+        return await asks.find_ask(self._reader, ask_id)
 
     async def answer(
         self, ask_id: str, action: AnswerAction, *, by: str = "", reason: str = "", value: Any = None, digest: str = ""
     ) -> Receipt:
-        """Answer an ask, and say what really became of the answer.
+        """Answer an ask, and return a receipt that says whether the answer took effect.
 
         `value` is the edit for `approve`, the answer for `answer`, or the result for `done`. With `digest`, the answer
-        counts only if the ask is about exactly what that digest was shown with.
+        counts only if the ask still has exactly the content that was shown with that digest.
         """
         fields = {"action": action, "by": by, "reason": reason, "value": value, "digest": digest}
-        return await inbox.answer(self._lookout, ask_id, fields)
+        return await asks.answer(self._reader, ask_id, fields)
 
     async def evidence(self, run_id: str) -> Evidence:
-        """A simulation task's rounds, checks and approvals so far. For a chain, those of the last task that it ran."""
-        with self._link.reporting():
-            sighting, record = await self._lookout.look(run_id, RecordBuilder())
-        if progress := sighting.summary.simulation:
-            return await load_evidence(self._lookout.values, record, progress)
-        for child in filter(None, (sighting.summary.child, *(step.child for step in reversed(record.steps)))):
-            # A callee may have run none.
-            with suppress(RefusedError):
-                return with_chain_outcome(await self.evidence(child), record)
-        raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
-
-    async def _changes(self, run_id: str, interval: float, longest: float = 0) -> AsyncIterator[RunRecord]:
-        shown = None
-        async for _, record in self._lookout.follow(run_id, RecordBuilder(), interval, longest=longest):
-            asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-_ASKS_AT_ONCE:]]
-            progress = (
-                record.status,
-                record.task,
-                record.notice,
-                len(record.steps),
-                record.warnings,
-                asks,
-                record.refusals,
-                record.progress,
-            )
-            if progress != shown:
-                shown = progress
-                yield record
+        """Return a simulation task's rounds, checks and approvals so far. For a chain, those of its last simulation."""
+        return await self._reader.evidence(run_id)

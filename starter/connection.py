@@ -1,8 +1,13 @@
-"""A client's way to Temporal: the configured cluster, or the project's embedded server, started when needed."""
+"""The two things that every client operation needs: a connection to Temporal, and the project's value store.
+
+Both open on first use, so that a command which finds nothing to do starts no server and creates no file.
+"""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from urllib.parse import quote
 
 from temporalio.client import Client
@@ -11,60 +16,93 @@ from temporalio.service import RPCError
 from ..runtime.project import Project
 from ..runtime.settings import Settings
 from ..runtime.store import Store
+from ..runtime.store.values import Values
 from ..runtime.telemetry import setup_telemetry
 from ..runtime.temporal.client import TemporalTarget, connect, connection_error, has_search_attributes, namespace_id
 from ..schemas.errors import RefusedError, UnavailableError
 from .embedded import EmbeddedServer
 
+_log = logging.getLogger("chainwright")
+
+
+class LazyStore:
+    """The project's value store, opened on first use."""
+
+    def __init__(self, project: Project, settings: Settings) -> None:
+        self._project, self._settings = project, settings
+
+    @cached_property
+    def values(self) -> Values:
+        return Values(Store.of(self._project, self._settings))
+
 
 class Connection:
+    """A connection to the configured cluster, or to the project's embedded server, which it starts when needed.
+
+    Give `target` or an open `client` to use that server instead; nothing is started then. `announce` receives progress
+    messages. `check_worker_once` is for callers that start many runs: checking whether the embedded worker is up to
+    date takes longer than starting a run, so it is done only on first use.
+    """
+
     def __init__(
         self,
         project: Project,
         settings: Settings,
-        announce: Callable[[str], None],
         *,
-        server: TemporalTarget | None = None,
+        announce: Callable[[str], None] = _log.info,
+        target: TemporalTarget | None = None,
+        client: Client | None = None,
+        check_worker_once: bool = False,
     ) -> None:
-        """A given `server` is used like a cluster, so nothing is ever started."""
-        cluster = server or TemporalTarget.configured()
+        cluster = (
+            TemporalTarget(client.service_client.config.target_host)
+            if client
+            else target or TemporalTarget.configured()
+        )
         self.embedded = None if cluster else EmbeddedServer(project, settings, announce)
         self.target = cluster or TemporalTarget("")
         self.on_hold: str | None = None
-        """Why nothing runs in the project, once the link has connected."""
+        """Why the project's runs are paused, if it is a copy that has not been adopted. Set on connecting."""
         self._project, self._settings, self._announce = project, settings, announce
-        self._ui_url = settings.ui_url
-        self._client: Client | None = None
-        self._turn = asyncio.Lock()
-        self._searchable = None if cluster else True
+        self._client = client
+        self._ui_url = None if client else settings.ui_url
+        self._check_worker_once = check_worker_once
+        self._used = False
+        self._lock = asyncio.Lock()
+        self._searchable = True if self.embedded or client else None
         self._namespace_id: str | None = None
 
     @property
     def never_ran(self) -> bool:
-        """There is no server to ask about runs, and starting one would find none."""
+        """Whether the project has never started its embedded server, and so has no runs."""
         return self.embedded is not None and not self._project.state.exists()
 
-    async def client(self, *, starting: bool = False) -> Client:
-        """With `starting`, the embedded worker is first replaced if tools, settings or environment have changed."""
-        async with self._turn:
-            if self._client is None or starting:
-                await self._bring_up(fresh_worker=starting)
+    async def client(self, *, refresh_worker: bool = False) -> Client:
+        """Return Temporal's client.
+
+        With `refresh_worker`, first replace the embedded worker if the tools, settings or environment have changed.
+        """
+        if self._check_worker_once:
+            refresh_worker, self._used = not self._used, True
+        async with self._lock:
+            if self._client is None or refresh_worker:
+                await self._ensure_embedded(refresh_worker=refresh_worker)
             if self._client is None:
                 self._client = await connect(self.target, setup_telemetry())
             return self._client
 
-    async def active_client(self) -> Client:
-        """For changing something. A copied or restored project refuses that until it is adopted."""
+    async def writable_client(self) -> Client:
+        """Return the client for making a change, which a copied or restored project refuses until it is adopted."""
         if self.on_hold:
-            await self.revive()
+            await self.restart_embedded()
         client = await self.client()
         if self.on_hold:
             raise RefusedError(self.on_hold)
         return client
 
     async def is_searchable(self, client: Client) -> bool:
-        """Whether the namespace has our search attributes."""
-        async with self._turn:
+        """Return whether the namespace has Chainwright's search attributes."""
+        async with self._lock:
             if self._searchable is None:
                 self._searchable = await has_search_attributes(client)
         return self._searchable
@@ -74,19 +112,19 @@ class Connection:
             self._namespace_id = await namespace_id(await self.client())
         return self._namespace_id
 
-    async def revive(self) -> None:
-        """Restart what has died of the embedded server and worker, unless they were stopped on purpose."""
+    async def restart_embedded(self) -> None:
+        """Restart the embedded server or worker if it has died, unless the user stopped it."""
         if self.embedded is None:
             return
         await asyncio.to_thread(self.embedded.check_storage)
         if (await asyncio.to_thread(self.embedded.status)).stopped:
-            raise UnavailableError("the embedded server was stopped; unfinished runs go on after `chainwright up`")
-        async with self._turn:
-            await self._bring_up(fresh_worker=False)
+            raise UnavailableError("the embedded server was stopped; unfinished runs resume after `chainwright up`")
+        async with self._lock:
+            await self._ensure_embedded(refresh_worker=False)
 
     @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Turn Temporal's errors into ours."""
+    def translate_errors(self) -> Iterator[None]:
+        """Raise `UnavailableError`, with advice, in place of Temporal's `RPCError`."""
         try:
             yield
         except RPCError as error:
@@ -95,19 +133,20 @@ class Connection:
             raise connection_error(self.target, error) from None
 
     def url(self, run_id: str) -> str | None:
+        """Return the run's page in Temporal's web UI, if the UI's address is known."""
         if self._ui_url is None:
             return None
-        # Without an execution's id, the link outlives continue-as-new.
+        # The URL names no execution, so that it stays valid after continue-as-new.
         namespace, workflow = quote(self.target.namespace, safe=""), quote(run_id, safe="")
         return f"{self._ui_url.rstrip('/')}/namespaces/{namespace}/workflows/{workflow}"
 
-    async def _bring_up(self, *, fresh_worker: bool) -> None:
+    async def _ensure_embedded(self, *, refresh_worker: bool) -> None:
         if self.embedded is None:
             return
         if self._client is None:
-            # A worker that is already running would not tell of a lost store.
+            # This raises if the store is lost, which a worker that is already running would not report.
             await asyncio.to_thread(Store.of, self._project, self._settings)
-        endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=fresh_worker)
+        endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=refresh_worker)
         if endpoint.on_hold and not self.on_hold:
             self._announce(f"note: {endpoint.on_hold}")
         self._ui_url, self.on_hold = endpoint.ui_url, endpoint.on_hold

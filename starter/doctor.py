@@ -23,25 +23,25 @@ from ..runtime.store import Store
 from ..runtime.temporal.client import TemporalTarget, count_workers, describe_namespace, has_search_attributes
 from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import ChainwrightError
-from .connection import Connection
+from .connection import Connection, LazyStore
 from .embedded import EmbeddedServer, EmbeddedStatus
 from .runs.asks import open_asks
 from .runs.reader import RunReader, no_worker_message
 
 
 @dataclass(frozen=True)
-class Check:
+class SetupCheck:
     subject: str
     verdict: Literal["ok", "note", "problem"]
     detail: str
 
 
-async def examine(project: Project) -> list[Check]:
+async def check_setup(project: Project) -> list[SetupCheck]:
     checks = [_project(project), _chains(project), _policy(project)]
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
-        return [*checks, *await _code(project, None), Check("settings", "problem", str(error))]
+        return [*checks, *await _code(project, None), SetupCheck("settings", "problem", str(error))]
     backends = ModelClient(settings, os.environ)
     checks += await _code(project, settings)
     checks += [_model(settings, backends), *_providers(settings, backends)]
@@ -50,53 +50,53 @@ async def examine(project: Project) -> list[Check]:
         cluster = TemporalTarget.configured()
         checks += await (_cluster(project, settings, cluster) if cluster else _embedded(project, settings))
     except ChainwrightError as error:
-        checks.append(Check("temporal", "problem", str(error)))
+        checks.append(SetupCheck("temporal", "problem", str(error)))
     return checks
 
 
-def _project(project: Project) -> Check:
+def _project(project: Project) -> SetupCheck:
     if project.settings_file.exists() or project.made_by_kerf:
-        return Check("project", "ok", str(project.root))
-    return Check("project", "note", f"{project.root} has no chainwright.toml; `chainwright init` makes a project")
+        return SetupCheck("project", "ok", str(project.root))
+    return SetupCheck("project", "note", f"{project.root} has no chainwright.toml; `chainwright init` makes a project")
 
 
-def _chains(project: Project) -> Check:
+def _chains(project: Project) -> SetupCheck:
     files = definitions_in(project.workflows)
     if invalid := [
         file.name
         for file in files
         if any(each.severity == "error" for each in compile_definition(file, HANDLERS, project=project).findings)
     ]:
-        return Check("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
-    return Check("chains", "ok", f"{len(files)} in workflows/, none with errors")
+        return SetupCheck("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
+    return SetupCheck("chains", "ok", f"{len(files)} in workflows/, none with errors")
 
 
-def _policy(project: Project) -> Check:
+def _policy(project: Project) -> SetupCheck:
     try:
         policy = project_policy(project.policy_file)
     except ChainwrightError as error:
-        return Check("policy", "problem", str(error))
+        return SetupCheck("policy", "problem", str(error))
     if policy is None:
-        return Check("policy", "ok", "no policy.json, so project tools and reads are allowed, and other calls ask")
-    return Check("policy", "ok", f"policy.json; rules: {len(policy.rules)}")
+        return SetupCheck("policy", "ok", "no policy.json, so project tools and reads are allowed, and other calls ask")
+    return SetupCheck("policy", "ok", f"policy.json; rules: {len(policy.rules)}")
 
 
-def _webhook(settings: Settings) -> list[Check]:
+def _webhook(settings: Settings) -> list[SetupCheck]:
     if settings.webhook_url is None:
         return []
     try:
         signing_key(os.environ)
     except WebhookError as error:
-        return [Check("webhook", "problem", str(error))]
-    return [Check("webhook", "ok", "set, with its key (no request was sent)")]
+        return [SetupCheck("webhook", "problem", str(error))]
+    return [SetupCheck("webhook", "ok", "set, with its key (no request was sent)")]
 
 
-async def _code(project: Project, settings: Settings | None) -> list[Check]:
+async def _code(project: Project, settings: Settings | None) -> list[SetupCheck]:
     with log_relay.muted():
         return [*await _tools(project, settings), *await _adapters(project)]
 
 
-async def _tools(project: Project, settings: Settings | None) -> list[Check]:
+async def _tools(project: Project, settings: Settings | None) -> list[SetupCheck]:
     toolbox = ToolRegistry(project, settings)
     try:
         listing = await toolbox.list(toolbox.providers())
@@ -107,28 +107,28 @@ async def _tools(project: Project, settings: Settings | None) -> list[Check]:
         ", ".join(f"{provider} ({count})" for provider, count in counts.items())
         or "none in tools/, mcp.json or the settings"
     )
-    problems = [Check("tools", "problem", why) for why in listing.unavailable.values()]
-    return [Check("tools", "ok", loaded), *problems] if counts or not problems else problems
+    problems = [SetupCheck("tools", "problem", why) for why in listing.unavailable.values()]
+    return [SetupCheck("tools", "ok", loaded), *problems] if counts or not problems else problems
 
 
-async def _adapters(project: Project) -> list[Check]:
+async def _adapters(project: Project) -> list[SetupCheck]:
     async with aclosing(AdapterRegistry(project)) as laboratory:
         listing = await laboratory.catalogue()
-    problems = [Check("adapters", "problem", why) for why in listing.unavailable.values()]
-    return [Check("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
+    problems = [SetupCheck("adapters", "problem", why) for why in listing.unavailable.values()]
+    return [SetupCheck("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 
 
-def _model(settings: Settings, backends: ModelClient) -> Check:
+def _model(settings: Settings, backends: ModelClient) -> SetupCheck:
     if settings.model is None:
-        return Check("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
+        return SetupCheck("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
     provider, _, model = settings.model.partition("/")
     if problem := backends.problem(provider):
-        return Check("model", "problem", problem)
+        return SetupCheck("model", "problem", problem)
     unpriced = "; it has no price, so a cost limit is refused" if backends.cost(provider, model, 1, 1) is None else ""
-    return Check("model", "ok", f"{settings.model} (no request was sent){unpriced}")
+    return SetupCheck("model", "ok", f"{settings.model} (no request was sent){unpriced}")
 
 
-def _providers(settings: Settings, backends: ModelClient) -> list[Check]:
+def _providers(settings: Settings, backends: ModelClient) -> list[SetupCheck]:
     problems = {
         name: backends.problem(name) for name in sorted({*BUILT_IN_PROVIDERS, CLAUDE_PROGRAM, *settings.backends})
     }
@@ -145,97 +145,106 @@ def _providers(settings: Settings, backends: ModelClient) -> list[Check]:
         if name.partition("/")[0] not in problems or "/" not in name
     ]
     return [
-        Check("providers", "ok", ", ".join(usable) or "none"),
-        *(Check("providers", "note", each) for each in notes),
+        SetupCheck("providers", "ok", ", ".join(usable) or "none"),
+        *(SetupCheck("providers", "note", each) for each in notes),
     ]
 
 
-def _store(project: Project, settings: Settings) -> Check:
+def _store(project: Project, settings: Settings) -> SetupCheck:
     if settings.store is None and not project.state.exists():
         writable = os.access(project.root, os.W_OK)
-        return Check(
+        return SetupCheck(
             "store", "ok" if writable else "problem", f"{project.state} {'will' if writable else 'cannot'} be made"
         )
     try:
         store = Store.of(project, settings)
         store.check()
     except ChainwrightError as error:
-        return Check("store", "problem", str(error))
+        return SetupCheck("store", "problem", str(error))
     keys = f", encrypted with the key {', or '.join(ids)}" if (ids := store.backend.keys.ids) else ""
-    return Check("store", "ok", f"{store.location} (id {store.id}){keys}")
+    return SetupCheck("store", "ok", f"{store.location} (id {store.id}){keys}")
 
 
-def _tracing() -> Check:
+def _tracing() -> SetupCheck:
     try:
         telemetry.setup_telemetry()
     except ChainwrightError as error:
-        return Check("tracing", "problem", str(error))
-    return Check(
+        return SetupCheck("tracing", "problem", str(error))
+    return SetupCheck(
         "tracing", "ok", ", ".join(telemetry.configured_exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on"
     )
 
 
-async def _embedded(project: Project, settings: Settings) -> list[Check]:
+async def _embedded(project: Project, settings: Settings) -> list[SetupCheck]:
     embedded = EmbeddedServer(project, settings)
     embedded.check_storage()
     now, on_hold = embedded.status(), embedded.hold_reason()
-    held = [Check("worker", "problem", on_hold)] if on_hold else []
+    held = [SetupCheck("worker", "problem", on_hold)] if on_hold else []
     if now.endpoint is None:
         binary = embedded.installed_binary() or "Temporal's program, which will be downloaded once"
-        server = Check("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")
-        return [server, *held, Check("retention", "ok", "ten years, unless you have changed it")]
-    server = Check(
+        server = SetupCheck("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")
+        return [server, *held, SetupCheck("retention", "ok", "ten years, unless you have changed it")]
+    server = SetupCheck(
         "temporal", "ok", f"embedded at {now.endpoint.address}, pid {now.server_pid}; UI {now.endpoint.ui_url}"
     )
-    link = Connection(
-        project, settings, lambda _: None, server=TemporalTarget(now.endpoint.address, advice=f"see {now.server_log}")
+    connection = Connection(
+        project, settings, target=TemporalTarget(now.endpoint.address, advice=f"see {now.server_log}")
     )
-    return [server, *(held or [_embedded_worker(now)]), await _retention(link), *await _runs(project, settings, link)]
+    return [
+        server,
+        *(held or [_embedded_worker(now)]),
+        await _retention(connection),
+        *await _runs(project, settings, connection),
+    ]
 
 
-def _embedded_worker(now: EmbeddedStatus) -> Check:
+def _embedded_worker(now: EmbeddedStatus) -> SetupCheck:
     if now.worker_pid is None:
-        return Check("worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why")
+        return SetupCheck(
+            "worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why"
+        )
     outdated = (
         "" if now.worker_is_current else "; tools, settings or environment have changed, so the next run replaces it"
     )
-    return Check("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")
+    return SetupCheck("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")
 
 
-async def _cluster(project: Project, settings: Settings, target: TemporalTarget) -> list[Check]:
-    link = Connection(project, settings, lambda _: None, server=target)
-    client = await link.client()
-    checks = [Check("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]
-    with link.reporting():
+async def _cluster(project: Project, settings: Settings, target: TemporalTarget) -> list[SetupCheck]:
+    connection = Connection(project, settings, target=target)
+    client = await connection.client()
+    checks = [SetupCheck("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]
+    with connection.translate_errors():
         workers = await count_workers(client, settings.task_queue)
     if workers:
-        checks.append(Check("worker", "ok", f'{workers} polling "{settings.task_queue}"'))
+        checks.append(SetupCheck("worker", "ok", f'{workers} polling "{settings.task_queue}"'))
     else:
-        checks.append(Check("worker", "problem", no_worker_message(settings.task_queue)))
+        checks.append(SetupCheck("worker", "problem", no_worker_message(settings.task_queue)))
     if not await has_search_attributes(client):
         names = " ".join(f"--name {name} --type {kind}" for name, kind in SEARCH_ATTRIBUTES.items())
         advice = (
             "the namespace lacks our search attributes. Runs work without them, but the UI cannot filter by them. "
             f"Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
         )
-        checks.append(Check("search", "note", advice))
-    return [*checks, await _retention(link), *await _runs(project, settings, link)]
+        checks.append(SetupCheck("search", "note", advice))
+    return [*checks, await _retention(connection), *await _runs(project, settings, connection)]
 
 
-async def _retention(link: Connection) -> Check:
-    with link.reporting():
-        kept = (await describe_namespace(await link.client())).config.workflow_execution_retention_ttl.ToTimedelta()
+async def _retention(connection: Connection) -> SetupCheck:
+    with connection.translate_errors():
+        kept = (
+            await describe_namespace(await connection.client())
+        ).config.workflow_execution_retention_ttl.ToTimedelta()
     after = "then its record is gone, and its id is refused until `chainwright gc` frees it"
-    return Check("retention", "ok", f"Temporal keeps an ended run for {kept / timedelta(days=1):,g} days; {after}")
+    return SetupCheck("retention", "ok", f"Temporal keeps an ended run for {kept / timedelta(days=1):,g} days; {after}")
 
 
-async def _runs(project: Project, settings: Settings, link: Connection) -> list[Check]:
+async def _runs(project: Project, settings: Settings, connection: Connection) -> list[SetupCheck]:
     """Only a problem: unfinished runs whose values the store lacks."""
-    lookout = RunReader(project, settings, link)
+    reader = RunReader(connection, LazyStore(project, settings), settings)
     try:
-        if stranded := await lookout.stranded():
-            return [Check("runs", "problem", stranded)]
-        await open_asks(lookout)
+        if stranded := await reader.stranded_runs_error():
+            return [SetupCheck("runs", "problem", stranded)]
+        await open_asks(reader)
     except ChainwrightError as error:
-        return [Check("runs", "problem", str(error))]
+        return [SetupCheck("runs", "problem", str(error))]
     return []

@@ -19,7 +19,7 @@ from ..schemas.errors import ChainwrightError
 from ..schemas.plan import ToolSpec
 from ..schemas.text import clip
 from ..schemas.values import Message
-from .doctor import Check
+from .doctor import SetupCheck
 
 # Enough for a model that reasons before it answers.
 _MAX_TOKENS = 2_000
@@ -34,31 +34,31 @@ class _FailedError(Exception):
     """The model answered, but not as a chain needs it to."""
 
 
-async def check_model(project: Project) -> list[Check]:
+async def check_model(project: Project) -> list[SetupCheck]:
     """Make at most four calls to the project's default model, and report what works and what that cost."""
     try:
         settings = load_settings(project)
     except ChainwrightError:
-        return [Check("model call", "problem", "none was made, because the settings cannot be read")]
+        return [SetupCheck("model call", "problem", "none was made, because the settings cannot be read")]
     if settings.model is None:
-        return [Check("model call", "problem", f"there is no model to try; {HOW_TO_SET_A_MODEL}")]
+        return [SetupCheck("model call", "problem", f"there is no model to try; {HOW_TO_SET_A_MODEL}")]
     provider, _, model = settings.model.partition("/")
     async with aclosing(ModelClient(settings, os.environ, root=project.root)) as backends:
         if problem := backends.problem(provider):
-            return [Check("model call", "problem", problem)]
+            return [SetupCheck("model call", "problem", problem)]
         trial, checks = _Trial(backends, provider, model, settings.call_timeout_seconds), []
         for subject, probe in (("text", trial.text), ("tool call", trial.tool_call), ("schema", trial.schema)):
             if probe == trial.tool_call and is_program(provider, settings):
-                checks.append(Check(subject, "note", "the `claude` program cannot call a chain's tools"))
+                checks.append(SetupCheck(subject, "note", "the `claude` program cannot call a chain's tools"))
                 continue
             try:
-                checks.append(Check(subject, "ok", await probe()))
+                checks.append(SetupCheck(subject, "ok", await probe()))
             except (ModelError, _FailedError) as error:
-                checks.append(Check(subject, "problem", str(error)))
+                checks.append(SetupCheck(subject, "problem", str(error)))
                 # The other calls would fail in the same way.
                 if probe == trial.text:
                     break
-    return [*checks, Check("cost", "note", _cost(trial.used))]
+    return [*checks, SetupCheck("cost", "note", _cost(trial.used))]
 
 
 class _Trial:

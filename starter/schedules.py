@@ -49,9 +49,8 @@ from ..schemas.record import Status
 from ..schemas.stored import Caller, RunConfig
 from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
-from .connection import Connection
+from .connection import Connection, LazyStore
 from .runs import checks
-from .runs.reader import RunReader
 from .runs.start import WORKFLOW_TASK_TIMEOUT, RunStarter
 
 _MEMO = "chainwright_schedule"
@@ -98,8 +97,8 @@ class Schedules:
     def __init__(self, project: Project, settings: Settings) -> None:
         self._project = project
         self._settings = settings
-        self._link = Connection(project, settings, _log.info)
-        self._lookout = RunReader(project, settings, self._link)
+        self._connection = Connection(project, settings)
+        self._store = LazyStore(project, settings)
 
     async def add(
         self, request: RunRequest, timing: Timing, *, schedule_id: str | None = None, strict: bool = False
@@ -109,7 +108,7 @@ class Schedules:
         if not _ID.fullmatch(schedule_id):
             raise RefusedError("a schedule's id is up to 100 letters, digits, _, . and -; choose one with --id")
         await self._check(request, strict)
-        summary = RunSummary(chain=name, store=self._lookout.values.store.id, status=Status.EXECUTING)
+        summary = RunSummary(chain=name, store=self._store.values.store.id, status=Status.EXECUTING)
         action = ScheduleActionStartWorkflow(
             CHAIN_WORKFLOW,
             request,
@@ -123,8 +122,8 @@ class Schedules:
         if timing.overlap:
             policy = SchedulePolicy(overlap=ScheduleOverlapPolicy.ALLOW_ALL, catchup_window=_CATCH_UP_WITH_OVERLAP)
         memo = {_MEMO: _Label(**dict(timing), chain=name, task_queue=self._settings.task_queue)}
-        with self._link.reporting():
-            client = await self._link.client(starting=True)
+        with self._connection.translate_errors():
+            client = await self._connection.client(refresh_worker=True)
             try:
                 handle = await client.create_schedule(
                     schedule_id, Schedule(action, spec, policy), memo=memo, rpc_timeout=RPC_TIMEOUT
@@ -151,25 +150,25 @@ class Schedules:
         return added
 
     async def list(self) -> list[ScheduleListing]:
-        with self._link.reporting():
+        with self._connection.translate_errors():
             listed = await self._listed()
             # Only the server's scheduler can describe a schedule, and in a copied project that is off.
-            if self._link.on_hold:
+            if self._connection.on_hold:
                 return [await _outline(each) for each in listed]
             found = [await self._describe(each.id) for each in listed]
             return [await self._listing(each) for each in found if each]
 
     async def pause(self, schedule_id: str) -> None:
-        with self._link.reporting():
+        with self._connection.translate_errors():
             await (await self._handle(schedule_id)).pause(rpc_timeout=RPC_TIMEOUT)
 
     async def resume(self, schedule_id: str) -> None:
-        with self._link.reporting():
+        with self._connection.translate_errors():
             await (await self._handle(schedule_id)).unpause(rpc_timeout=RPC_TIMEOUT)
 
     async def remove(self, schedule_id: str) -> None:
         """Its runs stay, and those that have not ended go on."""
-        with self._link.reporting():
+        with self._connection.translate_errors():
             await (await self._handle(schedule_id)).delete(rpc_timeout=RPC_TIMEOUT)
 
     async def _check(self, request: RunRequest, strict: bool) -> None:
@@ -180,14 +179,16 @@ class Schedules:
         if (file := self._project.definition(request.chain)) is None:
             advice = self._project.suggest_definition(request.chain)
             raise RefusedError(f"a schedule runs a name in workflows/, and {quoted(request.chain)} is none; {advice}")
-        launcher = RunStarter(self._project, self._settings, self._lookout)
-        prepared = await launcher.prepare(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
+        starter = RunStarter(self._connection, self._store, self._project, self._settings)
+        compiled = await starter.compile(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
         caller = Caller(principal="unknown", scope=self._settings.network_scope)
-        prepared.check_budget(request.budget)
-        if isinstance(definition := prepared.definition, Plan):
+        compiled.check_budget(request.budget)
+        if isinstance(definition := compiled.definition, Plan):
             # On a cluster, the workers may have a default model that this process does not know.
-            _check_vars(definition, request.vars, self._settings.model or (None if self._link.embedded else "any/any"))
-            if self._link.embedded:
+            _check_vars(
+                definition, request.vars, self._settings.model or (None if self._connection.embedded else "any/any")
+            )
+            if self._connection.embedded:
                 budget = with_overrides(self._settings.budget, request.budget)
                 checks.require_model(definition, request.vars, self._settings, budget)
         elif request.vars:
@@ -196,9 +197,9 @@ class Schedules:
             await checks.order_for(self._project, checks.with_inputs(definition, request.input, None)[0], caller)
 
     async def _listed(self) -> "list[ScheduleListDescription]":
-        if self._link.never_ran:
+        if self._connection.never_ran:
             return []
-        listed = await (await self._link.client()).list_schedules(rpc_timeout=RPC_TIMEOUT)
+        listed = await (await self._connection.client()).list_schedules(rpc_timeout=RPC_TIMEOUT)
         return sorted([each async for each in listed if await self._is_ours(each)], key=lambda each: each.id)
 
     async def _is_ours(self, schedule: ScheduleDescription | ScheduleListDescription) -> bool:
@@ -211,9 +212,9 @@ class Schedules:
         return isinstance(label, dict) and label.get("task_queue") == self._settings.task_queue
 
     async def _describe(self, schedule_id: str) -> ScheduleDescription | None:
-        if self._link.never_ran or not _ID.fullmatch(schedule_id):
+        if self._connection.never_ran or not _ID.fullmatch(schedule_id):
             return None
-        client = await self._link.active_client()
+        client = await self._connection.writable_client()
         try:
             found = await client.get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
@@ -225,7 +226,7 @@ class Schedules:
     async def _handle(self, schedule_id: str) -> ScheduleHandle:
         if await self._describe(schedule_id) is None:
             raise RefusedError(f"there is no schedule {quoted(schedule_id)}; `chainwright schedule list` shows them")
-        return (await self._link.client()).get_schedule_handle(schedule_id)
+        return (await self._connection.client()).get_schedule_handle(schedule_id)
 
     async def _listing(self, found: ScheduleDescription) -> ScheduleListing:
         label, info, raw = await found.memo_value(_MEMO, type_hint=_Label), found.info, found.raw_description
@@ -296,7 +297,7 @@ def _fault_in(timing: Timing, described: ScheduleDescription) -> str | None:
     # Runs all through the day have no hour of their own to miss.
     if timing.timezone == "UTC" or cron == "@hourly" or (cron not in _CRON_WORDS and cron.split()[1].startswith("*")):
         return None
-    if mishap := first_mishap(described.schedule.spec.calendars[0], zoneinfo.ZoneInfo(timing.timezone)):
+    if mishap := first_dst_conflict(described.schedule.spec.calendars[0], zoneinfo.ZoneInfo(timing.timezone)):
         return f"in {timing.timezone}, {mishap}, because of daylight saving; choose another hour, or UTC"
     return None
 
@@ -317,7 +318,7 @@ _MINUTE = timedelta(minutes=1)
 _DAYS_AHEAD = 12 * 366
 
 
-def first_mishap(calendar: ScheduleCalendarSpec, zone: ZoneInfo) -> str | None:
+def first_dst_conflict(calendar: ScheduleCalendarSpec, zone: ZoneInfo) -> str | None:
     """The calendar's next time that does not come exactly once, in words."""
     for moment, repeated in _odd_minutes(zone):
         fields = (

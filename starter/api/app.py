@@ -1,21 +1,27 @@
-"""The API as an ASGI application."""
+"""The API's ASGI application, and the server that runs it."""
 
+import logging
+import socket
 from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, Literal
 
+import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from ...schemas.errors import ChainwrightError
+from ...runtime.project import Project
+from ...runtime.telemetry import setup_telemetry
+from ...schemas.errors import ChainwrightError, RefusedError
 from ...schemas.formats.simulation_task import json_schema
-from . import asks, runs, tasks
-from .guard import DOCS, Guard
-from .office import Office
-from .problems import Problem, documented, handle
+from .auth import DOCS, AppState, AuthMiddleware, is_loopback
+from .errors import Problem, documented_errors, handle_error
+from .routes import ask_routes, run_routes, task_routes
+from .tokens import TokenFile
 
+_STOP_SECONDS = 15
 _HEALTH_TIMEOUT = timedelta(seconds=3)
 _DESCRIPTION = (
     "Start a project's workflows and simulation tasks, follow them, and answer what they ask. "
@@ -23,9 +29,11 @@ _DESCRIPTION = (
 )
 _TASK_EXAMPLE = {"objective": "Find the temperature after 100 s", "domain": "SCIENTIFIC_DISCOVERY"}
 
+_log = logging.getLogger("chainwright")
 
-def create_app(office: Office) -> FastAPI:
-    # With Swagger UI's files, so that the docs need no network and run no other site's script on this origin.
+
+def create_app(state: AppState) -> FastAPI:
+    # This serves Swagger UI's own files, so the docs need no network and run no third-party script on this origin.
     app = FastAPIOffline(
         title="Chainwright",
         version=version("chainwright"),
@@ -38,27 +46,30 @@ def create_app(office: Office) -> FastAPI:
         redirect_slashes=False,
         telemetry={"operation_spans": False, "exclude": lambda scope: scope["path"] == "/health"},
     )
-    app.state.office = office
-    app.add_middleware(Guard, office=office)
+    app.state.shared = state
+    app.add_middleware(AuthMiddleware, state=state)
     for kind in (HTTPException, RequestValidationError, ChainwrightError, Exception):
-        app.add_exception_handler(kind, handle)
-    for router in (runs.router, tasks.router, asks.router):
-        app.include_router(router, responses=documented(401, 403, 404, 422, 503))
-    app.get("/health", tags=["server"], responses=documented(403, 503))(health)
-    _complete(app.openapi())
+        app.add_exception_handler(kind, handle_error)
+    for router in (run_routes, task_routes, ask_routes):
+        app.include_router(router, responses=documented_errors(401, 403, 404, 422, 503))
+    app.get("/health", tags=["server"], responses=documented_errors(403, 503))(health)
+    _add_task_schemas(app.openapi())
     return app
 
 
 async def health(request: Request) -> dict[Literal["status"], Literal["ok"]]:
-    """Whether Temporal answers. This needs no token."""
-    link = request.app.state.office.link
-    with link.reporting():
-        await (await link.client()).service_client.check_health(timeout=_HEALTH_TIMEOUT)
+    """Check that Temporal responds. This needs no token."""
+    connection = request.app.state.shared.connection
+    with connection.translate_errors():
+        await (await connection.client()).service_client.check_health(timeout=_HEALTH_TIMEOUT)
     return {"status": "ok"}
 
 
-def _complete(document: dict[str, Any]) -> None:
-    """Add what no route's signature tells. A task is checked by the compiler, whose messages are better."""
+def _add_task_schemas(document: dict[str, Any]) -> None:
+    """Add the schemas that FastAPI cannot derive from the routes.
+
+    The task routes take plain JSON and leave validation to the compiler, whose messages are better.
+    """
     task = json_schema()
     del task["$schema"]
     sections = task.pop("$defs")
@@ -76,3 +87,61 @@ def _complete(document: dict[str, Any]) -> None:
         (paths["/tasks/{run_id}"]["get"]["responses"]["200"], "Envelope"),
     ):
         part["content"]["application/json"]["schema"] = {"$ref": f"#/components/schemas/{name}"}
+
+
+class ApiServer(uvicorn.Server):
+    """A Uvicorn server for a project. It binds its port when it is created, so `url` is known before it serves."""
+
+    def __init__(self, project: Project, host: str, port: int) -> None:
+        family, address = _resolve(host, port)
+        public = not is_loopback(address[0])
+        if public and not TokenFile(project).read():
+            raise RefusedError(
+                f"other machines can reach {host}, so serving there needs a token; add one with "
+                "`chainwright token add NAME --role submit`, or serve on loopback with `--host 127.0.0.1`"
+            )
+        # Set up tracing now, or the first request would not be traced.
+        setup_telemetry()
+        self.state = AppState(project, public=public)
+        # Proxy headers are left alone, because `AuthMiddleware` checks for them and nothing uses the caller's address.
+        super().__init__(
+            uvicorn.Config(
+                create_app(self.state),
+                log_config=None,
+                proxy_headers=False,
+                server_header=False,
+                ws="none",
+                lifespan="off",
+                timeout_graceful_shutdown=_STOP_SECONDS,
+            )
+        )
+        try:
+            self._socket = socket.create_server(address, family=family)
+        except OSError as error:
+            reason = (error.strerror or str(error)).partition(" (")[0]
+            raise RefusedError(f"cannot listen on {host}, port {port}: {reason}; change --host or --port") from None
+        host, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # Only the embedded server is needed at once. A cluster that is down gives 503s until it is back.
+        if self.state.connection.embedded:
+            await self.state.connection.client(refresh_worker=True)
+        await super().startup([self._socket])
+        needs = "no token is needed, from this machine only" if self.state.tokens() is None else "callers need a token"
+        _log.info("serving on %s (%s); the docs are at %s%s", self.url, needs, self.url, DOCS)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Interrupt long polls and streams first, so that their callers get a response."""
+        self.state.closing.set()
+        await super().shutdown([self._socket])
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, tuple]:
+    """Return the address to bind, preferring IPv4."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        raise RefusedError(f'"{host}" is no address of this machine; give one such as 127.0.0.1') from None
+    family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, address

@@ -1,4 +1,4 @@
-"""What callers send."""
+"""The API's request bodies and parameters. The class names are public, as schema names in the OpenAPI document."""
 
 import json
 from typing import Annotated, Any
@@ -16,7 +16,7 @@ _NAME_CHARS = 255
 
 
 def _finite(value: Any) -> Any:
-    """Python reads `NaN` and `1e999`, which would later become null, and a null edit is a plain approval."""
+    """Refuse `NaN` and `1e999`. Python parses them, they later become null, and a null edit is a plain approval."""
     try:
         json.dumps(value, allow_nan=False)
     except ValueError:
@@ -42,7 +42,7 @@ IdempotencyKey = Annotated[
 
 
 class Execute(BaseModel):
-    """As in kerf, other fields are ignored."""
+    """A request in kerf's format. As in kerf, other fields are ignored."""
 
     workflow_name: _Workflow
     input_data: str
@@ -50,6 +50,8 @@ class Execute(BaseModel):
 
 
 class Start(BaseModel):
+    """A request to start a run."""
+
     model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"workflow": "hello", "input": "Hi."}]})
 
     workflow: _Workflow
@@ -60,7 +62,9 @@ class Start(BaseModel):
 
 
 class Verdict(BaseModel):
-    # A misspelt `value` would otherwise approve the arguments that its sender meant to change.
+    """An answer to an ask."""
+
+    # Unknown fields are refused: a misspelt `value` would approve the arguments that the sender meant to edit.
     model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"action": "approve", "reason": "OK"}]})
 
     action: AnswerAction

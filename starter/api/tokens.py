@@ -24,8 +24,10 @@ _SCOPE_CHARS = 200
 
 
 class Token(Frozen):
+    """A token's entry in the file."""
+
     id: str
-    """It is part of the token's text, so a leaked token names its own entry."""
+    """Also part of the token's text, so that a leaked token can be matched to its entry."""
     principal: str
     scope: str
     roles: tuple[Role, ...]
@@ -33,18 +35,20 @@ class Token(Frozen):
     sha256: str
 
 
-class _File(Frozen):
+class _Contents(Frozen):
     version: Literal[1]
     tokens: tuple[Token, ...]
 
 
-class Tokens:
+class TokenFile:
+    """The project's `.chainwright/tokens.json`."""
+
     def __init__(self, project: Project) -> None:
         self._project = project
         self.file = project.state / "tokens.json"
 
     def read(self) -> tuple[Token, ...] | None:
-        """`None` if the project has never had a token, which differs from having none left."""
+        """Return the tokens. None means that there has never been one, which differs from having none left."""
         try:
             return _parse(self.file.read_bytes())
         except FileNotFoundError:
@@ -57,7 +61,7 @@ class Tokens:
             ) from None
 
     def add(self, principal: str, scope: str, roles: Sequence[Role]) -> tuple[Token, str]:
-        """The new entry, and the token's text, which is kept nowhere."""
+        """Add a token. Return its entry and its text, which is not stored anywhere."""
         token_id = secrets.token_hex(4)
         text = f"cw_{token_id}_{secrets.token_hex(24)}"
         token = Token(
@@ -68,36 +72,37 @@ class Tokens:
             created_at=datetime.now(UTC).replace(microsecond=0),
             sha256=_hash(text),
         )
-        with self._changing() as tokens:
+        with self._edit() as tokens:
             tokens.append(token)
         return token, text
 
     def remove(self, token_id: str) -> Token:
         if (token := next((each for each in self.read() or () if each.id == token_id), None)) is None:
-            # What was given is not repeated, since it may be a whole token.
+            # The argument is not echoed, because it may be a whole token.
             raise RefusedError("there is no token with that id; `chainwright token list` shows them")
-        with self._changing() as tokens:
+        with self._edit() as tokens:
             tokens[:] = [each for each in tokens if each.id != token_id]
         return token
 
     @contextmanager
-    def _changing(self) -> Iterator[list[Token]]:
+    def _edit(self) -> Iterator[list[Token]]:
+        """Yield the tokens as a list under a lock, and write the list back."""
         try:
             with FileLock(self._project.create_state_folder() / "tokens.lock"):
                 tokens = list(self.read() or ())
                 yield tokens
-                self._write(_File(version=1, tokens=tuple(tokens)).model_dump_json(indent=2) + "\n")
+                self._write(_Contents(version=1, tokens=tuple(tokens)).model_dump_json(indent=2) + "\n")
         except OSError as error:
             raise UnavailableError(f"cannot write {self.file}: {error.strerror}") from None
 
     def _write(self, text: str) -> None:
-        draft = self.file.with_suffix(".draft")
-        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        temporary = self.file.with_suffix(".temporary")
+        with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(self.file)
-        # Or a power cut could bring back a removed token.
+        temporary.replace(self.file)
+        # Sync the folder too, or a power cut could bring back a removed token.
         folder = os.open(self.file.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -106,6 +111,7 @@ class Tokens:
 
 
 def find_token(tokens: Sequence[Token], text: str) -> Token | None:
+    """Return the entry for a token's text, comparing in constant time."""
     wanted = _hash(text).encode()
     return next((token for token in tokens if secrets.compare_digest(token.sha256.encode(), wanted)), None)
 
@@ -117,7 +123,7 @@ def _hash(text: str) -> str:
 
 @lru_cache(maxsize=1)
 def _parse(raw: bytes) -> tuple[Token, ...]:
-    return _File.model_validate_json(decode_text(raw)).tokens
+    return _Contents.model_validate_json(decode_text(raw)).tokens
 
 
 def _checked(what: str, name: str, chars: int) -> str:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowFailureError
 from temporalio.service import RPCError
 
@@ -40,7 +39,7 @@ from ..runs.history import gave_up, rerun_id
 from ..runs.reader import RunReader
 from ..runs.record import RecordBuilder
 from ..runs.retry import retry
-from ..runs.start import CompiledDefinition, RunStarter
+from ..runs.start import CompiledDefinition, open_runs
 from .versions import Versions
 
 _LOOK_SECONDS = 3
@@ -62,24 +61,13 @@ class Terms:
     adapter: AdapterSpec | None = None
 
 
-class _SteadyLink(Connection):
-    """Asks only once whether the embedded worker is current, which takes longer than to start a run."""
-
-    _asked = False
-
-    async def client(self, *, starting: bool = False) -> Temporal:
-        first, self._asked = not self._asked, True
-        return await super().client(starting=first)
-
-
 class LineRuns:
     def __init__(self, project: Project, terms: Terms) -> None:
         settings = load_settings(project)
         self.terms = terms
         self.is_kerf = isinstance(plan := terms.prepared.definition, Plan) and plan.origin == "kerf"
-        self._link = _SteadyLink(project, settings, _log.info)
-        self._lookout = RunReader(project, settings, self._link)
-        self._launcher = RunStarter(project, settings, self._lookout)
+        self._link = Connection(project, settings, check_worker_once=True)
+        self._lookout, self._launcher = open_runs(project, settings, self._link)
         self._model = settings.model
         self._announced: set[str] = set()
         self._durations: deque[float] = deque([0], maxlen=9)
@@ -104,7 +92,7 @@ class LineRuns:
         )
 
     async def retry(self, run_id: str, share: Budget) -> None:
-        with self._link.reporting():
+        with self._link.translate_errors():
             await retry(self._lookout, self._launcher, run_id, with_overrides(self.terms.budget, share))
 
     async def earlier(self, batch_id: str) -> AsyncIterator[tuple[str, RunSummary]]:
@@ -166,7 +154,7 @@ class LineRuns:
         reader, waiting, has_waited = RecordBuilder(), False, False
         while True:
             interval = _LONGEST_LOOK_SECONDS if waiting else self._patience
-            async with aclosing(self._lookout.follow(run_id, reader, interval)) as looks:
+            async with aclosing(self._lookout.follow(run_id, interval, builder=reader)) as looks:
                 async for sighting, record in looks:
                     if record.status.finished:
                         self._durations.extend([] if has_waited else [time.monotonic() - began])
@@ -177,15 +165,15 @@ class LineRuns:
                         break
 
     async def record(self, run_id: str) -> RunRecord:
-        with self._link.reporting():
-            return (await self._lookout.look(run_id, RecordBuilder()))[1]
+        with self._link.translate_errors():
+            return (await self._lookout.read(run_id))[1]
 
     async def entries(self, summary: RunSummary) -> list[JournalEntry]:
         journal = Journal(self._lookout.values)
         return [entry for _, entry in await journal.entries(summary.journal)] if summary.journal else []
 
     async def _summary(self, run_id: str) -> RunSummary | None:
-        with suppress(RunNotFoundError), self._link.reporting():
+        with suppress(RunNotFoundError), self._link.translate_errors():
             return summary_of(await self._lookout.describe(run_id))
         return None
 

@@ -12,7 +12,7 @@ from ...schemas.record import RunRecord
 from ..batch.results import Result
 from ..batch.runner import Tally
 from . import asks
-from .progress import consumed, history_lines
+from .progress import describe_usage, history_lines
 from .terminal import one_line, plural, say
 
 _BAR_SECONDS = 0.25
@@ -122,6 +122,6 @@ def summary_of(tally: Tally) -> str:
     earlier = f" ({tally.earlier:,} of them before)" if tally.earlier else ""
     failed = "".join(f", {part}" for part in _shortfalls(tally))
     gave_up = f", {tally.gave_up:,} of them with a fallback's error" if tally.gave_up else ""
-    used = ", ".join(consumed(tally.usage))
+    used = ", ".join(describe_usage(tally.usage))
     counts = f"{tally.completed:,} completed{earlier}{gave_up}{failed}"
     return f"{plural(tally.ended, 'line')}: {counts}{used and f'; {used}'}"

@@ -1,4 +1,4 @@
-"""Following a run to its end. On a terminal its asks are put in place, while anyone else may still answer them."""
+"""Following a run to its end. On a terminal the user is prompted for its asks, which others may still answer."""
 
 import asyncio
 import os
@@ -8,51 +8,55 @@ from contextlib import aclosing
 from typing import Any
 
 from ...runtime.store.live import watch_text
+from ...runtime.temporal.client import summary_of
 from ...schemas.asks import AnswerAction
+from ...schemas.budget import flag_of
 from ...schemas.errors import ChainwrightError
 from ...schemas.record import Ask, RunRecord, Status
-from ..client import Client
+from ..runs.asks import answer
 from ..runs.checks import os_user_name
+from ..runs.reader import RunReader
+from ..runs.retry import can_retry
 from . import asks, terminal
-from .attendant import Attendant
-from .progress import Progress, ending, live_progress, show_output
+from .progress import RunProgress, ending, live_progress, show_output
 
 
-async def follow(client: Attendant, run_id: str, *, quiet: bool = False, debug: bool = False) -> RunRecord:
-    offered: tuple[str, asyncio.Task[None]] | None = None
+async def follow(reader: RunReader, run_id: str, *, quiet: bool = False, debug: bool = False) -> RunRecord:
+    """Print the run's progress until it ends, and return its final record."""
+    prompt_task: tuple[str, asyncio.Task[None]] | None = None
     live: asyncio.Task[None] | None = None
     try:
         with live_progress(quiet=quiet, debug=debug) as progress:
-            async for record in client.watch(run_id):
+            async for record in reader.watch(run_id):
                 waiting = next((ask for ask in record.approvals if ask.outcome is None), None)
-                if offered and offered[0] != (waiting and waiting.id):
-                    offered[1].cancel()
-                    await asyncio.wait([offered[1]])
-                    offered = None
+                if prompt_task and prompt_task[0] != (waiting and waiting.id):
+                    prompt_task[1].cancel()
+                    await asyncio.wait([prompt_task[1]])
+                    prompt_task = None
                 progress.update(record)
                 if record.status.finished:
                     return record
                 if progress.redraws and not live:
-                    live = asyncio.create_task(_show_live(client, run_id, progress))
-                if waiting and not offered and _has_keyboard():
-                    offered = waiting.id, asyncio.create_task(_offer(client, waiting))
+                    live = asyncio.create_task(_show_live(reader, run_id, progress))
+                if waiting and not prompt_task and _has_keyboard():
+                    prompt_task = waiting.id, asyncio.create_task(_prompt_for_answer(reader, waiting))
     except asyncio.CancelledError:
         back, stop = terminal.command("result", run_id), terminal.command("cancel", run_id)
-        terminal.say(f"\ndetached; the run goes on. Come back with `{back}`, or stop it with `{stop}`")
+        terminal.say(f"\ndetached; the run continues. Come back with `{back}`, or stop it with `{stop}`")
         raise
     finally:
-        if offered:
-            offered[1].cancel()
+        if prompt_task:
+            prompt_task[1].cancel()
         if live:
             live.cancel()
             await asyncio.wait([live], timeout=1)
     raise AssertionError("unreachable")
 
 
-async def conclude(
-    client: Attendant, record: RunRecord, as_json: bool, *, hint: str | None = None, quiet: bool = False
+async def show_ending(
+    reader: RunReader, record: RunRecord, as_json: bool, *, hint: str | None = None, quiet: bool = False
 ) -> int:
-    """Print how a run ended, and its result or the way on. Returns the exit code."""
+    """Print how a run ended, with its result or advice on retrying it. Return the exit code."""
     completed = record.status is Status.COMPLETED
     if not (quiet and completed):
         terminal.say(ending(record))
@@ -64,13 +68,28 @@ async def conclude(
         return 0
     if hint and record.error_kind in ("chain", "task") and record.envelope is None:
         terminal.say(f"note: {hint}")
-    if advice := await client.way_on(record):
+    if advice := await retry_advice(reader, record):
         terminal.say(advice)
     return terminal.FAILED
 
 
-async def _show_live(client: Attendant, run_id: str, progress: Progress) -> None:
-    async with aclosing(watch_text(client.store, run_id)) as texts:
+async def retry_advice(reader: RunReader, record: RunRecord) -> str | None:
+    """Return the `retry` command for a run that ended early, if a retry could help."""
+    if not record.status.finished or record.status is Status.COMPLETED:
+        return None
+    with reader.connection.translate_errors():
+        summary = summary_of(await reader.describe(record.id))
+    if not await can_retry(reader.values, summary):
+        return None
+    if record.status is Status.BLOCKED:
+        return f"to ask again, keeping all that succeeded: {terminal.command('retry', record.id)}"
+    limit = summary.failure and summary.failure.limit
+    flag = f"{flag_of(limit)} {'USD' if limit == 'cost' else 'N'}" if limit else ""
+    return f"to resume, keeping all that succeeded: {terminal.command('retry', record.id, flag)}"
+
+
+async def _show_live(reader: RunReader, run_id: str, progress: RunProgress) -> None:
+    async with aclosing(watch_text(reader.values.store, run_id)) as texts:
         async for live in texts:
             progress.show_live(live)
 
@@ -85,15 +104,15 @@ def _has_keyboard() -> bool:
         return True
 
 
-async def _offer(client: Client, ask: Ask) -> None:
-    # Keys pressed before the question appeared are no answer to it.
+async def _prompt_for_answer(reader: RunReader, ask: Ask) -> None:
+    """Prompt until an answer is accepted, the ask is closed or the input ends."""
+    # Keys pressed before the question appeared must not count as an answer.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
     while True:
         try:
-            action, value, reason = await _choose(ask)
-            receipt = await client.answer(
-                ask.id, action, by=os_user_name(), reason=reason, value=value, digest=ask.digest
-            )
+            action, value, reason = await _read_choice(ask)
+            fields = {"action": action, "by": os_user_name(), "reason": reason, "value": value, "digest": ask.digest}
+            receipt = await answer(reader, ask.id, fields)
         except ChainwrightError as error:
             terminal.complain(error)
         except EOFError:
@@ -106,27 +125,28 @@ async def _offer(client: Client, ask: Ask) -> None:
                 return
 
 
-async def _choose(ask: Ask) -> tuple[AnswerAction, Any, str]:
+async def _read_choice(ask: Ask) -> tuple[AnswerAction, Any, str]:
+    """Return the action, value and reason that the user types. Any unique prefix selects an action."""
     if ask.kind == "question":
-        while not (text := await _line("your answer:")):
+        while not (text := await _read_line("your answer:")):
             pass
         return "answer", asks.read_answer(text, ask), ""
-    words = [*ask.actions, *(["edit"] if ask.editable else [])]
+    choices = [*ask.actions, *(["edit"] if ask.editable else [])]
     while True:
-        typed = (await _line(f"{ask.id}: {', '.join(words[:-1])} or {words[-1]}?")).lower()
-        if len(meant := [word for word in words if typed and word.startswith(typed)]) == 1:
+        typed = (await _read_line(f"{ask.id}: {', '.join(choices[:-1])} or {choices[-1]}?")).lower()
+        if len(matches := [word for word in choices if typed and word.startswith(typed)]) == 1:
             break
-    if meant[0] == "edit":
-        return "approve", asks.read_edit(await _line("all the arguments, as JSON on one line:"), ask), ""
-    action = ask.actions[words.index(meant[0])]
+    if matches[0] == "edit":
+        return "approve", asks.read_edit(await _read_line("all the arguments, as JSON on one line:"), ask), ""
+    action = ask.actions[choices.index(matches[0])]
     if action == "done":
-        text = await _line("its result, as JSON or text (Enter for none):")
+        text = await _read_line("its result, as JSON or text (Enter for none):")
         return action, asks.read_value(text, ask.value_schema) if text else None, ""
-    return action, None, await _line("why? (optional)") if action in ("reject", "fail") else ""
+    return action, None, await _read_line("why? (optional)") if action in ("reject", "fail") else ""
 
 
-async def _line(prompt: str) -> str:
-    """Read a line without a thread, which could not be stopped when the ask is answered elsewhere."""
+async def _read_line(prompt: str) -> str:
+    """Read a line on the event loop. A thread could not be stopped when the ask is answered elsewhere."""
     print(f"{prompt} ", end="", file=sys.stderr, flush=True)
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(sys.stdin, ready.set)

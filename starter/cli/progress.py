@@ -22,7 +22,7 @@ _LIVE_ROWS = 8
 _DEBUG_CHARS = 2_000
 
 
-class Progress:
+class RunProgress:
     """Prints what is new in each record that it is given. If `quiet`, only what needs someone's attention."""
 
     def __init__(self, spinner: "Spinner | None", *, quiet: bool = False, debug: bool = False) -> None:
@@ -87,15 +87,15 @@ def _place(record: RunRecord) -> str:
 
 
 @contextmanager
-def live_progress(*, quiet: bool = False, debug: bool = False) -> Iterator[Progress]:
+def live_progress(*, quiet: bool = False, debug: bool = False) -> Iterator[RunProgress]:
     if not sys.stderr.isatty():
-        yield Progress(None, quiet=quiet, debug=debug)
+        yield RunProgress(None, quiet=quiet, debug=debug)
         return
     from rich.console import Console
 
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     with console.status("starting") as spinner:
-        yield Progress(spinner, quiet=quiet, debug=debug)
+        yield RunProgress(spinner, quiet=quiet, debug=debug)
 
 
 def history_lines(steps: Sequence[Step], closed: Sequence[Ask], *, debug: bool = False) -> list[str]:
@@ -151,10 +151,10 @@ def ending(record: RunRecord) -> str:
 
 
 def totals(record: RunRecord) -> str:
-    return ", ".join([plural(len(record.steps), "step"), *consumed(record.usage)])
+    return ", ".join([plural(len(record.steps), "step"), *describe_usage(record.usage)])
 
 
-def consumed(usage: Usage) -> list[str]:
+def describe_usage(usage: Usage) -> list[str]:
     parts = []
     if usage.model_calls:
         tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"

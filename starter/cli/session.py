@@ -1,25 +1,35 @@
-"""The client, for commands that talk to Temporal. It is imported late, since that takes most of their time."""
+"""What commands need to reach Temporal. Imports are inside the functions, since they take most of a command's time."""
 
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 
+from ...runtime.project import Project
 from . import terminal
 
 if TYPE_CHECKING:
-    from .attendant import Attendant
+    from ..runs.reader import RunReader
+    from ..runs.start import RunStarter
 
 T = TypeVar("T")
 
 
-def client() -> "Attendant":
-    from .attendant import Attendant
+def open_project() -> "tuple[RunReader, RunStarter]":
+    """Return a reader and a starter for the project that holds the working directory."""
+    from ...runtime.settings import load_settings
+    from ..runs.start import open_runs
 
-    return Attendant()
+    project = Project.find()
+    return open_runs(project, load_settings(project))
+
+
+def open_reader() -> "RunReader":
+    return open_project()[0]
 
 
 def wait(work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine and return its result. Ctrl-C ends the command without a traceback."""
     import asyncio
 
     try:

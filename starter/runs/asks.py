@@ -1,4 +1,7 @@
-"""Open asks, and answering one. A signal cannot tell its sender that it was refused, so the result is read back."""
+"""Listing asks (a run's requests for human input) and answering them.
+
+An answer is a Temporal signal. A signal has no reply, so the sender polls the run to learn whether it took effect.
+"""
 
 import logging
 import secrets
@@ -18,80 +21,94 @@ from ...schemas import limits
 from ...schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.record import Ask, Receipt, RunRecord
-from .reader import RunReader
+from .reader import MAX_PAGE_SIZE, RunReader
 from .record import RecordBuilder, describe_ask
 from .snapshot import RunSnapshot
 
-_READ_BACK_INTERVAL = 0.1
-_READ_BACK_SECONDS = 30
+_POLL_INTERVAL = 0.1
+_POLL_SECONDS = 30
 
 _log = logging.getLogger("chainwright")
 
 
-async def open_asks(lookout: RunReader) -> list[Ask]:
-    # By the memo rather than a search attribute, which a cluster may lack.
-    waiting = [each async for each in lookout.list("ExecutionStatus = 'Running'", 1_000) if each[1].waiting]
-    ours = [(run, summary) for run, summary in waiting if summary.store == lookout.values.store.id]
-    # The others may be another project's.
-    if len(ours) < len(waiting) and (stranded := await lookout.stranded()):
+async def open_asks(reader: RunReader) -> list[Ask]:
+    """Return the open asks of all runs, oldest first."""
+    # This filters by memo, because a cluster may lack the search attributes.
+    waiting = [each async for each in reader.list("ExecutionStatus = 'Running'", MAX_PAGE_SIZE) if each[1].waiting]
+    ours = [(run, summary) for run, summary in waiting if summary.store == reader.values.store.id]
+    # A run with another store is an error only if it belongs to this project.
+    if len(ours) < len(waiting) and (stranded := await reader.stranded_runs_error()):
         if not ours:
             raise StoreUnavailableError(stranded)
         _log.warning("warning: %s", stranded)
     found = [(run, ask) for run, summary in ours for ask in summary.waiting]
-    details = await lookout.values.load_records(AskDetail, [ask.request.detail for _, ask in found]) if found else []
-    asks = [await describe_ask(lookout.values, *each, detail) for each, detail in zip(found, details, strict=True)]
+    details = await reader.values.load_records(AskDetail, [ask.request.detail for _, ask in found]) if found else []
+    asks = [await describe_ask(reader.values, *each, detail) for each, detail in zip(found, details, strict=True)]
     return sorted(asks, key=lambda ask: ask.opened_at)
 
 
-async def find_ask(lookout: RunReader, ask_id: str, reader: RecordBuilder) -> Ask:
-    run_id = None if lookout.link.never_ran else await lookout.values.store.run_of_ask(ask_id)
+async def find_ask(reader: RunReader, ask_id: str, builder: RecordBuilder | None = None) -> Ask:
+    """Return an open or closed ask, or raise `RunNotFoundError`."""
+    run_id = None if reader.connection.never_ran else await reader.values.store.run_of_ask(ask_id)
     if run_id is not None:
-        # Its run may have been deleted, or be one that the caller must not learn of.
-        with lookout.link.reporting(), suppress(RunNotFoundError):
-            _, record = await lookout.look(run_id, reader)
+        # The run may have been deleted, or belong to another scope.
+        with reader.connection.translate_errors(), suppress(RunNotFoundError):
+            _, record = await reader.read(run_id, builder)
             if ask := _ask_in(record, ask_id):
                 return ask
-    # If the store has lost the ask, this names the loss.
-    elif ask := next((each for each in await open_asks(lookout) if each.id == ask_id), None):
+    # If the store was lost, `open_asks` raises an error that says so.
+    elif ask := next((each for each in await open_asks(reader) if each.id == ask_id), None):
         return ask
     raise RunNotFoundError(f'there is no ask "{ask_id}"; `chainwright approvals` lists the open ones')
 
 
-async def answer(lookout: RunReader, ask_id: str, fields: dict[str, Any], *, authenticated: bool = False) -> Receipt:
-    """With `authenticated`, the caller vouches that the answer is from the person that it names."""
-    reader = RecordBuilder()
-    ask = await find_ask(lookout, ask_id, reader)
-    # A rejection of what has been approved is sent all the same, so that the run's record has it among its refusals.
+async def answer(
+    reader: RunReader,
+    ask_id: str,
+    fields: dict[str, Any],
+    *,
+    authenticated: bool = False,
+    wait_for_worker: bool = False,
+) -> Receipt:
+    """Send an answer with the `AnswerSignal` fields in `fields`, and return what became of it.
+
+    Set `authenticated` only after verifying that the answer is from the person it names. Set `wait_for_worker` if a
+    worker is known to be running: when it is slow, the receipt would otherwise be `queued`.
+    """
+    builder = RecordBuilder()
+    ask = await find_ask(reader, ask_id, builder)
+    # A late rejection of an approved ask is still sent, so that the run's record lists it among its refusals.
     if ask.outcome is not None and (ask.outcome, fields.get("action")) != ("approved", "reject"):
-        return _too_late(ask)
-    signal = _signal(
+        return _late_receipt(ask)
+    signal = _checked_signal(
         {**fields, "ask": ask.id, "nonce": (ATTESTED_NONCE if authenticated else "") + secrets.token_hex(8)}
     )
-    client = await lookout.link.active_client()
+    client = await reader.connection.writable_client()
     if authenticated and ask.outcome is None:
-        await attest(lookout.values.store, ask.run_id, ask.opened_at, signal)
-    with lookout.link.reporting():
+        await attest(reader.values.store, ask.run_id, ask.opened_at, signal)
+    with reader.connection.translate_errors():
         try:
             await client.get_workflow_handle(ask.run_id).signal(SIGNAL, signal, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            # The run has just ended, which the reading below will find.
+            # The run has just ended, which the polling below will find.
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
     if ask.outcome is not None:
-        return _too_late(ask)
-    sent, give_up = datetime.now(UTC), time.monotonic() + _READ_BACK_SECONDS
+        return _late_receipt(ask)
+    sent, deadline = datetime.now(UTC), time.monotonic() + _POLL_SECONDS
 
-    async with aclosing(lookout.follow(ask.run_id, reader, _READ_BACK_INTERVAL)) as looks:
-        async for sighting, record in looks:
+    async with aclosing(reader.follow(ask.run_id, _POLL_INTERVAL, builder=builder)) as polls:
+        async for snapshot, record in polls:
             ask = _ask_in(record, ask_id) or ask
-            if receipt := _verdict(signal, ask, sighting, record, reader):
+            if receipt := _receipt_for(signal, ask, snapshot, record, builder):
                 return receipt
-            if record.notice == lookout.no_worker or sighting.stuck or time.monotonic() > give_up:
-                return _queued(signal, ask, sighting.summary.waiting, sent)
-    return _too_late(ask)
+            no_worker = not wait_for_worker and record.notice == reader.no_worker_notice
+            if no_worker or snapshot.stuck or time.monotonic() > deadline:
+                return _queued_receipt(signal, ask, snapshot.summary.waiting, sent)
+    return _late_receipt(ask)
 
 
-def _signal(fields: dict[str, Any]) -> AnswerSignal:
+def _checked_signal(fields: dict[str, Any]) -> AnswerSignal:
     try:
         signal = AnswerSignal.model_validate(to_jsonable(fields))
     except NotJsonError as error:
@@ -108,16 +125,18 @@ def _ask_in(record: RunRecord, ask_id: str) -> Ask | None:
     return next((ask for ask in record.approvals if ask.id == ask_id), None)
 
 
-def _verdict(
-    signal: AnswerSignal, ask: Ask, sighting: RunSnapshot, record: RunRecord, reader: RecordBuilder
+def _receipt_for(
+    signal: AnswerSignal, ask: Ask, snapshot: RunSnapshot, record: RunRecord, builder: RecordBuilder
 ) -> Receipt | None:
-    """What became of the signal, once the run shows it."""
-    waiting = sighting.summary.waiting
-    held = [each for each in (*(closed.ask for closed in reader.closed), *waiting) if each.request.id == ask.id]
-    if not any(vote.nonce == signal.nonce for each in held for vote in each.votes):
+    """Return the receipt for a signal, or None if the run does not show its effect yet."""
+    waiting = snapshot.summary.waiting
+    matching = [
+        each for each in (*(closed.ask for closed in builder.closed_asks), *waiting) if each.request.id == ask.id
+    ]
+    if not any(vote.nonce == signal.nonce for each in matching for vote in each.votes):
         if ask.outcome is not None:
-            return _too_late(ask)
-        refusal = next((each for each in sighting.summary.refusals if each.nonce == signal.nonce), None)
+            return _late_receipt(ask)
+        refusal = next((each for each in snapshot.summary.refusals if each.nonce == signal.nonce), None)
         return refusal and Receipt(state="refused", message=refusal.why, ask=ask)
     if ask.outcome is None:
         return Receipt(state="counted", message=f"{len(ask.answers)} of {ask.quorum} approvals so far", ask=ask)
@@ -133,14 +152,14 @@ def _verdict(
     return Receipt(state="applied", message=ask.outcome, ask=ask)
 
 
-def _too_late(ask: Ask) -> Receipt:
+def _late_receipt(ask: Ask) -> Receipt:
     last = ask.answers[-1].by if ask.answers and ask.outcome not in ("expired", "cancelled") else ""
     when = f" at {ask.closed_at:%Y-%m-%d %H:%M:%S} UTC" if ask.closed_at else ""
     return Receipt(state="refused", message=f"the ask is over: {ask.outcome}{last and f' by {last}'}{when}", ask=ask)
 
 
-def _queued(signal: AnswerSignal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: datetime) -> Receipt:
-    """Where it is plain that a worker will refuse the answer, this says so now."""
+def _queued_receipt(signal: AnswerSignal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: datetime) -> Receipt:
+    """Return the receipt for a signal that no worker has handled. Predict a refusal where it is certain."""
     if ask.expires_at is not None and sent >= ask.expires_at:
         return Receipt(state="refused", message=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC", ask=ask)
     if waiting and (why := answer_problem(waiting, signal, authenticated=signal.claims_attestation)):

@@ -1,4 +1,7 @@
-"""Checking what a caller starts a run with. Everything here refuses before a workflow exists."""
+"""Checks on the arguments of a new run. Each raises `RefusedError` before any workflow exists.
+
+The simulation and model packages are slow to load and most starts need neither, so functions import them.
+"""
 
 import json
 import os
@@ -6,7 +9,7 @@ import pwd
 import re
 import secrets
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import cache
@@ -35,18 +38,20 @@ from ...schemas.values import Conversation, Message, Value
 
 
 def checked_id(run_id: str) -> str:
+    """Return the id if it is a valid run id."""
     if not run_id.strip() or not run_id.isprintable() or len(run_id.encode()) > limits.RUN_ID_BYTES:
         raise RefusedError(f"a run's id is printable text of 1 to {limits.RUN_ID_BYTES} bytes")
     return run_id
 
 
 def new_id(name: str) -> str:
+    """Return a random run id that starts with a form of `name`."""
     stem = re.sub(r"[^\w.-]+", "-", name)[:40].strip("-.") or "run"
     return f"{stem}-{secrets.token_hex(5)}"
 
 
-def next_turn(earlier: RunRecord, message: Value) -> Value:
-    """The earlier run's conversation, with the user's next message."""
+def continued_conversation(earlier: RunRecord, message: Value) -> Value:
+    """Return the earlier run's conversation with the user's next message appended."""
     if earlier.status is not Status.COMPLETED:
         waits = earlier.status is Status.WAITING_APPROVAL
         hint = f"; it waits for an answer to ask {earlier.approvals[-1].id}" if waits else ""
@@ -56,18 +61,18 @@ def next_turn(earlier: RunRecord, message: Value) -> Value:
     if message.type != "string" or not message.data.strip():
         raise RefusedError("to continue a conversation, give the next message as text")
     conversation = Conversation.model_validate(earlier.output)
-    turn = Message(role="user", content=message.data)
-    return Value("chat_history", conversation.with_messages((*conversation.messages, turn)))
+    reply = Message(role="user", content=message.data)
+    return Value("chat_history", conversation.with_messages((*conversation.messages, reply)))
 
 
-def request_digest(*asked: Any) -> str:
-    """Equal for two starts that ask the same."""
-    return digest_of(json.dumps(asked, sort_keys=True).encode())[:32]
+def request_digest(*parts: Any) -> str:
+    """Return a digest that is equal for two identical start requests."""
+    return digest_of(json.dumps(parts, sort_keys=True).encode())[:32]
 
 
 @cache
 def os_user_name() -> str:
-    """The operating system's name for this user. `$USER` would be anyone's to choose."""
+    """Return the operating system's name for this user. `$USER` is not used, because anyone can set it."""
     try:
         return pwd.getpwuid(os.getuid()).pw_name
     except KeyError:
@@ -77,7 +82,7 @@ def os_user_name() -> str:
 def with_inputs(
     request: SimulationRequest, given: Any, measurements: MeasurementSource | None
 ) -> tuple[SimulationRequest, tuple[str, ...]]:
-    """The request with the caller's own inputs laid over its `inputs`, and notes on how they were read."""
+    """Return the task with its `inputs` overridden by the caller's, and notes on how measurements were read."""
     if isinstance(given, str):
         given = parse_json(given, "the input") if given.strip() else {}
     if not isinstance(overrides := typed_input(given, None).data, dict):
@@ -88,10 +93,11 @@ def with_inputs(
 
         readings = read_measurements(measurements)
         overrides, notes = {**overrides, "measurements": readings.pairs}, readings.notes
-    return request.model_copy(update={"inputs": {**request.inputs, **overrides}}), notes
+    return request.replace(inputs={**request.inputs, **overrides}), notes
 
 
 async def order_for(project: Project, request: SimulationRequest, caller: Caller) -> AcceptedRequest:
+    """Check a simulation task against its adapter, and return the accepted request."""
     from ...activities.simulation.registry import AdapterRegistry
     from ...activities.simulation.request import accept_request
 
@@ -102,38 +108,40 @@ async def order_for(project: Project, request: SimulationRequest, caller: Caller
         return await accept_request(laboratory, draft)
 
 
-def require_model(plan: Plan, given: Mapping[str, str], settings: Settings, budget: Budget) -> None:
-    """Refuse a chain whose models are sure to be of no use to the embedded worker. The worker checks the rest."""
-    system, arch = macros.host()
-    pin = RunConfig(
-        plan="",
-        caller=Caller(principal="", scope=""),
-        vars=with_model_vars(given, settings.model),
-        os=system,
-        arch=arch,
-        call_timeout=1,
-    )
+def require_model(plan: Plan, variables: Mapping[str, str], settings: Settings, budget: Budget) -> None:
+    """Refuse a chain whose models the embedded worker certainly cannot use. The worker checks everything else."""
     try:
-        choices = choose_models(plan, HANDLERS, pin, datetime.now(UTC), settings.model, lambda _: None)
+        choices = preview_models(plan, variables, settings.model)
     except PinError as error:
         if HOW_TO_SET_A_MODEL in str(error):
             raise RefusedError(str(error)) from None
         return
     try:
-        _require_clients(settings, choices)
+        _require_supported_providers(settings, choices)
         if budget.cost is not None:
             from ...activities.calls.usage import require_prices
             from ...activities.models.client import ModelClient
 
             backends = ModelClient(settings, os.environ)
-            require_prices(
-                backends, plan, choose_models(plan, HANDLERS, pin, datetime.now(UTC), settings.model, backends.problem)
-            )
+            require_prices(backends, plan, preview_models(plan, variables, settings.model, backends.problem))
     except PinError as error:
         raise RefusedError(str(error)) from None
 
 
-def _require_clients(settings: Settings, choices: Mapping[str, ModelChoice]) -> None:
+def preview_models(
+    plan: Plan,
+    variables: Mapping[str, str],
+    default_model: str | None,
+    provider_problem: Callable[[str], str | None] = lambda _: None,
+) -> Mapping[str, ModelChoice]:
+    """Return the model that each task would be pinned to if the run started now, or raise `PinError`."""
+    system, arch = macros.host()
+    caller, variables = Caller(principal="", scope=""), with_model_vars(variables, default_model)
+    config = RunConfig(plan="", caller=caller, vars=variables, os=system, arch=arch, call_timeout=1)
+    return choose_models(plan, HANDLERS, config, datetime.now(UTC), default_model, provider_problem)
+
+
+def _require_supported_providers(settings: Settings, choices: Mapping[str, ModelChoice]) -> None:
     for task, choice in choices.items():
         if all(name in UNSUPPORTED_PROVIDERS and name not in settings.backends for name in choice.providers):
             from ...activities.models.providers import unknown_provider_message

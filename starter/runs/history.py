@@ -97,18 +97,18 @@ def rerun_id(run_id: str) -> str:
     return f"rerun-{request_digest(run_id)[:16]}"
 
 
-class PastRuns:
-    def __init__(self, lookout: RunReader, *, whole: bool) -> None:
+class PastRunReader:
+    def __init__(self, reader: RunReader, *, whole: bool) -> None:
         """Without `whole`, a long result is given as the start of its text, and the rest is not loaded."""
-        self._lookout, self._whole = lookout, whole
+        self._reader, self._whole = reader, whole
         self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)
 
     async def listed(self) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
         """This project's unfinished runs, then the others from the newest."""
-        async with aclosing(self._lookout.list("ExecutionStatus != 'ContinuedAsNew'", _PAGE)) as runs:
+        async with aclosing(self._reader.list("ExecutionStatus != 'ContinuedAsNew'", _PAGE)) as runs:
             async for run, summary in runs:
                 # Projects may share a namespace.
-                if summary.store == self._lookout.values.store.id:
+                if summary.store == self._reader.values.store.id:
                     yield run, summary
 
     async def ended(self, workflow: str | None) -> AsyncGenerator[PastRun, None]:
@@ -121,7 +121,7 @@ class PastRuns:
 
     async def read(self, run: RunListing, summary: RunSummary) -> PastRun | None:
         try:
-            return await self._read(self._lookout.values, run, summary)
+            return await self._read(self._reader.values, run, summary)
         except DamagedValueError as error:
             _log.warning('skipped run "%s": %s', run.id, error)
             return None
@@ -157,13 +157,13 @@ class PastRuns:
         if plan is not None and is_kerf:
             first, kind = plan.tasks[0], next((task.id for task in plan.tasks if task.handler == "extract"), None)
             outputs = (entry.output for entry in reversed(entries) if entry.task == first.id)
-            prepared = await load(next(outputs, None) if first.handler == "tool_chain" else given)
+            compiled = await load(next(outputs, None) if first.handler == "tool_chain" else given)
             log |= {
                 "task_type": kind,
                 "tool_chain": [step.tool for step in first.steps],
                 "fallback_policy": plan.fallback,
                 "fallback_triggered": kind is not None and any(each.task == kind and each.error for each in entries),
-                "preprocessed": prepared[first.wrap.key] if first.wrap and isinstance(prepared, dict) else prepared,
+                "preprocessed": compiled[first.wrap.key] if first.wrap and isinstance(compiled, dict) else compiled,
             }
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
         failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)

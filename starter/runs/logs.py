@@ -18,12 +18,9 @@ from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import Status
 from ...schemas.stored import Caller
-from ..connection import Connection
 from . import checks
-from .history import PREVIEW_CHARS, PastRun, PastRuns, kerf_logs, rerun_id
-from .reader import RunReader
-from .record import RecordBuilder
-from .start import CompiledDefinition, RunStarter
+from .history import PREVIEW_CHARS, PastRun, PastRunReader, kerf_logs, rerun_id
+from .start import CompiledDefinition, open_runs
 
 _RERUNS_AT_ONCE = 8
 _WAIT_SECONDS = 3
@@ -38,14 +35,13 @@ class Flagged:
     """It follows from the run's id, so a rerun that was interrupted is found again and not paid for twice."""
 
 
-class Logbook:
+class RunLog:
     def __init__(self, project: Project, *, whole: bool = False) -> None:
         """`whole` is as for `PastRuns`."""
         self._project = project
         self._settings = settings = load_settings(project)
-        self._lookout = RunReader(project, settings, Connection(project, settings, _log.info))
-        self._launcher = RunStarter(project, settings, self._lookout)
-        self._past = PastRuns(self._lookout, whole=whole)
+        self._reader, self._starter = open_runs(project, settings)
+        self._past = PastRunReader(self._reader, whole=whole)
         self._logs = project.root / "logs"
 
     async def latest(self, count: int, workflow: str | None) -> list[PastRun]:
@@ -57,7 +53,7 @@ class Logbook:
         return sorted(found, key=lambda run: run.ended, reverse=True)[:count]
 
     async def stats(self, workflow: str | None) -> dict[str, Any]:
-        tally = Tally()
+        tally = RunStats()
         for run in kerf_logs(self._logs, workflow):
             tally.add(run)
         async for run in self._past.ended(workflow):
@@ -86,14 +82,14 @@ class Logbook:
     async def rerun(self, flagged: list[Flagged], tell: Callable[[dict[str, Any]], None]) -> None:
         """Run each input through its workflow as that is now, and tell of each as it ends."""
         waiting = iter(flagged)
-        prepared: dict[str, CompiledDefinition] = {}
+        compiled: dict[str, CompiledDefinition] = {}
 
         async def work() -> None:
             for each in waiting:
                 try:
-                    if (name := each.run.workflow) not in prepared:
-                        prepared[name] = await self._prepare(name)
-                    tell({"id": each.run.id, **await self._rerun(each, prepared[name])})
+                    if (name := each.run.workflow) not in compiled:
+                        compiled[name] = await self._prepare(name)
+                    tell({"id": each.run.id, **await self._rerun(each, compiled[name])})
                 except RefusedError as error:
                     tell({"id": each.run.id, "rerun": None, "result": {"error": str(error)}})
 
@@ -103,38 +99,34 @@ class Logbook:
         # The name is a log file's, so it may not lead out of `workflows/`.
         if (file := self._project.definition(name)) is None:
             raise self._project.definition_not_found(name)
-        return await self._launcher.prepare(file)
+        return await self._starter.compile(file)
 
-    async def _rerun(self, flagged: Flagged, prepared: CompiledDefinition) -> dict[str, Any]:
-        run, plan = flagged.run, prepared.definition
+    async def _rerun(self, flagged: Flagged, compiled: CompiledDefinition) -> dict[str, Any]:
+        run, plan = flagged.run, compiled.definition
         if run.input is not None:
-            given = (await self._lookout.values.load(run.input)).as_json()
+            given = (await self._reader.values.load(run.input)).as_json()
         elif isinstance(preview := run.log.get("input_preview"), str) and len(preview) < PREVIEW_CHARS:
             given = preview
         elif "preprocessed" in run.log and isinstance(plan, Plan) and plan.origin == "kerf" and len(plan.tasks) > 1:
             # kerf logs only the start of an input, but all that the model was given.
             tasks = tuple(task for task in plan.tasks if task.id != TOOL_CHAIN)
-            given, prepared = (
+            given, compiled = (
                 run.log["preprocessed"],
-                replace(prepared, definition=plan.model_copy(update={"tasks": tasks})),
+                replace(compiled, definition=plan.model_copy(update={"tasks": tasks})),
             )
         else:
             raise RefusedError("its log has only the start of the input; give the whole to `chainwright run`")
         caller = Caller(principal=checks.os_user_name(), scope=run.scope or self._settings.network_scope)
-        await self._launcher.start(prepared, given, id=flagged.rerun_id, caller=caller)
-        async for _, record in self._lookout.follow(flagged.rerun_id, RecordBuilder(), _WAIT_SECONDS):
-            if record.status.finished:
-                failure = {"error": record.error or "the run was cancelled"}
-                return {"rerun": record.id, "result": record.output if record.status is Status.COMPLETED else failure}
-            if record.notice:
-                _log.warning("run %s: %s", record.id, record.notice)
-        raise AssertionError("unreachable")
+        await self._starter.start(compiled, given, id=flagged.rerun_id, caller=caller)
+        record = await self._reader.result(flagged.rerun_id)
+        failure = {"error": record.error or "the run was cancelled"}
+        return {"rerun": record.id, "result": record.output if record.status is Status.COMPLETED else failure}
 
 
 _COSTLIEST = 5
 
 
-class Tally:
+class RunStats:
     def __init__(self) -> None:
         self._runs: Counter[str] = Counter()
         self._with_model = self._fallbacks = self._errors = 0

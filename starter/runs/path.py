@@ -1,4 +1,4 @@
-"""Which branches a run took, read from its journal."""
+"""Working out from a run's journal which branches it took, for `graph --run` and for test coverage."""
 
 from collections import Counter
 from contextlib import suppress
@@ -16,24 +16,24 @@ from ...schemas.plan import Plan, Task
 from ...schemas.record import Status
 from ...schemas.stored import JournalEntry, RunConfig, StartRequest
 from .reader import RunReader
-from .record import RecordBuilder
 
 
-async def path_taken(lookout: RunReader, run_id: str) -> tuple[Plan, RunPath]:
-    """On the plan that the run was pinned to, whatever its file says now."""
-    with lookout.link.reporting():
-        sighting, record = await lookout.look(run_id, RecordBuilder())
-        if sighting.summary.simulation:
+async def path_taken(reader: RunReader, run_id: str) -> tuple[Plan, RunPath]:
+    """Return the plan that the run was pinned to, whatever its file says now, and the run's path through it."""
+    with reader.connection.translate_errors():
+        snapshot, record = await reader.read(run_id)
+        if snapshot.summary.simulation:
             raise RefusedError(f'"{run_id}" is a simulation task, which has no graph')
-        plan = await _pinned_plan(lookout, run_id, sighting.summary)
-    trail = await path_from_journal(lookout.values, plan, sighting.summary.journal)
-    if record.status is Status.COMPLETED or (task := record.task or sighting.summary.task) is None:
-        return plan, trail
+        plan = await _pinned_plan(reader, run_id, snapshot.summary)
+    path = await path_from_journal(reader.values, plan, snapshot.summary.journal)
+    if record.status is Status.COMPLETED or (task := record.task or snapshot.summary.task) is None:
+        return plan, path
     stop = (task, "failed" if record.status is Status.FAILED else "current")
-    return plan, replace(trail, tasks=tuple(dict.fromkeys((*trail.tasks, task))), stop=stop)
+    return plan, replace(path, tasks=tuple(dict.fromkeys((*path.tasks, task))), stop=stop)
 
 
 async def path_from_journal(values: Values, plan: Plan, head: str | None) -> RunPath:
+    """Return the tasks that a journal visits, and how often it leaves each by each exit."""
     journal, tasks = Journal(values), {task.id: task for task in plan.tasks}
     exits: Counter[tuple[str, Exit]] = Counter()
     visited: dict[str, None] = {}
@@ -41,40 +41,39 @@ async def path_from_journal(values: Values, plan: Plan, head: str | None) -> Run
     for digest, entry in await journal.effective_entries(head, inherited=False) if head else ():
         if entry.task is not None:
             visited[entry.task] = None
-            if (way := await _exit(values, tasks[entry.task], entry, state)) is not None:
-                exits[entry.task, way] += 1
+            if (taken := await _exit_taken(values, tasks[entry.task], entry, state)) is not None:
+                exits[entry.task, taken] += 1
         state = state.after(entry) if entry.parent else await journal.state(digest)
     return RunPath(exits, tuple(visited))
 
 
-async def _exit(values: Values, task: Task, entry: JournalEntry, before: RunState) -> Exit | None:
+async def _exit_taken(values: Values, task: Task, entry: JournalEntry, before: RunState) -> Exit | None:
     if entry.output is None:
         return None
     if entry.error is not None:
         return "on failure"
     if task.on_denied and entry.eval and entry.eval.inline == "denied" and (task.callee or entry.usage.denied_calls):
         return "on denied"
-    # The journal names only the next task, and several branches may lead to one. So the choice is made again.
-    numbered = tuple(branch.model_copy(update={"goto": str(index)}) for index, branch in enumerate(task.branches))
+    # The journal names only the next task, and several branches may lead to it, so evaluate the branches again.
+    numbered = tuple(branch.replace(goto=str(index)) for index, branch in enumerate(task.branches))
     evaluated = (await values.load(entry.eval)).data if entry.eval else ""
     with suppress(FatalError):
-        index = int(next_task(task.model_copy(update={"branches": numbered}), evaluated, before.counters) or 0)
+        index = int(next_task(task.replace(branches=numbered), evaluated, before.counters) or 0)
         if not task.branches or task.branches[index].goto == entry.next:
             return index
     return None
 
 
-async def _pinned_plan(lookout: RunReader, run_id: str, summary: RunSummary) -> Plan:
-    values, pin, launch = lookout.values, summary.pin, None
-    if pin is None:
-        # It has not begun, or an earlier release published its summary.
-        events = (await lookout.link.client()).get_workflow_handle(run_id).fetch_history_events(page_size=1)
-        given = (await anext(events)).workflow_execution_started_event_attributes.input.payloads
-        with suppress(ValueError, IndexError):
-            request = RunRequest.model_validate_json(payload_data(given[0]))
-            pin, launch = request.position and request.position.attempt.run.pin, request.launch
-    if pin is not None:
-        return await values.load_record(Plan, (await values.load_record(RunConfig, pin)).plan)
-    if launch is not None:
-        return await values.load_record(Plan, (await values.load_record(StartRequest, launch)).plan)
-    raise RefusedError(f'run "{run_id}" has no plan to draw; `chainwright status` shows how far it has come')
+async def _pinned_plan(reader: RunReader, run_id: str, summary: RunSummary) -> Plan:
+    values = reader.values
+    if summary.pin is not None:
+        return await values.load_record(Plan, (await values.load_record(RunConfig, summary.pin)).plan)
+    # The run has not been pinned yet, so use the plan from its start request.
+    events = (await reader.connection.client()).get_workflow_handle(run_id).fetch_history_events(page_size=1)
+    payloads = (await anext(events)).workflow_execution_started_event_attributes.input.payloads
+    start = None
+    with suppress(ValueError, IndexError):
+        start = RunRequest.model_validate_json(payload_data(payloads[0])).launch
+    if start is None:
+        raise RefusedError(f'run "{run_id}" has no plan to draw; `chainwright status` shows how far it has come')
+    return await values.load_record(Plan, (await values.load_record(StartRequest, start)).plan)

@@ -1,34 +1,42 @@
-"""Looking at runs and following them. None of it needs a worker."""
+"""Listing, reading and following runs. This uses only the Temporal server and the store, so it needs no worker."""
 
 import asyncio
 import json
+import logging
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import cached_property
 
-from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.common.v1 import WorkflowExecution as ExecutionId
 from temporalio.api.enums.v1 import HistoryEventFilterType
 from temporalio.api.workflowservice.v1 import GetWorkflowExecutionHistoryRequest
-from temporalio.client import WorkflowExecutionDescription
+from temporalio.client import WorkflowExecution, WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...runtime.store import Store
 from ...runtime.store.values import Values
 from ...runtime.temporal.client import RPC_TIMEOUT, connection_error, is_not_found, is_private, summary_of
-from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, RunSummary
-from ...schemas.errors import RunNotFoundError, UnavailableError
+from ...schemas import limits
+from ...schemas.budget import Usage
+from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, SIMULATION_WORKFLOW, RunSummary
+from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
+from ...schemas.evidence import Evidence
 from ...schemas.record import Ask, RunListing, RunRecord, Status
-from ..connection import Connection
+from ..connection import Connection, LazyStore
+from ..evidence import load_evidence, with_chain_outcome
 from .checks import checked_id
 from .record import RecordBuilder, describe_ask
 from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
 
-_CALLEES_SEEN = 32
-"""How many callees a look at their caller takes in. The inbox has the asks of all."""
-_PASSING = (
+MAX_PAGE_SIZE = 1_000
+_SCOPED_PAGE_SIZE = 200
+_WATCH_SECONDS = 0.25
+_RESULT_SECONDS = 3
+_MAX_RESULT_SECONDS = 12
+_WATCHED_ASKS = 12
+_MAX_CHILDREN_READ = 32
+"""How many child workflows are read with their parent. `open_asks` finds the asks of all of them."""
+_TRANSIENT_ERRORS = (
     RPCStatusCode.UNAVAILABLE,
     RPCStatusCode.DEADLINE_EXCEEDED,
     RPCStatusCode.CANCELLED,
@@ -37,158 +45,271 @@ _PASSING = (
     RPCStatusCode.INTERNAL,
 )
 
+_log = logging.getLogger("chainwright")
+
 
 class RunReader:
-    def __init__(self, project: Project, settings: Settings, link: Connection) -> None:
-        self._project = project
-        self._settings = settings
-        self.link = link
+    """Reads a project's runs.
 
-    @cached_property
-    def values(self) -> Values:
-        return Values(Store.of(self._project, self._settings))
+    With `scope`, the runs of other scopes do not exist for this reader. Every read, cancel and answer starts with
+    `describe` or `list`, so those two methods are the only places that check it.
+    """
+
+    def __init__(self, connection: Connection, store: LazyStore, settings: Settings, scope: str | None = None) -> None:
+        self.connection = connection
+        self._store = store
+        self._settings = settings
+        self._scope = scope
 
     @property
-    def no_worker(self) -> str:
+    def values(self) -> Values:
+        return self._store.values
+
+    @property
+    def no_worker_notice(self) -> str:
         return no_worker_message(self._settings.task_queue)
 
     async def list(self, condition: str, page_size: int) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
-        if self.link.never_ran:
+        """Yield the runs that match a Temporal list filter: unfinished ones first, then the most recently ended."""
+        if self.connection.never_ran:
             return
+        query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}') AND {condition}"
+        scoped = self._scope is not None
+        page_size = max(page_size, _SCOPED_PAGE_SIZE) if scoped else page_size
         seen: set[str] = set()
-        with self.link.reporting():
-            query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}') AND {condition}"
-            async for execution in (await self.link.client()).list_workflows(query, page_size=page_size):
-                # A Reset leaves an older execution with the same id.
-                if execution.id not in seen and not is_private(execution, self._settings.task_queue):
-                    seen.add(execution.id)
+        closed = 0
+        with self.connection.translate_errors():
+            async for execution in (await self.connection.client()).list_workflows(query, page_size=page_size):
+                closed += execution.close_time is not None
+                # Temporal cannot filter by memo, so a scope with few runs would otherwise read through everyone's.
+                if scoped and closed > limits.RUNS_SEARCHED:
+                    return
+                # A workflow reset leaves an older execution with the same id.
+                if execution.id in seen or is_private(execution, self._settings.task_queue):
+                    continue
+                seen.add(execution.id)
+                if await self._in_scope(execution):
                     summary = summary_of(execution)
                     yield listing_of(execution, summary), summary
 
-    async def stranded(self) -> str | None:
-        """Names the project's unfinished runs whose values are in another store than the present one, if any."""
-        ours = (
-            f"ExecutionStatus = 'Running' AND TaskQueue = {json.dumps(self._settings.task_queue, ensure_ascii=False)}"
-        )
-        runs = [run.id async for run, each in self.list(ours, 1_000) if each.store not in ("", self.values.store.id)]
+    async def recent(self, limit: int) -> Sequence[RunListing]:
+        """Return up to `limit` runs, leaving out the child workflows of `call` and `map`."""
+        top_level = f"(ParentWorkflowId IS NULL OR WorkflowType = '{SIMULATION_WORKFLOW}')"
+        page_size = min(max(limit, 1), MAX_PAGE_SIZE)
+        found = []
+        async with aclosing(self.list(f"ExecutionStatus != 'ContinuedAsNew' AND {top_level}", page_size)) as runs:
+            while len(found) < limit and (run := await anext(runs, None)):
+                found.append(run[0])
+        return found
+
+    async def stranded_runs_error(self) -> str | None:
+        """Return an error message if unfinished runs of this project have their values in another store."""
+        queue = json.dumps(self._settings.task_queue, ensure_ascii=False)
+        running = self.list(f"ExecutionStatus = 'Running' AND TaskQueue = {queue}", MAX_PAGE_SIZE)
+        runs = [run.id async for run, summary in running if summary.store not in ("", self.values.store.id)]
         if not runs:
             return None
         more = f" and {len(runs) - 1:,} more" if len(runs) > 1 else ""
         return (
-            f'the unfinished run "{runs[0]}"{more} cannot go on or be answered, since the value store '
+            f'the unfinished run "{runs[0]}"{more} cannot continue or be answered, since the value store '
             f"{self.values.store.location} is not the one that they began with. Restore that store or point "
             "CHAINWRIGHT_STORE at it; if it is lost, cancel them"
         )
 
     async def describe(self, run_id: str) -> WorkflowExecutionDescription:
-        missing = RunNotFoundError(f'there is no run "{run_id}"; `chainwright runs` lists them')
-        if self.link.never_ran:
-            raise missing
-        handle = (await self.link.client()).get_workflow_handle(checked_id(run_id))
+        """Return Temporal's description of the run's latest execution, or raise `RunNotFoundError`."""
+        description = await self._find(run_id)
+        if description is None or not await self._in_scope(description):
+            advice = "; `chainwright runs` lists them" if self._scope is None else ""
+            raise RunNotFoundError(f'there is no run "{run_id}"{advice}')
+        return description
+
+    async def read(self, run_id: str, builder: RecordBuilder | None = None) -> tuple[RunSnapshot, RunRecord]:
+        """Return the run's snapshot and record. Reuse a `builder` to load only the journal entries that are new."""
+        description = await self.describe(run_id)
+        snapshot = await take_snapshot(await self.connection.client(), description)
+        builder = builder or RecordBuilder()
+        record = await builder.build(self.values, snapshot, self.connection.url(run_id), self._notice(snapshot))
+        if record.status.finished:
+            return snapshot, record
+        if simulation := snapshot.summary.child:
+            # The chain waits for whatever its simulation waits for. The simulation may not have started yet.
+            with suppress(RunNotFoundError):
+                child_snapshot, child = await self.read(simulation)
+                asks = [ask for ask in child.approvals if ask.outcome is None]
+                return replace(snapshot, unattended=child_snapshot.unattended), _with_asks(record, asks, child.notice)
+        if children := await self._running_children(description):
+            return await self._with_children(snapshot, record, children)
+        return snapshot, record
+
+    async def status(self, run_id: str) -> RunRecord:
+        """Return the run's record, with the usage of its running child workflows added."""
+        with self.connection.translate_errors():
+            _, record = await self.read(run_id)
+            if record.status.finished:
+                return record
+            usage, level = record.usage, _child_ids(await self.describe(run_id))
+            while level:
+                found = await asyncio.gather(*map(self._unreported_usage, level))
+                usage = sum((used for used, _ in found), usage)
+                level = [child for _, children in found for child in children]
+        return record.replace(usage=usage)
+
+    async def evidence(self, run_id: str) -> Evidence:
+        """Return a simulation task's evidence so far. For a chain, return that of the last simulation that it ran."""
+        with self.connection.translate_errors():
+            snapshot, record = await self.read(run_id)
+        if progress := snapshot.summary.simulation:
+            return await load_evidence(self.values, record, progress)
+        for child in filter(None, (snapshot.summary.child, *(step.child for step in reversed(record.steps)))):
+            # The child may be a chain that ran no simulation.
+            with suppress(RefusedError):
+                return with_chain_outcome(await self.evidence(child), record)
+        raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
+
+    async def result(self, run_id: str) -> RunRecord:
+        """Wait for the run to end and return its record. Log the reason whenever the run is delayed."""
+        async for record in self.watch(run_id, _RESULT_SECONDS, _MAX_RESULT_SECONDS):
+            if record.status.finished:
+                return record
+            if record.notice:
+                _log.warning("run %s: %s", run_id, record.notice)
+        raise AssertionError("unreachable")
+
+    async def watch(
+        self, run_id: str, interval: float = _WATCH_SECONDS, max_interval: float = 0
+    ) -> AsyncGenerator[RunRecord, None]:
+        """Yield the run's record now and after each change, ending with the final one."""
+        previous = None
+        async for _, record in self.follow(run_id, interval, max_interval=max_interval):
+            if (current := _visible_state(record)) != previous:
+                previous = current
+                yield record
+
+    async def follow(
+        self, run_id: str, interval: float, *, max_interval: float = 0, builder: RecordBuilder | None = None
+    ) -> AsyncGenerator[tuple[RunSnapshot, RunRecord], None]:
+        """Poll the run until it has ended, also across restarts of the server. The end is noticed at once.
+
+        The interval doubles up to `max_interval`, because polling adds load to a server that may be slow from load.
+        """
+        builder = builder or RecordBuilder()
+        last: tuple[RunSnapshot, RunRecord] | None = None
+        while True:
+            try:
+                last = snapshot, record = await self.read(run_id, builder)
+            except RPCError as error:
+                problem = connection_error(self.connection.target, error)
+                if error.status not in _TRANSIENT_ERRORS:
+                    raise problem from None
+                await self.connection.restart_embedded()
+                if last and self.connection.embedded is None:
+                    yield last[0], last[1].replace(notice=str(problem))
+                await asyncio.sleep(interval)
+                continue
+            if not record.status.finished:
+                # This raises in a copied project, where the run would never end.
+                await self.connection.writable_client()
+            yield last
+            if record.status.finished:
+                return
+            if snapshot.stuck:
+                raise UnavailableError(
+                    f'run "{run_id}" cannot continue, because {record.notice}. Nothing is lost: it continues once a '
+                    "worker with the release that started it, or a later one, polls the queue"
+                )
+            if snapshot.unattended:
+                await self.connection.restart_embedded()
+            await self._wait_for_close(run_id, interval)
+            interval = max(min(2 * interval, max_interval), interval)
+
+    async def _find(self, run_id: str) -> WorkflowExecutionDescription | None:
+        """Return the description of a run in any scope, or None if there is no such run."""
+        if self.connection.never_ran:
+            return None
+        handle = (await self.connection.client()).get_workflow_handle(checked_id(run_id))
         try:
             description = await handle.describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             if is_not_found(error):
-                raise missing from None
+                return None
             raise
-        if description.workflow_type not in (CHAIN_WORKFLOW, SIMULATION_WORKFLOW):
-            raise missing
-        return description
+        return description if description.workflow_type in (CHAIN_WORKFLOW, SIMULATION_WORKFLOW) else None
 
-    async def look(self, run_id: str, reader: RecordBuilder) -> tuple[RunSnapshot, RunRecord]:
-        description = await self.describe(run_id)
-        sighting = await take_snapshot(await self.link.client(), description, description.raw_description)
-        notice = sighting.waiting
-        if self.link.on_hold and not sighting.summary.status.finished:
-            notice = self.link.on_hold
-        elif sighting.stuck:
-            notice = f"its workflow task keeps failing: {sighting.stuck}"
-        elif sighting.unattended and self.link.embedded is None:
-            notice = self.no_worker
-        record = await reader.record(self.values, sighting, self.link.url(run_id), notice)
-        if sighting.summary.child and not record.status.finished:
-            # It may be just about to start.
-            with suppress(RunNotFoundError):
-                child_sighting, child = await self.look(sighting.summary.child, RecordBuilder())
-                return replace(sighting, unattended=child_sighting.unattended), _held_up_by(record, child)
-        if not record.status.finished and (callees := await self._callees(description)):
-            return await self._held_up_by_callees(sighting, record, callees)
-        return sighting, record
+    async def _in_scope(self, execution: WorkflowExecution) -> bool:
+        if self._scope is None:
+            return True
+        # Another project may share the namespace and use the same scope names.
+        if summary_of(execution).store not in ("", self.values.store.id):
+            return False
+        if (scope := await execution.memo_value(MEMO_SCOPE, None)) is not None:
+            return scope == self._scope
+        if execution.parent_id is None:
+            return self._settings.network_scope == self._scope
+        parent = await self._find(execution.parent_id)
+        return parent is not None and await self._in_scope(parent)
 
-    async def _callees(self, caller: WorkflowExecutionDescription) -> Sequence[WorkflowExecutionDescription]:
-        """Running ones at any depth, the longest running first: those are the ones that wait for something."""
-        found: list[WorkflowExecutionDescription] = []
-        level = [caller]
-        while level:
-            pending = (child for each in level for child in each.raw_description.pending_children if child.run_id)
-            oldest = sorted(pending, key=lambda child: child.initiated_id)[: _CALLEES_SEEN - len(found)]
-            level = [each for each in await asyncio.gather(*(self._callee(one.workflow_id) for one in oldest)) if each]
-            found += level
-        return found
+    def _notice(self, snapshot: RunSnapshot) -> str | None:
+        """Return the reason why the run is not making progress, if there is one."""
+        if self.connection.on_hold and not snapshot.summary.status.finished:
+            return self.connection.on_hold
+        if snapshot.stuck:
+            return f"its workflow task keeps failing: {snapshot.stuck}"
+        if snapshot.unattended and self.connection.embedded is None:
+            return self.no_worker_notice
+        return snapshot.waiting
 
-    async def _callee(self, run_id: str) -> WorkflowExecutionDescription | None:
+    async def _describe_child(self, run_id: str) -> WorkflowExecutionDescription | None:
         with suppress(RunNotFoundError):
             return await self.describe(run_id)
 
-    async def _held_up_by_callees(
-        self, sighting: RunSnapshot, record: RunRecord, callees: Sequence[WorkflowExecutionDescription]
+    async def _running_children(self, parent: WorkflowExecutionDescription) -> Sequence[WorkflowExecutionDescription]:
+        """Return running child workflows at any depth. The oldest come first, as the likeliest to be waiting."""
+        found: list[WorkflowExecutionDescription] = []
+        level = [parent]
+        while level:
+            pending = (child for each in level for child in each.raw_description.pending_children if child.run_id)
+            oldest = sorted(pending, key=lambda child: child.initiated_id)[: _MAX_CHILDREN_READ - len(found)]
+            described = await asyncio.gather(*(self._describe_child(child.workflow_id) for child in oldest))
+            level = [each for each in described if each]
+            found += level
+        return found
+
+    async def _with_children(
+        self, snapshot: RunSnapshot, record: RunRecord, children: Sequence[WorkflowExecutionDescription]
     ) -> tuple[RunSnapshot, RunRecord]:
+        """Add the open asks and the delays of child workflows to their parent's snapshot and record."""
         asks = [
-            await describe_ask(self.values, listing_of(callee, summary), ask)
-            for callee in callees
-            if not (summary := summary_of(callee)).status.finished
+            await describe_ask(self.values, listing_of(child, summary), ask)
+            for child in children
+            if not (summary := summary_of(child)).status.finished
             for ask in summary.waiting
         ]
-        pending = [callee.raw_description for callee in callees]
-        alone = sighting.unattended or all(map(is_unattended, pending))
+        pending = [child.raw_description for child in children]
+        unattended = snapshot.unattended or all(map(is_unattended, pending))
         notice = record.notice or next(filter(None, map(why_waiting, pending)), None)
-        if alone and self.link.embedded is None:
-            notice = self.no_worker
-        return replace(sighting, unattended=alone), _waiting_for(record, asks, notice)
+        if unattended and self.connection.embedded is None:
+            notice = self.no_worker_notice
+        return replace(snapshot, unattended=unattended), _with_asks(record, asks, notice)
 
-    async def follow(
-        self, run_id: str, reader: RecordBuilder, interval: float, *, longest: float = 0
-    ) -> AsyncGenerator[tuple[RunSnapshot, RunRecord], None]:
-        """Look again and again, through restarts of the server, until the run has ended.
+    async def _unreported_usage(self, run_id: str) -> tuple[Usage, Sequence[str]]:
+        """Return the usage that a child's parent has yet to count, and the ids of the child's own running children."""
+        if (description := await self._describe_child(run_id)) is None:
+            return Usage(), []
+        snapshot = await take_snapshot(await self.connection.client(), description)
+        summary = snapshot.summary
+        # A resumed child that has not started has used nothing new, and a simulation calls no model or tool.
+        if summary.resume or summary.simulation:
+            return Usage(), []
+        record = await RecordBuilder().build(self.values, snapshot, None, None)
+        return record.usage - summary.reported, _child_ids(description)
 
-        The end is seen at once. The pauses double up to `longest`, since looking at runs that are slow because there
-        are many makes them slower still.
-        """
-        last: tuple[RunSnapshot, RunRecord] | None = None
-        while True:
-            try:
-                last = sighting, record = await self.look(run_id, reader)
-            except RPCError as error:
-                problem = connection_error(self.link.target, error)
-                if error.status not in _PASSING:
-                    raise problem from None
-                await self.link.revive()
-                if last and self.link.embedded is None:
-                    yield last[0], last[1].model_copy(update={"notice": str(problem)})
-                await asyncio.sleep(interval)
-                continue
-            if not record.status.finished:
-                # In a copy it would never end.
-                await self.link.active_client()
-            yield last
-            if record.status.finished:
-                return
-            if sighting.stuck:
-                raise UnavailableError(
-                    f'run "{run_id}" cannot go on, because {record.notice}. Nothing is lost: it continues once a '
-                    "worker with the release that started it, or a later one, polls the queue"
-                )
-            if sighting.unattended:
-                await self.link.revive()
-            await self._pause(run_id, interval)
-            interval = max(min(2 * interval, longest), interval)
-
-    async def _pause(self, run_id: str, seconds: float) -> None:
-        """Wait, but only until the run's current execution closes."""
-        client = await self.link.client()
+    async def _wait_for_close(self, run_id: str, seconds: float) -> None:
+        """Wait until the run's current execution closes, for at most `seconds`."""
+        client = await self.connection.client()
         request = GetWorkflowExecutionHistoryRequest(
             namespace=client.namespace,
-            execution=WorkflowExecution(workflow_id=run_id),
+            execution=ExecutionId(workflow_id=run_id),
             wait_new_event=True,
             history_event_filter_type=HistoryEventFilterType.HISTORY_EVENT_FILTER_TYPE_CLOSE_EVENT,
         )
@@ -200,15 +321,21 @@ class RunReader:
                     await asyncio.sleep(seconds)
 
 
-def _held_up_by(record: RunRecord, child: RunRecord) -> RunRecord:
-    """A chain is waiting for whatever its simulation task is waiting for."""
-    return _waiting_for(record, [ask for ask in child.approvals if ask.outcome is None], child.notice)
-
-
-def _waiting_for(record: RunRecord, asks: Sequence[Ask], notice: str | None) -> RunRecord:
-    status = Status.WAITING_APPROVAL if asks else record.status
-    return record.model_copy(update={"status": status, "approvals": (*record.approvals, *asks), "notice": notice})
-
-
 def no_worker_message(task_queue: str) -> str:
     return f'no worker is polling the task queue "{task_queue}", or all are busy; start one with `chainwright worker`'
+
+
+def _with_asks(record: RunRecord, asks: Sequence[Ask], notice: str | None) -> RunRecord:
+    status = Status.WAITING_APPROVAL if asks else record.status
+    return record.replace(status=status, approvals=(*record.approvals, *asks), notice=notice)
+
+
+def _child_ids(description: WorkflowExecutionDescription) -> list[str]:
+    return [child.workflow_id for child in description.raw_description.pending_children if child.run_id]
+
+
+def _visible_state(record: RunRecord) -> tuple[object, ...]:
+    """Return the parts of a record whose change `watch` reports."""
+    asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-_WATCHED_ASKS:]]
+    position = record.status, record.task, len(record.steps), record.progress
+    return position, asks, record.notice, record.warnings, record.refusals

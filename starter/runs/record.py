@@ -1,4 +1,4 @@
-"""Building a run's record from a sighting and the journal."""
+"""Building a run's public record from its snapshot and its journal."""
 
 from typing import Any
 
@@ -15,80 +15,81 @@ from ..evidence import load_envelope
 from .snapshot import RunSnapshot
 
 
+def check_store(values: Values, run_id: str, summary: RunSummary) -> None:
+    """Raise `UnavailableError` if the run's values are in another store."""
+    store = values.store
+    if summary.store not in ("", store.id):
+        raise UnavailableError(
+            f'the values of run "{run_id}" are in another store (id {summary.store}) than '
+            f"{store.location} (id {store.id}); point CHAINWRIGHT_STORE at the store that its workers use"
+        )
+
+
 class RecordBuilder:
-    """Reads one run, again and again. Each journal entry is loaded once."""
+    """Builds successive records of one run, loading each journal entry only once."""
 
     def __init__(self) -> None:
         self._steps: list[Step] = []
-        self.closed: list[ClosedAsk] = []
+        self.closed_asks: list[ClosedAsk] = []
         self._asks: list[Ask] = []
         self._usage = Usage()
         self._warnings: tuple[str, ...] = ()
         self._head: str | None = None
 
-    @staticmethod
-    def check_store(values: Values, run_id: str, summary: RunSummary) -> None:
-        store = values.store
-        if summary.store not in ("", store.id):
-            raise UnavailableError(
-                f'the values of run "{run_id}" are in another store (id {summary.store}) than '
-                f"{store.location} (id {store.id}); point CHAINWRIGHT_STORE at the store that its workers use"
-            )
-
-    async def record(self, values: Values, sighting: RunSnapshot, url: str | None, notice: str | None) -> RunRecord:
-        summary = sighting.summary
-        self.check_store(values, sighting.listing.id, summary)
+    async def build(self, values: Values, snapshot: RunSnapshot, url: str | None, notice: str | None) -> RunRecord:
+        summary = snapshot.summary
+        check_store(values, snapshot.listing.id, summary)
         if summary.journal is not None:
-            await self._catch_up(values, summary.journal, sighting.listing)
+            await self._read_new_entries(values, summary.journal, snapshot.listing)
         failure = summary.failure
         return RunRecord.model_construct(
-            **dict(sighting.listing),
+            **dict(snapshot.listing),
             url=url,
-            task=sighting.task,
+            task=snapshot.task,
             notice=notice,
-            output=await _json(values, summary.output),
+            output=await _load_json(values, summary.output),
             output_type=summary.output.type if summary.output else None,
             error=failure.message if failure else None,
             error_kind=failure.kind if failure else None,
             steps=tuple(self._steps),
             prints=tuple(step.printed for step in self._steps if step.printed is not None),
-            # An attempt in which the run was stopped has no entry.
+            # The attempt in which a run was stopped has no journal entry, so its warnings are in the summary.
             warnings=tuple(dict.fromkeys(self._warnings + (summary.warnings if summary.status.finished else ()))),
-            approvals=(*self._asks, *await _unclosed(values, sighting)),
+            approvals=(*self._asks, *await _pending_asks(values, snapshot)),
             envelope=summary.simulation and await load_envelope(values, summary, summary.simulation),
             progress=None if summary.status.finished else summary.progress,
             refusals=tuple(each.why for each in summary.refusals),
-            # A run that ends inside an attempt has made calls that no entry covers.
+            # A run that ends inside an attempt has made calls that no journal entry counts.
             usage=max(summary.usage, self._usage, key=lambda usage: sum(dict(usage).values())),
         )
 
-    async def _catch_up(self, values: Values, head: str, listing: RunListing) -> None:
+    async def _read_new_entries(self, values: Values, head: str, listing: RunListing) -> None:
         for digest, entry in await Journal(values).entries(head, after=self._head):
             if entry.parent is None:
-                # The walk reached the first entry, so this is a first reading, or a Reset has cut the journal back.
+                # This is the first entry: either the first read, or a workflow reset has shortened the journal.
                 self._steps, self._usage, self._warnings = [], Usage(), entry.warnings
-                self.closed, self._asks = [], []
+                self.closed_asks, self._asks = [], []
             elif closed := entry.ask:
-                ending = {"outcome": closed.outcome, "note": closed.note, "closed_at": closed.at}
-                self._asks.append((await describe_ask(values, listing, closed.ask)).model_copy(update=ending))
-                self.closed.append(closed)
+                ask = await describe_ask(values, listing, closed.ask)
+                self._asks.append(ask.replace(outcome=closed.outcome, note=closed.note, closed_at=closed.at))
+                self.closed_asks.append(closed)
             elif entry.task is not None:
-                self._steps.append(await _step(values, entry, entry.task))
+                self._steps.append(await _step_of(values, entry, entry.task))
                 self._usage += entry.usage
                 self._warnings += tuple(each for each in entry.warnings if each not in self._warnings)
             self._head = digest
 
 
-async def _step(values: Values, entry: JournalEntry, task: str) -> Step:
+async def _step_of(values: Values, entry: JournalEntry, task: str) -> Step:
     return Step.model_construct(
         task=task,
         attempt=entry.attempt,
         failed=entry.error is not None,
-        eval=await _json(values, entry.eval),
+        eval=await _load_json(values, entry.eval),
         error=entry.error,
-        printed=await _json(values, entry.printed),
-        input=await _json(values, entry.input),
-        output=await _json(values, entry.output if entry.input and entry.error is None else None),
+        printed=await _load_json(values, entry.printed),
+        input=await _load_json(values, entry.input),
+        output=await _load_json(values, entry.output if entry.input and entry.error is None else None),
         seconds=entry.seconds,
         usage=entry.usage,
         ended_at=entry.at,
@@ -97,18 +98,21 @@ async def _step(values: Values, entry: JournalEntry, task: str) -> Step:
     )
 
 
-async def _unclosed(values: Values, sighting: RunSnapshot) -> list[Ask]:
-    listing = sighting.listing
-    asks = [await describe_ask(values, listing, waiting) for waiting in sighting.summary.waiting]
-    withdrawn = {"outcome": "cancelled", "closed_at": listing.ended_at} if listing.status.finished else {}
-    return [ask.model_copy(update=withdrawn) for ask in asks]
+async def _pending_asks(values: Values, snapshot: RunSnapshot) -> list[Ask]:
+    """Return the asks that the journal has not closed. If the run has ended, they count as cancelled."""
+    listing = snapshot.listing
+    asks = [await describe_ask(values, listing, waiting) for waiting in snapshot.summary.waiting]
+    if listing.status.finished:
+        return [ask.replace(outcome="cancelled", closed_at=listing.ended_at) for ask in asks]
+    return asks
 
 
 async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: AskDetail | None = None) -> Ask:
+    """Return the public form of an ask, as an open one, with its content loaded from the store."""
     request = ask.request
     detail = detail or await values.load_record(AskDetail, request.detail)
     answers = [
-        Answer(**vote.model_dump(exclude={"value", "nonce"}), value=await _json(values, vote.value))
+        Answer(**vote.model_dump(exclude={"value", "nonce"}), value=await _load_json(values, vote.value))
         for vote in ask.votes
     ]
     return Ask(
@@ -119,7 +123,7 @@ async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: As
         task=request.task,
         tool=request.tool,
         question=detail.question,
-        arguments=await _json(values, detail.arguments),
+        arguments=await _load_json(values, detail.arguments),
         fixed_args=detail.fixed_args,
         value_schema=detail.value_schema,
         digest=request.digest,
@@ -137,5 +141,5 @@ async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: As
     )
 
 
-async def _json(values: Values, handle: Handle | None) -> Any:
+async def _load_json(values: Values, handle: Handle | None) -> Any:
     return None if handle is None else (await values.load(handle)).as_json()

@@ -1,4 +1,4 @@
-"""Starting runs: from what a caller names to a workflow in Temporal."""
+"""Starting and cancelling runs: compile a definition, store its input, and start the workflow once for each id."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError
+from temporalio.service import RPCError, RPCStatusCode
 
 from ...compiler.chain.resolve import project_policy
 from ...runtime.inputs import checked_vars, typed_input
@@ -47,25 +47,25 @@ from ...schemas.simulation_contracts import RECEIVED_REASON
 from ...schemas.stored import Caller, ForkOrigin, StartRequest
 from ...schemas.text import as_markdown, valid_unicode
 from ...schemas.values import Value, ValueType
+from ..connection import Connection, LazyStore
 from ..definitions import ChainSource, compile_source, find_definition
 from . import checks
-from .reader import RunReader
-from .record import RecordBuilder
+from .reader import RunReader, no_worker_message
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
-"""A worker that dies while it decides costs this long. Temporal's default is 10 s."""
+"""How long a run is delayed if its worker dies during a workflow task. Temporal's default is 10 s."""
 
 _log = logging.getLogger("chainwright")
 
 
 @dataclass(frozen=True)
 class CompiledDefinition:
-    """A checked definition, for as many runs as are wanted."""
+    """A compiled chain or simulation task with the project's policy. It can start any number of runs."""
 
     definition: Plan | SimulationRequest
     policy: Policy | None
     source: str | None = None
-    """Its file, from the project's root."""
+    """The definition's file, relative to the project's root."""
 
     @property
     def name(self) -> str:
@@ -73,32 +73,41 @@ class CompiledDefinition:
         return definition.id[: limits.CHAIN_NAME_CHARS] if isinstance(definition, Plan) else definition.domain
 
     def check_budget(self, budget: Budget | None) -> None:
+        """Refuse a budget for a simulation task, which has limits of its own."""
         if budget and limits_of(budget) and isinstance(self.definition, SimulationRequest):
             raise RefusedError("a simulation task calls no model and no tool; its limits are in its resource_budget")
 
 
 class RunStarter:
-    def __init__(self, project: Project, settings: Settings, lookout: RunReader) -> None:
-        self._project = project
+    """Compiles definitions and starts their workflows."""
+
+    def __init__(self, connection: Connection, store: LazyStore, project: Project, settings: Settings) -> None:
+        self.project = project
+        self._connection = connection
+        self._store = store
         self._settings = settings
-        self._lookout = lookout
-        self._link = lookout.link
         self._saw_worker = False
         self._namespaces: set[str] | None = None
 
-    async def prepare(self, chain: ChainSource, *, strict: bool = False) -> CompiledDefinition:
-        policy = await asyncio.to_thread(project_policy, self._project.policy_file)
-        found = chain if isinstance(chain, Mapping) else await asyncio.to_thread(find_definition, self._project, chain)
-        compiled = await asyncio.to_thread(compile_source, self._project, found, strict=strict)
+    async def compile(self, chain: ChainSource, *, strict: bool = False, debug: bool = False) -> CompiledDefinition:
+        """Compile a definition and the project's policy. Raise on errors, and log warnings.
+
+        With `debug`, the runs of a chain record each step's input and output.
+        """
+        policy = await asyncio.to_thread(project_policy, self.project.policy_file)
+        found = chain if isinstance(chain, Mapping) else await asyncio.to_thread(find_definition, self.project, chain)
+        compiled = await asyncio.to_thread(compile_source, self.project, found, strict=strict)
         definition = compiled.require()
         for finding in compiled.findings:
             _log.warning("%s", finding)
-        source = os.path.relpath(found, self._project.root) if isinstance(found, Path) else None  # noqa: ASYNC240
+        if debug and isinstance(definition, Plan):
+            definition = definition.replace(debug=True)
+        source = os.path.relpath(found, self.project.root) if isinstance(found, Path) else None  # noqa: ASYNC240
         return CompiledDefinition(definition, policy, source and valid_unicode(source))
 
     async def start(
         self,
-        prepared: CompiledDefinition,
+        compiled: CompiledDefinition,
         input: Any = "",  # noqa: A002 - as in `Client.start`
         *,
         input_type: ValueType | None = None,
@@ -110,30 +119,32 @@ class RunStarter:
         fork: ForkOrigin | None = None,
         continues: str | None = None,
     ) -> str:
-        definition, name = prepared.definition, prepared.name
+        """Start a run and return its id. `Client.start` describes the arguments. `caller` defaults to this user."""
+        definition, name = compiled.definition, compiled.name
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
-        with run_start_span(name, run_id), self._link.reporting():
+        with run_start_span(name, run_id), self._connection.translate_errors():
             if isinstance(definition, SimulationRequest):
                 if vars or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
-                prepared.check_budget(budget)
-                await self._start_task(run_id, definition, input, measurements, caller)
+                compiled.check_budget(budget)
+                await self._start_simulation(run_id, definition, input, measurements, caller)
             elif measurements is not None:
                 raise RefusedError("measurements are for a simulation task, and this is a chain")
             else:
-                value, given = typed_input(input, input_type), checked_vars(vars or {})
+                value, variables = typed_input(input, input_type), checked_vars(vars or {})
                 if continues is not None:
-                    value = checks.next_turn((await self._lookout.look(continues, RecordBuilder()))[1], value)
-                extras = {"caller": caller, "policy": prepared.policy, "fork": fork, "source": prepared.source}
-                await self._start_chain(run_id, definition, value, given, budget, extras)
+                    _, earlier = await RunReader(self._connection, self._store, self._settings).read(continues)
+                    value = checks.continued_conversation(earlier, value)
+                fields = {"caller": caller, "policy": compiled.policy, "fork": fork, "source": compiled.source}
+                await self._start_chain(run_id, definition, value, variables, budget, fields)
         return run_id
 
     async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
-        """Start a further execution of a run that has ended."""
-        with run_start_span(request.chain, run_id), self._link.reporting():
-            await self._link.client(starting=True)
+        """Start a new execution of a run that has ended, under the same workflow id."""
+        with run_start_span(request.chain, run_id), self._connection.translate_errors():
+            await self._connection.client(refresh_worker=True)
             try:
                 await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
             except WorkflowAlreadyStartedError:
@@ -144,42 +155,47 @@ class RunStarter:
         run_id: str,
         plan: Plan,
         value: Value,
-        given: dict[str, str],
+        variables: dict[str, str],
         budget: Budget | None,
-        extras: dict[str, Any],
+        request_fields: dict[str, Any],
     ) -> None:
         settings = self._settings
         budget = with_overrides(settings.budget, budget)
         # On a cluster, the workers may have a default model that this process does not know.
-        if self._link.embedded:
-            checks.require_model(plan, given, settings, budget)
-        values = self._lookout.values
+        if self._connection.embedded:
+            checks.require_model(plan, variables, settings, budget)
+        values = self._store.values
         name, store = plan.id[: limits.CHAIN_NAME_CHARS], values.store.id
         async with values.store.batch():
-            launch = StartRequest(
+            start = StartRequest(
                 plan=await values.save_record(plan),
                 input=await values.save(value),
-                vars=given,
+                vars=variables,
                 model=settings.model if "model" in settings.model_fields_set else None,
                 max_steps=settings.max_steps if "max_steps" in settings.model_fields_set else None,
                 budget=budget,
-                **extras,
+                **request_fields,
             )
-            request = RunRequest(chain=name, launch=await values.save_record(launch), store=store, published=True)
-        # The chain counts by its id, since an edit does not reach a run that has started.
-        origin = (launch.fork.journal, launch.fork.task) if launch.fork else ()
-        digest = checks.request_digest(plan.id, value.type, value.as_json(), given, *origin)
+            request = RunRequest(chain=name, launch=await values.save_record(start), store=store, published=True)
+        # The digest covers the chain's id and not its content, because an edit does not affect a started run.
+        origin = (start.fork.journal, start.fork.task) if start.fork else ()
+        digest = checks.request_digest(plan.id, value.type, value.as_json(), variables, *origin)
         summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
-        await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, launch.caller)
+        await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, start.caller)
 
-    async def _start_task(
-        self, run_id: str, request: SimulationRequest, given: Any, csv: MeasurementSource | None, caller: Caller
+    async def _start_simulation(
+        self,
+        run_id: str,
+        request: SimulationRequest,
+        inputs: Any,
+        measurements: MeasurementSource | None,
+        caller: Caller,
     ) -> None:
-        request, notes = await asyncio.to_thread(checks.with_inputs, request, given, csv)
+        request, notes = await asyncio.to_thread(checks.with_inputs, request, inputs, measurements)
         for note in notes:
             _log.warning("%s", note)
-        order = await checks.order_for(self._project, request, caller)
-        values = self._lookout.values
+        order = await checks.order_for(self.project, request, caller)
+        values = self._store.values
         start = SimulationStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
         received = StatusChange(status=Status.RECEIVED, at=order.created_at, reason=RECEIVED_REASON)
         progress = SimulationProgress(order=start.order, timeline=(received,))
@@ -196,9 +212,12 @@ class RunStarter:
         digest: str,
         caller: Caller,
     ) -> None:
+        """Start the workflow unless its id was used. Repeating the same request does nothing; a different one is
+        refused.
+        """
         memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, MEMO_SCOPE: caller.scope}
-        client = await self._link.client(starting=True)
-        if not await self._has_begun(run_id):
+        client = await self._connection.client(refresh_worker=True)
+        if not await self._id_was_used(run_id):
             with suppress(WorkflowAlreadyStartedError):
                 await self._submit(run_id, workflow, request, memo, WorkflowIDReusePolicy.REJECT_DUPLICATE)
                 return
@@ -215,12 +234,13 @@ class RunStarter:
             raise IdTakenError(f'the id "{run_id}" belongs to a run with another chain, input or vars; choose a new id')
         _log.info('run "%s" was started before, so it is not started again', run_id)
 
-    async def _has_begun(self, run_id: str) -> bool:
-        store = self._lookout.values.store
+    async def _id_was_used(self, run_id: str) -> bool:
+        """Return whether the store records a run with this id. It outlasts Temporal's retention."""
+        store = self._store.values.store
         if self._namespaces is None:
-            # A project's own store has no other project's runs, so those of an earlier server or database count too.
+            # The default store holds only this project's runs, so ids from an earlier server or database count too.
             earlier = (await load_tenants(store)).values() if self._settings.store is None else ()
-            self._namespaces = {await self._link.namespace_id(), *(each.namespace_id for each in earlier)}
+            self._namespaces = {await self._connection.namespace_id(), *(each.namespace_id for each in earlier)}
         return await is_run_id_used(store, self._namespaces, run_id)
 
     async def _submit(
@@ -231,10 +251,10 @@ class RunStarter:
         memo: Mapping[str, Any],
         reuse: WorkflowIDReusePolicy,
     ) -> None:
-        client = await self._link.active_client()
-        # A worker does this as it starts, and a cluster may not have had one yet.
-        if self._link.embedded is None and not self._saw_worker:
-            await register_tenant(self._lookout.values.store, client, self._settings.task_queue)
+        client = await self._connection.writable_client()
+        # Workers register the namespace when they start, but a cluster may not have had a worker yet.
+        if self._connection.embedded is None and not self._saw_worker:
+            await register_tenant(self._store.values.store, client, self._settings.task_queue)
         await client.start_workflow(
             workflow,
             request,
@@ -243,19 +263,39 @@ class RunStarter:
             id_reuse_policy=reuse,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             memo=memo,
-            search_attributes=await self._attributes(client, memo[MEMO_SUMMARY]),
+            search_attributes=await self._search_attributes(client, memo[MEMO_SUMMARY]),
             static_summary=as_markdown(memo[MEMO_SUMMARY].chain),
         )
-        if self._link.embedded is None and not self._saw_worker:
+        if self._connection.embedded is None and not self._saw_worker:
             with suppress(RPCError):
                 self._saw_worker = await count_workers(client, self._settings.task_queue) > 0
                 if not self._saw_worker:
-                    _log.warning("%s", self._lookout.no_worker)
+                    _log.warning("%s", no_worker_message(self._settings.task_queue))
 
-    async def _attributes(self, client: Client, summary: RunSummary) -> TypedSearchAttributes | None:
-        if not await self._link.is_searchable(client):
+    async def _search_attributes(self, client: Client, summary: RunSummary) -> TypedSearchAttributes | None:
+        if not await self._connection.is_searchable(client):
             return None
-        given = {CHAIN_ATTRIBUTE: summary.chain, STATUS_ATTRIBUTE: summary.status.value}
+        keywords = {CHAIN_ATTRIBUTE: summary.chain, STATUS_ATTRIBUTE: summary.status.value}
         return TypedSearchAttributes(
-            [SearchAttributePair(SearchAttributeKey.for_keyword(name), value) for name, value in given.items()]
+            [SearchAttributePair(SearchAttributeKey.for_keyword(name), value) for name, value in keywords.items()]
         )
+
+
+def open_runs(
+    project: Project, settings: Settings, connection: Connection | None = None, *, scope: str | None = None
+) -> tuple[RunReader, RunStarter]:
+    """Return a reader and a starter that share one connection and one store. Neither is opened yet."""
+    connection, store = connection or Connection(project, settings), LazyStore(project, settings)
+    return RunReader(connection, store, settings, scope), RunStarter(connection, store, project, settings)
+
+
+async def cancel(reader: RunReader, run_id: str) -> None:
+    """Request the cancellation of a run. This does nothing if the run has ended."""
+    with reader.connection.translate_errors():
+        await reader.describe(run_id)
+        client = await reader.connection.writable_client()
+        try:
+            await client.get_workflow_handle(run_id).cancel(rpc_timeout=RPC_TIMEOUT)
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise

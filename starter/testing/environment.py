@@ -40,10 +40,7 @@ from ..embedded import server
 from ..embedded.binary import temporal_binary
 from ..runs import asks
 from ..runs.path import path_from_journal
-from ..runs.reader import RunReader
-from ..runs.record import RecordBuilder
-from ..runs.snapshot import RunSnapshot
-from ..runs.start import CompiledDefinition, RunStarter
+from ..runs.start import CompiledDefinition, open_runs
 from .fakes import ScriptedModels, ScriptedToolChains, ScriptedTools
 from .interceptor import ActiveTest, PendingAnswer, ScriptInterceptor
 from .script import Script
@@ -69,8 +66,7 @@ class ScriptedEnvironment:
     def __init__(self, project: Project, settings: Settings, client: Client, prompter: ScriptInterceptor) -> None:
         self._client = client
         self._prompter = prompter
-        self._lookout = _PatientLookout(project, settings, _OwnLink(project, settings, client))
-        self.launcher = RunStarter(project, settings, self._lookout)
+        self._lookout, self.launcher = open_runs(project, settings, Connection(project, settings, client=client))
 
     async def perform(
         self, prepared: CompiledDefinition, case: Case, seconds: float = DEFAULT_TIMEOUT_SECONDS
@@ -91,7 +87,7 @@ class ScriptedEnvironment:
             await self._see_out(run_id, script, seconds)
             if answering and not script.fault:
                 await asyncio.wait(answering, timeout=seconds)
-            _, record = await self._lookout.look(run_id, RecordBuilder())
+            _, record = await self._lookout.read(run_id)
             return ScriptedRun(script, record, await self._exits(script))
         finally:
             del self._prompter.parts[run_id]
@@ -127,7 +123,9 @@ class ScriptedEnvironment:
             value = verdict.value if number == 1 else None
             fields = {"action": verdict.action, "by": name, "reason": verdict.reason, "value": value}
             try:
-                receipt = await asks.answer(self._lookout, ask.id, fields, authenticated=ask.gate.authenticated)
+                receipt = await asks.answer(
+                    self._lookout, ask.id, fields, authenticated=ask.gate.authenticated, wait_for_worker=True
+                )
             except RefusedError as error:
                 return script.stop(pending.place, str(error))
             # That a policy denies an edit is an outcome, and the run goes on from it.
@@ -164,21 +162,6 @@ def _approvers(pending: PendingAnswer) -> list[str]:
         for name in names
         if approver_key(name) not in voted and not approver_problem(gate, name, authenticated=True)
     ]
-
-
-class _PatientLookout(RunReader):
-    """The worker is in this process, so on a busy machine it is only late, and an answer's verdict is waited for."""
-
-    async def look(self, run_id: str, reader: RecordBuilder) -> tuple[RunSnapshot, RunRecord]:
-        sighting, record = await super().look(run_id, reader)
-        return sighting, record.model_copy(update={"notice": None})
-
-
-class _OwnLink(Connection):
-    def __init__(self, project: Project, settings: Settings, client: Client) -> None:
-        super().__init__(project, settings, _log.info)
-        self.embedded, self.target = None, TemporalTarget(client.service_client.config.target_host)
-        self._client, self._ui_url = client, None
 
 
 @asynccontextmanager

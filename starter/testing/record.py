@@ -30,9 +30,8 @@ from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ...schemas.stored import RunConfig
 from ...schemas.values import Value
-from ..connection import Connection
 from ..runs.reader import RunReader
-from ..runs.record import RecordBuilder
+from ..runs.start import open_runs
 from .assertions import outcome_of, path_of
 from .runner import FOLDER
 from .transcript import Transcript
@@ -42,8 +41,8 @@ _log = logging.getLogger("chainwright")
 
 async def record_test(project: Project, settings: Settings, run_id: str, file: Path | None) -> Path:
     """The file that it wrote, which was not there before."""
-    lookout = RunReader(project, settings, Connection(project, settings, _log.info))
-    with lookout.link.reporting():
+    lookout, _ = open_runs(project, settings)
+    with lookout.connection.translate_errors():
         suite = await _suite_of(project, settings, lookout, run_id)
     stem = re.sub(r"[^\w.-]+", "-", run_id)[:100].strip("-.") or "run"
     file = file or Path(os.path.relpath(project.root / FOLDER / f"{stem}.yaml"))  # noqa: ASYNC240 - it reads no file
@@ -52,7 +51,7 @@ async def record_test(project: Project, settings: Settings, run_id: str, file: P
 
 
 async def _suite_of(project: Project, settings: Settings, lookout: RunReader, run_id: str) -> dict[str, Any]:
-    sighting, record = await lookout.look(run_id, RecordBuilder())
+    sighting, record = await lookout.read(run_id)
     summary, values = sighting.summary, lookout.values
     if why := _why_not(record, summary):
         raise RefusedError(f'"{run_id}" cannot be recorded: {why}')
@@ -100,7 +99,7 @@ def _why_not(record: RunRecord, summary: RunSummary) -> str | None:
 
 async def _executions(lookout: RunReader, run_id: str) -> tuple[list[str], bool]:
     """Oldest first, and whether the first of them took up a run that had ended."""
-    client, found = await lookout.link.client(), [(await lookout.describe(run_id)).run_id]
+    client, found = await lookout.connection.client(), [(await lookout.describe(run_id)).run_id]
     while True:
         events = client.get_workflow_handle(run_id, run_id=found[0]).fetch_history_events(page_size=1)
         started = (await anext(events)).workflow_execution_started_event_attributes

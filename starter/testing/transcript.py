@@ -96,7 +96,7 @@ class Transcript:
         return self._pins[digest]
 
     async def _events(self, run_id: str, executions: list[str]) -> AsyncIterator[HistoryEvent]:
-        client, follows = await self._lookout.link.client(), run_id != self._run_id
+        client, follows = await self._lookout.connection.client(), run_id != self._run_id
         for execution in executions:
             async for event in client.get_workflow_handle(run_id, run_id=execution).fetch_history_events():
                 if follows and (

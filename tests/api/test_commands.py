@@ -11,8 +11,8 @@ import pytest
 
 from chainwright.runtime.project import Project
 from chainwright.schemas import RefusedError
-from chainwright.starter.api.server import Server
-from chainwright.starter.api.tokens import Tokens, find_token
+from chainwright.starter.api.app import ApiServer
+from chainwright.starter.api.tokens import TokenFile, find_token
 from support.builders import chain, task
 from support.command import Command
 
@@ -38,30 +38,30 @@ async def test_a_token_is_shown_once_stored_hashed_and_works_until_it_is_removed
 
 def test_tokens_added_at_once_are_all_kept(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        added = list(pool.map(lambda n: Tokens(Project(tmp_path)).add(f"p{n}", "s", ["submit"]), range(16)))
+        added = list(pool.map(lambda n: TokenFile(Project(tmp_path)).add(f"p{n}", "s", ["submit"]), range(16)))
 
-    kept = Tokens(Project(tmp_path)).read()
+    kept = TokenFile(Project(tmp_path)).read()
     assert [find_token(kept, text) for _, text in added] == [token for token, _ in added]
 
 
 @pytest.mark.parametrize("name", ["", " ", "a\nb", "\u200b", "x" * 101])
 def test_a_principal_must_be_a_name(tmp_path, name):
     with pytest.raises(RefusedError, match="a principal is printable text"):
-        Tokens(Project(tmp_path)).add(name, "scope", ["submit"])
+        TokenFile(Project(tmp_path)).add(name, "scope", ["submit"])
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0"])
 def test_an_address_beyond_loopback_needs_a_token(tmp_path, host):
-    tokens = Tokens(found := Project(tmp_path))
+    tokens = TokenFile(found := Project(tmp_path))
     for _ in ("never had one", "has none left"):
         with pytest.raises(RefusedError, match="needs a token"):
-            Server(found, host, 0)
+            ApiServer(found, host, 0)
         tokens.remove(tokens.add("ana", "scope", ["submit"])[0].id)
 
 
 async def test_a_port_in_use_is_refused(idle_api):
     with pytest.raises(RefusedError, match=r"cannot listen .* in use"):
-        Server(Project(idle_api.project.root), "127.0.0.1", int(idle_api.url.rpartition(":")[2]))
+        ApiServer(Project(idle_api.project.root), "127.0.0.1", int(idle_api.url.rpartition(":")[2]))
 
 
 @pytest.mark.long

@@ -15,7 +15,6 @@ from chainwright.schemas import limits
 from chainwright.starter.batch.rows import Row
 from chainwright.starter.batch.runner import Batch
 from chainwright.starter.batch.runs import LineRuns, RunNames, Terms
-from chainwright.starter.cli.attendant import Attendant
 from support.batches import asked, jsonl, prompt, results, shout
 from support.builders import chain, chat, gated, probe, task, when
 from support.command import Command
@@ -135,7 +134,7 @@ async def test_no_more_is_read_than_fits_behind_a_slow_line(project, monkeypatch
     monkeypatch.setattr(limits, "BATCH_LINES_AHEAD", 3)
     await project.work()
     project.write("workflows/work.json", chain(probe()))
-    prepared = await Attendant(project.root).prepare("work", strict=False, debug=False)
+    prepared = await project.client._starter.compile("work")
     runs, read = LineRuns(Project(project.root), Terms(prepared)), []
     batch = Batch(
         runs, RunNames(project.queue, ""), concurrency=4, resumes=False, keeps_inputs=False, on_look=lambda *_: None

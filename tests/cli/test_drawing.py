@@ -34,7 +34,7 @@ async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, proje
 async def test_a_failure_is_marked_until_a_retry_gets_past_it_and_a_fork_begins_at_its_task(project):
     async def drawn(run):
         await project.result(run)
-        plan, path = await path_taken(project.client._lookout, run)
+        plan, path = await path_taken(project.client._reader, run)
         return mermaid(plan, HANDLERS, path)
 
     project.write("workflows/two.json", chain(task("first", goto="talk"), chat("talk")))

@@ -44,7 +44,7 @@ async def test_the_case_holds(name, case, stage, tmp_path, monkeypatch):
 
     if expect["status"] == "invalid":
         with pytest.raises(InvalidChainError) as refusal:
-            await stage.launcher.prepare(file)
+            await stage.launcher.compile(file)
         found = {(each.task, each.kind) for each in refusal.value.findings if each.severity == "error"}
         assert found == {(each["task"], each["kind"]) for each in expect["lint"]}
         return
@@ -53,7 +53,7 @@ async def test_the_case_holds(name, case, stage, tmp_path, monkeypatch):
     (test,) = read_suite(document_of({"chain": name, "tests": [as_test(name, case)]}, name), providers).tests
     OverHttp.asked, OverHttp.faults, ThroughAProcess.faults = [], [], []
 
-    performance = await stage.perform(await stage.launcher.prepare(file), test, seconds=120)
+    performance = await stage.perform(await stage.launcher.compile(file), test, seconds=120)
 
     assert check_expectations(performance) == []
     assert OverHttp.faults + ThroughAProcess.faults == []

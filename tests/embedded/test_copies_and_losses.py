@@ -101,8 +101,8 @@ async def test_a_run_that_began_with_another_store_is_named(waiting):
     (site.state / "last-store").unlink()
 
     for words in (["approvals"], ["approve", ask]):
-        assert 'the unfinished run "order" cannot go on' in (await command(*words, code=1)).err
-    assert 'the unfinished run "order" cannot go on' in (await command("doctor", code=1)).out
+        assert 'the unfinished run "order" cannot continue' in (await command(*words, code=1)).err
+    assert 'the unfinished run "order" cannot continue' in (await command("doctor", code=1)).out
 
 
 async def test_a_full_disk_is_named(waiting):

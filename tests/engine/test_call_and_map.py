@@ -164,7 +164,7 @@ async def test_the_asks_of_children_are_in_the_inbox_and_in_their_parents_record
     for ask in record.approvals:
         await project.client.answer(ask.id, "approve")
     assert outputs(await project.result(run)) == [1, 2]
-    with pytest.raises(RefusedError, match="is a callee; retry its caller"):
+    with pytest.raises(RefusedError, match="is a child workflow; retry its parent"):
         await project.client.retry(record.approvals[0].run_id)
 
 

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from chainwright.runtime.project import Project
-from chainwright.starter.runs.logs import Logbook
+from chainwright.starter.runs.logs import RunLog
 from support.builders import chain, chat, task
 from support.command import Command
 from support.project import until
@@ -166,7 +166,7 @@ async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(projec
     text = 'é"\n' * 3_000_000
     run = await project.run(chain(task("echo")), text)
     await listed(project, run.id)
-    logbook = Logbook(Project(project.root))
+    logbook = RunLog(Project(project.root))
 
     tracemalloc.start()
     try:
@@ -174,7 +174,7 @@ async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(projec
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    (whole,) = await Logbook(Project(project.root), whole=True).latest(1, None)
+    (whole,) = await RunLog(Project(project.root), whole=True).latest(1, None)
 
     assert peak < len(text) // 2
     assert (past.log["input_preview"], past.log["result"][:201]) == (text[:200], f"{text[:200]}…")

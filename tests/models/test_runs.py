@@ -9,7 +9,7 @@ from models.streams import response
 from models.test_signed_reasoning import reply_in
 
 from chainwright.runtime.project import Project
-from chainwright.starter.doctor import examine
+from chainwright.starter.doctor import check_setup
 from support.builders import agent, calls, chain, chat, gated, path_of, reply_of, task
 from support.claude_stand_in import path_without_claude
 from support.project import kill, until
@@ -120,7 +120,9 @@ async def test_doctor_lists_the_usable_providers_and_settings_that_do_nothing(tm
     (tmp_path / "chainwright.toml").write_text(
         'model = "ollama/qwen3"\nprices.qwen3 = {input = 0, output = 0}\nbackends.antropic.max_concurrency = 2'
     )
-    said = "\n".join(f"{check.subject} {check.verdict}: {check.detail}" for check in await examine(Project(tmp_path)))
+    said = "\n".join(
+        f"{check.subject} {check.verdict}: {check.detail}" for check in await check_setup(Project(tmp_path))
+    )
     assert "model ok: ollama/qwen3 (no request was sent); it has no price" in said
     assert "providers ok: gemini (GOOGLE_API_KEY), ollama\n" in said
     assert 'providers note: provider "antropic" has no address' in said

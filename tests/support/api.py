@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import httpx
 
 from chainwright.runtime.project import Project
-from chainwright.starter.api.server import Server
-from chainwright.starter.api.tokens import Tokens
+from chainwright.starter.api.app import ApiServer
+from chainwright.starter.api.tokens import TokenFile
 from support.builders import chain, task
 from support.project import PATIENCE, until
 
@@ -18,7 +18,7 @@ BOTH = ("submit", "approve")
 class Api:
     def __init__(self, project, server, http):
         self.project, self.server, self.http, self.url = project, server, http, server.url
-        self.tokens = Tokens(Project(project.root))
+        self.tokens = TokenFile(Project(project.root))
 
     def token(self, principal="ana", scope="north", roles=BOTH):
         """The headers of a new token."""
@@ -62,7 +62,7 @@ async def serving(project):
     """The project has `echo`, which returns its input, and `ask`, which waits for an approval."""
     project.write("workflows/echo.json", chain(task("echo"), id="echo"))
     project.write("workflows/ask.json", asking())
-    server = Server(Project(project.root), "127.0.0.1", 0)
+    server = ApiServer(Project(project.root), "127.0.0.1", 0)
     running = asyncio.create_task(server.serve())
     try:
         await until(lambda: server.started or running.done(), "the API")

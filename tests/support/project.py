@@ -211,6 +211,4 @@ def is_running(pid):
 
 async def answer_authenticated(project, ask, by, action="approve", **fields):
     """Answer an ask as the HTTP API does once it has checked a token."""
-    return await asks.answer(
-        project.client._lookout, ask.id, {"action": action, "by": by, **fields}, authenticated=True
-    )
+    return await asks.answer(project.client._reader, ask.id, {"action": action, "by": by, **fields}, authenticated=True)

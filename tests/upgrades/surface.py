@@ -90,9 +90,9 @@ def _keys(path, schema, document, within=()):
 
 def _routes(scratch):
     from chainwright.starter.api.app import create_app
-    from chainwright.starter.api.office import Office
+    from chainwright.starter.api.auth import AppState
 
-    document = create_app(Office(Project(scratch), public=False)).openapi()
+    document = create_app(AppState(Project(scratch), public=False)).openapi()
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             yield (route := f"{method.upper()} {path}")

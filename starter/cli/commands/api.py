@@ -35,14 +35,14 @@ def serve(
     import logging
     import signal
 
-    from ...api.server import Server
+    from ...api.app import ApiServer
 
     project = Project.find()
     config = project.kerf_config()
     for warning in config.warnings:
         terminal.say(str(warning))
     port = next(each for each in (port, config.port, _PORT) if each is not None)
-    server = Server(project, host or config.host or _HOST, port)
+    server = ApiServer(project, host or config.host or _HOST, port)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     for name, level in (("uvicorn.access", logging.INFO), ("uvicorn.error", logging.WARNING)):
@@ -75,11 +75,11 @@ def add_token(
     chainwright token add ana --role approve --scope billing
     """
     from ....runtime.settings import load_settings
-    from ...api.tokens import Tokens
+    from ...api.tokens import TokenFile
 
     project = Project.find()
     scope = load_settings(project).network_scope if scope is None else scope
-    added, text = Tokens(project).add(principal, scope, [role.value for role in roles])
+    added, text = TokenFile(project).add(principal, scope, [role.value for role in roles])
     terminal.say(f'added token {added.id} of {added.principal}, scope "{added.scope}", to {project.root}; copy it now')
     terminal.show(text)
 
@@ -87,9 +87,9 @@ def add_token(
 @token.command("list")
 def list_tokens(as_json: AsJson = False) -> None:
     """List the tokens' ids, principals, scopes and roles."""
-    from ...api.tokens import Tokens
+    from ...api.tokens import TokenFile
 
-    found = Tokens(Project.find()).read() or ()
+    found = TokenFile(Project.find()).read() or ()
     if as_json:
         terminal.show_json([each.model_dump(mode="json", exclude={"sha256"}) for each in found])
     elif found:
@@ -105,9 +105,9 @@ def list_tokens(as_json: AsJson = False) -> None:
 @token.command("remove")
 def remove_token(token_id: Annotated[str, typer.Argument(metavar="ID", help="From `token list`.")]) -> None:
     """Revoke a token. Removing the last one lets nobody in."""
-    from ...api.tokens import Tokens
+    from ...api.tokens import TokenFile
 
-    removed = Tokens(Project.find()).remove(token_id)
+    removed = TokenFile(Project.find()).remove(token_id)
     terminal.say(f"removed token {removed.id} of {removed.principal}")
 
 

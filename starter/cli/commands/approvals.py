@@ -10,7 +10,7 @@ import typer
 from ....schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from .. import terminal
 from ..options import AsJson
-from ..session import client, wait
+from ..session import open_reader, wait
 
 if TYPE_CHECKING:
     from ....schemas.asks import AnswerAction
@@ -32,10 +32,12 @@ def approvals(
     ask_id: Annotated[str | None, typer.Argument(metavar="ASK", help="Show only this ask, open or closed.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List what waits for a person, with the exact arguments."""
+    """List the asks that wait for a person, with the exact arguments."""
+    from ...runs.asks import find_ask, open_asks
     from ..asks import describe, how_to_answer
 
-    found = wait(client().approvals()) if ask_id is None else [wait(client().ask(ask_id))]
+    reader = open_reader()
+    found = wait(open_asks(reader)) if ask_id is None else [wait(find_ask(reader, ask_id))]
     if as_json:
         terminal.show_json([ask.model_dump(mode="json") for ask in found])
     elif found:
@@ -97,7 +99,7 @@ def resolve(
     digest: Digest = "",
     as_json: AsJson = False,
 ) -> None:
-    """Settle a call whose outcome is unknown, or a paused failure.
+    """Resolve a call whose outcome is unknown, or a paused failure.
 
     \b
     chainwright resolve k3x7q2mfab done --result '{"refund": "re_123"}' --reason "it is in the ledger"
@@ -123,20 +125,23 @@ def _send(
     digest: str,
     as_json: bool,
 ) -> None:
+    """Show the ask, send the answer and print the receipt. `value` parses what the user typed for this ask."""
+    from ...runs import asks
     from ...runs.checks import os_user_name
     from ..asks import describe, report
 
     async def show_and_send() -> "Receipt":
-        connected = client()
+        reader = open_reader()
         try:
-            ask = await connected.ask(ask_id)
+            ask = await asks.find_ask(reader, ask_id)
         except RunNotFoundError as error:
             raise ChainwrightError(f"not applied: {error}") from None
         terminal.say(describe(ask))
         by, given = os_user_name() if name is None else name, value(ask)
         if action == "approve" and given is not None:
             terminal.say(terminal.escape_controls(f"  your edit  {json.dumps(given, ensure_ascii=False)}"))
-        return await connected.answer(ask.id, action, by=by, reason=reason, value=given, digest=digest or ask.digest)
+        fields = {"action": action, "by": by, "reason": reason, "value": given, "digest": digest or ask.digest}
+        return await asks.answer(reader, ask.id, fields)
 
     receipt = wait(show_and_send())
     terminal.show(receipt.model_dump_json(indent=2) if as_json else report(receipt))

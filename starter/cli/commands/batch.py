@@ -26,9 +26,9 @@ from ...batch.runs import LineRuns, RunNames, Terms
 from ...runs import checks
 from ...runs.start import CompiledDefinition
 from .. import terminal
-from ..attendant import Attendant
 from ..batch_progress import BatchProgress, summary_of
 from ..options import InputType, is_kerf, parse_input
+from ..session import open_project
 
 CONCURRENCY = 16
 
@@ -50,7 +50,7 @@ class BatchOptions:
 async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int:
     """Returns the exit code."""
     project = Project.find()
-    prepared = await Attendant().prepare(chain, strict=options.strict, debug=options.debug)
+    prepared = await open_project()[1].compile(chain, strict=options.strict, debug=options.debug)
     prepared, adapter = await _complete(project, prepared, options)
     reading = TaskInputs(adapter) if adapter else _chain_inputs(options.input_type)
     batch_id = checks.new_id(prepared.name.lower()[:30]) if options.id is None else options.id

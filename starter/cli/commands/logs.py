@@ -12,7 +12,7 @@ from ..session import wait
 from . import project
 
 if TYPE_CHECKING:
-    from ...runs.logs import Logbook
+    from ...runs.logs import RunLog
 
 Workflow = Annotated[str | None, typer.Option("--workflow", metavar="NAME", help="Only this workflow's runs.")]
 
@@ -133,11 +133,11 @@ def flagged(
         raise typer.Exit(terminal.FAILED)
 
 
-def _logbook(*, whole: bool = False) -> "Logbook":
+def _logbook(*, whole: bool = False) -> "RunLog":
     from ....runtime.project import Project
-    from ...runs.logs import Logbook
+    from ...runs.logs import RunLog
 
-    return Logbook(Project.find(), whole=whole)
+    return RunLog(Project.find(), whole=whole)
 
 
 COMMANDS = (project.add, project.listing, logs, stats, flagged)

@@ -13,7 +13,7 @@ from ....schemas.errors import ChainwrightError, RefusedError
 from ....schemas.text import SUGGESTED_MODEL
 from .. import terminal
 from ..options import AsJson, Strict
-from ..session import wait
+from ..session import open_reader, wait
 
 if TYPE_CHECKING:
     from ....compiler.findings import Compiled
@@ -251,14 +251,9 @@ def graph(
     from ...definitions import compile_source
 
     if run_id is not None and chain is None:
-        from ....runtime.settings import load_settings
-        from ...connection import Connection
         from ...runs.path import path_taken
-        from ...runs.reader import RunReader
 
-        settings = load_settings(project := Project.find())
-        lookout = RunReader(project, settings, Connection(project, settings, terminal.say))
-        plan, path = wait(path_taken(lookout, run_id))
+        plan, path = wait(path_taken(open_reader(), run_id))
         terminal.show(mermaid(plan, HANDLERS, path))
     elif chain is None or run_id is not None:
         raise RefusedError("give either a chain's name, or --run with a run's id")

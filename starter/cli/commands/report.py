@@ -10,7 +10,7 @@ import typer
 
 from ....schemas.errors import RefusedError
 from .. import terminal
-from ..session import client, wait
+from ..session import open_reader, wait
 
 if TYPE_CHECKING:
     from ...report.check import CheckOutcome
@@ -50,7 +50,7 @@ def report(
 
 
 def _export(run_id: str, output: Path | None, as_json: bool) -> None:
-    evidence = wait(client().evidence(run_id))
+    evidence = wait(open_reader().evidence(run_id))
     if as_json:
         # Only ASCII, which no shell's redirection recodes.
         text = json.dumps(evidence.model_dump(mode="json"), indent=2) + "\n"

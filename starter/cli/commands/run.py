@@ -1,7 +1,7 @@
-"""The commands that start, follow and stop runs."""
+"""The commands that start, follow, list, cancel, retry and fork runs."""
 
 import sys
-from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,13 +23,18 @@ from ..options import (
     Strict,
     budget_of,
     is_kerf,
+    read_input,
+    read_vars,
 )
-from ..session import client, wait
+from ..session import open_project, open_reader, wait
 
 if TYPE_CHECKING:
     from ....schemas.record import RunRecord
+    from ...runs.reader import RunReader
 
 _CANCEL_SECONDS = 20
+
+Detach = Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")]
 
 
 def run(
@@ -70,7 +75,7 @@ def run(
         str | None, typer.Option("--from", metavar="TIME", help="Leave out earlier readings, and count time from here.")
     ] = None,
     end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="Leave out later readings.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")] = False,
+    detach: Detach = False,
     batch: Annotated[
         bool, typer.Option("--batch", help="One run for each line of JSON Lines or CSV, from a pipe or --input-file.")
     ] = False,
@@ -98,7 +103,7 @@ def run(
     """Run a chain, a kerf workflow or a simulation task, and print its result.
 
     Progress goes to stderr, and on a terminal you can answer the run's asks in place. Ctrl-C detaches, and the run
-    goes on. The exit code is 0 if the run completed, 1 if it did not, and 2 if it was refused before starting.
+    continues. The exit code is 0 if the run completed, 1 if it did not, and 2 if it was refused before starting.
 
     With --batch, results are printed one to a line, in the order of the input. The same --id again repeats no line
     that has completed, and retries those that failed. A budget is for the whole batch, over all its tries.
@@ -111,60 +116,56 @@ def run(
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
     """
-    from ..options import read_vars
-
-    given, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
-    reading = {"time": time, "temperature": temperature, "time_unit": time_unit, "temperature_unit": temperature_unit}
+    variables, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
+    columns = {"time": time, "temperature": temperature, "time_unit": time_unit, "temperature_unit": temperature_unit}
     if measurements is None:
         flags = {
-            **{f"--{name.replace('_', '-')}": value for name, value in reading.items()},
+            **{f"--{name.replace('_', '-')}": value for name, value in columns.items()},
             "--from": start,
             "--to": end,
         }
-        _refuse("without --measurements", {flag: value is not None for flag, value in flags.items()})
-    measured = measurements and MeasurementFile(measurements, **reading, start=start, end=end)
+        _refuse_options("without --measurements", {flag: value is not None for flag, value in flags.items()})
+    measured = measurements and MeasurementFile(measurements, **columns, start=start, end=end)
     if batch:
         from .batch import BatchOptions, run_batch
 
-        _refuse("with --batch", {"--continue": continues is not None, "--detach": detach})
-        _refuse("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
-        _refuse("with --json", {"--csv": as_csv and as_json})
+        _refuse_options("with --batch", {"--continue": continues is not None, "--detach": detach})
+        _refuse_options("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
+        _refuse_options("with --json", {"--csv": as_csv and as_json})
         shape = "records" if as_json else "csv" if as_csv else "lines"
-        options = BatchOptions(run_id, input_type, given, budget, per_line, measured, concurrency, shape, strict, debug)
+        options = BatchOptions(
+            run_id, input_type, variables, budget, per_line, measured, concurrency, shape, strict, debug
+        )
         raise typer.Exit(wait(run_batch(chain, input_file, options)))
-    _refuse("without --batch", {"--concurrency": concurrency is not None, "--csv": as_csv, "--per-line": per_line})
+    _refuse_options(
+        "without --batch", {"--concurrency": concurrency is not None, "--csv": as_csv, "--per-line": per_line}
+    )
     kind = input_type or InputType.STRING
     data = _input_for(chain, text, input_file, kind)
 
     async def start_and_follow() -> int:
-        from ..follow import conclude, follow
+        from ..follow import follow, show_ending
 
-        connected = client()
-        prepared = await connected.prepare(chain, strict=strict, debug=debug)
-        started = await connected.launcher.start(
-            prepared,
-            data,
-            input_type=kind.value,
-            vars=given,
-            id=run_id,
-            budget=budget,
-            continues=continues,
-            measurements=measured,
-        )
+        reader, starter = open_project()
+        compiled = await starter.compile(chain, strict=strict, debug=debug)
+        options = {"input_type": kind.value, "vars": variables, "id": run_id, "budget": budget}
+        started = await starter.start(compiled, data, continues=continues, measurements=measured, **options)
         if detach:
-            _show_start(await connected.status(started), as_json)
+            record = await reader.status(started)
+            _show_started(started, record.url, record if as_json else None)
             return 0
-        # kerf says nothing of a run that goes well, and its users' scripts may count on that.
-        quiet = is_kerf(prepared.definition) and not debug and not sys.stderr.isatty()
-        record = await follow(connected, started, quiet=quiet, debug=debug)
-        unparsed = input_type is None and not is_kerf(prepared.definition) and data.lstrip()[:1] in ("{", "[")
+        # kerf prints nothing for a successful run, and its users' scripts may rely on that.
+        quiet = is_kerf(compiled.definition) and not debug and not sys.stderr.isatty()
+        record = await follow(reader, started, quiet=quiet, debug=debug)
+        unparsed = input_type is None and not is_kerf(compiled.definition) and data.lstrip()[:1] in ("{", "[")
         hint = "the input was read as text; if it is JSON, add --input-type json" if unparsed else None
-        return await conclude(connected, record, as_json, hint=hint, quiet=quiet)
+        return await show_ending(reader, record, as_json, hint=hint, quiet=quiet)
 
     raise typer.Exit(wait(start_and_follow()))
 
 
-def _refuse(circumstance: str, given: dict[str, bool]) -> None:
+def _refuse_options(circumstance: str, given: dict[str, bool]) -> None:
+    """Raise for the first option in `given` that is set, saying that it cannot be used in this circumstance."""
     for name, is_given in given.items():
         if is_given:
             raise RefusedError(f"{name} cannot be used {circumstance}")
@@ -174,11 +175,10 @@ def _input_for(chain: str, text: str | None, file: Path | None, kind: InputType)
     from ....compiler.simulation import CompiledSimulation
     from ....runtime.project import Project
     from ...definitions import compile_source
-    from ..options import read_input
 
     if text is None and file is None:
         compiled = compile_source(Project.find(), chain, strict=False)
-        # A task has its inputs in its file, so it does not wait for a pipe to close.
+        # A simulation task has its inputs in its file, so do not wait for a pipe to close.
         if isinstance(compiled, CompiledSimulation):
             text = ""
         elif sys.stdin is not None and sys.stdin.isatty() and is_kerf(compiled.require()):
@@ -186,35 +186,41 @@ def _input_for(chain: str, text: str | None, file: Path | None, kind: InputType)
     return read_input(text, file, kind)
 
 
-def _show_start(record: "RunRecord", as_json: bool) -> None:
-    link = f" or at {record.url}" if record.url else ""
-    terminal.say(f"started; follow it with `{terminal.command('result', record.id)}`{link}")
-    terminal.show(record.model_dump_json(indent=2) if as_json else record.id)
+def _show_started(run_id: str, url: str | None, record: "RunRecord | None") -> None:
+    """Print the id of a detached run, or its `record` as JSON."""
+    link = f" or at {url}" if url else ""
+    terminal.say(f"started; follow it with `{terminal.command('result', run_id)}`{link}")
+    terminal.show(record.model_dump_json(indent=2) if record else run_id)
+
+
+async def _follow(reader: "RunReader", run_id: str, as_json: bool, *, detach: bool = False) -> int:
+    """Follow a run to its end, or only print its id if `detach`. Return the exit code."""
+    from ..follow import follow, show_ending
+
+    if detach:
+        _show_started(run_id, None, await reader.status(run_id) if as_json else None)
+        return 0
+    return await show_ending(reader, await follow(reader, run_id), as_json)
 
 
 def result(run_id: RunId, as_json: AsJson = False) -> None:
     """Wait for a run to end and print its result."""
-    from ..follow import conclude, follow
-
-    async def follow_to_the_end() -> int:
-        connected = client()
-        return await conclude(connected, await follow(connected, run_id), as_json)
-
-    raise typer.Exit(wait(follow_to_the_end()))
+    raise typer.Exit(wait(_follow(open_reader(), run_id, as_json)))
 
 
 def status(run_id: RunId, as_json: AsJson = False) -> None:
     """Show a run as it is now, with the tokens and the cost of each step."""
+    from ..follow import retry_advice
     from ..progress import describe
 
-    async def look() -> None:
-        connected = client()
-        record = await connected.status(run_id)
+    async def show_status() -> None:
+        reader = open_reader()
+        record = await reader.status(run_id)
         terminal.show(record.model_dump_json(indent=2) if as_json else describe(record))
-        if not as_json and (advice := await connected.way_on(record)):
+        if not as_json and (advice := await retry_advice(reader, record)):
             terminal.say(advice)
 
-    wait(look())
+    wait(show_status())
 
 
 def runs(
@@ -222,7 +228,7 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs: unfinished ones, then the latest."""
-    found = wait(client().runs(limit=limit))
+    found = wait(open_reader().recent(limit))
     if as_json:
         terminal.show_json([each.model_dump(mode="json") for each in found])
     elif found:
@@ -239,19 +245,18 @@ def cancel(run_id: RunId) -> None:
     import asyncio
 
     from ....schemas.record import Status
+    from ...runs import start
 
     async def cancel_and_wait() -> "RunRecord | None":
-        connected = client()
-        await connected.cancel(run_id)
-        try:
+        reader = open_reader()
+        await start.cancel(reader, run_id)
+        with suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS):
-                async for record in connected.watch(run_id):
+                async for record in reader.watch(run_id):
                     if record.status.finished:
                         return record
-                    if record.notice and record.notice.startswith("no worker"):
+                    if record.notice == reader.no_worker_notice:
                         break
-        except TimeoutError:
-            pass
         return None
 
     record = wait(cancel_and_wait())
@@ -264,12 +269,6 @@ def cancel(run_id: RunId) -> None:
         raise typer.Exit(terminal.FAILED)
 
 
-if TYPE_CHECKING:
-    from ...client import Client
-
-Detach = Annotated[bool, typer.Option("--detach", help="Print the run's id and do not wait.")]
-
-
 def retry(
     run_id: RunId,
     max_tokens: MaxTokens = None,
@@ -279,31 +278,37 @@ def retry(
     detach: Detach = False,
     as_json: AsJson = False,
 ) -> None:
-    """Go on from a failure, a reached budget or a cancel.
+    """Resume a run after a failure, a reached budget or a cancel.
 
     The run keeps its id, its chain and all that succeeded. Of a map, only the items that failed run again, and then
-    what follows. A budget counts what the run has used so far. To go on with an edited chain, use fork.
+    what follows. A budget counts what the run has used so far. To continue with an edited chain, use fork.
 
     \b
     chainwright retry triage-3f9a1c07be
     chainwright retry research-77 --max-cost 5
     """
+    from ...runs.retry import retry as retry_run
+
     budget = budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
 
-    async def start(connected: "Client") -> str:
-        await connected.retry(run_id, budget=budget)
-        return run_id
+    async def retry_and_follow() -> int:
+        reader, starter = open_project()
+        await retry_run(reader, starter, run_id, budget)
+        return await _follow(reader, run_id, as_json, detach=detach)
 
-    _follow(start, detach, as_json)
+    raise typer.Exit(wait(retry_and_follow()))
 
 
 def fork(
     run_id: RunId,
     start: Annotated[
-        str, typer.Option("--from", metavar="TASK[:VISIT]", help="Where to begin. Visits count from 1; else the last.")
+        str,
+        typer.Option(
+            "--from", metavar="TASK[:VISIT]", help="Where to start. Visits count from 1; by default the last."
+        ),
     ],
     chain: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The chain to go on with, if not the run's own file.")
+        str | None, typer.Option(metavar="NAME", help="The chain to continue with, if not the run's own file.")
     ] = None,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Replaces one of the run's vars.")] = None,
     new_id: Annotated[str | None, typer.Option("--id", help="The new run's id.")] = None,
@@ -317,32 +322,19 @@ def fork(
     """Start a new run from a task of one that has ended.
 
     It has the variables and counters of that moment, and the chain as it is on disk now. No earlier call is made
-    again. Later side effects are, and approvals are asked afresh.
+    again. Later side effects are, and approvals are asked for again.
 
     \b
     chainwright fork report-3f9a1c07be --from summarise
     chainwright fork agent-77 --from think:3 --var tone=formal
     """
-    from ..options import read_vars
+    variables, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
 
-    given, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
-    _follow(
-        lambda connected: connected.fork(run_id, start, chain=chain, vars=given, id=new_id, budget=budget),
-        detach,
-        as_json,
-    )
+    async def fork_and_follow() -> int:
+        from ...runs.fork import fork as fork_run
 
+        reader, starter = open_project()
+        options = {"chain": chain, "variables": variables, "new_id": new_id, "budget": budget}
+        return await _follow(reader, await fork_run(reader, starter, run_id, start, **options), as_json, detach=detach)
 
-def _follow(start: Callable[["Client"], Awaitable[str]], detach: bool, as_json: bool) -> None:
-    from ..follow import conclude, follow
-
-    async def start_and_follow() -> int:
-        connected = client()
-        run_id = await start(connected)
-        if not detach:
-            return await conclude(connected, await follow(connected, run_id), as_json)
-        terminal.say(f"started; follow it with `{terminal.command('result', run_id)}`")
-        terminal.show((await connected.status(run_id)).model_dump_json(indent=2) if as_json else run_id)
-        return 0
-
-    raise typer.Exit(wait(start_and_follow()))
+    raise typer.Exit(wait(fork_and_follow()))

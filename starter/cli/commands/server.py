@@ -86,9 +86,9 @@ def doctor(
     """Check the set-up and say how to mend it. Starts nothing."""
     import asyncio
 
-    from ...doctor import examine
+    from ...doctor import check_setup
 
-    checks = asyncio.run(examine(project := Project.find()))
+    checks = asyncio.run(check_setup(project := Project.find()))
     if model:
         from ...model_check import check_model
 
@@ -162,9 +162,11 @@ async def _collect(age: float, dry_run: bool) -> "GcResult":
 
     project = Project.find()
     settings = load_settings(project)
-    link = Connection(project, settings, terminal.say)
-    if link.never_ran:
+    connection = Connection(project, settings)
+    if connection.never_ran:
         return GcResult(runs=[], values=0, calls=0, bytes=0)
     store = Store.of(project, settings)
-    with link.reporting():
-        return await collect_garbage(store, await link.active_client(), settings.task_queue, age, dry_run=dry_run)
+    with connection.translate_errors():
+        return await collect_garbage(
+            store, await connection.writable_client(), settings.task_queue, age, dry_run=dry_run
+        )

@@ -1,4 +1,4 @@
-"""Errors as callers see them: a status, and JSON with one sentence in `detail`."""
+"""Error responses: an HTTP status, and JSON with one sentence in `detail`."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from ...schemas import limits
 from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
 from ...schemas.text import clip, valid_unicode
 
-_FAULTS_SHOWN = 5
+_MAX_VALIDATION_ERRORS = 5
 _RETRY_SECONDS = "5"
 _MEANINGS = {
     400: "The body cannot be read",
@@ -36,33 +36,35 @@ class Problem(BaseModel):
     detail: str
 
 
-def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    # By reference, since with `model` FastAPI would give it the media type of the route's success.
+def documented_errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """Return the OpenAPI `responses` entries for these error statuses."""
+    # Use a reference, because with `model` FastAPI would apply the media type of the route's success response.
     content = {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
     return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}
 
 
-def respond(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+def error_response(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     body = json.dumps({"detail": valid_unicode(clip(detail, limits.ERROR_CHARS))})
     wait = {"Retry-After": _RETRY_SECONDS} if status == 503 else {}
     return Response(body, status, {**wait, **(headers or {})}, "application/json")
 
 
-def explain(error: Exception) -> RoutingException:
+def to_http_error(error: Exception) -> RoutingException:
+    """Return the status and message that a caller gets for any exception."""
     match error:
         case RoutingException(status_code=404, detail="Not Found"):
             return HTTPException(404, "there is no such route; /docs lists them")
         case RoutingException():
             return error
         case RequestValidationError():
-            return HTTPException(422, "; ".join(map(_fault, error.errors()[:_FAULTS_SHOWN])))
+            return HTTPException(422, "; ".join(map(_describe_invalid, error.errors()[:_MAX_VALIDATION_ERRORS])))
         case RunNotFoundError():
-            # The rest is advice on the command line.
+            # Drop the advice after the semicolon, which is about the command line.
             return HTTPException(404, str(error).rpartition("; ")[0] or str(error))
         case RefusedError():
             return HTTPException(422, str(error))
         case UnavailableError():
-            # Its own words name addresses and folders, and what to do is the operator's business.
+            # Its own reasons name addresses and folders, and what to do is the operator's business.
             _log.error("%s", error)
             stored = isinstance(error, StoreUnavailableError | DamagedValueError)
             what = "the value store" if stored else "Temporal or a worker"
@@ -71,15 +73,15 @@ def explain(error: Exception) -> RoutingException:
             return HTTPException(500, "the server has failed, and its log says why")
 
 
-async def handle(request: Request, error: Exception) -> Response:
-    problem = explain(error)
-    return respond(problem.status_code, request.app.state.office.redact(problem.detail), problem.headers)
+async def handle_error(request: Request, error: Exception) -> Response:
+    problem = to_http_error(error)
+    return error_response(problem.status_code, request.app.state.shared.redact(problem.detail), problem.headers)
 
 
-def _fault(fault: Mapping[str, Any]) -> str:
-    source, *path = fault["loc"]
-    if fault["type"] == "json_invalid":
-        return f"the body is not JSON: {fault['ctx']['error']} (character {path[0]})"
+def _describe_invalid(error: Mapping[str, Any]) -> str:
+    source, *path = error["loc"]
+    if error["type"] == "json_invalid":
+        return f"the body is not JSON: {error['ctx']['error']} (character {path[0]})"
     place = clip(".".join(map(str, path)), 100) or f"the {source}"
-    words = {"extra_forbidden": "there is no such field", "missing": "it is required"}
-    return f"{place}: {words.get(fault['type']) or fault['msg'].removeprefix('Value error, ')}"
+    reasons = {"extra_forbidden": "there is no such field", "missing": "it is required"}
+    return f"{place}: {reasons.get(error['type']) or error['msg'].removeprefix('Value error, ')}"

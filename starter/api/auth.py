@@ -1,0 +1,196 @@
+"""Authentication: the state that all requests share, and the middleware that every request passes first.
+
+A project without tokens serves only its own machine. Once it has one, every path outside `PUBLIC_PATHS` needs one.
+"""
+
+import asyncio
+import ipaddress
+import logging
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from fastapi import HTTPException
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...runtime.project import Project
+from ...runtime.settings import Settings, load_settings
+from ...schemas import limits
+from ...schemas.errors import RefusedError, UnavailableError
+from ...schemas.stored import Caller
+from ..connection import Connection
+from ..runs.checks import os_user_name
+from .errors import error_response
+from .redaction import Redactor
+from .tokens import ROLES, Role, Token, TokenFile, find_token
+
+DOCS = "/docs"
+PUBLIC_PATHS = ("/health", "/openapi.json", DOCS)
+
+_HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9.-]+))(?::\d{1,5})?")
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_HOW_TO_OPEN = "to let others in, add a token with `chainwright token add`"
+_RESPONSE_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    # This prevents clickjacking of the docs page.
+    "Content-Security-Policy": "frame-ancestors 'none'",
+}
+_MAX_SIMULATION_CHECKS = 4
+
+_log = logging.getLogger("chainwright")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Who sent a request, and what they may do."""
+
+    caller: Caller
+    roles: tuple[Role, ...]
+    authenticated: bool
+    """False for the local user of a project that has no tokens."""
+
+
+class AppState:
+    """What all requests share. `public` says that the server listens beyond loopback, so it always needs tokens."""
+
+    def __init__(self, project: Project, *, public: bool) -> None:
+        self.project = project
+        settings = load_settings(project)
+        self.connection = Connection(project, settings)
+        self.redact = Redactor(project, settings)
+        self.closing = asyncio.Event()
+        self.simulation_checks = asyncio.Semaphore(_MAX_SIMULATION_CHECKS)
+        """Limits concurrent starts of simulation tasks, because checking one's inputs takes a process."""
+        self._tokens = TokenFile(project)
+        self._requires_token = public or self._tokens.read() is not None
+
+    def settings(self) -> Settings:
+        """Load the settings anew, so that an edit needs no restart."""
+        try:
+            return load_settings(self.project)
+        except RefusedError as error:
+            raise _misconfigured("settings", error) from None
+
+    def tokens(self) -> tuple[Token, ...] | None:
+        """Return the valid tokens, or None if none is needed. Once one is needed, deleting the file lets nobody in."""
+        try:
+            tokens = self._tokens.read()
+        except UnavailableError as error:
+            raise _misconfigured("tokens", error) from None
+        self._requires_token |= tokens is not None
+        return (tokens or ()) if self._requires_token else None
+
+    def identify(self, authorization: str | None) -> Identity:
+        """Return the identity for an `Authorization` header, or raise a 401."""
+        tokens = self.tokens()
+        if tokens is None and authorization is None:
+            return Identity(Caller(principal=os_user_name(), scope=self.settings().network_scope), ROLES, False)
+        scheme, _, text = (authorization or "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise _unauthorized('this needs a token, sent as "Authorization: Bearer TOKEN"')
+        if (token := find_token(tokens or (), text.strip())) is None:
+            raise _unauthorized("the token is unknown, or was removed")
+        return Identity(Caller(principal=token.principal, scope=token.scope), token.roles, True)
+
+
+def _unauthorized(detail: str) -> HTTPException:
+    return HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+
+
+def _misconfigured(what: str, error: Exception) -> HTTPException:
+    _log.error("%s", error)
+    return HTTPException(503, f"the server cannot read its {what}, and its log says why")
+
+
+class AuthMiddleware:
+    """Authenticates each request, checks its body's size and type, and adds security headers to the response."""
+
+    def __init__(self, app: ASGIApp, state: AppState) -> None:
+        self._app = app
+        self._state = state
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_RESPONSE_HEADERS)
+                headers.setdefault("Cache-Control", "no-store")
+            await send(message)
+
+        scope["path"] = _routing_path(scope["raw_path"])
+        request = Request(scope, receive)
+        try:
+            self._authenticate(request)
+            unread: list[Message] = [{"type": "http.request", "body": await _read_body(request)}]
+        except HTTPException as refusal:
+            return await error_response(refusal.status_code, refusal.detail, refusal.headers)(
+                scope, receive, send_with_headers
+            )
+        except ClientDisconnect:
+            return None
+
+        async def replay_body() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay_body, send_with_headers)
+
+    def _authenticate(self, request: Request) -> None:
+        path, headers = request.scope["path"], request.headers
+        public = request.method in ("GET", "HEAD") and (path in PUBLIC_PATHS or path.startswith(f"{DOCS}/"))
+        # A browser never adds a token by itself, so the checks against web pages matter only without tokens.
+        if self._state.tokens() is None:
+            _require_local(headers)
+            if not public:
+                _require_same_origin(headers)
+        if not public:
+            request.state.identity = self._state.identify(headers.get("authorization"))
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False
+
+
+def _routing_path(raw_path: bytes) -> str:
+    """Decode the path, except for `%` and slashes inside a segment, which a run's id may contain."""
+    segments = raw_path.decode("latin-1").split("/")
+    return "/".join(unquote(segment).replace("%", "%25").replace("/", "%2F") for segment in segments)
+
+
+def _require_local(headers: Headers) -> None:
+    """Refuse proxies, and DNS rebinding, in which a web site points its own host name at loopback."""
+    host = _HOST.fullmatch(headers.get("host", "").lower())
+    if host is None or not (host["name"] == "localhost" or is_loopback(host["six"] or host["name"])):
+        raise HTTPException(403, f"without tokens, the Host must be localhost or a loopback address; {_HOW_TO_OPEN}")
+    if any(name in headers for name in _PROXY_HEADERS):
+        raise HTTPException(403, f"without tokens, a request cannot come through a proxy; {_HOW_TO_OPEN}")
+
+
+def _require_same_origin(headers: Headers) -> None:
+    """Refuse requests from any web page but the server's own docs."""
+    own = f"http://{headers['host']}".lower()
+    foreign = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+    if foreign or headers.get("origin", own).lower() != own:
+        raise HTTPException(403, "a web page of another origin cannot use this API")
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = HTTPException(413, f"a request's body may take up to {limits.REQUEST_BYTES // limits.MIB} MiB")
+    if int(request.headers.get("content-length", 0)) > limits.REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limits.REQUEST_BYTES:
+            raise too_large
+    # A web page can post a form or plain text to any origin, but JSON needs a CORS preflight, which we never allow.
+    if body and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, 'send the body as JSON, with the header "Content-Type: application/json"')
+    return bytes(body)

@@ -1,0 +1,212 @@
+"""The API's routes. A route's name is its OpenAPI operation id, and its docstring is its public description."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Body, Depends, HTTPException, Query, Response
+from fastapi.responses import JSONResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+
+from ...compiler.simulation import CompiledSimulation, compile_simulation
+from ...compiler.source.document import document_of
+from ...schemas import limits
+from ...schemas.asks import approver_problem
+from ...schemas.errors import ChainwrightError, RefusedError
+from ...schemas.evidence import Evidence
+from ...schemas.plan import ApprovalRules, Plan
+from ...schemas.record import Ask, Receipt, RunListing, RunRecord, Status
+from ...schemas.text import approver_key
+from ..runs import asks
+from ..runs.start import CompiledDefinition, cancel
+from .context import Approver, Submitter
+from .errors import documented_errors, to_http_error
+from .requests import Execute, IdempotencyKey, RunId, Start, Verdict
+
+run_routes = APIRouter(tags=["runs"])
+task_routes = APIRouter(tags=["simulation tasks"])
+ask_routes = APIRouter(tags=["asks"])
+
+_ANSWER_SECONDS = 45
+_START_ERRORS = documented_errors(400, 409, 413, 415)
+
+
+def _location(run_id: str) -> dict[str, str]:
+    return {"Location": f"/runs/{quote(run_id, safe='')}"}
+
+
+@run_routes.post("/execute", responses=_START_ERRORS, response_model=dict[str, Any])
+async def execute(ctx: Submitter, body: Execute, key: IdempotencyKey = None) -> Response:
+    """Run a workflow and wait for its result, as kerf does. A chain's or a simulation task's is in `output`."""
+    compiled = await ctx.compile(body.workflow_name)
+    is_kerf = isinstance(compiled.definition, Plan) and compiled.definition.origin == "kerf"
+    run_id = await ctx.start(
+        _without_schema(compiled) if is_kerf and not body.fallback_enabled else compiled, key, body.input_data
+    )
+    if (record := await ctx.until_interrupted(ctx.reader.result(run_id))) is None:
+        raise HTTPException(503, f'the server is stopping, and the run "{run_id}" continues', _location(run_id))
+    if record.status is Status.CANCELLED:
+        raise HTTPException(409, f'the run "{run_id}" was cancelled', _location(run_id))
+    if record.status is Status.BLOCKED:
+        raise HTTPException(422, f'the run "{run_id}" is BLOCKED: {record.error}', _location(run_id))
+    if record.status is not Status.COMPLETED:
+        status = 500 if record.error_kind in ("internal", "store") else 422
+        raise HTTPException(status, record.error, _location(run_id))
+    return JSONResponse(record.output if is_kerf else {"output": record.output}, headers=_location(run_id))
+
+
+def _without_schema(compiled: CompiledDefinition) -> CompiledDefinition:
+    """Return a kerf workflow that does not check the model's reply against its schema."""
+    plan = compiled.definition
+    assert isinstance(plan, Plan)
+    tasks = tuple(task.replace(extraction=task.extraction.replace(json_schema=None)) for task in plan.tasks)
+    return replace(compiled, definition=plan.replace(tasks=tasks))
+
+
+@run_routes.post("/runs", status_code=201, responses=_START_ERRORS)
+async def start_run(ctx: Submitter, body: Start, response: Response, key: IdempotencyKey = None) -> RunRecord:
+    """Start one of the project's workflows, of any format, without waiting for it."""
+    compiled = await ctx.compile(body.workflow)
+    run_id = await ctx.start(
+        compiled, key, body.input, input_type=body.input_type, variables=body.vars, budget=body.budget
+    )
+    response.headers.update(_location(run_id))
+    return await ctx.record(run_id)
+
+
+@run_routes.get("/runs")
+async def list_runs(ctx: Submitter, limit: Annotated[int, Query(ge=1, le=1_000)] = 20) -> list[RunListing]:
+    """List the scope's unfinished runs, then those that ended most recently."""
+    return list(await ctx.reader.recent(limit))
+
+
+@run_routes.get("/runs/{run_id}")
+async def read_run(
+    ctx: Submitter,
+    run_id: RunId,
+    wait: Annotated[
+        float, Query(ge=0, le=limits.LONG_POLL_SECONDS, description="Wait this many seconds for it to end.")
+    ] = 0,
+) -> RunRecord:
+    """Return the run's record. This needs no worker."""
+    record = await ctx.reader.status(run_id)
+    if wait and not record.status.finished:
+        record = await ctx.until_interrupted(ctx.reader.result(run_id), wait) or await ctx.reader.status(run_id)
+    return ctx.redacted(record)
+
+
+async def _existing_run(ctx: Submitter, run_id: RunId) -> str:
+    """Check that the run exists. This is a dependency because a stream's status is sent before its body runs."""
+    return (await ctx.reader.status(run_id)).id
+
+
+@run_routes.get("/runs/{run_id}/events", response_class=EventSourceResponse)
+async def follow_run(
+    ctx: Submitter, existing: Annotated[str, Depends(_existing_run)]
+) -> AsyncIterator[ServerSentEvent]:
+    """Stream server-sent events until the run ends: `step` for each step, and `run` for the rest of the record."""
+    records, sent = ctx.reader.watch(existing), 0
+    try:
+        while record := await ctx.until_interrupted(anext(records)):
+            record = ctx.redacted(record)
+            for step in record.steps[sent:]:
+                yield ServerSentEvent(event="step", raw_data=step.model_dump_json())
+            sent = len(record.steps)
+            yield ServerSentEvent(event="run", raw_data=record.model_dump_json(exclude={"steps", "prints"}))
+            if record.status.finished:
+                return
+    except (ChainwrightError, HTTPException) as error:
+        yield ServerSentEvent(event="error", data={"detail": ctx.app.redact(to_http_error(error).detail)})
+
+
+@run_routes.post("/runs/{run_id}/cancel", status_code=202, responses=documented_errors(409))
+async def cancel_run(ctx: Submitter, run_id: RunId) -> RunRecord:
+    """Request that the run stop and kill its call in flight. It is `CANCELLED` once a worker has done so."""
+    await cancel(ctx.reader, run_id)
+    record = await ctx.reader.status(run_id)
+    if record.status.finished and record.status is not Status.CANCELLED:
+        raise HTTPException(409, f'the run "{run_id}" had already ended as {record.status}')
+    return ctx.redacted(record)
+
+
+@task_routes.post("/tasks", status_code=201, responses=_START_ERRORS)
+async def submit_task(
+    ctx: Submitter, body: Annotated[dict[str, Any], Body()], response: Response, key: IdempotencyKey = None
+) -> RunRecord:
+    """Submit a `uim-task/1.0` request. It is a run like any other, and the record has its envelope."""
+    compiled = await asyncio.to_thread(_compile_task_request, body)
+    run_id = await ctx.start(CompiledDefinition(compiled.require(), None), key)
+    response.headers.update(_location(run_id))
+    record = await ctx.record(run_id)
+    return record.replace(warnings=(*(each.message for each in compiled.findings), *record.warnings))
+
+
+def _compile_task_request(body: dict[str, Any]) -> CompiledSimulation:
+    # The format is not detected, because that would let a caller submit a chain of their own.
+    return compile_simulation(document_of(body, "the request"))
+
+
+@task_routes.get("/tasks/{run_id}")
+async def read_envelope(ctx: Submitter, run_id: RunId) -> dict[str, Any]:
+    """Return the task's envelope, at any status."""
+    if (envelope := (await ctx.record(run_id)).envelope) is None:
+        raise HTTPException(404, f'the run "{run_id}" is not a simulation task')
+    return envelope
+
+
+@task_routes.get("/tasks/{run_id}/evidence")
+async def read_evidence(ctx: Submitter, run_id: RunId) -> Evidence:
+    """Return the rounds, checks and approvals so far. For a chain, those of the last task that it ran."""
+    try:
+        return ctx.app.redact.evidence(await ctx.reader.evidence(run_id))
+    except RefusedError:
+        raise HTTPException(404, f'the run "{run_id}" is not a simulation task, and has run none') from None
+
+
+@ask_routes.get("/asks")
+async def list_asks(ctx: Approver) -> list[Ask]:
+    """List the scope's open asks, oldest first. This needs no worker."""
+    return [ctx.app.redact.ask(ask) for ask in await asks.open_asks(ctx.reader)]
+
+
+@ask_routes.get("/asks/{ask_id}")
+async def read_ask(ctx: Approver, ask_id: str) -> Ask:
+    """Return one ask, open or closed."""
+    return ctx.app.redact.ask(await asks.find_ask(ctx.reader, ask_id))
+
+
+@ask_routes.post(
+    "/asks/{ask_id}/answers",
+    responses={
+        202: {"model": Receipt, "description": "Temporal has it, and no worker has taken it up yet"},
+        **documented_errors(400, 409, 413, 415),
+    },
+)
+async def answer_ask(ctx: Approver, ask_id: str, body: Verdict, response: Response) -> Receipt:
+    """Answer an ask, and return what became of the answer. With a token, it is recorded as authenticated."""
+    identity = ctx.identity
+    by = identity.caller.principal
+    if body.by is not None and not identity.authenticated:
+        by = body.by
+    elif body.by is not None and approver_key(body.by) != approver_key(by):
+        raise HTTPException(403, f'this token answers only as "{by}"; leave "by" out')
+    answer = asks.answer(ctx.reader, ask_id, {**dict(body), "by": by}, authenticated=identity.authenticated)
+    receipt = await ctx.until_interrupted(answer, _ANSWER_SECONDS)
+    if receipt is None:
+        raise HTTPException(503, "what became of the answer is unknown; read the ask before you answer again")
+    if receipt.state == "refused":
+        raise HTTPException(403 if _refuses_the_person(receipt, by, identity.authenticated) else 409, receipt.message)
+    response.status_code = 202 if receipt.state == "queued" else 200
+    return receipt.replace(ask=ctx.app.redact.ask(receipt.ask))
+
+
+def _refuses_the_person(receipt: Receipt, by: str, authenticated: bool) -> bool:
+    """Return whether the run refused the person and not the answer.
+
+    This compares messages, because the record does not show whom an ask excludes.
+    """
+    ask = receipt.ask
+    rules = (ApprovalRules(approvers=ask.approvers, authenticated=ask.authenticated), ApprovalRules(excluded=by))
+    return receipt.message in (approver_problem(each, by, authenticated=authenticated) for each in rules)
