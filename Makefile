@@ -50,7 +50,7 @@ test-live: temporal ## Set up a small real model in .live/ and run chains throug
 	$(BIN)/python tests/live/real_model.py
 	$(BIN)/pytest -m live tests/live
 
-chaos: temporal ## Kill workers, tools and the server among 400 runs, and judge them; takes SEED, RUNS, KILLS and STORE=s3
+chaos: temporal ## Kill workers, tools and the server during 400 runs, and verify them; takes SEED, RUNS, KILLS and STORE=s3
 	PYTHONPATH=tests $(BIN)/python -m chaos $(SEED:%=--seed=%) $(RUNS:%=--runs=%) $(KILLS:%=--kills=%) $(STORE:%=--store=%)
 
 bench: temporal ## Measure against other engines, then long runs and the commands; exits with 1 on a missed target
@@ -60,7 +60,7 @@ bench: temporal ## Measure against other engines, then long runs and the command
 bench-batch: temporal ## Time a batch against kerf's, and watch the memory of a long one
 	PYTHONPATH=tests $(BIN)/python benchmarks/batch.py
 
-bench-recovery: temporal ## Time how long runs stand still after their worker is killed
+bench-recovery: temporal ## Time how long runs are stalled after their worker is killed
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py
 
 docs: .venv/installed-dev ## Write the command reference and the JSON Schema files from the code

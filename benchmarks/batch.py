@@ -40,13 +40,13 @@ printf '{"type": "result", "result": "{\\"summary\\": \\"%s\\"}"}\n' "$number"
 
 
 @dataclass
-class Measured:
+class BatchMeasurement:
     seconds: float
     cpu: dict[str, float]
     megabytes: dict[str, list[float]]
 
 
-class Bench:
+class BatchBenchmark:
     def __init__(self, folder: Path) -> None:
         self.folder, self.project, self.calls = folder, folder / "project", folder / "calls"
         self.project.mkdir()
@@ -78,29 +78,29 @@ class Bench:
         up = json.loads(self.command(CHAINWRIGHT, "up", "--json"))
         return {name: psutil.Process(up[f"{name}_pid"]) for name in ("worker", "server")}
 
-    def batch(self, program: Path, lines: int, services: dict[str, psutil.Process], *flags: str) -> Measured:
+    def batch(self, program: Path, lines: int, services: dict[str, psutil.Process], *flags: str) -> BatchMeasurement:
         given, results = self.folder / "lines.jsonl", self.folder / "results.jsonl"
         given.write_text("".join(json.dumps({"input": f"About  ticket-{n}. It broke."}) + "\n" for n in range(lines)))
         self.calls.write_text("")
         before, own = {name: _cpu(each) for name, each in services.items()}, os.times()
         with given.open() as stdin, results.open("w") as stdout:
-            began = time.monotonic()
+            started = time.monotonic()
             words = [program, "run", "summarize", "--batch", *flags]
             process = subprocess.Popen(words, cwd=self.project, env=self.environment, stdin=stdin, stdout=stdout)
             megabytes = _sample(process, {"command": psutil.Process(process.pid), **services})
-            seconds = time.monotonic() - began
+            seconds = time.monotonic() - started
         cpu = {"command": sum(os.times()[2:4]) - sum(own[2:4])}
         cpu |= {name: _cpu(each) - before[name] for name, each in services.items()}
         expected = [str(number) for number in range(lines)]
         if [json.loads(line).get("summary") for line in results.read_text().splitlines()] != expected:
-            sys.exit(f"{program.name} gave wrong results, beginning:\n{results.read_text()[:1_000]}")
+            sys.exit(f"{program.name} gave wrong results, starting with:\n{results.read_text()[:1_000]}")
         if sorted(self.calls.read_text().split()) != sorted(expected):
             sys.exit(f"{program.name} did not call the model once for each line")
-        return Measured(seconds, cpu, megabytes)
+        return BatchMeasurement(seconds, cpu, megabytes)
 
 
 def _cpu(process: psutil.Process) -> float:
-    """With the children that have ended, such as the model."""
+    """Return the processor seconds, including children that have ended, such as the model."""
     return sum(process.cpu_times()[:4])
 
 
@@ -115,7 +115,7 @@ def _sample(command: subprocess.Popen[bytes], watched: dict[str, psutil.Process]
     return samples
 
 
-def _row(name: str, lines: int, trials: list[Measured]) -> float:
+def _row(name: str, lines: int, trials: list[BatchMeasurement]) -> float:
     seconds = statistics.median(each.seconds for each in trials)
     spread = f"{min(each.seconds for each in trials):.1f} to {max(each.seconds for each in trials):.1f}"
     cpu = [f"{part} {statistics.median(t.cpu[part] for t in trials) / lines * 1_000:.0f}" for part in trials[0].cpu]
@@ -123,8 +123,8 @@ def _row(name: str, lines: int, trials: list[Measured]) -> float:
     return seconds
 
 
-def race(bench: Bench, kerf: Path, lines: int, count: int) -> list[str]:
-    """Returns the targets that were missed, as does `endure`."""
+def compare_with_kerf(bench: BatchBenchmark, kerf: Path, lines: int, count: int) -> list[str]:
+    """Time both programs on the same batch, and return the targets that were missed."""
     cold, theirs, ours = bench.batch(CHAINWRIGHT, lines, {}), [], []
     for _ in range(count):
         theirs.append(bench.batch(kerf, lines, {}))
@@ -137,7 +137,8 @@ def race(bench: Bench, kerf: Path, lines: int, count: int) -> list[str]:
     return [f"{share:.2f} of kerf's time is more than a third"] if share > TARGET_SHARE else []
 
 
-def endure(bench: Bench, lines: int) -> list[str]:
+def measure_memory(bench: BatchBenchmark, lines: int) -> list[str]:
+    """Watch memory during one long batch, and return the targets that were missed."""
     measured, missed = bench.batch(CHAINWRIGHT, lines, bench.services(), "--id", "long"), []
     _row(f"Chainwright, {lines:,} lines", lines, [measured])
     print("highest resident MB in each quarter of the time")
@@ -158,11 +159,11 @@ def main() -> None:
     if options.lines < 1 or min(options.trials, options.long) < 0:
         parser.error("--lines must be at least 1, and the others at least 0")
     with tempfile.TemporaryDirectory(prefix="chainwright-batch-") as folder:
-        bench = Bench(Path(folder))
+        bench = BatchBenchmark(Path(folder))
         bench.command(kerf := bench.install_kerf(), "init")
         try:
-            missed = race(bench, kerf, options.lines, options.trials) if options.trials else []
-            missed += endure(bench, options.long) if options.long else []
+            missed = compare_with_kerf(bench, kerf, options.lines, options.trials) if options.trials else []
+            missed += measure_memory(bench, options.long) if options.long else []
         finally:
             bench.command(CHAINWRIGHT, "down")
     if missed:

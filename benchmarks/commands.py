@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from arena import Targets, clean_environment
+from harness import Targets, clean_environment
 
 from chainwright.starter import Client
 from support.command import EXECUTABLE
@@ -39,13 +39,13 @@ def output_of(folder: Path, *command: object) -> str:
 
 
 def medians(rounds: int, *trials: tuple[str, Callable[[], object]]) -> dict[str, float]:
-    """Seconds, by name. The trials take turns, after one round that fills the caches."""
+    """Return each trial's median seconds, by name. The trials alternate, after one round that fills the caches."""
     seconds: dict[str, list[float]] = {name: [] for name, _ in trials}
     for _ in range(rounds + 1):
         for name, trial in trials:
-            began = time.perf_counter()
+            started = time.perf_counter()
             trial()
-            seconds[name].append(time.perf_counter() - began)
+            seconds[name].append(time.perf_counter() - started)
     found = {name: median(each[1:]) for name, each in seconds.items() if name}
     print("\n" + ", ".join(f"{name} {each:.2f} s" for name, each in found.items()))
     return found
@@ -68,10 +68,10 @@ def start_up(folder: Path, rounds: int, targets: Targets) -> None:
 
 
 async def open_asks(folder: Path, count: int) -> None:
-    client, turns = Client(folder), asyncio.Semaphore(16)
+    client, slots = Client(folder), asyncio.Semaphore(16)
 
     async def start(number: int) -> None:
-        async with turns:
+        async with slots:
             run = await client.start(GATED, f"order {number}")
             while not (await client.status(run)).approvals:  # noqa: ASYNC110 - the run is in another process
                 await asyncio.sleep(0.25)
@@ -113,7 +113,7 @@ def main() -> None:
                 waiting(folder, options.rounds, options.waiting, targets)
         finally:
             output_of(folder, EXECUTABLE, "down")
-    targets.conclude()
+    targets.exit_if_missed()
 
 
 if __name__ == "__main__":

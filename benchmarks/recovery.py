@@ -15,7 +15,7 @@ import threading
 import time
 from pathlib import Path
 
-from arena import clean_environment
+from harness import clean_environment
 from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.client import Client, WorkflowHandle
 
@@ -26,13 +26,13 @@ from support.model_server import ModelServer, Request
 from support.project import ProjectHarness, until
 
 TARGET_SECONDS = 5
-MODEL, TOOL, APPROVAL, DECIDING = STATES = (
+MODEL, TOOL, APPROVAL, WORKFLOW_TASK = STATES = (
     "model call in flight",
     "idempotent tool in flight",
     "approved right after the kill",
     "workflow task in flight",
 )
-# The supervisor takes a worker that dies younger than 10 s for a crash loop, and delays its restart.
+# The supervisor treats a worker that dies within 10 s of its start as a crash loop, and delays its restart.
 WORKER_AGE_SECONDS = 11
 
 PROBE = """
@@ -54,7 +54,7 @@ def register(manager):
 """
 
 
-async def trial(project: ProjectHarness, command: Command, born: float, phase: float) -> dict[str, float]:
+async def trial(project: ProjectHarness, command: Command, worker_started: float, phase: float) -> dict[str, float]:
     up = (await command("up", "--json")).json
     temporal, worker = await Client.connect(up["address"]), up["worker_pid"]
     logs = {state: project.root.parent / f"{worker} {state}" for state in STATES}
@@ -69,11 +69,16 @@ async def trial(project: ProjectHarness, command: Command, born: float, phase: f
 
     project.model.respond = respond
     gated_call = probe(transition={"on_denied": "end"})
-    tasks = {MODEL: chat(), TOOL: probe(tool="read", args={"hold": "yes"}), APPROVAL: gated_call, DECIDING: gated_call}
+    tasks = {
+        MODEL: chat(),
+        TOOL: probe(tool="read", args={"hold": "yes"}),
+        APPROVAL: gated_call,
+        WORKFLOW_TASK: gated_call,
+    }
     runs = {state: await project.client.start(chain(task), str(logs[state])) for state, task in tasks.items()}
-    asks = {state: await project.ask(runs[state]) for state in (APPROVAL, DECIDING)}
+    asks = {state: await project.ask(runs[state]) for state in (APPROVAL, WORKFLOW_TASK)}
     await until(lambda: arrivals(MODEL) and arrivals(TOOL), "the calls")
-    await asyncio.sleep(max(born + WORKER_AGE_SECONDS - time.time(), 2) + phase)
+    await asyncio.sleep(max(worker_started + WORKER_AGE_SECONDS - time.time(), 2) + phase)
 
     async def approve(state: str) -> None:
         await temporal.get_workflow_handle(runs[state]).signal("answer", {"ask": asks[state].id, "action": "approve"})
@@ -83,8 +88,10 @@ async def trial(project: ProjectHarness, command: Command, born: float, phase: f
     killed = time.time()
     os.kill(worker, signal.SIGSTOP)
     try:
-        await approve(DECIDING)
-        await until(lambda: is_deciding(temporal.get_workflow_handle(runs[DECIDING])), "the workflow task")
+        await approve(WORKFLOW_TASK)
+        await until(
+            lambda: has_workflow_task_started(temporal.get_workflow_handle(runs[WORKFLOW_TASK])), "the workflow task"
+        )
     finally:
         os.kill(worker, signal.SIGKILL)
     await approve(APPROVAL)
@@ -96,7 +103,7 @@ async def trial(project: ProjectHarness, command: Command, born: float, phase: f
     return {"at": killed, **{state: arrivals(state)[-1] - killed for state in STATES}}
 
 
-async def is_deciding(run: WorkflowHandle) -> bool:
+async def has_workflow_task_started(run: WorkflowHandle) -> bool:
     state = (await run.describe()).raw_description.pending_workflow_task.state
     return state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED
 
@@ -111,10 +118,10 @@ async def measure(folder: Path, count: int) -> list[dict[str, float]]:
         command = Command(project.root)
         try:
             await command("up")
-            born = time.time()
+            worker_started = time.time()
             for number in range(1, count + 1):
-                seconds = await trial(project, command, born, phases.uniform(0, HEARTBEAT_SECONDS))
-                born = seconds.pop("at")
+                seconds = await trial(project, command, worker_started, phases.uniform(0, HEARTBEAT_SECONDS))
+                worker_started = seconds.pop("at")
                 trials.append(seconds)
                 figures = " ".join(f"{each:.2f}" for each in seconds.values())
                 print(f"trial {number} of {count}: {figures} s, load {os.getloadavg()[0]:.1f}", file=sys.stderr)

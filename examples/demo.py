@@ -1,6 +1,6 @@
 """A run that is not stopped by `kill -9`: `python demo.py`. It needs no model and no key.
 
-A chain runs a discovery loop and waits for approval. Its worker is killed, a bare Temporal signal approves it, and it
+A chain runs a discovery loop and waits for approval. Its worker is killed, a plain Temporal signal approves it, and it
 finishes.
 """
 
@@ -21,8 +21,8 @@ from chainwright.starter import Client
 PROJECT = Path(__file__).parent
 
 
-def bring_up() -> dict[str, Any]:
-    """The embedded server's address and its worker's process id."""
+def start_server() -> dict[str, Any]:
+    """Start the embedded server, and return its address and its worker's process id."""
     command = [Path(sys.executable).with_name("chainwright"), "up", "--json"]
     done = subprocess.run(command, cwd=PROJECT, stdout=subprocess.PIPE)
     if done.returncode:
@@ -30,7 +30,7 @@ def bring_up() -> dict[str, Any]:
     return json.loads(done.stdout)
 
 
-async def until_it_waits(client: Client, run_id: str) -> RunRecord:
+async def wait_for_approval_ask(client: Client, run_id: str) -> RunRecord:
     async for record in client.watch(run_id):
         if record.status is Status.WAITING_APPROVAL:
             return record
@@ -41,13 +41,13 @@ async def demonstrate() -> None:
     client = Client(PROJECT)
     run_id = await client.start("safe-to-touch", {"from_c": 100, "seconds": 100})
     print(f"\n1. The chain runs a discovery loop. Watch it at {(await client.status(run_id)).url}")
-    ask = (await until_it_waits(client, run_id)).approvals[-1]
+    ask = (await wait_for_approval_ask(client, run_id)).approvals[-1]
     for result in (await client.evidence(run_id)).results:
         method, step = result.inputs["method"], result.inputs["time_step_s"]
         print(f"   round {result.round}: {method}, step {step:g} s: error {result.error:.2g} °C, {result.level}")
     print(f"2. It waits for a person: {ask.question}")
 
-    services = await asyncio.to_thread(bring_up)
+    services = await asyncio.to_thread(start_server)
     os.kill(services["worker_pid"], signal.SIGKILL)
     print(f"3. Its worker is killed: kill -9 {services['worker_pid']}")
 
@@ -64,7 +64,7 @@ async def demonstrate() -> None:
 
 
 if __name__ == "__main__":
-    bring_up()
+    start_server()
     try:
         asyncio.run(demonstrate())
     except ChainwrightError as error:

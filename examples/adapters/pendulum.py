@@ -38,7 +38,7 @@ class Pendulum(Adapter):
         return Verification(
             checks=[Check(name="elliptic integral", passed=error <= limit, measured=error, limit=limit)],
             error=error + 1e-12,  # The exact value is rounded too.
-            unstable=inputs.time_step_s > exact / 50,  # A shorter step may mend a failure, so a loop goes on.
+            unstable=inputs.time_step_s > exact / 50,  # A shorter step may fix a failure, so a loop continues.
             outputs={"exact_period_s": exact},
         )
 

@@ -26,11 +26,11 @@ def find_pages(folder: str) -> dict[str, list[str]]:
 def check_page(page: Path) -> dict[str, object]:
     """Count a page's local links, and list those that lead nowhere."""
     links = [link for link in _links(page) if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:|/", link)]
-    broken = [{"page": page, "link": unquote(link), "why": why} for link in links if (why := _fault(page, link))]
+    broken = [{"page": page, "link": unquote(link), "why": why} for link in links if (why := _why_broken(page, link))]
     return {"page": page, "links": len(links), "broken": broken}
 
 
-def _fault(page: Path, link: str) -> str | None:
+def _why_broken(page: Path, link: str) -> str | None:
     parts = urlsplit(link)
     target = page.parent / unquote(parts.path) if parts.path else page
     if not target.exists():
@@ -48,7 +48,7 @@ def _links(page: Path) -> Iterator[str]:
 
 
 def _anchors(page: Path) -> Iterator[str]:
-    """Each heading's anchor, as GitHub makes it."""
+    """Return each heading's anchor, as GitHub makes it."""
     tokens, seen = _parse(page), Counter[str]()
     for position, token in enumerate(tokens):
         if token.type == "heading_open":

@@ -1,4 +1,4 @@
-"""`make chaos`: kill workers and the server among running chains, and judge what became of them."""
+"""`make chaos`: kill workers and the server among running chains, and verify the outcome of each run."""
 
 import argparse
 import asyncio
@@ -16,8 +16,8 @@ from support.model_server import ModelServer
 from support.project import ProjectHarness
 from support.temporal_server import TemporalServer
 
-from .judge import Judge
-from .session import FEWEST_KILLS, Session
+from .session import FEWEST_KILLS, ChaosSession
+from .verifier import Verifier
 
 
 async def gather_evidence(folder, options):
@@ -33,7 +33,7 @@ async def gather_evidence(folder, options):
         os.environ.update(TEMPORAL_ADDRESS=server.address, TEMPORAL_CONFIG_FILE=str(folder / "none.toml"))
         async with ProjectHarness(folder / "project", model) as project:
             report = partial(print, file=sys.stderr)
-            session = Session(project, server, seed=options.seed, workers=3, bucket=bucket, report=report)
+            session = ChaosSession(project, server, seed=options.seed, workers=3, bucket=bucket, report=report)
             return await session.run(options.runs, options.kills)
 
 
@@ -46,14 +46,14 @@ def main():
     if not FEWEST_KILLS <= options.kills <= options.runs:
         parser.error(f"give at least {FEWEST_KILLS} kills, one of each kind, and at least as many runs as kills")
 
-    folder, began = Path(tempfile.mkdtemp(prefix="chainwright-chaos-")), time.monotonic()
+    folder, started = Path(tempfile.mkdtemp(prefix="chainwright-chaos-")), time.monotonic()
     print(f"Logs are in {folder}, and stay there if this fails.", file=sys.stderr)
     evidence = asyncio.run(gather_evidence(folder, options))
-    judge = Judge(evidence)
-    seconds = time.monotonic() - began
+    verifier = Verifier(evidence)
+    seconds = time.monotonic() - started
     print(f"\nseed {options.seed}, {options.store}, {seconds:.0f} s, load average {os.getloadavg()[1]:.1f}\n")
-    print(judge.report())
-    if not judge.passed:
+    print(verifier.report())
+    if not verifier.passed:
         (folder / "evidence.txt").write_text(repr(evidence))
         sys.exit(1)
     shutil.rmtree(folder)

@@ -1,4 +1,4 @@
-"""The chaos project's tools. Each call notes its start in the ledger, and all but `read` then note their effect."""
+"""The chaos project's tools. Each call logs its start, and all but `read` then log their effect."""
 
 import ctypes
 import json
@@ -11,9 +11,9 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-# The world outside, which workers share even if they share no disk.
+# The outside world: the logs that all workers write, even if each has a project folder of its own.
 WORLD = Path(os.environ["WORLD"])
-MISHAPS = {
+FAILURES = {
     "timeout": lambda: time.sleep(3600),
     "crash": lambda: ctypes.string_at(0),
     "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
@@ -32,30 +32,30 @@ def serve(kind, given):
     write("starts.jsonl", call)
     wait("in a read" if kind == "read" else "before an effect", pauses)
     if kind != "read":
-        take_effect(call, *planned_mishap(call))
+        take_effect(call, *planned_failure(call))
         wait("after an effect", pauses)
     return f"{receipt} {given['ref']} {given['amount']}"
 
 
-def take_effect(call, mishap, moment):
+def take_effect(call, failure, moment):
     if moment == "before":
-        MISHAPS[mishap]()
-    if mishap in (None, *MISHAPS):
+        FAILURES[failure]()
+    if failure in (None, *FAILURES):
         write("effects.jsonl", call)
     else:
         # The service writes the effect, and then fails to answer.
-        request = json.dumps({"call": call, "mishap": mishap}).encode()
+        request = json.dumps({"call": call, "failure": failure}).encode()
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(os.environ["SERVICE"], request)
-    if mishap in MISHAPS:
-        MISHAPS[mishap]()
+    if failure in FAILURES:
+        FAILURES[failure]()
 
 
-def planned_mishap(call):
-    """What the session has planned for this call, and whether before or after its effect. It happens only once."""
+def planned_failure(call):
+    """Return the failure planned for this call, and whether it comes before or after the effect. It happens once."""
     plan = WORLD / "planned" / call["ref"].replace("/", " ")
     if not plan.exists():
         return None, None
-    return plan.rename(WORLD / "mishaps" / call["receipt"]).read_text().rsplit(" ", 1)
+    return plan.rename(WORLD / "failures" / call["receipt"]).read_text().rsplit(" ", 1)
 
 
 def write(log, call):
@@ -64,7 +64,7 @@ def write(log, call):
 
 
 def wait(place, pauses):
-    """Take a moment, or, if a kill is aimed at this place, stay until it comes."""
+    """Sleep briefly, or until the worker is killed if the session targets this place."""
     with suppress(FileNotFoundError):
         (WORLD / "traps" / place).rename(WORLD / "caught" / os.environ["WORKER_NAME"])
         time.sleep(3600)

@@ -1,4 +1,4 @@
-"""What the witnesses of a chaos session wrote down. Only `Ending` comes from the engine."""
+"""What a chaos session's tools, model and operator logged. Only `RunEnding` comes from the engine."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import obstore
 RECEIPT = re.compile(r"#[0-9a-f]{12}")
 ROUNDS = 2
 SIDE_EFFECTS = ("pay", "note", "book", "unbook")
-MISHAPS = (
+FAILURES = (
     *(f"{how} {when}" for how in ("timeout", "crash", "freeze") for when in ("before", "after")),
     "dropped connection after",
     "gateway timeout after",
@@ -18,8 +18,8 @@ MISHAPS = (
 
 
 @dataclass(frozen=True)
-class Call:
-    """One arrival at a tool or at the model server."""
+class LoggedCall:
+    """One request that reached a tool or the model server."""
 
     kind: str
     ref: str
@@ -27,7 +27,7 @@ class Call:
     amount: int
     worker: str
     receipt: str
-    """Random, and the first thing in its result, so a result tells which arrival it came from."""
+    """Random, and the first thing in its result, so a result tells which request it came from."""
     at: float
 
     @property
@@ -36,7 +36,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Answer:
+class SentAnswer:
     ask: str
     run: str
     kind: str
@@ -60,8 +60,8 @@ class Kill:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """From the run record."""
+class RunEnding:
+    """How a run ended, according to its record."""
 
     status: str
     output: str | None
@@ -71,27 +71,27 @@ class Ending:
 
 
 @dataclass
-class Evidence:
+class SessionLog:
     amounts: dict[str, int] = field(default_factory=dict)
-    """The input of each run of the rounds that was started."""
+    """The input of each run of the `rounds` chain that was started."""
     orders: list[str] = field(default_factory=list)
-    """The id of each run of an order that was started."""
-    mishaps: dict[str, str] = field(default_factory=dict)
-    """By the receipt of the call that it happened to."""
-    starts: list[Call] = field(default_factory=list)
-    effects: list[Call] = field(default_factory=list)
-    answers: list[Answer] = field(default_factory=list)
+    """The id of each run of the `order` chain that was started."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """The injected failures, by the receipt of the call that had each."""
+    starts: list[LoggedCall] = field(default_factory=list)
+    effects: list[LoggedCall] = field(default_factory=list)
+    answers: list[SentAnswer] = field(default_factory=list)
     kills: list[Kill] = field(default_factory=list)
     stored: set[str] = field(default_factory=set)
     """The receipts that the store's results held after any kill, or at the end."""
-    endings: dict[str, Ending] = field(default_factory=dict)
+    endings: dict[str, RunEnding] = field(default_factory=dict)
 
 
 def read_calls(log):
-    return [Call(**json.loads(line)) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+    return [LoggedCall(**json.loads(line)) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
 
-class StoreWatch:
+class FolderResults:
     """Reads results from the store's files, with none of the engine's code."""
 
     def __init__(self, place):
@@ -118,7 +118,7 @@ class StoreWatch:
         return (self._place / name).read_text()
 
 
-class BucketWatch(StoreWatch):
+class BucketResults(FolderResults):
     def _versions(self):
         return [(each["path"], each["e_tag"]) for each in obstore.list(self._place, "calls").collect()]
 

@@ -1,4 +1,4 @@
-"""An HTTP service that acts on each request, and then drops the connection or answers as a gateway that gave up."""
+"""An HTTP service that acts on each request, and then drops the connection or answers with a gateway timeout."""
 
 import json
 import threading
@@ -9,14 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 @contextmanager
 def unreliable_service(ledger):
-    """Gives its address."""
+    """Run the service, and yield its URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
             with ledger.open("a") as file:
                 file.write(json.dumps({**request["call"], "at": time.time()}) + "\n")
-            if request["mishap"] == "gateway timeout":
+            if request["failure"] == "gateway timeout":
                 self.send_error(504)
 
         def log_message(self, *_):

@@ -1,4 +1,4 @@
-"""Runs, workers, a server and an operator, and the kills that fall among them."""
+"""A chaos session: it starts runs, workers and an operator, and kills workers and the server at random."""
 
 import asyncio
 import itertools
@@ -10,85 +10,89 @@ from chainwright.schemas.errors import RefusedError, RunNotFoundError
 from support.machines import elsewhere
 from support.project import PATIENCE, kill, until
 
-from .answering import Operator, insist
-from .evidence import MISHAPS, ROUNDS, BucketWatch, Ending, Evidence, Kill, StoreWatch, read_calls
-from .project import Model, furnish
+from .chains import BankModel, write_project
+from .evidence import FAILURES, ROUNDS, BucketResults, FolderResults, Kill, RunEnding, SessionLog, read_calls
+from .scripted_operator import Operator, retry_while_down
 from .service import unreliable_service
 
-# One kill is aimed at each of these, so that even a short session has them all. The rest fall where they fall.
-AIMED = ("in a model call", "in a read", "before an effect", "after an effect")
-UNAIMED = {"one worker": 11, "server": 5, "all workers": 2, "server and all workers": 2}
-FEWEST_KILLS = len(AIMED) + len(UNAIMED)
+# One kill targets each of these places, so that even a short session has them all. The rest come at random times.
+TARGETED_KILLS = ("in a model call", "in a read", "before an effect", "after an effect")
+RANDOM_KILLS = {"one worker": 11, "server": 5, "all workers": 2, "server and all workers": 2}
+FEWEST_KILLS = len(TARGETED_KILLS) + len(RANDOM_KILLS)
 _RUNS_AT_ONCE = 20
-_MISHAP_SHARE = 0.05
+_FAILURE_SHARE = 0.05
 
 
-class Session:
+class ChaosSession:
     def __init__(self, project, server, *, seed, workers, bucket=None, report=lambda _: None):
         """With the objects of a `bucket`, which the environment names as the store, each worker has its own folder."""
         self._project, self._server, self._seed, self._size, self._report = project, server, seed, workers, report
-        self._chance = random.Random(seed)
-        self._evidence = Evidence()
-        self._model = project.model.respond = Model(project.root)
-        self._store = StoreWatch(project.store) if bucket is None else BucketWatch(bucket)
-        self._apart = bucket is not None
+        self._rng = random.Random(seed)
+        self._evidence = SessionLog()
+        self._model = project.model.respond = BankModel(project.root)
+        self._store = FolderResults(project.store) if bucket is None else BucketResults(bucket)
+        self._separate_folders = bucket is not None
         self._workers = {}
         self._names = (f"worker-{number}" for number in itertools.count(1))
-        furnish(project)
+        write_project(project)
 
     async def run(self, runs, kills):
         with unreliable_service(self._project.root / "effects.jsonl") as self._service:
             return await self._run(runs, kills)
 
     async def _run(self, runs, kills):
-        kinds = [*AIMED, *UNAIMED, *self._chance.choices(list(UNAIMED), list(UNAIMED.values()), k=kills - FEWEST_KILLS)]
-        self._chance.shuffle(kinds)
+        kinds = [
+            *TARGETED_KILLS,
+            *RANDOM_KILLS,
+            *self._rng.choices(list(RANDOM_KILLS), list(RANDOM_KILLS.values()), k=kills - FEWEST_KILLS),
+        ]
+        self._rng.shuffle(kinds)
         self._operator = Operator(self._project, await self._project.temporal(), self._seed, self._workers)
         async with asyncio.TaskGroup() as self._group:
-            self._hiring = [self._group.create_task(self._hire()) for _ in range(self._size)]
+            self._starting = [self._group.create_task(self._start_worker()) for _ in range(self._size)]
             answering = self._group.create_task(self._operator.work())
             for number, kind in enumerate(kinds):
-                await self._while_moving(lambda: self._in_flight() > _RUNS_AT_ONCE)
-                await self._strike(kind, range(runs * number // kills, runs * (number + 1) // kills))
+                await self._wait_while(lambda: self._in_flight() > _RUNS_AT_ONCE)
+                await self._kill_and_restart(kind, range(runs * number // kills, runs * (number + 1) // kills))
                 self._report(f"kill {number + 1} of {kills} ({kind}), {self._in_flight()} runs in flight")
-            await self._while_moving(self._in_flight)
+            await self._wait_while(self._in_flight)
             await self._collect()
             answering.cancel()
         return self._evidence
 
-    async def _strike(self, kind, batch):
-        """Start the next few runs, so that no kill falls on an idle system, then kill and restart."""
-        delay, downtime, lot = self._chance.uniform(0, 2), self._chance.uniform(0, 1), self._chance.random()
-        if kind in AIMED:
+    async def _kill_and_restart(self, kind, batch):
+        """Start the next few runs, so that no kill hits an idle system, then kill and restart."""
+        delay, downtime, draw = self._rng.uniform(0, 2), self._rng.uniform(0, 1), self._rng.random()
+        if kind in TARGETED_KILLS:
             (self._project.root / "traps" / kind).touch()
         elif kind == "one worker":
             await until(lambda: len(self._workers) >= self._size - 1, "the workers")
         else:
             # A worker that starts while the server is down exits, by design.
-            await asyncio.gather(*self._hiring)
+            await asyncio.gather(*self._starting)
         if kind == "all workers":
-            self._operator.at_desk.clear()
+            self._operator.may_answer.clear()
         for number in batch:
             await self._start(number)
         await asyncio.sleep(delay)
 
-        victims = await self._victims(kind, lot)
-        self._evidence.kills.append(Kill(kind, victims, time.time(), self._in_flight()))
+        targets = await self._choose_targets(kind, draw)
+        self._evidence.kills.append(Kill(kind, targets, time.time(), self._in_flight()))
         if "server" in kind:
             self._server.kill()
-        for name in victims:
+        for name in targets:
             kill(self._workers.pop(name))
         self._evidence.stored |= await asyncio.to_thread(self._store.new_receipts)
 
-        self._operator.at_desk.set()
+        self._operator.may_answer.set()
         await until(lambda: not self._operator.held, "the answers to be acknowledged")
         await asyncio.sleep(downtime)
         if "server" in kind:
             await asyncio.to_thread(self._server.start)
-        self._hiring += [self._group.create_task(self._hire()) for _ in victims]
+        self._starting += [self._group.create_task(self._start_worker()) for _ in targets]
 
-    async def _victims(self, kind, lot):
-        if kind in AIMED:
+    async def _choose_targets(self, kind, draw):
+        if kind in TARGETED_KILLS:
             caught = await until(lambda: next((self._project.root / "caught").iterdir(), None), f"a worker {kind}")
             await until(lambda: caught.name in self._workers, caught.name)
             caught.unlink()
@@ -96,11 +100,11 @@ class Session:
         if kind == "all workers":
             await until(lambda: self._operator.held, "an ask to answer with no worker up")
         names = tuple(self._workers)
-        return (names[int(lot * len(names))],) if kind == "one worker" else () if kind == "server" else names
+        return (names[int(draw * len(names))],) if kind == "one worker" else () if kind == "server" else names
 
-    async def _hire(self):
+    async def _start_worker(self):
         name = next(self._names)
-        project = elsewhere(self._project, name) if self._apart else self._project
+        project = elsewhere(self._project, name) if self._separate_folders else self._project
         self._workers[name] = await project.spawn(
             WORKER_NAME=name, WORLD=str(self._project.root), SERVICE=self._service
         )
@@ -108,30 +112,30 @@ class Session:
     async def _start(self, number):
         """Start a run of each chain."""
         run, order, amount = f"run-{number}", f"order-{number}", 100 + number
-        self._plan_mishaps(run, order, number)
-        await insist(lambda: self._project.client.start("rounds", {"run": run, "amount": amount}, id=run))
+        self._plan_failures(run, order, number)
+        await retry_while_down(lambda: self._project.client.start("rounds", {"run": run, "amount": amount}, id=run))
         self._evidence.amounts[run] = amount
-        await insist(lambda: self._project.client.start("order", {"run": order, "amount": amount}, id=order))
+        await retry_while_down(lambda: self._project.client.start("order", {"run": order, "amount": amount}, id=order))
         self._evidence.orders.append(order)
 
-    def _plan_mishaps(self, run, order, number):
-        """The payments of any ten orders in a row meet every mishap. Other side effects meet one by chance."""
-        chance = random.Random(f"{self._seed} {run}")
+    def _plan_failures(self, run, order, number):
+        """Plan failures: every kind in the payments of any ten orders in a row, and others by chance."""
+        rng = random.Random(f"{self._seed} {run}")
         places = itertools.product(range(1, ROUNDS + 1), ("task", "model"), ("pay", "note"))
         refs = [f"{order} task book", f"{order} task unbook", *(f"{run} {n} {by} {tool}" for n, by, tool in places)]
-        planned = {ref: chance.choice(MISHAPS) for ref in refs if chance.random() < _MISHAP_SHARE}
-        if number % 10 < len(MISHAPS):
-            planned[f"{order} task pay"] = MISHAPS[number % 10]
-        for ref, mishap in planned.items():
-            (self._project.root / "planned" / ref).write_text(mishap)
+        planned = {ref: rng.choice(FAILURES) for ref in refs if rng.random() < _FAILURE_SHARE}
+        if number % 10 < len(FAILURES):
+            planned[f"{order} task pay"] = FAILURES[number % 10]
+        for ref, failure in planned.items():
+            (self._project.root / "planned" / ref).write_text(failure)
 
     def _in_flight(self):
-        """The runs that have yet to make their last call."""
+        """Count the runs that have yet to make their last call."""
         last = f"/{ROUNDS}/model/report"
         return len(self._evidence.amounts) - len({call.ref for call in self._model.calls if call.ref.endswith(last)})
 
-    async def _while_moving(self, condition):
-        """Wait while the condition holds, unless every run has come to a standstill."""
+    async def _wait_while(self, condition):
+        """Wait while the condition holds, unless no run makes progress any more."""
         progress, since = None, 0
         while condition():
             if progress != (now := (len(self._model.calls), len(self._operator.answers))):
@@ -147,14 +151,14 @@ class Session:
             async with asyncio.timeout(PATIENCE * 3):
                 for run in reversed(runs):
                     with suppress(RunNotFoundError, RefusedError):
-                        if (await insist(lambda run=run: client.result(run))).status == "FAILED":
-                            # As its owner would. If this is taken, it pays for a booking that was undone.
+                        if (await retry_while_down(lambda run=run: client.result(run))).status == "FAILED":
+                            # Retry as a user would. If that is accepted, it pays for a booking that was undone.
                             await client.retry(run)
                             await client.result(run)
         for run in runs:
             with suppress(RunNotFoundError):
                 record = await client.status(run)
-                evidence.endings[run] = Ending(
+                evidence.endings[run] = RunEnding(
                     " ".join(filter(None, (record.status, record.error, record.notice))),
                     record.output,
                     record.usage.repeated_calls,
@@ -164,5 +168,5 @@ class Session:
         evidence.stored |= self._store.new_receipts()
         evidence.starts = [*read_calls(self._project.root / "starts.jsonl"), *self._model.calls]
         evidence.effects = read_calls(self._project.root / "effects.jsonl")
-        evidence.mishaps = {file.name: file.read_text() for file in (self._project.root / "mishaps").iterdir()}
+        evidence.failures = {file.name: file.read_text() for file in (self._project.root / "failures").iterdir()}
         evidence.answers = self._operator.answers

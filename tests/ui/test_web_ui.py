@@ -53,7 +53,7 @@ async def refusal(project, run):
 
 
 async def listed(project, query, count=1):
-    """The list is updated a moment after the run, and the UI resolves a link through it."""
+    """Wait until Temporal lists the runs. Its list lags behind, and the UI resolves a link through it."""
 
     async def counted():
         return (await (await project.temporal()).count_workflows(query)).count == count

@@ -29,7 +29,7 @@ def read_part(file: str, part: int) -> str:
 
 
 def _parts(file: Path) -> list[str]:
-    """Cut between paragraphs where that is possible."""
+    """Split the text into parts, between paragraphs where that is possible."""
     text, parts = _text(file.read_bytes()).replace("\r\n", "\n").replace("\r", "\n").strip(), []
     while len(text) > _PART_CHARS:
         cut = text.rfind("\n\n", _PART_CHARS // 2, _PART_CHARS)

@@ -40,7 +40,7 @@ tasks:
         - {operator: gt, when: 0, goto: refund}
         - {operator: default, goto: hand_over}
 
-  # Above 50, policy.json has this wait for a person, who may also lower the amount.
+  # Above 50, policy.json makes this wait for a person, who may also lower the amount.
   - id: refund
     handler: tools
     tools: {name: shop, tool_name: refund}

@@ -1,10 +1,10 @@
-"""The judge can fail: each test doctors the logs of a faultless session."""
+"""The verifier finds violations: each test alters the logs of a session that has none."""
 
 from dataclasses import replace
 
 import pytest
-from chaos.evidence import MISHAPS, Answer, Call, Ending, Evidence, Kill
-from chaos.judge import Judge
+from chaos.evidence import FAILURES, Kill, LoggedCall, RunEnding, SentAnswer, SessionLog
+from chaos.verifier import Verifier
 
 PLACES = ("task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note", "model/report")
 REFS = [f"run/{number}/{place}" for number in (1, 2) for place in PLACES]
@@ -18,30 +18,30 @@ def time_of(ref):
 def call(ref, later=0, worker="survivor"):
     kind = "model" if ref.endswith(("plan", "report")) else ref.rpartition("/")[2]
     at = time_of(ref) + later
-    return Call(kind, ref, 70 if ref == EDITED else 7, worker, f"#{at + 100:012}", at)
+    return LoggedCall(kind, ref, 70 if ref == EDITED else 7, worker, f"#{at + 100:012}", at)
 
 
 def answer(ref, action, later=-1):
     kind = "approval" if action in ("approve", "reject") else "unknown_outcome"
     amount = call(ref).amount if action == "approve" else None
-    return Answer(f"ask {ref}", "run", kind, ref, action, amount, ref == EDITED, time_of(ref) + later, True, 0)
+    return SentAnswer(f"ask {ref}", "run", kind, ref, action, amount, ref == EDITED, time_of(ref) + later, True, 0)
 
 
 ORDERS = {"COMPLETED": ("book", "pay"), "FAILED": ("book", "unbook"), "BLOCKED": ("book",)}
 
 
 def order_effect(status, kind, at=500):
-    return Call(kind, f"{status}/task/{kind}", 7, "survivor", f"#{status}-{kind}", at)
+    return LoggedCall(kind, f"{status}/task/{kind}", 7, "survivor", f"#{status}-{kind}", at)
 
 
 @pytest.fixture
 def evidence():
-    """A run in which everything happens once, an order with each ending, and nothing that goes wrong."""
+    """The logs of a run in which everything happens once, an order with each ending, and nothing that goes wrong."""
     evidence = rounds()
     evidence.orders = list(ORDERS)
     evidence.effects += [order_effect(status, kind) for status in ORDERS for kind in ORDERS[status]]
-    evidence.endings |= {status: Ending(f"{status} for a reason", None, 0, {}, 1) for status in ORDERS}
-    evidence.mishaps = {f"#mishap-{index}": mishap for index, mishap in enumerate(MISHAPS)}
+    evidence.endings |= {status: RunEnding(f"{status} for a reason", None, 0, {}, 1) for status in ORDERS}
+    evidence.failures = {f"#failure-{index}": failure for index, failure in enumerate(FAILURES)}
     return evidence
 
 
@@ -52,14 +52,14 @@ def rounds():
     words = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done"}
     lines = [f"{each.receipt} {ref} {each.amount}\n" if (each := finished.get(ref)) else "rejected\n" for ref in REFS]
     output = "".join([lines[7], *lines[:7], lines[15], *lines[8:15]])
-    return Evidence(
+    return SessionLog(
         amounts={"run": 7},
         starts=[*finished.values(), *(call(ref, -3, ref) for ref in (READ, RETRIED, PLAN))],
         effects=[each for each in finished.values() if each.kind in ("pay", "note")],
         answers=[*answers, answer(APPROVED, "reject", -0.5)],
         kills=[Kill("server and all workers", (ref,), time_of(ref) - 2, 1) for ref in (READ, RETRIED, PLAN)],
         stored={each.receipt for each in finished.values()},
-        endings={"run": Ending("COMPLETED", output, 3, {each.ask: words[each.action] for each in answers}, 2)},
+        endings={"run": RunEnding("COMPLETED", output, 3, {each.ask: words[each.action] for each in answers}, 2)},
     )
 
 
@@ -81,7 +81,7 @@ def ask_again(evidence):
     evidence.endings["run"].outcomes["again"] = "approved"
 
 
-DOCTORINGS = {
+ALTERATIONS = {
     "runs lost or stuck": [
         lambda e: e.amounts.update(other=1),
         lambda e: end(e, status="WAITING_APPROVAL"),
@@ -99,7 +99,7 @@ DOCTORINGS = {
         lambda e: change(e.starts, APPROVED, at=time_of(APPROVED) - 2),
     ],
     "side effects with other arguments than approved": [lambda e: change(e.starts, EDITED, amount=7)],
-    "side effects repeated without an order": [
+    "side effects repeated without an operator's retry": [
         lambda e: drop(e.answers, RETRIED),
         lambda e: e.starts.append(call(RETRIED, 1)),
         lambda e: e.starts.append(call(DONE, 3)),
@@ -122,7 +122,7 @@ DOCTORINGS = {
         lambda e: e.stored.add(call(PLAN, -3).receipt),
         lambda e: e.starts.append(call(ONCE, 25)),
     ],
-    "repeats of a call that met no kill or mishap": [
+    "repeats of a call that had no kill or failure": [
         lambda e: e.starts.append(call(ONCE, -1)),
         lambda e: e.kills.append(replace(e.kills.pop(), at=1000)),
     ],
@@ -130,44 +130,44 @@ DOCTORINGS = {
 }
 
 
-def test_a_faultless_session_passes(evidence):
-    assert Judge(evidence).passed, Judge(evidence).report()
+def test_a_session_without_violations_passes(evidence):
+    assert Verifier(evidence).passed, Verifier(evidence).report()
 
 
-def test_every_check_has_a_doctored_log(evidence):
-    assert Judge(evidence).violations.keys() == DOCTORINGS.keys()
+def test_every_check_has_an_altered_log(evidence):
+    assert Verifier(evidence).violations.keys() == ALTERATIONS.keys()
 
 
-@pytest.mark.parametrize(("violation", "doctor"), [(name, each) for name in DOCTORINGS for each in DOCTORINGS[name]])
-def test_a_violation_is_found_and_named(evidence, violation, doctor):
-    doctor(evidence)
-    judge = Judge(evidence)
+@pytest.mark.parametrize(("violation", "alter"), [(name, each) for name in ALTERATIONS for each in ALTERATIONS[name]])
+def test_a_violation_is_found_and_named(evidence, violation, alter):
+    alter(evidence)
+    verifier = Verifier(evidence)
 
-    assert not judge.passed
-    assert f"\n{violation}: " in judge.report()
+    assert not verifier.passed
+    assert f"\n{violation}: " in verifier.report()
 
 
 def test_a_record_may_count_a_start_that_never_reached_a_log(evidence):
     end(evidence, repeated_calls=4)
 
-    assert Judge(evidence).passed
+    assert Verifier(evidence).passed
 
 
 @pytest.mark.parametrize(
-    ("weakness", "doctor"),
+    ("gap", "alter"),
     [
         ("no kills of the server", lambda e: setattr(e, "kills", [replace(k, kind="one worker") for k in e.kills])),
-        ("no side effects with a gateway timeout", lambda e: e.mishaps.popitem()),
+        ("no side effects with a gateway timeout", lambda e: e.failures.popitem()),
         ("no orders BLOCKED", lambda e: e.orders.pop()),
         ("no continue-as-new", lambda e: end(e, executions=1)),
         ("no contrary second answers", lambda e: e.answers.pop()),
         ("no model calls repeated", lambda e: e.starts.pop()),
-        ("1 kills fell while no run was in flight", lambda e: e.kills.append(Kill("server", (), 1000, 0))),
+        ("1 kills came while no run was in flight", lambda e: e.kills.append(Kill("server", (), 1000, 0))),
         ("the results of 15 calls were never seen in the store", lambda e: e.stored.clear()),
     ],
 )
-def test_a_tame_session_fails_without_any_violation(evidence, weakness, doctor):
-    doctor(evidence)
-    judge = Judge(evidence)
+def test_an_incomplete_session_fails_without_any_violation(evidence, gap, alter):
+    alter(evidence)
+    verifier = Verifier(evidence)
 
-    assert (judge.passed, judge.weaknesses, any(judge.violations.values())) == (False, [weakness], False)
+    assert (verifier.passed, verifier.gaps, any(verifier.violations.values())) == (False, [gap], False)

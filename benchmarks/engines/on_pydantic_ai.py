@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 
-import bout
+import common
 from pydantic_ai import Agent, UsageLimits
 from pydantic_ai.durable_exec.temporal import PydanticAIPlugin, PydanticAIWorkflow, TemporalDurability
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -15,10 +15,10 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 async def fetch(turn: int, turns: int, size: int) -> str:
     """Fetch one page."""
-    return bout.fetch(turn, turns, size)
+    return common.fetch(turn, turns, size)
 
 
-model = OpenAIChatModel("bench", provider=OpenAIProvider(base_url=bout.MODEL_URL, api_key="none"))
+model = OpenAIChatModel("bench", provider=OpenAIProvider(base_url=common.MODEL_URL, api_key="none"))
 agent = Agent(model, name="agent", tools=[fetch], capabilities=[TemporalDurability()])
 
 
@@ -32,17 +32,17 @@ class Loop(PydanticAIWorkflow):
 
 
 async def main() -> None:
-    client, runs = await Client.connect(bout.ADDRESS, plugins=[PydanticAIPlugin()]), []
+    client, runs = await Client.connect(common.ADDRESS, plugins=[PydanticAIPlugin()]), []
 
     async def loop(prompt: str) -> str:
         runs.append(uuid.uuid4().hex)
         return await client.execute_workflow(Loop.run, prompt, id=runs[-1], task_queue="pydantic-ai")
 
     async def stored() -> int:
-        return sum([await bout.history_bytes(client, run) for run in runs])
+        return sum([await common.history_bytes(client, run) for run in runs])
 
     async with Worker(client, task_queue="pydantic-ai", workflows=[Loop], workflow_runner=UnsandboxedWorkflowRunner()):
-        await bout.take_orders(loop, stored)
+        await common.serve_workloads(loop, stored)
 
 
 asyncio.run(main())

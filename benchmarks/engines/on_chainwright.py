@@ -6,7 +6,7 @@ import os
 from contextlib import nullcontext
 from pathlib import Path
 
-from bout import ADDRESS, MODEL_URL, bytes_in, history_bytes, take_orders
+from common import ADDRESS, MODEL_URL, bytes_in, history_bytes, serve_workloads
 from temporalio.client import Client as Temporal
 
 from chainwright.starter import Client
@@ -16,7 +16,7 @@ CLIENT_ONLY = "BENCH_CLIENT_ONLY" in os.environ
 TOOLS = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
-from bout import fetch
+from common import fetch
 
 def register(manager):
     manager.register_tool("fetch", lambda given, args: fetch(**given), parameters={{"type": "object"}})
@@ -24,7 +24,7 @@ def register(manager):
 """
 
 
-def onward(*branches: dict[str, str]) -> dict[str, object]:
+def transition(*branches: dict[str, str]) -> dict[str, object]:
     return {"transition": {"branches": list(branches)}}
 
 
@@ -32,15 +32,15 @@ def agent() -> dict[str, object]:
     bound = {"operator": "edge_traversed_at_least", "edge": "think->act", "when": "4000", "goto": "end"}
     calls = {"operator": "equals", "when": "tool_call", "goto": "act"}
     think = {"id": "think", "handler": "chat_completion", "execute_config": {"tools": ["pages"], "shift": True}}
-    act = {"id": "act", "handler": "execute_tool_calls", **onward({"operator": "default", "goto": "think"})}
-    tasks = [think | onward(bound, calls, {"operator": "default", "goto": "end"}), act]
+    act = {"id": "act", "handler": "execute_tool_calls", **transition({"operator": "default", "goto": "think"})}
+    tasks = [think | transition(bound, calls, {"operator": "default", "goto": "end"}), act]
     return {"id": "agent", "tasks": tasks, "token_limit": int(os.environ.get("BENCH_TOKEN_LIMIT", 0))}
 
 
-def in_a_row(count: int) -> dict[str, object]:
+def sequence_of_steps(count: int) -> dict[str, object]:
     step = {"handler": "tools", "tools": {"name": "pages", "tool_name": "step"}}
     ids = [*(f"step{number}" for number in range(count)), "end"]
-    tasks = [{"id": ids[at], **step, **onward({"operator": "default", "goto": ids[at + 1]})} for at in range(count)]
+    tasks = [{"id": ids[at], **step, **transition({"operator": "default", "goto": ids[at + 1]})} for at in range(count)]
     return {"id": "steps", "tasks": tasks}
 
 
@@ -63,11 +63,11 @@ async def main() -> None:
         return bytes_in(Path(".chainwright")) + sum([await history_bytes(temporal, run) for run in runs])
 
     async def steps(count: int) -> None:
-        if (record := await client.result(await client.start(in_a_row(count)))).error:
+        if (record := await client.result(await client.start(sequence_of_steps(count)))).error:
             raise RuntimeError(record.error)
 
     async with nullcontext() if CLIENT_ONLY else open_worker():
-        await take_orders(loop, stored, steps)
+        await serve_workloads(loop, stored, steps)
 
 
 if __name__ == "__main__":

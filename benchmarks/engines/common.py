@@ -1,6 +1,6 @@
-"""What every contender shares: its tool, and how it takes orders.
+"""What every engine under test shares: its tool, and the loop that measures workloads.
 
-A contender is a process that answers each line of input, such as `{"turns": 40, "size": 4096}`, with a line. Each has
+Each engine is a process that answers a workload, such as `{"turns": 40, "size": 4096}`, with a line of JSON. Each has
 an environment of its own, so this uses only the standard library.
 """
 
@@ -33,7 +33,7 @@ def bytes_in(folder: Path) -> int:
 
 
 async def history_bytes(client: Any, workflow_id: str) -> int:
-    """Of all its executions."""
+    """Return the size of a workflow's history, over all its executions."""
     total, execution = 0, None
     while not total or execution:
         handle = client.get_workflow_handle(workflow_id, run_id=execution)
@@ -43,25 +43,27 @@ async def history_bytes(client: Any, workflow_id: str) -> int:
     return total
 
 
-async def take_orders(
+async def serve_workloads(
     loop: Callable[[str], Awaitable[str]],
     stored: Callable[[], Awaitable[int]],
     steps: Callable[[int], Awaitable[object]] | None = None,
 ) -> None:
-    """`loop` runs the agent on a prompt and gives its last reply. `stored` is all that has been stored so far."""
-    # A library's own printing must not pass for an answer.
+    """Measure each workload. `loop` runs the agent and returns its last reply; `stored` returns the bytes stored."""
+    # A library's own printing must not be mistaken for an answer.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     while line := await asyncio.to_thread(sys.stdin.readline):
-        order, before = json.loads(line), await stored()
-        began = time.perf_counter()
+        workload, before = json.loads(line), await stored()
+        started = time.perf_counter()
         try:
-            if steps and "runs" in order:
-                await asyncio.gather(*(steps(order["steps"]) for _ in range(order["runs"])))
-            elif (reply := await loop(prompt(order["turns"], order["size"]))) != f"Done after {order['turns']}.":
+            if steps and "runs" in workload:
+                await asyncio.gather(*(steps(workload["steps"]) for _ in range(workload["runs"])))
+            elif (
+                reply := await loop(prompt(workload["turns"], workload["size"]))
+            ) != f"Done after {workload['turns']}.":
                 raise RuntimeError(f"the last reply was {reply!r}")
         except Exception as error:
             answer = {"error": f"{type(error).__name__}: {error.__cause__ or error}"[:200]}
         else:
-            answer = {"seconds": time.perf_counter() - began, "bytes": await stored() - before}
+            answer = {"seconds": time.perf_counter() - started, "bytes": await stored() - before}
         print(json.dumps(answer), file=answers, flush=True)

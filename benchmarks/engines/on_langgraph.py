@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 import uuid
 
-from bout import MODEL_URL, fetch, take_orders
+from common import MODEL_URL, fetch, serve_workloads
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -31,4 +31,4 @@ async def stored() -> int:
     return database.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
 
 
-asyncio.run(take_orders(loop, stored))
+asyncio.run(serve_workloads(loop, stored))

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from typing import Any
 
-from bout import MODEL_URL, fetch, take_orders
+from common import MODEL_URL, fetch, serve_workloads
 from dbos import DBOS
 from openai import OpenAI
 
@@ -44,5 +44,5 @@ async def stored() -> int:
 
 
 DBOS.launch()
-asyncio.run(take_orders(loop, stored))
+asyncio.run(serve_workloads(loop, stored))
 DBOS.destroy()

@@ -1,11 +1,11 @@
-"""From the evidence to a verdict. The run record can convict the engine here, but never clear it."""
+"""Checks a session's logs for violations. A run's own record can show a violation, but never rule one out."""
 
 from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import pairwise
 from operator import attrgetter
 
-from .evidence import MISHAPS, ROUNDS, SIDE_EFFECTS
+from .evidence import FAILURES, ROUNDS, SIDE_EFFECTS
 
 _OUTCOMES = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done", "fail": "failed"}
 # The order in which the model's report lists the results of a round.
@@ -21,7 +21,7 @@ def _grouped(items, name):
     return dict(groups)
 
 
-class Judge:
+class Verifier:
     def __init__(self, evidence):
         self._evidence = evidence
         self._starts = _grouped(evidence.starts, "ref")
@@ -30,9 +30,9 @@ class Judge:
         self._repeats = [pair for starts in self._starts.values() for pair in pairwise(starts)]
         self._answers = _grouped(evidence.answers, "ask")
         # A contrary answer is sent only once the first is acknowledged or its run is over.
-        self._firsts = [answers[0] for answers in self._answers.values()]
-        self._verdicts = _grouped((each for each in self._firsts if each.kind == "approval"), "ref")
-        self._doubts = _grouped((each for each in self._firsts if each.kind == "unknown_outcome"), "ref")
+        self._first_answers = [answers[0] for answers in self._answers.values()]
+        self._verdicts = _grouped((each for each in self._first_answers if each.kind == "approval"), "ref")
+        self._decisions = _grouped((each for each in self._first_answers if each.kind == "unknown_outcome"), "ref")
 
     @cached_property
     def violations(self):
@@ -41,47 +41,49 @@ class Judge:
             "runs with a wrong output": self._wrong_outputs,
             "side effects not approved": self._unapproved,
             "side effects with other arguments than approved": self._altered,
-            "side effects repeated without an order": self._unordered_repeats,
+            "side effects repeated without an operator's retry": self._unauthorized_repeats,
             "side effects missing or doubled": self._miscounted_effects,
             "runs whose ledger disagrees with their status": self._wrong_ledgers,
             "acknowledged answers lost": self._lost_answers,
             "calls repeated after their result was stored": self._repeats_of_finished,
-            "repeats of a call that met no kill or mishap": self._repeats_without_kill,
+            "repeats of a call that had no kill or failure": self._repeats_without_kill,
             "runs whose record leaves out a repeat": self._unrecorded_repeats,
         }
         return {name: list(check()) for name, check in checks.items()}
 
     @cached_property
-    def happenings(self):
-        """What must have happened at least once for a clean verdict to mean anything."""
+    def event_counts(self):
+        """The counts of events that must each have happened for a session without violations to mean anything."""
         evidence, repeats = self._evidence, Counter(again.kind for _, again in self._repeats)
-        actions = Counter((each.kind, each.action) for each in self._firsts)
-        mishaps = Counter(mishap.rpartition(" ")[0] for mishap in evidence.mishaps.values())
+        actions = Counter((each.kind, each.action) for each in self._first_answers)
+        failures = Counter(failure.rpartition(" ")[0] for failure in evidence.failures.values())
         statuses = Counter(map(self._status, evidence.orders))
         return {
-            **{f"side effects with a {how}": mishaps[how] for how in (each.rpartition(" ")[0] for each in MISHAPS)},
+            **{f"side effects with a {how}": failures[how] for how in (each.rpartition(" ")[0] for each in FAILURES)},
             **{f"orders {status}": statuses[status] for status in _LEDGERS},
             "kills of a worker": sum(bool(kill.workers) for kill in evidence.kills),
             "kills of the server": sum("server" in kill.kind for kill in evidence.kills),
             "continue-as-new": sum(ending.executions - 1 for ending in evidence.endings.values()),
             "approvals": actions["approval", "approve"],
-            "approvals with an edit": sum(each.edited for each in self._firsts),
+            "approvals with an edit": sum(each.edited for each in self._first_answers),
             "rejections": actions["approval", "reject"],
             "contrary second answers": sum(each.acknowledged for _, *later in self._answers.values() for each in later),
-            "answers while no worker was up": sum(each.acknowledged and not each.workers_up for each in self._firsts),
-            "unknown outcomes settled as done": actions["unknown_outcome", "done"],
-            "unknown outcomes settled by a retry": actions["unknown_outcome", "retry"],
+            "answers while no worker was up": sum(
+                each.acknowledged and not each.workers_up for each in self._first_answers
+            ),
+            "unknown outcomes decided as done": actions["unknown_outcome", "done"],
+            "unknown outcomes decided by a retry": actions["unknown_outcome", "retry"],
             "model calls repeated": repeats["model"],
             "reads repeated": repeats["read"],
         }
 
     @cached_property
-    def weaknesses(self):
+    def gaps(self):
         evidence = self._evidence
-        found = [f"no {name}" for name, count in self.happenings.items() if not count]
+        found = [f"no {name}" for name, count in self.event_counts.items() if not count]
         if idle := sum(not kill.runs_in_flight for kill in evidence.kills):
-            found.append(f"{idle} kills fell while no run was in flight")
-        failed = {each.ref for each in self._firsts if each.action == "fail"}
+            found.append(f"{idle} kills came while no run was in flight")
+        failed = {each.ref for each in self._first_answers if each.action == "fail"}
         finished = (starts[-1] for ref, starts in self._starts.items() if ref not in failed)
         if unseen := sum(call.receipt not in evidence.stored for call in finished):
             found.append(f"the results of {unseen} calls were never seen in the store")
@@ -89,7 +91,7 @@ class Judge:
 
     @property
     def passed(self):
-        return not self.weaknesses and not any(self.violations.values())
+        return not self.gaps and not any(self.violations.values())
 
     def report(self):
         evidence = self._evidence
@@ -100,19 +102,19 @@ class Judge:
             "kills": len(evidence.kills),
             **{f"  {kind}": count for kind, count in Counter(kill.kind for kill in evidence.kills).most_common()},
             "fewest runs in flight at a kill": min((kill.runs_in_flight for kill in evidence.kills), default=0),
-            **self.happenings,
-            "side effects started again by order": sum(again.kind in SIDE_EFFECTS for _, again in self._repeats),
+            **self.event_counts,
+            "side effects started again by the operator": sum(again.kind in SIDE_EFFECTS for _, again in self._repeats),
             "repeats in the run records": sum(ending.repeated_calls for ending in evidence.endings.values()),
-            "lost_worker asks": sum(each.kind == "lost_worker" for each in self._firsts),
+            "lost_worker asks": sum(each.kind == "lost_worker" for each in self._first_answers),
         }
         lines = [f"{name:<50}{count:>6}" for name, count in rows.items()]
         lines += ["", *(f"{name:<50}{len(found):>6}" for name, found in self.violations.items()), ""]
         lines += [f"{name}: {each}" for name, found in self.violations.items() for each in found[:5]]
-        lines += [f"too tame: {each}" for each in self.weaknesses]
+        lines += [f"incomplete session: {each}" for each in self.gaps]
         return "\n".join([*lines, "PASSED" if self.passed else "FAILED"])
 
     def _completed(self):
-        """The runs of the rounds that have completed."""
+        """Return the runs of the `rounds` chain that have completed."""
         return {run: self._evidence.endings[run] for run in self._evidence.amounts if self._status(run) == "COMPLETED"}
 
     def _status(self, run):
@@ -122,8 +124,8 @@ class Judge:
     def _verdict(self, ref):
         return self._verdicts.get(ref, [None])[0]
 
-    def _due(self, run):
-        """Each call of a run, with the amount that its input and verdicts imply; none if it must not be made."""
+    def _expected_calls(self, run):
+        """Yield each call of a run with the amount that its input and verdicts imply, or `None` if it is not made."""
         for number in range(1, ROUNDS + 1):
             for ref in (f"{run}/{number}/{place}" for place in _REPORT):
                 verdict = self._verdict(ref)
@@ -138,7 +140,7 @@ class Judge:
     def _wrong_outputs(self):
         for run, ending in self._completed().items():
             expected = ""
-            for ref, amount in self._due(run):
+            for ref, amount in self._expected_calls(run):
                 receipt = self._starts[ref][-1].receipt if ref in self._starts else "(never called)"
                 expected += "rejected\n" if amount is None else f"{receipt} {ref} {amount}\n"
             if ending.output != expected:
@@ -156,17 +158,17 @@ class Judge:
             if verdict and verdict.amount not in (None, call.amount):
                 yield f"{call.ref} ran with {call.amount}, not {verdict.amount}"
 
-    def _unordered_repeats(self):
+    def _unauthorized_repeats(self):
         for ref, starts in self._starts.items():
             for earlier, call in pairwise(starts):
-                orders = (each for each in self._doubts.get(ref, ()) if each.action == "retry")
-                if call.kind in SIDE_EFFECTS and not any(earlier.at < order.at < call.at for order in orders):
+                retries = (each for each in self._decisions.get(ref, ()) if each.action == "retry")
+                if call.kind in SIDE_EFFECTS and not any(earlier.at < retry.at < call.at for retry in retries):
                     yield ref
 
     def _miscounted_effects(self):
-        """The operator orders a retry only when the ledger has no effect, so each must be there exactly once."""
+        """Check that each effect happened once. The operator retries only when the log has no effect."""
         for run in self._completed():
-            for ref, amount in self._due(run):
+            for ref, amount in self._expected_calls(run):
                 if ref.endswith(SIDE_EFFECTS) and amount is not None and len(self._effects.get(ref, ())) != 1:
                     yield f"{ref} took effect {len(self._effects.get(ref, ()))} times"
 
@@ -178,7 +180,7 @@ class Judge:
                 yield f"{order} is {status}, with the effects {ledger}"
 
     def _lost_answers(self):
-        for answer in (each for each in self._firsts if each.acknowledged):
+        for answer in (each for each in self._first_answers if each.acknowledged):
             ending = self._evidence.endings.get(answer.run)
             outcome = ending and ending.outcomes.get(answer.ask)
             ran = any(call.at > answer.at for call in self._starts.get(answer.ref, ()))
@@ -194,12 +196,12 @@ class Judge:
             if earlier.receipt in self._evidence.stored:
                 yield f"{again.ref}: the store had its result"
             elif any(earlier.at < call.at < again.at for call in self._calls_of_run[again.run]):
-                yield f"{again.ref}: its run had gone on to another call"
+                yield f"{again.ref}: its run had continued to another call"
 
     def _repeats_without_kill(self):
         for earlier, again in self._repeats:
             killed = any(earlier.worker in kill.workers and kill.at < again.at for kill in self._evidence.kills)
-            if not killed and earlier.receipt not in self._evidence.mishaps:
+            if not killed and earlier.receipt not in self._evidence.failures:
                 yield f"{again.ref}: {earlier.worker} was alive"
 
     def _unrecorded_repeats(self):

@@ -1,4 +1,4 @@
-"""The floor: the least that a hand-written Temporal workflow can do, with messages kept as files named by their hash.
+"""The baseline: a minimal hand-written Temporal workflow, which keeps messages as files named by their hash.
 
 It does not stream, sync its files, claim its calls, check a policy or keep its tool out of the worker's process.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from bout import ADDRESS, MODEL_URL, bytes_in, fetch, history_bytes, take_orders
+from common import ADDRESS, MODEL_URL, bytes_in, fetch, history_bytes, serve_workloads
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -83,19 +83,19 @@ async def main() -> None:
     async def loop(prompt: str) -> str:
         runs.append(uuid.uuid4().hex)
         head = append(None, {"role": "user", "content": prompt})
-        return await client.execute_workflow(Loop.run, head, id=runs[-1], task_queue="floor")
+        return await client.execute_workflow(Loop.run, head, id=runs[-1], task_queue="baseline")
 
     async def stored() -> int:
         return bytes_in(BLOBS) + sum([await history_bytes(client, run) for run in runs])
 
     async def steps(count: int) -> None:
-        await client.execute_workflow(Steps.run, count, id=uuid.uuid4().hex, task_queue="floor")
+        await client.execute_workflow(Steps.run, count, id=uuid.uuid4().hex, task_queue="baseline")
 
     runner = UnsandboxedWorkflowRunner()
     async with Worker(
-        client, task_queue="floor", workflows=[Loop, Steps], activities=[think, act, step], workflow_runner=runner
+        client, task_queue="baseline", workflows=[Loop, Steps], activities=[think, act, step], workflow_runner=runner
     ):
-        await take_orders(loop, stored, steps)
+        await serve_workloads(loop, stored, steps)
 
 
 BLOBS.mkdir()

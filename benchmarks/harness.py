@@ -1,4 +1,4 @@
-"""A Temporal server, a loopback model and contenders, each in a process of its own."""
+"""What the benchmarks share: a Temporal server, a loopback model, and a process for each engine under test."""
 
 import json
 import os
@@ -24,7 +24,7 @@ PEERS = {
 
 
 def clean_environment(folder: Path) -> None:
-    """No benchmark may reach the developer's cluster, model or collector."""
+    """Keep the benchmark from reaching the developer's cluster, model or collector."""
     for name in os.environ.keys() - {"CHAINWRIGHT_TEMPORAL_BINARY"}:
         if name.startswith(("CHAINWRIGHT_", "TEMPORAL_", "OTEL_", "LANGSMITH_", "LANGCHAIN_", "DBOS")):
             del os.environ[name]
@@ -33,6 +33,7 @@ def clean_environment(folder: Path) -> None:
 
 
 def python_for(name: str) -> str:
+    """Return the Python that runs an engine. A peer gets a virtual environment, installed on first use."""
     if name not in PEERS:
         return sys.executable
     folder, wanted = ENVIRONMENTS / name, "\n".join(PEERS[name])
@@ -45,31 +46,33 @@ def python_for(name: str) -> str:
     return str(folder / "bin" / "python")
 
 
-class Contender:
+class EngineProcess:
+    """One engine's process. engines/common.py describes its requests and answers."""
+
     def __init__(self, process: subprocess.Popen[str], folder: Path, log: Path) -> None:
         self.process, self.folder, self._log = process, folder, log
 
-    def order(self, **order: int) -> dict[str, Any]:
-        print(json.dumps(order), file=self.process.stdin, flush=True)
+    def measure(self, **workload: int) -> dict[str, Any]:
+        print(json.dumps(workload), file=self.process.stdin, flush=True)
         if not (line := self.process.stdout.readline()):
-            sys.exit(f"a contender died:\n{self._log.read_text()[-3000:]}")
+            sys.exit(f"an engine's process died:\n{self._log.read_text()[-3000:]}")
         return json.loads(line)
 
 
-class Arena:
+class Harness:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder, self._stack = folder, stack
         self.temporal = stack.enter_context(TemporalServer(folder / "temporal"))
         self.model_url = self._spawn([sys.executable, HERE / "loop_model.py"]).stdout.readline().strip()
 
-    def contender(self, name: str, beside: Contender | None = None, **environment: str) -> Contender:
+    def start_engine(self, name: str, beside: EngineProcess | None = None, **environment: str) -> EngineProcess:
         own = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
         folder = beside.folder if beside else own
         known = {"BENCH_MODEL_URL": f"{self.model_url}/v1", "BENCH_TEMPORAL": self.temporal.address}
         with (log := own.with_suffix(".log")).open("w") as errors:
-            command = [python_for(name), HERE / "contenders" / f"on_{name}.py"]
+            command = [python_for(name), HERE / "engines" / f"on_{name}.py"]
             process = self._spawn(command, cwd=folder, stderr=errors, env=os.environ | known | environment)
-        return Contender(process, folder, log)
+        return EngineProcess(process, folder, log)
 
     def last_turn(self) -> int:
         return httpx.get(self.model_url, trust_env=False).json()
@@ -82,14 +85,14 @@ class Arena:
 
 
 @contextmanager
-def arena() -> Iterator[Arena]:
+def open_harness() -> Iterator[Harness]:
     with tempfile.TemporaryDirectory(prefix="chainwright-bench-") as folder, ExitStack() as stack:
         clean_environment(Path(folder))
-        yield Arena(Path(folder), stack)
+        yield Harness(Path(folder), stack)
 
 
 class Targets:
-    """Prints each comparison, and remembers the misses."""
+    """Prints each figure beside its target, and remembers the targets that were missed."""
 
     def __init__(self) -> None:
         self.missed: list[str] = []
@@ -100,7 +103,7 @@ class Targets:
         print(f"{what}: {value:,.2f}, target {target}: {'met' if met else 'MISSED'}", flush=True)
         self.missed += [] if met else [what]
 
-    def conclude(self) -> None:
+    def exit_if_missed(self) -> None:
         print(f"load average {os.getloadavg()[0]:.1f}")
         if self.missed:
             sys.exit(f"Missed: {'; '.join(self.missed)}")

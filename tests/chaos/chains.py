@@ -1,4 +1,4 @@
-"""The chains under test, and the model that plays its part in them."""
+"""The chains under test, and the scripted model that they call."""
 
 import random
 import re
@@ -9,11 +9,11 @@ from pathlib import Path
 
 from support.builders import after, chain, chat, task, when
 
-from .evidence import RECEIPT, ROUNDS, Call
+from .evidence import RECEIPT, ROUNDS, LoggedCall
 
 TOOLS = ("read", "pay", "note")
 _RESULT = re.compile(RECEIPT.pattern + r" \S+ \d+")
-# Long enough for a call on a busy machine, and for one that waits for an aimed kill.
+# Long enough for a call on a busy machine, and for one that waits for a targeted kill.
 _TIMEOUT = "20s"
 
 
@@ -59,7 +59,7 @@ ORDER = chain(
 )
 
 
-def furnish(project):
+def write_project(project):
     project.configure(key="WORKER_NAME", history_events=60)
     project.write("tools/bank.py", Path(__file__).with_name("bank.py").read_text())
     project.write("workflows/rounds.json", CHAIN)
@@ -67,11 +67,11 @@ def furnish(project):
     project.write(
         "policy.json", {"default_action": "allow", "rules": [{"tools": "bank", "tool": "pay", "action": "approve"}]}
     )
-    for folder in ("traps", "caught", "planned", "mishaps"):
+    for folder in ("traps", "caught", "planned", "failures"):
         (project.root / folder).mkdir()
 
 
-class Model:
+class BankModel:
     """Asks for the three tools, then reports every result that it was shown. A worker's name is its API key."""
 
     def __init__(self, root):
@@ -84,7 +84,7 @@ class Model:
         place, amount = heading.split()
         worker, receipt = request.headers["authorization"].removeprefix("Bearer "), f"#{secrets.token_hex(6)}"
         ref = f"{place}/model/{'report' if later else 'plan'}"
-        self.calls.append(Call("model", ref, int(amount), worker, receipt, time.time()))
+        self.calls.append(LoggedCall("model", ref, int(amount), worker, receipt, time.time()))
 
         seconds = random.Random(ref).uniform(0.1, 0.5)
         with suppress(FileNotFoundError):
@@ -92,7 +92,7 @@ class Model:
             seconds = 3600
         lines = [f"{receipt} {ref} {amount}"]
         if later:
-            return {"content": "\n".join(lines + [_gist(each) for each in results + later]), "sleep": seconds}
+            return {"content": "\n".join(lines + [_summary(each) for each in results + later]), "sleep": seconds}
         calls = [
             {"name": f"bank.{name}", "arguments": {"ref": f"{place}/model/{name}", "amount": int(amount)}}
             for name in TOOLS
@@ -100,7 +100,7 @@ class Model:
         return {"content": lines[0], "tool_calls": calls, "sleep": seconds}
 
 
-def _gist(text):
+def _summary(text):
     if result := _RESULT.search(text):
         return result[0]
     return "rejected" if "rejected" in text else text
