@@ -1,4 +1,4 @@
-"""How the worker's HTTP clients reach a server: the certificates that they trust and the proxy that they use."""
+"""TLS and proxy settings for all of the worker's HTTP clients, read from the usual environment variables."""
 
 import functools
 import ipaddress
@@ -10,16 +10,21 @@ from urllib.request import proxy_bypass_environment  # pyright: ignore[reportAtt
 
 import httpx
 
-_THIS_MACHINE = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0")
+INVALID_URL = (
+    "is not a valid URL; it must begin with http:// or https:// and a host, and a password in it must be "
+    "percent-encoded"
+)
+
+_LOOPBACK = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0")
 _PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
 
 
 class NetworkSettingError(ValueError):
-    """A variable of the environment cannot be used. The message names it, and never quotes a proxy's address."""
+    """An environment variable is invalid. The message names it, and never quotes a proxy's address."""
 
 
 def parse_http_url(text: str) -> httpx.URL | None:
-    """The text as a URL, if it is a whole http or https address."""
+    """Return the text as a URL if it is an absolute http or https one, or else `None`."""
     try:
         url = httpx.URL(text.strip())
     except httpx.InvalidURL:
@@ -28,37 +33,38 @@ def parse_http_url(text: str) -> httpx.URL | None:
 
 
 def client_options(url: httpx.URL, environ: Mapping[str, str]) -> dict[str, Any]:
-    """The arguments for an httpx client or transport that talks to the server of `url`."""
+    """Return the arguments for an httpx client or transport that talks to the server of `url`."""
     proxy = proxy_for(url, environ)
     return {"verify": tls_for(url, environ), "proxy": proxy and str(proxy), "trust_env": False}
 
 
 def tls_for(url: httpx.URL, environ: Mapping[str, str]) -> ssl.SSLContext:
-    """The first call for an https address reads the certificates, which takes some tens of milliseconds."""
+    """Return the TLS context for a URL. The first https call loads certificates, which takes tens of milliseconds."""
     if url.scheme != "https":
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    return _trusting(_first(environ, "SSL_CERT_FILE")[1], _first(environ, "SSL_CERT_DIR")[1])
+    return _tls_context(_first_set(environ, "SSL_CERT_FILE")[1], _first_set(environ, "SSL_CERT_DIR")[1])
 
 
 def proxy_for(url: httpx.URL, environ: Mapping[str, str]) -> httpx.URL | None:
-    """The proxy that the usual variables name. A server on this machine is always reached directly."""
-    variable, text = _first(environ, f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
-    if not text or _is_direct(url, _first(environ, "no_proxy", "NO_PROXY")[1]):
+    """Return the proxy to use for a URL, if any. Loopback addresses never use one."""
+    variable, text = _first_set(environ, f"{url.scheme}_proxy", f"{url.scheme.upper()}_PROXY", "all_proxy", "ALL_PROXY")
+    if not text or _bypasses_proxy(url, _first_set(environ, "no_proxy", "NO_PROXY")[1]):
         return None
     with suppress(httpx.InvalidURL, ValueError):
         proxy = httpx.URL(text if "://" in text else f"http://{text}")
-        # An unescaped `/`, `?` or `#` in a password makes the user's name look like the host.
-        whole = "@" not in text or (proxy.userinfo and "@" not in proxy.path + proxy.fragment)
-        if whole and proxy.scheme in _PROXY_SCHEMES and proxy.host and 0 < (proxy.port or 1) < 2**16:
+        has_server = proxy.host and 0 < (proxy.port or 1) < 2**16
+        if proxy.scheme in _PROXY_SCHEMES and has_server and not has_unescaped_password(text, proxy):
             return proxy
-    raise NetworkSettingError(
-        f"{variable} is not a valid URL; it must begin with http:// or https:// and a host, "
-        "and a password in it must be percent-encoded"
-    )
+    raise NetworkSettingError(f"{variable} {INVALID_URL}")
+
+
+def has_unescaped_password(text: str, url: httpx.URL) -> bool:
+    """Return whether a `/`, `?` or `#` in a password made part of it parse as the path, which messages would show."""
+    return "@" in text and (not url.userinfo or "@" in url.path + url.fragment)
 
 
 @functools.cache
-def _trusting(file: str, folder: str) -> ssl.SSLContext:
+def _tls_context(file: str, folder: str) -> ssl.SSLContext:
     if not (file or folder):
         return httpx.create_ssl_context(trust_env=False)
     try:
@@ -67,13 +73,13 @@ def _trusting(file: str, folder: str) -> ssl.SSLContext:
         raise NetworkSettingError(f"SSL_CERT_FILE must name a file of PEM certificates: {error}") from None
 
 
-def _first(environ: Mapping[str, str], *names: str) -> tuple[str, str]:
-    """The name and the value of the first of these variables that is set."""
+def _first_set(environ: Mapping[str, str], *names: str) -> tuple[str, str]:
+    """Return the name and value of the first of these variables that is set."""
     return next(((name, value) for name in names if (value := environ.get(name, "").strip())), ("", ""))
 
 
-def _is_direct(url: httpx.URL, no_proxy: str) -> bool:
-    entries = [*_THIS_MACHINE, *(entry.strip() for entry in no_proxy.split(","))]
+def _bypasses_proxy(url: httpx.URL, no_proxy: str) -> bool:
+    entries = [*_LOOPBACK, *(entry.strip() for entry in no_proxy.split(","))]
     return (
         "*" in entries
         or any(_in_network(url.host, entry) for entry in entries)

@@ -21,8 +21,11 @@ from ..compiler.chain.resolve import (
     with_model_vars,
 )
 from ..compiler.compile import compile_definition
+from ..compiler.durations import parse_duration
 from ..compiler.link import plan_of
 from ..runtime.inputs import checked_vars, typed_input
+from ..runtime.model_settings import RetrySettings
+from ..runtime.project import SETTINGS_FILE
 from ..schemas import limits
 from ..schemas.budget import MODEL_LIMITS, Budget, limits_of, with_overrides
 from ..schemas.contracts import (
@@ -47,7 +50,6 @@ from .context import TaskContext
 from .errors import FatalError
 from .inputs import prepare_task
 from .loaded_run import LoadedRun
-from .models.default_retry import default_retry
 from .services import Services
 from .tools.mcp.config import mcp_file_warnings
 
@@ -68,7 +70,7 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
         if request.kin is None:
             policy = await asyncio.to_thread(project_policy, services.project.policy_file) or request.policy
             request = request.replace(policy=policy, budget=with_overrides(settings.budget, request.budget))
-        retry = default_retry(settings.retry)
+        retry = _default_retry(settings.retry)
     except RefusedError as error:
         return StartResult(failure=Failure(kind="setup", message=valid_unicode(clip(str(error), limits.ERROR_CHARS))))
 
@@ -311,3 +313,16 @@ async def _rewind(services: Services, state: WorkflowState, entry: str) -> Workf
     return state.replace(
         task=again.task, attempt=attempt.replace(journal=head, input=again.input, warnings=again.warnings)
     )
+
+
+def _default_retry(settings: RetrySettings) -> RetryRules:
+    """Return the settings' `[retry]` as rules. Raises `RefusedError` for a wait that is not a duration."""
+    waits = {}
+    for name in ("initial_backoff", "max_backoff", "rate_limit_min_wait"):
+        try:
+            nanoseconds = parse_duration(getattr(settings, name) or "0")
+        except ValueError as error:
+            raise RefusedError(f"{SETTINGS_FILE}: retry.{name}: {error}") from None
+        if nanoseconds > 0:
+            waits[name] = nanoseconds / 1e9
+    return RetryRules(max_attempts=settings.max_attempts, jitter=settings.jitter, **waits)

@@ -1,6 +1,4 @@
-"""The settings about models."""
-
-from typing import Literal
+"""The tables of `chainwright.toml` that concern models: `[backends]`, `[retry]` and `[prices]`."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,17 +8,18 @@ UNSUPPORTED_PROVIDERS = {
     "bedrock": ("https://bedrock-runtime.REGION.amazonaws.com/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
     "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
 }
-"""Providers that we have no client for, each with a compatible address and the variable for its key."""
+"""Providers that have no client here, each with an OpenAI-compatible address and a key variable to suggest."""
 
 
 class BackendSettings(BaseModel):
-    """A model server under a provider name of the user's choice or, with no address, changes to a built-in provider."""
+    """Defines a provider if it has a `base_url`, and otherwise adjusts the built-in provider of that name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     base_url: str | None = None
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
-    protocol: Literal["chat", "responses", "anthropic", "gemini", "ollama"] | None = None
+    protocol: str | None = None
+    """A name from the registry in `activities/models/protocols`, checked when the provider is resolved."""
     max_concurrency: int | None = Field(default=None, ge=1)
     requests_per_minute: float | None = Field(default=None, gt=0)
     context_window: int | None = Field(default=None, ge=1)
@@ -40,7 +39,7 @@ class RetrySettings(BaseModel):
 
 
 class Price(BaseModel):
-    """US dollars for a million tokens."""
+    """A model's rates, in US dollars for a million tokens."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 

@@ -10,7 +10,7 @@ from typing import Literal
 from ..activities.asks.webhook import WebhookError, signing_key
 from ..activities.handlers import HANDLERS
 from ..activities.models.client import ModelClient
-from ..activities.models.providers import BUILT_IN_PROVIDERS, CLAUDE_PROGRAM
+from ..activities.models.providers import provider_names
 from ..activities.simulation.registry import AdapterRegistry
 from ..activities.tools.registry import ToolRegistry
 from ..compiler.chain.resolve import HOW_TO_SET_A_MODEL, project_policy
@@ -129,9 +129,7 @@ def _model(settings: Settings, backends: ModelClient) -> SetupCheck:
 
 
 def _providers(settings: Settings, backends: ModelClient) -> list[SetupCheck]:
-    problems = {
-        name: backends.problem(name) for name in sorted({*BUILT_IN_PROVIDERS, CLAUDE_PROGRAM, *settings.backends})
-    }
+    problems = {name: backends.problem(name) for name in provider_names(settings)}
     usable = [
         f"{name} ({', '.join(variables)})" if (variables := backends.variables(name)) else name
         for name, problem in problems.items()

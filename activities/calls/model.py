@@ -143,7 +143,7 @@ async def _request(
     meter.add_lost(*candidates[0], call.earlier_starts)
     try:
         async with publish_text(ctx.values.store, ctx.services.activity.workflow_id, ctx.task.id) as publish:
-            reply, model = await _try_candidates(ctx, call, candidates, meter, clock, AnswerFilter(publish).take)
+            reply, model = await _try_candidates(ctx, call, candidates, meter, clock, AnswerFilter(publish).feed)
     except TimeoutError:
         # The task's own deadline is final. The default one stands for a network timeout.
         reply, model = ModelError(ctx.timeout_message, "timeout" if ctx.time_left is None else "permanent"), ""
@@ -205,7 +205,7 @@ async def _try_candidates(
     for provider, model in candidates:
         try:
             # Waiting for the rate limiter is neither working time nor a call in flight.
-            async with models.turn(provider):
+            async with models.rate_limited(provider):
                 if not errors:
                     await call.start(repeatable=True)
                 async with clock.running():

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ...compiler.policy.evaluate import provider_options
-from ...runtime import genai
 from ...runtime.secrets import given_to_call, mask_data, masking_warning
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.telemetry import genai
 from ...runtime.telemetry.spans import SpanHandle, tool_span
 from ...schemas.asks import AskResult, NoAnswer
 from ...schemas.budget import Usage

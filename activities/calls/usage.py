@@ -29,17 +29,17 @@ class Meter:
     used: Usage = Usage()  # noqa: RUF009 - immutable
 
     async def complete(self, provider: str, model: str, on_text: Callable[[str], None] | None) -> ModelReply:
-        metering = UsageDetails()
+        details = UsageDetails()
         try:
-            reply = await self.models.complete(provider, replace(self.request, model=model), on_text, metering)
+            reply = await self.models.complete(provider, replace(self.request, model=model), on_text, details)
         except (ModelError, TimeoutError, asyncio.CancelledError) as error:
             # A server that refused the request bills nothing. One that stopped responding may have done the work.
             refused = isinstance(error, ModelError) and not error.interrupted
-            if metering.received_bytes or metering.usage.tokens or metering.cost or not refused:
-                self._add(self._estimated(provider, model, metering))
+            if details.received_bytes or details.totals.tokens or details.cost or not refused:
+                self._add(self._estimated(provider, model, details))
             raise
-        unreported = metering.received_bytes and not reply.usage.tokens
-        self._add(self._estimated(provider, model, metering) if unreported else reply.usage)
+        unreported = details.received_bytes and not reply.usage.tokens
+        self._add(self._estimated(provider, model, details) if unreported else reply.usage)
         return reply
 
     def add_lost(self, provider: str, model: str, times: int) -> None:
@@ -47,11 +47,11 @@ class Meter:
         for _ in range(times):
             self._add(self._estimated(provider, model, UsageDetails()))
 
-    def _estimated(self, provider: str, model: str, metering: UsageDetails) -> Usage:
-        sent = metering.input_tokens or tokens.count_request(self.request.messages, self.request.tools)
+    def _estimated(self, provider: str, model: str, details: UsageDetails) -> Usage:
+        sent = details.input_tokens or tokens.count_request(self.request.messages, self.request.tools)
         # A count from the start of a stream that then broke is too low.
-        written = max(metering.output_tokens, metering.received_bytes // _BYTES_PER_TOKEN)
-        return self.models.priced(provider, model, replace(metering, input_tokens=sent, output_tokens=written))
+        written = max(details.output_tokens, details.received_bytes // _BYTES_PER_TOKEN)
+        return self.models.priced_usage(provider, model, replace(details, input_tokens=sent, output_tokens=written))
 
     def _add(self, usage: Usage) -> None:
         self.used += usage.replace(model_calls=0)

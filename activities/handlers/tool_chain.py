@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from ...compiler.handlers import UNKNOWN
-from ...runtime import genai
 from ...runtime.secrets import given_to_call, masking_warning
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.telemetry import genai
 from ...runtime.telemetry.spans import tool_span
 from ...schemas.asks import AskDetail, AskResult, NoAnswer
 from ...schemas.budget import Usage

@@ -1,121 +1,231 @@
-"""What each family of models takes, and the ways in which servers of one format can differ. All of it is data.
+"""What each model family and each server accepts, as tables, and how a rejected request is adjusted.
 
-A model that these tables have wrong still works, at the price of a refused request: see `concessions`.
+A model that the tables get wrong still works, at the price of one rejected request. Such a request is not billed, so
+it can be sent again at once, with a `ServerQuirk` applied or with one setting dropped (a `Downgrade`).
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from ...schemas.plan import Think
-from .reply_schemas import asked_in_words
+from .errors import ModelError
+from .reply_schemas import strict_schema, with_schema_in_prompt
 from .types import ModelRequest
 
-_LEVELS: tuple[Think, ...] = get_args(Think)
-_USUAL: tuple[Think, ...] = ("low", "medium", "high")
+OPENAI_HOST = "api.openai.com"
+GEMINI_PLACEHOLDER_SIGNATURE = "skip_thought_signature_validator"
+
+_ALL_LEVELS: tuple[Think, ...] = get_args(Think)
+_BASIC: tuple[Think, ...] = ("low", "medium", "high")
 
 
 @dataclass(frozen=True)
-class Traits:
-    """Of a model."""
+class ModelProfile:
+    """What a family of models accepts."""
 
-    levels: tuple[Think, ...] = _LEVELS
-    """Of `think`. Empty for a model that cannot think."""
-    thinks_unasked: bool = False
-    by_budget: bool = False
-    """It takes a number of tokens to think for, not a level."""
+    levels: tuple[Think, ...] = _ALL_LEVELS
+    """The supported values of `think`. It is empty for a model that cannot reason."""
+    thinks_by_default: bool = False
+    uses_budget: bool = False
+    """Whether reasoning is set as a number of tokens instead of a level."""
     temperature: Literal["always", "unless thinking", "never"] = "always"
-    takes_schema: bool = True
+    supports_schema: bool = True
     max_tokens: int = 8192
-    """For a format that requires the field."""
-    off: str = "disabled"
-    """Anthropic's word for no thinking."""
+    """The default, for a protocol that requires the field."""
+    thinking_off: str = "disabled"
+    """The value of Anthropic's `thinking.type` that turns reasoning off."""
 
 
-Models = tuple[tuple[str, Traits], ...]
-"""The first pattern that matches the start of a model's name decides."""
+ModelTable = tuple[tuple[str, ModelProfile], ...]
+"""Regular expressions with their profiles. The first that matches the start of a model's name applies."""
 
-_GPT = Traits(("off", *_USUAL, "xhigh"), temperature="unless thinking")
-_ALWAYS_THINKS = Traits(_USUAL, thinks_unasked=True, temperature="never")
-OPENAI_MODELS: Models = (
-    (r"(ft:)?(gpt-[34]|chatgpt|gpt-5-chat|gpt-audio)", Traits(())),
+_GPT = ModelProfile(("off", *_BASIC, "xhigh"), temperature="unless thinking")
+_ALWAYS_THINKS = ModelProfile(_BASIC, thinks_by_default=True, temperature="never")
+OPENAI_MODELS: ModelTable = (
+    (r"(ft:)?(gpt-[34]|chatgpt|gpt-5-chat|gpt-audio)", ModelProfile(())),
     (r"gpt-5\.\d-chat", replace(_ALWAYS_THINKS, levels=("medium",))),
     (r"gpt-5\.\d-pro", replace(_ALWAYS_THINKS, levels=("medium", "high", "xhigh"))),
     (r"gpt-5-pro", replace(_ALWAYS_THINKS, levels=("high",))),
     (r"o\d|gpt-5(\.1)?-codex", _ALWAYS_THINKS),
-    (r"gpt-5(-|$)", replace(_ALWAYS_THINKS, levels=("minimal", *_USUAL))),
-    (r"gpt-5\.1", replace(_GPT, levels=("off", *_USUAL))),
+    (r"gpt-5(-|$)", replace(_ALWAYS_THINKS, levels=("minimal", *_BASIC))),
+    (r"gpt-5\.1", replace(_GPT, levels=("off", *_BASIC))),
     (r"gpt-5\.[2-4]", _GPT),
-    (r"gpt-5\.|gpt-6-(sol|luna)|gpt-6\.1-terra", replace(_GPT, thinks_unasked=True)),
-    (r"gpt-[6-9]", replace(_ALWAYS_THINKS, levels=(*_USUAL, "xhigh"))),
+    (r"gpt-5\.|gpt-6-(sol|luna)|gpt-6\.1-terra", replace(_GPT, thinks_by_default=True)),
+    (r"gpt-[6-9]", replace(_ALWAYS_THINKS, levels=(*_BASIC, "xhigh"))),
 )
-_OLD_CLAUDE = Traits(by_budget=True, temperature="unless thinking", max_tokens=32_000)
-_CLAUDE = Traits(("off", *_USUAL, "xhigh"), temperature="never", max_tokens=32_000)
-ANTHROPIC_MODELS: Models = (
-    (r"claude-3-7|claude-(opus|sonnet)-4(-0|-2\d{7}|$)", replace(_OLD_CLAUDE, takes_schema=False)),
-    (r"claude-3", Traits((), takes_schema=False, max_tokens=4096)),
+_OLD_CLAUDE = ModelProfile(uses_budget=True, temperature="unless thinking", max_tokens=32_000)
+_CLAUDE = ModelProfile(("off", *_BASIC, "xhigh"), temperature="never", max_tokens=32_000)
+ANTHROPIC_MODELS: ModelTable = (
+    (r"claude-3-7|claude-(opus|sonnet)-4(-0|-2\d{7}|$)", replace(_OLD_CLAUDE, supports_schema=False)),
+    (r"claude-3", ModelProfile((), supports_schema=False, max_tokens=4096)),
     (r"claude-\w+-4-[15]", _OLD_CLAUDE),
-    (r"claude-\w+-4-6", replace(_CLAUDE, levels=("off", *_USUAL), temperature="unless thinking")),
-    (r"claude-(fable|mythos|opus-5-[5-9])", replace(_CLAUDE, levels=(*_USUAL, "xhigh"))),
-    (r"claude-sonnet-5-[5-9]", replace(_CLAUDE, off="between_tools")),
+    (r"claude-\w+-4-6", replace(_CLAUDE, levels=("off", *_BASIC), temperature="unless thinking")),
+    (r"claude-(fable|mythos|opus-5-[5-9])", replace(_CLAUDE, levels=(*_BASIC, "xhigh"))),
+    (r"claude-sonnet-5-[5-9]", replace(_CLAUDE, thinking_off="between_tools")),
     (r"claude-", _CLAUDE),
-    # Other servers of this format ignore a schema without a word.
-    (r"", Traits(by_budget=True, takes_schema=False)),
+    # Other servers of this protocol silently ignore a schema.
+    (r"", ModelProfile(uses_budget=True, supports_schema=False)),
 )
-GEMINI_MODELS: Models = (
-    (r"gemini-(1|2\.0|2\.5-flash-image)|gemma-[123]", Traits(())),
-    (r"gemini-2\.5-flash-lite", Traits(("off", "minimal", *_USUAL), by_budget=True)),
-    (r"gemini-2\.5", Traits(("minimal", *_USUAL), by_budget=True)),
-    (r"gemini-3-pro", Traits(("low", "high"))),
-    (r"gemini-3(\.[1-6])?-flash", Traits(("minimal", *_USUAL))),
-    (r"", Traits(_USUAL)),
+GEMINI_MODELS: ModelTable = (
+    (r"gemini-(1|2\.0|2\.5-flash-image)|gemma-[123]", ModelProfile(())),
+    (r"gemini-2\.5-flash-lite", ModelProfile(("off", "minimal", *_BASIC), uses_budget=True)),
+    (r"gemini-2\.5", ModelProfile(("minimal", *_BASIC), uses_budget=True)),
+    (r"gemini-3-pro", ModelProfile(("low", "high"))),
+    (r"gemini-3(\.[1-6])?-flash", ModelProfile(("minimal", *_BASIC))),
+    (r"", ModelProfile(_BASIC)),
 )
-OLLAMA_MODELS: Models = ((r"gpt-oss", Traits(_USUAL)), (r"", Traits(("off", *_USUAL))))
+OLLAMA_MODELS: ModelTable = ((r"gpt-oss", ModelProfile(_BASIC)), (r"", ModelProfile(("off", *_BASIC))))
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """Of a server."""
+class ServerProfile:
+    """The ways in which servers of one protocol can differ."""
 
-    models: Models = ()
+    models: ModelTable = ()
     token_limit_field: str = "max_tokens"
-    least_max_tokens: int = 1
-    nearest_efforts: Mapping[str, str] = field(default_factory=dict)
-    """What to send for the reasoning efforts that the server refuses."""
+    min_max_tokens: int = 1
+    effort_substitutes: Mapping[str, str] = field(default_factory=dict)
+    """What to send in place of each reasoning effort that the server rejects."""
     parses_arguments: bool = False
-    """The server refuses a conversation in which an earlier call's arguments are not a JSON object."""
-    stand_in_signature: str = ""
-    """The server wants a signature on every turn with calls, and takes this for those of other models."""
+    """The server rejects a conversation in which an earlier call's arguments are not a JSON object."""
+    placeholder_signature: str = ""
+    """The server requires a signature on every turn with tool calls, and accepts this for another model's calls."""
     strict_schemas: bool = False
-    """The server holds a reply to a schema only if asked to, and then takes only some schemas."""
-    takes_stream_options: bool = True
-    takes_cache_control: bool = True
-    wants_reasoning: bool = False
-    """The server wants `reasoning_content` on every reply, even on one that another model made."""
-    chat_for_some_models: bool = False
-    """The server offers some of its models by Chat Completions alone."""
-    states_cost: bool = False
+    """The server enforces a schema only in strict mode, which accepts only some schemas."""
+    supports_stream_options: bool = True
+    supports_cache_control: bool = True
+    requires_reasoning_content: bool = False
+    """The server requires `reasoning_content` on every assistant message, even one from another model."""
+    has_chat_only_models: bool = False
+    """The server offers some of its models only through Chat Completions."""
+    reports_cost: bool = False
     context_window: int | None = None
 
-    def traits(self, model: str) -> Traits:
+    def model_profile(self, model: str) -> ModelProfile:
         name = model.removeprefix("models/")
-        return next((traits for pattern, traits in self.models if re.match(pattern, name)), Traits())
+        return next((profile for pattern, profile in self.models if re.match(pattern, name)), ModelProfile())
 
-    def caches(self, request: ModelRequest) -> bool:
-        """Writing the cache costs a little more, which only a loop that sends its conversation again earns back."""
-        return self.takes_cache_control and bool(request.tools)
-
-    def fit(self, request: ModelRequest) -> ModelRequest:
-        """The request as its model can take it."""
-        traits = self.traits(request.model)
-        think = request.think and _nearest(request.think, traits.levels)
-        thinks = traits.thinks_unasked if think is None else think != "off"
-        cold = traits.temperature == "never" or (traits.temperature == "unless thinking" and thinks)
-        request = replace(request, think=think, temperature=None if cold else request.temperature)
-        return asked_in_words(request) if request.schema and not traits.takes_schema else request
+    def should_cache(self, request: ModelRequest) -> bool:
+        # Writing to the cache costs extra, which only a tool loop that resends its conversation earns back.
+        return self.supports_cache_control and bool(request.tools)
 
 
-def _nearest(wanted: Think, levels: tuple[Think, ...]) -> Think | None:
-    # Of two that are as near, the higher: so a wish to think a little never turns thinking off.
-    return min(reversed(levels), key=lambda level: abs(_LEVELS.index(level) - _LEVELS.index(wanted)), default=None)
+def adapt_request(request: ModelRequest, server: ServerProfile) -> ModelRequest:
+    """Return the request with `think`, `temperature` and `schema` changed to what its model accepts."""
+    model = server.model_profile(request.model)
+    think = request.think and _nearest_level(request.think, model.levels)
+    thinks = model.thinks_by_default if think is None else think != "off"
+    no_temperature = model.temperature == "never" or (model.temperature == "unless thinking" and thinks)
+    request = replace(request, think=think, temperature=None if no_temperature else request.temperature)
+    return with_schema_in_prompt(request) if request.schema and not model.supports_schema else request
+
+
+def _nearest_level(wanted: Think, levels: tuple[Think, ...]) -> Think | None:
+    # A tie goes to the higher level, so that asking for a little reasoning never turns it off.
+    position = _ALL_LEVELS.index(wanted)
+    return min(reversed(levels), key=lambda level: abs(_ALL_LEVELS.index(level) - position), default=None)
+
+
+@dataclass(frozen=True)
+class ServerQuirk:
+    """Changes to a `ServerProfile`. They apply if `provider`, `domains` or `rejection` matches."""
+
+    protocols: tuple[str, ...]
+    changes: dict[str, Any]
+    provider: str | None = None
+    """A built-in provider, at any address."""
+    domains: tuple[str, ...] = ()
+    rejection: str | None = None
+    """A regular expression for the error that the server returns when the changes are missing."""
+
+
+_CHAT, _RESPONSES = ("chat",), ("responses",)
+_AZURE = ("openai.azure.com", "cognitiveservices.azure.com", "services.ai.azure.com")
+_OPENAI = (OPENAI_HOST, *_AZURE)
+_GOOGLE = ("generativelanguage.googleapis.com",)
+_NEEDS_REASONING = r"reasoning_content.*(passed back|missing)|missing.*reasoning_content"
+QUIRKS = (
+    ServerQuirk(_CHAT, {"models": OPENAI_MODELS, "strict_schemas": True}, "azure", _OPENAI),
+    ServerQuirk(_CHAT, {"token_limit_field": "max_completion_tokens"}, "azure", _OPENAI, "use .?max_completion_tokens"),
+    ServerQuirk(_RESPONSES, {"min_max_tokens": 16, "parses_arguments": False}, "azure", _OPENAI),
+    ServerQuirk(_RESPONSES, {"has_chat_only_models": True}, "azure", _AZURE),
+    ServerQuirk(_CHAT, {"strict_schemas": True, "reports_cost": True}, "openrouter", ("openrouter.ai",)),
+    ServerQuirk(_CHAT, {"placeholder_signature": GEMINI_PLACEHOLDER_SIGNATURE}, domains=_GOOGLE),
+    ServerQuirk(_CHAT, {"effort_substitutes": {"minimal": "low", "xhigh": "high"}, "parses_arguments": True}, "ollama"),
+    ServerQuirk(_CHAT, {"parses_arguments": True}, "vllm"),
+    ServerQuirk(_CHAT, {"supports_stream_options": False}, rejection=r"stream_?options|include_usage"),
+    ServerQuirk(_CHAT, {"requires_reasoning_content": True}, rejection=_NEEDS_REASONING),
+    ServerQuirk(("chat", "anthropic"), {"supports_cache_control": False}, rejection=r"cache_control|prompt caching"),
+)
+
+
+def apply_known_quirks(server: ServerProfile, protocol: str, provider: str | None, host: str) -> ServerProfile:
+    """Return the profile with the quirks of this built-in provider and this host."""
+    for quirk in QUIRKS:
+        is_named = provider is not None and provider == quirk.provider
+        if protocol in quirk.protocols and (is_named or any(in_domain(host, domain) for domain in quirk.domains)):
+            server = replace(server, **quirk.changes)
+    return server
+
+
+def learn_quirk(error: ModelError, server: ServerProfile, protocol: str) -> ServerProfile | None:
+    """Return the profile to try next, if the error reveals a quirk that `server` does not have yet."""
+    for quirk in QUIRKS if error.is_invalid_request else ():
+        matches = quirk.rejection and re.search(quirk.rejection, str(error), re.IGNORECASE)
+        if matches and protocol in quirk.protocols and (changed := replace(server, **quirk.changes)) != server:
+            return changed
+    return None
+
+
+def in_domain(host: str, domain: str) -> bool:
+    return f".{host}".endswith(f".{domain}")
+
+
+Downgrade = Literal["earlier reasoning", "temperature", "think", "limits in the schema", "schema"]
+"""Something that a request can do without, as the run's warning names it. Messages and tools are never dropped."""
+
+LASTING_DOWNGRADES: tuple[Downgrade, ...] = ("temperature", "think")
+"""These depend on the model and not on the conversation, so they also apply to later requests."""
+
+UNSUPPORTED = re.compile(r"(?i)unsupported|not support|not enabled|deprecated|not permitted|not allowed|only works")
+_STALE_REASONING = re.compile(r"(?i)invalid_encrypted_content|bound to a different conversation|invalid .?signature")
+_ABOUT_THINK = re.compile(r"(?i)thinking|reasoning.effort|output_config\.effort")
+_ABOUT_SCHEMA = re.compile(
+    r"(?i)response_?format|json.?schema|(output_config|text)\.format|grammar|schema is too|too many states"
+)
+_OLLAMA_SCHEMA_ERROR = "invalid JSON schema in format"
+
+
+def next_downgrade(error: ModelError, sent: ModelRequest, applied: Collection[Downgrade]) -> Downgrade | None:
+    """Return a downgrade that may avoid this error and has not been applied yet."""
+    message = str(error)
+    if not (error.is_invalid_request or _OLLAMA_SCHEMA_ERROR in message):
+        return None
+    unsupported = UNSUPPORTED.search(message)
+    stale = _STALE_REASONING.search(message) or (unsupported and "reasoning_content" in message)
+    schema = sent.schema if _ABOUT_SCHEMA.search(message) else None
+    candidates: dict[Downgrade, object] = {
+        # Some models accept their reasoning back only after the same instruction, tools and messages that led to it.
+        "earlier reasoning": stale and any(each.native for each in sent.messages),
+        "temperature": unsupported and "temperature" in message and sent.temperature is not None,
+        "think": unsupported and _ABOUT_THINK.search(message) and sent.think,
+        "limits in the schema": schema and strict_schema(schema) not in (None, schema),
+        "schema": schema,
+    }
+    return next((name for name, helps in candidates.items() if helps and name not in applied), None)
+
+
+def apply_downgrades(request: ModelRequest, downgrades: Collection[Downgrade]) -> ModelRequest:
+    if "earlier reasoning" in downgrades:
+        request = replace(request, messages=[each.replace(native=None) for each in request.messages])
+    if "temperature" in downgrades:
+        request = replace(request, temperature=None)
+    if "think" in downgrades:
+        request = replace(request, think=None)
+    if request.schema and "schema" in downgrades:
+        return with_schema_in_prompt(request)
+    if request.schema and "limits in the schema" in downgrades:
+        return replace(request, schema=strict_schema(request.schema))
+    return request

@@ -1,11 +1,10 @@
-"""The one way to ask a model: a provider's name and a request in, a reply or a `ModelError` out."""
+"""`ModelClient`, through which every model request goes: it picks the backend, and limits, traces and prices calls."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from aiolimiter import AsyncLimiter
 
@@ -13,181 +12,130 @@ from ...runtime.model_settings import BackendSettings
 from ...runtime.secrets import declare_password, declare_secret, mask_data
 from ...runtime.settings import Settings
 from ...schemas.budget import Usage
-from ..network import NetworkSettingError, tls_for
 from . import prices
-from .claude_program import ClaudeProgram
-from .errors import ModelError, presentable
-from .providers import UnusableProviderError, find_endpoint, is_program, source_of, value_of
-from .server import Server
-from .telemetry import observed
-from .types import ModelReply, ModelRequest, UsageDetails
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import TracerProvider
+from .backends import BACKENDS
+from .backends.base import ModelBackend
+from .errors import ModelError, sanitize
+from .http_backend import HttpBackend
+from .providers import env_value, is_user_defined, provider_config
+from .telemetry import model_span
+from .types import ModelReply, ModelRequest, OnText, UsageDetails
 
 _log = logging.getLogger(__name__)
 
-# Each is a process of several hundred megabytes.
-_PROGRAMS_AT_ONCE = 16
-
 
 class ModelClient:
-    """Every provider that a worker can reach. Use it from one event loop."""
+    """Sends requests to any provider that the worker can reach. Use it from one event loop."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        environ: Mapping[str, str],
-        *,
-        root: Path | None = None,
-        tracer_provider: "TracerProvider | None" = None,
-    ) -> None:
+    def __init__(self, settings: Settings, environ: Mapping[str, str], *, root: Path | None = None) -> None:
         self._settings = settings
         self._environ = environ
-        self._program = ClaudeProgram(environ, root)
-        self._servers: dict[str, Server] = {}
-        self._addresses: dict[str, str] = {}
-        self._paces: dict[str, Pace] = {}
-        self._reported: set[str] = set()
-        self._tracer_provider = tracer_provider
-        for backend in settings.backends.values():
-            declare_secret(value_of(backend.api_key_env, environ))
-            # A model can read the settings' file.
-            declare_password(backend.base_url)
+        self._root = root
+        self._backends: dict[str, ModelBackend] = {}
+        self._limits: dict[str, tuple[AbstractAsyncContextManager[None], AbstractAsyncContextManager[None]]] = {}
+        self._logged_warnings: set[str] = set()
+        for table in settings.backends.values():
+            declare_secret(env_value(table.api_key_env, environ))
+            # A model with file tools can read the settings file, and repeat a password that it finds there.
+            declare_password(table.base_url)
+
+    def backend(self, provider: str) -> ModelBackend:
+        """Return the provider's backend. An unknown provider has one too, whose `problem` says so."""
+        if provider not in self._backends:
+            is_http = provider not in BACKENDS or is_user_defined(provider, self._settings)
+            backend_class = HttpBackend if is_http else BACKENDS[provider]
+            self._backends[provider] = backend_class(provider, self._settings, self._environ, self._root)
+        return self._backends[provider]
 
     def problem(self, provider: str) -> str | None:
-        """Why this provider cannot be used, with the fix. Nothing is sent."""
-        if is_program(provider, self._settings):
-            return self._program.problem()
-        if provider in self._servers:
-            return None
-        try:
-            find_endpoint(provider, self._settings, self._environ)
-        except UnusableProviderError as error:
-            return str(error)
-        return None
+        """Return why the provider cannot be used and how to fix that, or `None`. No request is sent."""
+        return self.backend(provider).problem()
 
     def variables(self, provider: str) -> tuple[str, ...]:
-        """The names of the environment variables that this provider reads and that are set."""
-        source = source_of(provider, self._settings)
-        names = (source.url_variable, source.key_variable(self._environ)) if source else ()
-        return tuple(name for name in names if name and value_of(name, self._environ))
+        """Return the names of the environment variables that the provider reads and that are set."""
+        config = provider_config(provider, self._settings)
+        names = (config.url_variable, config.key_variable(self._environ)) if config else ()
+        return tuple(name for name in names if name and env_value(name, self._environ))
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
-        """US dollars, or None where no price is known. The `claude` program states its cost only afterwards."""
+        """Return what these tokens would cost in US dollars, or `None` if a call's cost could not be counted."""
         cost = self._cost(provider, model, UsageDetails(input_tokens=input_tokens, output_tokens=output_tokens))
-        return 0.0 if cost is None and is_program(provider, self._settings) else cost
-
-    def turn(self, provider: str) -> AbstractAsyncContextManager[None]:
-        """Wait until the backend's limits allow one more request."""
-        return self._pace(provider).turn()
-
-    async def complete(
-        self,
-        provider: str,
-        request: ModelRequest,
-        on_text: Callable[[str], None] | None = None,
-        metering: UsageDetails | None = None,
-    ) -> ModelReply:
-        """Get one reply. It has no deadline; cancelling it closes the connection or kills the program.
-
-        The caller's `metering` shows what the request used even if it fails or is cancelled.
-        """
-        metering = metering or UsageDetails()
-        backend = self._backend(provider)
-        # Before the request: a reply that is paid for must not wait, where a cancel would lose it.
-        if prices.could_be_listed(provider, self._address(provider), request.model):
-            await prices.load_list()
-        with observed(provider, request, backend.attributes, self._tracer_provider) as replied:
-            try:
-                reply = await backend.complete(request, on_text, metering)
-            finally:
-                metering.cost = metering.cost if backend.states_cost else None
-            replied(reply, metering)
-        self._report(provider, request.model, reply.dropped)
-        usage = self.priced(provider, request.model, metering)
-        return _without_secrets(reply, request).model_copy(update={"usage": usage})
-
-    def priced(self, provider: str, model: str, metering: UsageDetails) -> Usage:
-        """Return the usage of one request, with its cost if that is known."""
-        counted = metering.usage.tokens > 0 or metering.cost is not None
-        cost = self._cost(provider, model, metering) if counted else None
-        return metering.usage + (Usage(unpriced_calls=1) if cost is None else Usage(cost=cost))
-
-    async def aclose(self) -> None:
-        while self._servers:
-            await self._servers.popitem()[1].aclose()
-
-    def _backend(self, provider: str) -> Server | ClaudeProgram:
-        if is_program(provider, self._settings):
-            return self._program
-        if provider not in self._servers:
-            try:
-                endpoint = find_endpoint(provider, self._settings, self._environ)
-                tls = tls_for(endpoint.base, self._environ)
-            except UnusableProviderError as error:
-                raise ModelError(str(error), "no_model") from None
-            except NetworkSettingError as error:
-                raise ModelError(str(error)) from None
-            self._servers[provider] = Server(provider, endpoint, tls)
-        return self._servers[provider]
-
-    def _pace(self, provider: str) -> "Pace":
-        if provider not in self._paces:
-            limits = self._settings.backends.get(provider) or BackendSettings()
-            usual = _PROGRAMS_AT_ONCE if is_program(provider, self._settings) else None
-            self._paces[provider] = Pace(limits.max_concurrency or usual, limits.requests_per_minute)
-        return self._paces[provider]
-
-    def _address(self, provider: str) -> str:
-        if is_program(provider, self._settings):
-            return ""
-        if provider not in self._addresses:
-            try:
-                self._addresses[provider] = find_endpoint(provider, self._settings, self._environ).address
-            except UnusableProviderError:
-                return ""
-        return self._addresses[provider]
-
-    def _cost(self, provider: str, model: str, metering: UsageDetails) -> float | None:
-        if price := self._settings.prices.get(f"{provider}/{model}"):
-            return prices.by_settings(price, metering)
-        if metering.cost is not None:
-            return metering.cost
-        return prices.by_list(provider, self._address(provider), model, metering)
-
-    def _report(self, provider: str, model: str, dropped: tuple[str, ...]) -> None:
-        if dropped and (note := f"{provider}/{model} was asked without: {', '.join(dropped)}") not in self._reported:
-            self._reported.add(note)
-            _log.warning("%s", presentable(note, ()))
-
-
-def _without_secrets(reply: ModelReply, request: ModelRequest) -> ModelReply:
-    """A server, or a gateway before it, may echo the key that it was sent. What the messages hold is no such echo."""
-    arguments = [call.function.arguments for call in reply.calls]
-    signed = [block.fields for block in reply.native.blocks] if reply.native else []
-    said = [reply.content, reply.thinking, reply.model, arguments, signed]
-    given = [[each.content, [call.function.arguments for call in each.calls]] for each in request.messages]
-    if (masked := mask_data(said, given)) == said:
-        return reply
-    calls = tuple(
-        call.model_copy(update={"function": call.function.model_copy(update={"arguments": text})})
-        for call, text in zip(reply.calls, masked[3], strict=True)
-    )
-    # Signed reasoning is of no use once it is changed.
-    native = reply.native if masked[4] == signed else None
-    texts = dict(zip(("content", "thinking", "model"), masked, strict=False))
-    return reply.model_copy(update={**texts, "calls": calls, "native": native, "masked": True})
-
-
-class Pace:
-    def __init__(self, concurrency: int | None, per_minute: float | None) -> None:
-        self._slots = asyncio.Semaphore(concurrency) if concurrency else nullcontext()
-        # Evenly spaced: a full bucket would let twice the limit through in the first minute.
-        self._rate = AsyncLimiter(1, 60 / per_minute) if per_minute else nullcontext()
+        return 0.0 if cost is None and not self.backend(provider).needs_price else cost
 
     @asynccontextmanager
-    async def turn(self) -> AsyncGenerator[None]:
-        # In this order, or requests that had passed the rate limit would start together once slots came free.
-        async with self._slots, self._rate:
+    async def rate_limited(self, provider: str) -> AsyncGenerator[None]:
+        """Wait until `max_concurrency` and `requests_per_minute` allow one more request, and hold its slot."""
+        if provider not in self._limits:
+            table = self._settings.backends.get(provider) or BackendSettings()
+            concurrency = table.max_concurrency or self.backend(provider).max_concurrency
+            self._limits[provider] = (
+                asyncio.Semaphore(concurrency) if concurrency else nullcontext(),
+                # A bucket of one spaces requests evenly. A full bucket would allow twice the limit in the first minute.
+                AsyncLimiter(1, 60 / table.requests_per_minute) if table.requests_per_minute else nullcontext(),
+            )
+        slots, rate = self._limits[provider]
+        # In the other order, requests that had passed the rate limit would start together when slots came free.
+        async with slots, rate:
             yield
+
+    async def complete(
+        self, provider: str, request: ModelRequest, on_text: OnText | None = None, usage: UsageDetails | None = None
+    ) -> ModelReply:
+        """Return the model's reply, or raise `ModelError`.
+
+        There is no timeout. Cancelling the call closes its connection or kills its program. Pass `usage` to learn what
+        the request used even if it fails or is cancelled.
+        """
+        backend, usage = self.backend(provider), usage or UsageDetails()
+        if problem := backend.problem():
+            raise ModelError(problem, "no_model")
+        # If the list were loaded after the request, a cancel during that wait would lose a reply that is paid for.
+        await prices.preload_list(provider, backend.address, request.model)
+        with model_span(provider, request, backend) as record_reply:
+            try:
+                reply = await backend.complete(request, on_text, usage)
+            finally:
+                usage.cost = usage.cost if backend.reports_cost else None
+            record_reply(reply, usage)
+        if reply.dropped:
+            self._warn_once(f"{provider}/{request.model} was asked without: {', '.join(reply.dropped)}")
+        return _redact_secrets(reply, request).replace(usage=self.priced_usage(provider, request.model, usage))
+
+    def priced_usage(self, provider: str, model: str, usage: UsageDetails) -> Usage:
+        """Return the totals of one request, with its cost if that is known."""
+        is_reported = usage.totals.tokens > 0 or usage.cost is not None
+        cost = self._cost(provider, model, usage) if is_reported else None
+        return usage.totals + (Usage(unpriced_calls=1) if cost is None else Usage(cost=cost))
+
+    async def aclose(self) -> None:
+        while self._backends:
+            await self._backends.popitem()[1].aclose()
+
+    def _cost(self, provider: str, model: str, usage: UsageDetails) -> float | None:
+        if price := self._settings.prices.get(f"{provider}/{model}"):
+            return prices.configured_cost(price, usage)
+        if usage.cost is not None:
+            return usage.cost
+        return prices.listed_cost(provider, self.backend(provider).address, model, usage)
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._logged_warnings:
+            self._logged_warnings.add(warning)
+            _log.warning("%s", sanitize(warning, ()))
+
+
+def _redact_secrets(reply: ModelReply, request: ModelRequest) -> ModelReply:
+    """Mask any key that a server or gateway echoed in the reply. Text that the request already held is left alone."""
+    signed = [block.fields for block in reply.native.blocks] if reply.native else []
+    original = [reply.content, reply.thinking, reply.model, [call.function.arguments for call in reply.calls], signed]
+    sent = [[each.content, [call.function.arguments for call in each.calls]] for each in request.messages]
+    if (masked := mask_data(original, sent)) == original:
+        return reply
+    content, thinking, model, arguments, masked_signed = masked
+    calls = tuple(
+        call.replace(function=call.function.replace(arguments=text))
+        for call, text in zip(reply.calls, arguments, strict=True)
+    )
+    # A provider rejects signed reasoning that has been changed.
+    native = reply.native if masked_signed == signed else None
+    return reply.replace(content=content, thinking=thinking, model=model, calls=calls, native=native, masked=True)

@@ -1,36 +1,36 @@
-"""JSON to and from a provider. In what it sends, a field of an unexpected type counts as absent."""
+"""Tolerant access to JSON from a provider. Each `as_*` function treats a value of the wrong type as absent."""
 
 import json
-import math
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
-_LABEL_CHARS = 256
-_JSON = json.JSONDecoder(strict=False)
+from ...schemas.text import valid_unicode
+
+JsonObject = dict[str, Any]
+
+_MAX_LABEL_CHARS = 256
+# Some servers put unescaped control characters in strings.
+_LENIENT_DECODER = json.JSONDecoder(strict=False)
 
 
-def encoded(body: dict[str, Any]) -> bytes:
+def encode_json(body: JsonObject) -> bytes:
     try:
         return to_json(body, inf_nan_mode="null")
     except PydanticSerializationError:
         return valid_unicode(json.dumps(body, ensure_ascii=False)).encode()
 
 
-def present(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def decoded(text: str) -> Any:
+def decode_json(text: str) -> Any:
+    """Return the decoded text, or `None` if it is not JSON."""
     try:
-        return _JSON.decode(text)
+        return _LENIENT_DECODER.decode(text)
     except (ValueError, RecursionError):
         return None
 
 
-def valid_unicode(text: str) -> str:
-    """Join the halves of surrogate pairs, and replace a half that is alone."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def without_none(**fields: Any) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def is_json_object(text: str) -> bool:
@@ -40,12 +40,16 @@ def is_json_object(text: str) -> bool:
         return False
 
 
-def as_object(value: Any) -> dict[str, Any]:
+def as_object(value: Any) -> JsonObject:
     return value if isinstance(value, dict) else {}
 
 
-def as_objects(value: Any) -> list[dict[str, Any]]:
+def as_objects(value: Any) -> list[JsonObject]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def as_one_or_more_objects(value: Any) -> list[JsonObject]:
+    return [value] if isinstance(value, dict) else as_objects(value)
 
 
 def as_text(value: Any) -> str:
@@ -53,7 +57,8 @@ def as_text(value: Any) -> str:
 
 
 def as_label(value: Any) -> str:
-    return valid_unicode(as_text(value)[:_LABEL_CHARS])
+    """Return a short string, such as an id or a name, that is safe to store."""
+    return valid_unicode(as_text(value)[:_MAX_LABEL_CHARS])
 
 
 def as_count(value: Any) -> int:
@@ -61,11 +66,11 @@ def as_count(value: Any) -> int:
 
 
 def as_amount(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 <= value < 2**53 and math.isfinite(value) else None
+    return float(value) if type(value) in (int, float) and 0 <= value < 2**53 else None
 
 
-def as_arguments(value: Any) -> str:
-    """A call's arguments as JSON text, whether they came as text or as an object."""
+def as_json_text(value: Any) -> str:
+    """Return a value as JSON text, for fields that some servers send as text and others as an object."""
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,78 +1,79 @@
-"""A reply's JSON Schema, in the forms that providers take. The caller validates against the original in every case."""
+"""Converts a reply's JSON Schema to the forms that providers accept. Callers still validate against the original."""
 
 import json
 from dataclasses import replace
 from typing import Any
 
 from ...schemas.values import Message
+from .json_fields import JsonObject
 from .types import ModelRequest
 
 _KEPT = ("type", "enum", "const", "title", "description")
 _IGNORED = frozenset({"$schema", "$id", "$comment", "additionalProperties"})
-# These narrow a value and leave its shape alone, so a schema without them still allows every right answer.
-_NARROWING = frozenset(
+# These restrict a value without changing its shape, so a schema without them still allows every valid answer.
+_CONSTRAINTS = frozenset(
     "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength pattern format "  # noqa: SIM905
     "minItems maxItems uniqueItems default examples deprecated readOnly writeOnly".split()
 )
-_TABLES = ("properties", "$defs", "definitions")
-_KNOWN = {*_KEPT, *_IGNORED, *_NARROWING, *_TABLES, "required", "items", "anyOf", "$ref"}
+_SCHEMA_MAPS = ("properties", "$defs", "definitions")
+_KNOWN = {*_KEPT, *_IGNORED, *_CONSTRAINTS, *_SCHEMA_MAPS, "required", "items", "anyOf", "$ref"}
 
 
-class _OpenError(Exception):
-    pass
+class _NotStrictError(Exception):
+    """The schema uses something that strict modes cannot express."""
 
 
-def strict_schema(schema: dict[str, Any], *, all_required: bool = False) -> dict[str, Any] | None:
-    """The schema in the subset that strict modes share, or None if that would rule out answers that the author wants.
+def strict_schema(schema: JsonObject, *, all_required: bool = False) -> JsonObject | None:
+    """Return the schema in the subset that all strict modes accept, or `None` if that would rule out valid answers.
 
-    Objects get no properties but those listed, and limits on values move into the descriptions.
+    Objects allow no additional properties, and constraints on values move into the descriptions.
     """
     try:
-        return _closed(schema, all_required) if schema.get("type") == "object" else None
-    except (_OpenError, RecursionError):
+        return _make_strict(schema, all_required) if schema.get("type") == "object" else None
+    except (_NotStrictError, RecursionError):
         return None
 
 
-def asked_in_words(request: ModelRequest) -> ModelRequest:
-    """The request with its schema in the instruction, for a model that cannot be held to it."""
+def with_schema_in_prompt(request: ModelRequest) -> ModelRequest:
+    """Move the request's schema into a system message, for a model that cannot enforce it."""
     text = json.dumps(request.schema, ensure_ascii=False)
     messages = list(request.messages)
     if not any(text in message.content for message in messages):
-        demand = f"Reply with JSON alone, valid under this JSON Schema:\n{text}"
-        messages.append(Message(role="system", content=demand))
+        instruction = f"Reply with JSON alone, valid under this JSON Schema:\n{text}"
+        messages.append(Message(role="system", content=instruction))
     return replace(request, messages=messages, schema=None)
 
 
-def _closed(node: Any, all_required: bool) -> dict[str, Any]:
+def _make_strict(node: Any, all_required: bool) -> JsonObject:
     if not isinstance(node, dict) or not node.keys() <= _KNOWN:
-        raise _OpenError
+        raise _NotStrictError
     if "$ref" in node:
-        if not str(node["$ref"]).startswith("#") or node.keys() & {"type", "anyOf", *_TABLES}:
-            raise _OpenError
+        if not str(node["$ref"]).startswith("#") or node.keys() & {"type", "anyOf", *_SCHEMA_MAPS}:
+            raise _NotStrictError
         return {"$ref": node["$ref"]}
     types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
     if ("type" in node) == ("anyOf" in node) and not node.keys() & {"enum", "const"}:
-        raise _OpenError
+        raise _NotStrictError
 
     result = {key: node[key] for key in _KEPT if key in node}
-    if notes := {key: value for key, value in node.items() if key in _NARROWING}:
-        result["description"] = f"{node.get('description', '')} {json.dumps(notes, ensure_ascii=False)}".lstrip()
-    for table in _TABLES:
-        if isinstance(node.get(table), dict):
-            result[table] = {name: _closed(each, all_required) for name, each in node[table].items()}
+    if constraints := {key: value for key, value in node.items() if key in _CONSTRAINTS}:
+        result["description"] = f"{node.get('description', '')} {json.dumps(constraints, ensure_ascii=False)}".lstrip()
+    for key in _SCHEMA_MAPS:
+        if isinstance(node.get(key), dict):
+            result[key] = {name: _make_strict(each, all_required) for name, each in node[key].items()}
     if isinstance(node.get("anyOf"), list):
-        result["anyOf"] = [_closed(each, all_required) for each in node["anyOf"]]
+        result["anyOf"] = [_make_strict(each, all_required) for each in node["anyOf"]]
     if "array" in types:
-        result["items"] = _closed(node.get("items"), all_required)
+        result["items"] = _make_strict(node.get("items"), all_required)
     if "object" in types:
         result |= {"required": _required(node, all_required), "additionalProperties": False}
     return result
 
 
-def _required(node: dict[str, Any], all_required: bool) -> list[str]:
+def _required(node: JsonObject, all_required: bool) -> list[str]:
     properties, required = node.get("properties"), node.get("required", [])
     if not properties or not isinstance(required, list) or node.get("additionalProperties", False) is not False:
-        raise _OpenError
+        raise _NotStrictError
     if any(name not in properties for name in required) or (all_required and len(required) < len(properties)):
-        raise _OpenError
+        raise _NotStrictError
     return required

@@ -1,6 +1,6 @@
-"""One request to a model and its reply, in no provider's spelling."""
+"""A request to a model and its reply, in a form that is the same for every provider."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,37 +10,44 @@ from ...schemas.budget import Usage
 from ...schemas.plan import Think, ToolSpec
 from ...schemas.values import Message, NativeTurn, ToolCall
 
+OnText = Callable[[str], None]
+"""Receives each piece of a reply's text as it arrives."""
+
 
 @dataclass(frozen=True)
 class ModelRequest:
+    """A conversation, and the settings for the model's next reply."""
+
     model: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
     known_tools: Sequence[str] = ()
-    """Qualified names that the run has, advertised or not. A model may call a tool that it saw in an earlier turn."""
+    """The qualified names of all the run's tools. A model may call one that it was offered only in an earlier turn."""
     temperature: float | None = None
     max_tokens: int | None = None
     think: Think | None = None
     schema: dict[str, Any] | None = None
-    """A JSON Schema for the reply. A provider enforces what it can of it, so the caller still validates."""
+    """A JSON Schema for the reply. Providers enforce only part of a schema, so the caller must still validate."""
     mcp_config: Path | None = None
     """An `mcp.json` whose servers the `claude` program may use. Other providers ignore it."""
 
 
 class ModelReply(Frozen):
+    """A reply that arrived in full. `answers.reply_problem` says whether it is fit to act on."""
+
     content: str = ""
     thinking: str = ""
     calls: tuple[ToolCall, ...] = ()
     finish_reason: str = ""
-    """In the words of Chat Completions where it has one. Only `calls` tells whether tools were called."""
+    """The Chat Completions term, if there is one. Use `calls`, not this, to tell whether tools were called."""
     model: str = ""
-    """As the server names it, else as it was asked for."""
+    """The name that the server reported, or else the requested one."""
     usage: Usage = Usage(model_calls=1)
     native: NativeTurn | None = None
     dropped: tuple[str, ...] = ()
-    """Settings of the request that this model does not take, and that were left out."""
+    """The request's settings that were left out because the model does not accept them."""
     masked: bool = False
-    """It held a secret, and is no longer what the model said."""
+    """Whether a secret was redacted from the reply."""
 
     @property
     def message(self) -> Message:
@@ -51,27 +58,28 @@ class ModelReply(Frozen):
 
 @dataclass
 class UsageDetails:
-    """What a request has used. It is filled in as the response arrives, so it outlives a failure or a timeout."""
+    """What one request has used so far. It is updated as the response arrives, so it survives a failure or timeout."""
 
     response_id: str = ""
     received_bytes: int = 0
-    """Of the text, reasoning and calls so far, for an estimate where the provider's counts are missing."""
+    """The size of the text, reasoning and tool calls, for an estimate when the provider reports no counts."""
     input_tokens: int = 0
-    """As the provider reports them, like the counts below. They include those that were cached."""
+    """Includes the tokens that were read from the cache or written to it."""
     output_tokens: int = 0
-    """They include those of reasoning."""
+    """Includes the reasoning tokens."""
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     cost: float | None = None
-    """US dollars, if the provider states them."""
+    """In US dollars, if the provider reports it."""
 
-    def count(self, read: int, written: int, total: int = 0) -> None:
-        """Take a report's counts, where it has them. Some servers count reasoning in the total alone."""
-        self.input_tokens = read or self.input_tokens
-        unlisted = total - self.input_tokens if self.input_tokens else 0
-        self.output_tokens = max(written, unlisted) or self.output_tokens
+    def count(self, input_tokens: int, output_tokens: int, total_tokens: int = 0) -> None:
+        """Record the counts that a provider reported. A zero leaves the earlier count in place."""
+        self.input_tokens = input_tokens or self.input_tokens
+        # Some servers include reasoning tokens only in the total.
+        implied_output = total_tokens - self.input_tokens if self.input_tokens else 0
+        self.output_tokens = max(output_tokens, implied_output) or self.output_tokens
 
     @property
-    def usage(self) -> Usage:
+    def totals(self) -> Usage:
         return Usage(model_calls=1, input_tokens=self.input_tokens, output_tokens=self.output_tokens)

@@ -23,8 +23,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExport
 
 from ...schemas.contracts import WORKER_NOT_READY
 from ...schemas.errors import RefusedError
-from .. import genai
 from ..secrets import mask_secrets
+from . import genai
 from .spans import captures_content, span_text
 
 _EXIT_SECONDS = 3

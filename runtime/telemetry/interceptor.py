@@ -31,7 +31,7 @@ from temporalio.exceptions import FailureError
 
 from ...schemas.contracts import MEMO_SUMMARY, RunSummary
 from ...schemas.record import Status
-from .. import genai
+from . import genai
 from .spans import SpanHandle, open_span
 
 _HEADER = "_tracer-data"

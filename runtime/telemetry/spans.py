@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...schemas.text import clip, valid_unicode
 from ...schemas.values import Message, ToolCall
-from .. import genai
 from ..secrets import mask_data, mask_secrets
-from . import current_tracer, setup_telemetry
+from . import current_tracer, genai, setup_telemetry
 
 TEXT_CHARS = 8_000
 MESSAGES_CHARS = 32_000

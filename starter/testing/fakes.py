@@ -43,7 +43,7 @@ class ScriptedModels(ModelClient):
         return super().cost(provider, model, input_tokens, output_tokens) or 0
 
     @asynccontextmanager
-    async def turn(self, provider: str) -> AsyncGenerator[None]:
+    async def rate_limited(self, provider: str) -> AsyncGenerator[None]:
         yield
 
     async def complete(
@@ -51,7 +51,7 @@ class ScriptedModels(ModelClient):
         provider: str,
         request: ModelRequest,
         on_text: Callable[[str], None] | None = None,
-        metering: UsageDetails | None = None,
+        usage: UsageDetails | None = None,
     ) -> ModelReply:
         cue = CONTEXT.get()
         if (entry := cue.refusal) is None:
@@ -60,9 +60,9 @@ class ScriptedModels(ModelClient):
             if not (taken := script.take(("replies",), script.case.replies, cue, "a model request", seen["text"])):
                 raise FatalError(cue.task, OFF_SCRIPT)
             entry = taken[1]
-            if metering and (entry.error or entry.timeout):
-                metering.count(entry.usage.input_tokens, entry.usage.output_tokens)
-                metering.cost = entry.usage.cost
+            if usage and (entry.error or entry.timeout):
+                usage.count(entry.usage.input_tokens, entry.usage.output_tokens)
+                usage.cost = entry.usage.cost
         if entry.error and not entry.model:
             cue.refusal = entry
         return await self.deliver(entry, provider, request)

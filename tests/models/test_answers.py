@@ -144,7 +144,7 @@ def test_live_text_begins_after_the_reasoning_however_it_is_split(reasoning, dat
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
     live = AnswerFilter(shown.append)
     for start, end in pairwise(cuts):
-        live.take(text[start:end])
+        live.feed(text[start:end])
     assert "".join(shown) == "<b>42</b> <think>"
 
 

@@ -6,6 +6,7 @@ import pytest
 import trustme
 from models.streams import DONE, delta
 
+from chainwright.activities.models import http_backend
 from chainwright.activities.models.errors import ModelError
 from support.model_server import ModelServer
 
@@ -55,7 +56,8 @@ async def test_a_reply_stands_when_the_connection_breaks_after_its_end_marker(as
     assert (await ask({"raw": delta(content="Hi") + DONE, "hang_up": True})).content == "Hi"
 
 
-async def test_a_reply_stands_when_the_server_never_ends_the_response(ask):
+async def test_a_reply_stands_when_the_server_never_ends_the_response(ask, monkeypatch):
+    monkeypatch.setattr(http_backend, "DRAIN_SECONDS", 0.02)
     release = threading.Event()
 
     def pieces():

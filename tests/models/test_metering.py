@@ -115,7 +115,7 @@ async def test_openrouter_s_cost_includes_what_the_user_s_own_key_is_billed(serv
 def test_tokens_that_are_written_to_the_cache_have_their_own_rate():
     price = {"input": 3, "output": 15, "cached_input": 0.3, "cache_write": 3.75}
     metering = UsageDetails(input_tokens=7_000_000, cached_tokens=2_000_000, cache_write_tokens=4_000_000)
-    assert ModelClient(Settings(prices={"p/m": price}), {}).priced("p", "m", metering).cost == 3 + 0.6 + 15
+    assert ModelClient(Settings(prices={"p/m": price}), {}).priced_usage("p", "m", metering).cost == 3 + 0.6 + 15
 
 
 async def test_a_broken_stream_uses_up_the_budget(project):

@@ -24,7 +24,7 @@ def decode(protocol, *parts):
     try:
         for part in parts:
             decoder.feed(part)
-        return decoder.finish(), decoder.blocks
+        return decoder.finish(), decoder.native_blocks
     except ModelError as error:
         return error.kind
 

@@ -147,7 +147,7 @@ async def test_a_temperature_that_the_model_refuses_is_left_out_and_reported_onc
 
 def test_openai_is_sent_its_least_token_limit_and_stores_nothing():
     endpoint = find_endpoint("openai", Settings(), {"OPENAI_API_KEY": "k"})
-    body = json.loads(endpoint.protocol.encode(ModelRequest("m", [], max_tokens=5), endpoint.dialect))
+    body = endpoint.protocol.encode(ModelRequest("m", [], max_tokens=5), endpoint.profile)
     assert (body["max_output_tokens"], body["store"]) == (16, False)
 
 

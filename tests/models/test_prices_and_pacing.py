@@ -78,8 +78,8 @@ async def test_a_reply_with_no_counts_or_with_a_strangers_word_for_its_cost_is_u
 @pytest.mark.long
 def test_a_local_model_does_not_load_the_price_list():
     program = (
-        "import sys; from chainwright.activities.models.client import Backends, Settings;"
-        "Backends(Settings(), {}).cost('ollama', 'qwen3', 1, 1); sys.exit('genai_prices' in sys.modules)"
+        "import sys; from chainwright.activities.models.client import ModelClient, Settings;"
+        "ModelClient(Settings(), {}).cost('ollama', 'qwen3', 1, 1); sys.exit('genai_prices' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
 
@@ -91,7 +91,7 @@ async def test_no_more_requests_than_the_limit_are_in_flight_and_a_cancel_frees_
     admitted = []
 
     async def ask(provider):
-        async with backends.turn(provider):
+        async with backends.rate_limited(provider):
             admitted.append(provider)
             await backends.complete(provider, request())
 
@@ -111,7 +111,7 @@ async def test_requests_are_spread_over_the_minute(connect):
     began = time.monotonic()
 
     async def admitted():
-        async with backends.turn("ollama"):
+        async with backends.rate_limited("ollama"):
             return time.monotonic() - began
 
     moments = sorted(await asyncio.gather(*(admitted() for _ in range(6))))

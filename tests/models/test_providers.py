@@ -34,7 +34,10 @@ def problem(provider, environ, **backends):
 )
 def test_ollama_host_is_read_in_each_of_its_spellings(host, origin):
     endpoint = find_endpoint("ollama", Settings(), {"OLLAMA_HOST": host})
-    assert (endpoint.url("m"), endpoint.compatible.url("m")) == (f"{origin}/api/chat", f"{origin}/v1/chat/completions")
+    assert (endpoint.url("m"), endpoint.chat_fallback.url("m")) == (
+        f"{origin}/api/chat",
+        f"{origin}/v1/chat/completions",
+    )
 
 
 KEYS = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GOOGLE_API_KEY", "OPENROUTER_API_KEY", "MINE"), "k")
@@ -78,7 +81,7 @@ GENERATE = "models/m:streamGenerateContent?alt=sse"
 )
 def test_each_provider_has_its_address_and_its_way_of_taking_a_key(provider, environ, table, url, credentials):
     endpoint = find_endpoint(provider, Settings(backends={provider: table} if table else {}), KEYS | environ)
-    assert (str(endpoint.url("m")), endpoint.credentials) == (url, credentials)
+    assert (str(endpoint.url("m")), endpoint.auth_headers) == (url, credentials)
 
 
 def test_a_models_name_cannot_leave_its_place_in_a_url():
@@ -125,6 +128,11 @@ async def test_each_provider_gets_its_own_key_and_no_other(ask, connect, server)
 )
 def test_a_provider_that_cannot_be_used_says_what_to_do(provider, environ, fix):
     assert fix in problem(provider, environ, mine={"base_url": "http://box/v1", "api_key_env": "MINE"})
+
+
+def test_an_unknown_protocol_is_reported_with_its_table_and_the_known_names():
+    message = problem("mine", {}, mine={"base_url": "http://box/v1", "protocol": "chatt"})
+    assert message.startswith('unknown protocol "chatt" under [backends.mine] in chainwright.toml; use chat, responses')
 
 
 @pytest.mark.parametrize("provider", ["bedrock", "vertex-google", "my.gateway"])

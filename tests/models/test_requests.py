@@ -1,4 +1,3 @@
-import json
 import re
 
 import pytest
@@ -21,7 +20,7 @@ def call(name="crm.find", call_id="a", arguments="{}"):
     return ToolCall(id=call_id, function=FunctionCall(name=name, arguments=arguments))
 
 
-def turn(*calls):
+def tool_round(*calls):
     results = [Message(role="tool", tool_call_id=call.id, content="ok") for call in calls]
     return [Message(role="user", content="Go"), Message(role="assistant", calls=calls), *results]
 
@@ -29,7 +28,7 @@ def turn(*calls):
 def body_for(base_url, messages=(), **fields):
     """What would be sent to this URL. Nothing is."""
     endpoint = find_endpoint("openai", Settings(), {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "k"})
-    return json.loads(encode_request(ModelRequest("m", messages, **fields), (endpoint.compatible or endpoint).dialect))
+    return encode_request(ModelRequest("m", messages, **fields), (endpoint.chat_fallback or endpoint).profile)
 
 
 def test_an_ordinary_wire_name_is_readable():
@@ -61,14 +60,16 @@ async def test_a_name_is_mapped_back_only_when_the_run_has_that_tool(ask):
 
 async def test_earlier_calls_go_out_under_names_that_providers_accept(ask, server):
     names = ["crm.find", "find", "crm__drop", "no such tool!", ""]
-    await ask({}, messages=turn(*(call(name, f"c{n}") for n, name in enumerate(names))))
+    await ask({}, messages=tool_round(*(call(name, f"c{n}") for n, name in enumerate(names))))
     sent = [call["function"]["name"] for call in server.requests[0].body["messages"][1]["tool_calls"]]
     assert sent[:3] == ["crm__find", "find", "crm__drop"]
     assert all(map(SAFE.fullmatch, sent))
 
 
 async def test_ids_that_providers_refuse_are_mapped_alike_in_calls_and_results(ask, server):
-    await ask({}, messages=turn(*(call(call_id=call_id) for call_id in ("ok_1", "x" * 80, "x" * 81, "f.g:0", ""))))
+    await ask(
+        {}, messages=tool_round(*(call(call_id=call_id) for call_id in ("ok_1", "x" * 80, "x" * 81, "f.g:0", "")))
+    )
     _, asked, *results = server.requests[0].body["messages"]
     ids = [call["id"] for call in asked["tool_calls"]]
     assert ids == [result["tool_call_id"] for result in results]
@@ -126,7 +127,7 @@ async def test_think_becomes_the_nearest_reasoning_effort(ask, connect, server, 
 async def test_broken_arguments_go_back_as_written_unless_the_server_refuses_them(ask, connect, server, provider, sent):
     backends = connect({"OPENAI_BASE_URL": server.base_url, "OLLAMA_HOST": server.origin})
     calls = [call("f", f"c{n}", text) for n, text in enumerate(["", '{"a', "{ }"])]
-    await ask({}, via=backends, provider=provider, messages=turn(*calls))
+    await ask({}, via=backends, provider=provider, messages=tool_round(*calls))
     assert [call["function"]["arguments"] for call in server.requests[0].body["messages"][1]["tool_calls"]] == sent
 
 
@@ -145,13 +146,13 @@ def test_the_token_limit_has_the_name_that_the_host_reads(base_url, field):
 async def test_a_thought_signature_goes_back_to_its_own_model_only(ask, server):
     extra = {"google": {"thought_signature": "c2ln"}}
     reply = await ask(stream(fragment("f", "{}", index=0, id="a", extra_content=extra)))
-    await ask({}, messages=turn(*reply.calls))
-    await ask({}, messages=turn(*reply.calls), model="other")
+    await ask({}, messages=tool_round(*reply.calls))
+    await ask({}, messages=tool_round(*reply.calls), model="other")
     sent = [request.body["messages"][1]["tool_calls"][0].get("extra_content") for request in server.requests[1:]]
     assert sent == [extra, None]
 
 
 def test_gemini_gets_a_stand_in_signature_on_the_first_of_another_models_calls():
-    body = body_for("https://generativelanguage.googleapis.com/v1beta/openai", turn(call(), call(call_id="b")))
+    body = body_for("https://generativelanguage.googleapis.com/v1beta/openai", tool_round(call(), call(call_id="b")))
     stand_in = {"google": {"thought_signature": "skip_thought_signature_validator"}}
     assert [call.get("extra_content") for call in body["messages"][1]["tool_calls"]] == [stand_in, None]

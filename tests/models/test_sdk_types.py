@@ -5,6 +5,7 @@ from typing import get_args
 
 import pytest
 
+from chainwright.activities.models.json_fields import encode_json
 from chainwright.activities.models.providers import find_endpoint
 from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
@@ -43,10 +44,10 @@ def bodies(protocol, messages=ASKED, **fields):
     settings = Settings(backends={provider: {"protocol": protocol}})
     endpoint = find_endpoint(provider, settings, {f"{provider.upper()}_API_KEY": "k"})
     for model in MODELS[protocol]:
-        request = endpoint.protocol.fit(ModelRequest(model, messages, **fields), endpoint.dialect)
-        body = json.loads(endpoint.protocol.encode(request, endpoint.dialect))
+        request = endpoint.protocol.adapt(ModelRequest(model, messages, **fields), endpoint.profile)
+        body = json.loads(encode_json(endpoint.protocol.encode(request, endpoint.profile)))
         # Anthropic's SDK has only the types of the newer version of its API, which dropped this one field.
-        if endpoint.protocol.headers(request, endpoint.dialect).get("anthropic-version") == "2023-06-01":
+        if endpoint.protocol.headers(request, endpoint.profile).get("anthropic-version") == "2023-06-01":
             body.pop("temperature", None)
         yield body
 

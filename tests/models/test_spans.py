@@ -5,25 +5,19 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from chainwright.activities.models.client import ModelClient
-from chainwright.runtime.settings import Settings
+from chainwright.activities.models import telemetry
 
 
 @pytest.fixture
-def spans():
-    return InMemorySpanExporter()
+def spans(monkeypatch):
+    """Collect the spans of model requests, without setting the global tracer provider, which cannot be undone."""
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(telemetry, "current_tracer", lambda: provider.get_tracer("chainwright"))
+    return exporter
 
 
-@pytest.fixture
-async def traced(server, spans):
-    tracing = TracerProvider(shutdown_on_exit=False)
-    tracing.add_span_processor(SimpleSpanProcessor(spans))
-    backends = ModelClient(Settings(), {"OPENAI_BASE_URL": server.base_url}, tracer_provider=tracing)
-    yield backends
-    await backends.aclose()
-
-
-async def test_a_request_makes_one_span_without_content(ask, server, traced, spans):
+async def test_a_request_makes_one_span_without_content(ask, server, spans):
     usage = {
         "prompt_tokens": 9,
         "completion_tokens": 5,
@@ -31,7 +25,7 @@ async def test_a_request_makes_one_span_without_content(ask, server, traced, spa
         "completion_tokens_details": {"reasoning_tokens": 2},
     }
     entry = stream(delta(content="private"), event({"id": "r1", "model": "m-2", "usage": usage}))
-    await ask(entry, via=traced, temperature=0.0, max_tokens=7)
+    await ask(entry, temperature=0.0, max_tokens=7)
     (span,) = spans.get_finished_spans()
     assert (span.name, span.kind, span.events) == ("chat m", SpanKind.CLIENT, ())
     assert dict(span.attributes) == {
@@ -53,8 +47,8 @@ async def test_a_request_makes_one_span_without_content(ask, server, traced, spa
     }
 
 
-async def test_a_failed_span_has_the_kind_of_error_and_not_its_text(failure, traced, spans):
-    await failure({"error": {"status": 429, "message": "private"}}, via=traced)
+async def test_a_failed_span_has_the_kind_of_error_and_not_its_text(failure, spans):
+    await failure({"error": {"status": 429, "message": "private"}})
     (span,) = spans.get_finished_spans()
     assert (span.status.status_code, span.attributes["error.type"]) == (StatusCode.ERROR, "rate_limit")
     assert "private" not in span.to_json()

@@ -1,22 +1,30 @@
-"""Anthropic's Messages format."""
+"""Anthropic's Messages protocol."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ....schemas.values import Message
-from ..capabilities import Dialect, Traits
-from ..json_fields import as_arguments, as_count, as_label, as_object, as_objects, as_text, encoded, present
-from ..reply_schemas import asked_in_words, strict_schema
-from ..types import ModelRequest
-from .base import Decoder, Part
-from .messages import alternating, arguments_of, blocks_of, image_type, parameters_of, refuse_audio, system_text
+from ....schemas.values import Attachment, Message
+from ..capabilities import ANTHROPIC_MODELS, ModelProfile, ServerProfile, adapt_request
+from ..json_fields import JsonObject, as_count, as_json_text, as_label, as_object, as_objects, as_text, without_none
+from ..reply_schemas import strict_schema, with_schema_in_prompt
+from ..types import ModelRequest, UsageDetails
+from .base import ReplyDecoder, ReplyPart, WireProtocol
+from .messages import (
+    alternating_turns,
+    arguments_object,
+    blocks_of,
+    image_type,
+    parameters_schema,
+    reject_audio,
+    system_text,
+)
 from .names import wire_call_id, wire_call_name, wire_name
 
 _VERSION = "2026-10-21"
 _LAST_VERSION_WITH_TEMPERATURE = "2023-06-01"
-_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576}
-_LEAST_BUDGET = 1024
+_THINKING_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576}
+_MIN_THINKING_BUDGET = 1024
 FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -26,24 +34,25 @@ FINISH_REASONS = {
 }
 
 
-def headers(request: ModelRequest, dialect: Dialect) -> dict[str, str]:
-    takes_temperature = dialect.traits(request.model).temperature != "never"
-    return {"anthropic-version": _LAST_VERSION_WITH_TEMPERATURE if takes_temperature else _VERSION}
+def _headers(request: ModelRequest, server: ServerProfile) -> dict[str, str]:
+    accepts_temperature = server.model_profile(request.model).temperature != "never"
+    return {"anthropic-version": _LAST_VERSION_WITH_TEMPERATURE if accepts_temperature else _VERSION}
 
 
-def fit(request: ModelRequest, dialect: Dialect) -> ModelRequest:
-    traits = dialect.traits(request.model)
-    if traits.by_budget and request.think not in (None, "off"):
-        no_room = (request.max_tokens or traits.max_tokens) <= _LEAST_BUDGET
-        if no_room or _began_without_thinking(request.messages):
+def _adapt(request: ModelRequest, server: ServerProfile) -> ModelRequest:
+    """Also drop a thinking budget that cannot be used, and move a schema that cannot be strict into the prompt."""
+    model = server.model_profile(request.model)
+    if model.uses_budget and request.think not in (None, "off"):
+        no_room = (request.max_tokens or model.max_tokens) <= _MIN_THINKING_BUDGET
+        if no_room or _in_unsigned_tool_loop(request.messages):
             request = replace(request, think=None)
     if request.schema and strict_schema(request.schema) is None:
-        request = asked_in_words(request)
-    return dialect.fit(request)
+        request = with_schema_in_prompt(request)
+    return adapt_request(request, server)
 
 
-def _began_without_thinking(messages: Sequence[Message]) -> bool:
-    """Whether these end inside a round of tool calls that has no signed thinking. It cannot begin in the middle."""
+def _in_unsigned_tool_loop(messages: Sequence[Message]) -> bool:
+    """Return whether the conversation is in a tool loop that started without thinking, which cannot start midway."""
     first = None
     for message in reversed(messages):
         if message.role == "user":
@@ -52,84 +61,89 @@ def _began_without_thinking(messages: Sequence[Message]) -> bool:
     return first is not None and first.native is None
 
 
-def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
-    refuse_audio(request.messages)
-    traits = dialect.traits(request.model)
-    max_tokens = request.max_tokens or traits.max_tokens
-    output = present(
-        effort=None if traits.by_budget or request.think == "off" else request.think,
+def encode_request(request: ModelRequest, server: ServerProfile) -> JsonObject:
+    reject_audio(request.messages)
+    model = server.model_profile(request.model)
+    max_tokens = request.max_tokens or model.max_tokens
+    output = without_none(
+        effort=None if model.uses_budget or request.think == "off" else request.think,
         format={"type": "json_schema", "schema": strict_schema(request.schema)} if request.schema else None,
     )
     tools = [
-        {"name": wire_name(tool.qualified), "description": tool.description, "input_schema": parameters_of(tool)}
+        {"name": wire_name(tool.qualified), "description": tool.description, "input_schema": parameters_schema(tool)}
         for tool in request.tools
     ]
-    turns = alternating(request.messages, _content)
-    if dialect.caches(request):
-        # On the last block, since gateways and clouds do not all know the field of the same name beside `messages`.
+    turns = alternating_turns(request.messages, _encode_content)
+    if server.should_cache(request):
+        # Mark the last block, since not all gateways and clouds support the top-level `cache_control` field.
         _, last_turn = turns[-1]
         last_turn[-1]["cache_control"] = {"type": "ephemeral"}
-    body = present(
+    return without_none(
         model=request.model,
         max_tokens=max_tokens,
         system=system_text(request.messages) or None,
-        messages=[{"role": "assistant" if is_models else "user", "content": content} for is_models, content in turns],
+        messages=[{"role": "assistant" if is_assistant else "user", "content": parts} for is_assistant, parts in turns],
         tools=tools or None,
         temperature=request.temperature,
-        thinking=_thinking(request, traits, max_tokens),
+        thinking=_encode_thinking(request, model, max_tokens),
         output_config=output or None,
         stream=True,
     )
-    return encoded(body)
 
 
-def _thinking(request: ModelRequest, traits: Traits, max_tokens: int) -> dict[str, Any] | None:
+def _encode_thinking(request: ModelRequest, model: ModelProfile, max_tokens: int) -> JsonObject | None:
     if request.think is None:
         return None
     if request.think == "off":
-        return {"type": traits.off}
-    if not traits.by_budget:
+        return {"type": model.thinking_off}
+    if not model.uses_budget:
         return {"type": "adaptive", "display": "summarized"}
     # Thinking counts against max_tokens, and must leave room for the answer.
-    return {"type": "enabled", "budget_tokens": max(min(_BUDGETS[request.think], max_tokens * 3 // 4), _LEAST_BUDGET)}
+    budget = min(_THINKING_BUDGETS[request.think], max_tokens * 3 // 4)
+    return {"type": "enabled", "budget_tokens": max(budget, _MIN_THINKING_BUDGET)}
 
 
-def _content(message: Message) -> list[dict[str, Any]]:
-    """Blank text is refused, and so left out."""
+def _encode_content(message: Message) -> list[JsonObject]:
     if message.role == "assistant":
-        return _reply_content(message)
-    sources = [{"type": "base64", "media_type": image_type(image), "data": image.data} for image in message.images]
-    content: list[dict[str, Any]] = [{"type": "image", "source": source} for source in sources]
+        return _encode_assistant_content(message)
+    content = [image_block(image) for image in message.images]
+    # Anthropic rejects blank text.
     if message.content.strip():
         content.append({"type": "text", "text": message.content})
     if message.role != "tool":
         return content
-    result = content if sources else message.content
+    result = content if message.images else message.content
     return [{"type": "tool_result", "tool_use_id": wire_call_id(message.tool_call_id), "content": result}]
 
 
-def _reply_content(message: Message) -> list[dict[str, Any]]:
+def image_block(image: Attachment) -> JsonObject:
+    return {"type": "image", "source": {"type": "base64", "media_type": image_type(image), "data": image.data}}
+
+
+def _encode_assistant_content(message: Message) -> list[JsonObject]:
     content = []
     for block in blocks_of(message):
         if call := block.call:
-            name = wire_call_name(call.function.name)
-            content.append({"type": "tool_use", "id": wire_call_id(call.id), "name": name, "input": arguments_of(call)})
+            name, arguments = wire_call_name(call.function.name), arguments_object(call)
+            content.append({"type": "tool_use", "id": wire_call_id(call.id), "name": name, "input": arguments})
         elif block.kind == "reasoning":
             content.append(block.fields)
         elif block.text.strip():
             content.append({"type": "text", "text": block.text})
-    # A turn may not end in thinking, as one does that the token limit cut off.
+    # Anthropic rejects a turn that ends in thinking, which happens when the token limit cuts a reply off.
     while content and content[-1].get("type") not in ("text", "tool_use"):
         content.pop()
     return content
 
 
-class ReplyDecoder(Decoder):
-    def _start(self) -> None:
-        self._part_at: dict[int, Part] = {}
-        self._usage: dict[str, Any] = {}
+class AnthropicDecoder(ReplyDecoder):
+    """Reads a stream of content blocks, or a single JSON message."""
 
-    def _read(self, chunk: dict[str, Any], text: str) -> None:
+    def setup(self) -> None:
+        self._part_at: dict[int, ReplyPart] = {}
+        self._usage_report: JsonObject = {}
+
+    def read(self, chunk: JsonObject, raw: str) -> None:
         kind, index = chunk.get("type"), as_count(chunk.get("index"))
         if kind in ("message_start", "message"):
             self._read_message(as_object(chunk.get("message", chunk)))
@@ -141,57 +155,76 @@ class ReplyDecoder(Decoder):
         elif kind == "content_block_delta" and index in self._part_at:
             self._read_delta(self._part_at[index], as_object(chunk.get("delta")))
         elif kind == "message_delta":
-            self._read_ending(as_object(chunk.get("delta")).get("stop_reason"))
+            self._read_stop_reason(as_object(chunk.get("delta")).get("stop_reason"))
         elif kind == "message_stop":
             self.done = True
 
-    def _read_message(self, message: dict[str, Any]) -> None:
-        self._has_completion = True
-        self._name(message.get("id"), message.get("model"))
+    def _read_message(self, message: JsonObject) -> None:
+        self.has_completion = True
+        self.identify(message.get("id"), message.get("model"))
         for block in as_objects(message.get("content")):
             self._read_block(block)
-        self._read_ending(message.get("stop_reason"))
+        self._read_stop_reason(message.get("stop_reason"))
 
-    def _read_block(self, block: dict[str, Any]) -> Part | None:
+    def _read_block(self, block: JsonObject) -> ReplyPart | None:
         kind = block.get("type")
         if kind == "text":
-            part, text = Part("text"), as_text(block.get("text"))
+            part, text = ReplyPart("text"), as_text(block.get("text"))
         elif kind in ("thinking", "redacted_thinking"):
-            part, text = Part("reasoning", fields=block), as_text(block.get("thinking"))
+            part, text = ReplyPart("reasoning", fields=block), as_text(block.get("thinking"))
         elif kind == "tool_use":
-            part = Part("call", call_id=as_text(block.get("id")), name=as_text(block.get("name")))
-            text = as_arguments(block.get("input") or None)
+            part = ReplyPart("call", call_id=as_text(block.get("id")), name=as_text(block.get("name")))
+            text = as_json_text(block.get("input") or None)
         else:
             return None
-        self._add(self._begin(part), text)
+        self.append(self.start_part(part), text)
         return part
 
-    def _read_delta(self, part: Part, delta: dict[str, Any]) -> None:
+    def _read_delta(self, part: ReplyPart, delta: JsonObject) -> None:
         if delta.get("type") == "signature_delta" and part.kind == "reasoning":
-            signature = self._counted(as_text(delta.get("signature")))
+            signature = self.counted(as_text(delta.get("signature")))
             part.fields["signature"] = as_text(part.fields.get("signature")) + signature
         else:
             field = {"text": "text", "reasoning": "thinking", "call": "partial_json"}[part.kind]
-            self._add(part, as_text(delta.get(field)))
+            self.append(part, as_text(delta.get(field)))
 
-    def _read_ending(self, reason: Any) -> None:
-        self._finish_reason = FINISH_REASONS.get(as_text(reason)) or as_label(reason) or self._finish_reason
+    def _read_stop_reason(self, reason: Any) -> None:
+        self.finish_reason = FINISH_REASONS.get(as_text(reason)) or as_label(reason) or self.finish_reason
 
-    def _read_usage(self, chunk: dict[str, Any]) -> None:
-        usage = as_object(as_object(chunk.get("message", chunk)).get("usage"))
-        self._usage |= {name: count for name, count in usage.items() if count}
-        metering = self.metering
-        metering.cached_tokens = as_count(self._usage.get("cache_read_input_tokens"))
-        metering.cache_write_tokens = as_count(self._usage.get("cache_creation_input_tokens"))
-        metering.reasoning_tokens = as_count(as_object(self._usage.get("output_tokens_details")).get("thinking_tokens"))
-        read = as_count(self._usage.get("input_tokens")) + metering.cached_tokens + metering.cache_write_tokens
-        metering.count(read, as_count(self._usage.get("output_tokens")))
+    def read_usage(self, chunk: JsonObject) -> None:
+        # The first event has the input tokens and the last has the output tokens, so the reports are merged.
+        report = as_object(as_object(chunk.get("message", chunk)).get("usage"))
+        self._usage_report |= {name: count for name, count in report.items() if count}
+        record_anthropic_usage(self.usage, self._usage_report)
+        output_details = as_object(self._usage_report.get("output_tokens_details"))
+        self.usage.reasoning_tokens = as_count(output_details.get("thinking_tokens"))
 
-    def _finished_parts(self) -> list[Part]:
-        for part in self._parts:
+    def final_parts(self) -> list[ReplyPart]:
+        for part in self.parts:
             if part.fields.get("type") == "thinking":
                 part.fields = {**part.fields, "thinking": part.text} if part.fields.get("signature") else {}
-            # A call without arguments streams none.
+            # No deltas are sent for a call that has no arguments.
             if part.kind == "call" and not part.pieces:
                 part.pieces.append("{}")
-        return self._parts
+        return self.parts
+
+
+def record_anthropic_usage(usage: UsageDetails, report: JsonObject) -> None:
+    """Record a `usage` object, whose `input_tokens` leaves out those read from or written to the cache."""
+    usage.cached_tokens = as_count(report.get("cache_read_input_tokens"))
+    usage.cache_write_tokens = as_count(report.get("cache_creation_input_tokens"))
+    input_tokens = as_count(report.get("input_tokens")) + usage.cached_tokens + usage.cache_write_tokens
+    usage.count(input_tokens, as_count(report.get("output_tokens")))
+
+
+ANTHROPIC = WireProtocol(
+    name="anthropic",
+    path="/messages",
+    encode=encode_request,
+    decoder=AnthropicDecoder,
+    profile=ServerProfile(ANTHROPIC_MODELS),
+    version="/v1",
+    key_header="x-api-key",
+    adapt=_adapt,
+    headers=_headers,
+)

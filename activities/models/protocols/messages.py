@@ -1,55 +1,58 @@
-"""A conversation in the shapes that several formats want it in."""
+"""Helpers for encoders, which convert a conversation to the shapes that several protocols share."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Attachment, Message, ToolCall
 from ...tools.arguments import decode_arguments
 from ..errors import ModelError
-from ..json_fields import as_object, decoded, is_json_object
+from ..json_fields import JsonObject, as_object, decode_json, is_json_object
 
-# How the base64 of each format begins.
+# The first characters of each image format in base64.
 _IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
 _AUDIO_FORMATS = {"mpeg": "mp3", "wave": "wav", "vnd.wave": "wav"}
-_GO_ON = "Continue."
-# A conversation can be a run's input, and must not bring in a block that makes the provider fetch or run something.
+_CONTINUE = "Continue."
+# Only these go back to a provider. A conversation can be a run's input, so it must not be able to smuggle in a block
+# that makes the provider fetch or run something.
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 _SIGNED_FIELDS = ("id", "phase", "thoughtSignature")
 _THOUGHT_FIELDS = ("text", "thought", "thoughtSignature")
 
 
-class Block(NamedTuple):
+class MessageBlock(NamedTuple):
+    """Some reasoning, some text or one tool call of an assistant message, with the provider's own fields for it."""
+
     kind: str
-    fields: dict[str, Any]
+    fields: JsonObject
     text: str = ""
     call: ToolCall | None = None
 
 
-def blocks_of(message: Message) -> Iterator[Block]:
-    """A reply in the order that its model made it, with the text and the calls that the message has now."""
+def blocks_of(message: Message) -> Iterator[MessageBlock]:
+    """Yield an assistant message's blocks in their original order, with its current text and calls if it was edited."""
     layout = message.native.blocks if message.native else ()
     unedited = sum(block.length for block in layout) == len(message.content)
     text, calls = message.content, list(message.calls)
     for block in layout:
-        fields = as_object(decoded(block.fields))
+        fields = as_object(decode_json(block.fields))
         if block.kind == "reasoning":
             if message.native and message.native.protocol == "gemini":
-                yield Block("reasoning", {key: fields[key] for key in fields if key in _THOUGHT_FIELDS})
+                yield MessageBlock("reasoning", {key: fields[key] for key in fields if key in _THOUGHT_FIELDS})
             elif str(fields.get("type")).partition(".")[0] in _REASONING_TYPES:
-                yield Block("reasoning", fields)
+                yield MessageBlock("reasoning", fields)
             continue
         fields = {key: fields[key] for key in fields if key in _SIGNED_FIELDS}
         if block.kind == "text":
             length = block.length if unedited else len(text)
-            yield Block("text", fields, text[:length])
+            yield MessageBlock("text", fields, text[:length])
             text = text[length:]
         elif calls:
-            yield Block("call", fields, call=calls.pop(0))
+            yield MessageBlock("call", fields, call=calls.pop(0))
     if text:
-        yield Block("text", {}, text)
-    yield from (Block("call", {}, call=call) for call in calls)
+        yield MessageBlock("text", {}, text)
+    yield from (MessageBlock("call", {}, call=call) for call in calls)
 
 
 def system_text(messages: Iterable[Message]) -> str:
@@ -57,53 +60,53 @@ def system_text(messages: Iterable[Message]) -> str:
 
 
 def normalize_order(messages: Sequence[Message]) -> list[Message]:
-    """Return one system message and then the turns, of which the last is not the model's.
+    """Return one merged system message, followed by the other messages, of which the last is not the assistant's.
 
-    Chat templates such as Qwen's refuse a second system message. A last turn of the model is refused by Claude, and
-    taken by others for the beginning of the reply.
+    Chat templates such as Qwen's reject a second system message. Claude rejects a final assistant message, and other
+    models treat it as the start of their reply.
     """
     turns = [message for message in messages if message.role != "system"]
     if not turns or turns[-1].role == "assistant":
-        turns.append(Message(role="user", content=_GO_ON))
+        turns.append(Message(role="user", content=_CONTINUE))
     return [Message(role="system", content=system), *turns] if (system := system_text(messages)) else turns
 
 
-def alternating(
-    messages: Sequence[Message], parts_of: Callable[[Message], list[dict[str, Any]]]
-) -> list[tuple[bool, list[dict[str, Any]]]]:
-    """Turns, each with whether it is the model's. None is empty, and the first and the last are the user's."""
-    turns: list[tuple[bool, list[dict[str, Any]]]] = []
-    go_on = Message(role="user", content=_GO_ON)
+def alternating_turns(
+    messages: Sequence[Message], parts_of: Callable[[Message], list[JsonObject]]
+) -> list[tuple[bool, list[JsonObject]]]:
+    """Return `(is_assistant, parts)` for turns that alternate, are not empty, and start and end with the user's."""
+    turns: list[tuple[bool, list[JsonObject]]] = []
+    filler = Message(role="user", content=_CONTINUE)
     for message in messages:
         if message.role != "system" and (parts := parts_of(message)):
-            is_models = message.role == "assistant"
-            if turns and turns[-1][0] == is_models:
+            is_assistant = message.role == "assistant"
+            if turns and turns[-1][0] == is_assistant:
                 turns[-1][1].extend(parts)
             else:
-                turns.append((is_models, parts))
+                turns.append((is_assistant, parts))
     if not turns or turns[-1][0]:
-        turns.append((False, parts_of(go_on)))
-    return [(False, parts_of(go_on)), *turns] if turns[0][0] else turns
+        turns.append((False, parts_of(filler)))
+    return [(False, parts_of(filler)), *turns] if turns[0][0] else turns
 
 
-def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """For the formats that have no place for arguments that are not a JSON object."""
+def arguments_object(call: ToolCall) -> JsonObject:
+    """Return the call's arguments as an object, which is empty if the model wrote something else."""
     return decode_arguments(call.function.arguments) or {}
 
 
-def valid_arguments(call: ToolCall) -> str:
+def arguments_json(call: ToolCall) -> str:
     """Return the arguments as the model wrote them if that is a JSON object, and else as the tool got them."""
     text = call.function.arguments
-    return text if is_json_object(text) else json.dumps(arguments_of(call), ensure_ascii=False)
+    return text if is_json_object(text) else json.dumps(arguments_object(call), ensure_ascii=False)
 
 
-def parameters_of(tool: ToolSpec) -> dict[str, Any]:
+def parameters_schema(tool: ToolSpec) -> JsonObject:
     return {"type": "object", **tool.parameters} if tool.parameters else {"type": "object", "properties": {}}
 
 
 def image_type(image: Attachment) -> str:
-    seen = (mime_type for start, mime_type in _IMAGE_TYPES.items() if image.data.startswith(start))
-    return image.mime_type or next(seen, "image/png")
+    detected = (mime_type for start, mime_type in _IMAGE_TYPES.items() if image.data.startswith(start))
+    return image.mime_type or next(detected, "image/png")
 
 
 def image_url(image: Attachment) -> str:
@@ -115,6 +118,6 @@ def audio_format(audio: Attachment) -> str:
     return _AUDIO_FORMATS.get(subtype, subtype) or ("wav" if audio.data.startswith("UklGR") else "mp3")
 
 
-def refuse_audio(messages: Iterable[Message]) -> None:
+def reject_audio(messages: Iterable[Message]) -> None:
     if any(message.audio for message in messages):
         raise ModelError("this provider takes no audio; use gemini or a Chat Completions backend", "capacity")

@@ -1,58 +1,46 @@
-"""OpenAI's Responses format. Nothing is stored at OpenAI, so reasoning travels with the conversation, encrypted."""
+"""OpenAI's Responses protocol. Nothing is stored at OpenAI, so encrypted reasoning travels with the conversation."""
 
-from typing import Any
-
+from ....schemas.text import valid_unicode
 from ....schemas.values import Message
-from ..capabilities import Dialect
+from ..capabilities import OPENAI_MODELS, ServerProfile
 from ..errors import stream_error
-from ..json_fields import (
-    as_arguments,
-    as_count,
-    as_label,
-    as_object,
-    as_objects,
-    as_text,
-    encoded,
-    present,
-    valid_unicode,
-)
+from ..json_fields import JsonObject, as_json_text, as_label, as_object, as_objects, as_text, without_none
 from ..types import ModelRequest
-from .base import Decoder, Part
-from .messages import Block, blocks_of, image_url, normalize_order, refuse_audio, valid_arguments
+from .base import ReplyDecoder, ReplyPart, WireProtocol
+from .messages import MessageBlock, arguments_json, blocks_of, image_url, normalize_order, reject_audio
 from .names import wire_call_id, wire_call_name
-from .openai_chat import function_tool, named_schema
+from .openai_chat import function_tool, named_schema, record_openai_usage
 
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
-_DELTAS = ("response.output_text.delta", "response.refusal.delta")
+_FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+_TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
 
 
-def encode_request(request: ModelRequest, dialect: Dialect) -> bytes:
-    refuse_audio(request.messages)
-    body = present(
+def encode_request(request: ModelRequest, server: ServerProfile) -> JsonObject:
+    reject_audio(request.messages)
+    return without_none(
         model=request.model,
-        input=[item for message in normalize_order(request.messages) for item in _items(message, dialect)],
+        input=[item for message in normalize_order(request.messages) for item in _encode_message(message, server)],
         # Strict is the default here, and would make every optional argument required.
         tools=[{"type": "function", **function_tool(tool)["function"], "strict": False} for tool in request.tools]
         or None,
         temperature=request.temperature,
-        max_output_tokens=request.max_tokens and max(request.max_tokens, dialect.least_max_tokens),
+        max_output_tokens=request.max_tokens and max(request.max_tokens, server.min_max_tokens),
         reasoning=request.think and {"effort": "none" if request.think == "off" else request.think},
-        include=["reasoning.encrypted_content"] if dialect.traits(request.model).levels else None,
-        text={"format": {"type": "json_schema", **named_schema(request.schema, dialect)}} if request.schema else None,
+        include=["reasoning.encrypted_content"] if server.model_profile(request.model).levels else None,
+        text={"format": {"type": "json_schema", **named_schema(request.schema, server)}} if request.schema else None,
         store=False,
         stream=True,
     )
-    return encoded(body)
 
 
-def _items(message: Message, dialect: Dialect) -> list[dict[str, Any]]:
+def _encode_message(message: Message, server: ServerProfile) -> list[JsonObject]:
     if message.role == "assistant":
-        items = [_output_item(block, dialect) for block in blocks_of(message)]
-        # Reasoning is refused without the item that it led to.
+        items = [_encode_block(block, server) for block in blocks_of(message)]
+        # OpenAI rejects reasoning that is not followed by the item that it led to.
         while items and items[-1].get("type") == "reasoning":
             items.pop()
         return items
-    content: str | list[dict[str, Any]] = message.content
+    content: str | list[JsonObject] = message.content
     if message.images:
         images = [{"type": "input_image", "image_url": image_url(each), "detail": "auto"} for each in message.images]
         content = [{"type": "input_text", "text": message.content}, *images] if message.content else images
@@ -61,10 +49,10 @@ def _items(message: Message, dialect: Dialect) -> list[dict[str, Any]]:
     return [{"type": "message", "role": message.role, "content": content}]
 
 
-def _output_item(block: Block, dialect: Dialect) -> dict[str, Any]:
+def _encode_block(block: MessageBlock, server: ServerProfile) -> JsonObject:
     if block.call:
         function = block.call.function
-        arguments = valid_arguments(block.call) if dialect.parses_arguments else function.arguments
+        arguments = arguments_json(block.call) if server.parses_arguments else function.arguments
         call = {"call_id": wire_call_id(block.call.id), "name": wire_call_name(function.name), "arguments": arguments}
         return {**block.fields, "type": "function_call", **call}
     if block.kind == "reasoning":
@@ -75,70 +63,75 @@ def _output_item(block: Block, dialect: Dialect) -> dict[str, Any]:
     return item
 
 
-class ReplyDecoder(Decoder):
-    """Deltas are only shown. The reply is made of whole items."""
+class ResponsesDecoder(ReplyDecoder):
+    """Builds the reply from whole output items. Text deltas are used for live output, or if no item follows."""
 
-    def _start(self) -> None:
-        self._shown = Part("text")
-        self._signed = False
+    def setup(self) -> None:
+        self._streamed_text = ReplyPart("text")
+        self._is_signed = False
         self._streamed_bytes = 0
 
-    def _read(self, chunk: dict[str, Any], text: str) -> None:
+    def read(self, chunk: JsonObject, raw: str) -> None:
         kind = chunk.get("type")
-        if kind in _DELTAS:
-            self._refused |= kind == "response.refusal.delta"
-            self._add(self._shown, as_text(chunk.get("delta")))
+        if kind in _TEXT_DELTAS:
+            self.refused |= kind == "response.refusal.delta"
+            self.append(self._streamed_text, as_text(chunk.get("delta")))
         elif kind == "response.output_item.done":
             self._read_item(as_object(chunk.get("item")))
-        elif kind in _ENDINGS:
-            self._end({"status": kind.partition(".")[2], **as_object(chunk.get("response"))}, text)
-        elif not self._is_stream and chunk.get("object") == "response":
-            self._end(chunk, text)
+        elif kind in _FINAL_EVENTS:
+            self._read_response({"status": kind.partition(".")[2], **as_object(chunk.get("response"))}, raw)
+        elif not self.is_stream and chunk.get("object") == "response":
+            self._read_response(chunk, raw)
 
-    def _read_item(self, item: dict[str, Any]) -> None:
+    def _read_item(self, item: JsonObject) -> None:
         kind = item.get("type")
-        # An id is kept only where it ties an item to reasoning that goes back with it.
-        fields = present(id=item.get("id") if self._signed else None, phase=item.get("phase"))
+        # Keep an id only if it links the item to reasoning that will be sent back with it.
+        fields = without_none(id=item.get("id") if self._is_signed else None, phase=item.get("phase"))
         if kind == "reasoning":
-            self._signed = bool(item.get("encrypted_content"))
-            part = self._begin(Part("reasoning", fields=present(**item) if self._signed else {}))
+            self._is_signed = bool(item.get("encrypted_content"))
+            part = self.start_part(ReplyPart("reasoning", fields=without_none(**item) if self._is_signed else {}))
             thoughts = as_objects(item.get("content")) or as_objects(item.get("summary"))
-            self._add(part, "\n\n".join(as_text(each.get("text")) for each in thoughts))
+            self.append(part, "\n\n".join(as_text(each.get("text")) for each in thoughts))
         elif kind == "message":
-            said = (as_text(each.get("text") or each.get("refusal")) for each in as_objects(item.get("content")))
-            self._refused |= any(each.get("refusal") for each in as_objects(item.get("content")))
-            self._size -= sum(map(len, self._shown.pieces))
-            self._add(self._begin(Part("text", fields=fields)), "".join(said), live=not self._shown.pieces)
-            self._shown = Part("text")
+            texts = (as_text(each.get("text") or each.get("refusal")) for each in as_objects(item.get("content")))
+            self.refused |= any(each.get("refusal") for each in as_objects(item.get("content")))
+            # The item repeats the text of its deltas, which must be neither counted nor shown twice.
+            streamed = self._streamed_text.pieces
+            self.size -= sum(map(len, streamed))
+            self.append(self.start_part(ReplyPart("text", fields=fields)), "".join(texts), live=not streamed)
+            self._streamed_text = ReplyPart("text")
         elif kind == "function_call":
-            part = Part("call", fields=fields, call_id=as_text(item.get("call_id")), name=as_text(item.get("name")))
-            self._add(self._begin(part), as_arguments(item.get("arguments")))
+            arguments = as_json_text(item.get("arguments"))
+            self.add_call(as_text(item.get("call_id")), as_text(item.get("name")), arguments, fields)
 
-    def _end(self, response: dict[str, Any], text: str) -> None:
+    def _read_response(self, response: JsonObject, raw: str) -> None:
         if response.get("error") or response.get("status") not in ("completed", "incomplete"):
-            raise stream_error(as_object(response.get("error")) or {"message": "the response failed"}, text)
-        self.done = self._has_completion = True
-        self._name(response.get("id"), response.get("model"))
-        for item in () if self._parts else as_objects(response.get("output")):
+            raise stream_error(as_object(response.get("error")) or {"message": "the response failed"}, raw)
+        self.identify(response.get("id"), response.get("model"))
+        for item in () if self.parts else as_objects(response.get("output")):
             self._read_item(item)
-        if self._shown.pieces:
-            self._begin(self._shown)
+        if self._streamed_text.pieces:
+            self.start_part(self._streamed_text)
 
         if response["status"] == "incomplete":
             reason = as_label(as_object(response.get("incomplete_details")).get("reason"))
-            self._stop("length" if reason in ("", "max_output_tokens") else reason)
+            self.end("length" if reason in ("", "max_output_tokens") else reason)
         else:
-            # llama-server calls a reply completed even when the limit ended it.
-            self._stop("length" if self.metering.output_tokens == self._request.max_tokens else None)
+            # llama-server reports "completed" even when the token limit ended the reply.
+            self.end("length" if self.usage.output_tokens == self.request.max_tokens else None)
 
-    def _read_usage(self, chunk: dict[str, Any]) -> None:
-        metering = self.metering
-        # Reasoning and arguments count as they stream, since a stream that breaks never gives them as whole items.
+    def read_usage(self, chunk: JsonObject) -> None:
+        # Count reasoning and arguments as they stream, since a broken stream never delivers them as whole items.
         self._streamed_bytes += len(valid_unicode(as_text(chunk.get("delta"))).encode())
-        metering.received_bytes = max(metering.received_bytes, self._streamed_bytes)
-        if usage := as_object(as_object(chunk.get("response", chunk)).get("usage")):
-            metering.count(*(as_count(usage.get(f"{kind}_tokens")) for kind in ("input", "output", "total")))
-            read, written = as_object(usage.get("input_tokens_details")), as_object(usage.get("output_tokens_details"))
-            metering.cached_tokens = as_count(read.get("cached_tokens"))
-            metering.cache_write_tokens = as_count(read.get("cache_write_tokens"))
-            metering.reasoning_tokens = as_count(written.get("reasoning_tokens"))
+        self.usage.received_bytes = max(self.usage.received_bytes, self._streamed_bytes)
+        if report := as_object(as_object(chunk.get("response", chunk)).get("usage")):
+            record_openai_usage(self.usage, report, "input", "output")
+
+
+RESPONSES = WireProtocol(
+    name="responses",
+    path="/responses",
+    encode=encode_request,
+    decoder=ResponsesDecoder,
+    profile=ServerProfile(OPENAI_MODELS, strict_schemas=True, parses_arguments=True),
+)

@@ -1,4 +1,4 @@
-"""Server-sent events and JSON lines, from bytes in pieces of any size."""
+"""Incremental parsers for server-sent events and JSON lines. They take bytes in pieces of any size."""
 
 import codecs
 from collections.abc import Iterator
@@ -8,13 +8,18 @@ from ....schemas import limits
 from ..errors import oversized_reply
 
 
-class Event(NamedTuple):
+class StreamEvent(NamedTuple):
+    """One event of a stream. An event without a name is called "message"."""
+
     name: str
     data: str
 
 
-class EventSplitter:
-    """Lines are split as bytes: text splitting also breaks at U+2028 and others, which JSON may hold unescaped."""
+class SseParser:
+    """Parses server-sent events.
+
+    Lines are split as bytes, because `str.splitlines` also splits at U+2028 and others that JSON may hold unescaped.
+    """
 
     def __init__(self) -> None:
         self._line = bytearray()
@@ -23,7 +28,7 @@ class EventSplitter:
         self._data: list[bytes] = []
         self._size = 0
 
-    def feed(self, piece: bytes) -> Iterator[Event]:
+    def feed(self, piece: bytes) -> Iterator[StreamEvent]:
         if not piece:
             return
         ends_a_crlf = self._after_cr and piece.startswith(b"\n")
@@ -35,11 +40,11 @@ class EventSplitter:
             if part.endswith((b"\r", b"\n")) and (event := self._end_line()):
                 yield event
 
-    def close(self) -> Iterator[Event]:
-        """The last event, if the server left out the blank line after it."""
+    def close(self) -> Iterator[StreamEvent]:
+        """Yield the last event, if the server left out the blank line after it."""
         return self.feed(b"\n\n\n")
 
-    def _end_line(self) -> Event | None:
+    def _end_line(self) -> StreamEvent | None:
         line = bytes(self._line).rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8)
         self._line.clear()
         if not line:
@@ -55,19 +60,19 @@ class EventSplitter:
                 self._name = field
         return None
 
-    def _end_event(self) -> Event | None:
+    def _end_event(self) -> StreamEvent | None:
         name, data = self._name or b"message", b"\n".join(self._data).strip()
         self._name, self._data, self._size = b"", [], 0
-        return Event(name.decode("utf-8", "replace"), data.decode("utf-8", "replace")) if data else None
+        return StreamEvent(name.decode("utf-8", "replace"), data.decode("utf-8", "replace")) if data else None
 
 
-class LineSplitter:
-    """One event for each line that is not blank."""
+class JsonLinesParser:
+    """Yields one event for each line that is not blank."""
 
     def __init__(self) -> None:
         self._line = bytearray()
 
-    def feed(self, piece: bytes) -> Iterator[Event]:
+    def feed(self, piece: bytes) -> Iterator[StreamEvent]:
         for part in piece.splitlines(keepends=True):
             self._line += part
             if len(self._line) > limits.VALUE_BYTES:
@@ -75,7 +80,7 @@ class LineSplitter:
             if part.endswith((b"\r", b"\n")):
                 line, self._line = self._line.strip(), bytearray()
                 if line:
-                    yield Event("message", line.decode("utf-8", "replace"))
+                    yield StreamEvent("message", line.decode("utf-8", "replace"))
 
-    def close(self) -> Iterator[Event]:
+    def close(self) -> Iterator[StreamEvent]:
         return self.feed(b"\n")

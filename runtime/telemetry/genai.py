@@ -1,6 +1,6 @@
-"""Names from OpenTelemetry's conventions for generative AI, which are still changing and so are kept in one place.
+"""Span and metric names. Most are OpenTelemetry's GenAI conventions, kept in one place because they still change.
 
-A span is named by its operation and its subject: `chat MODEL`, `execute_tool TOOL`, `invoke_workflow WORKFLOW`.
+A span's name is its operation and its subject: `chat MODEL`, `execute_tool TOOL` or `invoke_workflow WORKFLOW`.
 """
 
 CHAT = "chat"
@@ -66,4 +66,5 @@ _PROVIDER_NAMES = {
 
 
 def provider_name(provider: str) -> str:
+    """Return the name that the conventions use for one of our providers."""
     return _PROVIDER_NAMES.get(provider, provider)
