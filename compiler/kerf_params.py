@@ -1,4 +1,7 @@
-"""The names of kerf's built-in tools and conditions, and what the tools take. Tool processes import this too."""
+"""The names of kerf's built-in tools and conditions, and the tools' parameters.
+
+This is apart from `kerf.py` so that tool processes can import it without loading the compiler.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +13,8 @@ ROUTES = ("short_text", "long_text")
 
 
 class Param(NamedTuple):
+    """A parameter of a built-in tool. `must_be` describes the values that `accepts` allows, for messages."""
+
     json_type: str
     must_be: str
     accepts: Callable[[Any], bool]
@@ -49,7 +54,7 @@ PARAMS: dict[str, dict[str, Param]] = {
 
 
 def find_param_error(tool: str, params: Mapping[str, Any]) -> tuple[str, str] | None:
-    """The name of the first param that a built-in tool cannot work with, and why."""
+    """Return the name of the first missing or invalid param of a built-in tool, with a message."""
     for name, param in PARAMS[tool].items():
         if name not in params and param.required:
             return name, f'it needs the param "{name}": {param.must_be}'

@@ -58,24 +58,24 @@ def place_name(path: DataPath) -> str:
 class _SuiteReader(SectionReader):
     outline = 'with "chain" and "tests"'
 
-    def _describe(self, path: DataPath) -> str:
+    def describe(self, path: DataPath) -> str:
         return place_name(path) or "a test file"
 
-    def _unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
+    def unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
         # An error, since a misspelt expectation would be a check that cannot fail.
         if key != "$schema":
-            advice = self._report.suggest(key, section.model_fields, f"use {listed(section.model_fields)}")
-            position = self._document.locate((*path, key), key=True)
-            self._report.error("unknown_key", position or (*path, key), f"unknown key {quoted(key)}; {advice}")
+            advice = self.findings.suggest(key, section.model_fields, f"use {listed(section.model_fields)}")
+            position = self.document.locate((*path, key), key=True)
+            self.findings.error("unknown_key", position or (*path, key), f"unknown key {quoted(key)}; {advice}")
 
-    def _item(self, annotation: Any, value: Any, path: DataPath) -> Any:
+    def read_item(self, annotation: Any, value: Any, path: DataPath) -> Any:
         options = get_args(annotation)
         if str in options:
             return self.read(annotation, value, path) or ""
-        return super()._item(annotation, value, path)
+        return super().read_item(annotation, value, path)
 
-    def _section(self, section: type[Section], given: dict[str, Any], path: DataPath) -> Section:
-        read = super()._section(section, given, path)
+    def read_section(self, section: type[Section], given: dict[str, Any], path: DataPath) -> Section:
+        read = super().read_section(section, given, path)
         # Null is a value like any other, as an input and as what is expected.
         fields = section.model_fields
         nulls = [key for key, value in given.items() if value is None and key in fields]

@@ -1,4 +1,4 @@
-"""Checking the values that callers and operators give to a run."""
+"""Validates the input and the vars that callers and operators give to a run. Bad ones raise `RefusedError`."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -15,23 +15,24 @@ _VARS_BYTES = limits.DEFINITION_BYTES
 
 
 def typed_input(data: Any, kind: ValueType | None) -> Value:
+    """Return the data as a value of this type. Without a type, it is inferred from the data."""
     try:
         data = to_jsonable(data)
     except NotJsonError as error:
         raise RefusedError(f"the input cannot be used: {error}") from None
-    natural = Value.of(data)
+    inferred = Value.of(data)
     if kind is None:
-        return natural
+        return inferred
     if kind not in get_args(ValueType):
         raise RefusedError(f'"{kind}" is not an input type; use {", ".join(get_args(ValueType))}')
     if kind == "chat_history":
-        return Value(kind, _conversation(data))
-    if kind not in ("json", "any", natural.type):
-        raise RefusedError(f"the input type is {kind}, but the input is {natural.type}")
+        return Value(kind, _to_conversation(data))
+    if kind not in ("json", "any", inferred.type):
+        raise RefusedError(f"the input type is {kind}, but the input is {inferred.type}")
     return Value(kind, data)
 
 
-def _conversation(data: Any) -> Conversation:
+def _to_conversation(data: Any) -> Conversation:
     try:
         return Conversation.model_validate(_without_nulls({"messages": data} if isinstance(data, list) else data))
     except ValidationError as error:
@@ -50,6 +51,7 @@ def _without_nulls(data: Any) -> Any:
 
 
 def checked_vars(given: Mapping[str, str]) -> dict[str, str]:
+    """Return the vars as valid Unicode, sorted by name so that equal vars have equal digests."""
     for name, value in given.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise RefusedError(f"vars are text, and {name!r} is {type(value).__name__}; pass it through str()")

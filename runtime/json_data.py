@@ -1,4 +1,8 @@
-"""Whatever a tool or a caller gives, as plain JSON data that every later step can encode."""
+"""Converts whatever a tool returns or a caller passes into JSON data that every later step can encode.
+
+Pydantic's `to_jsonable_python` is no substitute. It formats times and keys differently, leaves sets unsorted, silently
+drops keys that collide, and has no size limit. Tool processes also start faster without Pydantic.
+"""
 
 import binascii
 import dataclasses
@@ -16,8 +20,8 @@ from ..schemas.text import valid_unicode
 _INTEGER_DIGITS = 4_000
 """Python refuses to print or parse an integer of more than 4,300 digits."""
 _INTEGER_BOUND = 10**_INTEGER_DIGITS
-_GROWTH = 8
-"""Escapes and digits make the JSON text at most this many times longer than `_Walk.size`."""
+_MAX_GROWTH = 8
+"""Escapes and digits make the JSON text at most this many times longer than `_JsonConverter.size`."""
 _FLOAT_CHARS = 24
 _ESCAPED = bytes(range(32)) + b'"\\'
 _PATH_STEPS = 12
@@ -25,34 +29,35 @@ _KEY_CHARS = 40
 
 
 class NotJsonError(ValueError):
-    """The message begins with the place, as in `$.rows[2].owner`, unless the fault is the size of the whole."""
+    """Data cannot be converted. The message starts with a path such as `$.rows[2]`, unless the data is too large."""
 
 
 def to_jsonable(data: Any) -> Any:
-    """The data in dict, list, str, int, float, bool and None alone: the same object if it is like that already.
+    """Return the data as only dict, list, str, int, float, bool and None. Data in that form may be returned uncopied.
 
-    Its size is that of its UTF-8 if it is text, and of its compact JSON otherwise.
+    Raises `NotJsonError`. The size limit applies to the UTF-8 of a string, and to the compact JSON of anything else.
     """
-    if type(data) in (dict, list) and _surely_plain(data):
+    if type(data) in (dict, list) and _is_surely_json(data):
         return data
-    walk = _Walk()
+    converter = _JsonConverter()
     try:
-        result = walk.value(data)
-    except _PlaceError as error:
-        raise NotJsonError(f"{_path(error.steps[::-1])}: {error}") from None
-    if walk.size * _GROWTH > limits.VALUE_BYTES:
+        result = converter.convert(data)
+    except _ConversionError as error:
+        raise NotJsonError(f"{_format_path(error.steps[::-1])}: {error}") from None
+    if converter.size * _MAX_GROWTH > limits.VALUE_BYTES:
         text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, separators=(",", ":"))
         if (size := len(text) if text.isascii() else len(text.encode())) > limits.VALUE_BYTES:
-            raise _too_big(f"{size:,}")
+            raise _size_error(f"{size:,}")
     return result
 
 
-def _surely_plain(data: Any) -> bool:
-    """Check a whole level of nesting at a time, which built-ins do several times faster than a walk.
+def _is_surely_json(data: Any) -> bool:
+    """Return whether the data certainly needs no conversion and is within the limits.
 
-    Sizes are overestimated, and whatever is in doubt is left to the walk.
+    This fast path checks a whole level of nesting at a time with built-ins, which is several times faster than
+    `_JsonConverter`. It overestimates sizes, and returns `False` when in doubt.
     """
-    level, room = [data], limits.VALUE_BYTES
+    level, bytes_left = [data], limits.VALUE_BYTES
     for _ in range(limits.NESTING):
         kinds: dict[type, list[Any]] = {kind: [] for kind in (dict, list, str, int, float, bool, type(None))}
         try:
@@ -62,24 +67,24 @@ def _surely_plain(data: Any) -> bool:
             return False
         objects, arrays, integers, floats = kinds[dict], kinds[list], kinds[int], kinds[float]
         members = sum(map(len, objects)) + sum(map(len, arrays))
-        room -= 4 * members + 2 * (len(objects) + len(arrays) + len(kinds[str]))
+        bytes_left -= 4 * members + 2 * (len(objects) + len(arrays) + len(kinds[str]))
         # A container that appears twice may be part of a cycle, which would multiply from level to level.
-        if room < 0 or len(set(map(id, chain(objects, arrays)))) < len(objects) + len(arrays):
+        if bytes_left < 0 or len(set(map(id, chain(objects, arrays)))) < len(objects) + len(arrays):
             return False
         keys = list(chain.from_iterable(objects))
         bits = max(map(int.bit_length, integers), default=0)
         if bits > 3 * _INTEGER_DIGITS or not all(map(math.isfinite, floats)) or not set(map(type, keys)) <= {str}:
             return False
-        room -= len(integers) * (bits // 3 + 2) + len(floats) * _FLOAT_CHARS
-        room -= 5 * (len(kinds[bool]) + len(kinds[type(None)])) + _most_bytes(keys + kinds[str])
-        if room < 0 or not members:
-            return room >= 0
+        bytes_left -= len(integers) * (bits // 3 + 2) + len(floats) * _FLOAT_CHARS
+        bytes_left -= 5 * (len(kinds[bool]) + len(kinds[type(None)])) + _max_json_bytes(keys + kinds[str])
+        if bytes_left < 0 or not members:
+            return bytes_left >= 0
         level = [*chain.from_iterable(map(dict.values, objects)), *chain.from_iterable(arrays)]
     return False
 
 
-def _most_bytes(texts: list[str]) -> float:
-    """What the texts can take up in JSON; infinite if they are too long to join or hold a surrogate."""
+def _max_json_bytes(texts: list[str]) -> float:
+    """Return an upper bound on the texts' size in JSON, or infinity if they are too long or hold a surrogate."""
     if sum(map(len, texts)) > limits.VALUE_BYTES:
         return math.inf
     try:
@@ -89,28 +94,30 @@ def _most_bytes(texts: list[str]) -> float:
     return len(raw) + 5 * (len(raw) - len(raw.translate(None, _ESCAPED)))
 
 
-class _PlaceError(Exception):
-    """Gathers its path on the way out, so that good data does not pay for one."""
+class _ConversionError(Exception):
+    """Collects its path as it propagates, so that converting valid data need not track one."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
         self.steps: list[str | int] = []
 
 
-class _Walk:
+class _JsonConverter:
+    """Converts one value recursively, watching for cycles, depth and size."""
+
     def __init__(self) -> None:
         self.size = 0
-        """Never more than the final size. It stops an endless generator before memory runs out."""
+        """A lower bound on the size so far. It stops an endless generator before memory runs out."""
         self._ancestors: set[int] = set()
 
-    def value(self, data: Any) -> Any:
+    def convert(self, data: Any) -> Any:
         kind = type(data)
         if kind is str:
             self.size += len(data)
             return data if data.isascii() else valid_unicode(data)
         if kind is int:
             if abs(data) >= _INTEGER_BOUND:
-                raise _PlaceError(f"an integer has more than {_INTEGER_DIGITS:,} digits; give it as text")
+                raise _ConversionError(f"an integer has more than {_INTEGER_DIGITS:,} digits; give it as text")
             self.size += data.bit_length() // 4 or 1
             return data
         if kind is float:
@@ -121,67 +128,70 @@ class _Walk:
             return data
         ancestors, identity = self._ancestors, id(data)
         if identity in ancestors:
-            raise _PlaceError("the value contains itself")
+            raise _ConversionError("the value contains itself")
         if len(ancestors) >= limits.NESTING:
-            raise _PlaceError(f"nested more than {limits.NESTING} levels deep")
+            raise _ConversionError(f"nested more than {limits.NESTING} levels deep")
         ancestors.add(identity)
-        result = self._object(data) if kind is dict else self._array(data) if kind is list else self._other(data)
+        if kind is dict:
+            result = self._convert_object(data)
+        else:
+            result = self._convert_array(data) if kind is list else self._convert_other(data)
         ancestors.remove(identity)
         return result
 
-    def _other(self, data: Any) -> Any:
-        simpler = _simpler(data)
-        if isinstance(simpler, Mapping):
-            return self._object(simpler)
-        if isinstance(simpler, Set):
+    def _convert_other(self, data: Any) -> Any:
+        simplified = _simplify(data)
+        if isinstance(simplified, Mapping):
+            return self._convert_object(simplified)
+        if isinstance(simplified, Set):
             # A set's order differs from one process to the next.
-            return sorted(self._array(simpler), key=_set_order)
-        if isinstance(simpler, Sequence | ValuesView | Iterator) and not isinstance(simpler, str | bytes):
-            return self._array(simpler)
-        return self.value(simpler)
+            return sorted(self._convert_array(simplified), key=_set_order)
+        if isinstance(simplified, Sequence | ValuesView | Iterator) and not isinstance(simplified, str | bytes):
+            return self._convert_array(simplified)
+        return self.convert(simplified)
 
-    def _array(self, items: Iterable[Any]) -> list[Any]:
+    def _convert_array(self, items: Iterable[Any]) -> list[Any]:
         result: list[Any] = []
-        value, limit = self.value, limits.VALUE_BYTES
+        convert, limit = self.convert, limits.VALUE_BYTES
         self.size += 1
         try:
             for item in items:
-                result.append(value(item))
+                result.append(convert(item))
                 self.size += 1
                 if self.size > limit:
-                    raise _too_big(f"at least {self.size:,}")
-        except _PlaceError as error:
+                    raise _size_error(f"at least {self.size:,}")
+        except _ConversionError as error:
             error.steps.append(len(result))
             raise
         return result
 
-    def _object(self, members: Mapping[Any, Any]) -> dict[str, Any]:
+    def _convert_object(self, members: Mapping[Any, Any]) -> dict[str, Any]:
         result: dict[str, Any] = {}
-        value, limit = self.value, limits.VALUE_BYTES
+        convert, limit = self.convert, limits.VALUE_BYTES
         self.size += 1
         for given, member in members.items():
-            key = given if type(given) is str and given.isascii() else self._key(given)
+            key = given if type(given) is str and given.isascii() else self._convert_key(given)
             try:
                 if key in result:
-                    raise _PlaceError("two keys become this same text")
-                result[key] = value(member)
-            except _PlaceError as error:
+                    raise _ConversionError("two keys become this same text")
+                result[key] = convert(member)
+            except _ConversionError as error:
                 error.steps.append(key)
                 raise
             self.size += len(key) + 4
             if self.size > limit:
-                raise _too_big(f"at least {self.size:,}")
+                raise _size_error(f"at least {self.size:,}")
         return result
 
-    def _key(self, given: Any) -> str:
+    def _convert_key(self, given: Any) -> str:
         size = self.size
-        key = self.value(given)
+        key = self.convert(given)
         self.size = size
         return key if isinstance(key, str) else json.dumps(key, ensure_ascii=False, separators=(",", ":"))
 
 
-def _simpler(data: Any) -> Any:
-    """One step towards plain data."""
+def _simplify(data: Any) -> Any:
+    """Return the data in a type that is closer to JSON. The result may need more conversion."""
     if isinstance(data, enum.Enum):
         return data.value
     for base, exact in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
@@ -197,7 +207,7 @@ def _simpler(data: Any) -> Any:
         return {field.name: getattr(data, field.name) for field in dataclasses.fields(data)}
     if callable(getattr(type(data), "tolist", None)):
         return data.tolist()
-    return data if isinstance(data, Iterator) else _scalar(data)
+    return data if isinstance(data, Iterator) else _convert_scalar(data)
 
 
 def _bytes_as_text(raw: bytes) -> str:
@@ -211,11 +221,12 @@ def _dump_model(model: Any) -> Any:
     try:
         return model.model_dump(mode="json")
     except ValueError:
-        # Pydantic gives up on binary data and foreign objects, which we can convert or point at.
+        # Pydantic fails on binary data, which we can convert, and on unknown objects, whose path we can report.
         return model.model_dump()
 
 
-def _scalar(data: Any) -> Any:
+def _convert_scalar(data: Any) -> Any:
+    # These are rarely needed, and would slow the start of every tool process.
     import datetime
     import decimal
     import uuid
@@ -230,7 +241,7 @@ def _scalar(data: Any) -> Any:
         return str(data)
     if isinstance(data, os.PathLike):
         return os.fspath(data)
-    raise _PlaceError(f"a value of type {type(data).__name__} is not JSON; give text, a number, a list or a dict")
+    raise _ConversionError(f"a value of type {type(data).__name__} is not JSON; give text, a number, a list or a dict")
 
 
 def _set_order(item: Any) -> tuple[int, Any]:
@@ -239,11 +250,11 @@ def _set_order(item: Any) -> tuple[int, Any]:
     return (1, item) if isinstance(item, str) else (2, json.dumps(item))
 
 
-def _too_big(size: str) -> NotJsonError:
+def _size_error(size: str) -> NotJsonError:
     return NotJsonError(f"the value is {size} bytes, and the limit is {limits.VALUE_BYTES // limits.MIB} MiB")
 
 
-def _path(steps: list[str | int]) -> str:
+def _format_path(steps: list[str | int]) -> str:
     shown = (step[:_KEY_CHARS] if isinstance(step, str) else step for step in steps[:_PATH_STEPS])
     path = "".join(f".{step}" if str(step).isidentifier() else f"[{json.dumps(step)}]" for step in shown)
     return f"${path}{'...' if len(steps) > _PATH_STEPS else ''}"

@@ -1,4 +1,4 @@
-"""Text: decoded as editors and shells save it, cut to a length, and kept from acting as markup."""
+"""Decodes, repairs and shortens text, and escapes it for terminals and for the Temporal UI's Markdown."""
 
 import json
 import math
@@ -7,21 +7,26 @@ import unicodedata
 from collections.abc import Iterator
 from itertools import accumulate
 
+SUGGESTED_MODEL = "openai/gpt-6-luna"
+"""The model that messages and a new project's files give as an example."""
+
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # NUL, and the bytes to which Windows-1252 gives no meaning.
 _BINARY = re.compile(rb"[\0\x81\x8d\x8f\x90\x9d]")
 
-# Controls but tab and newline; bidirectional overrides; zero-width spaces; and tags, which can smuggle whole words.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\U000e0000-\U000e007f]")
+# Control characters except tab and newline, bidirectional overrides, zero-width spaces, and tags, which can hide words.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2060\u2066-\u2069\ufeff\U000e0000-\U000e007f]")
 
 # Words with single marks between them, which no Markdown dialect reads as markup, a link or a typographic dash.
-_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:(?:[ _.-]|: )[^\W_]+)*")
+_PLAIN_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:(?:[ _.-]|: )[^\W_]+)*")
 # Temporal allows a summary 400 bytes, its JSON encoding and metadata included.
 _LABEL_BYTES = 300
 _BLOCK_COLUMNS = 56
 
 
 class NotTextError(ValueError):
+    """Bytes are not text in any encoding that we read."""
+
     def __init__(self, line: int, message: str) -> None:
         super().__init__(f"line {line}: {message}")
         self.line = line
@@ -29,12 +34,12 @@ class NotTextError(ValueError):
 
 
 def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252. Raises NotTextError for anything else."""
+    """Decode UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252. Raises `NotTextError` for the rest."""
     # Imported here because workflow code uses this module, and decodes nothing.
     from charset_normalizer import from_bytes
 
-    # The library ranks by how natural the text looks, which takes a lone "§" in UTF-8 for two letters of Windows-1252.
-    # So no reading is dropped for its looks, and Unicode goes first.
+    # The library's `best()` picks the most natural-looking text, and reads a UTF-8 "°C" as Windows-1252's "Â°C". So
+    # keep every encoding that can decode the bytes, and prefer Unicode.
     matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if match is None or (match.encoding == "cp1252" and b"\0" in raw):
@@ -55,49 +60,53 @@ def valid_unicode(text: str) -> str:
 
 
 def clip(text: str, chars: int) -> str:
-    """At most `chars` characters of the text, and a note if there were more."""
+    """Return at most `chars` characters of the text, followed by a note if there were more."""
     return text if len(text) <= chars else f"{text[:chars]}… ({len(text):,} characters in all)"
 
 
+def approver_key(name: str) -> str:
+    """Return a key that is equal for names that differ only in case, spacing or invisible characters."""
+    visible = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
+    return " ".join(visible.casefold().split())
+
+
 def as_markdown(text: str) -> str:
-    """One line of Markdown that shows the text as it is. A long one loses its middle, to fit Temporal's labels."""
-    shown = [r"\u0060" if char == "`" else _visible(char) for char in text]
+    """Return one line of Markdown that shows the text literally. Long text loses its middle to fit a Temporal label."""
+    shown = [r"\u0060" if char == "`" else _escape_unprintable(char) for char in text]
     if _json_bytes(shown) > _LABEL_BYTES:
-        head, tail = _fitting(shown), _fitting(shown[::-1])
+        head, tail = _half_label(shown), _half_label(shown[::-1])
         shown = [*head, "…", *tail[::-1]]
     line = "".join(shown)
-    return line if _WORDS.fullmatch(line) and "www." not in line.lower() else f"` {line} `"
+    return line if _PLAIN_WORDS.fullmatch(line) and "www." not in line.lower() else f"` {line} `"
 
 
-def _visible(char: str) -> str:
-    return char if char.isprintable() else json.dumps(char)[1:-1].replace("\x7f", "\\u007f")
+def _escape_unprintable(char: str) -> str:
+    return char if char.isprintable() else _json_escape(char)
+
+
+def _json_escape(char: str) -> str:
+    return json.dumps(char)[1:-1].replace("\x7f", "\\u007f")
 
 
 def _json_bytes(pieces: list[str]) -> int:
     return len(json.dumps("".join(pieces), ensure_ascii=False).encode())
 
 
-def _fitting(pieces: list[str]) -> list[str]:
-    """As many of the first pieces as fit in half a label."""
+def _half_label(pieces: list[str]) -> list[str]:
+    """Return as many of the first pieces as fit in half a label."""
     sizes = accumulate(_json_bytes([piece]) - len('""') for piece in pieces)
     return pieces[: sum(size <= _LABEL_BYTES // 2 for size in sizes)]
 
 
-def approver_key(name: str) -> str:
-    """The key under which two spellings of a name are one approver."""
-    visible = "".join(char for char in unicodedata.normalize("NFKC", name) if unicodedata.category(char) != "Cf")
-    return " ".join(visible.casefold().split())
-
-
 def as_markdown_block(text: str) -> str:
-    """A code block that the text cannot close. The Temporal UI hides the end of a long line, so lines are wrapped."""
-    lines = ("".join(map(_visible, line.expandtabs(4))) for line in re.split(r"\r?\n", text))
+    """Return a code block that the text cannot close. Long lines are wrapped, as the Temporal UI hides their ends."""
+    lines = ("".join(map(_escape_unprintable, line.expandtabs(4))) for line in re.split(r"\r?\n", text))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return "\n".join((fence, *(row for line in lines for row in _rows(line)), fence))
+    return "\n".join((fence, *(row for line in lines for row in _wrap(line)), fence))
 
 
-def _rows(line: str) -> Iterator[str]:
-    """The line in pieces that fit the panel, broken after a space where there is one. No character is dropped."""
+def _wrap(line: str) -> Iterator[str]:
+    """Split a line into pieces that fit the UI's panel, after a space if possible. No character is dropped."""
     while True:
         widths = accumulate(1 + (unicodedata.east_asian_width(char) in "WF") for char in line[:_BLOCK_COLUMNS])
         end = sum(width <= _BLOCK_COLUMNS for width in widths)
@@ -110,9 +119,5 @@ def _rows(line: str) -> Iterator[str]:
 
 
 def escape_controls(text: str) -> str:
-    """With the characters that steer a terminal, reorder a line or hide in it spelt out, in JSON's way."""
-    return _ACTIVE.sub(lambda match: json.dumps(match[0])[1:-1].replace("\x7f", "\\u007f"), text.replace("\r\n", "\n"))
-
-
-SUGGESTED_MODEL = "openai/gpt-6-luna"
-"""The model that messages and a new project's files give as an example."""
+    """Return the text with JSON escapes for characters that control a terminal, reorder a line or are invisible."""
+    return _CONTROLS.sub(lambda match: _json_escape(match[0]), text.replace("\r\n", "\n"))

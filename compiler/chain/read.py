@@ -52,23 +52,23 @@ class _ChainReader(SectionReader):
             name: config for name, config in configs.items() if config.model_config.get("extra") == "forbid"
         }
 
-    def _describe(self, path: DataPath) -> str:
-        return describe_field(self._document.data, path)
+    def describe(self, path: DataPath) -> str:
+        return describe_field(self.document.data, path)
 
-    def _unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
+    def unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
         if key == "$schema":
             return
         task_model = get_args(self.model.model_fields["tasks"].annotation)[0]
         if path and (parts := _parts_with_key(key, task_model)):
             advice = f"it belongs in {listed(parts)}"
         else:
-            advice = self._report.suggest(key, fields_of(section), "remove it")
-        place, task = (*path, key), _task_id(self._document.data, path)
+            advice = self.findings.suggest(key, fields_of(section), "remove it")
+        place, task = (*path, key), _task_id(self.document.data, path)
         if handler := self._closed_config_at(place):
             message = f"unknown key {quoted(key)} could weaken this {handler}; {advice}"
-            self._report.error("unknown_key", self._document.locate(place, key=True) or place, message, task)
+            self.findings.error("unknown_key", self.document.locate(place, key=True) or place, message, task)
         else:
-            self._report.warn("unknown_key", place, f"unknown key {quoted(key)} is ignored; {advice}", task)
+            self.findings.warn("unknown_key", place, f"unknown key {quoted(key)} is ignored; {advice}", task)
 
     def _closed_config_at(self, path: DataPath) -> str | None:
         """Return the handler whose config forbids unknown keys, if this key is in it or looks meant for it."""
@@ -76,7 +76,7 @@ class _ChainReader(SectionReader):
             case ("tasks", _, str(name), _) if name in self._closed:
                 return name
             case ("tasks", index, str(key)):
-                written = self._document.data["tasks"][index].get("handler")
+                written = self.document.data["tasks"][index].get("handler")
                 for name, config in self._closed.items():
                     keys = [name, *config.model_fields]
                     if name == written and get_close_matches(key[:200].casefold(), keys, cutoff=0.75):

@@ -1,7 +1,9 @@
-"""Documents: JSON, YAML or Python data read into plain data that remembers where it was written.
+"""Reads JSON, YAML or Python data into a `Document`, which can tell where each of its values was written.
 
-A document's data is a tree of dicts with text keys, lists and scalars, within the limits on size and nesting, and
-all of its text is valid Unicode. Its numbers may still be out of range.
+A document's data is a tree of dicts with string keys, lists and scalars. It is within the limits on size and nesting,
+and all of its text is valid Unicode. Its numbers may still be out of range.
+
+A document that cannot be read raises `InvalidChainError` with a single finding.
 """
 
 import re
@@ -9,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ...schemas import limits
 from ...schemas.errors import Finding, InvalidChainError, RefusedError
@@ -17,27 +19,26 @@ from ...schemas.text import NotTextError, decode_text, valid_unicode
 from . import json_parser
 from .positions import TOO_DEEP, TOO_LARGE, DataPath, SourceError, SourceMap, SourcePosition
 
-Syntax = Literal["json", "yaml"]
-
-_SUFFIXES: dict[str, Syntax] = {".json": "json", ".jsonc": "json", ".yaml": "yaml", ".yml": "yaml"}
 _LOOKS_LIKE_JSON = re.compile(r"\s*(?:[{\[]|/[/*])")
 
 
 @dataclass(frozen=True)
 class Document:
+    """The parsed content of a file, with the name under which findings are reported."""
+
     name: str
     data: Any
     source_map: SourceMap | None = None
-    """`None` for data that never was text."""
+    """`None` for data that was built in Python."""
 
     def locate(self, path: DataPath, *, key: bool = False) -> SourcePosition | None:
-        """The line and column of the value at `path`, or of its key; failing that, of the nearest thing around it."""
+        """Return the position of the value at `path` or of its key. For a missing value, return its parent's."""
         return self.source_map.locate(path, key=key) if self.source_map else None
 
 
 def read_document(path: Path) -> Document:
-    """Read a JSON or YAML file. Raises `InvalidChainError`, with one finding."""
-    with _as_finding(str(path)):
+    """Read a JSON or YAML file."""
+    with _errors_as_findings(str(path)):
         try:
             with path.open("rb") as file:
                 raw = file.read(limits.DEFINITION_BYTES + 1)
@@ -53,37 +54,33 @@ def read_document(path: Path) -> Document:
     return parse_document(text, str(path))
 
 
-def parse_document(text: str, name: str, syntax: Syntax | None = None) -> Document:
-    """Parse in the given syntax, else that of the name's suffix, else the one the text looks like.
-
-    Raises `InvalidChainError`, with one finding.
-    """
-    with _as_finding(name):
+def parse_document(text: str, name: str) -> Document:
+    """Parse JSON or YAML. The name's suffix decides, or else the first characters of the text."""
+    with _errors_as_findings(name):
         if len(text) > limits.DEFINITION_BYTES:
             raise SourceError("too_large", TOO_LARGE)
         text = valid_unicode(text).lstrip("\ufeff")
         if text.lstrip().startswith("```"):
-            raise SourceError(
-                "syntax", "this is a Markdown code block; delete the lines with ```", SourcePosition(1, 1)
-            )
-        syntax = syntax or _SUFFIXES.get(Path(name).suffix.lower())
-        if syntax == "json" or (syntax is None and _LOOKS_LIKE_JSON.match(text)):
-            data, source_map = json_parser.read(text)
+            message = "this is a Markdown code block; delete the lines with ```"
+            raise SourceError("syntax", message, SourcePosition(1, 1))
+        suffix = Path(name).suffix.lower()
+        if suffix in (".json", ".jsonc") or (suffix not in (".yaml", ".yml") and _LOOKS_LIKE_JSON.match(text)):
+            data, source_map = json_parser.parse(text)
         else:
-            from . import yaml_parser  # Slow to import, and JSON does without it.
+            from . import yaml_parser  # ruamel.yaml is slow to import, and JSON files do not need it.
 
-            data, source_map = yaml_parser.read(text)
-        return Document(valid_unicode(name), _plain_copy(data), source_map)
+            data, source_map = yaml_parser.parse(text)
+        return Document(valid_unicode(name), _checked_copy(data), source_map)
 
 
 def document_of(data: Any, name: str) -> Document:
-    """A document for data built in Python. Raises `InvalidChainError`, with one finding."""
-    with _as_finding(name):
-        return Document(valid_unicode(name), _plain_copy(data))
+    """Return a document for data that was built in Python."""
+    with _errors_as_findings(name):
+        return Document(valid_unicode(name), _checked_copy(data))
 
 
 def parse_json(text: str, name: str) -> Any:
-    """Parse a run's input: JSON that may have comments and trailing commas. Raises `RefusedError`."""
+    """Parse a run's input, which is JSON that may have comments and trailing commas. Raises `RefusedError`."""
     if len(text) > limits.VALUE_BYTES:
         raise RefusedError(f"{name}: an input may take up to {limits.VALUE_BYTES // limits.MIB} MB; split it")
     try:
@@ -94,7 +91,7 @@ def parse_json(text: str, name: str) -> Any:
 
 
 @contextmanager
-def _as_finding(name: str) -> Iterator[None]:
+def _errors_as_findings(name: str) -> Iterator[None]:
     try:
         yield
     except SourceError as error:
@@ -104,13 +101,14 @@ def _as_finding(name: str) -> Iterator[None]:
         raise InvalidChainError([finding]) from None
 
 
-def _plain_copy(data: Any) -> Any:
-    room = limits.DEFINITION_BYTES
+def _checked_copy(data: Any) -> Any:
+    """Copy the data, repairing its text and rejecting whatever is too large, too deep or not JSON."""
+    bytes_left = limits.DEFINITION_BYTES
 
     def copy(value: Any, depth: int) -> Any:
-        nonlocal room
-        room -= len(value) + 1 if isinstance(value, str) else 1
-        if room < 0:
+        nonlocal bytes_left
+        bytes_left -= len(value) + 1 if isinstance(value, str) else 1
+        if bytes_left < 0:
             raise SourceError("too_large", TOO_LARGE)
         if isinstance(value, str):
             return valid_unicode(value)

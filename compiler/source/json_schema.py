@@ -1,4 +1,7 @@
-"""The JSON Schemas that authors write. No `$ref` is ever fetched."""
+"""Loads and checks the JSON Schemas that authors write, and validates data against them. No `$ref` is ever fetched.
+
+jsonschema_rs is imported inside functions, because it is large and most chains have no schema.
+"""
 
 import json
 import re
@@ -6,6 +9,7 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from ...schemas.errors import InvalidChainError
 from ..findings import shortened
@@ -20,55 +24,55 @@ _NOT_IN_A_URI = re.compile(r'[^!-~]|["<>\[\]\\^`{|}]')
 
 
 def load_schema(root: Path | None, path: str) -> dict[str, Any]:
-    """The checked schema in a file of the project. Raises `ValueError`, with the file, the place and the fix."""
+    """Return the schema in a file of the project. Raises `ValueError` with the file, the position and the fix."""
     try:
         document = read_document((root or Path()) / path)
     except InvalidChainError as error:
         finding = error.findings[0]
         place = f":{finding.line}:{finding.column}" if finding.line else ""
         raise ValueError(f"{shortened(path, 200)}{place}: {finding.message}") from None
-    if fault := find_schema_error(document.data):
-        position = document.locate(fault[0])
+    if found := find_schema_error(document.data):
+        position = document.locate(found[0])
         place = f":{position.line}:{position.column}" if position else ""
-        raise ValueError(f"{shortened(path, 200)}{place}: the schema {fault[1]}")
+        raise ValueError(f"{shortened(path, 200)}{place}: the schema {found[1]}")
     return document.data
 
 
 def find_schema_error(schema: Any) -> tuple[DataPath, str] | None:
-    """Where and why values could not be checked against the schema."""
-    if not isinstance(schema, dict):
-        return (), 'must be an object, such as {"type": "integer"}'
+    """Return where and why the schema itself is unusable, or `None` if it is valid."""
     from jsonschema_rs import ValidationError
 
+    if not isinstance(schema, dict):
+        return (), 'must be an object, such as {"type": "integer"}'
     try:
         _validator(schema)
     except ValidationError as error:
         if error.kind.name == "$ref":
             return (), f"refers to what is no schema inside it ({shortened(error.message, 300)}); put that under $defs"
-        error = _most_telling(error)
+        error = _best_match(error)
         return tuple(error.instance_path), f"is not a valid JSON Schema: {shortened(error.message, 300)}"
     except ValueError as error:
         return (), f"is not a valid JSON Schema: {shortened(str(error), 300)}"
-    # The validator would accept any value at a loop.
-    applies = {id(part): [*map(id, _applied_in_place(part, schema))] for part in _objects(schema)}
+    # The validator accepts any value where references form a cycle.
+    graph = {id(part): [*map(id, _in_place_subschemas(part, schema))] for part in _objects(schema)}
     try:
-        TopologicalSorter(applies).prepare()
+        TopologicalSorter(graph).prepare()
     except CycleError:
         return (), "has a $ref that leads back to itself and so checks nothing; recur only under properties or items"
     return None
 
 
 def find_violation(data: Any, schema: dict[str, Any]) -> str | None:
-    """Where and how the data breaks the schema, if it does."""
+    """Return where and how the data violates the schema, or `None` if it is valid."""
     try:
         error = next(_validator(schema).iter_errors(data), None)
-    except ValueError as fault:
-        return f"it cannot be checked against its schema: {shortened(str(fault).splitlines()[0], 300)}"
+    except ValueError as schema_error:
+        return f"it cannot be checked against its schema: {shortened(str(schema_error).splitlines()[0], 300)}"
     if error is None:
         return None
-    error = _most_telling(error)
+    error = _best_match(error)
     place = "".join(f".{step}" if str(step).isidentifier() else f"[{json.dumps(step)}]" for step in error.instance_path)
-    # The message begins with the whole value, and what is wrong with it comes last.
+    # The message starts with the whole value and ends with what is wrong, so cut the middle.
     message = error.message
     if len(message) > 3 * _VALUE_CHARS:
         message = f"{message[:_VALUE_CHARS]}…{message[-2 * _VALUE_CHARS :]}"
@@ -76,29 +80,28 @@ def find_violation(data: Any, schema: dict[str, Any]) -> str | None:
 
 
 def _validator(schema: dict[str, Any]) -> "Validator":
-    # Imported here, since most chains have no schema and the library is large.
     from jsonschema_rs import validator_cls_for
 
-    return validator_cls_for(schema)(_with_encoded_refs(schema), validate_formats=True, offline=True)
+    return validator_cls_for(schema)(_encode_refs(schema), validate_formats=True, offline=True)
 
 
-def _with_encoded_refs(part: Any) -> Any:
-    """Percent-encode a `$ref` such as `#/$defs/Page[Item]`, which generators write although it is no valid URI."""
+def _encode_refs(part: Any) -> Any:
+    """Percent-encode each `$ref` such as `#/$defs/Page[Item]`, which generators write although it is no valid URI."""
     if isinstance(part, list):
-        return [_with_encoded_refs(each) for each in part]
+        return [_encode_refs(each) for each in part]
     if not isinstance(part, dict):
         return part
-    encoded = {key: _with_encoded_refs(each) for key, each in part.items()}
+    encoded = {key: _encode_refs(each) for key, each in part.items()}
     if isinstance(ref := part.get("$ref"), str) and ref.startswith("#"):
-        encoded["$ref"] = _NOT_IN_A_URI.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), ref)
+        encoded["$ref"] = _NOT_IN_A_URI.sub(lambda found: quote(found[0]), ref)
     return encoded
 
 
-def _most_telling(error: "ValidationError") -> "ValidationError":
-    """For a value that fits none of several choices, the error of the choice that it comes nearest to."""
-    inner = [each for choice in error.kind.as_dict().get("context", ()) for each in choice]
+def _best_match(error: "ValidationError") -> "ValidationError":
+    """For a value that fits none of several alternatives, return the error of the one that it comes closest to."""
+    inner = [each for alternative in error.kind.as_dict().get("context", ()) for each in alternative]
     specific = [each for each in inner if each.kind.name != "type" or each.instance_path != error.instance_path]
-    return _most_telling(max(specific, key=lambda each: len(each.instance_path))) if specific else error
+    return _best_match(max(specific, key=lambda each: len(each.instance_path))) if specific else error
 
 
 def _objects(data: Any) -> Iterator[dict[str, Any]]:
@@ -108,8 +111,8 @@ def _objects(data: Any) -> Iterator[dict[str, Any]]:
         yield from _objects(part)
 
 
-def _applied_in_place(schema: dict[str, Any], root: dict[str, Any]) -> Iterator[Any]:
-    """The parts that test the same value as the schema itself."""
+def _in_place_subschemas(schema: dict[str, Any], root: dict[str, Any]) -> Iterator[Any]:
+    """Yield the subschemas that apply to the same value as the schema itself."""
     yield resolve_pointer(root, schema.get("$ref"))
     for key in ("allOf", "anyOf", "oneOf", "not", "if", "then", "else"):
         part = schema.get(key, [])

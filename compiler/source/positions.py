@@ -1,4 +1,4 @@
-"""Places in a document, shared by its readers and by everything that reports on it."""
+"""Ways to point into a document: by data path, by JSON pointer, and by line and column."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
@@ -6,19 +6,21 @@ from typing import Any, NamedTuple, Protocol
 from ...schemas import limits
 
 DataPath = tuple[str | int, ...]
-"""Keys and indexes that lead from the top of a document to one value."""
+"""The keys and indexes that lead from the top of a document to one value."""
 
 TOO_DEEP = f"lists and objects are nested more than {limits.NESTING} deep; flatten them"
 TOO_LARGE = f"a definition may take up to {limits.DEFINITION_BYTES // limits.MIB} MB; pass large data as the input"
 
 
 class SourcePosition(NamedTuple):
+    """A line and a column, both counted from 1."""
+
     line: int
     column: int
 
 
 class DuplicateKey(NamedTuple):
-    """A key given twice in one object."""
+    """A key that appears twice in one object."""
 
     key: str
     first: SourcePosition
@@ -26,7 +28,7 @@ class DuplicateKey(NamedTuple):
 
 
 class SourceError(ValueError):
-    """A document cannot be read at all."""
+    """A document cannot be parsed. `kind` becomes the kind of the finding."""
 
     def __init__(self, kind: str, message: str, position: SourcePosition | None = None) -> None:
         super().__init__(message)
@@ -35,29 +37,29 @@ class SourceError(ValueError):
 
 
 class SourceMap(Protocol):
-    """How a document's values were written."""
+    """Tells where and how the values of a document were written."""
 
     @property
     def duplicates(self) -> Iterable[DuplicateKey]: ...
 
     @property
-    def unquoted(self) -> Iterable[tuple[SourcePosition, str]]:
-        """Where text seems to lack its quotes, so that a `#` or a comma would end it, each with a message."""
+    def missing_quotes(self) -> Iterable[tuple[SourcePosition, str]]:
+        """The position of each YAML text that probably needs quotes, with a message that says why."""
         ...
 
     def locate(self, path: DataPath, *, key: bool = False) -> SourcePosition:
-        """Where a value, or its key, begins. A path that leads nowhere gives the last key on it that exists."""
+        """Return where a value or its key starts. For a missing value, return the last key on its path."""
         ...
 
-    def written(self, path: DataPath) -> str | None:
-        """The spelling of a number or boolean, in a syntax where text needs no quotes."""
+    def literal(self, path: DataPath) -> str | None:
+        """Return a YAML scalar as it was written, such as `1.10` for the number 1.1. JSON returns `None`."""
         ...
 
 
 def resolve_pointer(document: Any, reference: Any) -> Any:
-    """The part that a `$ref` such as `#/$defs/item` names, or None if it names no part of this document.
+    """Return the part of the document that a `$ref` such as `#/$defs/item` names, or `None` if there is none.
 
-    Percent-escapes must have been decoded.
+    The caller decodes percent escapes.
     """
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None

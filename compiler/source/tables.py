@@ -1,4 +1,4 @@
-"""Reading lines and CSV records from a stream as they arrive. A error in one line affects no other."""
+"""Reads lines and CSV records from a stream as they arrive. An error in one line does not affect the others."""
 
 import codecs
 import csv
@@ -11,80 +11,87 @@ from typing import IO, Any, NamedTuple
 from ...schemas import limits
 from ...schemas.text import NotTextError, decode_text
 
-LINE_CHARS = 16 * limits.MIB
+LINE_BYTES = 16 * limits.MIB
 SEPARATORS = "\t;|,"
-"""A comma is last, since it can also be a decimal mark or part of a sentence."""
+"""In order of preference. The comma is last, since it can also be a decimal mark or part of a sentence."""
 
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-# Files that were joined with `cat` have marks within them, and DOS ends a file with Ctrl-Z.
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_WIDE_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# Files joined with `cat` have byte order marks in the middle, and DOS ends a file with Ctrl-Z.
 _PADDING = re.compile(r"\A\ufeff+|\A[\0\x1a]+\Z")
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"])"?[,;\t ]*\n', re.IGNORECASE)
-_QUOTES = 'a quotation mark is out of place or never closed; put the cell in quotes, and write " within it as ""'
+_BAD_QUOTES = 'a quotation mark is out of place or never closed; put the cell in quotes, and write " within it as ""'
 _NOT_TEXT = "it has bytes that are not text; save the file as UTF-8"
 
 
 class TableError(Exception):
+    """A table cannot be read. `line` is where the problem is, if it is on one line."""
+
     def __init__(self, line: int | None, message: str) -> None:
         super().__init__(message)
         self.line = line
 
 
 class TextLine(NamedTuple):
+    """A line of a file, numbered from 1."""
+
     number: int
-    """From 1."""
     text: str
-    """With its newline. Of a line that is too long, only the beginning."""
+    """Includes the newline. A line that is too long is truncated."""
     error: str | None = None
 
 
 class CsvRecord(NamedTuple):
+    """A row of a table, with the number of the line on which it starts."""
+
     line: int
-    """Where it begins."""
     cells: Sequence[str] = ()
     error: str | None = None
 
     @property
     def filled(self) -> list[str]:
+        """The cells that are not blank, stripped."""
         return [text for cell in self.cells if (text := cell.strip())]
 
     @property
     def is_blank(self) -> bool:
-        """The fence of a Markdown code block counts as blank too."""
+        """Whether the row is empty, or is only the fence of a Markdown code block."""
         return not self.error and "".join(self.filled) in ("", "```", "```csv", "```tsv")
 
 
 def read_lines(stream: "io.BufferedReader[Any]") -> Iterator[TextLine]:
-    """Raises `TableError` if the stream as a whole cannot be read."""
+    """Yield the decoded lines. Raises `TableError` if the stream as a whole cannot be read."""
     try:
-        head = stream.peek(4)[:4]
-        if head.startswith(_WORKBOOKS):
+        head, source = stream.peek(4)[:4], stream
+        if head.startswith(_WORKBOOK_SIGNATURES):
             raise TableError(None, "this is a workbook or an archive; save the sheet as CSV")
-        if b"\0" in head and not head.startswith(_WIDE_MARKS):
+        # Lines are split before they are decoded, so that a pipe need not end first. UTF-16 and UTF-32 cannot be
+        # split at newline bytes, so they are read whole.
+        if head.startswith(_WIDE_BOMS):
+            source = io.BytesIO(decode_text(stream.read()).encode())
+        elif b"\0" in head:
             raise TableError(None, "this is not text, or is UTF-16 with no byte order mark; save it as UTF-8")
-        # Lines are cut before they are decoded, so that a pipe need not end first. That cannot be done with UTF-16.
-        source = io.BytesIO(decode_text(stream.read()).encode()) if head.startswith(_WIDE_MARKS) else stream
-        for number, raw in enumerate(_raw_lines(source), 1):
-            yield _decoded(number, raw)
+        for number, raw in enumerate(_split_lines(source), 1):
+            yield _decode_line(number, raw)
     except NotTextError as error:
         raise TableError(error.line, error.message) from None
     except OSError as error:
         raise TableError(None, f"cannot read this file: {error.strerror}") from None
 
 
-def _raw_lines(stream: IO[bytes]) -> Iterator[str]:
-    """The lines with one character for each byte, whichever way they end."""
+def _split_lines(stream: IO[bytes]) -> Iterator[str]:
+    """Yield undecoded lines, one character for each byte. Only a text stream splits at CR as well as at LF and CRLF."""
     text = io.TextIOWrapper(stream, "latin-1")
-    while line := text.readline(LINE_CHARS + 1):
+    while line := text.readline(LINE_BYTES + 1):
         rest = line
-        while len(rest) > LINE_CHARS and not rest.endswith("\n"):
-            rest = text.readline(LINE_CHARS + 1)
+        while len(rest) > LINE_BYTES and not rest.endswith("\n"):
+            rest = text.readline(LINE_BYTES + 1)
         yield line
 
 
-def _decoded(number: int, raw: str) -> TextLine:
-    if len(raw.removesuffix("\n")) > LINE_CHARS:
-        return TextLine(number, raw, f"a line may take up to {LINE_CHARS:,} bytes; give this one a file of its own")
+def _decode_line(number: int, raw: str) -> TextLine:
+    if len(raw.removesuffix("\n")) > LINE_BYTES:
+        return TextLine(number, raw, f"a line may take up to {LINE_BYTES:,} bytes; give this one a file of its own")
     try:
         text = _PADDING.sub("", raw if raw.isascii() else decode_text(raw.encode("latin-1")))
     except NotTextError:
@@ -93,34 +100,34 @@ def _decoded(number: int, raw: str) -> TextLine:
 
 
 def declared_separator(line: TextLine) -> str | None:
-    """What Excel's `sep=;` line says."""
+    """Return the separator that the line declares, if it is Excel's `sep=;` line."""
     found = _SEPARATOR_LINE.fullmatch(line.text)
     return found[1] if found else None
 
 
 def read_records(lines: Iterable[TextLine], separator: str) -> Iterator[CsvRecord]:
-    """Every record, blank ones too. A quoted cell may span lines."""
-    csv.field_size_limit(LINE_CHARS + 1)
+    """Yield every record, including blank ones. A quoted cell may span lines."""
+    csv.field_size_limit(LINE_BYTES + 1)
     unread = iter(lines)
-    given_back: deque[TextLine] = deque()
-    taken: list[TextLine] = []
+    pushed_back: deque[TextLine] = deque()
+    consumed: list[TextLine] = []
 
     def feed() -> Iterator[str]:
-        room = LINE_CHARS
-        while room > 0 and (line := given_back.popleft() if given_back else next(unread, None)):
-            taken.append(line)
-            room -= len(line.text)
+        chars_left = LINE_BYTES
+        while chars_left > 0 and (line := pushed_back.popleft() if pushed_back else next(unread, None)):
+            consumed.append(line)
+            chars_left -= len(line.text)
             yield line.text
 
     while True:
-        taken.clear()
+        consumed.clear()
         try:
             cells = next(csv.reader(feed(), delimiter=separator, skipinitialspace=True, strict=True), None)
         except csv.Error:
-            # The lines that a stray quotation mark took in are records of their own.
-            given_back.extendleft(reversed(taken[1:]))
-            yield CsvRecord(taken[0].number, [taken[0].text.strip()], taken[0].error or _QUOTES)
+            # A stray quotation mark swallows the lines after it. Read them again as records of their own.
+            pushed_back.extendleft(reversed(consumed[1:]))
+            yield CsvRecord(consumed[0].number, [consumed[0].text.strip()], consumed[0].error or _BAD_QUOTES)
             continue
         if cells is None:
             return
-        yield CsvRecord(taken[0].number, cells, next((line.error for line in taken if line.error), None))
+        yield CsvRecord(consumed[0].number, cells, next((line.error for line in consumed if line.error), None))

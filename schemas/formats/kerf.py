@@ -12,11 +12,9 @@ Fallback = Literal["retry", "deterministic", "flag"]
 TASK_TYPES: tuple[TaskType, ...] = get_args(TaskType)
 FALLBACKS: tuple[Fallback, ...] = get_args(Fallback)
 
-NEEDED_PARAM: dict[TaskType, str] = {"classification": "categories", "structured_extraction": "fields"}
-
 
 class KerfWorkflow(Frozen):
-    """Tools that work on a text in turn, then at most one question to a model."""
+    """Tools that process a text one after another, followed by at most one model call."""
 
     tool_chain: tuple[ToolStep, ...] = Field(default=(), description="Each step's output is the next one's input.")
     task_type: TaskType | None = Field(default=None, description="What to ask the model. Null asks nothing.")
@@ -28,4 +26,5 @@ class KerfWorkflow(Frozen):
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the format's JSON Schema, for editors."""
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **KerfWorkflow.model_json_schema()}

@@ -6,9 +6,8 @@ from typing import Any, Literal, get_args
 from pydantic import Field
 
 from .. import limits
-from ..base import Frozen
+from ..base import Frozen, Section
 from ..plan import ApprovalRules
-from .chain import Section
 
 Action = Literal["allow", "deny", "approve"]
 Op = Literal[
@@ -28,6 +27,8 @@ Op = Literal[
 FILE_NAME = "policy.json"
 
 COMMENT_KEY = re.compile(r"^(?://|#|[_$]?(?:description|comments?|notes?)$)")
+
+# The built-in tool providers.
 FILES = "local_fs"
 BROWSE = "native-fs-browse"
 SHELL = "local_shell"
@@ -36,20 +37,24 @@ OLD_WEB = "webtools"
 
 
 def canonical_provider(name: str) -> str:
-    """The one name of a provider that has two."""
+    """Return a provider's current name. The web provider also answers to an older one."""
     return WEB if name == OLD_WEB else name
 
 
 class Condition(Frozen):
+    """A compiled test of the argument `key`."""
+
     key: str
     op: Op
     values: tuple[str, ...] = ()
-    """The entries of a list, or the one text, pattern or bound."""
+    """The listed hosts or commands, or else a single text, glob or numeric bound."""
 
 
 class Rule(Frozen):
+    """A compiled rule."""
+
     provider: str = ""
-    """Empty matches any, as does an empty `tool`."""
+    """An empty provider or tool matches any."""
     tool: str = ""
     when: tuple[Condition, ...] = ()
     action: Action
@@ -60,10 +65,12 @@ class Rule(Frozen):
 
 
 class Policy(Frozen):
+    """A compiled policy."""
+
     version: Literal[1]
     default_action: Action = "approve"
     rules: tuple[Rule, ...] = ()
-    """In the order of the file, and all of them: decisions name a rule by its number."""
+    """Every rule of the file, in order, since decisions name a rule by its number."""
 
 
 class WrittenCondition(Section):
@@ -81,7 +88,7 @@ class WrittenCondition(Section):
 
 
 class WrittenRule(Section):
-    """What happens to the calls that fit."""
+    """What happens to the calls that match."""
 
     required = ("action",)
 
@@ -101,7 +108,7 @@ class WrittenRule(Section):
         (), min_length=1, max_length=limits.APPROVERS, description="Who may answer; else anyone. Not in contenox."
     )
     quorum: int = Field(1, ge=1, le=limits.QUORUM, description="How many people must approve. Not in contenox.")
-    authenticated: bool = Field(False, description="Count only verdicts from the HTTP API. Not in contenox.")
+    authenticated: bool = Field(False, description="Count only answers from the HTTP API. Not in contenox.")
 
 
 class WrittenPolicy(Section):
@@ -110,17 +117,17 @@ class WrittenPolicy(Section):
     version: int = Field(1, ge=0, le=1, description="The version of the format.")
     default_action: str = Field(
         "",
-        description="What happens to a call that no rule fits; `approve` if left out.",
+        description="What happens to a call that no rule matches; `approve` if left out.",
         json_schema_extra={"enum": ["", *get_args(Action)]},
     )
-    rules: tuple[WrittenRule, ...] = Field((), description="Tried in order; the first that fits decides.")
+    rules: tuple[WrittenRule, ...] = Field((), description="Tried in order; the first that matches decides.")
     compute: Any = Field(None, description="For contenox; not enforced.")
     attention: Any = Field(None, description="For contenox; not used.")
     trusted_binaries: Any = Field(None, description="For contenox; not enforced.")
 
 
 def json_schema() -> dict[str, Any]:
-    """The format as a JSON Schema for editors. Like the compiler, it refuses unknown keys in rules and conditions."""
+    """Return the JSON Schema for editors. Like the compiler, it rejects unknown keys in rules and conditions."""
     schema = WrittenPolicy.model_json_schema()
     for section in (WrittenPolicy, WrittenRule, WrittenCondition):
         described = schema["$defs"].get(section.__name__, schema)

@@ -66,7 +66,7 @@ def test_a_bad_line_gets_its_error_and_number_and_loses_no_other(bad, fault):
 
 
 def test_a_line_past_the_limit_is_skipped_to_its_end(monkeypatch):
-    monkeypatch.setattr(tables, "LINE_CHARS", 20)
+    monkeypatch.setattr(tables, "LINE_BYTES", 20)
 
     rows = read(json.dumps({"input": "x" * 100}) + '\n{"input": "next"}\n')
 

@@ -80,7 +80,7 @@ async def test_text_that_a_call_was_given_is_not_masked_and_any_other_secret_is(
 
 
 @pytest.mark.usefixtures("_shop")
-async def test_text_is_left_only_in_the_run_that_was_given_it(project):
+async def test_text_is_left_unmasked_only_in_the_run_that_was_given_it(project):
     latest = chain(shop("latest", **{"with": {}}))
     records = [
         await project.run(latest, ORDER),

@@ -1,4 +1,4 @@
-"""What a step does to its input and its eval loses nothing that matters."""
+"""Truncating a step's input and normalizing its eval lose nothing that matters."""
 
 import pytest
 
@@ -30,6 +30,6 @@ def test_a_long_question_leaves_half_of_the_room_for_what_followed_it():
     ("evaluated", "when", "target"),
     [("\n  yes\n", "yes", "match"), ("Caf\u00e9", "Cafe\u0301", "match"), (" ", " ", "match"), ("Yes", "yes", "other")],
 )
-def test_a_branch_sees_past_the_layout_of_an_eval_and_the_form_of_an_accent(evaluated, when, target):
+def test_a_branch_ignores_surrounding_whitespace_and_the_unicode_form_of_an_eval(evaluated, when, target):
     branches = Branch(operator="equals", when=when, goto="match"), Branch(operator="default", goto="other")
     assert next_task(Task(id="a", handler="noop", eval_template="{{.a}}", branches=branches), evaluated, {}) == target

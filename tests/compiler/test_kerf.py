@@ -1,15 +1,15 @@
-"""Telling, checking and lowering kerf workflows."""
+"""Recognizing, checking and compiling kerf workflows."""
 
 import json
+import random
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from chainwright.runtime.project import Project
 from chainwright.schemas.formats.kerf import json_schema
 from support.compiling import compile_source
+from support.random_data import random_data
 
 SUMMARY = {"task_type": "summarization"}
 
@@ -31,7 +31,7 @@ def step(tool, condition="always_true", **params):
 
 
 @pytest.mark.parametrize(
-    ("workflow", "severity", "line", "said"),
+    ("workflow", "severity", "line", "message"),
     [
         ({"task_type": "summarisation"}, "error", 2, 'did you mean "summarization"'),
         ({"fallback": None}, "error", 2, '"deterministic" or "flag"'),
@@ -53,12 +53,12 @@ def step(tool, condition="always_true", **params):
         ('{"fallback": "flag",\n"fallback": "retry"}', "error", 2, "already given on line 1"),
     ],
 )
-def test_a_mistake_is_placed_and_comes_with_its_fix(compiled, workflow, severity, line, said):
+def test_a_mistake_is_reported_with_its_line_and_its_fix(compiled, workflow, severity, line, message):
     result = compiled(workflow)
 
     (finding,) = result.findings
     assert (finding.severity, finding.line, result.plan is None) == (severity, line, severity == "error")
-    assert said in finding.message
+    assert message in finding.message
     assert compiled(workflow, strict=True).plan is None
 
 
@@ -114,7 +114,7 @@ def test_a_mistake_in_kerf_toml_is_named(compiled, config, shown):
 
 
 @pytest.mark.parametrize(
-    ("categories", "held_to"),
+    ("categories", "allowed"),
     [
         ("bug, feature request,question", ["bug", "feature request", "question"]),
         ("a, b, or c.", ["a", "b", "c"]),
@@ -127,31 +127,34 @@ def test_a_mistake_in_kerf_toml_is_named(compiled, config, shown):
         ([1, 2], None),
     ],
 )
-def test_a_reply_is_held_to_the_categories_only_if_they_are_a_plain_list(compiled, categories, held_to):
+def test_a_reply_is_restricted_to_the_categories_only_if_they_are_a_plain_list(compiled, categories, allowed):
     ask, _ = compiled({"task_type": "classification", "template_params": {"categories": categories}}).plan.tasks
 
-    assert ask.extraction.json_schema["properties"]["category"].get("enum") == held_to
+    assert ask.extraction.json_schema["properties"]["category"].get("enum") == allowed
 
 
-WORDS = st.sampled_from(
-    [*json_schema()["properties"], "tool", "condition", "params", "truncate", "regex_replace", "route_by_length"]
-) | st.sampled_from(["pattern", "flags", "routes", "max_length", "classification", "categories", "flag", "", "("])
-DATA = st.recursive(
-    st.none() | st.booleans() | st.integers(-1, 1) | st.floats() | WORDS,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
-    max_leaves=6,
-)
-STEP = st.fixed_dictionaries({"tool": WORDS, "params": st.dictionaries(WORDS, DATA, max_size=3)})
+WORDS = [*json_schema()["properties"], "tool", "condition", "params", "truncate", "regex_replace", "route_by_length"]
+WORDS += ["pattern", "flags", "routes", "max_length", "classification", "categories", "flag", "", "("]
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
-@given(st.dictionaries(WORDS, DATA, max_size=3), st.lists(STEP | DATA, max_size=2))
-def test_any_data_gives_errors_or_is_what_the_published_schema_allows(fields, steps):
-    workflow = {"tool_chain": steps, **fields}
+def test_any_data_gives_errors_or_is_what_the_published_schema_allows():
+    rng, validator, valid = random.Random(1), jsonschema.Draft202012Validator(json_schema()), 0
 
-    result = compile_source(workflow)
+    def word():
+        return rng.choice(WORDS)
 
-    assert (result.plan is None) == any(finding.severity == "error" for finding in result.findings)
-    if result.plan is not None:
-        jsonschema.Draft202012Validator(json_schema()).validate(workflow)
-        assert result.plan.model_validate_json(result.plan.encode()) == result.plan
+    def fields():
+        return {word(): random_data(rng, word, word) for _ in range(rng.randint(0, 3))}
+
+    for _ in range(300):
+        steps = rng.sample([{"tool": word(), "params": fields()}, random_data(rng, word, word)], rng.randint(0, 2))
+        workflow = {"tool_chain": steps, **fields()}
+
+        result = compile_source(workflow)
+
+        assert (result.plan is None) == any(finding.severity == "error" for finding in result.findings), workflow
+        if result.plan is not None:
+            valid += 1
+            validator.validate(workflow)
+            assert result.plan.model_validate_json(result.plan.encode()) == result.plan, workflow
+    assert 30 < valid < 270

@@ -1,3 +1,5 @@
+"""Converting Python values to JSON data."""
+
 import array
 import collections
 import dataclasses
@@ -7,19 +9,15 @@ import enum
 import itertools
 import json
 import pathlib
+import random
 import uuid
 
 import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from chainwright.runtime.json_data import NotJsonError, to_jsonable
 from chainwright.schemas import limits
-from chainwright.schemas.text import valid_unicode
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
-texts = st.lists(st.sampled_from('aé😀\0"')).map("".join)
+from support.random_data import NUMBERS, random_data
 
 
 class Colour(enum.StrEnum):
@@ -147,23 +145,12 @@ def test_an_endless_generator_is_refused():
         to_jsonable(itertools.repeat("x" * 10_000))
 
 
-@seeded
-@given(st.lists(st.sampled_from(["a", "é", "😀", "\ufeff", "\0", "\ud800"])).map("".join))
-def test_only_lone_surrogates_are_replaced(text):
-    assert valid_unicode(text) == text.replace("\ud800", "\ufffd")
+def test_json_data_is_unchanged():
+    rng = random.Random(1)
 
+    def text():
+        return "".join(rng.choices('aé😀\0"', k=rng.randint(0, 5)))
 
-def test_a_surrogate_pair_becomes_its_character():
-    assert valid_unicode("\ud83d\ude00") == "😀"
-
-
-@seeded
-@given(
-    st.recursive(
-        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | texts,
-        lambda inner: st.lists(inner) | st.dictionaries(texts, inner),
-        max_leaves=10,
-    )
-)
-def test_plain_data_is_unchanged(data):
-    assert repr(to_jsonable(data)) == repr(data)
+    for _ in range(500):
+        data = random_data(rng, text, text, NUMBERS, depth=4)
+        assert repr(to_jsonable(data)) == repr(data)

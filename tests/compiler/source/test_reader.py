@@ -1,4 +1,4 @@
-"""A file that parses, but probably not as its author meant, is refused with the place and the fix."""
+"""A file that parses, but probably not as its author meant, is refused with the position and the fix."""
 
 import pytest
 
@@ -20,22 +20,22 @@ def compiled(tmp_path):
     return compile_text
 
 
-def places(result):
+def summary(result):
     return [(finding.severity, finding.kind, finding.line) for finding in result.findings]
 
 
-@pytest.mark.parametrize("written", ["01234", "00", "-012", "01.5", "+4930123456", "0x1F", "0o17"])
-def test_a_number_that_may_be_text_is_refused_under_with(compiled, written):
-    result = compiled(f"{TASK}    with:\n      to: [{{postcode: {written}}}]")
-    assert places(result) == [("error", "ambiguous", 7)]
-    assert f'write "{written}" for text' in result.findings[0].message
+@pytest.mark.parametrize("literal", ["01234", "00", "-012", "01.5", "+4930123456", "0x1F", "0o17"])
+def test_a_number_that_may_be_text_is_refused_under_with(compiled, literal):
+    result = compiled(f"{TASK}    with:\n      to: [{{postcode: {literal}}}]")
+    assert summary(result) == [("error", "ambiguous", 7)]
+    assert f'write "{literal}" for text' in result.findings[0].message
 
 
-@pytest.mark.parametrize("written", ["1.10", "100.00", "1e3", "12E45"])
-def test_a_number_that_loses_its_spelling_gets_a_warning_and_the_plan_keeps_the_spelling(compiled, written):
-    result = compiled(f"{TASK}    with: {{to: [{written}]}}")
-    assert places(result) == [("warning", "ambiguous", 6)]
-    assert result.plan.tasks[0].input_template.spellings == ((("to", 0), written),)
+@pytest.mark.parametrize("literal", ["1.10", "100.00", "1e3", "12E45"])
+def test_a_number_that_would_print_differently_gets_a_warning_and_the_plan_keeps_its_literal(compiled, literal):
+    result = compiled(f"{TASK}    with: {{to: [{literal}]}}")
+    assert summary(result) == [("warning", "ambiguous", 6)]
+    assert result.plan.tasks[0].input_template.spellings == ((("to", 0), literal),)
 
 
 def test_plain_numbers_and_text_get_no_finding(compiled):
@@ -62,7 +62,7 @@ def test_plain_numbers_and_text_get_no_finding(compiled):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_text_that_needs_quotes_in_yaml_is_refused(compiled, line, advice, line_end):
     result = compiled(f"{TASK}    {line}\n".replace("\n", line_end))
-    assert places(result) == [("error", "ambiguous", 6)]
+    assert summary(result) == [("error", "ambiguous", 6)]
     assert advice in result.findings[0].message
 
 
@@ -70,7 +70,7 @@ def test_text_that_needs_quotes_in_yaml_is_refused(compiled, line, advice, line_
     "line",
     ["print: all done # a remark", "print: done #todo", "retry_on_failure: 2 #3 was too many", "print: 'a #1' #b",
      "print: C# and F#", "print: |\n      Ticket #123", "with: #the arguments\n      a: 1", "with: {a: , b: null}",
-     "with: {'a': , \"b\":}", "print: all done  #aligned", "'//': one\n    '//': two"],
+     "with: {'a': , \"b\":}", "print: all done  #aligned", "with: {a: &k b, *k : }", "'//': one\n    '//': two"],
 )  # fmt: skip
 def test_real_comments_and_empty_values_are_accepted(compiled, line):
     assert compiled(f"{TASK}    {line}\n").plan is not None
@@ -91,21 +91,21 @@ def test_a_macro_or_a_variable_that_would_stay_text_is_refused(compiled, line):
     assert [finding.kind for finding in findings if finding.severity == "error"] == ["bad_template"]
 
 
-def test_a_kerf_workflow_is_held_to_the_same_rules(compiled):
+def test_a_kerf_workflow_is_checked_in_the_same_way(compiled):
     text = "task_type: classification\ntemplate_params:\n  categories: [01234]\n  note: a\n  note: see #12"
-    assert [kind for _, kind, _ in places(compiled(text))] == ["ambiguous", "duplicate_key", "ambiguous"]
+    assert [kind for _, kind, _ in summary(compiled(text))] == ["ambiguous", "duplicate_key", "ambiguous"]
 
 
-def test_a_policy_is_held_to_the_same_rules(tmp_path):
+def test_a_policy_is_checked_in_the_same_way(tmp_path):
     (file := tmp_path / "policy.yaml").write_text("rules:\n  - tools: post\n    tool: send #2\n    action: deny")
-    assert places(compile_policy(file)) == [("error", "ambiguous", 3)]
+    assert summary(compile_policy(file)) == [("error", "ambiguous", 3)]
 
 
-def test_a_chain_test_is_held_to_the_same_rules():
+def test_a_chain_test_is_checked_in_the_same_way():
     text = "chain: c\ntests:\n  - name: a\n    input: {postcode: 01234}\n    expect:\n      output: See order #12"
     with pytest.raises(InvalidChainError) as caught:
         read_suite(parse_document(text, "t.yaml"), [])
-    assert places(caught.value) == [("error", "ambiguous", 4), ("error", "ambiguous", 6)]
+    assert summary(caught.value) == [("error", "ambiguous", 4), ("error", "ambiguous", 6)]
 
 
 def test_an_input_with_a_repeated_key_is_refused():

@@ -1,37 +1,41 @@
+"""What a policy decides about a call, including calls whose arguments are meant to mislead."""
+
 import json
+import random
+from functools import cache
 from typing import get_args
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from chainwright.compiler.policy.compile import compile_policy
 from chainwright.compiler.policy.conditions import LIST_ITEMS, TEXT_CHARS
 from chainwright.compiler.policy.evaluate import decide, may_refuse
 from chainwright.schemas.formats.policy import Op
+from support.random_data import random_data
 
 
 @pytest.fixture(scope="module")
 def policy(tmp_path_factory):
     path = tmp_path_factory.mktemp("project") / "policy.json"
 
-    def build(*rules, default="allow"):
-        path.write_text(json.dumps({"default_action": default, "rules": rules}))
+    @cache
+    def compile_text(text):
+        path.write_text(text)
         return compile_policy(path).require()
 
-    return build
+    return lambda *rules, default="allow": compile_text(json.dumps({"default_action": default, "rules": rules}))
 
 
 @pytest.fixture(scope="module")
-def fit(policy):
-    """How a condition fits: "yes" opens an allow rule, "maybe" only trips a deny rule, and "no" does neither."""
+def match(policy):
+    """Tells how a condition matches: "yes" triggers an allow rule, "maybe" only a deny rule, and "no" neither."""
 
-    def judge(op, value, arguments, key="x"):
+    def evaluate(op, value, arguments, key="x"):
         allowed = action(policy(rule("allow", op, value, key), default="deny"), arguments)
         denied = action(policy(rule("deny", op, value, key)), arguments)
         return {("allow", "deny"): "yes", ("deny", "deny"): "maybe", ("deny", "allow"): "no"}[allowed, denied]
 
-    return judge
+    return evaluate
 
 
 def rule(action, op, value, key="x", **fields):
@@ -51,7 +55,7 @@ def test_without_a_policy_a_project_tool_is_allowed():
     assert not may_refuse(None, "crm", "refund", {})
 
 
-def test_the_first_rule_that_fits_decides(policy):
+def test_the_first_rule_that_matches_decides(policy):
     rules = policy({"tool": "other", "action": "allow"}, {"tools": "crm", "action": "deny"}, {"action": "allow"})
     decision = decide(rules, "crm", "refund", None, {})
     assert (decision.action, decision.why) == ("deny", "rule 2 of policy.json")
@@ -98,8 +102,8 @@ def test_a_text_input_to_the_shell_is_also_its_command(policy):
         no=[("a", "A"), ("a", None), ("a", []), ("true", False), ("5", 6)],
     ),
 )
-def test_eq(fit, case, answer):
-    assert fit("eq", case[0], {"x": case[1]}) == answer
+def test_eq(match, case, answer):
+    assert match("eq", case[0], {"x": case[1]}) == answer
 
 
 @pytest.mark.parametrize(
@@ -138,8 +142,8 @@ def test_eq(fit, case, answer):
         ],
     ),
 )
-def test_glob(fit, case, answer):
-    assert fit("glob", case[0], {"x": case[1]}) == answer
+def test_glob(match, case, answer):
+    assert match("glob", case[0], {"x": case[1]}) == answer
 
 
 @pytest.mark.parametrize(
@@ -162,8 +166,8 @@ def test_glob(fit, case, answer):
         ],
     ),
 )
-def test_host(fit, url, answer):
-    assert fit("host", "example.com, 192.0.2.1,2001:db8::1,bücher.test", {"x": url}) == answer
+def test_host(match, url, answer):
+    assert match("host", "example.com, 192.0.2.1,2001:db8::1,bücher.test", {"x": url}) == answer
 
 
 def call(line):
@@ -232,16 +236,16 @@ def test_a_listed_program_is_found_wherever_it_might_run(policy, op, line, caugh
         no=["", "lsof", "git", "git push", "git statusx", {"command": "rm", "args": ["ls"]}],
     ),
 )
-def test_command_prefix_allowlist(fit, line, answer):
-    assert fit("command_prefix_allowlist", "ls, git status", call(line), "command") == answer
+def test_command_prefix_allowlist(match, line, answer):
+    assert match("command_prefix_allowlist", "ls, git status", call(line), "command") == answer
 
 
-def test_a_condition_on_args_reads_the_command_before_them(fit):
-    assert fit("command_prefix_allowlist", "ls", {"command": "rm", "args": ["ls"]}, "args") == "no"
+def test_a_condition_on_args_reads_the_command_before_them(match):
+    assert match("command_prefix_allowlist", "ls", {"command": "rm", "args": ["ls"]}, "args") == "no"
 
 
-def test_a_list_of_lines_is_not_allowed_for_its_first(fit):
-    assert fit("command_prefix_allowlist", "ls", {"x": ["ls", "rm a"]}) == "maybe"
+def test_a_list_of_lines_is_not_allowed_for_its_first(match):
+    assert match("command_prefix_allowlist", "ls", {"x": ["ls", "rm a"]}) == "maybe"
 
 
 @pytest.mark.parametrize(
@@ -251,8 +255,8 @@ def test_a_list_of_lines_is_not_allowed_for_its_first(fit):
         no=["a $B (c)", {"other": "$(b)"}],
     ),
 )
-def test_no_command_substitution_holds_when_there_is_one(fit, line, answer):
-    assert fit("no_command_substitution", None, call(line), "command") == answer
+def test_no_command_substitution_holds_when_there_is_one(match, line, answer):
+    assert match("no_command_substitution", None, call(line), "command") == answer
 
 
 @pytest.mark.parametrize(
@@ -266,8 +270,8 @@ def test_no_command_substitution_holds_when_there_is_one(fit, line, answer):
         no=[("gt", 100, 100), ("lt", 100, "100"), ("le", 100, "1e999"), ("ge", 100, [1, 2])],
     ),
 )
-def test_numbers_are_compared_exactly(fit, case, answer):
-    assert fit(case[0], case[1], {"x": case[2]}) == answer
+def test_numbers_are_compared_exactly(match, case, answer):
+    assert match(case[0], case[1], {"x": case[2]}) == answer
 
 
 @pytest.mark.parametrize(("under", "expected"), [("allow", "approve"), ("approve", "approve"), ("deny", "deny")])
@@ -276,11 +280,11 @@ def test_numbers_are_compared_exactly(fit, case, answer):
     [None, True, "", "1,000", "1_0", "0x10", "٥", "NaN", float("nan"), float("-inf"), [], [5, "a"], {}, 1 << 20_000],
     ids=lambda value: type(value).__name__,
 )
-def test_what_is_no_number_is_never_allowed(policy, under, expected, value):
+def test_a_non_number_is_never_allowed(policy, under, expected, value):
     assert action(policy(rule(under, "le", 100)), {"x": value}) == expected
 
 
-def test_the_decision_says_why_a_number_could_not_be_judged(policy):
+def test_the_decision_says_why_a_number_could_not_be_compared(policy):
     rules = policy(rule("allow", "le", 100, "amount"), default="deny")
     assert decide(rules, "a", "b", {}, {}).why == 'rule 1 of policy.json ("amount" is missing)'
     assert decide(rules, "a", "b", {"amount": "a"}, {}).why == 'rule 1 of policy.json ("amount" is not a number)'
@@ -295,7 +299,7 @@ def test_a_false_condition_outweighs_a_missing_number(policy, order):
 
 @pytest.mark.parametrize("first", ["allow", "approve"])
 @pytest.mark.parametrize("value", ["1,000,000", [5, 1e6]])
-class TestAMuddledAmount:
+class TestAnAmbiguousAmount:
     def test_does_not_escape_a_later_quorum(self, policy, first, value):
         rules = policy(rule(first, "le", 100), {"action": "approve", "approvers": ["a", "b"], "quorum": 2})
         decision = decide(rules, "crm", "refund", {"x": value}, {})
@@ -305,7 +309,7 @@ class TestAMuddledAmount:
         assert action(policy(rule(first, "le", 100), rule("deny", "gt", 10_000)), {"x": value}) == "deny"
 
 
-def test_a_later_allow_rule_does_not_lift_a_doubt(policy):
+def test_a_later_allow_rule_does_not_override_an_uncertain_match(policy):
     assert action(policy(rule("approve", "gt", 100), {"action": "allow"}), {}) == "approve"
 
 
@@ -330,24 +334,28 @@ def test_may_refuse_counts_what_the_input_could_bring(policy, rules, default, ar
 
 
 PIECES = ["1", "rm", "http://", "a.test", *" /\\.;`$(['\"@:\n\0\ud800é"]
-TEXT = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
-KEYS = st.sampled_from(["command", "args", "stdin", "shell"])
-DATA = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner),
-    max_leaves=4,
-)
+KEYS = ["command", "args", "stdin", "shell"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.sampled_from(get_args(Op)), KEYS, st.dictionaries(KEYS, DATA) | DATA, st.dictionaries(KEYS, TEXT, max_size=1))
-def test_whatever_opens_an_allow_rule_trips_the_same_deny_rule(policy, op, key, given, args):
+@pytest.mark.parametrize("op", get_args(Op))
+def test_whatever_triggers_an_allow_rule_also_triggers_the_same_deny_rule(policy, op):
+    rng = random.Random(op)
     value = {"host": "a.test", "glob": "**/rm"}.get(op, "rm" if "command" in op else "1")
-    allowing, denying = policy(rule("allow", op, value, key), default="deny"), policy(rule("deny", op, value, key))
-    assert (action(allowing, given, args), action(denying, given, args)) != ("allow", "allow")
-    for rules in (allowing, denying):
-        assert may_refuse(rules, "crm", "refund", args) or action(rules, given, args) == "allow"
+
+    def text():
+        return "".join(rng.choices(PIECES, k=rng.randint(0, 6)))
+
+    def data():
+        return random_data(rng, text, lambda: rng.choice(KEYS))
+
+    for key in KEYS * 25:
+        given = rng.choice([data(), {name: data() for name in rng.sample(KEYS, rng.randint(0, 4))}])
+        args = rng.choice([{}, {rng.choice(KEYS): text()}])
+        allowing, denying = policy(rule("allow", op, value, key), default="deny"), policy(rule("deny", op, value, key))
+        assert (action(allowing, given, args), action(denying, given, args)) != ("allow", "allow"), (key, given, args)
+        for rules in (allowing, denying):
+            assert may_refuse(rules, "crm", "refund", args) or action(rules, given, args) == "allow", (key, given, args)
 
 
-def test_a_deny_rule_holds_whichever_way_an_accent_was_saved(fit):
-    assert fit("eq", "Ko\u0308ln", {"x": "K\u00f6ln"}) == fit("eq", "K\u00f6ln", {"x": "Ko\u0308ln"}) == "maybe"
+def test_a_deny_rule_holds_whichever_way_an_accent_was_saved(match):
+    assert match("eq", "Ko\u0308ln", {"x": "K\u00f6ln"}) == match("eq", "K\u00f6ln", {"x": "Ko\u0308ln"}) == "maybe"

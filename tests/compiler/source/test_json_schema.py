@@ -1,4 +1,4 @@
-"""A JSON Schema means what the standard says."""
+"""Checking authors' JSON Schemas, and validating data against them."""
 
 import pytest
 
@@ -18,7 +18,7 @@ from support.web_service import WebService
     ],
     ids=["multipleOf", "unicode", "line end", "format", "choice", "unknown dialect"],
 )
-def test_a_value_is_judged_as_the_standard_says(schema, right, wrong, problem):
+def test_a_value_is_validated_as_the_standard_says(schema, right, wrong, problem):
     assert (find_schema_error(schema), find_violation(right, schema)) == (None, None)
     assert problem in find_violation(wrong, schema)[:1000]
 
@@ -33,7 +33,7 @@ def test_nothing_that_a_schema_names_is_fetched_or_read(tmp_path):
         assert service.requests == []
 
 
-def test_a_fault_has_its_place():
+def test_an_error_in_a_schema_has_its_path():
     assert find_schema_error({"properties": {"a": {"type": "whole"}}})[0] == ("properties", "a", "type")
 
 

@@ -1,3 +1,5 @@
+"""Compiling `policy.json`, and its JSON Schema."""
+
 import json
 import re
 from pathlib import Path
@@ -13,7 +15,7 @@ from chainwright.schemas.errors import InvalidChainError
 from chainwright.schemas.formats.policy import Policy, json_schema
 from chainwright.schemas.plan import ApprovalRules
 
-PAGE = Path(__file__).parents[2] / "docs/reference/policy.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/policy.md"
 EXAMPLES = re.findall(r"```json\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
 
 
@@ -94,7 +96,7 @@ def condition(op, value, **fields):
         ],
     ],
 )
-def test_a_mistake_is_one_error_that_says_how_to_mend_it(compiled, content, kind, words):
+def test_a_mistake_is_one_error_that_says_how_to_fix_it(compiled, content, kind, words):
     result = compiled(content)
     assert result.policy is None
     assert [(finding.severity, finding.kind) for finding in result.findings] == [("error", kind)]
@@ -159,7 +161,7 @@ def test_a_narrower_or_conditional_rule_shadows_nothing(compiled):
         ({"authenticated": True, "quorum": 3}, ApprovalRules(authenticated=True, quorum=3)),
     ],
 )
-def test_a_rule_gives_its_gate_to_the_decision_after_being_stored(compiled, fields, gate):
+def test_a_rule_gives_its_approval_rules_to_the_decision_after_being_stored(compiled, fields, gate):
     stored = Policy.model_validate_json(compiled(rule(**fields)).require().encode())
     assert decide(stored, "crm", "refund", {}, {}).gate == gate
 
@@ -188,11 +190,11 @@ def test_any_pattern_is_refused_or_can_be_used(compiled, pattern):
 
 
 def test_the_committed_schema_is_current():
-    assert json.loads((Path(__file__).parents[2] / "schemas/policy.schema.json").read_text("utf-8")) == json_schema()
+    assert json.loads((Path(__file__).parents[3] / "schemas/policy.schema.json").read_text("utf-8")) == json_schema()
 
 
 @pytest.mark.parametrize("content", [rule(wen=[]), rule(on_timeout="allow"), rule(quorum=0), condition("gte", 1)])
-def test_the_schema_refuses_mistakes_too(content):
+def test_the_schema_rejects_mistakes_too(content):
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(content, json_schema())
 

@@ -1,3 +1,5 @@
+"""Reading JSON, YAML and Python data into documents."""
+
 import codecs
 import json
 
@@ -13,7 +15,7 @@ JSON = json.dumps(DATA, indent=2, ensure_ascii=False)
 YAML = "id: größe 大小 😀\ntasks:\n  - id: a\n    handler: noop\n    print: |\n      one\n      two\n"
 
 
-def refusal(text, name):
+def only_finding(text, name):
     with pytest.raises(InvalidChainError) as caught:
         parse_document(text, name)
     (finding,) = caught.value.findings
@@ -45,7 +47,7 @@ def test_json_may_have_comments_and_trailing_commas():
 
 
 @pytest.mark.parametrize(("name", "text"), [("a.json", '{\n "a": {"b": 1}}'), ("a.yaml", "z: 0\na:\n  b: 1")])
-def test_a_missing_field_is_placed_at_the_key_around_it(name, text):
+def test_a_missing_field_is_located_at_the_key_around_it(name, text):
     assert parse_document(text, name).locate(("a", "c", 0)).line == 2
 
 
@@ -64,14 +66,14 @@ def test_a_mapping_wins_over_what_it_merges_and_an_earlier_merge_over_a_later():
 
 def test_an_alias_bomb_is_refused():
     levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 40)]
-    assert refusal("\n".join(["l0: &l0 []", *levels]), "a.yaml").kind == "too_large"
+    assert only_finding("\n".join(["l0: &l0 []", *levels]), "a.yaml").kind == "too_large"
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.yaml"])
 def test_nesting_is_accepted_up_to_the_limit(name):
     assert parse_document("[" * limits.NESTING + "]" * limits.NESTING, name).data
     for depth in (limits.NESTING + 1, 100_000):
-        finding = refusal("[" * depth + "]" * depth, name)
+        finding = only_finding("[" * depth + "]" * depth, name)
         assert (finding.kind, finding.column) == ("too_large", limits.NESTING + 1)
 
 
@@ -109,7 +111,7 @@ def test_nesting_is_accepted_up_to_the_limit(name):
     ],
 )
 def test_a_syntax_error_names_the_line_and_the_fix(name, text, line, advice):
-    finding = refusal(text, name)
+    finding = only_finding(text, name)
     assert (finding.kind, finding.line) == ("syntax", line)
     assert advice in finding.message
 
@@ -160,7 +162,7 @@ def test_a_json_number_where_text_belongs_is_malformed(tmp_path):
         (b"just a note", "malformed"),
     ],
 )
-def test_a_file_that_is_no_chain_gives_one_finding(tmp_path, content, kind):
+def test_a_file_that_is_not_a_chain_gives_one_finding(tmp_path, content, kind):
     path = tmp_path / "chain"
     if content is not None:
         path.write_bytes(content)
@@ -171,7 +173,7 @@ def test_a_folder_is_unreadable(tmp_path):
     assert [finding.kind for finding in compile_source(tmp_path).findings] == ["unreadable"]
 
 
-def test_python_data_that_holds_itself_is_refused():
+def test_python_data_that_contains_itself_is_refused():
     data = {"id": "c"}
     data["tasks"] = [data, data]
     assert [finding.kind for finding in compile_source(data).findings] == ["too_large"]
@@ -182,10 +184,10 @@ def test_python_data_that_is_not_json_is_malformed(value):
     assert [finding.kind for finding in compile_source({"id": "c", "tasks": value}).findings] == ["malformed"]
 
 
-def test_an_input_may_have_a_mark_comments_and_trailing_commas():
+def test_an_input_may_have_a_bom_comments_and_trailing_commas():
     assert parse_json('\ufeff{"a": [1, 2.5,], // note\n}', "input") == {"a": [1, 2.5]}
 
 
-def test_a_bad_input_is_refused_with_its_place():
+def test_a_bad_input_is_refused_with_its_position():
     with pytest.raises(RefusedError, match=r"in\.json:2:7: not valid JSON"):
         parse_json('{ /* a */\n "a": tru}', "in.json")
