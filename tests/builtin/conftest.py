@@ -1,7 +1,9 @@
 import os
+from contextlib import asynccontextmanager
 
 import pytest
 
+from chainwright.activities.tools.builtin import file_child, file_process
 from chainwright.activities.tools.builtin.provider import BuiltInTools
 from chainwright.activities.tools.errors import ToolError
 from chainwright.runtime.project import Project
@@ -9,15 +11,15 @@ from chainwright.runtime.settings import Settings
 from chainwright.runtime.store import Store
 
 
-class Yard:
-    """A project with the built-in tools, whose every host name is this machine."""
+class Workspace:
+    """A project folder with the built-in tools. Every host name resolves to this machine."""
 
     def __init__(self, root):
         self.root = root
         root.mkdir()
         self.environ = {"PATH": os.environ["PATH"]}
         self.looked_up = []
-        self.answers = []
+        self.dns_answers = []
         self.tools = self.start()
 
     def start(self):
@@ -27,7 +29,7 @@ class Yard:
 
     async def _resolve(self, host):
         self.looked_up.append(host)
-        return self.answers.pop(0) if self.answers else ["127.0.0.1"]
+        return self.dns_answers.pop(0) if self.dns_answers else ["127.0.0.1"]
 
     def write(self, name, content="text\n"):
         path = self.root / name
@@ -47,8 +49,32 @@ class Yard:
         return str(caught.value)
 
 
+class InProcessPool:
+    """Runs the file tools' request handler in the test's process. Starting a child costs far more than most tests."""
+
+    def __init__(self, entry, *arguments, memory_limit):
+        self._handle = file_child.serve(*arguments)
+
+    @asynccontextmanager
+    async def reserve(self):
+        yield self
+
+    async def request(self, request):
+        return self._handle(request)
+
+    async def aclose(self):
+        pass
+
+
 @pytest.fixture
-async def yard(tmp_path):
-    yard = Yard(tmp_path / "my prøject")
-    yield yard
-    await yard.tools.aclose()
+def child_processes():
+    """Request this to make `workspace` run the file tools in real child processes."""
+
+
+@pytest.fixture
+async def workspace(tmp_path, monkeypatch, request):
+    if "child_processes" not in request.fixturenames:
+        monkeypatch.setattr(file_process, "ProcessPool", InProcessPool)
+    workspace = Workspace(tmp_path / "my prøject")
+    yield workspace
+    await workspace.tools.aclose()

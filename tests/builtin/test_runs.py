@@ -39,7 +39,7 @@ async def test_without_a_policy_a_read_runs_and_a_change_waits_for_a_person(proj
     assert file.read_text() == "new"
 
 
-async def test_rules_judge_what_the_tools_would_do(project):
+async def test_rules_apply_to_what_the_tools_would_do(project):
     rules = [
         rule("local_fs", "deny", "path", "glob", "secret/**"),
         rule("local_shell", "deny", "command", "command_blacklist", "touch"),

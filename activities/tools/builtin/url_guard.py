@@ -1,4 +1,4 @@
-"""Which URLs and addresses the web tools may reach. Nothing here touches the network."""
+"""Decides which URLs and addresses the web tools may reach, to prevent server-side request forgery. It does no I/O."""
 
 import re
 from collections.abc import Iterable
@@ -10,10 +10,10 @@ from ....compiler.policy.patterns import canonical_host, is_under
 from ....schemas.formats.policy import FILE_NAME, WEB, Policy
 from .options import ToolOptions
 
-Reach = Literal["public", "private", "never"]
+AddressClass = Literal["public", "private", "forbidden"]
 
-# Link-local addresses, the clouds' metadata services outside them, and what is no one host.
-_NEVER = tuple(
+# Link-local ranges, cloud metadata services outside those ranges, and unspecified, multicast and reserved addresses.
+_FORBIDDEN = tuple(
     map(
         ip_network,
         """
@@ -22,43 +22,49 @@ _NEVER = tuple(
         """.split(),  # noqa: SIM905
     )
 )
-# What `is_global` says of these depends on the release of Python.
+# `is_global` gives different answers for these in different Python versions.
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "192.88.99.0/24", "2001::/23", "2002::/16", "3fff::/20")))
 _GLOBAL_UNICAST = ip_network("2000::/3")
-_TRANSLATED = ip_network("64:ff9b::/96")
-_ENDING_IN_IPV4 = (_TRANSLATED, *map(ip_network, ("64:ff9b:1::/48", "::/96", "::ffff:0:0:0/96")))
+_NAT64 = ip_network("64:ff9b::/96")
+_ENDING_IN_IPV4 = (_NAT64, *map(ip_network, ("64:ff9b:1::/48", "::/96", "::ffff:0:0:0/96")))
 _WITH_PORT = re.compile(r"(\[.*\]|[^:]*):([0-9]{1,5})")
 
 
 class RefusedUrlError(Exception):
-    """The message says why."""
+    """A request is not allowed. The message is a clause that says why."""
 
 
-def reach_of(text: str) -> Reach:
+def classify_address(text: str) -> AddressClass:
+    """Classify an IP address. A private one needs permission, and a forbidden one is never allowed."""
     address = ip_address(text.partition("%")[0])
-    if isinstance(address, IPv6Address) and (inner := _ipv4_in(address)):
-        reach = reach_of(str(inner))
-        # On a network with IPv6 alone, every public IPv4 host has a translated address.
-        return reach if reach == "never" or address.ipv4_mapped or address in _TRANSLATED else "private"
-    if any(address in network for network in _NEVER):
-        return "never"
+    if isinstance(address, IPv6Address) and (inner := _embedded_ipv4(address)):
+        inner_class = classify_address(str(inner))
+        # On an IPv6-only network every public IPv4 host has a NAT64 address, so those can be public.
+        return inner_class if inner_class == "forbidden" or address.ipv4_mapped or address in _NAT64 else "private"
+    if any(address in network for network in _FORBIDDEN):
+        return "forbidden"
     routed = address.is_global and (address.version == 4 or address in _GLOBAL_UNICAST)
     return "public" if routed and not any(address in network for network in _NOT_PUBLIC) else "private"
 
 
-def _ipv4_in(address: IPv6Address) -> IPv4Address | None:
+def _embedded_ipv4(address: IPv6Address) -> IPv4Address | None:
+    """Return the IPv4 address that an IPv6 address maps, translates or tunnels to, if any."""
     if int(address) > 1 and any(address in network for network in _ENDING_IN_IPV4):
         return IPv4Address(int(address) & 0xFFFFFFFF)
     return address.ipv4_mapped or address.sixtofour or (address.teredo and address.teredo[1])
 
 
-class Origin(NamedTuple):
+class UrlOrigin(NamedTuple):
+    """The scheme, canonical host and port of a URL."""
+
     scheme: str
     host: str
     port: int
 
 
-class _Listed(NamedTuple):
+class _HostEntry(NamedTuple):
+    """An entry of a host list. It covers subdomains, and any port unless it gives one."""
+
     host: str
     port: int | None = None
 
@@ -67,17 +73,26 @@ class _Listed(NamedTuple):
 
 
 class UrlGuard:
-    def __init__(self, keys: ToolOptions, tool: str) -> None:
-        self._schemes = [each.lower() for each in keys.words("_allowed_schemes")] or ["http", "https"]
-        self._allowed, self._denied = _hosts(keys, "_allowed_hosts"), _hosts(keys, "_denied_hosts")
-        self._policy = Policy.model_validate_json(written) if (written := keys.text(FILE_NAME)) else None
-        rules = self._policy.rules if self._policy else ()
-        conditions = [one for rule in rules if rule.action != "deny" and rule.covers(WEB, tool) for one in rule.when]
-        in_rules = [host for one in conditions if (one.key, one.op) == ("url", "host") for host in one.values]
-        self._named = {*self._allowed, *map(_Listed, in_rules)}
+    """The checks for one call of a web tool, from its options and the run's policy."""
 
-    def check_origin(self, origin: Origin) -> None:
-        """What can be said before the name is looked up, which would already tell its owner something."""
+    def __init__(self, options: ToolOptions, tool: str) -> None:
+        self._schemes = [each.lower() for each in options.values("_allowed_schemes")] or ["http", "https"]
+        self._allowed, self._denied = _parse_hosts(options, "_allowed_hosts"), _parse_hosts(options, "_denied_hosts")
+        self._policy = Policy.model_validate_json(policy_json) if (policy_json := options.text(FILE_NAME)) else None
+        rules = self._policy.rules if self._policy else ()
+        conditions = [
+            condition for rule in rules if rule.action != "deny" and rule.covers(WEB, tool) for condition in rule.when
+        ]
+        in_rules = [
+            host
+            for condition in conditions
+            if (condition.key, condition.op) == ("url", "host")
+            for host in condition.values
+        ]
+        self._private_hosts = {*self._allowed, *map(_HostEntry, in_rules)}
+
+    def check_origin(self, origin: UrlOrigin) -> None:
+        """Check the scheme, host and port. Call this before the DNS look-up, which can itself leak data."""
         if origin.scheme not in self._schemes:
             raise RefusedUrlError(f"{origin.scheme} is not among the _allowed_schemes")
         if any(each.covers(origin.host, origin.port) for each in self._denied):
@@ -85,20 +100,21 @@ class UrlGuard:
         if self._allowed and not any(each.covers(origin.host, origin.port) for each in self._allowed):
             raise RefusedUrlError(f"{origin.host}, port {origin.port}, is not among the _allowed_hosts")
 
-    def check_addresses(self, origin: Origin, addresses: Iterable[str]) -> None:
-        # A subdomain is not enough: on many domains anyone can have one, and point it anywhere.
-        named = not self._named.isdisjoint({_Listed(origin.host), _Listed(origin.host, origin.port)})
+    def check_addresses(self, origin: UrlOrigin, addresses: Iterable[str]) -> None:
+        """Check every address that the origin's host resolved to."""
+        # Only an exact match counts, because on many domains anyone can get a subdomain and point it anywhere.
+        named = not self._private_hosts.isdisjoint({_HostEntry(origin.host), _HostEntry(origin.host, origin.port)})
         for address in addresses:
-            reach = reach_of(address)
-            if reach == "never":
+            address_class = classify_address(address)
+            if address_class == "forbidden":
                 raise RefusedUrlError(f"{origin.host} has a link-local or reserved address, which no policy can allow")
             if any(each.covers(canonical_host(address) or address, origin.port) for each in self._denied):
                 raise RefusedUrlError(f"the address of {origin.host} is among the _denied_hosts")
-            if reach == "private" and not named:
+            if address_class == "private" and not named:
                 raise RefusedUrlError(f"{origin.host} has a private address, and _allowed_hosts does not name it")
 
     def check_redirect(self, tool: str, arguments: dict[str, Any], *, same_origin: bool) -> None:
-        """`arguments` are those of a call that would go straight to where the redirect leads."""
+        """Apply the policy to a redirect, as if it were a direct call of `tool` with these arguments."""
         decision = decide(self._policy, WEB, tool, arguments, {})
         if decision.action == "deny":
             raise RefusedUrlError(f"it is denied by {decision.why}")
@@ -106,11 +122,11 @@ class UrlGuard:
             raise RefusedUrlError(f"it needs approval by {decision.why}, so make a call of its own")
 
 
-def _hosts(keys: ToolOptions, key: str) -> list[_Listed]:
+def _parse_hosts(options: ToolOptions, key: str) -> list[_HostEntry]:
     listed = []
-    for entry in keys.words(key):
+    for entry in options.values(key):
         found = _WITH_PORT.fullmatch(entry)
         if not (host := canonical_host(found[1] if found else entry)):
-            raise keys.fault(key, 'write bare hosts, such as "example.com,localhost:8080"')
-        listed.append(_Listed(host, int(found[2]) if found else None))
+            raise options.invalid(key, 'write bare hosts, such as "example.com,localhost:8080"')
+        listed.append(_HostEntry(host, int(found[2]) if found else None))
     return listed

@@ -1,6 +1,7 @@
 """The tools of `native-web`.
 
-Each request goes to an address that was checked, never to a name that could be looked up again, and through no proxy.
+Each request connects directly to an IP address that `UrlGuard` has checked. It uses no proxy and no second DNS look-up,
+whose answer could differ.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import json
 import random
 import re
 import socket
+import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,111 +21,184 @@ from urllib.parse import quote
 import httpx
 
 from ....compiler.policy.patterns import canonical_host, host_of
+from ....runtime.json_data import to_jsonable
 from ....schemas import limits
 from ....schemas.text import clip
 from ...network import NetworkSettingError, tls_for
+from ..bodies import body_text
 from ..errors import NO_ANSWER_STATUSES, NoAnswerError, ToolError, redirect_note
 from .options import ToolOptions
-from .replies import Reply
-from .url_guard import Origin, RefusedUrlError, UrlGuard
+from .url_guard import RefusedUrlError, UrlGuard, UrlOrigin
 
 Resolver = Callable[[str], Awaitable[list[str]]]
 
-READS = ("GET", "HEAD")
-METHODS = (*READS, "POST", "PUT", "PATCH", "DELETE")
+READ_METHODS = ("GET", "HEAD")
+METHODS = (*READ_METHODS, "POST", "PUT", "PATCH", "DELETE")
 
-_PORTS = {"http": 80, "https": 443}
-_OUR_HEADERS = {"user-agent": "chainwright", "accept": "*/*", "accept-encoding": "gzip"}
-# With these, one request could reach another site on the same address, be read as two, or be more than a read.
-_NOT_THE_CALLERS = re.compile(
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_DEFAULT_HEADERS = {"user-agent": "chainwright", "accept": "*/*", "accept-encoding": "gzip"}
+# These could route a request to another site at the same address, smuggle a second one, or make a read a write.
+_FORBIDDEN_HEADERS = re.compile(
     r"host|content-length|transfer-encoding|connection|upgrade|te|expect|proxy-.*|x-(http-)?method(-override)?"
 )
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONNECT_SECONDS = 10
+_ERROR_BODY_CHARS = 2_000
+_TRAILING_CHARACTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}\Z")
 
 
 async def resolve(host: str) -> list[str]:
+    """Return the IP addresses of a host."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(each[4][0]) for each in found))
 
 
 @dataclass(frozen=True)
-class Web:
-    """What one call runs under."""
+class WebContext:
+    """The environment, HTTP method and options of one call."""
 
     environ: Mapping[str, str]
     resolve: Resolver
     method: str
-    keys: ToolOptions
+    options: ToolOptions
 
 
 @dataclass(frozen=True)
-class _Request:
+class _WebRequest:
+    """A validated request. Header names are in lower case."""
+
     method: str
     url: httpx.URL
     headers: dict[str, str]
     body: bytes | None
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> UrlOrigin:
         host = canonical_host(self.url.raw_host.decode()) or ""
-        return Origin(self.url.scheme, host, self.url.port or _PORTS[self.url.scheme])
+        return UrlOrigin(self.url.scheme, host, self.url.port or _DEFAULT_PORTS[self.url.scheme])
 
 
-class _NoReplyError(ToolError):
-    """Trying again may help."""
+@dataclass(frozen=True)
+class _WebResponse:
+    """A response whose body has been read, up to a limit."""
+
+    response: httpx.Response
+    body: bytes
+    truncated: bool
+
+    @classmethod
+    async def read(cls, response: httpx.Response, limit: int) -> "_WebResponse":
+        """Read at most `limit` bytes of the body.
+
+        This decompresses by itself, because httpx would expand each chunk in full and a small one can hold gigabytes.
+        """
+        encoding = response.headers.get("content-encoding", "identity").strip().lower()
+        decompressor = zlib.decompressobj(zlib.MAX_WBITS | 32) if encoding in ("gzip", "x-gzip", "deflate") else None
+        body = bytearray()
+        async for chunk in response.aiter_raw():
+            try:
+                body += decompressor.decompress(chunk, limit + 1 - len(body)) if decompressor else chunk
+            except zlib.error:
+                raise httpx.DecodingError(f"the response is not the {encoding} data that it claims to be") from None
+            if len(body) > limit or (decompressor and decompressor.eof):
+                break
+        else:
+            if decompressor and response.num_bytes_downloaded:
+                raise httpx.DecodingError(f"the response ends in the middle of its {encoding} data")
+        if len(body) <= limit:
+            return cls(response, bytes(body), truncated=False)
+        # Drop the last character, since UTF-8 that ends in half of one would be detected as another encoding.
+        last = _TRAILING_CHARACTER.search(body, max(limit - 3, 0), limit)
+        return cls(response, bytes(body[: last.start() if last else limit]), truncated=True)
+
+    def failure(self) -> ToolError:
+        """Return the error that describes this response."""
+        response = self.response
+        detail = response.headers.get("location") if response.is_redirect else body_text(self.response, self.body)
+        status = f"HTTP {response.status_code} {response.reason_phrase}".strip()
+        return ToolError(f"{status}: {clip(detail, _ERROR_BODY_CHARS)}" if detail else status)
+
+    async def result(self, method: str) -> Any:
+        """Return the tool's result: JSON if the body parses, and otherwise text. Raise unless the status is 2xx."""
+        response = self.response
+        if not response.is_success:
+            raise self.failure()
+        if method == "HEAD" or response.status_code == httpx.codes.NO_CONTENT:
+            return {"status": response.status_code, "headers": {k.title(): v for k, v in response.headers.items()}}
+        return await asyncio.to_thread(self._content)
+
+    def _content(self) -> Any:
+        text = body_text(self.response, self.body)
+        if self.truncated:
+            return f"{text}\n[Cut at {len(self.body):,} bytes, by _max_response_bytes.]"
+        with suppress(ValueError, RecursionError):
+            return to_jsonable(json.loads(text, parse_constant=int))
+        return text
+
+
+class _RetryableWebError(ToolError):
+    """A request got no response, and it is safe to send again."""
 
 
 def tool_name(method: str) -> str:
     return f"web_{method.lower()}"
 
 
-def description_of(method: str) -> str:
+def tool_description(method: str) -> str:
+    """Return the description that a model reads for this method's tool."""
     gives = "the status and the headers" if method == "HEAD" else "the body of the response"
-    body = "" if method in READS else " A body that is text is sent as it is, and any other as JSON."
+    body = "" if method in READ_METHODS else " A body that is text is sent as it is, and any other as JSON."
     return f"Send an HTTP {method} request, and get {gives}. query is added to that of the url.{body}"
 
 
-async def fetch(web: Web, url: str, headers: dict[str, str] | None = None, query: dict[str, str] | str = "") -> Any:
-    return await send(web, url, headers, query)
+async def fetch(
+    ctx: WebContext, url: str, headers: dict[str, str] | None = None, query: dict[str, str] | str = ""
+) -> Any:
+    """Send a GET or HEAD request. This is `send` without the `body` parameter."""
+    return await send(ctx, url, headers, query)
 
 
 async def send(
-    web: Web, url: str, headers: dict[str, str] | None = None, query: dict[str, str] | str = "", body: Any = None
+    ctx: WebContext, url: str, headers: dict[str, str] | None = None, query: dict[str, str] | str = "", body: Any = None
 ) -> Any:
-    destinations = UrlGuard(web.keys, tool_name(web.method))
+    """Send a request and follow its redirects.
+
+    A failure raises `NoAnswerError` if a write may have taken effect, and otherwise `ToolError`.
+    """
+    guard = UrlGuard(ctx.options, tool_name(ctx.method))
     refusal = f"the request to {clip(url, 200)} was not made"
-    doubt = ""
+    # Set once a redirect suggests that a write took effect. Any later failure then leaves the outcome unknown.
+    outcome_note = ""
     try:
-        request = _request(web, _with_query(_parsed(url), query), headers or {}, body)
+        request = _build_request(ctx, _with_query(_parse_url(url), query), headers or {}, body)
         for _ in range(limits.REDIRECTS + 1):
-            reply = await _persist(web, destinations, request)
+            reply = await _send_with_retries(ctx, guard, request)
             status, redirects = reply.response.status_code, reply.response.has_redirect_location
-            if request.method not in READS:
+            if request.method not in READ_METHODS:
                 if status in NO_ANSWER_STATUSES:
                     raise NoAnswerError(str(reply.failure()))
-                doubt = redirect_note(request.method, status)
-            if not redirects or web.keys.flag("_disallow_redirects", False):
-                return await reply.result(web.method)
+                outcome_note = redirect_note(request.method, status)
+            if not redirects or ctx.options.flag("_disallow_redirects", False):
+                return await reply.result(ctx.method)
             location = reply.response.headers["location"]
             refusal = f"the redirect to {clip(location, 200)} was not followed"
-            following = _redirected(request, status, location)
-            arguments = {"url": str(following.url), "body": None if following.body is None else body}
-            tool = tool_name(following.method)
-            destinations.check_redirect(tool, arguments, same_origin=following.origin == request.origin)
-            request = following
+            redirected = _redirect_request(request, status, location)
+            arguments = {"url": str(redirected.url), "body": None if redirected.body is None else body}
+            tool = tool_name(redirected.method)
+            guard.check_redirect(tool, arguments, same_origin=redirected.origin == request.origin)
+            request = redirected
         raise ToolError(f"gave up after {limits.REDIRECTS} redirects")
-    except RefusedUrlError as why:
-        failure = ToolError(f"{refusal}: {why}")
+    except RefusedUrlError as reason:
+        failure = ToolError(f"{refusal}: {reason}")
     except ToolError as error:
         failure = error
-    raise NoAnswerError(f"{doubt}: {failure}") if doubt else failure
+    raise NoAnswerError(f"{outcome_note}: {failure}") if outcome_note else failure
 
 
-def _parsed(text: str) -> httpx.URL:
-    """Only a URL whose host we and a policy's `host` condition read alike."""
+def _parse_url(text: str) -> httpx.URL:
+    """Parse a URL, and refuse it unless httpx and the policy's `host` condition agree on its host."""
     scheme = re.match(r"\s*([A-Za-z][A-Za-z0-9+.-]{0,30})://", text)
-    if scheme and scheme[1].lower() not in _PORTS:
+    if scheme and scheme[1].lower() not in _DEFAULT_PORTS:
         raise RefusedUrlError(f"its scheme is {scheme[1]}, and only http and https can be used")
     with suppress(httpx.InvalidURL, ValueError):
         url, host = httpx.URL(text.strip()), host_of(text)
@@ -133,6 +208,7 @@ def _parsed(text: str) -> httpx.URL:
 
 
 def _with_query(url: httpx.URL, query: dict[str, str] | str) -> httpx.URL:
+    """Append query parameters, given as a dict, as JSON text or as a query string."""
     if isinstance(query, str) and query.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
             query = json.loads(query)
@@ -143,7 +219,7 @@ def _with_query(url: httpx.URL, query: dict[str, str] | str) -> httpx.URL:
         raise ToolError(f"query cannot be used: {error}") from None
 
 
-def _request(web: Web, url: httpx.URL, given: dict[str, str], body: Any) -> _Request:
+def _build_request(ctx: WebContext, url: httpx.URL, given: dict[str, str], body: Any) -> _WebRequest:
     headers: dict[str, str] = {}
     if url.userinfo:
         headers["authorization"] = f"Basic {base64.b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
@@ -152,63 +228,66 @@ def _request(web: Web, url: httpx.URL, given: dict[str, str], body: Any) -> _Req
     for name, value in given.items():
         if not _HEADER_NAME.fullmatch(name) or not value.replace("\t", " ").isprintable():
             raise ToolError(f'the header "{clip(name, 100)}" has a character that a header cannot hold')
-        if _NOT_THE_CALLERS.fullmatch(name.lower()):
+        if _FORBIDDEN_HEADERS.fullmatch(name.lower()):
             raise ToolError(f'the header "{clip(name, 100)}" cannot be set; leave it out')
         if name.lower() != "accept-encoding":
             headers[name.lower()] = value.strip()
     content = None if body is None else body.encode()
-    if content and len(content) > (most := web.keys.limit("_max_request_body_bytes", limits.REQUEST_BODY_BYTES)):
-        raise RefusedUrlError(f"its body has {len(content):,} bytes, and _max_request_body_bytes is {most:,}")
-    return _Request(web.method, url, headers, content)
+    if content and len(content) > (limit := ctx.options.limit("_max_request_body_bytes", limits.REQUEST_BODY_BYTES)):
+        raise RefusedUrlError(f"its body has {len(content):,} bytes, and _max_request_body_bytes is {limit:,}")
+    return _WebRequest(ctx.method, url, headers, content)
 
 
-def _redirected(request: _Request, status: int, location: str) -> _Request:
+def _redirect_request(request: _WebRequest, status: int, location: str) -> _WebRequest:
+    """Return the request that follows a redirect, or raise if following it is not safe."""
     try:
-        following = replace(request, url=_parsed(str(request.url.join(location))))
+        redirected = replace(request, url=_parse_url(str(request.url.join(location))))
     except (httpx.InvalidURL, ValueError):
         raise RefusedUrlError("it is not a URL") from None
-    if request.method not in READS and status in (301, 302, 303):
-        # A form's POST is answered with 302 once it is done, but so is one to a site that has moved, as to https.
-        moved = following.origin != request.origin and following.url.path == request.url.path
+    if request.method not in READ_METHODS and status in (301, 302, 303):
+        # A 302 can mean that a form's POST succeeded, but also that the site has moved, for example to https.
+        moved = redirected.origin != request.origin and redirected.url.path == request.url.path
         if status != 303 and (status == 301 or moved or request.method != "POST"):
             raise RefusedUrlError(f"it is no result of the {request.method}; if the address has changed, use that one")
         headers = {name: value for name, value in request.headers.items() if name != "content-type"}
-        following = replace(following, method="GET", headers=headers, body=None)
-    if following.origin == request.origin:
-        return following
-    if following.method not in READS:
+        redirected = replace(redirected, method="GET", headers=headers, body=None)
+    if redirected.origin == request.origin:
+        return redirected
+    if redirected.method not in READ_METHODS:
         raise RefusedUrlError(f"a {request.method} is not passed on to another server, so make a call of its own")
-    # Any header may be a credential.
-    kept = {name: value for name, value in following.headers.items() if name in ("accept", "user-agent", "range")}
-    return replace(following, headers=kept)
+    # Any other header may hold a credential, which another origin must not get.
+    kept = {name: value for name, value in redirected.headers.items() if name in ("accept", "user-agent", "range")}
+    return replace(redirected, headers=kept)
 
 
-async def _persist(web: Web, destinations: UrlGuard, request: _Request) -> Reply:
-    """Only a read is tried again."""
-    keys = web.keys
-    attempts = min(int(keys.number("_max_attempts", 3)), limits.WEB_ATTEMPTS) if request.method in READS else 1
-    pause, longest = keys.number("_initial_backoff_ms", 250), keys.number("_max_backoff_ms", 5000)
+async def _send_with_retries(ctx: WebContext, guard: UrlGuard, request: _WebRequest) -> _WebResponse:
+    """Send the request. Only a read is retried, after a network error or a 5xx status."""
+    options = ctx.options
+    is_read = request.method in READ_METHODS
+    attempts = min(int(options.number("_max_attempts", 3)), limits.WEB_ATTEMPTS) if is_read else 1
+    backoff_ms, max_backoff_ms = options.number("_initial_backoff_ms", 250), options.number("_max_backoff_ms", 5000)
     for _ in range(attempts - 1):
-        with suppress(_NoReplyError):
-            if not (reply := await _attempt(web, destinations, request)).response.is_server_error:
+        with suppress(_RetryableWebError):
+            if not (reply := await _send_once(ctx, guard, request)).response.is_server_error:
                 return reply
-        await asyncio.sleep(min(pause, longest) * random.uniform(0.5, 1) / 1000)
-        pause *= 2
-    return await _attempt(web, destinations, request)
+        await asyncio.sleep(min(backoff_ms, max_backoff_ms) * random.uniform(0.5, 1) / 1000)
+        backoff_ms *= 2
+    return await _send_once(ctx, guard, request)
 
 
-async def _attempt(web: Web, destinations: UrlGuard, request: _Request) -> Reply:
-    origin, seconds = request.origin, web.keys.number("_request_timeout_seconds", 30)
-    destinations.check_origin(origin)
+async def _send_once(ctx: WebContext, guard: UrlGuard, request: _WebRequest) -> _WebResponse:
+    """Resolve and check the host, and try its addresses in turn until one accepts the connection."""
+    origin, seconds = request.origin, ctx.options.number("_request_timeout_seconds", 30)
+    guard.check_origin(origin)
     sent = asyncio.Event()
     try:
         async with asyncio.timeout(seconds if seconds > 0 else None):
-            addresses = await _addresses(web, origin.host)
-            destinations.check_addresses(origin, addresses)
+            addresses = await _resolve_host(ctx, origin.host)
+            guard.check_addresses(origin, addresses)
             for address in addresses[:-1]:
                 with suppress(httpx.ConnectError, httpx.ConnectTimeout):
-                    return await _exchange(web, request, address, sent)
-            return await _exchange(web, request, addresses[-1], sent)
+                    return await _send_to_address(ctx, request, address, sent)
+            return await _send_to_address(ctx, request, addresses[-1], sent)
     except NetworkSettingError as error:
         raise ToolError(str(error)) from None
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -217,37 +296,41 @@ async def _attempt(web: Web, destinations: UrlGuard, request: _Request) -> Reply
         problem = f"{origin.host} did not reply within {seconds:g} s"
     except (httpx.HTTPError, OSError) as error:
         problem = f"the connection to {origin.host} failed: {str(error).rstrip('.') or 'it broke'}"
-    raise NoAnswerError(problem) if sent.is_set() and request.method not in READS else _NoReplyError(problem)
+    if sent.is_set() and request.method not in READ_METHODS:
+        raise NoAnswerError(problem)
+    raise _RetryableWebError(problem)
 
 
-async def _addresses(web: Web, host: str) -> list[str]:
+async def _resolve_host(ctx: WebContext, host: str) -> list[str]:
     with suppress(ValueError):
         return [str(ip_address(host))]
     with suppress(OSError):
-        if addresses := await web.resolve(host):
+        if addresses := await ctx.resolve(host):
             return addresses
-    raise _NoReplyError(f"cannot find the host {host}")
+    raise _RetryableWebError(f"cannot find the host {host}")
 
 
-async def _exchange(web: Web, request: _Request, address: str, sent: asyncio.Event) -> Reply:
+async def _send_to_address(ctx: WebContext, request: _WebRequest, address: str, sent: asyncio.Event) -> _WebResponse:
+    """Send the request to one IP address. Set `sent` once any of it may have reached the server."""
+
     async def trace(event: str, _: object) -> None:
         if event == "http11.send_request_headers.started":
             sent.set()
 
-    url, most = request.url, web.keys.limit("_max_response_bytes", limits.RESPONSE_BYTES, limits.VALUE_BYTES // 4)
-    tls = await asyncio.to_thread(tls_for, url, web.environ)
-    headers = {"host": url.netloc.decode(), **_OUR_HEADERS, **request.headers}
+    url, limit = request.url, ctx.options.limit("_max_response_bytes", limits.RESPONSE_BYTES, limits.VALUE_BYTES // 4)
+    tls = await asyncio.to_thread(tls_for, url, ctx.environ)
+    headers = {"host": url.netloc.decode(), **_DEFAULT_HEADERS, **request.headers}
     outgoing = httpx.Request(
         request.method,
         url.copy_with(host=address),
         headers={name.title(): value.encode() for name, value in headers.items()},  # pyright: ignore[reportArgumentType]
         content=request.body,
-        # The certificate is checked against the name.
+        # The URL holds the address, so name the host for the certificate check.
         extensions={"sni_hostname": request.origin.host, "timeout": {"connect": _CONNECT_SECONDS}, "trace": trace},
     )
     async with httpx.AsyncHTTPTransport(verify=tls, trust_env=False) as transport:
         response = await transport.handle_async_request(outgoing)
         try:
-            return await Reply.read(response, most)
+            return await _WebResponse.read(response, limit)
         finally:
             await response.aclose()
