@@ -1,4 +1,4 @@
-"""The run record: what callers and `--json` see of a run."""
+"""The run record: the public view of a run, which the client returns and `--json` prints."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -26,7 +26,7 @@ ErrorKind = Literal[
 
 
 class Status(StrEnum):
-    """A chain is executing, waiting or finished. The other statuses are a simulation task's."""
+    """A run's status. A chain is only executing, waiting or finished; the other statuses are a simulation task's."""
 
     RECEIVED = "RECEIVED"
     AUTHORIZED = "AUTHORIZED"
@@ -35,7 +35,7 @@ class Status(StrEnum):
     EXECUTING = "EXECUTING"
     VALIDATING = "VALIDATING"
     WAITING_APPROVAL = "WAITING_APPROVAL"
-    """For the answer to an ask of any kind."""
+    """Waiting for the answer to an ask of any kind."""
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     BLOCKED = "BLOCKED"
@@ -47,6 +47,8 @@ class Status(StrEnum):
 
 
 class StatusChange(Frozen):
+    """An entry in a simulation task's timeline."""
+
     status: Status
     at: datetime
     reason: str
@@ -66,16 +68,16 @@ class Step(Frozen):
     """Like `output`, this is null unless the chain sets `debug`."""
     output: Any
     seconds: float
-    """Working time of its calls, backoff included."""
+    """The time that its calls took, including backoff."""
     usage: Usage
     ended_at: datetime
     child: str | None
-    """The id of the run that it called, or of the simulation task that it ran last, if any."""
+    """The id of the child workflow that it called, or of the simulation task that it ran last, if any."""
     warnings: tuple[str, ...] = ()
 
 
 class Answer(Frozen):
-    """An answer that counted."""
+    """An answer that the run accepted."""
 
     action: AnswerAction
     by: str
@@ -91,7 +93,7 @@ class Answer(Frozen):
 
 
 class Ask(Frozen):
-    """A question to a person, open or closed."""
+    """A run's request for human input, open or closed."""
 
     id: str
     run_id: str
@@ -101,9 +103,9 @@ class Ask(Frozen):
     tool: str | None
     question: str
     arguments: Any
-    """The tool's or the task's input, exactly."""
+    """The exact input of the tool or the task."""
     fixed_args: dict[str, str]
-    """The task's `tools.args`, which the tool gets as well and no edit changes."""
+    """The task's `tools.args`, which the tool also receives and which an edit cannot change."""
     value_schema: dict[str, Any] | None
     digest: str
     actions: tuple[AnswerAction, ...]
@@ -122,10 +124,10 @@ class Ask(Frozen):
 
 
 class Receipt(Frozen):
-    """What became of an answer."""
+    """The result of sending an answer."""
 
     state: Literal["applied", "counted", "queued", "refused"]
-    """In order: it closed the ask as meant, counts towards a quorum, waits for a worker, or had no effect."""
+    """In order: it closed the ask as intended, counts towards a quorum, waits for a worker, or had no effect."""
     message: str
     ask: Ask
 
@@ -142,6 +144,8 @@ class RunListing(Frozen):
 
 
 class RunRecord(RunListing):
+    """Everything that is known about a run."""
+
     url: str | None
     """The run's page in the Temporal web UI, if the UI's address is known."""
     task: str | None
@@ -159,7 +163,7 @@ class RunRecord(RunListing):
     approvals: tuple[Ask, ...]
     """Every ask, oldest first."""
     refusals: tuple[str, ...]
-    """The reasons why the last few refused answers were refused."""
+    """The reasons for the last few refused answers."""
     usage: Usage
     envelope: dict[str, Any] | None
     """A simulation task's envelope."""

@@ -1,4 +1,4 @@
-"""The Python client, and what tools files and adapters need. What is not exported here is private."""
+"""The public Python API: the client, and what tools files and adapters need. Everything else here is private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"]
 
-_HOMES = {
+_MODULES = {
     "Adapter": "..activities.simulation.adapter",
     "Client": ".client",
     "NoAnswerError": "..activities.tools.errors",
@@ -22,7 +22,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    # Lazy, so that neither a tools file nor `chainwright validate` waits for Temporal's client to load.
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name], __name__), name)
+    # Names are imported on first use, so that a tools file and `chainwright validate` do not load Temporal.
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Examining a project's set-up without starting a run or asking a model."""
+"""The checks of `chainwright doctor`. None starts a run or calls a model."""
 
 import os
 from collections import Counter
@@ -31,20 +31,23 @@ from .runs.reader import RunReader, no_worker_message
 
 @dataclass(frozen=True)
 class SetupCheck:
+    """One line of the report. A `problem` makes the command fail."""
+
     subject: str
     verdict: Literal["ok", "note", "problem"]
     detail: str
 
 
 async def check_setup(project: Project) -> list[SetupCheck]:
+    """Check the project's files, settings, providers, store and Temporal, in the order of the report."""
     checks = [_project(project), _chains(project), _policy(project)]
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
-        return [*checks, *await _code(project, None), SetupCheck("settings", "problem", str(error))]
-    backends = ModelClient(settings, os.environ)
-    checks += await _code(project, settings)
-    checks += [_model(settings, backends), *_providers(settings, backends)]
+        return [*checks, *await _user_code(project, None), SetupCheck("settings", "problem", str(error))]
+    models = ModelClient(settings, os.environ)
+    checks += await _user_code(project, settings)
+    checks += [_model(settings, models), *_providers(settings, models)]
     checks += [_store(project, settings), _tracing(), *_webhook(settings)]
     try:
         cluster = TemporalTarget.configured()
@@ -91,17 +94,18 @@ def _webhook(settings: Settings) -> list[SetupCheck]:
     return [SetupCheck("webhook", "ok", "set, with its key (no request was sent)")]
 
 
-async def _code(project: Project, settings: Settings | None) -> list[SetupCheck]:
+async def _user_code(project: Project, settings: Settings | None) -> list[SetupCheck]:
+    """Load the project's tools and adapters. Their own output is hidden, since the checks report the errors."""
     with log_relay.muted():
         return [*await _tools(project, settings), *await _adapters(project)]
 
 
 async def _tools(project: Project, settings: Settings | None) -> list[SetupCheck]:
-    toolbox = ToolRegistry(project, settings)
+    registry = ToolRegistry(project, settings)
     try:
-        listing = await toolbox.list(toolbox.providers())
+        listing = await registry.list(registry.providers())
     finally:
-        await toolbox.aclose()
+        await registry.aclose()
     counts = Counter(tool.provider for tool in listing.tools)
     loaded = (
         ", ".join(f"{provider} ({count})" for provider, count in counts.items())
@@ -112,26 +116,26 @@ async def _tools(project: Project, settings: Settings | None) -> list[SetupCheck
 
 
 async def _adapters(project: Project) -> list[SetupCheck]:
-    async with aclosing(AdapterRegistry(project)) as laboratory:
-        listing = await laboratory.catalogue()
+    async with aclosing(AdapterRegistry(project)) as registry:
+        listing = await registry.catalogue()
     problems = [SetupCheck("adapters", "problem", why) for why in listing.unavailable.values()]
     return [SetupCheck("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 
 
-def _model(settings: Settings, backends: ModelClient) -> SetupCheck:
+def _model(settings: Settings, models: ModelClient) -> SetupCheck:
     if settings.model is None:
         return SetupCheck("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
     provider, _, model = settings.model.partition("/")
-    if problem := backends.problem(provider):
+    if problem := models.problem(provider):
         return SetupCheck("model", "problem", problem)
-    unpriced = "; it has no price, so a cost limit is refused" if backends.cost(provider, model, 1, 1) is None else ""
+    unpriced = "; it has no price, so a cost limit is refused" if models.cost(provider, model, 1, 1) is None else ""
     return SetupCheck("model", "ok", f"{settings.model} (no request was sent){unpriced}")
 
 
-def _providers(settings: Settings, backends: ModelClient) -> list[SetupCheck]:
-    problems = {name: backends.problem(name) for name in provider_names(settings)}
+def _providers(settings: Settings, models: ModelClient) -> list[SetupCheck]:
+    problems = {name: models.problem(name) for name in provider_names(settings)}
     usable = [
-        f"{name} ({', '.join(variables)})" if (variables := backends.variables(name)) else name
+        f"{name} ({', '.join(variables)})" if (variables := models.variables(name)) else name
         for name, problem in problems.items()
         if problem is None
     ]
@@ -176,35 +180,35 @@ def _tracing() -> SetupCheck:
 async def _embedded(project: Project, settings: Settings) -> list[SetupCheck]:
     embedded = EmbeddedServer(project, settings)
     embedded.check_storage()
-    now, on_hold = embedded.status(), embedded.hold_reason()
+    status, on_hold = embedded.status(), embedded.hold_reason()
     held = [SetupCheck("worker", "problem", on_hold)] if on_hold else []
-    if now.endpoint is None:
+    if status.endpoint is None:
         binary = embedded.installed_binary() or "Temporal's program, which will be downloaded once"
         server = SetupCheck("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")
         return [server, *held, SetupCheck("retention", "ok", "ten years, unless you have changed it")]
     server = SetupCheck(
-        "temporal", "ok", f"embedded at {now.endpoint.address}, pid {now.server_pid}; UI {now.endpoint.ui_url}"
+        "temporal", "ok", f"embedded at {status.endpoint.address}, pid {status.server_pid}; UI {status.endpoint.ui_url}"
     )
     connection = Connection(
-        project, settings, target=TemporalTarget(now.endpoint.address, advice=f"see {now.server_log}")
+        project, settings, target=TemporalTarget(status.endpoint.address, advice=f"see {status.server_log}")
     )
     return [
         server,
-        *(held or [_embedded_worker(now)]),
+        *(held or [_embedded_worker(status)]),
         await _retention(connection),
-        *await _runs(project, settings, connection),
+        *await _stranded_runs(project, settings, connection),
     ]
 
 
-def _embedded_worker(now: EmbeddedStatus) -> SetupCheck:
-    if now.worker_pid is None:
+def _embedded_worker(status: EmbeddedStatus) -> SetupCheck:
+    if status.worker_pid is None:
         return SetupCheck(
-            "worker", "problem", f"not running; `chainwright up` starts it, and {now.worker_log} says why"
+            "worker", "problem", f"not running; `chainwright up` starts it, and {status.worker_log} says why"
         )
     outdated = (
-        "" if now.worker_is_current else "; tools, settings or environment have changed, so the next run replaces it"
+        "" if status.worker_is_current else "; tools, settings or environment have changed, so the next run replaces it"
     )
-    return SetupCheck("worker", "ok", f"pid {now.worker_pid}, log {now.worker_log}{outdated}")
+    return SetupCheck("worker", "ok", f"pid {status.worker_pid}, log {status.worker_log}{outdated}")
 
 
 async def _cluster(project: Project, settings: Settings, target: TemporalTarget) -> list[SetupCheck]:
@@ -224,7 +228,7 @@ async def _cluster(project: Project, settings: Settings, target: TemporalTarget)
             f"Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
         )
         checks.append(SetupCheck("search", "note", advice))
-    return [*checks, await _retention(connection), *await _runs(project, settings, connection)]
+    return [*checks, await _retention(connection), *await _stranded_runs(project, settings, connection)]
 
 
 async def _retention(connection: Connection) -> SetupCheck:
@@ -233,11 +237,12 @@ async def _retention(connection: Connection) -> SetupCheck:
             await describe_namespace(await connection.client())
         ).config.workflow_execution_retention_ttl.ToTimedelta()
     after = "then its record is gone, and its id is refused until `chainwright gc` frees it"
-    return SetupCheck("retention", "ok", f"Temporal keeps an ended run for {kept / timedelta(days=1):,g} days; {after}")
+    days = "1 day" if kept == timedelta(days=1) else f"{kept / timedelta(days=1):,g} days"
+    return SetupCheck("retention", "ok", f"Temporal keeps an ended run for {days}; {after}")
 
 
-async def _runs(project: Project, settings: Settings, connection: Connection) -> list[SetupCheck]:
-    """Only a problem: unfinished runs whose values the store lacks."""
+async def _stranded_runs(project: Project, settings: Settings, connection: Connection) -> list[SetupCheck]:
+    """Report unfinished runs whose values the store lacks. Report nothing if there are none."""
     reader = RunReader(connection, LazyStore(project, settings), settings)
     try:
         if stranded := await reader.stranded_runs_error():

@@ -1,4 +1,4 @@
-"""Recurring runs, on Temporal Schedules. Each run is started by name, so it takes the workflow's file as it is then."""
+"""Recurring runs, on Temporal Schedules. Each run starts by name, so it uses the workflow's file as it is then."""
 
 import asyncio
 import difflib
@@ -28,9 +28,7 @@ from temporalio.client import (
 )
 from temporalio.service import RPCError, RPCStatusCode
 
-from ..activities.handlers import HANDLERS
-from ..compiler import macros
-from ..compiler.chain.resolve import PinError, choose_models, with_model_vars
+from ..compiler.chain.resolve import PinError
 from ..compiler.durations import parse_duration
 from ..compiler.findings import quoted
 from ..runtime.errors import MissingKeyError
@@ -46,26 +44,30 @@ from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY, RunReq
 from ..schemas.errors import RefusedError
 from ..schemas.plan import Plan
 from ..schemas.record import Status
-from ..schemas.stored import Caller, RunConfig
+from ..schemas.stored import Caller
 from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
 from .connection import Connection, LazyStore
 from .runs import checks
 from .runs.start import WORKFLOW_TASK_TIMEOUT, RunStarter
 
-_MEMO = "chainwright_schedule"
+_MEMO_KEY = "chainwright_schedule"
 _ID = re.compile(r"\w[\w.-]{0,99}")
-_CRON_WORDS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
-_CRON_FORM = 'write minute, hour, day of month, month and day of week, as in "30 9 * * MON-FRI"'
+_CRON_MACROS = ("@hourly", "@daily", "@weekly", "@monthly", "@yearly")
+_CRON_HELP = 'write minute, hour, day of month, month and day of week, as in "30 9 * * MON-FRI"'
 # Without this, a server that was down for a week would start all of that week's runs at once.
 _CATCH_UP_WITH_OVERLAP = timedelta(minutes=1)
 _LISTED_WITHIN_SECONDS = 5
+_DAY = timedelta(days=1)
+_MINUTE = timedelta(minutes=1)
+# Long enough for a change of the clocks to fall on every day of the month that it can.
+_DAYS_AHEAD = 12 * 366
 
 _log = logging.getLogger("chainwright")
 
 
 class Timing(Frozen):
-    """As it was written. Temporal keeps a cron expression only as a calendar."""
+    """When a schedule runs, as the user wrote it. Temporal keeps a cron expression only as a parsed calendar."""
 
     cron: str | None = None
     every: str | None = None
@@ -73,27 +75,33 @@ class Timing(Frozen):
     overlap: bool = False
 
 
-class _Label(Timing):
+class _ScheduleMemo(Timing):
+    """What we store in a schedule's memo. The task queue tells which project it belongs to."""
+
     chain: str
     task_queue: str
 
 
 class ScheduleListing(Timing):
+    """A schedule as `schedule list` shows it."""
+
     id: str
     chain: str
     input: Any = None
-    """Like the other fields with a default, it is null in a copied project that has not been adopted."""
+    """Null in a copied project that has not been adopted, as are the other fields with a default."""
     vars: dict[str, str] | None = None
     budget: Budget | None = None
     paused: bool
     next_at: datetime | None = None
     runs: int | None = None
     skipped: int | None = None
-    """Times that came while the last run had not ended, or were missed."""
+    """How many starts were missed, or skipped because the previous run had not ended."""
     last_run: str | None
 
 
 class Schedules:
+    """Adds, lists, pauses, resumes and removes a project's schedules."""
+
     def __init__(self, project: Project, settings: Settings) -> None:
         self._project = project
         self._settings = settings
@@ -103,7 +111,8 @@ class Schedules:
     async def add(
         self, request: RunRequest, timing: Timing, *, schedule_id: str | None = None, strict: bool = False
     ) -> ScheduleListing:
-        spec, name = _spec(timing), request.chain
+        """Check the request and the timing, and create the schedule. Its id defaults to the workflow's name."""
+        spec, name = _schedule_spec(timing), request.chain
         schedule_id = schedule_id if schedule_id is not None else re.sub(r"[^\w.-]+", "-", name)[:100].strip("-.")
         if not _ID.fullmatch(schedule_id):
             raise RefusedError("a schedule's id is up to 100 letters, digits, _, . and -; choose one with --id")
@@ -121,7 +130,7 @@ class Schedules:
         policy = SchedulePolicy()
         if timing.overlap:
             policy = SchedulePolicy(overlap=ScheduleOverlapPolicy.ALLOW_ALL, catchup_window=_CATCH_UP_WITH_OVERLAP)
-        memo = {_MEMO: _Label(**dict(timing), chain=name, task_queue=self._settings.task_queue)}
+        memo = {_MEMO_KEY: _ScheduleMemo(**dict(timing), chain=name, task_queue=self._settings.task_queue)}
         with self._connection.translate_errors():
             client = await self._connection.client(refresh_worker=True)
             try:
@@ -135,14 +144,14 @@ class Schedules:
             except RPCError as error:
                 if error.status != RPCStatusCode.INVALID_ARGUMENT:
                     raise
-                raise RefusedError(f"{error.message}; {_CRON_FORM}" if timing.cron else error.message) from None
+                raise RefusedError(f"{error.message}; {_CRON_HELP}" if timing.cron else error.message) from None
             described = await handle.describe(rpc_timeout=RPC_TIMEOUT)
             # Only Temporal knows how it reads a cron expression.
-            if fault := _fault_in(timing, described):
+            if problem := _timing_error(timing, described):
                 await handle.delete(rpc_timeout=RPC_TIMEOUT)
-                raise RefusedError(fault)
+                raise RefusedError(problem)
             added = await self._listing(described)
-            # Temporal's index lags behind, and `schedule list` is what people type next.
+            # Wait for Temporal's index, which lags, because users often run `schedule list` next.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LISTED_WITHIN_SECONDS):
                     while all(each.id != schedule_id for each in await self._listed()):  # noqa: ASYNC110
@@ -152,9 +161,9 @@ class Schedules:
     async def list(self) -> list[ScheduleListing]:
         with self._connection.translate_errors():
             listed = await self._listed()
-            # Only the server's scheduler can describe a schedule, and in a copied project that is off.
+            # Only the server's scheduler can describe a schedule, and it is turned off in a copied project.
             if self._connection.on_hold:
-                return [await _outline(each) for each in listed]
+                return [await _partial_listing(each) for each in listed]
             found = [await self._describe(each.id) for each in listed]
             return [await self._listing(each) for each in found if each]
 
@@ -167,12 +176,12 @@ class Schedules:
             await (await self._handle(schedule_id)).unpause(rpc_timeout=RPC_TIMEOUT)
 
     async def remove(self, schedule_id: str) -> None:
-        """Its runs stay, and those that have not ended go on."""
+        """Delete a schedule. Its runs are kept, and unfinished ones continue."""
         with self._connection.translate_errors():
             await (await self._handle(schedule_id)).delete(rpc_timeout=RPC_TIMEOUT)
 
     async def _check(self, request: RunRequest, strict: bool) -> None:
-        """Refuse now what each run would fail on, when nobody is looking."""
+        """Refuse now what would make every run fail later, unattended."""
         if len(request.encode()) > limits.SCHEDULE_BYTES:
             most = limits.SCHEDULE_BYTES // limits.KIB
             raise RefusedError(f"a schedule's input and vars may take up to {most} KiB; have a tool read the data")
@@ -185,9 +194,11 @@ class Schedules:
         compiled.check_budget(request.budget)
         if isinstance(definition := compiled.definition, Plan):
             # On a cluster, the workers may have a default model that this process does not know.
-            _check_vars(
-                definition, request.vars, self._settings.model or (None if self._connection.embedded else "any/any")
-            )
+            model = self._settings.model or (None if self._connection.embedded else "any/any")
+            try:
+                checks.preview_models(definition, request.vars, model)
+            except PinError as error:
+                raise RefusedError(str(error)) from None
             if self._connection.embedded:
                 budget = with_overrides(self._settings.budget, request.budget)
                 checks.require_model(definition, request.vars, self._settings, budget)
@@ -203,13 +214,13 @@ class Schedules:
         return sorted([each async for each in listed if await self._is_ours(each)], key=lambda each: each.id)
 
     async def _is_ours(self, schedule: ScheduleDescription | ScheduleListDescription) -> bool:
-        """A namespace can hold the schedules of other projects, and of other programs."""
+        """Return whether this project made the schedule. Other projects and programs may share the namespace."""
         try:
-            label = await schedule.memo_value(_MEMO, None)
+            memo = await schedule.memo_value(_MEMO_KEY, None)
         except MissingKeyError as error:
             _log.warning("the schedule %s is left out: %s", quoted(schedule.id), error)
             return False
-        return isinstance(label, dict) and label.get("task_queue") == self._settings.task_queue
+        return isinstance(memo, dict) and memo.get("task_queue") == self._settings.task_queue
 
     async def _describe(self, schedule_id: str) -> ScheduleDescription | None:
         if self._connection.never_ran or not _ID.fullmatch(schedule_id):
@@ -229,11 +240,11 @@ class Schedules:
         return (await self._connection.client()).get_schedule_handle(schedule_id)
 
     async def _listing(self, found: ScheduleDescription) -> ScheduleListing:
-        label, info, raw = await found.memo_value(_MEMO, type_hint=_Label), found.info, found.raw_description
+        memo, info, raw = await found.memo_value(_MEMO_KEY, type_hint=_ScheduleMemo), found.info, found.raw_description
         request = RunRequest.model_validate_json(payload_data(raw.schedule.action.start_workflow.input.payloads[0]))
         paused, recent = found.schedule.state.paused, raw.info.recent_actions
         return ScheduleListing(
-            **label.model_dump(exclude={"task_queue"}),
+            **memo.model_dump(exclude={"task_queue"}),
             id=found.id,
             input=request.input,
             vars=request.vars,
@@ -246,24 +257,27 @@ class Schedules:
         )
 
 
-async def _outline(listed: ScheduleListDescription) -> ScheduleListing:
-    label, info = await listed.memo_value(_MEMO, type_hint=_Label), listed.raw_entry.info
+async def _partial_listing(listed: ScheduleListDescription) -> ScheduleListing:
+    """Return what Temporal's list entry says about a schedule that cannot be described."""
+    memo, info = await listed.memo_value(_MEMO_KEY, type_hint=_ScheduleMemo), listed.raw_entry.info
     last_run = info.recent_actions[-1].start_workflow_result.workflow_id if info.recent_actions else None
     return ScheduleListing(
-        **label.model_dump(exclude={"task_queue"}), id=listed.id, paused=info.paused, last_run=last_run
+        **memo.model_dump(exclude={"task_queue"}), id=listed.id, paused=info.paused, last_run=last_run
     )
 
 
 def request_for(
-    chain: str, given: Any, kind: ValueType | None, variables: Mapping[str, str], budget: Budget
+    chain: str, value: Any, kind: ValueType | None, variables: Mapping[str, str], budget: Budget
 ) -> RunRequest:
+    """Return the request that each of a schedule's runs starts with."""
     if not 0 < len(chain) <= limits.CHAIN_NAME_CHARS:
         raise RefusedError(f"give the name of a workflow, of up to {limits.CHAIN_NAME_CHARS} characters")
-    value = typed_input(given, kind)
-    return RunRequest(chain=chain, input=value.as_json(), input_type=kind, vars=checked_vars(variables), budget=budget)
+    data = typed_input(value, kind).as_json()
+    return RunRequest(chain=chain, input=data, input_type=kind, vars=checked_vars(variables), budget=budget)
 
 
-def _spec(timing: Timing) -> ScheduleSpec:
+def _schedule_spec(timing: Timing) -> ScheduleSpec:
+    """Validate a timing and return it as Temporal's schedule spec."""
     if (timing.cron is None) == (timing.every is None):
         raise RefusedError('say when, with either --cron "30 9 * * MON-FRI" or --every 15m')
     if timing.every is not None:
@@ -278,49 +292,37 @@ def _spec(timing: Timing) -> ScheduleSpec:
         return ScheduleSpec(intervals=[ScheduleIntervalSpec(every=timedelta(seconds=seconds))])
     cron, zones = (timing.cron or "").strip(), zoneinfo.available_timezones() - {"localtime"}
     if timing.timezone not in {"UTC", *zones}:
-        spellings = {part.lower(): zone for zone in sorted(zones) for part in (zone.rpartition("/")[2], zone)}
-        near = difflib.get_close_matches(timing.timezone.lower()[:100], spellings, n=1)
-        advice = f'did you mean "{spellings[near[0]]}"?' if near else "name one such as Europe/Berlin"
+        names = {part.lower(): zone for zone in sorted(zones) for part in (zone.rpartition("/")[2], zone)}
+        near = difflib.get_close_matches(timing.timezone.lower()[:100], names, n=1)
+        advice = f'did you mean "{names[near[0]]}"?' if near else "name one such as Europe/Berlin"
         raise RefusedError(f"there is no time zone {quoted(timing.timezone)}; {advice}")
-    # Temporal takes a sixth field for the year, where other programs put seconds first.
-    if cron not in _CRON_WORDS and (len(cron.split()) != 5 or not re.fullmatch(r"[\w*,/\s-]+", cron, re.ASCII)):
-        raise RefusedError(f"--cron {quoted(cron)}: {_CRON_FORM}")
-    if cron not in _CRON_WORDS and "*" not in (cron.split()[2], cron.split()[4]):
+    # Six fields are refused: Temporal reads the sixth as the year, while other programs put seconds first.
+    if cron not in _CRON_MACROS and (len(cron.split()) != 5 or not re.fullmatch(r"[\w*,/\s-]+", cron, re.ASCII)):
+        raise RefusedError(f"--cron {quoted(cron)}: {_CRON_HELP}")
+    if cron not in _CRON_MACROS and "*" not in (cron.split()[2], cron.split()[4]):
         _log.warning("a run needs both the day of month and the day of week to fit, where Unix cron needs either")
     return ScheduleSpec(cron_expressions=[cron], time_zone_name=timing.timezone)
 
 
-def _fault_in(timing: Timing, described: ScheduleDescription) -> str | None:
+def _timing_error(timing: Timing, described: ScheduleDescription) -> str | None:
+    """Return an error message if the schedule never runs, or if daylight saving would skip or repeat a run."""
     cron = (timing.cron or "").strip()
     if not described.info.next_action_times:
-        return f"the time {quoted(cron)} never comes; {_CRON_FORM}"
-    # Runs all through the day have no hour of their own to miss.
-    if timing.timezone == "UTC" or cron == "@hourly" or (cron not in _CRON_WORDS and cron.split()[1].startswith("*")):
+        return f"the time {quoted(cron)} never comes; {_CRON_HELP}"
+    # A schedule that runs throughout the day loses nothing when an hour is skipped or repeated.
+    if timing.timezone == "UTC" or cron == "@hourly" or (cron not in _CRON_MACROS and cron.split()[1].startswith("*")):
         return None
-    if mishap := first_dst_conflict(described.schedule.spec.calendars[0], zoneinfo.ZoneInfo(timing.timezone)):
-        return f"in {timing.timezone}, {mishap}, because of daylight saving; choose another hour, or UTC"
+    if conflict := first_dst_conflict(described.schedule.spec.calendars[0], zoneinfo.ZoneInfo(timing.timezone)):
+        return f"in {timing.timezone}, {conflict}, because of daylight saving; choose another hour, or UTC"
     return None
 
 
-def _check_vars(plan: Plan, given: Mapping[str, str], model: str | None) -> None:
-    system, arch = macros.host()
-    caller = Caller(principal="", scope="")
-    pin = RunConfig(plan="", caller=caller, vars=with_model_vars(given, model), os=system, arch=arch, call_timeout=1)
-    try:
-        choose_models(plan, HANDLERS, pin, datetime.now(UTC), model, lambda _: None)
-    except PinError as error:
-        raise RefusedError(str(error)) from None
-
-
-_DAY = timedelta(days=1)
-_MINUTE = timedelta(minutes=1)
-# Long enough for a change to fall on each day of the month that it can.
-_DAYS_AHEAD = 12 * 366
-
-
 def first_dst_conflict(calendar: ScheduleCalendarSpec, zone: ZoneInfo) -> str | None:
-    """The calendar's next time that does not come exactly once, in words."""
-    for moment, repeated in _odd_minutes(zone):
+    """Describe the calendar's next time that daylight saving skips or repeats, if there is one.
+
+    Temporal starts no run in a skipped hour, and two in a repeated one.
+    """
+    for moment, repeated in _dst_minutes(zone):
         fields = (
             (calendar.minute, moment.minute),
             (calendar.hour, moment.hour),
@@ -333,8 +335,8 @@ def first_dst_conflict(calendar: ScheduleCalendarSpec, zone: ZoneInfo) -> str | 
     return None
 
 
-def _odd_minutes(zone: ZoneInfo) -> Iterator[tuple[datetime, bool]]:
-    """Each local minute that is repeated or skipped, and whether it is repeated."""
+def _dst_minutes(zone: ZoneInfo) -> Iterator[tuple[datetime, bool]]:
+    """Yield each local minute that is repeated or skipped, and whether it is repeated."""
     today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0, tzinfo=zone)
     for day in (today + number * _DAY for number in range(_DAYS_AHEAD)):
         if day.utcoffset() != (day + _DAY).replace(fold=1).utcoffset():

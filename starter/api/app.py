@@ -3,6 +3,7 @@
 import logging
 import socket
 from datetime import timedelta
+from functools import cache
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -53,7 +54,9 @@ def create_app(state: AppState) -> FastAPI:
     for router in (run_routes, task_routes, ask_routes):
         app.include_router(router, responses=documented_errors(401, 403, 404, 422, 503))
     app.get("/health", tags=["server"], responses=documented_errors(403, 503))(health)
-    _add_task_schemas(app.openapi())
+    # The document takes longer to build than the rest of the app, so it waits for its first request.
+    build_document = app.openapi
+    app.openapi = cache(lambda: _with_task_schemas(build_document()))
     return app
 
 
@@ -65,7 +68,7 @@ async def health(request: Request) -> dict[Literal["status"], Literal["ok"]]:
     return {"status": "ok"}
 
 
-def _add_task_schemas(document: dict[str, Any]) -> None:
+def _with_task_schemas(document: dict[str, Any]) -> dict[str, Any]:
     """Add the schemas that FastAPI cannot derive from the routes.
 
     The task routes take plain JSON and leave validation to the compiler, whose messages are better.
@@ -87,6 +90,7 @@ def _add_task_schemas(document: dict[str, Any]) -> None:
         (paths["/tasks/{run_id}"]["get"]["responses"]["200"], "Envelope"),
     ):
         part["content"]["application/json"]["schema"] = {"$ref": f"#/components/schemas/{name}"}
+    return document
 
 
 class ApiServer(uvicorn.Server):

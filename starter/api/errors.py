@@ -64,7 +64,7 @@ def to_http_error(error: Exception) -> RoutingException:
         case RefusedError():
             return HTTPException(422, str(error))
         case UnavailableError():
-            # Its own reasons name addresses and folders, and what to do is the operator's business.
+            # The message names addresses and folders, and only the operator can act on it.
             _log.error("%s", error)
             stored = isinstance(error, StoreUnavailableError | DamagedValueError)
             what = "the value store" if stored else "Temporal or a worker"

@@ -96,7 +96,7 @@ class TokenFile:
             raise UnavailableError(f"cannot write {self.file}: {error.strerror}") from None
 
     def _write(self, text: str) -> None:
-        temporary = self.file.with_suffix(".temporary")
+        temporary = self.file.with_suffix(".draft")
         with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(text.encode())
             file.flush()

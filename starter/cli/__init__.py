@@ -4,12 +4,12 @@ import gc
 
 
 def main() -> None:
-    # Most of a command's time goes to imports, and a tenth of that to collecting garbage that is not there.
+    # Most of a command's time goes to imports, and a tenth of that to garbage collections that free nothing.
     gc.set_threshold(100_000)
-    from .app import run
+    from .app import run_app
 
     try:
-        run()
+        run_app()
     finally:
-        # Spares the last collection, at exit.
+        # Skip the final collection at exit.
         gc.freeze()

@@ -1,4 +1,4 @@
-"""All the commands. Each imports what it needs when it runs, so that none waits for the others."""
+"""The Typer application: every command, and the mapping from errors to exit codes."""
 
 import os
 import sys
@@ -8,13 +8,11 @@ import typer
 from ...runtime.store.folder import DISK_FULL_ERRNOS
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
-from .commands import api, approvals, logs, project, report, schedule, server, test
-from .commands import run as redoing
-from .commands import run as running
+from .commands import api, approvals, logs, project, report, run, schedule, server, test
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
-    epilog="Begin with: chainwright init && chainwright run hello 'Some text to count.'",
+    epilog="Start with: chainwright init && chainwright run hello 'Some text to count.'",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -22,38 +20,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
+# `--help` lists commands in this order, and then the groups.
 for _command in (
-    project.init,
-    running.run,
-    project.validate,
-    project.graph,
-    project.schema,
-    running.runs,
-    running.status,
-    running.result,
-    running.cancel,
-    redoing.retry,
-    redoing.fork,
-    approvals.approvals,
-    approvals.approve,
-    approvals.reject,
-    approvals.answer,
-    approvals.resolve,
-    report.report,
-    *logs.COMMANDS,
-    *test.COMMANDS,
-    *schedule.COMMANDS,
-    *api.COMMANDS,
-    server.up,
-    server.down,
-    server.worker,
-    server.doctor,
-    server.gc,
+    *(project.init, run.run, project.validate, project.graph, project.schema),
+    *(run.runs, run.status, run.result, run.cancel, run.retry, run.fork),
+    *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve),
+    *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, test.test),
+    *(api.serve, server.up, server.down, server.worker, server.doctor, server.gc),
 ):
-    if isinstance(_command, typer.Typer):
-        app.add_typer(_command)
-    else:
-        app.command()(_command)
+    app.command("list" if _command is project.list_project else None)(_command)
+for _group in (project.add, schedule.schedule, api.token):
+    app.add_typer(_group)
 
 
 def _show_version(wanted: bool) -> None:
@@ -69,12 +46,13 @@ def _options(
     context: typer.Context,
     _: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
 ) -> None:
-    # A worker keeps a log, with times.
+    # A worker sets up its own log, with timestamps.
     if context.invoked_subcommand != "worker":
         terminal.show_log()
 
 
-def run() -> None:
+def run_app() -> None:
+    """Run the command in `sys.argv`, and print an expected error as one message without a traceback."""
     terminal.accept_any_text()
     try:
         app(prog_name="chainwright")
@@ -82,7 +60,7 @@ def run() -> None:
         terminal.complain(error)
         sys.exit(terminal.REFUSED if isinstance(error, RefusedError | RunNotFoundError) else terminal.FAILED)
     except BrokenPipeError:
-        # As after `| head`. Python would complain again when it flushes at exit.
+        # This happens after `| head`. Redirect stdout, or Python would raise again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(terminal.FAILED)
     except OSError as error:

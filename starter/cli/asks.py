@@ -1,4 +1,4 @@
-"""Showing an ask, and reading what a person types in answer."""
+"""Formatting an ask, and parsing what a person types as the answer."""
 
 import json
 import shlex
@@ -21,9 +21,9 @@ _COMMANDS = {
 
 
 def describe(ask: Ask) -> str:
-    """The arguments are shown whole, since they are what a person approves."""
+    """Format an ask. The arguments are never shortened, because they are what a person approves."""
     lines = [f"{ask.kind.replace('_', ' ')} {ask.id}: task {one_line(ask.task)} of run {ask.run_id}"]
-    # The bar keeps a question from passing for one of the lines below it.
+    # The bar stops a question's text from imitating the fields below it.
     lines += [f"  │ {line}" for line in ask.question.split("\n")]
     facts = {
         "tool": ask.tool and one_line(ask.tool, 300),
@@ -52,6 +52,7 @@ def answer_lines(ask: Ask) -> list[str]:
 
 
 def how_to_answer(ask: Ask) -> str:
+    """Return the commands that answer an ask."""
     if ask.authenticated:
         return f"  only through the HTTP API, with a token: POST /asks/{ask.id}/answers"
     return "\n".join(f"  chainwright {_COMMANDS[action].format(shlex.quote(ask.id))}" for action in ask.actions)
@@ -63,7 +64,7 @@ def report(receipt: Receipt) -> str:
 
 
 def read_edit(text: str, ask: Ask) -> Any:
-    """JSON, unless the arguments are text and this is not a JSON string."""
+    """Parse edited arguments as JSON. If the original arguments are text, accept plain text too."""
     if isinstance(ask.arguments, str):
         return value if isinstance(value := read_value(text, None), str) else text
     if (value := parse_json(text, "the edit")) is None:
@@ -76,7 +77,7 @@ def read_answer(text: str, ask: Ask) -> Any:
 
 
 def read_value(text: str, schema: dict[str, Any] | None) -> Any:
-    """JSON where it parses and the schema does not want text; else the text itself."""
+    """Parse the text as JSON, unless the schema wants text or it does not look like JSON."""
     if schema is not None and (schema.get("type") == "string" or text in schema.get("enum", ())):
         return text
     try:

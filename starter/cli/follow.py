@@ -36,7 +36,7 @@ async def follow(reader: RunReader, run_id: str, *, quiet: bool = False, debug: 
                 progress.update(record)
                 if record.status.finished:
                     return record
-                if progress.redraws and not live:
+                if progress.can_redraw and not live:
                     live = asyncio.create_task(_show_live(reader, run_id, progress))
                 if waiting and not prompt_task and _has_keyboard():
                     prompt_task = waiting.id, asyncio.create_task(_prompt_for_answer(reader, waiting))

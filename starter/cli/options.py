@@ -1,5 +1,9 @@
-"""The arguments and options that commands share."""
+"""The options that commands share, and the parsing of a run's input and vars.
 
+Every command loads this module, so its heavier imports are inside functions.
+"""
+
+import math
 import re
 import sys
 from enum import StrEnum
@@ -8,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 
-from ...compiler.source.document import parse_json
 from ...schemas import limits
 from ...schemas.errors import RefusedError
 from ...schemas.text import NotTextError, decode_text
@@ -28,14 +31,16 @@ MaxToolCalls = Annotated[int | None, typer.Option(min=0, metavar="N", help="A bu
 
 
 def budget_of(tokens: int | None, cost: float | None, model_calls: int | None, tool_calls: int | None) -> "Budget":
+    """Return the budget that the four `--max-*` options give."""
     from ...schemas.budget import Budget
 
-    if cost != cost:
+    if cost is not None and math.isnan(cost):
         raise typer.BadParameter("it must be a number", param_hint="--max-cost")
     return Budget(tokens=tokens, cost=cost, model_calls=model_calls, tool_calls=tool_calls)
 
 
 def is_kerf(definition: object) -> bool:
+    """Return whether a compiled definition came from a kerf workflow."""
     return getattr(definition, "origin", None) == "kerf"
 
 
@@ -48,6 +53,7 @@ class InputType(StrEnum):
 
 
 def read_input(text: str | None, file: Path | None, kind: InputType) -> Any:
+    """Return a run's input from the argument, the file or piped standard input."""
     if text is not None and file is not None:
         raise RefusedError("give the input as an argument or with --input-file, not both")
     name = "INPUT"
@@ -55,16 +61,16 @@ def read_input(text: str | None, file: Path | None, kind: InputType) -> Any:
         name = str(file)
         try:
             with file.open("rb") as stream:
-                text = _read(stream, name)
+                text = _read_text(stream, name)
         except OSError as error:
             raise RefusedError(f"{name}: cannot read the input file: {error.strerror}") from None
     elif file is not None or (text is None and sys.stdin is not None and not sys.stdin.isatty()):
         name = "standard input"
-        text = _read(sys.stdin.buffer, name)
+        text = _read_text(sys.stdin.buffer, name)
     return parse_input(text or "", name, kind)
 
 
-def _read(stream: BinaryIO, name: str) -> str:
+def _read_text(stream: BinaryIO, name: str) -> str:
     raw = stream.read(limits.VALUE_BYTES + 1)
     if len(raw) > limits.VALUE_BYTES:
         raise RefusedError(
@@ -80,9 +86,12 @@ def _read(stream: BinaryIO, name: str) -> str:
 
 
 def parse_input(text: str, name: str, kind: InputType) -> Any:
+    """Parse text as `kind`. `name` says in an error where the text came from."""
     if kind is InputType.STRING:
         return text
     if kind is not InputType.INT:
+        from ...compiler.source.document import parse_json
+
         return parse_json(text, name)
     if not re.fullmatch(r"[+-]?[0-9]{1,100}", text.strip()):
         raise RefusedError(f'{name}: "{text.strip()[:40]}" is not a whole number, which --input-type int needs')
@@ -90,10 +99,11 @@ def parse_input(text: str, name: str, kind: InputType) -> Any:
 
 
 def read_vars(pairs: list[str]) -> dict[str, str]:
-    given = {}
+    """Parse `--var NAME=VALUE` options."""
+    variables = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
         if not equals or not name.strip():
             raise RefusedError(f'--var "{pair}": write it as NAME=VALUE')
-        given[name.strip()] = value
-    return given
+        variables[name.strip()] = value
+    return variables

@@ -1,4 +1,4 @@
-"""Showing a run: its steps as they finish, its result, and its record."""
+"""Formatting a run: its steps as they finish, its result, and its record. Rich is imported only on a terminal."""
 
 import json
 import sys
@@ -23,7 +23,7 @@ _DEBUG_CHARS = 2_000
 
 
 class RunProgress:
-    """Prints what is new in each record that it is given. If `quiet`, only what needs someone's attention."""
+    """Prints what is new in each successive record of a run. If `quiet`, only what needs someone's attention."""
 
     def __init__(self, spinner: "Spinner | None", *, quiet: bool = False, debug: bool = False) -> None:
         self._spinner = spinner
@@ -32,8 +32,8 @@ class RunProgress:
         self._live: LiveText | None = None
 
     @property
-    def redraws(self) -> bool:
-        """Text can be taken back, as that of a request which fails must be."""
+    def can_redraw(self) -> bool:
+        """Whether printed text can be erased, which a streamed reply needs in case its request fails."""
         return self._spinner is not None and self._spinner.console.is_interactive
 
     def show_live(self, live: "LiveText | None") -> None:
@@ -66,7 +66,7 @@ class RunProgress:
             self._spinner.start()
             self._redraw()
         elif not self._spinner and record.progress and record.progress != (last and last.progress):
-            say(f"  … {_place(record)}")
+            say(f"  … {_position(record)}")
 
     def _redraw(self) -> None:
         if self._spinner is None or self._last is None:
@@ -74,20 +74,21 @@ class RunProgress:
         from rich.text import Text
 
         console, live = self._spinner.console, self._live
-        heading = Text(one_line(live.task) if live else _place(self._last))
+        heading = Text(one_line(live.task) if live else _position(self._last))
         heading.truncate(max(console.width - 2, 1), overflow="ellipsis")
         rows = Text(escape_controls(live.text).strip()).wrap(console, max(console.width - 4, 10)) if live else []
-        # What has scrolled off the screen could not be erased.
+        # Show only what fits, because text that has scrolled off the screen cannot be erased.
         shown = list(rows)[-max(min(_LIVE_ROWS, console.height - 2), 1) :]
         self._spinner.update(Text("\n").join([heading, *(Text(f"    {row.plain}", "dim") for row in shown)]))
 
 
-def _place(record: RunRecord) -> str:
+def _position(record: RunRecord) -> str:
     return one_line((record.task or "starting") + (f": {record.progress}" if record.progress else ""))
 
 
 @contextmanager
 def live_progress(*, quiet: bool = False, debug: bool = False) -> Iterator[RunProgress]:
+    """Yield a progress printer, with a spinner if stderr is a terminal."""
     if not sys.stderr.isatty():
         yield RunProgress(None, quiet=quiet, debug=debug)
         return
@@ -99,7 +100,7 @@ def live_progress(*, quiet: bool = False, debug: bool = False) -> Iterator[RunPr
 
 
 def history_lines(steps: Sequence[Step], closed: Sequence[Ask], *, debug: bool = False) -> list[str]:
-    """Steps and closed asks, in the order in which they ended."""
+    """Return lines for steps and closed asks, in the order in which they ended."""
     events = [(step.ended_at, _step_lines(step) + (_debug_lines(step) if debug else [])) for step in steps]
     for ask in closed:
         answers = "; ".join(asks.answer_lines(ask))
@@ -134,13 +135,14 @@ def _debug_lines(step: Step) -> list[str]:
 
 
 def show_output(record: RunRecord) -> None:
-    """Text as text, a conversation as its last reply, and all else as JSON."""
+    """Print a run's output: text as it is, a conversation as its last reply, and anything else as JSON."""
     output = displayed_output(record.output, record.output_type)
     is_text = isinstance(output, str) and record.output_type in ("string", "chat_history")
     show(output if is_text else json.dumps(output, ensure_ascii=False, indent=2))
 
 
 def ending(record: RunRecord) -> str:
+    """Return the message that says how a run ended."""
     if record.envelope:
         report = f"; its evidence: {command('report', record.id)}" if record.envelope["result_references"] else ""
         return f"{record.status.lower()}: {record.envelope['reason']}{report}"
@@ -155,6 +157,7 @@ def totals(record: RunRecord) -> str:
 
 
 def describe_usage(usage: Usage) -> list[str]:
+    """Return a phrase for each kind of call that was made."""
     parts = []
     if usage.model_calls:
         tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
@@ -171,6 +174,7 @@ def describe_usage(usage: Usage) -> list[str]:
 
 
 def describe(record: RunRecord) -> str:
+    """Format a record for `chainwright status`."""
     facts = {
         "run": record.id,
         "chain": record.chain,

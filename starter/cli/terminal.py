@@ -1,6 +1,6 @@
-"""Everything that the command prints. Results go to stdout and the rest to stderr.
+"""Printing for the commands. Results go to stdout, and everything else to stderr.
 
-Text from a chain, a model or a tool can hold escape sequences, so none reaches a terminal as it is.
+Text from a chain, a model or a tool can contain escape sequences, so it is escaped before it reaches a terminal.
 """
 
 import io
@@ -20,12 +20,13 @@ INTERRUPTED = 130
 
 
 def one_line(text: str, chars: int = 160) -> str:
+    """Return the text on one line of at most `chars` characters, safe for a terminal."""
     line = " ".join(text[: chars * 4].split())
     return escape_controls(line if len(line) <= chars else f"{line[: chars - 1]}…")
 
 
 def show(text: str) -> None:
-    """To stdout: exactly, unless it is a terminal."""
+    """Print a result to stdout. Control characters are escaped only if that is a terminal."""
     sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
     if not text.endswith("\n"):
         sys.stdout.write("\n")
@@ -46,6 +47,7 @@ def show_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def say(text: str) -> None:
+    """Print a message to stderr."""
     print(escape_controls(text), file=sys.stderr, flush=True)
 
 
@@ -54,7 +56,7 @@ def complain(error: ChainwrightError) -> None:
 
 
 def command(name: str, subject: str, flags: str = "") -> str:
-    """A command to paste."""
+    """Return a `chainwright` command line that the user can paste."""
     words = (flags, "--", shlex.quote(subject)) if subject.startswith("-") else (shlex.quote(subject), flags)
     return " ".join(filter(None, ("chainwright", name, *words)))
 
@@ -64,18 +66,19 @@ def plural(count: int, noun: str) -> str:
 
 
 def accept_any_text() -> None:
+    """Make printing safe for any text: pipes get UTF-8, and what cannot be encoded is escaped."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
 
 
-class _Voice(logging.Handler):
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 
 
 def show_log() -> None:
-    """The client reports through logging what the command has to say."""
+    """Print the client's log messages, which are its warnings and notes for the user, to stderr."""
     log = logging.getLogger("chainwright")
-    log.handlers, log.propagate = [_Voice()], False
+    log.handlers, log.propagate = [_StderrHandler()], False
     log.setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""A project's runs that have ended, from Temporal and the store, and those that kerf left in `logs/`."""
+"""Reading a project's ended runs as log entries in kerf's format: our own runs, and the files kerf left in `logs/`."""
 
 import json
 import logging
@@ -28,8 +28,8 @@ from .checks import request_digest
 from .reader import RunReader
 
 PREVIEW_CHARS = 200
-_SHOWN_BYTES = 16_384
-_PAGE = 200
+_PREFIX_BYTES = 16_384
+_PAGE_SIZE = 200
 _CACHED_PINS = 256
 
 _log = logging.getLogger("chainwright")
@@ -37,15 +37,17 @@ _log = logging.getLogger("chainwright")
 
 @dataclass(frozen=True)
 class PastRun:
+    """An ended run, as `logs`, `stats` and `flagged` see it."""
+
     id: str
-    """A run's id, or the name of kerf's file."""
+    """A run's id, or the name of kerf's log file."""
     ended: datetime
     log: dict[str, Any]
-    """In the shape of kerf's log entries."""
+    """The run in the format of kerf's log entries."""
     usage: Usage = Usage()  # noqa: RUF009 - immutable
     steps: dict[str, Usage] = field(default_factory=dict)
     failed: bool = False
-    """It has no result, or one of kerf's that holds an error."""
+    """Whether the run has no result, or has a kerf result that holds an error."""
     flagged: bool = False
     input: Handle | None = None
     scope: str | None = None
@@ -56,7 +58,7 @@ class PastRun:
 
 
 def kerf_logs(folder: Path, workflow: str | None) -> Iterator[PastRun]:
-    """Newest first, by the files' times. A damaged file is skipped, with a warning."""
+    """Yield kerf's log files, newest first by modification time. A damaged file is skipped with a warning."""
     times: dict[Path, float] = {}
     for file in folder.glob("*.json"):
         with suppress(OSError):
@@ -71,7 +73,7 @@ def kerf_logs(folder: Path, workflow: str | None) -> Iterator[PastRun]:
 
 def _read_log(file: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, RecursionError):
-        # An entry holds a value twice, and kerf escapes it.
+        # An entry can hold a value twice, and JSON escapes can double it again.
         if file.is_file() and file.stat().st_size <= 4 * limits.VALUE_BYTES:
             log = json.loads(decode_text(file.read_bytes()), parse_constant=lambda _: None)
             return (
@@ -89,30 +91,32 @@ def _is_flagged(result: Any) -> bool:
 
 
 def gave_up(result: Any) -> bool:
-    """Whether a kerf workflow's result is an error in place of the model's answer."""
+    """Return whether a kerf workflow's result is an error in place of the model's answer."""
     return _is_flagged(result) or (_has_error(result) and result.get("fallback") == "retry_exhausted")
 
 
 def rerun_id(run_id: str) -> str:
+    """Return the id for a rerun. It is derived from the run's, so an interrupted rerun is not paid for twice."""
     return f"rerun-{request_digest(run_id)[:16]}"
 
 
 class PastRunReader:
-    def __init__(self, reader: RunReader, *, whole: bool) -> None:
-        """Without `whole`, a long result is given as the start of its text, and the rest is not loaded."""
-        self._reader, self._whole = reader, whole
+    """Reads ended runs. Without `full_results`, only the start of a long result is loaded."""
+
+    def __init__(self, reader: RunReader, *, full_results: bool) -> None:
+        self._reader, self._full_results = reader, full_results
         self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)
 
     async def listed(self) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
-        """This project's unfinished runs, then the others from the newest."""
-        async with aclosing(self._reader.list("ExecutionStatus != 'ContinuedAsNew'", _PAGE)) as runs:
+        """Yield this project's unfinished runs, then the ended ones, newest first."""
+        async with aclosing(self._reader.list("ExecutionStatus != 'ContinuedAsNew'", _PAGE_SIZE)) as runs:
             async for run, summary in runs:
                 # Projects may share a namespace.
                 if summary.store == self._reader.values.store.id:
                     yield run, summary
 
     async def ended(self, workflow: str | None) -> AsyncGenerator[PastRun, None]:
-        """Newest first. The run of a `call` or a `map` is part of its caller's, and not listed again."""
+        """Yield the ended runs, newest first. A child workflow counts as part of its parent."""
         async with aclosing(self.listed()) as runs:
             async for run, summary in runs:
                 wanted = run.status.finished and summary.parent is None and workflow in (None, run.chain)
@@ -120,6 +124,7 @@ class PastRunReader:
                     yield past
 
     async def read(self, run: RunListing, summary: RunSummary) -> PastRun | None:
+        """Return an ended run, or None with a warning if its stored values are damaged."""
         try:
             return await self._read(self._reader.values, run, summary)
         except DamagedValueError as error:
@@ -127,25 +132,16 @@ class PastRunReader:
             return None
 
     async def _read(self, values: Values, run: RunListing, summary: RunSummary) -> PastRun:
-        async def load(handle: Handle | None) -> Any:
-            if handle is None:
-                return None
-            start = None if self._whole else await _start_of(values, handle)
-            # One of kerf's errors has to be counted as one.
-            if start is None or (handle.type != "string" and '"error":' in start):
-                return (await values.load(handle)).as_json()
-            return f"{start[:PREVIEW_CHARS]}… (`chainwright logs --json` gives it all)"
-
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
-        plan, scope = await self._pinned(values, summary.pin) if summary.pin else (None, None)
-        given = entries[0].output if entries else None
+        plan, scope = await self._plan_and_scope(values, summary.pin) if summary.pin else (None, None)
+        value = entries[0].output if entries else None
         completed, ended = run.status is Status.COMPLETED, run.ended_at or run.started_at
         error = summary.failure.message if summary.failure else "the run was cancelled"
-        result = await load(summary.output) if completed else {"error": error}
+        result = await self._load(summary.output) if completed else {"error": error}
         log: dict[str, Any] = {
             "workflow": run.chain,
             "timestamp": ended.astimezone(UTC).isoformat(),
-            "input_preview": await _preview(values, given) if given else "",
+            "input_preview": await _preview(values, value) if value else "",
             "task_type": None,
             "tool_chain": [],
             "fallback_policy": None,
@@ -157,19 +153,32 @@ class PastRunReader:
         if plan is not None and is_kerf:
             first, kind = plan.tasks[0], next((task.id for task in plan.tasks if task.handler == "extract"), None)
             outputs = (entry.output for entry in reversed(entries) if entry.task == first.id)
-            compiled = await load(next(outputs, None) if first.handler == "tool_chain" else given)
+            preprocessed = await self._load(next(outputs, None) if first.handler == "tool_chain" else value)
             log |= {
                 "task_type": kind,
                 "tool_chain": [step.tool for step in first.steps],
                 "fallback_policy": plan.fallback,
                 "fallback_triggered": kind is not None and any(each.task == kind and each.error for each in entries),
-                "preprocessed": compiled[first.wrap.key] if first.wrap and isinstance(compiled, dict) else compiled,
+                "preprocessed": preprocessed[first.wrap.key]
+                if first.wrap and isinstance(preprocessed, dict)
+                else preprocessed,
             }
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
         failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)
-        return PastRun(run.id, ended, log, summary.usage, _by_step(entries), failed, flagged, given, scope)
+        return PastRun(run.id, ended, log, summary.usage, _usage_by_task(entries), failed, flagged, value, scope)
 
-    async def _pinned(self, values: Values, digest: str) -> tuple[Plan, str]:
+    async def _load(self, handle: Handle | None) -> Any:
+        """Return a value as JSON, or only the start of a long one unless `full_results` is set."""
+        if handle is None:
+            return None
+        values = self._reader.values
+        prefix = None if self._full_results else await _read_prefix(values, handle)
+        # A result that may be one of kerf's errors is loaded in full, so that it is counted as an error.
+        if prefix is None or (handle.type != "string" and '"error":' in prefix):
+            return (await values.load(handle)).as_json()
+        return f"{prefix[:PREVIEW_CHARS]}… (`chainwright logs --json` gives it all)"
+
+    async def _plan_and_scope(self, values: Values, digest: str) -> tuple[Plan, str]:
         if digest not in self._pins:
             pin = await values.load_record(RunConfig, digest)
             self._pins[digest] = await values.load_record(Plan, pin.plan), pin.caller.scope
@@ -177,21 +186,21 @@ class PastRunReader:
 
 
 async def _preview(values: Values, handle: Handle) -> str:
-    given = await _start_of(values, handle) or (await values.load(handle)).as_json()
-    return (given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))[:PREVIEW_CHARS]
+    value = await _read_prefix(values, handle) or (await values.load(handle)).as_json()
+    return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:PREVIEW_CHARS]
 
 
-async def _start_of(values: Values, handle: Handle) -> str | None:
-    """The start of a long value's text, or of its JSON. None for a short value, and for a conversation."""
+async def _read_prefix(values: Values, handle: Handle) -> str | None:
+    """Return the start of a long value's text or JSON, or None for a short value or a conversation."""
     if handle.digest is None or handle.type == "chat_history":
         return None
-    if len(start := await values.store.get_prefix(handle.digest, _SHOWN_BYTES)) < _SHOWN_BYTES:
+    if len(start := await values.store.get_prefix(handle.digest, _PREFIX_BYTES)) < _PREFIX_BYTES:
         return None
     text = start.decode(errors="ignore")
     return from_json(text, allow_partial="trailing-strings") if text.startswith('"') else text
 
 
-def _by_step(entries: list[JournalEntry]) -> dict[str, Usage]:
+def _usage_by_task(entries: list[JournalEntry]) -> dict[str, Usage]:
     steps: dict[str, Usage] = {}
     for entry in entries:
         if entry.task is not None and entry.usage.model_calls:

@@ -1,8 +1,7 @@
-"""Looking back over a project's runs, and running flagged inputs again."""
+"""`logs`, `stats` and `flagged`: listing and counting ended runs, and rerunning flagged inputs."""
 
 import asyncio
 import heapq
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import aclosing
@@ -22,29 +21,30 @@ from . import checks
 from .history import PREVIEW_CHARS, PastRun, PastRunReader, kerf_logs, rerun_id
 from .start import CompiledDefinition, open_runs
 
-_RERUNS_AT_ONCE = 8
-_WAIT_SECONDS = 3
-
-_log = logging.getLogger("chainwright")
+_MAX_CONCURRENT_RERUNS = 8
+_COSTLIEST_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Flagged:
+class FlaggedRun:
+    """A result that a kerf workflow flagged for review, and the id that its next rerun will have."""
+
     run: PastRun
     rerun_id: str
-    """It follows from the run's id, so a rerun that was interrupted is found again and not paid for twice."""
 
 
 class RunLog:
-    def __init__(self, project: Project, *, whole: bool = False) -> None:
-        """`whole` is as for `PastRuns`."""
+    """A project's ended runs, together with kerf's log files. `full_results` is as for `PastRunReader`."""
+
+    def __init__(self, project: Project, *, full_results: bool = False) -> None:
         self._project = project
         self._settings = settings = load_settings(project)
         self._reader, self._starter = open_runs(project, settings)
-        self._past = PastRunReader(self._reader, whole=whole)
+        self._past = PastRunReader(self._reader, full_results=full_results)
         self._logs = project.root / "logs"
 
     async def latest(self, count: int, workflow: str | None) -> list[PastRun]:
+        """Return the last `count` runs to end, newest first."""
         ours: list[PastRun] = []
         async with aclosing(self._past.ended(workflow)) as runs:
             while len(ours) < count and (run := await anext(runs, None)):
@@ -53,15 +53,15 @@ class RunLog:
         return sorted(found, key=lambda run: run.ended, reverse=True)[:count]
 
     async def stats(self, workflow: str | None) -> dict[str, Any]:
-        tally = RunStats()
+        stats = RunStats()
         for run in kerf_logs(self._logs, workflow):
-            tally.add(run)
+            stats.add(run)
         async for run in self._past.ended(workflow):
-            tally.add(run)
-        return tally.as_json()
+            stats.add(run)
+        return stats.as_json()
 
-    async def flagged(self, workflow: str | None) -> list[Flagged]:
-        """The flagged results that no rerun has replaced, oldest first."""
+    async def flagged(self, workflow: str | None) -> list[FlaggedRun]:
+        """Return the flagged results that no rerun has replaced, oldest first."""
         runs = [run for run in kerf_logs(self._logs, workflow) if run.flagged]
         reruns: dict[str, Status] = {}
         async for listing, summary in self._past.listed():
@@ -76,11 +76,11 @@ class RunLog:
             while reruns.get(rerun) in (Status.FAILED, Status.CANCELLED, Status.BLOCKED):
                 rerun = rerun_id(rerun)
             if reruns.get(rerun) is not Status.COMPLETED:
-                found.append(Flagged(run, rerun))
+                found.append(FlaggedRun(run, rerun))
         return found
 
-    async def rerun(self, flagged: list[Flagged], tell: Callable[[dict[str, Any]], None]) -> None:
-        """Run each input through its workflow as that is now, and tell of each as it ends."""
+    async def rerun(self, flagged: list[FlaggedRun], report: Callable[[dict[str, Any]], None]) -> None:
+        """Run each input through the current version of its workflow, and report each result as it arrives."""
         waiting = iter(flagged)
         compiled: dict[str, CompiledDefinition] = {}
 
@@ -88,49 +88,45 @@ class RunLog:
             for each in waiting:
                 try:
                     if (name := each.run.workflow) not in compiled:
-                        compiled[name] = await self._prepare(name)
-                    tell({"id": each.run.id, **await self._rerun(each, compiled[name])})
+                        compiled[name] = await self._compile(name)
+                    report({"id": each.run.id, **await self._rerun(each, compiled[name])})
                 except RefusedError as error:
-                    tell({"id": each.run.id, "rerun": None, "result": {"error": str(error)}})
+                    report({"id": each.run.id, "rerun": None, "result": {"error": str(error)}})
 
-        await asyncio.gather(*(work() for _ in range(_RERUNS_AT_ONCE)))
+        await asyncio.gather(*(work() for _ in range(_MAX_CONCURRENT_RERUNS)))
 
-    async def _prepare(self, name: str) -> CompiledDefinition:
-        # The name is a log file's, so it may not lead out of `workflows/`.
+    async def _compile(self, name: str) -> CompiledDefinition:
+        # The name may come from a log file, so it is never used as a path.
         if (file := self._project.definition(name)) is None:
             raise self._project.definition_not_found(name)
         return await self._starter.compile(file)
 
-    async def _rerun(self, flagged: Flagged, compiled: CompiledDefinition) -> dict[str, Any]:
+    async def _rerun(self, flagged: FlaggedRun, compiled: CompiledDefinition) -> dict[str, Any]:
         run, plan = flagged.run, compiled.definition
         if run.input is not None:
-            given = (await self._reader.values.load(run.input)).as_json()
+            value = (await self._reader.values.load(run.input)).as_json()
         elif isinstance(preview := run.log.get("input_preview"), str) and len(preview) < PREVIEW_CHARS:
-            given = preview
+            value = preview
         elif "preprocessed" in run.log and isinstance(plan, Plan) and plan.origin == "kerf" and len(plan.tasks) > 1:
-            # kerf logs only the start of an input, but all that the model was given.
+            # kerf logs only the start of an input, but all of the preprocessed text, so skip the preprocessing.
             tasks = tuple(task for task in plan.tasks if task.id != TOOL_CHAIN)
-            given, compiled = (
-                run.log["preprocessed"],
-                replace(compiled, definition=plan.model_copy(update={"tasks": tasks})),
-            )
+            value, compiled = run.log["preprocessed"], replace(compiled, definition=plan.replace(tasks=tasks))
         else:
             raise RefusedError("its log has only the start of the input; give the whole to `chainwright run`")
         caller = Caller(principal=checks.os_user_name(), scope=run.scope or self._settings.network_scope)
-        await self._starter.start(compiled, given, id=flagged.rerun_id, caller=caller)
+        await self._starter.start(compiled, value, id=flagged.rerun_id, caller=caller)
         record = await self._reader.result(flagged.rerun_id)
         failure = {"error": record.error or "the run was cancelled"}
         return {"rerun": record.id, "result": record.output if record.status is Status.COMPLETED else failure}
 
 
-_COSTLIEST = 5
-
-
 class RunStats:
+    """Accumulates kerf's counts, and the tokens and cost of model calls."""
+
     def __init__(self) -> None:
         self._runs: Counter[str] = Counter()
         self._with_model = self._fallbacks = self._errors = 0
-        self._paying: Counter[str] = Counter()
+        self._runs_with_usage: Counter[str] = Counter()
         self._usage: defaultdict[str, Usage] = defaultdict(Usage)
         self._steps: defaultdict[str, defaultdict[str, Usage]] = defaultdict(lambda: defaultdict(Usage))
         self._costliest: list[dict[str, Any]] = []
@@ -142,15 +138,17 @@ class RunStats:
         self._errors += run.failed
         if not run.usage.model_calls:
             return
-        self._paying[run.workflow] += 1
+        self._runs_with_usage[run.workflow] += 1
         self._usage[run.workflow] += run.usage
         for step, usage in run.steps.items():
             self._steps[run.workflow][step] += usage
-        self._costliest.append({"id": run.id, **_spent(run.usage)})
-        self._costliest = heapq.nlargest(_COSTLIEST, self._costliest, key=lambda each: (each["cost"], each["tokens"]))
+        self._costliest.append({"id": run.id, **_usage_json(run.usage)})
+        self._costliest = heapq.nlargest(
+            _COSTLIEST_SHOWN, self._costliest, key=lambda each: (each["cost"], each["tokens"])
+        )
 
     def as_json(self) -> dict[str, Any]:
-        """kerf's keys, and `usage` if one of our runs called a model: kerf's logs do not say what a run spent."""
+        """Return kerf's keys, plus `usage` if one of our runs called a model. kerf's own logs have no usage."""
         total = self._runs.total()
         if not total:
             return {"total_runs": 0}
@@ -164,20 +162,20 @@ class RunStats:
             "error_count": self._errors,
             "success_rate": round((total - self._errors) / total, 3),
         }
-        if not self._paying:
+        if not self._runs_with_usage:
             return counts
         workflows = {
             name: {
                 "runs": runs,
-                **_spent(self._usage[name]),
-                "steps": {step: _spent(usage) for step, usage in self._steps[name].items()},
+                **_usage_json(self._usage[name]),
+                "steps": {step: _usage_json(usage) for step, usage in self._steps[name].items()},
             }
-            for name, runs in self._paying.most_common()
+            for name, runs in self._runs_with_usage.most_common()
         }
-        whole = {"runs": self._paying.total(), **_spent(sum(self._usage.values(), Usage()))}
-        return {**counts, "usage": {**whole, "workflows": workflows, "costliest_runs": self._costliest}}
+        overall = {"runs": self._runs_with_usage.total(), **_usage_json(sum(self._usage.values(), Usage()))}
+        return {**counts, "usage": {**overall, "workflows": workflows, "costliest_runs": self._costliest}}
 
 
-def _spent(usage: Usage) -> dict[str, Any]:
+def _usage_json(usage: Usage) -> dict[str, Any]:
     counts = usage.model_dump(include={"model_calls", "input_tokens", "output_tokens", "cost", "unpriced_calls"})
     return {**counts, "tokens": usage.tokens}

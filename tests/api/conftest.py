@@ -5,7 +5,7 @@ from support.api import serving
 
 @pytest.fixture
 async def idle_api(project):
-    """With no worker."""
+    """The API of a project that has no worker."""
     async with serving(project) as api:
         yield api
 

@@ -9,12 +9,12 @@ APPROVE = {"action": "approve"}
 
 
 async def opened(api, definition, headers=None, **fields):
-    """The ask's address."""
+    """Start a run of the definition, and return the URL path of its ask."""
     api.project.write("workflows/it.json", definition)
     return f"/asks/{(await api.project.ask(await api.start('it', headers, **fields))).id}"
 
 
-async def test_an_authenticated_gate_counts_tokens_and_each_person_once(api):
+async def test_an_authenticated_ask_counts_tokens_and_each_person_once(api):
     api.project.write("policy.json", gated(authenticated=True, approvers=["ana", "bo"], quorum=2))
     ask = await opened(api, chain(probe()))
     answers, ana, bo = f"{ask}/answers", {"scope": "local"}, {"principal": "bo", "scope": "local"}
@@ -34,7 +34,7 @@ async def test_an_authenticated_gate_counts_tokens_and_each_person_once(api):
     assert "is over" in await api.post(answers, {"action": "reject"}, api.token(**bo), 409)
 
 
-async def test_without_a_token_a_name_is_a_claim(api):
+async def test_without_a_token_a_name_is_unverified(api):
     ask = await opened(api, asking())
 
     (answer,) = (await api.post(f"{ask}/answers", {"action": "reject", "by": "Ana"}))["ask"]["answers"]
@@ -91,7 +91,7 @@ async def test_a_task_that_spends_needs_someone_else_and_ends_with_evidence(api)
     assert evidence["approvals"][0]["answers"][0]["authenticated"] is True
 
 
-async def test_a_tasks_claims_are_checked_against_the_token(idle_api):
+async def test_a_tasks_principal_and_scope_are_checked_against_the_token(idle_api):
     ana = idle_api.token()
 
     for field in ("authorized_principal", "network_scope"):

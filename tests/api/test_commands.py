@@ -75,7 +75,7 @@ async def test_serve_brings_up_the_embedded_server_and_its_flags_beat_kerfs_file
     try:
         async with cli.start("serve", "--host", "localhost") as served:
             await served.says("/docs")
-            url = re.search(r"serving on (http://127\.0\.0\.1:\d+)", served._heard.decode())[1]
+            url = re.search(r"serving on (http://127\.0\.0\.1:\d+)", served.stderr_so_far.decode())[1]
             async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as http:
                 response = await http.post("/execute", json={"workflow_name": "echo", "input_data": "Hi"})
             served.process.send_signal(signal.SIGINT)

@@ -12,7 +12,7 @@ from support.simulations import add_rig, request
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 EXAMPLES = 25
-# The run that it is given has ended, and no answer fits its ask, so both last.
+# The status that shows a route reached the engine. The run has ended and no answer fits the ask, so neither changes.
 DEEPEST = {"POST /runs/{run_id}/cancel": 409, "POST /asks/{ask_id}/answers": 409, "POST /runs": 201, "POST /tasks": 201}
 
 

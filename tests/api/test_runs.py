@@ -137,7 +137,7 @@ async def test_execute_tells_its_caller_of_the_run_when_the_server_stops(api):
     assert (await api.project.client.status(ask["run_id"])).status == "WAITING_APPROVAL"
 
 
-async def test_a_caller_who_hangs_up_leaves_the_run_going_and_no_work_behind(api):
+async def test_a_caller_who_disconnects_leaves_the_run_running_and_no_request_task_behind(api):
     body, key = {"workflow_name": "ask", "input_data": "x"}, {"Idempotency-Key": "k"}
     waiting = asyncio.create_task(api.post("/execute", body, key))
     (ask,) = await until(lambda: api.get("/asks"))

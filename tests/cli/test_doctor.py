@@ -1,7 +1,7 @@
 async def test_doctor_shows_the_namespaces_retention(cli):
     checks = {check["subject"]: check for check in (await cli("doctor", "--json")).json}
 
-    assert "keeps an ended run for 3,650 days" in checks["retention"]["detail"]
+    assert "keeps an ended run for 1 day;" in checks["retention"]["detail"]
 
 
 async def test_doctor_names_a_broken_tools_file_once_and_without_a_traceback(alone):

@@ -62,7 +62,9 @@ async def test_a_newcomer_runs_a_chain_edits_its_tool_and_stops_the_server(alone
     assert (await alone("run", "hello", "to be")).out == "Words: 2. Most frequent: TO, BE.\n"
 
     up = (await alone("up", "--json")).json
-    assert up["address"] in (await alone("doctor")).out
+    report = (await alone("doctor")).out
+    assert up["address"] in report
+    assert "keeps an ended run for 3,650 days" in report
     await alone("down")
     await until(lambda: not is_running(up["server_pid"]) and not is_running(up["worker_pid"]), "their end")
 

@@ -184,7 +184,7 @@ async def test_a_run_from_the_api_joins_its_caller_s_trace(project, collector):
     unhurried = collector.variables | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
     async with Command(project.root).start("serve", "--port", "0", **unhurried) as server:
         await server.says("/docs")
-        url = re.search(r"http://127\.0\.0\.1:\d+", server._heard.decode())[0]
+        url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr_so_far.decode())[0]
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             body, headers = {"workflow": "talk", "input": "private"}, {"traceparent": f"00-{trace}-{parent}-01"}
             await project.result((await http.post(f"{url}/runs", json=body, headers=headers)).json()["id"])

@@ -21,7 +21,7 @@ class Api:
         self.tokens = TokenFile(Project(project.root))
 
     def token(self, principal="ana", scope="north", roles=BOTH):
-        """The headers of a new token."""
+        """Add a token and return the headers that carry it."""
         return {"Authorization": f"Bearer {self.tokens.add(principal, scope, roles)[1]}"}
 
     async def get(self, path, headers=None, status=200):
@@ -38,7 +38,7 @@ class Api:
 
 
 def checked(response, status):
-    """The body, or an error's one sentence."""
+    """Check a response's status, and return its body or its error message."""
     assert response.status_code == status, response.text
     assert response.headers["content-type"] == "application/json"
     body = response.json()
@@ -59,14 +59,15 @@ async def events(response):
 
 @asynccontextmanager
 async def serving(project):
-    """The project has `echo`, which returns its input, and `ask`, which waits for an approval."""
+    """Serve a project with two workflows: `echo` returns its input, and `ask` waits for an approval."""
     project.write("workflows/echo.json", chain(task("echo"), id="echo"))
     project.write("workflows/ask.json", asking())
     server = ApiServer(Project(project.root), "127.0.0.1", 0)
     running = asyncio.create_task(server.serve())
     try:
         await until(lambda: server.started or running.done(), "the API")
-        async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE * 2, trust_env=False) as http:
+        # There is no TLS here, and loading the certificates would take longer than most tests.
+        async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE * 2, trust_env=False, verify=False) as http:
             yield Api(project, server, http)
     finally:
         server.should_exit = True

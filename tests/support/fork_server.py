@@ -16,21 +16,22 @@ import subprocess
 import sys
 from contextlib import suppress
 
-_PRELOADED = ("chainwright.worker",)
-
 
 class ForkServer:
     """The tests' side. The server starts on first use, and ends when this is closed or its process dies."""
 
-    def __init__(self):
+    def __init__(self, preloaded=("chainwright.worker",)):
+        self._preloaded = preloaded
         self._process = None
         self._socket, self._their_socket = socket.socketpair()
 
     def start(self, module, *arguments, cwd, env, streams):
-        """Run `python -m module arguments`. `streams` are the descriptors for its stdin, stdout and stderr."""
+        """Run a module, or a script by its path. `streams` are the descriptors for its stdin, stdout and stderr."""
         if self._process is None:
             with self._their_socket:
-                self._process = subprocess.Popen([sys.executable, "-P", __file__], stdin=self._their_socket)
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", __file__, *self._preloaded], stdin=self._their_socket
+                )
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._socket, [b"!"], [theirs.fileno(), *streams])
@@ -84,7 +85,7 @@ class ForkedProcess:
 
 def _serve():
     """Fork for each request. This returns only in a program's process, with the request's descriptors."""
-    for module in _PRELOADED:
+    for module in sys.argv[1:]:
         importlib.import_module(module)
     # Otherwise each program's garbage collector would touch, and so copy, all of the server's memory.
     gc.freeze()
@@ -123,6 +124,13 @@ def _run(module, arguments, cwd, env):
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = arguments
+    # The server's stream objects were set up for other files, with their buffering and position.
+    sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)
+    sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
+    if os.sep in module:
+        runpy.run_path(module, run_name="__main__")
+        return
     # runpy warns about a module that has been imported before.
     sys.modules.pop(module, None)
     runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -36,7 +36,7 @@ class Screen:
         self._stack.callback(os.close, self._ours)
         self._closed = asyncio.Event()
         self._process = await asyncio.create_subprocess_exec(
-            *self._cli._program,
+            *self._cli.program,
             *self._arguments,
             cwd=self._cli.folder,
             env={**os.environ, "TERM": "xterm", "COLUMNS": str(COLUMNS), "LINES": str(LINES)},

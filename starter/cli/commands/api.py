@@ -13,7 +13,7 @@ from ..session import wait
 _HOST, _PORT = "127.0.0.1", 8000
 
 
-class Role(StrEnum):
+class RoleOption(StrEnum):
     SUBMIT = "submit"
     APPROVE = "approve"
 
@@ -29,8 +29,8 @@ def serve(
 ) -> None:
     """Serve the project's workflows over HTTP, with docs at /docs.
 
-    Runs go on when it stops. On a cluster, it needs a worker beside it. The [server] table of a kerf.toml replaces the
-    defaults.
+    Runs continue when it stops. On a cluster, it needs a worker beside it. The [server] table of a kerf.toml replaces
+    the defaults.
     """
     import logging
     import signal
@@ -48,7 +48,7 @@ def serve(
     for name, level in (("uvicorn.access", logging.INFO), ("uvicorn.error", logging.WARNING)):
         logging.getLogger(name).setLevel(level)
         logging.getLogger(name).addHandler(handler)
-    # Uvicorn raises the signal again once it has stopped. By default that would end us with the last spans unsent.
+    # Uvicorn raises the signal again once it has stopped. The default handler would exit with the last spans unsent.
     signal.signal(signal.SIGTERM, server.handle_exit)
     wait(server.serve())
 
@@ -62,7 +62,7 @@ token = typer.Typer(
 def add_token(
     principal: Annotated[str, typer.Argument(metavar="NAME", help="Whose it is: the name on their runs and answers.")],
     roles: Annotated[
-        list[Role], typer.Option("--role", metavar="ROLE", help="submit or approve; give it twice for both.")
+        list[RoleOption], typer.Option("--role", metavar="ROLE", help="submit or approve; give it twice for both.")
     ],
     scope: Annotated[
         str | None, typer.Option(help="It sees only this scope's runs.  [default: the network_scope setting]")
@@ -109,6 +109,3 @@ def remove_token(token_id: Annotated[str, typer.Argument(metavar="ID", help="Fro
 
     removed = TokenFile(Project.find()).remove(token_id)
     terminal.say(f"removed token {removed.id} of {removed.principal}")
-
-
-COMMANDS = (serve, token)

@@ -1,4 +1,4 @@
-"""The commands that look back over a project's runs, in kerf's shapes."""
+"""The commands that list and count a project's ended runs, in kerf's output formats."""
 
 import json
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +9,6 @@ from ....schemas.errors import RunNotFoundError
 from .. import terminal
 from ..options import AsJson
 from ..session import wait
-from . import project
 
 if TYPE_CHECKING:
     from ...runs.logs import RunLog
@@ -29,7 +28,7 @@ def logs(
     \b
     chainwright logs --last 3 --workflow classify
     """
-    runs = wait(_logbook(whole=as_json).latest(last, workflow or None))
+    runs = wait(_run_log(full_results=as_json).latest(last, workflow or None))
     if as_json:
         terminal.show_json([run.log for run in runs])
         return
@@ -45,7 +44,7 @@ def stats(workflow: Workflow = None, as_json: AsJson = False) -> None:
 
     The files that kerf left in logs/ count too.
     """
-    counts = wait(_logbook().stats(workflow or None))
+    counts = wait(_run_log().stats(workflow or None))
     if as_json:
         terminal.show_json(counts)
         return
@@ -67,20 +66,20 @@ def stats(workflow: Workflow = None, as_json: AsJson = False) -> None:
 
 
 def _show_usage(usage: dict[str, Any]) -> None:
-    heads = ("CALLS", "TOKENS IN", "TOKENS OUT", "COST")
-    rows: list[tuple[str, ...]] = [("WORKFLOW", "STEP", "RUNS", *heads)]
+    headers = ("CALLS", "TOKENS IN", "TOKENS OUT", "COST")
+    rows: list[tuple[str, ...]] = [("WORKFLOW", "STEP", "RUNS", *headers)]
     for name, spent in usage["workflows"].items():
-        rows.append((name, "", f"{spent['runs']:,}", *_cells(spent)))
-        rows += [("", step, "", *_cells(each)) for step, each in spent["steps"].items()]
+        rows.append((name, "", f"{spent['runs']:,}", *_usage_cells(spent)))
+        rows += [("", step, "", *_usage_cells(each)) for step, each in spent["steps"].items()]
     terminal.show("\nSpent on models:")
-    terminal.show_table([*rows, ("(all)", "", f"{usage['runs']:,}", *_cells(usage))])
+    terminal.show_table([*rows, ("(all)", "", f"{usage['runs']:,}", *_usage_cells(usage))])
     terminal.show("\nCostliest runs:")
-    terminal.show_table([("ID", *heads), *((run["id"], *_cells(run)) for run in usage["costliest_runs"])])
+    terminal.show_table([("ID", *headers), *((run["id"], *_usage_cells(run)) for run in usage["costliest_runs"])])
     if unpriced := usage["unpriced_calls"]:
         terminal.show(f"\nCosts leave out {terminal.plural(unpriced, 'call')} with no known price; see [prices].")
 
 
-def _cells(spent: dict[str, Any]) -> tuple[str, ...]:
+def _usage_cells(spent: dict[str, Any]) -> tuple[str, ...]:
     cost = "unknown" if spent["unpriced_calls"] and not spent["cost"] else f"${spent['cost']:,.4f}"
     return (*(f"{spent[key]:,}" for key in ("model_calls", "input_tokens", "output_tokens")), cost)
 
@@ -102,19 +101,19 @@ def flagged(
     """
     errors = 0
 
-    def tell(line: dict[str, Any]) -> None:
+    def show_rerun(line: dict[str, Any]) -> None:
         nonlocal errors
         errors += isinstance(line["result"], dict) and "error" in line["result"]
         terminal.show(json.dumps(line, ensure_ascii=False))
 
     async def list_or_rerun() -> None:
-        logbook = _logbook(whole=as_json)
-        found = [each for each in await logbook.flagged(workflow or None) if not ids or each.run.id in ids]
+        run_log = _run_log(full_results=as_json)
+        found = [each for each in await run_log.flagged(workflow or None) if not ids or each.run.id in ids]
         runs = [each.run for each in found]
         if missing := sorted({*(ids or ())} - {run.id for run in runs}):
             raise RunNotFoundError(f'there is no flagged result "{missing[0]}"; `chainwright flagged` lists them')
         if rerun:
-            await logbook.rerun(found, tell)
+            await run_log.rerun(found, show_rerun)
             terminal.say(f"{terminal.plural(len(found), 'input')} run again, {errors:,} with an error")
         elif as_json:
             terminal.show_json([{**run.log, "id": run.id} for run in runs])
@@ -133,11 +132,8 @@ def flagged(
         raise typer.Exit(terminal.FAILED)
 
 
-def _logbook(*, whole: bool = False) -> "RunLog":
+def _run_log(*, full_results: bool = False) -> "RunLog":
     from ....runtime.project import Project
     from ...runs.logs import RunLog
 
-    return RunLog(Project.find(), whole=whole)
-
-
-COMMANDS = (project.add, project.listing, logs, stats, flagged)
+    return RunLog(Project.find(), full_results=full_results)

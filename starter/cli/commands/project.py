@@ -1,4 +1,4 @@
-"""The commands for writing chains. None of them needs Temporal."""
+"""The commands for writing and checking a project's files. Only `graph --run` needs Temporal."""
 
 import os
 import re
@@ -8,43 +8,26 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ....runtime.project import DEFINITION_SUFFIXES, SETTINGS_FILE, Project, definitions_in
-from ....schemas.errors import ChainwrightError, RefusedError
-from ....schemas.text import SUGGESTED_MODEL
+from ....runtime.project import Project, definitions_in
+from ....schemas.errors import RefusedError
+from ... import project_files
 from .. import terminal
 from ..options import AsJson, Strict
 from ..session import open_reader, wait
 
 if TYPE_CHECKING:
     from ....compiler.findings import Compiled
-    from ....compiler.policy.compile import CompiledPolicy
     from ....compiler.simulation import CompiledSimulation
     from ....schemas.errors import Finding
 
-# The second is contenox's name for one.
+# The second form is what contenox calls its policy files.
 _POLICY_NAME = re.compile(r"policy\.json|hitl-policy-.*\.json")
-_SCAFFOLD = Path(__file__).parents[2] / "scaffold"
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to make it.")] = Path()) -> None:
     """Make a project: settings, example chains and kerf workflows, and a tools file."""
-    if (folder / SETTINGS_FILE).exists():
-        raise ChainwrightError(f"{folder.resolve()} is a project already: it has {SETTINGS_FILE}")
-    files = [path for path in _SCAFFOLD.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-    try:
-        # The settings file marks the project, so it comes last and an interrupted `init` can be repeated.
-        for source in sorted(files, key=lambda path: (path.name == SETTINGS_FILE, path)):
-            target = folder / source.relative_to(_SCAFFOLD)
-            # A second file for one name would make that name ambiguous.
-            suffixes = DEFINITION_SUFFIXES if target.suffix in DEFINITION_SUFFIXES else (target.suffix,)
-            if kept := next((file for file in map(target.with_suffix, suffixes) if file.exists()), None):
-                terminal.say(f"kept     {kept}")
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(source.read_bytes().replace(b"SUGGESTED_MODEL", SUGGESTED_MODEL.encode()))
-            terminal.say(f"created  {target}")
-    except OSError as error:
-        raise RefusedError(f"cannot write {error.filename}: {error.strerror}") from None
+    for file, created in project_files.init_project(folder):
+        terminal.say(f"{'created' if created else 'kept':<9}{file}")
     terminal.say("\nTry it, with no model or key:  chainwright run hello 'Some text to count.'")
 
 
@@ -55,29 +38,23 @@ NewName = Annotated[str, typer.Argument(metavar="NAME", help="What to call it.")
 @add.command("workflow")
 def add_workflow(name: NewName) -> None:
     """Write an empty kerf workflow, or a chain if NAME ends in .yaml."""
-    from ... import project_files
-
     terminal.show(f"Created workflows/{project_files.add_workflow(Project.find(), name).name}")
 
 
 @add.command("tool")
 def add_tool(name: NewName) -> None:
     """Write a tools file with one tool, for chains and kerf workflows."""
-    from ... import project_files
-
     terminal.show(f"Created tools/{project_files.add_tool(Project.find(), name).name}")
 
 
 @add.command("mcp")
 def add_mcp(name: NewName) -> None:
     """Add a server to mcp.json, for you to fill in."""
-    from ... import project_files
-
     project_files.add_mcp_server(Project.find(), name)
     terminal.show(f"Added MCP config for '{name}' to mcp.json")
 
 
-def listing(as_json: AsJson = False) -> None:
+def list_project(as_json: AsJson = False) -> None:
     """List the project's workflows, of every format, and its tools files."""
     from ....activities.tools.python.reload import SourceFolder
 
@@ -93,10 +70,6 @@ def listing(as_json: AsJson = False) -> None:
             "\n  ".join((f"{folder.title()}:", *(terminal.one_line(name, 300) for name in names or [none])))
         )
     terminal.show("\n\n".join(sections))
-
-
-# typer names a command after its function, and `list` is taken in Python.
-listing.__name__ = "list"
 
 
 def validate(
@@ -117,20 +90,24 @@ def validate(
     """
     from ....activities.handlers import HANDLERS
     from ....compiler.compile import compile_definition
+    from ....compiler.policy.compile import compile_policy
 
     project = Project.find()
-    files = _files(project, paths or [])
+    files = _files_to_validate(project, paths or [])
     policies = [file for file in files if _POLICY_NAME.fullmatch(file.name)]
     files = [file for file in files if file not in policies]
-    own = Path(os.path.relpath(project.policy_file))
-    if os.path.lexists(own) and not any(file.resolve() == own.resolve() for file in policies):
-        policies.append(own)
-    guards = {file.resolve(): _compile_policy(file, strict) for file in policies}
+    own_policy = Path(os.path.relpath(project.policy_file))
+    if os.path.lexists(own_policy) and not any(file.resolve() == own_policy.resolve() for file in policies):
+        policies.append(own_policy)
+    compiled_policies = {file.resolve(): compile_policy(file, strict=strict) for file in policies}
     checked = [
-        _findings(project, file, compile_definition(file, HANDLERS, strict=strict, project=project)) for file in files
+        _with_adapter_findings(project, file, compile_definition(file, HANDLERS, strict=strict, project=project))
+        for file in files
     ]
-    findings = [finding for found in (*(each.findings for each in guards.values()), *checked) for finding in found]
-    findings += [] if paths else _server_findings(project, strict)
+    findings = [
+        finding for found in (*(each.findings for each in compiled_policies.values()), *checked) for finding in found
+    ]
+    findings += [] if paths else _mcp_findings(project, strict)
     if as_json:
         terminal.show_json([finding.model_dump(mode="json") for finding in findings])
     elif findings:
@@ -138,15 +115,17 @@ def validate(
     errors = sum(finding.severity == "error" for finding in findings)
     valid = sum(all(finding.severity != "error" for finding in found) for found in checked)
     terminal.say(
-        f"{valid} of {terminal.plural(len(files), 'chain')} valid{', policy checked' if guards else ''}: "
+        f"{valid} of {terminal.plural(len(files), 'chain')} valid{', policy checked' if compiled_policies else ''}: "
         f"{terminal.plural(errors, 'error')}, {terminal.plural(len(findings) - errors, 'warning')}"
     )
     if errors:
         raise typer.Exit(terminal.REFUSED)
 
 
-def _findings(project: Project, file: Path, compiled: "Compiled | CompiledSimulation") -> "tuple[Finding, ...]":
-    """With what a task's adapter says of its inputs."""
+def _with_adapter_findings(
+    project: Project, file: Path, compiled: "Compiled | CompiledSimulation"
+) -> "tuple[Finding, ...]":
+    """Return a definition's findings. For a simulation task, add what its adapter finds in its inputs."""
     from ....compiler.simulation import CompiledSimulation
 
     if not isinstance(compiled, CompiledSimulation) or compiled.request is None:
@@ -158,7 +137,7 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledSimula
     from ...runs.checks import order_for
 
     request = compiled.request
-    # Who will submit it is not known yet.
+    # The submitter is not known yet, so assume the one that the task names.
     caller = Caller(principal=request.authorized_principal or "", scope=request.network_scope or "")
     try:
         order = asyncio.run(order_for(project, request, caller))
@@ -172,21 +151,15 @@ def _findings(project: Project, file: Path, compiled: "Compiled | CompiledSimula
     )
 
 
-def _server_findings(project: Project, strict: bool) -> "list[Finding]":
-    """Warnings unless `strict`, since a run goes on without the server."""
+def _mcp_findings(project: Project, strict: bool) -> "list[Finding]":
+    """Return the findings in `mcp.json`. They are warnings unless `strict`, since a run works without a server."""
     from ....activities.tools.mcp.config import MCP_FILE, read_mcp_config
 
     changes = {"severity": "error" if strict else "warning", "file": os.path.relpath(project.root / MCP_FILE)}
-    return [finding.model_copy(update=changes) for finding in read_mcp_config(project.root).findings]
+    return [finding.replace(**changes) for finding in read_mcp_config(project.root).findings]
 
 
-def _compile_policy(file: Path, strict: bool) -> "CompiledPolicy":
-    from ....compiler.policy.compile import compile_policy
-
-    return compile_policy(file, strict=strict)
-
-
-def _files(project: Project, paths: list[str]) -> list[Path]:
+def _files_to_validate(project: Project, paths: list[str]) -> list[Path]:
     from ...definitions import find_definition
 
     files: list[Path] = []
@@ -200,7 +173,7 @@ def _files(project: Project, paths: list[str]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-class Format(StrEnum):
+class SchemaFormat(StrEnum):
     CHAIN = "chain"
     KERF = "kerf"
     POLICY = "policy"
@@ -208,7 +181,7 @@ class Format(StrEnum):
     TEST = "test"
 
 
-def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.CHAIN) -> None:
+def schema(of: Annotated[SchemaFormat, typer.Argument(help="Which format.")] = SchemaFormat.CHAIN) -> None:
     """Print a format's JSON Schema, for editors.
 
     \b
@@ -219,11 +192,11 @@ def schema(of: Annotated[Format, typer.Argument(help="Which format.")] = Format.
     from ....schemas.formats import chain_test, kerf, policy, simulation_task
 
     schemas = {
-        Format.CHAIN: lambda: chain_schema(HANDLERS),
-        Format.KERF: kerf.json_schema,
-        Format.POLICY: policy.json_schema,
-        Format.TASK: simulation_task.json_schema,
-        Format.TEST: chain_test.json_schema,
+        SchemaFormat.CHAIN: lambda: chain_schema(HANDLERS),
+        SchemaFormat.KERF: kerf.json_schema,
+        SchemaFormat.POLICY: policy.json_schema,
+        SchemaFormat.TASK: simulation_task.json_schema,
+        SchemaFormat.TEST: chain_test.json_schema,
     }
     terminal.show_json(schemas[of]())
 
@@ -238,8 +211,8 @@ def graph(
 ) -> None:
     """Draw a chain as a Mermaid flowchart.
 
-    A run is drawn with its chain as it was at the start. Its path is green, and the task at which it failed is red,
-    or the one at which it stands amber.
+    A run is drawn with its chain as it was at the start. Its path is green, the task at which it failed is red, and
+    its current task is amber.
 
     \b
     chainwright graph triage

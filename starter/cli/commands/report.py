@@ -52,7 +52,7 @@ def report(
 def _export(run_id: str, output: Path | None, as_json: bool) -> None:
     evidence = wait(open_reader().evidence(run_id))
     if as_json:
-        # Only ASCII, which no shell's redirection recodes.
+        # Keep to ASCII, so that a shell's redirection cannot change the encoding.
         text = json.dumps(evidence.model_dump(mode="json"), indent=2) + "\n"
         if output is None:
             terminal.show(text)
@@ -71,7 +71,7 @@ def _export(run_id: str, output: Path | None, as_json: bool) -> None:
 
 
 def file_name(run_id: str, suffix: str) -> str:
-    """An id that had to be changed gets a digest, so that two runs do not share a file."""
+    """Return a safe file name for a run. If that changes the id, add a digest so that two runs never share a file."""
     safe = re.sub(r"[^A-Za-z0-9_-]+", "-", run_id)[:_NAME_CHARS]
     if safe != run_id:
         safe = f"{safe.strip('-')}-{hashlib.sha256(run_id.encode(errors='replace')).hexdigest()[:8]}"

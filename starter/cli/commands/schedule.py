@@ -7,7 +7,18 @@ import typer
 
 from ....runtime.project import Project
 from .. import terminal
-from ..options import AsJson, InputType, MaxCost, MaxModelCalls, MaxTokens, MaxToolCalls, Strict, budget_of
+from ..options import (
+    AsJson,
+    InputType,
+    MaxCost,
+    MaxModelCalls,
+    MaxTokens,
+    MaxToolCalls,
+    Strict,
+    budget_of,
+    read_input,
+    read_vars,
+)
 from ..session import wait
 
 if TYPE_CHECKING:
@@ -15,7 +26,7 @@ if TYPE_CHECKING:
 
 ScheduleId = Annotated[str, typer.Argument(metavar="ID", help="The schedule's id.")]
 
-schedule = typer.Typer(name="schedule", help="Run a workflow again and again, by the clock.", no_args_is_help=True)
+schedule = typer.Typer(name="schedule", help="Run a workflow on a schedule.", no_args_is_help=True)
 
 
 @schedule.command()
@@ -45,12 +56,11 @@ def add(
     chainwright schedule add check-links docs --every 6h --id links
     """
     from ...schedules import Timing, request_for
-    from ..options import read_input, read_vars
 
     # Only `--input-file -` reads standard input, which in a script may be a pipe that never closes.
-    given = read_input("" if text is None and input_file is None else text, input_file, input_type)
+    value = read_input("" if text is None and input_file is None else text, input_file, input_type)
     budget = budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
-    request = request_for(chain, given, input_type.value, read_vars(var or []), budget)
+    request = request_for(chain, value, input_type.value, read_vars(var or []), budget)
     timing = Timing(cron=cron, every=every, timezone=timezone, overlap=overlap)
     added = wait(_schedules().add(request, timing, schedule_id=schedule_id, strict=strict))
     terminal.say(f"the first run is at {_next(added)}")
@@ -74,19 +84,19 @@ def list_schedules(as_json: AsJson = False) -> None:
 def pause(schedule_id: ScheduleId) -> None:
     """Start no further run until the schedule is resumed."""
     wait(_schedules().pause(schedule_id))
-    terminal.say(f"paused; to go on: {terminal.command('schedule resume', schedule_id)}")
+    terminal.say(f"paused; to resume: {terminal.command('schedule resume', schedule_id)}")
 
 
 @schedule.command()
 def resume(schedule_id: ScheduleId) -> None:
-    """Go on from the next time. Those that passed in the pause are not made up for."""
+    """Resume a schedule. Runs that were due during the pause are not made up for."""
     wait(_schedules().resume(schedule_id))
     terminal.say("resumed")
 
 
 @schedule.command()
 def remove(schedule_id: ScheduleId) -> None:
-    """Remove a schedule. Its runs stay, and one that has not ended goes on."""
+    """Remove a schedule. Its runs stay, and unfinished ones continue."""
     wait(_schedules().remove(schedule_id))
     terminal.say("removed")
 
@@ -114,6 +124,3 @@ def _next(listing: "ScheduleListing") -> str:
         return "paused" if listing.paused else "on hold" if listing.runs is None else "never"
     moment = listing.next_at if listing.timezone == "UTC" else listing.next_at.astimezone(ZoneInfo(listing.timezone))
     return f"{moment:%Y-%m-%d %H:%M:%S %Z}"
-
-
-COMMANDS = (schedule,)

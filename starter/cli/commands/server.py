@@ -1,4 +1,4 @@
-"""The commands for servers and workers."""
+"""The commands that operate a project: its embedded server, its workers, `doctor` and `gc`."""
 
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,11 +14,12 @@ from ..session import wait
 
 if TYPE_CHECKING:
     from ...embedded import EmbeddedServer
+    from ...gc.collect import GcResult
 
 
 def up(
     adopt: Annotated[
-        bool, typer.Option("--adopt", help="Go on in a copied or restored project, or after its database was lost.")
+        bool, typer.Option("--adopt", help="Resume in a copied or restored project, or after its database was lost.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -27,7 +28,7 @@ def up(
     Other commands do this when they need it. A running worker is replaced if tools, settings or the environment have
     changed since it started.
 
-    In a copied or restored project nothing runs until --adopt says, once, that this is the copy to go on with.
+    In a copied or restored project nothing runs until --adopt says, once, that this is the copy to continue with.
     """
     from ....runtime.temporal.client import TemporalTarget
 
@@ -40,15 +41,15 @@ def up(
     if adopt:
         embedded.adopt()
     endpoint = embedded.ensure(fresh_worker=True)
-    now = embedded.status()
+    status = embedded.status()
     if as_json:
         where = {"address": endpoint.address, "ui_url": endpoint.ui_url}
-        terminal.show_json({**where, "server_pid": now.server_pid, "worker_pid": now.worker_pid})
+        terminal.show_json({**where, "server_pid": status.server_pid, "worker_pid": status.worker_pid})
     else:
         terminal.show_table(
             [
-                ("server", endpoint.address, f"pid {now.server_pid}"),
-                ("worker", str(now.worker_log), f"pid {now.worker_pid}"),
+                ("server", endpoint.address, f"pid {status.server_pid}"),
+                ("worker", str(status.worker_log), f"pid {status.worker_pid}"),
                 ("web UI", endpoint.ui_url, ""),
             ]
         )
@@ -57,12 +58,12 @@ def up(
 def down() -> None:
     """Stop the project's Temporal server and worker.
 
-    Calls in flight get 30 seconds to finish. Unfinished runs go on when the server is next started.
+    Calls in flight get 30 seconds to finish. Unfinished runs resume when the server is next started.
     """
     from ....runtime.settings import Settings
     from ...embedded import EmbeddedServer
 
-    # No setting matters here, and a mistake in them must not keep anyone from stopping.
+    # No setting matters here, and an error in them must not prevent stopping.
     ran = EmbeddedServer(Project.find(), Settings.model_construct(), terminal.say).stop()
     terminal.say("stopped" if ran else "nothing was running")
 
@@ -83,16 +84,14 @@ def doctor(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Check the set-up and say how to mend it. Starts nothing."""
-    import asyncio
-
+    """Check the set-up and say how to fix it. Starts nothing."""
     from ...doctor import check_setup
 
-    checks = asyncio.run(check_setup(project := Project.find()))
+    checks = wait(check_setup(project := Project.find()))
     if model:
         from ...model_check import check_model
 
-        checks += asyncio.run(check_model(project))
+        checks += wait(check_model(project))
     if as_json:
         terminal.show_json([asdict(check) for check in checks])
     else:
@@ -110,41 +109,39 @@ def _embedded() -> "EmbeddedServer":
 
     project = Project.find()
     settings = load_settings(project)
-    # A worker that is already running would not tell of a lost store.
+    # This raises if the store is lost, which a worker that is already running would not report.
     Store.of(project, settings)
     return EmbeddedServer(project, settings, terminal.say)
 
 
-if TYPE_CHECKING:
-    from ...gc.collect import GcResult
-
-
 def gc(
     older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h or 90m; 0s takes all that ended.")],
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would go, and delete nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be deleted, and delete nothing.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete old runs, and free the store.
 
-    A run goes, with its callees, if all of them ended more than AGE ago. Then the stored values and results go that no
-    remaining run, fork or schedule reaches. Workers can go on meanwhile. It cannot be undone.
+    A run is deleted with its child workflows if all of them ended more than AGE ago. So are the stored values and
+    results that no remaining run, fork or schedule refers to. Workers can keep running. It cannot be undone.
 
     \b
     chainwright gc --older-than 30d --dry-run
     chainwright gc --older-than 30d
     """
-    swept = wait(_collect(_seconds(older_than), dry_run))
+    deleted = wait(_collect(_age_seconds(older_than), dry_run))
     if as_json:
-        terminal.show_json(asdict(swept))
+        terminal.show_json(asdict(deleted))
         return
     from rich.filesize import decimal
 
-    counts = (len(swept.runs), "run"), (swept.values, "value"), (swept.calls, "call result")
+    counts = (len(deleted.runs), "run"), (deleted.values, "value"), (deleted.calls, "call result")
     runs, values, calls = (terminal.plural(*count) for count in counts)
-    terminal.show(f"{'Would delete' if dry_run else 'Deleted'} {runs}, {values} and {calls} ({decimal(swept.bytes)}).")
+    terminal.show(
+        f"{'Would delete' if dry_run else 'Deleted'} {runs}, {values} and {calls} ({decimal(deleted.bytes)})."
+    )
 
 
-def _seconds(age: str) -> float:
+def _age_seconds(age: str) -> float:
     from ....compiler.durations import parse_duration
 
     with suppress(ValueError):
@@ -154,7 +151,6 @@ def _seconds(age: str) -> float:
 
 
 async def _collect(age: float, dry_run: bool) -> "GcResult":
-    from ....runtime.project import Project
     from ....runtime.settings import load_settings
     from ....runtime.store import Store
     from ...connection import Connection

@@ -31,7 +31,7 @@ def test(
 ) -> None:
     """Run chain tests: the real engine, with scripted models, tools and people.
 
-    It lists the branches that no test takes. The exit code is 1 if a test failed, and 2 if a file has a mistake.
+    It lists the branches that no test takes. The exit code is 1 if a test failed, and 2 if a file is invalid.
 
     \b
     chainwright test
@@ -50,7 +50,11 @@ def test(
         paths = [wait(record_test(project, settings, record, paths[0] if paths else None))]
         terminal.say(f"wrote {paths[0]}. It holds the run's input, replies and results: read it before you commit it")
     files = load_suites(project, settings, paths or [])
-    results = wait(run_tests(project, settings, files, only=only, seconds=timeout, tell=_ignore if as_json else _tell))
+    results = wait(
+        run_tests(
+            project, settings, files, only=only, seconds=timeout, tell=(lambda _: None) if as_json else _show_result
+        )
+    )
     if as_json:
         terminal.show_json(results.model_dump(mode="json"))
     else:
@@ -61,15 +65,11 @@ def test(
         raise typer.Exit(terminal.FAILED)
 
 
-def _ignore(_: "CaseResult") -> None:
-    pass
-
-
-def _tell(verdict: "CaseResult") -> None:
-    _show(f"{'ok    ' if verdict.passed else 'FAILED'}  {verdict.file}: {terminal.one_line(verdict.name)}")
-    for each in verdict.differences:
+def _show_result(result: "CaseResult") -> None:
+    _show(f"{'ok    ' if result.passed else 'FAILED'}  {result.file}: {terminal.one_line(result.name)}")
+    for each in result.differences:
         first, _, rest = each.message.partition("\n")
-        place = ": ".join(filter(None, (f"{verdict.file}:{each.line}" if each.line else verdict.file, each.place)))
+        place = ": ".join(filter(None, (f"{result.file}:{each.line}" if each.line else result.file, each.place)))
         _show(f"  {place}: {first}\n{textwrap.indent(rest, '    ')}")
 
 
@@ -78,13 +78,10 @@ def _show_coverage(results: "SuiteResults") -> None:
     for each in results.coverage:
         taken = each.branches - len(each.untaken)
         _show(f"{each.chain}: {taken} of {each.branches} branches taken{'; no test takes' if each.untaken else ''}")
-        for way in each.untaken:
-            _show(f"  {way.task} → {way.goto}" + (f" ({way.condition})" if way.condition else ""))
+        for branch in each.untaken:
+            _show(f"  {branch.task} → {branch.goto}" + (f" ({branch.condition})" if branch.condition else ""))
 
 
 def _show(text: str) -> None:
-    # A CI log obeys escape sequences too, though it is no terminal.
+    # Always escape, because a CI log interprets escape sequences although it is not a terminal.
     terminal.show(terminal.escape_controls(text))
-
-
-COMMANDS = (test,)

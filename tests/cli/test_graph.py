@@ -10,7 +10,7 @@ LOOP = chain(
 )
 
 
-async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, project):
+async def test_a_run_s_path_is_marked_on_the_chain_that_it_started_with(cli, project):
     project.write("workflows/loop.json", LOOP)
     project.model.script(down())
     await project.ask(run := await project.start("loop"))
@@ -31,7 +31,7 @@ async def test_a_run_s_path_is_marked_on_the_chain_that_it_began_with(cli, proje
     ]
 
 
-async def test_a_failure_is_marked_until_a_retry_gets_past_it_and_a_fork_begins_at_its_task(project):
+async def test_a_failure_is_marked_until_a_retry_gets_past_it_and_a_fork_starts_at_its_task(project):
     async def drawn(run):
         await project.result(run)
         plan, path = await path_taken(project.client._reader, run)

@@ -9,7 +9,7 @@ from chainwright.schemas import InvalidChainError, RefusedError, RunNotFoundErro
 from support.builders import chain, probe, task
 
 
-def test_the_public_names_are_these_for_good():
+def test_the_public_names_are_exactly_these():
     public = {module.__name__: sorted(module.__all__) for module in (chainwright.starter, chainwright.worker)}
     methods = sorted(name for name in vars(chainwright.starter.Client) if not name.startswith("_"))
 

@@ -52,7 +52,7 @@ async def test_local_programs_and_the_docs_page_get_in(idle_api):
         checked(await idle_api.http.post("/runs", content=ECHO, headers={**JSON, **headers}), 201)
 
 
-async def test_with_a_token_any_host_name_and_a_proxy_will_do(idle_api):
+async def test_with_a_token_any_host_name_and_a_proxy_are_accepted(idle_api):
     assert await idle_api.get("/asks", {**idle_api.token(), "Host": "api.example", "Forwarded": "for=192.0.2.1"}) == []
 
 
@@ -81,7 +81,7 @@ async def test_a_body_is_limited_whether_or_not_it_declares_its_length(idle_api)
     checked(await idle_api.http.post("/runs", content=ECHO.ljust(limits.REQUEST_BYTES), headers=JSON), 201)
 
 
-async def test_a_bad_body_is_told_what_is_wrong(idle_api):
+async def test_the_error_for_a_bad_body_says_what_is_wrong(idle_api):
     for body, status, words in [
         (b"", 422, "the body: it is required"),
         (b'{"workflow": ', 422, "not JSON"),

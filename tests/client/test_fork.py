@@ -1,4 +1,4 @@
-"""A new run from a visit of an old one."""
+"""Forking: starting a new run from a task of one that has ended."""
 
 import pytest
 
@@ -35,7 +35,7 @@ async def test_only_the_calls_from_the_chosen_task_on_are_made_with_the_chain_as
     assert len((await project.client.status(old)).steps) == 4
 
 
-async def test_it_warns_of_edits_to_earlier_tasks_and_asks_approvals_afresh(project, old, caplog):
+async def test_it_warns_of_edits_to_earlier_tasks_and_asks_for_approvals_again(project, old, caplog):
     project.write("workflows/sub/monthly.json", report(first="Study {{ .input }}"))
     project.write("policy.json", gated())
 
@@ -116,7 +116,7 @@ async def test_it_names_a_side_effect_that_was_in_flight_at_a_cancel(project, ca
     assert 'make again: probe.work in "probe"\n' in caplog.text
 
 
-async def test_it_names_the_side_effects_that_a_retry_went_back_over(project, caplog):
+async def test_it_names_the_side_effects_that_a_retry_superseded(project, caplog):
     project.write("workflows/leaf.json", chain(chat(goto="probe"), probe()))
     project.write("workflows/test.json", chain(each("leaf", errors="collect", concurrency=1)))
     project.model.script({"content": "ok"}, down(), down(), {"content": "ok"}, {"content": "ok"})
@@ -129,7 +129,7 @@ async def test_it_names_the_side_effects_that_a_retry_went_back_over(project, ca
     assert 'make again: probe.work through "leaf" in "each"\n' in caplog.text
 
 
-async def test_it_warns_of_an_edit_at_any_depth_and_not_of_callees_that_only_read(project, caplog):
+async def test_it_warns_of_an_edit_at_any_depth_and_not_of_children_that_only_read(project, caplog):
     project.write("workflows/leaf.json", chain(probe(tool="read")))
     project.write("workflows/middle.json", chain(call("leaf")))
     project.write("workflows/test.json", chain(call("middle", goto="last"), call("leaf", "last")))

@@ -20,7 +20,7 @@ def schedules_of(project):
 
 @pytest.fixture
 async def schedules(project):
-    """None is left to start runs on the shared server."""
+    """The project's schedules. They are removed afterwards, so that none keeps starting runs on the shared server."""
     yield (own := schedules_of(project))
     for each in await own.list():
         await own.remove(each.id)
@@ -77,7 +77,7 @@ async def test_a_pause_starts_nothing_and_later_runs_take_the_edited_file(cli, p
 
 
 @pytest.mark.long
-async def test_with_overlap_a_waiting_run_holds_up_no_other(project, schedules):
+async def test_with_overlap_a_waiting_run_delays_no_other(project, schedules):
     project.write("workflows/sign.json", SIGN)
     await project.work()
     timing = Timing(every="1s", overlap=True)
@@ -107,7 +107,7 @@ async def test_a_cron_time_is_in_its_zone_and_another_project_sees_nothing_of_it
 
 
 @pytest.mark.parametrize("cron", ["30 2 * * MON-FRI", "0 3 * * *", "0 */2 * * *"])
-async def test_a_time_that_daylight_saving_leaves_alone_is_taken(project, schedules, cron):
+async def test_a_time_that_daylight_saving_does_not_affect_is_accepted(project, schedules, cron):
     project.write("workflows/sign.json", SIGN)
     timing = Timing(cron=cron, timezone="Europe/Berlin")
 

@@ -112,7 +112,7 @@ async def test_a_detached_run_is_listed_shown_and_waited_for(cli, project):
     assert (await cli("result", run)).out == "finished\n"
 
 
-async def test_ctrl_c_detaches_and_the_run_goes_on(cli, project):
+async def test_ctrl_c_detaches_and_the_run_continues(cli, project):
     project.write("workflows/wait.json", WAITING)
 
     async with cli.start("run", "wait", "--id", project.queue) as attached:

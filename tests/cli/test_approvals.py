@@ -1,4 +1,4 @@
-"""The inbox and its answers, through the real command."""
+"""Listing and answering asks with the command."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from support.project import until
 HOSTILE = "\x1b[2J\x1b]0;owned\x07\u202e"
 
 
-async def test_an_ask_is_listed_whole_edited_and_then_refuses_a_second_verdict(cli, project):
+async def test_an_ask_is_listed_whole_edited_and_then_refuses_a_second_answer(cli, project):
     project.write("policy.json", gated())
     run = await project.start(chain(probe()), {"amount": 500, "note": "long " * 900 + HOSTILE})
     ask = await project.ask(run)
@@ -49,7 +49,7 @@ async def test_answer_and_resolve_read_json_only_where_it_is_wanted(cli, project
     assert (await project.result(run)).output == ["007", 12, {"id": 1}]
 
 
-async def test_run_without_a_terminal_prints_the_ask_and_goes_on_when_it_is_answered(cli, project):
+async def test_run_without_a_terminal_prints_the_ask_and_continues_when_it_is_answered(cli, project):
     project.write("policy.json", gated())
     project.write("workflows/pay.json", chain(probe()))
 
@@ -119,7 +119,7 @@ async def test_a_rule_that_looks_misspelt_is_a_warning_on_the_run(cli, project):
     assert (await project.run(chain(probe()))).warnings == ('rule 1 of policy.json names "Work"; did you mean "work"?',)
 
 
-class Screen:
+class Terminal:
     def __init__(self, descriptor):
         self._descriptor, self._raw, self._read_to = descriptor, b"", 0
         os.set_blocking(descriptor, False)
@@ -145,7 +145,7 @@ async def terminal(cli, *arguments):
     ours, theirs = pty.openpty()
     try:
         async with cli.start(*arguments, stdin=theirs, output=theirs, TERM="xterm") as attached:
-            yield (screen := Screen(ours))
+            yield (screen := Terminal(ours))
             await until(lambda: screen.text and attached.process.returncode is not None, "the command to end")
             assert attached.process.returncode == 0, screen.text
     finally:

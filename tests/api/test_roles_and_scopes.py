@@ -14,10 +14,10 @@ from support.simulations import add_rig, request
 
 
 @dataclass(frozen=True)
-class Case:
+class RouteCase:
     role: str
     status: int
-    """For the owner."""
+    """The status that the run's owner gets."""
     stranger: str
     """What another scope gets: `nothing`, an `empty` list, or a run of its `own` for the owner's idempotency key."""
     body: Any = None
@@ -25,18 +25,18 @@ class Case:
 
 # In the order in which the owner can use them.
 CASES = {
-    "POST /execute": Case("submit", 200, "own", {"workflow_name": "echo", "input_data": "x"}),
-    "GET /runs": Case("submit", 200, "empty"),
-    "GET /asks": Case("approve", 200, "empty"),
-    "POST /runs": Case("submit", 201, "own", {"workflow": "echo"}),
-    "POST /tasks": Case("submit", 201, "own", request("NO_ADAPTER")),
-    "GET /runs/{run_id}": Case("submit", 200, "nothing"),
-    "GET /tasks/{run_id}": Case("submit", 200, "nothing"),
-    "GET /tasks/{run_id}/evidence": Case("submit", 200, "nothing"),
-    "GET /asks/{ask_id}": Case("approve", 200, "nothing"),
-    "POST /asks/{ask_id}/answers": Case("approve", 200, "nothing", {"action": "approve"}),
-    "POST /runs/{run_id}/cancel": Case("submit", 202, "nothing"),
-    "GET /runs/{run_id}/events": Case("submit", 200, "nothing"),
+    "POST /execute": RouteCase("submit", 200, "own", {"workflow_name": "echo", "input_data": "x"}),
+    "GET /runs": RouteCase("submit", 200, "empty"),
+    "GET /asks": RouteCase("approve", 200, "empty"),
+    "POST /runs": RouteCase("submit", 201, "own", {"workflow": "echo"}),
+    "POST /tasks": RouteCase("submit", 201, "own", request("NO_ADAPTER")),
+    "GET /runs/{run_id}": RouteCase("submit", 200, "nothing"),
+    "GET /tasks/{run_id}": RouteCase("submit", 200, "nothing"),
+    "GET /tasks/{run_id}/evidence": RouteCase("submit", 200, "nothing"),
+    "GET /asks/{ask_id}": RouteCase("approve", 200, "nothing"),
+    "POST /asks/{ask_id}/answers": RouteCase("approve", 200, "nothing", {"action": "approve"}),
+    "POST /runs/{run_id}/cancel": RouteCase("submit", 202, "nothing"),
+    "GET /runs/{run_id}/events": RouteCase("submit", 200, "nothing"),
 }
 PUBLIC = {"/health", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
 
@@ -51,7 +51,7 @@ async def test_every_route_has_a_case_or_is_meant_to_be_public(idle_api):
 
 
 async def test_each_route_serves_only_its_role_in_its_scope(api):
-    """One set-up for all, since it takes a simulation task that waits for two approvals."""
+    """All routes share one set-up, since it needs a simulation task that waits for two approvals."""
     add_rig(api.project)
     owner = api.token()
     run = (await api.post("/tasks", request(approval_requirements=["one", "two"]), owner, 201))["id"]
@@ -90,7 +90,7 @@ async def test_each_route_serves_only_its_role_in_its_scope(api):
             await api.get(foreign.headers["location"], owner, 404)
 
 
-async def test_a_strangers_cancel_and_answer_never_reach_the_run(api):
+async def test_another_scopes_cancel_and_answer_never_reach_the_run(api):
     owner, stranger = api.token(), api.token(scope="south")
     run = await api.start("ask", owner)
     ask = await api.project.ask(run)
@@ -143,10 +143,10 @@ async def test_a_run_with_no_scope_belongs_to_the_projects_own(api):
 async def test_another_project_in_the_namespace_shares_no_scope(api, tmp_path):
     run = await api.start("ask", api.token())
     async with ProjectHarness(tmp_path / "other", api.project.model) as project, serving(project) as other:
-        namesake = other.token()
+        same_scope_name = other.token()
 
-        await other.post(f"/runs/{run}/cancel", None, namesake, 404)
-        assert await other.get("/runs", namesake) == []
+        await other.post(f"/runs/{run}/cancel", None, same_scope_name, 404)
+        assert await other.get("/runs", same_scope_name) == []
 
 
 async def test_a_removed_token_stops_working_at_once_and_ends_its_stream(api):
@@ -176,7 +176,7 @@ async def test_a_lost_or_damaged_tokens_file_lets_nobody_in(idle_api):
     await idle_api.get("/asks", headers, 401)
 
 
-async def test_the_runs_that_a_run_calls_and_their_asks_are_in_its_scope(api):
+async def test_child_workflows_and_their_asks_are_in_their_parents_scope(api):
     api.project.write("workflows/each.json", chain(task("each", "map", map={"workflow": "ask"})))
     owner, local = api.token(), api.token(scope="local")
     run = await api.start("each", owner, input=[1])

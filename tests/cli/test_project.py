@@ -79,7 +79,7 @@ async def test_add_mcp_keeps_the_other_servers_and_the_file_s_privacy(alone):
     assert file.stat().st_mode & 0o777 == 0o600
 
 
-async def test_validate_gives_the_place_and_the_nearest_spelling(alone):
+async def test_validate_gives_the_position_and_the_closest_name(alone):
     (alone.folder / "typo.yaml").write_text(TYPO)
 
     shown = await alone("validate", "typo.yaml", code=2)

@@ -9,7 +9,7 @@ from support.builders import chain, chat, down, probe
 pytestmark = pytest.mark.long
 
 
-async def test_a_failed_run_shows_the_command_that_goes_on_with_it(cli, project):
+async def test_a_failed_run_shows_the_command_that_retries_it(cli, project):
     project.write("workflows/two.json", chain(probe(goto="chat"), chat()))
     project.model.script(down(), {"content": "at last"})
 

@@ -26,7 +26,7 @@ GOOD = {"content": json.dumps(BUG), "usage": {"prompt_tokens": 100, "completion_
 BAD = {"content": "no", "usage": {"prompt_tokens": 300, "completion_tokens": 1}}
 
 
-def leave_log(root, name, time=1, **fields):
+def write_kerf_log(root, name, time=1, **fields):
     entry = {
         "workflow": "sort",
         "timestamp": "2025-01-01T00:00:00+00:00",
@@ -57,10 +57,10 @@ async def listed(project, *ids):
 async def test_kerf_s_own_logs_are_read_with_no_server_and_damaged_ones_are_skipped(tmp_path):
     cli = Command(tmp_path)
     assert (await cli("stats", "--json")).json == {"total_runs": 0}
-    leave_log(tmp_path, "a.json", 3)
+    write_kerf_log(tmp_path, "a.json", 3)
     clean = {"workflow": "clean", "task_type": None, "fallback_triggered": False, "result": {"output": "é"}}
-    newest = leave_log(tmp_path, "b.json", 2, **clean)
-    leave_log(tmp_path, "c.json", 1, **clean)
+    newest = write_kerf_log(tmp_path, "b.json", 2, **clean)
+    write_kerf_log(tmp_path, "c.json", 1, **clean)
     (tmp_path / "logs" / "half.json").write_text('{"workflow": "clean", "preprocessed": ')
 
     shown = await cli("logs", "--last", "1", "--workflow", "clean")
@@ -80,7 +80,7 @@ async def test_every_run_of_every_format_is_logged_and_counted_with_what_it_spen
     project.write("workflows/sort.json", SORT)
     project.write("workflows/find.json", {"tool_chain": [{"tool": "extract_json"}]})
     project.model.script(GOOD, BAD, GOOD)
-    old = leave_log(project.root, "old.json")
+    old = write_kerf_log(project.root, "old.json")
     asked = [("sort", "A" * 300), ("sort", "B"), ("find", "[]"), ("find", "none"), (chain(chat()), "hi")]
     runs = [await project.run(*each) for each in asked]
     await listed(project, *(run.id for run in runs))
@@ -127,9 +127,9 @@ async def test_a_flagged_result_is_listed_until_a_rerun_takes_its_place(project)
     project.write("workflows/sort.json", SORT)
     project.model.respond = lambda _: BAD
     ours = await project.run("sort", "Ours")
-    leave_log(project.root, "long.json", 1, input_preview="L" * 200, preprocessed="L" * 300)
-    leave_log(project.root, "short.json", 2)
-    leave_log(project.root, "gone.json", 3, workflow="gone")
+    write_kerf_log(project.root, "long.json", 1, input_preview="L" * 200, preprocessed="L" * 300)
+    write_kerf_log(project.root, "short.json", 2)
+    write_kerf_log(project.root, "gone.json", 3, workflow="gone")
     await listed(project, ours.id)
     cli = Command(project.root)
     assert [line.split()[0] for line in (await cli("flagged")).out.splitlines()[1:]] == [
@@ -166,15 +166,15 @@ async def test_logs_and_stats_do_not_load_long_values_to_show_their_start(projec
     text = 'é"\n' * 3_000_000
     run = await project.run(chain(task("echo")), text)
     await listed(project, run.id)
-    logbook = RunLog(Project(project.root))
+    run_log = RunLog(Project(project.root))
 
     tracemalloc.start()
     try:
-        (past,), counts = await logbook.latest(1, None), await logbook.stats(None)
+        (past,), counts = await run_log.latest(1, None), await run_log.stats(None)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    (whole,) = await RunLog(Project(project.root), whole=True).latest(1, None)
+    (whole,) = await RunLog(Project(project.root), full_results=True).latest(1, None)
 
     assert peak < len(text) // 2
     assert (past.log["input_preview"], past.log["result"][:201]) == (text[:200], f"{text[:200]}…")
