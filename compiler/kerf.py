@@ -22,7 +22,7 @@ from .kerf_params import CONDITIONS, PARAMS, REGEX_FLAGS, ROUTES, find_param_err
 from .source.document import Document
 from .source.json_schema import load_schema
 from .source.positions import DataPath
-from .source.reader import report_ambiguities, report_odd_numbers
+from .source.reader import non_finite_numbers, report_ambiguities, report_odd_numbers
 
 TOOL_CHAIN = "tool_chain"
 """The id of the task that runs the steps."""
@@ -188,6 +188,8 @@ class _KerfChecker:
 
     def _check_step(self, path: DataPath, step: ToolStep) -> None:
         findings = self._findings
+        for place in non_finite_numbers(step.params, (*path, "params")):
+            findings.error("malformed", place, "this is not a number that JSON can carry; put it in quotes")
         for key, name, known in (("tool", step.tool, PARAMS), ("condition", step.condition, CONDITIONS)):
             # This is only a warning, since code may compute the name and a cluster's workers have their own tools.
             if name not in known and name not in self._tools_source:

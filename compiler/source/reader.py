@@ -53,9 +53,8 @@ class SectionReader(ABC):
         """Return the value converted to the annotated type, or `None` after reporting that it has another type."""
         if annotation is Any:
             report_odd_numbers(self.findings, value, path)
-            for place, number in _numbers(value, path):
-                if not _is_finite_number(number):
-                    self._report_malformed(place, "is not a number that JSON can carry; put it in quotes")
+            for place in non_finite_numbers(value, path):
+                self._report_malformed(place, "is not a number that JSON can carry; put it in quotes")
             return value
         options = get_args(annotation) if isinstance(annotation, UnionType) else (annotation,)
         types: list[Any] = [get_origin(option) or option for option in options if option is not NoneType]
@@ -161,6 +160,11 @@ def keep_number_literals(plan: Plan, findings: Findings) -> Plan:
 
     tasks = tuple(with_literals(task, ("tasks", index, "with")) for index, task in enumerate(plan.tasks))
     return plan.replace(tasks=tasks)
+
+
+def non_finite_numbers(data: Any, path: DataPath) -> Iterator[DataPath]:
+    """Yield the path of each number, such as YAML's `.inf`, that would become null when the plan is stored."""
+    return (place for place, number in _numbers(data, path) if not _is_finite_number(number))
 
 
 def _numbers(data: Any, path: DataPath) -> Iterator[tuple[DataPath, float]]:

@@ -62,6 +62,14 @@ def test_a_mistake_is_reported_with_its_line_and_its_fix(compiled, workflow, sev
     assert compiled(workflow, strict=True).plan is None
 
 
+def test_an_infinite_param_is_refused_and_not_stored_as_null(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("tool_chain:\n  - tool: own\n    params: {limit: .inf}")
+
+    result = compile_source(file)
+
+    assert (result.plan, result.findings[0].kind, result.findings[0].line) == (None, "malformed", 3)
+
+
 def test_a_tool_that_the_project_may_register_is_not_second_guessed(compiled):
     tools = {"tools/own.py": 'def register(m):\n    m.register_tool("truncate", f), m.register_tool("tag", f)'}
 

@@ -72,8 +72,11 @@ def test_an_alias_bomb_is_refused():
 @pytest.mark.parametrize("name", ["a.json", "a.yaml"])
 def test_nesting_is_accepted_up_to_the_limit(name):
     assert parse_document("[" * limits.NESTING + "]" * limits.NESTING, name).data
-    for depth in (limits.NESTING + 1, 100_000):
-        finding = only_finding("[" * depth + "]" * depth, name)
+    for extra in (0, 100_000):
+        # The line break spares YAML's scanner a slow search for the colon of a key.
+        finding = only_finding(
+            "[" * (limits.NESTING + 1) + "\n" + "[" * extra + "]" * (extra + limits.NESTING + 1), name
+        )
         assert (finding.kind, finding.column) == ("too_large", limits.NESTING + 1)
 
 
