@@ -1,4 +1,4 @@
-"""The worker: wires the workflows and the activities together. `python worker.py` runs one for the current project."""
+"""The Temporal worker, which joins the workflows to the activities. `python worker.py` runs one for this project."""
 
 import asyncio
 import gc
@@ -11,15 +11,16 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from temporalio.client import Client
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker, WorkflowInstance, WorkflowInstanceDetails
 
+from chainwright.activities import wrapper
 from chainwright.activities.definitions import Activities
 from chainwright.activities.run_ids import RunIdInterceptor, backfill_run_ids
 from chainwright.activities.services import Services
-from chainwright.activities.wrapper import HEARTBEAT_SECONDS
-from chainwright.runtime.encryption_runner import KeylessRunner
+from chainwright.runtime.encryption import Keyring, encrypted_parts
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
 from chainwright.runtime.settings import Settings, load_settings
@@ -33,11 +34,9 @@ from chainwright.workflows.simulation import SimulationWorkflow
 __all__ = ["open_worker"]
 
 WORKFLOWS = (ChainWorkflow, SimulationWorkflow)
-# The sandbox would cost more than the workflows' own code. The replay tests run them in it, fully restricted.
-_WORKFLOW_RUNNER = UnsandboxedWorkflowRunner()
 
-_CALLS_AT_ONCE = 200
-_DECISIONS_AT_ONCE = 32
+_MAX_ACTIVITIES = 200
+_MAX_WORKFLOW_TASKS = 32
 _SERVER_START_SECONDS = 60
 
 _log = logging.getLogger("chainwright.worker")
@@ -52,7 +51,9 @@ async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
     """
     found = Project.find(Path(project) if project else None)
     route_sdk_log(_sdk_log)
-    async with running_worker(await connect(_cluster(), setup_telemetry()), found, load_settings(found), os.environ):
+    async with running_worker(
+        await connect(_require_cluster(), setup_telemetry()), found, load_settings(found), os.environ
+    ):
         yield
 
 
@@ -65,6 +66,7 @@ async def running_worker(
     *,
     activities: Activities | None = None,
 ) -> AsyncIterator[Worker]:
+    """Run a worker on this client while the block runs. `chainwright test` passes its own `activities`."""
     if activities is None:
         activities = Activities(Services(project, settings, environ))
         record_last_store(project, settings)
@@ -77,36 +79,40 @@ async def running_worker(
         workflows=WORKFLOWS,
         activities=activities.all,
         interceptors=[RunIdInterceptor(store, tenant.namespace_id)],
-        workflow_runner=_WORKFLOW_RUNNER if client.data_converter.payload_codec else KeylessRunner(_WORKFLOW_RUNNER),
-        max_concurrent_activities=_CALLS_AT_ONCE,
-        # More would only wait here, with their short timeout running.
-        max_concurrent_workflow_tasks=_DECISIONS_AT_ONCE,
-        # How long a run stays tied to a worker that may be dead.
+        # The sandbox would cost more than the workflows' own code. The replay tests run them in it instead.
+        workflow_runner=UnsandboxedWorkflowRunner() if client.data_converter.payload_codec else _KeylessRunner(),
+        max_concurrent_activities=_MAX_ACTIVITIES,
+        # More tasks would only queue in this process while their short timeout runs.
+        max_concurrent_workflow_tasks=_MAX_WORKFLOW_TASKS,
+        # This is how long a run stays tied to a worker that may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-        # A cancel reaches a call with the answer to a heartbeat.
-        max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+        # A cancel reaches a running call only in the response to a heartbeat.
+        max_heartbeat_throttle_interval=timedelta(seconds=wrapper.HEARTBEAT_SECONDS),
         # Every call has a deadline of its own, and whoever stops the worker can kill it.
         graceful_shutdown_timeout=timedelta(days=365),
     )
-    # In the background, since a namespace may have very many runs.
-    listing = asyncio.create_task(backfill_run_ids(store, client, tenant))
+    # This runs in the background, because a namespace may have very many runs.
+    backfill = asyncio.create_task(backfill_run_ids(store, client, tenant))
     try:
         async with worker:
             yield worker
         await activities.wrapper.drain()
     finally:
-        listing.cancel()
-        await asyncio.wait([listing])
+        backfill.cancel()
+        await asyncio.wait([backfill])
         await activities.services.aclose()
 
 
 async def serve(
-    project: Project, target: TemporalTarget, *, patience: float = 0, ready_file: Path | None = None
+    project: Project, target: TemporalTarget, *, connect_seconds: float = 0, ready_file: Path | None = None
 ) -> None:
-    """Work until SIGTERM or SIGINT, then finish the calls in flight. A second signal ends the process at once."""
+    """Work until SIGTERM or SIGINT, then finish the calls in flight. A second signal ends the process at once.
+
+    `ready_file` exists for as long as the worker polls.
+    """
     settings = load_settings(project)
-    client = await _connect_within(target, patience)
-    stop = _stop_request()
+    client = await _connect_within(target, connect_seconds)
+    stop = _stop_on_signal()
     async with running_worker(client, project, settings, os.environ) as worker:
         _log.info('polling "%s" at %s for %s', settings.task_queue, target.address, project.root)
         if ready_file:
@@ -114,38 +120,57 @@ async def serve(
         await stop.wait()
         _log.info("finishing the calls in flight; signal again to stop at once")
         shutdown = asyncio.create_task(worker.shutdown())
-        # The SDK cancels its polls as soon as it gets a turn, and has no way to say that it has.
+        # The SDK stops polling as soon as the task runs, but offers no way to find out when it has.
         await asyncio.wait([shutdown], timeout=0.25)
         if ready_file:
             await asyncio.to_thread(ready_file.unlink, missing_ok=True)
         await shutdown
 
 
-def _stop_request() -> asyncio.Event:
+class _KeylessRunner(UnsandboxedWorkflowRunner):
+    """For a worker with no key: fails each workflow task that holds encrypted data, so that another worker gets it.
+
+    A payload codec could do the same, but would slow down every other task.
+    """
+
+    def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
+        instance = super().create_instance(det)
+        activate = instance.activate
+
+        def activate_if_plain(act: Any) -> Any:
+            for part in encrypted_parts(act.SerializeToString()):
+                Keyring().decrypt(part)  # Raises `MissingKeyError`.
+            return activate(act)
+
+        instance.activate = activate_if_plain
+        return instance
+
+
+def _stop_on_signal() -> asyncio.Event:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
-    def request(number: int) -> None:
+    def handle(number: int) -> None:
         if stop.is_set():
             os._exit(128 + number)
         stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, request, number)
+        loop.add_signal_handler(number, handle, number)
     return stop
 
 
 async def _connect_within(target: TemporalTarget, seconds: float) -> Client:
-    give_up = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
     while True:
         try:
             return await connect(target, setup_telemetry())
         except UnavailableError:
-            if time.monotonic() >= give_up:
+            if time.monotonic() >= deadline:
                 raise
             await asyncio.sleep(0.05)
 
 
-def _cluster() -> TemporalTarget:
+def _require_cluster() -> TemporalTarget:
     if (target := TemporalTarget.configured()) is None:
         raise RefusedError(
             "set TEMPORAL_ADDRESS to the cluster to work for; without one, `chainwright up` runs a worker"
@@ -156,13 +181,14 @@ def _cluster() -> TemporalTarget:
 def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     mask_logs(logging.getLogger())
-    # Ours alone, since httpx's INFO has each request's URL, which may hold a credential.
+    # Only our own logger is raised, because httpx logs each request's URL at INFO, and that may hold a credential.
     _log.setLevel(logging.INFO)
     route_sdk_log(_sdk_log)
 
 
 def run() -> None:
-    # What has been imported lives as long as the worker, and need not be searched for garbage again.
+    """Run a worker in the foreground, for the project of the working directory."""
+    # Imported objects live as long as the worker, so the garbage collector need not scan them again.
     gc.freeze()
     gc.set_threshold(20_000)
     _log_to_stderr()
@@ -172,8 +198,8 @@ def run() -> None:
     asyncio.run(
         serve(
             Project.find(),
-            TemporalTarget(embedded) if embedded else _cluster(),
-            patience=_SERVER_START_SECONDS if embedded else 0,
+            TemporalTarget(embedded) if embedded else _require_cluster(),
+            connect_seconds=_SERVER_START_SECONDS if embedded else 0,
             ready_file=Path(ready_file) if ready_file else None,
         )
     )

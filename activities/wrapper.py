@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from temporalio import activity
-from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
@@ -17,16 +17,16 @@ from ..runtime.processes.pool import ProcessKilledError
 from ..runtime.secrets import mask_secrets
 from ..runtime.store import Store
 from ..runtime.telemetry.spans import current_run_id
-from ..runtime.temporal.client import RPC_TIMEOUT, has_search_attributes
+from ..runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, has_search_attributes
 from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
 from ..schemas.text import clip, valid_unicode
 from .errors import BackOffError, FatalError, WorkerNotReadyError
 
 HEARTBEAT_SECONDS = 0.75
+"""How often a running call sends a heartbeat, and so how soon a cancel reaches it. Tests shorten it."""
 
 _MESSAGE_CHARS = 600
 _SHORTEST_DELAY_SECONDS = 0.001
-_OPEN_STATUSES = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 _log = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ async def _is_open(client: Client, workflow_id: str) -> bool:
         description = await client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
     except RPCError as error:
         return error.status != RPCStatusCode.NOT_FOUND
-    return description.status in _OPEN_STATUSES
+    return description.status in OPEN_STATUSES
 
 
 async def _cancel(task: asyncio.Task[Any]) -> None:

@@ -1,1 +1,1 @@
-"""What a process needs: settings, project files, the value store, the Temporal connection and telemetry."""
+"""What both workers and clients need: the project, its settings, the store, the Temporal client and telemetry."""

@@ -1,9 +1,11 @@
-"""The keys in the environment, and the one form in which payloads and stored files are encrypted.
+"""Encryption keys from the environment, and the one format in which payloads and stored files are encrypted.
 
-    00 "cwe1" | key id, 8 hex digits | length of the rest, 4 bytes | nonce, 12 bytes | AES-256-GCM text and tag
+    00 "cwe1" | key id, 8 hex digits | length of the rest, 4 bytes | nonce, 12 bytes | AES-256-GCM ciphertext and tag
 
-No JSON begins with a zero byte, so plain data is told from encrypted by its start. The length lets a reader find
-encrypted parts inside a message whose layout it does not know.
+JSON never starts with a zero byte, so the first bytes tell plain data from encrypted. The length lets a reader find
+the encrypted parts of a message whose layout it does not know.
+
+`cryptography` is imported only when there is a key, to keep start-up quick.
 """
 
 import base64
@@ -26,20 +28,20 @@ _TAG_BYTES = 16
 
 
 class Keyring:
-    """The first key encrypts, and any of them decrypts. With none, data is left as it is."""
+    """Encrypts with its first key, and decrypts with any. Without keys it leaves plain data as it is."""
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
         self._ciphers = {}
         if keys:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-            # An id that is derived from its key cannot be given to another by mistake.
+            # An id is derived from its key, so it cannot be given to another key by mistake.
             self._ciphers = {hashlib.sha256(b"chainwright key id" + key).hexdigest()[:8]: AESGCM(key) for key in keys}
         self.ids = tuple(self._ciphers)
         self.current = self.ids[0] if self.ids else None
 
     def encrypt(self, data: bytes, name: str = "") -> bytes:
-        """The result opens only under the same `name`, so that one file cannot stand in for another."""
+        """Return data that decrypts only under the same `name`, so that one file cannot be swapped for another."""
         if self.current is None:
             return data
         header = _MAGIC + self.current.encode() + (_NONCE_BYTES + len(data) + _TAG_BYTES).to_bytes(4)
@@ -47,54 +49,57 @@ class Keyring:
         return header + nonce + self._ciphers[self.current].encrypt(nonce, data, header + name.encode())
 
     def decrypt(self, data: bytes, name: str = "") -> bytes:
+        """Return the plain data, or raise `MissingKeyError` or `DamagedValueError`."""
         if (header := _HEADER.match(data)) is None:
             return data
-        if (cipher := self._ciphers.get(header[1].decode())) is None:
-            raise self.lacks(name or "the run's data", [header[1].decode()])
+        if (cipher := self._ciphers.get(key_id := header[1].decode())) is None:
+            raise self.missing_key_error(name or "the run's data", key_id)
         from cryptography.exceptions import InvalidTag
 
-        text = header.end() + _NONCE_BYTES
+        nonce_end = header.end() + _NONCE_BYTES
         try:
-            return cipher.decrypt(data[header.end() : text], data[text:], header[0] + name.encode())
+            return cipher.decrypt(data[header.end() : nonce_end], data[nonce_end:], header[0] + name.encode())
         except (InvalidTag, ValueError):
             raise DamagedValueError(f"{name or 'an encrypted payload'} is damaged") from None
 
-    def lacks(self, what: str, ids: Sequence[str]) -> MissingKeyError:
-        has = f"has only {', '.join(self.ids)}" if self.ids else "is not set"
+    def missing_key_error(self, subject: str, key_id: str) -> MissingKeyError:
+        state = f"has only {', '.join(self.ids)}" if self.ids else "is not set"
         return MissingKeyError(
-            f"{what} is encrypted with the key {' and '.join(ids)}, and {KEYS_VARIABLE} {has}; "
+            f"{subject} is encrypted with the key {key_id}, and {KEYS_VARIABLE} {state}; "
             "give every worker and client that key"
         )
 
 
 def keyring() -> Keyring:
-    return _parse(os.environ.get(KEYS_VARIABLE, ""))
+    """Return the keys that the environment has now."""
+    return _parse_keys(os.environ.get(KEYS_VARIABLE, ""))
 
 
 def key_id_of(data: bytes) -> str | None:
-    """The id of the key that the data is encrypted with."""
+    """Return the id of the key that the data is encrypted with, or `None` if it is plain."""
     return header[1].decode() if (header := _HEADER.match(data)) else None
 
 
 def encrypted_parts(message: bytes) -> Iterator[bytes]:
+    """Yield each piece of encrypted data in a message of any layout."""
     for header in _HEADER.finditer(message):
         yield message[header.start() : header.end() + int.from_bytes(header[2])]
 
 
 def without_keys(environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment for a child process."""
+    """Return the environment without the keys, for a child process."""
     return {name: value for name, value in environ.items() if name != KEYS_VARIABLE}
 
 
 @lru_cache(maxsize=4)
-def _parse(text: str) -> Keyring:
+def _parse_keys(text: str) -> Keyring:
     keys = []
-    for number, written in enumerate(text.replace(",", " ").split(), 1):
-        declare_secret(written)
-        if re.fullmatch(r"[0-9a-fA-F]{64}", written):
-            keys.append(bytes.fromhex(written))
-        elif re.fullmatch(r"[\w+/-]{43}=?", written, re.ASCII):
-            keys.append(base64.urlsafe_b64decode(written.rstrip("=") + "="))
+    for number, encoded in enumerate(text.replace(",", " ").split(), 1):
+        declare_secret(encoded)
+        if re.fullmatch(r"[0-9a-fA-F]{64}", encoded):
+            keys.append(bytes.fromhex(encoded))
+        elif re.fullmatch(r"[\w+/-]{43}=?", encoded, re.ASCII):
+            keys.append(base64.urlsafe_b64decode(encoded.rstrip("=") + "="))
         else:
             raise RefusedError(
                 f"{KEYS_VARIABLE}: key {number} is not 32 bytes in base64 or hex; "

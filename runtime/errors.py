@@ -1,19 +1,19 @@
-"""What can be wrong with stored data, split by whether waiting helps."""
+"""Errors about stored data, divided by whether a retry can help."""
 
 from ..schemas.errors import UnavailableError
 
 
 class StoreUnavailableError(UnavailableError):
-    """The store cannot be read or written now. Trying again may help."""
+    """The store cannot be read or written now. A retry may help."""
 
 
 class MissingKeyError(StoreUnavailableError):
-    """The data is encrypted with a key that this process lacks. Another may have it."""
+    """The data is encrypted with a key that this process lacks. Another worker may have it."""
 
 
 class ClaimLostError(StoreUnavailableError):
-    """Another worker has taken the call over. The next try finds out what became of it."""
+    """Another worker has taken over the call. A retry finds out what became of it."""
 
 
 class DamagedValueError(UnavailableError):
-    """Something that was stored is missing or has changed. Trying again cannot help."""
+    """Stored data is missing or has changed. A retry cannot help."""

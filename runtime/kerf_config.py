@@ -1,4 +1,4 @@
-"""`kerf.toml`. It is read for each use, as kerf does."""
+"""Reads `kerf.toml`. Like kerf, we read it again for each use."""
 
 import difflib
 import json
@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..schemas import limits
 from ..schemas.errors import Finding, InvalidChainError
@@ -16,21 +16,30 @@ from ..schemas.text import NotTextError, clip, decode_text
 
 KERF_CONFIG_FILE = "kerf.toml"
 
-# kerf takes a port in quotes too.
-_KEYS: dict[str, dict[str, tuple[str, Callable[[Any], bool]]]] = {
+
+class _KeyRule(NamedTuple):
+    expected: str
+    accepts: Callable[[Any], bool]
+
+
+def _is_port(value: Any) -> bool:
+    # kerf also accepts a port in quotes.
+    return bool(re.fullmatch(r"[0-9]{1,5}", str(value))) and int(value) < 2**16
+
+
+_TABLES = {
     "server": {
-        "host": ('text, such as "127.0.0.1"', lambda host: isinstance(host, str) and bool(host.strip())),
-        "port": (
-            "a whole number up to 65535",
-            lambda port: bool(re.fullmatch(r"[0-9]{1,5}", str(port))) and int(port) < 2**16,
-        ),
+        "host": _KeyRule('text, such as "127.0.0.1"', lambda value: isinstance(value, str) and bool(value.strip())),
+        "port": _KeyRule("a whole number up to 65535", _is_port),
     },
-    "defaults": {"fallback": ('"retry", "deterministic" or "flag"', lambda fallback: fallback in FALLBACKS)},
+    "defaults": {"fallback": _KeyRule('"retry", "deterministic" or "flag"', lambda value: value in FALLBACKS)},
 }
 
 
 @dataclass(frozen=True)
 class KerfConfig:
+    """The values in `kerf.toml`, and warnings about its unknown keys."""
+
     host: str | None = None
     port: int | None = None
     fallback: Fallback = "retry"
@@ -38,26 +47,26 @@ class KerfConfig:
 
 
 def read_kerf_config(file: Path) -> KerfConfig:
-    """Raises `InvalidChainError` for a value that cannot be used. An unknown key is only a warning."""
+    """Return the file's values, or the defaults if there is no file. Raise `InvalidChainError` for a bad value."""
     if not file.exists():
         return KerfConfig()
     text, tables = _parse(file)
     findings: list[Finding] = []
     values: dict[str, Any] = {}
     for name, table in tables.items():
-        if name not in _KEYS:
-            findings.append(_unknown(text, name, _KEYS))
+        if name not in _TABLES:
+            findings.append(_unknown_key(text, name, _TABLES))
             continue
         if not isinstance(table, dict):
             findings.append(_finding("error", "bad_value", f"{name} must be a table, [{name}]", _line_of(name, text)))
             continue
         for key, value in table.items():
-            if key not in _KEYS[name]:
-                findings.append(_unknown(text, key, _KEYS[name]))
-            elif _KEYS[name][key][1](value):
+            if (rule := _TABLES[name].get(key)) is None:
+                findings.append(_unknown_key(text, key, _TABLES[name]))
+            elif rule.accepts(value):
                 values[key] = int(value) if key == "port" else value
             else:
-                message = f"{name}.{key} is {_shown(value)}; it must be {_KEYS[name][key][0]}"
+                message = f"{name}.{key} is {_quote(value)}; it must be {rule.expected}"
                 findings.append(_finding("error", "bad_value", message, _line_of(key, text)))
     if any(finding.severity == "error" for finding in findings):
         raise InvalidChainError(findings)
@@ -79,23 +88,25 @@ def _parse(file: Path) -> tuple[str, dict[str, Any]]:
     raise InvalidChainError([finding])
 
 
-def _unknown(text: str, key: str, known: Iterable[str]) -> Finding:
-    home = next((table for table, keys in _KEYS.items() if key in keys), None)
-    nearest = difflib.get_close_matches(key[:100].lower(), list(known), n=1)
-    advice = f'did you mean "{nearest[0]}"?' if nearest else f"use {' or '.join(known)}"
-    message = f"the key {_shown(key)} is ignored; {f'put it under [{home}]' if home else advice}"
-    return _finding("warning", "unknown_key", message, _line_of(key, text))
+def _unknown_key(text: str, key: str, known: Iterable[str]) -> Finding:
+    if table := next((table for table, keys in _TABLES.items() if key in keys), None):
+        advice = f"put it under [{table}]"
+    elif nearest := difflib.get_close_matches(key[:100].lower(), list(known), n=1):
+        advice = f'did you mean "{nearest[0]}"?'
+    else:
+        advice = f"use {' or '.join(known)}"
+    return _finding("warning", "unknown_key", f"the key {_quote(key)} is ignored; {advice}", _line_of(key, text))
 
 
-def _shown(value: Any) -> str:
+def _quote(value: Any) -> str:
     return clip(json.dumps(value, default=str), 60)
 
 
 def _line_of(key: str, text: str) -> int | None:
-    """`tomllib` keeps no positions."""
-    written = re.compile(rf"(?<![\w-]){re.escape(key)}[\"']?\s*[=\].]")
+    """Return the first line that seems to define the key. `tomllib` keeps no positions."""
+    definition = re.compile(rf"(?<![\w-]){re.escape(key)}[\"']?\s*[=\].]")
     lines = (line.partition("#")[0] for line in text.split("\n"))
-    return next((number for number, line in enumerate(lines, 1) if written.search(line)), None)
+    return next((number for number, line in enumerate(lines, 1) if definition.search(line)), None)
 
 
 def _finding(severity: Literal["error", "warning"], kind: str, message: str, line: int | None) -> Finding:

@@ -4,12 +4,9 @@ import difflib
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..schemas.errors import RefusedError
-
-if TYPE_CHECKING:
-    from .kerf_config import KerfConfig
+from .kerf_config import KERF_CONFIG_FILE, KerfConfig, read_kerf_config
 
 SETTINGS_FILE = "chainwright.toml"
 DEFINITION_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
@@ -19,11 +16,13 @@ MARKERS = (SETTINGS_FILE, KERF_MARKER)
 
 @dataclass(frozen=True)
 class Project:
+    """The paths of one project, and the look-up of its definitions by name."""
+
     root: Path
 
     @classmethod
     def find(cls, start: Path | None = None) -> "Project":
-        """The nearest folder upwards that has a marker, else `start` itself."""
+        """Return the nearest folder at or above `start` that has one of the `MARKERS`, or else `start` itself."""
         start = (start or Path.cwd()).resolve()
         for folder in (start, *start.parents):
             if any((folder / marker).exists() for marker in MARKERS):
@@ -54,27 +53,32 @@ class Project:
     def made_by_kerf(self) -> bool:
         return (self.root / KERF_MARKER).exists()
 
-    def kerf_config(self) -> "KerfConfig":
-        """Raises `InvalidChainError`, a `RefusedError`."""
-        from .kerf_config import KERF_CONFIG_FILE, read_kerf_config
-
+    def kerf_config(self) -> KerfConfig:
+        """Read `kerf.toml`. Raise `InvalidChainError` if it has a bad value."""
         return read_kerf_config(self.root / KERF_CONFIG_FILE)
 
+    def create_state_folder(self) -> Path:
+        """Create the state folder, private to its owner and ignored by git, and return it."""
+        self.state.mkdir(mode=0o700, exist_ok=True)
+        ignore = self.state / ".gitignore"
+        if not ignore.exists():
+            ignore.write_text("*\n")
+        return self.state
+
     def names(self) -> list[str]:
-        """Of the definitions in `workflows/`."""
-        return [self._names(path)[0] for path in definitions_in(self.workflows)]
+        """Return the names of the definitions in `workflows/`."""
+        return [self._names_of(path)[0] for path in definitions_in(self.workflows)]
 
     def definition(self, name: str) -> Path | None:
-        """The file in `workflows/` with this name, which is its path there with or without the suffix."""
-        matches = [
-            path for path in definitions_in(self.workflows) if unicodedata.normalize("NFC", name) in self._names(path)
-        ]
+        """Return the file that has this name, which is its path in `workflows/` with or without the suffix."""
+        wanted = unicodedata.normalize("NFC", name)
+        matches = [path for path in definitions_in(self.workflows) if wanted in self._names_of(path)]
         if len(matches) > 1:
             raise RefusedError(f'"{name}" could be {" or ".join(path.name for path in matches)}; give the suffix too')
         return matches[0] if matches else None
 
     def suggest_definition(self, name: str) -> str:
-        """For a name that no definition has."""
+        """Return the advice that ends an error about a name that no definition has."""
         known = self.names()
         if nearest := difflib.get_close_matches(name, known, n=1):
             return f'did you mean "{nearest[0]}"?'
@@ -84,23 +88,15 @@ class Project:
         advice = self.suggest_definition(name)
         return RefusedError(f'there is no file "{name}", and no chain of that name in {self.workflows}; {advice}')
 
-    def _names(self, path: Path) -> tuple[str, str]:
-        relative = path.relative_to(self.workflows)
+    def _names_of(self, path: Path) -> tuple[str, str]:
+        """Return a definition's name without and with its suffix."""
         # macOS may store a name's accents apart from their letters.
-        name, file = (unicodedata.normalize("NFC", each.as_posix()) for each in (relative.with_suffix(""), relative))
-        return name, file
-
-    def create_state_folder(self) -> Path:
-        """Create the state folder, private to its owner and ignored by git."""
-        self.state.mkdir(mode=0o700, exist_ok=True)
-        ignore = self.state / ".gitignore"
-        if not ignore.exists():
-            ignore.write_text("*\n")
-        return self.state
+        relative = Path(unicodedata.normalize("NFC", path.relative_to(self.workflows).as_posix()))
+        return relative.with_suffix("").as_posix(), relative.as_posix()
 
 
 def definitions_in(folder: Path) -> list[Path]:
-    """The definition files in a folder and below it, hidden ones left out."""
+    """Return the definition files in a folder and below it, except hidden ones."""
     return sorted(
         path
         for path in folder.rglob("*")

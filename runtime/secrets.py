@@ -1,7 +1,7 @@
-"""The secrets in this process's environment, and keeping them out of what is stored, logged or shown.
+"""Finds the secrets in this process's environment, and masks them in what is stored, logged or shown.
 
-Masking catches a secret that is echoed: as it is, or as JSON, `repr` and URLs spell it. Code that means to leak one
-can always disguise it. Text that a call was given is no echo: whoever gave it knows it already.
+Masking catches a secret that is echoed, either as it is or escaped as in JSON, `repr` or a URL. Code that means to leak
+one can always disguise it. Text that a call was given is not masked in its result, since the caller knows it already.
 """
 
 import json
@@ -13,105 +13,108 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 MASK = "***"
 
-_SECRET_NAME = re.compile(
+# The names of variables that may hold a secret, that only describe one, and that certainly hold one.
+_MAYBE_SECRET_NAME = re.compile(
     r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL"
     r"|(KEY|TOKEN|AUTH|AUTHORIZATION|HEADER|COOKIE|DSN|_PASS|_PWD|_PAT)S?(?![A-Z])"
 )
-_ABOUT_A_SECRET = re.compile(
+_DESCRIPTIVE_NAME = re.compile(
     r"(?i)_(ID|NAME|USER|USERNAME|EMAIL|PATH|FILE|DIR|SOCK|URL|URI|HOST|DOMAIN|ENDPOINT|MODE|TYPE|METHOD|PREFIX|ENV)$"
 )
-_SURELY_SECRET_NAME = re.compile(
+_CERTAIN_SECRET_NAME = re.compile(
     r"(?i)SECRET|PASSW|PASSPHRASE|(API|ACCESS|PRIVATE|SIGNING|ENCRYPTION|MASTER|LICEN[CS]E)_?KEY"
     r"|(TOKEN|AUTH|AUTHORIZATION|COOKIE|CREDENTIAL|DSN|_PASS|_PWD|_PAT)S?_?\d*$"
 )
 _WORD = re.compile(r"(?:[A-Z]{1,15}|[A-Z]?[a-z]{1,15}|[A-Z]?[a-z]{3,15}(?:[A-Z][a-z]{1,15}){1,3})\d{0,2}|\d{0,4}")
+# The dummy keys that sample files and the manuals of local model servers tell people to set.
 _PLACEHOLDER = re.compile(
     r"(?i)lm-studio|not[-_]needed|(sk-)?no-key-required|change[-_]me|your[-_]api[-_]key([-_]here)?"
 )
-"""What the manuals of local servers, and sample files, tell people to set."""
 _WORD_OR_NUMBER = re.compile(r".{0,7}|[A-Za-z][a-z]{0,14}|[\d.]{0,11}")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{32,}=*")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
-_AFTER_A_SCHEME = re.compile(r"(?i)\b(?:bearer|basic|token)(?: |%20)([^\s,;]+)")
-_SHORTEST = 6
-"""Masking a shorter value, such as `true` or `4096`, would garble ordinary text."""
-_SHORTEST_LINE = 32
+_TOKEN_AFTER_SCHEME = re.compile(r"(?i)\b(?:bearer|basic|token)(?: |%20)([^\s,;]+)")
+# Masking a shorter value, such as `true` or `4096`, would garble ordinary text.
+_MIN_SECRET_CHARS = 6
+_MIN_LINE_CHARS = 32
 
-_Spellings = Mapping[str, str]
-"""Each spelling with the secret that it spells."""
+_Variants = Mapping[str, str]
+"""Maps each form in which a secret may be echoed to that secret."""
 
-_declared: set[str] = set()
-_given = ContextVar[list[Any] | None]("given", default=None)
+declared_secrets: set[str] = set()
+_call_input = ContextVar[list[Any] | None]("call_input", default=None)
 
 
 def declare_secret(value: str | None) -> None:
     """Mask a credential from now on, whatever the name of the variable that it came from."""
     if value:
-        _declared.add(value)
+        declared_secrets.add(value)
+
+
+def declare_password(url: str | None) -> None:
+    """Mask the password in a URL from now on."""
+    declared_secrets.update(_URL_PASSWORD.findall(url or ""))
 
 
 def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _ABOUT_A_SECRET.search(name)
+    """Return whether a name such as `API_KEY` suggests a secret. `API_KEY_FILE` does not."""
+    return bool(_MAYBE_SECRET_NAME.search(name)) and not _DESCRIPTIVE_NAME.search(name)
 
 
 def is_secret_variable(name: str, value: str) -> bool:
-    """Many a key opens nothing. Under a name such as `SORT_KEY`, only a value that is not made of words counts."""
+    """Return whether a variable holds a secret. Under a vague name such as `SORT_KEY`, plain words do not count."""
     if not is_secret_name(name):
         return False
-    return bool(_SURELY_SECRET_NAME.search(name)) or not all(map(_WORD.fullmatch, re.split(r"[-_.,:/ ]", value)))
-
-
-def declare_password(address: str | None) -> None:
-    for password in _URL_PASSWORD.findall(address or ""):
-        declare_secret(password)
+    return bool(_CERTAIN_SECRET_NAME.search(name)) or not all(map(_WORD.fullmatch, re.split(r"[-_.,:/ ]", value)))
 
 
 def mask_secrets(text: str) -> str:
-    """For errors and logs: the text with `***` for everything in the environment that may be a secret."""
-    return _masked(text, _spellings(in_data=False))
+    """Return the text of an error or a log line with `***` for everything that may be a secret."""
+    return _mask(text, _variants(for_data=False))
 
 
 @contextmanager
 def given_to_call(*data: Any) -> Iterator[None]:
     """Tell `mask_call_error` what the call that runs in this block was given."""
-    token = _given.set(given := list(data))
+    token = _call_input.set(given := list(data))
     try:
         yield
     finally:
-        # A task that the call has started keeps a copy of the context, and may go on to serve other runs.
+        # A task that the call has created keeps a copy of the context, and may later serve other runs.
         given.clear()
-        _given.reset(token)
+        _call_input.reset(token)
 
 
 def mask_call_error(text: str) -> str:
     """Mask as `mask_secrets` does, except for the text that the current call was given."""
-    return _masked(text, _not_given(_found_in(text, _spellings(in_data=False)), _given.get(), in_data=False))
+    return _mask(text, _to_mask(text, _call_input.get(), _variants(for_data=False)))
 
 
 def mask_data(data: Any, given: Any = None) -> Any:
-    """For results: plain JSON data with `***` for each secret in its text and its keys, unless `given` holds it too.
+    """Return a JSON result with `***` for each secret in its strings and keys, unless `given` holds that secret too.
 
-    A value that data may hold by chance is left: `POSTGRES_PASSWORD=postgres` must not rewrite a page on databases.
+    A value that data may hold by chance is left alone: `POSTGRES_PASSWORD=postgres` must not alter a page on databases.
     """
-    found = _not_given(_found_in(data, _spellings(in_data=True)), given, in_data=True)
-    return _masked_tree(data, found) if found else data
+    found = _to_mask(data, given, _variants(for_data=True))
+    return _mask_tree(data, found) if found else data
 
 
-def masking_warning(what: str) -> str:
-    """A run's warning. What was taken for a secret may have been data, so no change to a result is silent."""
-    return f"{what} held the value of a secret in the worker's environment or settings, and has {MASK} in its place"
+def masking_warning(subject: str) -> str:
+    """Return the run's warning about a masked result. What looked like a secret may have been data."""
+    return f"{subject} held the value of a secret in the worker's environment or settings, and has {MASK} in its place"
 
 
 def mask_logs(logger: logging.Logger) -> None:
-    """Mask all that the logger's handlers write, tracebacks and other libraries' lines included."""
+    """Mask all that the logger's handlers write, including tracebacks and other libraries' lines."""
     for handler in logger.handlers:
-        handler.setFormatter(_Masking(handler.formatter or logging.Formatter()))
+        handler.setFormatter(_MaskingFormatter(handler.formatter or logging.Formatter()))
 
 
-class _Masking(logging.Formatter):
+class _MaskingFormatter(logging.Formatter):
     def __init__(self, inner: logging.Formatter) -> None:
         super().__init__()
         self._inner = inner
@@ -120,64 +123,67 @@ class _Masking(logging.Formatter):
         return mask_secrets(self._inner.format(record))
 
 
-def _found_in(data: Any, spellings: _Spellings) -> _Spellings:
-    if isinstance(data, str) or not spellings:
-        return {each: secret for each, secret in spellings.items() if each in data}
-    # Searching the whole as one text is many times faster than a walk, and nearly always finds nothing.
-    whole = json.dumps(data, ensure_ascii=False)
-    return {each: secret for each, secret in spellings.items() if json.dumps(each, ensure_ascii=False)[1:-1] in whole}
-
-
-def _not_given(found: _Spellings, given: Any, *, in_data: bool) -> _Spellings:
-    """Leave out the secrets that `given` holds whole, in any spelling."""
+def _to_mask(data: Any, given: Any, variants: _Variants) -> _Variants:
+    """Return the variants that occur in `data`, except those of a secret that `given` holds whole, in any form."""
+    found = _find(data, variants)
     if not found or not given:
         return found
-    known = set(_found_in(given, _spellings(in_data=in_data)).values())
-    return {each: secret for each, secret in found.items() if secret not in known}
+    known = set(_find(given, variants).values())
+    return {variant: secret for variant, secret in found.items() if secret not in known}
 
 
-def _masked_tree(data: Any, spellings: _Spellings) -> Any:
+def _find(data: Any, variants: _Variants) -> _Variants:
+    if isinstance(data, str) or not variants:
+        return {variant: secret for variant, secret in variants.items() if variant in data}
+    # Searching the data as one JSON text is many times faster than walking it, and nearly always finds nothing.
+    text = json.dumps(data, ensure_ascii=False)
+    return {each: secret for each, secret in variants.items() if json.dumps(each, ensure_ascii=False)[1:-1] in text}
+
+
+def _mask_tree(data: Any, variants: _Variants) -> Any:
     if isinstance(data, str):
-        return _masked(data, spellings)
+        return _mask(data, variants)
     if isinstance(data, list):
-        return [_masked_tree(item, spellings) for item in data]
+        return [_mask_tree(item, variants) for item in data]
     if isinstance(data, dict):
-        return {_masked(key, spellings): _masked_tree(item, spellings) for key, item in data.items()}
+        return {_mask(key, variants): _mask_tree(item, variants) for key, item in data.items()}
     return data
 
 
-def _masked(text: str, spellings: _Spellings) -> str:
-    for spelling in spellings:
-        text = text.replace(spelling, MASK)
+def _mask(text: str, variants: _Variants) -> str:
+    for variant in variants:
+        text = text.replace(variant, MASK)
     return text
 
 
-def _spellings(*, in_data: bool) -> _Spellings:
-    return _spellings_of(tuple(os.environ.items()), frozenset(_declared), in_data)
+def _variants(*, for_data: bool) -> _Variants:
+    """Return what to mask now. `for_data` leaves out the doubtful values, since masking a result changes a run."""
+    return _build_variants(tuple(os.environ.items()), frozenset(declared_secrets), for_data)
 
 
 @lru_cache(maxsize=4)
-def _spellings_of(environment: tuple[tuple[str, str], ...], declared: frozenset[str], in_data: bool) -> _Spellings:
-    """Longest first, so that a secret which contains another goes whole."""
-    from urllib.parse import quote, quote_plus
-
-    values = [
-        *declared,
-        *(v for n, v in environment if (is_secret_variable(n, v) if in_data else _SECRET_NAME.search(n))),
+def _build_variants(environment: tuple[tuple[str, str], ...], declared: frozenset[str], for_data: bool) -> _Variants:
+    named = [
+        value
+        for name, value in environment
+        if (is_secret_variable(name, value) if for_data else _MAYBE_SECRET_NAME.search(name))
     ]
     passwords = [password for _, value in environment for password in _URL_PASSWORD.findall(value)]
-    spellings = {
-        spelling: secret
-        for secret in (*_with_parts(values), *passwords)
-        if len(secret) >= _SHORTEST and not (in_data and _is_ordinary(secret))
-        for raw, escaped in [(os.fsencode(secret), json.dumps(secret)[1:-1])]
-        for spelling in (
-            *(secret, repr(secret)[1:-1], repr(raw)[2:-1]),
-            *(escaped, escaped.replace("/", "\\/"), json.dumps(secret, ensure_ascii=False)[1:-1]),
-            *(quote(raw), quote(raw, safe=""), quote_plus(raw)),
-        )
+    variants = {
+        variant: secret
+        for secret in (*_with_parts([*declared, *named]), *passwords)
+        if len(secret) >= _MIN_SECRET_CHARS and not (for_data and _is_ordinary(secret))
+        for variant in _escaped_forms(secret)
     }
-    return {spelling: spellings[spelling] for spelling in sorted(spellings, key=len, reverse=True)}
+    # The longest come first, so that a secret which contains another is masked whole.
+    return {variant: variants[variant] for variant in sorted(variants, key=len, reverse=True)}
+
+
+def _escaped_forms(secret: str) -> Iterator[str]:
+    raw, ascii_json = os.fsencode(secret), json.dumps(secret)[1:-1]
+    yield from (secret, repr(secret)[1:-1], repr(raw)[2:-1])
+    yield from (ascii_json, ascii_json.replace("/", "\\/"), json.dumps(secret, ensure_ascii=False)[1:-1])
+    yield from (quote(raw), quote(raw, safe=""), quote_plus(raw))
 
 
 def _is_ordinary(value: str) -> bool:
@@ -185,9 +191,9 @@ def _is_ordinary(value: str) -> bool:
     return is_path or bool(_WORD_OR_NUMBER.fullmatch(value) or _PLACEHOLDER.fullmatch(value))
 
 
-def _with_parts(values: Iterable[str]) -> Iterable[str]:
-    """A token is echoed without its `Bearer`, and a private key is logged a line at a time."""
+def _with_parts(values: Iterable[str]) -> Iterator[str]:
+    """Yield each value and the parts that are echoed alone: a token without `Bearer`, or a line of a private key."""
     for value in map(str.strip, values):
         yield value
-        yield from _AFTER_A_SCHEME.findall(value)
-        yield from (line for line in value.splitlines() if len(line) >= _SHORTEST_LINE and " " not in line)
+        yield from _TOKEN_AFTER_SCHEME.findall(value)
+        yield from (line for line in value.splitlines() if len(line) >= _MIN_LINE_CHARS and " " not in line)

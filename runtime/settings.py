@@ -1,4 +1,4 @@
-"""Settings: `chainwright.toml`, overridden by `CHAINWRIGHT_*` variables. They never hold a secret, only its name."""
+"""Loads `chainwright.toml`, which `CHAINWRIGHT_*` variables override. A setting names a secret, and never holds one."""
 
 import difflib
 import os
@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, get_args
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..schemas.budget import Budget
@@ -15,14 +15,54 @@ from ..schemas.errors import RefusedError
 from ..schemas.text import SUGGESTED_MODEL, decode_text
 from .model_settings import BackendSettings, Price, RetrySettings
 from .project import Project
-from .service_settings import ServiceSettings
+from .secrets import is_secret_name
+from .variables import has_reference, invalid_reference, is_valid_header
 
 _PREFIX = "CHAINWRIGHT_"
 _KERF_MODEL = "claude-cli/default"
 _WEEK = 7 * 24 * 3600
 
 
+class ServiceSettings(BaseModel):
+    """An OpenAPI service, whose operations become the tools of one provider. Its strings may hold `${VARIABLE}`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    spec: str = Field(min_length=1)
+    """A path relative to the project's root, or a URL."""
+    base_url: str | None = None
+    headers: dict[str, str] = Field(default_factory=dict)
+    query: dict[str, str] = Field(default_factory=dict)
+    operations: tuple[str, ...] = Field(default=("*",), min_length=1)
+    """Glob patterns that select tools by name."""
+
+    @field_validator("spec", "base_url")
+    @classmethod
+    def _check_references(cls, text: str | None) -> str | None:
+        if invalid := invalid_reference(text or ""):
+            raise ValueError(f"{invalid} names no environment variable; write ${{NAME}} or ${{NAME:-default}}")
+        return text
+
+    @field_validator("headers", "query")
+    @classmethod
+    def _reject_literal_secrets(cls, pairs: dict[str, str]) -> dict[str, str]:
+        for name, value in pairs.items():
+            cls._check_references(value)
+            if is_secret_name(name.replace("-", "_")) and not has_reference(value):
+                raise ValueError(f'"{name}" looks like a credential; keep it in a variable, and write "${{VARIABLE}}"')
+        return pairs
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        if invalid := [name for name, value in headers.items() if not is_valid_header(name, value)]:
+            raise ValueError(f"{invalid[0]!r} has a line break or a character that an HTTP header does not allow")
+        return headers
+
+
 class Settings(BaseSettings):
+    """A project's settings. `docs/reference/settings.md` describes each one."""
+
     model_config = SettingsConfigDict(frozen=True, extra="forbid", env_prefix=_PREFIX, env_ignore_empty=True)
 
     model: str | None = None
@@ -33,23 +73,23 @@ class Settings(BaseSettings):
     budget: Budget = Budget()
     max_steps: int = Field(default=10_000, ge=1)
     call_timeout_seconds: float = Field(default=600, gt=0, le=_WEEK)
-    """For one call of a task that has no `timeout`."""
+    """The limit on one call of a task that has no `timeout`."""
     history_events: int = Field(default=1_000, ge=20, le=10_000)
     """A run continues as new once its Temporal history is this long."""
     network_scope: str = Field(default="local", min_length=1, max_length=200)
     task_approval_seconds: float = Field(default=_WEEK, gt=0, le=520 * _WEEK)
     store: str | Path | None = None
-    """A folder, or as text the address of a bucket."""
+    """After validation, a `Path` is a folder and a `str` is the URL of a bucket."""
     store_instance_credentials: bool = False
     task_queue: str = Field(default="chainwright", min_length=1)
     ui_url: str | None = None
     temporal_binary: Path | None = None
     webhook_url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+\S*$", repr=False)
-    """Told of each new ask. The signing key is in `CHAINWRIGHT_WEBHOOK_SECRET`, which is no setting."""
+    """Receives each new ask. The signing key is not a setting; it is read from `CHAINWRIGHT_WEBHOOK_SECRET`."""
 
     @field_validator("model")
     @classmethod
-    def _names_a_provider(cls, model: str | None) -> str | None:
+    def _check_model(cls, model: str | None) -> str | None:
         if model is not None and not all(part.strip() for part in model.partition("/")):
             example = f"openai/{name}" if (name := model.strip("/")) else SUGGESTED_MODEL
             raise ValueError(f'write it as provider/model, such as "{example}"')
@@ -57,7 +97,7 @@ class Settings(BaseSettings):
 
     @field_validator("store")
     @classmethod
-    def _is_a_folder_or_a_bucket(cls, store: str | Path | None) -> str | Path | None:
+    def _parse_store(cls, store: str | Path | None) -> str | Path | None:
         if not isinstance(store, str) or "://" not in store:
             return store if store is None else Path(store)
         if not re.fullmatch(r"s3://[\w.-]{3,255}(/\w[\w.=-]*)*/?", store, re.ASCII):
@@ -78,11 +118,12 @@ class Settings(BaseSettings):
 
 
 def load_settings(project: Project) -> Settings:
+    """Return the project's settings, or raise `RefusedError` with one line for each mistake."""
     file = project.settings_file
     try:
-        settings = Settings(**_read(file))
+        settings = Settings(**_read_toml(file))
         if settings.model is None and project.made_by_kerf:
-            # kerf's users have the `claude` program, and often no API key. As a default, it does not count as set.
+            # kerf's users have the `claude` program, and often no API key. A default is not in `model_fields_set`.
             return Settings.model_construct(settings.model_fields_set, **dict(settings) | {"model": _KERF_MODEL})
         return settings
     except ValidationError as error:
@@ -91,29 +132,30 @@ def load_settings(project: Project) -> Settings:
         raise RefusedError(f"{file}: {error}") from None
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read_toml(file: Path) -> dict[str, Any]:
     values = tomllib.loads(re.sub(r"\r\n?", "\n", decode_text(file.read_bytes()))) if file.exists() else {}
-    # pydantic-settings would take these as instructions to itself.
+    # pydantic-settings would take a key such as `_env_file` as an option of its own.
     if private := [key for key in values if key.startswith("_")]:
         raise ValueError(f"{private[0]}: no such setting")
     return values
 
 
 def _explain(file: Path, problem: Any) -> str:
+    """Return one line for one of pydantic's errors: where the setting came from, and what is wrong with it."""
     path = [str(part) for part in problem["loc"]]
     variable = _PREFIX + path[0].upper()
-    place = variable if os.environ.get(variable) else f"{file}: {'.'.join(path)}"
+    source = variable if os.environ.get(variable) else f"{file}: {'.'.join(path)}"
     if problem["type"] != "extra_forbidden":
-        return f"{place}: {problem['msg'].removeprefix('Value error, ')}"
+        return f"{source}: {problem['msg'].removeprefix('Value error, ')}"
     if len(path) > 1 and path[-1] in Settings.model_fields:
-        return f"{place}: no such setting here; move {path[-1]} above the file's first [table]"
+        return f"{source}: no such setting here; move {path[-1]} above the file's first [table]"
     known = list(_section_of(path).model_fields)
     nearest = difflib.get_close_matches(path[-1], known, n=1)
-    return f"{place}: no such setting; " + (f'did you mean "{nearest[0]}"?' if nearest else f"use {', '.join(known)}")
+    return f"{source}: no such setting; " + (f'did you mean "{nearest[0]}"?' if nearest else f"use {', '.join(known)}")
 
 
 def _section_of(path: list[str]) -> type[BaseModel]:
-    """The model that has no field for the last part of the path."""
+    """Return the model of the table in which the last key of the path stands."""
     if len(path) == 1:
         return Settings
     annotation: Any = Settings.model_fields[path[0]].annotation

@@ -1,4 +1,4 @@
-"""References to environment variables in a file of settings: `${NAME}`, `${env:NAME}` and `${NAME:-default}`."""
+"""References to environment variables in settings and in `mcp.json`: `${NAME}`, `${env:NAME}`, `${NAME:-default}`."""
 
 import re
 from collections.abc import Mapping
@@ -11,11 +11,14 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 
 
 class UnsetVariableError(LookupError):
-    """The message is the variable's name."""
+    """A reference without a default names a variable that is unset or empty. The message is the variable's name."""
 
 
 def expand_variables(text: str, environ: Mapping[str, str], *, under: str = "") -> str:
-    """The text with its references replaced. What goes `under` a name such as `Authorization` is masked from now on."""
+    """Return the text with its references replaced.
+
+    A value is masked from now on if the variable's name, or the header or key that it goes `under`, marks a secret.
+    """
 
     def value_of(reference: re.Match[str]) -> str:
         name, default = reference.groups()
@@ -35,11 +38,11 @@ def has_reference(text: str) -> bool:
 
 
 def invalid_reference(text: str) -> str | None:
-    """The first `${…}` that refers to no variable, such as an editor's `${input:token}`."""
+    """Return the first `${…}` that is not a reference to a variable, such as an editor's `${input:token}`."""
     found = re.search(r"\$\{[^}]{0,60}\}?", _REFERENCE.sub("", text))
     return found and found[0]
 
 
 def is_valid_header(name: str, value: str) -> bool:
-    """Checked beforehand, since an HTTP client's refusal would quote the value."""
+    """Return whether HTTP allows this header. Check first, because an HTTP client's error would quote the value."""
     return bool(_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value))

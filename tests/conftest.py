@@ -64,7 +64,7 @@ def _interruptible():
 @pytest.fixture(autouse=True)
 def _own_secrets(monkeypatch):
     """A process never forgets a declared secret, and one test's secret could be an ordinary word in another."""
-    monkeypatch.setattr(secrets, "_declared", set(secrets._declared))
+    monkeypatch.setattr(secrets, "declared_secrets", set(secrets.declared_secrets))
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...compiler.simulation import compile_simulation
 from ...compiler.source.document import document_of
-from ...runtime.telemetry import trace_id
+from ...runtime.telemetry.spans import trace_id
 from ...schemas.contracts import RunSimulation, SimulationStart
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.plan import ToolName, ToolSpec

@@ -1,7 +1,8 @@
-"""The text of a reply that is still arriving. It passes through the store, never through Temporal.
+"""Streams the text of a model's reply from a worker to a terminal, through the store and never through Temporal.
 
-A worker writes it only while someone says that they are watching. Both notes lapse unless they are renewed, so a killed
-process leaves nothing that counts. It is all for show: a failure to write or read fails nothing.
+A watcher writes one file to say that it is watching, and only then does the worker write the text to another. Both
+files expire unless they are renewed, so a killed process leaves nothing that matters. The text is only for display, so
+errors of the store are ignored.
 """
 
 import asyncio
@@ -20,113 +21,107 @@ from . import Store
 
 TAIL_CHARS = 4_000
 POLL_SECONDS = 0.1
-RENEW_SECONDS = 1
-LAPSE_SECONDS = 4
+_RENEW_SECONDS = 1
+_EXPIRY_SECONDS = 4
 
 _WORD = re.compile(r"[\w+/=-]*", re.ASCII)
 _HARMLESS_CHARS = 8
 
 
 class LiveText(Frozen):
-    """The end of one request's reply so far. It replaces whatever came before, so a retry adds nothing to it."""
+    """The tail of one request's reply so far. It replaces the previous one, so a retry does not append to it."""
 
     task: str
     text: str
 
 
-class _Publisher:
-    def __init__(self, store: Store, run_id: str, task: str) -> None:
-        self._store, self._run_id, self._task = store, run_id, task
-        self._tail = ""
-        self._over = asyncio.Event()
-        self._writer: asyncio.Task[None] | None = None
-
-    def take(self, piece: str) -> None:
-        self._tail = (self._tail + piece)[-TAIL_CHARS:]
-        self._writer = self._writer or asyncio.create_task(self._write())
-
-    async def finish(self) -> None:
-        self._over.set()
-        if self._writer:
-            # Not cancelled, since a write under way could land after the removal. Nor can a hung store hold the call.
-            await asyncio.wait([self._writer], timeout=2 * POLL_SECONDS)
-
-    async def _write(self) -> None:
-        written, renewal, watched, pause = None, 0.0, False, POLL_SECONDS
-        # The pause comes first, so that a reply that arrives at once costs nothing.
-        while await self._lasts(pause):
-            if due := time.monotonic() >= renewal:
-                renewal = time.monotonic() + RENEW_SECONDS
-                watched = await _get(self._store, _watcher(self._run_id)) is not None
-            if watched and (due or self._tail != written):
-                written = self._tail
-                live = LiveText(task=self._task, text=_presentable(written))
-                await _put(self._store, _text(self._run_id), live.encode())
-            pause = POLL_SECONDS if watched else RENEW_SECONDS
-        if written is not None:
-            await _put(self._store, _text(self._run_id), None)
-
-    async def _lasts(self, seconds: float) -> bool:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._over.wait(), seconds)
-        return not self._over.is_set()
-
-
 @asynccontextmanager
 async def publish_text(store: Store, run_id: str, task: str) -> AsyncIterator[Callable[[str], None]]:
-    """Gives a function that takes each piece of one reply, and never waits."""
+    """Yield a function that takes each chunk of one reply. The function never blocks."""
     publisher = _Publisher(store, run_id, task)
     try:
-        yield publisher.take
+        yield publisher.append
     finally:
-        await publisher.finish()
+        await publisher.close()
 
 
 async def watch_text(store: Store, run_id: str) -> AsyncGenerator[LiveText | None, None]:
-    """What the run is receiving, about ten times a second."""
-    renewal = 0.0
+    """Yield the text that the run is receiving, or `None`, about ten times a second."""
+    renew_at = 0.0
     try:
         while True:
-            if time.monotonic() >= renewal:
-                renewal = time.monotonic() + RENEW_SECONDS
-                await _put(store, _watcher(run_id), b"")
+            if time.monotonic() >= renew_at:
+                renew_at = time.monotonic() + _RENEW_SECONDS
+                await _put(store, "watcher", run_id, b"")
             live = None
             with suppress(ValidationError):
-                live = LiveText.model_validate_json(await _get(store, _text(run_id)) or b"")
+                live = LiveText.model_validate_json(await _get(store, "text", run_id) or b"")
             yield live
             await asyncio.sleep(POLL_SECONDS)
     finally:
-        # Another watcher, or a worker that lives, renews its own.
-        await _put(store, _watcher(run_id), None)
-        await _put(store, _text(run_id), None)
+        # If another watcher or the worker still needs one of these files, it writes it again.
+        await _put(store, "watcher", run_id, None)
+        await _put(store, "text", run_id, None)
 
 
-def _presentable(tail: str) -> str:
-    """Part of a secret would not be known for one, so a word that either end may have cut is held back."""
+class _Publisher:
+    """Collects the chunks of a reply, and writes its tail from a background task."""
 
-    def word_at_start(text: str) -> int:
+    def __init__(self, store: Store, run_id: str, task: str) -> None:
+        self._store, self._run_id, self._task = store, run_id, task
+        self._tail = ""
+        self._closed = asyncio.Event()
+        self._writer: asyncio.Task[None] | None = None
+
+    def append(self, chunk: str) -> None:
+        self._tail = (self._tail + chunk)[-TAIL_CHARS:]
+        self._writer = self._writer or asyncio.create_task(self._write_until_closed())
+
+    async def close(self) -> None:
+        self._closed.set()
+        if self._writer:
+            # The writer is not cancelled, because a write in flight could then land after the file's removal. The
+            # timeout keeps a store that hangs from delaying the call.
+            await asyncio.wait([self._writer], timeout=2 * POLL_SECONDS)
+
+    async def _write_until_closed(self) -> None:
+        written, renew_at, watched, delay = None, 0.0, False, POLL_SECONDS
+        # The delay comes first, so that a reply that arrives at once costs nothing.
+        while await self._is_open_after(delay):
+            if renewing := time.monotonic() >= renew_at:
+                renew_at = time.monotonic() + _RENEW_SECONDS
+                watched = await _get(self._store, "watcher", self._run_id) is not None
+            if watched and (renewing or self._tail != written):
+                written = self._tail
+                await _put(self._store, "text", self._run_id, LiveText(task=self._task, text=_redact(written)).encode())
+            delay = POLL_SECONDS if watched else _RENEW_SECONDS
+        if written is not None:
+            await _put(self._store, "text", self._run_id, None)
+
+    async def _is_open_after(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._closed.wait(), seconds)
+        return not self._closed.is_set()
+
+
+def _redact(tail: str) -> str:
+    """Mask secrets, and drop a word that is cut off at either end, because masking cannot recognise part of one."""
+
+    def first_word_length(text: str) -> int:
         return found.end() if (found := _WORD.match(text)) else 0
 
     text = mask_secrets(valid_unicode(tail))
     if len(tail) == TAIL_CHARS:
-        text = text[word_at_start(text) :]
-    return text[:-last] if (last := word_at_start(text[::-1])) > _HARMLESS_CHARS else text
+        text = text[first_word_length(text) :]
+    return text[:-last] if (last := first_word_length(text[::-1])) > _HARMLESS_CHARS else text
 
 
-def _watcher(run_id: str) -> str:
-    return f"watcher {run_id}"
-
-
-def _text(run_id: str) -> str:
-    return f"text {run_id}"
-
-
-async def _put(store: Store, name: str, blob: bytes | None) -> None:
+async def _put(store: Store, kind: str, run_id: str, blob: bytes | None) -> None:
     with suppress(UnavailableError):
-        await store.put_live(name, blob)
+        await store.put_live(f"{kind} {run_id}", blob)
 
 
-async def _get(store: Store, name: str) -> bytes | None:
+async def _get(store: Store, kind: str, run_id: str) -> bytes | None:
     with suppress(UnavailableError):
-        return await store.get_live(name, LAPSE_SECONDS)
+        return await store.get_live(f"{kind} {run_id}", _EXPIRY_SECONDS)
     return None

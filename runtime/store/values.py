@@ -1,4 +1,9 @@
-"""Between values and their handles."""
+"""Converts between values and their handles. A small value is inline in its handle, and a larger one is in the store.
+
+A conversation is stored as one blob for each message, and a delta that lists them. A delta names its parent and the
+slices of the parent's messages that it keeps. So a turn adds a few bytes however long the conversation is, even when
+its oldest messages are dropped.
+"""
 
 import json
 from collections.abc import Sequence
@@ -9,23 +14,31 @@ from pydantic import ValidationError
 
 from ...schemas import limits
 from ...schemas.base import Frozen
-from ...schemas.limits import MIB
 from ...schemas.text import clip
 from ...schemas.values import Conversation, Handle, Message, OpenCalls, Value
 from . import DamagedValueError, Store, digest_of
 
 _LABEL_CHARS = 100
+_CACHED_MESSAGE_BYTES = 64 * limits.MIB
+_MESSAGE_OVERHEAD_BYTES = 1_000
+_CACHED_DIGESTS = 1_000_000
+_DELTA_OVERHEAD_DIGESTS = 1_000
+_MIN_DEPTH_LIMIT = 32
 
 Record = TypeVar("Record", bound=Frozen)
+_Part = str | tuple[int, int]
+_EncodedMessages = dict[str, tuple[Message, bytes]]
 
 
 class Values:
+    """Saves and loads typed values and records."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.conversations = Conversations(store)
 
     async def save(self, value: Value, base: Handle | None = None) -> Handle:
-        """The handle of a value. `base` is what it was made from, so that a conversation stores only its news."""
+        """Return a handle for the value. A conversation is stored as a delta from `base`, the one that it grew from."""
         if value.type == "chat_history":
             parent = base.digest if base and base.type == "chat_history" else None
             digest = await self.conversations.save(value.data, parent)
@@ -48,82 +61,62 @@ class Values:
     async def save_record(self, record: Frozen) -> str:
         return await self.store.put(record.encode())
 
-    async def load_record(self, kind: type[Record], digest: str) -> Record:
-        return _record(kind, digest, await self.store.get(digest))
+    async def load_record(self, model: type[Record], digest: str) -> Record:
+        return _parse_record(model, digest, await self.store.get(digest))
 
-    async def load_records(self, kind: type[Record], digests: Sequence[str]) -> list[Record]:
-        return [_record(kind, *each) for each in zip(digests, await self.store.get_all(digests), strict=True)]
-
-
-def _record(kind: type[Record], digest: str, blob: bytes) -> Record:
-    try:
-        return kind.model_validate_json(blob)
-    except ValidationError:
-        raise DamagedValueError(
-            f"the stored value {digest} is not a {kind.__name__} that this release of Chainwright can read"
-        ) from None
-
-
-def _open_calls(conversation: Conversation) -> OpenCalls | None:
-    if not (calls := conversation.open_calls()):
-        return None
-    name = clip(calls[0][1].function.name, _LABEL_CHARS)
-    return OpenCalls(next=name, untouched=conversation.messages[-1].role == "assistant")
-
-
-_CACHED_MESSAGE_BYTES = 64 * MIB
-_CACHED_DIGESTS = 1_000_000
-_MESSAGE_OVERHEAD_BYTES = 1_000
-_LISTING_OVERHEAD_DIGESTS = 1_000
-_SHALLOW = 32
-
-Part = str | tuple[int, int]
-_Unsaved = dict[str, tuple[Message, bytes]]
+    async def load_records(self, model: type[Record], digests: Sequence[str]) -> list[Record]:
+        blobs = await self.store.get_all(digests)
+        return [_parse_record(model, digest, blob) for digest, blob in zip(digests, blobs, strict=True)]
 
 
 class ConversationDelta(Frozen):
+    """The stored form of a conversation."""
+
     parent: str | None = None
     depth: int = 0
-    parts: tuple[Part, ...] = ()
-    """A message's digest, or a slice of the parent's messages."""
+    """The number of deltas between this one and a full list."""
+    parts: tuple[_Part, ...] = ()
+    """Each is the digest of a message, or a slice of the parent's messages."""
     header: Conversation = Conversation(messages=())
+    """The conversation without its messages."""
 
 
 class Conversations:
+    """Saves and loads conversations, with caches of their messages and deltas."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._messages: LRUCache[str, tuple[Message, int]] = LRUCache(
             _CACHED_MESSAGE_BYTES, getsizeof=lambda cached: min(cached[1], _CACHED_MESSAGE_BYTES)
         )
-        self._listings: LRUCache[str, tuple[ConversationDelta, list[str]]] = LRUCache(
-            _CACHED_DIGESTS, getsizeof=lambda cached: min(len(cached[1]) + _LISTING_OVERHEAD_DIGESTS, _CACHED_DIGESTS)
+        self._deltas: LRUCache[str, tuple[ConversationDelta, list[str]]] = LRUCache(
+            _CACHED_DIGESTS, getsizeof=lambda cached: min(len(cached[1]) + _DELTA_OVERHEAD_DIGESTS, _CACHED_DIGESTS)
         )
 
     async def load(self, digest: str) -> Conversation:
-        listing, digests = await self._resolve(digest)
-        return listing.header.with_messages(await self.load_messages(digests))
+        delta, digests = await self._resolve(digest)
+        return delta.header.with_messages(await self.load_messages(digests))
 
     async def save(self, conversation: Conversation, parent: str | None = None) -> str:
-        """Store a conversation, as a change to `parent` if it grew from one."""
+        """Store a conversation, as a delta from `parent` if there is one, and return its digest."""
         base, inherited = await self._resolve(parent) if parent else (None, [])
-        # Messages that came from the cache are known by identity, which spares encoding and hashing them each turn.
+        # Messages that came from the cache are recognised by identity, which saves encoding and hashing them again.
         known = {id(cached[0]): digest for digest in inherited if (cached := self._messages.get(digest))}
-        fresh = [message for message in conversation.messages if id(message) not in known]
-        fresh_digests, unsaved = self._encode(fresh)
-        known.update(zip(map(id, fresh), fresh_digests, strict=True))
+        new = [message for message in conversation.messages if id(message) not in known]
+        new_digests, unsaved = self._encode(new)
+        known.update(zip(map(id, new), new_digests, strict=True))
         digests = [known[id(message)] for message in conversation.messages]
 
         header = conversation.with_messages(())
-        # A full list now and then bounds how far a reader walks back, at the cost of one more digest a turn.
-        if base is None or base.depth >= max(_SHALLOW, len(digests)):
-            listing = ConversationDelta(parts=tuple(digests), header=header)
+        # An occasional full list limits how many deltas a reader follows, and costs one more digest a turn on average.
+        if base is None or base.depth >= max(_MIN_DEPTH_LIMIT, len(digests)):
+            delta = ConversationDelta(parts=tuple(digests), header=header)
         else:
-            listing = ConversationDelta(
-                parent=parent, depth=base.depth + 1, parts=_parts(digests, inherited), header=header
-            )
-        (digest,) = await self._put(unsaved, listing.encode())
-        self._listings[digest] = listing, digests
-        # A long run would otherwise fill the cache with what it has shifted out, at the cost of other runs.
+            parts = _diff(digests, inherited)
+            delta = ConversationDelta(parent=parent, depth=base.depth + 1, parts=parts, header=header)
+        (digest,) = await self._put(unsaved, delta.encode())
+        self._deltas[digest] = delta, digests
+        # Otherwise a long run would fill the cache with messages that it has dropped, at the cost of other runs.
         for dropped in set(inherited).difference(digests):
             self._messages.pop(dropped, None)
         return digest
@@ -133,7 +126,7 @@ class Conversations:
         if missing := [digest for digest in digests if digest not in found]:
             for digest, blob in zip(missing, await self._store.get_all(missing), strict=True):
                 found[digest] = Message.model_validate_json(blob)
-                self._remember(digest, found[digest], blob)
+                self._cache(digest, found[digest], blob)
         return [found[digest] for digest in digests]
 
     async def save_messages(self, messages: Sequence[Message]) -> list[str]:
@@ -142,8 +135,12 @@ class Conversations:
             await self._put(unsaved)
         return digests
 
-    def _encode(self, messages: Sequence[Message]) -> tuple[list[str], _Unsaved]:
-        """A message that was loaded belongs to the caller's run. One that only equals it may have gone with `gc`."""
+    def _encode(self, messages: Sequence[Message]) -> tuple[list[str], _EncodedMessages]:
+        """Return the digests of all the messages, and the messages that must be written.
+
+        Only the very object in the cache is known to be stored, since the caller's run loaded it. A message that merely
+        equals it may belong to a run that `gc` has deleted.
+        """
         digests, unsaved = [], {}
         for message in messages:
             digests.append(digest := digest_of(blob := message.encode()))
@@ -151,47 +148,65 @@ class Conversations:
                 unsaved[digest] = message, blob
         return digests, unsaved
 
-    async def _put(self, messages: _Unsaved, *others: bytes) -> list[str]:
-        """In one turn of the store. The digests of the others."""
-        digests = await self._store.put_all([*(blob for _, blob in messages.values()), *others])
+    async def _put(self, messages: _EncodedMessages, *blobs: bytes) -> list[str]:
+        """Write messages and blobs in one batch, and return the digests of the blobs."""
+        digests = await self._store.put_all([*(blob for _, blob in messages.values()), *blobs])
         for digest, (message, blob) in messages.items():
             if digest not in self._messages:
-                # A copy, or the same object saved for another run would pass for a loaded one.
-                self._remember(digest, message.model_copy(), blob)
+                # Cache a copy, or this object would pass for a loaded one when it is saved for another run.
+                self._cache(digest, message.model_copy(), blob)
         return digests[len(messages) :]
 
-    def _remember(self, digest: str, message: Message, blob: bytes) -> None:
+    def _cache(self, digest: str, message: Message, blob: bytes) -> None:
         self._messages[digest] = message, len(blob) + _MESSAGE_OVERHEAD_BYTES
 
     async def _resolve(self, digest: str) -> tuple[ConversationDelta, list[str]]:
-        if cached := self._listings.get(digest):
+        """Return a delta, and the digests of all the messages of its conversation."""
+        if cached := self._deltas.get(digest):
             return cached
-        lineage = [ConversationDelta.model_validate_json(await self._store.get(digest))]
+        deltas = [ConversationDelta.model_validate_json(await self._store.get(digest))]
         digests: list[str] = []
-        while parent := lineage[-1].parent:
-            if cached := self._listings.get(parent):
+        while parent := deltas[-1].parent:
+            if cached := self._deltas.get(parent):
                 digests = cached[1]
                 break
-            lineage.append(ConversationDelta.model_validate_json(await self._store.get(parent)))
-        for listing in reversed(lineage):
-            digests = [each for part in listing.parts for each in _digests(part, digests)]
-        self._listings[digest] = lineage[0], digests
-        return lineage[0], digests
+            deltas.append(ConversationDelta.model_validate_json(await self._store.get(parent)))
+        for delta in reversed(deltas):
+            digests = [each for part in delta.parts for each in _expand(part, digests)]
+        self._deltas[digest] = deltas[0], digests
+        return deltas[0], digests
 
 
-def _digests(part: Part, inherited: list[str]) -> list[str]:
-    return [part] if isinstance(part, str) else inherited[part[0] : part[1]]
-
-
-def _parts(digests: Sequence[str], inherited: Sequence[str]) -> tuple[Part, ...]:
-    places = {digest: place for place, digest in reversed(list(enumerate(inherited)))}
-    parts: list[Part] = []
+def _diff(digests: Sequence[str], inherited: Sequence[str]) -> tuple[_Part, ...]:
+    """Return `digests` with each stretch that `inherited` also has replaced by a slice."""
+    first_index = {digest: index for index, digest in reversed(list(enumerate(inherited)))}
+    parts: list[_Part] = []
     for digest in digests:
         last = parts[-1] if parts else None
         if isinstance(last, tuple) and last[1] < len(inherited) and inherited[last[1]] == digest:
             parts[-1] = (last[0], last[1] + 1)
-        elif digest in places:
-            parts.append((places[digest], places[digest] + 1))
+        elif digest in first_index:
+            parts.append((first_index[digest], first_index[digest] + 1))
         else:
             parts.append(digest)
     return tuple(parts)
+
+
+def _expand(part: _Part, inherited: list[str]) -> list[str]:
+    return [part] if isinstance(part, str) else inherited[part[0] : part[1]]
+
+
+def _parse_record(model: type[Record], digest: str, blob: bytes) -> Record:
+    try:
+        return model.model_validate_json(blob)
+    except ValidationError:
+        raise DamagedValueError(
+            f"the stored value {digest} is not a {model.__name__} that this release of Chainwright can read"
+        ) from None
+
+
+def _open_calls(conversation: Conversation) -> OpenCalls | None:
+    if not (calls := conversation.open_calls()):
+        return None
+    name = clip(calls[0][1].function.name, _LABEL_CHARS)
+    return OpenCalls(next=name, untouched=conversation.messages[-1].role == "assistant")

@@ -1,28 +1,32 @@
-"""Whether this process traces and measures: by the standard `OTEL_*` variables, or because its program does."""
+"""Sets up OpenTelemetry from the standard `OTEL_*` variables, unless the program has set its own providers.
+
+OpenTelemetry is slow to import, so this module and `spans` import it only when something is traced or measured.
+"""
 
 import logging
 import os
-import sys
-import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
 from ...schemas.errors import RefusedError
+from . import genai
+from .spans import current_tracer, metrics_enabled, open_span
 
 if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
     from temporalio.client import Interceptor
 
-_EXPORTERS = ("otlp", "console")
+_SUPPORTED_EXPORTERS = ("otlp", "console")
 
 _log = logging.getLogger("chainwright")
 
 
 def configured_exporters(signal: str = "TRACES") -> list[str]:
-    """The exporters that the environment asks for.
+    """Return the names of the exporters that the environment asks for.
 
-    The standard's default is OTLP to localhost. Without an endpoint or a named exporter we send nothing, so that
-    someone who never heard of it is not warned of a missing collector by each command.
+    The standard's default is OTLP to localhost. We send nothing without an endpoint or a named exporter, or else every
+    command would warn about a collector that the user never asked for.
     """
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return []
@@ -32,15 +36,15 @@ def configured_exporters(signal: str = "TRACES") -> list[str]:
 
 
 def setup_telemetry() -> list["Interceptor"]:
-    """Set up what the environment asks for. Gives the interceptors that carry a trace through Temporal, if any."""
+    """Start the configured exporters once, and return the interceptors that carry a trace through Temporal."""
     if (names := configured_exporters()) and current_tracer() is None:
-        if unknown := [name for name in names if name not in _EXPORTERS]:
+        if unknown := [name for name in names if name not in _SUPPORTED_EXPORTERS]:
             raise RefusedError(f'OTEL_TRACES_EXPORTER: "{unknown[0]}" is not supported; use otlp, console or none')
         from .export import export_traces
 
         export_traces(names)
     if (names := configured_exporters("METRICS")) and not metrics_enabled():
-        _export_metrics(tuple(names))
+        _setup_metrics(tuple(names))
     if (tracer := current_tracer()) is None:
         return []
     from .interceptor import TracingInterceptor
@@ -48,34 +52,21 @@ def setup_telemetry() -> list["Interceptor"]:
     return [TracingInterceptor(tracer)]
 
 
-def current_tracer() -> "Tracer | None":
-    trace = sys.modules.get("opentelemetry.trace")
-    # Another thread may be half-way through importing it.
-    if trace is None or not hasattr(trace, "use_span"):
-        return None
-    provider = trace.get_tracer_provider()
-    return None if isinstance(provider, trace.ProxyTracerProvider) else provider.get_tracer("chainwright")
-
-
-def metrics_enabled() -> bool:
-    """Whether metrics go anywhere."""
-    sdk = getattr(sys.modules.get("opentelemetry.sdk.metrics"), "MeterProvider", None)
-    return sdk is not None and isinstance(sys.modules["opentelemetry.metrics"].get_meter_provider(), sdk)
-
-
-def trace_id() -> str:
-    """The current trace's id as a UUID, or a random one where nothing traces."""
-    traces = current_tracer() is not None
-    current = sys.modules["opentelemetry.trace"].get_current_span().get_span_context().trace_id if traces else 0
-    return str(uuid.UUID(int=current) if current else uuid.uuid4())
+@contextmanager
+def run_start_span(name: str, run_id: str) -> Iterator[None]:
+    """Open the span in which a client starts a run. It becomes the parent of the run's own span."""
+    setup_telemetry()
+    with open_span(current_tracer(), f"start {name}", {genai.WORKFLOW_NAME: name, genai.RUN_ID: run_id}, "PRODUCER"):
+        yield
 
 
 @cache
-def _export_metrics(names: tuple[str, ...]) -> None:
-    # Only a warning: the variable may be meant for other programs on the machine.
-    for name in (name for name in names if name not in _EXPORTERS):
-        _log.warning('OTEL_METRICS_EXPORTER: "%s" is not supported; use otlp, console or none', name)
-    if known := [name for name in names if name in _EXPORTERS]:
+def _setup_metrics(names: tuple[str, ...]) -> None:
+    for name in names:
+        if name not in _SUPPORTED_EXPORTERS:
+            # Only a warning, because the variable may be meant for other programs on the machine.
+            _log.warning('OTEL_METRICS_EXPORTER: "%s" is not supported; use otlp, console or none', name)
+    if supported := [name for name in names if name in _SUPPORTED_EXPORTERS]:
         from .export import export_metrics
 
-        export_metrics(known)
+        export_metrics(supported)

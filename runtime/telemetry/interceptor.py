@@ -1,8 +1,8 @@
-"""One trace through Temporal: the start, the run, and a span for each of its steps.
+"""Carries one trace through Temporal: the client's start, the run, and a span for each step.
 
-No process lives as long as a run, so none can hold the run's span open. Its id is computed from the run instead: steps
-on any worker name it as their parent, and the worker that ends the run sends it. Temporal's own interceptor hangs
-steps on spans that a kill can lose, and puts error texts in them.
+No process lives as long as a run, so none can hold the run's span open. Its id is computed from the run instead. Steps
+on any worker name that id as their parent, and the worker that ends the run sends the span. Temporal's own interceptor
+does not serve here: it parents steps on spans that a kill can lose, and puts error texts in them.
 """
 
 # The SDK names its parameters `input` and `next`.
@@ -34,74 +34,68 @@ from ...schemas.record import Status
 from . import genai
 from .spans import SpanHandle, open_span
 
-_HEADER = "_tracer-data"
-"""As in Temporal's SDKs, so that a run which their clients start joins their trace."""
-_STARTED = "chainwright-started"
-"""When the first execution began, since a run keeps one span through continue-as-new."""
-_W3C = TraceContextTextMapPropagator()
+_TRACE_HEADER = "_tracer-data"
+"""The header that Temporal's SDKs use, so that a run which their clients start joins their trace."""
+_STARTED_HEADER = "chainwright-started"
+"""When the first execution started. A run keeps one span through continue-as-new."""
+_PROPAGATOR = TraceContextTextMapPropagator()
 
 _log = logging.getLogger(__name__)
 
-Headers = Mapping[str, Payload]
+_Headers = Mapping[str, Payload]
 
 
 class TracingInterceptor(client.Interceptor, worker.Interceptor):
+    """Traces a client, and every worker that uses that client."""
+
     def __init__(self, tracer: trace.Tracer) -> None:
         self._tracer = tracer
 
     def intercept_client(self, next: client.OutboundInterceptor) -> client.OutboundInterceptor:
-        return _Starts(next)
+        return _ClientOutbound(next)
 
     def intercept_activity(self, next: worker.ActivityInboundInterceptor) -> worker.ActivityInboundInterceptor:
-        return _Steps(next, self._tracer)
+        return _ActivityInbound(next, self._tracer)
 
-    def workflow_interceptor_class(self, input: worker.WorkflowInterceptorClassInput) -> type["_Run"]:
-        return type("Run", (_Run,), {"spans": _RunSpans(self._tracer)})
-
-
-def _headers_of(context: Context | None) -> Headers:
-    carrier: dict[str, str] = {}
-    _W3C.inject(carrier, context)
-    return {_HEADER: PayloadConverter.default.to_payload(carrier)} if carrier else {}
+    def workflow_interceptor_class(self, input: worker.WorkflowInterceptorClassInput) -> type["_WorkflowInbound"]:
+        # The SDK takes a class and creates the instances itself, so the tracer travels as a class attribute.
+        return type("WorkflowInbound", (_WorkflowInbound,), {"spans": _RunSpans(self._tracer)})
 
 
-def _context_of(headers: Headers) -> Context:
-    try:
-        return _W3C.extract(PayloadConverter.default.from_payload(headers[_HEADER]), Context())
-    except Exception:
-        # Any client can send any header, and none may stop a run.
-        return Context()
+class _ClientOutbound(client.OutboundInterceptor):
+    """Passes the current span to a run that the client starts."""
 
-
-class _Starts(client.OutboundInterceptor):
     async def start_workflow(self, input: client.StartWorkflowInput) -> client.WorkflowHandle[Any, Any]:
-        input.headers = {**input.headers, **_headers_of(None)}
+        input.headers = {**input.headers, **_to_headers(None)}
         return await super().start_workflow(input)
 
 
-class _Steps(worker.ActivityInboundInterceptor):
-    def __init__(self, following: worker.ActivityInboundInterceptor, tracer: trace.Tracer) -> None:
-        super().__init__(following)
+class _ActivityInbound(worker.ActivityInboundInterceptor):
+    """Opens a span for each activity."""
+
+    def __init__(self, next: worker.ActivityInboundInterceptor, tracer: trace.Tracer) -> None:
+        super().__init__(next)
         self._tracer = tracer
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
-        info, given = activity.info(), input.args[0] if input.args else None
+        info, argument = activity.info(), input.args[0] if input.args else None
         name, attributes = info.activity_type, {genai.RUN_ID: info.workflow_id or "", genai.STEP_TRY: info.attempt}
-        # A chain's attempt has a task, and a simulation's stage a label.
-        if task := getattr(given, "task", None) or getattr(given, "label", None):
+        # The input of a chain's step has a task, and that of a simulation's stage has a label.
+        if task := getattr(argument, "task", None) or getattr(argument, "label", None):
             name, attributes = f"{name} {task}", attributes | {genai.TASK_ID: task}
-        with open_span(self._tracer, name, attributes, parent=_context_of(input.headers)):
+        with open_span(self._tracer, name, attributes, parent=_from_headers(input.headers)):
             return await super().execute_activity(input)
 
 
 @dataclass
-class _Ids(IdGenerator):
+class _RunSpanIds(IdGenerator):
+    """The ids of a run's span. They are the same on every worker, and after continue-as-new."""
+
     trace_id: int
     span_id: int
 
     @classmethod
-    def of(cls, info: workflow.Info) -> "_Ids":
-        """The same on every worker, and after continue-as-new."""
+    def of(cls, info: workflow.Info) -> "_RunSpanIds":
         digest = hashlib.sha256(info.first_execution_run_id.encode()).digest()
         return cls(int.from_bytes(digest[:16]), int.from_bytes(digest[16:24]))
 
@@ -113,27 +107,31 @@ class _Ids(IdGenerator):
 
 
 class _RunSpans:
+    """Creates the `invoke_workflow` spans of one worker's runs."""
+
     def __init__(self, tracer: trace.Tracer) -> None:
-        # Only the SDK's tracer can be told which ids to use. With another, steps hang on the start.
+        # Only the SDK's tracer can be told which ids to use. With any other, steps become children of the start.
         self._tracer = tracer if isinstance(tracer, SdkTracer) else None
         self._sent: LRUCache[int, bool] = LRUCache(10_000)
         self._lock = threading.Lock()
 
     def context(self, info: workflow.Info) -> Context:
-        """What the run's steps and callees are children of."""
-        parent, ids = _context_of(info.headers), _Ids.of(info)
+        """Return the parent context for the run's steps and child workflows."""
+        parent_context, ids = _from_headers(info.headers), _RunSpanIds.of(info)
         if self._tracer is None:
-            return parent
-        above = trace.get_current_span(parent).get_span_context()
-        trace_id = above.trace_id or ids.trace_id
-        sampled = self._tracer.sampler.should_sample(parent, trace_id, genai.INVOKE_WORKFLOW).decision.is_sampled()
-        own = trace.SpanContext(trace_id, ids.span_id, True, trace.TraceFlags(int(sampled)), above.trace_state)
-        return trace.set_span_in_context(trace.NonRecordingSpan(own), Context())
+            return parent_context
+        parent = trace.get_current_span(parent_context).get_span_context()
+        trace_id = parent.trace_id or ids.trace_id
+        decision = self._tracer.sampler.should_sample(parent_context, trace_id, genai.INVOKE_WORKFLOW).decision
+        flags = trace.TraceFlags(int(decision.is_sampled()))
+        run_span = trace.NonRecordingSpan(trace.SpanContext(trace_id, ids.span_id, True, flags, parent.trace_state))
+        return trace.set_span_in_context(run_span, Context())
 
     def send(self, info: workflow.Info, summary: RunSummary) -> None:
-        ids = _Ids.of(info)
+        """Create and end the span of a run that has ended."""
+        ids = _RunSpanIds.of(info)
         with self._lock:
-            # A run ends a second time if the server turns down its last workflow task.
+            # A run ends a second time if the server rejects its last workflow task.
             if self._tracer is None or ids.span_id in self._sent:
                 return
             self._sent[ids.span_id] = True
@@ -148,37 +146,33 @@ class _RunSpans:
             genai.RUN_TOKENS: summary.usage.tokens,
             genai.RUN_COST: float(summary.usage.cost),
         }
-        began = _beginning(info)
-        name = f"{genai.INVOKE_WORKFLOW} {summary.chain}"
-        span = tracer.start_span(name, _context_of(info.headers), attributes=attributes, start_time=began)
+        name, started = f"{genai.INVOKE_WORKFLOW} {summary.chain}", _start_time_ns(info)
+        span = tracer.start_span(name, _from_headers(info.headers), attributes=attributes, start_time=started)
         if summary.status is not Status.COMPLETED:
             failure = summary.failure
             SpanHandle(span).fail(failure.kind if failure else "cancelled", failure.message if failure else "")
-        # By this machine's clock, since the workflow's stands still while local activities run.
-        span.end(max(time.time_ns(), began))
+        # This machine's clock is used, because the workflow's stands still while local activities run.
+        span.end(max(time.time_ns(), started))
 
 
-def _beginning(info: workflow.Info) -> int:
-    header = info.headers.get(_STARTED)
-    return int(header.data) if header and header.data.isdigit() else int(info.workflow_start_time.timestamp() * 1e9)
+class _WorkflowInbound(worker.WorkflowInboundInterceptor):
+    """Sends a run's span when the run ends."""
 
-
-class _Run(worker.WorkflowInboundInterceptor):
     spans: _RunSpans
 
     def init(self, outbound: worker.WorkflowOutboundInterceptor) -> None:
-        super().init(_Commands(outbound, self.spans))
+        super().init(_WorkflowOutbound(outbound, self.spans))
 
     async def execute_workflow(self, input: worker.ExecuteWorkflowInput) -> Any:
         try:
             result = await super().execute_workflow(input)
         except (FailureError, asyncio.CancelledError):
-            self._end()
+            self._send_span()
             raise
-        self._end()
+        self._send_span()
         return result
 
-    def _end(self) -> None:
+    def _send_span(self) -> None:
         if workflow.unsafe.is_replaying():
             return
         try:
@@ -190,34 +184,55 @@ class _Run(worker.WorkflowInboundInterceptor):
             _log.exception("the span of a run was not sent")
 
 
-class _Commands(worker.WorkflowOutboundInterceptor):
-    def __init__(self, following: worker.WorkflowOutboundInterceptor, spans: _RunSpans) -> None:
-        super().__init__(following)
+class _WorkflowOutbound(worker.WorkflowOutboundInterceptor):
+    """Passes the run's span to its activities and child workflows, and the run's parent to its next execution."""
+
+    def __init__(self, next: worker.WorkflowOutboundInterceptor, spans: _RunSpans) -> None:
+        super().__init__(next)
         self._spans = spans
-        self._headers: Headers | None = None
+        self._run_headers: _Headers | None = None
 
     def start_activity(self, input: worker.StartActivityInput) -> workflow.ActivityHandle[Any]:
-        input.headers = self._below_the_run(input.headers)
+        input.headers = self._with_run_span(input.headers)
         return super().start_activity(input)
 
     def start_local_activity(self, input: worker.StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
-        input.headers = self._below_the_run(input.headers)
+        input.headers = self._with_run_span(input.headers)
         return super().start_local_activity(input)
 
     async def start_child_workflow(
         self, input: worker.StartChildWorkflowInput
     ) -> workflow.ChildWorkflowHandle[Any, Any]:
-        input.headers = self._below_the_run(input.headers)
+        input.headers = self._with_run_span(input.headers)
         return await super().start_child_workflow(input)
 
     def continue_as_new(self, input: worker.ContinueAsNewInput) -> NoReturn:
         info = workflow.info()
-        started = PayloadConverter.default.to_payload(_beginning(info))
-        parent = {name: value for name, value in info.headers.items() if name == _HEADER}
-        input.headers = {**input.headers, **parent, _STARTED: started}
+        started = PayloadConverter.default.to_payload(_start_time_ns(info))
+        parent = {name: value for name, value in info.headers.items() if name == _TRACE_HEADER}
+        input.headers = {**input.headers, **parent, _STARTED_HEADER: started}
         super().continue_as_new(input)
 
-    def _below_the_run(self, headers: Headers) -> Headers:
-        if self._headers is None:
-            self._headers = _headers_of(self._spans.context(workflow.info()))
-        return {**headers, **self._headers}
+    def _with_run_span(self, headers: _Headers) -> _Headers:
+        if self._run_headers is None:
+            self._run_headers = _to_headers(self._spans.context(workflow.info()))
+        return {**headers, **self._run_headers}
+
+
+def _to_headers(context: Context | None) -> _Headers:
+    carrier: dict[str, str] = {}
+    _PROPAGATOR.inject(carrier, context)
+    return {_TRACE_HEADER: PayloadConverter.default.to_payload(carrier)} if carrier else {}
+
+
+def _from_headers(headers: _Headers) -> Context:
+    try:
+        return _PROPAGATOR.extract(PayloadConverter.default.from_payload(headers[_TRACE_HEADER]), Context())
+    except Exception:
+        # Any client can send any header, and a bad one must not stop the run.
+        return Context()
+
+
+def _start_time_ns(info: workflow.Info) -> int:
+    header = info.headers.get(_STARTED_HEADER)
+    return int(header.data) if header and header.data.isdigit() else int(info.workflow_start_time.timestamp() * 1e9)

@@ -1,1 +1,1 @@
-"""`gc`: deleting old runs, and then what no remaining run reaches in the store."""
+"""`chainwright gc`: deletes old runs from Temporal, and then everything in the store that no remaining run uses."""

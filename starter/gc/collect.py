@@ -1,8 +1,10 @@
-"""One run of `gc`, while workers and clients go on as ever.
+"""Mark-and-sweep collection, which is safe while workers and clients are running.
 
-Everything that stays is read before anything is deleted. It is looked over once more after Temporal has deleted the
-old runs, for one that was forked or retried at the last moment. What is too new to be sure of stays, and so does all
-that it reaches.
+1. Choose the run trees that are old enough, and mark all that the other runs and the schedules refer to.
+2. Delete the old runs from Temporal. Then mark again, in case a run was forked or retried at the last moment.
+3. Delete what is not marked. Files too new to be sure about are kept, with all that they refer to.
+
+Nothing is deleted until everything that stays has been read.
 """
 
 import asyncio
@@ -16,28 +18,35 @@ from dataclasses import dataclass
 from temporalio.client import Client
 
 from ...runtime.encryption import encrypted_parts
-from ...runtime.errors import MissingKeyError
-from ...runtime.store import DamagedValueError, Store, metadata
+from ...runtime.errors import DamagedValueError, MissingKeyError
+from ...runtime.store import Store
 from ...runtime.store.backend import StoredFile
-from ...runtime.temporal.client import load_tenants, namespace_id
+from ...runtime.store.metadata import ATTESTATIONS, RUN_IDS, RunIdRecord, load_tenants, read_metadata
+from ...runtime.temporal.client import namespace_id
 from ...schemas.errors import RefusedError, UnavailableError
-from .executions import Execution, Family, RunCatalog, for_each, those
+from .executions import Execution, RunCatalog, RunTree, filter_concurrently, map_concurrently
 
 GRACE_SECONDS = 3600
-"""A newer file may belong to a run that is not listed yet, unless a deleted run accounts for it."""
+"""A newer file may belong to a run that is not listed yet, so it is kept unless a deleted run accounts for it."""
+LISTING_LAG_SECONDS = 2
+"""How long to wait after deleting runs, for Temporal's listing to show a last-moment fork or retry."""
 
-_SETTLE_SECONDS = 2
 _DELETION_SECONDS = 180
-_PASSING_SECONDS = 60
-_CLOCK = "live/clock"
+_DELETION_POLL_SECONDS = 0.5
+_LIVE_FILE_SECONDS = 60
+_CLOCK_SKEW_SECONDS = 60
+_CLOCK_FILE = "live/clock"
+_DIGEST_OR_RUN_KEY = re.compile(rb"[0-9a-f]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 _log = logging.getLogger("chainwright")
 
 
 @dataclass(frozen=True)
 class GcResult:
+    """What was deleted, or in a dry run what would be."""
+
     runs: list[str]
-    """Callees included."""
+    """Child workflows are included."""
     values: int
     calls: int
     bytes: int
@@ -46,29 +55,30 @@ class GcResult:
 async def collect_garbage(
     store: Store, client: Client, task_queue: str, age: float, *, dry_run: bool = False
 ) -> GcResult:
-    """Delete the runs that ended more than `age` seconds ago, and then what nothing reaches."""
-    census = RunCatalog(client, store.id, {task_queue, *await _queues(store, client)})
-    # Another sweep would put back what this one has set aside, and the reverse.
+    """Delete the runs that ended more than `age` seconds ago, and then the stored data that nothing refers to."""
+    catalog = RunCatalog(client, store.id, {task_queue, *await _tenant_queues(store, client)})
+    # Only one `gc` may run at a time, or each would restore what the other has moved to the trash.
     async with store.claim("gc", "sweep") as claim:
         try:
-            await store.backend.put_back()
-            sweep = _Sweep(store, census, age)
-            await sweep.survey()
+            await store.backend.restore_trash()
+            collection = _Collection(store, catalog, age)
+            await collection.plan()
             if not dry_run:
-                await sweep.delete_runs()
+                await collection.delete_runs()
         except (DamagedValueError, MissingKeyError) as error:
             raise UnavailableError(f"nothing was swept, since not all that stays could be read: {error}") from None
         if not dry_run:
-            await _queues(store, client)
-            # It fails if the claim has been lost meanwhile.
+            # These raise if another namespace has started to use the store, or if the claim was lost meanwhile.
+            await _tenant_queues(store, client)
             await claim.start()
-        return await sweep.finish(dry_run)
+        return await collection.sweep(dry_run)
 
 
-async def _queues(store: Store, client: Client) -> set[str]:
-    ours, tenants = await namespace_id(client), await load_tenants(store)
+async def _tenant_queues(store: Store, client: Client) -> set[str]:
+    """Return the task queues that use the store. Raise if one is in a namespace whose runs we cannot see."""
+    own_namespace, tenants = await namespace_id(client), await load_tenants(store)
     for file, tenant in tenants.items():
-        if tenant.namespace_id != ours:
+        if tenant.namespace_id != own_namespace:
             raise RefusedError(
                 f'the value store also serves the namespace "{tenant.namespace}" of another server or id, last known '
                 f"at {tenant.address}, whose runs would lose their values; if those runs are gone for good, delete "
@@ -77,228 +87,247 @@ async def _queues(store: Store, client: Client) -> set[str]:
     return {tenant.task_queue for tenant in tenants.values()}
 
 
-class _Sweep:
-    _stock: "Stock"
-
-    def __init__(self, store: Store, census: RunCatalog, age: float) -> None:
-        self._store, self._census, self._age = store, census, age
-        self._kept, self._released = Reach(store), Reach(store)
-        self._doomed: list[Family] = []
-        self._remaining: list[Execution] = []
-        self._read: set[Execution] = set()
-
-    async def survey(self) -> None:
-        # A bucket's times are whole seconds, and what was stored in this one would count as stored after now.
-        await asyncio.sleep(max(0, 1 - self._age))
-        await self._store.backend.write(_CLOCK, b"", durable=False)
-        self._began = time.time()
-        self._now = next(file.modified for file in await self._store.backend.files("live") if file.name == _CLOCK)
-
-        families, cutoff = await self._census.families(), self._began - self._age
-        old = [one for one in families if all(each.ours and each.closed and each.closed < cutoff for each in one)]
-        self._doomed = await those(self._census.is_over, old)
-        await self._mark(families, {each for family in self._doomed for each in family}, first=True)
-
-    async def delete_runs(self) -> None:
-        async def delete(family: Family) -> bool:
-            if over := await self._census.is_over(family):
-                await self._census.delete(family)
-            return over
-
-        self._doomed = await those(delete, self._doomed)
-        deleted = {each for family in self._doomed for each in family}
-        lingering = await self._wait_until_gone(deleted)
-        await asyncio.sleep(_SETTLE_SECONDS if deleted else 0)
-        await self._mark(await self._census.families(), deleted - set(lingering))
-
-    async def finish(self, dry_run: bool) -> GcResult:
-        medium, stock = self._store.backend, self._stock
-        values = stock.values.keys() - self._kept.names
-        calls = [file for key in stock.calls.keys() - self._kept.names for file in stock.calls[key]]
-        notes = [*await self._stale_notes(), *await self._free_ids(dry_run)]
-        if not dry_run:
-            await medium.delete([file.name for file in (*calls, *notes)])
-            values = await medium.discard_values(values, self._horizon)
-        return GcResult(
-            runs=sorted({each.run for family in self._doomed for each in family}),
-            values=len(values),
-            calls=sum("." not in file.name for file in calls),
-            bytes=sum(file.size for file in (*calls, *notes, *(stock.values[digest] for digest in values))),
-        )
-
-    @property
-    def _horizon(self) -> float:
-        """By the store's clock. Nothing that was stored since is touched."""
-        return self._now - max(self._age, self._began - self._census.busy_since)
-
-    async def _wait_until_gone(self, deleted: Collection[Execution]) -> list[Execution]:
-        """Until then a run could still be retried. Temporal takes a while over one that has only just ended."""
-        left, give_up, said = list(deleted), time.monotonic() + _DELETION_SECONDS, False
-        while left and time.monotonic() < give_up:
-            await asyncio.sleep(0.5)
-            before = len(left)
-            left = await those(self._census.exists, left)
-            if len(left) < before:
-                give_up = time.monotonic() + _DELETION_SECONDS
-            if left and not said:
-                _log.info("waiting for Temporal to delete the runs, which can take a minute")
-                said = True
-        if left:
-            _log.warning("Temporal has yet to delete %d executions; the next gc frees their values", len(left))
-        return left
-
-    async def _mark(self, families: list[Family], doomed: set[Execution], *, first: bool = False) -> None:
-        census, kept = self._census, self._kept
-        self._remaining = [each for family in families for each in family if each not in doomed]
-        unread = [each for each in self._remaining if each not in self._read]
-        listed = {each.id for family in families for each in family}
-        await for_each(lambda each: kept.read(census.testimony(each.run, each.id, listed)), unread)
-        self._read.update(each for each in unread if each.closed)
-        await kept.read(census.schedules())
-
-        self._stock = stock = await Stock.of(self._store)
-        await kept.follow(stock)
-        if first:
-            await self._release([each for each in doomed if (each.closed or 0) > self._began - GRACE_SECONDS])
-        horizon, unsure = self._horizon, self._now - GRACE_SECONDS
-        kept.add(
-            name
-            for name, stored in stock.times().items()
-            if stored >= horizon or (stored >= unsure and name not in self._released.names)
-        )
-        await kept.follow(stock)
-
-    async def _release(self, recent: list[Execution]) -> None:
-        ids = {each.id for each in recent}
-        await for_each(lambda each: self._released.read(self._census.testimony(each.run, each.id, ids)), recent)
-        await self._released.follow(self._stock, short_of=self._kept.names)
-
-    async def _stale_notes(self) -> list[StoredFile]:
-        remaining = {each.run for each in self._remaining}
-        deleted = {each.run for family in self._doomed for each in family}
-        oldest_start = min((each.started for each in self._remaining), default=float("inf")) - self._began + self._now
-
-        async def is_stale(file: StoredFile) -> bool:
-            unsure = file.modified >= self._now - GRACE_SECONDS
-            if file.name.endswith(".tmp"):
-                return not unsure
-            if file.name.startswith("live/"):
-                return file.modified < self._now - _PASSING_SECONDS
-            if file.modified >= self._horizon:
-                return False
-            if file.name.startswith("calls/attestations/"):
-                # Its name hides its run, but it is younger than that run.
-                return not unsure and file.modified < oldest_start - _PASSING_SECONDS
-            if not file.name.startswith("asks/"):
-                return False
-            run = (await self._store.backend.read(file.name) or b"").decode(errors="replace")
-            return run not in remaining and (run in deleted or not unsure)
-
-        return await those(is_stale, self._stock.others)
-
-    async def _free_ids(self, dry_run: bool) -> list[StoredFile]:
-        """The records of the ids that may be used again.
-
-        Of a run that Temporal has forgotten, nothing says when it ended. So its age counts from the first `gc` that
-        misses it.
-        """
-        remaining = {each.run for each in self._remaining}
-        deleted = {each.run for family in self._doomed for each in family}
-
-        async def is_free(file: StoredFile) -> bool:
-            if file.name.endswith(".tmp"):
-                return file.modified < self._now - GRACE_SECONDS
-            used = await metadata.load_run_id(self._store, file.name)
-            if used is None or used.run in remaining:
-                return False
-            if used.run in deleted:
-                return True
-            # The listing lags behind a run that has just begun.
-            if await self._census.knows(used.run):
-                return False
-            if not (used.forgotten or dry_run):
-                await self._store.backend.write(file.name, metadata.RunIdRecord(run=used.run, forgotten=True).encode())
-            return (file.modified if used.forgotten else self._now) <= self._now - self._age
-
-        return await those(is_free, await self._store.backend.files(metadata.RUN_IDS))
-
-
-_NAME = re.compile(rb"[0-9a-f]{32,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
 @dataclass(frozen=True)
-class Stock:
+class _StoreListing:
     """The store's files at one moment."""
 
     values: dict[str, StoredFile]
+    """By digest."""
     calls: dict[str, list[StoredFile]]
-    """By the key of their run."""
+    """Claims and results, by the key of their run."""
     others: list[StoredFile]
 
     @classmethod
-    async def of(cls, store: Store) -> "Stock":
+    async def read(cls, store: Store) -> "_StoreListing":
         values, calls, others = {}, defaultdict(list), []
-        for file in await store.backend.files("values"):
-            if _NAME.fullmatch((digest := file.name.rpartition("/")[2]).encode()):
+        for file in await store.backend.list_files("values"):
+            if _DIGEST_OR_RUN_KEY.fullmatch((digest := file.name.rpartition("/")[2]).encode()):
                 values[digest] = file
             else:
                 others.append(file)
-        for file in await store.backend.files("calls"):
+        for file in await store.backend.list_files("calls"):
             key = file.name.split("/")[1]
-            (calls[key] if _NAME.fullmatch(key.encode()) else others).append(file)
-        return cls(
-            values, dict(calls), [*others, *await store.backend.files("asks"), *await store.backend.files("live")]
-        )
+            (calls[key] if _DIGEST_OR_RUN_KEY.fullmatch(key.encode()) else others).append(file)
+        for folder in ("asks", "live"):
+            others += await store.backend.list_files(folder)
+        return cls(values, dict(calls), others)
 
-    def times(self) -> dict[str, float]:
-        """When each value, and each run's calls, were last written."""
+    def modified_times(self) -> dict[str, float]:
+        """Return when each value, and the calls of each run, were last written."""
         calls = {key: max(file.modified for file in files) for key, files in self.calls.items()}
         return {digest: file.modified for digest, file in self.values.items()} | calls
 
 
-class Reach:
+class _Marker:
+    """Finds the values and calls that some data refers to, directly or not.
+
+    It knows no record's fields: anything that looks like a digest or a run's key counts as a reference. A false match
+    only keeps a value a little longer, and no new field or record can be overlooked.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.names: set[str] = set()
-        self._opened: set[str] = set()
+        self.marked: set[str] = set()
+        self._scanned: set[str] = set()
 
-    def add(self, names: Iterable[str]) -> None:
-        self.names.update(names)
-
-    async def read(self, messages: AsyncIterator[bytes]) -> None:
-        """Of Temporal's, which may hold encrypted payloads."""
+    async def scan_messages(self, messages: AsyncIterator[bytes]) -> None:
+        """Mark the references in Temporal's serialised messages, including those in encrypted payloads."""
         async for message in messages:
             self._scan(message)
             for part in encrypted_parts(message):
                 try:
                     self._scan(self._store.backend.keys.decrypt(part))
                 except DamagedValueError:
-                    # No run has ever opened it either, so none depends on what it held.
+                    # No run could decrypt it either, so none depends on its content.
                     continue
 
-    async def follow(self, stock: Stock, *, short_of: Iterable[str] = ()) -> None:
-        """To the end of every trail. A value that cannot be read might lead anywhere, so that is an error."""
-        self._opened.update(short_of)
-        due = list(self.names)
+    async def follow(self, listing: _StoreListing, *, skip: Iterable[str] = ()) -> None:
+        """Mark all that the marked data refers to. An unreadable value could refer to anything, so it is an error."""
+        self._scanned.update(skip)
+        names = set(self.marked)
+        while names:
+            files = [name for name in names if name in listing.values]
+            files += [file.name for name in names for file in listing.calls.get(name, ()) if _is_result(file)]
+            unscanned = [name for name in files if name not in self._scanned]
+            self._scanned.update(unscanned)
+            names = set().union(*await map_concurrently(self._scan_file, unscanned))
 
-        async def contents(name: str) -> bytes:
-            if "/" not in name:
-                return await self._store.get(name)
-            stored = await self._store.backend.read(name)
-            return b"" if stored is None else self._store.open_result(name, stored)
-
-        async def scan(name: str) -> None:
-            due.extend(self._scan(await contents(name)))
-
-        while due:
-            names, due = due, []
-            files = [name for name in names if name in stock.values]
-            files += [file.name for name in names for file in stock.calls.get(name, ()) if "." not in file.name]
-            unopened = [name for name in files if name not in self._opened]
-            self._opened.update(unopened)
-            await for_each(scan, unopened)
+    async def _scan_file(self, name: str) -> set[str]:
+        """Scan a value, given by its digest, or a call's result, given by its path."""
+        if "/" not in name:
+            return self._scan(await self._store.get(name))
+        stored = await self._store.backend.read(name)
+        return set() if stored is None else self._scan(self._store.decode_result(name, stored))
 
     def _scan(self, data: bytes) -> set[str]:
-        new = {found.decode() for found in _NAME.findall(data) if len(found) <= 64} - self.names
-        self.names |= new
+        """Mark the references in the data, and return those that are new."""
+        new = {found.decode() for found in _DIGEST_OR_RUN_KEY.findall(data) if len(found) <= 64} - self.marked
+        self.marked |= new
         return new
+
+
+class _Collection:
+    """The state of one run of `gc`. Temporal's times are compared with `_now`, and the store's with `_store_now`."""
+
+    _listing: _StoreListing
+    _now: float
+    _store_now: float
+
+    def __init__(self, store: Store, catalog: RunCatalog, age: float) -> None:
+        self._store, self._catalog, self._age = store, catalog, age
+        self._kept = _Marker(store)
+        self._released = _Marker(store)
+        self._expired: list[RunTree] = []
+        self._remaining: list[Execution] = []
+        self._scanned: set[Execution] = set()
+
+    async def plan(self) -> None:
+        """Choose the runs to delete, and mark what the others need."""
+        # A bucket's times are whole seconds, so a file from earlier in this second would count as newer than now.
+        await asyncio.sleep(max(0, 1 - self._age))
+        await self._store.backend.write(_CLOCK_FILE, b"", durable=False)
+        self._now = time.time()
+        live_files = await self._store.backend.list_files("live")
+        self._store_now = next(file.modified for file in live_files if file.name == _CLOCK_FILE)
+
+        trees, cutoff = await self._catalog.run_trees(), self._now - self._age
+        old = [tree for tree in trees if all(each.deletable and each.closed and each.closed < cutoff for each in tree)]
+        self._expired = await filter_concurrently(self._catalog.has_ended, old)
+        await self._mark_used(trees, self._expired_executions())
+        await self._mark_released()
+        await self._mark_recent()
+
+    async def delete_runs(self) -> None:
+        """Delete the chosen runs from Temporal, and mark again."""
+
+        async def delete(tree: RunTree) -> bool:
+            if ended := await self._catalog.has_ended(tree):
+                await self._catalog.delete(tree)
+            return ended
+
+        self._expired = await filter_concurrently(delete, self._expired)
+        deleted = self._expired_executions()
+        lingering = await self._wait_until_gone(deleted)
+        await asyncio.sleep(LISTING_LAG_SECONDS if deleted else 0)
+        await self._mark_used(await self._catalog.run_trees(), deleted - set(lingering))
+        await self._mark_recent()
+
+    async def sweep(self, dry_run: bool) -> GcResult:
+        """Delete the stored data that is not marked."""
+        backend, listing = self._store.backend, self._listing
+        deleted, remaining = ({each.run for each in found} for found in (self._expired_executions(), self._remaining))
+        values = listing.values.keys() - self._kept.marked
+        calls = [file for key in listing.calls.keys() - self._kept.marked for file in listing.calls[key]]
+        files = calls + await self._stale_files(deleted, remaining) + await self._free_ids(deleted, remaining, dry_run)
+        if not dry_run:
+            await backend.delete([file.name for file in files])
+            values = await backend.discard_values(values, self._horizon)
+        size = sum(file.size for file in files) + sum(listing.values[digest].size for digest in values)
+        return GcResult(runs=sorted(deleted), values=len(values), calls=sum(map(_is_result, calls)), bytes=size)
+
+    @property
+    def _horizon(self) -> float:
+        """Nothing that was stored after this time, on the store's clock, is deleted."""
+        return self._store_now - max(self._age, self._now - self._catalog.busy_since)
+
+    def _expired_executions(self) -> set[Execution]:
+        return {each for tree in self._expired for each in tree}
+
+    def _is_in_grace(self, modified: float) -> bool:
+        return modified >= self._store_now - GRACE_SECONDS
+
+    async def _mark_used(self, trees: list[RunTree], deleted: set[Execution]) -> None:
+        """Mark what the schedules and the remaining executions refer to."""
+        self._remaining = [each for tree in trees for each in tree if each not in deleted]
+        unscanned = [each for each in self._remaining if each not in self._scanned]
+        await self._scan_histories(self._kept, unscanned, {each.id for tree in trees for each in tree})
+        self._scanned.update(each for each in unscanned if each.closed)
+        await self._kept.scan_messages(self._catalog.raw_schedules())
+        self._listing = await _StoreListing.read(self._store)
+        await self._kept.follow(self._listing)
+
+    async def _mark_released(self) -> None:
+        """Find what the recent runs among the expired ones refer to, since that needs no grace period."""
+        recent = [each for each in self._expired_executions() if (each.closed or 0) > self._now - GRACE_SECONDS]
+        await self._scan_histories(self._released, recent, {each.id for each in recent})
+        await self._released.follow(self._listing, skip=self._kept.marked)
+
+    async def _mark_recent(self) -> None:
+        """Mark the data that is too new to be sure about, and what it refers to."""
+        horizon = self._horizon
+        for name, modified in self._listing.modified_times().items():
+            if modified >= horizon or (self._is_in_grace(modified) and name not in self._released.marked):
+                self._kept.marked.add(name)
+        await self._kept.follow(self._listing)
+
+    async def _scan_histories(self, marker: _Marker, executions: list[Execution], listed: set[str]) -> None:
+        await map_concurrently(
+            lambda each: marker.scan_messages(self._catalog.raw_history(each.run, each.id, listed)), executions
+        )
+
+    async def _wait_until_gone(self, deleted: Collection[Execution]) -> list[Execution]:
+        """Wait while Temporal deletes, since a run can be retried until then. Return the executions that are left."""
+        left, deadline, logged = list(deleted), time.monotonic() + _DELETION_SECONDS, False
+        while left and time.monotonic() < deadline:
+            await asyncio.sleep(_DELETION_POLL_SECONDS)
+            before = len(left)
+            left = await filter_concurrently(lambda each: self._catalog.describe(each.run, each.id), left)
+            if len(left) < before:
+                deadline = time.monotonic() + _DELETION_SECONDS
+            if left and not logged:
+                _log.info("waiting for Temporal to delete the runs, which can take a minute")
+                logged = True
+        if left:
+            _log.warning("Temporal has yet to delete %d executions; the next gc frees their values", len(left))
+        return left
+
+    async def _stale_files(self, deleted: set[str], remaining: set[str]) -> list[StoredFile]:
+        """Return the temporary files, live files, attestations and entries of the ask index that nothing needs."""
+        oldest_start = min((each.started for each in self._remaining), default=float("inf"))
+        oldest_start += self._store_now - self._now
+
+        async def is_stale(file: StoredFile) -> bool:
+            in_grace = self._is_in_grace(file.modified)
+            if file.name.endswith(".tmp"):
+                return not in_grace
+            if file.name.startswith("live/"):
+                return file.modified < self._store_now - _LIVE_FILE_SECONDS
+            if file.modified >= self._horizon:
+                return False
+            if file.name.startswith(f"calls/{ATTESTATIONS}/"):
+                # Its name does not reveal its run, but it cannot be older than that run.
+                return not in_grace and file.modified < oldest_start - _CLOCK_SKEW_SECONDS
+            if not file.name.startswith("asks/"):
+                return False
+            run = (await self._store.backend.read(file.name) or b"").decode(errors="replace")
+            return run not in remaining and (run in deleted or not in_grace)
+
+        return await filter_concurrently(is_stale, self._listing.others)
+
+    async def _free_ids(self, deleted: set[str], remaining: set[str], dry_run: bool) -> list[StoredFile]:
+        """Return the records of the run ids that may be used again.
+
+        Nothing says when a run that Temporal has forgotten ended, so its age counts from the first `gc` that misses it.
+        """
+
+        async def is_free(file: StoredFile) -> bool:
+            if file.name.endswith(".tmp"):
+                return not self._is_in_grace(file.modified)
+            record = await read_metadata(self._store, file.name, RunIdRecord)
+            if record is None or record.run in remaining:
+                return False
+            if record.run in deleted:
+                return True
+            # The listing may omit a run that has just started.
+            if await self._catalog.describe(record.run):
+                return False
+            if not (record.forgotten or dry_run):
+                await self._store.backend.write(file.name, record.replace(forgotten=True).encode())
+            return (file.modified if record.forgotten else self._store_now) <= self._store_now - self._age
+
+        return await filter_concurrently(is_free, await self._store.backend.list_files(RUN_IDS))
+
+
+def _is_result(file: StoredFile) -> bool:
+    """Return whether a file under `calls/` is a result. Claims and temporary files have a dot in their names."""
+    return "." not in file.name

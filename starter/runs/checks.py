@@ -24,7 +24,7 @@ from ...runtime.model_settings import UNSUPPORTED_PROVIDERS
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import digest_of
-from ...runtime.telemetry import trace_id
+from ...runtime.telemetry.spans import trace_id
 from ...schemas import limits
 from ...schemas.budget import Budget
 from ...schemas.errors import RefusedError

@@ -19,9 +19,9 @@ from ...compiler.chain.resolve import project_policy
 from ...runtime.inputs import checked_vars, typed_input
 from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...runtime.store.metadata import ForgottenRunError, IdTakenError, is_run_id_used
-from ...runtime.telemetry.spans import run_start_span
-from ...runtime.temporal.client import RPC_TIMEOUT, count_workers, is_not_found, load_tenants, register_tenant
+from ...runtime.store.metadata import ForgottenRunError, IdTakenError, is_run_id_used, load_tenants
+from ...runtime.telemetry import run_start_span
+from ...runtime.temporal.client import RPC_TIMEOUT, count_workers, is_not_found, register_tenant
 from ...schemas import limits
 from ...schemas.budget import Budget, limits_of, with_overrides
 from ...schemas.contracts import (

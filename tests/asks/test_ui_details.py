@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from chainwright.runtime.temporal.client import DATA_CONVERTER
+from chainwright.runtime.temporal.converter import DATA_CONVERTER
 from chainwright.schemas.asks import AnswerSignal, AskRequest, OpenAsk, RefusedAnswer, Vote, answer_problem
 from chainwright.schemas.contracts import Failure, RunSummary
 from chainwright.schemas.plan import ApprovalRules

@@ -11,7 +11,7 @@ from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 from temporalio.workflow import NondeterminismError
 
-from chainwright.runtime.temporal.client import DATA_CONVERTER
+from chainwright.runtime.temporal.converter import DATA_CONVERTER
 from chainwright.worker import WORKFLOWS
 from support.builders import agent, calls, reply_of
 

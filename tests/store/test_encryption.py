@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client
 from temporalio.common import RawValue
-from temporalio.worker import Worker
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from chainwright.activities.definitions import Activities
 from chainwright.activities.services import Services
@@ -20,7 +20,7 @@ from chainwright.runtime.settings import load_settings
 from chainwright.runtime.store import DamagedValueError
 from chainwright.schemas import RefusedError, UnavailableError
 from chainwright.starter.gc.collect import collect_garbage
-from chainwright.worker import _WORKFLOW_RUNNER, WORKFLOWS
+from chainwright.worker import WORKFLOWS
 from support.builders import agent, calls, chain, chat, each, gated, probe, reply_of, task
 from support.command import Command
 from support.project import ProjectHarness, kill, until
@@ -45,7 +45,7 @@ async def everything(project, store, temporal):
         history = await client.get_workflow_handle(execution.id, run_id=execution.run_id).fetch_history()
         found += [execution.raw_info.SerializeToString(), *(event.SerializeToString() for event in history.events)]
     for folder in ("values", "calls", "asks", "live", "tenants"):
-        found += [await store.backend.read(file.name) or b"" for file in await store.backend.files(folder)]
+        found += [await store.backend.read(file.name) or b"" for file in await store.backend.list_files(folder)]
     return b"".join(found + [file.read_bytes() for file in temporal.folder.rglob("*") if file.is_file()])
 
 
@@ -154,7 +154,7 @@ async def test_a_call_that_reaches_a_worker_without_the_key_is_not_the_runs_fail
     for activities in (unfit, fit):
         project._stack.push_async_callback(activities.services.aclose)
     project.model.script({"content": "Read."})
-    deciding = {"workflows": WORKFLOWS, "workflow_runner": _WORKFLOW_RUNNER, "no_remote_activities": True}
+    deciding = {"workflows": WORKFLOWS, "workflow_runner": UnsandboxedWorkflowRunner(), "no_remote_activities": True}
 
     async with Worker(await project.temporal(), task_queue=project.queue, activities=fit.all, **deciding):
         async with Worker(behind, task_queue=project.queue, activities=unfit.all):

@@ -48,7 +48,7 @@ def gc(project, open_store):
 
 
 async def names(store):
-    files = [file for folder in ("values", "calls", "asks", "aside") for file in await store.backend.files(folder)]
+    files = [file for folder in ("values", "calls", "asks", "aside") for file in await store.backend.list_files(folder)]
     return {file.name for file in files if not file.name.startswith("calls/gc/")}
 
 
@@ -188,7 +188,7 @@ async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(e
     blobs = [str(number).encode() for number in range(120)]
     digests = await writer.put_all(blobs)
     await asyncio.sleep(1.1)
-    since = max(file.modified for file in await sweeper.backend.files("values")) + 0.5
+    since = max(file.modified for file in await sweeper.backend.list_files("values")) + 0.5
 
     async def reuse():
         for blob in blobs[::-2]:
@@ -210,7 +210,7 @@ async def test_a_value_that_an_interrupted_sweep_set_aside_is_read_and_put_back(
     await store.backend.delete([name := f"values/{digest[:2]}/{digest}"])
 
     assert await store.get(digest) == b"value"
-    await store.backend.put_back()
+    await store.backend.restore_trash()
     assert await names(store) == {name}
 
 

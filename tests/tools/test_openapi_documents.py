@@ -9,7 +9,7 @@ from chainwright.activities.tools.errors import ToolError
 from chainwright.activities.tools.openapi.operations import operations_of
 from chainwright.activities.tools.openapi.requests import request_for
 from chainwright.activities.tools.openapi.spec import OpenApiSpec
-from chainwright.runtime.service_settings import ServiceSettings
+from chainwright.runtime.settings import ServiceSettings
 
 SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
 ODD = [None, True, 0, 1.5, "", "text", [], [1], [[]], [{}], {}, {"a": 1}, {"$ref": 1}, {"$ref": "#/paths"}]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ....runtime.service_settings import ServiceSettings
+from ....runtime.settings import ServiceSettings
 from ....schemas import limits
 from ....schemas.plan import ToolSpec
 from ....schemas.text import clip

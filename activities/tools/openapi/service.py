@@ -13,7 +13,7 @@ from urllib.parse import quote, urlencode
 import httpx
 
 from ....runtime.secrets import declare_password
-from ....runtime.service_settings import ServiceSettings
+from ....runtime.settings import ServiceSettings
 from ....runtime.variables import UnsetVariableError, expand_variables, is_valid_header
 from ....schemas import limits
 from ....schemas.values import Value

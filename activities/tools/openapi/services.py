@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 
-from ....runtime.service_settings import ServiceSettings
+from ....runtime.settings import ServiceSettings
 from ..errors import ToolError
 from ..provider import ToolListing
 from .service import Edition, Service
