@@ -68,7 +68,17 @@ class ToolRequest:
 
     @property
     def digest(self) -> str:
-        return stable_id(str(self.tool), self.fingerprint)[:16]
+        return request_digest(self.tool, self.fingerprint)
+
+
+def request_digest(tool: ToolName, fingerprint: str) -> str:
+    """Return the digest that a call's result keeps of the tool and the input that were asked for."""
+    return stable_id(str(tool), fingerprint)[:16]
+
+
+def conflict_claim(name: str, digest: str) -> str:
+    """Return the claim's name for a call whose usual claim has the result of other arguments, as after a Reset."""
+    return stable_id(name, digest)
 
 
 async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | Wait:
@@ -90,7 +100,7 @@ async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | 
 
     result = await ctx.once(name, ToolCallResult, make)
     if isinstance(result, ToolCallResult) and result.request != request.digest:
-        result = await ctx.once(stable_id(name, request.digest), ToolCallResult, make_another)
+        result = await ctx.once(conflict_claim(name, request.digest), ToolCallResult, make_another)
     if isinstance(result, ToolCallResult):
         ctx.count(result)
     return result

@@ -34,7 +34,7 @@ _FAILED_MIDWAY = NoAnswer(message="an earlier attempt failed at some step, and t
 
 
 async def run_tool_chain(ctx: StepContext) -> Done | WaitForAnswer:
-    steps, value = ctx.task.steps, (await ctx.values.load(_input(ctx))).as_json()
+    steps, value = ctx.task.steps, (await ctx.values.load(steps_input(ctx))).as_json()
     if ctx.services.tool_chains.is_pure(steps):
         try:
             running = ctx.services.tool_chains.run_pure(value, steps)
@@ -53,7 +53,7 @@ async def run_tool_chain(ctx: StepContext) -> Done | WaitForAnswer:
                 return await call.finish(lambda: _as_decided(ctx, decision))
         return await _run_steps(ctx, call, value, call_id.key)
 
-    result = await ctx.once(call_id.claim(_input_digest(ctx)), ToolCallResult, make)
+    result = await ctx.once(call_id.claim(input_digest(ctx)), ToolCallResult, make)
     if isinstance(result, WaitForAnswer):
         return result
     ctx.count(result)
@@ -69,7 +69,7 @@ async def _run_steps(
 ) -> ToolCallResult | WaitForAnswer:
     steps, stopwatch = ctx.task.steps, Stopwatch(ctx.call_seconds)
     given, has_effects = [value, [step.params for step in steps]], bool(_side_effects(ctx, steps))
-    result = ToolCallResult(request=_input_digest(ctx), usage=Usage(tool_calls=1, repeated_calls=call.earlier_starts))
+    result = ToolCallResult(request=input_digest(ctx), usage=Usage(tool_calls=1, repeated_calls=call.earlier_starts))
     async with ctx.services.tool_chains.reserve() as runner:
         await call.start(repeatable=not has_effects)
         try:
@@ -105,12 +105,12 @@ def _why_unsafe_to_run(ctx: StepContext, earlier_starts: int) -> NoAnswer | None
 
 
 async def _ask_operator(ctx: StepContext, key: str, cause: NoAnswer, starts: int) -> WaitForAnswer:
-    detail = AskDetail(question="", arguments=_input(ctx))
+    detail = AskDetail(question="", arguments=steps_input(ctx))
     return await ask_about_outcome(ctx, _side_effects(ctx, ctx.task.steps), detail, key, cause, starts)
 
 
 async def _as_decided(ctx: StepContext, decision: AskResult) -> ToolCallResult:
-    result = ToolCallResult(request=_input_digest(ctx), usage=Usage(tool_calls=1))
+    result = ToolCallResult(request=input_digest(ctx), usage=Usage(tool_calls=1))
     if decision.outcome == "failed":
         return result.replace(error=declared_failed(decision))
     output = decision.value and (await ctx.values.load(decision.value)).data
@@ -119,16 +119,18 @@ async def _as_decided(ctx: StepContext, decision: AskResult) -> ToolCallResult:
 
 async def _interrupted(ctx: StepContext) -> Failure | None:
     call_id, effects = CallId.of(ctx, None, repeatable=True), _side_effects(ctx, ctx.task.steps)
-    return await interrupted_call(ctx, effects, call_id.key, call_id.claim(_input_digest(ctx))) if effects else None
+    return await interrupted_call(ctx, effects, call_id.key, call_id.claim(input_digest(ctx))) if effects else None
 
 
-def _input(ctx: StepContext) -> Handle:
+def steps_input(ctx: StepContext) -> Handle:
+    """Return the value that the first step gets."""
     wrap = ctx.task.wrap
     return (ctx.state.variable(wrap.variable) if wrap and wrap.variable else None) or ctx.step.input
 
 
-def _input_digest(ctx: StepContext) -> str:
-    return stable_id(_input(ctx).encode().decode())[:16]
+def input_digest(ctx: StepContext) -> str:
+    """Return the digest of that value, which is part of the claim's name."""
+    return stable_id(steps_input(ctx).encode().decode())[:16]
 
 
 def _side_effects(ctx: StepContext, steps: Sequence[ToolStep]) -> str:

@@ -18,10 +18,10 @@ _VALUE = "The value, or a matcher."
 
 
 class ScriptEntry(Section):
-    """One line of a script. A call gets the first entry that fits it and is not used up."""
+    """One entry of a script. A call gets the first entry that matches it and is not used up."""
 
     task: str = Field(default="", description="Only for the task with this id.")
-    chain: str = Field(default="", description="Only for the chain with this id, such as a callee.")
+    chain: str = Field(default="", description="Only for the chain with this id, such as a child workflow.")
     item: int | str | None = Field(
         default=None, description='Only for this item of a `map`, from 0; "2/0" in nested ones.'
     )
@@ -30,6 +30,8 @@ class ScriptEntry(Section):
 
 
 class DelayedEntry(ScriptEntry):
+    """An entry for a call, which can be slow or time out."""
+
     sleep: str = Field(default="", description='Really wait this long first, such as "200ms".')
     timeout: bool = Field(default=False, description="The call runs out of time, with no waiting.")
 
@@ -49,6 +51,8 @@ class ScriptedError(Section):
 
 
 class ScriptedUsage(Section):
+    """The tokens and the cost of one model request."""
+
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float | None = Field(
@@ -69,14 +73,14 @@ class ScriptedReply(DelayedEntry):
 
 
 class ScriptedResult(DelayedEntry):
-    """What one call of a tool comes to."""
+    """The result of one tool call."""
 
     result: Any = None
     error: str | None = Field(default=None, description="The tool fails with this message.")
 
 
 class ScriptedVerdict(ScriptEntry):
-    """What a person says to an ask."""
+    """A person's answer to an ask."""
 
     required = ("action",)
 
@@ -85,13 +89,13 @@ class ScriptedVerdict(ScriptEntry):
         default=None, description="The edit for `approve`, the answer for `answer`, the result for `done`."
     )
     by: tuple[str, ...] = Field(
-        default=(), description="Who says so. Without it, as many allowed people as the ask needs."
+        default=(), description="Who answers. Without it, as many allowed people as the ask needs."
     )
     reason: str = ""
 
 
 class CaseBudget(Section):
-    """The run's budget, laid over the project's."""
+    """The run's budget. Each limit overrides the project's."""
 
     tokens: int | None = None
     cost: float | None = None
@@ -100,10 +104,12 @@ class CaseBudget(Section):
 
 
 class Expectation(Section):
-    """Only the keys that are given are compared."""
+    """A part of `expect`. Only the keys that are given are compared."""
 
 
 class ExpectedStep(Expectation):
+    """One attempt at a task."""
+
     task: Any = None
     attempt: Any = None
     eval: Any = None
@@ -111,18 +117,22 @@ class ExpectedStep(Expectation):
 
 
 class ExpectedRequest(Expectation):
+    """One model request."""
+
     task: Any = None
     model: Any = None
     provider: Any = None
     temperature: Any = None
     max_tokens: Any = None
     think: Any = None
-    tools: Any = Field(default=None, description="The sorted names of the tools on offer.")
+    tools: Any = Field(default=None, description="The sorted names of the offered tools.")
     messages: Any = None
     text: Any = Field(default=None, description=f"All its messages, joined. {_TEXT}")
 
 
 class ExpectedCall(Expectation):
+    """One tool call."""
+
     task: Any = None
     tool: Any = Field(default=None, description="provider.tool")
     input: Any = None
@@ -131,6 +141,8 @@ class ExpectedCall(Expectation):
 
 
 class ExpectedAsk(Expectation):
+    """One ask."""
+
     task: Any = None
     kind: Any = None
     tool: Any = None
@@ -141,6 +153,8 @@ class ExpectedAsk(Expectation):
 
 
 class ExpectedUsage(Expectation):
+    """The run's total usage."""
+
     model_calls: Any = None
     tool_calls: Any = None
     denied_calls: Any = None
@@ -150,7 +164,7 @@ class ExpectedUsage(Expectation):
 
 
 class Expect(Expectation):
-    """What the run must come to. Only the keys that are given are compared, and `status` always."""
+    """The expected result of the run. Only the keys that are given are compared, and `status` always."""
 
     status: str = Field(default="completed", json_schema_extra={"enum": list(STATUSES)})
     path: tuple[ExpectedStep | str, ...] = Field(
@@ -200,6 +214,7 @@ class Suite(Section):
 
 
 def json_schema() -> dict[str, Any]:
+    """Return the JSON Schema that `chainwright schema test` prints."""
     schema = Suite.model_json_schema()
     for described in (schema, *schema["$defs"].values()):
         described.pop("title")

@@ -1,4 +1,4 @@
-"""Models that answer from a test's script."""
+"""Fake models and tools that answer from a test's script. They load no project file and start no server."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
@@ -26,11 +26,12 @@ from ...schemas.plan import ToolSpec, ToolStep
 from ...schemas.values import Conversation, FunctionCall, Message, ToolCall, Value
 from .script import CONTEXT, as_text
 
-OFF_SCRIPT = "the test's script has no answer"
+NO_ENTRY = "the test's script has no answer"
+_UNAVAILABLE = "the test has it fail to start"
 
 
 class ScriptedModels(ModelClient):
-    """Every provider is there, needs no key, and is sent nothing."""
+    """A model client for which every provider exists and needs no key. It sends no request."""
 
     def problem(self, provider: str) -> str | None:
         return None
@@ -39,7 +40,7 @@ class ScriptedModels(ModelClient):
         return ()
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
-        # A chain is tested under its cost limit even where no model is set.
+        # A chain is tested under its cost limit even if the model has no price.
         return super().cost(provider, model, input_tokens, output_tokens) or 0
 
     @asynccontextmanager
@@ -53,22 +54,25 @@ class ScriptedModels(ModelClient):
         on_text: Callable[[str], None] | None = None,
         usage: UsageDetails | None = None,
     ) -> ModelReply:
-        cue = CONTEXT.get()
-        if (entry := cue.refusal) is None:
-            cue.model, script = request.model, cue.script
-            script.requests.append(seen := {"task": cue.task, **request_view(provider, request)})
-            if not (taken := script.take(("replies",), script.case.replies, cue, "a model request", seen["text"])):
-                raise FatalError(cue.task, OFF_SCRIPT)
+        context = CONTEXT.get()
+        if (entry := context.shared_error) is None:
+            context.model, script = request.model, context.script
+            script.requests.append(seen := {"task": context.task, **request_view(provider, request)})
+            if not (
+                taken := script.next_entry(("replies",), script.case.replies, context, "a model request", seen["text"])
+            ):
+                raise FatalError(context.task, NO_ENTRY)
             entry = taken[1]
             if usage and (entry.error or entry.timeout):
                 usage.count(entry.usage.input_tokens, entry.usage.output_tokens)
                 usage.cost = entry.usage.cost
         if entry.error and not entry.model:
-            cue.refusal = entry
+            context.shared_error = entry
         return await self.deliver(entry, provider, request)
 
     async def deliver(self, entry: ScriptedReply, provider: str, request: ModelRequest) -> ModelReply:
-        await delay(entry)
+        """Return the entry's reply, or raise its error. The conformance tests override this to use real HTTP."""
+        await _delay(entry)
         if entry.error:
             error = response_error(entry.error.status, {}, b"")
             raise error.with_message(entry.error.message or f"{provider}/{request.model}: {error}")
@@ -96,17 +100,19 @@ class ScriptedModels(ModelClient):
         return Usage(model_calls=1, input_tokens=sent, output_tokens=written, cost=cost or 0)
 
 
-async def delay(entry: DelayedEntry) -> None:
+async def _delay(entry: DelayedEntry) -> None:
+    """Apply an entry's `sleep` and `timeout`."""
     if entry.sleep:
-        # A worker finishes its calls before it stops, so one that outlasted its test would hold up Ctrl-C.
+        # A worker finishes its calls before it stops, so a sleep that outlasted its test would delay Ctrl-C.
         with suppress(TimeoutError):
             await asyncio.wait_for(CONTEXT.get().script.stopped.wait(), parse_duration(entry.sleep) / 1e9)
     if entry.timeout:
-        # As the deadline around the call would.
+        # The call's real deadline raises the same error.
         raise TimeoutError
 
 
 def request_view(provider: str, request: ModelRequest) -> dict[str, Any]:
+    """Return a model request in the form that `expect.requests` is compared with."""
     return {
         "model": request.model,
         "provider": provider,
@@ -120,20 +126,17 @@ def request_view(provider: str, request: ModelRequest) -> dict[str, Any]:
 
 
 def conversation_view(data: Any) -> dict[str, Any]:
+    """Return a conversation without what differs from run to run, such as ids and times."""
     return {"messages": [_message_view(message) for message in Conversation.model_validate(data).messages]}
 
 
 def _message_view(message: Message) -> dict[str, Any]:
-    """Without what differs from run to run, such as ids and times."""
     calls = [{"name": call.function.name, "arguments": call.function.arguments} for call in message.calls]
     return {"role": message.role, "content": message.content, **({"tool_calls": calls} if calls else {})}
 
 
-_UNAVAILABLE = "the test has it fail to start"
-
-
 class ScriptedTools(ToolRegistry):
-    """`real` says which providers the project has. Of those that are built in, it also lists the tools."""
+    """A registry of the test's tools. `real` supplies the project's provider names and the built-in tools' specs."""
 
     def __init__(self, project: Project, real: ToolRegistry) -> None:
         super().__init__(project, sources=())
@@ -154,7 +157,7 @@ class ScriptedTools(ToolRegistry):
         case, wanted = CONTEXT.get().script.case, set(providers)
         unavailable = dict.fromkeys(sorted(wanted & {*case.unavailable}), _UNAVAILABLE)
         wanted -= unavailable.keys()
-        ours = wanted & {*self.built_in()}
+        built_in = wanted & {*self.built_in()}
         tools = [
             ToolSpec(
                 provider=provider,
@@ -163,12 +166,12 @@ class ScriptedTools(ToolRegistry):
                 gated=self.guards(provider) and name not in case.read_only,
             )
             for name in sorted(case.tools)
-            if name != TOOL_CHAIN and (provider := self._provider_of(name)) in wanted - ours
+            if name != TOOL_CHAIN and (provider := self._provider_of(name)) in wanted - built_in
         ]
-        return ToolListing((*tools, *((await self._real.list(ours)).tools if ours else ())), unavailable)
+        return ToolListing((*tools, *((await self._real.list(built_in)).tools if built_in else ())), unavailable)
 
     async def why_missing(self, provider: str, tool: str) -> str | None:
-        """A test lists only the tools that it scripts, so any other tool of a known provider may well exist."""
+        # A test lists only the tools that it scripts, so any other tool of a known provider may exist.
         if provider in CONTEXT.get().script.case.unavailable:
             return f'the tool provider "{provider}" is unavailable: {_UNAVAILABLE}'
         if provider not in (*self.providers(), *self.built_in()):
@@ -182,31 +185,32 @@ class ScriptedTools(ToolRegistry):
         yield _ScriptedSession(self, provider)
 
     async def deliver(self, entry: ScriptedResult, call: Mapping[str, Any]) -> Value:
+        """Return the entry's result, or raise its error. The conformance tests override this to use a real process."""
         return Value.of(await _result(entry))
 
     async def aclose(self) -> None:
         await self._real.aclose()
 
     def _provider_of(self, name: str) -> str:
-        """A provider's name may have dots of its own."""
+        """Return the provider in `provider.tool`. A provider's name may contain dots."""
         known = [each for each in (*self._real.providers(), *self.built_in()) if name.startswith(f"{each}.")]
         return max(known, key=len, default=name.partition(".")[0])
 
 
 class _ScriptedSession:
-    def __init__(self, toolbox: ScriptedTools, provider: str) -> None:
-        self._toolbox = toolbox
+    def __init__(self, registry: ScriptedTools, provider: str) -> None:
+        self._registry = registry
         self._provider = provider
 
     async def call(
         self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
     ) -> Value:
         call = {"tool": f"{self._provider}.{tool}", "input": given, "args": dict(args), "policy": dict(policy)}
-        return await self._toolbox.deliver(await _entry_for(call), call)
+        return await self._registry.deliver(await _entry_for(call), call)
 
 
 class ScriptedToolChains(ToolChains):
-    """Steps of built-in tools alone really run, in a `folder` where no tools file can replace them."""
+    """Scripts kerf steps, but really runs those that are all built in. `folder` has no tools to override them."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(Project(folder))
@@ -228,8 +232,8 @@ class _ScriptedRunner(ToolChainProcess):
         self._chains = chains
 
     async def run(self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None) -> Any:
-        cue = CONTEXT.get()
-        named = any(entry.task == cue.task for entry in cue.script.case.tools.get(TOOL_CHAIN, ()))
+        context = CONTEXT.get()
+        named = any(entry.task == context.task for entry in context.script.case.tools.get(TOOL_CHAIN, ()))
         if not named and all(
             step.tool in builtin_tools.TOOLS and step.condition in builtin_tools.CONDITIONS for step in steps
         ):
@@ -238,16 +242,21 @@ class _ScriptedRunner(ToolChainProcess):
 
 
 async def _entry_for(call: dict[str, Any]) -> ScriptedResult:
-    cue, name = CONTEXT.get(), call["tool"]
-    cue.script.tool_calls.append({"task": cue.task, **call, "input": _input_view(call["input"])})
-    entries = cue.script.case.tools.get(name, ())
-    if not (taken := cue.script.take(("tools", name), entries, cue, f"a call of {name}", as_text(call["input"]))):
-        raise FatalError(cue.task, OFF_SCRIPT)
+    """Log a tool call, and return the entry that answers it."""
+    context, name = CONTEXT.get(), call["tool"]
+    context.script.tool_calls.append({"task": context.task, **call, "input": _input_view(call["input"])})
+    entries = context.script.case.tools.get(name, ())
+    if not (
+        taken := context.script.next_entry(
+            ("tools", name), entries, context, f"a call of {name}", as_text(call["input"])
+        )
+    ):
+        raise FatalError(context.task, NO_ENTRY)
     return taken[1]
 
 
 def _input_view(given: Any) -> Any:
-    """A tool gets a conversation as plain JSON, with ids and times that no test could know."""
+    """Return a tool's input for comparison. A conversation loses its ids and times, which no test could know."""
     if CONTEXT.get().input_type == "chat_history" and isinstance(given, dict) and "messages" in given:
         with suppress(ValidationError):
             return conversation_view(given)
@@ -255,7 +264,7 @@ def _input_view(given: Any) -> Any:
 
 
 async def _result(entry: ScriptedResult) -> Any:
-    await delay(entry)
+    await _delay(entry)
     if entry.error:
         raise ToolError(entry.error)
     return entry.result

@@ -1,4 +1,4 @@
-"""Finding a project's chain tests, running them, and summing up."""
+"""Loads a project's chain tests, runs them, and reports their results and branch coverage."""
 
 import asyncio
 import os
@@ -20,6 +20,7 @@ from ...runtime.settings import Settings
 from ...schemas.base import Frozen
 from ...schemas.errors import Finding, InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import Suite
+from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import END, Plan
 from ..definitions import compile_source
 from ..runs.start import CompiledDefinition
@@ -27,7 +28,7 @@ from .assertions import check_expectations
 from .environment import ScriptedEnvironment, open_environment
 
 FOLDER = "tests"
-_AT_ONCE = 4
+_CONCURRENT_TESTS = 4
 
 
 @dataclass(frozen=True)
@@ -36,16 +37,20 @@ class LoadedSuite:
 
     document: Document
     suite: Suite
-    prepared: CompiledDefinition
+    compiled: CompiledDefinition
 
 
 class Mismatch(Frozen):
+    """One branch in which a run differs from its test."""
+
     line: int | None
     place: str
     message: str
 
 
 class CaseResult(Frozen):
+    """Whether one test passed, and if not, why."""
+
     file: str
     name: str
     passed: bool
@@ -54,26 +59,32 @@ class CaseResult(Frozen):
 
 
 class UntakenBranch(Frozen):
+    """A branch that no test elapsed."""
+
     task: str
     condition: str
     goto: str
 
 
 class Coverage(Frozen):
+    """How many branches a chain has, and which of them no test elapsed."""
+
     chain: str
     branches: int
     untaken: tuple[UntakenBranch, ...]
 
 
 class SuiteResults(Frozen):
+    """The output of `chainwright test --json`."""
+
     tests: tuple[CaseResult, ...]
     coverage: tuple[Coverage, ...]
 
 
 def load_suites(project: Project, settings: Settings, paths: Sequence[Path]) -> list[LoadedSuite]:
-    """Raises `InvalidChainError` with the mistakes of all the files, and of their chains."""
-    toolbox, policy = ToolRegistry(project, settings, {}), project_policy(project.policy_file)
-    providers = [*toolbox.providers(), *toolbox.built_in()]
+    """Read the test files and compile their chains. Raises `InvalidChainError` with the findings of all of them."""
+    registry, policy = ToolRegistry(project, settings, {}), project_policy(project.policy_file)
+    providers = [*registry.providers(), *registry.built_in()]
     loaded: list[LoadedSuite] = []
     findings: list[Finding] = []
     for file, named in _files(project, paths).items():
@@ -81,17 +92,8 @@ def load_suites(project: Project, settings: Settings, paths: Sequence[Path]) -> 
             document = read_document(file)
             if named or is_suite(document.data):
                 suite = read_suite(document, providers)
-                # A path in a test is from the project's root, wherever the command is run.
-                path = project.root / suite.chain
-                source = Path(os.path.relpath(path)) if path.suffix and os.path.isfile(path) else suite.chain  # noqa: PTH113
-                try:
-                    definition = compile_source(project, source, strict=False).require()
-                except InvalidChainError:
-                    raise
-                except RefusedError as error:
-                    (report := Findings(document, strict=False)).error("unknown_workflow", ("chain",), str(error))
-                    raise InvalidChainError(report.all) from None
-                loaded.append(LoadedSuite(document, suite, CompiledDefinition(definition, policy)))
+                compiled = CompiledDefinition(_compile_chain(project, document, suite), policy)
+                loaded.append(LoadedSuite(document, suite, compiled))
         except InvalidChainError as error:
             findings += error.findings
     if findings:
@@ -102,8 +104,22 @@ def load_suites(project: Project, settings: Settings, paths: Sequence[Path]) -> 
     return loaded
 
 
+def _compile_chain(project: Project, document: Document, suite: Suite) -> Plan | SimulationRequest:
+    """Compile the chain under test. An unknown name becomes a finding in the test file."""
+    # A path in a test is relative to the project's root, wherever the command is run.
+    path = project.root / suite.chain
+    source = Path(os.path.relpath(path)) if path.suffix and os.path.isfile(path) else suite.chain  # noqa: PTH113
+    try:
+        return compile_source(project, source, strict=False).require()
+    except InvalidChainError:
+        raise
+    except RefusedError as error:
+        (report := Findings(document, strict=False)).error("unknown_workflow", ("chain",), str(error))
+        raise InvalidChainError(report.all) from None
+
+
 def _files(project: Project, paths: Sequence[Path]) -> dict[Path, bool]:
-    """With whether each was named itself."""
+    """Return the files to read, and for each whether the user named it rather than its folder."""
     if not paths:
         return dict.fromkeys(definitions_in(Path(os.path.relpath(project.root / FOLDER))), False)
     found: dict[Path, bool] = {}
@@ -119,9 +135,9 @@ async def run_tests(
     *,
     only: str,
     seconds: float,
-    tell: Callable[[CaseResult], None],
+    on_result: Callable[[CaseResult], None],
 ) -> SuiteResults:
-    """`tell` hears of the tests in their order, each as soon as it and those before it have ended."""
+    """Run the tests whose name contains `only`. `on_result` gets each result as soon as possible, in file order."""
     chosen = [
         (file, index)
         for file in files
@@ -131,48 +147,48 @@ async def run_tests(
     if not chosen:
         raise RefusedError(f"no test has {quoted(only)} in its name")
     taken: Counter[tuple[str, str, Exit]] = Counter()
-    turns = asyncio.Semaphore(_AT_ONCE)
+    slots = asyncio.Semaphore(_CONCURRENT_TESTS)
 
-    async def run_one(stage: ScriptedEnvironment, file: LoadedSuite, index: int) -> CaseResult:
-        async with turns:
-            began, case = time.monotonic(), file.suite.tests[index]
-            performance = await stage.perform(file.prepared, case, seconds)
-        taken.update(performance.exits)
+    async def run_one(environment: ScriptedEnvironment, file: LoadedSuite, index: int) -> CaseResult:
+        async with slots:
+            started, case = time.monotonic(), file.suite.tests[index]
+            run = await environment.run_case(file.compiled, case, seconds)
+        taken.update(run.exits)
         found = [
-            Mismatch(line=at and at.line, place=place_name(path), message=message)
-            for path, message in check_expectations(performance)
-            for at in [file.document.locate(("tests", index, *path), key=True)]
+            Mismatch(line=position and position.line, place=place_name(path), message=message)
+            for path, message in check_expectations(run)
+            for position in [file.document.locate(("tests", index, *path), key=True)]
         ]
-        took = round(time.monotonic() - began, 2)
+        elapsed = round(time.monotonic() - started, 2)
         return CaseResult(
-            file=file.document.name, name=case.name, passed=not found, seconds=took, differences=tuple(found)
+            file=file.document.name, name=case.name, passed=not found, seconds=elapsed, differences=tuple(found)
         )
 
-    verdicts: list[CaseResult] = []
-    async with open_environment(project, settings) as stage:
-        running = [asyncio.create_task(run_one(stage, *each)) for each in chosen]
+    results: list[CaseResult] = []
+    async with open_environment(project, settings) as environment:
+        running = [asyncio.create_task(run_one(environment, *each)) for each in chosen]
         try:
             for each in running:
-                verdicts.append(await each)
-                tell(verdicts[-1])
+                results.append(await each)
+                on_result(results[-1])
         finally:
             for each in running:
                 each.cancel()
             await asyncio.wait(running)
-    return SuiteResults(tests=tuple(verdicts), coverage=_coverage([file for file, _ in chosen], taken))
+    return SuiteResults(tests=tuple(results), coverage=_coverage([file for file, _ in chosen], taken))
 
 
 def _coverage(files: Sequence[LoadedSuite], taken: Counter[tuple[str, str, Exit]]) -> tuple[Coverage, ...]:
-    tested = [plan for file in files if isinstance(plan := file.prepared.definition, Plan)]
+    tested = [plan for file in files if isinstance(plan := file.compiled.definition, Plan)]
     plans = {each.id: each for plan in tested for each in (plan, *plan.callees.values()) if each.origin != "task"}
     return tuple(
         Coverage(
             chain=name,
-            branches=len(ways := list(arrows(plan, HANDLERS))),
+            branches=len(branches := list(arrows(plan, HANDLERS))),
             untaken=tuple(
-                UntakenBranch(task=way.task, condition=way.label, goto=way.target or END)
-                for way in ways
-                if not taken[name, way.task, way.exit]
+                UntakenBranch(task=branch.task, condition=branch.label, goto=branch.target or END)
+                for branch in branches
+                if not taken[name, branch.task, branch.exit]
             ),
         )
         for name, plan in plans.items()

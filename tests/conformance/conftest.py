@@ -1,4 +1,4 @@
-"""Counts the recorded cases that agree with their original apart from those that differ on purpose."""
+"""Prints how many recorded cases agree with the original program, differ on purpose, or fail."""
 
 from collections import Counter
 from pathlib import Path
@@ -18,9 +18,9 @@ def pytest_terminal_summary(terminalreporter):
     for outcome in ("passed", "failed", "error"):
         for report in terminalreporter.getreports(outcome):
             file = Path(report.fspath)
-            if file.parent.name == "conformance" and file.stem in counts:
-                passed_as = "differ" if "differs" in report.keywords else "agree"
-                counts[file.stem][passed_as if outcome == "passed" else "fail"] += 1
+            if file.parent.name == "conformance" and file.stem in counts and "is_caught" not in report.nodeid:
+                result = "fail" if outcome != "passed" else "differ" if "differs" in report.keywords else "agree"
+                counts[file.stem][result] += 1
     for name, count in counts.items():
         if count:
             terminalreporter.write_line(

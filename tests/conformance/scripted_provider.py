@@ -1,4 +1,4 @@
-"""A tools file that notes what it is called with, and plays the entry that waits under the call's idempotency key."""
+"""A tools file that logs its input, and answers with the entry that is saved under the call's idempotency key."""
 
 import json
 import time

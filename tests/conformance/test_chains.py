@@ -1,5 +1,8 @@
-"""Every recorded chain case, as a chain test. Its script's answers also travel over real HTTP and through a real tool
-process, and what arrives there must be what the test saw."""
+"""Every recorded chain case, run as a chain test.
+
+The scripted answers also travel over real HTTP and through a real tool process, and what arrives there must be what
+the test saw.
+"""
 
 import json
 import shutil
@@ -27,7 +30,7 @@ from chainwright.starter.testing.assertions import check_expectations
 from chainwright.starter.testing.environment import open_environment
 from chainwright.starter.testing.fakes import ScriptedModels, ScriptedTools, request_view
 from chainwright.starter.testing.script import CONTEXT
-from support.cases import chain_parameters
+from support.cases import OWN_FOLDER, chain_cases, chain_parameters
 from support.model_server import ModelServer
 
 DEFAULT = "the-default"
@@ -36,33 +39,75 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 @pytest.mark.parametrize(("name", "case"), list(chain_parameters()))
-async def test_the_case_holds(name, case, stage, tmp_path, monkeypatch):
-    expect = case["expect"]
-    (file := tmp_path / "chain.json").write_text(json.dumps(case["chain"]))
-    # The cases were recorded with a default model that sets no vars, while ours sets `model` and `provider`.
-    monkeypatch.setattr("chainwright.activities.start.with_model_vars", lambda given, _: dict(given))
+async def test_a_recorded_case_passes(name, case, environment, tmp_path):
+    differences_from = await run_case(environment, name, case, tmp_path)
 
-    if expect["status"] == "invalid":
-        with pytest.raises(InvalidChainError) as refusal:
-            await stage.launcher.compile(file)
-        found = {(each.task, each.kind) for each in refusal.value.findings if each.severity == "error"}
-        assert found == {(each["task"], each["kind"]) for each in expect["lint"]}
-        return
-
-    providers = [*case.get("tool_script", {}), *case.get("unavailable_providers", ())]
-    (test,) = read_suite(document_of({"chain": name, "tests": [as_test(name, case)]}, name), providers).tests
-    OverHttp.asked, OverHttp.faults, ThroughAProcess.faults = [], [], []
-
-    performance = await stage.perform(await stage.launcher.compile(file), test, seconds=120)
-
-    assert check_expectations(performance) == []
-    assert OverHttp.faults + ThroughAProcess.faults == []
+    assert differences_from(case["expect"]) == []
+    assert OverHttp.mismatches + ThroughAProcess.mismatches == []
     for (_, earlier), (again, later) in pairwise(OverHttp.asked):
         assert again is None or again in (403, 404, 413)
         assert again is None or any((earlier, later) in pairwise(each) for each in candidates(case))
 
 
+@pytest.mark.parametrize(
+    "name", ["macro-var-in-text-fields", "calls-malformed-arguments-fail-task", "invalid-duplicate-task-id"]
+)
+async def test_a_change_to_any_expectation_of_a_case_is_caught(name, environment, tmp_path):
+    """Between them, these cases have every kind of expectation. Each runs once."""
+    case = chain_cases(OWN_FOLDER)[name]
+    differences_from = await run_case(environment, name, case, tmp_path)
+    changed = list(changes(case["expect"]))
+
+    assert differences_from(case["expect"]) == []
+    assert len(changed) >= 2
+    assert [expect for expect in changed if not differences_from(expect)] == []
+
+
+async def run_case(environment, name, case, folder):
+    """Run a case, and return a function that lists how the result differs from an `expect`."""
+    (file := folder / "chain.json").write_text(json.dumps(case["chain"]))
+    OverHttp.asked, OverHttp.mismatches, ThroughAProcess.mismatches = [], [], []
+    if case["expect"]["status"] == "invalid":
+        with pytest.raises(InvalidChainError) as refusal:
+            await environment.starter.compile(file)
+        found = {(each.task, each.kind) for each in refusal.value.findings if each.severity == "error"}
+        return lambda expect: list(found ^ {(each["task"], each["kind"]) for each in expect["lint"]})
+    run = await environment.run_case(await environment.starter.compile(file), read_test(name, case), seconds=120)
+
+    def differences_from(expect):
+        run.script.case = read_test(name, case | {"expect": expect})
+        return check_expectations(run)
+
+    return differences_from
+
+
+def changes(value, key=None):
+    """Yield copies of an expectation, each with one scalar changed or one list made longer or shorter."""
+    if key == "status":
+        yield from () if value == "invalid" else ["blocked"]
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from (value | {name: changed} for changed in changes(item, name))
+    elif isinstance(value, list):
+        # These are sets of things to look for, so a repeat or an omission is still true.
+        if value and key not in ("contains", "error_mentions", "lint"):
+            yield from ([*value, value[-1]], value[:-1])
+        for index, item in enumerate(value):
+            yield from ([*value[:index], changed, *value[index + 1 :]] for changed in changes(item))
+    elif isinstance(value, bool):
+        yield not value
+    else:
+        yield value + 1 if isinstance(value, int | float) else f"{value} changed"
+
+
+def read_test(name, case):
+    providers = [*case.get("tool_script", {}), *case.get("unavailable_providers", ())]
+    (test,) = read_suite(document_of({"chain": name, "tests": [as_test(name, case)]}, name), providers).tests
+    return test
+
+
 def as_test(name, case):
+    """Translate a recorded case into the format of a chain test."""
     expect = case["expect"]
     expected = {
         "status": expect["status"],
@@ -101,7 +146,7 @@ def as_test(name, case):
 
 
 def exactly(value):
-    """A case has one matcher, and whatever else looks like one of ours is data."""
+    """Return an expected value in our format. A case's only matcher is `contains`; what looks like another is data."""
     if isinstance(value, dict) and "contains" in value:
         return value | {"contains": value["contains"] or [""]}
     if isinstance(value, dict):
@@ -111,6 +156,8 @@ def exactly(value):
 
 
 def candidates(case):
+    """Return each task's providers and models, in the order in which they are tried."""
+
     def listed(config, key):
         return [name for name in (config.get(key), *(config.get(f"{key}s") or ())) if name] or [DEFAULT]
 
@@ -119,16 +166,16 @@ def candidates(case):
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def stage(temporal, tmp_path_factory):
+async def environment(temporal, tmp_path_factory):
     project, relay = (Project(tmp_path_factory.mktemp(name)) for name in ("project", "relay"))
     relay.tools.mkdir()
     shutil.copy(Path(__file__).with_name("scripted_provider.py"), relay.tools / "relay.py")
     with ModelServer() as OverHttp.server:
         OverHttp.real = ModelClient(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
         ThroughAProcess.folder, ThroughAProcess.real = relay.root, PythonTools(relay)
-        stand_ins = {"target": TemporalTarget(temporal.address), "backends": OverHttp, "toolbox": ThroughAProcess}
+        fakes = {"target": TemporalTarget(temporal.address), "models": OverHttp, "tools": ThroughAProcess}
         try:
-            async with open_environment(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **stand_ins) as opened:
+            async with open_environment(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **fakes) as opened:
                 yield opened
         finally:
             await OverHttp.real.aclose()
@@ -136,9 +183,11 @@ async def stage(temporal, tmp_path_factory):
 
 
 class OverHttp(ScriptedModels):
+    """Sends each request through the real client to a `ModelServer`, which answers with the script's entry."""
+
     async def complete(self, provider, request, *watchers):
-        refusal = CONTEXT.get().refusal
-        self.asked.append((refusal and refusal.error.status, (provider, request.model)))
+        entry = CONTEXT.get().shared_error
+        self.asked.append((entry and entry.error.status, (provider, request.model)))
         return await super().complete(provider, request, *watchers)
 
     async def deliver(self, entry, provider, request):
@@ -147,7 +196,7 @@ class OverHttp(ScriptedModels):
         names |= {wire_name(name): name for name in seen["tools"]}
 
         def respond(arrived):
-            self.faults.extend(
+            self.mismatches.extend(
                 differences(wire_view(arrived.body, names), {k: seen[k] for k in seen.keys() - {"provider", "text"}})
             )
             return entry.model_dump(exclude_defaults=True) | ({"error": dict(entry.error)} if entry.error else {})
@@ -157,6 +206,8 @@ class OverHttp(ScriptedModels):
 
 
 def wire_view(body, names):
+    """Return a Chat Completions request in the form of `request_view`."""
+
     def message(sent):
         content = sent.get("content") or ""
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
@@ -176,6 +227,8 @@ def wire_view(body, names):
 
 
 class ThroughAProcess(ScriptedTools):
+    """Passes each call to a real tool process, which answers with the script's entry."""
+
     @asynccontextmanager
     async def reserve(self, provider):
         async with super().reserve(provider) as scripted, self.real.reserve("relay") as self.session:
@@ -189,4 +242,4 @@ class ThroughAProcess(ScriptedTools):
         finally:
             got = self.folder / f"{key}.got"
             if got.exists() or not entry.sleep:
-                self.faults.extend(differences({"equals": sent}, json.loads(got.read_text())))
+                self.mismatches.extend(differences({"equals": sent}, json.loads(got.read_text())))

@@ -12,7 +12,7 @@ ANY_STRING = {"any_string": True}
 
 
 @pytest.mark.parametrize("name", CASES)
-async def test_the_case_holds(name, project):
+async def test_a_recorded_case_passes(name, project):
     case, expect = CASES[name], CASES[name]["expect"]
     (project.root / "tools" / "probe.py").unlink()
     for path, text in {".kerf": "", **case["files"]}.items():
@@ -28,7 +28,7 @@ async def test_the_case_holds(name, project):
     else:
         if "result" in expect:
             assert record.status == "COMPLETED", record.error
-            assert spelt(matched(record.output, expect["result"])) == spelt(expect["result"])
+            assert as_json(matched(record.output, expect["result"])) == as_json(expect["result"])
         else:
             assert (record.status, record.error_kind) == ("FAILED", "task"), record.output or record.error
 
@@ -42,7 +42,7 @@ def scripted(entry):
 
 
 def matched(value, expected):
-    """The value with each text that stands where any will do replaced by that matcher."""
+    """Return the value with `ANY_STRING` in place of each string for which the case expects any."""
     if expected == ANY_STRING and isinstance(value, str):
         return expected
     if isinstance(value, dict) and isinstance(expected, dict):
@@ -50,6 +50,6 @@ def matched(value, expected):
     return value
 
 
-def spelt(value):
-    """As text, in which true is not 1."""
+def as_json(value):
+    """Return JSON text, since in Python `True == 1`."""
     return json.dumps(value, sort_keys=True)

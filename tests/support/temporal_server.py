@@ -12,6 +12,8 @@ from chainwright.starter.embedded.binary import temporal_binary
 _GO_SETTINGS = "GOGC=800 GOMAXPROCS=1"
 _DISPOSABLE_OPTIONS = (
     "--sqlite-pragma=synchronous=OFF",
+    "--sqlite-pragma=temp_store=MEMORY",
+    "--sqlite-pragma=cache_size=-64000",
     # By default an execution that continues as new within a second of its start delays the next one.
     '--dynamic-config-value=history.workflowIdReuseMinimalInterval="100ms"',
 )

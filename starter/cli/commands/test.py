@@ -52,7 +52,12 @@ def test(
     files = load_suites(project, settings, paths or [])
     results = wait(
         run_tests(
-            project, settings, files, only=only, seconds=timeout, tell=(lambda _: None) if as_json else _show_result
+            project,
+            settings,
+            files,
+            only=only,
+            seconds=timeout,
+            on_result=(lambda _: None) if as_json else _show_result,
         )
     )
     if as_json:

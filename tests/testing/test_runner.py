@@ -9,7 +9,7 @@ import pytest
 from support.builders import agent, chain, chat, each, gated, probe, task, when
 from support.command import Command
 
-LOUD = "open('loaded', 'w').close()\ndef register(manager): manager.register_tool('work', print)"
+MARKS_ITS_LOADING = "open('loaded', 'w').close()\ndef register(manager): manager.register_tool('work', print)"
 PRESS = """
 from pydantic import BaseModel
 from chainwright.starter import Adapter
@@ -22,11 +22,11 @@ class Press(Adapter):
         return {"n": 1}
     def verify(self, inputs, experiment): ...
 """
-PATIENT = {"retry_policy": {"max_attempts": 2, "initial_backoff": "1h"}}
+LONG_BACKOFF = {"retry_policy": {"max_attempts": 2, "initial_backoff": "1h"}}
 WORKFLOWS = {
     "sort": chain(
-        task("sort", "route", "end", [when("equals", "bug", "reply"), when("equals", "fault", "reply")]),
-        chat("reply", PATIENT, on_failure="sorry"),
+        task("sort", "route", "end", [when("equals", "bug", "reply"), when("equals", "defect", "reply")]),
+        chat("reply", LONG_BACKOFF, on_failure="sorry"),
         task("sorry", prompt_template="Sorry.\nTry later."),
     ),
     "pay": chain(probe(on_failure="sorry"), task("sorry")),
@@ -96,7 +96,7 @@ def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("project")
     # Neither is there, and a test that used one would fail.
     write(root, "chainwright.toml", 'model = "nowhere/none"\nstore = "real-store"')
-    write(root, "tools/probe.py", LOUD)
+    write(root, "tools/probe.py", MARKS_ITS_LOADING)
     write(root, "adapters/press.py", PRESS)
     write(root, "policy.json", gated(approvers=["ana", "bo"], quorum=2, authenticated=True))
     for name, definition in WORKFLOWS.items():
@@ -114,12 +114,12 @@ def ran(root):
 
 @pytest.fixture
 def report(ran):
-    """By a test's name: what is said below it."""
+    """The lines printed below each test, by the test's name."""
     found = re.findall(r"^(?:ok|FAILED) +\S+: (.*)\n((?:  .*\n)*)", ran.out, re.MULTILINE)
     return dict(found)
 
 
-def test_only_the_tests_that_hold_pass(ran):
+def test_only_the_tests_whose_expectations_are_met_pass(ran):
     assert re.findall(r"^ok +\S+: (.*)", ran.out, re.MULTILINE) == ["built in", "nested", "quorum", "backoff"]
     assert ran.err.endswith("4 of 17 tests passed\n")
 
@@ -163,7 +163,7 @@ def test_a_reply_stays_text_in_the_report(ran, report):
 
 
 def test_it_lists_the_branches_that_no_test_takes_even_where_two_lead_to_one_task(ran):
-    assert "sort: 5 of 6 branches taken; no test takes\n  sort → reply (fault)\n" in ran.out
+    assert "sort: 5 of 6 branches taken; no test takes\n  sort → reply (defect)\n" in ran.out
     assert "rows: 1 of 1 branches taken\n" in ran.out
 
 

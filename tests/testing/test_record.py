@@ -1,4 +1,4 @@
-"""Real runs, written down as tests, which then pass."""
+"""`chainwright test --record`: a real run is written as a test, which then passes."""
 
 import pytest
 
@@ -18,13 +18,15 @@ AWKWARD = " yes\r\n\ttab \x1b \u2028 é 😀\n"
 
 
 async def recorded(project, run_id):
-    """The test, once it has passed with no further call of the real model or tools."""
+    """Record a run, check that its test passes without calling the real model or tools, and return the test."""
     found = Project(project.root)
     settings, made = load_settings(found), (len(project.model.requests), len(project.calls))
     file = await record_test(found, settings, run_id, None)
     (loaded,) = load_suites(found, settings, [file])
-    async with open_environment(found, settings, target=TemporalTarget.configured()) as stage:
-        assert check_expectations(await stage.perform(loaded.prepared, loaded.suite.tests[0])) == [], file.read_text()
+    async with open_environment(found, settings, target=TemporalTarget.configured()) as environment:
+        assert check_expectations(await environment.run_case(loaded.compiled, loaded.suite.tests[0])) == [], (
+            file.read_text()
+        )
     assert (len(project.model.requests), len(project.calls)) == made
     return read_document(file).data["tests"][0]
 
@@ -54,7 +56,7 @@ async def test_an_agent_is_recorded_with_its_retries_edits_rejections_and_errors
     assert test["expect"]["tool_calls"][0]["input"] == {"give": {"equals": {"contains": "data"}}}
 
 
-async def test_a_tree_is_recorded_item_by_item_with_the_errors_that_it_collected(project):
+async def test_a_map_is_recorded_item_by_item_with_the_errors_that_it_collected(project):
     project.write("workflows/top.json", chain(call("all", goto="tell"), probe("tell", output_template="told")))
     project.write("workflows/all.json", chain(each("one", errors="collect")))
     project.write("workflows/one.json", chain(task("note", "extract", "keep", extract={"schema": {}}), probe("keep")))
@@ -84,7 +86,19 @@ async def test_a_run_that_reached_its_budget_is_recorded_with_its_usage(project)
     assert test["expect"] == {"path": ["chat", "chat"], "status": "failed", "error_kind": "budget"}
 
 
-async def test_a_kerf_workflow_s_own_tools_are_scripted(project):
+async def test_a_side_effect_that_the_handler_of_a_failed_chat_makes_is_recorded(project):
+    # The handler reuses the failed chat's call ids, so its result is stored under a claim of the other task.
+    failing = chat("two", {"hide_tools": ["work"]}, on_failure="spare")
+    project.write("workflows/pay.json", chain(chat("one", {"tools": ["probe"]}, goto="two"), failing, chat("spare")))
+    project.model.script(calls({"give": "paid"}), down(), {"content": "Done."})
+    record = await project.run("pay")
+
+    test = await recorded(project, record.id)
+
+    assert test["tools"] == {"probe.work": [{"task": "spare", "result": "paid"}]}
+
+
+async def test_a_kerf_workflows_own_tools_are_scripted(project):
     project.write(
         "tools/own.py",
         """

@@ -78,7 +78,7 @@ def test_other_data_beside_the_tests_is_left_alone_unless_it_is_named(project):
         load_suites(project, Settings(), [data])
 
 
-def test_an_unknown_chain_is_reported_in_the_test_s_file(project):
+def test_an_unknown_chain_is_reported_in_the_tests_file(project):
     (project.root / "tests" / "echo.yaml").write_text(SUITE.replace("echo", "ecko"))
 
     with pytest.raises(InvalidChainError, match=r'echo.yaml:1:8: .*did you mean "echo"'):
@@ -100,7 +100,7 @@ def test_the_json_schema_takes_the_examples_and_the_manual_and_no_misspelling():
 
 
 @pytest.mark.parametrize(
-    ("expected", "fits", "misfit"),
+    ("expected", "fits", "does_not_fit"),
     [
         (1, 1.0, True),
         (None, None, ""),
@@ -113,9 +113,9 @@ def test_the_json_schema_takes_the_examples_and_the_manual_and_no_misspelling():
         ({"equals": {"has": 1}}, {"has": 1}, {"has": True}),
     ],
 )
-def test_an_expectation_takes_what_fits_and_nothing_else(expected, fits, misfit):
+def test_an_expectation_takes_what_fits_and_nothing_else(expected, fits, does_not_fit):
     assert list(differences(expected, fits)) == []
-    assert len(list(differences(expected, misfit))) == 1
+    assert len(list(differences(expected, does_not_fit))) == 1
 
 
 def test_calls_in_any_order_are_paired_so_that_a_loose_expectation_takes_what_is_left():
