@@ -150,7 +150,7 @@ async def _start_warnings(services: Services, plan: Plan, shared: ChildConfig, p
     warnings += misspelt_rules(policy, known, shared.tools) if policy else []
     # This also loads the tools files. Until a worker has done that, no step of a `tool_chain` counts as pure.
     if any(task.steps for task in _all_tasks(plan)):
-        warnings += await services.tool_chains.survey()
+        warnings += await services.tool_chains.load_warnings()
     if any(task.extraction.lends_mcp for task in _all_tasks(plan)):
         warnings += mcp_file_warnings(services.project.root)
     return warnings

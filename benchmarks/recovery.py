@@ -22,7 +22,7 @@ from temporalio.client import Client, WorkflowHandle
 from chainwright.activities.wrapper import HEARTBEAT_SECONDS
 from support.builders import chain, chat, gated, probe
 from support.command import Command
-from support.model_server import ModelServer, Request
+from support.model_server import ModelServer, ReceivedRequest
 from support.project import ProjectHarness, until
 
 TARGET_SECONDS = 5
@@ -62,7 +62,7 @@ async def trial(project: ProjectHarness, command: Command, worker_started: float
     def arrivals(state: str) -> list[float]:
         return [float(line) for line in logs[state].read_text().split("\n")[:-1]] if logs[state].exists() else []
 
-    def respond(_: Request) -> dict[str, object]:
+    def respond(_: ReceivedRequest) -> dict[str, object]:
         with logs[MODEL].open("a") as file:
             file.write(f"{time.time()}\n")
         return {"content": "Back."} if arrivals(MODEL)[1:] else {"hold": threading.Event()}

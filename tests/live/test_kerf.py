@@ -44,7 +44,7 @@ async def test_extraction_gives_the_fields_and_fits_a_schema_if_there_is_one(liv
     jsonschema.validate(held.output, BOOKING)
 
 
-async def test_a_chain_s_extract_task_fits_its_schema(live):
+async def test_a_chains_extract_task_fits_its_schema(live):
     settings = {"temperature": 0, "max_tokens": 100}
 
     record = await live.run(chain(task("read", "extract", extract={"schema": BOOKING}, execute_config=settings)), NOTE)

@@ -38,7 +38,7 @@ def git(project, program):
         return subprocess.run([*command, *arguments], check=True, capture_output=True, text=True).stdout
 
     project.write("repo/notes.txt", "one\n")
-    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Begin the notes"]):
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Start the notes"]):
         git(*arguments)
     configure(project.root, git={"command": program, "args": ["--repository", "repo"]})
     return git
@@ -60,21 +60,21 @@ async def test_an_agent_reads_freely_writes_once_approved_and_is_told_of_an_erro
 
     log, _, error = (message["content"] for message in record.output["messages"] if message["role"] == "tool")
     assert (record.status, record.warnings, len(record.approvals)) == ("COMPLETED", (), 1)
-    assert "Begin the notes" in log
+    assert "Start the notes" in log
     assert "topic" in git("branch", "--list", "topic")
     assert error.startswith("The tool git.git_show failed")
 
 
 async def test_a_task_gives_it_a_number_as_an_arg_and_it_dies_with_a_killed_worker(project, git):
-    git("commit", "--no-gpg-sign", "--allow-empty", "-m", "Go on")
+    git("commit", "--no-gpg-sign", "--allow-empty", "-m", "Continue")
     worker = await project.spawn()
     args = {"repo_path": str(project.root / "repo"), "max_count": "1"}
     record = await project.run(
         chain(task("log", "tools", tools={"name": "git", "tool_name": "git_log", "args": args})), {}
     )
-    assert ("Go on" in record.output, "Begin the notes" in record.output) == (True, False)
+    assert ("Continue" in record.output, "Start the notes" in record.output) == (True, False)
 
-    family = psutil.Process(worker.pid).children(recursive=True)
-    assert any("mcp-server-git" in " ".join(process.cmdline()) for process in family)
+    descendants = psutil.Process(worker.pid).children(recursive=True)
+    assert any("mcp-server-git" in " ".join(process.cmdline()) for process in descendants)
     kill(worker)
-    await until(lambda: not any(is_running(process.pid) for process in family), "the server to end")
+    await until(lambda: not any(is_running(process.pid) for process in descendants), "the server to end")

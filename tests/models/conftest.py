@@ -1,3 +1,7 @@
+"""Fixtures for tests of the model client: scripted servers, and shortcuts that send one request to them."""
+
+import json
+
 import pytest
 
 from chainwright.activities.models.client import ModelClient
@@ -16,39 +20,39 @@ def server():
 
 
 @pytest.fixture
-async def connect():
-    """Makes `Backends` from variables and `[backends]` tables, and closes them."""
+async def make_client():
+    """Return a factory that makes a `ModelClient` from environment variables and `[backends]` tables."""
     made = []
 
-    def connect(environ, **backends):
+    def make_client(environ, **backends):
         made.append(ModelClient(Settings(backends=backends), environ))
         return made[-1]
 
-    yield connect
-    for backends in made:
-        await backends.aclose()
+    yield make_client
+    for client in made:
+        await client.aclose()
 
 
 @pytest.fixture
-def ask(server, connect):
-    """Scripts the entries and makes one request."""
-    default = connect({"OPENAI_BASE_URL": server.base_url})
+def send(server, make_client):
+    """Return a function that scripts the server with the entries and sends one Chat Completions request."""
+    default = make_client({"OPENAI_BASE_URL": server.base_url})
 
-    async def ask(*entries, via=default, provider="openai", **fields):
+    async def send(*entries, via=default, provider="openai", **fields):
         server.script(*entries)
         fields = {"model": "m", "messages": [Message(role="user", content="Hi")], **fields}
         return await via.complete(provider, ModelRequest(**fields))
 
-    return ask
+    return send
 
 
 @pytest.fixture
-def failure(ask):
-    """Like `ask`, for a request that must fail."""
+def failure(send):
+    """Like `send`, but for a request that must fail. The function returns its `ModelError`."""
 
     async def failure(*entries, **fields):
         with pytest.raises(ModelError) as raised:
-            await ask(*entries, **fields)
+            await send(*entries, **fields)
         return raised.value
 
     return failure
@@ -61,13 +65,27 @@ def native():
 
 
 @pytest.fixture
-def speak(native, connect):
-    """Scripts the entries and makes one request, to the backend that is named for its protocol."""
-    backends = connect({}, **native.backends())
+def send_as(native, make_client):
+    """Like `send`, but in the given protocol and to the `native` server."""
+    client = make_client({}, **native.backends())
 
-    async def speak(protocol, *entries, on_text=None, **fields):
+    async def send_as(protocol, *entries, on_text=None, **fields):
         native.script(*entries or [{}])
         fields = {"model": "m", "messages": [Message(role="user", content="Hi")], **fields}
-        return await backends.complete(protocol, ModelRequest(**fields), on_text)
+        return await client.complete(protocol, ModelRequest(**fields), on_text)
 
-    return speak
+    return send_as
+
+
+@pytest.fixture
+def use_native(project, native):
+    """Return a function that points the project at the `native` server, with one provider named for each protocol."""
+
+    def use_native(model, **tables):
+        project.configure(providers=(), model=model)
+        with (project.root / "chainwright.toml").open("a") as file:
+            for name, table in (native.backends() | tables).items():
+                print(f"\n[backends.{name}]", file=file)
+                file.writelines(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
+
+    return use_native

@@ -1,4 +1,4 @@
-"""Builders of exact response bytes."""
+"""Builders of exact response bytes, and readers of requests and replies."""
 
 import json
 
@@ -32,3 +32,19 @@ def response(status, body, **headers):
 
 def calls_of(reply):
     return [(call.function.name, call.function.arguments) for call in reply.calls]
+
+
+def reply_in(body):
+    """Return the assistant's turn in the body of a conversation's second request, in any protocol."""
+    if "input" in body:
+        return body["input"][1:-1]
+    return body["contents"][1]["parts"] if "contents" in body else body["messages"][1]["content"]
+
+
+def splits(body, size=97):
+    """Yield ways to cut the body into pieces of this size, so that every byte boundary is cut in one of them.
+
+    Cutting at one boundary at a time would decode the body once for each of its bytes.
+    """
+    for first in range(size):
+        yield [body[:first], *(body[start : start + size] for start in range(first, len(body), size))]

@@ -1,4 +1,4 @@
-"""Only a whole answer is acted on, and reasoning is no part of it."""
+"""Only a complete answer is acted on, and reasoning is not part of it."""
 
 from itertools import pairwise
 
@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.streams import delta, stream
-from models.test_runs import configure
 
 from chainwright.activities.models.answers import AnswerFilter, reply_problem, without_reasoning
 from chainwright.schemas.values import Message
@@ -17,12 +16,12 @@ HALF = "We will refund you $1"
 OBJECT = {"schema": {"type": "object"}}
 
 
-def said(text):
+def assistant(text):
     return Message(role="assistant", content=text)
 
 
 def ended(protocol, *replacements):
-    """A reply of half a sentence, with words of its stream replaced."""
+    """Return a script entry for half a sentence, with words in its stream replaced."""
     body = b"".join(framed(protocol, each) for each in events(protocol, {"content": HALF, "cut": True}))
     for old, new in replacements:
         assert old.encode() in body
@@ -55,26 +54,26 @@ def incomplete(reason):
         ("ollama", ended("ollama", ('"length"', '"unload"')), "unload"),
     ],
 )
-async def test_each_early_ending_is_named_and_keeps_its_text(speak, protocol, entry, cause):
-    reply = await speak(protocol, entry)
+async def test_each_early_ending_is_named_and_keeps_its_text(send_as, protocol, entry, cause):
+    reply = await send_as(protocol, entry)
 
     assert reply.content == HALF
     assert cause in reply_problem(reply.message, reply.finish_reason)
     assert (reply_problem(reply.message, reply.finish_reason, allow_truncated=True) is None) == (cause == "cut off")
 
 
-async def test_a_reply_that_used_all_its_tokens_is_cut_off_although_the_server_says_tool_calls(ask):
-    reply = await ask({**calls({}), "usage": {"prompt_tokens": 5, "completion_tokens": 9}}, max_tokens=9)
+async def test_a_reply_that_used_all_its_tokens_is_cut_off_although_the_server_says_tool_calls(send):
+    reply = await send({**calls({}), "usage": {"prompt_tokens": 5, "completion_tokens": 9}}, max_tokens=9)
     assert reply.finish_reason == "length"
 
 
 @pytest.mark.parametrize("reason", ["", "stop", "STOP", "eos", "end_turn", "tool_calls"])
 def test_a_normal_ending_is_an_answer_unless_it_is_empty(reason):
-    assert reply_problem(said("Yes"), reason) is None
-    assert reply_problem(said(" \n"), reason) == "is empty"
+    assert reply_problem(assistant("Yes"), reason) is None
+    assert reply_problem(assistant(" \n"), reason) == "is empty"
 
 
-async def test_half_a_sentence_fails_each_handler_and_is_on_record(project):
+async def test_half_a_sentence_fails_each_handler_and_is_recorded(project):
     route = task("first", "route", "probe", [when("equals", "We", "probe")])
     for first in (chat("first", goto="probe"), route, task("first", "extract", "probe", extract=OBJECT)):
         project.model.script({"content": HALF, "finish_reason": "length"})
@@ -97,11 +96,11 @@ async def test_allow_truncated_takes_cut_text_but_neither_calls_nor_nothing(proj
     assert [bool(step.error) for step in record.steps] == [True, True, False]
 
 
-async def test_a_refusal_just_after_a_call_began_runs_no_tool(project, native):
-    configure(project, native, "anthropic/m")
-    began = events("anthropic", {"tool_calls": [{"name": "probe.work", "arguments": ""}]})
-    began[-2]["delta"]["stop_reason"] = "refusal"
-    native.script({"raw": [framed("anthropic", each) for each in began]})
+async def test_a_refusal_just_after_a_call_started_runs_no_tool(project, native, use_native):
+    use_native("anthropic/m")
+    started = events("anthropic", {"tool_calls": [{"name": "probe.work", "arguments": ""}]})
+    started[-2]["delta"]["stop_reason"] = "refusal"
+    native.script({"raw": [framed("anthropic", each) for each in started]})
     record = await project.run(agent())
 
     assert (record.status, project.calls) == ("FAILED", [])
@@ -128,18 +127,18 @@ async def test_a_refusal_just_after_a_call_began_runs_no_tool(project, native):
     ],
 )
 def test_leading_reasoning_goes_to_thinking(text, thinking, content):
-    reply = without_reasoning(said(text), [])
+    reply = without_reasoning(assistant(text), [])
     assert (reply.thinking, reply.content) == (thinking, content)
 
 
 def test_a_closing_tag_that_the_prompt_holds_is_a_quotation():
-    reply = said("The log says a</think>b")
+    reply = assistant("The log says a</think>b")
     assert without_reasoning(reply, [Message(role="user", content="Log: a</think>b")]) == reply
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.sampled_from(["", "<think>a <b></think>\n", " <think>a</think><thought>b</thought>"]), st.data())
-def test_live_text_begins_after_the_reasoning_however_it_is_split(reasoning, data):
+def test_live_text_starts_after_the_reasoning_however_it_is_split(reasoning, data):
     text, shown = f"{reasoning}<b>42</b> <think>", []
     cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
     live = AnswerFilter(shown.append)

@@ -12,7 +12,7 @@ BUSY = {"error": {"status": 429, "message": "Slow down"}}
 RETRY = {"retry.max_attempts": 3, "retry.initial_backoff": "1ms"}
 
 
-async def test_it_applies_to_a_task_with_no_policy_also_in_a_callee(project):
+async def test_the_retry_table_applies_to_a_task_with_no_policy_also_in_a_child_workflow(project):
     project.configure(**RETRY)
     project.write("workflows/inner.json", chain(chat(), id="inner"))
     project.model.script(BUSY, BUSY, {"content": "Hi"})
@@ -20,7 +20,7 @@ async def test_it_applies_to_a_task_with_no_policy_also_in_a_callee(project):
     assert reply_of(await project.run(chain(task("call", "call", call={"workflow": "inner"})))) == "Hi"
 
 
-async def test_a_task_s_own_policy_wins_even_if_it_allows_one_request(project):
+async def test_a_tasks_own_policy_wins_even_if_it_allows_one_request(project):
     project.configure(**RETRY)
     project.model.script(BUSY, {"content": "Hi"})
     record = await project.run(chain(chat(config={"retry_policy": {"max_attempts": 1}})))
@@ -29,7 +29,7 @@ async def test_a_task_s_own_policy_wins_even_if_it_allows_one_request(project):
 
 
 @pytest.mark.long
-async def test_a_run_keeps_the_table_that_it_began_with(project):
+async def test_a_run_keeps_the_table_that_it_started_with(project):
     project.configure(**RETRY)
     project.model.script(BUSY, {"content": "Hi"})
     worker = await project.spawn()

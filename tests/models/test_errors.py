@@ -1,3 +1,5 @@
+"""Classifying failures, and keeping secrets out of their messages."""
+
 import base64
 import json
 import socket
@@ -145,7 +147,7 @@ async def test_anything_short_of_a_whole_reply_is_retryable(failure, server, ent
     assert text in str(raised)
 
 
-async def test_the_status_stands_when_an_error_body_breaks_off(failure):
+async def test_the_status_decides_when_an_error_body_is_cut_short(failure):
     assert (await failure(response(401, b'{"err', content_length=99))).kind == "auth"
 
 
@@ -155,11 +157,11 @@ async def test_a_redirect_is_not_followed(failure, server):
     assert "OPENAI_BASE_URL" in str(raised)
 
 
-async def test_a_refused_connection_names_the_address_and_the_setting(failure, connect):
+async def test_a_refused_connection_names_the_address_and_the_setting(failure, make_client):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unlistening.getsockname()[1]}"
-        raised = await failure(via=connect({"OLLAMA_HOST": address}), provider="ollama")
+        raised = await failure(via=make_client({"OLLAMA_HOST": address}), provider="ollama")
     assert raised.retryable
     assert all(part in str(raised) for part in (address, "server is running", "OLLAMA_HOST"))
 
@@ -181,8 +183,8 @@ async def test_a_servers_text_is_bounded_and_safe_to_print(failure):
         {"raw": f"HTTP/1.1 {KEY}\r\n\r\n".encode()},
     ],
 )
-async def test_a_key_that_the_server_echoes_is_redacted(failure, connect, server, entry):
-    raised = await failure(entry, via=connect({"OPENAI_BASE_URL": server.base_url, "OPENAI_API_KEY": KEY}))
+async def test_a_key_that_the_server_echoes_is_redacted(failure, make_client, server, entry):
+    raised = await failure(entry, via=make_client({"OPENAI_BASE_URL": server.base_url, "OPENAI_API_KEY": KEY}))
     assert "[redacted]" in str(raised)
     assert "sk-" not in "".join(traceback.format_exception(raised))
     assert raised.__context__ is None
@@ -192,23 +194,23 @@ async def test_a_wrong_key_names_its_variable(failure):
     assert "check OPENAI_API_KEY" in str(await failure(error(401)))
 
 
-async def test_a_placeholder_key_leaves_ordinary_words_alone(failure, connect, server):
-    backends = connect({"OPENAI_BASE_URL": server.base_url, "OPENAI_API_KEY": "x"})
-    assert "max context" in str(await failure(error(400, "max context"), via=backends))
+async def test_a_placeholder_key_leaves_ordinary_words_alone(failure, make_client, server):
+    client = make_client({"OPENAI_BASE_URL": server.base_url, "OPENAI_API_KEY": "x"})
+    assert "max context" in str(await failure(error(400, "max context"), via=client))
 
 
-async def test_credentials_in_a_url_are_sent_and_never_shown(failure, connect, server):
+async def test_credentials_in_a_url_are_sent_and_never_shown(failure, make_client, server):
     url = server.base_url.replace("//", "//alice:open%20sesame@") + "?token=querysecret"
     token = base64.b64encode(b"alice:open sesame").decode()
-    message = str(await failure(error(403, f"{url} open sesame {token}"), via=connect({"OPENAI_BASE_URL": url})))
+    message = str(await failure(error(403, f"{url} open sesame {token}"), via=make_client({"OPENAI_BASE_URL": url})))
     assert server.requests[0].headers["authorization"] == f"Basic {token}"
     assert server.requests[0].path == "/v1/chat/completions?token=querysecret"
     assert not any(secret in message for secret in ("alice", "sesame", token, "querysecret"))
 
 
 @pytest.mark.parametrize("key", ["sk-secret\nsecret", "sk-secret-é", "sk-secret\udcff"])
-async def test_a_key_that_cannot_be_a_header_is_refused_without_being_shown(failure, connect, server, key):
-    raised = await failure(via=connect({"OPENAI_BASE_URL": server.base_url, "OPENAI_API_KEY": key}))
+async def test_a_key_that_cannot_be_a_header_is_refused_without_being_shown(failure, make_client, server, key):
+    raised = await failure(via=make_client({"OPENAI_BASE_URL": server.base_url, "OPENAI_API_KEY": key}))
     assert "OPENAI_API_KEY" in str(raised)
     assert "secret" not in str(raised)
     assert (raised.retryable, server.requests) == (False, [])

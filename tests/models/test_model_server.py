@@ -1,4 +1,4 @@
-"""Other tests rely on the scripted server to refuse what a provider would."""
+"""Other tests rely on the scripted server to reject what a provider would."""
 
 import asyncio
 
@@ -9,28 +9,28 @@ USER = {"role": "user", "content": "Hi"}
 RESULT = {"role": "tool", "tool_call_id": "a", "content": "ok"}
 
 
-def asks(*ids, name="f"):
+def calling(*ids, name="f"):
     return {"role": "assistant", "tool_calls": [{"id": each, "function": {"name": name}} for each in ids]}
 
 
 @pytest.mark.parametrize(
-    ("body", "fault"),
+    ("body", "problem"),
     [
         ({"messages": [USER], "tools": [{"function": {"name": "crm.find"}}]}, "invalid tool name"),
-        ({"messages": [asks("a", name="crm.find"), RESULT]}, "invalid tool name"),
-        ({"messages": [asks("x" * 41)]}, "invalid tool call id"),
-        ({"messages": [asks("a", "b"), RESULT]}, "no tool message: b"),
-        ({"messages": [asks("a"), USER, RESULT]}, "no tool message: a"),
+        ({"messages": [calling("a", name="crm.find"), RESULT]}, "invalid tool name"),
+        ({"messages": [calling("x" * 41)]}, "invalid tool call id"),
+        ({"messages": [calling("a", "b"), RESULT]}, "no tool message: b"),
+        ({"messages": [calling("a"), USER, RESULT]}, "no tool message: a"),
         ({"messages": [USER, RESULT]}, "answers no preceding"),
-        ({"messages": [asks("a"), RESULT, RESULT]}, "answers no preceding"),
+        ({"messages": [calling("a"), RESULT, RESULT]}, "answers no preceding"),
     ],
 )
-def test_an_invalid_request_gets_a_400_and_uses_no_entry(server, body, fault):
+def test_an_invalid_request_gets_a_400_and_uses_no_entry(server, body, problem):
     server.script({"content": "Hi"})
     url = f"{server.base_url}/chat/completions"
     response = httpx.post(url, json={"model": "m", **body}, trust_env=False, verify=False, timeout=60)
     assert response.status_code == 400
-    assert fault in response.json()["error"]["message"]
+    assert problem in response.json()["error"]["message"]
     assert server.unused == [{"content": "Hi"}]
 
 

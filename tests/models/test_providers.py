@@ -1,4 +1,4 @@
-"""Tests that name a host other than the scripted server only resolve it; they send nothing."""
+"""Resolving providers to endpoints. Tests that name a real host only resolve it, and send nothing."""
 
 import tomllib
 
@@ -32,7 +32,7 @@ def problem(provider, environ, **backends):
         ("https://me:pw@box", "https://box"),
     ],
 )
-def test_ollama_host_is_read_in_each_of_its_spellings(host, origin):
+def test_ollama_host_is_read_in_each_of_its_forms(host, origin):
     endpoint = find_endpoint("ollama", Settings(), {"OLLAMA_HOST": host})
     assert (endpoint.url("m"), endpoint.chat_fallback.url("m")) == (
         f"{origin}/api/chat",
@@ -90,20 +90,20 @@ def test_a_models_name_cannot_leave_its_place_in_a_url():
 
 
 @pytest.mark.parametrize("ending", ["", "/", "/chat/completions", "\n"])
-async def test_a_base_url_needs_no_key_and_no_exact_ending(ask, connect, server, ending):
-    await ask({}, via=connect({"OPENAI_BASE_URL": server.base_url + ending}))
+async def test_a_base_url_needs_no_key_and_no_exact_ending(send, make_client, server, ending):
+    await send({}, via=make_client({"OPENAI_BASE_URL": server.base_url + ending}))
     assert "authorization" not in server.requests[0].headers
 
 
-async def test_each_provider_gets_its_own_key_and_no_other(ask, connect, server):
+async def test_each_provider_gets_its_own_key_and_no_other(send, make_client, server):
     environ = {"OPENAI_API_KEY": "o", "VLLM_BASE_URL": server.url_for("vllm"), "VLLM_API_KEY": "v\n", "MINE": "m"}
-    backends = connect(
+    client = make_client(
         environ,
         openai={"base_url": server.url_for("openai")},
         mine={"base_url": server.url_for("mine"), "api_key_env": "MINE"},
     )
     for provider in ("openai", "vllm", "mine"):
-        await ask({}, via=backends, provider=provider)
+        await send({}, via=client, provider=provider)
     keys = {request.provider: request.headers.get("authorization") for request in server.requests}
     assert keys == {"openai": None, "vllm": "Bearer v", "mine": "Bearer m"}
 
@@ -137,8 +137,8 @@ def test_an_unknown_protocol_is_reported_with_its_table_and_the_known_names():
 
 @pytest.mark.parametrize("provider", ["bedrock", "vertex-google", "my.gateway"])
 def test_the_suggested_settings_make_a_provider_usable(provider):
-    backends = tomllib.loads(problem(provider, {}).partition("\n")[2])["backends"]
-    assert problem(provider, {backends[provider]["api_key_env"]: "k"}, **backends) is None
+    tables = tomllib.loads(problem(provider, {}).partition("\n")[2])["backends"]
+    assert problem(provider, {tables[provider]["api_key_env"]: "k"}, **tables) is None
 
 
 @pytest.mark.parametrize(
@@ -164,8 +164,8 @@ def test_a_bad_url_is_named_by_its_variable_and_not_quoted(url):
 
 def test_variables_are_those_that_are_set_and_that_the_provider_reads():
     environ = {"OPENAI_API_KEY": "k", "OPENAI_BASE_URL": "", "OLLAMA_HOST": "box", "VLLM_API_KEY": "k", "MINE": "k"}
-    backends = ModelClient(Settings(backends={"vllm": {"base_url": "http://box", "api_key_env": "MINE"}}), environ)
-    found = [backends.variables(provider) for provider in ("openai", "ollama", "vllm", "unknown")]
+    client = ModelClient(Settings(backends={"vllm": {"base_url": "http://box", "api_key_env": "MINE"}}), environ)
+    found = [client.variables(provider) for provider in ("openai", "ollama", "vllm", "unknown")]
     assert found == [("OPENAI_API_KEY",), ("OLLAMA_HOST",), ("MINE",), ()]
 
 
@@ -183,11 +183,11 @@ def test_variables_are_those_that_are_set_and_that_the_provider_reads():
         ("[::1]:8000", "", False),
     ],
 )
-def test_a_proxy_serves_all_but_loopback_and_no_proxy_hosts(host, no_proxy, proxied):
+def test_a_proxy_is_used_for_all_but_loopback_and_no_proxy_hosts(host, no_proxy, proxied):
     environ = {"OPENAI_BASE_URL": f"https://{host}/v1", "HTTPS_PROXY": "proxy.example:3128", "NO_PROXY": no_proxy}
     assert find_endpoint("openai", Settings(), environ).proxy == ("http://proxy.example:3128" if proxied else None)
 
 
-async def test_a_request_goes_through_the_proxy(ask, connect, server):
-    await ask({}, via=connect({"OPENAI_BASE_URL": "http://models.invalid/v1", "http_proxy": server.origin}))
+async def test_a_request_goes_through_the_proxy(send, make_client, server):
+    await send({}, via=make_client({"OPENAI_BASE_URL": "http://models.invalid/v1", "http_proxy": server.origin}))
     assert server.requests[0].path == "http://models.invalid/v1/chat/completions"

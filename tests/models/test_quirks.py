@@ -1,4 +1,4 @@
-"""Servers that depart from their protocol's usual dialect."""
+"""Servers that deviate from their protocol's usual behaviour."""
 
 import json
 import re
@@ -15,7 +15,7 @@ QUESTION = Message(role="user", content="Hi")
 TOOLS = [ToolSpec(provider="shop", name="find")]
 
 
-def refusal(message, status=400):
+def rejection(message, status=400):
     return {"error": {"status": status, "message": message}}
 
 
@@ -24,28 +24,28 @@ def second_turn(reply):
 
 
 @pytest.mark.parametrize(("protocol", "key"), [("chat", "messages"), ("ollama", "messages"), ("responses", "input")])
-async def test_a_server_gets_one_system_message_and_a_last_turn_of_the_user(speak, native, protocol, key):
-    said = [("system", "One."), ("user", "Hi"), ("system", "Two."), ("assistant", "Hello")]
-    await speak(protocol, messages=[Message(role=role, content=text) for role, text in said])
+async def test_a_server_gets_one_system_message_and_a_last_turn_of_the_user(send_as, native, protocol, key):
+    turns = [("system", "One."), ("user", "Hi"), ("system", "Two."), ("assistant", "Hello")]
+    await send_as(protocol, messages=[Message(role=role, content=text) for role, text in turns])
 
     sent = [(each["role"], each["content"]) for each in native.requests[0].body[key]]
     assert sent == [("system", "One.\n\nTwo."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Continue.")]
 
 
 @pytest.mark.parametrize("thought", ["I need the time.", ""])
-async def test_reasoning_content_goes_back_to_its_own_model_only(ask, server, thought):
-    reply = await ask(stream(delta(reasoning_content=thought), fragment("f", "{}", index=0, id="a")))
-    await ask({}, messages=second_turn(reply))
-    await ask({}, messages=second_turn(reply), model="mistral-large")
+async def test_reasoning_content_goes_back_to_its_own_model_only(send, server, thought):
+    reply = await send(stream(delta(reasoning_content=thought), fragment("f", "{}", index=0, id="a")))
+    await send({}, messages=second_turn(reply))
+    await send({}, messages=second_turn(reply), model="mistral-large")
 
     own, other = (request.body["messages"][1] for request in server.requests[1:])
     assert own == other | {"reasoning_content": thought}
     assert other.keys() == {"role", "content", "tool_calls"}
 
 
-async def test_reasoning_content_is_left_out_for_a_server_that_gives_it_and_refuses_it(ask, server):
-    reply = await ask(stream(delta(reasoning_content="Hmm"), fragment("f", "{}", index=0, id="a")))
-    await ask(refusal("reasoning_content: Extra inputs are not permitted", 422), {}, messages=second_turn(reply))
+async def test_reasoning_content_is_left_out_for_a_server_that_gives_it_and_rejects_it(send, server):
+    reply = await send(stream(delta(reasoning_content="Hmm"), fragment("f", "{}", index=0, id="a")))
+    await send(rejection("reasoning_content: Extra inputs are not permitted", 422), {}, messages=second_turn(reply))
     assert "reasoning_content" not in server.requests[-1].body["messages"][1]
 
 
@@ -58,17 +58,17 @@ async def test_reasoning_content_is_left_out_for_a_server_that_gives_it_and_refu
         ("The `reasoning_content` in the thinking mode must be passed back to the API.", "reasoning_content", True),
     ],
 )
-async def test_a_quirk_that_a_refusal_shows_is_allowed_for_and_remembered(ask, server, message, word, sent):
-    reply = await ask(stream(fragment("f", "{}", index=0, id="a")))
+async def test_a_quirk_that_a_rejection_reveals_is_applied_and_remembered(send, server, message, word, sent):
+    reply = await send(stream(fragment("f", "{}", index=0, id="a")))
     fields = {"model": "claude", "messages": second_turn(reply), "tools": TOOLS, "max_tokens": 9}
-    await ask(refusal(message), {}, **fields)
-    await ask({}, **fields)
+    await send(rejection(message), {}, **fields)
+    await send({}, **fields)
 
     assert [word in json.dumps(request.body) for request in server.requests[1:]] == [not sent, sent, sent]
 
 
-async def test_a_refusal_that_the_change_does_not_cure_is_final(failure, server):
-    error = await failure(*[refusal("stream_options is odd")] * 3)
+async def test_a_rejection_that_the_quirk_does_not_fix_is_final(failure, server):
+    error = await failure(*[rejection("stream_options is odd")] * 3)
     assert (error.kind, len(server.requests)) == ("permanent", 2)
 
 
@@ -81,22 +81,22 @@ async def test_a_refusal_that_the_change_does_not_cure_is_final(failure, server)
         ("chat", "qwen3", TOOLS, 0),
     ],
 )
-async def test_claude_caches_a_tool_loop_at_any_address(speak, native, protocol, model, tools, marks):
-    reply = await speak(protocol, {"tool_calls": [{"name": "f", "arguments": "{}"}]})
-    await speak(protocol, model=model, messages=second_turn(reply), tools=tools)
+async def test_claude_caches_a_tool_loop_at_any_address(send_as, native, protocol, model, tools, marks):
+    reply = await send_as(protocol, {"tool_calls": [{"name": "f", "arguments": "{}"}]})
+    await send_as(protocol, model=model, messages=second_turn(reply), tools=tools)
 
     body = native.requests[1].body
     assert [json.dumps(part).count("cache_control") for part in (body, body["messages"][-1])] == [marks, marks]
 
 
 @pytest.mark.parametrize("protocol", ["chat", *PROTOCOLS])
-async def test_a_parameter_s_name_is_made_safe_and_named_back(speak, native, protocol):
+async def test_a_parameters_name_is_made_safe_and_restored(send_as, native, protocol):
     arguments = {"filter[status]": "open", "filter(status)": "paid", "$top": 3, 'größe "x"': 1, "plain": {"$top": 1}}
     schema = {"type": "object", "properties": {name: {} for name in arguments}, "required": ["$top"]}
     tools = [ToolSpec(provider="shop", name="find", parameters=schema)]
     written = json.dumps({wire_parameter(name): value for name, value in arguments.items()})
-    reply = await speak(protocol, {"tool_calls": [{"name": "shop.find", "arguments": written}]}, tools=tools)
-    await speak(protocol, messages=second_turn(reply), tools=tools)
+    reply = await send_as(protocol, {"tool_calls": [{"name": "shop.find", "arguments": written}]}, tools=tools)
+    await send_as(protocol, messages=second_turn(reply), tools=tools)
 
     assert json.loads(reply.calls[0].function.arguments) == arguments
     sent = json.dumps(native.requests[1].body)
@@ -112,15 +112,15 @@ async def test_a_parameter_s_name_is_made_safe_and_named_back(speak, native, pro
     ],
 )
 @pytest.mark.parametrize("in_stream", [False, True])
-async def test_the_error_behind_openrouter_s_is_shown_and_classified(failure, status, raw, kind, shown, in_stream):
+async def test_the_error_behind_openrouters_is_shown_and_classified(failure, status, raw, kind, shown, in_stream):
     body = {"error": {"code": status, "message": "Provider returned error", "metadata": {"raw": raw}}}
     error = await failure(response(200 if in_stream else status, body))
     assert (error.kind, shown in str(error)) == (kind, True)
 
 
-async def test_gemini_is_asked_without_a_budget_of_0_where_it_refuses_one(speak, native):
-    no = refusal("Budget 0 is invalid. This model only works in thinking mode.")
-    reply = await speak("gemini", no, {"content": "Hi"}, model="gemini-2.5-flash-lite", think="off")
+async def test_gemini_is_asked_without_a_budget_of_0_where_it_rejects_one(send_as, native):
+    rejected = rejection("Budget 0 is invalid. This model only works in thinking mode.")
+    reply = await send_as("gemini", rejected, {"content": "Hi"}, model="gemini-2.5-flash-lite", think="off")
     assert (reply.content, "generationConfig" in native.requests[1].body) == ("Hi", False)
 
 
@@ -128,11 +128,11 @@ class AzureServer(NativeServer):
     paths = re.compile(r"()/openai/v1/(?:responses|chat/completions)")
 
 
-async def test_azure_speaks_responses_and_chat_only_for_a_deployment_that_lacks_it(connect, ask):
-    with AzureServer(refusal("The requested operation is unsupported."), {}, {}, {}) as azure:
-        backends = connect({"AZURE_OPENAI_ENDPOINT": azure.origin, "AZURE_OPENAI_API_KEY": "k"})
+async def test_azure_uses_responses_and_chat_only_for_a_deployment_that_lacks_it(make_client, send):
+    with AzureServer(rejection("The requested operation is unsupported."), {}, {}, {}) as azure:
+        client = make_client({"AZURE_OPENAI_ENDPOINT": azure.origin, "AZURE_OPENAI_API_KEY": "k"})
         for model in ("llama", "llama", "gpt-5.6-sol"):
-            await ask(via=backends, provider="azure", model=model, tools=TOOLS)
+            await send(via=client, provider="azure", model=model, tools=TOOLS)
 
     paths = [request.path.rpartition("/")[2] for request in azure.requests]
     assert paths == ["responses", "completions", "completions", "responses"]

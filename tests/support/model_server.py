@@ -8,10 +8,10 @@ An entry of the script answers one request. Its keys:
     error        {status, message}, and optionally `code` and `headers`
     sleep        seconds or a Go duration to wait first
     hold         a threading.Event to wait for first
-    raw          bytes, or an iterable of pieces: the body of a 200 stream, or the whole response if it begins "HTTP/"
+    raw          bytes, or an iterable of pieces: the body of a 200 stream, or the whole response if it starts "HTTP/"
     hang_up      drop the connection: after `raw`, or with no answer at all
 
-A request that OpenAI would refuse gets a 400 and uses no entry. So does one that finds the script empty.
+A request that OpenAI would reject gets a 400 and uses no entry. So does one that finds the script empty.
 """
 
 import itertools
@@ -36,7 +36,9 @@ _POLL_SECONDS = 0.02
 
 
 @dataclass
-class Request:
+class ReceivedRequest:
+    """A request that the server received."""
+
     provider: str | None
     """The name given to `url_for`; None for a request to `base_url`."""
     body: dict
@@ -50,12 +52,14 @@ class Request:
 
 
 class ModelServer:
+    """Answers each request with the next entry of its script, and records it in `requests`."""
+
     paths = _PATH
 
     def __init__(self, *entries, tls=None):
         self.requests = []
         self.respond = None
-        """A function from a `Request` to an entry, used in place of the script."""
+        """A function from a `ReceivedRequest` to an entry, used in place of the script."""
         self._script = deque(entries)
         self._tls = tls
         self._changed = threading.Condition()
@@ -91,8 +95,8 @@ class ModelServer:
         assert arrived, f"{len(self.requests)} of {count} model requests arrived"
         return self.requests[count - 1]
 
-    def fault_in(self, request):
-        return _fault(request.body)
+    def rejection_for(self, request):
+        return _rejection(request.body)
 
     def stream_for(self, entry, request, request_bytes):
         return _events(entry, request.body, request_bytes)
@@ -131,14 +135,14 @@ class ModelServer:
 
     def _entry_for(self, request):
         respond = self.respond
-        fault = self.fault_in(request)
+        rejection = self.rejection_for(request)
         with self._changed:
             self.requests.append(request)
             self._changed.notify_all()
-            if not fault and not respond and self._script:
+            if not rejection and not respond and self._script:
                 return self._script.popleft()
-        if fault or not respond:
-            return {"error": {"status": 400, "message": fault or "the model script has no entry left"}}
+        if rejection or not respond:
+            return {"error": {"status": 400, "message": rejection or "the model script has no entry left"}}
         return respond(request)
 
 
@@ -158,7 +162,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_error({"status": 404, "message": f"no such path: {self.path}"})
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Request(path[1] and unquote(path[1]), json.loads(raw), headers, self.path, self.client_address[1])
+        request = ReceivedRequest(
+            path[1] and unquote(path[1]), json.loads(raw), headers, self.path, self.client_address[1]
+        )
         entry = self.server._entry_for(request)
         try:
             self._wait(entry)
@@ -264,8 +270,8 @@ def _parts(text):
     return [text[start : start + size] for start in range(0, len(text or ""), size)]
 
 
-def _fault(body):
-    """Why OpenAI would refuse this request, if it would."""
+def _rejection(body):
+    """Return why OpenAI would reject this request, or None."""
     if not body.get("messages"):
         return "'messages' must not be empty"
     calls = [call for message in body["messages"] for call in message.get("tool_calls", ())]
@@ -275,10 +281,10 @@ def _fault(body):
     for call in calls:
         if not 0 < len(call["id"]) <= 40:
             return f"invalid tool call id {call['id']!r}"
-    return _pairing_fault(body["messages"])
+    return _pairing_rejection(body["messages"])
 
 
-def _pairing_fault(messages):
+def _pairing_rejection(messages):
     waiting = []
     for message in messages:
         if message["role"] == "tool":

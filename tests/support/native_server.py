@@ -1,8 +1,8 @@
-"""A `ModelServer` that also speaks Responses, Anthropic's Messages, Gemini and Ollama, each at its own path.
+"""A `ModelServer` that also serves Responses, Anthropic's Messages, Gemini and Ollama, each at its own path.
 
 An entry may also have `signature`, which signs its reasoning, and `cut`, for a reply that the token limit ended. Every
-reply reads 100 tokens, 40 of them from a cache where the format has one, and writes 7. A request gets a 400 for the
-faults that the real service documents.
+reply reads 100 tokens, 40 of them from a cache where the protocol has one, and writes 7. A request gets a 400 for the
+mistakes that the real service documents.
 """
 
 import json
@@ -27,12 +27,12 @@ class NativeServer(ModelServer):
     paths = re.compile(rf"(?:/providers/([^/]+))?(?:/v1(?:beta)?/models/[^/]+)?(?:{'|'.join(_ENDINGS)})")
 
     def backends(self):
-        """`[backends]` tables, one named for each protocol."""
+        """Return `[backends]` tables, one named for each protocol."""
         return {name: {"base_url": self.url_for(name), "protocol": name} for name in _ENDINGS.values()}
 
-    def fault_in(self, request):
+    def rejection_for(self, request):
         protocol = protocol_of(request)
-        return super().fault_in(request) if protocol == "chat" else next(_FAULTS[protocol](request), None)
+        return super().rejection_for(request) if protocol == "chat" else next(_REJECTIONS[protocol](request), None)
 
     def stream_for(self, entry, request, request_bytes):
         protocol = protocol_of(request)
@@ -144,7 +144,7 @@ def _bad_names(names):
 
 
 def _open_objects(schema, all_required):
-    """What a strict mode refuses."""
+    """Yield the reasons why a strict mode would reject the schema."""
     if isinstance(schema, dict):
         if "minLength" in schema or (
             schema.get("type") == "object" and schema.get("additionalProperties") is not False
@@ -156,15 +156,15 @@ def _open_objects(schema, all_required):
         yield from _open_objects(each, all_required)
 
 
-def _turn_faults(turns, parts_key):
+def _turn_rejections(turns, parts_key):
     roles = [turn["role"] for turn in turns]
     if not turns or roles[-1] != "user" or {*roles[::2]} != {"user"} or "user" in roles[1::2]:
-        yield "turns must alternate, and begin and end with the user's"
+        yield "turns must alternate, and start and end with the user's"
     if not all(turn[parts_key] for turn in turns):
         yield "a turn is empty"
 
 
-def _anthropic_faults(request):
+def _anthropic_rejections(request):
     body, version = request.body, request.headers.get("anthropic-version")
     known = "model max_tokens system messages tools thinking output_config cache_control stream"
     yield from _unknown(body, known + (" temperature" if version == "2023-06-01" else ""))
@@ -177,7 +177,7 @@ def _anthropic_faults(request):
         yield "temperature may only be 1"
     yield from _open_objects(body.get("output_config"), all_required=False)
     yield from _bad_names(tool["name"] for tool in body.get("tools", ()))
-    yield from _turn_faults(body["messages"], "content")
+    yield from _turn_rejections(body["messages"], "content")
     asked = []
     for turn in body["messages"]:
         blocks = turn["content"]
@@ -189,7 +189,7 @@ def _anthropic_faults(request):
         yield from _bad_names([*asked, *(block["name"] for block in blocks if block["type"] == "tool_use")])
 
 
-def _responses_faults(request):
+def _responses_rejections(request):
     body = request.body
     yield from _unknown(body, "model input tools temperature max_output_tokens reasoning include text store stream")
     if (form := body.get("text", {}).get("format", {})).get("strict"):
@@ -206,10 +206,10 @@ def _responses_faults(request):
             yield "a reasoning item needs its content and the item that follows it"
 
 
-def _gemini_faults(request):
+def _gemini_rejections(request):
     body = request.body
     yield from _unknown(body, "systemInstruction contents tools generationConfig")
-    yield from _turn_faults(body["contents"], "parts")
+    yield from _turn_rejections(body["contents"], "parts")
     asked = []
     for turn in body["contents"]:
         if asked != [part["functionResponse"]["name"] for part in turn["parts"] if "functionResponse" in part]:
@@ -220,7 +220,7 @@ def _gemini_faults(request):
         asked = [part["functionCall"]["name"] for part in calls]
 
 
-def _ollama_faults(request):
+def _ollama_rejections(request):
     yield from _unknown(request.body, "model messages tools format think options truncate shift stream")
     calls = [call for message in request.body["messages"] for call in message.get("tool_calls", ())]
     if not all(isinstance(call["function"]["arguments"], dict) for call in calls):
@@ -230,4 +230,6 @@ def _ollama_faults(request):
 
 
 _EVENTS = dict(zip(PROTOCOLS, (_responses_events, _anthropic_events, _gemini_events, _ollama_events), strict=True))
-_FAULTS = dict(zip(PROTOCOLS, (_responses_faults, _anthropic_faults, _gemini_faults, _ollama_faults), strict=True))
+_REJECTIONS = dict(
+    zip(PROTOCOLS, (_responses_rejections, _anthropic_rejections, _gemini_rejections, _ollama_rejections), strict=True)
+)

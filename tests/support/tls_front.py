@@ -1,4 +1,4 @@
-"""What stands before a hosted Temporal, on loopback: it ends TLS and checks the API key."""
+"""A loopback proxy like the one in front of a hosted Temporal: it terminates TLS and sees the API key."""
 
 import asyncio
 import ssl
@@ -16,7 +16,7 @@ _PREFACE_BYTES, _FRAME_HEAD_BYTES, _HEADERS = 24, 9, 1
 class TlsFront:
     def __init__(self, folder):
         self.authorizations = []
-        """Each request's header, or None."""
+        """The Authorization header of each request, or None."""
         authority = trustme.CA()
         self._ca_file = folder / "ca.pem"
         authority.cert_pem.write_to_path(self._ca_file)
@@ -25,11 +25,13 @@ class TlsFront:
         authority.issue_cert("127.0.0.1").configure_cert(self._context)
 
     def passing_to(self, address):
+        """Serve as a proxy to the Temporal server at this address."""
+
         async def forward(reader, writer):
             replies, requests = await asyncio.open_connection(*address.split(":"))
             back = asyncio.create_task(_copy(replies, writer))
             try:
-                await self._note_and_copy(reader, requests)
+                await self._record_and_copy(reader, requests)
             finally:
                 back.cancel()
                 requests.close()
@@ -37,6 +39,8 @@ class TlsFront:
         return self._serving(forward)
 
     def refusing(self, code):
+        """Answer every request with this gRPC status code."""
+
         async def refuse(reader, writer):
             peer = H2Connection(H2Configuration(client_side=False, header_encoding="utf-8"))
             peer.initiate_connection()
@@ -53,7 +57,7 @@ class TlsFront:
 
     @asynccontextmanager
     async def _serving(self, handle):
-        """Yields the variables that a client needs, less the key."""
+        """Yield the environment variables that a client needs, except for the key."""
         writers = []
 
         async def accept(reader, writer):
@@ -72,7 +76,7 @@ class TlsFront:
             for writer in writers:
                 writer.transport.abort()
 
-    async def _note_and_copy(self, reader, writer):
+    async def _record_and_copy(self, reader, writer):
         decoder = Decoder()
         writer.write(await reader.readexactly(_PREFACE_BYTES))
         while True:

@@ -1,4 +1,7 @@
-"""Running the steps of a `tool_chain`: in a child process, unless they are cheap and built in."""
+"""Runs kerf tools in a child process. The worker also calls `run_steps` directly, for cheap built-in steps.
+
+Every child imports this module, so the policy engine is imported only when a run has a policy.
+"""
 
 import inspect
 import os
@@ -19,33 +22,37 @@ if TYPE_CHECKING:
     from ....schemas.formats.policy import Policy
 
 Step = Mapping[str, Any]
+ChainRequest = tuple[Any, Sequence[Step], str, "Policy | None"]
+"""The input, the steps, the idempotency key and the run's policy."""
 
 
-class Survey(NamedTuple):
-    """What loading a project's tools files shows."""
+class LoadReport(NamedTuple):
+    """What loading a project's tools files revealed."""
 
     replaced: frozenset[str] = frozenset()
-    """The built-in tools and conditions that are no longer ours."""
+    """The built-in tools and conditions that the project has replaced."""
     warnings: tuple[str, ...] = ()
     side_effects: frozenset[str] = frozenset()
     """The project's tools that are not declared idempotent."""
 
 
-def start(folder: str) -> Callable[[Any], Any]:
-    """The handler. `None` asks for a `Survey`; `(value, steps, key, policy)` is answered with `(error, result)`."""
+def serve_tool_chains(folder: str) -> Callable[[Any], Any]:
+    """Return the child's request handler. A `ChainRequest` gets `(error, result)`, and `None` gets a `LoadReport`."""
     tools, pid = Path(folder), os.getpid()
 
-    def answer(
-        request: tuple[Any, Sequence[Step], str, "Policy | None"] | None,
-    ) -> Survey | tuple[ToolError | None, Any]:
-        # An earlier call may have moved.
+    def load(policy: "Policy | None") -> _KerfToolManager:
+        # An earlier call may have changed the working directory.
         os.chdir(tools.parent)
-        # As in kerf, the files run anew each time, so that one run never sees another's globals.
-        manager = _ProjectManager(request[3] if request else None)
+        # As in kerf, the files are executed for each request, so that one run never sees another's globals.
+        manager = _KerfToolManager(policy)
         manager.load_project_tools(tools)
+        return manager
+
+    def handle(request: ChainRequest | None) -> LoadReport | tuple[ToolError | None, Any]:
         if request is None:
-            return manager.survey()
-        value, steps, key, _ = request
+            return load(None).load_report()
+        value, steps, key, policy = request
+        manager = load(policy)
         with given_to_call(value), set_current_call(CurrentCall(key, MappingProxyType({}))):
             try:
                 return None, run_steps(manager, value, steps)
@@ -53,25 +60,38 @@ def start(folder: str) -> Callable[[Any], Any]:
                 return error, None
             except ToolError as error:
                 if os.getpid() != pid and error.__cause__:
-                    raise error.__cause__ from None  # A process that the tool forked is ending.
+                    raise error.__cause__ from None  # This is a process that the tool forked, and it is exiting.
                 return tool_error_from(error, "; ".join((str(error), *manager.skipped))), None
 
-    return answer
+    return handle
+
+
+def serve_text_tools() -> Callable[[Any], Any]:
+    """Return the child's request handler for the provider `text`. `(tool, text, params)` gets `(error, result)`."""
+
+    def handle(request: tuple[str, Any, dict[str, Any]]) -> tuple[str | None, Any]:
+        tool, text, params = request
+        try:
+            return None, to_jsonable(builtin_tools.TOOLS[tool](text, params))
+        except ValueError as error:
+            return str(error), None
+
+    return handle
 
 
 def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
-    """The final value, as plain JSON data. Raises `ToolError`."""
+    """Pass the value through the steps, and return the result as JSON data. Raises `ToolError`."""
     context = {"input": value, "last_output": value}
     for number, step in enumerate(steps, 1):
         try:
             value = manager.run_tool_chain(value, [step], context)
         except DeniedError as error:
-            refusal = DeniedError(f"step {number}, {step['tool']}: {error}")
-            # A step's own tool may have called the one that was refused.
-            refusal.steps_run = number - (error.tool == step["tool"])
-            raise refusal from None
+            denied = DeniedError(f"step {number}, {step['tool']}: {error}")
+            # If the denied tool is not the step's own, then the step's tool ran and called it.
+            denied.steps_run = number - (error.tool == step["tool"])
+            raise denied from None
         except BaseException as error:
-            # A `ValueError` is how a tool refuses its input, and its message says all.
+            # A tool raises `ValueError` to reject its input, which needs no traceback.
             if not isinstance(error, ValueError):
                 log_failure(f"tool {step['tool']} failed", error)
             raise ToolError(f"step {number}, {step['tool']}: {describe(error)}") from error
@@ -81,54 +101,80 @@ def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
         raise NoAnswerError(f"its result cannot be used: {error}") from None
 
 
-class _ProjectManager(ToolManager):
+class _KerfToolManager(ToolManager):
+    """Loads all of a project's tools files by kerf's rules, collects the warnings, and enforces the policy."""
+
     def __init__(self, policy: "Policy | None") -> None:
         super().__init__()
+        self.skipped: list[str] = []
         self._policy = policy
         self._loading = False
-        self.skipped: list[str] = []
         self._replacements: list[str] = []
+        self._is_idempotent: dict[str, bool] = {}
 
     def register_tool(self, name: str, fn: Any = None, *, func: Any = None, **options: Any) -> None:
-        """`func` is kerf's name for the function."""
-        if name in builtin_tools.TOOLS and name not in self._tools:
+        """Register a tool. kerf calls the function's parameter `func`, so that name works too."""
+        if name in builtin_tools.TOOLS and name not in self._is_idempotent:
             self._note_replaced("built-in tool", name)
         super().register_tool(name, fn if func is None else func, **options)
+        self._is_idempotent[name] = options.get("idempotent", False)
 
     def register_condition(self, name: str, fn: Any = None, *, func: Any = None) -> None:
         super().register_condition(name, fn if func is None else func)
 
-    def survey(self) -> Survey:
+    def load_report(self) -> LoadReport:
         pairs = ((builtin_tools.TOOLS, self.tools), (builtin_tools.CONDITIONS, self.conditions))
-        replaced = frozenset(name for ours, now in pairs for name in ours if now.get(name) is not ours[name])
+        replaced = {name for built_in, loaded in pairs for name in built_in if loaded.get(name) is not built_in[name]}
+        # `ToolError` masks secrets in its message and bounds its length.
         warnings = tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements))
-        own = {name for name, tool in self.tools.items() if tool is not builtin_tools.TOOLS.get(name)}
-        idempotent = {name for name, tool in self._tools.items() if tool.idempotent}
-        return Survey(replaced, warnings, frozenset(own - idempotent))
+        own = (name for name, tool in self.tools.items() if tool is not builtin_tools.TOOLS.get(name))
+        side_effects = frozenset(name for name in own if not self._is_idempotent.get(name))
+        return LoadReport(frozenset(replaced), warnings, side_effects)
 
     def _load_file(self, file: Path) -> None:
-        # As for a chain, what a file loads from elsewhere belongs to that file's provider.
+        # As in a chain, tools that a file loads from elsewhere belong to that file's provider.
         if self._policy is None or self._loading:
             return super()._load_file(file)
-        from .guards import guarded
-
         before, self._loading = dict(self.tools), True
         try:
             return super()._load_file(file)
         finally:
-            # By what has changed, since `tools` is public, and a file that fails halfway leaves its tools too.
+            # Compare the tables, because a file can assign to `tools` directly, or fail after registering some.
             self._loading = False
             for name, tool in list(self.tools.items()):
                 if tool is not before.get(name):
-                    self.tools[name] = guarded(self._policy, file.stem, name, tool)
+                    self.tools[name] = _with_policy(tool, self._policy, file.stem, name)
 
-    def _note_skipped(self, why: str) -> None:
-        self.skipped.append(f"skipped {why}")
+    def _note_skipped(self, reason: str) -> None:
+        self.skipped.append(f"skipped {reason}")
 
     def _note_replaced(self, kind: str, name: str) -> None:
         self._replacements.append(f'{os.path.relpath(caller_location())} replaces the {kind} "{name}"')
 
     def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
-        # kerf's rule: a function with too many parameters costs only the steps that call it, not its whole file.
+        # As in kerf, a function with too many parameters fails only the steps that call it, not its whole file.
         if len((signature := inspect.signature(fn)).parameters) < 2:
             raise wrong_signature(name, signature)
+
+
+def _with_policy(tool: builtin_tools.KerfTool, policy: "Policy", provider: str, name: str) -> builtin_tools.KerfTool:
+    """Wrap a tool in a policy check. A `tool_chain` cannot pause for approval, so a call that needs one is denied."""
+    from ....compiler.policy.evaluate import decide, may_refuse
+
+    if not may_refuse(policy, provider, name, {}):
+        return tool
+
+    def run(value: Any, params: Any) -> Any:
+        decision = decide(policy, provider, name, to_jsonable(value), to_jsonable(params or {}))
+        if decision.action == "allow":
+            return tool(value, params)
+        denied = DeniedError(
+            f"{provider}.{name} is denied by {decision.why}"
+            if decision.action == "deny"
+            else f"{provider}.{name} needs approval by {decision.why}, and a kerf workflow cannot ask; "
+            "allow it there, or call it from a chain"
+        )
+        denied.tool = name
+        raise denied
+
+    return run

@@ -1,11 +1,10 @@
-"""The provider `text`: kerf's built-in tools, for chains."""
+"""The tool provider `text`, which offers kerf's built-in tools to chains."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from ....compiler.kerf_params import PARAMS
-from ....runtime.json_data import to_jsonable
 from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
@@ -13,11 +12,14 @@ from ..arguments import coerce_arguments
 from ..errors import ToolError, suggest
 from ..provider import ToolListing
 from .builtin_tools import TOOLS
+from .child import serve_text_tools
 
-PROVIDER = "text"
+_PROVIDER = "text"
 
 
-class _Session:
+class _TextSession:
+    """A `ToolSession` on one reserved child process."""
+
     def __init__(self, child: PooledProcess) -> None:
         self._child = child
 
@@ -25,31 +27,33 @@ class _Session:
         self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
     ) -> Value:
         if tool not in TOOLS:
-            raise ToolError(f'provider "{PROVIDER}" has no tool "{tool}"; {suggest(tool, TOOLS, "")}')
+            raise ToolError(f'provider "{_PROVIDER}" has no tool "{tool}"; {suggest(tool, TOOLS, "")}')
         try:
             error, result = await self._child.request((tool, *_text_and_params(tool, given, args)))
-        except ProcessDiedError as death:
-            raise ToolError(f"{PROVIDER}.{tool} crashed: {death}") from None
+        except ProcessDiedError as crash:
+            raise ToolError(f"{_PROVIDER}.{tool} crashed: {crash}") from None
         if error is not None:
             raise ToolError(error)
         return Value.of(result)
 
 
 class TextTools:
+    """The `ToolProvider` for `text`."""
+
     def __init__(self) -> None:
-        # A model may choose the pattern and the text, so even these run where they can be killed.
-        self._pool = ProcessPool(f"{__name__}:serve")
+        # A model may choose the pattern and the text, so even these tools run in a process that can be killed.
+        self._pool = ProcessPool(f"{serve_text_tools.__module__}:{serve_text_tools.__name__}")
 
     def names(self) -> list[str]:
-        return [PROVIDER]
+        return [_PROVIDER]
 
     async def list_tools(self, provider: str) -> ToolListing:
         return ToolListing(tuple(map(_spec, sorted(TOOLS))), {})
 
     @contextlib.asynccontextmanager
-    async def reserve(self, provider: str) -> AsyncIterator[_Session]:
+    async def reserve(self, provider: str) -> AsyncIterator[_TextSession]:
         async with self._pool.reserve() as child:
-            yield _Session(child)
+            yield _TextSession(child)
 
     async def aclose(self) -> None:
         await self._pool.aclose()
@@ -65,14 +69,15 @@ def _spec(tool: str) -> ToolSpec:
     }
     description = TOOLS[tool].__doc__ or ""
     return ToolSpec(
-        provider=PROVIDER, name=tool, description=description, parameters=parameters, repeatable=True, closed=True
+        provider=_PROVIDER, name=tool, description=description, parameters=parameters, repeatable=True, closed=True
     )
 
 
 def _text_and_params(tool: str, given: Any, args: Mapping[str, str]) -> tuple[Any, dict[str, Any]]:
+    """Split a call's input, with the task's `args` merged in, into the text and the tool's params."""
     known = PARAMS[tool]
     params = dict(given) if isinstance(given, dict) else {"text": given}
-    # A task gives the same args to every tool that it runs, so some are meant for others.
+    # A task passes the same args to every tool that it runs, so ignore those meant for other tools.
     params |= {name: value for name, value in args.items() if name in known or name == "text"}
     if "text" not in params:
         raise ToolError('it takes text, or an object with the key "text"')
@@ -80,16 +85,3 @@ def _text_and_params(tool: str, given: Any, args: Mapping[str, str]) -> tuple[An
     if unknown := sorted(params.keys() - known.keys()):
         raise ToolError(f"{unknown[0]} is not a parameter; {suggest(unknown[0], known, 'the tool has none')}")
     return text, coerce_arguments(params, _spec(tool).parameters)
-
-
-def serve() -> Callable[[tuple[str, Any, dict[str, Any]]], tuple[str | None, Any]]:
-    """Runs in the child."""
-
-    def answer(request: tuple[str, Any, dict[str, Any]]) -> tuple[str | None, Any]:
-        tool, text, params = request
-        try:
-            return None, to_jsonable(TOOLS[tool](text, params))
-        except ValueError as error:
-            return str(error), None
-
-    return answer

@@ -1,4 +1,4 @@
-"""Checking a request's body against the types in its provider's own SDK. Each check raises `MisfitError`."""
+"""Checks a request's body against the types in its provider's own SDK."""
 
 import inspect
 import json
@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict  # noqa: UP035
 
 
-class MisfitError(Exception):
+class TypeMismatchError(Exception):
     pass
 
 
@@ -37,27 +37,27 @@ def check(value, kind, path="$"):
         fields = fields_of(kind)
         missing = {name for name, each in fields.items() if get_origin(each) is Required} - value.keys()
         if odd := missing | (value.keys() - fields.keys()):
-            raise MisfitError(f"{path}: {sorted(odd)} missing from or unknown to {kind.__name__}")
+            raise TypeMismatchError(f"{path}: {sorted(odd)} missing from or unknown to {kind.__name__}")
         for name, each in value.items():
             check(each, fields[name], f"{path}.{name}")
     elif origin in (list, abc.Iterable, abc.Sequence) and isinstance(value, list):
         for index, each in enumerate(value):
             check(each, arguments[0], f"{path}[{index}]")
-    elif not is_plainly(value, kind):
-        raise MisfitError(f"{path}: {value!r:.60} is no {kind!s:.60}")
+    elif not is_exactly(value, kind):
+        raise TypeMismatchError(f"{path}: {value!r:.60} is no {kind!s:.60}")
 
 
 def check_union(value, kinds, path):
-    misfits = []
+    mismatches = []
     for kind in kinds:
         try:
             return check(value, kind, path)
-        except MisfitError as misfit:
-            misfits.append(misfit)
-    raise max(misfits, key=lambda misfit: str(misfit).index(":"))
+        except TypeMismatchError as mismatch:
+            mismatches.append(mismatch)
+    raise max(mismatches, key=lambda mismatch: str(mismatch).index(":"))
 
 
-def is_plainly(value, kind):
+def is_exactly(value, kind):
     if get_origin(kind) is Literal:
         return any(value == each and type(value) is type(each) for each in get_args(kind))
     return kind in (Any, object) or type(value) is (get_origin(kind) or kind) or (kind, type(value)) == (float, int)
@@ -78,14 +78,14 @@ def check_model(value, model):
         with warnings.catch_warnings(action="error"):
             model.model_validate_json(json.dumps(value), strict=True, extra="forbid")
     except (ValidationError, UserWarning) as error:
-        raise MisfitError(str(error)) from None
+        raise TypeMismatchError(str(error)) from None
 
 
 def check_ollama(body):
     # The server reads `truncate`, `shift` and the ids of calls, which its Python client does not have.
     known = inspect.signature(ollama.Client.chat, eval_str=True).parameters
     if unknown := body.keys() - known.keys() - {"truncate", "shift"}:
-        raise MisfitError(f"{sorted(unknown)} unknown to ollama.Client.chat")
+        raise TypeMismatchError(f"{sorted(unknown)} unknown to ollama.Client.chat")
     for name in body.keys() & {"model", "stream", "think", "format"}:
         check(body[name], known[name].annotation, name)
     check_model(body["options"], ollama.Options)

@@ -1,7 +1,9 @@
+"""Signed reasoning goes back unchanged to the model that made it, and to no other."""
+
 import json
 
 import pytest
-from models.streams import delta, fragment, response, stream
+from models.streams import delta, fragment, reply_in, response, stream
 
 from chainwright.schemas.values import Conversation, Message, NativeBlock, NativeTurn
 from support.native_server import framed
@@ -31,53 +33,47 @@ RETURNED = {
 
 
 def after(reply, **edits):
-    """The conversation once the reply's calls are answered, as it comes back from the store."""
+    """Return the conversation once the reply's calls are answered, as it comes back from the store."""
     fields = {"content": reply.content, "calls": reply.calls, "native": reply.native, **edits}
     results = [Message(role="tool", tool_call_id=call.id, content="ok") for call in reply.calls] or [HI]
     stored = Conversation(messages=[HI, Message(role="assistant", **fields), *results]).encode()
     return Conversation.model_validate_json(stored).messages
 
 
-def reply_in(body):
-    if "input" in body:
-        return body["input"][1:-1]
-    return body["contents"][1]["parts"] if "contents" in body else body["messages"][1]["content"]
-
-
 @pytest.mark.parametrize("protocol", SIGNING)
-async def test_it_goes_back_unchanged_to_the_model_that_made_it(speak, native, protocol):
-    await speak(protocol, messages=after(await speak(protocol, CALLING)))
+async def test_signed_reasoning_goes_back_unchanged_to_the_model_that_made_it(send_as, native, protocol):
+    await send_as(protocol, messages=after(await send_as(protocol, CALLING)))
     assert reply_in(native.requests[1].body) == RETURNED[protocol]
 
 
 @pytest.mark.parametrize("protocol", SIGNING)
-async def test_no_other_model_or_provider_gets_it(speak, native, protocol):
-    messages = after(await speak(protocol, CALLING))
+async def test_no_other_model_or_provider_gets_it(send_as, native, protocol):
+    messages = after(await send_as(protocol, CALLING))
     for other in (*SIGNING, "ollama", "chat"):
-        await speak(other, messages=messages, model="other" if other == protocol else "m")
+        await send_as(other, messages=messages, model="other" if other == protocol else "m")
     sent = [json.dumps(request.body) for request in native.requests[1:]]
     assert [("Looking" in body, "SIGNED" in body) for body in sent] == [(True, False)] * 5
 
 
 @pytest.mark.parametrize("protocol", SIGNING)
-async def test_an_edited_reply_goes_back_as_edited(speak, native, protocol):
-    await speak(protocol, messages=after(await speak(protocol, CALLING), content="Redacted by a tool"))
+async def test_an_edited_reply_goes_back_as_edited(send_as, native, protocol):
+    await send_as(protocol, messages=after(await send_as(protocol, CALLING), content="Redacted by a tool"))
     expected = json.dumps(RETURNED[protocol]).replace("Looking", "Redacted by a tool")
     assert reply_in(native.requests[1].body) == json.loads(expected)
 
 
 @pytest.mark.parametrize("protocol", SIGNING)
-async def test_a_made_up_turn_brings_in_nothing_but_reasoning(speak, native, protocol):
+async def test_a_made_up_turn_brings_in_nothing_but_reasoning(send_as, native, protocol):
     fetch = {"type": "document", "fileData": {"fileUri": "FETCHED"}}
     kinds = [("reasoning", fetch), ("reasoning", fetch | {"thought": True}), ("text", fetch)]
     blocks = [NativeBlock(kind=kind, fields=json.dumps(fields)) for kind, fields in kinds]
     turn = NativeTurn(provider=protocol, model="m", protocol=protocol, blocks=blocks)
-    await speak(protocol, messages=[HI, Message(role="assistant", content="Yes", native=turn), HI])
+    await send_as(protocol, messages=[HI, Message(role="assistant", content="Yes", native=turn), HI])
     sent = json.dumps(native.requests[0].body)
     assert ("Yes" in sent, "FETCHED" in sent) == (True, False)
 
 
-async def test_blocks_keep_their_order_and_are_not_merged(speak, native):
+async def test_blocks_keep_their_order_and_are_not_merged(send_as, native):
     blocks = [
         {"type": "thinking", "thinking": "One", "signature": "a"},
         {"type": "text", "text": "Twó 😀"},
@@ -85,44 +81,44 @@ async def test_blocks_keep_their_order_and_are_not_merged(speak, native):
         {"type": "thinking", "thinking": "Three", "signature": "c", "new": 1},
         {"type": "text", "text": "Four"},
     ]
-    await speak(
-        "anthropic", messages=after(await speak("anthropic", response(200, {"type": "message", "content": blocks})))
+    await send_as(
+        "anthropic", messages=after(await send_as("anthropic", response(200, {"type": "message", "content": blocks})))
     )
     assert reply_in(native.requests[1].body) == blocks
 
 
-async def test_geminis_signature_on_an_empty_last_part_and_its_call_ids_go_back(speak, native):
+async def test_geminis_signature_on_an_empty_last_part_and_its_call_ids_go_back(send_as, native):
     parts = [{"text": "Yes"}, {"text": "", "thoughtSignature": "a"}]
     parts.append({"functionCall": {"id": "g1", "name": "f", "args": {}}, "thoughtSignature": "b"})
     event = {"candidates": [{"content": {"parts": parts}, "finishReason": "STOP"}]}
-    await speak("gemini", messages=after(await speak("gemini", {"raw": framed("gemini", event)})))
+    await send_as("gemini", messages=after(await send_as("gemini", {"raw": framed("gemini", event)})))
     body = native.requests[1].body
     assert (reply_in(body), body["contents"][2]["parts"][0]["functionResponse"]["id"]) == (parts, "g1")
 
 
-async def test_openrouters_fragments_go_back_whole(speak, native):
+async def test_openrouters_fragments_go_back_whole(send_as, native):
     detail = {"type": "reasoning.text", "index": 0}
     halves = [delta(reasoning_details=[detail | each]) for each in ({"text": "On"}, {"text": "e"}, {"signature": "a"})]
-    reply = await speak("chat", stream(*halves, fragment("f", "{}", index=0, id="c")))
-    await speak("chat", messages=after(reply))
+    reply = await send_as("chat", stream(*halves, fragment("f", "{}", index=0, id="c")))
+    await send_as("chat", messages=after(reply))
     assert native.requests[1].body["messages"][1]["reasoning_details"] == [detail | {"text": "One", "signature": "a"}]
 
 
 @pytest.mark.parametrize("protocol", ["anthropic", "responses"])
-async def test_a_reply_that_ended_in_its_thinking_does_not_spoil_the_next_request(speak, native, protocol):
-    await speak(protocol, messages=after(await speak(protocol, {"signature": "SIGNED", "cut": True})))
+async def test_a_reply_that_ended_in_its_thinking_does_not_spoil_the_next_request(send_as, native, protocol):
+    await send_as(protocol, messages=after(await send_as(protocol, {"signature": "SIGNED", "cut": True})))
     assert "SIGNED" not in json.dumps(native.requests[1].body)
 
 
 @pytest.mark.parametrize(("author", "thinks"), [("anthropic", True), ("gemini", False)])
-async def test_thinking_by_budget_does_not_begin_inside_another_models_round_of_calls(speak, native, author, thinks):
-    await speak("anthropic", messages=after(await speak(author, CALLING)), think="low")
+async def test_thinking_by_budget_does_not_start_inside_another_models_round_of_calls(send_as, native, author, thinks):
+    await send_as("anthropic", messages=after(await send_as(author, CALLING)), think="low")
     assert ("thinking" in native.requests[1].body) is thinks
 
 
-async def test_reasoning_that_is_refused_after_the_instruction_changed_is_left_out(speak, native):
-    messages = [Message(role="system", content="Another task"), *after(await speak("anthropic", CALLING))]
+async def test_reasoning_that_is_rejected_after_the_instruction_changed_is_left_out(send_as, native):
+    messages = [Message(role="system", content="Another task"), *after(await send_as("anthropic", CALLING))]
     stale = {"error": {"status": 400, "message": "The block is bound to a different conversation."}}
-    reply = await speak("anthropic", stale, {"content": "Done"}, messages=messages)
+    reply = await send_as("anthropic", stale, {"content": "Done"}, messages=messages)
     assert (reply.content, reply.dropped) == ("Done", ("earlier reasoning",))
     assert reply_in(native.requests[2].body) == RETURNED["anthropic"][1:]

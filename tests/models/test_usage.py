@@ -1,4 +1,4 @@
-"""What a request used counts, whether or not it brought a reply."""
+"""A request's usage is counted whether or not it produced a reply."""
 
 import asyncio
 import socket
@@ -23,8 +23,8 @@ REQUEST = ModelRequest("", [Message(role="user", content="q" * 400)])
 
 
 @pytest.fixture
-def meter(native, connect):
-    return Meter(connect({}, **native.backends()), REQUEST)
+def meter(native, make_client):
+    return Meter(make_client({}, **native.backends()), REQUEST)
 
 
 async def used_by(meter, provider):
@@ -62,19 +62,19 @@ async def test_a_failure_counts_what_the_provider_reports(native, meter, protoco
 
 
 @pytest.mark.parametrize("status", [400, 429, 500])
-async def test_a_refused_request_uses_nothing(native, meter, status):
+async def test_a_rejected_request_uses_nothing(native, meter, status):
     native.script({"error": {"status": status}})
     assert await used_by(meter, "chat") == Usage()
 
 
-async def test_a_request_that_reaches_no_server_uses_nothing(connect):
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        backends = connect({"VLLM_BASE_URL": f"http://127.0.0.1:{unheard.getsockname()[1]}"})
-        assert await used_by(Meter(backends, REQUEST), "vllm") == Usage()
+async def test_a_request_that_reaches_no_server_uses_nothing(make_client):
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        client = make_client({"VLLM_BASE_URL": f"http://127.0.0.1:{unlistening.getsockname()[1]}"})
+        assert await used_by(Meter(client, REQUEST), "vllm") == Usage()
 
 
-async def test_a_request_that_is_given_up_counts_its_prompt(native, meter):
+async def test_a_request_that_is_cancelled_counts_its_prompt(native, meter):
     native.script({"hold": threading.Event()})
     asking = asyncio.create_task(meter.complete("chat", "m", None))
     await asyncio.to_thread(native.wait_for_requests, 1)
@@ -90,32 +90,34 @@ async def test_a_reply_with_no_usage_is_estimated(native, meter):
     assert (meter.used.input_tokens, meter.used.output_tokens) == (100, 10_000)
 
 
-async def test_a_failure_of_the_claude_program_counts_the_cost_that_it_states(tmp_path):
+async def test_a_failure_of_the_claude_program_counts_the_cost_that_it_reports(tmp_path):
     claude = ClaudeStandIn(tmp_path / "bin")
     claude.script({"error": "Out of turns", "fields": {"total_cost_usd": 0.25}})
     used = await used_by(Meter(ModelClient(Settings(), {"PATH": str(claude.folder)}), REQUEST), "claude-cli")
     assert used.cost == 0.25
 
 
-async def test_thinking_that_only_the_total_shows_is_counted(ask):
-    reply = await ask({"content": "Hi", "usage": {"prompt_tokens": 100, "completion_tokens": 50, "total_tokens": 4150}})
+async def test_thinking_that_only_the_total_shows_is_counted(send):
+    reply = await send(
+        {"content": "Hi", "usage": {"prompt_tokens": 100, "completion_tokens": 50, "total_tokens": 4150}}
+    )
     assert (reply.usage.input_tokens, reply.usage.output_tokens) == (100, 4050)
 
 
 @pytest.mark.parametrize(("own_key", "cost"), [(True, 0.21), (False, 0.01)])
-async def test_openrouter_s_cost_includes_what_the_user_s_own_key_is_billed(server, ask, connect, own_key, cost):
+async def test_openrouters_cost_includes_what_the_users_own_key_is_billed(server, send, make_client, own_key, cost):
     usage = {"prompt_tokens": 9, "cost": 0.01, "is_byok": own_key, "cost_details": {"upstream_inference_cost": 0.2}}
-    backends = connect({"HTTP_PROXY": server.origin}, relay={"base_url": "http://openrouter.ai/v1"})
-    reply = await ask(
-        {"raw": [delta("stop", content="Hi"), event({"usage": usage}), DONE]}, via=backends, provider="relay"
+    client = make_client({"HTTP_PROXY": server.origin}, relay={"base_url": "http://openrouter.ai/v1"})
+    reply = await send(
+        {"raw": [delta("stop", content="Hi"), event({"usage": usage}), DONE]}, via=client, provider="relay"
     )
     assert reply.usage.cost == cost
 
 
 def test_tokens_that_are_written_to_the_cache_have_their_own_rate():
     price = {"input": 3, "output": 15, "cached_input": 0.3, "cache_write": 3.75}
-    metering = UsageDetails(input_tokens=7_000_000, cached_tokens=2_000_000, cache_write_tokens=4_000_000)
-    assert ModelClient(Settings(prices={"p/m": price}), {}).priced_usage("p", "m", metering).cost == 3 + 0.6 + 15
+    usage = UsageDetails(input_tokens=7_000_000, cached_tokens=2_000_000, cache_write_tokens=4_000_000)
+    assert ModelClient(Settings(prices={"p/m": price}), {}).priced_usage("p", "m", usage).cost == 3 + 0.6 + 15
 
 
 async def test_a_broken_stream_uses_up_the_budget(project):

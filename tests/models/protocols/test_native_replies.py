@@ -1,11 +1,11 @@
-"""The decoders of the formats other than Chat Completions."""
+"""Decoding replies in the protocols other than Chat Completions."""
 
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models.streams import calls_of, response
+from models.streams import calls_of, response, splits
 
 from chainwright.activities.models import protocols
 from chainwright.activities.models.errors import ModelError
@@ -30,9 +30,9 @@ def decode(protocol, *parts):
 
 
 @each_protocol
-async def test_a_reply_has_its_thinking_text_calls_and_usage_and_only_text_is_shown(speak, protocol):
+async def test_a_reply_has_its_thinking_text_calls_and_usage_and_only_text_is_shown(send_as, protocol):
     shown = []
-    reply = await speak(protocol, FULL, tools=[ToolSpec(provider="crm", name="find")], on_text=shown.append)
+    reply = await send_as(protocol, FULL, tools=[ToolSpec(provider="crm", name="find")], on_text=shown.append)
     assert (reply.thinking, reply.content, shown) == ("Let me see", "Looking", ["Loo", "king"])
     assert calls_of(reply) == [("crm.find", '{"n": 1}'), ("crm.find", "{}")]
     assert len({call.id for call in reply.calls} - {""}) == 2
@@ -42,8 +42,8 @@ async def test_a_reply_has_its_thinking_text_calls_and_usage_and_only_text_is_sh
 
 @each_protocol
 @pytest.mark.parametrize(("entry", "reason"), [({}, "stop"), ({"content": "Hi", "cut": True}, "length")])
-async def test_finish_reasons_have_one_spelling_and_a_plain_reply_keeps_nothing_native(speak, protocol, entry, reason):
-    reply = await speak(protocol, entry)
+async def test_finish_reasons_are_normalized_and_a_plain_reply_keeps_nothing_native(send_as, protocol, entry, reason):
+    reply = await send_as(protocol, entry)
     assert (reply.content, reply.finish_reason, reply.native) == (entry.get("content", ""), reason, None)
 
 
@@ -62,8 +62,8 @@ def test_a_stream_split_at_any_byte_gives_the_same_reply(protocol, text, line_en
     whole = reply, _ = decode(protocol, body)
     assert (reply.thinking, reply.content, calls_of(reply)) == (text, text, [("f", arguments)])
     assert decode(protocol, *(bytes([byte]) for byte in body)) == whole
-    for cut in range(len(body) + 1):
-        assert decode(protocol, body[:cut], body[cut:]) == whole
+    for split in splits(body):
+        assert decode(protocol, *split) == whole
 
 
 @each_protocol
@@ -74,12 +74,12 @@ def test_a_stream_that_stops_at_any_byte_before_its_last_event_ends_is_a_server_
 
 
 @each_protocol
-async def test_a_whole_reply_stands_though_the_connection_then_breaks(speak, protocol):
-    assert (await speak(protocol, {"raw": pieces(protocol, {"content": "Hi"}), "hang_up": True})).content == "Hi"
+async def test_a_whole_reply_is_kept_though_the_connection_then_breaks(send_as, protocol):
+    assert (await send_as(protocol, {"raw": pieces(protocol, {"content": "Hi"}), "hang_up": True})).content == "Hi"
 
 
 def _mutations(value):
-    """The value with one of its parts replaced by something of another type, in every way."""
+    """Yield the value with one of its parts replaced by something of another type, in every way."""
     yield from (None, True, -1, 1e999, "\ud800", [None], {"a": []})
     for key, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
         for other in _mutations(each):
@@ -107,8 +107,8 @@ def test_a_field_of_any_type_gives_a_typed_error_or_a_reply_that_can_be_stored(p
         ("ollama", {"message": {"content": "Hi"}, "done": True}),
     ],
 )
-async def test_a_server_that_does_not_stream_is_understood(speak, protocol, document):
-    assert (await speak(protocol, response(200, document))).content == "Hi"
+async def test_a_server_that_does_not_stream_is_understood(send_as, protocol, document):
+    assert (await send_as(protocol, response(200, document))).content == "Hi"
 
 
 @each_protocol
@@ -139,9 +139,9 @@ def failed(code):
         ("ollama", {"error": "Oops"}, "server"),
     ],
 )
-async def test_an_error_after_two_deltas_is_classified_by_its_body(speak, native, protocol, ending, kind):
+async def test_an_error_after_two_deltas_is_classified_by_its_body(send_as, native, protocol, ending, kind):
     with pytest.raises(ModelError, match="Oops") as raised:
-        await speak(protocol, {"raw": [*pieces(protocol, {"content": "Hello"})[:-1], framed(protocol, ending)]})
+        await send_as(protocol, {"raw": [*pieces(protocol, {"content": "Hello"})[:-1], framed(protocol, ending)]})
     assert (raised.value.kind, len(native.requests)) == (kind, 1)
 
 
@@ -165,7 +165,7 @@ def gemini_error(message, *details):
         ("ollama", 503, {"error": "server busy, please try again"}, "server", ""),
     ],
 )
-async def test_a_refusal_is_classified_by_its_body(speak, native, protocol, status, body, kind, fix):
+async def test_an_error_response_is_classified_by_its_body(send_as, native, protocol, status, body, kind, fix):
     with pytest.raises(ModelError) as raised:
-        await speak(protocol, response(status, body))
+        await send_as(protocol, response(status, body))
     assert (raised.value.kind, fix in str(raised.value), len(native.requests)) == (kind, True, 1)

@@ -38,7 +38,7 @@ def test_a_label_counts_only_as_the_whole_answer(answer, label):
     assert label_of(answer, LABELS) == label
 
 
-def test_labels_that_differ_only_in_case_need_their_own_spelling():
+def test_labels_that_differ_only_in_case_need_their_exact_case():
     assert [label_of(answer, ("US", "us")) for answer in ("US", "us", "Us")] == ["US", "us", None]
 
 
@@ -50,7 +50,7 @@ def test_a_label_is_read_from_the_reply_to_a_schema(answer, label):
     assert label_in_json(answer, LABELS) == label
 
 
-def test_an_answer_mentions_a_label_in_any_of_its_spellings():
+def test_an_answer_mentions_a_label_in_any_of_its_forms():
     assert mentions_a_label("This NEEDS REVIEW, I think", ["needs_review"])
     assert not mentions_a_label("small talk", ["billing"])
 

@@ -1,3 +1,5 @@
+"""Encoding Chat Completions requests, and the names and ids that every protocol sends."""
+
 import re
 
 import pytest
@@ -26,7 +28,7 @@ def tool_round(*calls):
 
 
 def body_for(base_url, messages=(), **fields):
-    """What would be sent to this URL. Nothing is."""
+    """Return the body that would be sent to this URL, without sending it."""
     endpoint = find_endpoint("openai", Settings(), {"OPENAI_BASE_URL": base_url, "OPENAI_API_KEY": "k"})
     return encode_request(ModelRequest("m", messages, **fields), (endpoint.chat_fallback or endpoint).profile)
 
@@ -44,30 +46,30 @@ def test_wire_names_are_valid_and_never_collide(names):
     assert all(map(SAFE.fullmatch, wired))
 
 
-async def test_tools_with_awkward_names_come_back_under_their_own(ask):
+async def test_tools_with_awkward_names_come_back_under_their_own(send):
     names = ["a.b", "a_b", "a__b", "x" * 90, "x" * 91, "größe", "a b"]
     tools = [ToolSpec(provider="p", name=name) for name in names] + [ToolSpec(provider="3d", name="_a")]
     qualified = [tool.qualified for tool in tools]
-    reply = await ask({"tool_calls": [{"name": name, "arguments": "{}"} for name in qualified]}, tools=tools)
+    reply = await send({"tool_calls": [{"name": name, "arguments": "{}"} for name in qualified]}, tools=tools)
     assert [call.function.name for call in reply.calls] == qualified
 
 
-async def test_a_name_is_mapped_back_only_when_the_run_has_that_tool(ask):
+async def test_a_name_is_mapped_back_only_when_the_run_has_that_tool(send):
     calls = [{"name": name} for name in ("crm__find", "crm__drop", "find", "crm.find")]
-    reply = await ask({"tool_calls": calls}, known_tools=["crm.find"])
+    reply = await send({"tool_calls": calls}, known_tools=["crm.find"])
     assert [call.function.name for call in reply.calls] == ["crm.find", "crm__drop", "find", "crm.find"]
 
 
-async def test_earlier_calls_go_out_under_names_that_providers_accept(ask, server):
+async def test_earlier_calls_go_out_under_names_that_providers_accept(send, server):
     names = ["crm.find", "find", "crm__drop", "no such tool!", ""]
-    await ask({}, messages=tool_round(*(call(name, f"c{n}") for n, name in enumerate(names))))
+    await send({}, messages=tool_round(*(call(name, f"c{n}") for n, name in enumerate(names))))
     sent = [call["function"]["name"] for call in server.requests[0].body["messages"][1]["tool_calls"]]
     assert sent[:3] == ["crm__find", "find", "crm__drop"]
     assert all(map(SAFE.fullmatch, sent))
 
 
-async def test_ids_that_providers_refuse_are_mapped_alike_in_calls_and_results(ask, server):
-    await ask(
+async def test_ids_that_providers_reject_are_mapped_alike_in_calls_and_results(send, server):
+    await send(
         {}, messages=tool_round(*(call(call_id=call_id) for call_id in ("ok_1", "x" * 80, "x" * 81, "f.g:0", "")))
     )
     _, asked, *results = server.requests[0].body["messages"]
@@ -77,20 +79,20 @@ async def test_ids_that_providers_refuse_are_mapped_alike_in_calls_and_results(a
     assert all(map(SAFE.fullmatch, ids))
 
 
-async def test_settings_that_are_not_given_are_not_sent(ask, server):
-    await ask({})
+async def test_settings_that_are_not_given_are_not_sent(send, server):
+    await send({})
     assert set(server.requests[0].body) == {"model", "messages", "stream", "stream_options"}
 
 
-async def test_thinking_is_never_sent(ask, server):
-    await ask({}, messages=[Message(role="assistant", content="Yes", thinking="Hmm", id="1", timestamp="now")])
+async def test_thinking_is_never_sent(send, server):
+    await send({}, messages=[Message(role="assistant", content="Yes", thinking="Hmm", id="1", timestamp="now")])
     assert server.requests[0].body["messages"][0] == {"role": "assistant", "content": "Yes"}
 
 
-async def test_images_and_audio_are_sent_as_parts(ask, server):
+async def test_images_and_audio_are_sent_as_parts(send, server):
     images = Attachment(data="AAAA", mime_type="image/webp"), Attachment(data="/9j/4A==")
     audio = Attachment(data="BBBB", mime_type="audio/mpeg"), Attachment(data="CCCC", mime_type="audio/x-wav")
-    await ask({}, messages=[Message(role="user", content="See", images=images, audio=audio)])
+    await send({}, messages=[Message(role="user", content="See", images=images, audio=audio)])
     assert server.requests[0].body["messages"][0]["content"] == [
         {"type": "text", "text": "See"},
         {"type": "image_url", "image_url": {"url": "data:image/webp;base64,AAAA"}},
@@ -100,8 +102,8 @@ async def test_images_and_audio_are_sent_as_parts(ask, server):
     ]
 
 
-async def test_a_lone_surrogate_is_replaced_on_the_way_out(ask, server):
-    await ask({}, messages=[Message(role="user", content="é\ud800")])
+async def test_a_lone_surrogate_is_replaced_on_the_way_out(send, server):
+    await send({}, messages=[Message(role="user", content="é\ud800")])
     assert server.requests[0].body["messages"][0]["content"] == "é\ufffd"
 
 
@@ -117,17 +119,19 @@ async def test_a_lone_surrogate_is_replaced_on_the_way_out(ask, server):
         ("ollama", "xhigh", "high"),
     ],
 )
-async def test_think_becomes_the_nearest_reasoning_effort(ask, connect, server, provider, think, effort):
-    backends = connect({"OPENAI_BASE_URL": server.base_url, "OLLAMA_HOST": server.origin})
-    await ask({}, via=backends, provider=provider, think=think)
+async def test_think_becomes_the_nearest_reasoning_effort(send, make_client, server, provider, think, effort):
+    client = make_client({"OPENAI_BASE_URL": server.base_url, "OLLAMA_HOST": server.origin})
+    await send({}, via=client, provider=provider, think=think)
     assert server.requests[0].body["reasoning_effort"] == effort
 
 
 @pytest.mark.parametrize(("provider", "sent"), [("openai", ["", '{"a', "{ }"]), ("ollama", ["{}", "{}", "{ }"])])
-async def test_broken_arguments_go_back_as_written_unless_the_server_refuses_them(ask, connect, server, provider, sent):
-    backends = connect({"OPENAI_BASE_URL": server.base_url, "OLLAMA_HOST": server.origin})
+async def test_broken_arguments_go_back_as_written_unless_the_server_rejects_them(
+    send, make_client, server, provider, sent
+):
+    client = make_client({"OPENAI_BASE_URL": server.base_url, "OLLAMA_HOST": server.origin})
     calls = [call("f", f"c{n}", text) for n, text in enumerate(["", '{"a', "{ }"])]
-    await ask({}, via=backends, provider=provider, messages=tool_round(*calls))
+    await send({}, via=client, provider=provider, messages=tool_round(*calls))
     assert [call["function"]["arguments"] for call in server.requests[0].body["messages"][1]["tool_calls"]] == sent
 
 
@@ -143,16 +147,16 @@ def test_the_token_limit_has_the_name_that_the_host_reads(base_url, field):
     assert {key: value for key, value in body_for(base_url, max_tokens=9).items() if "max" in key} == {field: 9}
 
 
-async def test_a_thought_signature_goes_back_to_its_own_model_only(ask, server):
+async def test_a_thought_signature_goes_back_to_its_own_model_only(send, server):
     extra = {"google": {"thought_signature": "c2ln"}}
-    reply = await ask(stream(fragment("f", "{}", index=0, id="a", extra_content=extra)))
-    await ask({}, messages=tool_round(*reply.calls))
-    await ask({}, messages=tool_round(*reply.calls), model="other")
+    reply = await send(stream(fragment("f", "{}", index=0, id="a", extra_content=extra)))
+    await send({}, messages=tool_round(*reply.calls))
+    await send({}, messages=tool_round(*reply.calls), model="other")
     sent = [request.body["messages"][1]["tool_calls"][0].get("extra_content") for request in server.requests[1:]]
     assert sent == [extra, None]
 
 
-def test_gemini_gets_a_stand_in_signature_on_the_first_of_another_models_calls():
+def test_gemini_gets_a_placeholder_signature_on_the_first_of_another_models_calls():
     body = body_for("https://generativelanguage.googleapis.com/v1beta/openai", tool_round(call(), call(call_id="b")))
-    stand_in = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-    assert [call.get("extra_content") for call in body["messages"][1]["tool_calls"]] == [stand_in, None]
+    placeholder = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+    assert [call.get("extra_content") for call in body["messages"][1]["tool_calls"]] == [placeholder, None]

@@ -1,4 +1,4 @@
-"""The built-in tools and conditions, where the recorded cases leave off."""
+"""kerf's built-in tools and conditions, in the cases that the conformance recordings do not cover."""
 
 import re
 
@@ -60,7 +60,7 @@ def test_any_markup_is_stripped_and_tags_are_found_as_by_one_pattern(markup):
 
 
 @pytest.mark.parametrize(
-    ("tool", "value", "params", "said"),
+    ("tool", "value", "params", "message"),
     [
         *((tool, {"a": 1}, {}, "needs text, and got an object") for tool in TOOLS),
         ("truncate", "abc", {"max_length": -1}, "0 or more"),
@@ -73,6 +73,6 @@ def test_any_markup_is_stripped_and_tags_are_found_as_by_one_pattern(markup):
     ],
     ids=lambda each: str(each)[:20],
 )
-def test_a_tool_says_what_it_cannot_work_with(tool, value, params, said):
-    with pytest.raises(ValueError, match=said):
+def test_a_tool_says_what_it_cannot_work_with(tool, value, params, message):
+    with pytest.raises(ValueError, match=message):
         TOOLS[tool](value, params)

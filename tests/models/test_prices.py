@@ -1,10 +1,7 @@
-"""Tests that name a provider's own host only price a request; they send nothing."""
+"""Pricing requests. Tests that name a real host only price a request, and send nothing."""
 
-import asyncio
 import subprocess
 import sys
-import threading
-import time
 
 import pytest
 from genai_prices import Usage, calc_price
@@ -14,7 +11,6 @@ from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.types import ModelRequest
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.values import Message
-from support.project import until
 
 KEYS = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY", "OPENROUTER_API_KEY"), "k")
 LOCAL = {"OPENAI_BASE_URL": "http://127.0.0.1:1/v1"}
@@ -57,21 +53,21 @@ def test_a_hosted_model_has_its_list_price_and_a_local_one_has_none(provider, mo
 )
 async def test_the_settings_price_wins_and_may_have_a_rate_for_cached_tokens(native, price, millionths):
     native.script({})
-    backends = ModelClient(Settings(backends=native.backends(), prices={"gemini/gemini-2.5-flash": price}), {})
-    usage = (await backends.complete("gemini", request("gemini-2.5-flash"))).usage
-    await backends.aclose()
+    client = ModelClient(Settings(backends=native.backends(), prices={"gemini/gemini-2.5-flash": price}), {})
+    usage = (await client.complete("gemini", request("gemini-2.5-flash"))).usage
+    await client.aclose()
     assert (usage.cost, usage.unpriced_calls) == (pytest.approx(millionths / 1e6), 0)
 
 
-async def test_tokens_read_from_and_written_to_a_cache_have_their_own_list_prices(speak):
+async def test_tokens_read_from_and_written_to_a_cache_have_their_own_list_prices(send_as):
     used = Usage(input_tokens=100, output_tokens=7, cache_read_tokens=40, cache_write_tokens=10)
     listed = calc_price(used, "claude-haiku-4-5", provider_id="anthropic").total_price
-    assert (await speak("anthropic", model="claude-haiku-4-5")).usage.cost == pytest.approx(float(listed))
+    assert (await send_as("anthropic", model="claude-haiku-4-5")).usage.cost == pytest.approx(float(listed))
 
 
-async def test_a_reply_with_no_counts_or_with_a_strangers_word_for_its_cost_is_unpriced(ask):
-    uncounted = await ask(stream(), model="gpt-4.1-mini")
-    stated = await ask(stream(delta(), event({"usage": {"prompt_tokens": 1, "cost": 5}})))
+async def test_a_reply_with_no_counts_or_with_an_untrusted_cost_is_unpriced(send):
+    uncounted = await send(stream(), model="gpt-4.1-mini")
+    stated = await send(stream(delta(), event({"usage": {"prompt_tokens": 1, "cost": 5}})))
     assert [(each.usage.cost, each.usage.unpriced_calls) for each in (uncounted, stated)] == [(0, 1)] * 2
 
 
@@ -82,37 +78,3 @@ def test_a_local_model_does_not_load_the_price_list():
         "ModelClient(Settings(), {}).cost('ollama', 'qwen3', 1, 1); sys.exit('genai_prices' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-P", "-c", program]).returncode == 0
-
-
-async def test_no_more_requests_than_the_limit_are_in_flight_and_a_cancel_frees_a_place(server, connect):
-    hold = threading.Event()
-    server.respond = lambda _: {"hold": hold}
-    backends = connect({}, few={"base_url": server.base_url, "max_concurrency": 2}, free={"base_url": server.base_url})
-    admitted = []
-
-    async def ask(provider):
-        async with backends.rate_limited(provider):
-            admitted.append(provider)
-            await backends.complete(provider, request())
-
-    first, *others = [asyncio.create_task(ask(provider)) for provider in ["few"] * 5 + ["free"] * 3]
-    await until(lambda: len(server.requests) == 5)
-    assert admitted == ["few"] * 2 + ["free"] * 3
-    first.cancel()
-    await until(lambda: len(server.requests) == 6)
-    assert admitted.count("few") == 3
-    hold.set()
-    await asyncio.gather(*others)
-    assert len(server.requests) == 8
-
-
-async def test_requests_are_spread_over_the_minute(connect):
-    backends = connect({}, ollama={"requests_per_minute": 1200})
-    began = time.monotonic()
-
-    async def admitted():
-        async with backends.rate_limited("ollama"):
-            return time.monotonic() - began
-
-    moments = sorted(await asyncio.gather(*(admitted() for _ in range(6))))
-    assert all(moment >= place * 0.049 for place, moment in enumerate(moments))

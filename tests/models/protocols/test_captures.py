@@ -1,3 +1,5 @@
+"""Responses captured from real llama-server and Ollama servers, which are in `wire/`."""
+
 import json
 from pathlib import Path
 
@@ -66,8 +68,8 @@ def test_every_capture_has_an_expectation():
 
 
 @pytest.mark.parametrize("name", REPLIES)
-async def test_a_captured_reply_is_decoded(ask, name):
-    reply = await ask(replay(name))
+async def test_a_captured_reply_is_decoded(send, name):
+    reply = await send(replay(name))
     tokens = reply.usage.input_tokens, reply.usage.output_tokens
     assert (reply.content, calls_of(reply), reply.finish_reason, *tokens) == REPLIES[name]
     assert (reply.model, reply.usage.model_calls) == ("smollm2", 1)
@@ -82,10 +84,10 @@ async def test_a_captured_failure_is_classified(failure, name):
 
 
 @pytest.mark.parametrize("name", ["llama-server/tool-call-stream", "ollama/tool-call-stream"])
-async def test_a_request_has_the_form_that_a_real_server_accepted(ask, server, name):
+async def test_a_request_has_the_form_that_a_real_server_accepted(send, server, name):
     accepted = json.loads((WIRE / f"{name}.request.http").read_bytes().partition(b"\n\n")[2])
     function = accepted["tools"][0]["function"]
     messages, tools = [Message(**accepted["messages"][0])], [ToolSpec(provider="weather", **function)]
-    await ask({}, model="smollm2", messages=messages, tools=tools, temperature=0, max_tokens=60)
+    await send({}, model="smollm2", messages=messages, tools=tools, temperature=0, max_tokens=60)
     function["name"] = "weather__get_weather"
     assert server.requests[0].body == accepted

@@ -1,3 +1,5 @@
+"""The span of a model request."""
+
 import pytest
 from models.streams import delta, event, stream
 from opentelemetry.sdk.trace import TracerProvider
@@ -17,7 +19,7 @@ def spans(monkeypatch):
     return exporter
 
 
-async def test_a_request_makes_one_span_without_content(ask, server, spans):
+async def test_a_request_makes_one_span_without_content(send, server, spans):
     usage = {
         "prompt_tokens": 9,
         "completion_tokens": 5,
@@ -25,7 +27,7 @@ async def test_a_request_makes_one_span_without_content(ask, server, spans):
         "completion_tokens_details": {"reasoning_tokens": 2},
     }
     entry = stream(delta(content="private"), event({"id": "r1", "model": "m-2", "usage": usage}))
-    await ask(entry, temperature=0.0, max_tokens=7)
+    await send(entry, temperature=0.0, max_tokens=7)
     (span,) = spans.get_finished_spans()
     assert (span.name, span.kind, span.events) == ("chat m", SpanKind.CLIENT, ())
     assert dict(span.attributes) == {

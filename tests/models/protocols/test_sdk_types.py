@@ -32,14 +32,14 @@ each_protocol = pytest.mark.parametrize("protocol", MODELS)
 
 @pytest.fixture(scope="module")
 def sdk():
-    """The SDKs take seconds to import, which collecting the other tests need not wait for."""
-    from models import sdk_types
+    """Import the SDKs only when needed, because that takes seconds."""
+    from models.protocols import sdk_types
 
     return sdk_types
 
 
 def bodies(protocol, messages=ASKED, **fields):
-    """What the provider's own host gets, for each family of its models."""
+    """Yield the body that the provider's own host would get, for each family of its models."""
     provider = "openai" if protocol in ("chat", "responses") else protocol
     settings = Settings(backends={provider: {"protocol": protocol}})
     endpoint = find_endpoint(provider, settings, {f"{provider.upper()}_API_KEY": "k"})
@@ -54,9 +54,9 @@ def bodies(protocol, messages=ASKED, **fields):
 
 @each_protocol
 @pytest.mark.parametrize("signed", [{}, {"thinking": "Hmm", "signature": "c2ln"}])
-async def test_an_agent_s_second_turn_fits(sdk, speak, protocol, signed):
+async def test_an_agents_second_turn_fits(sdk, send_as, protocol, signed):
     calls = [{"name": "map.find", "arguments": '{"city": "Oslo"}'}, {"name": "a.b", "arguments": "{}"}]
-    reply = await speak(protocol, {"content": "Let me see.", "tool_calls": calls, **signed}, tools=TOOLS)
+    reply = await send_as(protocol, {"content": "Let me see.", "tool_calls": calls, **signed}, tools=TOOLS)
     results = [Message(role="tool", tool_call_id=call.id, content="Norway") for call in reply.calls]
 
     for body in bodies(protocol, [*ASKED, reply.message, *results], tools=TOOLS, think="low"):
@@ -101,5 +101,5 @@ def test_images_and_audio_fit(sdk, protocol):
 def test_the_check_catches_an_unknown_key_and_a_wrong_type(sdk, protocol, right, wrong):
     text = json.dumps(next(bodies(protocol, tools=TOOLS, max_tokens=100)))
     sdk.CHECKS[protocol](json.loads(text))
-    with pytest.raises(sdk.MisfitError):
+    with pytest.raises(sdk.TypeMismatchError):
         sdk.CHECKS[protocol](json.loads(text.replace(right, wrong, 1)))

@@ -1,3 +1,5 @@
+"""Reply schemas, and the settings that are dropped when a server rejects them."""
+
 import json
 
 import jsonschema
@@ -30,12 +32,12 @@ OPEN = [
 ]
 
 
-def refusal(message, **fields):
+def rejection(message, **fields):
     return {"error": {"status": 400, "message": message, **fields}}
 
 
 @pytest.mark.parametrize(
-    ("schema", "right"),
+    ("schema", "valid"),
     [
         (PLAIN, {"kind": "a", "notes": [{"text": ""}]}),
         (LIMITED, {"code": "ab"}),
@@ -44,9 +46,9 @@ def refusal(message, **fields):
         (record(minLength=TEXT, type={"type": ["integer", "null"]}), {"minLength": "", "type": None}),
     ],
 )
-def test_a_closed_schema_takes_a_right_answer_and_no_other_property(schema, right):
+def test_a_strict_schema_accepts_a_valid_answer_and_no_other_property(schema, valid):
     check = jsonschema.Draft202012Validator(strict_schema(schema))
-    assert (check.is_valid(right), check.is_valid({**right, "other": 1}), check.is_valid({})) == (True, False, False)
+    assert (check.is_valid(valid), check.is_valid({**valid, "other": 1}), check.is_valid({})) == (True, False, False)
     assert strict_schema(strict_schema(schema)) == strict_schema(schema)
 
 
@@ -55,9 +57,9 @@ def test_a_limit_that_is_taken_out_is_still_told_to_the_model():
 
 
 @pytest.mark.parametrize("schema", [PLAIN, LIMITED, OPTIONAL, *OPEN])
-async def test_each_format_gets_a_schema_in_the_strictest_way_that_it_takes(speak, native, schema):
+async def test_each_protocol_gets_a_schema_in_the_strictest_way_that_it_takes(send_as, native, schema):
     for protocol in ("responses", "anthropic", "gemini", "ollama", "chat"):
-        await speak(protocol, schema=schema, model="claude-opus-5")
+        await send_as(protocol, schema=schema, model="claude-opus-5")
     responses, anthropic, gemini, ollama, chat = (request.body for request in native.requests)
     assert responses["text"]["format"]["strict"] is (schema in (PLAIN, LIMITED))
     assert ("output_config" in anthropic, json.dumps(schema) in anthropic.get("system", "")) == (
@@ -67,9 +69,9 @@ async def test_each_format_gets_a_schema_in_the_strictest_way_that_it_takes(spea
     assert ollama["format"] == chat["response_format"]["json_schema"]["schema"] == schema
 
 
-async def test_a_refused_schema_is_sent_without_its_limits_and_then_in_words(speak, native):
-    no = refusal("Unable to generate parser: JSON schema conversion failed")
-    assert (await speak("chat", no, no, {"content": "{}"}, schema=LIMITED)).content == "{}"
+async def test_a_rejected_schema_is_sent_without_its_limits_and_then_in_the_prompt(send_as, native):
+    rejected = rejection("Unable to generate parser: JSON schema conversion failed")
+    assert (await send_as("chat", rejected, rejected, {"content": "{}"}, schema=LIMITED)).content == "{}"
     first, second, third = (request.body for request in native.requests)
     assert [body["response_format"]["json_schema"]["schema"] for body in (first, second)] == [
         LIMITED,
@@ -79,46 +81,46 @@ async def test_a_refused_schema_is_sent_without_its_limits_and_then_in_words(spe
     assert third["messages"][0]["content"].endswith(json.dumps(LIMITED))
 
 
-async def test_ollamas_500_for_a_schema_is_a_refusal(speak, native):
-    await speak("ollama", response(500, {"error": "invalid JSON schema in format"}), {}, schema=OPEN[0])
+async def test_ollamas_500_for_a_schema_counts_as_a_rejection(send_as, native):
+    await send_as("ollama", response(500, {"error": "invalid JSON schema in format"}), {}, schema=OPEN[0])
     assert ["format" in request.body for request in native.requests] == [True, False]
 
 
 @pytest.mark.parametrize(
-    ("protocol", "setting", "key", "no"),
+    ("protocol", "setting", "key", "rejected"),
     [
-        ("chat", "temperature", "temperature", refusal("Unsupported parameter: 'temperature'")),
-        ("responses", "think", "reasoning", refusal("Unsupported parameter: 'reasoning.effort'")),
+        ("chat", "temperature", "temperature", rejection("Unsupported parameter: 'temperature'")),
+        ("responses", "think", "reasoning", rejection("Unsupported parameter: 'reasoning.effort'")),
         ("ollama", "think", "think", response(400, {"error": '"m" does not support thinking'})),
     ],
 )
-async def test_a_setting_that_a_model_refuses_costs_one_request_and_is_reported(
-    speak, native, protocol, setting, key, no
+async def test_a_setting_that_a_model_rejects_costs_one_request_and_is_reported(
+    send_as, native, protocol, setting, key, rejected
 ):
     fields = {"temperature": 0.5, "think": "high"}
-    replies = [await speak(protocol, no, {}, **fields), await speak(protocol, **fields)]
-    await speak(protocol, model="other", **fields)
+    replies = [await send_as(protocol, rejected, {}, **fields), await send_as(protocol, **fields)]
+    await send_as(protocol, model="other", **fields)
     assert [key in request.body for request in native.requests] == [True, False, False, True]
     assert [(reply.dropped, reply.usage.model_calls) for reply in replies] == [((setting,), 1)] * 2
 
 
 @pytest.mark.parametrize(
-    "no",
+    "rejected",
     [
-        refusal("temperature must be at most 2"),
-        refusal("this model does not support tools"),
-        refusal("Invalid schema for function 'f'"),
-        refusal("temperature is not supported, nor is response_format", status=429),
+        rejection("temperature must be at most 2"),
+        rejection("this model does not support tools"),
+        rejection("Invalid schema for function 'f'"),
+        rejection("temperature is not supported, nor is response_format", status=429),
     ],
 )
-async def test_any_other_refusal_is_final(speak, native, no):
+async def test_any_other_rejection_is_final(send_as, native, rejected):
     with pytest.raises(ModelError):
-        await speak("chat", no, temperature=5, think="high", schema=PLAIN)
+        await send_as("chat", rejected, temperature=5, think="high", schema=PLAIN)
     assert len(native.requests) == 1
 
 
-async def test_a_server_that_refuses_everything_is_asked_a_bounded_number_of_times(speak, native):
-    native.respond = lambda _: refusal("unsupported: temperature, thinking, response_format")
+async def test_a_server_that_rejects_everything_is_asked_a_bounded_number_of_times(send_as, native):
+    native.respond = lambda _: rejection("unsupported: temperature, thinking, response_format")
     with pytest.raises(ModelError):
-        await speak("chat", temperature=1, think="high", schema=LIMITED)
+        await send_as("chat", temperature=1, think="high", schema=LIMITED)
     assert len(native.requests) == 5

@@ -1,4 +1,4 @@
-"""kerf workflows on the real engine: where they do better than kerf, and what they cost."""
+"""kerf workflows on the real engine: where they behave better than in kerf, and how many activities they take."""
 
 import json
 
@@ -41,7 +41,7 @@ async def test_built_in_steps_take_no_activity_and_a_model_takes_one(project):
     ]
 
 
-async def test_a_file_that_replaces_a_built_in_tool_counts_from_the_next_run_and_is_told_of(project):
+async def test_a_file_that_replaces_a_built_in_tool_counts_from_the_next_run_and_gives_a_warning(project):
     before = await project.run(steps("lowercase"), "Hi")
     project.write(
         "tools/own.py", "def register(manager):\n    manager.register_tool('lowercase', lambda text, _: None)"
@@ -96,21 +96,21 @@ async def test_tools_may_be_async_share_a_file_and_print_and_keep_nothing_from_t
 
 
 @pytest.mark.parametrize(
-    ("body", "said"),
+    ("body", "message"),
     [
         ("{}['key']", "step 2, bad: KeyError: 'key'"),
         ("object()", "its result cannot be used"),
         ("__import__('os')._exit(3)", "a tool crashed: the process exited with code 3"),
     ],
 )
-async def test_a_tool_that_fails_ends_the_run_and_says_how(project, body, said):
+async def test_a_tool_that_fails_ends_the_run_and_says_how(project, body, message):
     tool = f"manager.register_tool('bad', lambda text, _: {body}, idempotent=True)"
     project.write("tools/own.py", f"def register(manager):\n    {tool}")
 
     record = await project.run({**steps("lowercase", "bad"), **SORT})
 
     assert (record.status, project.model.requests) == ("FAILED", [])
-    assert said in record.error
+    assert message in record.error
 
 
 async def test_a_tool_with_side_effects_that_gives_no_answer_is_asked_about(project):
@@ -134,7 +134,7 @@ async def test_a_retry_asks_before_it_repeats_the_side_effect_of_an_earlier_step
     assert ((await project.ask(record.id)).kind, len(project.calls)) == ("unknown_outcome", 2)
 
 
-async def test_a_project_s_tool_that_the_policy_denies_or_gates_is_not_called(project):
+async def test_a_projects_tool_that_the_policy_denies_or_gates_is_not_called(project):
     project.write(
         "tools/shop.py",
         """
@@ -184,7 +184,7 @@ async def test_a_runaway_pattern_is_stopped_at_the_deadline(project):
     assert "no result within 0.3 s" in record.error
 
 
-async def test_every_attempt_is_held_to_the_whole_schema_or_else_the_task_s_shape(project):
+async def test_every_attempt_is_validated_against_the_whole_schema_or_else_the_tasks_shape(project):
     project.write("schemas/count.json", {"properties": {"summary": {"maxLength": 3}}})
     brief = {"task_type": "summarization", "schema_path": "schemas/count.json"}
     fields = {"task_type": "structured_extraction", "template_params": {"fields": "name, age"}}
@@ -252,7 +252,9 @@ async def test_a_chain_maps_a_kerf_workflow_and_uses_its_tools(project):
     assert [item["output"] for item in record.output] == [{"output": "A"}, {"output": "1C"}]
 
 
-async def test_a_kerf_project_asks_the_claude_program_and_lends_it_servers_that_are_filled_in(project, monkeypatch):
+async def test_a_kerf_project_asks_the_claude_program_and_passes_it_the_mcp_servers_that_are_configured(
+    project, monkeypatch
+):
     claude = ClaudeStandIn(project.root.parent / "bin", default=json.dumps(BUG))
     monkeypatch.setenv("PATH", claude.path)
     project.write(".kerf", "")
