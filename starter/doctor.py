@@ -38,13 +38,25 @@ class SetupCheck:
     detail: str
 
 
+def _ok(subject: str, detail: str) -> SetupCheck:
+    return SetupCheck(subject, "ok", detail)
+
+
+def _note(subject: str, detail: str) -> SetupCheck:
+    return SetupCheck(subject, "note", detail)
+
+
+def _problem(subject: str, detail: str | Exception) -> SetupCheck:
+    return SetupCheck(subject, "problem", str(detail))
+
+
 async def check_setup(project: Project) -> list[SetupCheck]:
     """Check the project's files, settings, providers, store and Temporal, in the order of the report."""
     checks = [_project(project), _chains(project), _policy(project)]
     try:
         settings = load_settings(project)
     except ChainwrightError as error:
-        return [*checks, *await _user_code(project, None), SetupCheck("settings", "problem", str(error))]
+        return [*checks, *await _user_code(project, None), _problem("settings", error)]
     models = ModelClient(settings, os.environ)
     checks += await _user_code(project, settings)
     checks += [_model(settings, models), *_providers(settings, models)]
@@ -53,14 +65,14 @@ async def check_setup(project: Project) -> list[SetupCheck]:
         cluster = TemporalTarget.configured()
         checks += await (_cluster(project, settings, cluster) if cluster else _embedded(project, settings))
     except ChainwrightError as error:
-        checks.append(SetupCheck("temporal", "problem", str(error)))
+        checks.append(_problem("temporal", error))
     return checks
 
 
 def _project(project: Project) -> SetupCheck:
     if project.settings_file.exists() or project.made_by_kerf:
-        return SetupCheck("project", "ok", str(project.root))
-    return SetupCheck("project", "note", f"{project.root} has no chainwright.toml; `chainwright init` makes a project")
+        return _ok("project", str(project.root))
+    return _note("project", f"{project.root} has no chainwright.toml; `chainwright init` makes a project")
 
 
 def _chains(project: Project) -> SetupCheck:
@@ -70,18 +82,18 @@ def _chains(project: Project) -> SetupCheck:
         for file in files
         if any(each.severity == "error" for each in compile_definition(file, HANDLERS, project=project).findings)
     ]:
-        return SetupCheck("chains", "problem", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
-    return SetupCheck("chains", "ok", f"{len(files)} in workflows/, none with errors")
+        return _problem("chains", f"errors in {', '.join(invalid)}; `chainwright validate` lists them")
+    return _ok("chains", f"{len(files)} in workflows/, none with errors")
 
 
 def _policy(project: Project) -> SetupCheck:
     try:
         policy = project_policy(project.policy_file)
     except ChainwrightError as error:
-        return SetupCheck("policy", "problem", str(error))
+        return _problem("policy", error)
     if policy is None:
-        return SetupCheck("policy", "ok", "no policy.json, so project tools and reads are allowed, and other calls ask")
-    return SetupCheck("policy", "ok", f"policy.json; rules: {len(policy.rules)}")
+        return _ok("policy", "no policy.json, so project tools and reads are allowed, and other calls ask")
+    return _ok("policy", f"policy.json; rules: {len(policy.rules)}")
 
 
 def _webhook(settings: Settings) -> list[SetupCheck]:
@@ -90,8 +102,8 @@ def _webhook(settings: Settings) -> list[SetupCheck]:
     try:
         signing_key(os.environ)
     except WebhookError as error:
-        return [SetupCheck("webhook", "problem", str(error))]
-    return [SetupCheck("webhook", "ok", "set, with its key (no request was sent)")]
+        return [_problem("webhook", error)]
+    return [_ok("webhook", "set, with its key (no request was sent)")]
 
 
 async def _user_code(project: Project, settings: Settings | None) -> list[SetupCheck]:
@@ -101,35 +113,32 @@ async def _user_code(project: Project, settings: Settings | None) -> list[SetupC
 
 
 async def _tools(project: Project, settings: Settings | None) -> list[SetupCheck]:
-    registry = ToolRegistry(project, settings)
-    try:
+    async with aclosing(ToolRegistry(project, settings)) as registry:
         listing = await registry.list(registry.providers())
-    finally:
-        await registry.aclose()
     counts = Counter(tool.provider for tool in listing.tools)
     loaded = (
         ", ".join(f"{provider} ({count})" for provider, count in counts.items())
         or "none in tools/, mcp.json or the settings"
     )
-    problems = [SetupCheck("tools", "problem", why) for why in listing.unavailable.values()]
-    return [SetupCheck("tools", "ok", loaded), *problems] if counts or not problems else problems
+    problems = [_problem("tools", why) for why in listing.unavailable.values()]
+    return [_ok("tools", loaded), *problems] if counts or not problems else problems
 
 
 async def _adapters(project: Project) -> list[SetupCheck]:
     async with aclosing(AdapterRegistry(project)) as registry:
         listing = await registry.catalogue()
-    problems = [SetupCheck("adapters", "problem", why) for why in listing.unavailable.values()]
-    return [SetupCheck("adapters", "ok", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
+    problems = [_problem("adapters", why) for why in listing.unavailable.values()]
+    return [_ok("adapters", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 
 
 def _model(settings: Settings, models: ModelClient) -> SetupCheck:
     if settings.model is None:
-        return SetupCheck("model", "note", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
+        return _note("model", f"no default; for chains that need one, {HOW_TO_SET_A_MODEL}")
     provider, _, model = settings.model.partition("/")
     if problem := models.problem(provider):
-        return SetupCheck("model", "problem", problem)
+        return _problem("model", problem)
     unpriced = "; it has no price, so a cost limit is refused" if models.cost(provider, model, 1, 1) is None else ""
-    return SetupCheck("model", "ok", f"{settings.model} (no request was sent){unpriced}")
+    return _ok("model", f"{settings.model} (no request was sent){unpriced}")
 
 
 def _providers(settings: Settings, models: ModelClient) -> list[SetupCheck]:
@@ -146,99 +155,83 @@ def _providers(settings: Settings, models: ModelClient) -> list[SetupCheck]:
         for name in settings.prices
         if name.partition("/")[0] not in problems or "/" not in name
     ]
-    return [
-        SetupCheck("providers", "ok", ", ".join(usable) or "none"),
-        *(SetupCheck("providers", "note", each) for each in notes),
-    ]
+    return [_ok("providers", ", ".join(usable) or "none"), *(_note("providers", each) for each in notes)]
 
 
 def _store(project: Project, settings: Settings) -> SetupCheck:
     if settings.store is None and not project.state.exists():
-        writable = os.access(project.root, os.W_OK)
-        return SetupCheck(
-            "store", "ok" if writable else "problem", f"{project.state} {'will' if writable else 'cannot'} be made"
-        )
+        if os.access(project.root, os.W_OK):
+            return _ok("store", f"{project.state} will be made")
+        return _problem("store", f"{project.state} cannot be made")
     try:
         store = Store.of(project, settings)
         store.check()
     except ChainwrightError as error:
-        return SetupCheck("store", "problem", str(error))
+        return _problem("store", error)
     keys = f", encrypted with the key {', or '.join(ids)}" if (ids := store.backend.keys.ids) else ""
-    return SetupCheck("store", "ok", f"{store.location} (id {store.id}){keys}")
+    return _ok("store", f"{store.location} (id {store.id}){keys}")
 
 
 def _tracing() -> SetupCheck:
     try:
         telemetry.setup_telemetry()
     except ChainwrightError as error:
-        return SetupCheck("tracing", "problem", str(error))
-    return SetupCheck(
-        "tracing", "ok", ", ".join(telemetry.configured_exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on"
-    )
+        return _problem("tracing", error)
+    return _ok("tracing", ", ".join(telemetry.configured_exporters()) or "off; OTEL_EXPORTER_OTLP_ENDPOINT turns it on")
 
 
 async def _embedded(project: Project, settings: Settings) -> list[SetupCheck]:
     embedded = EmbeddedServer(project, settings)
     embedded.check_storage()
     status, on_hold = embedded.status(), embedded.hold_reason()
-    held = [SetupCheck("worker", "problem", on_hold)] if on_hold else []
+    held = [_problem("worker", on_hold)] if on_hold else []
     if status.endpoint is None:
         binary = embedded.installed_binary() or "Temporal's program, which will be downloaded once"
-        server = SetupCheck("temporal", "ok", f"embedded, not running; the next run starts it with {binary}")
-        return [server, *held, SetupCheck("retention", "ok", "ten years, unless you have changed it")]
-    server = SetupCheck(
-        "temporal", "ok", f"embedded at {status.endpoint.address}, pid {status.server_pid}; UI {status.endpoint.ui_url}"
-    )
-    connection = Connection(
-        project, settings, target=TemporalTarget(status.endpoint.address, advice=f"see {status.server_log}")
-    )
-    return [
-        server,
-        *(held or [_embedded_worker(status)]),
-        await _retention(connection),
-        *await _stranded_runs(project, settings, connection),
-    ]
+        server = _ok("temporal", f"embedded, not running; the next run starts it with {binary}")
+        return [server, *held, _ok("retention", "ten years, unless you have changed it")]
+    address = status.endpoint.address
+    server = _ok("temporal", f"embedded at {address}, pid {status.server_pid}; UI {status.endpoint.ui_url}")
+    connection = Connection(project, settings, target=TemporalTarget(address, advice=f"see {status.server_log}"))
+    checks = [server, *(held or [_embedded_worker(status)]), await _retention(connection)]
+    return checks + await _stranded_runs(project, settings, connection)
 
 
 def _embedded_worker(status: EmbeddedStatus) -> SetupCheck:
     if status.worker_pid is None:
-        return SetupCheck(
-            "worker", "problem", f"not running; `chainwright up` starts it, and {status.worker_log} says why"
-        )
+        return _problem("worker", f"not running; `chainwright up` starts it, and {status.worker_log} says why")
     outdated = (
         "" if status.worker_is_current else "; tools, settings or environment have changed, so the next run replaces it"
     )
-    return SetupCheck("worker", "ok", f"pid {status.worker_pid}, log {status.worker_log}{outdated}")
+    return _ok("worker", f"pid {status.worker_pid}, log {status.worker_log}{outdated}")
 
 
 async def _cluster(project: Project, settings: Settings, target: TemporalTarget) -> list[SetupCheck]:
     connection = Connection(project, settings, target=target)
     client = await connection.client()
-    checks = [SetupCheck("temporal", "ok", f'{target.address}, namespace "{target.namespace}"')]
+    checks = [_ok("temporal", f'{target.address}, namespace "{target.namespace}"')]
     with connection.translate_errors():
         workers = await count_workers(client, settings.task_queue)
     if workers:
-        checks.append(SetupCheck("worker", "ok", f'{workers} polling "{settings.task_queue}"'))
+        checks.append(_ok("worker", f'{workers} polling "{settings.task_queue}"'))
     else:
-        checks.append(SetupCheck("worker", "problem", no_worker_message(settings.task_queue)))
+        checks.append(_problem("worker", no_worker_message(settings.task_queue)))
     if not await has_search_attributes(client):
         names = " ".join(f"--name {name} --type {kind}" for name, kind in SEARCH_ATTRIBUTES.items())
         advice = (
             "the namespace lacks our search attributes. Runs work without them, but the UI cannot filter by them. "
             f"Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
         )
-        checks.append(SetupCheck("search", "note", advice))
+        checks.append(_note("search", advice))
     return [*checks, await _retention(connection), *await _stranded_runs(project, settings, connection)]
 
 
 async def _retention(connection: Connection) -> SetupCheck:
     with connection.translate_errors():
-        kept = (
-            await describe_namespace(await connection.client())
-        ).config.workflow_execution_retention_ttl.ToTimedelta()
+        namespace = await describe_namespace(await connection.client())
+    kept = namespace.config.workflow_execution_retention_ttl.ToTimedelta()
     after = "then its record is gone, and its id is refused until `chainwright gc` frees it"
     days = "1 day" if kept == timedelta(days=1) else f"{kept / timedelta(days=1):,g} days"
-    return SetupCheck("retention", "ok", f"Temporal keeps an ended run for {days}; {after}")
+    return _ok("retention", f"Temporal keeps an ended run for {days}; {after}")
 
 
 async def _stranded_runs(project: Project, settings: Settings, connection: Connection) -> list[SetupCheck]:
@@ -246,8 +239,8 @@ async def _stranded_runs(project: Project, settings: Settings, connection: Conne
     reader = RunReader(connection, LazyStore(project, settings), settings)
     try:
         if stranded := await reader.stranded_runs_error():
-            return [SetupCheck("runs", "problem", stranded)]
+            return [_problem("runs", stranded)]
         await open_asks(reader)
     except ChainwrightError as error:
-        return [SetupCheck("runs", "problem", str(error))]
+        return [_problem("runs", error)]
     return []

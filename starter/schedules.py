@@ -205,7 +205,9 @@ class Schedules:
         elif request.vars:
             raise RefusedError("a simulation task takes no vars; give its inputs as the schedule's input")
         else:
-            await checks.order_for(self._project, checks.with_inputs(definition, request.input, None)[0], caller)
+            await checks.accept_simulation(
+                self._project, checks.with_inputs(definition, request.input, None)[0], caller
+            )
 
     async def _listed(self) -> "list[ScheduleListDescription]":
         if self._connection.never_ran:

@@ -22,8 +22,7 @@ from ...schemas.errors import RefusedError, UnavailableError
 from ...schemas.stored import Caller
 from ..connection import Connection
 from ..runs.checks import os_user_name
-from .errors import error_response
-from .redaction import Redactor
+from .errors import Redactor, error_response
 from .tokens import ROLES, Role, Token, TokenFile, find_token
 
 DOCS = "/docs"

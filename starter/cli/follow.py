@@ -23,30 +23,32 @@ from .progress import RunProgress, ending, live_progress, show_output
 
 async def follow(reader: RunReader, run_id: str, *, quiet: bool = False, debug: bool = False) -> RunRecord:
     """Print the run's progress until it ends, and return its final record."""
-    prompt_task: tuple[str, asyncio.Task[None]] | None = None
+    prompt: asyncio.Task[None] | None = None
+    prompted_ask: str | None = None
     live: asyncio.Task[None] | None = None
     try:
         with live_progress(quiet=quiet, debug=debug) as progress:
             async for record in reader.watch(run_id):
                 waiting = next((ask for ask in record.approvals if ask.outcome is None), None)
-                if prompt_task and prompt_task[0] != (waiting and waiting.id):
-                    prompt_task[1].cancel()
-                    await asyncio.wait([prompt_task[1]])
-                    prompt_task = None
+                if prompt and prompted_ask != (waiting and waiting.id):
+                    # The ask has been closed, perhaps by someone else.
+                    prompt.cancel()
+                    await asyncio.wait([prompt])
+                    prompt = None
                 progress.update(record)
                 if record.status.finished:
                     return record
                 if progress.can_redraw and not live:
                     live = asyncio.create_task(_show_live(reader, run_id, progress))
-                if waiting and not prompt_task and _has_keyboard():
-                    prompt_task = waiting.id, asyncio.create_task(_prompt_for_answer(reader, waiting))
+                if waiting and not prompt and _has_keyboard():
+                    prompted_ask, prompt = waiting.id, asyncio.create_task(_prompt_for_answer(reader, waiting))
     except asyncio.CancelledError:
         back, stop = terminal.command("result", run_id), terminal.command("cancel", run_id)
         terminal.say(f"\ndetached; the run continues. Come back with `{back}`, or stop it with `{stop}`")
         raise
     finally:
-        if prompt_task:
-            prompt_task[1].cancel()
+        if prompt:
+            prompt.cancel()
         if live:
             live.cancel()
             await asyncio.wait([live], timeout=1)

@@ -80,12 +80,12 @@ def os_user_name() -> str:
 
 
 def with_inputs(
-    request: SimulationRequest, given: Any, measurements: MeasurementSource | None
+    request: SimulationRequest, inputs: Any, measurements: MeasurementSource | None
 ) -> tuple[SimulationRequest, tuple[str, ...]]:
     """Return the task with its `inputs` overridden by the caller's, and notes on how measurements were read."""
-    if isinstance(given, str):
-        given = parse_json(given, "the input") if given.strip() else {}
-    if not isinstance(overrides := typed_input(given, None).data, dict):
+    if isinstance(inputs, str):
+        inputs = parse_json(inputs, "the input") if inputs.strip() else {}
+    if not isinstance(overrides := typed_input(inputs, None).data, dict):
         raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
     notes: tuple[str, ...] = ()
     if measurements is not None:
@@ -96,7 +96,7 @@ def with_inputs(
     return request.replace(inputs={**request.inputs, **overrides}), notes
 
 
-async def order_for(project: Project, request: SimulationRequest, caller: Caller) -> AcceptedRequest:
+async def accept_simulation(project: Project, request: SimulationRequest, caller: Caller) -> AcceptedRequest:
     """Check a simulation task against its adapter, and return the accepted request."""
     from ...activities.simulation.registry import AdapterRegistry
     from ...activities.simulation.request import accept_request
@@ -104,8 +104,8 @@ async def order_for(project: Project, request: SimulationRequest, caller: Caller
     draft = AcceptedRequest(
         request=request, caller=caller, task_id=str(uuid.uuid4()), trace_id=trace_id(), created_at=datetime.now(UTC)
     )
-    async with aclosing(AdapterRegistry(project)) as laboratory:
-        return await accept_request(laboratory, draft)
+    async with aclosing(AdapterRegistry(project)) as adapters:
+        return await accept_request(adapters, draft)
 
 
 def require_model(plan: Plan, variables: Mapping[str, str], settings: Settings, budget: Budget) -> None:
@@ -122,8 +122,8 @@ def require_model(plan: Plan, variables: Mapping[str, str], settings: Settings, 
             from ...activities.calls.usage import require_prices
             from ...activities.models.client import ModelClient
 
-            backends = ModelClient(settings, os.environ)
-            require_prices(backends, plan, preview_models(plan, variables, settings.model, backends.problem))
+            models = ModelClient(settings, os.environ)
+            require_prices(models, plan, preview_models(plan, variables, settings.model, models.problem))
     except PinError as error:
         raise RefusedError(str(error)) from None
 

@@ -134,14 +134,14 @@ class PastRunReader:
     async def _read(self, values: Values, run: RunListing, summary: RunSummary) -> PastRun:
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
         plan, scope = await self._plan_and_scope(values, summary.pin) if summary.pin else (None, None)
-        value = entries[0].output if entries else None
+        run_input = entries[0].output if entries else None
         completed, ended = run.status is Status.COMPLETED, run.ended_at or run.started_at
         error = summary.failure.message if summary.failure else "the run was cancelled"
         result = await self._load(summary.output) if completed else {"error": error}
         log: dict[str, Any] = {
             "workflow": run.chain,
             "timestamp": ended.astimezone(UTC).isoformat(),
-            "input_preview": await _preview(values, value) if value else "",
+            "input_preview": await _preview(values, run_input) if run_input else "",
             "task_type": None,
             "tool_chain": [],
             "fallback_policy": None,
@@ -151,21 +151,26 @@ class PastRunReader:
         }
         is_kerf = plan is not None and plan.origin == "kerf"
         if plan is not None and is_kerf:
-            first, kind = plan.tasks[0], next((task.id for task in plan.tasks if task.handler == "extract"), None)
-            outputs = (entry.output for entry in reversed(entries) if entry.task == first.id)
-            preprocessed = await self._load(next(outputs, None) if first.handler == "tool_chain" else value)
-            log |= {
-                "task_type": kind,
-                "tool_chain": [step.tool for step in first.steps],
-                "fallback_policy": plan.fallback,
-                "fallback_triggered": kind is not None and any(each.task == kind and each.error for each in entries),
-                "preprocessed": preprocessed[first.wrap.key]
-                if first.wrap and isinstance(preprocessed, dict)
-                else preprocessed,
-            }
+            log |= await self._kerf_fields(plan, entries, run_input)
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
         failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)
-        return PastRun(run.id, ended, log, summary.usage, _usage_by_task(entries), failed, flagged, value, scope)
+        return PastRun(run.id, ended, log, summary.usage, _usage_by_task(entries), failed, flagged, run_input, scope)
+
+    async def _kerf_fields(self, plan: Plan, entries: list[JournalEntry], run_input: Handle | None) -> dict[str, Any]:
+        """Return the fields of a log entry that only a kerf workflow has values for."""
+        first = plan.tasks[0]
+        task_type = next((task.id for task in plan.tasks if task.handler == "extract"), None)
+        outputs = (entry.output for entry in reversed(entries) if entry.task == first.id)
+        preprocessed = await self._load(next(outputs, None) if first.handler == "tool_chain" else run_input)
+        if first.wrap and isinstance(preprocessed, dict):
+            preprocessed = preprocessed[first.wrap.key]
+        return {
+            "task_type": task_type,
+            "tool_chain": [step.tool for step in first.steps],
+            "fallback_policy": plan.fallback,
+            "fallback_triggered": task_type is not None and any(e.task == task_type and e.error for e in entries),
+            "preprocessed": preprocessed,
+        }
 
     async def _load(self, handle: Handle | None) -> Any:
         """Return a value as JSON, or only the start of a long one unless `full_results` is set."""
@@ -180,8 +185,8 @@ class PastRunReader:
 
     async def _plan_and_scope(self, values: Values, digest: str) -> tuple[Plan, str]:
         if digest not in self._pins:
-            pin = await values.load_record(RunConfig, digest)
-            self._pins[digest] = await values.load_record(Plan, pin.plan), pin.caller.scope
+            config = await values.load_record(RunConfig, digest)
+            self._pins[digest] = await values.load_record(Plan, config.plan), config.caller.scope
         return self._pins[digest]
 
 

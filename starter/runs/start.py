@@ -194,10 +194,10 @@ class RunStarter:
         request, notes = await asyncio.to_thread(checks.with_inputs, request, inputs, measurements)
         for note in notes:
             _log.warning("%s", note)
-        order = await checks.order_for(self.project, request, caller)
+        accepted = await checks.accept_simulation(self.project, request, caller)
         values = self._store.values
-        start = SimulationStart(name=request.domain, order=await values.save_record(order), store=values.store.id)
-        received = StatusChange(status=Status.RECEIVED, at=order.created_at, reason=RECEIVED_REASON)
+        start = SimulationStart(name=request.domain, order=await values.save_record(accepted), store=values.store.id)
+        received = StatusChange(status=Status.RECEIVED, at=accepted.created_at, reason=RECEIVED_REASON)
         progress = SimulationProgress(order=start.order, timeline=(received,))
         summary = RunSummary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
         digest = checks.request_digest(request.model_dump(mode="json"))
@@ -212,9 +212,7 @@ class RunStarter:
         digest: str,
         caller: Caller,
     ) -> None:
-        """Start the workflow unless its id was used. Repeating the same request does nothing; a different one is
-        refused.
-        """
+        """Start the workflow unless its id was used. The same request again does nothing, and another is refused."""
         memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, MEMO_SCOPE: caller.scope}
         client = await self._connection.client(refresh_worker=True)
         if not await self._id_was_used(run_id):

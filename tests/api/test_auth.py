@@ -8,7 +8,7 @@ import pytest
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.schemas import limits
-from chainwright.starter.api.redaction import Redactor
+from chainwright.starter.api.errors import Redactor
 from support.api import checked
 
 JSON = {"Content-Type": "application/json"}

@@ -134,17 +134,17 @@ def _with_adapter_findings(
 
     from ....schemas.errors import Finding
     from ....schemas.stored import Caller
-    from ...runs.checks import order_for
+    from ...runs.checks import accept_simulation
 
     request = compiled.request
     # The submitter is not known yet, so assume the one that the task names.
     caller = Caller(principal=request.authorized_principal or "", scope=request.network_scope or "")
     try:
-        order = asyncio.run(order_for(project, request, caller))
+        accepted = asyncio.run(accept_simulation(project, request, caller))
     except RefusedError as error:
         return (*compiled.findings, Finding(severity="error", kind="bad_inputs", message=str(error), file=str(file)))
-    notes = [("no_effect", each) for each in order.warnings]
-    notes += [] if order.adapter else [("no_adapter", f"no adapter here has the domain {request.domain}")]
+    notes = [("no_effect", each) for each in accepted.warnings]
+    notes += [] if accepted.adapter else [("no_adapter", f"no adapter here has the domain {request.domain}")]
     return (
         *compiled.findings,
         *(Finding(severity="warning", kind=kind, message=text, file=str(file)) for kind, text in notes),

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import re
+from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ....runtime.project import Project
 from ....schemas.errors import RefusedError
 from .. import terminal
 from ..session import open_reader, wait
@@ -80,24 +82,20 @@ def file_name(run_id: str, suffix: str) -> str:
 
 async def _check(path: Path) -> "list[CheckOutcome]":
     from ....activities.simulation.registry import AdapterRegistry
-    from ....runtime.project import Project
     from ...report.check import check_export
     from ...report.exports import read_export
 
     export = read_export(path)
-    laboratory = AdapterRegistry(Project.find())
-    try:
-        return await check_export(export, laboratory)
-    finally:
-        await laboratory.aclose()
+    async with aclosing(AdapterRegistry(Project.find())) as adapters:
+        return await check_export(export, adapters)
 
 
-def _show(verdicts: "list[CheckOutcome]") -> None:
-    for verdict in verdicts:
-        terminal.show(f"{verdict.subject}: " + (f"holds: {verdict.remark}" if verdict.holds else "DOES NOT HOLD"))
-        for fault in verdict.faults:
-            terminal.show(f"  {terminal.one_line(fault, 500)}")
-    if not all(verdict.holds for verdict in verdicts):
+def _show(outcomes: "list[CheckOutcome]") -> None:
+    for outcome in outcomes:
+        terminal.show(f"{outcome.subject}: " + (f"holds: {outcome.remark}" if outcome.holds else "DOES NOT HOLD"))
+        for error in outcome.faults:
+            terminal.show(f"  {terminal.one_line(error, 500)}")
+    if not all(outcome.holds for outcome in outcomes):
         terminal.show("The evidence does not hold.")
         raise typer.Exit(terminal.FAILED)
     terminal.show(
