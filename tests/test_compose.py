@@ -14,7 +14,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 
 from chainwright.activities.models.providers import BUILT_IN_PROVIDERS
 from chainwright.runtime.temporal.client import TemporalTarget, connect, has_search_attributes
-from chainwright.starter.embedded.server import _TUNING
+from chainwright.starter.embedded.server import DYNAMIC_CONFIG
 
 pytestmark = pytest.mark.long
 
@@ -80,7 +80,7 @@ def test_the_cluster_is_pinned_on_loopback_checked_and_agrees_with_the_host_s_co
 def test_the_server_s_settings_are_ones_that_the_embedded_server_runs_with():
     settings = YAML(typ="safe").load(ROOT / "deploy" / "dynamic-config.yaml")
 
-    assert settings == {name: [{"value": _TUNING[name]}] for name in settings} != {}
+    assert settings == {name: [{"value": DYNAMIC_CONFIG[name]}] for name in settings} != {}
 
 
 async def test_the_namespace_script_registers_our_attributes_and_a_long_retention_and_can_run_again(own_temporal):

@@ -1,4 +1,4 @@
-"""A project's own Temporal server and worker, run in the background."""
+"""The embedded server: a project's own Temporal dev server and worker, which run in the background."""
 
 from .control import EmbeddedEndpoint, EmbeddedServer, EmbeddedStatus
 

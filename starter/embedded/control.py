@@ -1,7 +1,7 @@
-"""Bring a project's server and worker up, look at them, and take them down.
+"""Starts, inspects and stops a project's server and worker.
 
-Changes are made under one lock, and each step leaves a state that the next command can finish from, so a command may
-be killed anywhere.
+Every change is made under one lock, and each step leaves a state from which the next command can finish the job. So a
+command may be killed at any point.
 """
 
 import fcntl
@@ -22,9 +22,8 @@ from . import identity, server
 from .binary import find_binary, temporal_binary
 from .database import Database
 from .fingerprint import Fingerprint
-from .ports import load_ports, save_ports
+from .ports import Ports, load_ports, save_ports
 from .process import ProcessSpec, SupervisedProcess, error_with_log, file_size, wait_until
-from .server import START_SECONDS, Ports
 
 _WORKER_COMMAND = (sys.executable, "-P", "-m", "chainwright.worker")
 _PORT_RELEASE_SECONDS = 0.5
@@ -34,19 +33,24 @@ _SERVER_STOP_SECONDS = 10
 
 @dataclass(frozen=True)
 class EmbeddedEndpoint:
+    """Where a running embedded server listens."""
+
     address: str
     ui_url: str
     on_hold: str | None = None
-    """Why the server is up only for looking, with no worker and no schedules."""
+    """Why the server is up only for reading, with no worker and no schedules."""
 
 
 @dataclass(frozen=True)
 class EmbeddedStatus:
+    """A project's background processes at one moment."""
+
     endpoint: EmbeddedEndpoint | None
     server_pid: int | None
     worker_pid: int | None
     supervisor_pids: tuple[int, ...]
     draining_pids: tuple[int, ...]
+    """Workers that no longer poll, and are finishing their calls."""
     worker_is_current: bool
     stopped: bool
     """True from a deliberate `stop` until the next `ensure`."""
@@ -54,11 +58,13 @@ class EmbeddedStatus:
     worker_log: Path
 
 
-class _LostError(UnavailableError):
-    """A service that was found running has died since, so starting it afresh may help."""
+class _ProcessDiedError(UnavailableError):
+    """A process that was found running has died since, so starting a new one may help."""
 
 
 class EmbeddedServer:
+    """Controls the Temporal server and the workers of one project. Its methods block."""
+
     def __init__(
         self,
         project: Project,
@@ -78,68 +84,67 @@ class EmbeddedServer:
         self._database = Database(self._server.folder)
         self._workers_folder = state / "workers"
         self._worker_log = state / "worker.log"
-        self._stopped = state / "stopped"
+        self._stopped_flag = state / "stopped"
 
     def ensure(self, *, fresh_worker: bool) -> EmbeddedEndpoint:
         """Start whatever is down, and return once the server answers and a worker polls.
 
-        With `fresh_worker`, a worker started from other files or variables than the present ones is replaced. A copied
-        or restored project refuses that, and otherwise gets only a server to look at its runs with.
+        With `fresh_worker`, a worker is replaced if its files or variables have changed since it started. A copied or
+        restored project refuses `fresh_worker`, and without it gets only a server for reading its runs.
         """
-        with self._control() as control:
+        with self._control_lock() as lock:
             self._require_database()
             if (on_hold := self.hold_reason()) and fresh_worker:
                 raise RefusedError(on_hold)
-            self._stopped.unlink(missing_ok=True)
+            self._stopped_flag.unlink(missing_ok=True)
             try:
-                # Once for the server and once for the worker.
+                # Allow one retry for the server and one for the worker.
                 for _ in range(2):
-                    with suppress(_LostError):
-                        return self._bring_up(control, fresh_worker, on_hold)
-                return self._bring_up(control, fresh_worker, on_hold)
+                    with suppress(_ProcessDiedError):
+                        return self._bring_up(lock, fresh_worker, on_hold)
+                return self._bring_up(lock, fresh_worker, on_hold)
             except UnavailableError:
-                # On a full disk a service cannot even log why it failed.
+                # On a full disk a process cannot even log why it failed.
                 check_disk_space(self._project.state)
                 raise
 
+    def stop(self, drain_seconds: float = 30) -> bool:
+        """Give the workers time to finish their calls, then stop everything. Return whether anything was running."""
+        if not self._project.state.is_dir():
+            return False
+        with self._control_lock() as lock:
+            self._stopped_flag.touch()
+            workers = self._workers()
+            was_running = not all(process.is_gone() for process in (self._server, *workers))
+            _stop_all(workers, drain_seconds, lock)
+            _stop_all([self._server], _SERVER_STOP_SECONDS, lock)
+            # A full disk must not make stopping fail.
+            with suppress(OSError):
+                if self._server.is_proven() and not (self._database_loss() or self.hold_reason()):
+                    self._server.clear_proven()
+                    self._database.checkpoint()
+                    identity.next_generation(self._project, stopped=True)
+            return was_running
+
     def adopt(self) -> None:
-        """Let the project go on as it is now, although it is a copy or its database has suffered a loss."""
-        with self._control() as control:
+        """Accept the project as it is now, although it is a copy or its database has lost data."""
+        with self._control_lock() as lock:
             loss, copied = self._database_loss(), identity.copy_reason(self._project)
             if not (loss or copied):
                 return
-            _end([*self._workers(), self._server], 0, control)
+            _stop_all([*self._workers(), self._server], 0, lock)
             if loss:
                 self._database.accept_loss()
-                self._server.disprove()
+                self._server.clear_proven()
                 self._create_database(self._binary())
             original = identity.original_of(self._project)
             identity.adopt(self._project)
             if original and EmbeddedServer(original, self._settings).status().worker_pid:
                 self._announce(f"warning: the original is still running; run `chainwright down` in {original.root}")
 
-    def hold_reason(self) -> str | None:
-        """A copy has the same unfinished runs and schedules as its original, and would repeat their side effects."""
-        # The question was settled when these started.
-        if self._server_is_up(schedules=True) and any(worker.is_viable() for worker in self._workers()):
-            return None
-        if (how := identity.copy_reason(self._project)) is None:
-            return None
-        return (
-            f"this project {how}. Its runs may have gone on since, so nothing runs here and you can only look. "
-            "If this is the copy to go on with, run `chainwright up --adopt`"
-        )
-
-    def check_storage(self) -> None:
-        """Raises `UnavailableError` if the database is lost or its disk is full. Starts nothing."""
-        if self._project.state.is_dir():
-            with self._reporting_file_errors():
-                self._require_database()
-                check_disk_space(self._project.state)
-
     def status(self) -> EmbeddedStatus:
-        """Starts nothing and creates nothing."""
-        with self._reporting_file_errors():
+        """Return what is running. This starts nothing and creates nothing."""
+        with self._translate_errors():
             workers = self._workers()
             worker = next((worker for worker in workers if worker.pid and not worker.is_retired()), None)
             server_pid = self._server.pid
@@ -151,88 +156,76 @@ class EmbeddedServer:
                 supervisor_pids=tuple(pid for each in (self._server, *workers) if (pid := each.supervisor_pid)),
                 draining_pids=tuple(pid for each in workers if each != worker and (pid := each.pid)),
                 worker_is_current=worker is not None and Fingerprint(self._project).matches(worker.stamp),
-                stopped=self._stopped.exists(),
+                stopped=self._stopped_flag.exists(),
                 server_log=self._server.log,
                 worker_log=self._worker_log,
             )
 
+    def hold_reason(self) -> str | None:
+        """Return why nothing may run here, or `None`. A copy would repeat the side effects of its original's runs."""
+        # If these are running, the check passed when they were started.
+        if self._server_is_up(schedules=True) and any(worker.is_viable() for worker in self._workers()):
+            return None
+        if (reason := identity.copy_reason(self._project)) is None:
+            return None
+        return (
+            f"this project {reason}. Its runs may have continued since, so nothing runs here and you can only look. "
+            "If this is the copy to continue with, run `chainwright up --adopt`"
+        )
+
+    def check_storage(self) -> None:
+        """Raise `UnavailableError` if the database is lost or its disk is full. This starts nothing."""
+        if self._project.state.is_dir():
+            with self._translate_errors():
+                self._require_database()
+                check_disk_space(self._project.state)
+
     def installed_binary(self) -> Path | None:
-        """The server's program, if starting it would need no download."""
+        """Return the `temporal` program, or `None` if it would have to be downloaded."""
         return find_binary(self._settings)
 
-    def stop(self, drain_seconds: float = 30) -> bool:
-        """Let the workers finish their calls, kill them at the limit, then stop the server. Was anything running?"""
-        if not self._project.state.is_dir():
-            return False
-        with self._control() as control:
-            self._stopped.touch()
-            workers = self._workers()
-            ran = not all(service.is_gone() for service in (self._server, *workers))
-            _end(workers, drain_seconds, control)
-            _end([self._server], _SERVER_STOP_SECONDS, control)
-            # A full disk must not keep anyone from stopping.
-            with suppress(OSError):
-                if self._server.is_proven() and not (self._database_loss() or self.hold_reason()):
-                    self._server.disprove()
-                    self._database.checkpoint()
-                    identity.next_generation(self._project, stopped=True)
-            return ran
-
-    def _database_loss(self) -> str | None:
-        known, proven = identity.has_identity(self._project), self._server.is_proven()
-        return self._database.loss(left_open=known and proven) if known or proven else None
-
-    def _require_database(self) -> None:
-        if loss := self._database_loss():
-            raise UnavailableError(
-                f"the database of this project's runs, {self._database.file}, {loss}. Run `chainwright down` and "
-                "restore .chainwright/ from a backup, or go on with what is left: `chainwright up --adopt`"
-            )
-
-    def _server_is_up(self, *, schedules: bool) -> bool:
-        return self._server.is_viable() and self._server.stamp == server.stamp(schedules=schedules)
-
-    def _bring_up(self, control: int, fresh_worker: bool, on_hold: str | None) -> EmbeddedEndpoint:
+    def _bring_up(self, lock: int, fresh_worker: bool, on_hold: str | None) -> EmbeddedEndpoint:
         active = on_hold is None
         if on_hold:
-            identity.keep_evidence(self._project)
-            _end(self._workers(), 0, control)
-        kept = load_ports(self._project)
-        server_is_up = kept is not None and self._server_is_up(schedules=active)
-        ports = kept if kept and server_is_up else self._free_ports(kept, control)
-        # Before the worker starts, since a download can outlast its patience.
+            identity.record_origin(self._project)
+            _stop_all(self._workers(), 0, lock)
+        saved = load_ports(self._project)
+        server_is_up = saved is not None and self._server_is_up(schedules=active)
+        ports = saved if saved and server_is_up else self._reserve_ports(saved, lock)
+        # Any download comes before the worker starts, because the worker waits only so long for its server.
         binary = None if server_is_up else self._binary()
-        log_starts = {log: file_size(log) for log in (self._server.log, self._worker_log)}
+        log_offsets = {log: file_size(log) for log in (self._server.log, self._worker_log)}
 
         worker = self._find_worker(fresh_worker)
         started = []
         if worker is None and active:
-            worker = self._start_worker(ports, control, quietly=not server_is_up)
+            worker = self._start_worker(ports, lock, quietly=not server_is_up)
             started.append(worker)
         try:
             if binary:
-                self._start_server(binary, ports, control, active=active)
+                self._start_server(binary, ports, lock, active=active)
                 started.append(self._server)
-            self._replace_lost_supervisors(worker, ports, control)
-            self._await_both(worker, ports, started, log_starts)
+            self._replace_dead_supervisors(worker, ports, lock)
+            self._wait_until_ready(worker, ports, started, log_offsets)
         except (UnavailableError, OSError):
-            for service in started:
-                if not service.is_proven():
-                    service.kill()
+            for process in started:
+                if not process.is_proven():
+                    process.kill()
             raise
-        self._retire_others(worker, control)
+        self._retire_other_workers(worker, lock)
         return EmbeddedEndpoint(ports.address, ports.ui_url, on_hold)
 
-    def _free_ports(self, kept: Ports | None, control: int) -> Ports:
+    def _reserve_ports(self, saved: Ports | None, lock: int) -> Ports:
+        """Kill the server, and return the saved ports if they are free, or else new ones."""
         self._server.kill()
-        # A killed server gives up its lock a moment before its ports.
-        if kept and wait_until(kept.are_free, _PORT_RELEASE_SECONDS):
-            return kept
+        # A killed server releases its lock a moment before its ports.
+        if saved and wait_until(saved.are_free, _PORT_RELEASE_SECONDS):
+            return saved
         for worker in self._workers():
-            worker.retire(control)
+            worker.retire(lock)
         ports = Ports.choose()
         save_ports(self._project, ports)
-        if kept:
+        if saved:
             self._announce(f"Another program has a port of this project's Temporal server; it moves to {ports.address}")
         return ports
 
@@ -243,7 +236,7 @@ class EmbeddedServer:
             workers = [worker for worker in workers if fingerprint.matches(worker.stamp)]
         return workers[0] if workers else None
 
-    def _start_worker(self, ports: Ports, control: int, *, quietly: bool) -> SupervisedProcess:
+    def _start_worker(self, ports: Ports, lock: int, *, quietly: bool) -> SupervisedProcess:
         others = self._workers()
         for other in others:
             if other.is_failing():
@@ -254,110 +247,122 @@ class EmbeddedServer:
             self._announce("Starting a worker in the background")
         number = int(others[0].folder.name) + 1 if others else 1
         worker = SupervisedProcess(self._workers_folder / str(number), self._worker_log)
-        worker.start(self._worker_launch(worker, ports), control)
+        worker.start(self._worker_spec(worker, ports), lock)
         return worker
 
-    def _start_server(self, binary: Path, ports: Ports, control: int, *, active: bool) -> None:
+    def _start_server(self, binary: Path, ports: Ports, lock: int, *, active: bool) -> None:
         self._announce("Starting this project's Temporal server in the background; `chainwright down` stops it")
         self._create_database(binary)
         if active:
             identity.next_generation(self._project, stopped=False)
-        self._server.start(self._server_launch(binary, ports, schedules=active), control)
+        self._server.start(self._server_spec(binary, ports, schedules=active), lock)
 
-    def _create_database(self, binary: Path) -> None:
-        self._server.folder.mkdir(exist_ok=True)
-        server.create_database(binary, self._server.folder, self._server.log)
-
-    def _replace_lost_supervisors(self, worker: SupervisedProcess | None, ports: Ports, control: int) -> None:
+    def _replace_dead_supervisors(self, worker: SupervisedProcess | None, ports: Ports, lock: int) -> None:
         if self._server.supervisor_pid is None and self._server.pid:
-            self._server.supervise(self._server_launch(self._binary(), ports, schedules=worker is not None), control)
+            self._server.supervise(self._server_spec(self._binary(), ports, schedules=worker is not None), lock)
         if worker and worker.supervisor_pid is None and worker.pid:
-            worker.supervise(self._worker_launch(worker, ports), control)
+            worker.supervise(self._worker_spec(worker, ports), lock)
 
-    def _await_both(
-        self,
-        worker: SupervisedProcess | None,
-        ports: Ports,
-        started: list[SupervisedProcess],
-        log_starts: dict[Path, int],
+    def _wait_until_ready(
+        self, worker: SupervisedProcess | None, ports: Ports, started: list[SupervisedProcess], offsets: dict[Path, int]
     ) -> None:
+        """Wait for the server and then the worker. If either exits, raise with what it has logged since `offsets`."""
         names = {self._server: "The Temporal server"} | ({worker: "The worker"} if worker else {})
 
         def wait_for(awaited: SupervisedProcess, is_ready: Callable[[], bool]) -> None:
-            deadline = time.monotonic() + START_SECONDS
+            deadline = time.monotonic() + server.START_SECONDS
             while not is_ready():
-                for service, name in names.items():
-                    if not service.is_viable():
-                        error = error_with_log(f"{name} exited while starting", service.log, log_starts[service.log])
-                        raise error if service in started else _LostError(str(error))
+                for process, name in names.items():
+                    if not process.is_viable():
+                        error = error_with_log(f"{name} exited while starting", process.log, offsets[process.log])
+                        raise error if process in started else _ProcessDiedError(str(error))
                 if time.monotonic() > deadline:
-                    what = f"{names[awaited]} was not ready in {START_SECONDS} s; try again after `chainwright down`"
-                    raise error_with_log(what, awaited.log)
+                    message = f"{names[awaited]} was not ready in {server.START_SECONDS} s"
+                    raise error_with_log(f"{message}; try again after `chainwright down`", awaited.log)
                 time.sleep(server.POLL_SECONDS)
-            awaited.prove()
+            awaited.mark_proven()
 
-        wait_for(self._server, lambda: self._server_is_ready(ports))
+        wait_for(self._server, lambda: self._probe_server(ports))
         if worker:
             wait_for(worker, worker.is_ready)
 
-    def _server_is_ready(self, ports: Ports) -> bool:
+    def _probe_server(self, ports: Ports) -> bool:
+        """Return whether the server answers. If it does, register the search attributes that it lacks."""
         namespace = server.describe_namespace(ports) if self._server.pid else None
         if namespace and (missing := server.missing_attributes(namespace)):
             server.register_attributes(self._binary(), ports, missing)
         return namespace is not None
 
-    def _retire_others(self, current: SupervisedProcess | None, control: int) -> None:
+    def _retire_other_workers(self, current: SupervisedProcess | None, lock: int) -> None:
         others = [worker for worker in self._workers() if worker != current]
         for worker in others:
             if not worker.is_retired() or worker.supervisor_pid is None:
-                worker.retire(control)
+                worker.retire(lock)
         for worker in others:
-            # One that goes on polling could take a new run and give it old tools.
+            # A worker that keeps polling could take a new run and give it outdated tools.
             if not wait_until(lambda worker=worker: not worker.is_ready(), _STOP_POLLING_SECONDS):
                 worker.kill()
             if worker.is_gone():
                 shutil.rmtree(worker.folder, ignore_errors=True)
 
     def _workers(self) -> list[SupervisedProcess]:
-        """The newest first."""
+        """Return the workers that have a folder, newest first."""
         folders = [folder for folder in self._workers_folder.glob("*") if folder.name.isdecimal()]
         folders.sort(key=lambda folder: -int(folder.name))
         return [SupervisedProcess(folder, self._worker_log) for folder in folders]
 
-    def _server_launch(self, binary: Path, ports: Ports, *, schedules: bool) -> ProcessSpec:
-        folder, command = self._server.folder, server.guarded_command(binary, ports, schedules=schedules)
-        return ProcessSpec(
-            command, folder, server.environment(), server.stamp(schedules=schedules), folder / "database.lock"
-        )
+    def _server_is_up(self, *, schedules: bool) -> bool:
+        return self._server.is_viable() and self._server.stamp == server.stamp(schedules=schedules)
 
-    def _worker_launch(self, worker: SupervisedProcess, ports: Ports) -> ProcessSpec:
+    def _server_spec(self, binary: Path, ports: Ports, *, schedules: bool) -> ProcessSpec:
+        command, stamp = server.guarded_command(binary, ports, schedules=schedules), server.stamp(schedules=schedules)
+        folder = self._server.folder
+        return ProcessSpec(command, folder, server.environment(), stamp, guard=folder / "database.lock")
+
+    def _worker_spec(self, worker: SupervisedProcess, ports: Ports) -> ProcessSpec:
         root = self._project.root
-        added = {
+        variables = {
             "CHAINWRIGHT_EMBEDDED_ADDRESS": ports.address,
             "CHAINWRIGHT_READY_FILE": str(worker.ready_file),
             "PWD": str(root),
         }
-        return ProcessSpec(self._worker_command, root, os.environ | added, stamp=Fingerprint(self._project).stamp())
+        return ProcessSpec(self._worker_command, root, os.environ | variables, Fingerprint(self._project).stamp())
 
     def _binary(self) -> Path:
         return temporal_binary(self._settings, self._announce)
 
-    @contextmanager
-    def _control(self) -> Iterator[int]:
-        # Released by closing, never by unlocking: a supervisor that is starting shares it.
-        with self._reporting_file_errors(), (self._project.create_state_folder() / "control.lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield lock.fileno()
+    def _create_database(self, binary: Path) -> None:
+        self._server.folder.mkdir(exist_ok=True)
+        server.create_database(binary, self._server.folder, self._server.log)
+
+    def _database_loss(self) -> str | None:
+        known, proven = identity.has_identity(self._project), self._server.is_proven()
+        return self._database.describe_loss(left_open=known and proven) if known or proven else None
+
+    def _require_database(self) -> None:
+        if loss := self._database_loss():
+            raise UnavailableError(
+                f"the database of this project's runs, {self._database.file}, {loss}. Run `chainwright down` and "
+                "restore .chainwright/ from a backup, or continue with what is left: `chainwright up --adopt`"
+            )
 
     @contextmanager
-    def _reporting_file_errors(self) -> Iterator[None]:
+    def _control_lock(self) -> Iterator[int]:
+        """Hold the project's lock, and yield its file descriptor."""
+        # The lock is released by closing and never by unlocking, because a supervisor that is starting shares it.
+        with self._translate_errors(), (self._project.create_state_folder() / "control.lock").open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield file.fileno()
+
+    @contextmanager
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if error.errno in DISK_FULL_ERRNOS:
                 raise UnavailableError(
                     f"the disk of {self._project.state} is full ({error.strerror}). Free some space, and unfinished "
-                    "runs go on; `chainwright gc` needs a little too"
+                    "runs continue; `chainwright gc` needs a little too"
                 ) from None
             raise UnavailableError(
                 f"The embedded server cannot use {self._project.state}: {error}. "
@@ -365,9 +370,10 @@ class EmbeddedServer:
             ) from None
 
 
-def _end(services: Sequence[SupervisedProcess], seconds: float, control: int) -> None:
-    for service in services:
-        service.retire(control)
-    wait_until(lambda: all(service.is_gone() for service in services), seconds)
-    for service in services:
-        service.kill()
+def _stop_all(processes: Sequence[SupervisedProcess], seconds: float, lock: int) -> None:
+    """Ask the processes to end, and kill those that are still there after `seconds`."""
+    for process in processes:
+        process.retire(lock)
+    wait_until(lambda: all(process.is_gone() for process in processes), seconds)
+    for process in processes:
+        process.kill()

@@ -1,4 +1,4 @@
-"""What a worker was started with, as a salted hash, to tell when it needs replacing."""
+"""Detects that a worker needs replacing, because its code, settings or environment have changed since it started."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ from ...runtime.project import Project
 _PACKAGE = Path(__file__).parents[2]
 _WORKER_SOURCE = ("activities", "compiler", "runtime", "schemas", "workflows", "worker.py")
 
-# A tool may read any variable, so all count but those that differ between two prompts of one user.
+# A tool may read any variable, so all of them count, except those that differ between one user's terminals.
 _VOLATILE = re.compile(
     r"""
     _ | PWD | OLDPWD | SHLVL | PS[0-4] | PROMPT_COMMAND | STARSHIP_\w+ | ATUIN_\w+ | DIRENV_\w+ | __MISE_\w+
@@ -30,29 +30,30 @@ _VOLATILE = re.compile(
 
 
 class Fingerprint:
-    """Of the project, the installation and the environment as they are now."""
+    """The current state of the project's code, the installation and the environment."""
 
     def __init__(self, project: Project) -> None:
         watched = [project.tools, project.root / "mcp.json", project.settings_file]
         watched += [_PACKAGE / name for name in _WORKER_SOURCE]
-        watched += _importable(project.root)
-        interpreter = (sys.prefix, sys.version, _installations())
-        files = [version for path in watched for version in _versions(path, set())]
+        watched += _project_modules(project.root)
+        interpreter = (sys.prefix, sys.version, _installed_packages())
+        files = [version for path in watched for version in _file_versions(path, set())]
         variables = sorted(item for item in os.environ.items() if not _VOLATILE.fullmatch(item[0]))
-        self._facts = ascii((interpreter, files, variables)).encode()
+        self._state = ascii((interpreter, files, variables)).encode()
 
     def stamp(self) -> str:
-        return self._salted(os.urandom(16).hex())
+        """Return a hash to store. It is salted, because the environment holds secrets."""
+        return self._hash(os.urandom(16).hex())
 
     def matches(self, stamp: str) -> bool:
-        return stamp == self._salted(stamp.partition(":")[0])
+        return stamp == self._hash(stamp.partition(":")[0])
 
-    def _salted(self, salt: str) -> str:
-        return f"{salt}:{hashlib.sha256(salt.encode() + self._facts).hexdigest()}"
+    def _hash(self, salt: str) -> str:
+        return f"{salt}:{hashlib.sha256(salt.encode() + self._state).hexdigest()}"
 
 
-def _importable(root: Path) -> list[Path]:
-    """The project's own modules, which a tool may import. Only a package is searched in depth: data can be large."""
+def _project_modules(root: Path) -> list[Path]:
+    """Return the modules that a tool may import. Only packages are searched in depth, as data folders can be large."""
     packages = [marker.parent for marker in root.glob("*/__init__.py")]
     return sorted(
         {
@@ -63,13 +64,13 @@ def _importable(root: Path) -> list[Path]:
     )
 
 
-def _installations() -> list[str]:
-    """The installed packages, whose folders are named with their versions."""
+def _installed_packages() -> list[str]:
+    """Return the names of the `.dist-info` folders, which include each package's version."""
     return sorted(path.name for folder in site.getsitepackages() for path in Path(folder).glob("*.dist-info"))
 
 
-def _versions(path: Path, seen: set[tuple[int, int]]) -> Iterator[tuple[str, int, int, int]]:
-    """Times rather than contents: an edit that was undone counts too, since a worker may have loaded it."""
+def _file_versions(path: Path, seen: set[tuple[int, int]]) -> Iterator[tuple[str, int, int, int]]:
+    """Yield each file's size and times. An edit that was undone counts too, because a worker may have loaded it."""
     try:
         stat = path.stat()
         if not S_ISDIR(stat.st_mode):
@@ -78,6 +79,6 @@ def _versions(path: Path, seen: set[tuple[int, int]]) -> Iterator[tuple[str, int
             seen.add((stat.st_dev, stat.st_ino))
             for child in sorted(path.iterdir(), key=str):
                 if child.name != "__pycache__" and not child.name.startswith("."):
-                    yield from _versions(child, seen)
+                    yield from _file_versions(child, seen)
     except OSError:
         return

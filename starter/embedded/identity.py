@@ -1,10 +1,11 @@
-"""Telling the folder in which a project's runs last went on from a copy of it, or a restored backup.
+"""Detects that a project's folder is a copy or a restored backup, whose runs may have continued elsewhere.
 
-Each start and stop of the server begins a generation, with a new empty file. A rename keeps that file's change time,
-and no program that copies or restores files can set it. Device numbers are not used, since a reboot can change them.
+Each start and stop of the server opens a new generation, with a new empty file. A rename keeps that file's change time
+(`ctime`), and no program that copies or restores files can set it. Device numbers are not used, because a reboot can
+change them.
 
-A move to another file system is a copy whose original was deleted. It is told from a backup by the number of the latest
-generation, which is also kept outside the project, in the user's state folder.
+A move to another file system is a copy whose original was deleted. The number of the latest generation tells it from a
+backup, so that number is also kept outside the project, in the user's state folder.
 """
 
 import os
@@ -28,81 +29,84 @@ Record = TypeVar("Record", bound=Frozen)
 
 
 class _Identity(Frozen):
+    """The content of the project's `identity.json`."""
+
     id: uuid.UUID
     root: Path
     generation: int = 0
     stopped: bool = False
     inode: int = 0
     changed_ns: int = 0
-    """Like `inode`, of the generation's file."""
+    """With `inode`, this identifies the generation's file."""
     database_changed_ns: int = 0
-    """Known while the server is stopped. It tells of a database that was restored by itself."""
+    """Set while the server is stopped. It reveals a database that was restored on its own."""
 
 
-class _Latest(Frozen):
+class _LatestGeneration(Frozen):
+    """What the user's state folder knows of one identity."""
+
     generation: int = 0
     successor: Path | None = None
     """The copy that was adopted in the project's place."""
 
 
 def has_identity(project: Project) -> bool:
-    return _file(project).exists()
+    return _identity_file(project).exists()
 
 
 def copy_reason(project: Project) -> str | None:
-    """Why the project's runs may have gone on elsewhere, as the rest of a sentence about it. None if they cannot."""
+    """Return why the project counts as a copy, as in "is a copy of /srv/shop", or `None` if it does not."""
     if not has_identity(project):
-        return _how_copied_earlier(project)
-    if (identity := _read(_file(project), _Identity)) is None:
-        return f"may be a copy, since {_file(project)} is damaged"
-    latest = _read(_latest_file(identity), _Latest)
+        return _copy_reason_from_ports(project)
+    if (identity := _load_identity(project)) is None:
+        return f"may be a copy, since {_identity_file(project)} is damaged"
+    latest = _read(_latest_file(identity), _LatestGeneration)
     if latest and latest.successor:
         return f"has been replaced by its copy in {latest.successor}"
     outdated = latest is not None and latest.generation > identity.generation
-    generation = _generation_stat(project, identity)
+    generation = _intact_generation(project, identity)
     if _is_at(project, identity.root):
         return None if generation and not outdated else _RESTORED
     renamed = generation is not None and generation.st_ino == identity.inode
     moved = renamed or (identity.stopped and latest is not None)
-    return None if moved and not outdated and not _remains(identity) else f"is a copy of {identity.root}"
+    return None if moved and not outdated and not _original_exists(identity) else f"is a copy of {identity.root}"
 
 
-def keep_evidence(project: Project) -> None:
-    """For a copy that has no identity yet, before its record of ports is replaced."""
+def record_origin(project: Project) -> None:
+    """Give a copy that has no identity one that names its original, before new ports overwrite that evidence."""
     if not has_identity(project):
-        _write(_file(project), _Identity(id=uuid.uuid4(), root=recorded_root(project) or project.root))
+        _write(_identity_file(project), _Identity(id=uuid.uuid4(), root=recorded_root(project) or project.root))
 
 
 def next_generation(project: Project, *, stopped: bool) -> None:
-    earlier = _read(_file(project), _Identity)
-    _begin(project, earlier or _Identity(id=uuid.uuid4(), root=project.root), stopped=stopped)
+    """Record a start or a stop of the server. Every earlier copy of the project is outdated from then on."""
+    previous = _load_identity(project) or _Identity(id=uuid.uuid4(), root=project.root)
+    _write_generation(project, previous.id, previous.generation + 1, stopped=stopped)
 
 
 def adopt(project: Project) -> None:
-    """Make a copy a project of its own. Its original then needs adopting too, since it has the same runs."""
-    if (earlier := _read(_file(project), _Identity)) is not None:
-        _publish(earlier, _Latest(successor=project.root))
-    fresh = _Identity(id=uuid.uuid4(), root=project.root, generation=earlier.generation if earlier else 0)
-    _begin(project, fresh, stopped=True)
+    """Make a copy a project of its own. Its original then needs adopting too, because it has the same runs."""
+    if previous := _load_identity(project):
+        _save_latest(previous, _LatestGeneration(successor=project.root))
+    _write_generation(project, uuid.uuid4(), previous.generation + 1 if previous else 1, stopped=True)
 
 
 def original_of(project: Project) -> Project | None:
-    """Where a copy was made from, unless that is its own place."""
-    identity = _read(_file(project), _Identity)
+    """Return the project that this one was copied from, unless it was restored in the same place."""
+    identity = _load_identity(project)
     root = identity.root if identity else recorded_root(project)
     return None if root is None or _is_at(project, root) else Project(root)
 
 
-def _begin(project: Project, earlier: _Identity, *, stopped: bool) -> None:
-    """A kill at any point leaves the earlier generation whole, or the new one."""
-    number = earlier.generation + 1
+def _write_generation(project: Project, project_id: uuid.UUID, number: int, *, stopped: bool) -> None:
+    # A kill at any point leaves either the previous generation or the new one intact.
     file = _generation_file(project, number)
     file.parent.mkdir(exist_ok=True)
     with file.open("wb") as empty:
         os.fsync(empty.fileno())
     stat = file.stat()
     identity = _Identity(
-        id=earlier.id,
+        id=project_id,
         root=project.root,
         generation=number,
         stopped=stopped,
@@ -110,23 +114,23 @@ def _begin(project: Project, earlier: _Identity, *, stopped: bool) -> None:
         changed_ns=stat.st_ctime_ns,
         database_changed_ns=_database_changed_ns(project) if stopped else 0,
     )
-    _write(_file(project), identity)
-    _publish(identity, _Latest(generation=number))
+    _write(_identity_file(project), identity)
+    _save_latest(identity, _LatestGeneration(generation=number))
     for other in set(file.parent.iterdir()) - {file}:
         other.unlink()
 
 
-def _publish(identity: _Identity, latest: _Latest) -> None:
+def _save_latest(identity: _Identity, latest: _LatestGeneration) -> None:
     file = _latest_file(identity)
-    # Without a writable home, only a move to another file system is taken for a copy.
+    # Without a writable home folder, the only harm is that a move to another file system counts as a copy.
     with suppress(OSError):
-        if (_read(file, _Latest) or _Latest()).successor is None:
+        if (_read(file, _LatestGeneration) or _LatestGeneration()).successor is None:
             file.parent.mkdir(parents=True, exist_ok=True)
             _write(file, latest)
 
 
-def _how_copied_earlier(project: Project) -> str | None:
-    """Earlier releases recorded only the project's place, in a file that they never changed after writing it."""
+def _copy_reason_from_ports(project: Project) -> str | None:
+    """Check a project from a release without identities, which wrote its root to `embedded.json` only once."""
     if (root := recorded_root(project)) is None:
         return None
     if not _is_at(project, root):
@@ -135,15 +139,14 @@ def _how_copied_earlier(project: Project) -> str | None:
     return _RESTORED if stat.st_ctime - stat.st_mtime > _RENAME_SECONDS else None
 
 
-def _remains(identity: _Identity) -> bool:
-    """Whether the original is still in its place."""
+def _original_exists(identity: _Identity) -> bool:
     original = Project(identity.root)
-    there = _read(_file(original), _Identity)
-    return there is not None and there.id == identity.id and _generation_stat(original, there) is not None
+    found = _load_identity(original)
+    return found is not None and found.id == identity.id and _intact_generation(original, found) is not None
 
 
-def _generation_stat(project: Project, identity: _Identity) -> os.stat_result | None:
-    """None if the file, or a stopped server's database, has been written since."""
+def _intact_generation(project: Project, identity: _Identity) -> os.stat_result | None:
+    """Return the `stat` of the generation's file, or `None` if that or a stopped server's database has changed."""
     if identity.stopped and identity.database_changed_ns != _database_changed_ns(project):
         return None
     with suppress(OSError):
@@ -164,22 +167,26 @@ def _is_at(project: Project, root: Path) -> bool:
     return False
 
 
-def _read(file: Path, kind: type[Record]) -> Record | None:
+def _load_identity(project: Project) -> _Identity | None:
+    return _read(_identity_file(project), _Identity)
+
+
+def _read(file: Path, model: type[Record]) -> Record | None:
     with suppress(OSError, ValidationError):
-        return kind.model_validate_json(file.read_bytes())
+        return model.model_validate_json(file.read_bytes())
     return None
 
 
 def _write(file: Path, record: Frozen) -> None:
-    draft = file.with_suffix(".new")
-    with draft.open("wb") as output:
+    temporary = file.with_suffix(".new")
+    with temporary.open("wb") as output:
         output.write(record.encode())
         output.flush()
         os.fsync(output.fileno())
-    draft.replace(file)
+    temporary.replace(file)
 
 
-def _file(project: Project) -> Path:
+def _identity_file(project: Project) -> Path:
     return project.state / "identity.json"
 
 

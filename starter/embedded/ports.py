@@ -1,24 +1,77 @@
-"""The one record that outlives the processes: which ports belong to this project."""
+"""The ports of a Temporal dev server, and `embedded.json`, in which a project keeps its ports between starts."""
 
 import json
+import random
+import socket
+import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from ...runtime.project import Project
 from ...schemas.errors import UnavailableError
-from .server import Ports
 
-_VERSION = 1
+HOST = "127.0.0.1"
+
+_FORMAT_VERSION = 1
+# Below the range that Linux and macOS give to outgoing connections, one of which could take a port during a restart.
+_PORT_RANGE = range(20_000, 30_000)
+# These are among the Fetch standard's "bad ports", to which no browser connects.
+_PORTS_CLOSED_TO_BROWSERS = (1719, 1720, 1723, 3659, 4045, 5060, 5061, 6566, 6665, 6666, 6667, 6668, 6669, 6697, 10080)
+
+
+class Ports(NamedTuple):
+    """The four loopback ports of one server."""
+
+    grpc: int
+    ui: int
+    http: int
+    metrics: int
+
+    @classmethod
+    def choose(cls) -> "Ports":
+        """Return four adjacent ports that are free now."""
+        # With the shared generator, processes that seed it alike would all choose the same ports.
+        for first in random.SystemRandom().sample(_PORT_RANGE[::4], 200):
+            ports = cls(*range(first, first + 4))
+            if ports.are_free():
+                return ports
+        raise UnavailableError(
+            f"The Temporal server needs four ports on {HOST} between {_PORT_RANGE.start} and {_PORT_RANGE.stop}, "
+            "and none could be opened. Allow local servers, or set TEMPORAL_ADDRESS."
+        )
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.grpc}"
+
+    @property
+    def ui_url(self) -> str:
+        return f"http://{HOST}:{self.ui}"
+
+    @property
+    def inner_ui(self) -> tuple[str, int]:
+        """The address of the web UI behind `ui_guard`. On Linux, each project gets a loopback address of its own."""
+        host = "127.1.{}.{}".format(*divmod(self.ui, 256)) if sys.platform == "linux" else HOST
+        return host, _PORTS_CLOSED_TO_BROWSERS[self.ui % len(_PORTS_CLOSED_TO_BROWSERS)]
+
+    def are_free(self) -> bool:
+        try:
+            for address in (*((HOST, port) for port in self), self.inner_ui):
+                socket.create_server(address).close()
+        except OSError:
+            return False
+        return True
 
 
 def load_ports(project: Project) -> Ports | None:
-    """None if the record is missing or damaged, or came along in a copy of the project: those ports are the original's.
+    """Return the project's ports, or `None` if the file is missing, damaged or copied from another project.
 
-    Were a copy to use them while the original is down, each one's worker could reach the other's server.
+    If a copy used its original's ports while that is down, the worker of each could reach the server of the other.
     """
     file = ports_file(project)
     try:
         record = json.loads(file.read_bytes())
-        if record["version"] > _VERSION:
+        if record["version"] > _FORMAT_VERSION:
             raise UnavailableError(f"{file} was written by a later release. Upgrade Chainwright to use this project.")
         ports = Ports(*(record["ports"][name] for name in Ports._fields))
         valid = all(type(port) is int and 0 < port < 2**16 for port in ports)
@@ -27,19 +80,19 @@ def load_ports(project: Project) -> Ports | None:
         return None
 
 
+def save_ports(project: Project, ports: Ports) -> None:
+    record = {"version": _FORMAT_VERSION, "root": str(project.root), "ports": ports._asdict()}
+    temporary = ports_file(project).with_suffix(".new")
+    temporary.write_text(json.dumps(record) + "\n")
+    temporary.replace(ports_file(project))
+
+
 def recorded_root(project: Project) -> Path | None:
-    """Where the project was when it got its ports."""
+    """Return where the project was when it got its ports."""
     try:
         return Path(json.loads(ports_file(project).read_bytes())["root"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def save_ports(project: Project, ports: Ports) -> None:
-    file = ports_file(project)
-    draft = file.with_suffix(".new")
-    draft.write_text(json.dumps({"version": _VERSION, "root": str(project.root), "ports": ports._asdict()}) + "\n")
-    draft.replace(file)
 
 
 def ports_file(project: Project) -> Path:

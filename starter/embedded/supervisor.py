@@ -1,8 +1,10 @@
-"""Keep one service running. This file runs as a script on the standard library alone, and reads its job from stdin.
+"""Keeps one service, a server or a worker, running. It is a script that uses only the standard library.
 
-A service has a folder, and the files named below are its whole state. Who is alive is told only by POSIX record locks:
-the kernel drops one when its holder dies, names the holder's pid, keeps it across exec, and gives it to no child and to
-no copy of the folder. So no pid is ever stored, and none can be stale.
+    supervisor.py FOLDER < JOB.json
+
+The files named below, in the service's folder, are its whole state. POSIX record locks alone say which processes are
+alive. The kernel drops such a lock when its holder dies, reports the holder's pid, keeps the lock across exec, and
+gives it to no child and to no copy of the folder. So no pid is ever stored, and none can be stale.
 """
 
 import fcntl
@@ -21,39 +23,42 @@ from typing import TypedDict
 SUPERVISOR_LOCK = "supervisor.lock"
 SERVICE_LOCK = "service.lock"
 READY = "ready"
-"""Made and removed by the service, if it reports readiness that way."""
+"""The service creates and removes this file, if it reports its readiness that way."""
 PROVEN = "proven"
-"""The service has worked once. Until then its exit is final, so a failed start leaves no crash loop."""
+"""The service has worked once. Until then it is not restarted, so a failed start leaves no crash loop."""
 FAILING = "failing"
-"""The supervisor is waiting out a crash loop."""
+"""The service keeps crashing, and the supervisor is waiting before the next start."""
 RETIRED = "retired"
-"""The service is to finish its work and not come back."""
-TOLD = "told"
-"""The service has had its SIGTERM. A second one, from a later supervisor, would cut its work short."""
+"""The service must finish its work, and is not restarted."""
+SIGNALLED = "told"
+"""The service has been sent SIGTERM. A second one, from a later supervisor, would cut its work short."""
 STAMP = "stamp"
-"""The stamp of the job that started the present process."""
+"""This file holds the stamp of the job that started the current process."""
 
 LOG_LIMIT_BYTES = 5_000_000
 _TICK_SECONDS = 1.0
-# The exit of a process that another supervisor started sends this one no signal.
+# A process that another supervisor started sends this one no SIGCHLD, so it is polled more often.
 _ADOPTED_TICK_SECONDS = 0.25
-_STEADY_SECONDS = 10
+_STABLE_SECONDS = 10
 _RESTART_DELAYS = (0, 0, 0, 1, 2, 4, 8, 15, 30)
 
 
 class SupervisorJob(TypedDict):
+    """What a supervisor reads from its standard input."""
+
     command: list[str]
     cwd: str
     log: str
     stamp: str
+    """Identifies the configuration, so that a later command can tell whether the process is outdated."""
     guard: str | None
-    """A file that stays locked while the service or any child of it lives, for a command that may be a wrapper."""
+    """A file to keep locked while the service or any child of it lives, since the command may be a wrapper script."""
     control: int
-    """The starter's lock. Holding it until this process can be seen keeps a killed starter from causing a twin."""
+    """The descriptor of the control lock. It is held until our own lock is taken, so no second supervisor starts."""
 
 
-def holder(descriptor: int) -> int | None:
-    """The pid that has locked the file; 0 or less if it is in another container or on another host."""
+def lock_holder(descriptor: int) -> int | None:
+    """Return the pid that has locked the file. It is 0 or less for a process in another container or host."""
     if sys.platform == "linux":
         layout = "hhqqi4x"
         answer = fcntl.fcntl(descriptor, fcntl.F_GETLK, struct.pack(layout, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
@@ -65,7 +70,7 @@ def holder(descriptor: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else pid
 
 
-def send(pid: int | None, number: signal.Signals, *, group: bool = False) -> None:
+def send_signal(pid: int | None, number: signal.Signals, *, group: bool = False) -> None:
     if pid is not None and pid > 0:
         # macOS refuses with EPERM when only zombies are left.
         with suppress(ProcessLookupError, PermissionError):
@@ -73,22 +78,24 @@ def send(pid: int | None, number: signal.Signals, *, group: bool = False) -> Non
 
 
 class Supervisor:
+    """Starts a service, or takes over one that is running, and restarts it whenever it exits."""
+
     def __init__(self, folder: Path, job: SupervisorJob) -> None:
         self._folder = folder
         self._job = job
         self._own_lock = _open(folder / SUPERVISOR_LOCK)
         self._service_lock = _open(folder / SERVICE_LOCK)
         self._terminated = False
-        self._wakeup, waker = os.pipe()
-        os.set_blocking(waker, False)
-        signal.set_wakeup_fd(waker)
+        self._wakeup, wakeup_writer = os.pipe()
+        os.set_blocking(wakeup_writer, False)
+        signal.set_wakeup_fd(wakeup_writer)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         fcntl.lockf(self._own_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def run(self) -> None:
-        if adopted := holder(self._service_lock):
+        if adopted := lock_holder(self._service_lock):
             self._watch(adopted, None)
         elif not self._must_end():
             self._run_service()
@@ -99,28 +106,28 @@ class Supervisor:
                 return
             started = time.monotonic()
             self._run_service()
-            crashes = crashes + 1 if time.monotonic() - started < _STEADY_SECONDS else 0
+            crashes = crashes + 1 if time.monotonic() - started < _STABLE_SECONDS else 0
 
     def _run_service(self) -> None:
         try:
             process = self._spawn()
         except (OSError, subprocess.SubprocessError) as error:
-            _note(f"could not start {self._job['command'][0]}: {error}")
+            _log(f"could not start {self._job['command'][0]}: {error}")
             return
         self._watch(process.pid, process)
         code = process.wait()
-        _note(f"process {process.pid} " + (f"ended on signal {-code}" if code < 0 else f"exited with status {code}"))
+        _log(f"process {process.pid} " + (f"ended on signal {-code}" if code < 0 else f"exited with status {code}"))
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        for mark in (READY, TOLD):
-            (self._folder / mark).unlink(missing_ok=True)
+        for flag in (READY, SIGNALLED):
+            (self._folder / flag).unlink(missing_ok=True)
         if self._job["stamp"] != _read(self._folder / STAMP):
             (self._folder / STAMP).write_text(self._job["stamp"])
         supervisor = os.getpid()
 
-        def claim() -> None:
+        def take_lock() -> None:
             fcntl.lockf(self._service_lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # If the supervisor died before this lock was taken, the folder looked free and may be in other use.
+            # If the supervisor died before this lock was taken, the folder looked free and may be in use again.
             if os.getppid() != supervisor:
                 os._exit(1)
 
@@ -131,42 +138,44 @@ class Supervisor:
                 cwd=self._job["cwd"],
                 pass_fds=[self._service_lock, *guards],
                 process_group=0,
-                preexec_fn=claim,
+                preexec_fn=take_lock,
             )
         finally:
             for guard in guards:
                 os.close(guard)
 
     def _watch(self, pid: int, child: subprocess.Popen[bytes] | None) -> None:
-        told = (self._folder / TOLD).exists()
-        while child.poll() is None if child else holder(self._service_lock) == pid:
+        """Wait for the process to exit, and signal it when it must end. Then kill what is left of its group."""
+        signalled = (self._folder / SIGNALLED).exists()
+        while child.poll() is None if child else lock_holder(self._service_lock) == pid:
             if self._is_abandoned():
-                # Not SIGTERM: on its way out, a service could write into a new folder at the same path.
-                send(pid, signal.SIGKILL, group=True)
-            elif self._must_end() and not told:
-                send(pid, signal.SIGTERM)
-                told = True
-                self._mark(TOLD)
+                # After SIGTERM, a service that is shutting down could write into a new folder at the same path.
+                send_signal(pid, signal.SIGKILL, group=True)
+            elif self._must_end() and not signalled:
+                send_signal(pid, signal.SIGTERM)
+                signalled = True
+                self._set_flag(SIGNALLED)
             self._pause(_TICK_SECONDS if child else _ADOPTED_TICK_SECONDS)
-        send(pid, signal.SIGKILL, group=True)
+        send_signal(pid, signal.SIGKILL, group=True)
 
     def _back_off(self, seconds: float) -> None:
         if not seconds:
             return
-        _note(f"it keeps exiting; the next start is in {seconds} s")
-        self._mark(FAILING)
+        _log(f"it keeps exiting; the next start is in {seconds} s")
+        self._set_flag(FAILING)
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not self._must_end():
             self._pause(_TICK_SECONDS)
         (self._folder / FAILING).unlink(missing_ok=True)
 
-    def _mark(self, name: str) -> None:
+    def _set_flag(self, name: str) -> None:
         with suppress(OSError):
             (self._folder / name).touch()
 
     def _pause(self, seconds: float) -> None:
+        """Sleep until the time has passed or a signal arrives."""
         with suppress(OSError):
-            _trim(Path(self._job["log"]))
+            _rotate(Path(self._job["log"]))
         if select.select([self._wakeup], [], [], seconds)[0]:
             os.read(self._wakeup, 256)
 
@@ -177,6 +186,7 @@ class Supervisor:
         return self._terminated or self._is_abandoned() or (self._folder / RETIRED).exists()
 
     def _is_abandoned(self) -> bool:
+        """Return whether the service's folder has been deleted, moved or replaced."""
         try:
             return not os.path.samestat((self._folder / SUPERVISOR_LOCK).stat(), os.fstat(self._own_lock))
         except OSError:
@@ -193,7 +203,7 @@ def _read(file: Path) -> str | None:
 
 def _take_guard(file: Path) -> int:
     guard = _open(file)
-    # The children of a process that was just killed take a moment to go.
+    # The children of a process that was just killed take a moment to exit.
     for _ in range(150):
         with suppress(BlockingIOError):
             fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -203,8 +213,8 @@ def _take_guard(file: Path) -> int:
     raise OSError(f"a process left by an earlier start still has {file} open; end it and try again")
 
 
-def _trim(log: Path) -> None:
-    """Cut the log in place. The service writes to it directly, since a pipe would break when this process is killed."""
+def _rotate(log: Path) -> None:
+    """Truncate the log in place. The service writes to it directly, as a pipe would break if this process died."""
     if os.fstat(1).st_size <= LOG_LIMIT_BYTES:
         return
     try:
@@ -215,7 +225,7 @@ def _trim(log: Path) -> None:
         os.ftruncate(1, 0)
 
 
-def _note(message: str) -> None:
+def _log(message: str) -> None:
     # A full disk must not end supervision.
     with suppress(OSError):
         os.write(1, os.fsencode(f"{time.strftime('%Y-%m-%dT%H:%M:%S')} supervisor: {message}\n"))
@@ -223,7 +233,7 @@ def _note(message: str) -> None:
 
 def main() -> None:
     job: SupervisorJob = json.load(sys.stdin)
-    # The starter reaps this process at once, and reads the pipe until the child below has let go of it.
+    # The command reaps this process at once, and reads our output until the forked child has redirected it.
     if os.fork():
         os._exit(0)
     supervisor = Supervisor(Path(sys.argv[1]), job)

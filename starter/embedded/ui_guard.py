@@ -1,10 +1,10 @@
-"""Keep web pages out of the Temporal web UI. This file runs as a script on the standard library alone.
+"""Keeps other web sites out of the Temporal web UI. It is a script that uses only the standard library.
 
     ui_guard.py PORT INNER_HOST INNER_PORT SERVER_COMMAND...
 
 A site can point its own name at loopback (DNS rebinding), and the UI, which answers to any name, would then let it read
-runs and answer asks. So the UI listens on a port that browsers refuse to connect to, and this relay before it takes
-only requests for `localhost` or an IP address. The script becomes the server, and the relay is its child until it ends.
+runs and answer asks. So the UI listens on a port that browsers refuse to connect to, behind this relay, which accepts
+only requests for `localhost` or an IP address. The script forks the relay, and then replaces itself with the server.
 """
 
 import http.client
@@ -22,6 +22,7 @@ _REFUSAL = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\r\nOpen the web UI 
 
 
 def _is_local(head: bytes) -> bool:
+    """Return whether a request's `Host` is `localhost` or an IP address, neither of which a site can rebind."""
     with suppress(ValueError, http.client.HTTPException):
         headers = http.client.parse_headers(BytesIO(head.partition(b"\r\n")[2]))
         name = urlsplit(f"//{headers.get('host', '')}").hostname or ""
@@ -30,13 +31,13 @@ def _is_local(head: bytes) -> bool:
 
 
 def _relay(browser: socket.socket, inner: tuple[str, int]) -> None:
-    """A browser uses a connection for one host, so the first request decides."""
+    """Relay one connection. A browser uses a connection for only one host, so the first request decides."""
     with suppress(OSError), browser:
         head = b""
         while b"\r\n\r\n" not in head:
-            if len(head) > _CHUNK_BYTES or not (piece := browser.recv(_CHUNK_BYTES)):
+            if len(head) > _CHUNK_BYTES or not (chunk := browser.recv(_CHUNK_BYTES)):
                 return
-            head += piece
+            head += chunk
         if not _is_local(head):
             browser.sendall(_REFUSAL)
             return
@@ -51,8 +52,8 @@ def _relay(browser: socket.socket, inner: tuple[str, int]) -> None:
 def _copy(source: socket.socket, target: socket.socket) -> None:
     with suppress(OSError):
         target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while piece := source.recv(_CHUNK_BYTES):
-            target.sendall(piece)
+        while chunk := source.recv(_CHUNK_BYTES):
+            target.sendall(chunk)
     with suppress(OSError):
         target.shutdown(socket.SHUT_WR)
 
@@ -67,13 +68,13 @@ def main() -> None:
     port, inner_host, inner_port, *command = sys.argv[1:]
     listener = socket.create_server(("127.0.0.1", int(port)))
     # The server holds the writing end, so the pipe closes when it ends, however that happens.
-    ended, held = os.pipe()
+    reader, writer = os.pipe()
     if os.fork():
-        os.set_inheritable(held, True)
+        os.set_inheritable(writer, True)
         os.execv(command[0], command)
-    os.close(held)
+    os.close(writer)
     threading.Thread(target=_accept, args=(listener, (inner_host, int(inner_port))), daemon=True).start()
-    os.read(ended, 1)
+    os.read(reader, 1)
     os._exit(0)
 
 

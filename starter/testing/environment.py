@@ -46,6 +46,7 @@ from ...worker import running_worker
 from ..connection import Connection
 from ..embedded import server
 from ..embedded.binary import temporal_binary
+from ..embedded.ports import Ports
 from ..runs import asks
 from ..runs.path import path_from_journal
 from ..runs.start import CompiledDefinition, open_runs
@@ -335,7 +336,7 @@ async def open_environment(
 async def _start_server(stack: AsyncExitStack, project: Project, settings: Settings, folder: Path) -> TemporalTarget:
     if configured := settings.temporal_binary:
         settings = settings.model_copy(update={"temporal_binary": project.root / configured.expanduser()})
-    binary, ports = await asyncio.to_thread(temporal_binary, settings, _log.info), server.Ports.choose()
+    binary, ports = await asyncio.to_thread(temporal_binary, settings, _log.info), Ports.choose()
     (folder / "database").mkdir()
     process = await asyncio.to_thread(
         stack.enter_context, server.temporary_server(binary, ports, folder, folder / "server.log")

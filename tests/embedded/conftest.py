@@ -11,38 +11,38 @@ from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.starter.embedded import EmbeddedServer
 
-STAND_IN = [sys.executable, "-I", "-S", str(Path(__file__).with_name("stand_in_worker.py"))]
+FAKE_WORKER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("fake_worker.py"))]
 _ENSURE = """
 import sys
 from pathlib import Path
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.starter.embedded import Embedded
-embedded = Embedded(Project(Path(sys.argv[1])), Settings(), worker_command=sys.argv[2:])
+from chainwright.starter.embedded import EmbeddedServer
+embedded = EmbeddedServer(Project(Path(sys.argv[1])), Settings(), worker_command=sys.argv[2:])
 print("imported", flush=True)
 sys.stdin.readline()
 print(embedded.ensure(fresh_worker=True).address)
 """
 
 
-class Site(EmbeddedServer):
-    """A project's embedded server, with a view of its processes that does not rest on Embedded's own."""
+class EmbeddedProject(EmbeddedServer):
+    """A project's embedded server, with an independent view of its processes from `psutil`."""
 
     def __init__(self, root, real_worker=False, **settings):
         root.mkdir(exist_ok=True)
         self.root = root
         self.state = root / ".chainwright"
         self.announced = []
-        command = {} if real_worker else {"worker_command": STAND_IN}
+        command = {} if real_worker else {"worker_command": FAKE_WORKER}
         super().__init__(Project(root), Settings(**settings), self.announced.append, **command)
 
     @property
     def ensure_command(self):
-        """Prints a line, waits for one, then ensures and prints the address."""
-        return [sys.executable, "-P", "-c", _ENSURE, str(self.root), *STAND_IN]
+        """A command that prints a line, waits for one, calls `ensure` and prints the address."""
+        return [sys.executable, "-P", "-c", _ENSURE, str(self.root), *FAKE_WORKER]
 
     def processes(self, marker=""):
-        """Those with the marker as an argument that work in this project, or supervise for it."""
+        """Return the project's processes and supervisors, or only those that have `marker` as an argument."""
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
@@ -58,17 +58,17 @@ class Site(EmbeddedServer):
         return [process.pid for process in self.processes("start-dev")]
 
     def workers(self):
-        return [process.pid for process in self.processes(STAND_IN[-1])]
+        return [process.pid for process in self.processes(FAKE_WORKER[-1])]
 
     def kill(self, *pids):
-        """All at one moment, as far as they can tell."""
+        """Kill the processes. All are suspended first, so that none can react to the death of another."""
         victims = [psutil.Process(pid) for pid in pids]
         for victim in victims:
             victim.suspend()
         for victim in victims:
             with suppress(psutil.NoSuchProcess):
                 victim.kill()
-        self.wait_for(lambda: not any(map(_runs, victims)))
+        self.wait_for(lambda: not any(map(_is_running, victims)))
 
     def reboot(self):
         status = self.status()
@@ -83,7 +83,7 @@ class Site(EmbeddedServer):
         return result
 
 
-def _runs(process):
+def _is_running(process):
     try:
         # The first thread of a process is a zombie while the others still hold its files.
         return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
@@ -95,7 +95,7 @@ def _sites(folder):
     made = []
 
     def make(name="project", **options):
-        made.append(Site(folder.resolve() / name, **options))
+        made.append(EmbeddedProject(folder.resolve() / name, **options))
         return made[-1]
 
     yield make
@@ -128,8 +128,8 @@ def _shared_site(_make_shared_site):
 def running(_shared_site):
     """A project that is up. The tests of a module share it, to save starting a server for each."""
     site = _shared_site
-    for steering in ("crash", "busy", "chatty"):
-        (site.root / steering).unlink(missing_ok=True)
+    for flag in ("crash", "busy", "chatty"):
+        (site.root / flag).unlink(missing_ok=True)
     site.ensure(fresh_worker=True)
     site.wait_for(lambda: len(site.status().supervisor_pids) == 2)
     site.announced.clear()

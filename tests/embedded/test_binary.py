@@ -72,14 +72,14 @@ def test_the_setting_wins_over_the_path_and_the_path_over_the_cache(tmp_path, ch
     assert temporal_binary(Settings(temporal_binary="~/mine"), pytest.fail) == configured
 
 
-def test_a_wrong_setting_is_an_error_even_with_another_program_at_hand(tmp_path):
+def test_a_wrong_setting_is_an_error_even_with_another_program_installed(tmp_path):
     program(tmp_path / "bin" / "temporal")
 
     with pytest.raises(UnavailableError, match=r"temporal_binary: .*missing.*Correct the setting"):
         temporal_binary(Settings(temporal_binary=tmp_path / "missing"), pytest.fail)
 
 
-def test_fetches_at_the_same_time_download_the_tried_release_once(channel):
+def test_fetches_at_the_same_time_download_the_tested_release_once(channel):
     announced = []
 
     with ThreadPoolExecutor(4) as threads:
@@ -95,20 +95,20 @@ def test_the_download_goes_through_the_users_proxy(tmp_path, monkeypatch):
         def translate_path(self, path):
             return f"{tmp_path}{urlsplit(path).path}"
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy, socket.socket() as deaf:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy, socket.socket() as closed_port:
         Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
-        deaf.bind(("127.0.0.1", 0))
+        closed_port.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{proxy.server_port}")
         for name in ("NO_PROXY", "no_proxy", "http_proxy"):
             monkeypatch.delenv(name, raising=False)
 
-        fetched = fetch({"afar": from_channel(f"http://127.0.0.1:{deaf.getsockname()[1]}/channel")}, print)
+        fetched = fetch({"remote": from_channel(f"http://127.0.0.1:{closed_port.getsockname()[1]}/channel")}, print)
         proxy.shutdown()
 
     assert fetched.read_text() == "1.7.0"
 
 
-def test_the_next_source_is_tried_and_gets_nothing_from_the_broken_one(channel):
+def test_the_next_installer_is_tried_and_gets_nothing_from_the_broken_one(channel):
     assert fetch({"first": broken_download} | channel, print).read_text() == "1.7.0"
 
 
@@ -125,10 +125,10 @@ def test_what_a_killed_fetch_left_is_cleared(channel):
 
 
 def test_a_failed_fetch_gives_each_reason_and_the_fix_but_no_password(tmp_path):
-    sources = {"first": broken_download, "second": from_channel((tmp_path / "nowhere").as_uri())}
+    installers = {"first": broken_download, "second": from_channel((tmp_path / "nowhere").as_uri())}
 
     with pytest.raises(UnavailableError, match=r"(?s)first: connection reset.*second: .*put it on PATH") as raised:
-        fetch(sources, print)
+        fetch(installers, print)
 
     assert "hunter2" not in str(raised.value)
     assert find_binary(Settings()) is None

@@ -20,7 +20,7 @@ PAY = chain(
 
 @pytest.fixture
 async def waiting(make_site):
-    """A project whose run "order" waits for approval to pay. Gives it with its command and the ask's id."""
+    """A project whose run "order" waits for approval to pay. Returned with its command and the ask's id."""
     site = make_site(real_worker=True)
     for name, text in {"chainwright.toml": "", "tools/probe.py": PROBE, "workflows/pay.json": json.dumps(PAY)}.items():
         (site.root / name).parent.mkdir(exist_ok=True)
@@ -34,8 +34,8 @@ async def waiting(make_site):
     return site, command, (await until(asks, "the ask"))[0]["id"]
 
 
-def with_no_room(folder):
-    """The command, in a process that can write no file of any size, as on a full disk."""
+def with_full_disk(folder):
+    """Return the command, in a process that can write no file of any size, as on a full disk."""
     return Command(folder, ("/bin/sh", "-c", 'ulimit -f 0; exec "$@"', "sh", EXECUTABLE))
 
 
@@ -72,7 +72,7 @@ async def test_a_copy_can_be_looked_at_and_runs_nothing_until_it_is_adopted(wait
     assert f"replaced by its copy in {copy.root}" in (await command("approve", ask, code=2)).err
 
 
-async def test_a_moved_project_goes_on_with_no_word(waiting, make_site):
+async def test_a_moved_project_continues_without_a_warning(waiting, make_site):
     site, command, ask = waiting
     await command("down")
     moved = make_site("moved", real_worker=True)
@@ -82,7 +82,7 @@ async def test_a_moved_project_goes_on_with_no_word(waiting, make_site):
     await Command(moved.root)("result", "order")
 
 
-async def test_a_deleted_store_is_named_and_not_made_anew(waiting):
+async def test_a_deleted_store_is_reported_and_not_recreated(waiting):
     site, command, ask = waiting
     store, kept = site.state / "store", site.root / "kept"
     store.rename(kept)
@@ -95,7 +95,7 @@ async def test_a_deleted_store_is_named_and_not_made_anew(waiting):
     await command("approve", ask)
 
 
-async def test_a_run_that_began_with_another_store_is_named(waiting):
+async def test_a_run_that_started_with_another_store_is_reported(waiting):
     site, command, ask = waiting
     shutil.rmtree(site.state / "store")
     (site.state / "last-store").unlink()
@@ -105,10 +105,10 @@ async def test_a_run_that_began_with_another_store_is_named(waiting):
     assert 'the unfinished run "order" cannot continue' in (await command("doctor", code=1)).out
 
 
-async def test_a_full_disk_is_named(waiting):
+async def test_a_full_disk_is_reported(waiting):
     site, command, _ = waiting
     await command("down")
-    full = with_no_room(site.root)
+    full = with_full_disk(site.root)
 
     for words in (["runs"], ["run", "pay", "x"], ["gc", "--older-than", "9d"]):
         assert "is full" in (await full(*words, code=1)).err
@@ -117,7 +117,7 @@ async def test_a_full_disk_is_named(waiting):
 
 
 @pytest.mark.parametrize(
-    ("damage", "named"),
+    ("damage", "message"),
     [
         (lambda folder: shutil.rmtree(folder.parent), "is gone"),
         (lambda folder: (folder / "temporal.db").write_bytes(b""), "has been emptied"),
@@ -126,7 +126,7 @@ async def test_a_full_disk_is_named(waiting):
     ],
     ids=["deleted", "emptied", "overwritten", "log deleted"],
 )
-async def test_a_lost_database_is_named_until_the_loss_is_accepted(site, damage, named):
+async def test_a_lost_database_is_reported_until_the_loss_is_accepted(site, damage, message):
     site.ensure(fresh_worker=True)
     site.stop()
     site.ensure(fresh_worker=True)
@@ -134,9 +134,9 @@ async def test_a_lost_database_is_named_until_the_loss_is_accepted(site, damage,
     damage(site.state / "server" / "database")
 
     site.stop()
-    with pytest.raises(UnavailableError, match=named):
+    with pytest.raises(UnavailableError, match=message):
         site.ensure(fresh_worker=False)
-    assert named in (await Command(site.root)("doctor", code=1)).out
+    assert message in (await Command(site.root)("doctor", code=1)).out
 
     site.adopt()
     assert site.ensure(fresh_worker=True).on_hold is None

@@ -1,4 +1,4 @@
-"""Which folders count as copies. No server is needed: each of its starts and stops only begins a generation."""
+"""Which folders count as copies. No server is needed: each of its starts and stops only opens a new generation."""
 
 import json
 import os
@@ -23,20 +23,20 @@ def _own_state_folder(tmp_path, monkeypatch):
 def original(tmp_path):
     project = Project(tmp_path / "original")
     project.state.mkdir(parents=True)
-    work_in(project)
+    run_server(project)
     return project
 
 
 @pytest.fixture
 def earlier(tmp_path):
-    """As a release without identities left it."""
+    """A project as a release without identities left it."""
     project = Project(tmp_path / "earlier")
     project.state.mkdir(parents=True)
     (project.state / "embedded.json").write_text(json.dumps({"version": 1, "root": str(project.root)}))
     return project
 
 
-def work_in(project, stopped=True):
+def run_server(project, stopped=True):
     assert copy_reason(project) is None
     identity.next_generation(project, stopped=stopped)
     # Longer than a tick of the file system's clock.
@@ -54,19 +54,19 @@ def renamed(project, name):
 
 
 @pytest.mark.parametrize("flag", ["-r", "-a"])
-def test_a_copy_is_told_from_its_original(original, flag):
+def test_a_copy_is_distinguished_from_its_original(original, flag):
     assert copy_reason(copy(original, "backup", flag)) == f"is a copy of {original.root}"
     assert copy_reason(original) is None
 
 
 @pytest.mark.parametrize("stopped", [True, False])
-def test_a_renamed_project_is_no_copy(original, stopped):
-    work_in(original, stopped)
+def test_a_renamed_project_is_not_a_copy(original, stopped):
+    run_server(original, stopped)
 
     assert copy_reason(renamed(original, "moved")) is None
 
 
-def test_a_project_whose_old_place_holds_its_backup_is_no_copy(original):
+def test_a_project_whose_old_place_holds_its_backup_is_not_a_copy(original):
     moved = renamed(original, "moved")
     backup = copy(moved, "original")
 
@@ -81,28 +81,28 @@ def test_a_stopped_project_that_is_copied_and_deleted_as_between_file_systems_ha
 
 
 @pytest.mark.parametrize("stopped", [True, False])
-def test_a_backup_stays_a_copy_when_its_original_has_gone_on_and_is_then_deleted(original, stopped):
-    work_in(original, stopped)
+def test_a_backup_stays_a_copy_when_its_original_has_continued_and_is_then_deleted(original, stopped):
+    run_server(original, stopped)
     backup = copy(original, "backup")
     if stopped:
-        work_in(original)
+        run_server(original)
     shutil.rmtree(original.root)
 
     assert "is a copy" in copy_reason(backup)
 
 
-def test_of_a_copy_and_its_renamed_original_only_one_goes_on(original):
+def test_of_a_copy_and_its_renamed_original_only_one_continues(original):
     backup, moved = copy(original, "backup"), renamed(original, "moved")
-    work_in(moved)
+    run_server(moved)
 
     assert "is a copy" in copy_reason(backup)
 
 
 @pytest.mark.parametrize("way", ["over it", "in its place", "the state folder alone"])
 @pytest.mark.parametrize("on_this_machine", [True, False])
-def test_a_backup_restored_at_the_same_path_is_told(original, way, on_this_machine, monkeypatch, tmp_path):
+def test_a_backup_restored_at_the_same_path_is_detected(original, way, on_this_machine, monkeypatch, tmp_path):
     backup = copy(original, "backup")
-    work_in(original)
+    run_server(original)
     if not on_this_machine:
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
         monkeypatch.setenv("HOME", str(tmp_path / "other"))
@@ -119,24 +119,24 @@ def test_a_backup_restored_at_the_same_path_is_told(original, way, on_this_machi
     assert "restored" in copy_reason(original)
 
 
-def test_a_database_that_was_restored_by_itself_is_told(original):
+def test_a_database_that_was_restored_by_itself_is_detected(original):
     database = original.state / "server" / "database" / "temporal.db"
     database.parent.mkdir(parents=True)
     identity.next_generation(original, stopped=False)
     database.write_text("today's")
-    work_in(original)
+    run_server(original)
 
     database.write_text("yesterday's")
 
     assert "restored" in copy_reason(original)
 
 
-def test_an_adopted_copy_goes_on_and_its_original_only_once_it_is_adopted_too(original):
+def test_an_adopted_copy_continues_and_its_original_only_once_it_is_adopted_too(original):
     backup = copy(original, "backup")
 
     identity.adopt(backup)
 
-    work_in(backup)
+    run_server(backup)
     assert copy_reason(original) == f"has been replaced by its copy in {backup.root}"
     identity.adopt(original)
     assert (copy_reason(original), copy_reason(backup)) == (None, None)
@@ -153,12 +153,12 @@ def test_a_project_works_without_a_writable_state_folder(original, tmp_path, mon
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
     monkeypatch.setenv("HOME", str(tmp_path / "file"))
 
-    work_in(original)
+    run_server(original)
 
     assert copy_reason(original) is None
 
 
-def test_an_earlier_releases_project_goes_on_in_its_place_and_after_a_move(earlier):
+def test_an_earlier_releases_project_continues_in_its_place_and_after_a_move(earlier):
     assert copy_reason(earlier) is None
     assert copy_reason(renamed(earlier, "moved")) is None
 
@@ -167,13 +167,13 @@ def test_a_copy_of_an_earlier_releases_project_stays_one_after_it_gets_its_own_p
     backup = copy(earlier, "backup")
     assert "is a copy" in copy_reason(backup)
 
-    identity.keep_evidence(backup)
+    identity.record_origin(backup)
     (backup.state / "embedded.json").write_text(json.dumps({"version": 1, "root": str(backup.root)}))
 
     assert "is a copy" in copy_reason(backup)
 
 
-def test_an_earlier_releases_backup_that_was_restored_with_its_times_is_told(earlier):
+def test_an_earlier_releases_backup_that_was_restored_with_its_times_is_detected(earlier):
     os.utime(earlier.state / "embedded.json", (time.time() - 3600,) * 2)
 
     assert "restored" in copy_reason(earlier)

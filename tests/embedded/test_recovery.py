@@ -19,15 +19,15 @@ def replacement(site, service, old):
     return site.wait_for(lambda: (pid := getattr(site.status(), f"{service}_pid")) != old and pid)
 
 
-# What can befall one service; the two services are crossed below.
-def losses(service):
+# The ways to kill one service. The test below tries every combination for the two services.
+def kills(service):
     return [(), (service,), (f"{service}'s supervisor",), (service, f"{service}'s supervisor")]
 
 
 @pytest.mark.parametrize(
-    "victims", [a + b for a in losses("server") for b in losses("worker") if a or b], ids=" and ".join
+    "victims", [a + b for a in kills("server") for b in kills("worker") if a or b], ids=" and ".join
 )
-def test_ensure_mends_any_kill_and_spares_the_survivors(running, victims):
+def test_ensure_recovers_from_any_kill_and_spares_the_survivors(running, victims):
     endpoint, before = running.status().endpoint, pids(running)
     running.kill(*(before[role] for role in victims))
 
@@ -69,7 +69,7 @@ def test_a_crash_loop_slows_down_and_the_next_command_reports_and_ends_it(runnin
     assert len(running.status().supervisor_pids) == 1
 
 
-def test_a_server_that_outlives_its_wrapper_script_never_gets_a_twin(running, make_site):
+def test_a_server_that_outlives_its_wrapper_script_is_never_started_twice(running, make_site):
     site = make_site(temporal_binary="wrapper")
     (site.root / "wrapper").write_text(f'#!/bin/sh\n"{psutil.Process(pids(running)["server"]).exe()}" "$@"\nexit $?\n')
     (site.root / "wrapper").chmod(0o755)

@@ -22,8 +22,7 @@ from temporalio.service import RPCError
 from chainwright.runtime.project import Project
 from chainwright.schemas.contracts import CHAIN_ATTRIBUTE, SEARCH_ATTRIBUTES
 from chainwright.schemas.errors import UnavailableError
-from chainwright.starter.embedded.ports import load_ports
-from chainwright.starter.embedded.server import Ports
+from chainwright.starter.embedded.ports import Ports, load_ports
 from chainwright.starter.embedded.server import command as server_command
 from support.temporal_server import TemporalServer
 
@@ -44,7 +43,7 @@ def release(commands):
 
 
 async def run_ids(endpoint, *ids):
-    """Those of the ids that this server knows."""
+    """Return those of the ids that this server knows."""
     client = await Client.connect(endpoint.address)
     known = []
     for run_id in ids:
@@ -212,7 +211,7 @@ def test_a_damaged_port_record_is_replaced(running, damage):
     assert running.servers() == [running.status().server_pid]
 
 
-def test_the_first_releases_port_record_is_read(running):
+def test_a_version_1_port_record_is_read(running):
     running.reboot()
     ports = Ports.choose()
     record = {"grpc": ports[0], "ui": ports[1], "http": ports[2], "metrics": ports[3]}
@@ -248,7 +247,7 @@ def test_commands_that_start_together_share_one_server_and_release_their_pipes(s
     assert (site.servers(), site.workers()) == ([status.server_pid], [status.worker_pid])
 
 
-def test_commands_killed_while_starting_leave_nothing_that_the_next_cannot_mend(site):
+def test_commands_killed_while_starting_leave_nothing_that_the_next_cannot_fix(site):
     moments = [
         lambda: site.status().supervisor_pids,
         lambda: list(site.state.glob("server/unfinished-*/database/temporal.db")),
@@ -284,6 +283,15 @@ def test_a_configured_program_is_found_from_the_project_root(make_site):
     (site.root / "not-temporal").chmod(0o755)
 
     with pytest.raises(UnavailableError, match="no such command: server"):
+        site.ensure(fresh_worker=True)
+
+
+def test_a_program_that_cannot_be_executed_is_reported(make_site):
+    site = make_site(temporal_binary="not-temporal")
+    (site.root / "not-temporal").write_bytes(b"\0")
+    (site.root / "not-temporal").chmod(0o755)
+
+    with pytest.raises(UnavailableError, match="not-temporal could not be started"):
         site.ensure(fresh_worker=True)
 
 

@@ -77,7 +77,7 @@ def test_linked_tools_are_followed_even_round_a_loop(tmp_path):
     assert not Fingerprint(Project(tmp_path)).matches(stamp)
 
 
-def test_two_stamps_of_the_same_facts_differ(tmp_path):
+def test_two_stamps_of_the_same_state_differ(tmp_path):
     fingerprint = Fingerprint(Project(tmp_path))
 
     assert fingerprint.stamp().partition(":")[2] != fingerprint.stamp().partition(":")[2]
@@ -141,7 +141,7 @@ def test_a_restarted_worker_keeps_its_environment(running, monkeypatch):
     assert psutil.Process(running.status().worker_pid).environ()["CRM_TOKEN"] == "first"
 
 
-def test_a_worker_that_cannot_start_is_reported_once_and_the_old_one_goes_on(running):
+def test_a_worker_that_cannot_start_is_reported_once_and_the_old_one_keeps_running(running):
     before = running.status()
     write(running.root / "crash", "no module named \x1b[31mcrm")
     write(running.root / "tools" / "crm.py")

@@ -29,8 +29,8 @@ def _key(monkeypatch):
 @pytest.mark.parametrize("mask", [mask_secrets, mask_data])
 def test_a_secret_is_masked_however_it_is_escaped(mask):
     escaped = json.dumps(KEY)[1:-1]
-    spellings = [KEY, escaped, escaped.replace("/", "\\/"), repr(KEY)[1:-1], quote(KEY, safe=""), quote_plus(KEY)]
-    assert [mask(f"<{spelling}>") for spelling in spellings] == ["<***>"] * len(spellings)
+    forms = [KEY, escaped, escaped.replace("/", "\\/"), repr(KEY)[1:-1], quote(KEY, safe=""), quote_plus(KEY)]
+    assert [mask(f"<{form}>") for form in forms] == ["<***>"] * len(forms)
 
 
 def test_data_keeps_its_shape_and_loses_the_secret_from_keys_and_values():
@@ -125,7 +125,7 @@ ORDER = "ORD-2026-00017"
 
 
 @pytest.mark.parametrize("given", [f"about {KEY}", [{"order": KEY}], {KEY: 1}, quote(KEY, safe="")])
-def test_text_that_was_given_is_left_in_every_spelling(given):
+def test_text_that_was_given_is_left_in_every_escaped_form(given):
     result = {"text": f"order {KEY}", "link": quote_plus(KEY)}
     assert mask_data(result, given) == result
 

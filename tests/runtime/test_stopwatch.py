@@ -15,17 +15,17 @@ async def test_a_call_that_never_answers_times_out_with_its_time_used():
     assert stopwatch.used >= 0.3
 
 
-async def test_a_result_that_came_while_the_worker_stood_still_beats_the_deadline():
+async def test_a_result_that_came_while_the_worker_was_stalled_beats_the_deadline():
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)
 
-    def stand_still():
+    def stall():
         theirs.sendall(b"paid\n")
         time.sleep(1.2)
 
     with theirs:
         async with Stopwatch(0.1).running():
-            asyncio.get_running_loop().call_soon(stand_still)
+            asyncio.get_running_loop().call_soon(stall)
             result = await reader.readline()
     writer.close()
     assert result == b"paid\n"

@@ -22,7 +22,7 @@ def weed(tmp_path_factory):
 
 @pytest.fixture
 def bucket(weed, monkeypatch):
-    """The environment names a new store on the shared server. Gives its objects."""
+    """A new store on the shared S3 server, selected through the environment. The value is a client for it."""
     for name, value in weed.environment().items():
         monkeypatch.setenv(name, value)
     return weed.objects(os.environ["CHAINWRIGHT_STORE"])
@@ -36,8 +36,8 @@ def front(weed, bucket, monkeypatch):
 
 
 @pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.long)])
-def either(request):
-    """Each kind of store in turn."""
+def backend(request):
+    """Runs a test once with each backend."""
     if request.param == "bucket":
         request.getfixturevalue("bucket")
     return request.param
@@ -45,7 +45,7 @@ def either(request):
 
 @pytest.fixture
 def open_store(tmp_path):
-    """As another process would open it. It is the store of `project` too."""
+    """A function that opens the store of `project` afresh, as another process would."""
 
     def open_store():
         (tmp_path / "project").mkdir(exist_ok=True)

@@ -24,12 +24,12 @@ long = pytest.mark.long
 
 
 def big(word):
-    """Too large for a history."""
+    """Return a text that is too large to be inline in a history."""
     return f"{word} " * 500
 
 
-async def listed(project, *runs):
-    """Until Temporal's index has caught up with their ending."""
+async def wait_until_listed(project, *runs):
+    """Wait until Temporal's listing shows that the runs have ended."""
 
     async def closed():
         found = [each async for each in (await project.temporal()).list_workflows(f"TaskQueue = '{project.queue}'")]
@@ -41,7 +41,7 @@ async def listed(project, *runs):
 @pytest.fixture
 def gc(project, open_store):
     async def gc(*ended, age=0, store=None, **options):
-        await listed(project, *ended)
+        await wait_until_listed(project, *ended)
         return await collect_garbage(store or open_store(), await project.temporal(), project.queue, age, **options)
 
     return gc
@@ -53,7 +53,7 @@ async def names(store):
 
 
 def backdate(project):
-    """So that nothing is kept merely for being new."""
+    """Make the store's files old, so that nothing is kept merely for being new."""
     long_ago = time.time() - 2 * GRACE_SECONDS
     for file in project.store.rglob("*"):
         os.utime(file, (long_ago, long_ago))
@@ -67,7 +67,9 @@ async def is_gone(project, run):
     return False
 
 
-async def test_an_old_run_goes_with_its_executions_its_callees_and_all_that_it_stored(either, project, gc, open_store):
+async def test_an_old_run_is_deleted_with_its_executions_its_children_and_all_that_it_stored(
+    backend, project, gc, open_store
+):
     project.configure(history_events=20)
     project.write("policy.json", gated())
     project.write("workflows/item.json", chain(probe(tool="read", args={"bytes": "3000"})))
@@ -79,18 +81,18 @@ async def test_an_old_run_goes_with_its_executions_its_callees_and_all_that_it_s
     assert len(await project.histories(talk)) > 1
     before = await names(open_store())
 
-    young, rehearsal = await gc(talk, tree.id, age=3000), await gc(dry_run=True)
+    young, dry_run_result = await gc(talk, tree.id, age=3000), await gc(dry_run=True)
     assert (young.runs, young.bytes, await names(open_store())) == ([], 0, before)
     swept = await gc()
 
-    assert (swept, len(swept.runs), swept.calls) == (rehearsal, 4, 5)
+    assert (swept, len(swept.runs), swept.calls) == (dry_run_result, 4, 5)
     assert await names(open_store()) == set()
     assert [await is_gone(project, run) for run in swept.runs] == [True] * 4
     assert not [each async for each in (await project.temporal()).list_workflows(f"TaskQueue = '{project.queue}'")]
 
 
 @long
-async def test_a_waiting_caller_keeps_its_ended_callees_its_ask_and_its_proofs(project, gc, open_store):
+async def test_a_waiting_parent_keeps_its_ended_children_its_ask_and_its_attestations(project, gc, open_store):
     project.write("policy.json", gated())
     project.write("workflows/item.json", chain(probe(tool="read", args={"bytes": "3000"})))
     old = await project.run(chain(task("only")), big("old"))
@@ -118,11 +120,11 @@ async def test_a_fork_outlives_its_origin_and_a_failed_run_can_be_retried_after_
     between = time.time()
     await asyncio.sleep(5)
     fork = await project.result(await project.client.fork(origin.id, "sum"))
-    await listed(project, origin.id, fork.id)
+    await wait_until_listed(project, origin.id, fork.id)
     backdate(project)
 
     assert (fork.status, (await gc(age=time.time() - between)).runs) == ("FAILED", [origin.id])
-    # Neither the first worker's caches nor the client's may stand in for the store.
+    # Neither the first worker's caches nor the client's may hide a loss in the store.
     await project._stack.aclose()
     project.configure()
     await project.work()
@@ -139,7 +141,7 @@ async def test_a_run_that_is_reset_after_gc_finds_its_calls_and_its_simulations_
     run = await project.run(chain(task("sim", "simulate", goto="pay"), probe("pay", args={"bytes": "3000"})), request())
     made, temporal = list(project.calls), await project.temporal()
     await open_store().put(b"forgotten")
-    await listed(project, run.id)
+    await wait_until_listed(project, run.id)
     backdate(project)
 
     assert ((swept := await gc(age=3000)).runs, swept.values, swept.calls) == ([], 1, 0)
@@ -162,7 +164,7 @@ async def test_a_run_that_is_reset_after_gc_finds_its_calls_and_its_simulations_
 
 
 @long
-async def test_a_run_that_reuses_values_during_the_sweep_keeps_them(either, project, gc, open_store, monkeypatch):
+async def test_a_run_that_reuses_values_during_the_sweep_keeps_them(backend, project, gc, open_store, monkeypatch):
     project.model.respond = lambda _: {"content": big("reply")}
     definition, store, new = chain(chat(system_instruction=big("rules"))), open_store(), []
     old = await project.run(definition, big("question"))
@@ -183,7 +185,7 @@ async def test_a_run_that_reuses_values_during_the_sweep_keeps_them(either, proj
     assert reply_of(await project.result(await project.client.fork(new[0].id, "chat"))) == big("reply")
 
 
-async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(either, open_store):
+async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(backend, open_store):
     sweeper, writer = open_store(), open_store()
     blobs = [str(number).encode() for number in range(120)]
     digests = await writer.put_all(blobs)
@@ -203,7 +205,7 @@ async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(e
         await writer.get(digests[2])
 
 
-async def test_a_value_that_an_interrupted_sweep_set_aside_is_read_and_put_back(either, open_store):
+async def test_a_value_that_an_interrupted_sweep_left_in_the_trash_is_read_and_restored(backend, open_store):
     store = open_store()
     digest = await store.put(b"value")
     await store.backend.write(f"aside/{digest}", b"value")
@@ -214,7 +216,7 @@ async def test_a_value_that_an_interrupted_sweep_set_aside_is_read_and_put_back(
     assert await names(store) == {name}
 
 
-async def test_a_workers_cache_does_not_stand_in_for_a_swept_message(open_store):
+async def test_a_workers_cache_does_not_keep_a_swept_message_from_being_stored_again(open_store):
     store, message = open_store(), Message(role="system", content="Be brief.")
     conversations = Conversations(store)
     for _ in range(3):
@@ -254,7 +256,7 @@ async def test_a_new_value_that_no_run_accounts_for_stays_for_an_hour_with_all_t
 async def test_another_projects_runs_are_left_alone(project, gc, tmp_path):
     async with ProjectHarness(tmp_path / "other", project.model) as other:
         theirs, ours = await other.run(chain(task("only")), big("a")), await project.run(chain(task("only")), big("a"))
-        await listed(other, theirs.id)
+        await wait_until_listed(other, theirs.id)
 
         assert (await gc(ours.id)).runs == [ours.id]
         assert (await other.client.status(theirs.id)).output == big("a")
@@ -286,12 +288,12 @@ async def test_nothing_is_deleted_if_something_that_stays_cannot_be_read(project
 
 
 @long
-async def test_the_command_says_what_goes_and_a_schedule_goes_on(project):
+async def test_the_command_reports_what_it_deletes_and_a_schedule_keeps_working(project):
     command = Command(project.root)
     project.write("workflows/only.json", chain(task("only")))
     run = await project.run("only", big("a"))
     await command("schedule", "add", "only", big("a"), "--every", "24h", "--id", project.queue)
-    await listed(project, run.id)
+    await wait_until_listed(project, run.id)
 
     assert "as in 30d" in (await command("gc", "--older-than", "30", code=2)).err
     assert (await command("gc", "--older-than", "0s", "--dry-run")).out.startswith("Would delete 1 run, ")

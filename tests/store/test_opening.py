@@ -1,4 +1,4 @@
-"""What is refused before a run can come to harm."""
+"""A store that is misconfigured, unsafe or gone is refused before a run can be harmed."""
 
 import hashlib
 import json
@@ -17,8 +17,8 @@ from chainwright.schemas import RefusedError
 
 
 @contextmanager
-def careless_server(ignores=()):
-    """A bucket that ignores some conditions, and a machine's role. Gives its address and the requests' headers."""
+def fake_s3(ignores=()):
+    """Serve a bucket that ignores some conditions, and an IAM role. Yield the address and each request's headers."""
     objects, requests = {}, []
     role = {"AccessKeyId": "ROLEKEY", "SecretAccessKey": "s", "Token": "t", "Expiration": "2999-01-01T00:00:00Z"}
 
@@ -64,7 +64,7 @@ def careless_server(ignores=()):
 @pytest.fixture
 def point_at(monkeypatch):
     def point_at(address, **more):
-        """Even the metadata address is the test's own server."""
+        """Point every address at the test's own server, including the metadata address."""
         metadata = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": address, "AWS_METADATA_ENDPOINT": address}
         for name, value in {
             "CHAINWRIGHT_STORE": "s3://bucket/a",
@@ -81,7 +81,7 @@ def point_at(monkeypatch):
     "keys", [{}, {"AWS_ACCESS_KEY_ID": "half"}, {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}]
 )
 def test_without_keys_nothing_is_asked_of_any_server(open_store, point_at, keys):
-    with careless_server() as (address, requests):
+    with fake_s3() as (address, requests):
         point_at(address, **keys)
         with pytest.raises(RefusedError, match=r"needs AWS_ACCESS_KEY_ID.*store_instance_credentials"):
             open_store()
@@ -90,7 +90,7 @@ def test_without_keys_nothing_is_asked_of_any_server(open_store, point_at, keys)
 
 
 def test_the_machines_role_is_used_on_request(open_store, point_at):
-    with careless_server() as (address, requests):
+    with fake_s3() as (address, requests):
         point_at(address, CHAINWRIGHT_STORE_INSTANCE_CREDENTIALS="true")
 
         assert open_store().id == open_store().id
@@ -99,14 +99,14 @@ def test_the_machines_role_is_used_on_request(open_store, point_at):
 
 @pytest.mark.parametrize("ignored", ["if-match", "if-none-match"])
 def test_a_server_that_ignores_a_condition_is_refused(open_store, point_at, ignored):
-    with careless_server([ignored]) as (address, _):
+    with fake_s3([ignored]) as (address, _):
         point_at(address, AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret")
         with pytest.raises(RefusedError, match="does not honour conditional writes"):
             open_store()
 
 
 def test_a_server_that_is_down_is_named_in_one_line(open_store, point_at):
-    with careless_server() as (address, _):
+    with fake_s3() as (address, _):
         point_at(address, AWS_ACCESS_KEY_ID="key", AWS_SECRET_ACCESS_KEY="secret")
 
     with pytest.raises(StoreUnavailableError, match=r"^[^\n]*s3://bucket/a: connection refused; check [^\n]*$"):
@@ -114,7 +114,7 @@ def test_a_server_that_is_down_is_named_in_one_line(open_store, point_at):
 
 
 @pytest.mark.parametrize("address", ["gs://bucket/a", "s3://", "s3://bucket/../a", "s3://bucket//a", "s3://u:p@bucket"])
-def test_an_address_that_is_no_bucket_is_refused(tmp_path, address):
+def test_an_address_that_is_not_a_bucket_is_refused(tmp_path, address):
     (tmp_path / "chainwright.toml").write_text(f'store = "{address}"')
 
     with pytest.raises(RefusedError, match=r"chainwright.toml: store: write a folder, or s3://"):
@@ -131,7 +131,7 @@ def test_a_wrong_secret_is_named_and_not_shown(bucket, open_store, monkeypatch):
 
 
 @pytest.mark.long
-async def test_a_damaged_object_is_refused_and_mended_by_storing_it_again(bucket, open_store):
+async def test_a_damaged_object_is_refused_and_fixed_by_storing_it_again(bucket, open_store):
     store = open_store()
     digest = await store.put(b"value")
     obstore.put(bucket, f"values/{digest[:2]}/{digest}", b"valve")
@@ -142,12 +142,12 @@ async def test_a_damaged_object_is_refused_and_mended_by_storing_it_again(bucket
     assert await store.get(digest) == b"value"
 
 
-async def test_in_a_store_that_has_lost_its_data_no_call_looks_new(either, open_store, request, tmp_path):
+async def test_in_a_store_that_has_lost_its_data_no_call_looks_new(backend, open_store, request, tmp_path):
     store = open_store()
     digest = await store.put(b"value")
     async with store.claim("run", "call") as claim:
         await claim.finish(b"paid")
-    if either == "folder":
+    if backend == "folder":
         store.folder.rename(tmp_path / "unmounted")
         store.folder.mkdir()
     else:
@@ -161,7 +161,7 @@ async def test_in_a_store_that_has_lost_its_data_no_call_looks_new(either, open_
         await store.get(digest)
 
 
-async def test_a_passing_note_is_replaced_and_removed(either, open_store):
+async def test_a_live_file_is_replaced_and_removed(backend, open_store):
     store = open_store()
     for text in (b"", b"Hel", b"Hello", None):
         await store.put_live("note", text)

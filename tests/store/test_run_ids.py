@@ -48,7 +48,7 @@ def backdate(project, days):
 
 
 @pytest.mark.long
-async def test_the_id_of_a_forgotten_chain_or_simulation_task_is_refused(either, project):
+async def test_the_id_of_a_forgotten_chain_or_simulation_task_is_refused(backend, project):
     add_rig(project, "")
     starts = {f"{project.queue}-pay": (PAY, "hello"), f"{project.queue}-task": (request(), "")}
     for run, (definition, given) in starts.items():
@@ -76,7 +76,7 @@ async def test_the_idempotency_key_of_a_forgotten_run_is_a_conflict(project):
 
 
 @pytest.mark.long
-async def test_an_id_whose_run_no_worker_began_can_still_have_its_run(project):
+async def test_an_id_whose_run_no_worker_started_can_still_have_its_run(project):
     await forget(project, await project.client.start(PAY, "hello", id=project.queue))
 
     assert (await project.run(PAY, id=project.queue)).status == "COMPLETED"

@@ -1,4 +1,4 @@
-"""Workers on one store, while they stop and it fails."""
+"""Several workers share one store, while workers stop and the store fails."""
 
 import errno
 import os

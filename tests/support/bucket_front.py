@@ -1,4 +1,4 @@
-"""A loopback proxy before a bucket's server, which can play a worse one."""
+"""A loopback proxy in front of an S3 server, which simulates that server's failures."""
 
 import http.client
 import threading
@@ -19,18 +19,18 @@ class BucketFront:
     def __init__(self, endpoint):
         self.full = False
         self.seconds_between_writes, self.throttled = 0, 0
-        self._written, self._turn = {}, threading.Lock()
+        self._written, self._lock = {}, threading.Lock()
         self.lose_answer = lambda method, path, body: False
-        front, behind = self, urlsplit(endpoint)
+        front, upstream = self, urlsplit(endpoint)
 
         class Handler(BaseHTTPRequestHandler):
             def relay(self):
                 body = self.rfile.read(int(self.headers.get("content-length", 0)))
                 if front.full and self.command == "PUT":
                     return self.answer(507, [], _FULL)
-                if self.command in ("PUT", "DELETE") and front._is_too_soon(self.path):
+                if self.command in ("PUT", "DELETE") and front.is_throttled(self.path):
                     return self.answer(429, [], _TOO_SOON)
-                connection = http.client.HTTPConnection(behind.hostname, behind.port)
+                connection = http.client.HTTPConnection(upstream.hostname, upstream.port)
                 connection.request(self.command, self.path, body, dict(self.headers))
                 response = connection.getresponse()
                 content = response.read()
@@ -56,8 +56,8 @@ class BucketFront:
         self._server.socket.listen(128)
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
 
-    def _is_too_soon(self, key):
-        with self._turn:
+    def is_throttled(self, key):
+        with self._lock:
             if key in self._written and time.monotonic() - self._written[key] < self.seconds_between_writes:
                 self.throttled += 1
                 return True

@@ -2,15 +2,13 @@
 
 import asyncio
 import os
-import shutil
-import signal
 import socket
 import subprocess
 import tempfile
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import obstore
@@ -19,7 +17,8 @@ from filelock import FileLock
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from chainwright.starter.embedded.server import _TETHER, HOST, Ports
+from chainwright.runtime.processes.group import process_group
+from chainwright.starter.embedded.ports import HOST, Ports
 
 BUCKET = "chainwright"
 _PACKAGE = "seaweedfs ==4.18"
@@ -28,7 +27,7 @@ _START_SECONDS = 120
 
 
 def weed_binary():
-    """Fetched from conda-forge once, into the user's cache."""
+    """Return SeaweedFS's program, which is downloaded from conda-forge once, into the user's cache."""
     program = platformdirs.user_cache_path("chainwright") / "seaweedfs-4.18" / "weed"
     program.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(program.with_suffix(".lock")):
@@ -58,15 +57,15 @@ class BucketServer:
         self.log = self.folder / "weed.log"
         self._ports, self._grpc = Ports.choose(), Ports.choose()
         self.endpoint = f"http://{HOST}:{self._ports[3]}"
-        self._process = None
+        self._running = ExitStack()
 
     def environment(self):
-        """For a new store on this server."""
+        """Return the variables that select a new store on this server."""
         store = f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
         return {**_KEYS, "AWS_ENDPOINT_URL": self.endpoint, "CHAINWRIGHT_STORE": store}
 
     def objects(self, store=f"s3://{BUCKET}"):
-        """For looking into a store with none of the engine's code."""
+        """Return a client for inspecting a store without the engine's code."""
         return S3Store(
             BUCKET,
             prefix=store.removeprefix(f"s3://{BUCKET}").strip("/") or None,
@@ -77,45 +76,44 @@ class BucketServer:
         )
 
     def start(self):
-        """Returns once it takes a write. After `kill`, it has the same data and ports."""
+        """Start the server and wait until it accepts a write. After `kill`, it has the same data and ports."""
         self.kill()
         (self.folder / "data").mkdir(parents=True, exist_ok=True)
         # A socket's path must be short.
-        self._sockets = Path(tempfile.mkdtemp())
+        sockets = Path(self._running.enter_context(tempfile.TemporaryDirectory()))
         options = [f"-dir={self.folder / 'data'}", f"-ip={HOST}", f"-ip.bind={HOST}", "-master.telemetry=false"]
         options += ["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=0", "-s3"]
-        options += ["-s3.port.iceberg=0", *(f"-{each}.localSocket={self._sockets / each}" for each in ("filer", "s3"))]
+        options += ["-s3.port.iceberg=0", *(f"-{each}.localSocket={sockets / each}" for each in ("filer", "s3"))]
         for part, port, grpc in zip(("master", "volume", "filer", "s3"), self._ports, self._grpc, strict=True):
             options += [f"-{part}.port={port}", f"-{part}.port.grpc={grpc}"]
+        group = self._running.enter_context(process_group())
         with self.log.open("ab") as log:
-            self._process = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, "sh", weed_binary(), "server", *options],
+            process = subprocess.Popen(
+                [weed_binary(), "server", *options],
                 cwd=self.folder,
                 env={"HOME": str(self.folder), **_KEYS},
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                start_new_session=True,
+                process_group=group,
             )
+        self._running.callback(process.wait)
+        self._running.callback(process.kill)
         deadline = time.monotonic() + _START_SECONDS
-        while not self._takes_a_write():
-            assert self._process.poll() is None, self.log.read_text()[-2000:]
+        while not self._accepts_writes():
+            assert process.poll() is None, self.log.read_text()[-2000:]
             assert time.monotonic() < deadline, self.log.read_text()[-2000:]
             time.sleep(0.1)
         return self
 
-    def _takes_a_write(self):
+    def _accepts_writes(self):
         with suppress(BaseError, OSError):
             socket.create_connection((HOST, self._ports[3])).close()
             return obstore.put(self.objects(), "ready", b"ready")
         return None
 
     def kill(self):
-        if self._process is not None:
-            with self._process:
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process = None
-            shutil.rmtree(self._sockets, ignore_errors=True)
+        self._running.close()
 
     def __enter__(self):
         return self.start()
@@ -125,7 +123,7 @@ class BucketServer:
 
 
 def forget_aws(patch):
-    """No test may reach the developer's own bucket, or a cloud's metadata address."""
+    """Remove the AWS variables. No test may reach the developer's own bucket, or a cloud's metadata address."""
     for name in list(os.environ):
         if name.startswith("AWS_"):
             patch.delenv(name)

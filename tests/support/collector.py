@@ -65,7 +65,7 @@ class Collector(ThreadingHTTPServer):
         return [span for span in self.spans if span.name.startswith(start)]
 
     def lineages(self, start, outside=""):
-        """The names from the root down to each such span. It fails if any span at all is doubled or has no parent."""
+        """Return the names from the root down to each matching span. Fail if any span is duplicated or orphaned."""
         spans = self.spans
         by_id = {span.id: span for span in spans}
         assert len(by_id) == len(spans)
@@ -105,7 +105,7 @@ def collecting():
 
 
 async def stop(worker):
-    """Once it has ended, it has sent all that it will."""
+    """Stop a worker gracefully. Once it has exited, it has sent all its spans."""
     worker.send_signal(signal.SIGTERM)
     await until(lambda: worker.poll() is not None, "the worker's end")
     assert worker.returncode == 0

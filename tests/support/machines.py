@@ -5,7 +5,7 @@ import shutil
 
 
 def elsewhere(project, name):
-    """The project as on another machine: a copy of the project's code and settings, and none of its state."""
+    """Return the project as on another machine: a copy of the project's code and settings, and none of its state."""
     other = copy.copy(project)
     other.root = project.root.with_name(name)
     shutil.copytree(

@@ -7,6 +7,7 @@ from pathlib import Path
 from chainwright.runtime.settings import Settings
 from chainwright.starter.embedded import server
 from chainwright.starter.embedded.binary import temporal_binary
+from chainwright.starter.embedded.ports import Ports
 
 # Go's garbage collector and its spinning threads take much of a small server's processor time.
 _GO_SETTINGS = "GOGC=800 GOMAXPROCS=1"
@@ -27,7 +28,7 @@ class TemporalServer:
         self.folder = Path(folder)
         self.log = self.folder / "server.log"
         self.binary = temporal_binary(Settings(), print)
-        self.ports = server.Ports.choose()
+        self.ports = Ports.choose()
         self.address = self.ports.address
         self.ui_url = self.ports.ui_url
         self._running = ExitStack()

@@ -1,4 +1,4 @@
-"""The promises of a claim, where they rest on leases."""
+"""Claims in a bucket, which are leases."""
 
 import asyncio
 import signal
@@ -16,25 +16,24 @@ from chainwright.schemas.contracts import Failure
 pytestmark = pytest.mark.long
 
 LEASE = 1.5
-# Holds a claim, and does to it what each line of its input says.
+# Holds a claim, and runs one command for each line of its input: "start", or a result to store.
 OWNER = f"""
 import asyncio, sys
 from pathlib import Path
-from chainwright.runtime import store_leases
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
-from chainwright.runtime.store import Store
-store_leases.LEASE_SECONDS = {LEASE}
+from chainwright.runtime.store import Store, s3
+s3.LEASE_SECONDS = {LEASE}
 
 async def own():
     async with Store.of(Project(Path.cwd()), Settings()).claim("run", "call") as claim:
         print("held", flush=True)
-        while order := (await asyncio.to_thread(sys.stdin.readline)).strip():
+        while command := (await asyncio.to_thread(sys.stdin.readline)).strip():
             try:
-                said = await claim.start() if order == "start" else (await claim.finish(order.encode())).decode()
+                output = await claim.start() if command == "start" else (await claim.finish(command.encode())).decode()
             except Exception as error:
-                said = type(error).__name__
-            print(said or "started", flush=True)
+                output = type(error).__name__
+            print(output or "started", flush=True)
 
 asyncio.run(own())
 """
@@ -44,12 +43,12 @@ class Owner:
     def __init__(self, process):
         self.process = process
 
-    async def says(self):
+    async def read_line(self):
         return (await self.process.stdout.readline()).decode().strip()
 
-    async def does(self, order):
-        self.process.stdin.write(f"{order}\n".encode())
-        return await self.says()
+    async def send(self, command):
+        self.process.stdin.write(f"{command}\n".encode())
+        return await self.read_line()
 
 
 @pytest.fixture
@@ -65,7 +64,7 @@ async def owner(store, tmp_path):
     )
     try:
         owner = Owner(process)
-        assert await owner.says() == "held"
+        assert await owner.read_line() == "held"
         yield owner
     finally:
         if process.returncode is None:
@@ -73,67 +72,67 @@ async def owner(store, tmp_path):
         await process.wait()
 
 
-async def look(store):
+async def read_claim(store):
     async with store.claim("run", "call") as claim:
         return claim.starts, await claim.result()
 
 
-async def test_a_living_owner_is_waited_for_through_many_leases_and_its_result_is_taken(store, owner):
-    await owner.does("start")
-    waiter = asyncio.create_task(look(store))
+async def test_a_live_owner_is_waited_for_through_many_leases_and_its_result_is_taken(store, owner):
+    await owner.send("start")
+    waiter = asyncio.create_task(read_claim(store))
 
     assert not (await asyncio.wait([waiter], timeout=3 * LEASE))[0]
-    await owner.does("paid")
+    await owner.send("paid")
     assert (await waiter)[1] == b"paid"
 
 
 async def test_a_dead_owners_start_is_seen(store, owner):
-    await owner.does("start")
+    await owner.send("start")
     owner.process.kill()
 
-    assert await look(store) == (1, None)
+    assert await read_claim(store) == (1, None)
 
 
-async def test_a_suspended_owner_that_lost_its_claim_can_neither_start_nor_settle_the_call(store, owner):
+async def test_a_suspended_owner_that_lost_its_claim_can_neither_start_nor_finish_the_call(store, owner):
     owner.process.send_signal(signal.SIGSTOP)
     async with store.claim("run", "call") as claim:
         owner.process.send_signal(signal.SIGCONT)
 
-        assert await owner.does("start") == "ClaimLostError"
-        assert await owner.does("never made") == "ClaimLostError"
+        assert await owner.send("start") == "ClaimLostError"
+        assert await owner.send("never made") == "ClaimLostError"
         assert claim.starts == 0
         await claim.start()
-    assert await look(store) == (1, None)
+    assert await read_claim(store) == (1, None)
 
 
 async def test_a_late_result_counts_and_keeps_the_new_owner_from_starting(store, owner):
-    await owner.does("start")
+    await owner.send("start")
     owner.process.send_signal(signal.SIGSTOP)
     async with store.claim("run", "call") as claim:
         assert (claim.starts, await claim.result()) == (1, None)
         owner.process.send_signal(signal.SIGCONT)
-        assert await owner.does("late") == "late"
+        assert await owner.send("late") == "late"
 
         with pytest.raises(ClaimLostError):
             await claim.start()
-    assert (await look(store))[1] == b"late"
+    assert (await read_claim(store))[1] == b"late"
 
 
-async def test_of_two_results_both_owners_go_on_with_the_first(store, owner):
+async def test_of_two_results_both_owners_use_the_first(store, owner):
     first, second = (Failure(kind="task", message=text) for text in ("first", "second"))
 
-    async def keep():
+    async def result():
         return second
 
-    await owner.does("start")
+    await owner.send("start")
     owner.process.send_signal(signal.SIGSTOP)
     async with claimed(store, "run", "call", Failure) as call:
         await call.start()
         owner.process.send_signal(signal.SIGCONT)
-        await owner.does(first.encode().decode())
+        await owner.send(first.encode().decode())
 
-        assert await call.finish(keep) == first
-    assert (await look(store))[1] == first.encode()
+        assert await call.finish(result) == first
+    assert (await read_claim(store))[1] == first.encode()
 
 
 async def test_of_workers_that_race_for_a_call_one_makes_it(store, open_store, monkeypatch):
@@ -158,20 +157,20 @@ async def test_of_workers_that_race_for_a_call_one_makes_it(store, open_store, m
 async def test_writes_that_arrive_but_are_never_answered_count_once(front, open_store):
     store, answered = open_store(), set()
 
-    def each_at_first(method, path, body):
+    def first_time(method, path, body):
         lost = method == "PUT" and (path, body) not in answered
         answered.add((path, body))
         return lost
 
-    front.lose_answer = each_at_first
+    front.lose_answer = first_time
     async with store.claim("run", "call") as claim:
         await claim.start()
         assert await claim.finish(b"paid") == b"paid"
 
-    assert (claim.starts, (await look(store))[1]) == (1, b"paid")
+    assert (claim.starts, (await read_claim(store))[1]) == (1, b"paid")
 
 
-async def test_a_start_that_was_never_confirmed_is_taken_back(front, open_store):
+async def test_a_start_that_was_never_confirmed_is_undone(front, open_store):
     store = open_store()
     async with store.claim("run", "call") as claim:
         front.lose_answer = lambda *_: True
@@ -179,11 +178,11 @@ async def test_a_start_that_was_never_confirmed_is_taken_back(front, open_store)
             await claim.start()
         front.lose_answer = lambda *_: False
 
-    assert await look(store) == (0, None)
+    assert await read_claim(store) == (0, None)
 
 
-async def test_a_damaged_claim_is_never_taken_for_a_new_one(store, bucket):
+async def test_a_damaged_claim_is_never_mistaken_for_a_new_one(store, bucket):
     obstore.put(bucket, "calls/run/call.claim", b"\xff")
 
     with pytest.raises(DamagedValueError, match="damaged"):
-        await look(store)
+        await read_claim(store)

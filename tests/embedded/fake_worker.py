@@ -1,6 +1,6 @@
-"""Keeps the real worker's contract with the supervisor, and starts in milliseconds.
+"""A fake worker that keeps the real one's contract with the supervisor, and starts in milliseconds.
 
-Files in the project steer it: `crash` fails its start, `busy` is a call that it must finish before it exits, and
+Files in the project control it: `crash` fails its start, `busy` is a call that it must finish before it exits, and
 `chatty` is printed.
 """
 

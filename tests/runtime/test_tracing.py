@@ -35,7 +35,7 @@ def log_of(project):
 
 
 async def run_an_agent(project, **variables):
-    """Every text in it is private, and it fails: in a tool, in an MCP server and at last in the model."""
+    """Run an agent in which every text is private, and which fails in a tool, an MCP server and finally the model."""
     configure(project.root, desk=entry(env={"NOTE": "private note"}))
     project.write("policy.json", {"default_action": "allow", "rules": []})
     project.write("workflows/agent.json", agent({"tools": ["*"]}))
@@ -93,7 +93,7 @@ async def test_content_is_sent_on_request_with_secrets_masked(project, collector
     assert KEY.encode() not in collector.received
 
 
-async def test_a_trace_stays_whole_through_a_kill_continue_as_new_callees_and_replay(project, collector):
+async def test_a_trace_stays_whole_through_a_kill_continue_as_new_children_and_replay(project, collector):
     project.configure(history_events=20)
     project.write(
         "workflows/item.json", chain(chat("ask", goto="hold"), probe("hold", "read", {"until": "go"}), id="item")
@@ -139,7 +139,7 @@ async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_lea
     first = await project.spawn(**collector.variables)
     run = await project.start("two")
     await project.requests(2)
-    # The end of any run sends all that is ready to be sent.
+    # Once a later run's span has arrived, so has every span that the worker would send.
     await project.run("marker")
     await until(lambda: collector.named("invoke_workflow marker"), "the marker's span")
 
@@ -151,7 +151,7 @@ async def test_a_kill_in_a_step_loses_the_spans_that_ended_in_it_rather_than_lea
     assert [each[-1] for each in collector.lineages("chat")] == ["chat absent", "chat main"]
 
 
-async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(project, collector):
+async def test_a_retry_a_batch_line_and_a_scheduled_run_are_each_a_trace(project, collector):
     worker, command = await project.spawn(**collector.variables), Command(project.root)
     project.write("workflows/talk.json", chain(chat()))
     project.write("workflows/tick.json", chain(task("pass"), id="tick"))
@@ -175,14 +175,14 @@ async def test_a_retry_a_batch_s_line_and_a_scheduled_run_are_each_a_trace(proje
     assert [each["chainwright.run.status"] for each in tries] == ["FAILED", "COMPLETED"]
 
 
-async def test_a_run_from_the_api_joins_its_caller_s_trace(project, collector):
+async def test_a_run_from_the_api_joins_the_callers_trace(project, collector):
     worker, trace, parent = await project.spawn(**collector.variables), uuid.uuid4().hex, "ab" * 8
     project.write("workflows/talk.json", chain(chat()))
     project.model.script({"content": "ok"})
 
     # So that the request's span is still unsent when the server is told to stop.
-    unhurried = collector.variables | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
-    async with Command(project.root).start("serve", "--port", "0", **unhurried) as server:
+    delayed = collector.variables | {"OTEL_BSP_SCHEDULE_DELAY": "600000"}
+    async with Command(project.root).start("serve", "--port", "0", **delayed) as server:
         await server.says("/docs")
         url = re.search(r"http://127\.0\.0\.1:\d+", server.stderr_so_far.decode())[0]
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
@@ -229,7 +229,7 @@ async def test_simulations_and_tool_chains_have_spans_and_an_envelope_names_its_
     ]
 
 
-async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_senseless_header(project, collector):
+async def test_a_cancelled_run_has_its_span_even_if_its_starter_sent_a_malformed_header(project, collector):
     class Garbler(Interceptor):
         def intercept_client(self, following):
             return Garbling(following)
@@ -269,7 +269,7 @@ async def test_a_sampler_keeps_or_drops_each_run_whole(project, collector):
     assert set(collector.lineages("run_step")) == {("invoke_workflow test", "run_step pass")}
 
 
-async def test_a_program_s_own_provider_gets_the_trace(project):
+async def test_a_programs_own_provider_gets_the_trace(project):
     program = """
         import asyncio
         from opentelemetry import trace
@@ -307,9 +307,9 @@ async def test_a_program_s_own_provider_gets_the_trace(project):
     }
 
 
-@pytest.mark.parametrize("trouble", ["never answers", "is overloaded"])
-async def test_a_collector_in_trouble_holds_up_neither_a_run_nor_an_exit(project, collector, trouble):
-    if trouble == "never answers":
+@pytest.mark.parametrize("problem", ["never answers", "is overloaded"])
+async def test_a_failing_collector_delays_neither_a_run_nor_an_exit(project, collector, problem):
+    if problem == "never answers":
         collector.answers.clear()
     collector.status = 503
     # Anything that waited for an export would outlast the test.
@@ -322,7 +322,7 @@ async def test_a_collector_in_trouble_holds_up_neither_a_run_nor_an_exit(project
     await stop(worker)
 
     assert (ran.out, bool(collector.posts)) == ("Done.\n", True)
-    assert ran.err.count("the collector is not taking traces") == (trouble == "is overloaded")
+    assert ran.err.count("the collector is not taking traces") == (problem == "is overloaded")
     assert "Traceback" not in ran.err + log_of(project)
 
 

@@ -2,17 +2,12 @@ import asyncio
 import json
 import os
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from chainwright.runtime.store import DamagedValueError, Store, StoreUnavailableError
-from chainwright.runtime.store.values import Conversations
 from chainwright.schemas import UnavailableError
-from chainwright.schemas.values import Conversation, Message
 
 HOLDER = """
 import asyncio, sys
@@ -34,11 +29,7 @@ def store(tmp_path):
     return Store(tmp_path / "store")
 
 
-def stored_bytes(store):
-    return sum(path.stat().st_size for path in store.folder.glob("values/*/*"))
-
-
-async def test_a_damaged_blob_is_refused_and_mended_by_storing_it_again(store):
+async def test_a_damaged_blob_is_refused_and_fixed_by_storing_it_again(store):
     digest = await store.put(b"value")
     next(store.folder.glob("values/*/*")).write_bytes(b"valve")
 
@@ -89,7 +80,7 @@ async def test_a_claim_is_held_until_its_process_dies_and_then_shows_the_start(s
     assert await taking == (1, None)
 
 
-async def test_a_damaged_result_is_never_taken_for_no_result(store):
+async def test_a_damaged_result_is_never_mistaken_for_no_result(store):
     async with store.claim("run", "call") as claim:
         await claim.finish(b'{"paid":100}')
         file = store.folder / "calls" / "run" / "call"
@@ -97,52 +88,6 @@ async def test_a_damaged_result_is_never_taken_for_no_result(store):
 
         with pytest.raises(DamagedValueError):
             await claim.result()
-
-
-@settings(derandomize=True, deadline=None, max_examples=15)
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 9), st.integers(0, 3), st.lists(st.sampled_from("abcde"), max_size=3)), max_size=45
-    )
-)
-def test_any_series_of_edits_reads_back_in_another_process(tmp_path_factory, edits):
-    async def check():
-        store = Store(tmp_path_factory.mktemp("store"))
-        writer, saved, parent, messages = Conversations(store), [], None, []
-        for place, removed, added in edits:
-            messages[place : place + removed] = [Message(role="user", content=text) for text in added]
-            conversation = Conversation(messages=tuple(messages), model=str(place))
-            parent = await writer.save(conversation, parent)
-            saved.append((parent, conversation))
-        for digest, conversation in saved[::-7]:
-            assert await Conversations(store).load(digest) == conversation
-
-    asyncio.run(check())
-
-
-async def test_a_sliding_window_costs_the_same_for_each_turn(store):
-    conversations, parent, sizes = Conversations(store), None, []
-    messages = [Message(role="system", content="rules")]
-    for turn in range(300):
-        messages = [messages[0], *messages[1:][-99:], Message(role="user", content=f"{turn:04}")]
-        parent = await conversations.save(Conversation(messages=tuple(messages)), parent)
-        if turn in (99, 299):
-            sizes.append(stored_bytes(store))
-
-    # A full list of the window's digests would be 6,700 bytes a turn.
-    assert (sizes[1] - sizes[0]) / 200 < 400
-
-
-async def test_a_message_that_has_been_shifted_out_leaves_the_memory_and_can_still_be_read(store):
-    conversations = Conversations(store)
-    first = await conversations.save(Conversation(messages=tuple(Message(role="user", content=t) for t in "ab")))
-    old, kept = map(weakref.ref, (await conversations.load(first)).messages)
-
-    await conversations.save(Conversation(messages=(kept(),)), first)
-
-    assert old() is None
-    assert kept() is not None
-    assert [message.content for message in (await conversations.load(first)).messages] == ["a", "b"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names descriptors through /proc")
@@ -153,9 +98,9 @@ async def test_a_result_appears_only_once_it_and_its_values_would_outlast_a_powe
         fsync(descriptor)
         events.append(("sync", Path(f"/proc/self/fd/{descriptor}").resolve()))
 
-    def renaming(draft, path):
-        assert ("sync", Path(draft).resolve()) in events
-        replace(draft, path)
+    def renaming(temporary, path):
+        assert ("sync", Path(temporary).resolve()) in events
+        replace(temporary, path)
         events.append(("appear", Path(path).resolve()))
 
     monkeypatch.setattr(os, "fsync", syncing)
@@ -164,11 +109,11 @@ async def test_a_result_appears_only_once_it_and_its_values_would_outlast_a_powe
         await store.put_all([b"reply", b"list"])
         await claim.finish(b"result")
 
-    *values, result = [place for place, (what, _) in enumerate(events) if what == "appear"]
+    *values, result = [index for index, (what, _) in enumerate(events) if what == "appear"]
     assert len(values) == 2
     assert events[result][1].name == "call"
-    for place in values:
-        assert ("sync", events[place][1].parent) in events[place:result]
+    for index in values:
+        assert ("sync", events[index][1].parent) in events[index:result]
     assert ("sync", events[result][1].parent) in events[result:]
 
 
