@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ..activities.simulation.adapter import Adapter
     from ..activities.tools.errors import NoAnswerError
-    from ..activities.tools.python.call import current_call
-    from ..activities.tools.python.manager import ToolManager
+    from ..activities.tools.python.manager import ToolManager, current_call
     from .client import Client
 
 __all__ = ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"]
@@ -17,7 +16,7 @@ _MODULES = {
     "Client": ".client",
     "NoAnswerError": "..activities.tools.errors",
     "ToolManager": "..activities.tools.python.manager",
-    "current_call": "..activities.tools.python.call",
+    "current_call": "..activities.tools.python.manager",
 }
 
 

@@ -16,14 +16,7 @@ from ...runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPo
 from ...runtime.project import Project
 from ...schemas import limits
 from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
-from ..tools.python.reload import (
-    FAILURE_SECONDS,
-    START_SECONDS,
-    ReloadingPools,
-    SourceFolder,
-    SourceVersion,
-    VersionedPool,
-)
+from ..tools.reload import FAILURE_SECONDS, START_SECONDS, Reloader, SourceFolder, SourceVersion, VersionedPool
 from .adapter import AdapterError
 from .built_in import built_in_adapters
 from .runner import DEFAULT_SECONDS
@@ -115,7 +108,7 @@ class AdapterRegistry:
         self._load_seconds = load_seconds
         self._sources = SourceFolder(self._root / _FOLDER)
         self._built_in = self._open("", None)
-        self._shelf = ReloadingPools(self._open)
+        self._shelf = Reloader(self._open)
 
     async def catalogue(self) -> AdapterListing:
         with self._files() as files:

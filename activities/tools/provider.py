@@ -1,60 +1,94 @@
-"""What every kind of tool provider offers to the worker."""
+"""The interface between the engine and a kind of tool provider. `docs/extending.md` shows how to add a kind.
 
-from collections.abc import Mapping, Sequence
+Chains call tools as `provider.tool`. One `ToolProvider` object serves every provider name of its kind: one for all of
+the files in `tools/`, one for all of the servers in `mcp.json`, and so on.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
+from ...runtime.project import Project
+from ...runtime.settings import Settings
 from ...schemas.plan import ToolSpec
 from ...schemas.values import Value
 
 
 @dataclass(frozen=True, slots=True)
 class ToolListing:
-    tools: tuple[ToolSpec, ...]
-    unavailable: dict[str, str]
-    """The providers whose tools cannot be listed, and why."""
+    """The tools of one or more providers."""
 
-    @classmethod
-    def joined(cls, listings: Sequence["ToolListing"]) -> "ToolListing":
-        tools = tuple(tool for listing in listings for tool in listing.tools)
-        return cls(tools, {name: why for listing in listings for name, why in listing.unavailable.items()})
+    tools: tuple[ToolSpec, ...] = ()
+    unavailable: dict[str, str] = field(default_factory=dict)
+    """The reason for each provider, or single `provider.tool`, that cannot be used."""
 
 
 class ToolSession(Protocol):
-    """A provider that is ready to work at once."""
+    """A provider that is ready to take a call immediately."""
 
     async def call(
-        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+        self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
     ) -> Value:
-        """Run a tool, or raise `ToolError`. Cancelling this stops the tool.
+        """Run a tool on an input value and the task's `args`. Cancelling this must stop the tool.
 
-        The error is a `NoAnswerError` if the call may have taken effect and no answer says what happened.
-        `key` is the call's idempotency key, `policy` its `tools_policies` entry and `run` its run's key in the store.
+        `key` is the call's idempotency key, `policy` is the provider's `tools_policies` entry, and `run` is the run's
+        key in the store. Raise `ToolError` on failure, or `NoAnswerError` if the call may have taken effect.
         """
         ...
 
 
 @runtime_checkable
 class StatefulSession(Protocol):
-    """A session whose server may keep state from one call to the next."""
+    """A session whose server may keep state between calls."""
 
     state_id: str | None
-    """Differs once that state is lost. None if the server keeps none for this session."""
+    """Changes when that state is lost. It is `None` if the server keeps no state for this session."""
 
 
 class ToolProvider(Protocol):
-    """Some providers of one kind."""
+    """The providers of one kind."""
 
-    def names(self) -> list[str]: ...
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Return the provider names that this object serves. This is called often, so it must be quick."""
 
-    async def list_tools(self, provider: str) -> ToolListing: ...
+    @abstractmethod
+    async def list_tools(self, provider: str, /) -> ToolListing:
+        """List one provider's tools. Report a failure in `unavailable` instead of raising."""
 
-    def reserve(self, provider: str) -> AbstractAsyncContextManager[ToolSession]:
-        """Wait until the provider can take a call, so that a deadline set inside counts working time alone.
+    @abstractmethod
+    def reserve(self, provider: str, /) -> AbstractAsyncContextManager[ToolSession]:
+        """Wait until the provider can take a call, so that start-up does not count towards the call's timeout.
 
-        Raises `ToolError` if it cannot, in which case nothing was called.
+        Raise `ToolError` if it cannot. The engine then knows that nothing was called.
         """
-        ...
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Release processes and connections when the worker stops."""
+
+
+@dataclass(frozen=True)
+class ProviderContext:
+    """What the worker gives to each kind of provider."""
+
+    project: Project
+    settings: Settings | None = None
+    environ: Mapping[str, str] = field(default_factory=dict, repr=False)
+    load_seconds: float = 60
+    """The time limit for starting a provider or listing its tools."""
+
+
+class ProjectToolProvider(ToolProvider):
+    """The base class for a kind of provider that a project defines, unlike the built-in ones."""
+
+    defined_in: str
+    """The file or folder that defines providers of this kind, for error messages."""
+
+    def __init__(self, context: ProviderContext) -> None:
+        self.context = context
+
+    def config_error(self) -> str | None:
+        """Return why `defined_in` cannot be read at all, in which case `names` is empty."""
+        return None

@@ -1,4 +1,4 @@
-"""What a child process prints, passed on to this process's log without secrets."""
+"""Copies a child process's output to this process's log, with secrets masked."""
 
 import asyncio
 import contextlib
@@ -11,17 +11,17 @@ from ..secrets import mask_secrets
 
 _STDERR = 2
 _CHUNK_BYTES = 64 * 1024
-_LONGEST_LINE_BYTES = 1024 * 1024
-_LAST_CHUNKS = 16
-_LINES_KEPT = 8
-_KEPT_LINE_CHARS = 300
+_MAX_LINE_BYTES = 1024 * 1024
+_DRAIN_CHUNKS = 16
+_RECENT_LINES = 8
+_RECENT_LINE_CHARS = 300
 
 _muted = ContextVar("muted", default=False)
 
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """Drop the output of the children that start inside, for a command that reports their failures in its own words."""
+    """Discard the output of children started in this block, for a command that reports their failures itself."""
     token = _muted.set(True)
     try:
         yield
@@ -30,56 +30,59 @@ def muted() -> Iterator[None]:
 
 
 class LogRelay:
-    """Give `descriptor` to the child, and `close` this once the child has ended or has failed to start."""
+    """A pipe to the log. Give `descriptor` to the child, and call `close` once it has ended or failed to start."""
 
     def __init__(self, prefix: str = "") -> None:
         self._prefix, self._muted = prefix, _muted.get()
-        self._source, self.descriptor = os.pipe()
-        self._unfinished = b""
-        self._last: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._read_end, self.descriptor = os.pipe()
+        self._partial_line = b""
+        self._recent: deque[str] = deque(maxlen=_RECENT_LINES)
         self._closed = False
         self._loop = asyncio.get_running_loop()
-        os.set_blocking(self._source, False)
-        self._loop.add_reader(self._source, self._read)
+        os.set_blocking(self._read_end, False)
+        self._loop.add_reader(self._read_end, self._read)
 
     def recent_output(self) -> str:
+        """Return the last few lines that the child wrote, for an error message."""
         self._drain()
-        return "\n".join(self._last)
+        return "\n".join(self._recent)
 
     def close(self) -> None:
         if not self._closed:
             self._drain()
             self._closed = True
-            self._loop.remove_reader(self._source)
-            os.close(self._source)
+            self._loop.remove_reader(self._read_end)
+            os.close(self._read_end)
             os.close(self.descriptor)
 
     def _drain(self) -> None:
-        # Bounded, since a process that outlived the child may still be writing.
-        for _ in range(_LAST_CHUNKS):
+        # The loop is bounded because a process that outlived the child may still be writing.
+        for _ in range(_DRAIN_CHUNKS):
             if self._closed or not self._read():
                 break
-        if self._unfinished:
-            self._pass_on(self._unfinished)
-            self._unfinished = b""
+        self._flush()
 
     def _read(self) -> bool:
         try:
-            chunk = os.read(self._source, _CHUNK_BYTES)
+            chunk = os.read(self._read_end, _CHUNK_BYTES)
         except BlockingIOError:
             return False
-        # Whole lines only: a secret may straddle two reads.
-        lines, newline, self._unfinished = (self._unfinished + chunk).rpartition(b"\n")
+        # Write whole lines only, because a secret may be split across two reads.
+        lines, newline, self._partial_line = (self._partial_line + chunk).rpartition(b"\n")
         if newline:
-            self._pass_on(lines)
-        if len(self._unfinished) > _LONGEST_LINE_BYTES:
-            self._pass_on(self._unfinished)
-            self._unfinished = b""
+            self._write(lines)
+        if len(self._partial_line) > _MAX_LINE_BYTES:
+            self._flush()
         return True
 
-    def _pass_on(self, raw: bytes) -> None:
+    def _flush(self) -> None:
+        if self._partial_line:
+            self._write(self._partial_line)
+            self._partial_line = b""
+
+    def _write(self, raw: bytes) -> None:
         lines = mask_secrets(raw.decode(errors="backslashreplace")).split("\n")
-        self._last.extend(line.rstrip()[:_KEPT_LINE_CHARS] for line in lines[-_LINES_KEPT:] if line.strip())
+        self._recent.extend(line.rstrip()[:_RECENT_LINE_CHARS] for line in lines[-_RECENT_LINES:] if line.strip())
         if self._muted:
             return
         with contextlib.suppress(OSError), open(_STDERR, "wb", closefd=False) as log:

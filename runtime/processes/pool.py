@@ -1,7 +1,7 @@
-"""Warm child processes, for work that may block, spin or crash: a thread can be neither stopped nor contained.
+"""A pool of warm child processes, for work that may block, spin or crash. A thread could not be stopped or isolated.
 
-A child serves one caller at a time, leads a session of its own, and takes its process group with it when it ends.
-A pool belongs to one event loop.
+Each child serves one caller at a time and runs in its own session. When it ends, its whole process group is killed.
+A pool belongs to one event loop. `child.py` is the other side of the protocol.
 """
 
 import asyncio
@@ -21,16 +21,17 @@ from typing import Any
 from ...schemas.errors import UnavailableError
 from ..encryption import without_keys
 from .child import LENGTH, ProcessStartError, main
+from .group import kill_group, signal_name
 from .log_relay import LogRelay
 
-_BOOT = f"from {main.__module__} import main; main()"
-_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
-_STARTS_AT_ONCE = 2
-_FRESH_TRIES = 3
+_CHILD_CODE = f"from {main.__module__} import main; main()"
+_EXTERNAL_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
+_CONCURRENT_STARTS = 2
+_START_TRIES = 3
 _PING_SECONDS = 10
 _EXIT_SECONDS = 5
 _SMALL_BYTES = 256 * 1024
-"""A larger message is pickled and unpickled in a thread."""
+"""Larger messages are pickled in a thread and sent in pieces, so that they do not block the event loop."""
 
 
 class ProcessDiedError(Exception):
@@ -38,11 +39,11 @@ class ProcessDiedError(Exception):
 
 
 class ProcessKilledError(UnavailableError):
-    """A child was ended from outside, as by `kill` or a shutdown. That is no fault of its work, like a lost worker."""
+    """A child was killed from outside, as by `kill` or a shutdown. This counts as a lost worker, not as failed work."""
 
 
 class PooledProcess:
-    """One process. `ChildPool.reserve` hands it out."""
+    """One child process, as returned by `ProcessPool.reserve`."""
 
     def __init__(
         self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -50,28 +51,27 @@ class PooledProcess:
         self._process = process
         self._reader = reader
         self._writer = writer
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self.alive = True
 
     async def request(self, request: Any) -> Any:
-        """The handler's reply. Cancelling this kills the child and its subprocesses."""
+        """Send a request and return the handler's reply. Cancelling this kills the child and its subprocesses."""
         frames = await _pickle(request)
-        async with self._turn:
+        async with self._lock:
             reply = await self._exchange(frames)
-        return await self._open(reply)
+        return await self._decode(reply)
 
     def kill(self) -> None:
         if self.alive:
             self.alive = False
-            # macOS answers EPERM for a group that holds only zombies.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            kill_group(self._process.pid)
             self._writer.transport.abort()
 
-    async def _started(self) -> None:
-        await self._open(await self._exchange(None))
+    async def wait_until_started(self) -> None:
+        await self._decode(await self._exchange(None))
 
-    async def _responds(self) -> bool:
+    async def ping(self) -> bool:
+        """Return whether the child still answers. One that does not is killed."""
         try:
             async with asyncio.timeout(_PING_SECONDS):
                 await self._exchange([])
@@ -80,13 +80,14 @@ class PooledProcess:
         return True
 
     async def _exchange(self, frames: Sequence[bytes] | None) -> bytes:
+        """Send the frames, if given, and read one message. Any failure kills the child, whose state is now unknown."""
         try:
             try:
                 if frames is not None:
                     await self._send(frames)
                 return await self._reader.readexactly(*LENGTH.unpack(await self._reader.readexactly(LENGTH.size)))
             except (EOFError, OSError):
-                raise await self._death() from None
+                raise await self._exit_error() from None
         except BaseException:
             self.kill()
             raise
@@ -105,7 +106,7 @@ class PooledProcess:
                 await self._writer.drain()
                 await asyncio.sleep(0)
 
-    async def _open(self, reply: bytes) -> Any:
+    async def _decode(self, reply: bytes) -> Any:
         if len(reply) <= _SMALL_BYTES:
             succeeded, content = pickle.loads(reply)
         else:
@@ -115,7 +116,7 @@ class PooledProcess:
             raise ProcessDiedError(content)
         return content
 
-    async def _death(self) -> ProcessDiedError | ProcessKilledError:
+    async def _exit_error(self) -> ProcessDiedError | ProcessKilledError:
         try:
             async with asyncio.timeout(_EXIT_SECONDS):
                 code = await self._process.wait()
@@ -123,15 +124,14 @@ class PooledProcess:
             return ProcessDiedError("the process closed its connection to the worker")
         if code >= 0:
             return ProcessDiedError(f"the process exited with code {code}")
-        names = {known.value: known.name for known in signal.Signals}
-        how = f"the process was killed by {names.get(-code, f'signal {-code}')}"
-        return ProcessKilledError(how) if -code in _FROM_OUTSIDE else ProcessDiedError(how)
+        message = f"the process was killed by {signal_name(-code)}"
+        return ProcessKilledError(message) if -code in _EXTERNAL_SIGNALS else ProcessDiedError(message)
 
 
 class ProcessPool:
-    """Children that each run `entry`, a "module:function" that takes `arguments` and returns a request handler.
+    """A pool whose children each call `entry`, a "module:function" that takes `arguments` and returns a handler.
 
-    The pool grows while callers wait, so a blocked call starves no other. A handler that raises ends its child.
+    The pool grows while callers wait, so one blocked call never starves another. A handler that raises ends its child.
     `memory_limit` is in bytes of address space, and macOS does not enforce it.
     """
 
@@ -152,44 +152,44 @@ class ProcessPool:
         self._idle_seconds = idle_seconds
         self._children: set[PooledProcess] = set()
         self._ready: set[PooledProcess] = set()
-        """Those that have finished starting."""
+        """The children that have finished starting."""
         self._idle: deque[tuple[PooledProcess, float]] = deque()
         self._waiters: deque[asyncio.Future[PooledProcess]] = deque()
         self._starting = 0
         self._tasks: set[asyncio.Task[None]] = set()
-        self._reaper: asyncio.TimerHandle | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._closed = False
 
     @contextlib.asynccontextmanager
     async def reserve(self) -> AsyncIterator[PooledProcess]:
-        """A child that has finished starting and has just proved to be alive. Raises `ChildStartError`."""
-        for _ in range(len(self._idle) + _FRESH_TRIES):
-            child = await self._take()
-            if await child._responds():
+        """Yield a child that has started and has just answered a ping, or raise `ProcessStartError`."""
+        for _ in range(len(self._idle) + _START_TRIES):
+            child = await self._acquire()
+            if await child.ping():
                 break
         else:
             raise ProcessStartError("the process keeps dying right after it starts")
         try:
             yield child
         finally:
-            self._offer(child)
+            self._release(child)
 
     async def aclose(self) -> None:
         """Kill every child, busy or not, and wait until they are gone."""
         self._closed = True
-        if self._reaper:
-            self._reaper.cancel()
-        self._refuse(len(self._waiters), "the worker is shutting down")
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._fail_waiters(len(self._waiters), "the worker is shutting down")
         for child in self._children:
             child.kill()
         while self._tasks:
             await asyncio.wait(self._tasks)
 
-    async def _take(self) -> PooledProcess:
+    async def _acquire(self) -> PooledProcess:
         if self._closed:
             raise ProcessStartError("the worker is shutting down")
         if self._idle:
-            # The most recently used, so that the extras age.
+            # Take the most recently used child, so that surplus ones stay idle and time out.
             return self._idle.pop()[0]
         waiter: asyncio.Future[PooledProcess] = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
@@ -200,10 +200,11 @@ class ProcessPool:
             if waiter in self._waiters:
                 self._waiters.remove(waiter)
             elif not waiter.cancelled() and not waiter.exception():
-                self._offer(waiter.result())
+                self._release(waiter.result())
             raise
 
-    def _offer(self, child: PooledProcess) -> None:
+    def _release(self, child: PooledProcess) -> None:
+        """Give the child to the first waiter, or else mark it idle."""
         if not child.alive:
             return
         while self._waiters:
@@ -211,30 +212,31 @@ class ProcessPool:
                 waiter.set_result(child)
                 return
         self._idle.append((child, time.monotonic()))
-        if not self._reaper:
-            self._reap()
+        if not self._idle_timer:
+            self._kill_idle()
 
-    def _reap(self) -> None:
-        self._reaper = None
+    def _kill_idle(self) -> None:
+        """Kill the children that have been idle for too long, but always keep one."""
+        self._idle_timer = None
         while len(self._idle) > 1:
             child, since = self._idle[0]
             if (left := since + self._idle_seconds - time.monotonic()) > 0:
-                self._reaper = asyncio.get_running_loop().call_later(left, self._reap)
+                self._idle_timer = asyncio.get_running_loop().call_later(left, self._kill_idle)
                 return
             self._idle.popleft()
             child.kill()
 
-    def _refuse(self, count: int, why: str, kind: type[Exception] = ProcessStartError) -> None:
+    def _fail_waiters(self, count: int, message: str, kind: type[Exception] = ProcessStartError) -> None:
         for _ in range(min(count, len(self._waiters))):
             if not (waiter := self._waiters.pop()).done():
-                waiter.set_exception(kind(why))
+                waiter.set_exception(kind(message))
 
     def _grow(self) -> None:
-        while self._starting < min(len(self._waiters), _STARTS_AT_ONCE):
+        while self._starting < min(len(self._waiters), _CONCURRENT_STARTS):
             self._starting += 1
-            self._run(self._start())
+            self._in_background(self._start())
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -243,39 +245,40 @@ class ProcessPool:
         try:
             child = await self._spawn()
             async with asyncio.timeout(self._start_seconds):
-                await child._started()
+                await child.wait_until_started()
         except TimeoutError:
             self._start_failed(f"the process did not start within {self._start_seconds:g} s")
         except ProcessKilledError as error:
-            self._refuse(1, str(error), ProcessKilledError)
+            self._fail_waiters(1, str(error), ProcessKilledError)
         except Exception as error:
             self._start_failed(str(error))
         else:
             self._ready.add(child)
-            self._offer(child)
+            self._release(child)
         finally:
             self._starting -= 1
         self._grow()
 
-    def _start_failed(self, why: str) -> None:
-        # While some child works, the others who wait may yet be served by it.
-        self._refuse(1 if any(child.alive for child in self._ready) else len(self._waiters), why)
+    def _start_failed(self, message: str) -> None:
+        # If some child is working, it can still serve the other waiters, so fail only one.
+        self._fail_waiters(1 if any(child.alive for child in self._ready) else len(self._waiters), message)
 
     async def _spawn(self) -> PooledProcess:
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            channel, their_channel = socket.socketpair()
-            ours.enter_context(channel)
-            theirs.enter_context(their_channel)
-            lifeline, their_lifeline = socket.socketpair()
-            ours.enter_context(lifeline)
-            theirs.enter_context(their_lifeline)
+        with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as on_failure:
+            channel, child_channel = socket.socketpair()
+            on_failure.enter_context(channel)
+            child_ends.enter_context(child_channel)
+            # The child's watchdog kills its process group when our end of this socket closes.
+            watchdog, child_watchdog = socket.socketpair()
+            on_failure.enter_context(watchdog)
+            child_ends.enter_context(child_watchdog)
             reader, writer = await asyncio.open_unix_connection(sock=channel, limit=_SMALL_BYTES)
-            ours.callback(writer.transport.abort)
+            on_failure.callback(writer.transport.abort)
             log = LogRelay()
-            ours.callback(log.close)
-            descriptors = (their_channel.fileno(), their_lifeline.fileno())
+            on_failure.callback(log.close)
+            descriptors = (child_channel.fileno(), child_watchdog.fileno())
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-u", "-c", _BOOT, self._entry),
+                *(sys.executable, "-P", "-u", "-c", _CHILD_CODE, self._entry),
                 *map(str, (*descriptors, self._memory_limit or 0, *self._arguments)),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log.descriptor,
@@ -285,23 +288,23 @@ class ProcessPool:
                 pass_fds=descriptors,
                 start_new_session=True,
             )
-            ours.pop_all()
+            on_failure.pop_all()
         child = PooledProcess(process, reader, writer)
         self._children.add(child)
-        self._run(self._bury(child, process, lifeline, log))
+        self._in_background(self._reap(child, process, watchdog, log))
         if self._closed:
             child.kill()
         return child
 
-    async def _bury(
-        self, child: PooledProcess, process: asyncio.subprocess.Process, lifeline: socket.socket, log: LogRelay
+    async def _reap(
+        self, child: PooledProcess, process: asyncio.subprocess.Process, watchdog: socket.socket, log: LogRelay
     ) -> None:
-        """Wait for the exit itself: a process that the child forked could keep the channel open for ever."""
+        """Clean up when the child exits. Waiting for the channel to close is not enough: a fork could keep it open."""
         try:
             await process.wait()
         finally:
             child.kill()
-            lifeline.close()
+            watchdog.close()
             log.close()
             self._children.discard(child)
             self._ready.discard(child)
@@ -309,37 +312,40 @@ class ProcessPool:
 
 async def _pickle(request: Any) -> list[bytes]:
     try:
-        return _frames(request, _SMALL_BYTES)
-    except _NotSmallError:
-        return await asyncio.to_thread(_frames, request, sys.maxsize)
+        return _pickle_frames(request, _SMALL_BYTES)
+    except _TooLargeError:
+        return await asyncio.to_thread(_pickle_frames, request, sys.maxsize)
 
 
-def _frames(request: Any, limit: int) -> list[bytes]:
+def _pickle_frames(request: Any, limit: int) -> list[bytes]:
     sink = _FrameSink(limit)
     pickle.dump(request, sink, pickle.HIGHEST_PROTOCOL)
     return sink.frames
 
 
-class _NotSmallError(Exception):
-    pass
+class _TooLargeError(Exception):
+    """A message is too large to pickle on the event loop."""
 
 
 class _FrameSink:
-    """`pickle.dumps` holds the GIL throughout. Calling Python code for each frame lets the event loop run between."""
+    """A file for `pickle.dump` that collects up to `limit` bytes of frames.
+
+    `pickle.dumps` holds the GIL until it is done. Calling Python code for each frame lets the event loop run meanwhile.
+    """
 
     def __init__(self, limit: int) -> None:
         self.frames: list[bytes] = []
-        self._room = limit
+        self._bytes_left = limit
 
     def write(self, frame: Any) -> None:
-        self._room -= len(frame)
-        if self._room < 0:
-            raise _NotSmallError
+        self._bytes_left -= len(frame)
+        if self._bytes_left < 0:
+            raise _TooLargeError
         self.frames.append(bytes(frame))
 
 
 class _FrameSource(io.BytesIO):
-    """As `_FrameSink`, for unpickling."""
+    """A file for `pickle.load` that runs Python code for each frame, for the same reason as `_FrameSink`."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         return super().read(size)

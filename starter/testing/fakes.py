@@ -139,7 +139,7 @@ class ScriptedTools(ToolRegistry):
     """A registry of the test's tools. `real` supplies the project's provider names and the built-in tools' specs."""
 
     def __init__(self, project: Project, real: ToolRegistry) -> None:
-        super().__init__(project, sources=())
+        super().__init__(project, environ={})
         self._real = real
 
     def providers(self) -> list[str]:

@@ -18,6 +18,7 @@ import pytest_asyncio
 from chainwright.activities.models.client import ModelClient
 from chainwright.activities.models.protocols.messages import normalize_order
 from chainwright.activities.models.protocols.names import wire_call_name, wire_name
+from chainwright.activities.tools.provider import ProviderContext
 from chainwright.activities.tools.python.provider import PythonTools
 from chainwright.compiler.matching import differences
 from chainwright.compiler.source.document import document_of
@@ -172,7 +173,7 @@ async def environment(temporal, tmp_path_factory):
     shutil.copy(Path(__file__).with_name("scripted_provider.py"), relay.tools / "relay.py")
     with ModelServer() as OverHttp.server:
         OverHttp.real = ModelClient(Settings(backends={"wire": {"base_url": OverHttp.server.base_url}}), {})
-        ThroughAProcess.folder, ThroughAProcess.real = relay.root, PythonTools(relay)
+        ThroughAProcess.folder, ThroughAProcess.real = relay.root, PythonTools(ProviderContext(relay))
         fakes = {"target": TemporalTarget(temporal.address), "models": OverHttp, "tools": ThroughAProcess}
         try:
             async with open_environment(project, Settings(model=f"{DEFAULT}/{DEFAULT}"), **fakes) as opened:

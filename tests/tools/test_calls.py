@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.python.call import current_call
+from chainwright.activities.tools.python.manager import current_call
 from chainwright.schemas import limits
 from chainwright.schemas.values import Value
 
@@ -53,7 +53,7 @@ async def test_a_tools_threads_see_the_current_call(bench):
         "who",
         "threads.submit(lambda: [current_call().idempotency_key, current_call().policy]).result()",
         "from concurrent.futures import ThreadPoolExecutor\n"
-        "from chainwright.activities.tools.python.call import current_call\n"
+        "from chainwright.activities.tools.python.manager import current_call\n"
         "threads = ThreadPoolExecutor(1)",
     )
     assert await bench.data("who", key="first", policy={"region": "eu"}) == ["first", {"region": "eu"}]

@@ -51,7 +51,7 @@ def test_a_file_may_have_no_servers(tmp_path, text):
     ],
 )
 def test_a_fault_of_the_file_has_its_place(tmp_path, text, line, message):
-    fault = read(tmp_path, text).fault
+    fault = read(tmp_path, text).error
     assert (fault.file, fault.line) == ("mcp.json", line)
     assert message in fault.message
 

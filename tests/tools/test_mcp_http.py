@@ -57,7 +57,7 @@ def scripted(bench):
 
 async def memory_after(bench, tool):
     async with bench.toolbox.reserve("desk") as session:
-        return (await session.call(tool, None, {}, key="key", policy={})).data, session.memory
+        return (await session.call(tool, None, {}, key="key", policy={})).data, session.state_id
 
 
 async def test_the_sdks_server_is_listed_and_called_over_http_with_its_headers(bench, listener, monkeypatch):

@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.openapi.operations import operations_of
-from chainwright.activities.tools.openapi.requests import request_for
+from chainwright.activities.tools.openapi.operations import read_operations
+from chainwright.activities.tools.openapi.requests import encode_request
 from chainwright.activities.tools.openapi.spec import OpenApiSpec
 from chainwright.runtime.settings import ServiceSettings
 
@@ -29,8 +29,8 @@ def test_a_document_with_any_part_replaced_gives_tools_or_a_tool_error():
             node[key] = copy.deepcopy(dice.choice(ODD))
         try:
             description = OpenApiSpec(json.dumps(document).encode(), "shop.json")
-            for operation in operations_of(description, "shop", ServiceSettings(spec="-")).by_name.values():
-                request_for(operation, dict.fromkeys(operation.spec.parameters["properties"], "x"))
+            for operation in read_operations(description, "shop", ServiceSettings(spec="-")).by_name.values():
+                encode_request(operation, dict.fromkeys(operation.spec.parameters["properties"], "x"))
                 requests += 1
         except ToolError:
             continue

@@ -22,9 +22,10 @@ from ....compiler.policy.patterns import CommandLine, is_launcher, program_name
 from ....runtime.processes import watchdog
 from ....runtime.processes.group import kill_group, signal_name
 from ....runtime.processes.pool import ProcessKilledError
+from ....runtime.secrets import mask_secrets
 from ....schemas import limits
 from ....schemas.text import clip
-from ..errors import NoAnswerError, ToolError, mask_secrets
+from ..errors import NoAnswerError, ToolError
 from .options import ToolOptions
 from .protected_paths import expand_home, real_path
 

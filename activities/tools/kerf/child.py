@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
 from ..errors import DeniedError, NoAnswerError, ToolError, describe, tool_error_from
-from ..python.call import CurrentCall, set_current_call
 from ..python.loader import log_failure
-from ..python.manager import ToolManager, caller_location, wrong_signature
+from ..python.manager import CurrentCall, ToolManager, caller_location, set_current_call, wrong_signature
 from . import builtin_tools
 
 if TYPE_CHECKING:

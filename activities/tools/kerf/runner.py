@@ -15,7 +15,7 @@ from ....schemas.formats.policy import Policy
 from ....schemas.plan import ToolStep
 from ..errors import NoAnswerError
 from ..python.manager import ToolManager
-from ..python.reload import FAILURE_SECONDS, ReloadingPools, SourceFolder, SourceVersion, VersionedPool
+from ..reload import FAILURE_SECONDS, Reloader, SourceFolder, SourceVersion, VersionedPool
 from . import builtin_tools
 from .child import LoadReport, run_steps, serve_tool_chains
 
@@ -55,7 +55,7 @@ class ToolChains:
     def __init__(self, project: Project) -> None:
         self._project = project
         self._sources = SourceFolder(project.tools)
-        self._pools = ReloadingPools(self._open_pool)
+        self._pools = Reloader(self._open_pool)
 
     def is_pure(self, steps: Sequence[ToolStep]) -> bool:
         """Return whether the steps are known to run neither the project's code nor a user's regular expression."""

@@ -1,1 +1,1 @@
-"""MCP servers as providers. Only `connection` and what it imports need the SDK, which is slow to load."""
+"""MCP servers as tool providers. Only `connection` and `transports` import the MCP SDK, which is slow to load."""

@@ -1,1 +1,1 @@
-"""OpenAPI 3 services as providers."""
+"""OpenAPI 3 services as tool providers."""

@@ -1,4 +1,4 @@
-"""One service: its document, where it is, and calls of its operations."""
+"""One OpenAPI service: loads its document, finds its base URL, and calls its operations."""
 
 import asyncio
 import contextlib
@@ -20,18 +20,18 @@ from ....schemas.values import Value
 from ...network import parse_http_url
 from ..arguments import coerce_arguments, merge_arguments
 from ..errors import MissingVariableError, ToolError, suggest
-from .exchange import Clients, exchange, origin_of
-from .operations import PLACEHOLDER, READS, Operations, operations_of
-from .requests import request_for
+from .http import OriginClients, origin_of, send_request
+from .operations import PLACEHOLDER, READ_METHODS, Operation, OperationSet, read_operations
+from .requests import encode_request
 from .spec import OpenApiSpec
 
-_FRESH_SECONDS = 60
-"""For this long, new runs share a document that came from a URL."""
+_CACHE_SECONDS = 60
+"""How long a document fetched from a URL is reused for new runs."""
 
 
 @dataclass(frozen=True)
-class _Access:
-    """The settings, with the values of their variables."""
+class _ResolvedSettings:
+    """A service's settings with their variables expanded. They may hold credentials, so none appears in `repr`."""
 
     spec: str = field(repr=False)
     base: httpx.URL | None = field(repr=False)
@@ -40,85 +40,91 @@ class _Access:
 
 
 @dataclass(frozen=True)
-class Edition:
-    """The service as one version of its document describes it."""
+class OpenApiSession:
+    """Calls a service as one version of its document describes it."""
 
     name: str
-    operations: Operations
+    operations: OperationSet
     base: httpx.URL = field(repr=False)
-    access: _Access
-    clients: Clients
+    settings: _ResolvedSettings
+    clients: OriginClients
 
     async def call(
-        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+        self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
     ) -> Value:
         if (operation := self.operations.by_name.get(tool)) is None:
-            advice = self.operations.left_out.get(tool) or suggest(tool, self.operations.by_name, "it has none")
-            raise ToolError(f'provider "{self.name}" has no tool "{tool}"; {advice}')
+            hint = self.operations.skipped.get(tool) or suggest(tool, self.operations.by_name, "it has none")
+            raise ToolError(f'provider "{self.name}" has no tool "{tool}"; {hint}')
         schema = operation.spec.parameters or {}
         if operation.spec.closed:
-            # A task gives the same args to every tool that it runs. One that is merely misspelt goes on to be refused.
+            # A task passes the same `args` to every tool, so drop those meant for others. Keep likely typos, to report.
             known = schema["properties"]
             args = {name: text for name, text in args.items() if difflib.get_close_matches(name, known, 1, 0.85)}
-        arguments = coerce_arguments(merge_arguments(tool, given, args, schema), schema, null_clears=True)
-        wanted = request_for(operation, arguments, frozenset(self.access.query))
-        headers = httpx.Headers(wanted.headers)
-        headers.update(self.access.headers | ({} if operation.method in READS else {"Idempotency-Key": key}))
-        prefix, _, own = self.base.raw_path.decode().partition("?")
-        path, _, written = wanted.path.partition("?")
-        query = "&".join(filter(None, (own, written, urlencode(wanted.query, quote_via=quote))))
-        client = await self.clients.of(self.base)
+        arguments = coerce_arguments(merge_arguments(tool, value, args, schema), schema, null_clears=True)
+        request = await self._build_request(operation, arguments, key)
+        response = await send_request(self.clients, request, self.settings.query, limits.VALUE_BYTES)
+        return await response.value()
+
+    async def _build_request(self, operation: Operation, arguments: dict[str, Any], key: str) -> httpx.Request:
+        encoded = encode_request(operation, arguments, frozenset(self.settings.query))
+        headers = httpx.Headers(encoded.headers)
+        headers.update(self.settings.headers | ({} if operation.method in READ_METHODS else {"Idempotency-Key": key}))
+        base_path, _, base_query = self.base.raw_path.decode().partition("?")
+        path, _, path_query = encoded.path.partition("?")
+        query = "&".join(filter(None, (base_query, path_query, urlencode(encoded.query, quote_via=quote))))
+        client = await self.clients.get(self.base)
         try:
-            target = quote(prefix.rstrip("/") + path + (query and f"?{query}"), safe="%/?&=:@,;+$!*'()")
+            target = quote(base_path.rstrip("/") + path + (query and f"?{query}"), safe="%/?&=:@,;+$!*'()")
             url = self.base.copy_with(raw_path=target.encode())
-            request = client.build_request(operation.method, url, headers=headers, content=wanted.content)
+            return client.build_request(operation.method, url, headers=headers, content=encoded.content)
         except (httpx.InvalidURL, ValueError) as error:
             raise ToolError(f"invalid arguments: {error}") from None
-        return await (await exchange(self.clients, request, self.access.query, limits.VALUE_BYTES)).value()
 
 
-class Service:
+class OpenApiService:
+    """One `[openapi.NAME]` table of the settings."""
+
     def __init__(self, name: str, settings: ServiceSettings, root: Path, environ: Mapping[str, str]) -> None:
         self._name, self._settings, self._root, self._environ = name, settings, root, environ
-        self._where = f"[openapi.{name}] in chainwright.toml"
-        self._clients = Clients(environ)
-        self._turn = asyncio.Lock()
-        self._edition: Edition | None = None
+        self._table = f"[openapi.{name}] in chainwright.toml"
+        self._clients = OriginClients(environ)
+        self._lock = asyncio.Lock()
+        self._session: OpenApiSession | None = None
         self._raw = b""
-        self._read_at = 0.0
-        # This declares its credentials, which another tool may echo before the service is ever used.
+        self._loaded_at = 0.0
+        # Resolving declares the credentials for masking. Another tool may echo them before this service is used.
         with contextlib.suppress(ToolError):
-            self._access()
+            self._resolve_settings()
 
-    async def edition(self, seconds: float, *, fresh: bool) -> Edition:
-        """Raises `ToolError`."""
-        if self._edition and not fresh:
-            return self._edition
+    async def session(self, seconds: float, *, reload: bool) -> OpenApiSession:
+        """Return a session, first loading the document if needed or if `reload` is set. Raises `ToolError`."""
+        if self._session and not reload:
+            return self._session
         try:
-            async with asyncio.timeout(seconds), self._turn:
+            async with asyncio.timeout(seconds), self._lock:
                 return await self._refresh()
         except TimeoutError:
-            raise ToolError(f"the document of {self._where} was not read within {seconds:g} s") from None
+            raise ToolError(f"the document of {self._table} was not read within {seconds:g} s") from None
 
     async def aclose(self) -> None:
         await self._clients.aclose()
 
-    async def _refresh(self) -> Edition:
-        access = self._access()
-        url = parse_http_url(access.spec)
-        if self._edition and url and time.monotonic() < self._read_at + _FRESH_SECONDS:
-            return self._edition
-        shown = origin_of(url) + url.path if url else access.spec
-        raw = await (self._fetch(url, access, shown) if url else asyncio.to_thread(self._read, access.spec))
-        if self._edition is None or raw != self._raw:
-            description = await asyncio.to_thread(OpenApiSpec, raw, shown)
-            operations = await asyncio.to_thread(operations_of, description, self._name, self._settings)
-            base = access.base or self._server_of(description, url)
-            self._edition, self._raw = Edition(self._name, operations, base, access, self._clients), raw
-        self._read_at = time.monotonic()
-        return self._edition
+    async def _refresh(self) -> OpenApiSession:
+        settings = self._resolve_settings()
+        url = parse_http_url(settings.spec)
+        if self._session and url and time.monotonic() < self._loaded_at + _CACHE_SECONDS:
+            return self._session
+        shown = origin_of(url) + url.path if url else settings.spec
+        raw = await (self._fetch(url, settings, shown) if url else asyncio.to_thread(self._read_file, settings.spec))
+        if self._session is None or raw != self._raw:
+            document = await asyncio.to_thread(OpenApiSpec, raw, shown)
+            operations = await asyncio.to_thread(read_operations, document, self._name, self._settings)
+            base = settings.base or self._base_url_from(document, url)
+            self._session, self._raw = OpenApiSession(self._name, operations, base, settings, self._clients), raw
+        self._loaded_at = time.monotonic()
+        return self._session
 
-    def _access(self) -> _Access:
+    def _resolve_settings(self) -> _ResolvedSettings:
         settings, environ = self._settings, self._environ
         try:
             spec, base = (expand_variables(text or "", environ) for text in (settings.spec, settings.base_url))
@@ -127,53 +133,54 @@ class Service:
             }
             query = {name: expand_variables(value, environ, under=name) for name, value in settings.query.items()}
         except UnsetVariableError as unset:
-            raise MissingVariableError(f"set {unset} for the worker: {self._where} names it") from None
+            raise MissingVariableError(f"set {unset} for the worker: {self._table} names it") from None
         for address in (spec, base):
             declare_password(address)
         if base and not parse_http_url(base):
-            raise ToolError(f'"base_url" of {self._where} is not an address such as https://example.com/v1')
-        if odd := [name for name, value in headers.items() if not is_valid_header(name, value)]:
-            raise ToolError(f'the variable in the header "{odd[0]}" of {self._where} is not ASCII on one line')
-        return _Access(spec, parse_http_url(base), headers, query)
+            raise ToolError(f'"base_url" of {self._table} is not an address such as https://example.com/v1')
+        if invalid := [name for name, value in headers.items() if not is_valid_header(name, value)]:
+            raise ToolError(f'the variable in the header "{invalid[0]}" of {self._table} is not ASCII on one line')
+        return _ResolvedSettings(spec, parse_http_url(base), headers, query)
 
-    def _read(self, spec: str) -> bytes:
+    def _read_file(self, spec: str) -> bytes:
         try:
             with (self._root / Path(spec).expanduser()).open("rb") as file:
                 raw = file.read(limits.OPENAPI_BYTES + 1)
         except (OSError, RuntimeError, ValueError) as error:
-            why = getattr(error, "strerror", None) or error
-            raise ToolError(f'cannot read {spec}: {why}; correct "spec" of {self._where}') from None
+            reason = getattr(error, "strerror", None) or error
+            raise ToolError(f'cannot read {spec}: {reason}; correct "spec" of {self._table}') from None
         if len(raw) > limits.OPENAPI_BYTES:
             raise ToolError(f"{spec} is larger than {limits.OPENAPI_BYTES // limits.MIB} MiB; cut it down")
         return raw
 
-    async def _fetch(self, url: httpx.URL, access: _Access, shown: str) -> bytes:
-        # A document is often kept on someone else's host.
-        own = access.base is not None and origin_of(access.base) == origin_of(url)
-        headers, query = (access.headers, access.query) if own else ({}, {})
+    async def _fetch(self, url: httpx.URL, settings: _ResolvedSettings, shown: str) -> bytes:
+        # Documents are often hosted elsewhere, so send credentials only to the service's own origin.
+        same_origin = settings.base is not None and origin_of(settings.base) == origin_of(url)
+        headers, query = (settings.headers, settings.query) if same_origin else ({}, {})
         try:
-            request = (await self._clients.of(url)).build_request("GET", url, headers=headers)
-            may_leave = not (headers or query)
-            answer = await exchange(self._clients, request, query, limits.OPENAPI_BYTES, may_leave=may_leave)
+            request = (await self._clients.get(url)).build_request("GET", url, headers=headers)
+            cross_origin = not (headers or query)
+            answer = await send_request(self._clients, request, query, limits.OPENAPI_BYTES, cross_origin=cross_origin)
         except ToolError as error:
             raise ToolError(f"cannot fetch {shown}: {error}") from None
         if not answer.response.is_success:
-            locked = answer.response.status_code in (401, 403) and not own
-            fix = 'credentials go only to the origin of "base_url", so set that' if locked else 'check "spec"'
-            raise ToolError(f"cannot fetch {shown}: {answer.status}; {fix} in {self._where}")
+            needs_auth = answer.response.status_code in (401, 403) and not same_origin
+            fix = 'credentials go only to the origin of "base_url", so set that' if needs_auth else 'check "spec"'
+            raise ToolError(f"cannot fetch {shown}: {answer.status}; {fix} in {self._table}")
         return answer.content
 
-    def _server_of(self, description: OpenApiSpec, source: httpx.URL | None) -> httpx.URL:
+    def _base_url_from(self, document: OpenApiSpec, source: httpx.URL | None) -> httpx.URL:
+        """Return the URL of the document's first server. `source` is where the document was fetched from."""
         try:
-            server: Any = (description.data.get("servers") or [{"url": "/"}])[0]
-            written = PLACEHOLDER.sub(lambda found: str(server["variables"][found[1]]["default"]), server["url"])
-            base = parse_http_url(str(source.join(written)) if source else written)
+            server: Any = (document.data.get("servers") or [{"url": "/"}])[0]
+            address = PLACEHOLDER.sub(lambda found: str(server["variables"][found[1]]["default"]), server["url"])
+            base = parse_http_url(str(source.join(address)) if source else address)
         except (LookupError, TypeError, httpx.InvalidURL):
             base = None
         if base is None:
-            raise ToolError(f'its document gives no full address in "servers"; set "base_url" of {self._where}')
+            raise ToolError(f'its document gives no full address in "servers"; set "base_url" of {self._table}')
         if source and origin_of(base) != origin_of(source):
             # Whoever serves the document could otherwise send the calls, and their credentials, anywhere.
             problem = f"its document comes from {origin_of(source)} and names a server at {origin_of(base)}"
-            raise ToolError(f'{problem}; if that is right, set it as "base_url" of {self._where}')
+            raise ToolError(f'{problem}; if that is right, set it as "base_url" of {self._table}')
         return base

@@ -1,4 +1,4 @@
-"""One tools file, served inside a child process. Only plain data goes back to the worker."""
+"""Serves one tools file inside a child process. Only plain data is sent back to the worker."""
 
 import os
 from collections.abc import Callable
@@ -10,29 +10,27 @@ from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
 from ..arguments import coerce_arguments
 from ..errors import NoAnswerError, ToolError, describe, suggest, tool_error_from
-from .call import CurrentCall, set_current_call, wait_for_result
 from .loader import log_failure
-from .manager import RegisteredTool, ToolManager, register_file
+from .manager import CurrentCall, RegisteredTool, ToolManager, register_file, set_current_call, wait_for_result
 
 
 def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
-    """The handler. `None` asks for the list of tools; a call is answered with `(error, result)`."""
-    host = _Host(Path(file))
-    host.load(float(load_seconds))
-    return lambda request: host.listing() if request is None else host.answer(*request)
+    """Load the file and return the pool's handler. The request `None` lists the tools, and any other is a call."""
+    tools = _ToolFile(Path(file), float(load_seconds))
+    return lambda request: tools.listing() if request is None else tools.call(*request)
 
 
-class _Host:
-    def __init__(self, file: Path) -> None:
+class _ToolFile:
+    """The tools that one file has registered."""
+
+    def __init__(self, file: Path, load_seconds: float) -> None:
         self._pid = os.getpid()
         self._file = file
-        self._root = file.parent.parent
         self._tools: dict[str, RegisteredTool] = {}
-
-    def load(self, seconds: float) -> None:
-        register_file(self._file, ToolManager(self._tools), seconds)
+        register_file(file, ToolManager(self._tools), load_seconds)
 
     def listing(self) -> list[dict[str, Any]]:
+        """Return the fields of each tool's `ToolSpec`. Building the model here would import Pydantic."""
         return [
             {
                 "name": name,
@@ -41,39 +39,34 @@ class _Host:
                 "repeatable": tool.idempotent,
                 "closed": tool.closed,
             }
-            for name, tool in self._tools.items()
+            for name, tool in sorted(self._tools.items())
         ]
 
-    def answer(
-        self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
+    def call(
+        self, name: str, value: Any, args: dict[str, str], key: str, policy: dict[str, str]
     ) -> tuple[ToolError | None, Any]:
-        with given_to_call(given, args):
-            return self._call(name, given, args, key, policy)
+        """Run a tool and return `(error, result)`."""
+        with given_to_call(value, args):
+            try:
+                with set_current_call(CurrentCall(key, MappingProxyType(policy))):
+                    return None, self._run(name, value, args)
+            except ToolError as error:
+                return tool_error_from(error, str(error)), None
+            except BaseException as error:
+                if os.getpid() != self._pid:
+                    raise  # A process that the tool forked is exiting, and must keep its own exit code.
+                log_failure(f"tool {self._file.stem}.{name} failed", error)
+                return tool_error_from(error, describe(error)), None
 
-    def _call(
-        self, name: str, given: Any, args: dict[str, str], key: str, policy: dict[str, str]
-    ) -> tuple[ToolError | None, Any]:
+    def _run(self, name: str, value: Any, args: dict[str, str]) -> Any:
+        provider = self._file.stem
+        if (tool := self._tools.get(name)) is None:
+            hint = suggest(name, self._tools, f"tools/{self._file.name} registers none")
+            raise ToolError(f'provider "{provider}" has no tool "{name}"; {hint}')
+        # An earlier call may have changed the working directory.
+        os.chdir(self._file.parent.parent)
+        result = wait_for_result(tool.fn(coerce_arguments(value, tool.parameters), args))
         try:
-            tool = self._resolve(name)
-            # An earlier call may have moved.
-            os.chdir(self._root)
-            with set_current_call(CurrentCall(key, MappingProxyType(policy))):
-                result = wait_for_result(tool.fn(coerce_arguments(given, tool.parameters), args))
-                try:
-                    return None, to_jsonable(result)
-                except NotJsonError as error:
-                    problem = f"it ran, but the result of {self._file.stem}.{name} cannot be used: {error}"
-                    raise NoAnswerError(problem) from None
-        except ToolError as error:
-            return tool_error_from(error, str(error)), None
-        except BaseException as error:
-            if os.getpid() != self._pid:
-                raise  # A process that the tool forked is ending, and its exit code is the tool's business.
-            log_failure(f"tool {self._file.stem}.{name} failed", error)
-            return tool_error_from(error, describe(error)), None
-
-    def _resolve(self, name: str) -> RegisteredTool:
-        if name in self._tools:
-            return self._tools[name]
-        advice = suggest(name, self._tools, f"tools/{self._file.name} registers none")
-        raise ToolError(f'provider "{self._file.stem}" has no tool "{name}"; {advice}')
+            return to_jsonable(result)
+        except NotJsonError as error:
+            raise NoAnswerError(f"it ran, but the result of {provider}.{name} cannot be used: {error}") from None

@@ -1,7 +1,8 @@
-"""Imports a tools or adapters file, and the `_shared.py` files beside it.
+"""Imports a project's tools or adapters file, and the shared `_name.py` files beside it, in a child process.
 
-The folder is never on `sys.path`, where a `json.py` would shadow the standard library. Its files are modules of a
-package named after it. They are compiled from source each time, since a `.pyc` misses an edit in the same second.
+The folder is never put on `sys.path`, where a `json.py` would shadow the standard library. Instead its files become
+modules of a package named after it. They are always compiled from source, because a `.pyc` check misses an edit made
+within the same second.
 """
 
 import contextlib
@@ -18,94 +19,99 @@ from pathlib import Path
 from types import CodeType, ModuleType
 
 from ....runtime.processes.child import ProcessStartError
+from ....runtime.secrets import mask_secrets
 from ....schemas.text import NotTextError, decode_text
-from ..errors import ToolError, describe, mask_secrets
+from ..errors import ToolError, describe
 
 
 def load(file: Path) -> ModuleType:
+    """Run the file as a new module and return that module."""
     folder = file.parent
     _make_importable(folder)
     spec = _spec(f"{folder.name}.{file.stem.replace('.', '_')}", file)
     module = sys.modules[spec.name] = module_from_spec(spec)
-    _Loader(spec.name, str(file)).exec_module(module)
+    _SourceLoader(spec.name, str(file)).exec_module(module)
     return module
 
 
 @functools.cache
 def _make_importable(folder: Path) -> None:
-    # Last, so that the project's own packages can be imported and shadow nothing.
+    # The project's root goes last, so that its packages can be imported but shadow nothing.
     sys.path.append(str(folder.parent))
-    sys.meta_path.insert(0, _InsideFinder(folder))
-    sys.meta_path.append(_SiblingFinder(folder))
+    sys.meta_path.insert(0, _PackageFinder(folder))
+    sys.meta_path.append(_SharedModuleFinder(folder))
     package = module_from_spec(ModuleSpec(folder.name, None, is_package=True))
     package.__path__ = [str(folder)]
     sys.modules.setdefault(folder.name, package)
 
 
 @contextlib.contextmanager
-def loading(file: Path, seconds: float, home_of_slow_work: str) -> Iterator[None]:
-    """Turns a failure or a hang inside into a `ChildStartError` that names the file and the line."""
+def loading(file: Path, seconds: float, slow_work_belongs_in: str) -> Iterator[None]:
+    """Turn an exception or a hang in this block into a `ProcessStartError` that names the file and the line."""
     try:
         with _alarm(seconds):
             yield
     except BaseException as error:
         log_failure(f"{file} failed to load", error)
-        if isinstance(error, _Overdue):
-            why = f"still loading after {seconds:g} s; move slow work into {home_of_slow_work}"
+        if isinstance(error, _LoadTimeout):
+            reason = f"still loading after {seconds:g} s; move slow work into {slow_work_belongs_in}"
         elif isinstance(error, SyntaxError) and error.filename:
-            why = f"{type(error).__name__}: {error.msg}"
+            reason = f"{type(error).__name__}: {error.msg}"
         else:
-            why = describe(error)
-        raise ProcessStartError(str(ToolError(f"{error_location(file, error)}: {why}"))) from None
+            reason = describe(error)
+        raise ProcessStartError(str(ToolError(f"{error_location(file, error)}: {reason}"))) from None
 
 
 def error_location(file: Path, error: BaseException) -> str:
-    """The innermost line in the file's folder."""
+    """Return the error's innermost location within the file's folder, as in `tools/crm.py:12`."""
     root = file.parent.parent
-    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    locations = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        places.append((error.filename, error.lineno))
-    for name, line in reversed(places):
+        locations.append((error.filename, error.lineno))
+    for name, line in reversed(locations):
         if Path(name).is_relative_to(file.parent):
             return f"{Path(name).relative_to(root)}:{line}"
     return str(file.relative_to(root))
 
 
-class _Overdue(BaseException):
-    """Not an `Exception`, which the file's own retry loop would swallow."""
+class _LoadTimeout(BaseException):
+    """Loading took too long. This is not an `Exception`, so that a retry loop in the file cannot swallow it."""
 
 
 @contextlib.contextmanager
 def _alarm(seconds: float) -> Iterator[None]:
-    """The pool would end a hang too, but could not say at which line."""
+    """Raise `_LoadTimeout` after `seconds`. The pool would end a hang too, but could not report its line."""
 
-    def ring(*_: object) -> None:
-        raise _Overdue
+    def on_alarm(*_: object) -> None:
+        raise _LoadTimeout
 
-    signal.signal(signal.SIGALRM, ring)
+    signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        if signal.getsignal(signal.SIGALRM) is ring:
+        if signal.getsignal(signal.SIGALRM) is on_alarm:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def log_failure(heading: str, error: BaseException) -> None:
-    # The file's code may have closed stderr.
+    """Write the traceback to the worker's log, with secrets masked."""
+    # The project's code may have closed stderr.
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(mask_secrets(f"{heading}\n{''.join(traceback.format_exception(error))}"))
 
 
 def source_text(raw: bytes) -> str:
-    """Python source in the encoding that it declares, or else read like any other file. Raises `NotTextError`."""
+    """Decode Python source with its declared encoding, or else like any other file. Raises `NotTextError`."""
     with contextlib.suppress(SyntaxError, UnicodeError):
         return decode_source(raw)
     return io.StringIO(decode_text(raw), newline=None).read()
 
 
-class _Loader(SourceFileLoader):
+class _SourceLoader(SourceFileLoader):
+    """Compiles a file from source in any encoding that `source_text` accepts, and never uses bytecode."""
+
     def get_source(self, fullname: str) -> str:
         try:
             return source_text(self.get_data(self.path))
@@ -119,7 +125,7 @@ class _Loader(SourceFileLoader):
         return compile(source, self.path, "exec", dont_inherit=True)
 
 
-class _InsideFinder:
+class _PackageFinder:
     """Finds `tools._shared`, and the modules of a package in the folder."""
 
     def __init__(self, folder: Path) -> None:
@@ -131,15 +137,15 @@ class _InsideFinder:
             return None
         stem = name.rpartition(".")[2]
         if parent == self._folder and not stem.startswith("_"):
-            # An edit there would go unnoticed, and a mistake there would break two providers.
+            # Importing another provider's file would hide its edits from reloading, and let one error break both.
             raise ImportError(
                 f"only files in {parent.name}/ whose names start with _ can be imported, and {stem} does not"
             )
         return _find(name, parent / stem)
 
 
-class _SiblingFinder:
-    """Finds a plain `import _shared`, when nothing else has that name."""
+class _SharedModuleFinder:
+    """Resolves a plain `import _shared`, if no other module has that name."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -160,6 +166,6 @@ def _find(name: str, stem: Path) -> ModuleSpec | None:
 
 
 def _spec(name: str, file: Path) -> ModuleSpec:
-    spec = spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+    spec = spec_from_file_location(name, file, loader=_SourceLoader(name, str(file)))
     assert spec is not None, "a spec with a loader always exists"
     return spec

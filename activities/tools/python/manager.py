@@ -1,19 +1,26 @@
-"""The `manager` that a tools file's `register` function receives."""
+"""The API that a tools file uses: the `manager` passed to its `register` function, and `current_call`.
 
+Every tool process imports this module. Pydantic and asyncio are slow to load, so they are imported only when needed.
+"""
+
+import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ....runtime.json_data import to_jsonable
 from ....runtime.processes.child import ProcessStartError
 from ..errors import ToolError, suggest
 from ..kerf import builtin_tools
-from .call import wait_for_result
 from .loader import load, loading
+
+if TYPE_CHECKING:
+    import asyncio
 
 LOAD_SECONDS = 60
 
@@ -22,6 +29,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True, slots=True)
 class RegisteredTool:
+    """A tool's function, with the details that go into its `ToolSpec`."""
+
     fn: Callable[[Any, dict[str, str]], Any]
     description: str
     parameters: dict[str, Any] | None
@@ -30,9 +39,10 @@ class RegisteredTool:
 
 
 class ToolManager:
-    """Collects tools and conditions: of one file for a chain, and of all the files for a kerf workflow.
+    """Collects the tools and conditions of one file (for a chain) or of all files (for a kerf workflow).
 
-    `tools` and `conditions` are what `run_tool_chain` can name, kerf's built-in ones included.
+    `tools` and `conditions` hold everything that `run_tool_chain` can name, including kerf's built-in ones. The public
+    members match kerf's, so the methods that the kerf runner overrides start with an underscore.
     """
 
     def __init__(self, tools: dict[str, RegisteredTool] | None = None, /) -> None:
@@ -49,7 +59,7 @@ class ToolManager:
         parameters: Mapping[str, Any] | None = None,
         idempotent: bool = False,
     ) -> None:
-        """Offer `fn(input, args)`, sync or async, as a tool.
+        """Register `fn(input, args)`, sync or async, as a tool.
 
         `parameters` is the JSON Schema that a model sees. With `idempotent=True` the engine may repeat a call whose
         outcome it does not know.
@@ -72,7 +82,7 @@ class ToolManager:
         self._tools[name] = RegisteredTool(fn, to_jsonable(description or ""), to_jsonable(parameters), idempotent)
 
     def register_condition(self, name: str, fn: Callable[[dict[str, Any]], Any]) -> None:
-        """Offer `fn(context)`, sync or async, as the `condition` of a step in a kerf workflow."""
+        """Register `fn(context)`, sync or async, as the `condition` of a step in a kerf workflow."""
         if not isinstance(name, str) or not callable(fn):
             raise ValueError('a condition needs a name and a function, as in register_condition("is_long", is_long)')
         if name in self.conditions:
@@ -86,9 +96,9 @@ class ToolManager:
     def tool(self, *, name: str | None = None, idempotent: bool = False) -> Callable[[_Function], _Function]: ...
 
     def tool(self, fn: Callable[..., Any] | None = None, name: str | None = None, idempotent: bool = False) -> Any:
-        """Offer a function with typed parameters as a tool; also a decorator.
+        """Register a function with typed parameters as a tool. This also works as a decorator.
 
-        Its docstring is the description, and its signature gives the schema that arguments are checked against.
+        The docstring becomes the description, and the signature becomes the schema that validates the arguments.
         """
         if fn is None:
             return lambda fn: self.tool(fn, name, idempotent)
@@ -117,29 +127,29 @@ class ToolManager:
         return value
 
     def load_project_tools(self, tools_dir: str | os.PathLike[str]) -> None:
-        """Register what each tools file in a folder offers. One that fails to load is reported and skipped."""
+        """Register the tools of every file in a folder. A file that fails to load is reported and skipped."""
         folder = Path(tools_dir).absolute()
-        for name in sorted(file.name for file in folder.glob("[!_.]*.py") if file.is_file()):
+        for file in sorted(filter(os.path.isfile, folder.glob("[!_.]*.py"))):
             try:
-                self._load_file(folder / name)
+                self._load_file(file)
             except ProcessStartError as error:
                 self._note_skipped(str(error))
 
     def _load_file(self, file: Path) -> None:
         register_file(file, self, LOAD_SECONDS)
 
-    def _note_skipped(self, why: str) -> None:
-        print(f"warning: skipped {why}", file=sys.stderr)
+    def _note_skipped(self, reason: str) -> None:
+        print(f"warning: skipped {reason}", file=sys.stderr)
 
     def _note_replaced(self, kind: str, name: str) -> None:
         print(f'{caller_location()}: warning: {kind} "{name}" replaces an earlier one of that name', file=sys.stderr)
 
     def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
         try:
-            # A decorator may well take other arguments than the function it wraps.
+            # A decorator may take different arguments from the function that it wraps.
             signature = inspect.signature(fn, follow_wrapped=False)
         except ValueError:
-            return  # Some built-in functions do not tell.
+            return  # Some built-in functions have no signature.
         try:
             signature.bind(None, None)
         except TypeError:
@@ -147,7 +157,7 @@ class ToolManager:
 
 
 def register_file(file: Path, manager: ToolManager, seconds: float) -> None:
-    """Raises `ChildStartError`, with the file and the line."""
+    """Import a tools file and call its `register`. Raises `ProcessStartError`, naming the file and the line."""
     with loading(file, seconds, "a tool"):
         register = getattr(load(file), "register", None)
         if not callable(register):
@@ -156,14 +166,14 @@ def register_file(file: Path, manager: ToolManager, seconds: float) -> None:
 
 
 def caller_location() -> str:
-    """The file and line of the project's code that is calling the manager."""
-    frame, ours = sys._getframe(), str(Path(__file__).parents[2])
-    while frame.f_back and frame.f_code.co_filename.startswith(ours):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    """Return the file and line of the project's code that is calling the manager."""
+    tools_package = str(Path(__file__).parents[1])
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(inspect.currentframe()))
+    return next((f"{file}:{line}" for file, line in frames if not file.startswith(tools_package)), __file__)
 
 
 def wrong_signature(name: str, signature: inspect.Signature) -> ValueError:
+    """Return the error for a plain tool that cannot be called as `fn(input, args)`."""
     return ValueError(
         f'the function of tool "{name}" must take two parameters, (input, args), '
         f"not ({', '.join(signature.parameters)}); for named parameters, register it with manager.tool"
@@ -174,3 +184,67 @@ def _look_up(kind: str, name: str, known: Mapping[str, _Function]) -> _Function:
     if name not in known:
         raise ValueError(f'no {kind} "{name}" is registered; {suggest(str(name), known, "register it in tools/")}')
     return known[name]
+
+
+@dataclass(frozen=True, slots=True)
+class CurrentCall:
+    """What a running tool can know about its call."""
+
+    idempotency_key: str
+    """The same for every attempt of one call, and different for every other call."""
+    policy: Mapping[str, str]
+    """The task's `tools_policies` entry for this provider."""
+
+
+# A process serves one call at a time. Unlike a context variable, a global is visible to threads that a tool starts.
+_current: CurrentCall | None = None
+
+
+def current_call() -> CurrentCall:
+    """Return the call that this tool is serving."""
+    if _current is None:
+        raise RuntimeError("current_call() works only while Chainwright is calling a tool; use it inside the tool")
+    return _current
+
+
+@contextlib.contextmanager
+def set_current_call(call: CurrentCall) -> Iterator[None]:
+    global _current
+    _current = call
+    try:
+        yield
+    finally:
+        _current = None
+
+
+# The loop lasts as long as the process, because clients and pools created in one call stay bound to it.
+_loop: "asyncio.AbstractEventLoop | None" = None
+
+
+def wait_for_result(result: Any) -> Any:
+    """Run an awaitable or an async generator to completion, and return any other value unchanged."""
+    global _loop
+    if inspect.isasyncgen(result):
+        result = _collect(result)
+    if not inspect.isawaitable(result):
+        return result
+    import asyncio
+
+    if _loop is None or _loop.is_closed():
+        _loop = asyncio.new_event_loop()
+    if _loop.is_running():
+        # An async tool is calling another through `manager.run_tool_chain`, and blocks the loop while it waits.
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, _await(result)).result()
+    asyncio.set_event_loop(_loop)
+    return _loop.run_until_complete(result)
+
+
+async def _collect(items: Any) -> list[Any]:
+    return [item async for item in items]
+
+
+async def _await(result: Any) -> Any:
+    return await result

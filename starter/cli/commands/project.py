@@ -56,7 +56,7 @@ def add_mcp(name: NewName) -> None:
 
 def list_project(as_json: AsJson = False) -> None:
     """List the project's workflows, of every format, and its tools files."""
-    from ....activities.tools.python.reload import SourceFolder
+    from ....activities.tools.reload import SourceFolder
 
     project = Project.find()
     found = {"workflows": project.names(), "tools": SourceFolder(project.tools).names()}
