@@ -108,7 +108,7 @@ class _TreeBuilder:
         self.position = SourcePosition(1, 1)
         """The start of the latest event."""
         self._text = text
-        self._events = YAML(typ="safe", pure=True).parse(text)
+        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         self._anchors: dict[str, _YamlNode] = {}
         self._size = 0
 
@@ -130,7 +130,9 @@ class _TreeBuilder:
         return root
 
     def _events_until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), end):
+        for event in self._events:
+            if type(event) is end:
+                return
             self.position = SourcePosition(event.start_mark.line + 1, event.start_mark.column + 1)
             yield event
 

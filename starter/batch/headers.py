@@ -1,4 +1,4 @@
-"""Finding the header of a batch's table. Where two lines could each be it, the table is refused."""
+"""Finds a table's separator and header. If two lines could each be the header, the table is refused."""
 
 import re
 from collections import Counter
@@ -9,60 +9,67 @@ from ...compiler.findings import quoted
 from ...compiler.measurements.cells import is_date, is_missing, is_value
 from ...compiler.source.tables import SEPARATORS, CsvRecord, TableError, TextLine, read_records
 
-# Decoded text cannot hold it. In a table of one column, commas and semicolons are part of the cell.
 _NO_SEPARATOR = "\udcfe"
+"""The separator of a one-column table, whose cells may contain commas. Decoded text never has this character."""
 _IDENTIFIER = re.compile(r"[a-z][a-zA-Z0-9_]*")
-"""A name as programs write it. No title consists of these."""
+"""A column name as programs write it. A row of these is not a title."""
 _YEAR = re.compile(r"(?:19|20)\d\d(?:-\d\d)?")
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
+    """The row that names a table's columns."""
+
     line: int
     separator: str
     names: tuple[str, ...]
     has_title: bool = False
 
 
-def find_header(lines: Sequence[TextLine], separator: str | None, knows: Callable[[str], bool]) -> Header | None:
-    """The header among a table's first lines, unless they are blank. `knows` says which names are looked for."""
-    separator = separator or max((_NO_SEPARATOR, *SEPARATORS), key=lambda each: _fit(lines, each, knows))
+def find_header(
+    lines: Sequence[TextLine], separator: str | None, is_expected: Callable[[str], bool]
+) -> TableHeader | None:
+    """Return the header among a table's first lines, or `None` if they are all blank. Raises `TableError`.
+
+    `is_expected` recognizes the column names that the caller is looking for.
+    """
+    separator = separator or max((_NO_SEPARATOR, *SEPARATORS), key=lambda each: _score(lines, each, is_expected))
     records = list(read_records(lines, separator))
     if not (rows := [record for record in records if not record.is_blank]):
         return None
-    # Below the first row, a known name beside a number is data, like "input" in a column of directions.
-    named = (row for row in rows if any(map(knows, row.filled)) and (row is rows[0] or not _has_values(row)))
-    known = next(named, None)
-    header = known or _unknown_header(records, rows)
+    # Below the first row, an expected name beside a number is data, like "input" in a column of directions.
+    candidates = (row for row in rows if any(map(is_expected, row.filled)) and (row is rows[0] or not _has_values(row)))
+    known = next(candidates, None)
+    header = known or _guess_header(records, rows)
     above = [record for record in records if rows[0].line <= record.line < header.line]
     below = [row for row in rows if row.line > header.line]
     if above and not _is_title(above, header, below, is_known=known is not None):
-        raise _ambiguous(rows[0], header)
+        raise _ambiguity_error(rows[0], header)
     if header.error:
         raise TableError(header.line, header.error)
-    if not known and (value := next(filter(_is_no_name, header.filled), None)):
+    if not known and (value := next(filter(_is_number_or_time, header.filled), None)):
         advice = "begin the file with a line that names the columns, and delete any title"
         raise TableError(header.line, f"{quoted(value)} looks like a value and not a column's name; {advice}")
-    return Header(header.line, separator, tuple(cell.strip() for cell in header.cells), has_title=bool(above))
+    return TableHeader(header.line, separator, tuple(cell.strip() for cell in header.cells), has_title=bool(above))
 
 
-def _fit(lines: Sequence[TextLine], separator: str, knows: Callable[[str], bool]) -> tuple[int, int, int]:
-    """How well a separator fits: by the names that it finds, the rows that it splits alike, and their width."""
+def _score(lines: Sequence[TextLine], separator: str, is_expected: Callable[[str], bool]) -> tuple[int, int, int]:
+    """Rank a separator by the expected names that it finds, the number of rows of equal width, and that width."""
     rows = [record for record in read_records(lines, separator) if not (record.is_blank or record.error)]
-    known = next((count for row in rows if (count := sum(map(knows, row.filled)))), 0)
+    known = next((count for row in rows if (count := sum(map(is_expected, row.filled)))), 0)
     widths = [len(row.cells) for row in rows]
     first = next((index for index, width in enumerate(widths) if width > 1), None)
-    # Below a line that it does not split, it may only be the punctuation of a few cells.
+    # If it splits neither the first line nor most of the rest, it is only punctuation within a few cells.
     if first is None or (first and 2 * widths[first:].count(1) >= len(widths[first:])):
         return known, 0, 0
-    if known and next(len(row.cells) for row in rows if any(map(knows, row.filled))) == 1:
+    if known and next(len(row.cells) for row in rows if any(map(is_expected, row.filled))) == 1:
         return known, 0, 0
     count, width = max((count, width) for width, count in Counter(widths).items() if width > 1)
     return known, count, width
 
 
-def _unknown_header(records: Sequence[CsvRecord], rows: Sequence[CsvRecord]) -> CsvRecord:
-    """The first row that does not look like part of a title."""
+def _guess_header(records: Sequence[CsvRecord], rows: Sequence[CsvRecord]) -> CsvRecord:
+    """Return the first row that does not look like part of a title, for a table with no expected name."""
     widest = max(len(row.filled) for row in rows)
     if widest == 1:
         after_gap = len(rows) > 2 and records[records.index(rows[0]) + 1].is_blank
@@ -72,17 +79,17 @@ def _unknown_header(records: Sequence[CsvRecord], rows: Sequence[CsvRecord]) -> 
     later = gap and next((row for row in rows if row.line > gap.line), None)
     if later and all(len(row.filled) < len(later.filled) for row in rows if row.line < later.line):
         return later
-    # A line of names below a row of another kind may be the real header.
+    # If the next row is all text and those below it have numbers, that row may be the real header.
     second, *rest = [row for row in rows if row.line > header.line] or [header]
     names = [text for text in second.filled if not (is_value(text) or is_missing(text))]
-    is_plain = all(map(_IDENTIFIER.fullmatch, header.filled))
-    if rest and len(names) == widest and all(map(_has_values, rest)) and not is_plain:
-        raise _ambiguous(header, second, "if it is this line, put a row with a number directly below it; else ")
+    has_identifiers = all(map(_IDENTIFIER.fullmatch, header.filled))
+    if rest and len(names) == widest and all(map(_has_values, rest)) and not has_identifiers:
+        raise _ambiguity_error(header, second, "if it is this line, put a row with a number directly below it; else ")
     return header
 
 
 def _is_title(above: Sequence[CsvRecord], header: CsvRecord, below: Sequence[CsvRecord], *, is_known: bool) -> bool:
-    """Whether what stands above a row is beyond doubt a title, and not a header with rows of its own."""
+    """Return whether the lines above a header are certainly a title, and not another header with its own rows."""
     rows, width = [record for record in above if not (record.is_blank or _is_comment(record))], len(header.filled)
     set_apart = above[-1].is_blank
     if not rows:
@@ -97,20 +104,20 @@ def _is_title(above: Sequence[CsvRecord], header: CsvRecord, below: Sequence[Csv
 
 
 def _has_values(row: CsvRecord) -> bool:
-    return any(map(_is_no_name, row.filled))
+    return any(map(_is_number_or_time, row.filled))
 
 
-def _is_no_name(text: str) -> bool:
-    """Whether a cell is a number or a time. A year or a date can head a column."""
+def _is_number_or_time(text: str) -> bool:
+    """Return whether a cell cannot be a column's name. A year or a date can be one."""
     return is_value(text) and not (text[-1].isalpha() or _YEAR.fullmatch(text) or is_date(text))
 
 
 def _is_comment(row: CsvRecord) -> bool:
-    """A header can begin with "#" too, as in "# of items", but then it has further names."""
+    """Return whether a row is a comment. A header may also start with "#", as in "# of items", but has more cells."""
     return len(row.filled) == 1 and row.filled[0].startswith(("#", "//"))
 
 
-def _ambiguous(first: CsvRecord, second: CsvRecord, advice: str = "") -> TableError:
+def _ambiguity_error(first: CsvRecord, second: CsvRecord, advice: str = "") -> TableError:
     shown = [quoted(", ".join(row.filled)) for row in (first, second)]
     return TableError(
         first.line,

@@ -1,4 +1,4 @@
-"""What became of a line, and the forms in which it is printed."""
+"""The result of one line of a batch, and its output formats."""
 
 import csv
 import io
@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 from ...schemas.values import ValueType
 
 REFUSED = "REFUSED"
-"""The status of a line that no run was started for."""
+"""The status of a line for which no run was started."""
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
-class Result(NamedTuple):
+class LineResult(NamedTuple):
+    """What is printed for one line."""
+
     line: int
     status: str
     run: str | None = None
     inputs: Mapping[str, Any] = {}
-    """For a table's columns."""
+    """The values for the input columns of CSV output."""
     output: Any = None
     error: str | None = None
     model: str | None = None
@@ -28,7 +30,7 @@ class Result(NamedTuple):
 
 
 def displayed_output(output: Any, kind: ValueType | None) -> Any:
-    """A conversation's result is its last reply."""
+    """Return the part of a run's output that is shown. For a conversation, that is its last reply."""
     if kind == "chat_history":
         replies = [message["content"] for message in output["messages"] if message["role"] == "assistant"]
         if replies and replies[-1]:
@@ -36,34 +38,35 @@ def displayed_output(output: Any, kind: ValueType | None) -> Any:
     return output
 
 
-def as_json_line(result: Result) -> str:
+def as_json_line(result: LineResult) -> str:
     fields = {name: getattr(result, name) for name in ("line", "status", "output", "error", "run", "model", "warnings")}
     return json.dumps(fields, ensure_ascii=False)
 
 
-def as_kerf_line(result: Result) -> str:
+def as_kerf_line(result: LineResult) -> str:
+    """Format a result as kerf does: the bare output, or an object with the error."""
     return json.dumps(result.output if result.error is None else {"error": result.error, "line": result.line})
 
 
-class ResultTable:
-    """CSV. With no names for its outputs, a run's whole output is one cell."""
+class CsvResults:
+    """Formats results as CSV. Without names in `outputs`, a run's whole output goes in one cell."""
 
     def __init__(self, inputs: Sequence[str], outputs: Sequence[str] = ()) -> None:
         self._inputs, self._outputs = inputs, outputs
-        self._own = ("status", "error", "run", *(() if outputs else ("model",)), "warnings")
+        self._fixed = ("status", "error", "run", *(() if outputs else ("model",)), "warnings")
 
     @property
     def header(self) -> str:
-        own = self._own
-        inputs = [f"input.{name}" if name in ("line", "output", *own) else name for name in self._inputs]
-        outputs = [f"output.{name}" if name in ("line", *own, *inputs) else name for name in self._outputs]
-        return _csv_row(["line", *inputs, *(outputs or ["output"]), *own])
+        fixed = self._fixed
+        inputs = [f"input.{name}" if name in ("line", "output", *fixed) else name for name in self._inputs]
+        outputs = [f"output.{name}" if name in ("line", *fixed, *inputs) else name for name in self._outputs]
+        return _csv_row(["line", *inputs, *(outputs or ["output"]), *fixed])
 
-    def row(self, result: Result) -> str:
+    def row(self, result: LineResult) -> str:
         outputs = [(result.output or {}).get(name) for name in self._outputs] or [result.output]
         inputs = map(result.inputs.get, self._inputs)
-        own = {**result._asdict(), "warnings": "; ".join(result.warnings)}
-        return _csv_row([result.line, *inputs, *outputs, *map(own.get, self._own)])
+        fixed = {**result._asdict(), "warnings": "; ".join(result.warnings)}
+        return _csv_row([result.line, *inputs, *outputs, *map(fixed.get, self._fixed)])
 
 
 def _csv_row(values: Sequence[Any]) -> str:
@@ -76,5 +79,5 @@ def _csv_row(values: Sequence[Any]) -> str:
 def _cell(value: Any) -> str:
     if not isinstance(value, str):
         return "" if value is None else json.dumps(value, ensure_ascii=False)
-    # A spreadsheet would run it as a formula.
+    # The apostrophe stops a spreadsheet from running the text as a formula.
     return f"'{value}" if _FORMULA.match(value) else value

@@ -1,11 +1,13 @@
-"""What each line of a batch gives its run."""
+"""Reads a batch's JSON Lines or CSV, and converts each line into the input of a run."""
 
 import difflib
 import io
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, zip_longest
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
@@ -14,118 +16,72 @@ from ...compiler.findings import quoted
 from ...compiler.measurements.cells import Cell, decimal_marks, is_value, number
 from ...compiler.source import json_parser
 from ...compiler.source.document import parse_json
-from ...compiler.source.positions import SourceError
+from ...compiler.source.positions import SourceError, resolve_pointer
 from ...compiler.source.tables import CsvRecord, TableError, TextLine, declared_separator, read_lines, read_records
 from ...schemas.errors import RefusedError
 from ...schemas.simulation import AdapterSpec
-from .headers import Header, find_header
+from .headers import TableHeader, find_header
 
-INDEX = "column 1"
-
+_INDEX_COLUMN = "column 1"
 _SAMPLED_LINES = 30
 _SAMPLED_CHARS = 1_000_000
-_TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
-_UNIT = re.compile(r"[$€£¥%]|°[CF]|USD|EUR|GBP|kg|[(\[][^\s\d\"]{1,8}[)\]]")
 _CSV_SUFFIXES = (".csv", ".tsv")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
+_TOTAL = re.compile(r"(?:grand |sub)?totals?:?|sum:?|average:?|mean:?", re.IGNORECASE)
+_UNIT = re.compile(r"[$€£¥%]|°[CF]|USD|EUR|GBP|kg|[(\[][^\s\d\"]{1,8}[)\]]")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_INTEGER = re.compile(r"[+-]?[0-9]{1,100}")
+_SCIENTIFIC = re.compile(r"[+-]?[0-9][.,]?[0-9]*e[+-]?[0-9]{1,2}", re.IGNORECASE)
+_LABEL_COLUMN = re.compile(
+    rf"#.*|{_INDEX_COLUMN}|id|no\.?|name|label|case|description|(?:note|comment|remark)s?", re.IGNORECASE
+)
 
-class Row(NamedTuple):
+
+class InputLine(NamedTuple):
+    """A line's number with its input, or with the reason why it cannot be run."""
+
     line: int
     input: Any = None
-    fault: str | None = None
-    """Why it cannot be run."""
+    error: str | None = None
 
 
-class Reading(Protocol):
-    """How a kind of definition takes its input. The methods raise `RefusedError` for what it cannot take."""
+class BatchInput(NamedTuple):
+    """A batch's input, which is read lazily."""
 
-    @property
-    def takes_objects(self) -> bool:
-        """A table needs no particular column."""
-        ...
-
-    def knows(self, column: str) -> bool: ...
-
-    def from_json(self, data: dict[str, Any]) -> Any: ...
-
-    def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], Any]: ...
-
-
-@dataclass(frozen=True)
-class ChainInputs:
-    parse: Callable[[str], Any] = str
-    """From a cell to the input."""
-    takes_objects: bool = False
-    """A table with no `input` column gives each row as an object."""
-
-    def knows(self, column: str) -> bool:
-        return column.casefold() == "input"
-
-    def from_json(self, data: dict[str, Any]) -> Any:
-        if data.get("input") is None:
-            raise RefusedError('"input" is missing; write the line as {"input": "…"}')
-        return data["input"]
-
-    def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], Any]:
-        if len(found := [index for index, name in enumerate(header.names) if self.knows(name)]) > 1:
-            raise RefusedError('two columns are named "input"; remove or rename one')
-        if found:
-            return lambda cells: self._input(_data(header, cells), found[0])
-        if self.takes_objects:
-            return lambda cells: named_cells(header, _data(header, cells))
-        raise RefusedError(
-            f'no column is named "input" in {quoted(", ".join(header.names))}; name one so, or add '
-            "--input-type json to give each row as an object"
-        )
-
-    def _input(self, cells: Sequence[str], index: int) -> Any:
-        if index >= len(cells):
-            raise RefusedError('it ends before the column "input"; complete the line, or delete it')
-        return self.parse(cells[index])
-
-
-def _data(header: Header, cells: Sequence[str]) -> Sequence[str]:
-    """Refuses a spreadsheet's row of totals or of units, which would be run and paid for like any other."""
-    filled = [text for cell in cells if (text := cell.strip())]
-    if len(filled) < sum(map(bool, header.names)) and filled:
-        if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and all(map(is_value, filled[1:])):
-            raise RefusedError("it looks like a row of totals; delete it, or fill its empty cells")
-        # A first column holds names and has no unit, so a row that fills it alone is data.
-        if all(map(_UNIT.fullmatch, filled)) and filled != [cells[0].strip()]:
-            raise RefusedError("it looks like a row of units; delete it, or fill its empty cells")
-    return cells
-
-
-def named_cells(header: Header, cells: Sequence[str]) -> dict[str, str]:
-    """The cells by their columns' names. Those that a short row lacks are empty."""
-    named = {}
-    for column, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue=""), 1):
-        if name:
-            named[name] = cell
-        elif cell.strip():
-            raise RefusedError(f"{quoted(cell)} is in column {column}, which has no name; name it in the header")
-    return named
-
-
-class Rows(NamedTuple):
     columns: tuple[str, ...] | None
-    """None for JSON Lines."""
-    rows: Iterator[Row]
-    sources: Iterator[Any]
-    """The same rows unparsed, to count them. Only one of the two can be read."""
+    """`None` for JSON Lines."""
+    rows: Iterator[InputLine]
+    unparsed: Iterator[Any]
+    """The same rows unparsed, which are quicker to count. Only one of the two iterators can be consumed."""
     notes: Sequence[str] = ()
 
 
-def read_rows(stream: "io.BufferedReader[Any]", name: str, reading: Reading) -> Rows:
-    """Reads as far as it takes to tell the format, and refuses a table whose header will not do."""
+class LineConverter(Protocol):
+    """Converts lines into inputs for one kind of definition. Its methods raise `RefusedError` for a bad line."""
+
+    def is_input(self, column: str) -> bool:
+        """Return whether a column of this name supplies an input."""
+        ...
+
+    def from_json(self, data: dict[str, Any]) -> Any: ...
+
+    def check_header(self, header: TableHeader) -> list[str]:
+        """Refuse a header that cannot be used. Return a note for each column that will be ignored."""
+        ...
+
+    def from_cells(self, header: TableHeader, cells: Sequence[str]) -> Any: ...
+
+
+def read_rows(stream: "io.BufferedReader[Any]", name: str, converter: LineConverter) -> BatchInput:
+    """Read just enough of the stream to detect its format. Raises `RefusedError` if it is unusable as a whole."""
     try:
-        return _read(read_lines(stream), name, reading)
+        return _read(read_lines(stream), name, converter)
     except TableError as error:
         raise RefusedError(f"{name}{f':{error.line}' if error.line else ''}: {error}") from None
 
 
-def _read(lines: Iterator[TextLine], name: str, reading: Reading) -> Rows:
+def _read(lines: Iterator[TextLine], name: str, converter: LineConverter) -> BatchInput:
     suffix = PurePath(name).suffix.lower()
     first = next((line for line in lines if line.text.strip()), None)
     if first and first.text.strip() == "[":
@@ -133,51 +89,55 @@ def _read(lines: Iterator[TextLine], name: str, reading: Reading) -> Rows:
     separator = first and declared_separator(first)
     lines = chain([first] if first and not separator else [], lines)
     is_table = suffix in _CSV_SUFFIXES or separator is not None
-    sample, is_json = ([], True) if suffix in _JSON_SUFFIXES else _sample(lines, reading, is_table)
+    sample, is_json = ([], True) if suffix in _JSON_SUFFIXES else _sample(lines, converter, is_table)
     lines = chain(sample, lines)
-    if is_json or (header := find_header(sample, separator, reading.knows)) is None:
+    if is_json or (header := find_header(sample, separator, converter.is_input)) is None:
         filled = (line for line in lines if line.text.strip())
-        return Rows(None, (_json_row(line, reading) for line in filled), filled)
+        parse = partial(_parse_json_line, converter)
+        return BatchInput(None, (_convert(each.number, each.error, parse, each.text) for each in filled), filled)
 
-    header = _with_index(header, sample)
+    # pandas and R write their index as a first column with no name.
+    if not header.names[0] and any(record.cells[0].strip() for record in _body(sample, header)):
+        header = replace(header, names=(_INDEX_COLUMN, *header.names[1:]))
+    if repeated := _first_repeated(header.names):
+        raise TableError(header.line, f"two columns are named {quoted(repeated)}; remove or rename one")
     notes = ["this is the header, and what is above it is left out"] if header.has_title else []
     try:
-        _check_names(header)
-        convert = reading.from_cells(header, notes)
+        notes += converter.check_header(header)
     except RefusedError as error:
         raise TableError(header.line, str(error)) from None
-    if not any(map(reading.knows, header.names)):
-        _check_sample(header, sample)
-    records = _body(lines, header)
-    rows = (_row(each.line, each.error, convert, each.cells) for each in records)
-    return Rows(header.names, rows, records, [f"{name}:{header.line}: {note}" for note in notes])
+    if not any(map(converter.is_input, header.names)):
+        _check_every_cell_is_named(header, sample)
+    records, parse = _body(lines, header), partial(converter.from_cells, header)
+    rows = (_convert(each.line, each.error, parse, each.cells) for each in records)
+    return BatchInput(header.names, rows, records, [f"{name}:{header.line}: {note}" for note in notes])
 
 
-def _sample(lines: Iterator[TextLine], reading: Reading, is_table: bool) -> tuple[list[TextLine], bool]:
-    """The first lines, as few as tell the format and the header, and whether they are JSON Lines."""
+def _sample(lines: Iterator[TextLine], converter: LineConverter, is_table: bool) -> tuple[list[TextLine], bool]:
+    """Return as few of the first lines as show the format and the header, and whether they are JSON Lines."""
     sample: list[TextLine] = []
-    room, quotes = _SAMPLED_CHARS, 0
+    chars_left, quotes = _SAMPLED_CHARS, 0
     for line in lines:
         sample.append(line)
-        room, quotes = room - len(line.text), quotes + line.text.count('"')
-        in_cell = quotes % 2
+        chars_left, quotes = chars_left - len(line.text), quotes + line.text.count('"')
+        in_quoted_cell = quotes % 2
         if line.text.lstrip().startswith("{") and not is_table:
             return sample, True
-        # A pipe may be slow, so a first line that names a known column is not kept waiting for more.
-        if len(sample) == 1 and not in_cell:
+        # A pipe may be slow, so do not wait for more lines if the first is clearly the header.
+        if len(sample) == 1 and not in_quoted_cell:
             with suppress(TableError):
-                header = find_header(sample, None, reading.knows)
-                if header and any(map(reading.knows, header.names)):
+                header = find_header(sample, None, converter.is_input)
+                if header and any(map(converter.is_input, header.names)):
                     if all(header.names):
                         break
                     is_table = True
-        if (len(sample) >= _SAMPLED_LINES and not in_cell) or room < 0:
+        if (len(sample) >= _SAMPLED_LINES and not in_quoted_cell) or chars_left < 0:
             break
     return sample, False
 
 
-def _body(lines: Iterable[TextLine], header: Header) -> Iterator[CsvRecord]:
-    """The records below the header, without blank ones and repeats of the header."""
+def _body(lines: Iterable[TextLine], header: TableHeader) -> Iterator[CsvRecord]:
+    """Yield the records below the header, except blank ones and repeats of the header."""
     width, names = len(header.names), []
     for record in read_records((line for line in lines if line.number >= header.line), header.separator):
         if record.line == header.line:
@@ -189,123 +149,157 @@ def _body(lines: Iterable[TextLine], header: Header) -> Iterator[CsvRecord]:
             yield record
 
 
-def _with_index(header: Header, sample: Sequence[TextLine]) -> Header:
-    """Gives a name to a first column that has cells and no name, as pandas and R write their index."""
-    if not header.names[0] and any(each.cells[0].strip() for each in _body(sample, header)):
-        return replace(header, names=(INDEX, *header.names[1:]))
-    return header
-
-
-def _check_sample(header: Header, sample: Sequence[TextLine]) -> None:
-    """Refuses a header that leaves cells of the first rows with no name, since it may be a title."""
+def _check_every_cell_is_named(header: TableHeader, sample: Sequence[TextLine]) -> None:
+    """Refuse a header that leaves cells of the first rows without a name, since it may really be a title."""
     records = list(_body(sample, header))
     if records and all(record.error and len(record.cells) > len(header.names) for record in records):
         raise TableError(records[0].line, f"{records[0].error}, or delete what is above the header")
     for record in records:
         try:
-            named_cells(header, () if record.error else record.cells)
+            _cells_by_name(header, () if record.error else record.cells)
         except RefusedError as error:
             raise TableError(record.line, f"{error}, or delete what is above the header") from None
 
 
-def _check_names(header: Header) -> None:
-    names: set[str] = set()
-    for name in filter(None, header.names):
-        if name in names:
-            raise RefusedError(f"two columns are named {quoted(name)}; remove or rename one")
-        names.add(name)
-
-
-def _json_row(line: TextLine, reading: Reading) -> Row:
-    def convert(text: str) -> Any:
-        try:
-            data = json_parser.load(text)
-        except SourceError as error:
-            place = f"column {error.position.column}: " if error.position else ""
-            raise RefusedError(f"{place}{error}") from None
-        if not isinstance(data, dict):
-            raise RefusedError('it is not a JSON object; write the line as {"input": "…"}')
-        return reading.from_json(data)
-
-    return _row(line.number, line.error, convert, line.text.rstrip("\n"))
-
-
-def _row(line: int, fault: str | None, convert: Callable[[Any], Any], written: Any) -> Row:
+def _parse_json_line(converter: LineConverter, text: str) -> Any:
     try:
-        return Row(line, fault=fault) if fault else Row(line, convert(written))
+        data = json_parser.load(text.rstrip("\n"))
+    except SourceError as error:
+        raise RefusedError(f"column {error.position.column}: {error}" if error.position else str(error)) from None
+    if not isinstance(data, dict):
+        raise RefusedError('it is not a JSON object; write the line as {"input": "…"}')
+    return converter.from_json(data)
+
+
+def _convert(line: int, read_error: str | None, parse: Callable[[Any], Any], content: Any) -> InputLine:
+    try:
+        return InputLine(line, error=read_error) if read_error else InputLine(line, parse(content))
     except RefusedError as error:
-        return Row(line, fault=str(error))
+        return InputLine(line, error=str(error))
 
 
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_WHOLE = re.compile(r"[+-]?[0-9]{1,100}")
-_SCIENTIFIC = re.compile(r"[+-]?[0-9][.,]?[0-9]*e[+-]?[0-9]{1,2}", re.IGNORECASE)
-_REMARKS = re.compile(rf"#.*|{INDEX}|id|no\.?|name|label|case|description|(?:note|comment|remark)s?", re.IGNORECASE)
+def _cells_by_name(header: TableHeader, cells: Sequence[str]) -> dict[str, str]:
+    """Return a row as a dict. The cells that a short row lacks are empty."""
+    named = {}
+    for column, (name, cell) in enumerate(zip_longest(header.names, cells, fillvalue=""), 1):
+        if name:
+            named[name] = cell
+        elif cell.strip():
+            raise RefusedError(f"{quoted(cell)} is in column {column}, which has no name; name it in the header")
+    return named
 
 
-class TaskInputs:
-    """Types each cell as the adapter's schema says. An empty one leaves the task's own value."""
+def _first_repeated(names: Iterable[str | None]) -> str | None:
+    return next((name for name, count in Counter(names).items() if name and count > 1), None)
 
-    takes_objects = True
+
+@dataclass(frozen=True)
+class ChainConverter:
+    """Takes the input of a chain or a kerf workflow from the key or column `input`."""
+
+    parse_cell: Callable[[str], Any] = str
+    rows_as_objects: bool = False
+    """Whether a table with no `input` column gives each whole row as an object."""
+
+    def is_input(self, column: str) -> bool:
+        return column.casefold() == "input"
+
+    def from_json(self, data: dict[str, Any]) -> Any:
+        if data.get("input") is None:
+            raise RefusedError('"input" is missing; write the line as {"input": "…"}')
+        return data["input"]
+
+    def check_header(self, header: TableHeader) -> list[str]:
+        if (count := sum(map(self.is_input, header.names))) > 1:
+            raise RefusedError('two columns are named "input"; remove or rename one')
+        if not (count or self.rows_as_objects):
+            raise RefusedError(
+                f'no column is named "input" in {quoted(", ".join(header.names))}; name one so, or add '
+                "--input-type json to give each row as an object"
+            )
+        return []
+
+    def from_cells(self, header: TableHeader, cells: Sequence[str]) -> Any:
+        _refuse_totals_and_units(header, cells)
+        index = next((index for index, name in enumerate(header.names) if self.is_input(name)), None)
+        if index is None:
+            return _cells_by_name(header, cells)
+        if index >= len(cells):
+            raise RefusedError('it ends before the column "input"; complete the line, or delete it')
+        return self.parse_cell(cells[index])
+
+
+def _refuse_totals_and_units(header: TableHeader, cells: Sequence[str]) -> None:
+    """Refuse a spreadsheet's row of totals or of units, which would be run and paid for like any other."""
+    filled = [text for cell in cells if (text := cell.strip())]
+    if 0 < len(filled) < sum(map(bool, header.names)):
+        if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and all(map(is_value, filled[1:])):
+            raise RefusedError("it looks like a row of totals; delete it, or fill its empty cells")
+        # A first column holds names and has no unit, so a row that fills only that column is data.
+        if all(map(_UNIT.fullmatch, filled)) and filled != [cells[0].strip()]:
+            raise RefusedError("it looks like a row of units; delete it, or fill its empty cells")
+
+
+class SweepConverter:
+    """Converts rows into overrides of a simulation task's inputs, typed by the adapter's schema.
+
+    An empty cell keeps the task's own value.
+    """
 
     def __init__(self, adapter: AdapterSpec) -> None:
         schema = adapter.input_schema
-        self._types = {name: _types(field, schema) for name, field in schema.get("properties", {}).items()}
-        self._marks: set[str] = set()
+        self._types = {name: _json_types(field, schema) for name, field in schema.get("properties", {}).items()}
+        self._decimal_marks: set[str] = set()
 
-    def name_of(self, column: str) -> str | None:
-        spelt = column.casefold().replace(" ", "_")
-        return column if column in self._types else next((n for n in self._types if n.casefold() == spelt), None)
+    def input_names(self, columns: Sequence[str] | None) -> list[str]:
+        """Return the inputs that these columns set. Without columns, return all inputs."""
+        return list(self._types if columns is None else filter(None, map(self._input_name, columns)))
 
-    def names(self, columns: Sequence[str] | None) -> list[str]:
-        """The inputs that these columns set, or all of them."""
-        return list(self._types if columns is None else filter(None, map(self.name_of, columns)))
-
-    def knows(self, column: str) -> bool:
-        return self.name_of(column) is not None
+    def is_input(self, column: str) -> bool:
+        return self._input_name(column) is not None
 
     def from_json(self, data: dict[str, Any]) -> dict[str, Any]:
         return data["input"] if isinstance(data.get("input"), dict) and "input" not in self._types else data
 
-    def from_cells(self, header: Header, notes: list[str]) -> Callable[[Sequence[str]], dict[str, Any]]:
-        for column in header.names:
-            if not column or self.knows(column):
-                continue
-            # To pass over a wrong name would give a sweep in which that input never changes.
-            if not (_REMARKS.fullmatch(column) and self.names(header.names)):
+    def check_header(self, header: TableHeader) -> list[str]:
+        names = self.input_names(header.names)
+        ignored = [column for column in header.names if column and not self.is_input(column)]
+        for column in ignored:
+            # Ignoring a misspelt name would give a sweep in which that input never changes.
+            if not (names and _LABEL_COLUMN.fullmatch(column)):
                 nearest = difflib.get_close_matches(column.casefold(), self._types, n=1)
                 advice = f"did you mean {quoted(nearest[0])}?" if nearest else f"it has {', '.join(self._types)}."
                 raise RefusedError(
                     f'the task has no input {quoted(column)}; {advice} To leave a column out, begin its name with "#"'
                 )
-            notes.append(f"the column {quoted(column)} is left out, since the task has no such input")
-        names = [self.name_of(column) for column in header.names]
-        if twice := next((name for name in names if name and names.count(name) > 1), None):
-            raise RefusedError(f"two columns set {quoted(twice)}; remove one")
-        usual_mark = "," if header.separator == ";" else "."
+        if repeated := _first_repeated(names):
+            raise RefusedError(f"two columns set {quoted(repeated)}; remove one")
+        return [f"the column {quoted(column)} is left out, since the task has no such input" for column in ignored]
 
-        def convert(cells: Sequence[str]) -> dict[str, Any]:
-            named = {self.name_of(column): cell.strip() for column, cell in named_cells(header, cells).items()}
-            given = {name: text for name, text in named.items() if name and text}
-            numeric = [Cell(0, text) for name, text in given.items() if self._is_numeric(name)]
-            self._marks |= decimal_marks(numeric)
-            return {name: self._typed(name, text, usual_mark) for name, text in given.items()}
+    def from_cells(self, header: TableHeader, cells: Sequence[str]) -> dict[str, Any]:
+        named = {self._input_name(column): cell.strip() for column, cell in _cells_by_name(header, cells).items()}
+        given = {name: text for name, text in named.items() if name and text}
+        self._decimal_marks |= decimal_marks([Cell(0, text) for name, text in given.items() if self._is_numeric(name)])
+        default_mark = "," if header.separator == ";" else "."
+        return {name: self._parse(name, text, default_mark) for name, text in given.items()}
 
-        return convert
+    def _input_name(self, column: str) -> str | None:
+        folded = column.casefold().replace(" ", "_")
+        return column if column in self._types else next((n for n in self._types if n.casefold() == folded), None)
 
     def _is_numeric(self, name: str) -> bool:
         return bool(self._types[name]) and self._types[name] <= {"number", "integer"}
 
-    def _typed(self, name: str, text: str, usual_mark: str) -> Any:
+    def _parse(self, name: str, text: str, default_mark: str) -> Any:
         types = self._types[name]
         if types == {"string"}:
             return text
         if types == {"boolean"}:
-            if text.casefold() not in _TRUTHS:
+            if text.casefold() not in _BOOLEANS:
                 raise RefusedError(f"{name}: {quoted(text)} is neither true nor false")
-            return _TRUTHS[text.casefold()]
+            return _BOOLEANS[text.casefold()]
         if self._is_numeric(name):
-            value = self._number(name, text.replace("\u2212", "-"), usual_mark)
+            value = self._parse_number(name, text.replace("\u2212", "-"), default_mark)
             return float(value) if "number" in types else int(value) if value == int(value) else value
         try:
             return parse_json(text, name)
@@ -314,13 +308,13 @@ class TaskInputs:
                 raise
             return text
 
-    def _number(self, name: str, text: str, usual_mark: str) -> float:
-        if _WHOLE.fullmatch(text):
+    def _parse_number(self, name: str, text: str, default_mark: str) -> float:
+        if _INTEGER.fullmatch(text):
             return int(text)
         if _SCIENTIFIC.fullmatch(text):
             return float(text.replace(",", "."))
-        # 1,234 is read as the table's other numbers are, or failing those as its separator suggests.
-        marks = self._marks or {usual_mark} & set(text)
+        # 1,234 is read with the decimal mark of the table's other numbers, or else the one that its separator suggests.
+        marks = self._decimal_marks or {default_mark} & set(text)
         try:
             value, unit = number(Cell(0, re.sub(r"\s", " ", text)), marks, [])
         except TableError as error:
@@ -330,10 +324,10 @@ class TaskInputs:
         return value
 
 
-def _types(field: Mapping[str, Any], schema: Mapping[str, Any], depth: int = 0) -> set[str]:
-    """The JSON types that a field takes, but for null. None at all means any."""
+def _json_types(field: Mapping[str, Any], schema: Mapping[str, Any], depth: int = 0) -> set[str]:
+    """Return the JSON types that a field accepts, apart from null. An empty set means any type."""
     if "$ref" in field and depth < 8:
-        return _types(schema.get("$defs", {}).get(field["$ref"].rpartition("/")[2], {}), schema, depth + 1)
-    own = field.get("type", [])
-    options = (kind for option in field.get("anyOf", ()) for kind in _types(option, schema, depth + 1))
-    return {*([own] if isinstance(own, str) else own), *options} - {"null"}
+        return _json_types(resolve_pointer(schema, field["$ref"]) or {}, schema, depth + 1)
+    declared = field.get("type", [])
+    alternatives = (kind for option in field.get("anyOf", ()) for kind in _json_types(option, schema, depth + 1))
+    return {*([declared] if isinstance(declared, str) else declared), *alternatives} - {"null"}

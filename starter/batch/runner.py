@@ -1,230 +1,241 @@
-"""Many lines at once, and their results in the order of the lines."""
+"""Runs the lines of a batch concurrently within a shared budget, and yields their results in input order."""
 
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+from ...activities.map_scheduling import split_budget
 from ...runtime.inputs import typed_input
 from ...runtime.store.metadata import ForgottenRunError
 from ...schemas import limits
-from ...schemas.budget import Budget, Usage, limits_of
+from ...schemas.budget import Budget, Limit, Usage, flag_of, format_amount, limits_of, remaining
 from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ..evidence import load_envelope
 from ..runs.history import gave_up
-from .budget import BudgetSpentError, Spending
-from .results import REFUSED, Result, displayed_output
-from .rows import Row
-from .runs import LineRuns, RunNames
+from .results import REFUSED, LineResult, displayed_output
+from .rows import InputLine
+from .runs import LineIds, LineRuns
+
+_ASSUMED_USAGE = Usage(input_tokens=16_000, cost=0.25, model_calls=10, tool_calls=10)
+"""A line's need until one has completed. It is high, so that a small budget goes to finishing a few lines."""
 
 _log = logging.getLogger("chainwright")
 
 
 @dataclass
-class Tally:
+class BatchTotals:
+    """Counts of a batch's lines. Each line that has ended is completed, failed, blocked or over budget."""
+
     completed: int = 0
-    earlier: int = 0
-    """Of the completed, those that an earlier try of the batch had finished."""
-    gave_up: int = 0
-    """Of the completed, those whose result is the error of a kerf fallback."""
+    completed_earlier: int = 0
+    """Completed lines whose result comes from an earlier invocation of the batch."""
+    fell_back: int = 0
+    """Completed lines whose result is the error of a kerf fallback."""
     failed: int = 0
     refused: int = 0
-    """Of the failed, those that have no run."""
+    """Failed lines for which no run was started."""
     blocked: int = 0
-    """Lines that a person or the policy has stopped. They are not among the failed."""
     over_budget: int = 0
-    """Lines for which the batch's budget was not enough. They are not among the failed either."""
-    started: bool = False
+    any_started: bool = False
     waiting: set[int] = field(default_factory=set)
-    """The lines that wait for people."""
-    usage: Usage = Usage()  # noqa: RUF009 - immutable
+    """The numbers of the lines that are waiting for approval."""
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def ended(self) -> int:
         return self.completed + self.failed + self.blocked + self.over_budget
 
 
-class _Ending(NamedTuple):
-    """A line that waits for its turn to be printed. Its output stays in the store until then."""
+class _EndedLine(NamedTuple):
+    """A line that has ended. Its output stays in the store until all earlier lines have been printed."""
 
-    row: Row
-    run: str | None = None
+    row: InputLine
+    run_id: str | None = None
     summary: RunSummary | None = None
     over_budget: bool = False
 
 
-class Batch:
+class BatchRunner:
+    """Runs up to `concurrency` lines at once, within one `budget` for them all.
+
+    With `resume`, it reuses the runs of earlier invocations of the batch. With `keep_inputs`, results include their
+    line's input. `on_poll` is called with a label and the record of each line that takes long enough to be polled.
+    """
+
     def __init__(
         self,
         runs: LineRuns,
-        names: RunNames,
+        ids: LineIds,
         *,
+        budget: Budget,
         concurrency: int,
-        resumes: bool,
-        keeps_inputs: bool,
-        on_look: Callable[[str, RunRecord], None],
-        budget: Budget | None = None,
+        resume: bool,
+        keep_inputs: bool,
+        on_poll: Callable[[str, RunRecord], None],
     ) -> None:
-        """`on_look` is given the name and record of each line that takes a while. `budget` is for all the lines."""
-        self.tally = Tally()
-        self.spending = Spending(budget or Budget(), concurrency)
-        self._runs, self._names = runs, names
-        self._resumes, self._keeps_inputs = resumes, keeps_inputs
-        self._on_look = on_look
-        self._is_chain = isinstance(runs.terms.prepared.definition, Plan)
+        self.totals = BatchTotals()
+        self.budget = BatchBudget(budget, concurrency)
+        self._runs, self._ids = runs, ids
+        self._resume, self._keep_inputs = resume, keep_inputs
+        self._on_poll = on_poll
+        self._is_chain = isinstance(runs.config.compiled.definition, Plan)
         self._slots = asyncio.Semaphore(concurrency)
-        self._lines: set[asyncio.Task[_Ending]] = set()
-        self._broken = False
+        self._tasks: set[asyncio.Task[_EndedLine]] = set()
+        self._aborted = False
 
-    async def results(self, rows: Iterator[Row]) -> AsyncGenerator[Result, None]:
-        """Closing this stops the waiting, but not the runs that have started."""
-        if self._resumes and limits_of(self.spending.budget):
-            await self._count_earlier()
-        ahead: asyncio.Queue[asyncio.Task[_Ending] | None] = asyncio.Queue(limits.BATCH_LINES_AHEAD)
-        feeder = asyncio.create_task(self._feed(rows, ahead))
+    async def results(self, rows: Iterator[InputLine]) -> AsyncGenerator[LineResult, None]:
+        """Yield each line's result, in order. Closing the generator does not cancel the runs that have started."""
+        if self._resume and limits_of(self.budget.total):
+            await self._count_earlier_usage()
+        pending: asyncio.Queue[asyncio.Task[_EndedLine] | None] = asyncio.Queue(limits.BATCH_LINES_AHEAD)
+        producer = asyncio.create_task(self._start_lines(rows, pending))
         try:
-            while line := await ahead.get():
-                yield await self._result(await line)
-                self._lines.discard(line)
-            await feeder
+            while task := await pending.get():
+                yield await self._load_result(await task)
+                self._tasks.discard(task)
+            if error := await producer:
+                raise error
         finally:
-            for task in (feeder, *self._lines):
+            for task in (producer, *self._tasks):
                 task.cancel()
-            await asyncio.gather(feeder, *self._lines, return_exceptions=True)
+            await asyncio.gather(producer, *self._tasks, return_exceptions=True)
 
-    async def _count_earlier(self) -> None:
-        """What earlier tries spent counts too. Their running lines still hold shares, so those are waited for."""
+    async def _count_earlier_usage(self) -> None:
+        """Charge the budget for earlier invocations. Wait for their open runs, which still hold a share of it."""
 
         async def count_at_end(run_id: str) -> None:
-            self.spending.count(run_id, await self._runs.ending(run_id, partial(self._on_look, f"run {run_id}")))
+            self.budget.count(run_id, await self._runs.wait(run_id, partial(self._on_poll, f"run {run_id}")))
 
         running = []
-        async for run_id, summary in self._runs.earlier(self._names.batch_id):
-            self.spending.count(run_id, summary)
-            running += [] if summary.status.finished else [run_id]
+        async for run_id, summary in self._runs.list_earlier(self._ids.batch_id):
+            self.budget.count(run_id, summary)
+            if not summary.status.finished:
+                running.append(run_id)
         if running:
             _log.warning("what is left of the budget is known once the lines that are under way have ended")
             await asyncio.gather(*map(count_at_end, running))
 
-    async def _feed(self, rows: Iterator[Row], ahead: "asyncio.Queue[asyncio.Task[_Ending] | None]") -> None:
-        arrivals = _read_aside(rows)
+    async def _start_lines(
+        self, rows: Iterator[InputLine], pending: "asyncio.Queue[asyncio.Task[_EndedLine] | None]"
+    ) -> Exception | None:
+        """Queue a task for each line, and then `None`. An error is returned, so that earlier lines print first."""
+        failure = None
         try:
-            while isinstance(row := await arrivals.get(), Row):
+            while row := await _next_in_thread(rows):
                 await self._slots.acquire()
-                if self._broken:
+                if self._aborted:
                     break
-                row, name = self._named(row)
-                self._lines.add(line := asyncio.create_task(self._run(row, name)))
-                await ahead.put(line)
+                self._tasks.add(task := asyncio.create_task(self._run_line(*self._assign_id(row))))
+                await pending.put(task)
         except Exception as error:
-            row = error
-        # The lines before a fault are still printed.
-        await ahead.put(None)
-        if isinstance(row, Exception):
-            raise row
+            failure = error
+        await pending.put(None)
+        return failure
 
-    def _named(self, row: Row) -> tuple[Row, str | None]:
-        if row.fault:
+    def _assign_id(self, row: InputLine) -> tuple[InputLine, str | None]:
+        """Return the line with its run id, or with an error and no id if its input is invalid."""
+        if row.error:
             return row, None
         try:
-            value = typed_input(row.input, self._runs.terms.input_type)
+            value = typed_input(row.input, self._runs.config.input_type)
         except RefusedError as error:
-            return row._replace(fault=str(error)), None
-        return row, self._names.next([value.type, value.as_json()])
+            return row._replace(error=str(error)), None
+        return row, self._ids.next([value.type, value.as_json()])
 
-    async def _run(self, row: Row, run_id: str | None) -> _Ending:
-        holds_slot, ending = True, _Ending(row)
+    async def _run_line(self, row: InputLine, line_id: str | None) -> _EndedLine:
+        """Run a line in the slot that was acquired for it. The slot is released early if the line needs approval."""
+        holds_slot, waiting = True, self.totals.waiting
 
-        def on_look(record: RunRecord) -> None:
+        def on_poll(record: RunRecord) -> None:
             nonlocal holds_slot
-            waiting = self.tally.waiting
             (waiting.add if record.status is Status.WAITING_APPROVAL else waiting.discard)(row.line)
             if holds_slot and row.line in waiting and len(waiting) <= limits.BATCH_LINES_WAITING:
                 holds_slot = False
                 self._slots.release()
-            self._on_look(f"line {row.line}", record)
+            self._on_poll(f"line {row.line}", record)
 
         try:
-            if run_id is not None:
-                ending = await self._finish(row, run_id, on_look)
+            ended = _EndedLine(row) if line_id is None else await self._run_to_end(row, line_id, on_poll)
         except Exception as error:
-            # A chain's input has been checked, so what else is refused of one line would be refused of all.
+            # A chain's input is already validated, so any other refusal would apply to every line.
             if not isinstance(error, ForgottenRunError if self._is_chain else RefusedError):
-                self._broken = True
+                self._aborted = True
                 raise
-            ending = _Ending(row._replace(fault=str(error)))
+            ended = _EndedLine(row._replace(error=str(error)))
         finally:
-            self.tally.waiting.discard(row.line)
+            waiting.discard(row.line)
             if holds_slot:
                 self._slots.release()
-        self._count(ending)
-        return ending if self._keeps_inputs else ending._replace(row=ending.row._replace(input=None))
+        self._add_to_totals(ended)
+        return ended if self._keep_inputs else ended._replace(row=ended.row._replace(input=None))
 
-    async def _finish(self, row: Row, name: str, on_look: Callable[[RunRecord], None]) -> _Ending:
-        """Takes a line from wherever an earlier try left it to its end."""
-        runs, spending = self._runs, self.spending
-        run_id, summary = await runs.latest(name, spending.count) if self._resumes else (name, None)
-        self.tally.started |= summary is not None
-        self.tally.earlier += summary is not None and summary.status is Status.COMPLETED
-        # A refusal stands until someone retries that run by name.
-        is_due = summary is None or summary.status in (Status.FAILED, Status.CANCELLED)
+    async def _run_to_end(self, row: InputLine, line_id: str, on_poll: Callable[[RunRecord], None]) -> _EndedLine:
+        """Start, wait for or retry the line's run, depending on where an earlier invocation left it."""
+        runs, budget = self._runs, self.budget
+        run_id, summary = await runs.find_current(line_id, budget.count) if self._resume else (line_id, None)
+        self.totals.any_started |= summary is not None
+        self.totals.completed_earlier += summary is not None and summary.status is Status.COMPLETED
+        # A blocked run stays blocked until someone retries it by its id.
+        must_run = summary is None or summary.status in (Status.FAILED, Status.CANCELLED)
         if summary and not summary.status.finished:
-            spending.count(run_id, summary := await runs.ending(run_id, on_look))
+            budget.count(run_id, summary := await runs.wait(run_id, on_poll))
         try:
-            while is_due or spending.limit_that_stopped(summary):
-                async with spending.share(row.line, summary) as share:
+            while must_run or budget.limit_that_stopped(summary):
+                async with budget.reserve(row.line, summary) as share:
                     await (runs.retry(run_id, share) if summary else runs.start(run_id, row.input, share))
-                    self.tally.started, is_due = True, False
-                    spending.count(run_id, summary := await runs.ending(run_id, on_look))
+                    self.totals.any_started, must_run = True, False
+                    budget.count(run_id, summary := await runs.wait(run_id, on_poll))
         except BudgetSpentError as error:
-            return _Ending(row._replace(fault=str(error)), summary and run_id, summary, over_budget=True)
+            return _EndedLine(row._replace(error=str(error)), summary and run_id, summary, over_budget=True)
         except RefusedError as error:
             if summary is None:
                 raise
-            row = row._replace(fault=f"not retried: {error}. It had ended so: {_error_of(summary)}")
+            row = row._replace(error=f"not retried: {error}. It had ended so: {_error_of(summary)}")
         finally:
-            spending.forget(run_id)
-        return _Ending(row, run_id, summary)
+            budget.forget(run_id)
+        return _EndedLine(row, run_id, summary)
 
-    def _count(self, ending: _Ending) -> None:
-        summary = ending.summary
-        if ending.over_budget:
-            self.tally.over_budget += 1
+    def _add_to_totals(self, ended: _EndedLine) -> None:
+        summary, totals = ended.summary, self.totals
+        if ended.over_budget:
+            totals.over_budget += 1
         elif summary and summary.status is Status.COMPLETED:
-            self.tally.completed += 1
+            totals.completed += 1
         elif summary and summary.status is Status.BLOCKED:
-            self.tally.blocked += 1
+            totals.blocked += 1
         else:
-            self.tally.failed += 1
-            self.tally.refused += summary is None
+            totals.failed += 1
+            totals.refused += summary is None
         if summary:
-            self.tally.usage += summary.usage
+            totals.usage += summary.usage
 
-    async def _result(self, ending: _Ending) -> Result:
-        row, run_id, summary, _ = ending
+    async def _load_result(self, ended: _EndedLine) -> LineResult:
+        row, run_id, summary, _ = ended
         inputs: Any = {"input": row.input} if self._is_chain else row.input or {}
         if summary is None:
-            return Result(row.line, REFUSED, inputs=inputs, error=row.fault)
-        values, output, model = self._runs.lookout.values, None, None
+            return LineResult(row.line, REFUSED, inputs=inputs, error=row.error)
+        values, output, model = self._runs.reader.values, None, None
         if summary.simulation:
             envelope = await load_envelope(values, summary, summary.simulation)
             inputs, warnings = envelope["inputs"], [*envelope.get("warnings", ()), *envelope.get("notes", ())]
         else:
-            entries = await self._runs.entries(summary)
+            entries = await self._runs.journal(summary)
             warnings = [warning for entry in entries for warning in entry.warnings]
-            model = await self._runs.versions.models(summary, entries)
+            model = await self._runs.versions.models_used(summary, entries)
         if summary.output:
             output = displayed_output((await values.load(summary.output)).as_json(), summary.output.type)
-            self.tally.gave_up += self._runs.is_kerf and gave_up(output)
-        error = row.fault or _error_of(summary)
-        return Result(row.line, summary.status.value, run_id, inputs, output, error, model, (*dict.fromkeys(warnings),))
+            self.totals.fell_back += self._runs.is_kerf and gave_up(output)
+        error, warnings = row.error or _error_of(summary), tuple(dict.fromkeys(warnings))
+        return LineResult(row.line, summary.status.value, run_id, inputs, output, error, model, warnings)
 
 
 def _error_of(summary: RunSummary) -> str | None:
@@ -233,28 +244,102 @@ def _error_of(summary: RunSummary) -> str | None:
     return summary.failure.message if summary.failure else f"the run was {summary.status.lower()}"
 
 
-def _read_aside(rows: Iterator[Row]) -> "asyncio.Queue[Row | Exception | None]":
-    """In a thread that the process need not wait for, since a pipe may stay open for ever."""
-    arrivals: asyncio.Queue[Row | Exception | None] = asyncio.Queue(1)
-    loop = asyncio.get_running_loop()
-
-    def all_rows() -> Iterator[Row | Exception | None]:
-        try:
-            yield from rows
-        except Exception as error:
-            yield error
-        yield None
+async def _next_in_thread(rows: Iterator[InputLine]) -> InputLine | None:
+    """Read a line in a daemon thread. `asyncio.to_thread` would keep the process alive while a pipe stays open."""
+    future: Future[InputLine | None] = Future()
+    future.set_running_or_notify_cancel()
 
     def read() -> None:
-        for each in all_rows():
-            taken = threading.Event()
-            # The loop may have ended.
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(hand_over, each, taken)
-            taken.wait()
-
-    def hand_over(each: Row | Exception | None, taken: threading.Event) -> None:
-        loop.create_task(arrivals.put(each)).add_done_callback(lambda put: put.cancelled() or taken.set())
+        try:
+            future.set_result(next(rows, None))
+        except Exception as error:
+            future.set_exception(error)
 
     threading.Thread(target=read, daemon=True).start()
-    return arrivals
+    return await asyncio.wrap_future(future)
+
+
+class BudgetSpentError(RefusedError):
+    """The batch's budget has nothing left for a line."""
+
+
+class BatchBudget:
+    """Divides one budget among a batch's lines, as a `map` does among its items.
+
+    Each running line has a reserved share, so together they exceed a limit by at most the calls in flight.
+    """
+
+    def __init__(self, total: Budget, concurrency: int) -> None:
+        self.total = total
+        self.reached: Limit | None = None
+        """The limit that has kept a line from running."""
+        self._concurrency = concurrency
+        self._used = Usage()
+        self._used_by_run: dict[str, Usage] = {}
+        self._largest_line: Usage | None = None
+        self._reserved: dict[int, Budget] = {}
+        self._waiting: set[int] = set()
+        self._changed = asyncio.Event()
+
+    def count(self, run_id: str, summary: RunSummary) -> None:
+        """Record all that a run has used so far. Counting a run again adds only what is new."""
+        if not limits_of(self.total):
+            return
+        self._used += summary.usage - self._used_by_run.get(run_id, Usage())
+        self._used_by_run[run_id] = summary.usage
+        if summary.status is Status.COMPLETED:
+            self._largest_line = _max_usage(summary.usage, self._largest_line or Usage())
+
+    def forget(self, run_id: str) -> None:
+        """Free the memory for a run that will not be counted again."""
+        self._used_by_run.pop(run_id, None)
+
+    def limit_that_stopped(self, summary: RunSummary | None) -> Limit | None:
+        """Return the batch's limit that ended this run, if one did."""
+        limit = summary.failure.limit if summary and summary.failure else None
+        return limit if limit in limits_of(self.total) else None
+
+    @asynccontextmanager
+    async def reserve(self, line: int, summary: RunSummary | None) -> AsyncIterator[Budget]:
+        """Wait for a share, earlier lines first, and yield the budget for the line's run. Raises `BudgetSpentError`.
+
+        `summary` is that of the run to retry, if there is one. Its budget includes what it has already used.
+        """
+        used = summary.usage if summary else Usage()
+        self._waiting.add(line)
+        try:
+            while (share := self._available_share(line, used, self.limit_that_stopped(summary))) is None:
+                self._changed.clear()
+                await self._changed.wait()
+        finally:
+            self._waiting.remove(line)
+            self._changed.set()
+        self._reserved[line] = share
+        try:
+            yield Budget.model_validate({name: part + getattr(used, name) for name, part in limits_of(share).items()})
+        finally:
+            del self._reserved[line]
+            self._changed.set()
+
+    def _available_share(self, line: int, used: Usage, stopped_by: Limit | None) -> Budget | None:
+        """Return the share that this line can have now, or `None` if it has to wait."""
+        left, given = remaining(self.total, self._used), limits_of(self.total)
+        # A limit of 0 is reached from the start, so it stops only the lines that try such a call.
+        needed: list[Limit] = [stopped_by] if stopped_by else [name for name in given if given[name]]
+        for limit in needed:
+            if not getattr(left, limit):
+                self.reached = limit
+                amount = format_amount(limit, given[limit])
+                raise BudgetSpentError(f"the batch reached its budget of {amount} ({flag_of(limit)})")
+        if line != min(self._waiting):
+            return None
+        # Split into one more share than there are slots, so that a line waiting for approval does not hold it all.
+        need = _max_usage(used, self._largest_line or _ASSUMED_USAGE)
+        shares = split_budget(left, self._reserved.values(), self._concurrency + 1, need)
+        if shares and (stopped_by is None or getattr(shares[0], stopped_by)):
+            return shares[0]
+        return None if self._reserved else left
+
+
+def _max_usage(one: Usage, other: Usage) -> Usage:
+    return Usage(**{name: max(value, getattr(other, name)) for name, value in one})

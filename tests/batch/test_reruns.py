@@ -1,4 +1,4 @@
-"""What a batch says of its lines, and does with them when it is run again."""
+"""What a batch reports about its lines, and what it does with them when it is run again."""
 
 import csv
 import math
@@ -31,7 +31,7 @@ async def test_each_line_names_its_model_and_a_change_of_model_is_announced(cli,
     assert asked(project) == ["a", "b"]
 
 
-async def test_a_line_names_its_callee_s_model(cli, project):
+async def test_a_line_names_its_child_workflow_s_model(cli, project):
     project.write("workflows/shout.json", chain(chat(config={"model": "inner"})))
     project.write("workflows/outer.json", chain(task("call", "call", call={"workflow": "shout"})))
     project.model.respond = shout
@@ -86,7 +86,7 @@ async def answered(cli, project, arguments, action, code):
         return (await attached.end()).exits(code)
 
 
-async def test_a_row_that_acted_on_the_world_is_not_made_again_for_a_changed_adapter(cli, project):
+async def test_a_row_that_acted_on_the_world_is_not_run_again_for_a_changed_adapter(cli, project):
     add_rig(project, PHYSICAL)
     project.write("task.json", request(execution_policy={"mode": "PHYSICAL"}))
     project.write("in.csv", "step\n1\n")
@@ -101,7 +101,7 @@ async def test_a_row_that_acted_on_the_world_is_not_made_again_for_a_changed_ada
 
 
 @pytest.mark.parametrize("definition", [chain(probe()), request(approval_requirements=["a review"])])
-async def test_a_rejected_line_is_blocked_and_is_not_put_to_anyone_again(cli, project, definition):
+async def test_a_rejected_line_is_blocked_and_nobody_is_asked_again(cli, project, definition):
     add_rig(project)
     project.write("policy.json", gated())
     project.write("work.json", definition)
@@ -137,7 +137,7 @@ async def test_a_line_whose_booking_was_undone_is_not_retried_and_says_why(cli, 
     assert len(project.calls) == 3
 
 
-async def test_a_kerf_line_that_gave_up_after_a_side_effect_is_not_run_again(cli, project):
+async def test_a_kerf_line_that_fell_back_after_a_side_effect_is_not_run_again(cli, project):
     project.write(
         "workflows/sum.json", {"tool_chain": [{"tool": "work"}], "task_type": "summarization", "fallback": "flag"}
     )

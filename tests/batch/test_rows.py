@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from chainwright.compiler.source import tables
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation import AdapterSpec
-from chainwright.starter.batch.results import Result, ResultTable
-from chainwright.starter.batch.rows import ChainInputs, TaskInputs, read_rows
-from chainwright.starter.batch.runs import RunNames
+from chainwright.starter.batch.results import CsvResults, LineResult
+from chainwright.starter.batch.rows import ChainConverter, SweepConverter, read_rows
+from chainwright.starter.batch.runs import LineIds
 
 FIELDS = {"mass_kg": "number", "blades": "integer", "label": "string", "iced": "boolean", "points": "array"}
 WING = AdapterSpec(
@@ -28,13 +28,13 @@ WING = AdapterSpec(
 )
 
 
-def read(data, reading=None, name="standard input"):
+def read(data, converter=None, name="standard input"):
     stream = io.BufferedReader(io.BytesIO(data.encode() if isinstance(data, str) else data))
-    return list(read_rows(stream, name, reading or ChainInputs()).rows)
+    return list(read_rows(stream, name, converter or ChainConverter()).rows)
 
 
 def inputs(*arguments, **options):
-    return [row.fault or row.input for row in read(*arguments, **options)]
+    return [row.error or row.input for row in read(*arguments, **options)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
@@ -45,7 +45,7 @@ def test_lines_are_read_however_they_were_saved(text, newline, encoding):
 
 
 @pytest.mark.parametrize(
-    ("bad", "fault"),
+    ("bad", "error"),
     [
         (b"not json", "not valid JSON"),
         (b'{"input": "open', "not valid JSON"),
@@ -57,12 +57,12 @@ def test_lines_are_read_however_they_were_saved(text, newline, encoding):
     ],
     ids=range(7),
 )
-def test_a_bad_line_gets_its_error_and_number_and_loses_no_other(bad, fault):
+def test_a_bad_line_gets_its_error_and_number_and_loses_no_other(bad, error):
     rows = read(bad + b'\n{"input": ""}\n\n' + bad + b'\n{"input": "a\xe2\x80\xa8b"}\n')
 
     assert [(row.line, row.input) for row in rows] == [(1, None), (2, ""), (4, None), (5, "a\u2028b")]
-    assert fault in rows[0].fault
-    assert fault in rows[2].fault
+    assert error in rows[0].error
+    assert error in rows[2].error
 
 
 def test_a_line_past_the_limit_is_skipped_to_its_end(monkeypatch):
@@ -70,7 +70,7 @@ def test_a_line_past_the_limit_is_skipped_to_its_end(monkeypatch):
 
     rows = read(json.dumps({"input": "x" * 100}) + '\n{"input": "next"}\n')
 
-    assert "up to 20 bytes" in rows[0].fault
+    assert "up to 20 bytes" in rows[0].error
     assert rows[1:] == [(2, "next", None)]
 
 
@@ -78,8 +78,8 @@ def test_a_stray_quotation_mark_costs_one_row():
     rows = read('id,input\n1,"never closed\n2,two\n3,a,b\n4,four\n')
 
     assert [(row.line, row.input) for row in rows] == [(2, None), (3, "two"), (4, None), (5, "four")]
-    assert "quotation mark" in rows[0].fault
-    assert "3 cells" in rows[2].fault
+    assert "quotation mark" in rows[0].error
+    assert "3 cells" in rows[2].error
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -95,10 +95,10 @@ def test_a_table_needs_an_input_column_unless_its_rows_are_objects():
     with pytest.raises(RefusedError, match=r'orders\.csv:1: no column is named "input"'):
         read("id,text\n1,a\n", name="orders.csv")
 
-    assert inputs("id,text\n1,a\n", ChainInputs(takes_objects=True)) == [{"id": "1", "text": "a"}]
+    assert inputs("id,text\n1,a\n", ChainConverter(rows_as_objects=True)) == [{"id": "1", "text": "a"}]
 
 
-OBJECTS = ChainInputs(takes_objects=True)
+OBJECTS = ChainConverter(rows_as_objects=True)
 ORDERS = "id,customer,amount\n1,Ada,10\n2,Bo,20\n"
 
 
@@ -138,28 +138,28 @@ def test_a_cell_that_says_input_is_data():
         ("1,Ada,10\n2,Bo,20\n", "looks like a value"),
     ],
 )
-def test_a_table_whose_header_is_in_doubt_is_refused_whole(table, problem):
+def test_a_table_whose_header_is_ambiguous_is_refused_whole(table, problem):
     with pytest.raises(RefusedError, match=problem):
         read(table, OBJECTS)
 
 
-@pytest.mark.parametrize("reading", [ChainInputs(), OBJECTS])
-def test_rows_of_units_and_of_totals_are_refused_and_not_run(reading):
-    units, ada, total = read("id,input,amount\n,,$\n1,Ada,10\nTotal,,10\n", reading)
+@pytest.mark.parametrize("converter", [ChainConverter(), OBJECTS])
+def test_rows_of_units_and_of_totals_are_refused_and_not_run(converter):
+    units, ada, total = read("id,input,amount\n,,$\n1,Ada,10\nTotal,,10\n", converter)
 
-    assert ("row of units" in units.fault, ada.fault, "row of totals" in total.fault) == (True, None, True)
+    assert ("row of units" in units.error, ada.error, "row of totals" in total.error) == (True, None, True)
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_table_is_read_whole_or_refused_whatever_its_title_and_cells(seed):
-    chance, outcomes = random.Random(seed), set()
+    rng, outcomes = random.Random(seed), set()
     for _ in range(100):
-        names = chance.sample(["id", "port", "name", "note"], chance.randint(2, 4))
+        names = rng.sample(["id", "port", "name", "note"], rng.randint(2, 4))
         cells = ["input", "Ada", "3", "1.5", "a, b", "x;y", "two\nlines", "2024-03-01", ""]
-        rows = [[f"row {number}", *chance.choices(cells, k=len(names) - 1)] for number in range(chance.randint(1, 5))]
-        title = chance.choice([[], [["Orders"]], [["Orders", *[""] * (len(names) - 1)]], [["Orders"], []]])
+        rows = [[f"row {number}", *rng.choices(cells, k=len(names) - 1)] for number in range(rng.randint(1, 5))]
+        title = rng.choice([[], [["Orders"]], [["Orders", *[""] * (len(names) - 1)]], [["Orders"], []]])
         table = io.StringIO()
-        csv.writer(table, delimiter=chance.choice(",;\t")).writerows([*title, names, *rows])
+        csv.writer(table, delimiter=rng.choice(",;\t")).writerows([*title, names, *rows])
         try:
             assert inputs(table.getvalue(), OBJECTS) == [dict(zip(names, row, strict=True)) for row in rows]
             outcomes.add("read")
@@ -188,7 +188,7 @@ def test_a_workbook_and_a_json_list_are_refused(data, advice):
 
 
 def test_a_column_of_remarks_is_left_out_of_a_sweep_with_a_note():
-    rows = read_rows(io.BufferedReader(io.BytesIO(b"blades,Remarks\n3,cheap\n")), "s.csv", TaskInputs(WING))
+    rows = read_rows(io.BufferedReader(io.BytesIO(b"blades,Remarks\n3,cheap\n")), "s.csv", SweepConverter(WING))
 
     assert [row.input for row in rows.rows] == [{"blades": 3}]
     assert 's.csv:1: the column "Remarks" is left out' in rows.notes[0]
@@ -197,7 +197,7 @@ def test_a_column_of_remarks_is_left_out_of_a_sweep_with_a_note():
 def test_a_sweep_s_cells_take_the_types_of_the_task_s_inputs():
     table = 'Wing study\n\nMass kg;blades;label;iced;points\n1,5;3;007;TRUE;"[1, 2]"\n2;;;no;\nheavy;;;;\n'
 
-    first, second, third = inputs(table, TaskInputs(WING))
+    first, second, third = inputs(table, SweepConverter(WING))
 
     assert first == {"mass_kg": 1.5, "blades": 3, "label": "007", "iced": True, "points": [1, 2]}
     assert second == {"mass_kg": 2.0, "iced": False}
@@ -207,19 +207,19 @@ def test_a_sweep_s_cells_take_the_types_of_the_task_s_inputs():
 @pytest.mark.parametrize("header", ["blades,mas_kg", "mas_kg"])
 def test_a_misspelt_column_refuses_the_sweep(header):
     with pytest.raises(RefusedError, match='did you mean "mass_kg"'):
-        read(f"{header}\n1\n", TaskInputs(WING))
+        read(f"{header}\n1\n", SweepConverter(WING))
 
 
 def test_a_column_that_is_no_input_refuses_the_sweep_unless_it_is_marked():
     with pytest.raises(RefusedError, match='no input "Weight"'):
-        read("blades,Weight\n3,1.5\n", TaskInputs(WING))
+        read("blades,Weight\n3,1.5\n", SweepConverter(WING))
 
-    assert inputs("blades,# Weight\n3,1.5\n", TaskInputs(WING)) == [{"blades": 3}]
+    assert inputs("blades,# Weight\n3,1.5\n", SweepConverter(WING)) == [{"blades": 3}]
 
 
 def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():
-    table = ResultTable(["label", "status"], ["lift"])
-    result = Result(2, "FAILED", "r", {"label": "=1+1", "status": 'a,"b"\rc'}, {"lift": -1.5}, "@error")
+    table = CsvResults(["label", "status"], ["lift"])
+    result = LineResult(2, "FAILED", "r", {"label": "=1+1", "status": 'a,"b"\rc'}, {"lift": -1.5}, "@error")
 
     assert list(csv.reader(io.StringIO(f"{table.header}\n{table.row(result)}", newline=""))) == [
         ["line", "label", "input.status", "lift", "status", "error", "run", "warnings"],
@@ -227,9 +227,9 @@ def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():
     ]
 
 
-def test_a_line_s_run_follows_its_content_and_equal_lines_have_one_each():
+def test_a_line_s_run_id_depends_on_its_content_and_equal_lines_have_one_each():
     def names(*given, shared="chain"):
-        return list(map(RunNames("monday", shared).next, given))
+        return list(map(LineIds("monday", shared).next, given))
 
     a, b, a_again = names("a", "b", "a")
 
@@ -238,7 +238,7 @@ def test_a_line_s_run_follows_its_content_and_equal_lines_have_one_each():
 
 
 def test_a_first_row_of_text_above_rows_with_numbers_is_data_under_a_plain_header():
-    rows = inputs("sku,size\nshirt,M\nshoe,42\nboot,44\n", ChainInputs(takes_objects=True))
+    rows = inputs("sku,size\nshirt,M\nshoe,42\nboot,44\n", ChainConverter(rows_as_objects=True))
     assert [row["size"] for row in rows] == ["M", "42", "44"]
 
 

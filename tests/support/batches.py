@@ -1,4 +1,4 @@
-"""A batch's lines, and a model that answers them."""
+"""Helpers that write a batch's input, read its results, and script a model that replies in upper case."""
 
 import json
 

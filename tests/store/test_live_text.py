@@ -1,4 +1,4 @@
-"""A reply on its way to the terminal."""
+"""Streaming a model's reply through the store to the terminal."""
 
 import asyncio
 import json
@@ -9,12 +9,13 @@ from contextlib import aclosing
 from chainwright.runtime.secrets import declare_secret
 from chainwright.runtime.store import Store, live
 from support.builders import chain, chat
+from support.command import Command
 from support.project import PATIENCE
 from support.screen import Screen
 
 
 def stream(*pieces):
-    """An event among the pieces is waited for."""
+    """Yield a streamed reply. A `threading.Event` among the pieces pauses it until the event is set."""
     for piece in pieces:
         if isinstance(piece, threading.Event):
             piece.wait(PATIENCE)
@@ -24,7 +25,8 @@ def stream(*pieces):
             yield b"" if piece else b"data: [DONE]\n\n"
 
 
-async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, project):
+async def test_a_retry_replaces_the_text_of_the_request_that_died(project):
+    await project.work()
     project.write("workflows/greet.json", chain(chat(config={"retry_policy": {"max_attempts": 2}})))
     dies, ends = threading.Event(), threading.Event()
     project.model.script(
@@ -32,7 +34,7 @@ async def test_a_retry_replaces_the_text_of_the_request_that_died(cli, project):
         {"raw": stream("Hel", "lo", ends, "")},
     )
 
-    async with Screen(cli, "run", "greet", "hi", "--id", project.queue, piped=True) as screen:
+    async with Screen(Command(project.root), "run", "greet", "hi", "--id", project.queue, piped=True) as screen:
         await screen.shows("\\u001b]0;title\\u0007[red]Hel")
         dies.set()
         await screen.shows("Hello")
@@ -75,7 +77,7 @@ async def test_a_secret_that_a_server_echoes_is_shown_neither_whole_nor_in_part(
     assert secret[:12] not in seen.text
 
 
-async def test_what_a_killed_process_left_lapses(tmp_path):
+async def test_text_left_by_a_killed_process_expires(tmp_path):
     store = Store(tmp_path)
     await store.put_live("note", b"Hel")
     assert await store.get_live("note", 60) == b"Hel"

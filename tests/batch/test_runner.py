@@ -11,10 +11,13 @@ from subprocess import PIPE
 import pytest
 
 from chainwright.runtime.project import Project
+from chainwright.runtime.settings import load_settings
 from chainwright.schemas import limits
-from chainwright.starter.batch.rows import Row
-from chainwright.starter.batch.runner import Batch
-from chainwright.starter.batch.runs import LineRuns, RunNames, Terms
+from chainwright.schemas.budget import Budget
+from chainwright.starter.batch.rows import InputLine
+from chainwright.starter.batch.runner import BatchRunner
+from chainwright.starter.batch.runs import LineConfig, LineIds, LineRuns
+from chainwright.starter.runs.start import open_runs
 from support.batches import asked, jsonl, prompt, results, shout
 from support.builders import chain, chat, gated, probe, task, when
 from support.command import Command
@@ -52,7 +55,7 @@ async def test_results_keep_the_input_s_order_and_a_bad_line_loses_no_other(cli,
     assert "no such thing" in results(ran)[2]["error"]
     assert sorted(asked(project)) == ["first", "first", "last", "refused"]
     assert "5 lines: 3 completed, 2 failed" in ran.err
-    assert "mend those that were refused and run the same command with --id" in ran.err
+    assert "fix those that were refused and run the same command with --id" in ran.err
 
 
 async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_its_own_result(cli, project):
@@ -72,7 +75,7 @@ async def test_a_rerun_repeats_nothing_that_succeeded_and_gives_an_edited_line_i
     assert "the workflow has been edited" in again.err
 
 
-async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(cli, project):
+async def test_a_failed_line_with_no_side_effect_gets_the_fixed_workflow_once(cli, project):
     broken = chain(chat(config={"model": "misspelt"}))
     project.model.respond = lambda r: shout(r) if r.body["model"] == "main" else {"error": {"status": 400}}
     arguments, outputs = ("run", "shout", "--batch", "--id", project.queue), []
@@ -86,7 +89,7 @@ async def test_a_failed_line_with_no_side_effect_gets_the_mended_workflow_once(c
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
-async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, project, stop):
+async def test_a_batch_that_was_stopped_resumes_with_the_id_that_it_showed(cli, project, stop):
     project.write("workflows/shout.json", chain(chat()))
     release = threading.Event()
     project.model.respond = lambda r: shout(r) | ({} if prompt(r) == "a" else {"hold": release})
@@ -110,7 +113,7 @@ async def test_a_batch_that_was_stopped_goes_on_with_the_id_that_it_showed(cli, 
     assert sorted(asked(project)) == list("abcde")
 
 
-async def test_a_batch_outlasts_a_killed_server(project_on_own_server, own_temporal):
+async def test_a_batch_survives_a_killed_server(project_on_own_server, own_temporal):
     project, release = project_on_own_server, threading.Event()
     await project.work()
     project.write("workflows/shout.json", chain(chat()))
@@ -134,22 +137,30 @@ async def test_no_more_is_read_than_fits_behind_a_slow_line(project, monkeypatch
     monkeypatch.setattr(limits, "BATCH_LINES_AHEAD", 3)
     await project.work()
     project.write("workflows/work.json", chain(probe()))
-    prepared = await project.client._starter.compile("work")
-    runs, read = LineRuns(Project(project.root), Terms(prepared)), []
-    batch = Batch(
-        runs, RunNames(project.queue, ""), concurrency=4, resumes=False, keeps_inputs=False, on_look=lambda *_: None
+    folder = Project(project.root)
+    _, starter = open_runs(folder, load_settings(folder))
+    compiled = await starter.compile("work")
+    runs, read = LineRuns(folder, LineConfig(compiled)), []
+    batch = BatchRunner(
+        runs,
+        LineIds(project.queue, ""),
+        concurrency=4,
+        budget=Budget(),
+        resume=False,
+        keep_inputs=False,
+        on_poll=lambda *_: None,
     )
 
     def rows():
-        yield Row(1, {"until": "go"})
+        yield InputLine(1, {"until": "go"})
         for line in range(2, 1_000):
             read.append(line)
-            yield Row(line, fault="costs no time")
+            yield InputLine(line, error="costs no time")
 
     async with aclosing(batch.results(rows())) as ordered:
         first = asyncio.create_task(anext(ordered))
         await project.call(1)
-        await until(lambda: batch.tally.failed >= 3)
+        await until(lambda: batch.totals.failed >= 3)
         assert len(read) < 10
         project.write("go", "")
         assert [(await first).line, *[each.line async for each in ordered]] == list(range(1, 1_000))
@@ -202,7 +213,7 @@ async def test_a_sweep_gives_a_table_of_inputs_outputs_and_status(cli, project):
     assert "time_step_s" in rows[2]["error"]
 
 
-async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, project):
+async def test_a_failed_task_of_a_sweep_gets_exactly_one_new_run(cli, project):
     add_rig(project, "")
     project.write("task.json", request(resource_budget={"max_attempts": 1}))
     arguments = ("run", "task.json", "--batch", "--id", project.queue, "--concurrency", "1")
@@ -220,7 +231,7 @@ async def test_a_failed_task_of_a_sweep_is_run_anew_and_only_once_more(cli, proj
 
 
 @pytest.mark.parametrize("fallback", [pytest.param("retry", marks=pytest.mark.long), "flag"])
-async def test_a_rerun_asks_again_for_the_lines_on_which_a_kerf_workflow_gave_up(cli, project, fallback):
+async def test_a_rerun_asks_again_for_the_lines_that_ended_in_a_kerf_fallback(cli, project, fallback):
     project.write("workflows/sum.json", {"task_type": "summarization", "fallback": fallback})
     down = {"b"}
 

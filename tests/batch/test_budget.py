@@ -10,7 +10,7 @@ import pytest
 
 from chainwright.schemas.budget import Budget, Usage
 from chainwright.schemas.contracts import Failure, RunSummary
-from chainwright.starter.batch.budget import BudgetSpentError, Spending
+from chainwright.starter.batch.runner import BatchBudget, BudgetSpentError
 from support.batches import asked, jsonl, results, shout
 from support.builders import chain, chat
 from support.command import Command
@@ -21,34 +21,34 @@ STOPPED = Failure(kind="budget", limit="model_calls", message="stopped")
 
 @pytest.mark.parametrize("seed", range(40))
 async def test_lines_of_any_size_use_the_budget_up_and_no_more(seed):
-    chance = random.Random(seed)
-    needs = [chance.choice([0, 1, 1, 2, 3, 40]) for _ in range(30)]
-    limit, concurrency = chance.randint(1, 2 * sum(needs)), chance.choice([1, 3, 16])
-    spending, slots, made = Spending(Budget(model_calls=limit), concurrency), asyncio.Semaphore(concurrency), {}
+    rng = random.Random(seed)
+    needs = [rng.choice([0, 1, 1, 2, 3, 40]) for _ in range(30)]
+    limit, concurrency = rng.randint(1, 2 * sum(needs)), rng.choice([1, 3, 16])
+    budget, slots, calls = BatchBudget(Budget(model_calls=limit), concurrency), asyncio.Semaphore(concurrency), {}
 
     async def run(line, need):
         summary = None
-        while summary is None or spending.limit_that_stopped(summary):
-            async with spending.share(line, summary) as share:
-                for _ in range(chance.randint(0, 5)):
+        while summary is None or budget.limit_that_stopped(summary):
+            async with budget.reserve(line, summary) as share:
+                for _ in range(rng.randint(0, 5)):
                     await asyncio.sleep(0)
-                made[line] = min(need, share.model_calls)
-                ending = {"status": "COMPLETED"} if made[line] == need else {"status": "FAILED", "failure": STOPPED}
-                summary = RunSummary(chain="", store="", usage=Usage(model_calls=made[line]), **ending)
-                spending.count(str(line), summary)
+                calls[line] = min(need, share.model_calls)
+                outcome = {"status": "COMPLETED"} if calls[line] == need else {"status": "FAILED", "failure": STOPPED}
+                summary = RunSummary(chain="", store="", usage=Usage(model_calls=calls[line]), **outcome)
+                budget.count(str(line), summary)
 
-    async def in_turn(line, need):
+    async def run_in_slot(line, need):
         async with slots:
             with contextlib.suppress(BudgetSpentError):
                 await run(line, need)
 
-    await asyncio.wait_for(asyncio.gather(*(in_turn(*each) for each in enumerate(needs))), 10)
+    await asyncio.wait_for(asyncio.gather(*(run_in_slot(*each) for each in enumerate(needs))), 10)
 
-    assert sum(made.values()) == min(limit, sum(needs))
+    assert sum(calls.values()) == min(limit, sum(needs))
 
 
 @pytest.mark.long
-async def test_a_limit_bounds_the_batch_over_all_its_tries_until_it_is_raised(cli, project):
+async def test_a_limit_bounds_the_batch_over_all_its_invocations_until_it_is_raised(cli, project):
     project.write("workflows/twice.json", TWICE)
     project.model.respond = shout
     arguments = ("run", "twice", "--batch", "--id", f"{project.queue} o'clock", "--max-model-calls")
@@ -69,7 +69,7 @@ async def test_a_limit_bounds_the_batch_over_all_its_tries_until_it_is_raised(cl
 
 
 @pytest.mark.long
-async def test_a_cost_limit_is_passed_by_no_more_than_the_calls_in_flight(project):
+async def test_a_cost_limit_is_exceeded_by_no_more_than_the_calls_in_flight(project):
     project.write("workflows/shout.json", chain(chat()))
     with (project.root / "chainwright.toml").open("a") as settings:
         settings.write('\n[prices."scripted/main"]\ninput = 1.0\noutput = 1.0\n')
