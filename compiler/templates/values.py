@@ -15,6 +15,7 @@ from typing import Any, Self, TypeGuard
 import goduration.go
 from gotime.go import UTC, Location, Time
 
+from ...schemas.text import valid_unicode
 from .context import check_bytes, check_time, is_strict
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -211,7 +212,7 @@ def json_number(number: int) -> float:
 def from_json(data: Any) -> Any:
     """Convert JSON data to template values. The result is a copy, so `set` and `merge` cannot change the original."""
     if isinstance(data, str):
-        return data if data.isascii() else _SURROGATE.sub("\ufffd", data)
+        return valid_unicode(data)
     if isinstance(data, dict):
         return {from_json(key): from_json(item) for key, item in data.items()}
     if isinstance(data, (list, tuple)):

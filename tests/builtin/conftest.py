@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from chainwright.activities.tools.builtin import file_child, file_process
+from chainwright.activities.tools.builtin import file_child, provider
 from chainwright.activities.tools.builtin.provider import BuiltInTools
 from chainwright.activities.tools.errors import ToolError
 from chainwright.runtime.project import Project
@@ -68,13 +68,17 @@ class InProcessPool:
 
 @pytest.fixture
 def child_processes():
-    """Request this to make `workspace` run the file tools in real child processes."""
+    """Request this to run the file tools in real child processes."""
+
+
+@pytest.fixture(autouse=True)
+def file_tool_pool(monkeypatch, request):
+    if "child_processes" not in request.fixturenames:
+        monkeypatch.setattr(provider, "ProcessPool", InProcessPool)
 
 
 @pytest.fixture
-async def workspace(tmp_path, monkeypatch, request):
-    if "child_processes" not in request.fixturenames:
-        monkeypatch.setattr(file_process, "ProcessPool", InProcessPool)
+async def workspace(tmp_path):
     workspace = Workspace(tmp_path / "my prøject")
     yield workspace
     await workspace.tools.aclose()

@@ -24,6 +24,7 @@ def rule(provider, action, key, op, value):
     return {"tools": provider, "action": action, "when": [{"key": key, "op": op, "value": value}]}
 
 
+@pytest.mark.usefixtures("child_processes")
 async def test_without_a_policy_a_read_runs_and_a_change_waits_for_a_person(project):
     file = project.write("notes.md", "old")
     project.model.script(

@@ -1,6 +1,6 @@
 """The tools of `native-fs-browse`. A model reads their docstrings as the tools' descriptions.
 
-re2 and pathspec are imported on first use, because most file tool processes need neither.
+pathspec is imported on first use, because it is slow to load and only a `.gitignore` file needs it.
 """
 
 import os
@@ -15,6 +15,8 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import re2
 
 from ....compiler.policy.patterns import GlobError, check_glob, glob_matches
 from ....schemas import limits
@@ -78,10 +80,10 @@ class _DirWalk:
 
     @property
     def limit_note(self) -> str | None:
-        """The note for the result if the walk stopped at `_max_list_scan`."""
-        return (
-            f"Stopped after {self._max_entries:,} entries; name a folder further down." if self._remaining < 0 else None
-        )
+        """Return a note for the result if the walk stopped at `_max_list_scan`."""
+        if self._remaining >= 0:
+            return None
+        return f"Stopped after {self._max_entries:,} entries; name a folder further down."
 
     def __iter__(self) -> Iterator[_DirEntry]:
         with self._root.open_path(self._start) as folder:
@@ -250,13 +252,8 @@ def _compile_matcher(pattern: str, regex: bool) -> _Matcher:
         raise ToolError("pattern is empty; give the text to find")
     if not regex:
         return _Matcher(lambda line: line.find(pattern), lambda text: pattern in text)
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
-    options.never_capture = True
     try:
-        in_line, in_text = re2.compile(pattern, options), re2.compile(f"(?m){pattern}".encode(), options)
+        in_line, in_text = _compile_re2(pattern), _compile_re2(f"(?m){pattern}".encode())
     except re2.error as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
         raise ToolError(f"pattern is not an RE2 expression: {reason}") from None
@@ -266,6 +263,13 @@ def _compile_matcher(pattern: str, regex: bool) -> _Matcher:
         return bool(_LINE_ONLY_SYNTAX.search(pattern) or in_text.search(lines))
 
     return _Matcher(lambda line: found.start() if (found := in_line.search(line)) else -1, may_match)
+
+
+def _compile_re2(pattern: str | bytes) -> Any:
+    options = re2.Options()
+    options.log_errors = False
+    options.never_capture = True
+    return re2.compile(pattern, options)
 
 
 def _matching_lines(text: str, matcher: _Matcher, first: int = 1, last: int = 0) -> Iterator[str]:
@@ -338,7 +342,6 @@ def _format_size(count: int) -> str:
 @lru_cache(maxsize=64)
 def _compile_gitignore(ignore_file: bytes) -> "GitIgnoreSpec | None":
     """Compile a `.gitignore` file. Return None if it is too complex for RE2, which only makes a listing longer."""
-    import re2
     from pathspec import GitIgnoreSpec
 
     with suppress(re2.error):
@@ -351,14 +354,11 @@ def _compile_gitignore(ignore_file: bytes) -> "GitIgnoreSpec | None":
 
 def _is_valid_pattern(line: str) -> bool:
     """Return whether a `.gitignore` line can be compiled. Git skips invalid lines too."""
-    import re2
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
-    options = re2.Options()
-    options.log_errors = False
     try:
         expression, _ = GitIgnoreSpecPattern.pattern_to_regex(line)
-        return bool(expression and GitIgnoreSpecPattern(line) and re2.compile(expression, options))
+        return bool(expression and GitIgnoreSpecPattern(line) and _compile_re2(expression))
     except Exception:
         return False
 

@@ -1,28 +1,33 @@
 """The tool providers that need no configuration: files, browsing, the shell and the web."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from ....compiler.policy.evaluate import call_arguments
 from ....runtime.processes.child import ProcessStartError
-from ....runtime.processes.pool import PooledProcess, ProcessPool
+from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
 from ....runtime.project import Project
+from ....runtime.secrets import mask_data
 from ....runtime.settings import Settings
-from ....runtime.store import Store
+from ....runtime.store import Store, StoreUnavailableError
+from ....runtime.variables import UnsetVariableError, expand_variables
+from ....schemas import limits
 from ....schemas.formats.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, canonical_provider
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
-from ..errors import ToolError, suggest
+from ...once import stable_id
+from ..errors import NoAnswerError, ToolError, suggest
 from ..provider import ToolListing, ToolSession
 from ..python.typed import TypedTool
-from . import web
-from .file_child import TOOLS, WRITING_TOOLS, FileRequest
-from .file_process import ReadTracker, call_file_tool, create_file_pool
+from . import file_child, web
+from .file_child import TOOLS, WRITING_TOOLS, FileReply, FileRequest
+from .files import FileRead
 from .options import ToolOptions, check_option_names
+from .protected_paths import expand_home
 from .shell import ShellContext, local_shell
 
 
@@ -72,6 +77,31 @@ class _BuiltInSession:
         return Value.of(await self.execute(_BuiltInCall(self.tools[tool], arguments, args, dict(policy), run)))
 
 
+class _ReadTracker:
+    """Remembers which file versions each run has read.
+
+    Reads are kept in the store, so that they count on any worker and after a restart.
+    """
+
+    def __init__(self, store: Store | None) -> None:
+        self._store = store
+        self._in_memory: set[tuple[str, FileRead]] = set()
+
+    async def add(self, run: str, read: FileRead) -> None:
+        if not (self._store and run):
+            self._in_memory.add((run, read))
+            return
+        async with self._store.claim(run, _claim_name(read)) as claim:
+            if await claim.result() is None:
+                await claim.finish(b"")
+
+    async def has(self, run: str, read: FileRead) -> bool:
+        if not (self._store and run):
+            return (run, read) in self._in_memory
+        async with self._store.claim(run, _claim_name(read)) as claim:
+            return await claim.result() is not None
+
+
 class BuiltInTools:
     """The `ToolProvider` for all built-in tools."""
 
@@ -87,7 +117,7 @@ class BuiltInTools:
         """Set up the providers. `resolver` replaces DNS look-ups, for tests."""
         self._project, self._settings, self._store, self._resolver = project, settings, store, resolver
         self._environ = {} if environ is None else environ
-        self._read_tracker = ReadTracker(store)
+        self._read_tracker = _ReadTracker(store)
         self._pool: ProcessPool | None = None
 
     def names(self) -> list[str]:
@@ -97,10 +127,10 @@ class BuiltInTools:
         tools = await asyncio.to_thread(_load_tools, provider)
         return ToolListing(tuple(tools[name].spec for name in sorted(tools)), {})
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def reserve(self, provider: str) -> AsyncIterator[ToolSession]:
         tools = await asyncio.to_thread(_load_tools, provider)
-        async with contextlib.AsyncExitStack() as stack:
+        async with AsyncExitStack() as stack:
             if provider in (FILES, BROWSE):
                 child = await self._reserve_file_process(stack)
                 yield _BuiltInSession(provider, tools, partial(self._call_file_tool, child))
@@ -111,18 +141,35 @@ class BuiltInTools:
         if self._pool:
             await self._pool.aclose()
 
-    async def _reserve_file_process(self, stack: contextlib.AsyncExitStack) -> PooledProcess:
+    async def _reserve_file_process(self, stack: AsyncExitStack) -> PooledProcess:
         """Reserve a child process until `stack` closes."""
-        self._pool = self._pool or create_file_pool(self._project, self._settings, self._environ, self._store)
+        self._pool = self._pool or _create_file_pool(self._project, self._settings, self._environ, self._store)
         try:
             return await stack.enter_async_context(self._pool.reserve())
         except ProcessStartError as error:
             raise ToolError(f"the file tools cannot start: {error}") from None
 
     async def _call_file_tool(self, child: PooledProcess, call: _BuiltInCall) -> Any:
+        """Run a file tool in `child`, and record the reads that it makes."""
         absolute_paths = "path" in call.fixed_args
         request = FileRequest(call.tool.function, call.arguments, call.options, absolute_paths)
-        return await call_file_tool(child, request, self._read_tracker, call.run)
+        reply = await _send_request(child, request)
+        if reply.required:
+            # Only the child knows the file's hash, so the first try of a change tells us which read to look up.
+            candidates = {reply.required, reply.required._replace(whole=True)}
+            known = frozenset([read for read in candidates if await self._read_tracker.has(call.run, read)])
+            if reply.required in known:
+                reply = await _send_request(child, request._replace(earlier_reads=known))
+        if reply.error is not None:
+            raise ToolError(reply.error)
+        # A masked result is not a whole read, or the model would write *** back in place of the secret.
+        masked = isinstance(reply.result, str) and mask_data(reply.result) != reply.result
+        # The file may have changed, so the result must not be lost. At worst the model has to read the file again.
+        with suppress(StoreUnavailableError):
+            for read in reply.new_reads:
+                if not (masked and read.whole):
+                    await self._read_tracker.add(call.run, read)
+        return reply.result
 
     async def _call_shell(self, call: _BuiltInCall) -> Any:
         ctx = ShellContext(self._project.root, self._environ, ToolOptions(call.options), call.fixed_args)
@@ -164,3 +211,34 @@ def _describe(
         gated=not read_only,
     )
     return _BuiltInTool(spec, function)
+
+
+def _create_file_pool(
+    project: Project, settings: Settings | None, environ: Mapping[str, str], store: Store | None
+) -> ProcessPool:
+    """Return a pool of file tool processes that protect this project's store and configured files."""
+    root = project.root.absolute()
+    configured = [str(settings.temporal_binary)] if settings and settings.temporal_binary else []
+    for service in settings.openapi.values() if settings else ():
+        with suppress(UnsetVariableError):
+            # Leave out URLs. They may hold credentials, and anyone can see a process's arguments.
+            configured += [spec] if "://" not in (spec := expand_variables(service.spec, environ)) else []
+    return ProcessPool(
+        f"{file_child.__name__}:serve",
+        str(root),
+        str(store.folder.absolute()) if store and store.folder else "",
+        *(str(root / expand_home(name)) for name in configured),
+        memory_limit=limits.FILE_TOOL_MEMORY_BYTES,
+    )
+
+
+async def _send_request(child: PooledProcess, request: FileRequest) -> FileReply:
+    try:
+        return await child.request(request)
+    except ProcessDiedError as error:
+        error_type = NoAnswerError if request.tool in WRITING_TOOLS else ToolError
+        raise error_type(f"{request.tool.__name__} crashed: {error}") from None
+
+
+def _claim_name(read: FileRead) -> str:
+    return f"read-{stable_id(*read)}"

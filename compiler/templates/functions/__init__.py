@@ -1,6 +1,6 @@
 """Calls template functions and methods: checks and converts their arguments, and normalises their errors.
 
-To add a function, put it in the `FUNCTIONS` table of a module here, and list its parameter types in `signatures`.
+To add a function, put it in the `FUNCTIONS` table of a module here, and list its parameter types in `analysis`.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,11 +9,11 @@ from typing import Any
 
 from gotime.go import Time
 
+from ..analysis import SIGNATURES, FunctionSignature
 from ..context import allows_missing, check_bytes, check_time, is_data_template, is_strict
 from ..conversion import as_conversation, last_reply_text
 from ..errors import FunctionError, TemplateError
 from ..parser import LiteralNode, Term
-from ..signatures import SIGNATURES, FunctionSignature
 from ..values import (
     BigNumber,
     Duration,

@@ -53,6 +53,13 @@ def _lower(text: str) -> str:
     return _change_case("lower", str.lower, text)
 
 
+def _title(text: str) -> str:
+    def capitalise(letter: re.Match[str]) -> str:
+        return letter[0].upper() if letter[0].isascii() else call_gotpl("title", letter[0])
+
+    return _WORD_START.sub(capitalise, valid_text(text))
+
+
 def _camel_case(text: str) -> str:
     body = text.lstrip(_CONNECTORS)
     if not body:
@@ -185,7 +192,7 @@ def _from_gotpl(name: str) -> Callable[[str], str]:
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "upper": _upper,
     "lower": _lower,
-    "title": lambda text: _WORD_START.sub(lambda match: call_gotpl("title", match[0]), valid_text(text)),
+    "title": _title,
     **{name: _from_gotpl(name) for name in ("untitle", "swapcase", "snakecase", "kebabcase")},
     "camelcase": _camel_case,
     "initials": lambda text: "".join(word[0] for word in _words(text)),

@@ -2,15 +2,14 @@
 
 import copy
 import json
+import random
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from chainwright.compiler.templates import References, TemplateError, check, references, render
-from chainwright.compiler.templates.signatures import SIGNATURES
+from chainwright.compiler.templates.analysis import SIGNATURES
 from chainwright.schemas import limits
 from chainwright.schemas.values import Conversation, Value
 
@@ -244,11 +243,12 @@ PIECES = ["{{", "}}", "{{end}}", "{{else}}", "{{range ", "{{if ", " ", "(", ")",
 PIECES += ['"', "`", "'", "\\", "1", "e", "x", "i", "print", "\n", "/*", "*/", ",", "é", "\ud800", "{{define ", "nil"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
-def test_any_source_gives_text_or_a_template_error(inside):
-    try:
-        text = render("{{" + inside + "}}", VARIABLES)
-    except TemplateError as error:
-        text = str(error)
-    assert text.encode().decode() == text
+def test_any_source_gives_text_or_a_template_error():
+    draw = random.Random(1)
+    for _ in range(1000):
+        source = "{{" + "".join(draw.choices(PIECES, k=draw.randrange(9))) + "}}"
+        try:
+            text = render(source, VARIABLES)
+        except TemplateError as error:
+            text = str(error)
+        assert text.encode().decode() == text, source
