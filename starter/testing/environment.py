@@ -50,8 +50,7 @@ from ..embedded.ports import Ports
 from ..runs import asks
 from ..runs.path import path_from_journal
 from ..runs.start import CompiledDefinition, open_runs
-from .fakes import NO_ENTRY, ScriptedModels, ScriptedToolChains, ScriptedTools
-from .script import CONTEXT, Script, ScriptContext, as_text
+from .fakes import CONTEXT, NO_ENTRY, Script, ScriptContext, ScriptedModels, ScriptedToolChains, ScriptedTools, as_text
 
 _DEFAULT_MODEL = "scripted/scripted"
 """The default model of a project that has none."""
@@ -89,8 +88,6 @@ class ScriptInterceptor(ClientInterceptor, worker.Interceptor):
         self.tests: dict[str, ActiveTest] = {}
         """The running tests by run id. That has no dot, and the ids of the run's children start with it."""
         self.values = values
-        self.chains: dict[str, str] = {}
-        """The chain's id for each run id."""
         self.verdicts: dict[str, ScriptedVerdict | None] = {}
         """The verdict for each ask id."""
 
@@ -108,10 +105,9 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
         test = self._interceptor.tests.get(run_id.partition(".")[0])
         if test is None or test.script.error:
             raise _no_entry_error()
-        test.script.run_ids[run_id] = None
         if isinstance(given, StartInput):
-            self._interceptor.chains[run_id] = given.request.chain
-        context = ScriptContext(test.script, run_id, self._interceptor.chains.get(run_id, ""))
+            test.script.chains[run_id] = given.request.chain
+        context = ScriptContext(test.script, run_id, test.script.chains.setdefault(run_id, ""))
         if isinstance(given, StepInput):
             context.task, context.input_type = given.task, given.value.type
         if isinstance(given, StageInput):
@@ -153,7 +149,8 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
 
     async def _verdict_for(self, ask: AskRequest, context: ScriptContext, test: ActiveTest) -> ScriptedVerdict | None:
         """Log an ask, take its verdict from the script, and arrange for the answer to be sent."""
-        values, script, context.task = self._interceptor.values, context.script, ask.task
+        values, script = self._interceptor.values, context.script
+        context.task = ask.task
         detail = await values.load_record(AskDetail, ask.detail)
         arguments = detail.arguments and (await values.load(detail.arguments)).as_json()
         about = {"task": ask.task, "kind": ask.kind, "tool": ask.tool, "question": detail.question}
@@ -238,7 +235,7 @@ class ScriptedEnvironment:
             script.stop((), f"the run had not ended after {seconds:g} s; --timeout allows more")
         for each in done:
             each.result()
-        for each in dict.fromkeys((run_id, *script.run_ids)) if script.error else ():
+        for each in dict.fromkeys((run_id, *script.chains)) if script.error else ():
             with suppress(RPCError):
                 await self._client.get_workflow_handle(each).terminate()
 
@@ -274,7 +271,7 @@ class ScriptedEnvironment:
 
     async def _taken_branches(self, script: Script) -> Counter[tuple[str, str, Exit]]:
         values, exits = self._reader.values, Counter[tuple[str, str, Exit]]()
-        for run_id in list(script.run_ids):
+        for run_id in list(script.chains):
             summary = summary_of(await self._reader.describe(run_id))
             if summary.pin and not summary.simulation:
                 plan = await values.load_record(Plan, (await values.load_record(RunConfig, summary.pin)).plan)

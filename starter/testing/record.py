@@ -31,8 +31,8 @@ from ...activities.loaded_run import RefusedCallError
 from ...activities.services import Services
 from ...compiler.chain.resolve import with_model_vars
 from ...compiler.go_json import to_json
-from ...compiler.matching import is_matcher
 from ...compiler.source.document import parse_document
+from ...compiler.suites import is_matcher
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.temporal.client import summary_of
@@ -50,9 +50,8 @@ from ...schemas.stored import RunConfig
 from ...schemas.values import Value
 from ..runs.reader import RunReader
 from ..runs.start import open_runs
-from .assertions import actual_outcome, task_path
-from .runner import FOLDER
-from .script import map_item
+from .fakes import map_item
+from .runner import FOLDER, actual_outcome, task_path
 
 Stored = TypeVar("Stored", bound=Frozen)
 

@@ -10,7 +10,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from support.builders import chain, chat, gated, probe, reply_of, task
-from support.project import PATIENCE
+from support.project import TEST_WAIT_SECONDS
 
 
 async def run_by_name(project, text):
@@ -95,7 +95,9 @@ async def test_a_broken_policy_stops_the_run_before_any_call(project):
 async def test_the_temporal_program_starts_a_run_and_answers_its_ask(project, temporal):
     async def workflow(command, *options, data):
         line = [temporal.binary, "workflow", command, "--address", temporal.address, "--workflow-id", run, *options]
-        await asyncio.to_thread(subprocess.run, [*line, "--input", json.dumps(data)], check=True, timeout=PATIENCE)
+        await asyncio.to_thread(
+            subprocess.run, [*line, "--input", json.dumps(data)], check=True, timeout=TEST_WAIT_SECONDS
+        )
 
     run = uuid.uuid4().hex
     project.write("workflows/pay.json", chain(probe()))

@@ -21,7 +21,7 @@ from chainwright.starter.runs.start import open_runs
 from support.batches import asked, jsonl, prompt, results, shout
 from support.builders import chain, chat, gated, probe, task, when
 from support.command import Command
-from support.project import PATIENCE, until
+from support.project import TEST_WAIT_SECONDS, until
 from support.screen import Screen
 from support.simulations import COOLING, add_rig, request, stages
 
@@ -100,7 +100,7 @@ async def test_a_batch_that_was_stopped_resumes_with_the_id_that_it_showed(cli, 
         assert json.loads(await attached.process.stdout.readline())["output"] == "A"
         await project.requests(3)
         attached.process.send_signal(stop)
-        await asyncio.wait_for(attached.process.wait(), PATIENCE)
+        await asyncio.wait_for(attached.process.wait(), TEST_WAIT_SECONDS)
         left = (await attached.end()).exits(130 if stop == signal.SIGINT else -stop)
     assert sorted(asked(project)) == ["a", "b", "c"]
     release.set()

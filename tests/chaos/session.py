@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from chainwright.schemas.errors import RefusedError, RunNotFoundError
 from support.machines import elsewhere
-from support.project import PATIENCE, kill, until
+from support.project import TEST_WAIT_SECONDS, kill, until
 
 from .chains import BankModel, write_project
 from .evidence import FAILURES, ROUNDS, BucketResults, FolderResults, Kill, RunEnding, SessionLog, read_calls
@@ -140,7 +140,7 @@ class ChaosSession:
         while condition():
             if progress != (now := (len(self._model.calls), len(self._operator.answers))):
                 progress, since = now, time.monotonic()
-            elif time.monotonic() - since > PATIENCE * 2:
+            elif time.monotonic() - since > TEST_WAIT_SECONDS * 2:
                 return
             await asyncio.sleep(0.1)
 
@@ -148,7 +148,7 @@ class ChaosSession:
         evidence, client = self._evidence, self._project.client
         runs = [*evidence.amounts, *evidence.orders]
         with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE * 3):
+            async with asyncio.timeout(TEST_WAIT_SECONDS * 3):
                 for run in reversed(runs):
                     with suppress(RunNotFoundError, RefusedError):
                         if (await retry_while_down(lambda run=run: client.result(run))).status == "FAILED":

@@ -20,17 +20,15 @@ from chainwright.activities.models.protocols.messages import normalize_order
 from chainwright.activities.models.protocols.names import wire_call_name, wire_name
 from chainwright.activities.tools.provider import ProviderContext
 from chainwright.activities.tools.python.provider import PythonTools
-from chainwright.compiler.matching import differences
 from chainwright.compiler.source.document import document_of
-from chainwright.compiler.suites import read_suite
+from chainwright.compiler.suites import differences, read_suite
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.runtime.temporal.client import TemporalTarget
 from chainwright.schemas import InvalidChainError
-from chainwright.starter.testing.assertions import check_expectations
 from chainwright.starter.testing.environment import open_environment
-from chainwright.starter.testing.fakes import ScriptedModels, ScriptedTools, request_view
-from chainwright.starter.testing.script import CONTEXT
+from chainwright.starter.testing.fakes import CONTEXT, ScriptedModels, ScriptedTools, request_view
+from chainwright.starter.testing.runner import check_expectations
 from support.cases import OWN_FOLDER, chain_cases, chain_parameters
 from support.model_server import ModelServer
 

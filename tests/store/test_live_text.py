@@ -10,7 +10,7 @@ from chainwright.runtime.secrets import declare_secret
 from chainwright.runtime.store import Store, live
 from support.builders import chain, chat
 from support.command import Command
-from support.project import PATIENCE
+from support.project import TEST_WAIT_SECONDS
 from support.screen import Screen
 
 
@@ -18,7 +18,7 @@ def stream(*pieces):
     """Yield a streamed reply. A `threading.Event` among the pieces pauses it until the event is set."""
     for piece in pieces:
         if isinstance(piece, threading.Event):
-            piece.wait(PATIENCE)
+            piece.wait(TEST_WAIT_SECONDS)
         else:
             choice = {"index": 0, "delta": {"content": piece}, "finish_reason": None if piece else "stop"}
             yield f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
@@ -58,7 +58,7 @@ async def test_nothing_is_written_until_someone_watches(tmp_path):
         assert not (tmp_path / "live").exists()
 
         on_text("lo" + "!" * live.TAIL_CHARS + "\ud83d")
-        async with asyncio.timeout(PATIENCE), aclosing(live.watch_text(store, "run")) as texts:
+        async with asyncio.timeout(TEST_WAIT_SECONDS), aclosing(live.watch_text(store, "run")) as texts:
             seen = await anext(each async for each in texts if each)
 
     assert (seen.task, seen.text) == ("chat", "!" * (live.TAIL_CHARS - 1) + "\ufffd")
@@ -70,7 +70,7 @@ async def test_a_secret_that_a_server_echoes_is_shown_neither_whole_nor_in_part(
 
     async with live.publish_text(store, "run", "chat") as on_text:
         on_text(f"Your key is {secret}, yes, {secret[:-1]}")
-        async with asyncio.timeout(PATIENCE), aclosing(live.watch_text(store, "run")) as texts:
+        async with asyncio.timeout(TEST_WAIT_SECONDS), aclosing(live.watch_text(store, "run")) as texts:
             seen = await anext(each async for each in texts if each)
 
     assert "yes" in seen.text

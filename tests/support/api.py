@@ -10,7 +10,7 @@ from chainwright.runtime.project import Project
 from chainwright.starter.api.app import ApiServer
 from chainwright.starter.api.tokens import TokenFile
 from support.builders import chain, task
-from support.project import PATIENCE, until
+from support.project import TEST_WAIT_SECONDS, until
 
 BOTH = ("submit", "approve")
 
@@ -34,7 +34,7 @@ class Api:
         return (await self.post("/runs", {"workflow": workflow, **fields}, headers, 201))["id"]
 
     async def result(self, run, headers=None):
-        return await self.get(f"/runs/{run}?wait={PATIENCE}", headers)
+        return await self.get(f"/runs/{run}?wait={TEST_WAIT_SECONDS}", headers)
 
 
 def checked(response, status):
@@ -67,7 +67,9 @@ async def serving(project):
     try:
         await until(lambda: server.started or running.done(), "the API")
         # There is no TLS here, and loading the certificates would take longer than most tests.
-        async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE * 2, trust_env=False, verify=False) as http:
+        async with httpx.AsyncClient(
+            base_url=server.url, timeout=TEST_WAIT_SECONDS * 2, trust_env=False, verify=False
+        ) as http:
             yield Api(project, server, http)
     finally:
         server.should_exit = True

@@ -13,7 +13,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from support.fork_server import ForkServer
-from support.project import PATIENCE
+from support.project import TEST_WAIT_SECONDS
 
 EXECUTABLE = Path(sysconfig.get_path("scripts"), "chainwright")
 _PRELOADED = [f"chainwright.starter.{name}" for name in ("cli.app", "cli.follow", "client", "doctor", "schedules")]
@@ -43,14 +43,14 @@ class RunningCommand:
 
     async def says(self, text):
         """Wait until standard error contains the text."""
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TEST_WAIT_SECONDS):
             while text.encode() not in self.stderr_so_far:
                 piece = await self.process.stderr.read(4096)
                 assert piece, f"it ended without saying {text!r}:\n{self.stderr_so_far.decode()}"
                 self.stderr_so_far += piece
 
     async def end(self, stdin=None):
-        async with asyncio.timeout(PATIENCE * 2):
+        async with asyncio.timeout(TEST_WAIT_SECONDS * 2):
             out, err = await self.process.communicate(stdin)
         return CommandResult(
             self.process.returncode, (out or b"").decode(), (self.stderr_so_far + (err or b"")).decode()
@@ -66,7 +66,7 @@ class Command:
     async def __call__(self, *arguments, stdin=None, code=0, **environment):
         """Run the command to its end, and check its exit code."""
         if self.program == (EXECUTABLE,):
-            async with asyncio.timeout(PATIENCE * 2):
+            async with asyncio.timeout(TEST_WAIT_SECONDS * 2):
                 return (await _run_forked(arguments, self.folder, os.environ | environment, stdin)).exits(code)
         async with self.start(*arguments, stdin=DEVNULL if stdin is None else PIPE, **environment) as running:
             return (await running.end(stdin)).exits(code)

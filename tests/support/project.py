@@ -24,7 +24,7 @@ from chainwright.starter import Client
 from chainwright.starter.runs import asks
 from chainwright.worker import running_worker
 
-PATIENCE = 60
+TEST_WAIT_SECONDS = 60
 
 # `probe.work` logs each call in calls.jsonl, then does what its input or args say.
 PROBE = """
@@ -51,7 +51,7 @@ def register(manager):
 
 async def until(condition, what="a condition"):
     """Poll the condition, which may be async, and return its first true value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TEST_WAIT_SECONDS
     pause = 0.02
     while True:
         value = condition()
@@ -153,7 +153,7 @@ class ProjectHarness:
         return await self.client.start(definition, given, **options)
 
     async def result(self, run_id):
-        async with asyncio.timeout(PATIENCE * 2):
+        async with asyncio.timeout(TEST_WAIT_SECONDS * 2):
             return await self.client.result(run_id)
 
     async def run(self, definition, given="hello", **options):

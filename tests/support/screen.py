@@ -8,7 +8,7 @@ from subprocess import PIPE
 
 import pyte
 
-from support.project import PATIENCE, until
+from support.project import TEST_WAIT_SECONDS, until
 
 COLUMNS, LINES = 200, 60
 
@@ -51,7 +51,7 @@ class Screen:
         return self
 
     async def __aexit__(self, error, *_):
-        async with self._stack, asyncio.timeout(PATIENCE * 2):
+        async with self._stack, asyncio.timeout(TEST_WAIT_SECONDS * 2):
             if error is None:
                 self.out = ((await self._process.communicate())[0] or b"").decode()
                 await self._closed.wait()

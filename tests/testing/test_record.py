@@ -7,10 +7,9 @@ from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
 from chainwright.runtime.temporal.client import TemporalTarget
 from chainwright.schemas import Budget, RefusedError
-from chainwright.starter.testing.assertions import check_expectations
 from chainwright.starter.testing.environment import open_environment
 from chainwright.starter.testing.record import record_test
-from chainwright.starter.testing.runner import load_suites
+from chainwright.starter.testing.runner import check_expectations, load_suites
 from support.builders import agent, call, calls, chain, chat, costing, down, each, gated, probe, said, task, when
 from support.command import Command
 

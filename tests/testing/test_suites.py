@@ -7,9 +7,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from chainwright.compiler.matching import differences, in_closest_order
 from chainwright.compiler.source.document import parse_document, read_document
-from chainwright.compiler.suites import read_suite
+from chainwright.compiler.suites import differences, in_closest_order, read_suite
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.schemas import InvalidChainError, RefusedError

@@ -16,13 +16,14 @@ KEY = {"SAMPLE_KEY": "not-a-real-key"}
 POLICY = {"default_action": "allow", "rules": [{"tools": "shop", "tool": "pay", "action": "approve", "timeout_s": -1}]}
 # Until the file `upgraded` exists, `flaky` fails, and `ship` and `look` never return for an input with "slow".
 TOOLS = """
-import sys, time
+import time
 from pathlib import Path
+import chainwright.starter
 
 def tool(name):
     def work(given, args):
         text = given["text"] if isinstance(given, dict) else given
-        Path("code.txt").write_text(sys.modules["chainwright.runtime.processes.child"].__file__, "utf-8")
+        Path("code.txt").write_text(chainwright.starter.__file__, "utf-8")
         with open("calls.txt", "a", encoding="utf-8") as log:
             log.write(f"{text.partition('«')[2].partition('»')[0]} {name}\\n")
         while name in ("ship", "look") and "slow" in text and not Path("upgraded").exists():

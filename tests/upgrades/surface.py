@@ -12,13 +12,16 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from chainwright import schemas
+from chainwright.activities.models.protocols import PROTOCOLS
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.schemas.asks import AnswerSignal
 
 
 def surface(scratch):
-    return {*_flags(), *_python(), *_formats(), *_routes(scratch)}
+    # The settings take any name as a protocol, and the registry says which ones work.
+    protocols = (f"setting .backends[].protocol = {name}" for name in PROTOCOLS)
+    return {*_flags(), *_python(), *_formats(), *_routes(scratch), *protocols}
 
 
 def _flags():

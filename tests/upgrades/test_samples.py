@@ -20,7 +20,7 @@ from chainwright.starter import Client
 from chainwright.starter.embedded import EmbeddedServer
 from support.command import Command
 from support.model_server import ModelServer
-from support.project import PATIENCE, until
+from support.project import TEST_WAIT_SECONDS, until
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
 # These fields of an unfinished run change once it resumes.
@@ -35,6 +35,9 @@ class UpgradedProject:
         (root / "upgraded").touch()
         settings = root / "chainwright.toml"
         settings.write_text(re.sub(r"http://127\.0\.0\.1:\d+", model.origin, settings.read_text()))
+        # While a sample is made, its tools log which code runs them. Sample 2 looks up a private module for that.
+        tools = root / "tools" / "shop.py"
+        tools.write_text(re.sub(r".*code\.txt.*\n", "", tools.read_text("utf-8")), "utf-8")
         self.client, self.command = Client(root), Command(root)
         self.embedded = EmbeddedServer(Project(root), Settings())
 
@@ -46,7 +49,7 @@ class UpgradedProject:
         return calls_made(self.root, self.model)
 
     async def result(self, run):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TEST_WAIT_SECONDS):
             return await self.client.result(run)
 
     async def output(self, run):
