@@ -24,8 +24,8 @@ from ..compiler.compile import compile_definition
 from ..compiler.durations import parse_duration
 from ..compiler.link import plan_of
 from ..runtime.inputs import checked_vars, typed_input
-from ..runtime.model_settings import RetrySettings
 from ..runtime.project import SETTINGS_FILE
+from ..runtime.settings import RetrySettings
 from ..schemas import limits
 from ..schemas.budget import MODEL_LIMITS, Budget, limits_of, with_overrides
 from ..schemas.contracts import (

@@ -1,17 +1,20 @@
-"""What each model family and each server accepts, as tables, and how a rejected request is adjusted.
+"""What each model family and each server accepts, as tables, and how a request is adjusted to fit.
 
 A model that the tables get wrong still works, at the price of one rejected request. Such a request is not billed, so
-it can be sent again at once, with a `ServerQuirk` applied or with one setting dropped (a `Downgrade`).
+it can be sent again at once, with a `ServerQuirk` applied or with one setting dropped (a `Downgrade`). A reply schema
+may be weakened on the way, so callers always validate the reply against the original.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from ...schemas.plan import Think
+from ...schemas.values import Message
 from .errors import ModelError
-from .reply_schemas import strict_schema, with_schema_in_prompt
+from .json_fields import JsonObject
 from .types import ModelRequest
 
 OPENAI_HOST = "api.openai.com"
@@ -229,3 +232,75 @@ def apply_downgrades(request: ModelRequest, downgrades: Collection[Downgrade]) -
     if request.schema and "limits in the schema" in downgrades:
         return replace(request, schema=strict_schema(request.schema))
     return request
+
+
+# How each JSON Schema keyword is treated in strict mode.
+_KEPT_KEYWORDS = ("type", "enum", "const", "title", "description")
+_IGNORED_KEYWORDS = frozenset({"$schema", "$id", "$comment", "additionalProperties"})
+# These restrict a value without changing its shape, so a schema without them still allows every valid answer.
+_CONSTRAINTS = frozenset(
+    "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength pattern format "  # noqa: SIM905
+    "minItems maxItems uniqueItems default examples deprecated readOnly writeOnly".split()
+)
+_SCHEMA_MAPS = ("properties", "$defs", "definitions")
+_KNOWN = {*_KEPT_KEYWORDS, *_IGNORED_KEYWORDS, *_CONSTRAINTS, *_SCHEMA_MAPS, "required", "items", "anyOf", "$ref"}
+
+
+class _NotStrictError(Exception):
+    """The schema uses something that strict modes cannot express."""
+
+
+def strict_schema(schema: JsonObject, *, all_required: bool = False) -> JsonObject | None:
+    """Return the schema in the subset that all strict modes accept, or `None` if that would rule out valid answers.
+
+    Objects allow no additional properties, and constraints on values move into the descriptions.
+    """
+    try:
+        return _make_strict(schema, all_required) if schema.get("type") == "object" else None
+    except (_NotStrictError, RecursionError):
+        return None
+
+
+def with_schema_in_prompt(request: ModelRequest) -> ModelRequest:
+    """Move the request's schema into a system message, for a model that cannot enforce it."""
+    text = json.dumps(request.schema, ensure_ascii=False)
+    messages = list(request.messages)
+    if not any(text in message.content for message in messages):
+        instruction = f"Reply with JSON alone, valid under this JSON Schema:\n{text}"
+        messages.append(Message(role="system", content=instruction))
+    return replace(request, messages=messages, schema=None)
+
+
+def _make_strict(node: Any, all_required: bool) -> JsonObject:
+    if not isinstance(node, dict) or not node.keys() <= _KNOWN:
+        raise _NotStrictError
+    if "$ref" in node:
+        if not str(node["$ref"]).startswith("#") or node.keys() & {"type", "anyOf", *_SCHEMA_MAPS}:
+            raise _NotStrictError
+        return {"$ref": node["$ref"]}
+    types = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    if ("type" in node) == ("anyOf" in node) and not node.keys() & {"enum", "const"}:
+        raise _NotStrictError
+
+    result = {key: node[key] for key in _KEPT_KEYWORDS if key in node}
+    if constraints := {key: value for key, value in node.items() if key in _CONSTRAINTS}:
+        result["description"] = f"{node.get('description', '')} {json.dumps(constraints, ensure_ascii=False)}".lstrip()
+    for key in _SCHEMA_MAPS:
+        if isinstance(node.get(key), dict):
+            result[key] = {name: _make_strict(each, all_required) for name, each in node[key].items()}
+    if isinstance(node.get("anyOf"), list):
+        result["anyOf"] = [_make_strict(each, all_required) for each in node["anyOf"]]
+    if "array" in types:
+        result["items"] = _make_strict(node.get("items"), all_required)
+    if "object" in types:
+        result |= {"required": _required(node, all_required), "additionalProperties": False}
+    return result
+
+
+def _required(node: JsonObject, all_required: bool) -> list[str]:
+    properties, required = node.get("properties"), node.get("required", [])
+    if not properties or not isinstance(required, list) or node.get("additionalProperties", False) is not False:
+        raise _NotStrictError
+    if any(name not in properties for name in required) or (all_required and len(required) < len(properties)):
+        raise _NotStrictError
+    return required

@@ -4,6 +4,7 @@ No other module makes that decision. It rests on the HTTP status and the structu
 only tells one non-retryable kind from another.
 """
 
+import copy
 import json
 import math
 import re
@@ -112,14 +113,10 @@ class ModelError(Exception):
         return self.kind == "server" and self.status is None and not self.unreachable
 
     def with_message(self, message: str) -> "ModelError":
-        return ModelError(
-            message,
-            self.kind,
-            status=self.status,
-            retryable=self.retryable,
-            retry_after=self.retry_after,
-            unreachable=self.unreachable,
-        )
+        """Return a copy with another message, and without this error's traceback and context."""
+        error = copy.copy(self)
+        error.args = (message,)
+        return error
 
 
 def response_error(status: int, headers: Mapping[str, str], body: bytes) -> ModelError:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from types import ModuleType
 
-from ...runtime.model_settings import Price
+from ...runtime.settings import Price
 from .types import UsageDetails
 
 _VENDOR_IDS = {"openai": "openai", "anthropic": "anthropic", "gemini": "google", "azure": "azure"}

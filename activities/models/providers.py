@@ -11,9 +11,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from ...runtime.model_settings import UNSUPPORTED_PROVIDERS
 from ...runtime.project import SETTINGS_FILE
-from ...runtime.settings import Settings
+from ...runtime.settings import UNSUPPORTED_PROVIDERS, Settings
 from ..network import INVALID_URL, NetworkSettingError, has_unescaped_password, proxy_for
 from .backends import BACKENDS
 from .capabilities import OPENAI_HOST, ServerProfile, apply_known_quirks, in_domain

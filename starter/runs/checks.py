@@ -20,9 +20,8 @@ from ...compiler import macros
 from ...compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
 from ...compiler.source.document import parse_json
 from ...runtime.inputs import typed_input
-from ...runtime.model_settings import UNSUPPORTED_PROVIDERS
 from ...runtime.project import Project
-from ...runtime.settings import Settings
+from ...runtime.settings import UNSUPPORTED_PROVIDERS, Settings
 from ...runtime.store import digest_of
 from ...runtime.telemetry.spans import trace_id
 from ...schemas import limits

@@ -2,8 +2,7 @@
 
 import re
 
-from chainwright.runtime.model_settings import BackendSettings
-from chainwright.runtime.settings import Settings
+from chainwright.runtime.settings import BackendSettings, Settings
 from support.command_reference import PAGE, reference
 
 

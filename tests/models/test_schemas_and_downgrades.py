@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 from models.streams import response
 
+from chainwright.activities.models.capabilities import strict_schema
 from chainwright.activities.models.errors import ModelError
-from chainwright.activities.models.reply_schemas import strict_schema
 
 
 def record(required=None, **properties):

@@ -7,7 +7,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
-from chainwright.activities.models import telemetry
+from chainwright.activities.models import client
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def spans(monkeypatch):
     """Collect the spans of model requests, without setting the global tracer provider, which cannot be undone."""
     exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    monkeypatch.setattr(telemetry, "current_tracer", lambda: provider.get_tracer("chainwright"))
+    monkeypatch.setattr(client, "current_tracer", lambda: provider.get_tracer("chainwright"))
     return exporter
 
 

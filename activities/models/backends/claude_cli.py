@@ -16,6 +16,7 @@ from ....schemas import limits
 from ....schemas.text import valid_unicode
 from ....schemas.values import Message
 from ...tools.mcp.config import with_editor_variables
+from ..capabilities import with_schema_in_prompt
 from ..errors import ModelError, broken_reply, oversized_reply, program_error, sanitize
 from ..json_fields import (
     JsonObject,
@@ -31,7 +32,6 @@ from ..json_fields import (
 )
 from ..protocols.anthropic import FINISH_REASONS, image_block, record_anthropic_usage
 from ..protocols.messages import reject_audio, system_text
-from ..reply_schemas import with_schema_in_prompt
 from ..types import ModelReply, ModelRequest, OnText, UsageDetails
 from .base import ModelBackend
 

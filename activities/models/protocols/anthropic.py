@@ -5,9 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from ....schemas.values import Attachment, Message
-from ..capabilities import ANTHROPIC_MODELS, ModelProfile, ServerProfile, adapt_request
+from ..capabilities import (
+    ANTHROPIC_MODELS,
+    ModelProfile,
+    ServerProfile,
+    adapt_request,
+    strict_schema,
+    with_schema_in_prompt,
+)
 from ..json_fields import JsonObject, as_count, as_json_text, as_label, as_object, as_objects, as_text, without_none
-from ..reply_schemas import strict_schema, with_schema_in_prompt
 from ..types import ModelRequest, UsageDetails
 from .base import ReplyDecoder, ReplyPart, WireProtocol
 from .messages import (

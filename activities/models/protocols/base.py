@@ -3,9 +3,9 @@
 import codecs
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 from urllib.parse import quote
 
 from ....schemas import limits
@@ -16,7 +16,6 @@ from ..errors import broken_reply, oversized_reply, stream_error
 from ..json_fields import JsonObject, as_label, as_one_or_more_objects, decode_json, is_json_object
 from ..types import ModelReply, ModelRequest, OnText, UsageDetails
 from .names import make_call_id, wire_name
-from .streams import JsonLinesParser, SseParser, StreamEvent
 
 _LEADING_BLANKS = codecs.BOM_UTF8 + b" \t\r\n"
 # Counted against the size limit for each part, so that an endless stream of empty parts also reaches it.
@@ -101,7 +100,7 @@ class ReplyDecoder(ABC):
         self.native_blocks: tuple[NativeBlock, ...] = ()
         """Set by `finish` to the reply's layout, if any part has `fields`."""
         self._on_text = on_text
-        self._parser = JsonLinesParser() if self.JSON_LINES else SseParser()
+        self._parser = _LineParser() if self.JSON_LINES else _SseParser()
         self._document = bytearray()
         self._has_event = False
         self._call_count = 0
@@ -229,7 +228,7 @@ class ReplyDecoder(ABC):
         if last and (last.data == self.END_MARKER or is_json_object(last.data)):
             self._read_event(last)
 
-    def _read_event(self, event: StreamEvent) -> None:
+    def _read_event(self, event: "_StreamEvent") -> None:
         self._has_event = True
         if self.done:
             return
@@ -275,3 +274,68 @@ def _native_block(part: ReplyPart) -> NativeBlock:
         fields=json.dumps(part.fields, separators=(",", ":")) if part.fields else "",
         length=len(part.text) if part.kind == "text" else 0,
     )
+
+
+class _StreamEvent(NamedTuple):
+    """One event of a stream. An event without a name is called "message"."""
+
+    name: str
+    data: str
+
+
+class _LineParser:
+    """Splits a byte stream into lines, and yields each line that is not blank as an event.
+
+    Lines are split as bytes, because `str.splitlines` also splits at U+2028 and others that JSON may hold unescaped.
+    """
+
+    def __init__(self) -> None:
+        self.event_size = 0
+        self._line = bytearray()
+        self._after_cr = False
+
+    def feed(self, piece: bytes) -> Iterator[_StreamEvent]:
+        if not piece:
+            return
+        ends_a_crlf = self._after_cr and piece.startswith(b"\n")
+        self._after_cr = piece.endswith(b"\r")
+        for part in piece[ends_a_crlf:].splitlines(keepends=True):
+            self._line += part
+            if self.event_size + len(self._line) > limits.VALUE_BYTES:
+                raise oversized_reply()
+            if part.endswith((b"\r", b"\n")):
+                line, self._line = bytes(self._line), bytearray()
+                if event := self.read_line(line):
+                    yield event
+
+    def close(self) -> Iterator[_StreamEvent]:
+        """Yield the last event, if the server left out the line ends after it."""
+        return self.feed(b"\n\n\n")
+
+    def read_line(self, line: bytes) -> _StreamEvent | None:
+        return _StreamEvent("message", data.decode("utf-8", "replace")) if (data := line.strip()) else None
+
+
+class _SseParser(_LineParser):
+    """Parses server-sent events, each of which ends at a blank line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._name = b""
+        self._data: list[bytes] = []
+
+    def read_line(self, line: bytes) -> _StreamEvent | None:
+        if not (line := line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8)):
+            name, data = self._name or b"message", b"\n".join(self._data).strip()
+            self._name, self._data, self.event_size = b"", [], 0
+            return _StreamEvent(name.decode("utf-8", "replace"), data.decode("utf-8", "replace")) if data else None
+        key, _, value = line.partition(b":")
+        if key == b"event":
+            self._name = value.strip()
+        elif key in (b"data", b"error"):
+            self._data.append(value.removeprefix(b" "))
+            self.event_size += len(line)
+            # Older llama.cpp servers report a failure in a field of their own.
+            if key == b"error":
+                self._name = key
+        return None

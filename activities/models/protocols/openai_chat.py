@@ -6,7 +6,7 @@ from typing import Any
 from ....schemas.plan import ToolSpec
 from ....schemas.text import valid_unicode
 from ....schemas.values import Attachment, Message, ToolCall
-from ..capabilities import ServerProfile
+from ..capabilities import ServerProfile, strict_schema
 from ..errors import stream_error
 from ..json_fields import (
     JsonObject,
@@ -20,7 +20,6 @@ from ..json_fields import (
     is_json_object,
     without_none,
 )
-from ..reply_schemas import strict_schema
 from ..types import ModelRequest, UsageDetails
 from .base import ReplyDecoder, ReplyPart, WireProtocol
 from .messages import arguments_json, audio_format, blocks_of, image_url, normalize_order, parameters_schema
