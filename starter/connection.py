@@ -5,7 +5,7 @@ Both open on first use, so that a command which finds nothing to do starts no se
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from urllib.parse import quote
@@ -39,9 +39,9 @@ class LazyStore:
 class Connection:
     """A connection to the configured cluster, or to the project's embedded server, which it starts when needed.
 
-    Give `target` or an open `client` to use that server instead; nothing is started then. `announce` receives progress
-    messages. `check_worker_once` is for callers that start many runs: checking whether the embedded worker is up to
-    date takes longer than starting a run, so it is done only on first use.
+    Give `target` or an open `client` to use that server instead; nothing is started then. `check_worker_once` is for
+    callers that start many runs: checking whether the embedded worker is up to date takes longer than starting a run,
+    so it is done only on first use.
     """
 
     def __init__(
@@ -49,7 +49,6 @@ class Connection:
         project: Project,
         settings: Settings,
         *,
-        announce: Callable[[str], None] = _log.info,
         target: TemporalTarget | None = None,
         client: Client | None = None,
         check_worker_once: bool = False,
@@ -59,11 +58,11 @@ class Connection:
             if client
             else target or TemporalTarget.configured()
         )
-        self.embedded = None if cluster else EmbeddedServer(project, settings, announce)
+        self.embedded = None if cluster else EmbeddedServer(project, settings, _log.info)
         self.target = cluster or TemporalTarget("")
         self.on_hold: str | None = None
         """Why the project's runs are paused, if it is a copy that has not been adopted. Set on connecting."""
-        self._project, self._settings, self._announce = project, settings, announce
+        self._project, self._settings = project, settings
         self._client = client
         self._ui_url = None if client else settings.ui_url
         self._check_worker_once = check_worker_once
@@ -148,7 +147,7 @@ class Connection:
             await asyncio.to_thread(Store.of, self._project, self._settings)
         endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=refresh_worker)
         if endpoint.on_hold and not self.on_hold:
-            self._announce(f"note: {endpoint.on_hold}")
+            _log.info("note: %s", endpoint.on_hold)
         self._ui_url, self.on_hold = endpoint.ui_url, endpoint.on_hold
         if endpoint.address != self.target.address:
             advice = f"run `chainwright doctor`, and see {self._project.state / 'server.log'}"

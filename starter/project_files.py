@@ -70,7 +70,6 @@ def add_workflow(project: Project, name: str) -> Path:
 
 
 def add_tool(project: Project, name: str) -> Path:
-    """Write a tools file that registers one tool. Return its path."""
     name = _checked_name(name.removesuffix(".py"))
     function = re.sub(r"\W", "_", name, flags=re.ASCII)
     if not function[0].isalpha() or keyword.iskeyword(function) or function == "register":

@@ -1,14 +1,16 @@
-"""The Typer application: every command, and the mapping from errors to exit codes."""
+"""The Typer application: every command, and the mapping from errors to exit codes.
+
+Imports that few invocations need are inside functions, to keep start-up quick.
+"""
 
 import os
 import sys
 
 import typer
 
-from ...runtime.store.folder import DISK_FULL_ERRNOS
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
-from .commands import api, approvals, logs, project, report, run, schedule, server, test
+from .commands import approvals, logs, project, report, run, schedule, server
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -20,16 +22,19 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
+_NAMES = {project.list_project: "list", project.run_chain_tests: "test"}
+"""The commands that are not named after their function."""
+
 # `--help` lists commands in this order, and then the groups.
 for _command in (
     *(project.init, run.run, project.validate, project.graph, project.schema),
     *(run.runs, run.status, run.result, run.cancel, run.retry, run.fork),
     *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve),
-    *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, test.test),
-    *(api.serve, server.up, server.down, server.worker, server.doctor, server.gc),
+    *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, project.run_chain_tests),
+    *(server.serve, server.up, server.down, server.worker, server.doctor, server.gc),
 ):
-    app.command("list" if _command is project.list_project else None)(_command)
-for _group in (project.add, schedule.schedule, api.token):
+    app.command(_NAMES.get(_command))(_command)
+for _group in (project.add, schedule.schedule, server.token):
     app.add_typer(_group)
 
 
@@ -64,6 +69,8 @@ def run_app() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(terminal.FAILED)
     except OSError as error:
+        from ...runtime.store.folder import DISK_FULL_ERRNOS
+
         if error.errno not in DISK_FULL_ERRNOS:
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

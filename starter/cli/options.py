@@ -31,7 +31,6 @@ MaxToolCalls = Annotated[int | None, typer.Option(min=0, metavar="N", help="A bu
 
 
 def budget_of(tokens: int | None, cost: float | None, model_calls: int | None, tool_calls: int | None) -> "Budget":
-    """Return the budget that the four `--max-*` options give."""
     from ...schemas.budget import Budget
 
     if cost is not None and math.isnan(cost):
@@ -40,7 +39,6 @@ def budget_of(tokens: int | None, cost: float | None, model_calls: int | None, t
 
 
 def is_kerf(definition: object) -> bool:
-    """Return whether a compiled definition came from a kerf workflow."""
     return getattr(definition, "origin", None) == "kerf"
 
 
@@ -99,7 +97,6 @@ def parse_input(text: str, name: str, kind: InputType) -> Any:
 
 
 def read_vars(pairs: list[str]) -> dict[str, str]:
-    """Parse `--var NAME=VALUE` options."""
     variables = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")

@@ -142,7 +142,6 @@ def show_output(record: RunRecord) -> None:
 
 
 def ending(record: RunRecord) -> str:
-    """Return the message that says how a run ended."""
     if record.envelope:
         report = f"; its evidence: {command('report', record.id)}" if record.envelope["result_references"] else ""
         return f"{record.status.lower()}: {record.envelope['reason']}{report}"

@@ -37,7 +37,6 @@ from ...schemas.values import Conversation, Message, Value
 
 
 def checked_id(run_id: str) -> str:
-    """Return the id if it is a valid run id."""
     if not run_id.strip() or not run_id.isprintable() or len(run_id.encode()) > limits.RUN_ID_BYTES:
         raise RefusedError(f"a run's id is printable text of 1 to {limits.RUN_ID_BYTES} bytes")
     return run_id

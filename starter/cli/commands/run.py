@@ -9,7 +9,6 @@ import typer
 
 from ....schemas import limits
 from ....schemas.errors import RefusedError
-from ....schemas.simulation import MeasurementFile
 from .. import terminal
 from ..options import (
     AsJson,
@@ -116,6 +115,8 @@ def run(
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
     """
+    from ....schemas.simulation import MeasurementFile
+
     variables, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
     columns = {"time": time, "temperature": temperature, "time_unit": time_unit, "temperature_unit": temperature_unit}
     if measurements is None:
