@@ -1,4 +1,4 @@
-"""TLS and proxy settings for all of the worker's HTTP clients, read from the usual environment variables."""
+"""What the worker's HTTP clients share: TLS and proxy settings from the environment, and decoding of bodies."""
 
 import functools
 import ipaddress
@@ -9,6 +9,8 @@ from typing import Any
 from urllib.request import proxy_bypass_environment  # pyright: ignore[reportAttributeAccessIssue]
 
 import httpx
+
+from ..schemas.text import NotTextError, clip, decode_text, valid_unicode
 
 INVALID_URL = (
     "is not a valid URL; it must begin with http:// or https:// and a host, and a password in it must be "
@@ -92,3 +94,20 @@ def _in_network(host: str, network: str) -> bool:
         return ipaddress.ip_address(host) in ipaddress.ip_network(network, strict=False)
     except ValueError:
         return False
+
+
+def body_text(response: httpx.Response, body: bytes) -> str:
+    """Decode the body with its declared charset, or else as a file would be. Binary content becomes a short note."""
+    with suppress(NotTextError):
+        if "\0" not in (text := _decode_with(body, response.charset_encoding) or decode_text(body)):
+            return text
+    media_type = response.headers.get("content-type", "unknown type").partition(";")[0]
+    return f"[content left out: {clip(media_type, 100)}, {len(body):,} bytes]"
+
+
+def _decode_with(body: bytes, charset: str | None) -> str | None:
+    # Python accepts these two as encodings, but takes quadratic time to decode them.
+    if charset and charset.lower() not in ("idna", "punycode"):
+        with suppress(LookupError, ValueError):
+            return valid_unicode(body.decode(charset, "replace")).removeprefix("\ufeff")
+    return None

@@ -8,12 +8,15 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from ...runtime.project import Project
-from ...runtime.settings import Settings
 from ...schemas.plan import ToolSpec
 from ...schemas.values import Value
+
+if TYPE_CHECKING:
+    # `chainwright validate` imports this module, and should not wait for the settings library to load.
+    from ...runtime.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +77,7 @@ class ProviderContext:
     """What the worker gives to each kind of provider."""
 
     project: Project
-    settings: Settings | None = None
+    settings: "Settings | None" = None
     environ: Mapping[str, str] = field(default_factory=dict, repr=False)
     load_seconds: float = 60
     """The time limit for starting a provider or listing its tools."""

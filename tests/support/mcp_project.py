@@ -1,4 +1,4 @@
-"""Entries of `mcp.json` for the server in mcp_server.py, and what it has seen."""
+"""Builds `mcp.json` entries for the server in mcp_server.py, and reads its log."""
 
 import json
 import sys
@@ -19,4 +19,4 @@ def configure(root, **servers):
 
 def seen(root, event):
     lines = (root / _LOG).read_text().split("\n")[:-1] if (root / _LOG).exists() else []
-    return [note for note in map(json.loads, lines) if note["event"] == event]
+    return [record for record in map(json.loads, lines) if record["event"] == event]

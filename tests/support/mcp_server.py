@@ -1,6 +1,6 @@
-"""An MCP server over stdio, without the SDK: it starts at once, and can misbehave as no SDK would.
+"""An MCP server over stdio, without the SDK: it starts at once, and can misbehave in ways that no SDK would.
 
-It notes its start and each request in the file that its first argument names. Further arguments are quirks.
+It logs its start and each request to the file named by its first argument. Further arguments turn on quirks.
 """
 
 import json
@@ -19,7 +19,7 @@ TOOLS |= {"a.b": READ_ONLY, "a_b": READ_ONLY, "x" * 90: READ_ONLY} if "odd-names
 count = 0
 
 
-def note(event, **fields):
+def log_event(event, **fields):
     with LOG.open("a") as log:
         log.write(json.dumps({"event": event, "pid": os.getpid(), **fields}) + "\n")
 
@@ -43,32 +43,32 @@ def listing(params):
 
 
 def call(params):
-    """Every tool but `count` does what its arguments say, and else gives them back."""
+    """Answer a call. Every tool but `count` does what its arguments say, or else echoes them."""
     global count
-    orders = params.get("arguments", {})
+    arguments = params.get("arguments", {})
     if params["name"] == "count":
         count += 1
         return {"result": text(str(count))}
-    if "exit_unless" in orders and not Path(orders["exit_unless"]).exists():
+    if "exit_unless" in arguments and not Path(arguments["exit_unless"]).exists():
         print("out of luck", file=sys.stderr, flush=True)
         os._exit(3)
-    time.sleep(float(orders.get("sleep", 0)))
-    if "variable" in orders:
-        said = f"it is {os.environ[orders['variable']]}"
-        print(said, file=sys.stderr, flush=True)
-        print(said, flush=True)
+    time.sleep(float(arguments.get("sleep", 0)))
+    if "variable" in arguments:
+        message = f"it is {os.environ[arguments['variable']]}"
+        print(message, file=sys.stderr, flush=True)
+        print(message, flush=True)
         forms = {
-            "error": {"error": {"code": -32603, "message": said}},
-            "failure": {"result": text(said) | {"isError": True}},
+            "error": {"error": {"code": -32603, "message": message}},
+            "failure": {"result": text(message) | {"isError": True}},
         }
-        return forms.get(orders.get("as"), {"result": text(said)})
-    if "surroundings" in orders:
+        return forms.get(arguments.get("as"), {"result": text(message)})
+    if "surroundings" in arguments:
         return {"result": text(json.dumps({"env": dict(os.environ), "cwd": str(Path.cwd()), "args": QUIRKS}))}
-    if "escaped" in orders:
-        return {"result": text(json.loads(f'"{orders["escaped"]}"'))}
-    if "bytes" in orders:
-        return {"result": text("x" * orders["bytes"])}
-    return orders.get("answer") or {"result": text(json.dumps(orders))}
+    if "escaped" in arguments:
+        return {"result": text(json.loads(f'"{arguments["escaped"]}"'))}
+    if "bytes" in arguments:
+        return {"result": text("x" * arguments["bytes"])}
+    return arguments.get("answer") or {"result": text(json.dumps(arguments))}
 
 
 def answer(method, params):
@@ -81,20 +81,20 @@ def answer(method, params):
 
 
 def main():
-    note("start")
+    log_event("start")
     if "stubborn" in QUIRKS:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        note("helper", helper=subprocess.Popen(["sleep", "120"]).pid)
+        log_event("helper", helper=subprocess.Popen(["sleep", "120"]).pid)
     if "broken" in QUIRKS:
         sys.exit("the database is missing")
     print("Listening on standard input.", flush=True)
     for line in [] if "mute" in QUIRKS else sys.stdin:
         request = json.loads(line)
-        note(request["method"], **request.get("params", {}))
+        log_event(request["method"], **request.get("params", {}))
         if "id" in request:
             reply = answer(request["method"], request.get("params", {}))
             print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
-    note("end of input")
+    log_event("end of input")
     if {"stubborn", "mute"} & set(QUIRKS):
         time.sleep(120)
 

@@ -12,7 +12,7 @@ class Received:
     method: str
     target: str
     headers: dict
-    """Names in lower case."""
+    """The names are in lower case."""
     body: bytes
 
 
@@ -28,7 +28,7 @@ class WebService:
     def __init__(self):
         self.requests = []
         self.respond = lambda request: reply({"ok": True})
-        """From a request to a `reply`, or to None to hang up."""
+        """A function that returns the `reply` to a request, or None to hang up."""
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.service = self
         self.origin = f"http://127.0.0.1:{self._server.server_port}"

@@ -1,4 +1,4 @@
-"""The one conversion of arguments by schema, and the decoding of what a model writes."""
+"""Coercing arguments to a schema, and decoding the arguments that a model writes."""
 
 import json
 
@@ -19,7 +19,7 @@ def taking(schema, **more):
 
 
 @pytest.mark.parametrize(
-    ("schema", "given", "expected"),
+    ("schema", "value", "expected"),
     [
         (INTEGER, "3", 3),
         (INTEGER, "3.0", 3),
@@ -36,12 +36,12 @@ def taking(schema, **more):
         ({"additionalProperties": INTEGER}, {"a": "1"}, {"a": 1}),
     ],
 )
-def test_a_value_gets_the_type_that_its_schema_asks_for(schema, given, expected):
-    assert json.dumps(coerce_arguments({"x": given}, taking(schema))) == json.dumps({"x": expected})
+def test_a_value_gets_the_type_that_its_schema_asks_for(schema, value, expected):
+    assert json.dumps(coerce_arguments({"x": value}, taking(schema))) == json.dumps({"x": expected})
 
 
 @pytest.mark.parametrize(
-    ("schema", "given"),
+    ("schema", "value"),
     [
         ({"type": ["integer", "string"]}, "3"),
         ({"anyOf": [INTEGER, {}]}, "3"),
@@ -60,8 +60,8 @@ def test_a_value_gets_the_type_that_its_schema_asks_for(schema, given, expected)
         ({"type": 7, "anyOf": "odd", "properties": []}, {"a": "3"}),
     ],
 )
-def test_a_value_that_is_allowed_or_cannot_be_converted_stays_as_it_is(schema, given):
-    assert coerce_arguments({"x": given}, taking(schema)) == {"x": given}
+def test_a_value_that_is_allowed_or_cannot_be_converted_stays_as_it_is(schema, value):
+    assert coerce_arguments({"x": value}, taking(schema)) == {"x": value}
 
 
 @pytest.mark.parametrize(
@@ -79,8 +79,8 @@ def test_null_means_left_out_only_where_it_can_mean_nothing_else(schema, null_cl
     assert coerce_arguments({"x": None}, schema, null_clears=null_clears) == expected
 
 
-async def test_typed_and_plain_python_tools_get_converted_arguments(bench):
-    bench.write(
+async def test_typed_and_plain_python_tools_get_converted_arguments(harness):
+    harness.write(
         "kit.py",
         """
         def typed(n: int, lang: str = None):
@@ -91,7 +91,9 @@ async def test_typed_and_plain_python_tools_get_converted_arguments(bench):
             manager.register_tool("plain", lambda input, args: input, parameters=schema)
         """,
     )
-    assert [await bench.data(f"kit.{tool}", {"n": "3", "lang": None}) for tool in ("typed", "plain")] == [{"n": 3}] * 2
+    assert [await harness.data(f"kit.{tool}", {"n": "3", "lang": None}) for tool in ("typed", "plain")] == [
+        {"n": 3}
+    ] * 2
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,7 @@ from ....compiler.policy.patterns import canonical_host, host_of
 from ....runtime.json_data import to_jsonable
 from ....schemas import limits
 from ....schemas.text import clip
-from ...network import NetworkSettingError, tls_for
-from ..bodies import body_text
+from ...network import NetworkSettingError, body_text, tls_for
 from ..errors import NO_ANSWER_STATUSES, NoAnswerError, ToolError, redirect_note
 from .options import ToolOptions
 from .url_guard import RefusedUrlError, UrlGuard, UrlOrigin

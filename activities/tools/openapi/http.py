@@ -12,8 +12,7 @@ import httpx
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....schemas import limits
 from ....schemas.values import Value
-from ...network import NetworkSettingError, client_options
-from ..bodies import body_text
+from ...network import NetworkSettingError, body_text, client_options
 from ..errors import NO_ANSWER_STATUSES, ConnectionLostError, NoAnswerError, ToolError, redirect_note
 from .operations import READ_METHODS, is_json
 

@@ -1,4 +1,4 @@
-"""The toolbox with OpenAPI services: what they offer, and what a call sends and returns."""
+"""OpenAPI services: what they offer, and what a call sends and returns."""
 
 import gzip
 import itertools
@@ -17,7 +17,7 @@ from chainwright.runtime.settings import Settings
 from chainwright.schemas import limits
 from support.web_service import WebService, reply
 
-SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
+SHOP = Path(__file__).parents[2] / "support" / "shop.yaml"
 TOKEN = "shop-token-5f1c9e"
 CREDENTIALS = {"headers": {"Authorization": "Bearer ${SHOP}"}, "query": {"api_key": "${SHOP}"}}
 
@@ -29,19 +29,19 @@ def service():
 
 
 @pytest.fixture
-def shop(bench, service):
-    """Gives the bench a service with these settings."""
+def shop(harness, service):
+    """Return a function that gives the harness a service with the arguments settings."""
 
     def configure(**settings):
         settings = {"spec": str(SHOP), "base_url": f"{service.origin}/v1/", **settings}
-        bench.toolbox = ToolRegistry(Project(bench.root), Settings(openapi={"shop": settings}), {"SHOP": TOKEN})
-        return bench
+        harness.registry = ToolRegistry(Project(harness.root), Settings(openapi={"shop": settings}), {"SHOP": TOKEN})
+        return harness
 
     return configure
 
 
-async def tools_of(bench):
-    listing = await bench.toolbox.list(["shop"])
+async def tools_of(harness):
+    listing = await harness.registry.list(["shop"])
     assert listing.unavailable == {}
     return {tool.name: tool for tool in listing.tools}
 
@@ -75,9 +75,9 @@ async def test_schemas_are_plain_json_schema_without_what_the_caller_cannot_set(
 
 
 async def test_a_read_sends_its_parameters_in_their_styles_with_the_credentials(shop, service):
-    given = {"tag": ["a", "b c"], "ids": [1, 2], "where": {"paid": True}, "extra": {"x": 1}, "X-Note": "hi"}
+    arguments = {"tag": ["a", "b c"], "ids": [1, 2], "where": {"paid": True}, "extra": {"x": 1}, "X-Note": "hi"}
     args = {"limit": "5", "region": "for another tool"}
-    value = await shop(**CREDENTIALS).call("shop.listOrders", given | {"status": None}, args)
+    value = await shop(**CREDENTIALS).call("shop.listOrders", arguments | {"status": None}, args)
 
     (request,) = service.requests
     assert (value.type, value.data) == ("json", {"ok": True})
@@ -91,11 +91,11 @@ async def test_a_read_sends_its_parameters_in_their_styles_with_the_credentials(
 
 
 async def test_a_write_sends_its_body_and_its_idempotency_key(shop, service):
-    bench = shop()
-    await bench.call("shop.createOrder", {"item": "thé", "count": 1}, {"count": "2"}, key="k1")
-    await bench.call("shop.lines_put", {"id": 7, "body": ["a"]}, key="k2")
-    await bench.call("shop.refunds_post", {"cents": 5, "about": {"why": "a&b"}}, key="k3")
-    await bench.call("shop.cancel", None, {"id": "7"}, key="k4")
+    harness = shop()
+    await harness.call("shop.createOrder", {"item": "thé", "count": 1}, {"count": "2"}, key="k1")
+    await harness.call("shop.lines_put", {"id": 7, "body": ["a"]}, key="k2")
+    await harness.call("shop.refunds_post", {"cents": 5, "about": {"why": "a&b"}}, key="k3")
+    await harness.call("shop.cancel", None, {"id": "7"}, key="k4")
     assert [(r.method, r.target, r.headers["idempotency-key"], r.body.decode()) for r in service.requests] == [
         ("POST", "/v1/orders", "k1", '{"item":"thé","count":2}'),
         ("PUT", "/v1/orders/7/lines", "k2", '["a"]'),
@@ -106,22 +106,22 @@ async def test_a_write_sends_its_body_and_its_idempotency_key(shop, service):
     assert types == ["application/json", "application/json", "application/x-www-form-urlencoded", None]
 
 
-async def test_any_text_arrives_as_that_text_in_its_own_place(shop, service):
-    bench, dice = shop(**CREDENTIALS), random.Random(1)
+async def test_any_text_arrives_as_that_text_in_its_own_parameter(shop, service):
+    harness, rng = shop(**CREDENTIALS), random.Random(1)
     pieces = [*"/\\?#&=%;+ @:é\n\r\0{}", "%2F", "%2e%2e", "{id}", "${SHOP}", "a.b", "😀", "&api_key=x"]
     for _ in range(60):
-        text = "x" + "".join(dice.choices(pieces, k=4))
-        await bench.call("shop.getOrder", {"id": text})
-        await bench.call("shop.listOrders", {"status": text})
+        text = "x" + "".join(rng.choices(pieces, k=4))
+        await harness.call("shop.getOrder", {"id": text})
+        await harness.call("shop.listOrders", {"status": text})
         in_path, in_query = (urlsplit(request.target) for request in service.requests[-2:])
         assert [*map(unquote, in_path.path.split("/"))] == ["", "v1", "orders", text]
         assert parse_qsl(in_path.query) == [("api_key", TOKEN)]
         assert parse_qsl(in_query.query) == [("status", text), ("api_key", TOKEN)]
 
 
-async def test_arguments_that_cannot_stay_in_their_place_are_refused_before_any_request(shop, service):
-    bench = shop(**CREDENTIALS)
-    for tool, given, message in [
+async def test_arguments_that_could_spill_into_another_parameter_are_rejected_before_any_request(shop, service):
+    harness = shop(**CREDENTIALS)
+    for tool, arguments, message in [
         *(("getOrder", {"id": text}, "part of the path") for text in ("", ".", "..", "../users", "a\\..", "..;", "/")),
         ("getOrder", {}, "id is required"),
         ("lines_put", {"id": "1"}, "body is required"),
@@ -139,14 +139,14 @@ async def test_arguments_that_cannot_stay_in_their_place_are_refused_before_any_
         ("listOrder", {}, 'did you mean "listOrders"'),
     ]:
         with pytest.raises(ToolError, match=message):
-            await bench.call(f"shop.{tool}", given)
+            await harness.call(f"shop.{tool}", arguments)
     with pytest.raises(ToolError, match="staus is not a parameter"):
-        await bench.call("shop.listOrders", "", {"staus": "open"})
+        await harness.call("shop.listOrders", "", {"staus": "open"})
     assert service.requests == []
 
 
 async def test_an_answer_is_typed_by_its_content(shop, service):
-    bench = shop()
+    harness = shop()
     for answer, expected in [
         (reply(b'\xef\xbb\xbf[NaN, "\\ud800"]', content_type="application/hal+json"), ("json", [None, "\ufffd"])),
         (reply(gzip.compress(b"[1]"), content_type="application/json", content_encoding="gzip"), ("json", [1])),
@@ -157,7 +157,7 @@ async def test_an_answer_is_typed_by_its_content(shop, service):
         (reply(b"\x89PNG\0", content_type="image/png"), ("string", "[content left out: image/png, 5 bytes]")),
     ]:
         service.respond = lambda _, answer=answer: answer
-        value = await bench.call("shop.listOrders")
+        value = await harness.call("shop.listOrders")
         assert (value.type, value.data) == expected
 
 
@@ -170,7 +170,7 @@ async def test_a_failure_gives_its_status_and_body_and_is_not_tried_again(shop, 
 
 async def test_an_answer_past_the_limit_is_refused_however_it_comes(shop, service, monkeypatch):
     monkeypatch.setattr(limits, "VALUE_BYTES", limits.MIB)
-    bench = shop()
+    harness = shop()
     for answer in [
         reply(itertools.repeat(b"x" * 65_536)),
         reply(iter([]), content_length=str(2 * limits.MIB)),
@@ -178,7 +178,7 @@ async def test_an_answer_past_the_limit_is_refused_however_it_comes(shop, servic
     ]:
         service.respond = lambda _, answer=answer: answer
         with pytest.raises(ToolError, match="more than 1 MiB"):
-            await bench.call("shop.listOrders")
+            await harness.call("shop.listOrders")
 
 
 @pytest.mark.parametrize(
@@ -204,37 +204,37 @@ async def test_a_failed_write_says_whether_it_may_have_taken_effect(shop, servic
     assert (isinstance(caught.value, NoAnswerError), len(service.requests)) == (unknown, len(answers))
 
 
-async def test_only_a_service_on_another_machine_is_reached_through_the_proxy(bench, service):
+async def test_only_a_service_on_another_machine_is_reached_through_the_proxy(harness, service):
     with WebService() as proxy:
         addresses = {"near": service.origin, "far": "http://shop.test"}
         settings = Settings(openapi={name: {"spec": str(SHOP), "base_url": url} for name, url in addresses.items()})
-        bench.toolbox = ToolRegistry(Project(bench.root), settings, {"HTTP_PROXY": proxy.origin})
-        await bench.call("near.listOrders")
-        await bench.call("far.listOrders")
+        harness.registry = ToolRegistry(Project(harness.root), settings, {"HTTP_PROXY": proxy.origin})
+        await harness.call("near.listOrders")
+        await harness.call("far.listOrders")
         assert [request.target for request in proxy.requests] == ["http://shop.test/orders"]
         assert [request.target for request in service.requests] == ["/orders"]
 
 
 async def test_a_redirect_is_followed_on_its_own_origin_and_never_to_another(shop, service):
-    bench = shop(**CREDENTIALS)
+    harness = shop(**CREDENTIALS)
     service.respond = lambda r: reply(status=303, location="/v1/orders/7") if r.method == "POST" else reply([7])
-    assert await bench.data("shop.createOrder", {"item": "tea"}) == [7]
+    assert await harness.data("shop.createOrder", {"item": "tea"}) == [7]
     assert service.requests[1].target == f"/v1/orders/7?api_key={TOKEN}"
     assert service.requests[1].headers["authorization"] == f"Bearer {TOKEN}"
 
     with WebService() as other:
         service.respond = lambda _: reply(status=307, location=f"{other.origin}/orders")
         with pytest.raises(ToolError, match="no redirect is followed to another origin"):
-            await bench.call("shop.listOrders")
+            await harness.call("shop.listOrders")
         assert other.requests == []
 
     service.respond = lambda _: reply(status=302, location="/again")
     with pytest.raises(ToolError, match="more than 5 times"):
-        await bench.call("shop.listOrders")
+        await harness.call("shop.listOrders")
 
 
 @pytest.mark.parametrize("status", [301, 302])
-async def test_a_write_that_was_moved_does_not_pass_for_done_as_a_read(shop, service, status):
+async def test_a_write_that_was_moved_is_not_followed_as_a_read(shop, service, status):
     service.respond = lambda r: reply(status=status, location="/v2/orders") if r.method == "POST" else reply([])
     with pytest.raises(ToolError, match=f"HTTP {status}.* to /v2/orders"):
         await shop().call("shop.createOrder", {"item": "tea"})
@@ -242,19 +242,19 @@ async def test_a_write_that_was_moved_does_not_pass_for_done_as_a_read(shop, ser
 
 
 async def test_a_cookie_of_one_call_does_not_reach_the_next(shop, service):
-    bench, service.respond = shop(), lambda _: reply([], set_cookie="login=ana")
+    harness, service.respond = shop(), lambda _: reply([], set_cookie="login=ana")
     for _ in range(2):
-        await bench.call("shop.listOrders")
+        await harness.call("shop.listOrders")
     assert "cookie" not in service.requests[1].headers
 
 
 async def test_only_a_request_that_was_sent_can_lack_an_answer(shop, service):
-    bench, service.respond = shop(), lambda _: None
+    harness, service.respond = shop(), lambda _: None
     with pytest.raises(NoAnswerError):
-        await bench.call("shop.cancel", {"id": "1"})
+        await harness.call("shop.cancel", {"id": "1"})
     service.close()
     with pytest.raises(ToolError, match="cannot be reached") as caught:
-        await bench.call("shop.cancel", {"id": "1"})
+        await harness.call("shop.cancel", {"id": "1"})
     assert not isinstance(caught.value, NoAnswerError)
 
 
@@ -262,9 +262,9 @@ async def test_a_document_from_a_url_gives_the_address_and_gets_credentials_only
     servers = [{"url": "/api/{version}", "variables": {"version": {"default": "v2"}}}]
     document = {"openapi": "3.1.0", "servers": servers, "paths": {"/ping": {"get": {}}}}
     service.respond = lambda _: reply(document)
-    bench = shop(spec=f"{service.origin}/openapi.json", base_url=None, headers=CREDENTIALS["headers"])
-    await bench.call("shop.ping_get")
-    await bench.toolbox.aclose()
+    harness = shop(spec=f"{service.origin}/openapi.json", base_url=None, headers=CREDENTIALS["headers"])
+    await harness.call("shop.ping_get")
+    await harness.registry.aclose()
     await tools_of(shop(spec=f"{service.origin}/openapi.json", headers=CREDENTIALS["headers"]))
     assert [(request.target, "authorization" in request.headers) for request in service.requests] == [
         ("/openapi.json", False),
@@ -300,7 +300,7 @@ async def test_an_operation_that_cannot_be_offered_is_named_and_no_reference_is_
     (tmp_path / "spec.json").write_text(
         json.dumps({"openapi": "3.1.0", "servers": [{"url": service.origin}], "paths": paths})
     )
-    listing = await shop(spec=str(tmp_path / "spec.json"), base_url=None).toolbox.list(["shop"])
+    listing = await shop(spec=str(tmp_path / "spec.json"), base_url=None).registry.list(["shop"])
 
     assert [tool.name for tool in listing.tools] == ["fine_get", "fine_get_2"]
     reasons = ["out of the document", "out of the document", "leads nowhere", "back to itself", "multipart/form-data"]
@@ -324,22 +324,22 @@ async def test_references_that_multiply_give_a_schema_of_bounded_size(shop, tmp_
 
 
 async def test_operations_chooses_tools_and_a_pattern_that_chooses_none_is_reported(shop):
-    bench = shop(operations=["get*", "listOrders", "cancle"])
-    listing = await bench.toolbox.list(["shop"])
+    harness = shop(operations=["get*", "listOrders", "cancle"])
+    listing = await harness.registry.list(["shop"])
     assert [tool.name for tool in listing.tools] == ["listOrders", "getOrder"]
     assert 'did you mean "cancel"' in listing.unavailable["shop.cancle"]
     with pytest.raises(ToolError, match='has no tool "cancel"'):
-        await bench.call("shop.cancel", {"id": "1"})
+        await harness.call("shop.cancel", {"id": "1"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 async def test_a_document_is_read_as_windows_saves_it_and_again_after_an_edit(shop, tmp_path, encoding):
     file = tmp_path / "shop.yml"
     file.write_text(SHOP.read_text(), encoding=encoding, newline="\r\n")
-    bench = shop(spec=str(file))
-    assert "getOrder" in await tools_of(bench)
+    harness = shop(spec=str(file))
+    assert "getOrder" in await tools_of(harness)
     file.write_text(SHOP.read_text().replace("getOrder", "fetchOrder"))
-    assert "fetchOrder" in await tools_of(bench)
+    assert "fetchOrder" in await tools_of(harness)
 
 
 @pytest.mark.parametrize(
@@ -357,8 +357,8 @@ async def test_a_document_is_read_as_windows_saves_it_and_again_after_an_edit(sh
     ],
 )
 async def test_a_service_that_cannot_be_used_says_what_to_correct(shop, text, settings, message):
-    bench = shop(spec="spec.json", **settings)
-    bench.root.mkdir()
+    harness = shop(spec="spec.json", **settings)
+    harness.root.mkdir()
     if text:
-        (bench.root / "spec.json").write_text(text)
-    assert message in (await bench.toolbox.list(["shop"])).unavailable["shop"]
+        (harness.root / "spec.json").write_text(text)
+    assert message in (await harness.registry.list(["shop"])).unavailable["shop"]

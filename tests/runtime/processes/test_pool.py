@@ -1,3 +1,5 @@
+"""The process pool, with real child processes."""
+
 import asyncio
 import os
 import signal
@@ -55,7 +57,7 @@ def pool(make_pool):
     return make_pool()
 
 
-async def ask(pool, request):
+async def call_pool(pool, request):
     async with pool.reserve() as child:
         return await child.request(request)
 
@@ -92,23 +94,23 @@ async def hanging(folder):
 
 
 async def test_a_warm_child_serves_one_call_after_another(pool):
-    assert await ask(pool, "os.getpid()") == await ask(pool, "os.getpid()") != os.getpid()
+    assert await call_pool(pool, "os.getpid()") == await call_pool(pool, "os.getpid()") != os.getpid()
 
 
 @pytest.mark.parametrize("message", [lambda: ["é" * 20_000_000], lambda: [{"n": n} for n in range(200_000)]])
 async def test_a_large_message_travels_both_ways(pool, message):
     sent = message()
-    same = await ask(pool, sent) == sent
+    same = await call_pool(pool, sent) == sent
     assert same
 
 
 async def test_printing_goes_to_stderr_and_stdin_is_empty(make_pool, capfd):
-    assert await ask(make_pool(), "print('noise') or sys.stdin.read()") == ""
+    assert await call_pool(make_pool(), "print('noise') or sys.stdin.read()") == ""
     assert capfd.readouterr() == ("", "noise\n")
 
 
 @pytest.mark.parametrize(
-    ("code", "how"),
+    ("code", "message"),
     [
         ("ctypes.string_at(0)", "killed by SIGSEGV"),
         ("os._exit(3)", "exited with code 3"),
@@ -117,50 +119,50 @@ async def test_printing_goes_to_stderr_and_stdin_is_empty(make_pool, capfd):
         ("os._exit(5) if os.fork() else time.sleep(600)", "exited with code 5"),
     ],
 )
-async def test_a_death_says_how_and_the_next_call_works(pool, code, how):
-    with pytest.raises(ProcessDiedError, match=how):
-        await ask(pool, code)
-    assert await ask(pool, "1 + 1") == 2
+async def test_a_crash_is_described_and_the_next_call_works(pool, code, message):
+    with pytest.raises(ProcessDiedError, match=message):
+        await call_pool(pool, code)
+    assert await call_pool(pool, "1 + 1") == 2
 
 
 async def test_a_fork_does_not_answer_twice(pool):
-    assert await ask(pool, "'fork' if not os.fork() else os.wait() and 'original'") == "original"
-    assert await ask(pool, "'next'") == "next"
+    assert await call_pool(pool, "'fork' if not os.fork() else os.wait() and 'original'") == "original"
+    assert await call_pool(pool, "'next'") == "next"
 
 
 async def test_a_handler_has_no_children_that_it_did_not_start(pool):
     with pytest.raises(ProcessDiedError, match="ChildProcessError"):
-        await ask(pool, "os.waitpid(-1, os.WNOHANG)")
+        await call_pool(pool, "os.waitpid(-1, os.WNOHANG)")
 
 
 async def test_an_idle_child_that_was_just_killed_is_replaced_unnoticed(pool):
-    first = await ask(pool, "os.getpid()")
+    first = await call_pool(pool, "os.getpid()")
     os.kill(first, signal.SIGKILL)
-    assert await ask(pool, "os.getpid()") != first
+    assert await call_pool(pool, "os.getpid()") != first
 
 
 async def test_cancelling_a_call_kills_the_process_group(pool, tmp_path):
-    call = asyncio.create_task(ask(pool, "hang('pids')"))
+    call = asyncio.create_task(call_pool(pool, "hang('pids')"))
     child = await hanging(tmp_path)
     call.cancel()
     await until(lambda: not group(child))
-    assert await ask(pool, "1") == 1
+    assert await call_pool(pool, "1") == 1
 
 
 async def test_closing_ends_a_call_in_flight_and_refuses_new_ones(pool, tmp_path):
-    call = asyncio.create_task(ask(pool, "hang('pids')"))
+    call = asyncio.create_task(call_pool(pool, "hang('pids')"))
     child = await hanging(tmp_path)
     await pool.aclose()
     assert not running(child)
     with pytest.raises(ProcessKilledError):
         await call
     with pytest.raises(ProcessStartError, match="shutting down"):
-        await ask(pool, "1")
+        await call_pool(pool, "1")
 
 
-async def test_closing_refuses_those_who_wait_for_a_start(make_pool):
+async def test_closing_fails_callers_that_are_waiting_for_a_start(make_pool):
     pool = make_pool("time.sleep(600)")
-    call = asyncio.create_task(ask(pool, "1"))
+    call = asyncio.create_task(call_pool(pool, "1"))
     await asyncio.sleep(0)
     await pool.aclose()
     with pytest.raises(ProcessStartError, match="shutting down"):
@@ -169,58 +171,58 @@ async def test_closing_refuses_those_who_wait_for_a_start(make_pool):
 
 async def test_a_caller_that_stops_waiting_loses_no_child(pool):
     async with pool.reserve() as child:
-        waiter = asyncio.create_task(ask(pool, "1"))
+        waiter = asyncio.create_task(call_pool(pool, "1"))
         pid = await child.request("os.getpid()")
     waiter.cancel()
     await asyncio.wait([waiter])
     assert running(pid)
-    assert await ask(pool, "2") == 2
+    assert await call_pool(pool, "2") == 2
 
 
 async def test_blocked_calls_starve_no_other(pool):
-    assert len(set(await asyncio.gather(*(ask(pool, "meet(5)") for _ in range(5))))) == 5
+    assert len(set(await asyncio.gather(*(call_pool(pool, "meet(5)") for _ in range(5))))) == 5
 
 
 async def test_a_burst_starts_two_children_at_a_time_and_uses_whichever_is_free(make_pool, tmp_path):
     pool = make_pool("open('starts', 'a').write('.')\nif os.path.exists('stall'): time.sleep(600)")
-    warm = await ask(pool, "os.getpid()")
+    warm = await call_pool(pool, "os.getpid()")
     (tmp_path / "stall").touch()
-    assert await asyncio.gather(*(ask(pool, "os.getpid()") for _ in range(200))) == [warm] * 200
+    assert await asyncio.gather(*(call_pool(pool, "os.getpid()") for _ in range(200))) == [warm] * 200
     await until(lambda: len((tmp_path / "starts").read_text()) >= 3)
     assert (tmp_path / "starts").read_text() == "..."
 
 
-async def test_idle_extras_are_reaped_and_one_stays(make_pool):
+async def test_surplus_idle_children_are_killed_and_one_stays(make_pool):
     pool = make_pool(idle_seconds=0.05)
-    pids = await asyncio.gather(*(ask(pool, "meet(2)") for _ in range(2)))
+    pids = await asyncio.gather(*(call_pool(pool, "meet(2)") for _ in range(2)))
     await until(lambda: sum(map(running, pids)) == 1)
-    assert await ask(pool, "os.getpid()") in pids
+    assert await call_pool(pool, "os.getpid()") in pids
 
 
 @pytest.mark.parametrize(
-    ("setup", "why"), [("import absent", "No module named 'absent'"), ("os.abort()", "killed by SIGABRT")]
+    ("setup", "reason"), [("import absent", "No module named 'absent'"), ("os.abort()", "killed by SIGABRT")]
 )
-async def test_a_failed_start_tells_everyone_who_waits_why(make_pool, setup, why):
+async def test_a_failed_start_is_reported_to_every_waiter(make_pool, setup, reason):
     pool = make_pool(setup)
-    for error in await asyncio.gather(*(ask(pool, "1") for _ in range(50)), return_exceptions=True):
+    for error in await asyncio.gather(*(call_pool(pool, "1") for _ in range(50)), return_exceptions=True):
         assert isinstance(error, ProcessStartError)
-        assert why in str(error)
+        assert reason in str(error)
 
 
 async def test_a_start_has_a_time_limit(make_pool):
     with pytest.raises(ProcessStartError, match=r"did not start within 0\.2 s"):
-        await ask(make_pool("time.sleep(600)", start_seconds=0.2), "1")
+        await call_pool(make_pool("time.sleep(600)", start_seconds=0.2), "1")
 
 
 async def test_a_missing_working_folder_is_a_failed_start(make_pool, tmp_path):
     with pytest.raises(ProcessStartError, match="absent"):
-        await ask(make_pool(cwd=tmp_path / "absent"), "1")
+        await call_pool(make_pool(cwd=tmp_path / "absent"), "1")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 async def test_a_child_cannot_pass_its_memory_limit(make_pool):
     with pytest.raises(ProcessDiedError, match="MemoryError"):
-        await ask(make_pool(memory_limit=256 << 20), "len(bytes(512 << 20))")
+        await call_pool(make_pool(memory_limit=256 << 20), "len(bytes(512 << 20))")
 
 
 WORKER = """

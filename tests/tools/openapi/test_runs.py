@@ -11,7 +11,7 @@ from chainwright.schemas.errors import RefusedError
 from support.builders import agent, calls, chain, reply_of, task
 from support.web_service import WebService, reply
 
-SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
+SHOP = Path(__file__).parents[2] / "support" / "shop.yaml"
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ async def test_a_read_without_an_answer_is_made_again_and_counted(project, servi
         ('baseurl = "x"', 'did you mean "base_url"'),
     ],
 )
-def test_a_mistake_in_the_settings_is_refused_without_quoting_a_credential(tmp_path, line, message):
+def test_an_invalid_setting_is_rejected_without_quoting_a_credential(tmp_path, line, message):
     (tmp_path / "chainwright.toml").write_text(f'[openapi.shop]\nspec = "shop.yaml"\n{line}\n')
     with pytest.raises(RefusedError, match=message) as caught:
         load_settings(Project(tmp_path))

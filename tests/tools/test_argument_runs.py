@@ -1,4 +1,4 @@
-"""What passes between a model, the policy and a tool."""
+"""Arguments in whole runs: what passes between a model or a task, the policy and a tool."""
 
 import json
 
@@ -6,10 +6,15 @@ from support.builders import agent, calls, chain, task
 from support.mcp_project import configure, entry
 
 KIT = """
-def send(to: list[str] = ()):
-    return {"to": to, "link": "https://shop.test/?a=1&b=<2>"}
+def send(input, args):
+    return {"to": input.get("to", []), "link": "https://shop.test/?a=1&b=<2>"}
 def register(manager):
-    manager.tool(send)
+    schema = {"type": "object", "properties": {"to": {"type": "array", "items": {"type": "string"}}}}
+    manager.register_tool("send", send, parameters=schema)
+"""
+PURGE = """
+def register(manager):
+    manager.tool(lambda dry_run=False: f"dry run: {dry_run}", name="purge")
 """
 
 
@@ -43,3 +48,12 @@ async def test_a_call_to_a_provider_that_was_left_out_fails_without_asking_anyon
     record = await project.run(chain(task("use", "tools", tools={"name": "desk", "tool_name": "write"})))
     assert (record.status, record.approvals) == ("FAILED", ())
     assert "set NOT_SET_ANYWHERE" in record.error
+
+
+async def test_an_arg_that_the_tool_would_not_receive_fails_the_task(project):
+    async def run(**args):
+        return await project.run(chain(task("use", "tools", tools={"name": "kit", "args": args})), {})
+
+    project.write("tools/kit.py", PURGE)
+    assert (await run(tool="purge", dry_run="yes")).output == "dry run: yes"
+    assert '"dryrun" in tools.args is not a parameter; did you mean "dry_run"?' in (await run(dryrun="yes")).error

@@ -36,7 +36,7 @@ class Slot:
     """One value that an operation takes. Its `label` is its description, by which its argument is found."""
 
     label: str
-    place: str
+    location: str
     name: str
     style: str
     explode: bool
@@ -52,16 +52,16 @@ class Slot:
         }
 
 
-def slots_of(dice, media_type):
+def slots_of(rng, media_type):
     def text():
-        return f"x{''.join(dice.choices(PIECES, k=2))}x"
+        return f"x{''.join(rng.choices(PIECES, k=2))}x"
 
     slots = []
-    for place in ("path", "query", "header", *([media_type] if media_type in STYLES else ())):
-        for name in dice.sample(NAMES, dice.randint(place in (JSON, FORM), 2)):
+    for location in ("path", "query", "header", *([media_type] if media_type in STYLES else ())):
+        for name in rng.sample(NAMES, rng.randint(location in (JSON, FORM), 2)):
             label = f"slot{len(slots)}"
-            value = dice.choice([text(), text(), [text(), text()], {f"{label}a": text(), f"{label}b": text()}])
-            slots.append(Slot(label, place, name, dice.choice(STYLES[place]), dice.random() < 0.5, value))
+            value = rng.choice([text(), text(), [text(), text()], {f"{label}a": text(), f"{label}b": text()}])
+            slots.append(Slot(label, location, name, rng.choice(STYLES[location]), rng.random() < 0.5, value))
     if media_type not in (None, JSON, FORM):
         slots.append(Slot("whole", "whole", "", "", False, text()))
     return slots
@@ -71,12 +71,12 @@ def operation_of(slots, media_type):
     parameters, properties, encoding = [], {}, {}
     for slot in slots:
         styled = {"style": slot.style, "explode": slot.explode}
-        if slot.place in (JSON, FORM):
+        if slot.location in (JSON, FORM):
             properties[slot.name] = slot.schema
             encoding[slot.name] = {"contentType": JSON} if slot.style == "content" else styled
-        elif slot.place != "whole":
+        elif slot.location != "whole":
             form = {"content": {JSON: {"schema": slot.schema}}} if slot.style == "content" else styled
-            parameters.append({"name": slot.name, "in": slot.place, "schema": slot.schema} | form)
+            parameters.append({"name": slot.name, "in": slot.location, "schema": slot.schema} | form)
     media = {"schema": {"properties": properties}, "encoding": encoding} if properties else None
     body = {"requestBody": {"content": {media_type: media or {"schema": slots[-1].schema}}}} if media_type else {}
     return {"parameters": parameters} | body
@@ -94,7 +94,7 @@ def from_text(slot, text):
 
 
 def from_pairs(slot, pairs):
-    """Takes the slot's pairs out of `pairs`."""
+    """Decode the slot's value, and remove its pairs from `pairs`."""
 
     def take(pattern):
         found = [(match, value) for name, value in pairs if (match := re.fullmatch(pattern, name))]
@@ -123,18 +123,18 @@ def received(request, slots, media_type):
         JSON: lambda slot: members.pop(slot.name),
         "whole": lambda _: body,
     }
-    values = [readers[slot.place](slot) for slot in slots]
+    values = [readers[slot.location](slot) for slot in slots]
     assert not any((segments, members, *pairs.values())), "something arrived that was not given"
     assert request.headers.get("content-type") == media_type
     return values
 
 
 def cannot_be_sent(slot):
-    """Whether the value holds what its place has no way to carry."""
+    """Return whether the value contains something that its location cannot carry."""
     items = [*slot.value.values()] if isinstance(slot.value, dict) else slot.value
-    if slot.place == "header" and "é" in "".join(items):
+    if slot.location == "header" and "é" in "".join(items):
         return True
-    joined = slot.style not in ("content", "deepObject") and (slot.place in ("path", "header") or not slot.explode)
+    joined = slot.style not in ("content", "deepObject") and (slot.location in ("path", "header") or not slot.explode)
     return joined and not isinstance(slot.value, str) and DELIMITERS.get(slot.style, ",") in "".join(items)
 
 
@@ -144,39 +144,39 @@ def service():
         yield service
 
 
-def serve(bench, service, paths):
-    bench.root.mkdir(exist_ok=True)
-    (bench.root / "api.json").write_text(json.dumps({"openapi": "3.1.0", "paths": paths}))
+def serve(harness, service, paths):
+    harness.root.mkdir(exist_ok=True)
+    (harness.root / "api.json").write_text(json.dumps({"openapi": "3.1.0", "paths": paths}))
     settings = Settings(openapi={"api": {"spec": "api.json", "base_url": service.origin}})
-    bench.toolbox = ToolRegistry(Project(bench.root), settings, {})
+    harness.registry = ToolRegistry(Project(harness.root), settings, {})
 
 
-async def test_every_argument_arrives_or_the_operation_is_refused_by_name(bench, service):
-    dice, cases, paths, outcomes = random.Random(13), {}, {}, Counter()
+async def test_every_argument_arrives_or_the_operation_is_refused_by_name(harness, service):
+    rng, cases, paths, outcomes = random.Random(13), {}, {}, Counter()
     for name in (f"op{number}" for number in range(400)):
-        method = dice.choice(["get", "head", "post", "put", "patch", "delete"])
-        media_type = dice.choice([None, None, JSON, JSON, JSON, FORM, FORM, FORM, "text/plain", "image/png"])
-        slots = slots_of(dice, media_type)
-        path = f"/{name}" + "".join(f"/{{{slot.name}}}" for slot in slots if slot.place == "path")
+        method = rng.choice(["get", "head", "post", "put", "patch", "delete"])
+        media_type = rng.choice([None, None, JSON, JSON, JSON, FORM, FORM, FORM, "text/plain", "image/png"])
+        slots = slots_of(rng, media_type)
+        path = f"/{name}" + "".join(f"/{{{slot.name}}}" for slot in slots if slot.location == "path")
         paths[path] = {method: {"operationId": name, **operation_of(slots, media_type)}}
         cases[name] = method, media_type, slots
-    serve(bench, service, paths)
-    tools = {tool.name: tool for tool in (await bench.toolbox.list(["api"])).tools}
+    serve(harness, service, paths)
+    tools = {tool.name: tool for tool in (await harness.registry.list(["api"])).tools}
 
     for name, (method, media_type, slots) in cases.items():
         if media_type == "image/png" or any(slot.style in ("label", "matrix") for slot in slots):
             with pytest.raises(ToolError, match=rf'no tool "{name}"; .*(image/png|label|matrix)'):
-                await bench.call(f"api.{name}")
+                await harness.call(f"api.{name}")
             outcomes["left out"] += 1
             continue
         argument = {schema["description"]: key for key, schema in tools[name].parameters["properties"].items()}
         given = {argument[slot.label]: slot.value for slot in slots}
-        if unfit := [argument[slot.label] for slot in slots if cannot_be_sent(slot)]:
-            with pytest.raises(ToolError, match=rf"^invalid arguments: ({'|'.join(unfit)}) "):
-                await bench.call(f"api.{name}", given)
+        if unsendable := [argument[slot.label] for slot in slots if cannot_be_sent(slot)]:
+            with pytest.raises(ToolError, match=rf"^invalid arguments: ({'|'.join(unsendable)}) "):
+                await harness.call(f"api.{name}", given)
             outcomes["refused"] += 1
             continue
-        await bench.call(f"api.{name}", given)
+        await harness.call(f"api.{name}", given)
         request = service.requests.pop()
         assert (request.method, received(request, slots, media_type)) == (method.upper(), [s.value for s in slots]), (
             name
@@ -189,13 +189,13 @@ async def test_every_argument_arrives_or_the_operation_is_refused_by_name(bench,
     assert min(outcomes.values()) > 20
 
 
-async def test_a_name_in_the_path_and_in_the_body_is_two_arguments(bench, service):
+async def test_a_name_in_the_path_and_in_the_body_is_two_arguments(harness, service):
     schema = {"properties": {"name": {"type": "string"}, "mail": {"type": "string"}}}
     operation = {"requestBody": {"content": {JSON: {"schema": schema}}}}
-    serve(bench, service, {"/users/{name}": {"put": operation, "patch": operation}})
-    await bench.call("api.name_put", {"name": "old", "body_name": "new"})
-    await bench.call("api.name_put", {"name": "old", "mail": "m"})
-    await bench.call("api.name_patch", {"name": "old", "mail": None})
+    serve(harness, service, {"/users/{name}": {"put": operation, "patch": operation}})
+    await harness.call("api.name_put", {"name": "old", "body_name": "new"})
+    await harness.call("api.name_put", {"name": "old", "mail": "m"})
+    await harness.call("api.name_patch", {"name": "old", "mail": None})
     assert [(request.target, json.loads(request.body)) for request in service.requests] == [
         ("/users/old", {"name": "new"}),
         ("/users/old", {"name": "old", "mail": "m"}),
@@ -203,8 +203,8 @@ async def test_a_name_in_the_path_and_in_the_body_is_two_arguments(bench, servic
     ]
 
 
-async def test_a_read_whose_form_has_no_fields_sends_no_body(bench, service):
+async def test_a_read_whose_form_has_no_fields_sends_no_body(harness, service):
     empty = {"content": {FORM: {"schema": {"type": "object", "properties": {}, "additionalProperties": False}}}}
-    serve(bench, service, {"/balance": {"get": {"requestBody": empty}}})
-    await bench.call("api.balance_get", "the text of the task before")
+    serve(harness, service, {"/balance": {"get": {"requestBody": empty}}})
+    await harness.call("api.balance_get", "the text of the task before")
     assert [(request.body, request.headers.get("content-type")) for request in service.requests] == [(b"", None)]

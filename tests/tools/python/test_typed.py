@@ -1,3 +1,5 @@
+"""The `manager` API and typed tools."""
+
 import datetime
 import functools
 import socket
@@ -7,7 +9,7 @@ import pydantic
 import pytest
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.python.manager import ToolManager
+from chainwright.activities.tools.python.manager import ToolManager, current_call
 
 
 class Book(pydantic.BaseModel):
@@ -27,10 +29,10 @@ def registered(fn, **options):
     return tool
 
 
-def test_the_manager_s_public_names_are_kerf_s_and_the_typed_form():
-    kerfs = ["conditions", "load_project_tools", "register_condition", "register_tool", "run_tool_chain", "tools"]
+def test_the_managers_public_names_are_those_of_kerf_plus_tool():
+    kerf_names = ["conditions", "load_project_tools", "register_condition", "register_tool", "run_tool_chain", "tools"]
 
-    assert {name for name in dir(ToolManager()) if not name.startswith("_")} == {*kerfs, "tool"}
+    assert {name for name in dir(ToolManager()) if not name.startswith("_")} == {*kerf_names, "tool"}
 
 
 def test_every_form_registers_and_returns_the_function():
@@ -65,7 +67,7 @@ def test_a_property_called_title_stays_in_the_schema():
 
 
 @pytest.mark.parametrize(
-    ("given", "args", "expected"),
+    ("value", "args", "expected"),
     [
         ({"query": "a", "limit": 2}, {"limit": "3"}, ["a", 3, []]),
         ("a", {}, ["a", 10, []]),
@@ -76,12 +78,12 @@ def test_a_property_called_title_stays_in_the_schema():
         ("a", {"for_another_tool": "1"}, ["a", 10, []]),
     ],
 )
-def test_arguments_come_from_the_input_and_the_args(given, args, expected):
-    assert registered(search).fn(given, args) == expected
+def test_arguments_come_from_the_input_and_the_args(value, args, expected):
+    assert registered(search).fn(value, args) == expected
 
 
 @pytest.mark.parametrize(
-    ("given", "problem"),
+    ("value", "problem"),
     [
         ({}, "query is required"),
         ({"query": "a", "limit": 0}, "limit: Input should be greater than or equal to 1 (got 0)"),
@@ -90,9 +92,9 @@ def test_arguments_come_from_the_input_and_the_args(given, args, expected):
         ({"query": ["x"] * 1000}, "query: Input should be a valid string"),
     ],
 )
-def test_bad_arguments_get_a_short_error(given, problem):
+def test_bad_arguments_get_a_short_error(value, problem):
     with pytest.raises(ToolError) as caught:
-        registered(search).fn(given, {})
+        registered(search).fn(value, {})
     assert str(caught.value) == f"invalid arguments: {problem}"
 
 
@@ -132,7 +134,7 @@ def test_a_validation_error_inside_the_tool_is_not_blamed_on_the_arguments():
         registered(lambda: Book(), name="book").fn(None, {})
 
 
-def test_a_type_that_json_cannot_give_is_refused():
+def test_a_type_that_json_cannot_express_is_rejected():
     def send(connection: socket.socket): ...
 
     with pytest.raises(ValueError, match=r'tool "send" has a type that JSON cannot give: .*socket'):
@@ -150,13 +152,13 @@ def test_a_type_that_json_cannot_give_is_refused():
         (lambda manager: manager.register_tool("a", print, idempotent="false"), "True or False"),
     ],
 )
-def test_a_mistake_in_registering_says_what_to_do(register, advice):
+def test_an_invalid_registration_says_what_to_do(register, advice):
     with pytest.raises(ValueError, match=advice):
         register(ToolManager())
 
 
-async def test_a_typed_async_tool_runs_in_a_child(bench):
-    bench.write(
+async def test_a_typed_async_tool_runs_in_a_child(harness):
+    harness.write(
         "dates.py",
         """
         from __future__ import annotations
@@ -173,6 +175,11 @@ async def test_a_typed_async_tool_runs_in_a_child(bench):
                 return stay.start + datetime.timedelta(stay.nights)
         """,
     )
-    assert await bench.data("dates.end", {"stay": {"start": "2024-02-28", "nights": 2}}) == "2024-03-01"
+    assert await harness.data("dates.end", {"stay": {"start": "2024-02-28", "nights": 2}}) == "2024-03-01"
     with pytest.raises(ToolError, match=r"^invalid arguments: stay\.nights is required$"):
-        await bench.call("dates.end", {"stay": {"start": "2024-02-28"}})
+        await harness.call("dates.end", {"stay": {"start": "2024-02-28"}})
+
+
+def test_there_is_no_current_call_outside_a_tool():
+    with pytest.raises(RuntimeError, match="only while Chainwright is calling a tool"):
+        current_call()

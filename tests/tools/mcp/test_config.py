@@ -29,10 +29,10 @@ def test_an_editors_variables_need_no_environment(tmp_path):
     assert resolved == McpServerConfig(command=f"{tmp_path}/run", args=(tmp_path.name,), cwd=str(Path.home()))
 
 
-def test_keys_of_other_programs_and_disabled_servers_are_passed_over(tmp_path):
+def test_keys_of_other_programs_and_disabled_servers_are_ignored(tmp_path):
     shared = {"command": "a", "type": "stdio", "autoApprove": ["x"], "timeout": 60, "description": "A", "env": None}
-    entries = read(tmp_path, {"theme": "dark", "mcpServers": {"a": shared, "b": {"disabled": True, "command": ""}}})
-    assert (entries.servers, entries.findings) == ({"a": McpServerConfig(command="a")}, [])
+    config = read(tmp_path, {"theme": "dark", "mcpServers": {"a": shared, "b": {"disabled": True, "command": ""}}})
+    assert (config.servers, config.findings) == ({"a": McpServerConfig(command="a")}, [])
 
 
 @pytest.mark.parametrize("text", ["{}", '{"mcpServers": {}}', '{"$schema": "x"}'])
@@ -50,10 +50,10 @@ def test_a_file_may_have_no_servers(tmp_path, text):
         ('{"mcpServers": {"a": {"command": "x"},\n"a": {"command": "y"}}}', 2, "twice"),
     ],
 )
-def test_a_fault_of_the_file_has_its_place(tmp_path, text, line, message):
-    fault = read(tmp_path, text).error
-    assert (fault.file, fault.line) == ("mcp.json", line)
-    assert message in fault.message
+def test_an_error_in_the_file_has_its_position(tmp_path, text, line, message):
+    error = read(tmp_path, text).error
+    assert (error.file, error.line) == ("mcp.json", line)
+    assert message in error.message
 
 
 @pytest.mark.parametrize(
@@ -75,16 +75,16 @@ def test_a_fault_of_the_file_has_its_place(tmp_path, text, line, message):
         ({"url": "a", "type": "stdio"}, '"stdio"', '"type" is "http"'),
     ],
 )
-def test_a_mistake_in_one_entry_has_its_place_and_costs_no_other(tmp_path, server, at, message):
+def test_an_invalid_entry_has_its_position_and_affects_no_other(tmp_path, server, at, message):
     text = json.dumps({"mcpServers": {"good": {"command": "x"}, "bad": server}})
-    entries = read(tmp_path, text)
-    (finding,) = entries.findings
-    assert entries.servers == {"good": McpServerConfig(command="x"), "bad": finding}
+    config = read(tmp_path, text)
+    (finding,) = config.findings
+    assert config.servers == {"good": McpServerConfig(command="x"), "bad": finding}
     assert text[finding.column - 1 :].startswith(at)
     assert message in finding.message
 
 
-async def test_validate_warns_of_a_mistake_and_refuses_it_when_strict(project):
+async def test_validate_warns_of_an_invalid_entry_and_rejects_it_when_strict(project):
     project.write("workflows/empty.json", {"id": "empty", "tasks": [task("nothing", goto="end")]})
     project.write("mcp.json", {"mcpServers": {"a": {"comand": "x"}}})
     assert 'mcp.json:1:23: warning: server "a"' in (await Command(project.root)("validate")).out

@@ -1,4 +1,4 @@
-"""MCP servers in whole runs: their state, their deaths, and the deaths of their worker."""
+"""MCP servers in whole runs: their state, their crashes, and the loss of their worker."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ def use(id, tool, args=None, **fields):  # noqa: A002
     return task(id, "tools", tools={"name": "desk", "tool_name": tool, "args": args or {}}, **fields)
 
 
-async def end_server(project):
+async def kill_server(project):
     os.kill(pid := seen(project.root, "start")[0]["pid"], signal.SIGKILL)
     await until(lambda: not psutil.pid_exists(pid))
 
@@ -83,7 +83,7 @@ async def test_a_server_that_exits_during_a_side_effect_is_an_unknown_outcome_ea
     assert keys[0] in first.question
 
 
-async def test_a_read_that_keeps_ending_its_server_is_tried_three_times_and_then_fails(project):
+async def test_a_read_that_keeps_crashing_its_server_is_tried_three_times_and_then_fails(project):
     configure(project.root, desk=entry())
     record = await project.run(chain(use("look", "read", {"exit_unless": "never"})))
     assert (record.status, record.approvals) == ("FAILED", ())
@@ -97,7 +97,7 @@ async def test_a_session_lost_between_turns_is_reported_once_to_the_model_and_in
     project.model.script(count, calls({"until": "go"}), count, count, {"content": "done"})
     run = await project.start(agent({"tools": ["*"]}))
     await project.call(1)
-    await end_server(project)
+    await kill_server(project)
     project.write("go", "")
     record = await project.result(run)
 
@@ -129,7 +129,7 @@ async def test_names_that_a_models_api_forbids_reach_the_server_and_the_policy_a
     assert [call["name"] for call in seen(project.root, "tools/call")] == names[1:]
 
 
-async def test_a_broken_file_is_a_warning_of_the_run_with_its_place(project):
+async def test_a_broken_file_is_a_warning_of_the_run_with_its_position(project):
     project.write("mcp.json", '{"mcpServers": {\n  "desk": {"command": "x" "args": []}}}')
     record = await project.run(chain(use("look", "read")))
     assert "mcp.json:2:27" in record.warnings[0]
@@ -149,11 +149,11 @@ async def test_a_server_that_ignores_sigterm_and_its_child_die_with_a_killed_wor
         )
     )
     await until(lambda: len(seen(project.root, "tools/call")) == 2)
-    family = [process.pid for process in psutil.Process(worker.pid).children(recursive=True)]
-    assert {seen(project.root, "start")[0]["pid"], seen(project.root, "helper")[0]["helper"]} < set(family)
+    descendants = [process.pid for process in psutil.Process(worker.pid).children(recursive=True)]
+    assert {seen(project.root, "start")[0]["pid"], seen(project.root, "helper")[0]["helper"]} < set(descendants)
 
     kill(worker)
-    await until(lambda: not any(map(is_running, family)), "the server to end")
+    await until(lambda: not any(map(is_running, descendants)), "the server to end")
     await project.work()
     ask = await project.ask(run)
     assert (ask.kind, len(seen(project.root, "tools/call"))) == ("unknown_outcome", 2)
@@ -170,7 +170,7 @@ async def test_a_run_waits_for_a_worker_that_has_its_servers_variable(project, m
     run = await project.start(chain(use("pay", "write")))
     ask = await project.ask(run)
     monkeypatch.delenv("DESK_NUMBER")
-    await end_server(project)
+    await kill_server(project)
     await project.client.answer(ask.id, "approve")
     await project.notice(run, "DESK_NUMBER")
     monkeypatch.setenv("DESK_NUMBER", "7")
