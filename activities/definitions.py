@@ -22,7 +22,7 @@ from .asks.answer import check_answer
 from .asks.webhook import WebhookError, announce
 from .context import StepContext
 from .services import Services
-from .simulation.definitions import SimulationActivities
+from .simulation.definitions import simulation_activities
 from .start import start_run
 from .step import FailedStep, report_cancel, report_losses, run_step
 from .wrapper import ActivityWrapper, application_error
@@ -47,7 +47,7 @@ class Activities:
             self.judge_answer,
             self.record_ask,
             self.announce_ask,
-            *SimulationActivities(services, services.settings, self.wrapper).all(),
+            *simulation_activities(services, self.wrapper),
         ]
 
     @activity.defn(name=contracts.BEGIN_RUN)

@@ -123,7 +123,7 @@ async def _pin_for_all_children(
     listing = await services.tools.list(used)
     tools = listing.tools
     if any(_simulates(each, own) for each in plans):
-        tools += tuple(simulation_tools(await services.adapters.catalogue()))
+        tools += tuple(simulation_tools(await services.adapters.listing()))
     step_tools = {step.tool for task in _all_tasks(plan) for step in task.steps}
     return ChildConfig(
         plans={name: await services.values.save_record(child) for name, child in plan.callees.items()},

@@ -1,4 +1,4 @@
-"""A simulation task's evidence, whole: what `report` shows, exports and checks."""
+"""A simulation's complete evidence, which `chainwright report` shows, exports and checks."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from .simulation import Result
 
 
 class ChainOutcome(Frozen):
-    """How a chain that ran the task stands. It may have rejected the task's result, or failed after it."""
+    """The state of a chain that ran the simulation. The chain may have rejected the result, or failed after it."""
 
     run_id: str
     chain: str
@@ -18,17 +18,19 @@ class ChainOutcome(Frozen):
 
 
 class Evidence(Frozen):
+    """Everything that a simulation computed, and who approved it."""
+
     format: Literal["chainwright-evidence/1"]
     run_id: str
     envelope: dict[str, Any]
     timeline: tuple[StatusChange, ...]
     approvals: tuple[Ask, ...]
     results: tuple[Result, ...]
-    """One for each round."""
+    """One result for each round."""
     reported: str | None
-    """The id of the result that the task gave: the last one if it completed, else the best."""
+    """The id of the simulation's answer: the last result if it completed, or else the best."""
     tolerance: float | None
-    """What the reported result's error had to meet, if anything."""
+    """The bound that the reported result's error had to meet, if there was one."""
     computing_seconds: float
     chains: tuple[ChainOutcome, ...] = ()
-    """If the evidence was asked of a chain: that chain, and then its callees down to the one that ran the task."""
+    """For the evidence of a chain: that chain, then its child workflows down to the one that ran the simulation."""

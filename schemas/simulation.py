@@ -1,4 +1,7 @@
-"""What adapters and the engine exchange, as it is stored. All numbers in it are finite."""
+"""The records that adapters and the engine exchange, as they are stored. All numbers in them are finite.
+
+Every adapter's process imports this module, so it must stay light.
+"""
 
 import hashlib
 import json
@@ -13,9 +16,10 @@ from .base import Frozen
 Mode = Literal["SIMULATION", "PHYSICAL", "EXTERNAL"]
 Level = Literal["NUMERICAL_SIMULATION", "REPRODUCED_NUMERICAL_RESULT"]
 
-COMMON_CAPABILITIES = ("SIMULATION", "VERIFICATION", "REPRODUCTION")
+DISCOVERY_LOOP = "ADAPTIVE_DISCOVERY_LOOP"
+DEFAULT_RUNTIME_MS = 10_000
 VERIFICATION_REVISION = 2
-"""Raise it when a release verifies the same experiment with other checks, so that earlier evidence still holds."""
+"""Increase this when a release verifies an experiment with other checks, so that earlier evidence still holds."""
 
 
 class Loop(Frozen):
@@ -30,12 +34,14 @@ class Loop(Frozen):
 
 
 class AdapterSpec(Frozen):
+    """What an adapter declares about itself."""
+
     domain: str
     name: str
     version: str
     description: str = ""
     capabilities: tuple[str, ...]
-    """With the common ones."""
+    """The adapter's own capabilities, and those that every adapter has."""
     modes: tuple[Mode, ...]
     input_schema: dict[str, Any]
     outputs: tuple[str, ...]
@@ -44,10 +50,10 @@ class AdapterSpec(Frozen):
     step_input: str | None = None
     """The key in `inputs` of the step, if the adapter is verified by step halving."""
     source_digest: str = ""
-    """Changes with the adapter's file and the shared code beside it. It is empty for a built-in adapter."""
+    """A digest of the adapter's file and the shared code beside it. It is empty for a built-in adapter."""
 
     @property
-    def acts_on_the_world(self) -> bool:
+    def has_side_effects(self) -> bool:
         return any(mode != "SIMULATION" for mode in self.modes)
 
 
@@ -64,7 +70,7 @@ class Series(Frozen):
 
 
 class Experiment(Frozen):
-    """What an adapter's `run` gives."""
+    """The result of an adapter's `run`."""
 
     outputs: dict[str, Any]
     series: tuple[Series, ...] = ()
@@ -80,25 +86,25 @@ class Check(Frozen):
     limit: float | None = None
     note: str = ""
     at_least: bool = False
-    """`limit` is the least that `measured` may be, and not the most."""
+    """`limit` is a lower bound for `measured`, not an upper one."""
 
 
 class Verification(Frozen):
-    """What an adapter's `verify` gives. It holds if it has checks and all of them passed."""
+    """The result of an adapter's `verify`. It holds if it has checks and all of them passed."""
 
     checks: tuple[Check, ...]
     error: float | None = None
-    """What is held against the tolerance. It must not be less than the true error."""
+    """The number that is compared with the tolerance. It must not be less than the true error."""
     unstable: bool = False
-    """The checks failed because of the inputs that feedback chooses, so a loop goes on."""
+    """The checks failed because of inputs that feedback can change, so a loop continues."""
     outputs: dict[str, Any] = Field(default_factory=dict)
     """Outputs that only the check can know, such as a reference value."""
     series: tuple[Series, ...] = ()
     notes: tuple[str, ...] = ()
     weak: bool = False
-    """It is the step-halving check, which shares its solver with the experiment."""
+    """The check was step halving, which shares its solver with the experiment."""
     summary: str = ""
-    """What matters more than the solver's error, such as a fit's misfit. It leads the task's reason and its report."""
+    """A finding that matters more than the solver's error, such as a fit's misfit. It leads the reason and report."""
     halvings: int = 0
     """How often the step-halving check halved the step. The engine sets it."""
     revision: int = 1
@@ -110,19 +116,19 @@ class Verification(Frozen):
 
 
 class Proposal(Frozen):
-    """What an adapter's `feedback` gives: the inputs to change for the next round, and why."""
+    """The result of an adapter's `feedback`: the inputs to change for the next round, and why."""
 
     changes: dict[str, Any]
     why: str
 
 
 class Result(Frozen):
-    """The record of one experiment. It grows as the round goes on."""
+    """The record of one round. Each stage of the round adds its part."""
 
     id: str
     """A UUID."""
     round: int
-    """From 1."""
+    """The round's number, from 1."""
     domain: str
     adapter: str
     adapter_version: str
@@ -135,7 +141,7 @@ class Result(Frozen):
     reproduction: Check | None = None
     feedback: Proposal | None = None
     fixed: tuple[str, ...] = ()
-    """For feedback in a single run: the inputs that the request gave, to which a change is ignored."""
+    """The inputs that a single run's request gave. Feedback's changes to them are ignored."""
     chosen: tuple[str, ...] = ()
     """The inputs that a single run's request left open, and that were changed from their defaults."""
 
@@ -158,20 +164,25 @@ class Result(Frozen):
         reproduced = self.reproduction is not None and self.reproduction.passed
         return "REPRODUCED_NUMERICAL_RESULT" if reproduced else "NUMERICAL_SIMULATION"
 
+    @property
+    def matches_digest(self) -> bool:
+        made_by = (self.domain, self.adapter, self.adapter_version)
+        return self.digest == result_digest(*made_by, self.inputs, self.experiment)
+
     def meets(self, tolerance: float | None) -> bool:
-        """Whether it is verified, and within the tolerance if there is one."""
+        """Return whether the result is verified, and within the tolerance if there is one."""
         return self.level is not None and (tolerance is None or (self.error is not None and self.error <= tolerance))
 
 
 def result_digest(domain: str, adapter: str, version: str, inputs: dict[str, Any], experiment: Experiment) -> str:
-    """Over JSON with sorted keys, no spaces and ASCII only, leaving out the experiment's fields that are empty."""
+    """Return the SHA-256 of compact ASCII JSON with sorted keys, leaving out the experiment's empty fields."""
     content = [domain, adapter, version, inputs, experiment.model_dump(mode="json", exclude_defaults=True)]
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
 class MeasurementFile:
-    """A table of times and temperatures. What is left as `None` must be plain from the file itself."""
+    """A table of times and temperatures. An option that is `None` must be clear from the file itself."""
 
     path: str | os.PathLike[str]
     _: KW_ONLY
@@ -179,11 +190,11 @@ class MeasurementFile:
     """The column's name, or its number from 1. Likewise `temperature`."""
     temperature: str | int | None = None
     time_unit: str | None = None
-    """Such as `s`, `min` or `h`; for clock times, `hh:mm`, `mm:ss`, `dd/mm/yyyy` or `mm/dd/yyyy`."""
+    """A unit such as `s`, `min` or `h`; for clock times, `hh:mm`, `mm:ss`, `dd/mm/yyyy` or `mm/dd/yyyy`."""
     temperature_unit: str | None = None
     """`C`, `F` or `K`."""
     start: str | float | None = None
-    """Earlier readings are left out, and time counts from here. A time as the file has them, or a duration."""
+    """Earlier readings are left out, and time counts from here. It is a time in the file's format, or a duration."""
     end: str | float | None = None
     """Later readings are left out."""
 

@@ -1,4 +1,4 @@
-"""A simulation task as it was accepted. It lives in the store, and a task's envelope is drawn from it."""
+"""The inputs and results of a simulation's activities, and its stored request. The rules of `contracts` apply."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -8,26 +8,39 @@ from .base import Frozen
 from .contracts import Failure, RunRef, SimulationStart
 from .formats.simulation_task import SimulationRequest
 from .record import Status
-from .simulation import AdapterSpec
+from .simulation import DEFAULT_RUNTIME_MS, AdapterSpec
 from .stored import Caller
 from .values import Handle
 
-DEFAULT_RUNTIME_MS = 10_000
-DEFAULT_ROUNDS = 4
+BEGIN_TASK = "begin_task"
+REPORT_TASK_LOSSES = "report_task_losses"
+RECEIVED_REASON = "the request is well formed"
+
+StageKind = Literal["experiment", "verification", "reproduction", "feedback"]
+STAGE_ACTIVITIES: dict[StageKind, str] = {
+    "experiment": "run_experiment",
+    "verification": "verify_result",
+    "reproduction": "reproduce_result",
+    "feedback": "give_feedback",
+}
+
+_DEFAULT_ROUNDS = 4
 
 
 class AcceptedRequest(Frozen):
+    """A request with its caller and adapter, as it is stored. Other records refer to it as `order`."""
+
     request: SimulationRequest
-    """With its inputs normalised, if there is an adapter."""
+    """The request, with its inputs normalised if there is an adapter."""
     adapter: AdapterSpec | None = None
     caller: Caller
     task_id: str
     trace_id: str
     created_at: datetime
     given: tuple[str, ...] | None = None
-    """The inputs that the request itself gave. It is None before they are normalised, and in the first releases."""
+    """The inputs that the request itself gave. It is `None` until they are normalised, and in older records."""
     format_warnings: tuple[str, ...] = ()
-    """What reading the request found, if no command has shown it."""
+    """The compiler's warnings about the request, if no command has shown them."""
 
     @property
     def loops(self) -> bool:
@@ -36,17 +49,17 @@ class AcceptedRequest(Frozen):
 
     @property
     def constraints(self) -> dict[str, Any]:
-        """With their defaults."""
+        """The request's constraints, with their defaults."""
         loop = self.adapter and self.adapter.loop
-        defaults: dict[str, Any] = {"max_iterations": DEFAULT_ROUNDS} if self.loops else {}
-        # The first releases gave a single run no default tolerance, and their orders still say so.
+        defaults: dict[str, Any] = {"max_iterations": _DEFAULT_ROUNDS} if self.loops else {}
+        # An older record has no `given`, and its single run had no default tolerance.
         if loop and (self.loops or self.given is not None):
             defaults[loop.tolerance] = loop.default_tolerance
         return {**defaults, **self.request.constraints}
 
     @property
     def chooses_inputs(self) -> bool:
-        """Whether it is a single run that may change inputs, which the request left open, to meet its tolerance."""
+        """Whether this is a single run that may change inputs that the request left open, to meet its tolerance."""
         if self.adapter is None or self.given is None or self.loops:
             return False
         left_open = self.request.inputs.keys() - self.given
@@ -54,7 +67,7 @@ class AcceptedRequest(Frozen):
 
     @property
     def warnings(self) -> list[str]:
-        """What the request says that has no effect."""
+        """A warning for each part of the request that has no effect."""
         request, found = self.request, list(self.format_warnings)
         if self.adapter and request.task_type != "SIMULATION" and not self.loops:
             hint = f'; its loop is "{self.adapter.loop.task_type}"' if self.adapter.loop else ""
@@ -76,28 +89,17 @@ class AcceptedRequest(Frozen):
         return self.request.resource_budget.max_runtime_ms or own or DEFAULT_RUNTIME_MS
 
     @property
-    def acts_on_the_world(self) -> bool:
-        return self.adapter is not None and self.adapter.acts_on_the_world
+    def has_side_effects(self) -> bool:
+        return self.adapter is not None and self.adapter.has_side_effects
 
     @property
     def attempts(self) -> int:
-        return 1 if self.acts_on_the_world else self.request.resource_budget.max_attempts
-
-
-BEGIN_TASK = "begin_task"
-REPORT_TASK_LOSSES = "report_task_losses"
-RECEIVED_REASON = "the request is well formed"
-
-StageKind = Literal["experiment", "verification", "reproduction", "feedback"]
-STAGE_ACTIVITIES: dict[StageKind, str] = {
-    "experiment": "run_experiment",
-    "verification": "verify_result",
-    "reproduction": "reproduce_result",
-    "feedback": "give_feedback",
-}
+        return 1 if self.has_side_effects else self.request.resource_budget.max_attempts
 
 
 class SimulationStartInput(Frozen):
+    """The input of a simulation's first activity."""
+
     start: SimulationStart
     key: str
     started: datetime
@@ -116,12 +118,13 @@ class SimulationLimits(Frozen):
 
 
 class SimulationStartResult(Frozen):
-    """How far planning came, and the plan or why there is none."""
+    """The simulation's limits and approvals, or the failure that keeps it from running."""
 
     run: RunRef
-    """Its `pin` is the digest of the worker's `Order`."""
+    """`run.pin` is the digest of the `AcceptedRequest` as the worker checked it."""
     journal: str
     passed: tuple[tuple[Status, str], ...] = ()
+    """The statuses that the activity went through, each with its reason."""
     rules: SimulationLimits | None = None
     asks: tuple[AskRequest, ...] = ()
     failure: Failure | None = None
@@ -129,7 +132,7 @@ class SimulationStartResult(Frozen):
 
 
 class StageInput(Frozen):
-    """One quarter of a round."""
+    """The input of one stage of a round."""
 
     run: RunRef
     journal: str
@@ -146,14 +149,16 @@ class StageInput(Frozen):
 
 
 class StageResult(Frozen):
+    """What the workflow needs to know about a stage that has ended, or the ask that it must wait for."""
+
     journal: str
     seconds: float = 0
     result: str | None = None
-    """Digest of the round's `Result`, with this stage's part added."""
+    """The digest of the round's `Result`, with this stage's part added."""
     outputs: Handle | None = None
     note: str = ""
     passed: bool = True
-    """The verification or reproduction holds; or the feedback has something to try."""
+    """The verification or reproduction holds, or the feedback has something to try."""
     unstable: bool = False
     error: float | None = None
     failure: Failure | None = None

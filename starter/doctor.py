@@ -126,7 +126,7 @@ async def _tools(project: Project, settings: Settings | None) -> list[SetupCheck
 
 async def _adapters(project: Project) -> list[SetupCheck]:
     async with aclosing(AdapterRegistry(project)) as registry:
-        listing = await registry.catalogue()
+        listing = await registry.listing()
     problems = [_problem("adapters", why) for why in listing.unavailable.values()]
     return [_ok("adapters", ", ".join(adapter.domain for adapter in listing.adapters)), *problems]
 

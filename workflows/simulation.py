@@ -1,4 +1,10 @@
-"""The life of a simulation task. It has at most six rounds, so it never needs to continue as new."""
+"""The life of a simulation: `SimulationWorkflow._execute` is the whole of it.
+
+A simulation is planned, approved, and then computed in rounds. A round has up to four stages, and each stage is one
+activity (see `activities/simulation/stages.py`). There are at most six rounds, so the workflow never continues as new.
+
+As in `chain.py`, a change to the order of commands needs `workflow.patched`.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,11 +32,12 @@ from .base import UNDECODABLE, BaseWorkflow
 from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, run_activity
 
 _REASON_CHARS = 1_000
-_ONE_RUN = "use a finer step, a better method or a loop"
 
 
 @dataclass
 class _Round:
+    """What the workflow knows about one round. The full `Result` stays in the store."""
+
     result: str
     outputs: Handle | None
     error: float | None = None
@@ -39,16 +46,19 @@ class _Round:
 
 @workflow.defn(name=SIMULATION_WORKFLOW, failure_exception_types=UNDECODABLE)
 class SimulationWorkflow(BaseWorkflow):
+    """Runs one simulation request."""
+
     _run: RunRef
-    _rules: SimulationLimits
+    _limits: SimulationLimits
 
     def __init__(self) -> None:
         super().__init__()
-        self._start = SimulationStart(name="", order="", store="")
+        # A placeholder until the input is parsed, so that a bad input can be published like any other failure.
+        self._request = SimulationStart(name="", order="", store="")
         self._timeline = [
             StatusChange(status=Status.RECEIVED, at=workflow.info().workflow_start_time, reason=RECEIVED_REASON)
         ]
-        self._journal: str | None = None
+        self._journal = ""
         self._stage_label: str | None = None
         self._rounds: list[_Round] = []
         self._seconds = 0.0
@@ -57,178 +67,182 @@ class SimulationWorkflow(BaseWorkflow):
 
     @workflow.run
     async def run(self, *arguments: Any) -> RunSummary:
-        return await self._run_to_completion(self._carry_out(arguments))
+        return await self._run_to_completion(self._execute(arguments))
 
-    async def _carry_out(self, arguments: tuple[Any, ...]) -> None:
-        self._start = _read_start(arguments)
-        self._publish()
-        await self._plan()
-        await self._await_approvals()
-        rules, advice = self._rules, "as requested"
-        for number in range(1, rules.rounds + 1):
-            self._change(Status.EXECUTING, f"round {number}: {advice}")
-            await self._stage("experiment", number)
-            self._change(Status.VALIDATING, f"round {number}: checking the result")
-            met = await self._validate(number)
-            feedback = await self._stage("feedback", number) if rules.loops else None
-            if met:
+    async def _execute(self, arguments: tuple[Any, ...]) -> None:
+        await self._start(_parse_request(arguments))
+        await self._wait_for_approvals()
+        rounds, advice = self._limits.rounds, "as requested"
+        for number in range(1, rounds + 1):
+            self._set_status(Status.EXECUTING, f"round {number}: {advice}")
+            await self._run_stage("experiment", number)
+            self._set_status(Status.VALIDATING, f"round {number}: checking the result")
+            await self._verify_and_reproduce(number)
+            feedback = await self._run_stage("feedback", number) if self._limits.loops else None
+            if self._meets_goal(self._rounds[-1]):
                 return
+            advice = feedback.note if feedback else "use a finer step, a better method or a loop"
             if feedback is None or not feedback.passed:
-                raise _failed("unreachable", f"{self._shortfall}; " + (feedback.note if feedback else _ONE_RUN))
-            advice = feedback.note
-        raise _failed("unreachable", f"{self._shortfall} after {rules.rounds} of {rules.rounds} rounds")
+                raise _failure("unreachable", f"{self._describe_shortfall()}; {advice}")
+        raise _failure("unreachable", f"{self._describe_shortfall()} after {rounds} of {rounds} rounds")
 
-    async def _plan(self) -> None:
+    async def _start(self, request: SimulationStart) -> None:
+        """Check the request on the worker, match it to an adapter, and open the approvals that it needs."""
+        self._request = request
+        self._publish()
         info = workflow.info()
-        key = self._start.key or info.first_execution_run_id
-        beginning = SimulationStartInput(start=self._start, key=key, started=info.workflow_start_time)
-        begun = await run_activity(
-            ActivityCall(BEGIN_TASK, "authorise and plan", local=True), beginning, SimulationStartResult
-        )
-        self._run, self._journal = begun.run, begun.journal
-        self._searchable |= begun.searchable
-        self._start = self._start.model_copy(update={"order": begun.run.pin})
-        for status, reason in begun.passed:
-            self._change(status, reason)
-        if begun.rules is None:
-            raise RunFailedError(begun.failure or Failure(kind="internal", message="the task has no plan"))
-        self._rules = begun.rules
-        for request in begun.asks:
-            self._approvals.open(request)
+        key = request.key or info.first_execution_run_id
+        start = SimulationStartInput(start=request, key=key, started=info.workflow_start_time)
+        call = ActivityCall(BEGIN_TASK, "authorise and plan", local=True)
+        started = await run_activity(call, start, SimulationStartResult)
+        self._run, self._journal = started.run, started.journal
+        self._searchable |= started.searchable
+        self._request = request.replace(order=started.run.pin)
+        for status, reason in started.passed:
+            self._set_status(status, reason)
+        if started.rules is None:
+            raise RunFailedError(started.failure or Failure(kind="internal", message="the task has no plan"))
+        self._limits = started.rules
+        for ask in started.asks:
+            self._approvals.open(ask)
 
-    async def _await_approvals(self) -> None:
-        if self._approvals.waiting:
-            self._change(
-                Status.WAITING_APPROVAL, f"needs {', '.join(ask.request.task for ask in self._approvals.waiting)}"
-            )
+    async def _wait_for_approvals(self) -> None:
+        if names := [ask.request.task for ask in self._approvals.waiting]:
+            self._set_status(Status.WAITING_APPROVAL, f"needs {', '.join(names)}")
         while self._approvals.waiting:
-            if (closed := await self._closed_ask()).outcome != "approved":
-                raise _failed("blocked", f'the approval "{closed.ask.request.task}" {_told(closed)}')
+            if (closed := await self._wait_for_answer()).outcome != "approved":
+                raise _failure("blocked", f'the approval "{closed.ask.request.task}" {_describe_answer(closed)}')
             if self._approvals.waiting:
                 self._publish()
 
-    async def _validate(self, number: int) -> bool:
-        """Whether the round meets the goal. A result that cannot be trusted ends the task."""
-        rules, current = self._rules, self._rounds[-1]
-        verification = await self._stage("verification", number)
-        # In a loop, instability is a finding for feedback. Any other failed check means that the adapter is wrong.
-        if not verification.passed and not (rules.loops and verification.unstable):
-            raise _failed("verification", f"round {number} failed verification: {verification.note}")
-        if rules.reproduces and not (reproduction := await self._stage("reproduction", number)).passed:
-            raise _failed("verification", f"round {number} could not be reproduced: {reproduction.note}")
+    async def _verify_and_reproduce(self, number: int) -> None:
+        """Check the latest round. A result that cannot be trusted ends the simulation."""
+        limits, current = self._limits, self._rounds[-1]
+        verification = await self._run_stage("verification", number)
+        # In a loop, feedback can correct an unstable round. Any other failed check means that the adapter is wrong.
+        if not verification.passed and not (limits.loops and verification.unstable):
+            raise _failure("verification", f"round {number} failed verification: {verification.note}")
+        if limits.reproduces and not (reproduction := await self._run_stage("reproduction", number)).passed:
+            raise _failure("verification", f"round {number} could not be reproduced: {reproduction.note}")
         current.verified, current.error = verification.passed, verification.error
-        self._conclusion = f"round {number}: {verification.note}" + (", and reproduced" if rules.reproduces else "")
-        if rules.tolerance is None and current.error is not None:
+        self._conclusion = f"round {number}: {verification.note}" + (", and reproduced" if limits.reproduces else "")
+        if limits.tolerance is None and current.error is not None:
             self._conclusion += "; the request set no tolerance"
-        within = rules.tolerance is None or (current.error is not None and current.error <= rules.tolerance)
-        return current.verified and within
 
-    async def _stage(self, kind: StageKind, number: int) -> StageResult:
-        while (outcome := await self._try_stage(kind, number)).ask:
+    async def _run_stage(self, kind: StageKind, number: int) -> StageResult:
+        """Run one stage to its end, asking an operator whenever it has lost its worker too often."""
+        while (stage := await self._schedule_stage(kind, number)).ask:
             status = self._timeline[-1].status
             self._asks += 1
-            self._approvals.open(outcome.ask)
-            self._change(Status.WAITING_APPROVAL, f"{self._stage_label} keeps losing its worker")
-            if (closed := await self._closed_ask()).outcome != "retried":
-                raise _failed("task", f"{self._stage_label} kept losing its worker, and {_told(closed)}")
-            self._change(status, f"{self._stage_label} is tried again")
-        self._journal = outcome.journal
-        self._seconds += outcome.seconds
-        if outcome.failure or outcome.result is None:
-            raise RunFailedError(outcome.failure or Failure(kind="internal", message=f"{kind} gave no result"))
+            self._approvals.open(stage.ask)
+            self._set_status(Status.WAITING_APPROVAL, f"{self._stage_label} keeps losing its worker")
+            if (closed := await self._wait_for_answer()).outcome != "retried":
+                raise _failure("task", f"{self._stage_label} kept losing its worker, and {_describe_answer(closed)}")
+            self._set_status(status, f"{self._stage_label} is tried again")
+        self._journal = stage.journal
+        self._seconds += stage.seconds
+        if stage.failure or stage.result is None:
+            raise RunFailedError(stage.failure or Failure(kind="internal", message=f"{kind} gave no result"))
         if kind == "experiment":
-            self._rounds.append(_Round(outcome.result, outcome.outputs))
-        self._rounds[-1].result, self._rounds[-1].outputs = outcome.result, outcome.outputs
-        return outcome
+            self._rounds.append(_Round(stage.result, stage.outputs))
+        else:
+            self._rounds[-1].result, self._rounds[-1].outputs = stage.result, stage.outputs
+        return stage
 
-    async def _try_stage(self, kind: StageKind, number: int) -> StageResult:
+    async def _schedule_stage(self, kind: StageKind, number: int) -> StageResult:
         self._approvals.reject_unexpected()
         stage = StageInput(
             run=self._run,
-            journal=self._journal or "",
+            journal=self._journal,
             kind=kind,
             round=number,
             results=tuple(each.result for each in self._rounds),
-            seconds_left=self._rules.seconds - self._seconds,
+            seconds_left=self._limits.seconds - self._seconds,
             asks=self._asks,
         )
         self._stage_label = label = stage.label
         self._update_details()
-        job = ActivityCall(
-            STAGE_ACTIVITIES[kind], label, label, seconds=stage.seconds_left, requests=self._rules.attempts
+        call = ActivityCall(
+            STAGE_ACTIVITIES[kind], label, label, seconds=stage.seconds_left, requests=self._limits.attempts
         )
         try:
-            return await run_activity(job, stage, StageResult)
+            return await run_activity(call, stage, StageResult)
         except TooManyLossesError:
             return await run_activity(ActivityCall(REPORT_TASK_LOSSES, label, label, local=True), stage, StageResult)
 
-    async def _closed_ask(self) -> ClosedAsk:
-        ending = await self._wait_for_ask(self._run, self._journal or "", webhook=self._rules.webhook)
-        assert ending is not None
-        closed, self._journal = ending
+    async def _wait_for_answer(self) -> ClosedAsk:
+        answered = await self._wait_for_ask(self._run, self._journal, webhook=self._limits.webhook)
+        assert answered is not None
+        closed, self._journal = answered
         return closed
 
-    @property
-    def _best(self) -> int | None:
-        """The index of the trusted round with the least error, or else of the last round."""
-        trusted = [(each.error or 0, -index) for index, each in enumerate(self._rounds) if each.verified]
-        return -min(trusted)[1] if trusted else len(self._rounds) - 1 if self._rounds else None
+    def _meets_goal(self, current: _Round) -> bool:
+        tolerance = self._limits.tolerance
+        return current.verified and (tolerance is None or (current.error is not None and current.error <= tolerance))
 
-    @property
-    def _shortfall(self) -> str:
-        best = self._rounds[index := self._best or 0]
+    def _best_round(self) -> int:
+        """Return the index of the latest verified round with the least error, or else of the last round."""
+        latest_first = range(len(self._rounds))[::-1]
+        verified = [index for index in latest_first if self._rounds[index].verified]
+        return min(verified, key=lambda index: self._rounds[index].error or 0, default=latest_first[0])
+
+    def _describe_shortfall(self) -> str:
+        best = self._rounds[index := self._best_round()]
         if not best.verified or best.error is None:
             return "no round was stable and had an error to compare with the tolerance"
-        tolerance = self._rules.tolerance
+        tolerance = self._limits.tolerance
         return f"the least error, {best.error:.3g} in round {index + 1}, is above the tolerance of {tolerance:g}"
 
-    def _change(self, status: Status, reason: str) -> None:
-        self._note(status, reason)
+    def _set_status(self, status: Status, reason: str) -> None:
+        self._add_to_timeline(status, reason)
         self._publish()
 
-    def _note(self, status: Status, reason: str) -> None:
+    def _add_to_timeline(self, status: Status, reason: str) -> None:
         self._timeline.append(StatusChange(status=status, at=workflow.now(), reason=clip(reason, _REASON_CHARS)))
-
-    def _final_summary(self, status: Status, failure: Failure | None) -> RunSummary:
-        completed = status is Status.COMPLETED
-        self._note(status, failure.message if failure else self._conclusion if completed else "cancelled on request")
-        summary, reported = super()._final_summary(status, failure), len(self._rounds) - 1 if completed else self._best
-        if reported is None or summary.simulation is None:
-            return summary
-        progress = summary.simulation.model_copy(update={"reported": reported})
-        return summary.model_copy(update={"simulation": progress, "output": self._rounds[reported].outputs})
 
     def _summary(self) -> RunSummary:
         progress = SimulationProgress(
-            order=self._start.order,
+            order=self._request.order,
             timeline=tuple(self._timeline),
             results=tuple(each.result for each in self._rounds),
             seconds=round(self._seconds, 4),
         )
         return RunSummary(
-            chain=self._start.name,
-            store=self._start.store,
+            chain=self._request.name,
+            store=self._request.store,
             status=self._timeline[-1].status,
             started=workflow.info().workflow_start_time,
-            journal=self._journal,
+            journal=self._journal or None,
             task=self._stage_label,
-            simulation=progress if self._start.order else None,
+            simulation=progress if self._request.order else None,
         )
 
+    def _final_summary(self, status: Status, failure: Failure | None) -> RunSummary:
+        completed = status is Status.COMPLETED
+        reason = self._conclusion if completed else "cancelled on request"
+        self._add_to_timeline(status, failure.message if failure else reason)
+        summary = super()._final_summary(status, failure)
+        if not self._rounds or summary.simulation is None:
+            return summary
+        reported = len(self._rounds) - 1 if completed else self._best_round()
+        progress = summary.simulation.replace(reported=reported)
+        return summary.replace(simulation=progress, output=self._rounds[reported].outputs)
 
-def _read_start(arguments: tuple[Any, ...]) -> SimulationStart:
+
+def _parse_request(arguments: tuple[Any, ...]) -> SimulationStart:
+    # The arguments are untyped, because ones that do not fit a signature would hang the run instead of failing it.
     try:
         (argument,) = arguments
         return SimulationStart.model_validate(argument)
     except ValueError:
-        raise _failed("setup", "start a simulation task with `chainwright run` or the Python client") from None
+        raise _failure("setup", "start a simulation task with `chainwright run` or the Python client") from None
 
 
-def _failed(kind: ErrorKind, message: str) -> RunFailedError:
+def _failure(kind: ErrorKind, message: str) -> RunFailedError:
     return RunFailedError(Failure(kind=kind, message=message))
 
 
-def _told(closed: ClosedAsk) -> str:
+def _describe_answer(closed: ClosedAsk) -> str:
     if closed.outcome == "expired":
         return "expired unanswered"
     vote = closed.ask.votes[-1]

@@ -1,13 +1,10 @@
-"""The activities of a simulation task."""
+"""The activities of a simulation, as the worker registers them with Temporal."""
 
 from collections.abc import Callable
 from typing import Any
 
 from temporalio import activity
 
-from ...runtime.settings import Settings
-from ...schemas import limits
-from ...schemas.asks import AskDetail
 from ...schemas.contracts import ATTEMPT_FAILED
 from ...schemas.simulation_contracts import (
     BEGIN_TASK,
@@ -18,50 +15,36 @@ from ...schemas.simulation_contracts import (
     StageInput,
     StageResult,
 )
-from ..asks.create import NEVER_EXPIRES, new_ask
-from ..once import stable_id
 from ..services import Services
 from ..wrapper import ActivityWrapper, application_error
-from . import stages, start
+from .stages import report_losses, run_stage
+from .start import start_simulation
 
 
-class SimulationActivities:
-    def __init__(self, services: Services, settings: Settings, boundary: ActivityWrapper) -> None:
-        self._services = services
-        self._settings = settings
-        self._boundary = boundary
-
-    def all(self) -> list[Callable[..., Any]]:
-        return [self.begin_task, self.report_losses, *map(self._stage_activity, STAGE_ACTIVITIES.values())]
+def simulation_activities(services: Services, wrapper: ActivityWrapper) -> list[Callable[..., Any]]:
+    """Return every activity of a simulation, bound to one worker's services."""
 
     @activity.defn(name=BEGIN_TASK)
-    async def begin_task(self, beginning: SimulationStartInput) -> SimulationStartResult:
+    async def start_activity(start: SimulationStartInput) -> SimulationStartResult:
         async def work() -> SimulationStartResult:
-            begun = await start.begin(self._services, self._settings, beginning)
-            return begun.model_copy(update={"searchable": await self._boundary.searchable()})
+            started = await start_simulation(services, start)
+            return started.replace(searchable=await wrapper.searchable())
 
-        return await self._boundary.run(work, beginning.start.store, None)
+        return await wrapper.run(work, start.start.store, None)
 
     @activity.defn(name=REPORT_TASK_LOSSES)
-    async def report_losses(self, stage: StageInput) -> StageResult:
-        async def work() -> StageResult:
-            detail = AskDetail(question=f"This stage lost its worker {limits.LOSSES} times. Try again, or fail it?")
-            seed = stable_id(stage.run.key, stage.label, stage.asks)
-            ask = await new_ask(self._services, seed, "lost_worker", stage.label, NEVER_EXPIRES, detail)
-            return StageResult(journal=stage.journal, ask=ask.model_copy(update={"takes_value": False}))
+    async def losses_activity(stage: StageInput) -> StageResult:
+        return await wrapper.run(lambda: report_losses(services, stage), stage.run.store, stage.label)
 
-        return await self._boundary.run(work, stage.run.store, stage.label)
-
-    def _stage_activity(self, name: str) -> Callable[..., Any]:
-        """One code under four names, so that a history reads as what happened."""
-
+    def stage_activity(name: str) -> Callable[..., Any]:
         @activity.defn(name=name)
-        async def advance(stage: StageInput) -> StageResult:
-            outcome = await self._boundary.run(
-                lambda: stages.advance(self._services, stage), stage.run.store, stage.label
-            )
-            if outcome.failure:
-                raise application_error(ATTEMPT_FAILED, outcome.failure.message, outcome)
-            return outcome
+        async def run(stage: StageInput) -> StageResult:
+            result = await wrapper.run(lambda: run_stage(services, stage), stage.run.store, stage.label)
+            if result.failure:
+                raise application_error(ATTEMPT_FAILED, result.failure.message, result)
+            return result
 
-        return advance
+        return run
+
+    # One function has four names, so that a history shows which stage each activity was.
+    return [start_activity, losses_activity, *map(stage_activity, STAGE_ACTIVITIES.values())]

@@ -1,6 +1,6 @@
-"""The adapters that a worker can run. They compute in child processes, so that a cancel really stops them.
+"""Finds adapters by domain, and runs them in child processes, so that a cancel or a deadline really stops them.
 
-A process serves a project's adapter for one computation only. Whatever it cached or seeded is then gone, and a
+A process serves a project's adapter for one computation only. Whatever it cached or seeded is then gone, so a
 reproduction is a true second run. The built-in adapters keep no state, and share warm processes.
 """
 
@@ -18,63 +18,67 @@ from ...schemas import limits
 from ...schemas.simulation import AdapterSpec, Check, Experiment, Proposal, Result, Verification
 from ..tools.reload import FAILURE_SECONDS, START_SECONDS, Reloader, SourceFolder, SourceVersion, VersionedPool
 from .adapter import AdapterError
-from .built_in import built_in_adapters
+from .adapters import built_in_adapters
+from .results import ReproductionTolerance
 from .runner import DEFAULT_SECONDS
 
-MEMORY_BYTES = 4096 * limits.MIB
-
-_HOST = f"{__package__}.child:start"
+_CHILD_ENTRY = f"{__package__}.child:start"
 _FOLDER = "adapters"
+_MEMORY_BYTES = 4096 * limits.MIB
+_LOAD_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
 class AdapterListing:
+    """Every adapter that a project has, sorted by domain."""
+
     adapters: tuple[AdapterSpec, ...]
     unavailable: dict[str, str]
-    """The files that cannot be used, as in `adapters/beam.py`, and why. The reason starts with the file's name."""
+    """The files that cannot be used, such as `adapters/beam.py`, each with a reason that starts with its name."""
 
 
 @dataclass(eq=False)
-class _Source(VersionedPool):
-    """An adapters file, or with no name the built-in adapters."""
+class _AdapterFile(VersionedPool):
+    """One version of a file in `adapters/`, with its processes. The built-in adapters have an empty name."""
 
     adapters: Sequence[tuple[AdapterSpec, str]] = ()
-    """Each with its file and line."""
-    fault: str | None = None
-    listed_at: float | None = None
+    """Each adapter in the file, with its `file:line`."""
+    error: str | None = None
+    loaded_at: float | None = None
 
     def load_error(self, error: Exception) -> AdapterError:
         name = self.name or "the built-in adapters"
         return AdapterError(str(error) if str(error).startswith(f"{name}:") else f"{name}: while loading, {error}")
 
-    async def list(self, *, retry: bool) -> None:
-        if self.listed_at is not None and not retry:
+    async def load(self, *, retry: bool) -> None:
+        """Read which adapters the file defines, once. With `retry`, a failure that is old enough is tried again."""
+        if self.loaded_at is not None and not retry:
             return
         async with self.listing_lock:
-            if self.listed_at is None or (self.fault and time.monotonic() > self.listed_at + FAILURE_SECONDS):
+            if self.loaded_at is None or (self.error and time.monotonic() > self.loaded_at + FAILURE_SECONDS):
                 try:
                     async with self.child() as child:
-                        found, _ = await _ask(child, self.name, "list")
+                        found, _ = await _request(child, self.name, "list")
                     digest = hashlib.sha256(b"".join(sorted(each for _, each in self.version or ()))).hexdigest()
-                    self.adapters = [(spec.model_copy(update={"source_digest": digest}), at) for spec, at in found]
-                    self.fault = None
+                    self.adapters = [(spec.replace(source_digest=digest), location) for spec, location in found]
+                    self.error = None
                 except AdapterError as error:
-                    self.adapters, self.fault = (), str(error)
-                self.listed_at = time.monotonic()
+                    self.adapters, self.error = (), str(error)
+                self.loaded_at = time.monotonic()
 
 
 class AdapterProcess:
-    """An adapter that is ready to work at once. Cancelling a call kills its process and any that it started."""
+    """Calls an `AdapterRunner` in a child process. Cancelling a call kills that process and any that it started."""
 
-    def __init__(self, domain: str, source: _Source, child: PooledProcess, libraries: dict[str, str]) -> None:
+    def __init__(self, domain: str, file: _AdapterFile, child: PooledProcess) -> None:
         self._domain = domain
-        self._source = source
+        self._file = file
         self._child = child
-        self.libraries = libraries
-        """The versions of Python and of the numeric libraries that the adapter has loaded."""
+        self.libraries: dict[str, str] = {}
+        """The versions of Python and of the numeric libraries that the adapter had loaded after its last call."""
 
     async def run(self, inputs: Mapping[str, Any], recorded: Experiment | None = None) -> Experiment:
-        return await self._compute("run", dict(inputs), recorded)
+        return await self._call("run", dict(inputs), recorded)
 
     async def verify(
         self,
@@ -83,129 +87,138 @@ class AdapterProcess:
         seconds: float = DEFAULT_SECONDS,
         recorded: Verification | None = None,
     ) -> Verification:
-        return await self._compute("verify", dict(inputs), experiment, seconds, recorded)
+        return await self._call("verify", dict(inputs), experiment, seconds, recorded)
 
     async def reproduce(self, result: Result) -> Check:
-        return await self._compute("reproduce", result)
+        return await self._call("reproduce", result)
 
     async def feedback(self, rounds: Sequence[Result], tolerance: float) -> Proposal | None:
-        return await self._compute("feedback", tuple(rounds), tolerance)
+        return await self._call("feedback", tuple(rounds), tolerance)
 
-    async def _compute(self, method: str, *arguments: Any) -> Any:
-        async with contextlib.nullcontext(self._child) if self._child.alive else self._source.child() as child:
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        name = f"the {self._domain} adapter"
+        async with contextlib.nullcontext(self._child) if self._child.alive else self._file.child() as child:
             try:
-                answer, libraries = await _ask(child, f"the {self._domain} adapter", method, self._domain, *arguments)
+                result, self.libraries = await _request(child, name, method, self._domain, *arguments)
             finally:
-                if self._source.name:
+                if self._file.name:
                     child.kill()
-        self.libraries = {**self.libraries, **libraries}
-        return answer
+        return result
 
 
 class AdapterRegistry:
-    def __init__(self, project: Project, *, load_seconds: float = 60) -> None:
-        self._root = project.root.absolute()
-        self._load_seconds = load_seconds
-        self._sources = SourceFolder(self._root / _FOLDER)
-        self._built_in = self._open("", None)
-        self._shelf = Reloader(self._open)
+    """The built-in adapters and those in a project's `adapters/` folder. An edit takes effect at the next call."""
 
-    async def catalogue(self) -> AdapterListing:
-        with self._files() as files:
-            usable, unavailable = await _survey(files, retry=True)
-        specs = [*(each.spec for each in built_in_adapters().values()), *(spec for spec, _ in usable.values())]
+    def __init__(self, project: Project) -> None:
+        self._root = project.root.absolute()
+        self._folder = SourceFolder(self._root / _FOLDER)
+        self._built_in = self._open("", None)
+        self._pools = Reloader(self._open)
+
+    async def listing(self) -> AdapterListing:
+        with self._current_files() as files:
+            usable, unavailable = await _load_all(files, retry=True)
+        specs = [*(runner.spec for runner in built_in_adapters().values()), *(spec for spec, _ in usable.values())]
         return AdapterListing(tuple(sorted(specs, key=lambda spec: spec.domain)), unavailable)
 
     async def spec(self, domain: str) -> AdapterSpec | None:
-        if domain in built_in_adapters():
-            return built_in_adapters()[domain].spec
-        with self._files() as files:
-            usable, _ = await _search(files, domain)
+        if runner := built_in_adapters().get(domain):
+            return runner.spec
+        with self._current_files() as files:
+            usable, _ = await _load_for(files, domain)
         return usable[domain][0] if domain in usable else None
 
     async def normalise(self, domain: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The inputs with their defaults. Raises `InputError`, or `AdapterError` if the adapter is at fault."""
-        if domain in built_in_adapters():
-            return await asyncio.to_thread(built_in_adapters()[domain].normalise, inputs)
-        async with self._source(domain) as source, source.child() as child:
-            try:
-                async with asyncio.timeout(self._load_seconds):
-                    return (await _ask(child, source.name, "normalise", domain, dict(inputs)))[0]
-            except TimeoutError:
-                raise AdapterError(f"{source.name}: still checking the inputs after {self._load_seconds:g} s") from None
+        """Return the inputs with their defaults. Raises `InputError`, or `AdapterError` if the adapter is broken."""
+        return await self._inspect_inputs("normalise", domain, inputs)
+
+    async def reproduction_tolerance(self, domain: str, inputs: Mapping[str, Any]) -> ReproductionTolerance:
+        return await self._inspect_inputs("reproduction_tolerance", domain, inputs)
 
     @contextlib.asynccontextmanager
     async def reserve(self, domain: str) -> AsyncIterator[AdapterProcess]:
-        """Wait until the adapter is loaded, so that a deadline set around the first call counts computing alone."""
-        async with self._source(domain) as source, source.child() as child:
-            _, libraries = await _ask(child, f"the {domain} adapter", "greet")
-            yield AdapterProcess(domain, source, child, libraries)
+        """Yield a process that has loaded the adapter, so that a deadline on its first call counts only computing."""
+        async with self._file_of(domain) as file, file.child() as child:
+            yield AdapterProcess(domain, file, child)
 
     async def aclose(self) -> None:
         """End every adapter's process, busy or not."""
-        await asyncio.gather(self._shelf.aclose(), self._built_in.pool.aclose())
+        await asyncio.gather(self._pools.aclose(), self._built_in.pool.aclose())
+
+    async def _inspect_inputs(self, method: str, domain: str, inputs: Mapping[str, Any]) -> Any:
+        """Call a method that computes nothing, so a built-in adapter needs no process and a project's keeps its own."""
+        if runner := built_in_adapters().get(domain):
+            return await asyncio.to_thread(getattr(runner, method), inputs)
+        async with self._file_of(domain) as file, file.child() as child:
+            try:
+                async with asyncio.timeout(_LOAD_SECONDS):
+                    return (await _request(child, file.name, method, domain, dict(inputs)))[0]
+            except TimeoutError:
+                raise AdapterError(f"{file.name}: still checking the inputs after {_LOAD_SECONDS} s") from None
 
     @contextlib.asynccontextmanager
-    async def _source(self, domain: str) -> AsyncIterator[_Source]:
+    async def _file_of(self, domain: str) -> AsyncIterator[_AdapterFile]:
         if domain in built_in_adapters():
             yield self._built_in
             return
-        with self._files() as files:
-            usable, unavailable = await _search(files, domain)
+        with self._current_files() as files:
+            usable, unavailable = await _load_for(files, domain)
             if domain not in usable:
                 raise AdapterError("; ".join((f"no adapter has the domain {domain}", *unavailable.values())))
             yield usable[domain][1]
 
     @contextlib.contextmanager
-    def _files(self) -> Iterator[list[_Source]]:
-        if self._shelf.closed:
+    def _current_files(self) -> Iterator[list[_AdapterFile]]:
+        if self._pools.closed:
             raise AdapterError("the worker is shutting down")
-        versions = {f"{_FOLDER}/{name}.py": self._sources.version(name) for name in self._sources.names()}
-        editions = [self._shelf.refresh(file, versions.get(file)) for file in sorted({*self._shelf.current, *versions})]
-        with self._shelf.using(files := [edition for edition in editions if edition]):
+        versions = {f"{_FOLDER}/{name}.py": self._folder.version(name) for name in self._folder.names()}
+        names = sorted({*self._pools.current, *versions})
+        files = [file for name in names if (file := self._pools.refresh(name, versions.get(name)))]
+        with self._pools.using(files):
             yield files
 
-    def _open(self, file: str, version: SourceVersion | None) -> _Source:
+    def _open(self, name: str, version: SourceVersion | None) -> _AdapterFile:
         pool = ProcessPool(
-            _HOST,
-            file and str(self._root / file),
-            str(self._load_seconds),
-            cwd=self._root if file else None,
-            memory_limit=MEMORY_BYTES,
-            start_seconds=self._load_seconds + START_SECONDS,
+            _CHILD_ENTRY,
+            name and str(self._root / name),
+            str(_LOAD_SECONDS),
+            cwd=self._root if name else None,
+            memory_limit=_MEMORY_BYTES,
+            start_seconds=_LOAD_SECONDS + START_SECONDS,
         )
-        return _Source(file, version, pool)
+        return _AdapterFile(name, version, pool)
 
 
-_Survey = tuple[dict[str, tuple[AdapterSpec, _Source]], dict[str, str]]
-"""The usable adapters by domain, and the faults by file."""
+_Loaded = tuple[dict[str, tuple[AdapterSpec, _AdapterFile]], dict[str, str]]
+"""The usable adapters by domain, and the errors by file."""
 
 
-async def _search(files: Sequence[_Source], domain: str) -> _Survey:
-    """A file that failed is tried again only if the domain is missing, so that one that hangs delays the rest once."""
-    found = await _survey(files, retry=False)
-    return found if domain in found[0] else await _survey(files, retry=True)
+async def _load_for(files: Sequence[_AdapterFile], domain: str) -> _Loaded:
+    # A broken file is retried only if the domain is missing, so that one that hangs delays the others only once.
+    loaded = await _load_all(files, retry=False)
+    return loaded if domain in loaded[0] else await _load_all(files, retry=True)
 
 
-async def _survey(files: Sequence[_Source], *, retry: bool) -> _Survey:
-    """Of two files that claim a domain, neither gets it."""
-    await asyncio.gather(*(source.list(retry=retry) for source in files))
-    faults = {source.name: source.fault for source in files if source.fault}
-    claims = [(spec, place, source) for source in files for spec, place in source.adapters]
-    for spec, place, source in claims:
-        rivals = [where for other, where, owner in claims if other.domain == spec.domain and owner is not source]
+async def _load_all(files: Sequence[_AdapterFile], *, retry: bool) -> _Loaded:
+    """Load every file. If two files define the same domain, both are unavailable."""
+    await asyncio.gather(*(file.load(retry=retry) for file in files))
+    errors = {file.name: file.error for file in files if file.error}
+    defined = [(spec, location, file) for file in files for spec, location in file.adapters]
+    for spec, location, file in defined:
+        clashes = [where for other, where, owner in defined if other.domain == spec.domain and owner is not file]
         if spec.domain in built_in_adapters():
-            rivals = ["a built-in adapter"]
-        if rivals:
-            faults.setdefault(source.name, f"{place}: the domain {spec.domain} is also that of {rivals[0]}")
-    return {spec.domain: (spec, source) for spec, _, source in claims if source.name not in faults}, faults
+            clashes = ["a built-in adapter"]
+        if clashes:
+            errors.setdefault(file.name, f"{location}: the domain {spec.domain} is also that of {clashes[0]}")
+    return {spec.domain: (spec, file) for spec, _, file in defined if file.name not in errors}, errors
 
 
-async def _ask(child: PooledProcess, who: str, *request: Any) -> tuple[Any, dict[str, str]]:
+async def _request(child: PooledProcess, name: str, *request: Any) -> tuple[Any, dict[str, str]]:
+    """Send a request to `child.py`, and return its result with the versions of the loaded libraries."""
     try:
-        error, answer, libraries = await child.request(request)
+        error, result, libraries = await child.request(request)
     except ProcessDiedError as death:
-        raise AdapterError(f"{who} crashed: {death}") from None
+        raise AdapterError(f"{name} crashed: {death}") from None
     if error:
         raise error
-    return answer, libraries
+    return result, libraries

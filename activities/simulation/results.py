@@ -1,135 +1,167 @@
-"""What an adapter gives, made fit to store: plain, finite and small. Also how far two such records differ."""
+"""Makes what an adapter returns fit to store (JSON data, finite and small), and compares two such results."""
 
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...runtime.json_data import NotJsonError, to_jsonable
 from ...schemas import limits
 from ...schemas.simulation import Check, Experiment, Series, Verification
 from ...schemas.text import clip, valid_unicode
-from .adapter import AdapterError
+from .adapter import ROUNDING_TOLERANCE, AdapterError
 
-SERIES = 50
-NOTES = 100
-OUTPUT_BYTES = 4 * limits.MIB
+IDENTICAL = "identical"
+"""The note of a reproduction that found no difference."""
 
+_MAX_SERIES = 50
+_MAX_POINTS = 400
+_MAX_NOTES = 100
+_MAX_OUTPUT_BYTES = 4 * limits.MIB
+_MAX_RELATIVE_TOLERANCE = 1e-3
 _SUMMARY_CHARS = 400
+# Verification sees only the stored record, and tells a diverged output from a deliberate null by this note.
 _NOT_FINITE = "Not finite, and so stored as null: "
-"""Starts the note by which verification, which sees only the stored record, tells such a null from a deliberate one."""
 
 
-def tidy_experiment(given: Any, recorded: Experiment | None = None) -> Experiment:
+class ReproductionTolerance(NamedTuple):
+    """How far a recomputed number may be from the recorded one. It has to be within either bound."""
+
+    relative: float = ROUNDING_TOLERANCE
+    absolute: float = 0
+
+
+_Points = list[tuple[float, float]]
+_Recorded = tuple[Sequence[Series], ReproductionTolerance]
+"""The series that an earlier run of the same inputs stored, and how far this run may differ from them."""
+
+
+def clean_experiment(given: Any, recorded: _Recorded | None = None) -> Experiment:
+    """Return what `Adapter.run` gave as a storable `Experiment`, or raise `AdapterError`."""
     if isinstance(given, Mapping):
         given = Experiment.model_construct(outputs=dict(given))
     if not isinstance(given, Experiment):
         raise AdapterError(f"it must return an Experiment or a dict of outputs, not {type(given).__name__}")
-    notes = _notes(given.notes)
-    outputs = _outputs(given.outputs)
-    if lost := _lost(given.outputs):
-        notes += (_NOT_FINITE + lost,)
-    return Experiment(outputs=outputs, series=_series(given.series, recorded), notes=notes)
+    notes, outputs = _clean_notes(given.notes), _clean_outputs(given.outputs)
+    if names := _non_finite_names(given.outputs):
+        notes += (_NOT_FINITE + names,)
+    return Experiment(outputs=outputs, series=_clean_series(given.series, recorded), notes=notes)
 
 
-def not_finite(experiment: Experiment) -> Check | None:
-    """The failed check of an experiment that lost an output."""
-    note = next((note for note in experiment.notes if note.startswith(_NOT_FINITE)), None)
-    return _finite_check(note.removeprefix(_NOT_FINITE)) if note else None
-
-
-def tidy_verification(given: Any, recorded: Verification | None = None) -> Verification:
+def clean_verification(given: Any, recorded: _Recorded | None = None) -> Verification:
+    """Return what `Adapter.verify` gave as a storable `Verification`, or raise `AdapterError`."""
     if not isinstance(given, Verification):
         raise AdapterError(f"it must return a Verification, not {type(given).__name__}")
     if given.error is not None and given.error < 0:
         raise AdapterError(f"it gave the error {given.error:g}; an error is a size, so take its abs()")
     measured = {check.name: check.measured for check in given.checks if check.passed}
-    lost = _lost({**measured, **given.outputs, "the error": given.error})
-    checks = [*map(_check, given.checks), *([_finite_check(lost)] if lost else [])]
-    mistaken = any(map(_contradicts_itself, given.checks))
+    diverged = _non_finite_names({**measured, **given.outputs, "the error": given.error})
+    contradictory = any(map(_contradicts_itself, given.checks))
     return Verification(
-        checks=tuple(checks),
-        error=_finite(given.error),
-        unstable=not mistaken and (bool(lost) or (given.unstable and not given.holds)),
-        outputs=_outputs(given.outputs),
-        series=_series(given.series, recorded),
-        notes=_notes(given.notes),
+        checks=(*map(_clean_check, given.checks), *([_diverged(diverged)] if diverged else [])),
+        error=_finite_or_none(given.error),
+        unstable=not contradictory and (bool(diverged) or (given.unstable and not given.holds)),
+        outputs=_clean_outputs(given.outputs),
+        series=_clean_series(given.series, recorded),
+        notes=_clean_notes(given.notes),
         weak=given.weak,
         summary=clip(valid_unicode(given.summary), _SUMMARY_CHARS),
         halvings=given.halvings,
     )
 
 
-def _check(check: Check) -> Check:
-    passed, note = check.passed, check.note
-    if _contradicts_itself(check):
-        side, hint = ("below", "") if check.at_least else ("above", ", or set at_least=True for a lower limit")
-        passed, note = (
-            False,
-            f"the adapter says that it passed, but it measured a value {side} its limit; mend `verify`{hint}",
-        )
-    return Check(
-        name=_text(check.name),
-        passed=passed,
-        measured=_finite(check.measured),
-        limit=_finite(check.limit),
-        note=_text(note),
-        at_least=check.at_least,
-    )
+def clean_tolerance(given: Any) -> ReproductionTolerance:
+    """Return what `Adapter.reproduction_tolerance` gave, with its relative part kept within the allowed range."""
+    match given:
+        case (int() | float() as relative, int() | float() as absolute) if relative >= 0 and 0 <= absolute < math.inf:
+            relative = min(max(relative, ROUNDING_TOLERANCE), _MAX_RELATIVE_TOLERANCE)
+            return ReproductionTolerance(float(relative), float(absolute))
+        case _:
+            raise AdapterError("`reproduction_tolerance` must return (relative, absolute), two numbers of 0 or more")
 
 
-def _contradicts_itself(check: Check) -> bool:
-    # A measurement that is not finite fails a check of its own.
-    if not check.passed or check.limit is None or (measured := _finite(check.measured)) is None:
-        return False
-    return not (measured >= check.limit if check.at_least else measured <= check.limit)
+def clean_text(text: str) -> str:
+    return clip(valid_unicode(text), limits.ERROR_CHARS)
 
 
-def differences(one: Any, other: Any, place: str, floor: float = 0) -> Iterator[tuple[float, float, str]]:
-    """Each difference as (relative, absolute, place); infinite if it is not between numbers.
+def non_finite_check(experiment: Experiment) -> Check | None:
+    """Return a failed check if an output of the experiment was NaN or infinite."""
+    note = next((note for note in experiment.notes if note.startswith(_NOT_FINITE)), None)
+    return _diverged(note.removeprefix(_NOT_FINITE)) if note else None
 
-    It is relative to the larger number, the largest in the same list, or `floor`: a curve that crosses zero does not
-    agree to many digits there.
+
+def differences(one: Any, other: Any, path: str, floor: float = 0) -> Iterator[tuple[float, float, str]]:
+    """Yield each difference as (relative, absolute, path). One that is not between two numbers is infinite.
+
+    A difference is relative to the larger number, the largest in the same list, or `floor`, because a curve does not
+    agree to many digits where it crosses zero.
     """
     if is_number(one) and is_number(other):
         if one != other:
-            yield abs(one - other) / max(abs(one), abs(other), floor), abs(one - other), place
+            yield abs(one - other) / max(abs(one), abs(other), floor), abs(one - other), path
     elif isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         for key in one:
-            yield from differences(one[key], other[key], f"{place}.{key}", floor)
+            yield from differences(one[key], other[key], f"{path}.{key}", floor)
     elif isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
         floor = max([floor, *(abs(each) for each in one if is_number(each))])
         for index, pair in enumerate(zip(one, other, strict=True)):
-            yield from differences(*pair, f"{place}[{index}]", floor)
+            yield from differences(*pair, f"{path}[{index}]", floor)
     elif one != other:
-        yield math.inf, math.inf, place
+        yield math.inf, math.inf, path
 
 
 def is_number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
-def _finite_check(lost: str) -> Check:
-    return Check(name="finite outputs", passed=False, note=f"NaN or infinite: {lost}; the computation diverged")
+def _clean_check(check: Check) -> Check:
+    passed, note = check.passed, check.note
+    if _contradicts_itself(check):
+        side, hint = ("below", "") if check.at_least else ("above", ", or set at_least=True for a lower limit")
+        passed = False
+        note = f"the adapter says that it passed, but it measured a value {side} its limit; fix `verify`{hint}"
+    return Check(
+        name=clean_text(check.name),
+        passed=passed,
+        measured=_finite_or_none(check.measured),
+        limit=_finite_or_none(check.limit),
+        note=clean_text(note),
+        at_least=check.at_least,
+    )
 
 
-def _finite(number: float | None) -> float | None:
+def _contradicts_itself(check: Check) -> bool:
+    # A measured value that is not finite fails a separate check.
+    if not check.passed or check.limit is None or (measured := _finite_or_none(check.measured)) is None:
+        return False
+    return not (measured >= check.limit if check.at_least else measured <= check.limit)
+
+
+def _diverged(names: str) -> Check:
+    return Check(name="finite outputs", passed=False, note=f"NaN or infinite: {names}; the computation diverged")
+
+
+def _finite_or_none(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
-def _outputs(given: Mapping[str, Any]) -> dict[str, Any]:
+def _clean_notes(notes: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(clean_text, notes[:_MAX_NOTES]))
+
+
+def _clean_outputs(given: Mapping[str, Any]) -> dict[str, Any]:
     try:
         outputs = to_jsonable(given)
     except NotJsonError as error:
         raise AdapterError(f"its outputs cannot be stored: {error}") from None
-    if len(json.dumps(outputs)) > OUTPUT_BYTES:
-        raise AdapterError(f"its outputs are over {OUTPUT_BYTES // limits.MIB} MiB; give long arrays as a Series")
+    if len(json.dumps(outputs)) > _MAX_OUTPUT_BYTES:
+        raise AdapterError(f"its outputs are over {_MAX_OUTPUT_BYTES // limits.MIB} MiB; give long arrays as a Series")
     return outputs
 
 
-def _lost(outputs: Mapping[str, Any]) -> str:
-    return _text(", ".join(str(name) for name, value in outputs.items() if _has_non_finite(value)))
+def _non_finite_names(outputs: Mapping[str, Any]) -> str:
+    return clean_text(", ".join(str(name) for name, value in outputs.items() if _has_non_finite(value)))
 
 
 def _has_non_finite(value: Any) -> bool:
@@ -145,70 +177,47 @@ def _has_non_finite(value: Any) -> bool:
     return any(_has_non_finite(getattr(value, name)) for name in fields)
 
 
-def _text(text: str) -> str:
-    return clip(valid_unicode(text), limits.ERROR_CHARS)
+def _clean_series(given: Sequence[Series], recorded: _Recorded | None) -> tuple[Series, ...]:
+    if len(given) > _MAX_SERIES:
+        raise AdapterError(f"it gave {len(given)} series, and the limit is {_MAX_SERIES}")
+    earlier, tolerance = recorded or ((), ReproductionTolerance())
+    cleaned = []
+    for number, series in enumerate(given):
+        if len(series.x) != len(series.y):
+            raise AdapterError(f'the series "{series.name}" has {len(series.x)} x values and {len(series.y)} y values')
+        recorded_x = earlier[number].x if number < len(earlier) else ()
+        kept = _thin(list(zip(series.x, series.y, strict=True)), recorded_x, tolerance)
+        labels = {name: clean_text(getattr(series, name)) for name in ("name", "x_label", "y_label")}
+        x, y = zip(*kept, strict=True) if kept else ((), ())
+        cleaned.append(Series(**labels, x=x, y=y, points=series.points))
+    return tuple(cleaned)
 
 
-def _notes(notes: Sequence[str]) -> tuple[str, ...]:
-    return tuple(map(_text, notes[:NOTES]))
+def _thin(points: _Points, recorded_x: Sequence[float], tolerance: ReproductionTolerance) -> _Points:
+    """Return the finite points. Of a long series, keep both ends and the lowest and highest of many equal spans.
 
-
-def _series(series: Sequence[Series], recorded: Experiment | Verification | None) -> tuple[Series, ...]:
-    if len(series) > SERIES:
-        raise AdapterError(f"it gave {len(series)} series, and the limit is {SERIES}")
-    earlier = dict(enumerate(recorded.series if recorded else ()))
-    return tuple(_one_series(each, earlier.get(number)) for number, each in enumerate(series))
-
-
-def _one_series(series: Series, recorded: Series | None) -> Series:
-    if len(series.x) != len(series.y):
-        raise AdapterError(f'the series "{series.name}" has {len(series.x)} x values and {len(series.y)} y values')
-    labels = {name: _text(getattr(series, name)) for name in ("name", "x_label", "y_label")}
-    kept = thinned(series, recorded)
-    return Series(**labels, x=kept.x, y=kept.y, points=series.points)
-
-
-SERIES_POINTS = 400
-
-_SPANS = (SERIES_POINTS - 2) // 2
-_TIE = 1e-9
-"""Of the largest value. Points as close as this may come out in another order on another machine."""
-
-
-def thinned(series: Series, recorded: Series | None = None) -> Series:
-    """The finite points; of a long series, both ends and the lowest and highest of each of many equal spans.
-
-    `recorded` is what an earlier run of the same experiment stored. Its choice of points is followed where that is a
-    valid one, so that the two can be compared.
+    Where the choice of `recorded_x` is a valid one, it is followed, so that the two series can be compared.
     """
-    points = list(zip(series.x, series.y, strict=True))
-    if len(points) > SERIES_POINTS and recorded:
-        # The first releases kept evenly spaced points.
-        last = len(points) - 1
-        even = _finite_points(points[number * last // (SERIES_POINTS - 1)] for number in range(SERIES_POINTS))
-        spacing = zip(even, recorded.x, strict=False)
-        if len(even) == len(recorded.x) and all(math.isclose(x, stored, rel_tol=_TIE) for (x, _), stored in spacing):
-            return _with_points(series, even)
+    if len(points) > _MAX_POINTS and recorded_x:
+        # Evidence of verification revision 1 has evenly spaced points.
+        even = _finite_points(points[number * (len(points) - 1) // (_MAX_POINTS - 1)] for number in range(_MAX_POINTS))
+        if len(even) == len(recorded_x) and all(map(math.isclose, (x for x, _ in even), recorded_x)):
+            return even
     points = _finite_points(points)
-    return _with_points(series, _extremes(points, recorded) if len(points) > SERIES_POINTS else points)
-
-
-def _extremes(points: list[tuple[float, float]], recorded: Series | None) -> list[tuple[float, float]]:
-    favoured, margin = set(recorded.x if recorded else ()), _TIE * max(abs(y) for _, y in points)
+    if len(points) <= _MAX_POINTS:
+        return points
+    # Points within the tolerance of each other may be in another order on another machine, so a recorded one wins.
+    margin, recorded = max(tolerance.relative * max(abs(y) for _, y in points), tolerance.absolute), set(recorded_x)
 
     def extreme(span: Iterable[int], sign: int) -> int:
-        return max(span, key=lambda number: sign * points[number][1] + margin * (points[number][0] in favoured))
+        return max(span, key=lambda index: sign * points[index][1] + margin * (points[index][0] in recorded))
 
-    kept = [0]
-    for start, end in pairwise(1 + number * (len(points) - 2) // _SPANS for number in range(_SPANS + 1)):
+    kept, spans = [0], (_MAX_POINTS - 2) // 2
+    for start, end in pairwise(1 + number * (len(points) - 2) // spans for number in range(spans + 1)):
         lowest = extreme(range(start, end), -1)
-        kept += sorted((lowest, extreme((number for number in range(start, end) if number != lowest), 1)))
-    return [points[number] for number in (*kept, -1)]
+        kept += sorted((lowest, extreme((index for index in range(start, end) if index != lowest), 1)))
+    return [points[index] for index in (*kept, -1)]
 
 
-def _finite_points(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+def _finite_points(points: Iterable[tuple[float, float]]) -> _Points:
     return [(x, y) for x, y in points if math.isfinite(x) and math.isfinite(y)]
-
-
-def _with_points(series: Series, points: list[tuple[float, float]]) -> Series:
-    return series.model_copy(update={"x": tuple(x for x, _ in points), "y": tuple(y for _, y in points)})

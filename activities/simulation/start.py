@@ -1,9 +1,8 @@
-"""The start of a task: authorising it, matching it to an adapter, and drawing up its approvals."""
+"""The first activity of a simulation: it checks the request, matches it to an adapter and creates its approvals."""
 
 from datetime import UTC, datetime
 from typing import get_args
 
-from ...runtime.settings import Settings
 from ...schemas import limits
 from ...schemas.asks import AskDetail, AskRequest
 from ...schemas.contracts import Failure, RunRef
@@ -26,91 +25,88 @@ from ..services import Services
 from .registry import AdapterListing
 from .request import accept_request
 
-_LEVELS: tuple[str, ...] = get_args(Level)
 
-
-async def begin(services: Services, settings: Settings, beginning: SimulationStartInput) -> SimulationStartResult:
-    values = services.values
-    order, refusal = await values.load_record(AcceptedRequest, beginning.start.order), None
+async def start_simulation(services: Services, start: SimulationStartInput) -> SimulationStartResult:
+    """Return the simulation's limits and approvals, or the failure that keeps it from running."""
+    values, refusal = services.values, None
+    accepted = await values.load_record(AcceptedRequest, start.start.order)
     try:
-        order = await accept_request(services.adapters, order)
+        accepted = await accept_request(services.adapters, accepted)
     except RefusedError as error:
         refusal = Failure(kind="setup", message=clip(str(error), limits.ERROR_CHARS))
-    run = RunRef(
-        key=beginning.key, store=values.store.id, pin=await values.save_record(order), started=beginning.started
-    )
-    head, _ = await services.journal.append(JournalEntry(warnings=tuple(order.warnings), at=datetime.now(UTC)))
+    run = RunRef(key=start.key, store=values.store.id, pin=await values.save_record(accepted), started=start.started)
+    head, _ = await services.journal.append(JournalEntry(warnings=tuple(accepted.warnings), at=datetime.now(UTC)))
     if refusal:
         return SimulationStartResult(run=run, journal=head, failure=refusal)
 
-    passed = [
-        (Status.AUTHORIZED, f"submitted by {order.caller.principal} in the scope {order.caller.scope}"),
-        (Status.DISCOVERING_RESOURCES, f"looking for an adapter for {order.request.domain}"),
-    ]
-    adapter = order.adapter
-    if adapter is None or _lacks(order, adapter):
-        missing = _lacks(order, adapter) if adapter else [_no_adapter(order, await services.adapters.catalogue())]
-        failure = Failure(kind="blocked", message=clip("; ".join(missing), limits.ERROR_CHARS))
-        return SimulationStartResult(run=run, journal=head, passed=tuple(passed), failure=failure)
+    adapter, caller, domain = accepted.adapter, accepted.caller, accepted.request.domain
+    passed = (
+        (Status.AUTHORIZED, f"submitted by {caller.principal} in the scope {caller.scope}"),
+        (Status.DISCOVERING_RESOURCES, f"looking for an adapter for {domain}"),
+    )
+    unmet = _unmet_needs(accepted, adapter) if adapter else [_no_adapter(domain, await services.adapters.listing())]
+    if unmet or adapter is None:
+        failure = Failure(kind="blocked", message=clip("; ".join(unmet), limits.ERROR_CHARS))
+        return SimulationStartResult(run=run, journal=head, passed=passed, failure=failure)
 
     rules = SimulationLimits(
-        seconds=order.runtime_ms / 1000,
-        attempts=order.attempts,
-        rounds=order.rounds,
-        loops=order.loops,
-        reproduces=not order.acts_on_the_world,
-        tolerance=order.tolerance,
-        webhook=settings.webhook_url is not None,
+        seconds=accepted.runtime_ms / 1000,
+        attempts=accepted.attempts,
+        rounds=accepted.rounds,
+        loops=accepted.loops,
+        reproduces=not adapter.has_side_effects,
+        tolerance=accepted.tolerance,
+        webhook=services.settings.webhook_url is not None,
     )
-    rounds = f"up to {order.rounds} rounds" if order.loops else "one run"
-    passed.append((Status.PLANNING, f"{rounds} of {adapter.name} {adapter.version}, within {order.runtime_ms:,} ms"))
-    asks = await _approvals(services, run, order, ApprovalRules(expires=settings.task_approval_seconds))
-    return SimulationStartResult(run=run, journal=head, passed=tuple(passed), rules=rules, asks=asks)
+    rounds = f"up to {accepted.rounds} rounds" if accepted.loops else "one run"
+    plan = (Status.PLANNING, f"{rounds} of {adapter.name} {adapter.version}, within {accepted.runtime_ms:,} ms")
+    asks = await _create_approvals(services, run, accepted, adapter)
+    return SimulationStartResult(run=run, journal=head, passed=(*passed, plan), rules=rules, asks=asks)
 
 
-def _no_adapter(order: AcceptedRequest, listing: AdapterListing) -> str:
-    domains = ", ".join(sorted(each.domain for each in listing.adapters))
-    broken = "".join(f"; {why}" for why in listing.unavailable.values())
-    return f"no adapter has the domain {order.request.domain}; there are {domains}{broken}"
+def _no_adapter(domain: str, listing: AdapterListing) -> str:
+    domains = ", ".join(adapter.domain for adapter in listing.adapters)
+    return "; ".join((f"no adapter has the domain {domain}; there are {domains}", *listing.unavailable.values()))
 
 
-def _lacks(order: AcceptedRequest, adapter: AdapterSpec) -> list[str]:
-    request, lacking = order.request, []
+def _unmet_needs(accepted: AcceptedRequest, adapter: AdapterSpec) -> list[str]:
+    """Describe each capability, evidence level or mode that the request needs and the adapter lacks."""
+    request, unmet = accepted.request, []
     if absent := [name for name in request.required_capabilities if name not in adapter.capabilities]:
-        lacking.append(f"{adapter.domain} lacks {', '.join(absent)}: it has {', '.join(adapter.capabilities)}")
-    # Reproducing it would mean acting a second time.
-    levels = _LEVELS[:1] if adapter.acts_on_the_world else _LEVELS
+        unmet.append(f"{adapter.domain} lacks {', '.join(absent)}: it has {', '.join(adapter.capabilities)}")
+    # The higher level needs a reproduction, which would repeat the side effects.
+    levels = get_args(Level)[:1] if adapter.has_side_effects else get_args(Level)
     if (level := request.evidence_requirements.minimum_level) not in levels:
-        lacking.append(f"{adapter.domain} cannot reach the level {clip(level, 100)}: it reaches {', '.join(levels)}")
+        unmet.append(f"{adapter.domain} cannot reach the level {clip(level, 100)}: it reaches {', '.join(levels)}")
     if (mode := request.execution_policy.mode) not in adapter.modes:
-        lacking.append(f"{adapter.domain} has no mode {mode}: it has {', '.join(adapter.modes)}")
-    return lacking
+        unmet.append(f"{adapter.domain} has no mode {mode}: it has {', '.join(adapter.modes)}")
+    return unmet
 
 
-async def _approvals(
-    services: Services, run: RunRef, order: AcceptedRequest, gate: ApprovalRules
+async def _create_approvals(
+    services: Services, run: RunRef, accepted: AcceptedRequest, adapter: AdapterSpec
 ) -> tuple[AskRequest, ...]:
-    request, spend = order.request, order.request.resource_budget.max_external_usd
-    needed = [(name, f'Grant "{name}"?', gate) for name in request.approval_requirements]
-    if spend > 0:
-        others = gate.model_copy(update={"excluded": order.caller.principal})
+    request, anyone = accepted.request, ApprovalRules(expires=services.settings.task_approval_seconds)
+    needed = [(name, f'Grant "{name}"?', anyone) for name in request.approval_requirements]
+    if (spend := request.resource_budget.max_external_usd) > 0:
+        others = anyone.replace(excluded=accepted.caller.principal)
         needed.append(("external spend", f"May this task spend up to {spend:,} USD?", others))
-    if order.adapter and order.acts_on_the_world:
-        modes = " and ".join(mode for mode in order.adapter.modes if mode != "SIMULATION")
-        needed.append(("outside action", f"May {order.adapter.name} run once? It declares {modes} action.", gate))
+    if adapter.has_side_effects:
+        modes = " and ".join(mode for mode in adapter.modes if mode != "SIMULATION")
+        needed.append(("outside action", f"May {adapter.name} run once? It declares {modes} action.", anyone))
     if not needed:
         return ()
     shown = {"domain": request.domain, "task_type": request.task_type, "mode": request.execution_policy.mode}
     arguments = await services.values.save(
-        Value("json", {**shown, "inputs": request.inputs, "constraints": order.constraints})
+        Value("json", {**shown, "inputs": request.inputs, "constraints": accepted.constraints})
     )
     objective = f"Objective: {request.objective}"
-    if order.chooses_inputs:
-        fixed = f"other than {', '.join(order.given)} " if order.given else ""
+    if accepted.chooses_inputs:
+        fixed = f"other than {', '.join(accepted.given)} " if accepted.given else ""
         objective += f"\nThe solver's inputs {fixed}may be changed to meet the tolerance."
     asks = []
-    for number, (name, question, own_gate) in enumerate(needed):
+    for number, (name, question, rules) in enumerate(needed):
         detail = AskDetail(question=f"{question}\n{objective}", arguments=arguments)
-        ask = await new_ask(services, stable_id(run.key, number), "approval", name, own_gate, detail)
-        asks.append(ask.model_copy(update={"takes_value": False}))
+        ask = await new_ask(services, stable_id(run.key, number), "approval", name, rules, detail)
+        asks.append(ask.replace(takes_value=False))
     return tuple(asks)

@@ -1,4 +1,4 @@
-"""A simulation task's request, in the format `uim-task/1.0`.
+"""A simulation request, in the format `uim-task/1.0`.
 
 The model follows JSON Schema's rules rather than Python's: 2.0 is an integer, true is no number, and null does not
 stand for an absent key.
@@ -6,28 +6,21 @@ stand for an absent key.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictStr,
-    WithJsonSchema,
-)
+from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
 from ..base import Frozen
 from ..record import Status
-from ..simulation import Mode
+from ..simulation import DISCOVERY_LOOP, Mode
 
 PROTOCOL_VERSION = "uim-task/1.0"
-DISCOVERY_LOOP = "ADAPTIVE_DISCOVERY_LOOP"
 
 
-def _whole(value: Any) -> Any:
+def _float_to_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _given(value: Any) -> Any:
+def _reject_null(value: Any) -> Any:
     if value is None:
         raise PydanticCustomError("null", "Input should not be null")
     return value
@@ -35,15 +28,15 @@ def _given(value: Any) -> Any:
 
 _Name = Annotated[StrictStr, Field(pattern=r"^[A-Z][A-Z_]{1,60}$")]
 _Label = Annotated[StrictStr, Field(max_length=100)]
-_Claim = Annotated[StrictStr | None, BeforeValidator(_given), WithJsonSchema({"type": "string"})]
+_OptionalText = Annotated[StrictStr | None, BeforeValidator(_reject_null), WithJsonSchema({"type": "string"})]
 _RUNTIME_MS = {"minimum": 50, "maximum": 30_000}
 _Milliseconds = Annotated[
     Annotated[int, Field(strict=True, ge=_RUNTIME_MS["minimum"], le=_RUNTIME_MS["maximum"])] | None,
-    BeforeValidator(_whole),
-    BeforeValidator(_given),
+    BeforeValidator(_float_to_int),
+    BeforeValidator(_reject_null),
     WithJsonSchema({"type": "integer", **_RUNTIME_MS}),
 ]
-_Attempts = Annotated[int, Field(strict=True, ge=1, le=3), BeforeValidator(_whole)]
+_Attempts = Annotated[int, Field(strict=True, ge=1, le=3), BeforeValidator(_float_to_int)]
 
 
 class EvidenceRequirements(Frozen):
@@ -87,8 +80,8 @@ class SimulationRequest(Frozen):
     )
     inputs: dict[str, Any] = Field(default_factory=dict, description="The adapter checks them and fills in defaults.")
     constraints: dict[str, Any] = Field(default_factory=dict, description="The tolerance, and a loop's max_iterations.")
-    network_scope: _Claim = Field(default=None, description="Refuse the task unless this is the caller's scope.")
-    authorized_principal: _Claim = Field(default=None, description="Refuse the task unless this is the caller.")
+    network_scope: _OptionalText = Field(default=None, description="Refuse the task unless this is the caller's scope.")
+    authorized_principal: _OptionalText = Field(default=None, description="Refuse the task unless this is the caller.")
     required_capabilities: tuple[_Name, ...] = Field(
         default=(), max_length=12, description="The task is blocked if the adapter lacks one."
     )
@@ -109,12 +102,12 @@ class SimulationRequest(Frozen):
 
     @property
     def unknown_keys(self) -> tuple[str, ...]:
-        """The keys of the document that are no fields. They are not stored."""
+        """The document's keys that are not fields. They are not stored."""
         return self._unknown_keys
 
 
 def json_schema() -> dict[str, Any]:
-    """The request as a JSON Schema. `$defs.envelope` describes what a run says about its task."""
+    """Return the request's JSON Schema. `$defs.envelope` describes the envelope in a run's record."""
     schema = SimulationRequest.model_json_schema()
     for section in (schema, *schema["$defs"].values()):
         section.pop("title")

@@ -212,7 +212,7 @@ class LineRuns:
         if not summary.simulation or summary.status is Status.BLOCKED:
             return False
         request = await self.reader.values.load_record(AcceptedRequest, summary.simulation.order)
-        return request.adapter != self.config.adapter and not request.acts_on_the_world
+        return request.adapter != self.config.adapter and not request.has_side_effects
 
     async def _should_replace(self, run_id: str, summary: RunSummary) -> bool:
         """Return whether an unsuccessful run should start over.

@@ -1,1 +1,1 @@
-"""A simulation task's evidence as a page, and checking evidence that was exported."""
+"""`chainwright report`: renders a simulation's evidence as a page, and checks evidence that was exported."""

@@ -1,4 +1,4 @@
-"""Reading evidence back from the JSON or the page that `report` wrote."""
+"""Reads evidence back from the JSON or the page that `chainwright report` wrote."""
 
 import json
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from ...schemas.evidence import Evidence
 from ...schemas.record import Status
 from ...schemas.text import decode_text
 
-MOST_BYTES = 256 * limits.MIB
+_MAX_BYTES = 256 * limits.MIB
 
 
 class Envelope(Frozen):
-    """The fields that the page and the check rely on."""
+    """The fields of an envelope that the page and the check rely on."""
 
     task_id: str
     trace_id: str
@@ -44,7 +44,7 @@ class Envelope(Frozen):
 
 
 class ParsedPage(HTMLParser):
-    """What a report shows, and the data in it."""
+    """The words and images that a report shows, and the JSON embedded in it."""
 
     def __init__(self, html: str) -> None:
         super().__init__()
@@ -77,34 +77,36 @@ class ParsedPage(HTMLParser):
 
 @dataclass(frozen=True)
 class Export:
+    """Exported evidence, with its page unless it was exported as JSON."""
+
     evidence: Evidence
     page: ParsedPage | None = None
 
 
 def read_export(path: Path) -> Export:
-    """Raises `RefusedError` if the file is not evidence."""
+    """Read an exported file. Raises `RefusedError` if it is not evidence."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
+            raw = file.read(_MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise RefusedError(f"cannot read {path}: {getattr(error, 'strerror', error)}; check the path") from None
-    within = ""
+    prefix = ""
     try:
-        if len(raw) > MOST_BYTES:
-            raise ValueError(f"it is over {MOST_BYTES // limits.MIB} MB")
+        if len(raw) > _MAX_BYTES:
+            raise ValueError(f"it is over {_MAX_BYTES // limits.MIB} MB")
         text = decode_text(raw)
         page = ParsedPage(text) if text.lstrip().startswith("<") else None
         if page and not page.data:
             raise ValueError("the page has no data in it")
         evidence = Evidence.model_validate_json(page.data if page else text, strict=True)
-        within = "envelope."
+        prefix = "envelope."
         Envelope.model_validate(evidence.envelope)
         json.dumps(evidence.model_dump(), allow_nan=False, default=str)
         return Export(evidence, page)
     except ValidationError as error:
         first = error.errors()[0]
-        fault = f"{within}{shortened('.'.join(map(str, first['loc'])), 100)}: {first['msg']}".removeprefix(": ")
+        problem = f"{prefix}{shortened('.'.join(map(str, first['loc'])), 100)}: {first['msg']}".removeprefix(": ")
     except ValueError as error:
-        fault = str(error)
+        problem = str(error)
     advice = "give a file written by `chainwright report ID` or `chainwright report ID --json`"
-    raise RefusedError(printable(f"{path} is not an evidence file ({fault}); {advice}"))
+    raise RefusedError(printable(f"{path} is not an evidence file ({problem}); {advice}"))

@@ -126,7 +126,7 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
 
     async def _refuse_physical_adapter(self, stage: StageInput, context: ScriptContext) -> None:
         accepted = await self._interceptor.values.load_record(AcceptedRequest, stage.run.pin)
-        if accepted.acts_on_the_world:
+        if accepted.has_side_effects:
             context.script.stop((), f"the adapter for {accepted.request.domain} acts on the world, so no test runs it")
             raise _no_entry_error()
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.activities.simulation.cooling import Cooling
+from chainwright.activities.simulation.adapters.cooling import Cooling
 from chainwright.activities.simulation.runner import AdapterRunner
-from chainwright.compiler.measurements.reader import MOST_READINGS, read_measurements
+from chainwright.compiler.measurements.reader import MAX_READINGS, read_measurements
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation import MeasurementFile
 from support.rounds import failed, one_round
@@ -132,7 +132,7 @@ def test_the_same_readings_come_out_however_they_were_saved(read, name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_faulty_or_ambiguous_file_is_refused_with_its_place(read, name):
+def test_a_malformed_or_ambiguous_file_is_refused_with_its_place(read, name):
     content, expected = REFUSED[name]
     with pytest.raises(RefusedError, match=r"log\.csv.*; ") as raised:
         read(content)
@@ -242,10 +242,10 @@ def test_a_skipped_hour_is_noted(read):
 
 
 def test_the_most_readings_are_read_and_one_more_is_refused(read):
-    text = "time_s,temp_c\n" + "".join(f"{second},20\n" for second in range(MOST_READINGS))
-    assert len(read(text).pairs) == MOST_READINGS
+    text = "time_s,temp_c\n" + "".join(f"{second},20\n" for second in range(MAX_READINGS))
+    assert len(read(text).pairs) == MAX_READINGS
     with pytest.raises(RefusedError, match="up to 100,000 readings"):
-        read(f"{text}{MOST_READINGS},20\n")
+        read(f"{text}{MAX_READINGS},20\n")
 
 
 def test_a_missing_file_is_refused(tmp_path):

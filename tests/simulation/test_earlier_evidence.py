@@ -20,16 +20,16 @@ async def test_earlier_evidence_holds_unless_todays_checks_fail_it_or_it_was_cha
         stored[f"understated {name}"] = changed = json.loads(json.dumps(stored[name]))
         changed["results"][0]["verification"]["error"] /= 10
     shutil.copytree(EARLIER, tmp_path / "adapters")
-    laboratory, faults = AdapterRegistry(Project(tmp_path)), {}
+    adapters, problems = AdapterRegistry(Project(tmp_path)), {}
     try:
         for name, data in stored.items():
-            verdicts = await check_export(Export(Evidence.model_validate(data)), laboratory)
-            faults[name] = " ".join(fault for verdict in verdicts for fault in verdict.faults)
+            outcomes = await check_export(Export(Evidence.model_validate(data)), adapters)
+            problems[name] = " ".join(problem for outcome in outcomes for problem in outcome.problems)
     finally:
-        await laboratory.aclose()
+        await adapters.aclose()
 
-    assert "fails today's: level flight within the model's range" in faults.pop("mach 3")
-    assert "fails today's: step halving" in faults.pop("small output")
-    assert "verification.error is recorded as" in faults.pop("understated fit")
-    assert "its error is understated" in faults.pop("understated halving")
-    assert faults == dict.fromkeys(("no tolerance", "fit", "flight", "clipped", "halving"), "")
+    assert "fails today's: level flight within the model's range" in problems.pop("mach 3")
+    assert "fails today's: step halving" in problems.pop("small output")
+    assert "verification.error is recorded as" in problems.pop("understated fit")
+    assert "its error is understated" in problems.pop("understated halving")
+    assert problems == dict.fromkeys(("no tolerance", "fit", "flight", "clipped", "halving"), "")

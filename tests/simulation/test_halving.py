@@ -2,25 +2,28 @@
 
 import math
 import random
+import warnings
+from bisect import bisect_left
 from collections import Counter
 from contextlib import suppress
 
 import pytest
 from pydantic import BaseModel, Field
-from scipy.integrate import solve_ivp
+from scipy.integrate import ode, solve_ivp
 
 from chainwright.activities.simulation import halving
-from chainwright.activities.simulation.cooling_steps import euler, heun, rk4
+from chainwright.activities.simulation.adapters.cooling import euler, heun, rk4
 from chainwright.activities.simulation.runner import DEFAULT_SECONDS, AdapterRunner
 from chainwright.schemas import Loop, Proposal
 from chainwright.starter import Adapter
-from support.rounds import failed, one_round, run_task
+from support.rounds import failed, one_round, run_simulation
 
 TOLERANCE = Adapter.step_tolerance
+EVALUATION_SECONDS = 2e-4
 
 
 class OutOfTime(BaseException):
-    """Stands for the kill at the end of a task's budget."""
+    """Stands for the kill at the end of a simulation's budget."""
 
 
 class Clock:
@@ -61,8 +64,9 @@ class Decay(Adapter):
         advance, y = {"euler": euler, "heun": heun, "rk4": rk4}[inputs.method], inputs.start
         count = math.ceil(1 / inputs.dt)
         Clock.spend(count * 2e-5)
+        slope, step = (-inputs.rate).__mul__, 1 / count
         for _ in range(count):
-            y = advance(lambda y: -inputs.rate * y, y, 1 / count)
+            y = advance(slope, y, step)
         return {"y": y}
 
     @staticmethod
@@ -70,16 +74,36 @@ class Decay(Adapter):
         return inputs["start"] * math.exp(-inputs["rate"])
 
 
+def solve_adaptively(slopes, start, method, max_step):
+    """Return the first component at time 1, with SciPy's default tolerances, and charge for each evaluation."""
+    evaluations = 0
+
+    def counted(time, state):
+        nonlocal evaluations
+        evaluations += 1
+        return slopes(time, state)
+
+    if method in ("RK23", "RK45"):
+        if 3 / max_step * EVALUATION_SECONDS > DEFAULT_SECONDS:
+            raise OutOfTime
+        end = solve_ivp(counted, (0, 1), start, method, max_step=max_step).y[0, -1]
+    else:
+        # SciPy's compiled solvers are ten times quicker. The clock runs out before `nsteps` does.
+        solver = ode(counted).set_integrator(method, rtol=1e-3, atol=1e-6, max_step=max_step, nsteps=50_000)
+        with warnings.catch_warnings(action="ignore"):
+            end = solver.set_initial_value(start).integrate(1)[0]
+    Clock.spend(evaluations * EVALUATION_SECONDS)
+    return end
+
+
 class Adaptive(Decay):
     """y'' = -rate² y, by a solver with loose tolerances of its own."""
 
     def run(self, inputs):
         def slopes(_, state):
-            Clock.spend(2e-4)
             return state[1], -(inputs.rate**2) * state[0]
 
-        solved = solve_ivp(slopes, (0, 1), (inputs.start, 0), inputs.method, max_step=inputs.dt)
-        return {"y": solved.y[0, -1]}
+        return {"y": solve_adaptively(slopes, (inputs.start, 0), inputs.method, inputs.dt)}
 
     @staticmethod
     def truth(inputs):
@@ -92,9 +116,13 @@ class Pulse(Decay):
     def run(self, inputs):
         count, y = math.ceil(1 / inputs.dt), inputs.start
         Clock.spend(count * 1e-5)
-        for number in range(count):
-            dosing = inputs.at <= number / count < inputs.at + inputs.width
-            y += (dosing * inputs.dose / inputs.width - inputs.rate * y) / count
+        starts, ends = (
+            bisect_left(range(count), at, key=lambda n: n / count) for at in (inputs.at, inputs.at + inputs.width)
+        )
+        rate = inputs.rate
+        for steps, inflow in ((starts, 0.0), (ends - starts, inputs.dose / inputs.width), (count - ends, 0.0)):
+            for _ in range(steps):
+                y += (inflow - rate * y) / count
         return {"y": y}
 
     @staticmethod
@@ -109,12 +137,10 @@ class Bump(Decay):
 
     def run(self, inputs):
         def slope(time, y):
-            Clock.spend(2e-4)
             bell = math.exp(-(((time - inputs.at) / inputs.width) ** 2)) / (inputs.width * math.sqrt(math.pi))
-            return inputs.dose * bell - inputs.rate * y
+            return [inputs.dose * bell - inputs.rate * y[0]]
 
-        solved = solve_ivp(slope, (0, 1), (inputs.start,), max_step=inputs.dt)
-        return {"y": solved.y[0, -1]}
+        return {"y": solve_adaptively(slope, (inputs.start,), "dopri5", inputs.dt)}
 
     @staticmethod
     def truth(inputs):
@@ -255,15 +281,15 @@ def test_an_adapter_may_refuse_a_step_far_below_the_one_asked_for():
 
 
 def test_a_recorded_verification_is_repeated_exactly_whatever_the_time():
-    apparatus, result = AdapterRunner(Decay), verified(Decay, dt=0.01, rate=0.1)
+    runner, result = AdapterRunner(Decay), verified(Decay, dt=0.01, rate=0.1)
 
-    assert apparatus.verify(result.inputs, result.experiment, 0).halvings < result.verification.halvings
-    assert apparatus.verify(result.inputs, result.experiment, 0, result.verification) == result.verification
+    assert runner.verify(result.inputs, result.experiment, 0).halvings < result.verification.halvings
+    assert runner.verify(result.inputs, result.experiment, 0, result.verification) == result.verification
 
 
 async def test_a_step_that_is_left_open_is_chosen_and_one_that_is_given_stays():
-    chosen, completes = await run_task(Decay, {})
-    given, given_completes = await run_task(Decay, {"dt": 0.1})
+    chosen, completes = await run_simulation(Decay, {})
+    given, given_completes = await run_simulation(Decay, {"dt": 0.1})
 
     assert (completes, chosen.chosen) == (True, ("dt",))
     assert miss(Decay, chosen) <= TOLERANCE * math.exp(-1)
@@ -279,7 +305,7 @@ def draw_problem(adapter, draw):
         method = draw.choice(["euler", "heun", "rk4"])
         return {"start": size, "rate": decades(-1, 1.3), "method": method, "dt": decades(-3.3, 0)}
     if adapter is Adaptive:
-        method = draw.choice(["RK23", "RK45", "DOP853", "LSODA"])
+        method = draw.choice(["RK23", "dopri5", "dop853", "lsoda"])
         return {"start": size, "rate": decades(0, 1.6), "method": method, "dt": decades(-2, 3)}
     background = draw.choice([{"start": 0, "rate": 0}, {"start": size, "rate": decades(-2, 0)}])
     # Euler needs a thousand steps inside a square pulse, so only the wide ones can be solved within the budget.
@@ -289,7 +315,7 @@ def draw_problem(adapter, draw):
 
 
 @pytest.mark.parametrize("adapter", [Decay, Adaptive, Pulse, Bump])
-async def test_no_task_completes_further_from_the_truth_than_its_tolerance(adapter, record_property):
+async def test_no_simulation_completes_further_from_the_truth_than_its_tolerance(adapter, record_property):
     draw, counts = random.Random(adapter.__name__), Counter()
     for kind in ("given step", "open step", "loop") * (8 if adapter is Bump else 15):
         inputs, fields, tolerance = draw_problem(adapter, draw), {}, math.inf
@@ -300,7 +326,7 @@ async def test_no_task_completes_further_from_the_truth_than_its_tolerance(adapt
             fields = {"task_type": "REFINE", "constraints": {"miss": tolerance}}
         Clock.now, completes = 0, False
         with suppress(OutOfTime):
-            result, completes = await run_task(looping(adapter) if fields else adapter, inputs, **fields)
+            result, completes = await run_simulation(looping(adapter) if fields else adapter, inputs, **fields)
 
         counts[completes] += 1
         if completes:

@@ -1,62 +1,26 @@
 import asyncio
 import base64
-import json
 import re
-import uuid
-from datetime import UTC, datetime
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
 
-from chainwright.activities.simulation.built_in import built_in_adapters
+from chainwright.activities.simulation.adapters import built_in_adapters
 from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.runtime.project import Project
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.evidence import Evidence
-from chainwright.schemas.simulation import Experiment, result_digest
+from chainwright.schemas.simulation import Experiment
 from chainwright.starter.cli.commands.report import file_name
 from chainwright.starter.report.check import check_export
 from chainwright.starter.report.exports import Export, ParsedPage, read_export
 from chainwright.starter.report.page import render
-from support.command import Command
-from support.rounds import record
-from support.simulations import COOLING, LOOPING, PHYSICAL, RIG, request
+from support.evidence import edited, evidence_of, result_of
+from support.rounds import InProcessRegistry
+from support.simulations import COOLING, LOOPING, PHYSICAL, RIG
 
-NOW = datetime(2025, 1, 2, tzinfo=UTC)
 HOSTILE = '</script><img src=x onerror=alert(1)><!-- $\\frac{$ {{ 7*7 }} "温度" \u202e\x00'
-
-
-def result_of(spec, number, inputs, experiment):
-    own = {"id": str(uuid.UUID(int=number, version=4)), "libraries": {"python": "3.11.2"}}
-    return record(spec, inputs, experiment, number).model_copy(update=own)
-
-
-def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):
-    texts = ("task_id", "trace_id", "originator", "network_scope", "created_at", "objective", "reason")
-    sections = ("constraints", "resource_budget", "execution_policy", "evidence_requirements")
-    envelope = {
-        **{name: f"the {name}" for name in texts},
-        **{name: {} for name in sections},
-        "domain": results[0].domain if results else COOLING,
-        "task_type": "SIMULATION",
-        "status": status,
-        "inputs": results[0].inputs if results else {},
-        "approval_requirements": [],
-        "result_references": [result.id for result in results],
-        **envelope,
-    }
-    return Evidence(
-        format="chainwright-evidence/1",
-        run_id="run-1",
-        envelope=envelope,
-        timeline=[{"status": status, "at": NOW, "reason": envelope["reason"]}],
-        approvals=(),
-        results=results,
-        reported=results[-1].id if results else None,
-        tolerance=tolerance,
-        computing_seconds=0.5,
-    )
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +31,9 @@ def loop():
     while not results or results[-1].feedback:
         result = result_of(cooling.spec, len(results) + 1, inputs, cooling.run(inputs))
         checked = {"verification": cooling.verify(inputs, result.experiment), "reproduction": cooling.reproduce(result)}
-        result = result.model_copy(update=checked)
+        result = result.replace(**checked)
         if not (result.level and result.error <= tolerance):
-            result = result.model_copy(update={"feedback": cooling.feedback([*results, result], tolerance)})
+            result = result.replace(feedback=cooling.feedback([*results, result], tolerance))
             inputs = {**inputs, **result.feedback.changes}
         results.append(result)
     constraints = {"max_iterations": 6, "endpoint_error_tolerance_c": tolerance}
@@ -81,29 +45,15 @@ def page(loop):
     return render(loop)
 
 
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    """The faults of an export by subject, from one laboratory that stays warm."""
-    laboratory = AdapterRegistry(Project(tmp_path_factory.mktemp("project")))
+def problems(export):
+    """Return the problems of a cooling export, by subject."""
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-        yield lambda export: {
-            one.subject: one.faults for one in runner.run(check_export(export, laboratory)) if one.faults
-        }
-        runner.run(laboratory.aclose())
-
-
-def edited(evidence, edit):
-    """As a careful forger would do it, with the digests made to fit."""
-    data = evidence.model_dump(mode="json")
-    edit(data)
-    for result in data["results"]:
-        made_by = (result["domain"], result["adapter"], result["adapter_version"])
-        result["digest"] = result_digest(*made_by, result["inputs"], Experiment(**result["experiment"]))
-    return Evidence.model_validate(data)
+        outcomes = runner.run(check_export(export, InProcessRegistry(built_in_adapters()[COOLING])))
+    return {outcome.subject: outcome.problems for outcome in outcomes if outcome.problems}
 
 
 def numbers(value, path=()):
-    """The path of every number; of a long list, only the middle one."""
+    """Yield the path of every number. Of a long list, yield only the middle one."""
     if isinstance(value, float):
         yield path
     elif isinstance(value, dict):
@@ -148,14 +98,14 @@ def test_a_weak_check_is_labelled_weaker(loop, page):
 
 
 @pytest.mark.parametrize("status", ["BLOCKED", "FAILED", "CANCELLED", "WAITING_APPROVAL"])
-def test_a_task_with_no_rounds_has_a_page_that_holds(status, faults):
+def test_a_simulation_with_no_rounds_has_a_page_that_holds(status):
     evidence = evidence_of([], status)
     html = render(evidence)
     assert re.search(f"{status}.* the reason .*No experiment", text_of(html))
-    assert faults(Export(evidence, ParsedPage(html))) == {}
+    assert problems(Export(evidence, ParsedPage(html))) == {}
 
 
-def test_the_numbers_of_a_failed_task_are_not_shown_as_its_answer(loop):
+def test_the_numbers_of_a_failed_simulation_are_not_shown_as_its_answer(loop):
     assert "not its answer" in text_of(render(evidence_of(loop.results[:1], "FAILED")))
 
 
@@ -184,15 +134,15 @@ def test_users_text_stays_text(loop):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("form", ["json", "html"])
-def test_an_export_holds_however_it_was_saved(loop, page, faults, tmp_path, form, encoding):
+def test_an_export_holds_however_it_was_saved(loop, page, tmp_path, form, encoding):
     (path := tmp_path / "export").write_text(
         page if form == "html" else loop.model_dump_json(), encoding, newline="\r\n"
     )
     assert read_export(path).evidence == loop
-    assert faults(read_export(path)) == {}
+    assert problems(read_export(path)) == {}
 
 
-def test_every_doctored_number_of_a_round_is_caught(loop, faults):
+def test_every_doctored_number_of_a_round_is_caught(loop):
     data = loop.model_dump(mode="json")
     paths = [
         *numbers(data["results"][-1], ("results", -1)),
@@ -209,7 +159,7 @@ def test_every_doctored_number_of_a_round_is_caught(loop, faults):
 
         return edited(loop, edit)
 
-    assert [path for path in paths if not faults(Export(nudged(path)))] == []
+    assert [path for path in paths if not problems(Export(nudged(path)))] == []
 
 
 def drop_the_last_round(data):
@@ -236,18 +186,18 @@ def drop_the_last_round(data):
         (lambda data: data["results"][0]["feedback"].update(why="the error was 0"), "feedback.why"),
     ],
 )
-def test_a_doctored_claim_is_caught(loop, faults, edit, expected):
-    assert expected in str(faults(Export(edited(loop, edit))))
+def test_a_doctored_claim_is_caught(loop, edit, expected):
+    assert expected in str(problems(Export(edited(loop, edit))))
 
 
-def test_a_wrong_digest_is_caught(loop, faults):
-    wrong = loop.results[0].model_copy(update={"digest": "0" * 64})
-    assert list(faults(Export(loop.model_copy(update={"results": (wrong, *loop.results[1:])})))) == ["round 1"]
+def test_a_wrong_digest_is_caught(loop):
+    wrong = loop.results[0].replace(digest="0" * 64)
+    assert list(problems(Export(loop.replace(results=(wrong, *loop.results[1:]))))) == ["round 1"]
 
 
 @pytest.mark.parametrize(("old", "new"), [("<dd>20.07", "<dd>21.07"), ("base64,", "base64,AAAA")])
-def test_a_page_that_shows_other_than_its_data_is_caught(loop, page, faults, old, new):
-    assert list(faults(Export(loop, ParsedPage(page.replace(old, new, 1))))) == ["page"]
+def test_a_page_that_shows_other_than_its_data_is_caught(loop, page, old, new):
+    assert list(problems(Export(loop, ParsedPage(page.replace(old, new, 1))))) == ["page"]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"objective": "x"}', "<p>Hello", "[" * 100_000, "\x89PNG\x00"], ids=len)
@@ -257,47 +207,33 @@ def test_another_kind_of_file_is_refused(tmp_path, text):
         read_export(path)
 
 
-async def rig_verdict(folder, settings, inputs, **options):
+async def rig_outcome(folder, settings, inputs, **options):
     if settings:
         (folder / "adapters").mkdir()
         (folder / "adapters/rig.py").write_text(RIG.replace("SETTINGS", settings))
     spec = built_in_adapters()[COOLING].spec.model_copy(update={"domain": "RIG", "name": "Rig", "version": "1"})
     evidence = evidence_of([result_of(spec, 1, inputs, Experiment(outputs={"answer": 42.5}))], "CANCELLED")
-    laboratory = AdapterRegistry(Project(folder))
+    adapters = AdapterRegistry(Project(folder))
     try:
-        return (await check_export(Export(evidence), laboratory, **options))[0]
+        return (await check_export(Export(evidence), adapters, **options))[0]
     finally:
-        await laboratory.aclose()
+        await adapters.aclose()
 
 
-async def test_an_adapter_that_acts_on_the_world_is_never_run(tmp_path):
-    assert "acts on the world" in (await rig_verdict(tmp_path, PHYSICAL, {})).faults[0]
+async def test_an_adapter_with_side_effects_is_never_run(tmp_path):
+    assert "acts on the world" in (await rig_outcome(tmp_path, PHYSICAL, {})).problems[0]
     assert not (tmp_path / "calls.jsonl").exists()
 
 
 async def test_a_computation_that_never_ends_is_stopped(tmp_path):
-    assert "stopped after 0.2 s" in (await rig_verdict(tmp_path, LOOPING, {"hold_at": 1}, seconds=0.2)).faults[0]
+    assert "stopped after 0.2 s" in (await rig_outcome(tmp_path, LOOPING, {"hold_at": 1}, seconds=0.2)).problems[0]
 
 
 async def test_evidence_does_not_hold_where_its_adapter_is_missing(tmp_path):
-    assert "no adapter here" in (await rig_verdict(tmp_path, None, {})).faults[0]
+    assert "no adapter here" in (await rig_outcome(tmp_path, None, {})).problems[0]
 
 
 def test_any_id_gives_a_plain_file_name_of_its_own():
     names = {file_name(run_id, ".html") for run_id in ("a-b", "a/b", "../a b", "温度", "速度", "x" * 200)}
     assert len(names) == 6
     assert all(re.fullmatch(r"report-[\w-]{1,90}\.html", name, re.ASCII) for name in names)
-
-
-async def test_the_command_exports_a_real_run_and_checks_it(project):
-    await project.work()
-    run = await project.run(request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP"), {})
-    cli = Command(project.root)
-    written = (await cli("report", run.id)).out.strip()
-    assert "The evidence holds" in (await cli("report", "--check", written)).out
-
-    data = (await cli("report", run.id, "--json")).json
-    data["results"][-1]["verification"]["error"] /= 2
-    project.write("doctored.json", json.dumps(data))
-    assert "verification.error is recorded as" in (await cli("report", "--check", "doctored.json", code=1)).out
-    await cli("report", "--check", "chainwright.toml", code=2)

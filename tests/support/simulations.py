@@ -1,4 +1,4 @@
-"""Simulation tasks for tests, and an adapter that does what its inputs say."""
+"""Simulation requests for tests, and an adapter that does what its inputs say."""
 
 import json
 
@@ -9,7 +9,7 @@ from chainwright.schemas.formats.simulation_task import json_schema
 COOLING = "SCIENTIFIC_DISCOVERY"
 ENVELOPE = Draft202012Validator(json_schema()["$defs"]["envelope"], format_checker=Draft202012Validator.FORMAT_CHECKER)
 
-# Its error is its step, and feedback divides that by ten. It notes each stage in calls.jsonl.
+# Its error is its step, and feedback divides that by ten. It logs each stage in calls.jsonl.
 RIG = """
 import json, os, random, time
 from pathlib import Path
@@ -72,7 +72,7 @@ def stages(project):
 
 
 def published(history):
-    """Every summary that the workflow published, in order."""
+    """Return every summary that the workflow published, in order."""
     memos = [history.events[0].workflow_execution_started_event_attributes.memo]
     memos += [event.workflow_properties_modified_event_attributes.upserted_memo for event in history.events]
     return [json.loads(memo.fields["chainwright"].data) for memo in memos if "chainwright" in memo.fields]

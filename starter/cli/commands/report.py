@@ -93,7 +93,7 @@ async def _check(path: Path) -> "list[CheckOutcome]":
 def _show(outcomes: "list[CheckOutcome]") -> None:
     for outcome in outcomes:
         terminal.show(f"{outcome.subject}: " + (f"holds: {outcome.remark}" if outcome.holds else "DOES NOT HOLD"))
-        for error in outcome.faults:
+        for error in outcome.problems:
             terminal.show(f"  {terminal.one_line(error, 500)}")
     if not all(outcome.holds for outcome in outcomes):
         terminal.show("The evidence does not hold.")

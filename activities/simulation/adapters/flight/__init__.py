@@ -1,24 +1,57 @@
-"""The flight experiment: the atmosphere and level flight in closed form, and the glide summed over altitude."""
+"""The `AERONAUTICS` adapter: the U.S. Standard Atmosphere 1976, and an aircraft with a parabolic drag polar."""
 
 import math
 from itertools import accumulate, pairwise
 
-from ...schemas.simulation import Experiment, Series
-from .flight import GAS_CONSTANT, GRAVITY, HEAT_CAPACITY_RATIO, HIGHEST_MACH, FlightInputs
+from .....schemas.simulation import Experiment, Series, Verification
+from ...adapter import Adapter
+from .model import GAS_CONSTANT, GRAVITY, HEAT_CAPACITY_RATIO, HIGHEST_MACH, FlightInputs
 
 _LAYERS = ((0, 11_000, -0.0065), (11_000, 20_000, 0), (20_000, 32_000, 0.001), (32_000, 47_000, 0.0028))
-"""Base and top in m, and the temperature's gradient in K/m."""
+"""Each layer's base and top in m, and its temperature gradient in K/m."""
 _SLICES = 300
 
 
+class Flight(Adapter):
+    """An aircraft's level flight at a given speed and altitude, and its best glide from there to sea level."""
+
+    domain = "AERONAUTICS"
+    capabilities = ("ATMOSPHERE", "FLIGHT_PERFORMANCE")
+    Inputs = FlightInputs
+    outputs = (
+        "air_density_kg_m3",
+        "lift_coefficient",
+        "drag_n",
+        "power_required_w",
+        "stall_speed_m_s",
+        "max_lift_to_drag",
+        "glide_range_m",
+        "glide_time_s",
+    )
+
+    def run(self, inputs: FlightInputs) -> Experiment:
+        return Aircraft(inputs).fly()
+
+    def verify(self, inputs: FlightInputs, experiment: Experiment) -> Verification:
+        from .verify import verify
+
+        return verify(inputs, experiment)
+
+    def reproduction_tolerance(self, inputs: FlightInputs) -> tuple[float, float]:
+        # The checks measure relative errors with adaptive solvers and a search, which are accurate to about 1e-8.
+        return 1e-7, 1e-7
+
+
 class Aircraft:
+    """Solves the atmosphere and level flight in closed form, and sums the glide over altitude."""
+
     def __init__(self, inputs: FlightInputs) -> None:
         self.inputs = inputs
         self.weight = inputs.mass_kg * GRAVITY
         self.induced = 1 / (math.pi * inputs.oswald_efficiency * inputs.aspect_ratio)
 
     def air(self, altitude: float) -> tuple[float, float]:
-        """The temperature in K and the pressure in Pa."""
+        """Return the temperature in K and the pressure in Pa."""
         temperature, pressure = 288.15, 101_325.0
         for base, top, gradient in _LAYERS:
             climb = max(min(altitude, top) - base, 0)
@@ -78,14 +111,16 @@ class Aircraft:
         return pressure / (GAS_CONSTANT * temperature)
 
     def _glide(self, lift_coefficient: float, angle: float) -> tuple[tuple[float, ...], tuple[float, ...], float]:
-        """Altitudes, the times at which they are passed (by Simpson's rule), and the speed at the start."""
+        """Return altitudes, the times at which they are passed (by Simpson's rule), and the speed at the start."""
 
         def speed(altitude: float) -> float:
             return self.speed(altitude, self.weight * math.cos(angle), lift_coefficient)
 
         heights = tuple(self.inputs.altitude_m * (1 - number / _SLICES) for number in range(_SLICES + 1))
-        spells = (
-            (top - foot) / (6 * math.sin(angle)) * (1 / speed(top) + 4 / speed((top + foot) / 2) + 1 / speed(foot))
-            for top, foot in pairwise(heights)
+        durations = (
+            (top - bottom)
+            / (6 * math.sin(angle))
+            * (1 / speed(top) + 4 / speed((top + bottom) / 2) + 1 / speed(bottom))
+            for top, bottom in pairwise(heights)
         )
-        return heights, (0, *accumulate(spells)), speed(heights[0])
+        return heights, (0, *accumulate(durations)), speed(heights[0])

@@ -29,10 +29,10 @@ class Mine(Adapter):
 
 
 @pytest.fixture
-async def laboratory(tmp_path):
-    laboratory = AdapterRegistry(Project(tmp_path))
-    yield laboratory
-    await laboratory.aclose()
+async def adapters(tmp_path):
+    adapters = AdapterRegistry(Project(tmp_path))
+    yield adapters
+    await adapters.aclose()
 
 
 @pytest.fixture
@@ -44,32 +44,33 @@ def write(tmp_path):
     return write
 
 
-async def run(laboratory, domain="MINE", **given):
-    inputs = await laboratory.normalise(domain, given)
-    async with laboratory.reserve(domain) as bench:
-        return record(await laboratory.spec(domain), inputs, await bench.run(inputs))
+async def run(adapters, domain="MINE", **given):
+    inputs = await adapters.normalise(domain, given)
+    async with adapters.reserve(domain) as process:
+        return record(await adapters.spec(domain), inputs, await process.run(inputs))
 
 
-async def test_a_built_in_adapter_goes_through_a_round(laboratory):
-    result = await run(laboratory, COOLING)
+async def test_a_built_in_adapter_goes_through_a_round(adapters):
+    result = await run(adapters, COOLING)
 
-    async with laboratory.reserve(COOLING) as bench:
-        result = result.model_copy(update={"verification": await bench.verify(result.inputs, result.experiment)})
-        result = result.model_copy(update={"reproduction": await bench.reproduce(result)})
-        proposal = await bench.feedback([result], 0.01)
+    async with adapters.reserve(COOLING) as process:
+        result = result.replace(verification=await process.verify(result.inputs, result.experiment))
+        result = result.replace(reproduction=await process.reproduce(result))
+        proposal = await process.feedback([result], 0.01)
 
     assert result.level == "REPRODUCED_NUMERICAL_RESULT"
     assert proposal.changes["time_step_s"] < 10
-    assert set(bench.libraries) == {"python", "numpy", "scipy"}
+    assert set(process.libraries) == {"python", "numpy", "scipy"}
 
 
 def test_describing_and_normalising_the_built_in_adapters_loads_no_numerics(tmp_path):
     script = """
 import asyncio, pathlib, sys
-from chainwright.activities.simulation.registry import AdapterRegistry, Project
-async def main(laboratory):
-    for spec in (await laboratory.catalogue()).adapters:
-        print((await laboratory.spec(spec.domain)).name, len(await laboratory.normalise(spec.domain, {})))
+from chainwright.activities.simulation.registry import AdapterRegistry
+from chainwright.runtime.project import Project
+async def main(adapters):
+    for spec in (await adapters.listing()).adapters:
+        print((await adapters.spec(spec.domain)).name, len(await adapters.normalise(spec.domain, {})))
 asyncio.run(main(AdapterRegistry(Project(pathlib.Path.cwd()))))
 print({"numpy", "scipy"} & set(sys.modules))
 """
@@ -78,12 +79,12 @@ print({"numpy", "scipy"} & set(sys.modules))
     assert printed.splitlines() == ["Flight 8", "Arm 8", "Cooling 9", "set()"]
 
 
-async def test_an_endless_computation_goes_on_until_it_is_cancelled_and_then_its_process_is_gone(laboratory):
+async def test_an_endless_computation_runs_until_it_is_cancelled_and_then_its_process_is_gone(adapters):
     others = set(psutil.Process().children())
-    async with laboratory.reserve(COOLING) as bench:
+    async with adapters.reserve(COOLING) as process:
         (child,) = set(psutil.Process().children()) - others
         ready = child.cpu_times().user
-        computing = asyncio.create_task(bench.run({"time_step_s": 1e-12}))
+        computing = asyncio.create_task(process.run({"time_step_s": 1e-12}))
         while child.cpu_times().user < ready + 0.3 and not computing.done():
             await asyncio.sleep(0.02)
         assert computing.cancel()
@@ -93,56 +94,56 @@ async def test_an_endless_computation_goes_on_until_it_is_cancelled_and_then_its
                 await asyncio.sleep(0.02)
 
 
-async def test_a_projects_adapter_is_verified_and_reproduced_even_with_a_fixed_seed_at_import(laboratory, write):
+async def test_a_projects_adapter_is_verified_and_reproduced_even_with_a_fixed_seed_at_import(adapters, write):
     write(top="random.seed(1)", value="inputs.size + random.random()")
-    result = await run(laboratory, size=3)
+    result = await run(adapters, size=3)
 
-    async with laboratory.reserve("MINE") as bench:
-        assert (await bench.verify(result.inputs, result.experiment)).holds
-        assert (await bench.reproduce(result)).passed
+    async with adapters.reserve("MINE") as process:
+        assert (await process.verify(result.inputs, result.experiment)).holds
+        assert (await process.reproduce(result)).passed
     assert 3 < result.outputs["value"] < 4
 
 
 @pytest.mark.parametrize("top", ["draw = functools.cache(random.random)", "X = random.random(); draw = lambda: X"])
-async def test_chance_that_lasts_for_a_process_is_caught_by_reproduction(laboratory, write, top):
+async def test_chance_that_lasts_for_a_process_is_caught_by_reproduction(adapters, write, top):
     write(top=top, value="draw()")
-    spec = await laboratory.spec("MINE")
+    spec = await adapters.spec("MINE")
 
-    async with laboratory.reserve("MINE") as bench:
-        check = await bench.reproduce(record(spec, {}, await bench.run({})))
+    async with adapters.reserve("MINE") as process:
+        check = await process.reproduce(record(spec, {}, await process.run({})))
 
     assert not check.passed
     assert "outputs.value" in check.note
 
 
-async def test_a_projects_inputs_are_refused_by_name(laboratory, write):
+async def test_a_projects_inputs_are_refused_by_name(adapters, write):
     write()
 
     with pytest.raises(InputError, match=r'inputs\.sise: unknown key; did you mean "size"'):
-        await laboratory.normalise("MINE", {"sise": 1})
+        await adapters.normalise("MINE", {"sise": 1})
 
 
-async def test_an_edit_to_shared_code_takes_effect_at_once(laboratory, write):
+async def test_an_edit_to_shared_code_takes_effect_at_once(adapters, write):
     write(top="from . import _shared", value="_shared.VALUE")
     values = []
     for value in (1, 2):
         write("_shared", source=f"VALUE = {value}")
-        values.append((await run(laboratory)).outputs["value"])
+        values.append((await run(adapters)).outputs["value"])
 
     assert values == [1, 2]
 
 
-async def test_the_source_digest_follows_the_adapters_file_and_shared_code_alone(laboratory, write):
+async def test_the_source_digest_follows_the_adapters_file_and_shared_code_alone(adapters, write):
     digests = []
     for edit in ({}, {"name": "other", "domain": "OTHER"}, {"value": "3"}, {"name": "_shared", "source": "VALUE = 1"}):
         write(**edit)
-        digests.append((await laboratory.spec("MINE")).source_digest)
+        digests.append((await adapters.spec("MINE")).source_digest)
 
     assert digests[0] == digests[1]
     assert len(set(digests)) == 3
 
 
-async def test_each_broken_file_is_named_with_its_line_and_the_others_work(laboratory, write):
+async def test_each_broken_file_is_named_with_its_line_and_the_others_work(adapters, write):
     write()
     write("raises", top="1 / 0")
     write("lower", domain="lower")
@@ -151,7 +152,7 @@ async def test_each_broken_file_is_named_with_its_line_and_the_others_work(labor
     write("two", domain="TWICE")
     write("empty", source="")
 
-    listing = await laboratory.catalogue()
+    listing = await adapters.listing()
 
     assert [spec.domain for spec in listing.adapters] == ["AERONAUTICS", "MINE", "ROBOTICS", COOLING]
     expected = {
@@ -167,10 +168,10 @@ async def test_each_broken_file_is_named_with_its_line_and_the_others_work(labor
         assert listing.unavailable[f"adapters/{name}.py"].startswith(f"adapters/{name}.py{why}")
 
 
-async def test_a_domain_without_an_adapter_has_no_spec_and_no_bench(laboratory):
-    assert await laboratory.spec("NOTHING") is None
+async def test_a_domain_without_an_adapter_has_no_spec_and_no_process(adapters):
+    assert await adapters.spec("NOTHING") is None
     with pytest.raises(AdapterError, match="no adapter has the domain NOTHING"):
-        await run(laboratory, "NOTHING")
+        await run(adapters, "NOTHING")
 
 
 @pytest.mark.parametrize(
@@ -185,16 +186,16 @@ async def test_a_domain_without_an_adapter_has_no_spec_and_no_bench(laboratory):
         ),
     ],
 )
-async def test_a_raise_or_a_crash_is_an_adapter_error_without_secrets(laboratory, write, monkeypatch, value, message):
+async def test_a_raise_or_a_crash_is_an_adapter_error_without_secrets(adapters, write, monkeypatch, value, message):
     monkeypatch.setenv("RIG_TOKEN", "made-up-for-this-test")
     write(value=value)
 
     with pytest.raises(AdapterError, match=message):
-        await run(laboratory)
+        await run(adapters)
 
 
-async def test_an_adapter_gets_one_blas_thread(laboratory, write, monkeypatch):
+async def test_an_adapter_gets_one_blas_thread(adapters, write, monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "8")
     write(top="THREADS = os.environ['OPENBLAS_NUM_THREADS']", value="THREADS")
 
-    assert (await run(laboratory)).outputs["value"] == "1"
+    assert (await run(adapters)).outputs["value"] == "1"

@@ -3,8 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chainwright.activities.simulation.adapter import InputError
-from chainwright.activities.simulation.flight import Flight, FlightInputs
-from chainwright.activities.simulation.flight_performance import Aircraft
+from chainwright.activities.simulation.adapters.flight import Aircraft, Flight, FlightInputs
 from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round
 

@@ -3,23 +3,24 @@
 import math
 from collections.abc import Sequence
 
-from ...schemas.simulation import Proposal, Result
-from .cooling_law import LEAST_STEP_S, Body, Method, step_count
+from .....schemas.simulation import Proposal, Result
+from .model import LEAST_STEP_S, Body, Method, step_count
 
 _ORDER: dict[Method, int] = {"euler": 1, "heun": 2, "rk4": 4}
-"""Also the number of slopes that a step evaluates."""
-_HIGHER: dict[Method, Method] = {"euler": "heun", "heun": "rk4"}
-_AIM = 0.25
-"""Of the tolerance, since an order only holds in the limit of short steps."""
-_CHEAP_SLOPES = 2_000
-"""A method is kept while it can do the job with this many evaluations."""
-_MOST_STEPS = 1_000_000
-"""A few seconds of computing."""
+"""Each method's order, which is also the number of slopes that one step evaluates."""
+_NEXT_METHOD: dict[Method, Method] = {"euler": "heun", "heun": "rk4"}
+_TARGET_SHARE = 0.25
+"""Feedback aims at this share of the tolerance, because an order holds only in the limit of short steps."""
+_CHEAP_EVALUATIONS = 2_000
+"""A method is kept while it can meet the tolerance with this many evaluations."""
+_MAX_STEPS = 1_000_000
+"""This many steps take a few seconds of computing."""
 _SAFE_STEP = 0.5
-"""In units of the fastest time constant: stable for every method, and near where errors follow their order."""
+"""A step, in fastest time constants, that is stable for every method and near where errors follow their order."""
 
 
 def propose(rounds: Sequence[Result], tolerance: float) -> Proposal | None:
+    """Return the method and step for the next round, or `None` if no affordable one would do better."""
     last = rounds[-1]
     verification = last.verification
     if verification is None or not (verification.holds or verification.unstable):
@@ -36,7 +37,7 @@ def propose(rounds: Sequence[Result], tolerance: float) -> Proposal | None:
         return None
     else:
         chosen, shorter, why = _refine(rounds, last.error, tolerance, safe)
-    steps = min(step_count(shorter, duration), _MOST_STEPS)
+    steps = min(step_count(shorter, duration), _MAX_STEPS)
     shorter = duration / steps
     if shorter < LEAST_STEP_S or body.step_advice(chosen, shorter) or (chosen == method and shorter >= step):
         return None
@@ -47,6 +48,7 @@ def propose(rounds: Sequence[Result], tolerance: float) -> Proposal | None:
 
 
 def _refine(rounds: Sequence[Result], error: float, tolerance: float, safe: float) -> tuple[Method, float, str]:
+    """Return the method and step that should meet the tolerance after a stable round, and the reason for them."""
     last = rounds[-1]
     method, step, duration = last.inputs["method"], _step(last), last.inputs["duration_s"]
     why = f"{method} at {step:.3g} s erred by {error:.3g} °C, {error / tolerance:.3g} times the tolerance"
@@ -54,17 +56,21 @@ def _refine(rounds: Sequence[Result], error: float, tolerance: float, safe: floa
     # Trusting a higher order than the method has, or one near zero, would leave the step too long or absurdly short.
     order = _ORDER[method] if observed is None else min(max(observed, _ORDER[method] / 2), _ORDER[method])
     why += f"; at its nominal order {order}" if observed is None else f"; at the observed order {observed:.2f}"
-    gain = _AIM * tolerance / error
+    gain = _TARGET_SHARE * tolerance / error
     shorter = min(step * gain ** (1 / order), safe)
     why += f" it needs {step_count(shorter, duration):,} steps"
     chosen: Method = method
-    while "method" not in last.fixed and chosen in _HIGHER and duration / shorter * _ORDER[chosen] > _CHEAP_SLOPES:
-        chosen = _HIGHER[chosen]
+    while (
+        "method" not in last.fixed
+        and chosen in _NEXT_METHOD
+        and duration / shorter * _ORDER[chosen] > _CHEAP_EVALUATIONS
+    ):
+        chosen = _NEXT_METHOD[chosen]
         # Each further order multiplies the error by about the step in time constants; the ratio of factorials is left
         # out as a margin.
         scale = min(safe / _SAFE_STEP, duration)
         constant = error / min(step / scale, 1) ** _ORDER[method]
-        shorter = min(scale * (_AIM * tolerance / constant) ** (1 / _ORDER[chosen]), safe)
+        shorter = min(scale * (_TARGET_SHARE * tolerance / constant) ** (1 / _ORDER[chosen]), safe)
     return chosen, shorter, why if chosen == method else f"{why}, so a higher order is cheaper"
 
 

@@ -1,4 +1,4 @@
-"""Verifies a flight result by other routes: the air's weight is integrated, the polar searched, the glide flown."""
+"""Verifies a flight by other methods: it integrates the air's weight, searches the polar and simulates the glide."""
 
 import math
 from collections.abc import Callable
@@ -7,17 +7,18 @@ import numpy as np
 from scipy.integrate import solve_ivp
 from scipy.optimize import minimize_scalar
 
-from ...schemas.simulation import Check, Experiment, Verification
-from .flight import GAS_CONSTANT, GRAVITY, HEAT_CAPACITY_RATIO, HIGHEST_MACH, FlightInputs
+from .....schemas.simulation import Check, Experiment, Verification
+from .model import GAS_CONSTANT, GRAVITY, HEAT_CAPACITY_RATIO, HIGHEST_MACH, FlightInputs
 
 _ALTITUDES = (0, 11_000, 20_000, 32_000, 47_000)
 _TEMPERATURES = (288.15, 216.65, 216.65, 228.65, 270.65)
 _TOLERANCE = 1e-6
 
 
-def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
+def verify(inputs: FlightInputs, experiment: Experiment) -> Verification:
+    """Recompute every output, and check that the flight is above the stall and within the model's range."""
     outputs, weight, speed = experiment.outputs, inputs.mass_kg * GRAVITY, inputs.airspeed_m_s
-    pressure, stall = _pressure(), outputs["stall_speed_m_s"]
+    pressure, stall = _integrate_pressure(), outputs["stall_speed_m_s"]
 
     def density(altitude: float) -> float:
         return pressure(altitude) / (GAS_CONSTANT * _temperature(altitude))
@@ -35,20 +36,20 @@ def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
     glide_speed = math.sqrt(2 * weight / (density(altitude) * inputs.wing_area_m2 * force)) if altitude else 0
     advice = "" if speed >= stall else "; fly faster or lower, or carry less"
     checks = (
-        _agree(
+        _check_equal(
             "hydrostatic balance",
             (outputs["air_density_kg_m3"], density(altitude)),
             (outputs["air_pressure_pa"], pressure(altitude)),
             (outputs["air_temperature_k"], _temperature(altitude)),
         ),
-        _agree(
+        _check_equal(
             "lift equals weight",
             (outputs["lift_coefficient"] * dynamic * inputs.wing_area_m2, weight),
             (lift_at_stall, weight),
         ),
-        _agree("drag and power", (outputs["drag_n"], drag), (outputs["power_required_w"], drag * speed)),
-        _agree("best lift-to-drag ratio", (outputs["max_lift_to_drag"], lift_coefficient / drag_coefficient)),
-        _agree("glide", (outputs["glide_range_m"], glide_range), (outputs["glide_time_s"], glide_time)),
+        _check_equal("drag and power", (outputs["drag_n"], drag), (outputs["power_required_w"], drag * speed)),
+        _check_equal("best lift-to-drag ratio", (outputs["max_lift_to_drag"], lift_coefficient / drag_coefficient)),
+        _check_equal("glide", (outputs["glide_range_m"], glide_range), (outputs["glide_time_s"], glide_time)),
         Check(
             name="above the stall",
             passed=speed >= stall,
@@ -57,18 +58,18 @@ def check(inputs: FlightInputs, experiment: Experiment) -> Verification:
             note=f"the wing stalls below {stall:.4g} m/s at this altitude{advice}",
             at_least=True,
         ),
-        _subsonic("level flight", speed / sound),
-        _subsonic("glide", glide_speed / sound),
+        _check_mach("level flight", speed / sound),
+        _check_mach("glide", glide_speed / sound),
     )
     return Verification(checks=checks)
 
 
-def _agree(name: str, *pairs: tuple[float, float]) -> Check:
+def _check_equal(name: str, *pairs: tuple[float, float]) -> Check:
     worst = max(abs(found - expected) / max(abs(expected), 1e-9) for found, expected in pairs)
     return Check(name=name, passed=bool(worst <= _TOLERANCE), measured=worst, limit=_TOLERANCE, note="relative error")
 
 
-def _subsonic(part: str, mach: float) -> Check:
+def _check_mach(part: str, mach: float) -> Check:
     note = "the Mach number; above the limit the model does not hold, as it leaves out compressibility"
     name = f"{part} within the model's range"
     return Check(name=name, passed=mach <= HIGHEST_MACH, measured=mach, limit=HIGHEST_MACH, note=note)
@@ -78,7 +79,7 @@ def _temperature(altitude: float) -> float:
     return float(np.interp(altitude, _ALTITUDES, _TEMPERATURES))
 
 
-def _pressure() -> Callable[[float], float]:
+def _integrate_pressure() -> Callable[[float], float]:
     column = solve_ivp(
         lambda altitude, pressure: -pressure * GRAVITY / (GAS_CONSTANT * _temperature(altitude)),
         (0, _ALTITUDES[-1]),
@@ -91,7 +92,7 @@ def _pressure() -> Callable[[float], float]:
 
 
 def _best_glide(inputs: FlightInputs) -> tuple[float, float]:
-    """The lift and drag coefficients."""
+    """Return the lift and drag coefficients of the best glide."""
 
     def polar(lift: float) -> float:
         return inputs.zero_lift_drag_coefficient + lift**2 / math.pi / inputs.aspect_ratio / inputs.oswald_efficiency
@@ -107,7 +108,7 @@ def _best_glide(inputs: FlightInputs) -> tuple[float, float]:
 
 
 def _glide(inputs: FlightInputs, density: Callable[[float], float], lift: float, drag: float) -> tuple[float, float]:
-    """The time and the distance to sea level, with the air's force balancing the weight throughout."""
+    """Return the time and the distance to sea level, with the aerodynamic force balancing the weight throughout."""
     if not (start := inputs.altitude_m):
         return 0, 0
     force = math.hypot(lift, drag)
@@ -118,13 +119,13 @@ def _glide(inputs: FlightInputs, density: Callable[[float], float], lift: float,
     # In units of the starting altitude, and of the time that sinking through it takes at sea level's rate.
     unit = start / (speed(0) * drag / force)
 
-    def slopes(_: float, state: np.ndarray) -> list[float]:
-        pace = speed(state[0] * start) / speed(0)
-        return [-pace, pace * lift / drag]
+    def derivatives(_: float, state: np.ndarray) -> list[float]:
+        sink_rate = speed(state[0] * start) / speed(0)
+        return [-sink_rate, sink_rate * lift / drag]
 
     def ground(_: float, state: np.ndarray) -> float:
         return state[0]
 
     ground.terminal = True  # pyright: ignore[reportFunctionMemberAccess]
-    flown = solve_ivp(slopes, (0, 2), [1, 0], events=ground, rtol=1e-10, atol=1e-12)
-    return flown.t[-1] * unit, flown.y[1, -1] * start
+    solution = solve_ivp(derivatives, (0, 2), [1, 0], events=ground, rtol=1e-10, atol=1e-12)
+    return solution.t[-1] * unit, solution.y[1, -1] * start

@@ -1,4 +1,4 @@
-"""A task completes only within its tolerance, and a single run chooses what its request leaves open."""
+"""A simulation completes only within its tolerance, and a single run chooses what its request leaves open."""
 
 import math
 import random
@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from scipy.integrate import quad, solve_ivp
 
-from chainwright.activities.simulation.cooling import Cooling
-from support.rounds import run_task
+from chainwright.activities.simulation.adapters.cooling import Cooling
+from support.rounds import run_simulation
 
 PENDULUM = runpy.run_path(str(Path(__file__).parents[2] / "examples/adapters/pendulum.py"))["Pendulum"]
 
@@ -39,7 +39,7 @@ def cooled(inputs):
     ],
 )
 async def test_what_the_request_leaves_open_is_chosen_to_meet_the_default_tolerance(inputs, truth):
-    result, completes = await run_task(Cooling, inputs)
+    result, completes = await run_simulation(Cooling, inputs)
 
     assert completes
     assert result.outputs["final_temperature_c"] == pytest.approx(truth, abs=0.01)
@@ -51,33 +51,35 @@ async def test_what_the_request_leaves_open_is_chosen_to_meet_the_default_tolera
     [{"method": "rk4", "cooling_rate_per_s": 0.277, "time_step_s": 10}, {"duration_s": 20, "time_step_s": 20}],
 )
 async def test_a_given_step_that_misses_the_default_tolerance_does_not_complete(inputs):
-    result, completes = await run_task(Cooling, inputs)
+    result, completes = await run_simulation(Cooling, inputs)
 
     assert (completes, result.inputs["time_step_s"]) == (False, inputs["time_step_s"])
 
 
 async def test_the_first_round_of_a_loop_keeps_the_default_method_and_step():
-    result, _ = await run_task(Cooling, {}, task_type="ADAPTIVE_DISCOVERY_LOOP", constraints={"max_iterations": 1})
+    result, _ = await run_simulation(
+        Cooling, {}, task_type="ADAPTIVE_DISCOVERY_LOOP", constraints={"max_iterations": 1}
+    )
 
     assert (result.inputs["method"], result.inputs["time_step_s"], result.chosen) == ("euler", 10, ())
 
 
 async def test_the_default_task_type_is_not_taken_for_a_misspelling_of_a_loop():
     class Similar(PENDULUM):
-        loop = PENDULUM.loop.model_copy(update={"task_type": "SIMULATIONS"})
+        loop = PENDULUM.loop.replace(task_type="SIMULATIONS")
 
-    assert (await run_task(Similar, {}))[1]
+    assert (await run_simulation(Similar, {}))[1]
 
 
 async def test_a_fit_runs_over_the_span_of_its_data():
     measurements = [[time, 21 + 60 * math.exp(-time / 1500) + 0.1 * math.sin(time)] for time in range(0, 2761, 60)]
-    result, completes = await run_task(Cooling, {"measurements": measurements})
+    result, completes = await run_simulation(Cooling, {"measurements": measurements})
 
     assert (completes, result.inputs["duration_s"]) == (True, 46 * 60)
     assert result.outputs["final_temperature_c"] == pytest.approx(measurements[-1][1], abs=0.2)
 
 
-async def test_no_cooling_task_completes_further_from_the_truth_than_its_tolerance(record_property):
+async def test_no_cooling_simulation_completes_further_from_the_truth_than_its_tolerance(record_property):
     draw, counts = random.Random(12), Counter()
     for _ in range(300):
         duration, start = 10 ** draw.uniform(-3, 5), draw.uniform(-200, 2000)
@@ -93,7 +95,7 @@ async def test_no_cooling_task_completes_further_from_the_truth_than_its_toleran
         least = -3 if inputs.get("method") == "euler" else -6
         constraints = draw.choice([{}, {"endpoint_error_tolerance_c": 10 ** draw.uniform(least, 1)}])
         kind = draw.choice(["SIMULATION", "SIMULATION", "ADAPTIVE_DISCOVERY_LOOP"])
-        result, completes = await run_task(Cooling, inputs, task_type=kind, constraints=constraints)
+        result, completes = await run_simulation(Cooling, inputs, task_type=kind, constraints=constraints)
 
         counts["given step" if kind == "SIMULATION" and "time_step_s" in inputs else "open", completes] += 1
         if kind == "SIMULATION":
@@ -107,14 +109,16 @@ async def test_no_cooling_task_completes_further_from_the_truth_than_its_toleran
     assert min(counts["given step", True], counts["given step", False]) > 20
 
 
-async def test_no_task_of_a_projects_adapter_completes_further_from_the_truth_than_its_tolerance(record_property):
+async def test_no_simulation_of_a_projects_adapter_completes_further_from_the_truth_than_its_tolerance(record_property):
     draw, counts = random.Random(12), Counter()
     for _ in range(60):
         length, amplitude = 10 ** draw.uniform(-2, 2), draw.uniform(1, 170)
         step = draw.choice([{}, {"time_step_s": 10 ** draw.uniform(-4, -1)}])
         constraints = draw.choice([{}, {"period_tolerance_s": 10 ** draw.uniform(-8, -2)}])
         fields = {"task_type": draw.choice(["SIMULATION", "PERIOD_LOOP"]), "constraints": constraints}
-        result, completes = await run_task(PENDULUM, {"length_m": length, "amplitude_deg": amplitude, **step}, **fields)
+        result, completes = await run_simulation(
+            PENDULUM, {"length_m": length, "amplitude_deg": amplitude, **step}, **fields
+        )
 
         counts[completes] += 1
         if completes:

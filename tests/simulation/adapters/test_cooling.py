@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chainwright.activities.simulation.adapter import InputError
-from chainwright.activities.simulation.cooling import Cooling
-from chainwright.activities.simulation.cooling_steps import integrate
+from chainwright.activities.simulation.adapters.cooling import Cooling, integrate
 from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round, run_loop
 
@@ -78,7 +77,7 @@ def test_many_steps_give_a_short_curve_that_still_verifies():
         pytest.param({**FURNACE, "radiative_coefficient": 1e-3, "method": "rk4"}, id="overflowing by radiation"),
     ],
 )
-def test_an_unstable_step_is_a_finding_with_no_error_to_count(inputs):
+def test_an_unstable_step_fails_with_no_error_to_count(inputs):
     result = cool(**inputs)
 
     assert (result.verification.holds, result.verification.unstable, result.error) == (False, True, None)

@@ -1,10 +1,12 @@
+from functools import cache
+
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
 
 from chainwright.activities.simulation.adapter import InputError
-from chainwright.activities.simulation.cooling import Cooling
-from chainwright.activities.simulation.cooling_law import STANDARD_ERRORS
+from chainwright.activities.simulation.adapters.cooling import Cooling
+from chainwright.activities.simulation.adapters.cooling.model import STANDARD_ERRORS
 from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round, run_loop
 
@@ -33,6 +35,26 @@ def fit(measurements, **inputs):
     return one_round(COOLING, {"measurements": measurements, **inputs})
 
 
+@cache
+def fitted_mug(seed, first_time):
+    """Return measurements and their fit. The fit does not depend on the duration, so the tests of coverage share it."""
+    measurements = mug(TIMES + first_time, seed=seed)
+    return measurements, Cooling().fit(Cooling.Inputs(measurements=measurements))
+
+
+class Prefitted(Cooling):
+    def fit(self, inputs):
+        return self.fitted
+
+
+def mug_round(seed, first_time=0, **inputs):
+    measurements, Prefitted.fitted = fitted_mug(seed, first_time)
+    return one_round(PREFITTED, {"measurements": measurements, **inputs})
+
+
+PREFITTED = AdapterRunner(Prefitted)
+
+
 def scores(outputs, truth=TRUTH):
     """How many of its standard errors each estimate is from the truth."""
     return [abs(outputs[name] - value) / outputs[STANDARD_ERRORS[name]] for name, value in truth.items()]
@@ -40,7 +62,7 @@ def scores(outputs, truth=TRUTH):
 
 @pytest.mark.parametrize("first_time", [0, 15])
 def test_the_standard_errors_cover_the_truth_as_often_as_they_should(first_time):
-    results = [fit(mug(TIMES + first_time, seed=seed)) for seed in range(120)]
+    results = [mug_round(seed, first_time) for seed in range(120)]
     found = np.array([scores(result.outputs) for result in results])
 
     assert all(result.verification.holds for result in results)
@@ -98,7 +120,7 @@ def test_a_long_log_is_fitted_in_full_and_plotted_thinly():
     assert len(result.experiment.series[1].x) == 400
 
 
-def test_a_model_that_misses_the_data_fails_and_the_loop_does_not_go_on():
+def test_a_model_that_misses_the_data_fails_and_the_loop_does_not_continue():
     (result,) = run_loop(COOLING, {"measurements": mug(), "ambient_temperature_c": 20, "time_step_s": 90}, 0.01)
 
     assert "fit residual" in failed(result)
@@ -145,7 +167,7 @@ def test_a_fit_that_stops_short_of_the_minimum_fails_verification():
 
 @pytest.mark.parametrize("duration", [30, 300])
 def test_the_final_temperatures_standard_error_covers_the_truth_as_often_as_it_should(duration):
-    results = [fit(mug(seed=seed), duration_s=duration) for seed in range(100)]
+    results = [mug_round(seed, duration_s=duration) for seed in range(100)]
     truth = 31 + 59 * np.exp(-0.05 * duration)
     found = [abs(each.outputs["reference_temperature_c"] - truth) / each.outputs[FINAL_ERROR] for each in results]
 

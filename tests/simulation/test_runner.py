@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from chainwright.activities.simulation.adapter import AdapterError, InputError
-from chainwright.activities.simulation.built_in import built_in_adapters
+from chainwright.activities.simulation.adapters import built_in_adapters
 from chainwright.activities.simulation.runner import AdapterRunner
 from chainwright.schemas import Check, Experiment, Loop, Proposal, Series, Verification
 from chainwright.starter import Adapter
@@ -64,16 +64,16 @@ def test_the_worked_example_is_the_file_and_gives_the_period_it_states():
 
 @pytest.mark.parametrize("domain", built_in_adapters())
 def test_a_built_in_adapter_holds_reproduces_and_is_documented(domain):
-    apparatus = built_in_adapters()[domain]
-    result = one_round(apparatus, {})
+    runner = built_in_adapters()[domain]
+    result = one_round(runner, {})
 
     assert result.verification.holds
-    assert apparatus.reproduce(result).measured == 0
+    assert runner.reproduce(result).measured == 0
     assert [name for name in (*result.inputs, *result.outputs) if f"`{name}`" not in PAGE] == []
 
 
 @pytest.mark.parametrize(
-    ("attributes", "fault"),
+    ("attributes", "problem"),
     [
         ({"domain": "decay"}, "needs a `domain`"),
         ({"Inputs": dict}, "needs `Inputs`"),
@@ -86,13 +86,13 @@ def test_a_built_in_adapter_holds_reproduces_and_is_documented(domain):
         ({"step_input": "stp"}, "must name a float field"),
         ({"verify": lambda *_: None}, "keep one"),
         ({"loop": LOOP}, "no `feedback`"),
-        ({"loop": LOOP.model_copy(update={"task_type": "SIMULATION"}), "feedback": print}, "`task_type` of its own"),
+        ({"loop": LOOP.replace(task_type="SIMULATION"), "feedback": print}, "`task_type` of its own"),
         ({"modes": ("PHYSICAL",)}, "step halving cannot check it"),
         ({"modes": ("EXTERNAL",), "step_input": None, "verify": print, "loop": LOOP}, "cannot have a `loop`"),
     ],
 )
-def test_a_mistake_in_the_class_is_named(attributes, fault):
-    with pytest.raises(AdapterError, match=f"^Mine .*{fault}"):
+def test_a_mistake_in_the_class_is_named(attributes, problem):
+    with pytest.raises(AdapterError, match=f"^Mine .*{problem}"):
         decay(**attributes)
 
 
@@ -110,7 +110,7 @@ def test_even_a_lenient_model_refuses_unknown_keys_and_numbers_that_are_not_fini
         decay().normalise(inputs)
 
 
-def test_a_fault_in_a_union_is_named_by_its_field_alone():
+def test_an_error_in_a_union_is_named_by_its_field_alone():
     class Inputs(BaseModel):
         step: float
         load: Annotated[int, Field(le=5)] | list[Part] = 1
@@ -159,19 +159,19 @@ def test_a_verification_whose_error_is_nan_does_not_hold():
 
 
 @pytest.mark.parametrize(
-    "apparatus",
+    "runner",
     [
         giving({}),
         giving({}, lambda self, inputs, experiment: experiment.outputs["left"]),
         decay(run=lambda *_: {"other": 1}),
     ],
 )
-def test_a_declared_output_that_is_missing_fails_verification(apparatus):
-    assert failed(one_round(apparatus, {})) == {"declared outputs": "the adapter did not give left"}
+def test_a_declared_output_that_is_missing_fails_verification(runner):
+    assert failed(one_round(runner, {})) == {"declared outputs": "the adapter did not give left"}
 
 
 @pytest.mark.parametrize(
-    ("apparatus", "fault"),
+    ("runner", "problem"),
     [
         (giving(None), "must return an Experiment or a dict"),
         (giving({"left": 1j}), "cannot be stored"),
@@ -180,9 +180,9 @@ def test_a_declared_output_that_is_missing_fails_verification(apparatus):
         (giving({"left": 1}, lambda *_: Verification(checks=PASSED, error=-1)), "an error is a size"),
     ],
 )
-def test_an_unusable_answer_is_the_adapters_error(apparatus, fault):
-    with pytest.raises(AdapterError, match=fault):
-        one_round(apparatus, {})
+def test_an_unusable_answer_is_the_adapters_error(runner, problem):
+    with pytest.raises(AdapterError, match=problem):
+        one_round(runner, {})
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def test_step_halving_passes_as_weak_evidence_and_bounds_the_error():
     assert 1 < result.error / abs(result.outputs["left"] - math.exp(-1)) < 4
 
 
-def test_step_halving_fails_a_coarse_step_in_a_way_that_a_loop_can_mend():
+def test_step_halving_fails_a_coarse_step_in_a_way_that_a_loop_can_correct():
     result = one_round(decay(), {"step": 0.25})
 
     assert "outputs.left" in failed(result)["step halving"]
@@ -264,16 +264,16 @@ def test_step_halving_fails_a_coarse_step_in_a_way_that_a_loop_can_mend():
 
 
 def test_feedback_is_held_to_the_input_model():
-    apparatus = decay(loop=LOOP, feedback=lambda *_: Proposal(changes={"stpe": 1}, why=""))
+    runner = decay(loop=LOOP, feedback=lambda *_: Proposal(changes={"stpe": 1}, why=""))
 
     with pytest.raises(AdapterError, match=r"its own model refuses: inputs\.stpe"):
-        apparatus.feedback([one_round(apparatus, {})], 0.1)
+        runner.feedback([one_round(runner, {})], 0.1)
 
 
 def test_feedback_that_changes_nothing_is_none():
-    apparatus = decay(loop=LOOP, feedback=lambda *_: Proposal(changes={"step": np.float64(0.001)}, why=""))
+    runner = decay(loop=LOOP, feedback=lambda *_: Proposal(changes={"step": np.float64(0.001)}, why=""))
 
-    assert apparatus.feedback([one_round(apparatus, {})], 0.1) is None
+    assert runner.feedback([one_round(runner, {})], 0.1) is None
 
 
 @pytest.mark.parametrize(
@@ -310,7 +310,7 @@ def test_a_changed_record_or_another_version_is_not_reproduced():
     assert "made by Mine 1, and this is Mine 2" in decay(version="2").reproduce(result).note
 
 
-def test_an_adapter_that_acts_on_the_world_is_not_run_to_reproduce():
-    apparatus = giving(None, modes=("PHYSICAL",))
+def test_an_adapter_with_side_effects_is_not_run_to_reproduce():
+    runner = giving(None, modes=("PHYSICAL",))
 
-    assert "not run again" in apparatus.reproduce(record(apparatus.spec, {}, Experiment(outputs={}))).note
+    assert "not run again" in runner.reproduce(record(runner.spec, {}, Experiment(outputs={}))).note

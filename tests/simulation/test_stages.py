@@ -1,14 +1,18 @@
-"""A simulation task from its request to each way of ending."""
+"""Simulations that need a project of their own: its adapter, its settings, or a worker to kill."""
+
+import json
+import os
+import signal
 
 import psutil
 import pytest
 
 from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Values
-from chainwright.schemas import RefusedError
 from chainwright.schemas.contracts import RunSummary
 from chainwright.starter.evidence import load_envelope
 from chainwright.starter.runs.checks import os_user_name
+from support.builders import agent, calls, chain, gated, path_of, reply_of, task, when
 from support.project import is_running, kill, until
 from support.simulations import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
 
@@ -17,23 +21,9 @@ async def run(project, *arguments, **fields):
     return await project.run(request(*arguments, **fields), "")
 
 
-async def test_the_default_task_gives_a_verified_reproduced_number_and_its_envelope(project):
-    record = await run(project, COOLING)
-    (result,) = (await project.client.evidence(record.id)).results
-
-    assert (record.status, result.level) == ("COMPLETED", "REPRODUCED_NUMERICAL_RESULT")
-    assert record.output["final_temperature_c"] == pytest.approx(20.072951, abs=0.01)
-    assert record.output["reference_temperature_c"] == pytest.approx(20.072951, abs=1e-6)
-    envelope = record.envelope
-    assert (envelope["originator"], envelope["network_scope"], envelope["task_type"]) == (
-        os_user_name(),
-        "local",
-        "SIMULATION",
-    )
-    assert (envelope["inputs"], envelope["result_references"]) == (result.inputs, [result.id])
-    assert (envelope["constraints"], result.chosen) == ({"endpoint_error_tolerance_c": 0.01}, ("time_step_s",))
-    assert envelope["resource_budget"] == {"max_external_usd": 0, "max_runtime_ms": 10_000, "max_attempts": 2}
-    assert set(envelope["expected_outputs"]) <= set(record.output)
+def simulating(**fields):
+    branches = [when("equals", status, "end") for status in ("completed", "failed", "blocked", "cancelled")]
+    return chain(task("sim", "simulate", branches=branches, **fields))
 
 
 async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project):
@@ -63,53 +53,6 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project
     assert [change.at for change in timeline] == sorted(change.at for change in timeline)
 
 
-@pytest.mark.parametrize(
-    ("fields", "named"),
-    [
-        ({"objective": ""}, "objective"),
-        ({"resource_budget": {"max_attempts": 9}}, "max_attempts"),
-        ({"inputs": {"time_stepp_s": 1}}, "time_stepp_s"),
-        ({"inputs": {"duration_s": float("nan")}}, "duration_s|NaN"),
-        ({"inputs": {"initial_temperature_c": -300}}, "initial_temperature_c"),
-        ({"domain": "AERONAUTICS", "inputs": {"mass_kg": -1}}, "mass_kg"),
-        ({"authorized_principal": "someone else"}, "authorized_principal"),
-        ({"network_scope": "elsewhere"}, "network_scope"),
-        ({"task_type": "ADAPTIVE_DISCOVERY_LOOP", "domain": "ROBOTICS"}, "SCIENTIFIC_DISCOVERY"),
-        ({"task_type": "ADAPTIVE_DISCOVERY_LOOP", "constraints": {"max_iterations": 7}}, "max_iterations"),
-        ({"constraints": {"endpoint_error_tolerance_c": 1e-9}}, "endpoint_error_tolerance_c"),
-        ({"constraints": {"endpoint_error_tolerence_c": 1}}, 'did you mean "endpoint_error_tolerance_c"'),
-        ({"constraints": {"tolerance": 1}}, "constraints.tolerance; use one of: endpoint_error_tolerance_c"),
-        ({"constraints": {"duration_s": 1}}, "belongs in inputs"),
-        ({"method": "rk4"}, '"method" would have no effect where it is'),
-        ({"constraints": {"max_iterations": 3}}, 'set task_type to "ADAPTIVE_DISCOVERY_LOOP"'),
-        ({"domain": "AERONAUTICS", "constraints": {"max_drag_n": 500}}, "nothing would enforce constraints.max_drag_n"),
-        ({"task_type": "ADAPTIVE_DISCOVERY"}, 'did you mean "ADAPTIVE_DISCOVERY_LOOP"'),
-        ({"task_type": "adaptive discovery loop"}, 'did you mean "ADAPTIVE_DISCOVERY_LOOP"'),
-        ({"task_type": "OPTIMIZE", "constraints": {"minimize": "drag_n"}}, "nothing would enforce"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-async def test_a_bad_request_is_refused_before_anything_starts(project, fields, named):
-    with pytest.raises(RefusedError, match=named):
-        await project.client.start(request(COOLING) | fields)
-    assert not project.store.exists()
-
-
-async def test_what_cannot_run_is_blocked_and_nobody_is_asked(project):
-    cases = [
-        ({"domain": "GEOLOGY"}, "GEOLOGY", "ROBOTICS"),
-        ({"required_capabilities": ["TELEPATHY"]}, "TELEPATHY", "THERMAL_MODELING"),
-        ({"evidence_requirements": {"minimum_level": "FIELD_TESTED"}}, "FIELD_TESTED", "REPRODUCED_NUMERICAL_RESULT"),
-        ({"execution_policy": {"mode": "PHYSICAL"}}, "PHYSICAL", "SIMULATION"),
-    ]
-    for fields, missing, existing in cases:
-        record = await project.run(request(COOLING, approval_requirements=["safety"]) | fields, "")
-
-        assert (record.status, record.approvals, record.steps) == ("BLOCKED", (), ())
-        assert missing in record.error
-        assert existing in record.error
-
-
 async def test_named_approvals_are_asked_together_and_spending_needs_someone_else(project):
     add_rig(project)
     budget = {"max_external_usd": 5}
@@ -128,16 +71,7 @@ async def test_named_approvals_are_asked_together_and_spending_needs_someone_els
     assert (await project.result(run_id)).status == "COMPLETED"
 
 
-async def test_one_rejection_blocks_the_task_with_who_and_why(project):
-    run_id = await project.start(request(COOLING, approval_requirements=["safety", "legal"]), "")
-    await project.client.answer((await project.ask(run_id)).id, "reject", by="Ana", reason="no guard rail")
-    record = await project.result(run_id)
-
-    assert (record.status, [ask.outcome for ask in record.approvals]) == ("BLOCKED", ["rejected", "cancelled"])
-    assert '"safety" was rejected by Ana: no guard rail' in record.error
-
-
-async def test_an_expired_approval_blocks_the_task(project):
+async def test_an_expired_approval_blocks_the_simulation(project):
     project.configure(task_approval_seconds=0.2)
     record = await run(project, COOLING, approval_requirements=["safety"])
 
@@ -155,14 +89,14 @@ async def approved_physical(project, **inputs):
     return run_id
 
 
-@pytest.mark.parametrize(("fault", "status"), [("", "COMPLETED"), ("raise", "FAILED")])
-async def test_an_adapter_that_acts_on_the_world_is_approved_and_runs_once(project, fault, status):
-    record = await project.result(await approved_physical(project, fault=fault))
+@pytest.mark.parametrize(("problem", "status"), [("", "COMPLETED"), ("raise", "FAILED")])
+async def test_an_adapter_with_side_effects_is_approved_and_runs_once(project, problem, status):
+    record = await project.result(await approved_physical(project, fault=problem))
 
     assert (record.status, stages(project).count(("run", 1))) == (status, 1)
 
 
-async def test_an_adapter_that_acts_on_the_world_is_not_run_again_after_a_kill(project):
+async def test_an_adapter_with_side_effects_is_not_run_again_after_a_kill(project):
     worker = await project.spawn()
     run_id = await approved_physical(project, hold_at=1)
     await project.call(1)
@@ -196,34 +130,28 @@ async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_comp
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
+    ("problem", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
 )
-async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(project, fault, status, runs):
+async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(project, problem, status, runs):
     add_rig(project, "")
-    record = await run(project, inputs={"fault": fault}, resource_budget={"max_attempts": 3})
+    record = await run(project, inputs={"fault": problem}, resource_budget={"max_attempts": 3})
 
     # Where it completes, the third run is the reproduction.
     assert (record.status, stages(project).count(("run", 1))) == (status, runs)
     assert status == "COMPLETED" or "attempt 3 of 3" in record.error
 
 
-@pytest.mark.parametrize(("fault", "stage"), [("wrong", "failed verification"), ("random", "could not be reproduced")])
-async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(project, fault, stage):
+@pytest.mark.parametrize(
+    ("problem", "stage"), [("wrong", "failed verification"), ("random", "could not be reproduced")]
+)
+async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(project, problem, stage):
     add_rig(project)
-    record = await run(project, task_type="REFINE", inputs={"fault": fault}, constraints={"miss": 5})
+    record = await run(project, task_type="REFINE", inputs={"fault": problem}, constraints={"miss": 5})
     (result,) = (await project.client.evidence(record.id)).results
 
     assert (record.status, record.error_kind) == ("FAILED", "verification")
     assert stage in record.error
     assert result.level != "REPRODUCED_NUMERICAL_RESULT"
-
-
-async def test_a_goal_out_of_reach_fails_with_its_evidence(project):
-    far = await run(project, "ROBOTICS", inputs={"target_m": [5, 5]})
-    coarse = await run(project, COOLING, inputs={"method": "euler", "time_step_s": 10})
-
-    assert (far.status, len(far.envelope["result_references"])) == ("FAILED", 1)
-    assert (coarse.status, coarse.error_kind) == ("FAILED", "unreachable")
 
 
 async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(project):
@@ -242,8 +170,84 @@ async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(project)
     await until(lambda: not is_running(held["pid"]), "the adapter to be killed")
 
 
-async def test_a_task_type_that_names_no_loop_is_a_label_with_a_warning(project):
-    record = await run(project, COOLING, task_type="DESIGN_REVIEW")
+async def test_a_loop_that_runs_out_of_rounds_fails_and_reports_its_best(project):
+    add_rig(project)
+    record = await project.run(request(task_type="REFINE", constraints={"max_iterations": 2}), "")
+    evidence = await project.client.evidence(record.id)
 
-    assert (record.status, list(record.warnings)) == ("COMPLETED", record.envelope["warnings"])
-    assert "runs once" in record.warnings[0]
+    assert (record.status, record.error_kind, record.output) == ("FAILED", "unreachable", {"answer": 42.05})
+    assert evidence.reported == evidence.results[1].id
+    assert "0.1 in round 2" in record.error
+
+
+async def test_a_worker_killed_in_round_three_repeats_neither_rounds_one_and_two_nor_spends_an_attempt(project):
+    add_rig(project)
+    worker = await project.spawn()
+    budget = {"max_attempts": 1, "max_runtime_ms": 2500}
+    run = await project.start(request(task_type="REFINE", inputs={"hold_at": 0.01}, resource_budget=budget), "")
+    held = await project.call(9)
+
+    kill(worker)
+    await until(lambda: not is_running(held["pid"]), "the adapter to die with its worker")
+    project.write("go", "")
+    await project.work()
+    record = await project.result(run)
+
+    whole = [(stage, step) for step in (1, 0.1) for stage in ("run", "verify", "run", "feedback")]
+    assert stages(project) == [*whole, ("run", 0.01), ("run", 0.01), ("verify", 0.01), ("run", 0.01)]
+    assert (record.status, record.usage.repeated_calls) == ("COMPLETED", 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "status"),
+    [(request(), "COMPLETED"), (request(inputs={"fault": "wrong"}), "FAILED"), (request("NOWHERE"), "BLOCKED")],
+    ids=["completed", "failed", "blocked"],
+)
+async def test_simulate_runs_a_child_and_its_eval_is_how_that_ended(project, given, status):
+    add_rig(project)
+    record = await project.run(simulating(), given)
+    child = await project.client.status(record.steps[0].child)
+
+    assert path_of(record) == [("sim", 0, status.lower())]
+    assert record.output == {
+        "status": status,
+        "outputs": child.output or {},
+        "reason": child.envelope["reason"],
+        "notes": [],
+        "warnings": [],
+        "result_references": child.envelope["result_references"],
+    }
+    assert (await project.client.evidence(record.id)).run_id == child.id
+
+
+async def test_a_model_calls_the_adapters_as_tools_under_the_policy(project):
+    add_rig(project, "")
+    project.write("policy.json", gated(tools="simulation", tool="rig"))
+    batch = calls({"step": 0.5}, {"mass_kg": -1}, tool="simulation.rig")
+    batch["tool_calls"][1]["name"] = "simulation.aeronautics"
+    project.model.script(batch, {"content": "Done."})
+    run = await project.start(agent({"tools": ["simulation"]}))
+    await project.client.answer((await project.ask(run)).id, "approve")
+    record = await project.result(run)
+
+    assert reply_of(record) == "Done."
+    offered = {tool["function"]["name"]: tool["function"] for tool in project.model.requests[0].body["tools"]}
+    assert len(offered) == 4
+    assert "mass_kg" in offered["simulation__aeronautics"]["parameters"]["properties"]
+    good, bad = (message["content"] for message in record.output["messages"][2:4])
+    assert (json.loads(good)["status"], json.loads(good)["outputs"]) == ("COMPLETED", {"answer": 42.25})
+    assert "mass_kg" in bad
+    assert stages(project) == [("run", 0.5), ("verify", 0.5), ("run", 0.5)]
+
+
+async def test_a_stage_that_is_lost_five_times_asks_an_operator_who_cannot_invent_its_result(project):
+    add_rig(project)
+    run = await project.start(request(inputs={"hold_at": 1}), "")
+    for count in range(1, 6):
+        os.kill((await project.call(count))["pid"], signal.SIGKILL)
+    ask = await project.ask(run)
+
+    assert (ask.kind, (await project.client.answer(ask.id, "done")).state) == ("lost_worker", "refused")
+    project.write("go", "")
+    await project.client.answer(ask.id, "retry")
+    assert (await project.result(run)).status == "COMPLETED"

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chainwright.activities.simulation.adapter import InputError
-from chainwright.activities.simulation.arm import Arm
-from chainwright.activities.simulation.arm_motion import Linkage
+from chainwright.activities.simulation.adapters.arm import Arm
+from chainwright.activities.simulation.adapters.arm.solve import Linkage
 from chainwright.activities.simulation.runner import AdapterRunner
 from support.rounds import failed, one_round
 

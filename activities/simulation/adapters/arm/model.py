@@ -1,12 +1,10 @@
-"""A planar arm of two uniform rods in a vertical plane. The first angle is from the horizontal, the second relative."""
+"""The arm's inputs. It has two uniform rods, which move in a vertical plane."""
 
 from typing import Annotated
 
 from pydantic import BaseModel, Field, field_validator
 
-from ...schemas.simulation import Experiment, Verification
-from .adapter import Adapter
-from .inputs import Number
+from ...adapter import Number
 
 GRAVITY = 9.80665
 
@@ -34,22 +32,3 @@ class ArmInputs(BaseModel):
         if limits and any(least > greatest for least, greatest in limits):
             raise ValueError("each joint's limits must be [least, greatest]")
         return limits
-
-
-class Arm(Adapter):
-    """A two-link arm that moves its tip to a target, against gravity and within its joint and torque limits."""
-
-    domain = "ROBOTICS"
-    capabilities = ("KINEMATICS", "DYNAMICS")
-    Inputs = ArmInputs
-    outputs = ("joint_angles_rad", "position_error_m", "peak_torque_nm", "settling_time_s")
-
-    def run(self, inputs: ArmInputs) -> Experiment:
-        from .arm_motion import Linkage
-
-        return Linkage(inputs).move()
-
-    def verify(self, inputs: ArmInputs, experiment: Experiment) -> Verification:
-        from .arm_check import check
-
-        return check(inputs, experiment)

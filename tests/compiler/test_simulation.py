@@ -116,7 +116,7 @@ def test_defaults_are_filled_in():
     ("data", "expected"),
     [({"domain": 1}, True), (LEAST, True), ({**LEAST, "tasks": []}, False), ({"id": "a"}, False), (["domain"], False)],
 )
-def test_a_task_is_told_from_a_chain(data, expected):
+def test_a_simulation_is_told_from_a_chain(data, expected):
     assert is_simulation(data) is expected
 
 
@@ -167,7 +167,7 @@ def test_a_bad_value_gets_one_plain_message(fields, message):
         ("evidence_requirement", "evidence_requirements"),
     ],
 )
-def test_a_misspelt_field_is_refused_with_the_nearest_spelling(key, meant):
+def test_a_misspelt_field_is_refused_with_the_nearest_name(key, meant):
     result = compiled(**{key: {}, "$schema": "uim-task.schema.json"})
     assert result.request is None
     assert [one.message for one in result.findings] == [
