@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 from ...schemas.errors import InvalidChainError
 from ..findings import shortened
@@ -93,7 +92,7 @@ def _encode_refs(part: Any) -> Any:
         return part
     encoded = {key: _encode_refs(each) for key, each in part.items()}
     if isinstance(ref := part.get("$ref"), str) and ref.startswith("#"):
-        encoded["$ref"] = _NOT_IN_A_URI.sub(lambda found: quote(found[0]), ref)
+        encoded["$ref"] = _NOT_IN_A_URI.sub(lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), ref)
     return encoded
 
 

@@ -162,6 +162,8 @@ def _check_every_cell_is_named(header: TableHeader, sample: Sequence[TextLine]) 
 
 
 def _parse_json_line(converter: LineConverter, text: str) -> Any:
+    if text.lstrip().startswith(("```", "//", "#")):
+        raise RefusedError("it is a comment or a Markdown fence, and not valid JSON; delete it")
     try:
         data = json_parser.load(text.rstrip("\n"))
     except SourceError as error:

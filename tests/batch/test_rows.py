@@ -6,8 +6,6 @@ import json
 import random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from chainwright.compiler.source import tables
 from chainwright.schemas.errors import RefusedError
@@ -49,13 +47,15 @@ def test_lines_are_read_however_they_were_saved(text, newline, encoding):
     [
         (b"not json", "not valid JSON"),
         (b'{"input": "open', "not valid JSON"),
+        (b"// exported on Monday", "a comment"),
+        (b"```", "Markdown fence"),
         (b'["input"]', "not a JSON object"),
         (b'{"text": "a"}', '"input" is missing'),
         (b'{"input": "caf\x81"}', "not text"),
         (b'{"input": NaN}', "NaN"),
         (b'{"input": ' + b"[" * 5_000, "nested"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_line_gets_its_error_and_number_and_loses_no_other(bad, error):
     rows = read(bad + b'\n{"input": ""}\n\n' + bad + b'\n{"input": "a\xe2\x80\xa8b"}\n')
@@ -82,13 +82,15 @@ def test_a_stray_quotation_mark_costs_one_row():
     assert "3 cells" in rows[2].error
 
 
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(st.text('ab ,;\t"\n{=é', max_size=8), max_size=5), st.sampled_from(",;\t"))
-def test_any_cells_that_a_spreadsheet_writes_come_back(cells, separator):
-    table = io.StringIO()
-    csv.writer(table, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([("id", "Input"), *enumerate(cells)])
+@pytest.mark.parametrize("separator", ",;\t")
+def test_any_cells_that_a_spreadsheet_writes_come_back(separator):
+    rng = random.Random(separator)
+    for _ in range(50):
+        cells = ["".join(rng.choices('ab ,;\t"\n{=é', k=rng.randint(0, 8))) for _ in range(rng.randint(0, 5))]
+        table = io.StringIO()
+        csv.writer(table, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([("id", "Input"), *enumerate(cells)])
 
-    assert inputs(table.getvalue()) == cells
+        assert inputs(table.getvalue()) == cells
 
 
 def test_a_table_needs_an_input_column_unless_its_rows_are_objects():

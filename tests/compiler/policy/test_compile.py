@@ -1,13 +1,12 @@
 """Compiling `policy.json`, and its JSON Schema."""
 
 import json
+import random
 import re
 from pathlib import Path
 
 import jsonschema
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from chainwright.compiler.policy.compile import compile_policy
 from chainwright.compiler.policy.evaluate import decide
@@ -179,14 +178,15 @@ def test_a_file_saved_on_windows_with_comments_is_read(compiled, encoding):
     assert compiled(text, encoding).require().rules[0].gate.approvers == ("Zoë",)
 
 
-@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.text("ab/*?[]{},^!-\\.é\n", min_size=1, max_size=12))
-def test_any_pattern_is_refused_or_can_be_used(compiled, pattern):
-    result = compiled({"default_action": "deny", **condition("glob", pattern)})
-    if result.policy:
-        assert decide(result.policy, "a", "b", {"x": "a/b"}, {}).action in ("approve", "deny")
-    else:
-        assert [finding.kind for finding in result.findings] in (["bad_glob"], ["bad_value"])
+def test_any_pattern_is_refused_or_can_be_used(compiled):
+    rng = random.Random(1)
+    for _ in range(200):
+        pattern = "".join(rng.choices("ab/*?[]{},^!-\\.é\n", k=rng.randint(1, 12)))
+        result = compiled({"default_action": "deny", **condition("glob", pattern)})
+        if result.policy:
+            assert decide(result.policy, "a", "b", {"x": "a/b"}, {}).action in ("approve", "deny"), pattern
+        else:
+            assert [finding.kind for finding in result.findings] in (["bad_glob"], ["bad_value"]), pattern
 
 
 def test_the_committed_schema_is_current():
