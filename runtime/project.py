@@ -4,9 +4,12 @@ import difflib
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..schemas.errors import RefusedError
-from .kerf_config import KERF_CONFIG_FILE, KerfConfig, read_kerf_config
+
+if TYPE_CHECKING:
+    from .kerf_config import KerfConfig
 
 SETTINGS_FILE = "chainwright.toml"
 DEFINITION_SUFFIXES = (".json", ".jsonc", ".yaml", ".yml")
@@ -53,8 +56,11 @@ class Project:
     def made_by_kerf(self) -> bool:
         return (self.root / KERF_MARKER).exists()
 
-    def kerf_config(self) -> KerfConfig:
+    def kerf_config(self) -> "KerfConfig":
         """Read `kerf.toml`. Raise `InvalidChainError` if it has a bad value."""
+        # Imported here, because every command loads this module and few need the schemas that this one loads.
+        from .kerf_config import KERF_CONFIG_FILE, read_kerf_config
+
         return read_kerf_config(self.root / KERF_CONFIG_FILE)
 
     def create_state_folder(self) -> Path:

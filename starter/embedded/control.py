@@ -20,10 +20,10 @@ from ...runtime.store.folder import DISK_FULL_ERRNOS, check_disk_space
 from ...schemas.errors import RefusedError, UnavailableError
 from . import identity, server
 from .binary import find_binary, temporal_binary
-from .database import Database
 from .fingerprint import Fingerprint
 from .ports import Ports, load_ports, save_ports
 from .process import ProcessSpec, SupervisedProcess, error_with_log, file_size, wait_until
+from .server import Database
 
 _WORKER_COMMAND = (sys.executable, "-P", "-m", "chainwright.worker")
 _PORT_RELEASE_SECONDS = 0.5

@@ -19,8 +19,8 @@ from pydantic import ValidationError
 
 from ...runtime.project import Project
 from ...schemas.base import Frozen
-from .database import Database
 from .ports import ports_file, recorded_root
+from .server import Database
 
 _RESTORED = "has been restored from a backup, or its files were written over"
 _RENAME_SECONDS = 5

@@ -13,7 +13,7 @@ from temporalio.client import Interceptor, OutboundInterceptor
 from chainwright.runtime.temporal.client import TemporalTarget, connect
 from support.builders import after, agent, call, calls, chain, chat, costing, down, each, probe, task
 from support.collector import CONTENT, attributes_of, collecting, stop
-from support.command import Command
+from support.command import EXECUTABLE, Command
 from support.mcp_project import configure, entry
 from support.project import kill, until
 from support.simulations import add_rig, request
@@ -326,16 +326,20 @@ async def test_a_failing_collector_delays_neither_a_run_nor_an_exit(project, col
     assert "Traceback" not in ran.err + log_of(project)
 
 
-@pytest.mark.parametrize("disabled", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("disabled", [False, True])
 async def test_with_no_variable_or_a_disabled_sdk_nothing_is_imported_or_sent(project, collector, disabled):
     variables = {"PYTHONPROFILEIMPORTTIME": "1"}
     variables |= {**collector.variables, "OTEL_SDK_DISABLED": "true"} if disabled else {}
-    worker = await project.spawn(**variables)
     project.write("workflows/agent.json", agent())
     project.model.script(calls({}), {"content": "Done."})
+    # Both need a new interpreter, because a forked process has done its imports already.
+    python = Command(project.root, (sys.executable, "-P"))
 
-    ran = await Command(project.root)("run", "agent", "hi", "--id", project.queue, **variables)
-    await stop(worker)
+    with (project.root.parent / "worker.log").open("wb") as log:
+        async with python.start("-m", "chainwright.worker", output=log, **variables) as worker:
+            ran = await python(EXECUTABLE, "run", "agent", "hi", "--id", project.queue, **variables)
+            worker.process.terminate()
+            (await worker.end()).exits(0)
 
     for imports in (ran.err, log_of(project)):
         assert "temporalio.client" in imports
