@@ -128,7 +128,7 @@ def _quantities(
 ) -> Iterator[tuple[Cell, float, str]]:
     """Yield each cell's number and unit: its own, or the given one, or the heading's, or the only one in the column."""
     read = [(cell, *number(cell, marks, notes)) for cell in cells]
-    unit_names = {written: unit_name(written) for _, _, written in read}
+    unit_names = {written: unit_name(written) for written in {written for *_, written in read}}
     own, stated = set(unit_names.values()) - {""}, column.unit(units)
     for unit in (stated, *own):
         if given and unit and unit in units and units[unit] != units[given]:

@@ -1,6 +1,7 @@
 """Renders evidence as one self-contained HTML page.
 
-Each plot is a separate SVG image, in which a browser runs no script and loads nothing."""
+Each plot is a separate SVG image, in which a browser runs no script and loads nothing.
+"""
 
 import base64
 import io
@@ -27,7 +28,6 @@ from ...schemas.text import clip, escape_controls
 
 _VALUE_CHARS = 300
 _DRAWN_BY = f"matplotlib {matplotlib.__version__}"
-
 _STYLE = {
     "axes.spines.right": False,
     "axes.spines.top": False,

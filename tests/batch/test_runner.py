@@ -217,7 +217,7 @@ async def test_a_failed_task_of_a_sweep_gets_exactly_one_new_run(cli, project):
     add_rig(project, "")
     project.write("task.json", request(resource_budget={"max_attempts": 1}))
     arguments = ("run", "task.json", "--batch", "--id", project.queue, "--concurrency", "1")
-    rows = b'{"step": 1, "fault": "raise once"}\n{"input": {"step": 2}}\n'
+    rows = b'{"step": 1, "defect": "raise once"}\n{"input": {"step": 2}}\n'
 
     await cli(*arguments, stdin=rows, code=1)
     before = len(project.calls)

@@ -211,7 +211,7 @@ async def rig_outcome(folder, settings, inputs, **options):
     if settings:
         (folder / "adapters").mkdir()
         (folder / "adapters/rig.py").write_text(RIG.replace("SETTINGS", settings))
-    spec = built_in_adapters()[COOLING].spec.model_copy(update={"domain": "RIG", "name": "Rig", "version": "1"})
+    spec = built_in_adapters()[COOLING].spec.replace(domain="RIG", name="Rig", version="1")
     evidence = evidence_of([result_of(spec, 1, inputs, Experiment(outputs={"answer": 42.5}))], "CANCELLED")
     adapters = AdapterRegistry(Project(folder))
     try:

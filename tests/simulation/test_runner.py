@@ -306,7 +306,7 @@ def test_reproduction_compares_series_and_reports_the_largest_difference():
 def test_a_changed_record_or_another_version_is_not_reproduced():
     result = one_round(decay(), {})
 
-    assert "digest" in decay().reproduce(result.model_copy(update={"inputs": {"step": 0.5}})).note
+    assert "digest" in decay().reproduce(result.replace(inputs={"step": 0.5})).note
     assert "made by Mine 1, and this is Mine 2" in decay(version="2").reproduce(result).note
 
 

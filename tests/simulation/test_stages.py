@@ -7,6 +7,9 @@ import signal
 import psutil
 import pytest
 
+from chainwright.activities.simulation.adapters import built_in_adapters
+from chainwright.activities.simulation.registry import AdapterRegistry
+from chainwright.activities.simulation.runner import AdapterRunner
 from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Values
 from chainwright.schemas.contracts import RunSummary
@@ -14,7 +17,19 @@ from chainwright.starter.evidence import load_envelope
 from chainwright.starter.runs.checks import os_user_name
 from support.builders import agent, calls, chain, gated, path_of, reply_of, task, when
 from support.project import is_running, kill, until
-from support.simulations import COOLING, ENVELOPE, LOOPING, PHYSICAL, add_rig, published, request, stages
+from support.rounds import InProcessRegistry
+from support.simulations import COOLING, ENVELOPE, LOOPING, PHYSICAL, RIG, add_rig, published, request, stages
+
+
+@pytest.fixture
+def rig_in_process(project, monkeypatch):
+    """Register the looping rig as a built-in adapter that computes in this process, to save process starts."""
+    module = {}
+    exec(RIG.replace("SETTINGS", LOOPING), module)
+    runner = AdapterRunner(module["Rig"])
+    monkeypatch.chdir(project.root)
+    monkeypatch.setitem(built_in_adapters(), "RIG", runner)
+    monkeypatch.setattr(AdapterRegistry, "reserve", InProcessRegistry(runner).reserve)
 
 
 async def run(project, *arguments, **fields):
@@ -26,14 +41,14 @@ def simulating(**fields):
     return chain(task("sim", "simulate", branches=branches, **fields))
 
 
+@pytest.mark.usefixtures("rig_in_process")
 async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project):
-    add_rig(project)
     approved = await project.start(request(approval_requirements=["safety"]), "")
     await project.client.answer((await project.ask(approved)).id, "approve")
     cancelled = await project.start(request(approval_requirements=["safety"]), "")
     await project.ask(cancelled)
     await project.client.cancel(cancelled)
-    others = [await project.start(each, "") for each in (request("NOWHERE"), request(inputs={"fault": "wrong"}))]
+    others = [await project.start(each, "") for each in (request("NOWHERE"), request(inputs={"defect": "wrong"}))]
 
     values, seen = Values(Store(project.store)), set()
     for run_id in (approved, cancelled, *others):
@@ -53,8 +68,8 @@ async def test_the_envelope_is_valid_at_every_one_of_the_eleven_statuses(project
     assert [change.at for change in timeline] == sorted(change.at for change in timeline)
 
 
+@pytest.mark.usefixtures("rig_in_process")
 async def test_named_approvals_are_asked_together_and_spending_needs_someone_else(project):
-    add_rig(project)
     budget = {"max_external_usd": 5}
     run_id = await project.start(request(approval_requirements=["safety", "legal"], resource_budget=budget), "")
     await project.ask(run_id)
@@ -89,9 +104,9 @@ async def approved_physical(project, **inputs):
     return run_id
 
 
-@pytest.mark.parametrize(("problem", "status"), [("", "COMPLETED"), ("raise", "FAILED")])
-async def test_an_adapter_with_side_effects_is_approved_and_runs_once(project, problem, status):
-    record = await project.result(await approved_physical(project, fault=problem))
+@pytest.mark.parametrize(("defect", "status"), [("", "COMPLETED"), ("raise", "FAILED")])
+async def test_an_adapter_with_side_effects_is_approved_and_runs_once(project, defect, status):
+    record = await project.result(await approved_physical(project, defect=defect))
 
     assert (record.status, stages(project).count(("run", 1))) == (status, 1)
 
@@ -130,23 +145,21 @@ async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_comp
 
 
 @pytest.mark.parametrize(
-    ("problem", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
+    ("defect", "status", "runs"), [("raise", "FAILED", 3), ("crash", "FAILED", 3), ("raise once", "COMPLETED", 3)]
 )
-async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(project, problem, status, runs):
+async def test_an_adapter_that_raises_or_crashes_is_tried_up_to_max_attempts(project, defect, status, runs):
     add_rig(project, "")
-    record = await run(project, inputs={"fault": problem}, resource_budget={"max_attempts": 3})
+    record = await run(project, inputs={"defect": defect}, resource_budget={"max_attempts": 3})
 
     # Where it completes, the third run is the reproduction.
     assert (record.status, stages(project).count(("run", 1))) == (status, runs)
     assert status == "COMPLETED" or "attempt 3 of 3" in record.error
 
 
-@pytest.mark.parametrize(
-    ("problem", "stage"), [("wrong", "failed verification"), ("random", "could not be reproduced")]
-)
-async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(project, problem, stage):
-    add_rig(project)
-    record = await run(project, task_type="REFINE", inputs={"fault": problem}, constraints={"miss": 5})
+@pytest.mark.parametrize(("defect", "stage"), [("wrong", "failed verification"), ("random", "could not be reproduced")])
+@pytest.mark.usefixtures("rig_in_process")
+async def test_a_wrong_or_unrepeatable_adapter_never_completes_and_its_evidence_is_kept(project, defect, stage):
+    record = await run(project, task_type="REFINE", inputs={"defect": defect}, constraints={"miss": 5})
     (result,) = (await project.client.evidence(record.id)).results
 
     assert (record.status, record.error_kind) == ("FAILED", "verification")
@@ -170,8 +183,8 @@ async def test_a_cancel_kills_the_adapter_and_keeps_the_finished_rounds(project)
     await until(lambda: not is_running(held["pid"]), "the adapter to be killed")
 
 
+@pytest.mark.usefixtures("rig_in_process")
 async def test_a_loop_that_runs_out_of_rounds_fails_and_reports_its_best(project):
-    add_rig(project)
     record = await project.run(request(task_type="REFINE", constraints={"max_iterations": 2}), "")
     evidence = await project.client.evidence(record.id)
 
@@ -200,11 +213,11 @@ async def test_a_worker_killed_in_round_three_repeats_neither_rounds_one_and_two
 
 @pytest.mark.parametrize(
     ("given", "status"),
-    [(request(), "COMPLETED"), (request(inputs={"fault": "wrong"}), "FAILED"), (request("NOWHERE"), "BLOCKED")],
+    [(request(), "COMPLETED"), (request(inputs={"defect": "wrong"}), "FAILED"), (request("NOWHERE"), "BLOCKED")],
     ids=["completed", "failed", "blocked"],
 )
+@pytest.mark.usefixtures("rig_in_process")
 async def test_simulate_runs_a_child_and_its_eval_is_how_that_ended(project, given, status):
-    add_rig(project)
     record = await project.run(simulating(), given)
     child = await project.client.status(record.steps[0].child)
 

@@ -24,14 +24,8 @@ from support.rounds import InProcessRegistry
 from support.simulations import COOLING, request
 
 LOOP = "ADAPTIVE_DISCOVERY_LOOP"
-
-
 ROUND = ["run_experiment", "verify_result", "reproduce_result", "give_feedback"]
-
-
 CLIPPED = {"duration_s": 0.5, "torque_limits_nm": [22, 100]}
-
-
 OSCILLATOR = """
 from pydantic import BaseModel
 from scipy.integrate import solve_ivp

@@ -13,7 +13,7 @@ NOW = datetime(2025, 1, 2, tzinfo=UTC)
 
 def result_of(spec, number, inputs, experiment):
     own = {"id": str(uuid.UUID(int=number, version=4)), "libraries": {"python": "3.11.2"}}
-    return record(spec, inputs, experiment, number).model_copy(update=own)
+    return record(spec, inputs, experiment, number).replace(**own)
 
 
 def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):

@@ -29,7 +29,7 @@ class Rig(Adapter):
 
     class Inputs(BaseModel):
         step: float = 1
-        fault: str = ""
+        defect: str = ""
         hold_at: float = 0
 
     def run(self, inputs):
@@ -37,11 +37,11 @@ class Rig(Adapter):
         while inputs.step == inputs.hold_at and not Path("go").exists():
             time.sleep(0.01)
         first = Path("calls.jsonl").read_text().count("run") == 1
-        if inputs.fault == "raise" or (inputs.fault == "raise once" and first):
+        if inputs.defect == "raise" or (inputs.defect == "raise once" and first):
             raise RuntimeError("the rig jammed")
-        if inputs.fault == "crash":
+        if inputs.defect == "crash":
             os.abort()
-        noise = {"wrong": 50, "random": random.random() / 1000}.get(inputs.fault, 0)
+        noise = {"wrong": 50, "random": random.random() / 1000}.get(inputs.defect, 0)
         return {"answer": 42 + inputs.step / 2 + noise}
 
     def verify(self, inputs, experiment):
