@@ -137,10 +137,15 @@ def temporary_server(binary: Path, ports: Ports, folder: Path, log: Path) -> Ite
     """Start a server and wait until it answers. It is killed when the block or this process ends."""
     log_start = file_size(log)
     with process_group() as group, log.open("ab") as output:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         try:
             process = subprocess.Popen(
-                command(binary, ports), cwd=folder, env=environment(), process_group=group, **streams
+                command(binary, ports),
+                cwd=folder,
+                env=environment(),
+                process_group=group,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             )
         except OSError as error:
             raise UnavailableError(f"The Temporal server {binary} could not be started: {error.strerror}") from None
