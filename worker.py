@@ -16,7 +16,6 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker, WorkflowInstance, WorkflowInstanceDetails
 
-from chainwright.activities import wrapper
 from chainwright.activities.definitions import Activities
 from chainwright.activities.run_ids import RunIdInterceptor, backfill_run_ids
 from chainwright.activities.services import Services
@@ -28,6 +27,7 @@ from chainwright.runtime.store import record_last_store
 from chainwright.runtime.telemetry import setup_telemetry
 from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant, route_sdk_log
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
+from chainwright.schemas.limits import HEARTBEAT_TIMEOUT_SECONDS
 from chainwright.workflows.chain import ChainWorkflow
 from chainwright.workflows.simulation import SimulationWorkflow
 
@@ -86,8 +86,8 @@ async def running_worker(
         max_concurrent_workflow_tasks=_MAX_WORKFLOW_TASKS,
         # This is how long a run stays tied to a worker that may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
-        # A cancel reaches a running call only in the response to a heartbeat.
-        max_heartbeat_throttle_interval=timedelta(seconds=wrapper.HEARTBEAT_SECONDS),
+        # A cancel reaches a running call only in the response to a heartbeat, and our own pace is slow enough.
+        max_heartbeat_throttle_interval=timedelta(milliseconds=100),
         # Every call has a deadline of its own, and whoever stops the worker can kill it.
         graceful_shutdown_timeout=timedelta(days=365),
     )
@@ -104,14 +104,16 @@ async def running_worker(
 
 
 async def serve(
-    project: Project, target: TemporalTarget, *, connect_seconds: float = 0, ready_file: Path | None = None
+    project: Project, target: TemporalTarget, *, embedded: bool = False, ready_file: Path | None = None
 ) -> None:
     """Work until SIGTERM or SIGINT, then finish the calls in flight. A second signal ends the process at once.
 
     `ready_file` exists for as long as the worker polls.
     """
     settings = load_settings(project)
-    client = await _connect_within(target, connect_seconds)
+    if embedded and "heartbeat_timeout_seconds" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"heartbeat_timeout_seconds": HEARTBEAT_TIMEOUT_SECONDS})
+    client = await _connect_within(target, _SERVER_START_SECONDS if embedded else 0)
     stop = _stop_on_signal()
     async with running_worker(client, project, settings, os.environ) as worker:
         _log.info('polling "%s" at %s for %s', settings.task_queue, target.address, project.root)
@@ -199,7 +201,7 @@ def run() -> None:
         serve(
             Project.find(),
             TemporalTarget(embedded) if embedded else _require_cluster(),
-            connect_seconds=_SERVER_START_SECONDS if embedded else 0,
+            embedded=bool(embedded),
             ready_file=Path(ready_file) if ready_file else None,
         )
     )

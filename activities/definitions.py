@@ -1,11 +1,14 @@
 """The activities of a chain, as the worker registers them with Temporal."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
+from functools import partial
 
 from temporalio import activity
+from temporalio.common import RawValue
 
+from ..runtime.temporal.converter import activity_argument
 from ..schemas import contracts
 from ..schemas.contracts import (
     AnswerCheck,
@@ -20,14 +23,17 @@ from ..schemas.contracts import (
 from ..schemas.stored import JournalEntry
 from .asks.answer import check_answer
 from .asks.webhook import WebhookError, announce
+from .checkpoints import checkpoint_name, checkpointed
 from .context import StepContext
 from .services import Services
 from .simulation.definitions import simulation_activities
 from .start import start_run
-from .step import FailedStep, report_cancel, report_losses, run_step
-from .wrapper import ActivityWrapper, application_error
+from .step import StepOutcome, report_cancel, report_losses, run_step
+from .wrapper import ActivityWrapper, T, Work, application_error
 
 _log = logging.getLogger(__name__)
+
+_StepBody = Callable[[StepContext], Awaitable[StepOutcome]]
 
 
 class Activities:
@@ -38,12 +44,12 @@ class Activities:
         self.wrapper = ActivityWrapper(services.values.store)
         self.all = [
             self.begin_run,
-            # One function has three names, so that a history shows which steps called a model or a tool.
-            self._step_activity(contracts.RUN_STEP, run_step),
-            self._step_activity(contracts.CALL_MODEL, run_step),
-            self._step_activity(contracts.CALL_TOOL, run_step),
-            self._step_activity(contracts.REPORT_LOSSES, report_losses),
-            self._step_activity(contracts.REPORT_CANCEL, report_cancel),
+            self.run_step,
+            self.call_model,
+            self.call_tool,
+            self.call_tool_locally,
+            self.report_losses,
+            self.report_cancel,
             self.judge_answer,
             self.record_ask,
             self.announce_ask,
@@ -51,29 +57,53 @@ class Activities:
         ]
 
     @activity.defn(name=contracts.BEGIN_RUN)
-    async def begin_run(self, start: StartInput) -> StartResult:
+    async def begin_run(self, start: StartInput) -> StartResult | None:
         async def work() -> StartResult:
-            async with self.services.values.store.batch():
-                result = await start_run(self.services, start)
+            result = await start_run(self.services, start)
             return result.replace(searchable=await self.wrapper.searchable(), published=start.request.published)
 
-        return await self.wrapper.run(work, start.request.store, None)
+        stored = partial(checkpointed, self.services.values.store, start, StartResult, work)
+        return await self.wrapper.run(self._batched(stored), start.request.store, None)
 
-    def _step_activity(
-        self, name: str, body: Callable[[StepContext], Awaitable[StepResult | FailedStep]]
-    ) -> Callable[..., Any]:
-        @activity.defn(name=name)
-        async def step_activity(step: StepInput) -> StepResult:
-            async def work() -> StepResult | FailedStep:
-                async with self.services.values.store.batch():
-                    return await body(await StepContext.load(self.services, step))
+    # The next four all run `run_step`. They have different names, so that a history shows what each step called.
 
-            result = await self.wrapper.run(work, step.run.store, step.task)
-            if isinstance(result, FailedStep):
-                raise application_error(contracts.ATTEMPT_FAILED, result.error, result.result)
-            return result
+    @activity.defn(name=contracts.RUN_STEP)
+    async def run_step(self, step: StepInput) -> StepResult | None:
+        outcome = await self.wrapper.run(self._checkpointed(step), step.run.store, step.task)
+        return outcome and _result_of(outcome)
 
-        return step_activity
+    @activity.defn(name=contracts.CALL_MODEL)
+    async def call_model(self, step: StepInput) -> StepResult:
+        return await self._run(run_step, step)
+
+    @activity.defn(name=contracts.CALL_TOOL)
+    async def call_tool(self, step: StepInput) -> StepResult | None:
+        name, work = checkpoint_name(step), self._checkpointed(step, calls_tool=True)
+        if step.stored_only:
+            await self.wrapper.cancel(name)
+            # The call may be running on another worker, and a cancelled run does not wait for that.
+            outcome = await self.wrapper.run_if_quick(work, step.run.store, step.task, name)
+            return outcome and _result_of(outcome, step)
+        outcome = await self.wrapper.run(work, step.run.store, step.task, name)
+        return outcome and _result_of(outcome)
+
+    @activity.defn(dynamic=True)
+    async def call_tool_locally(self, arguments: Sequence[RawValue]) -> StepResult | None:
+        """Start a tool call in a local activity. `None` tells the workflow to continue with `call_tool`."""
+        if self.wrapper.is_busy:
+            return None
+        step = activity_argument([arguments])
+        work = self._checkpointed(step, calls_tool=True)
+        outcome = await self.wrapper.run_if_quick(work, step.run.store, step.task, checkpoint_name(step))
+        return outcome and _result_of(outcome, step)
+
+    @activity.defn(name=contracts.REPORT_LOSSES)
+    async def report_losses(self, step: StepInput) -> StepResult:
+        return await self._run(report_losses, step)
+
+    @activity.defn(name=contracts.REPORT_CANCEL)
+    async def report_cancel(self, step: StepInput) -> StepResult:
+        return await self._run(report_cancel, step)
 
     @activity.defn(name=contracts.JUDGE_ANSWER)
     async def judge_answer(self, check: AnswerCheck) -> AnswerCheckResult:
@@ -97,3 +127,32 @@ class Activities:
         except WebhookError as error:
             _log.warning("%s", error)
             raise application_error("WebhookFailed", str(error), final=not error.retryable) from None
+
+    async def _run(self, body: _StepBody, step: StepInput) -> StepResult:
+        work = self._batched(partial(self._in_context, body, step))
+        return _result_of(await self.wrapper.run(work, step.run.store, step.task))
+
+    async def _in_context(self, body: _StepBody, step: StepInput) -> StepOutcome:
+        return await body(await StepContext.load(self.services, step))
+
+    def _checkpointed(self, step: StepInput, *, calls_tool: bool = False) -> Work[StepOutcome | None]:
+        store, work = self.services.values.store, partial(self._in_context, run_step, step)
+        return self._batched(partial(checkpointed, store, step, StepOutcome, work, calls_tool=calls_tool))
+
+    def _batched(self, work: Work[T]) -> Work[T]:
+        async def in_batch() -> T:
+            async with self.services.values.store.batch():
+                return await work()
+
+        return in_batch
+
+
+def _result_of(outcome: StepOutcome, step: StepInput | None = None) -> StepResult:
+    """Return a step's result. A failed attempt is raised as an activity failure, which the Temporal UI shows in red."""
+    result, info = outcome.result, activity.info()
+    if info.is_local:
+        seconds = (datetime.now(UTC) - info.scheduled_time).total_seconds()
+        result = result.replace(step=step, local_seconds=max(round(seconds, 3), 0.001))
+    if outcome.error is not None:
+        raise application_error(contracts.ATTEMPT_FAILED, outcome.error, result)
+    return result

@@ -118,7 +118,7 @@ class ResumeRules:
         """Return whether a run that has ended may have made a side effect."""
         if (state := summary.position) is None:
             # It never started, or it was terminated and left no record of how far it came.
-            return summary.pin is not None
+            return summary.pin is not None or (summary.failure is not None and summary.failure.kind == "stopped")
         pin = await self.values.load_record(RunConfig, state.attempt.run.pin)
         return (
             state.attempt.usage.tool_calls > 0 or await self.side_effects(pin, await self._entries(state)) is not None

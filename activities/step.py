@@ -5,13 +5,13 @@ also picks the branch, appends an entry to the journal and prepares the next tas
 two activities, and no template or large value is ever handled in the workflow.
 """
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from ..compiler.templates import TemplateError
 from ..schemas import limits
 from ..schemas.asks import AskDetail, AskKind, AskResult
+from ..schemas.base import Frozen
 from ..schemas.contracts import Action, Fail, Failure, Finish, GoTo, Retry, StepResult, WaitForAnswer
 from ..schemas.plan import END
 from ..schemas.stored import JournalEntry
@@ -26,15 +26,14 @@ from .inputs import prepare_task
 _OPERATOR_CHOICES = "Try again, give its result, or fail it?"
 
 
-@dataclass(frozen=True)
-class FailedStep:
-    """The result of a step whose attempt has failed, with the error text for the Temporal UI."""
+class StepOutcome(Frozen):
+    """The result of a step and, if its attempt has failed, the error text for the Temporal UI."""
 
     result: StepResult
-    error: str
+    error: str | None = None
 
 
-async def run_step(ctx: StepContext) -> StepResult | FailedStep:
+async def run_step(ctx: StepContext) -> StepOutcome:
     """Run the task's handler, and return what the workflow does next."""
     try:
         if ctx.step.resolution and ctx.step.is_overridden:
@@ -43,24 +42,25 @@ async def run_step(ctx: StepContext) -> StepResult | FailedStep:
             result = await ctx.handler.run(ctx)
         if not isinstance(result, Done):
             # The attempt is not over: it has more calls to make, or waits for a person or a child workflow.
-            return _result(ctx, result)
-        return await _succeed(ctx, result)
+            return StepOutcome(result=_result(ctx, result))
+        return StepOutcome(result=await _succeed(ctx, result))
     except AttemptError as error:
         stops = isinstance(error, StopError)
         text = clip(f'task "{ctx.task.id}"{"" if stops else " failed"}: {error}', limits.ERROR_CHARS)
-        return FailedStep(await _fail(ctx, error, text), text)
+        return StepOutcome(result=await _fail(ctx, error, text), error=text)
 
 
-async def report_losses(ctx: StepContext) -> StepResult:
+async def report_losses(ctx: StepContext) -> StepOutcome:
     """Ask an operator about a step that keeps losing its worker."""
     problem = f'A call of task "{ctx.task.id}" lost its worker {limits.LOSSES} times, and may be what kills it.'
-    return _result(ctx, await _ask_operator(ctx, "lost_worker", f"{problem} The worker's log may say. "))
+    ask = await _ask_operator(ctx, "lost_worker", f"{problem} The worker's log may say. ")
+    return StepOutcome(result=_result(ctx, ask))
 
 
-async def report_cancel(ctx: StepContext) -> StepResult:
+async def report_cancel(ctx: StepContext) -> StepOutcome:
     """Describe the side effect that a cancel has interrupted, if the step was making one."""
     interrupted = await ctx.handler.on_cancel(ctx) if ctx.handler.on_cancel else None
-    return StepResult(then="fail", failure=interrupted, warnings=ctx.warnings)
+    return StepOutcome(result=StepResult(then="fail", failure=interrupted, warnings=ctx.warnings))
 
 
 async def _succeed(ctx: StepContext, done: Done) -> StepResult:

@@ -1,11 +1,19 @@
-"""The wrapper around every activity: it sends heartbeats, and turns our errors into Temporal failures."""
+"""The wrapper around every activity: it sends heartbeats, and turns our errors into Temporal failures.
+
+It also lets work outlive its activity. A call may be paid for or have its side effect already, so it continues in the
+background when a local activity stops waiting for it or Temporal times an activity out. The step's next activity then
+takes that work over, or on another worker waits for its claim.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+import uuid
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from cachetools import TTLCache
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -22,15 +30,20 @@ from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Fail
 from ..schemas.text import clip, valid_unicode
 from .errors import BackOffError, FatalError, WorkerNotReadyError
 
-HEARTBEAT_SECONDS = 0.75
-"""How often a running call sends a heartbeat, and so how soon a cancel reaches it. Tests shorten it."""
+QUICK_SECONDS = 0.5
+"""How long a local activity waits for a tool call."""
 
+_BUSY_AFTER_CALLS = 8
+_BUSY_SECONDS = 5
+_HEARTBEATS_PER_TIMEOUT = 4
+_BACKGROUND_POLL_SECONDS = 0.75
 _MESSAGE_CHARS = 600
 _SHORTEST_DELAY_SECONDS = 0.001
 
 _log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 class ActivityWrapper:
@@ -39,7 +52,9 @@ class ActivityWrapper:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._searchable: bool | None = None
-        self._orphans: set[asyncio.Task[None]] = set()
+        self._background: dict[str, asyncio.Task[Any]] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._too_slow: TTLCache[str, None] = TTLCache(_BUSY_AFTER_CALLS, _BUSY_SECONDS)
 
     async def searchable(self) -> bool:
         """Return whether the namespace has our search attributes."""
@@ -47,25 +62,52 @@ class ActivityWrapper:
             self._searchable = await has_search_attributes(activity.client())
         return self._searchable
 
-    async def run(self, work: Callable[[], Coroutine[Any, Any, T]], store: str | None, task: str | None) -> T:
-        """Do the work of a run whose values are in `store`.
+    async def run(self, work: Work[T], store: str | None, task: str | None, name: str | None = None) -> T:
+        """Do the work of a run whose values are in `store`, or take over the background work that has this `name`."""
+        with self._translating_errors(store, task):
+            if activity.info().is_local:
+                return await work()
+            return await self._with_heartbeats(*self._start(work, name))
 
-        Every error gets a failure type that the workflow knows, so that none is retried by accident.
-        """
+    @property
+    def is_busy(self) -> bool:
+        """Whether so many calls have lately been too slow that waiting for more would hold up other workflow tasks."""
+        return len(self._too_slow) >= _BUSY_AFTER_CALLS
+
+    async def run_if_quick(self, work: Work[T], store: str, task: str | None, name: str) -> T | None:
+        """Return the work's result, or `None` if it takes too long for a local activity and so continues alone."""
+        with self._translating_errors(store, task):
+            running, name = self._start(work, name)
+            try:
+                await asyncio.wait([running], timeout=QUICK_SECONDS)
+            finally:
+                # Temporal also cancels a local activity whose workflow task has timed out, and the run continues.
+                if not running.done():
+                    self._too_slow[name] = None
+                    self._leave_running(running, name)
+            return running.result() if running.done() else None
+
+    async def cancel(self, name: str) -> None:
+        """Stop the background work that has this name, if this worker has it."""
+        if running := self._background.pop(name, None):
+            await _cancel(running)
+
+    async def drain(self) -> None:
+        """Wait for the work that is running in the background."""
+        while self._watchers:
+            await asyncio.wait(self._watchers)
+
+    @contextmanager
+    def _translating_errors(self, store: str | None, task: str | None) -> Iterator[None]:
+        """Give every error a failure type that the workflow knows, so that none is retried by accident."""
         current_run_id.set(activity.info().workflow_id)
         try:
             self._check_store(store)
-            return await (work() if activity.info().is_local else self._with_heartbeats(work()))
+            yield
         except ApplicationError:
             raise
         except Exception as error:
-            translated = _translate(error, task)
-        raise translated
-
-    async def drain(self) -> None:
-        """Wait for the calls that are still running although Temporal has timed their activities out."""
-        while self._orphans:
-            await asyncio.wait(self._orphans)
+            raise _translate(error, task) from None
 
     def _check_store(self, wanted: str | None) -> None:
         if wanted not in (None, self._store.id):
@@ -74,23 +116,41 @@ class ActivityWrapper:
                 f"{wanted}); give workers and clients one store with CHAINWRIGHT_STORE, or each project a task_queue"
             )
 
-    async def _with_heartbeats(self, work: Coroutine[Any, Any, T]) -> T:
-        task = asyncio.create_task(work)
+    def _start(self, work: Work[T], name: str | None) -> tuple[asyncio.Task[T], str]:
+        name = name or uuid.uuid4().hex
+        return self._background.pop(name, None) or asyncio.create_task(work()), name
+
+    async def _with_heartbeats(self, running: asyncio.Task[T], name: str) -> T:
+        timeout = activity.info().heartbeat_timeout
+        interval = timeout.total_seconds() / _HEARTBEATS_PER_TIMEOUT if timeout else None
         try:
-            while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
+            while not (await asyncio.wait([running], timeout=interval))[0]:
                 activity.heartbeat()
         except asyncio.CancelledError:
             why = activity.cancellation_details()
             if why is None or why.cancel_requested or why.worker_shutdown:
-                await _cancel(task)
+                await _cancel(running)
             else:
-                # Temporal has timed this try out. The call may be paid for already, so it continues and stores its
-                # result, and the next try waits for that.
-                orphan = asyncio.create_task(_finish_orphan(task, activity.client(), activity.info().workflow_id or ""))
-                self._orphans.add(orphan)
-                orphan.add_done_callback(self._orphans.discard)
+                self._leave_running(running, name)
             raise
-        return task.result()
+        return running.result()
+
+    def _leave_running(self, running: asyncio.Task[Any], name: str) -> None:
+        self._background[name] = running
+        watcher = asyncio.create_task(self._watch(running, name))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+
+    async def _watch(self, running: asyncio.Task[Any], name: str) -> None:
+        """Stop background work if its run ends first. No heartbeat reports that, so this polls for it."""
+        client, workflow_id = activity.client(), activity.info().workflow_id or ""
+        while True:
+            await asyncio.wait([running], timeout=_BACKGROUND_POLL_SECONDS)
+            if self._background.get(name) is not running:
+                return
+            if running.done() or not await _is_open(client, workflow_id):
+                await self.cancel(name)
+                return
 
 
 def application_error(
@@ -130,15 +190,6 @@ def _translate(error: Exception, task: str | None) -> ApplicationError:
 
 def _short(message: str) -> str:
     return valid_unicode(clip(mask_secrets(message), _MESSAGE_CHARS))
-
-
-async def _finish_orphan(task: asyncio.Task[Any], client: Client, workflow_id: str) -> None:
-    """Let the work finish unless its run ends first. Heartbeats no longer report that, so this polls for it."""
-    try:
-        while not task.done() and await _is_open(client, workflow_id):
-            await asyncio.wait([task], timeout=HEARTBEAT_SECONDS)
-    finally:
-        await _cancel(task)
 
 
 async def _is_open(client: Client, workflow_id: str) -> bool:

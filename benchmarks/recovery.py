@@ -19,7 +19,7 @@ from harness import clean_environment
 from temporalio.api.enums.v1 import PendingWorkflowTaskState
 from temporalio.client import Client, WorkflowHandle
 
-from chainwright.activities.wrapper import HEARTBEAT_SECONDS
+from chainwright.schemas.limits import HEARTBEAT_TIMEOUT_SECONDS
 from support.builders import chain, chat, gated, probe
 from support.command import Command
 from support.model_server import ModelServer, ReceivedRequest
@@ -120,7 +120,9 @@ async def measure(folder: Path, count: int) -> list[dict[str, float]]:
             await command("up")
             worker_started = time.time()
             for number in range(1, count + 1):
-                seconds = await trial(project, command, worker_started, phases.uniform(0, HEARTBEAT_SECONDS))
+                seconds = await trial(
+                    project, command, worker_started, phases.uniform(0, HEARTBEAT_TIMEOUT_SECONDS / 4)
+                )
                 worker_started = seconds.pop("at")
                 trials.append(seconds)
                 figures = " ".join(f"{each:.2f}" for each in seconds.values())

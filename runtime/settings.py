@@ -118,6 +118,8 @@ class Settings(BaseSettings):
     max_steps: int = Field(default=10_000, ge=1)
     call_timeout_seconds: float = Field(default=600, gt=0, le=_WEEK)
     """The limit on one call of a task that has no `timeout`."""
+    heartbeat_timeout_seconds: float = Field(default=15, ge=1, le=3600)
+    """How long a dead worker goes unnoticed. A cluster may bill heartbeats; the embedded server's default is lower."""
     history_events: int = Field(default=1_000, ge=20, le=10_000)
     """A run continues as new once its Temporal history is this long."""
     network_scope: str = Field(default="local", min_length=1, max_length=200)

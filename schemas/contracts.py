@@ -24,6 +24,7 @@ BEGIN_RUN = "begin_run"
 RUN_STEP = "run_step"
 CALL_MODEL = "call_model"
 CALL_TOOL = "call_tool"
+"""As a local activity, its type is this name, a space and its label, because the Timeline shows only the type."""
 REPORT_LOSSES = "report_losses"
 REPORT_CANCEL = "report_cancel"
 JUDGE_ANSWER = "judge_answer"
@@ -118,6 +119,8 @@ class StepInput(Frozen):
     """The workflow wants to continue as new, so the step records ended children and starts no more."""
     stopping: bool = False
     """The workflow has cancelled its children, so the step only records how they ended."""
+    stored_only: bool = False
+    """The run is cancelled, so the step does not run. It returns its result only if that is stored already."""
 
     @property
     def value(self) -> Handle:
@@ -283,6 +286,10 @@ class StepResult(Frozen):
     seconds: float = 0
     """The working time of this step alone, as `usage` is its usage."""
     usage: Usage = Usage()
+    local_seconds: float = 0
+    """For a local activity: how long it kept its workflow task open."""
+    step: StepInput | None = None
+    """For a tool call in a local activity: its input, which Temporal would not record."""
 
     @classmethod
     def of(cls, action: Action, **fields: Any) -> "StepResult":
@@ -329,6 +336,11 @@ class RunLimits(Frozen):
     history_events: int
     webhook: bool = False
     budget: Budget = Budget()
+    quick_calls: bool = False
+    """Tool calls start as local activities. Runs that an earlier release started keep their ordinary ones."""
+    encrypted: bool = False
+    """Temporal does not encrypt activity types, so a quick call's type must not hold its label."""
+    heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
 
 
 class WorkflowState(Frozen):
@@ -382,6 +394,8 @@ class StartInput(Frozen):
     request: RunRequest
     key: str
     started: datetime
+    stored_only: bool = False
+    """As in `StepInput`."""
 
 
 class StartResult(Frozen):

@@ -76,3 +76,6 @@ FILE_TOOL_MEMORY_BYTES = 2048 * MIB
 COMMAND_CHARS = 100_000
 REDIRECTS = 10
 WEB_ATTEMPTS = 10
+
+HEARTBEAT_TIMEOUT_SECONDS = 3
+"""The `heartbeat_timeout_seconds` of the embedded server, and of runs that were started without that setting."""

@@ -7,6 +7,7 @@ from .asks import AskRequest
 from .base import Frozen
 from .contracts import Failure, RunRef, SimulationStart
 from .formats.simulation_task import SimulationRequest
+from .limits import HEARTBEAT_TIMEOUT_SECONDS
 from .record import Status
 from .simulation import DEFAULT_RUNTIME_MS, AdapterSpec
 from .stored import Caller
@@ -115,6 +116,7 @@ class SimulationLimits(Frozen):
     reproduces: bool = True
     tolerance: float | None = None
     webhook: bool = False
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT_SECONDS
 
 
 class SimulationStartResult(Frozen):

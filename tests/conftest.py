@@ -49,6 +49,8 @@ def _own_environment(tmp_path_factory):
             if name.startswith(_CLEARED_VARIABLES) and name != "CHAINWRIGHT_TEMPORAL_BINARY":
                 patch.delenv(name)
         patch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path_factory.mktemp("profile") / "none.toml"))
+        # The tests' servers count as clusters, where a killed worker would go unnoticed for longer.
+        patch.setenv("CHAINWRIGHT_HEARTBEAT_TIMEOUT_SECONDS", "3")
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 

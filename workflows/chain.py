@@ -8,6 +8,7 @@ and the histories in `tests/replay` must still replay.
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from ..schemas import limits
 from ..schemas.budget import Usage, remaining
 from ..schemas.contracts import (
     BEGIN_RUN,
+    CALL_MODEL,
     CALL_TOOL,
     CHAIN_WORKFLOW,
     MEMO_SUMMARY,
@@ -47,11 +49,22 @@ from ..schemas.text import clip
 from ..schemas.values import Handle
 from .base import UNDECODABLE, BaseWorkflow
 from .children import Children, inherited_memo
-from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, run_activity, stop_if_cancelled
+from .scheduling import (
+    ActivityCall,
+    Result,
+    RunFailedError,
+    TooManyLossesError,
+    run_activity,
+    stop_if_cancelled,
+    stored_result,
+)
 from .transitions import after_ask, after_step, check_limits, next_activity, with_own_budget
 
 # Local activities reach the server together when their workflow task ends, in one message of at most 4 MB.
 _MAX_LOCAL_ACTIVITIES = 500
+# A workflow task sees no signal and no cancel while its local activities run. After this long, the next tool call is an
+# ordinary activity, which ends the task. On a busy worker that comes sooner, well before the task would time out.
+_MAX_LOCAL_SECONDS = 1
 # A map has to let its running children end before it continues as new, so it allows a history this much longer.
 _HISTORY_FACTOR_WITH_CHILDREN = 3
 _START_BY_NAME_KEYS = {"chain", "input", "input_type", "vars", "budget"}
@@ -72,6 +85,7 @@ class ChainWorkflow(BaseWorkflow):
         self._output: Handle | None = None
         self._interrupted: Failure | None = None
         self._local_activities = 0
+        self._local_seconds = 0.0
         self._children = Children(self._publish)
 
     @workflow.run
@@ -116,7 +130,8 @@ class ChainWorkflow(BaseWorkflow):
         if state is None:
             info = workflow.info()
             start = StartInput(request=request, key=info.first_execution_run_id, started=info.workflow_start_time)
-            self._started = await run_activity(ActivityCall(BEGIN_RUN, "pin the run", local=True), start, StartResult)
+            call = ActivityCall(BEGIN_RUN, "pin the run", local=True)
+            self._started = await _run_or_catch_up(call, start, StartResult, lambda: workflow.patched("catch-up"))
             self._searchable |= self._started.searchable
             if (state := self._started.position) is None:
                 raise RunFailedError(self._started.failure or Failure(kind="internal", message="the run did not begin"))
@@ -128,19 +143,22 @@ class ChainWorkflow(BaseWorkflow):
     async def _run_step(self) -> Action:
         """Run one activity, and advance the state by its result."""
         self._approvals.reject_unexpected()
-        call = next_activity(self._state)
+        quick = self._state.rules.quick_calls
+        call = next_activity(self._state, quick=quick and self._local_seconds < _MAX_LOCAL_SECONDS)
         check_limits(self._state, call)
         self._update_details()
         draining = bool(self._children.running) and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
         step = self._step_input(draining=draining)
-        self._local_activities += call.local
+        # A quick call counts double, because its result also holds its input.
+        self._local_activities += 2 if call.quick else call.local
         try:
-            result = await run_activity(call, step, StepResult)
+            result = await _run_or_catch_up(call, step, StepResult, lambda: quick and call.activity != CALL_MODEL)
         except TooManyLossesError:
             result = await run_activity(
                 ActivityCall(REPORT_LOSSES, call.label, call.task, local=True), step, StepResult
             )
         self._state = after_step(self._state, result)
+        self._local_seconds = self._local_seconds + result.local_seconds if result.local_seconds else 0
         if not isinstance(action := result.action, RunChildren) and await self._children.stop():
             self._publish()
         return action
@@ -248,6 +266,18 @@ class ChainWorkflow(BaseWorkflow):
         if status is Status.COMPLETED and summary.parent:
             return summary
         return summary.replace(position=getattr(self, "_state", None))
+
+
+async def _run_or_catch_up(
+    call: ActivityCall, argument: StartInput | StepInput, result: type[Result], is_stored: Callable[[], bool]
+) -> Result:
+    """Run an activity. A cancel stops the run here, unless a lost workflow task has got further."""
+    try:
+        return await run_activity(call, argument, result)
+    except asyncio.CancelledError:
+        if is_stored() and (stored := await stored_result(call, argument, result)):
+            return stored
+        raise
 
 
 def _parse_request(arguments: tuple[Any, ...]) -> RunRequest:

@@ -1,6 +1,7 @@
 """Runs one activity to its end, through retries, lost workers and workers that are not ready for it."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -12,9 +13,15 @@ from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
 from ..schemas import limits
 from ..schemas.base import Frozen
-from ..schemas.contracts import ATTEMPT_FAILED, PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
-
-HEARTBEAT_TIMEOUT = timedelta(seconds=3)
+from ..schemas.contracts import (
+    ATTEMPT_FAILED,
+    PROCESS_LOST,
+    RUN_FAILED,
+    WORKER_NOT_READY,
+    Failure,
+    StartInput,
+    StepInput,
+)
 
 # Activities enforce the real deadlines, in working time. Temporal's only catches a stuck worker that heartbeats.
 _MARGIN = timedelta(minutes=15)
@@ -55,6 +62,9 @@ class ActivityCall:
     task: str | None = None
     local: bool = False
     """The step calls nothing, so it can be a local activity, which is repeated after a crash."""
+    quick: str | None = None
+    """For a tool call, the type of the local activity that starts it. An ordinary one follows if the call is slow."""
+    heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
     seconds: float = 0
     requests: int = 1
     ignores_cancel: bool = False
@@ -65,11 +75,18 @@ async def run_activity(call: ActivityCall, argument: Frozen, result: type[Result
     """Return the activity's result, scheduling it again whenever its worker is lost."""
     losses = 0
     wait_for_worker = False
+    local = call.activity if call.local else call.quick
     stop = (lambda: None) if call.ignores_cancel else stop_if_cancelled
     while True:
         stop()
+        # Only the first try is local.
+        local_type, local = local, None
         try:
-            return await _schedule(call, argument, result, wait_for_worker=wait_for_worker, lost=losses > 0)
+            if local_type is None:
+                return await _schedule(call, argument, result, wait_for_worker=wait_for_worker)
+            if finished := await _run_locally(local_type, call, argument, result):
+                return finished
+            continue
         except (ActivityError, ApplicationError, TemporalTimeoutError) as error:
             cause = error.cause if isinstance(error, ActivityError) else error
         if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED:
@@ -93,18 +110,34 @@ def stop_if_cancelled() -> None:
         raise asyncio.CancelledError
 
 
-async def _schedule(
-    call: ActivityCall, argument: Frozen, result: type[Result], *, wait_for_worker: bool, lost: bool
-) -> Result:
-    if call.local and not wait_for_worker and not lost:
-        return await workflow.execute_local_activity(
-            call.activity,
-            argument,
-            result_type=result,
-            summary=call.label,
-            start_to_close_timeout=_MARGIN,
-            retry_policy=_ONCE,
-        )
+async def stored_result(call: ActivityCall, argument: StartInput | StepInput, result: type[Result]) -> Result | None:
+    """Return the result of a step that a lost workflow task has already run, without running it.
+
+    A cancelled run uses this to catch up, so that its record has every side effect that it has made.
+    """
+    # The SDK may not have delivered the cancel yet, and it must not hit this activity.
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(0)
+    try:
+        return await _run_locally(call.activity, call, argument.replace(stored_only=True), result)
+    except (ActivityError, ApplicationError) as error:
+        cause = error.cause if isinstance(error, ActivityError) else error
+        failed = isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED and cause.details
+        return result.model_validate(failed[0]) if failed else None
+
+
+async def _run_locally(activity: str, call: ActivityCall, argument: Frozen, result: type[Result]) -> Result | None:
+    return await workflow.execute_local_activity(
+        activity,
+        argument,
+        result_type=result | None,  # pyright: ignore[reportArgumentType]
+        summary=call.label,
+        start_to_close_timeout=_MARGIN,
+        retry_policy=_ONCE,
+    )
+
+
+async def _schedule(call: ActivityCall, argument: Frozen, result: type[Result], *, wait_for_worker: bool) -> Result:
     # The store has every earlier request of the call, so the activity knows how many are left after a lost worker, and
     # it gives each backoff as `next_retry_delay`. This policy is the upper bound.
     policy = RetryPolicy(maximum_attempts=call.requests, non_retryable_error_types=(*_LOST, WORKER_NOT_READY))
@@ -114,7 +147,7 @@ async def _schedule(
         result_type=result,
         summary=call.label,
         start_to_close_timeout=min(timedelta(seconds=max(call.seconds, 0)), _LONGEST) + _MARGIN,
-        heartbeat_timeout=HEARTBEAT_TIMEOUT,
+        heartbeat_timeout=timedelta(seconds=call.heartbeat_timeout),
         retry_policy=_WAIT_FOR_WORKER if wait_for_worker else policy,
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )

@@ -163,7 +163,12 @@ class SimulationWorkflow(BaseWorkflow):
         self._stage_label = label = stage.label
         self._update_details()
         call = ActivityCall(
-            STAGE_ACTIVITIES[kind], label, label, seconds=stage.seconds_left, requests=self._limits.attempts
+            STAGE_ACTIVITIES[kind],
+            label,
+            label,
+            seconds=stage.seconds_left,
+            requests=self._limits.attempts,
+            heartbeat_timeout=self._limits.heartbeat_timeout,
         )
         try:
             return await run_activity(call, stage, StageResult)

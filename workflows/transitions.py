@@ -1,5 +1,7 @@
 """Pure functions of a run's state: which activity comes next, whether a limit stops it, and the state after it."""
 
+from functools import partial
+
 from ..schemas import limits
 from ..schemas.asks import AskResult, ClosedAsk
 from ..schemas.budget import MODEL_LIMITS, TOOL_LIMITS, Limit, Usage, flag_of, format_amount, limits_of, reached_limit
@@ -16,24 +18,28 @@ from ..schemas.contracts import (
     WaitForAnswer,
     WorkflowState,
 )
-from ..schemas.text import as_markdown
+from ..schemas.text import as_markdown, escape_controls
 from .scheduling import ActivityCall, RunFailedError
 
 _BUDGET_LIMITS = {CALL_MODEL: MODEL_LIMITS, CALL_TOOL: TOOL_LIMITS}
 
 
-def next_activity(state: WorkflowState) -> ActivityCall:
-    """Return the activity for the next step. All three run the same code, and differ in their name and options."""
-    task, attempt = state.task, state.attempt
+def next_activity(state: WorkflowState, *, quick: bool = False) -> ActivityCall:
+    """Return the activity for the next step. All three run the same code, and differ in their name and options.
+
+    With `quick`, a tool call starts as a local activity.
+    """
+    task, attempt, rules = state.task, state.attempt, state.rules
+    call = partial(ActivityCall, task=task.id, heartbeat_timeout=rules.heartbeat_timeout)
     if not attempt.is_overridden:
-        seconds = state.rules.call_timeout if task.timeout is None else task.timeout - attempt.seconds
+        seconds = rules.call_timeout if task.timeout is None else task.timeout - attempt.seconds
         if (tool := task.tool or attempt.pending_tool_call(task.activity_kind)) is not None:
-            return ActivityCall(CALL_TOOL, as_markdown(f"{task.id}: {tool}"), task.id, seconds=seconds)
+            label = f"{task.id}: {tool}"
+            local_type = f"{CALL_TOOL} {'(local)' if rules.encrypted else escape_controls(label)}"
+            return call(CALL_TOOL, as_markdown(label), seconds=seconds, quick=local_type if quick else None)
         if task.uses_model:
-            return ActivityCall(
-                CALL_MODEL, as_markdown(task.id), task.id, seconds=seconds, requests=task.model_requests
-            )
-    return ActivityCall(RUN_STEP, as_markdown(task.id), task.id, local=True)
+            return call(CALL_MODEL, as_markdown(task.id), seconds=seconds, requests=task.model_requests)
+    return call(RUN_STEP, as_markdown(task.id), local=True)
 
 
 def check_limits(state: WorkflowState, call: ActivityCall) -> None:

@@ -57,6 +57,7 @@ async def start_simulation(services: Services, start: SimulationStartInput) -> S
         reproduces=not adapter.has_side_effects,
         tolerance=accepted.tolerance,
         webhook=services.settings.webhook_url is not None,
+        heartbeat_timeout=services.settings.heartbeat_timeout_seconds,
     )
     rounds = f"up to {accepted.rounds} rounds" if accepted.loops else "one run"
     plan = (Status.PLANNING, f"{rounds} of {adapter.name} {adapter.version}, within {accepted.runtime_ms:,} ms")

@@ -93,10 +93,17 @@ class Journal:
         return head, state
 
     async def state(self, head: str) -> RunState:
-        if (state := self._states.get(head)) is None:
-            state = RunState()
-            for _, entry in await self.entries(head):
-                state = await self._after(state, entry)
+        """Return the state at an entry. This reads back only to the newest entry whose state is cached."""
+        unread: list[JournalEntry] = []
+        digest = head
+        while digest is not None and digest not in self._states:
+            unread.append(await self._values.load_record(JournalEntry, digest))
+            digest = unread[-1].parent
+        state = RunState() if digest is None else self._states[digest]
+        for entry in reversed(unread):
+            state = await self._after(state, entry)
+        if unread:
+            self._states.pop(digest or "", None)
             self._states[head] = state
         return state
 

@@ -31,6 +31,7 @@ from temporalio.exceptions import FailureError
 
 from ...schemas.contracts import MEMO_SUMMARY, RunSummary
 from ...schemas.record import Status
+from ..temporal.converter import activity_argument
 from . import genai
 from .spans import SpanHandle, open_span
 
@@ -78,8 +79,11 @@ class _ActivityInbound(worker.ActivityInboundInterceptor):
         self._tracer = tracer
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:
-        info, argument = activity.info(), input.args[0] if input.args else None
-        name, attributes = info.activity_type, {genai.RUN_ID: info.workflow_id or "", genai.STEP_TRY: info.attempt}
+        info, argument = activity.info(), activity_argument(input.args)
+        name, attributes = (
+            info.activity_type.partition(" ")[0],
+            {genai.RUN_ID: info.workflow_id or "", genai.STEP_TRY: info.attempt},
+        )
         # The input of a chain's step has a task, and that of a simulation's stage has a label.
         if task := getattr(argument, "task", None) or getattr(argument, "label", None):
             name, attributes = f"{name} {task}", attributes | {genai.TASK_ID: task}

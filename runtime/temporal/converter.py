@@ -8,6 +8,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
 from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
@@ -21,9 +22,10 @@ from temporalio.converter import (
     PayloadCodec,
     PayloadConverter,
 )
+from temporalio.exceptions import ApplicationError
 
 from ...schemas.base import Frozen
-from ...schemas.contracts import WORKER_NOT_READY
+from ...schemas.contracts import CALL_TOOL, WORKER_NOT_READY, StepInput
 from ..encryption import Keyring, key_id_of, keyring
 from ..errors import DamagedValueError, MissingKeyError
 
@@ -137,3 +139,12 @@ def _decrypt(keys: Keyring, payload: Payload) -> Payload:
     except DamagedValueError:
         # No worker can ever decrypt it, so every worker treats it like any other malformed input.
         return payload
+
+
+def activity_argument(args: Sequence[Any]) -> Any:
+    """Return the current activity's argument. A tool call's local activity is dynamic, so its own is still encoded."""
+    if not (args and isinstance(args[0], list)):
+        return args[0] if args else None
+    if not (name := activity.info().activity_type).startswith(f"{CALL_TOOL} "):
+        raise ApplicationError(f"this worker has no activity {name}", type="NotFoundError")
+    return activity.payload_converter().from_payload(args[0][0].payload, StepInput)

@@ -91,9 +91,8 @@ async def take_snapshot(client: Client, execution: WorkflowExecutionDescription)
     # The history may be newer than the memo. An open ask must be shown with the journal from the same memo.
     if not summary.waiting:
         summary = summary.replace(journal=journal, pin=summary.pin or pin)
-    if summary.failure and _ended_in_a_tool_call(events):
-        message = f'{summary.failure.message}, during a tool call of task "{task}", which may have taken effect'
-        summary = summary.replace(failure=summary.failure.replace(message=message))
+    if summary.failure and not summary.simulation and (during := _interrupted_work(events, task)):
+        summary = summary.replace(failure=summary.failure.replace(message=f"{summary.failure.message}, {during}"))
     return RunSnapshot(
         listing, summary, task, why_waiting(pending), is_unattended(pending), _why_stuck(pending, events)
     )
@@ -124,13 +123,16 @@ def _position_in(event: HistoryEvent) -> tuple[str | None, str | None, str | Non
     return None
 
 
-def _ended_in_a_tool_call(newest_first: list[HistoryEvent]) -> bool:
+def _interrupted_work(newest_first: list[HistoryEvent], task: str | None) -> str | None:
+    """Describe the tool calls that a terminated run may have made and not recorded."""
     for event in newest_first:
-        if event.HasField("activity_task_scheduled_event_attributes"):
-            return event.activity_task_scheduled_event_attributes.activity_type.name == CALL_TOOL
-        if event.HasField("activity_task_completed_event_attributes") or _position_in(event):
+        if event.HasField("workflow_task_started_event_attributes"):
+            return "during a workflow task, whose quick tool calls are not in its record and may have taken effect"
+        if event.activity_task_scheduled_event_attributes.activity_type.name == CALL_TOOL:
+            return f'during a tool call of task "{task}", which may have taken effect'
+        if event.HasField("workflow_task_completed_event_attributes") or _position_in(event):
             break
-    return False
+    return None
 
 
 def _first_payload(payloads: Payloads) -> bytes:

@@ -31,6 +31,7 @@ from ...runtime.settings import Settings
 from ...runtime.store import Store
 from ...runtime.store.values import Values
 from ...runtime.temporal.client import TemporalTarget, connect, count_workers, summary_of
+from ...runtime.temporal.converter import activity_argument
 from ...schemas.asks import AskDetail, AskRequest, approver_problem
 from ...schemas.budget import Budget
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult
@@ -101,7 +102,7 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
         self._interceptor = interceptor
 
     async def execute_activity(self, input: worker.ExecuteActivityInput) -> Any:  # noqa: A002
-        run_id, (given,) = activity.info().workflow_id or "", input.args
+        run_id, given = activity.info().workflow_id or "", activity_argument(input.args)
         test = self._interceptor.tests.get(run_id.partition(".")[0])
         if test is None or test.script.error:
             raise _no_entry_error()

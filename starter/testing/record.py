@@ -16,6 +16,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.scalarstring import LiteralScalarString
@@ -41,7 +42,7 @@ from ...schemas import limits
 from ...schemas.asks import ClosedAsk
 from ...schemas.base import Frozen
 from ...schemas.budget import Budget, limits_of
-from ...schemas.contracts import CALL_MODEL, CALL_TOOL, RunSummary, StepInput
+from ...schemas.contracts import CALL_MODEL, CALL_TOOL, RunSummary, StepInput, StepResult
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import TOOL_CHAIN
 from ...schemas.plan import Plan, ToolName
@@ -103,13 +104,12 @@ class Transcript:
                     self._verdicts.append((entry.at, {"task": entry.ask.ask.request.task, **where, **verdict}))
         self.run_ids[run_id] = None
         async for event in self._events(run_id, executions):
-            scheduled = event.activity_task_scheduled_event_attributes
-            if scheduled.activity_type.name in (CALL_MODEL, CALL_TOOL):
-                step = StepInput.model_validate_json(payload_data(scheduled.input.payloads[0]))
+            if step := _call_in(event):
                 ctx = await StepContext.load(self._services, step)
                 self.offered |= {tool.qualified for tool in ctx.pin.tools}
                 self.ungated |= {tool.qualified for tool in ctx.pin.tools if not tool.gated}
-                add = self._add_replies if scheduled.activity_type.name == CALL_MODEL else self._add_tool_call
+                is_model = event.activity_task_scheduled_event_attributes.activity_type.name == CALL_MODEL
+                add = self._add_replies if is_model else self._add_tool_call
                 await add(ctx, {"task": step.task, **where})
             elif (child := event.child_workflow_execution_started_event_attributes.workflow_execution).workflow_id:
                 await self.read(child.workflow_id, [child.run_id])
@@ -414,3 +414,15 @@ def _styled(value: Any) -> Any:
         return items
     is_block = isinstance(value, str) and "\n" in value.strip() and value.replace("\n", "").isprintable()
     return LiteralScalarString(value) if is_block and not value[0].isspace() else value
+
+
+def _call_in(event: HistoryEvent) -> StepInput | None:
+    """Return the input of the model call or tool call that this event records, if it records one."""
+    scheduled, marker = event.activity_task_scheduled_event_attributes, event.marker_recorded_event_attributes
+    if scheduled.activity_type.name in (CALL_MODEL, CALL_TOOL):
+        return StepInput.model_validate_json(payload_data(scheduled.input.payloads[0]))
+    # A local activity has only its result in the history, or for a failed attempt the details of its failure.
+    for payload in marker.details.get("result", marker.failure.application_failure_info.details).payloads:
+        with suppress(ValidationError):
+            return StepResult.model_validate_json(payload_data(payload)).step
+    return None

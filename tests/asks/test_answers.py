@@ -8,7 +8,7 @@ from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
 from chainwright.schemas import RunNotFoundError
-from support.builders import after, chain, gated, probe
+from support.builders import after, chain, gated, probe, task
 from support.project import kill, until
 from support.simulations import published
 
@@ -198,7 +198,9 @@ async def test_an_open_ask_and_its_votes_outlive_continue_as_new(project):
 async def test_no_verdict_is_lost_at_the_boundary_of_continue_as_new(project):
     project.configure(history_events=20)
     project.write("policy.json", gated())
-    run = await project.start(chain(probe(branches=[after("probe->probe", 11, "end")], goto="probe")))
+    # These make each round's history long enough to continue as new.
+    padding = [task(f"pad{number}", goto=f"pad{number + 1}" if number < 5 else "probe") for number in range(6)]
+    run = await project.start(chain(probe(branches=[after("probe->pad0", 11, "end")], goto="pad0"), *padding))
     ask = None
     for _ in range(12):
         ask = await project.ask(run, after=ask)

@@ -163,7 +163,7 @@ async def test_a_run_waits_for_a_worker_that_has_its_credential_and_says_so(proj
 
 
 def stored_results(project):
-    return [path for path in project.store.glob("calls/*/*") if not path.suffix]
+    return [path for path in project.store.glob("calls/*/*") if not path.suffix and not path.name.startswith("step-")]
 
 
 async def has_timed_out(project, run):

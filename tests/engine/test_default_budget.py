@@ -8,6 +8,7 @@ from chainwright.runtime.project import Project
 from chainwright.schemas import Budget, limits
 from support.builders import after, agent, call, calls, chain, chat, costing, each, probe, task
 from support.compiling import compile_source
+from support.project import until
 
 LOOP = chain(chat(goto="chat", prompt_template="more"), id="loop")
 
@@ -78,7 +79,10 @@ async def test_status_counts_what_running_children_have_used(project):
     run = await project.start(chain(call("middle")))
     await project.call(2)
 
-    assert (await project.client.status(run)).usage.model_calls == 3
+    async def counted():
+        return (await project.client.status(run)).usage.model_calls == 3
+
+    await until(counted, "the children's model calls")
     project.write("go", "")
     assert (await project.result(run)).usage.model_calls == 3
 

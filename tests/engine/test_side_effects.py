@@ -160,7 +160,7 @@ async def test_a_cancelled_run_that_was_only_reading_or_waiting_names_nothing(pr
 
 async def test_a_terminated_run_says_that_a_tool_was_running(project):
     run = await project.start(chain(probe(args=HANGS)))
-    await project.call(1)
+    await project.slow_call(run)
     await (await project.temporal()).get_workflow_handle(run).terminate()
 
     assert 'a tool call of task "probe", which may have taken effect' in (await project.result(run)).error

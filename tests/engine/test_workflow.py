@@ -50,7 +50,7 @@ async def test_retries_count_towards_the_step_limit(project):
 
 
 async def test_a_long_loop_continues_as_new_with_its_counters_variables_and_usage(project):
-    project.configure(history_events=50)
+    project.configure(history_events=40)
     loop = probe("loop", branches=[after("loop->loop", 99, "last")], goto="loop", print="{{edge_count:loop->loop}}")
     run = await project.start(chain(loop, task("last", prompt_template="{{.input}} {{.loop}}")), id=project.queue)
     record = await project.result(run)
@@ -120,7 +120,7 @@ async def test_a_cancel_ends_a_backoff(project):
 
 async def test_terminating_the_workflow_kills_its_tool_and_keeps_its_steps(project):
     run = await project.start(chain(task("first", goto="probe"), probe(args={"until": "go"})))
-    call = await project.call(1)
+    call = await project.slow_call(run)
 
     await (await project.temporal()).get_workflow_handle(run).terminate()
     record = await project.result(run)

@@ -44,6 +44,25 @@ async def continued(project):
     return await project.start(chain(probe(branches=[after("probe->probe", 3, "end")], goto="probe")))
 
 
+async def quick_and_slow_calls(project):
+    quick, slow = probe("quick", goto="fails"), probe("slow", args={"until": "go"})
+    run = await project.start(chain(quick, probe("fails", args={"fail": "no"}, on_failure="slow"), slow))
+    await project.slow_call(run, 3)
+    project.write("go", "")
+    return run
+
+
+async def cancelled_quick_call(project):
+    return await cancelled_side_effect(project)
+
+
+async def cancelled_before_the_start(project):
+    run = await project.client.start(chain(probe()), "hello")
+    await project.client.cancel(run)
+    await project.work()
+    return run
+
+
 async def cancelled(project):
     project.model.script({"hold": threading.Event()})
     run = await project.start(chain(chat()))
@@ -183,6 +202,9 @@ SCENARIOS = (
     blocked,
     over_budget,
     retried,
+    quick_and_slow_calls,
+    cancelled_before_the_start,
+    cancelled_quick_call,
 )
 
 

@@ -25,7 +25,11 @@ async def key_and_pin(project, run_id):
 
 
 def stored_calls(project, key):
-    return {file.name for file in (project.store / "calls" / key).iterdir() if not file.suffix}
+    return {
+        file.name
+        for file in (project.store / "calls" / key).iterdir()
+        if not file.suffix and not file.name.startswith("step-")
+    }
 
 
 def test_a_name_is_a_digest_of_its_parts():

@@ -167,6 +167,19 @@ class ProjectHarness:
         await until(lambda: len(self.calls) >= count, f"tool call {count}")
         return self.calls[count - 1]
 
+    async def slow_call(self, run_id, count=1):
+        """Return a tool call once it has become an ordinary activity, which puts the earlier steps in the history."""
+
+        async def scheduled():
+            description = await (await self.temporal()).get_workflow_handle(run_id).describe()
+            return any(
+                each.activity_type.name == "call_tool" for each in description.raw_description.pending_activities
+            )
+
+        call = await self.call(count)
+        await until(scheduled, "the call's ordinary activity")
+        return call
+
     async def notice(self, run_id, containing):
         async def noticed():
             record = await self.client.status(run_id)
@@ -187,6 +200,14 @@ class ProjectHarness:
     async def signal(self, run_id, *arguments, name="answer"):
         """Send a plain JSON signal and read nothing back, as `temporal workflow signal` and the web UI do."""
         await (await self.temporal()).get_workflow_handle(run_id).signal(name, args=arguments)
+
+    async def activities(self, run_id):
+        """Return the types of a run's local activities, and those of its ordinary ones."""
+        events = [event for history in await self.histories(run_id) for event in history.events]
+        markers = [event.marker_recorded_event_attributes for event in events]
+        local = [each.details["data"].payloads[0].data for each in markers if each.marker_name == "core_local_activity"]
+        ordinary = [event.activity_task_scheduled_event_attributes.activity_type.name for event in events]
+        return [json.loads(each)["activity_type"] for each in local], [*filter(None, ordinary)]
 
     async def histories(self, run_id):
         """Return each execution's history, oldest first."""

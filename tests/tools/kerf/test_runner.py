@@ -21,9 +21,9 @@ def replies(*texts):
 
 
 async def activities_of(project, record):
-    (history,) = await project.histories(record.id)
-    scheduled = (event.activity_task_scheduled_event_attributes.activity_type.name for event in history.events)
-    return list(filter(None, scheduled))
+    """Return the activities that called a model or a tool. A tool call always starts as a local one."""
+    local, ordinary = await project.activities(record.id)
+    return ["call_tool" for each in local if each.startswith("call_tool")] + [e for e in ordinary if e != "call_tool"]
 
 
 async def test_built_in_steps_take_no_activity_and_a_model_takes_one(project):
