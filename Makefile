@@ -50,15 +50,15 @@ test-live: temporal ## Set up a small real model in .live/ and run chains throug
 	$(BIN)/python tests/live/real_model.py
 	$(BIN)/pytest -m live tests/live
 
-chaos: temporal ## Kill workers, tools and the server during 400 runs, and verify them; takes SEED, RUNS, KILLS and STORE=s3
-	PYTHONPATH=tests $(BIN)/python -m chaos $(SEED:%=--seed=%) $(RUNS:%=--runs=%) $(KILLS:%=--kills=%) $(STORE:%=--store=%)
+chaos: temporal ## Kill workers, tools and the server among runs, and verify them; takes SEED, RUNS, KILLS, PARTITIONS and STORE=s3
+	PYTHONPATH=tests $(BIN)/python -m chaos $(SEED:%=--seed=%) $(RUNS:%=--runs=%) $(KILLS:%=--kills=%) \
+	$(PARTITIONS:%=--partitions=%) $(STORE:%=--store=%)
 
-bench: temporal ## Measure against other engines, then long runs and the commands; exits with 1 on a missed target
-	@missed=0; for part in loop endurance commands; do \
-	PYTHONPATH=tests $(BIN)/python benchmarks/$$part.py || missed=1; done; exit $$missed
+bench: temporal ## Measure against other engines, and exit with 1 on a missed target; takes PARTS and ROUNDS
+	PYTHONPATH=tests $(BIN)/python benchmarks/main.py $(PARTS) $(ROUNDS:%=--rounds=%)
 
-bench-batch: temporal ## Time a batch against kerf's, and watch the memory of a long one
-	PYTHONPATH=tests $(BIN)/python benchmarks/batch.py
+bench-batch: temporal ## Watch the memory of a batch of 10,000 lines
+	PYTHONPATH=tests $(BIN)/python benchmarks/main.py batch-memory
 
 bench-recovery: temporal ## Time how long runs are stalled after their worker is killed
 	PYTHONPATH=tests $(BIN)/python benchmarks/recovery.py

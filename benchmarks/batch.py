@@ -1,10 +1,9 @@
-"""`make bench-batch`: a batch against kerf's on the same project and model, and the memory that a long one takes.
+"""A batch against kerf's on the same project and model, and the memory that a long one takes.
 
-kerf 0.1.2 is installed in a scratch environment and makes the project. The model is a shell script named `claude` that
+kerf 0.1.2 has an environment of its own, and makes the project. The model is a shell script named `claude` that
 takes 200 ms, and its folder is all of the PATH, so no real one can be found.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -14,15 +13,16 @@ import sys
 import sysconfig
 import tempfile
 import time
-from contextlib import suppress
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from harness import Targets, python_for
 
-KERF = "kerf==0.1.2"
 CHAINWRIGHT = Path(sysconfig.get_path("scripts"), "chainwright")
-TARGET_SHARE = 1 / 3
 FLAT_MB = 10
 """How much the last quarter's memory may exceed the second's. The first quarter fills the caches."""
 SAMPLE_SECONDS = 0.5
@@ -49,6 +49,7 @@ class BatchMeasurement:
 class BatchBenchmark:
     def __init__(self, folder: Path) -> None:
         self.folder, self.project, self.calls = folder, folder / "project", folder / "calls"
+        self.kerf = Path(python_for("kerf")).with_name("kerf")
         self.project.mkdir()
         (folder / "bin").mkdir()
         (folder / "bin/claude").write_text(CLAUDE)
@@ -62,11 +63,6 @@ class BatchBenchmark:
                 "CHAINWRIGHT_TEMPORAL_BINARY", shutil.which("temporal") or ""
             ),
         }
-
-    def install_kerf(self) -> Path:
-        subprocess.run([sys.executable, "-m", "venv", self.folder / "kerf"], check=True)
-        subprocess.run([self.folder / "kerf/bin/pip", "install", "-q", "--disable-pip-version-check", KERF], check=True)
-        return self.folder / "kerf/bin/kerf"
 
     def command(self, *words: str | Path) -> str:
         done = subprocess.run(words, cwd=self.project, env=self.environment, capture_output=True, text=True)
@@ -119,56 +115,41 @@ def _row(name: str, lines: int, trials: list[BatchMeasurement]) -> float:
     seconds = statistics.median(each.seconds for each in trials)
     spread = f"{min(each.seconds for each in trials):.1f} to {max(each.seconds for each in trials):.1f}"
     cpu = [f"{part} {statistics.median(t.cpu[part] for t in trials) / lines * 1_000:.0f}" for part in trials[0].cpu]
-    print(f"{name:<34}{seconds:>7.1f} s ({spread}); CPU ms a line: {', '.join(cpu)}", flush=True)
+    print(f"  {name:<34}{seconds:>7.1f} s ({spread}); CPU ms a line: {', '.join(cpu)}", flush=True)
     return seconds
 
 
-def compare_with_kerf(bench: BatchBenchmark, kerf: Path, lines: int, count: int) -> list[str]:
-    """Time both programs on the same batch, and return the targets that were missed."""
-    cold, theirs, ours = bench.batch(CHAINWRIGHT, lines, {}), [], []
-    for _ in range(count):
-        theirs.append(bench.batch(kerf, lines, {}))
-        ours.append(bench.batch(CHAINWRIGHT, lines, bench.services()))
-    print(f"{lines:,} lines, medians of {count}, load {os.getloadavg()[0]:.1f}")
-    slow = _row("kerf", lines, theirs)
-    share = _row("Chainwright", lines, ours) / slow
-    _row("Chainwright's very first command", lines, [cold])
-    print(f"share of kerf's time: {share:.2f}, and {cold.seconds / slow:.2f} with the server's start\n")
-    return [f"{share:.2f} of kerf's time is more than a third"] if share > TARGET_SHARE else []
+@contextmanager
+def _kerf_project() -> Iterator[BatchBenchmark]:
+    with tempfile.TemporaryDirectory(prefix="chainwright-batch-") as folder:
+        bench = BatchBenchmark(Path(folder))
+        bench.command(bench.kerf, "init")
+        try:
+            yield bench
+        finally:
+            bench.command(CHAINWRIGHT, "down")
 
 
-def measure_memory(bench: BatchBenchmark, lines: int) -> list[str]:
-    """Watch memory during one long batch, and return the targets that were missed."""
-    measured, missed = bench.batch(CHAINWRIGHT, lines, bench.services(), "--id", "long"), []
-    _row(f"Chainwright, {lines:,} lines", lines, [measured])
+def compare_with_kerf(options: Namespace, targets: Targets) -> None:
+    """Time both programs on the same batch. kerf mostly sleeps and its time hardly varies, so it runs once."""
+    lines = options.lines
+    print(f"a batch of {lines:,} lines with a model that takes 200 ms")
+    with _kerf_project() as bench:
+        cold = _row("Chainwright's very first command", lines, [bench.batch(CHAINWRIGHT, lines, {})])
+        theirs = _row("kerf", lines, [bench.batch(bench.kerf, lines, {})])
+        trials = [bench.batch(CHAINWRIGHT, lines, bench.services()) for _ in range(options.rounds)]
+    targets.check(f"a batch of {lines:,} lines, against kerf", _row("Chainwright", lines, trials) / theirs, most=1 / 3)
+    targets.show("the same with the server's first start", cold / theirs)
+
+
+def measure_memory(options: Namespace, targets: Targets) -> None:
+    """Watch memory during one long batch."""
+    with _kerf_project() as bench:
+        measured = bench.batch(CHAINWRIGHT, options.long_lines, bench.services(), "--id", "long")
+    _row(f"Chainwright, {options.long_lines:,} lines", options.long_lines, [measured])
     print("highest resident MB in each quarter of the time")
     for name, samples in measured.megabytes.items():
         quarters = [max(samples[len(samples) * n // 4 : len(samples) * (n + 1) // 4 + 1]) for n in range(4)]
         print(f"  {name:<10}" + "".join(f"{each:>7.0f}" for each in quarters))
-        if name != "server" and quarters[3] - quarters[1] > FLAT_MB:
-            missed.append(f"the {name}'s memory grew by {quarters[3] - quarters[1]:.0f} MB")
-    return missed
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lines", type=int, default=200, help="against kerf")
-    parser.add_argument("--trials", type=int, default=3, help="against kerf; 0 leaves that out")
-    parser.add_argument("--long", type=int, default=10_000, help="lines of the long batch; 0 leaves it out")
-    options = parser.parse_args()
-    if options.lines < 1 or min(options.trials, options.long) < 0:
-        parser.error("--lines must be at least 1, and the others at least 0")
-    with tempfile.TemporaryDirectory(prefix="chainwright-batch-") as folder:
-        bench = BatchBenchmark(Path(folder))
-        bench.command(kerf := bench.install_kerf(), "init")
-        try:
-            missed = compare_with_kerf(bench, kerf, options.lines, options.trials) if options.trials else []
-            missed += measure_memory(bench, options.long) if options.long else []
-        finally:
-            bench.command(CHAINWRIGHT, "down")
-    if missed:
-        sys.exit(f"Missed: {'; '.join(missed)}.")
-
-
-if __name__ == "__main__":
-    main()
+        if name != "server":
+            targets.check(f"MB that the {name} grew by in a long batch", quarters[3] - quarters[1], most=FLAT_MB)

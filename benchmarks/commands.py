@@ -1,18 +1,19 @@
-"""`make bench`: how long commands take, against importing Temporal's client; and 2,000 runs that wait for approval."""
+"""How long commands take, against importing Temporal's client; and the cost of many runs that wait for approval."""
 
-import argparse
 import asyncio
 import json
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
 import psutil
-from harness import Targets, clean_environment
+from harness import Targets, spread
 
 from chainwright.starter import Client
 from support.command import EXECUTABLE
@@ -46,12 +47,22 @@ def medians(rounds: int, *trials: tuple[str, Callable[[], object]]) -> dict[str,
             started = time.perf_counter()
             trial()
             seconds[name].append(time.perf_counter() - started)
-    found = {name: median(each[1:]) for name, each in seconds.items() if name}
-    print("\n" + ", ".join(f"{name} {each:.2f} s" for name, each in found.items()))
-    return found
+    for name in filter(None, seconds):
+        print(f"  {name:<14}{spread([each * 1000 for each in seconds[name][1:]])} ms")
+    return {name: median(each[1:]) for name, each in seconds.items()}
 
 
-def start_up(folder: Path, rounds: int, targets: Targets) -> None:
+@contextmanager
+def new_project() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="chainwright-bench-") as name:
+        output_of(folder := Path(name), EXECUTABLE, "init")
+        try:
+            yield folder
+        finally:
+            output_of(folder, EXECUTABLE, "down")
+
+
+def _start_up(folder: Path, rounds: int, targets: Targets) -> None:
     def command(*arguments: str) -> Callable[[], str]:
         return lambda: output_of(folder, EXECUTABLE, *arguments)
 
@@ -79,7 +90,7 @@ async def open_asks(folder: Path, count: int) -> None:
     await asyncio.gather(*map(start, range(count)))
 
 
-def waiting(folder: Path, rounds: int, count: int, targets: Targets) -> None:
+def _waiting(folder: Path, rounds: int, count: int, targets: Targets) -> None:
     up = json.loads(output_of(folder, EXECUTABLE, "up", "--json"))
     asyncio.run(open_asks(folder, count))
     worker = psutil.Process(up["worker_pid"])
@@ -99,22 +110,11 @@ def waiting(folder: Path, rounds: int, count: int, targets: Targets) -> None:
     targets.check("approvals, against the bare listing", found["approvals"] / found["bare listing"], most=2)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--waiting", type=int, default=2_000)
-    options, targets = parser.parse_args(), Targets()
-    with tempfile.TemporaryDirectory(prefix="chainwright-bench-") as name:
-        clean_environment(folder := Path(name))
-        output_of(folder, EXECUTABLE, "init")
-        try:
-            start_up(folder, options.rounds, targets)
-            if options.waiting:
-                waiting(folder, options.rounds, options.waiting, targets)
-        finally:
-            output_of(folder, EXECUTABLE, "down")
-    targets.exit_if_missed()
+def start_up(options: Namespace, targets: Targets) -> None:
+    with new_project() as folder:
+        _start_up(folder, options.rounds, targets)
 
 
-if __name__ == "__main__":
-    main()
+def waiting(options: Namespace, targets: Targets) -> None:
+    with new_project() as folder:
+        _waiting(folder, options.rounds, options.waiting, targets)

@@ -1,40 +1,42 @@
-"""`make bench`: one run of 2,000 turns with 32 KB results under `shift`, and the worker's memory along the way."""
+"""One long agent loop with 32 KB results under `shift`: its time a turn and the worker's memory along the way."""
 
-import argparse
 import sys
+import time
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 from harness import Targets, open_harness
 
 RESULT_BYTES = 32 * 1024
-TOKEN_LIMIT = 128_000
-SAMPLES = 8
+TOKEN_LIMIT = 32_000
+PARTS = 8
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=2_000)
-    turns, targets = parser.parse_args().turns, Targets()
+def measure(options: Namespace, targets: Targets) -> None:
+    turns = options.turns
+    print(f"{turns:,} turns with results of 32 KB and a token_limit of {TOKEN_LIMIT:,}, in {PARTS} parts")
     with ThreadPoolExecutor() as threads, open_harness() as harness:
-        host = harness.start_engine("chainwright")
+        # A turn is two steps, so the default limit would end the run.
+        host = harness.start_engine("chainwright", CHAINWRIGHT_MAX_STEPS=str(2 * turns + 10))
         if error := host.measure(turns=1, size=RESULT_BYTES).get("error"):
             sys.exit(error)
         # The client gathers the run's record, which grows by design, so it has a process of its own.
         client = harness.start_engine("chainwright", host, BENCH_TOKEN_LIMIT=str(TOKEN_LIMIT), BENCH_CLIENT_ONLY="1")
-        worker, peaks = psutil.Process(host.process.pid), [0.0] * SAMPLES
+        worker, samples = psutil.Process(host.process.pid), [[] for _ in range(PARTS)]
         run = threads.submit(client.measure, turns=turns, size=RESULT_BYTES)
-        while not wait([run], timeout=0.25).done:
-            part = min(harness.last_turn() * SAMPLES // turns, SAMPLES - 1)
-            peaks[part] = max(peaks[part], worker.memory_info().rss / 1e6)
+        while not wait([run], timeout=0.1).done:
+            if (turn := harness.last_turn()) < turns:
+                samples[turn * PARTS // turns].append((turn, time.perf_counter(), worker.memory_info().rss / 1e6))
     if error := run.result().get("error"):
         sys.exit(error)
-    seconds, stored = run.result()["seconds"], run.result()["bytes"] / 1e6
-    print(f"{turns:,} turns in {seconds:.0f} s, {seconds * 1000 / turns:.0f} ms a turn; {stored:.0f} MB stored")
-    print(f"the worker's peak in each of {SAMPLES} parts, MB: " + " ".join(f"{each:.0f}" for each in peaks))
-    targets.check("memory in the last part, against the second", peaks[-1] / peaks[1], most=1.1)
-    targets.exit_if_missed()
-
-
-if __name__ == "__main__":
-    main()
+    if any(not part or part[0][0] == part[-1][0] for part in samples):
+        sys.exit(f"{turns} turns are too few to time each of {PARTS} parts; raise --turns.")
+    times = [(last[1] - first[1]) * 1000 / (last[0] - first[0]) for first, *_, last in samples]
+    peaks = [max(megabytes for *_, megabytes in part) for part in samples]
+    print(f"  {run.result()['seconds']:.0f} s, {run.result()['bytes'] / 1e6:.0f} MB stored")
+    print("  ms a turn:           " + "".join(f"{each:7.1f}" for each in times))
+    print("  the worker's peak MB:" + "".join(f"{each:7.0f}" for each in peaks))
+    # The first part fills the caches.
+    targets.check(f"time a turn in the last part of {turns:,}, against the second", times[-1] / times[1], most=1.2)
+    targets.check(f"memory in the last part of {turns:,} turns, against the second", peaks[-1] / peaks[1], most=1.1)

@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import httpx
@@ -21,6 +22,9 @@ PEERS = {
     "langgraph": ("langgraph==1.3.6", "langgraph-checkpoint-sqlite==3.1.2", "langchain-openai==1.8.11"),
     "dbos": ("dbos==3.9.0", "openai==3.76.1"),
 }
+_PACKAGES = PEERS | {"kerf": ("kerf==0.1.2",)}
+# The embedded server's default. The harness starts a server with the same tuning, but a worker takes it for a cluster.
+_EMBEDDED_SETTINGS = {"CHAINWRIGHT_HEARTBEAT_TIMEOUT_SECONDS": "3"}
 
 
 def clean_environment(folder: Path) -> None:
@@ -34,16 +38,21 @@ def clean_environment(folder: Path) -> None:
 
 def python_for(name: str) -> str:
     """Return the Python that runs an engine. A peer gets a virtual environment, installed on first use."""
-    if name not in PEERS:
+    if name not in _PACKAGES:
         return sys.executable
-    folder, wanted = ENVIRONMENTS / name, "\n".join(PEERS[name])
+    folder, wanted = ENVIRONMENTS / name, "\n".join(_PACKAGES[name])
     done = folder / "installed"
     if not done.exists() or done.read_text() != wanted:
-        print(f"installing {' '.join(PEERS[name])}", file=sys.stderr)
+        print(f"installing {' '.join(_PACKAGES[name])}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *PEERS[name]], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *_PACKAGES[name]], check=True)
         done.write_text(wanted)
     return str(folder / "bin" / "python")
+
+
+def spread(values: Sequence[float]) -> str:
+    """Return the median, followed by the range."""
+    return f"{median(values):,.1f} ({min(values):,.1f} to {max(values):,.1f})"
 
 
 class EngineProcess:
@@ -62,6 +71,7 @@ class EngineProcess:
 class Harness:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder, self._stack = folder, stack
+        self._http = stack.enter_context(httpx.Client(trust_env=False))
         self.temporal = stack.enter_context(TemporalServer(folder / "temporal"))
         self.model_url = self._spawn([sys.executable, HERE / "loop_model.py"]).stdout.readline().strip()
 
@@ -69,13 +79,18 @@ class Harness:
         own = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
         folder = beside.folder if beside else own
         known = {"BENCH_MODEL_URL": f"{self.model_url}/v1", "BENCH_TEMPORAL": self.temporal.address}
+        known |= _EMBEDDED_SETTINGS
         with (log := own.with_suffix(".log")).open("w") as errors:
             command = [python_for(name), HERE / "engines" / f"on_{name}.py"]
             process = self._spawn(command, cwd=folder, stderr=errors, env=os.environ | known | environment)
         return EngineProcess(process, folder, log)
 
+    def set_model(self, *, seconds: float, calls: int) -> None:
+        """Make the model take this long for each turn, and ask for this many tool calls."""
+        self._http.put(self.model_url, json={"seconds": seconds, "calls": calls}).raise_for_status()
+
     def last_turn(self) -> int:
-        return httpx.get(self.model_url, trust_env=False).json()
+        return self._http.get(self.model_url).json()
 
     def _spawn(self, command: list[Any], **options: Any) -> subprocess.Popen[str]:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
@@ -92,18 +107,35 @@ def open_harness() -> Iterator[Harness]:
 
 
 class Targets:
-    """Prints each figure beside its target, and remembers the targets that were missed."""
+    """Prints each figure beside its target, and all of them again at the end."""
 
     def __init__(self) -> None:
-        self.missed: list[str] = []
+        self._lines: list[str] = []
+        self._missed = 0
 
-    def check(self, what: str, value: float, *, most: float | None = None, least: float | None = None) -> None:
-        met = (most is None or value <= most) and (least is None or value >= least)
-        target = f"at most {most:g}" if most is not None else f"at least {least:g}"
-        print(f"{what}: {value:,.2f}, target {target}: {'met' if met else 'MISSED'}", flush=True)
-        self.missed += [] if met else [what]
+    def check(
+        self,
+        what: str,
+        value: float,
+        *,
+        most: float | None = None,
+        least: float | None = None,
+        below: float | None = None,
+    ) -> None:
+        if most is not None:
+            met, target = value <= most, f"at most {most:.3g}"
+        elif least is not None:
+            met, target = value >= least, f"at least {least:.3g}"
+        else:
+            met, target = value < below, f"below {below:.3g}"
+        self._missed += not met
+        self.show(what, value, f"{target:<14}{'met' if met else 'MISSED'}")
+
+    def show(self, what: str, value: float, target: str = "no target") -> None:
+        self._lines.append(f"{what:<68}{value:>8.3f}  {target}")
+        print(self._lines[-1], flush=True)
 
     def exit_if_missed(self) -> None:
-        print(f"load average {os.getloadavg()[0]:.1f}")
-        if self.missed:
-            sys.exit(f"Missed: {'; '.join(self.missed)}")
+        print("\nAll results", *self._lines, sep="\n", flush=True)
+        if self._missed:
+            sys.exit(f"Missed targets: {self._missed}.")

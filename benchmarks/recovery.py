@@ -1,6 +1,6 @@
 """`make bench-recovery`: seconds from `kill -9` of the embedded worker until its runs move again.
 
-Each trial has four runs, one in each state, and one kill. The clock is read by the model server and by the tool.
+Each trial has five runs, one in each state, and one kill. The clock is read by the model server and by the tool.
 """
 
 import argparse
@@ -26,9 +26,10 @@ from support.model_server import ModelServer, ReceivedRequest
 from support.project import ProjectHarness, until
 
 TARGET_SECONDS = 5
-MODEL, TOOL, APPROVAL, WORKFLOW_TASK = STATES = (
+MODEL, TOOL, QUICK_CALL, APPROVAL, WORKFLOW_TASK = STATES = (
     "model call in flight",
-    "idempotent tool in flight",
+    "slow idempotent tool in flight",
+    "quick idempotent tool in flight",
     "approved right after the kill",
     "workflow task in flight",
 )
@@ -78,10 +79,15 @@ async def trial(project: ProjectHarness, command: Command, worker_started: float
     runs = {state: await project.client.start(chain(task), str(logs[state])) for state, task in tasks.items()}
     asks = {state: await project.ask(runs[state]) for state in (APPROVAL, WORKFLOW_TASK)}
     await until(lambda: arrivals(MODEL) and arrivals(TOOL), "the calls")
+    # This also gives the slow tool's call the time to become an ordinary activity.
     await asyncio.sleep(max(worker_started + WORKER_AGE_SECONDS - time.time(), 2) + phase)
 
     async def approve(state: str) -> None:
         await temporal.get_workflow_handle(runs[state]).signal("answer", {"ask": asks[state].id, "action": "approve"})
+
+    # This call is still a local activity at the kill, which follows its start at once. Its first try never returns.
+    runs[QUICK_CALL] = await project.client.start(chain(tasks[TOOL]), str(logs[QUICK_CALL]))
+    await until(lambda: arrivals(QUICK_CALL), "the quick call")
 
     # A workflow task lasts milliseconds. To catch one, the worker is frozen until the server has handed it one, and
     # every figure counts from the freeze.
@@ -95,6 +101,8 @@ async def trial(project: ProjectHarness, command: Command, worker_started: float
     finally:
         os.kill(worker, signal.SIGKILL)
     await approve(APPROVAL)
+    if (await temporal.get_workflow_handle(runs[QUICK_CALL]).describe()).raw_description.pending_activities:
+        sys.exit("The quick call became an ordinary activity before the kill. Try again on a less busy machine.")
 
     await until(lambda: all(max(arrivals(state), default=0) > killed for state in STATES), "the runs to move")
     for run in runs.values():

@@ -1,6 +1,7 @@
 """The baseline: a minimal hand-written Temporal workflow, which keeps messages as files named by their hash.
 
-It does not stream, sync its files, claim its calls, check a policy or keep its tool out of the worker's process.
+Each call is an activity, and the tool calls of a turn run in parallel. It does not stream, sync its files, claim its
+calls, check a policy or keep its tool out of the worker's process.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from common import ADDRESS, MODEL_URL, bytes_in, fetch, history_bytes, serve_workloads
+from common import ADDRESS, MODEL_URL, append_line, bytes_in, fetch, history_bytes, serve_workloads
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
@@ -36,37 +37,44 @@ def read(digest: str) -> tuple[str | None, dict[str, Any]]:
 
 
 @activity.defn
-async def think(head: str) -> list[str]:
+async def think(heads: list[str]) -> tuple[str, str, int]:
+    """Return the conversation's new head, the reply's text and its number of tool calls."""
+    head, *parallel_results = heads
+    for result in parallel_results:
+        head = append(head, read(result)[1])
     messages, digest = [], head
     while digest:
         digest, message = read(digest)
         messages.append(message)
     body = {"model": "bench", "messages": messages[::-1], "tools": TOOLS}
     reply = (await http.post(f"{MODEL_URL}/chat/completions", json=body)).json()["choices"][0]["message"]
-    return [append(head, reply), reply["content"] or ""]
+    return append(head, reply), reply["content"] or "", len(reply.get("tool_calls", ()))
 
 
 @activity.defn
-async def act(head: str) -> str:
-    (call,) = read(head)[1]["tool_calls"]
+async def act(head: str, index: int) -> str:
+    call = read(head)[1]["tool_calls"][index]
     result = fetch(**json.loads(call["function"]["arguments"]))
     return append(head, {"role": "tool", "tool_call_id": call["id"], "content": result})
 
 
 @activity.defn
 async def step() -> str:
-    return "done"
+    return append_line()
 
 
 @workflow.defn
 class Loop:
     @workflow.run
     async def run(self, head: str) -> str:
+        heads = [head]
         while True:
-            head, reply = await workflow.execute_activity(think, head, start_to_close_timeout=TIMEOUT)
+            head, reply, calls = await workflow.execute_activity(think, heads, start_to_close_timeout=TIMEOUT)
             if reply:
                 return reply
-            head = await workflow.execute_activity(act, head, start_to_close_timeout=TIMEOUT)
+            heads = await asyncio.gather(
+                *(workflow.execute_activity(act, args=(head, n), start_to_close_timeout=TIMEOUT) for n in range(calls))
+            )
 
 
 @workflow.defn

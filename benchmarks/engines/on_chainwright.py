@@ -16,11 +16,11 @@ CLIENT_ONLY = "BENCH_CLIENT_ONLY" in os.environ
 TOOLS = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
-from common import fetch
+from common import append_line, fetch
 
 def register(manager):
     manager.register_tool("fetch", lambda given, args: fetch(**given), parameters={{"type": "object"}})
-    manager.register_tool("step", lambda given, args: "done")
+    manager.register_tool("step", lambda given, args: append_line())
 """
 
 
@@ -29,7 +29,7 @@ def transition(*branches: dict[str, str]) -> dict[str, object]:
 
 
 def agent() -> dict[str, object]:
-    bound = {"operator": "edge_traversed_at_least", "edge": "think->act", "when": "4000", "goto": "end"}
+    bound = {"operator": "edge_traversed_at_least", "edge": "think->act", "when": "1000000", "goto": "end"}
     calls = {"operator": "equals", "when": "tool_call", "goto": "act"}
     think = {"id": "think", "handler": "chat_completion", "execute_config": {"tools": ["pages"], "shift": True}}
     act = {"id": "act", "handler": "execute_tool_calls", **transition({"operator": "default", "goto": "think"})}

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from typing import Any
 
-from common import MODEL_URL, fetch, serve_workloads
+from common import MODEL_URL, append_line, fetch, serve_workloads
 from dbos import DBOS
 from openai import OpenAI
 
@@ -34,6 +34,21 @@ def agent(prompt: str) -> str:
     return reply["content"]
 
 
+@DBOS.step()
+def step() -> str:
+    return append_line()
+
+
+@DBOS.workflow()
+def sequence_of_steps(count: int) -> None:
+    for _ in range(count):
+        step()
+
+
+async def steps(count: int) -> None:
+    await asyncio.to_thread(sequence_of_steps, count)
+
+
 async def loop(prompt: str) -> str:
     return await asyncio.to_thread(agent, prompt)
 
@@ -44,5 +59,5 @@ async def stored() -> int:
 
 
 DBOS.launch()
-asyncio.run(serve_workloads(loop, stored))
+asyncio.run(serve_workloads(loop, stored, steps))
 DBOS.destroy()

@@ -7,15 +7,17 @@ import shutil
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 from support.bucket_server import BucketServer
+from support.fork_server import ForkServer
 from support.model_server import ModelServer
 from support.project import ProjectHarness
 from support.temporal_server import TemporalServer
 
+from .network import enter_own_namespace, worker_network
 from .session import FEWEST_KILLS, ChaosSession
 from .verifier import Verifier
 
@@ -31,20 +33,29 @@ async def gather_evidence(folder, options):
             os.environ.update(weed.environment())
             bucket = weed.objects(os.environ["CHAINWRIGHT_STORE"])
         os.environ.update(TEMPORAL_ADDRESS=server.address, TEMPORAL_CONFIG_FILE=str(folder / "none.toml"))
-        async with ProjectHarness(folder / "project", model) as project:
+        network = stack.enter_context(worker_network(server.ports.grpc)) if options.partitions else None
+        # Forked workers skip their imports, which would take most of the time between two kills.
+        forks = stack.enter_context(closing(ForkServer()))
+        async with ProjectHarness(folder / "project", model, forks=forks) as project:
             report = partial(print, file=sys.stderr)
-            session = ChaosSession(project, server, seed=options.seed, workers=3, bucket=bucket, report=report)
-            return await session.run(options.runs, options.kills)
+            session = ChaosSession(
+                project, server, seed=options.seed, workers=3, bucket=bucket, network=network, report=report
+            )
+            return await session.run(options.runs, options.kills, options.partitions)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
-    for name, default in {"--seed": 1, "--runs": 200, "--kills": 64}.items():
-        parser.add_argument(name, type=int, default=default)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=60, help="the fewest of each chain; more start while kills remain")
+    parser.add_argument("--kills", type=int, default=150)
+    parser.add_argument("--partitions", type=int, default=0, help="between a worker and the server; needs Linux")
     parser.add_argument("--store", choices=("folder", "s3"), default="folder")
     options = parser.parse_args()
-    if not FEWEST_KILLS <= options.kills <= options.runs:
-        parser.error(f"give at least {FEWEST_KILLS} kills, one of each kind, and at least as many runs as kills")
+    if options.kills < FEWEST_KILLS or min(options.runs, options.partitions) < 0:
+        parser.error(f"give at least {FEWEST_KILLS} kills, one of each kind, and no negative number")
+    if options.partitions:
+        enter_own_namespace()
 
     folder, started = Path(tempfile.mkdtemp(prefix="chainwright-chaos-")), time.monotonic()
     print(f"Logs are in {folder}, and stay there if this fails.", file=sys.stderr)

@@ -13,6 +13,11 @@ from pathlib import Path
 
 # The outside world: the logs that all workers write, even if each has a project folder of its own.
 WORLD = Path(os.environ["WORLD"])
+WORKER = os.environ["WORKER_NAME"]
+# Longer than a local activity waits, so an ordinary activity takes the call over.
+SLOW_SECONDS = (0.7, 1.2)
+SLOW_SHARE = 0.3
+ALWAYS_QUICK = ("reserve", "label")
 FAILURES = {
     "timeout": lambda: time.sleep(3600),
     "crash": lambda: ctypes.string_at(0),
@@ -22,18 +27,24 @@ FAILURES = {
 
 def register(manager):
     manager.register_tool("read", lambda given, _: serve("read", given), idempotent=True)
-    for kind in ("pay", "note", "book", "unbook"):
+    for kind in ("pay", "note", "reserve", "label", "book", "unbook"):
         manager.register_tool(kind, lambda given, _, kind=kind: serve(kind, given))
 
 
 def serve(kind, given):
-    receipt, pauses = f"#{secrets.token_hex(6)}", random.Random(given["ref"])
-    call = {"kind": kind, **given, "worker": os.environ["WORKER_NAME"], "receipt": receipt}
+    receipt, rng = f"#{secrets.token_hex(6)}", random.Random(given["ref"])
+    call = {"kind": kind, **given, "worker": WORKER, "receipt": receipt}
     write("starts.jsonl", call)
-    wait("in a read" if kind == "read" else "before an effect", pauses)
-    if kind != "read":
+    speed = "slow" if kind not in ALWAYS_QUICK and rng.random() < SLOW_SHARE else "quick"
+    if speed == "slow":
+        time.sleep(rng.uniform(*SLOW_SECONDS))
+    if kind == "read":
+        stop_if_targeted(f"in a {speed} read")
+    else:
+        stop_if_targeted(f"before a {speed} effect")
+        stop_if_targeted(f"an effect of {WORKER}")
         take_effect(call, *planned_failure(call))
-        wait("after an effect", pauses)
+        stop_if_targeted("after two quick effects in a row" if kind == "label" else f"after a {speed} effect")
     return f"{receipt} {given['ref']} {given['amount']}"
 
 
@@ -63,9 +74,10 @@ def write(log, call):
         file.write(json.dumps({**call, "at": time.time()}) + "\n")
 
 
-def wait(place, pauses):
-    """Sleep briefly, or until the worker is killed if the session targets this place."""
+def stop_if_targeted(place):
+    """If the session targets this place, wait here until it kills the worker or lets the call continue."""
+    caught = WORLD / "caught" / f"{place}@{WORKER}"
     with suppress(FileNotFoundError):
-        (WORLD / "traps" / place).rename(WORLD / "caught" / os.environ["WORKER_NAME"])
-        time.sleep(3600)
-    time.sleep(pauses.uniform(0.05, 0.25))
+        (WORLD / "traps" / place).rename(caught)
+        while caught.exists():
+            time.sleep(0.01)

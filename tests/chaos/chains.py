@@ -17,8 +17,9 @@ _RESULT = re.compile(RECEIPT.pattern + r" \S+ \d+")
 _TIMEOUT = "20s"
 
 
-def _tool_task(name, goto, place="{{.round}}/task", **fields):
+def _tool_task(name, goto, place="{{.round}}/task", ticket=None, **fields):
     given = {"ref": f"{{{{.input.run}}}}/{place}/{name}", "amount": "{{.input.amount}}"}
+    given |= {"ticket": ticket} if ticket else {}
     tool = {"name": "bank", "tool_name": name}
     return task(name, "tools", goto, tools=tool, timeout=_TIMEOUT, **{"with": given}, **fields)
 
@@ -50,11 +51,21 @@ CHAIN = chain(
 )
 CHAIN["tasks"][2]["transition"]["on_denied"] = "note"
 
+
+def _order_task(name, goto, **fields):
+    return _tool_task(name, goto, "task", "{{.ticket}}", **fields)
+
+
 # It ends in each of three ways: paid, failed with its booking undone, or blocked by a rejection.
+# It starts with a random template and quick calls, whose steps all run again if their workflow task is lost. Every call
+# must still get the same ticket.
 ORDER = chain(
-    _tool_task("book", "pay", "task"),
-    _tool_task("pay", "end", "task", on_failure="unbook"),
-    _tool_task("unbook", "stop", "task"),
+    _noop("ticket", "{{uuidv4}}", goto="reserve"),
+    _order_task("reserve", "label"),
+    _order_task("label", "book"),
+    _order_task("book", "pay"),
+    _order_task("pay", "end", on_failure="unbook"),
+    _order_task("unbook", "stop"),
     task("stop", "raise_error", prompt_template="not paid"),
 )
 
@@ -76,6 +87,8 @@ class BankModel:
 
     def __init__(self, root):
         self.calls = []
+        self.finished_runs = set()
+        """The runs that have started their last call."""
         self._root = root
 
     def __call__(self, request):
@@ -85,10 +98,12 @@ class BankModel:
         worker, receipt = request.headers["authorization"].removeprefix("Bearer "), f"#{secrets.token_hex(6)}"
         ref = f"{place}/model/{'report' if later else 'plan'}"
         self.calls.append(LoggedCall("model", ref, int(amount), worker, receipt, time.time()))
+        if ref.endswith(f"/{ROUNDS}/model/report"):
+            self.finished_runs.add(self.calls[-1].run)
 
         seconds = random.Random(ref).uniform(0.1, 0.5)
         with suppress(FileNotFoundError):
-            (self._root / "traps" / "in a model call").rename(self._root / "caught" / worker)
+            (self._root / "traps" / "in a model call").rename(self._root / "caught" / f"in a model call@{worker}")
             seconds = 3600
         lines = [f"{receipt} {ref} {amount}"]
         if later:

@@ -2,19 +2,25 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 import obstore
 
 RECEIPT = re.compile(r"#[0-9a-f]{12}")
 ROUNDS = 2
-SIDE_EFFECTS = ("pay", "note", "book", "unbook")
+SIDE_EFFECTS = ("pay", "note", "reserve", "label", "book", "unbook")
 FAILURES = (
     *(f"{how} {when}" for how in ("timeout", "crash", "freeze") for when in ("before", "after")),
     "dropped connection after",
     "gateway timeout after",
 )
 """The ways in which a side effect gives no answer while its worker lives, before or after it has taken effect."""
+QUICK, HANDED_OVER, MOVED = CALL_PATHS = (
+    "calls finished in a local activity",
+    "calls handed over to an ordinary activity",
+    "calls handed over to another worker",
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,8 @@ class LoggedCall:
     receipt: str
     """Random, and the first thing in its result, so a result tells which request it came from."""
     at: float
+    ticket: str | None = None
+    """In an order, the value of its random template."""
 
     @property
     def run(self):
@@ -60,14 +68,25 @@ class Kill:
 
 
 @dataclass(frozen=True)
+class Partition:
+    """A time in which a worker could not reach the server, and which it survived."""
+
+    worker: str
+    at: float
+    healed: float
+
+
+@dataclass(frozen=True)
 class RunEnding:
-    """How a run ended, according to its record."""
+    """How a run ended, according to its record and its history."""
 
     status: str
     output: str | None
     repeated_calls: int
     outcomes: dict[str, str | None]
     executions: int
+    tool_calls: Counter = field(default_factory=Counter)
+    """How many of its tool calls went each of the ways in `CALL_PATHS`."""
 
 
 @dataclass
@@ -82,6 +101,7 @@ class SessionLog:
     effects: list[LoggedCall] = field(default_factory=list)
     answers: list[SentAnswer] = field(default_factory=list)
     kills: list[Kill] = field(default_factory=list)
+    partitions: list[Partition] = field(default_factory=list)
     stored: set[str] = field(default_factory=set)
     """The receipts that the store's results held after any kill, or at the end."""
     endings: dict[str, RunEnding] = field(default_factory=dict)
@@ -89,6 +109,27 @@ class SessionLog:
 
 def read_calls(log):
     return [LoggedCall(**json.loads(line)) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+
+
+def count_call_paths(histories):
+    """Count how the tool calls that started as local activities ended."""
+    counts, worker, handed_over_by, taken_by = Counter(), None, None, None
+    for event in (event for history in histories for event in history.events):
+        worker = event.workflow_task_completed_event_attributes.identity or worker
+        if event.HasField("marker_recorded_event_attributes"):
+            details = event.marker_recorded_event_attributes.details
+            if "result" in details and b'"call_tool ' in details["data"].payloads[0].data:
+                finished = details["result"].payloads[0].data not in (b"", b"null")
+                counts[QUICK if finished else HANDED_OVER] += 1
+                handed_over_by = None if finished else worker
+        elif event.HasField("activity_task_started_event_attributes"):
+            taken_by = event.activity_task_started_event_attributes.identity
+        elif event.HasField("activity_task_completed_event_attributes") or event.HasField(
+            "activity_task_failed_event_attributes"
+        ):
+            counts[MOVED] += handed_over_by not in (None, taken_by)
+            handed_over_by = None
+    return counts
 
 
 class FolderResults:

@@ -1,9 +1,10 @@
 """The verifier finds violations: each test alters the logs of a session that has none."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
-from chaos.evidence import FAILURES, Kill, LoggedCall, RunEnding, SentAnswer, SessionLog
+from chaos.evidence import CALL_PATHS, FAILURES, MOVED, Kill, LoggedCall, RunEnding, SentAnswer, SessionLog
 from chaos.verifier import Verifier
 
 PLACES = ("task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note", "model/report")
@@ -27,7 +28,8 @@ def answer(ref, action, later=-1):
     return SentAnswer(f"ask {ref}", "run", kind, ref, action, amount, ref == EDITED, time_of(ref) + later, True, 0)
 
 
-ORDERS = {"COMPLETED": ("book", "pay"), "FAILED": ("book", "unbook"), "BLOCKED": ("book",)}
+BOOKED = ("reserve", "label", "book")
+ORDERS = {"COMPLETED": (*BOOKED, "pay"), "FAILED": (*BOOKED, "unbook"), "BLOCKED": BOOKED}
 
 
 def order_effect(status, kind, at=500):
@@ -40,7 +42,9 @@ def evidence():
     evidence = rounds()
     evidence.orders = list(ORDERS)
     evidence.effects += [order_effect(status, kind) for status in ORDERS for kind in ORDERS[status]]
-    evidence.endings |= {status: RunEnding(f"{status} for a reason", None, 0, {}, 1) for status in ORDERS}
+    evidence.endings |= {
+        status: RunEnding(f"{status} for a reason", None, 0, {}, 1, Counter(CALL_PATHS)) for status in ORDERS
+    }
     evidence.failures = {f"#failure-{index}": failure for index, failure in enumerate(FAILURES)}
     return evidence
 
@@ -81,6 +85,10 @@ def ask_again(evidence):
     evidence.endings["run"].outcomes["again"] = "approved"
 
 
+def fail_only_in_a_killed_worker(evidence):
+    evidence.failures[call(RETRIED, -3).receipt] = evidence.failures.popitem()[1]
+
+
 ALTERATIONS = {
     "runs lost or stuck": [
         lambda e: e.amounts.update(other=1),
@@ -112,6 +120,7 @@ ALTERATIONS = {
         lambda e: e.effects.append(order_effect("COMPLETED", "pay")),
         lambda e: drop(e.effects, "COMPLETED/task/pay"),
     ],
+    "runs whose random value changed": [lambda e: change(e.starts, NOTE, ticket="another")],
     "acknowledged answers lost": [
         lambda e: e.endings["run"].outcomes.update({f"ask {APPROVED}": "rejected"}),
         lambda e: e.endings["run"].outcomes.update({f"ask {DONE}": None}),
@@ -158,6 +167,8 @@ def test_a_record_may_count_a_start_that_never_reached_a_log(evidence):
     [
         ("no kills of the server", lambda e: setattr(e, "kills", [replace(k, kind="one worker") for k in e.kills])),
         ("no side effects with a gateway timeout", lambda e: e.failures.popitem()),
+        ("no side effects with a gateway timeout", fail_only_in_a_killed_worker),
+        ("no calls handed over to another worker", lambda e: [e.endings[o].tool_calls.pop(MOVED) for o in ORDERS]),
         ("no orders BLOCKED", lambda e: e.orders.pop()),
         ("no continue-as-new", lambda e: end(e, executions=1)),
         ("no contrary second answers", lambda e: e.answers.pop()),

@@ -1,16 +1,18 @@
 """Checks a session's logs for violations. A run's own record can show a violation, but never rule one out."""
 
+import math
 from collections import Counter, defaultdict
 from functools import cached_property
 from itertools import pairwise
 from operator import attrgetter
 
-from .evidence import FAILURES, ROUNDS, SIDE_EFFECTS
+from .evidence import CALL_PATHS, FAILURES, ROUNDS, SIDE_EFFECTS
 
 _OUTCOMES = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done", "fail": "failed"}
 # The order in which the model's report lists the results of a round.
 _REPORT = ("model/report", "task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note")
-_LEDGERS = {"COMPLETED": ["book", "pay"], "FAILED": ["book", "unbook"], "BLOCKED": ["book"]}
+_BOOKED = ["reserve", "label", "book"]
+_LEDGERS = {"COMPLETED": [*_BOOKED, "pay"], "FAILED": [*_BOOKED, "unbook"], "BLOCKED": _BOOKED}
 """The effects that an order must have had, by its status."""
 
 
@@ -44,6 +46,7 @@ class Verifier:
             "side effects repeated without an operator's retry": self._unauthorized_repeats,
             "side effects missing or doubled": self._miscounted_effects,
             "runs whose ledger disagrees with their status": self._wrong_ledgers,
+            "runs whose random value changed": self._changed_tickets,
             "acknowledged answers lost": self._lost_answers,
             "calls repeated after their result was stored": self._repeats_of_finished,
             "repeats of a call that had no kill or failure": self._repeats_without_kill,
@@ -56,11 +59,13 @@ class Verifier:
         """The counts of events that must each have happened for a session without violations to mean anything."""
         evidence, repeats = self._evidence, Counter(again.kind for _, again in self._repeats)
         actions = Counter((each.kind, each.action) for each in self._first_answers)
-        failures = Counter(failure.rpartition(" ")[0] for failure in evidence.failures.values())
+        failures = Counter(failure.rpartition(" ")[0] for failure in self._failures_without_kill())
+        paths = sum((ending.tool_calls for ending in evidence.endings.values()), Counter())
         statuses = Counter(map(self._status, evidence.orders))
         return {
             **{f"side effects with a {how}": failures[how] for how in (each.rpartition(" ")[0] for each in FAILURES)},
             **{f"orders {status}": statuses[status] for status in _LEDGERS},
+            **{path: paths[path] for path in CALL_PATHS},
             "kills of a worker": sum(bool(kill.workers) for kill in evidence.kills),
             "kills of the server": sum("server" in kill.kind for kill in evidence.kills),
             "continue-as-new": sum(ending.executions - 1 for ending in evidence.endings.values()),
@@ -102,6 +107,12 @@ class Verifier:
             "kills": len(evidence.kills),
             **{f"  {kind}": count for kind, count in Counter(kill.kind for kill in evidence.kills).most_common()},
             "fewest runs in flight at a kill": min((kill.runs_in_flight for kill in evidence.kills), default=0),
+            "partitions": len(evidence.partitions),
+            "side effects made by a worker that was cut off": sum(
+                each.worker == effect.worker and each.at < effect.at < each.healed
+                for each in evidence.partitions
+                for effect in evidence.effects
+            ),
             **self.event_counts,
             "side effects started again by the operator": sum(again.kind in SIDE_EFFECTS for _, again in self._repeats),
             "repeats in the run records": sum(ending.repeated_calls for ending in evidence.endings.values()),
@@ -112,6 +123,16 @@ class Verifier:
         lines += [f"{name}: {each}" for name, found in self.violations.items() for each in found[:5]]
         lines += [f"incomplete session: {each}" for each in self.gaps]
         return "\n".join([*lines, "PASSED" if self.passed else "FAILED"])
+
+    def _failures_without_kill(self):
+        """Yield the injected failures, except where a kill of the worker may have ended the call first."""
+        calls = {call.receipt: call for call in self._evidence.starts}
+        killed = {worker: kill.at for kill in self._evidence.kills for worker in kill.workers}
+        for receipt, failure in self._evidence.failures.items():
+            call = calls.get(receipt)
+            decisions = self._decisions.get(call.ref, ()) if call else ()
+            if not call or any(call.at < each.at < killed.get(call.worker, math.inf) for each in decisions):
+                yield failure
 
     def _completed(self):
         """Return the runs of the `rounds` chain that have completed."""
@@ -178,6 +199,11 @@ class Verifier:
             ledger, status = [each.kind for each in effects.get(order, ())], self._status(order)
             if ledger != _LEDGERS.get(status, ledger):
                 yield f"{order} is {status}, with the effects {ledger}"
+
+    def _changed_tickets(self):
+        for run, calls in self._calls_of_run.items():
+            if len(tickets := {call.ticket for call in calls}) > 1:
+                yield f"{run} called with {sorted(map(str, tickets))}"
 
     def _lost_answers(self):
         for answer in (each for each in self._first_answers if each.acknowledged):

@@ -20,8 +20,9 @@ from contextlib import suppress
 class ForkServer:
     """The tests' side. The server starts on first use, and ends when this is closed or its process dies."""
 
-    def __init__(self, preloaded=("chainwright.worker",)):
-        self._preloaded = preloaded
+    def __init__(self, preloaded=("chainwright.worker",), prefix=()):
+        """`prefix` is a command, such as `nsenter`, that runs the server."""
+        self._preloaded, self._prefix = preloaded, prefix
         self._process = None
         self._socket, self._their_socket = socket.socketpair()
 
@@ -30,7 +31,7 @@ class ForkServer:
         if self._process is None:
             with self._their_socket:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", __file__, *self._preloaded], stdin=self._their_socket
+                    [*self._prefix, sys.executable, "-P", __file__, *self._preloaded], stdin=self._their_socket
                 )
         ours, theirs = socket.socketpair()
         with theirs:

@@ -130,14 +130,14 @@ class ProjectHarness:
         await self._stack.enter_async_context(worker)
         self._has_worker = True
 
-    async def spawn(self, **environment):
+    async def spawn(self, forks=None, **environment):
         """Start a worker in a process of its own, and return the process once it polls."""
         ready = self.root.parent / f"ready-{uuid.uuid4().hex}"
         env = {**os.environ, "CHAINWRIGHT_READY_FILE": str(ready), **environment}
         with (self.root.parent / "worker.log").open("ab") as log:
-            if self._forks:
+            if forks := forks or self._forks:
                 streams = (0, log.fileno(), log.fileno())
-                process = self._forks.start("chainwright.worker", cwd=self.root, env=env, streams=streams)
+                process = forks.start("chainwright.worker", cwd=self.root, env=env, streams=streams)
             else:
                 command = [sys.executable, "-P", "-m", "chainwright.worker"]
                 process = subprocess.Popen(command, cwd=self.root, env=env, stdout=log, stderr=log)
