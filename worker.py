@@ -23,7 +23,7 @@ from chainwright.runtime.encryption import Keyring, encrypted_parts
 from chainwright.runtime.project import Project
 from chainwright.runtime.secrets import mask_logs
 from chainwright.runtime.settings import Settings, load_settings
-from chainwright.runtime.store import record_last_store
+from chainwright.runtime.store import migrate_store, record_last_store
 from chainwright.runtime.telemetry import setup_telemetry
 from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant, route_sdk_log
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
@@ -197,10 +197,13 @@ def run() -> None:
     # The embedded server's supervisor sets these two. They are removed so that a tool's own commands do not see them.
     embedded = os.environ.pop("CHAINWRIGHT_EMBEDDED_ADDRESS", None)
     ready_file = os.environ.pop("CHAINWRIGHT_READY_FILE", None)
+    project, target = Project.find(), TemporalTarget(embedded) if embedded else _require_cluster()
+    # This can wait long, so it runs while a signal still ends the process.
+    migrate_store(project, load_settings(project), _log.info)
     asyncio.run(
         serve(
-            Project.find(),
-            TemporalTarget(embedded) if embedded else _require_cluster(),
+            project,
+            target,
             embedded=bool(embedded),
             ready_file=Path(ready_file) if ready_file else None,
         )

@@ -27,6 +27,7 @@ UNSUPPORTED_PROVIDERS = {
     "vertex-google": ("https://HOST/v1", "VERTEX_API_KEY"),
 }
 """Providers that have no client here, each with an OpenAI-compatible address and a key variable to suggest."""
+BUCKET_URL = re.compile(r"s3://[\w.-]{3,255}(/\w[\w.=-]*)*/?", re.ASCII)
 
 
 class BackendSettings(BaseModel):
@@ -146,7 +147,7 @@ class Settings(BaseSettings):
     def _parse_store(cls, store: str | Path | None) -> str | Path | None:
         if not isinstance(store, str) or "://" not in store:
             return store if store is None else Path(store)
-        if not re.fullmatch(r"s3://[\w.-]{3,255}(/\w[\w.=-]*)*/?", store, re.ASCII):
+        if not BUCKET_URL.fullmatch(store):
             raise ValueError("write a folder, or s3://BUCKET/PREFIX in letters, digits, _, . and -")
         return store
 

@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 
 from ..runtime.project import Project
 from ..runtime.settings import Settings
-from ..runtime.store import Store
+from ..runtime.store import Store, needs_migration, require_store
 from ..runtime.store.values import Values
 from ..runtime.telemetry import setup_telemetry
 from ..runtime.temporal.client import TemporalTarget, connect, connection_error, has_search_attributes, namespace_id
@@ -23,6 +23,13 @@ from ..schemas.errors import RefusedError, UnavailableError
 from .embedded import EmbeddedServer
 
 _log = logging.getLogger("chainwright")
+
+
+def open_store(project: Project, settings: Settings) -> Store:
+    """Open the project's store. If that migrates it, an embedded worker that is running is replaced as well."""
+    if needs_migration(project, settings) and (embedded := Connection(project, settings).embedded):
+        embedded.replace_outdated_worker()
+    return Store.of(project, settings)
 
 
 class LazyStore:
@@ -33,7 +40,7 @@ class LazyStore:
 
     @cached_property
     def values(self) -> Values:
-        return Values(Store.of(self._project, self._settings))
+        return Values(open_store(self._project, self._settings))
 
 
 class Connection:
@@ -144,7 +151,7 @@ class Connection:
             return
         if self._client is None:
             # This raises if the store is lost, which a worker that is already running would not report.
-            await asyncio.to_thread(Store.of, self._project, self._settings)
+            await asyncio.to_thread(require_store, self._project, self._settings)
         endpoint = await asyncio.to_thread(self.embedded.ensure, fresh_worker=refresh_worker)
         if endpoint.on_hold and not self.on_hold:
             _log.info("note: %s", endpoint.on_hold)

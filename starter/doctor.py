@@ -19,11 +19,10 @@ from ..runtime import telemetry
 from ..runtime.processes import log_relay
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
-from ..runtime.store import Store
 from ..runtime.temporal.client import TemporalTarget, count_workers, describe_namespace, has_search_attributes
 from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import ChainwrightError
-from .connection import Connection, LazyStore
+from .connection import Connection, LazyStore, open_store
 from .embedded import EmbeddedServer, EmbeddedStatus
 from .runs.asks import open_asks
 from .runs.reader import RunReader, no_worker_message
@@ -164,7 +163,7 @@ def _store(project: Project, settings: Settings) -> SetupCheck:
             return _ok("store", f"{project.state} will be made")
         return _problem("store", f"{project.state} cannot be made")
     try:
-        store = Store.of(project, settings)
+        store = open_store(project, settings)
         store.check()
     except ChainwrightError as error:
         return _problem("store", error)

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import os
-from contextlib import nullcontext
+import sqlite3
+from contextlib import closing, nullcontext
 from pathlib import Path
 
-from common import ADDRESS, MODEL_URL, bytes_in, history_bytes, serve_workloads
+from common import ADDRESS, MODEL_URL, history_bytes, serve_workloads
 from temporalio.client import Client as Temporal
 
 from chainwright.starter import Client
@@ -60,7 +61,12 @@ async def main() -> None:
         return record.error or record.output["messages"][-1]["content"]
 
     async def stored() -> int:
-        return bytes_in(Path(".chainwright")) + sum([await history_bytes(temporal, run) for run in runs])
+        # As for the other engines on SQLite, this leaves out the log, whose size is bounded.
+        with closing(sqlite3.connect(".chainwright/store/store.db")) as database:
+            (size,) = database.execute(
+                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            ).fetchone()
+        return size + sum([await history_bytes(temporal, run) for run in runs])
 
     async def steps(count: int) -> None:
         if (record := await client.result(await client.start(sequence_of_steps(count)))).error:

@@ -11,39 +11,48 @@
     tenants/DIGEST          a namespace and task queue whose runs use the store
     encrypted               the ids of the keys that have been used
 
-A `StoreBackend` keeps these files in a folder or an S3 bucket. Except under `live/`, a file is durable when the method
-that wrote it returns or, in a `Store.batch`, when the batch ends.
+A `StoreBackend` keeps these files in a SQLite database or an S3 bucket. Except under `live/`, a file is durable when
+the method that wrote it returns or, in a `Store.batch`, when the batch ends.
 
 Handlers import this package, so it must load neither Temporal's SDK nor an HTTP client. For that reason the S3 backend
 is imported only when it is used.
 """
 
-import json
 import os
 import re
+import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...schemas.errors import UnavailableError
 from ..encryption import key_id_of, keyring
-from ..errors import DamagedValueError, StoreUnavailableError
+from ..errors import DamagedValueError, OldWorkerError, StoreUnavailableError
 from ..project import Project
-from .backend import HEADER, ClaimLock, StoreBackend, digest_of, value_path
-from .folder import FolderBackend
+from .backend import KEYS_FILE, ClaimLock, Header, StoreBackend, digest_of, value_path
+from .sqlite import SqliteBackend, read_header
 
 if TYPE_CHECKING:
     from ..settings import Settings
 
-__all__ = ["Claim", "DamagedValueError", "Store", "StoreUnavailableError", "digest_of", "record_last_store"]
+__all__ = [
+    "Claim",
+    "DamagedValueError",
+    "Store",
+    "StoreUnavailableError",
+    "digest_of",
+    "migrate_store",
+    "needs_migration",
+    "record_last_store",
+    "require_store",
+    "store_folder",
+]
 
-FORMAT_VERSION = 1
 _MAX_BATCHED_BYTES = 64 * 1024
-_KEYS_FILE = "encrypted"
+_MIGRATION_POLL_SECONDS = 0.25
 _LAST_STORE_FILE = "last-store"
 _SAFE_NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,99}")
 
@@ -52,6 +61,7 @@ _SAFE_NAME = re.compile(r"[0-9a-z][0-9a-z-]{0,99}")
 class _Batch:
     is_open: bool = False
     """A task that was created in a batch inherits it, and may outlive it."""
+    needs_sync: bool = False
     blobs: dict[str, bytes] = field(default_factory=dict)
 
 
@@ -62,28 +72,18 @@ class Store:
     """Adds batching, checksums and checks of names and keys to a backend."""
 
     def __init__(self, where: Path | StoreBackend) -> None:
-        self.backend = FolderBackend(where, keyring()) if isinstance(where, Path) else where
-        self.folder = self.backend.root if isinstance(self.backend, FolderBackend) else None
+        self.backend = SqliteBackend(where, keyring()) if isinstance(where, Path) else where
+        self.folder = self.backend.root if isinstance(self.backend, SqliteBackend) else None
         self.location = self.backend.location
-        self.id = self._open()
+        self.id = self.backend.open(Header(self.backend.format_version, uuid.uuid4().hex[:12])).id
         self._keys = self.backend.keys
-        self._keys_used = (self.backend.read_blocking(_KEYS_FILE) or b"").decode(errors="replace").split()
+        self._keys_used = (self.backend.read_blocking(KEYS_FILE) or b"").decode(errors="replace").split()
         self._batch: ContextVar[_Batch] = ContextVar("batch")
 
     @classmethod
     def of(cls, project: Project, settings: "Settings") -> "Store":
         """Open the project's store. If the one that a worker last used is gone, raise rather than hide the loss."""
-        backend = _create_backend(project, settings)
-        marker, last_used = project.state / _LAST_STORE_FILE, None
-        with suppress(OSError):
-            last_used = marker.read_bytes()
-        if last_used == _store_setting(settings) and backend.read_blocking(HEADER) is None:
-            raise StoreUnavailableError(
-                f"the value store {backend.location} is gone, and with it the inputs, results and asks of the "
-                "project's runs. Mount or restore it. To start with an empty store instead, stop the workers "
-                f"(`chainwright down`) and delete {marker}"
-            )
-        return cls(backend)
+        return cls(_existing_backend(project, settings))
 
     def check(self) -> None:
         """Raise if this process could not safely make calls with the store. This blocks."""
@@ -99,7 +99,9 @@ class Store:
         # Large values bypass the batch, because hashing them here would block the event loop.
         if not batch.is_open or sum(map(len, blobs)) > _MAX_BATCHED_BYTES:
             await self._record_key()
-            return await self.backend.put_values(blobs)
+            digests = await self.backend.put_values(blobs)
+            await self.make_durable()
+            return digests
         digests = [digest_of(blob) for blob in blobs]
         batch.blobs.update(zip(digests, blobs, strict=True))
         return digests
@@ -115,31 +117,39 @@ class Store:
         return [found[digest] for digest in digests]
 
     async def get_prefix(self, digest: str, size: int) -> bytes:
-        """Return the first bytes of a value, for display. From an unencrypted folder they are read unverified."""
-        if self.folder and not self._keys_used:
-            with suppress(OSError), (self.folder / value_path(_safe_name(digest))).open("rb") as file:
-                if len(prefix := file.read(size)) == size and key_id_of(prefix) is None:
-                    return prefix
+        """Return the first bytes of a value, for display. From an unencrypted database they are read unverified."""
+        if not self._keys_used:
+            prefix = await self.backend.read_prefix(value_path(_safe_name(digest)), size)
+            if prefix and len(prefix) == size and key_id_of(prefix) is None:
+                return prefix
         return (await self.get(digest))[:size]
 
     @asynccontextmanager
     async def batch(self) -> AsyncIterator[None]:
         """Collect the small values that the block stores, and write them with a call's result or at the block's end.
 
-        No other process can read them until then, so their digests must not leave the block in any other way.
+        No other process can read them until then, so their digests must not leave the block in any other way. All that
+        the block writes shares one sync at its end.
         """
         token = self._batch.set(batch := _Batch(is_open=True))
         try:
             yield
         except Exception:
             # An error can carry digests too.
-            await self._flush()
+            await self._end_batch(batch)
             raise
         else:
-            await self._flush()
+            await self._end_batch(batch)
         finally:
             batch.is_open = False
             self._batch.reset(token)
+
+    async def make_durable(self) -> None:
+        """Make the writes so far survive a power cut: when the current batch ends, or else now."""
+        if (batch := self._batch.get(_NO_BATCH)).is_open:
+            batch.needs_sync = True
+        else:
+            await self.backend.sync()
 
     @asynccontextmanager
     async def pending_values(self) -> AsyncIterator[list[bytes]]:
@@ -170,7 +180,8 @@ class Store:
 
     async def index_ask(self, ask: str, run_id: str) -> None:
         """Record which run an ask belongs to, so that it can be answered by its id alone."""
-        await self.backend.write(f"asks/{_safe_name(ask)}", run_id.encode())
+        await self.backend.write(f"asks/{_safe_name(ask)}", run_id.encode(), durable=False)
+        await self.make_durable()
 
     async def run_of_ask(self, ask: str) -> str | None:
         found = await self.backend.read(f"asks/{ask}") if _SAFE_NAME.fullmatch(ask) else None
@@ -189,28 +200,19 @@ class Store:
         stored = await self.backend.read(file := _live_path(name), max_age=max_age)
         return stored and self._keys.decrypt(stored, file)
 
-    def _open(self) -> str:
-        """Create the store if it is new, and return its id."""
-        found = self.backend.open(json.dumps({"version": FORMAT_VERSION, "id": uuid.uuid4().hex[:12]}).encode())
-        try:
-            header = json.loads(found)
-            version, store_id = int(header["version"]), str(header["id"])
-        except (ValueError, KeyError, TypeError):
-            raise DamagedValueError(f"{self.location}/{HEADER} is damaged; restore it from a backup") from None
-        if version > FORMAT_VERSION:
-            raise UnavailableError(f"{self.location} was written by a newer Chainwright; upgrade this one")
-        return store_id
-
-    async def _flush(self) -> None:
+    async def _end_batch(self, batch: _Batch) -> None:
+        batch.is_open = False
         async with self.pending_values() as values:
             if values:
                 await self.backend.put_values(values)
+        if values or batch.needs_sync:
+            await self.backend.sync()
 
     async def _record_key(self) -> None:
         self._require_key()
         if self._keys.current and self._keys.current not in self._keys_used:
             used = [*self._keys_used, self._keys.current]
-            await self.backend.write(_KEYS_FILE, "\n".join(used).encode())
+            await self.backend.write(KEYS_FILE, "\n".join(used).encode())
             self._keys_used = used
 
     def _require_key(self) -> None:
@@ -233,8 +235,11 @@ class Claim:
         return self._lock.starts
 
     async def result(self) -> bytes | None:
-        stored = await self._lock.result()
-        return None if stored is None else self._store.decode_result(self._file, stored)
+        if (stored := await self._lock.result()) is None:
+            return None
+        # Its writer may not have synced it yet, or may have been killed first.
+        await self._store.make_durable()
+        return self._store.decode_result(self._file, stored)
 
     async def start(self, *, repeatable: bool = False) -> None:
         """Record that the call is about to be made. Raise `ClaimLostError` if it must not be.
@@ -248,7 +253,42 @@ class Claim:
         content = self._store.encode_result(self._file, result)
         async with self._store.pending_values() as values:
             earlier = await self._lock.finish(content, values)
+        await self._store.make_durable()
         return result if earlier is None else self._store.decode_result(self._file, earlier)
+
+
+def require_store(project: Project, settings: "Settings") -> None:
+    """Raise if the store that a worker last used is gone. This neither creates nor migrates one."""
+    _existing_backend(project, settings)
+
+
+def needs_migration(project: Project, settings: "Settings") -> bool:
+    """Return whether the project's store has an earlier format, so that opening it would migrate it."""
+    if isinstance(settings.store, str):
+        return False
+    header = read_header(store_folder(project, settings))
+    return header is not None and header.version < SqliteBackend.format_version
+
+
+def migrate_store(project: Project, settings: "Settings", announce: Callable[[str], None]) -> None:
+    """Migrate the store if it needs that. This blocks until no worker of an earlier release is making a call."""
+    if not needs_migration(project, settings):
+        return
+    announce("Migrating the value store to SQLite")
+    announced = False
+    while True:
+        with suppress(OldWorkerError):
+            Store.of(project, settings)
+            return
+        if not announced:
+            announce("Waiting for the workers of the earlier release to finish their calls")
+            announced = True
+        time.sleep(_MIGRATION_POLL_SECONDS)
+
+
+def store_folder(project: Project, settings: "Settings") -> Path:
+    """Return the folder of a store that is not a bucket."""
+    return project.root / settings.store.expanduser() if isinstance(settings.store, Path) else project.state / "store"
 
 
 def record_last_store(project: Project, settings: "Settings") -> None:
@@ -263,17 +303,31 @@ def _store_setting(settings: "Settings") -> bytes:
     return os.fsencode(settings.store or "store")
 
 
+def _existing_backend(project: Project, settings: "Settings") -> StoreBackend:
+    backend = _create_backend(project, settings)
+    marker, last_used = project.state / _LAST_STORE_FILE, None
+    with suppress(OSError):
+        last_used = marker.read_bytes()
+    if last_used == _store_setting(settings) and backend.read_header() is None:
+        raise StoreUnavailableError(
+            f"the value store {backend.location} is gone, and with it the inputs, results and asks of the "
+            "project's runs. Mount or restore it. To start with an empty store instead, stop the workers "
+            f"(`chainwright down`) and delete {marker}"
+        )
+    return backend
+
+
 def _create_backend(project: Project, settings: "Settings") -> StoreBackend:
     if isinstance(settings.store, str):
         from .s3 import S3Backend
 
         return S3Backend(settings.store, keyring(), instance_credentials=settings.store_instance_credentials)
-    if settings.store is not None:
-        return FolderBackend(project.root / settings.store.expanduser(), keyring())
-    try:
-        return FolderBackend(project.create_state_folder() / "store", keyring())
-    except OSError as error:
-        raise StoreUnavailableError(f"cannot create {project.state}: {error.strerror}") from error
+    if settings.store is None:
+        try:
+            project.create_state_folder()
+        except OSError as error:
+            raise StoreUnavailableError(f"cannot create {project.state}: {error.strerror}") from error
+    return SqliteBackend(store_folder(project, settings), keyring())
 
 
 def _live_path(name: str) -> str:

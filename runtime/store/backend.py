@@ -7,21 +7,47 @@ A backend provides three things:
 - Claims: locks that let one process at a time make a call and store its result.
 
 `gc` may delete a value just as a run stores it again. So storing a value that exists marks it as used, and a deletion
-first moves the value to the trash, then looks for that mark, and only then destroys or restores the value. Readers look
-in both places, so neither side ever waits for the other.
+spares a value with that mark. A backend without transactions first moves the value to the trash, then looks for the
+mark, and only then destroys or restores the value. Its readers look in both places, so neither side waits for the
+other.
 """
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from typing import NamedTuple, Protocol
 
+from ...schemas.errors import UnavailableError
 from ..encryption import Keyring, key_id_of
 from ..errors import DamagedValueError
 
 HEADER = "store.json"
+KEYS_FILE = "encrypted"
 TRASH = "aside"
+CLAIM_SUFFIX = ".claim"
+
+
+class Header(NamedTuple):
+    """The content of `store.json`."""
+
+    version: int
+    id: str
+
+    @classmethod
+    def parse(cls, content: bytes, location: str, latest_version: int) -> "Header":
+        try:
+            fields = json.loads(content)
+            header = cls(int(fields["version"]), str(fields["id"]))
+        except (ValueError, KeyError, TypeError):
+            raise DamagedValueError(f"{location}/{HEADER} is damaged; restore it from a backup") from None
+        if header.version > latest_version:
+            raise UnavailableError(f"{location} was written by a newer Chainwright; upgrade this one")
+        return header
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
 
 
 class StoredFile(NamedTuple):
@@ -52,17 +78,27 @@ class ClaimLock(Protocol):
 
 
 class StoreBackend(ABC):
-    """Holds the bytes of one store. Every method raises `StoreUnavailableError` if the storage fails."""
+    """Holds the bytes of one store. Every method raises `StoreUnavailableError` if the storage fails.
+
+    Other processes can read a write as soon as its method returns, and it survives a kill. Unless the method says
+    otherwise, it survives a power cut only after `sync`.
+    """
+
+    format_version: int
 
     def __init__(self, location: str, keys: Keyring) -> None:
         self.location = location
         self.keys = keys
 
-    # These three block. They run while a process opens the store.
+    # These four block. They run while a process opens the store.
 
     @abstractmethod
-    def open(self, header: bytes) -> bytes:
-        """Return the store's header. A new store is created with the given one."""
+    def open(self, new: Header) -> Header:
+        """Return the store's header. A new store is created with the given one, and an outdated one is migrated."""
+
+    @abstractmethod
+    def read_header(self) -> Header | None:
+        """Return the header, or `None` if there is no store. This needs no `open`, and changes nothing."""
 
     @abstractmethod
     def read_blocking(self, name: str) -> bytes | None:
@@ -76,9 +112,16 @@ class StoreBackend(ABC):
     async def read(self, name: str, *, max_age: float | None = None) -> bytes | None:
         """Return a file's content, or `None` if it does not exist or is older than `max_age` seconds."""
 
+    async def read_prefix(self, name: str, size: int) -> bytes | None:
+        """Return the first bytes of a file, or `None` if the caller must read all of it."""
+        return None
+
     @abstractmethod
     async def write(self, name: str, content: bytes, *, durable: bool = True) -> None:
         """Create or replace a file. With `durable`, it must survive a power cut."""
+
+    async def sync(self) -> None:  # noqa: B027 - a bucket's writes need none
+        """Make every write so far survive a power cut, also those of other processes."""
 
     @abstractmethod
     async def delete(self, names: Collection[str]) -> None:
@@ -90,7 +133,7 @@ class StoreBackend(ABC):
 
     @abstractmethod
     async def put_values(self, blobs: Sequence[bytes]) -> list[str]:
-        """Store values durably, and return their digests. One for which `is_stored_as` holds is only marked as used."""
+        """Store values, and return their digests. One for which `is_stored_as` holds is only marked as used."""
 
     @abstractmethod
     async def get_values(self, digests: Sequence[str]) -> list[bytes]:
@@ -100,8 +143,7 @@ class StoreBackend(ABC):
     async def discard_values(self, digests: Collection[str], unused_since: float) -> set[str]:
         """Delete the values that have not been stored since this time, and return their digests."""
 
-    @abstractmethod
-    async def restore_trash(self) -> None:
+    async def restore_trash(self) -> None:  # noqa: B027 - a database needs no trash
         """Restore the values that an interrupted `discard_values` left in the trash."""
 
     @abstractmethod

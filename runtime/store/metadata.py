@@ -59,11 +59,15 @@ async def save_tenant(store: Store, tenant: Tenant) -> None:
         await store.backend.write(file, tenant.encode())
 
 
-async def load_tenants(store: Store) -> dict[str, Tenant]:
-    """Return the store's tenants by the names of their files."""
-    # A name with a leading dot is a temporary file.
-    files = [file.name for file in await store.backend.list_files("tenants") if "/." not in file.name]
-    return {file: tenant for file in files if (tenant := await read_metadata(store, file, Tenant))}
+async def load_tenants(store: Store) -> list[Tenant]:
+    files = await store.backend.list_files("tenants")
+    return [tenant for file in files if (tenant := await read_metadata(store, file.name, Tenant))]
+
+
+async def delete_tenant(store: Store, key: str) -> None:
+    if key not in (keys := [tenant.key for tenant in await load_tenants(store)]):
+        raise RefusedError(f'the value store has no tenant "{key}"; it has {", ".join(keys) or "none"}')
+    await store.backend.delete([f"tenants/{key}"])
 
 
 async def record_run_id(store: Store, namespace_id: str, run_id: str) -> None:

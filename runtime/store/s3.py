@@ -27,7 +27,19 @@ from ...schemas.text import clip
 from ..encryption import Keyring
 from ..errors import ClaimLostError, DamagedValueError, StoreUnavailableError
 from ..secrets import mask_secrets
-from .backend import HEADER, TRASH, ClaimLock, StoreBackend, StoredFile, digest_of, search_paths, trash_path, value_path
+from .backend import (
+    CLAIM_SUFFIX,
+    HEADER,
+    TRASH,
+    ClaimLock,
+    Header,
+    StoreBackend,
+    StoredFile,
+    digest_of,
+    search_paths,
+    trash_path,
+    value_path,
+)
 
 LEASE_SECONDS = 12.0
 """How long a claim must stay unchanged before its owner is presumed dead. Tests shorten it."""
@@ -52,19 +64,25 @@ R = TypeVar("R")
 class S3Backend(StoreBackend):
     """Needs a server that honours conditional writes."""
 
+    format_version = 1
+
     def __init__(self, url: str, keys: Keyring, *, instance_credentials: bool) -> None:
         super().__init__(url.rstrip("/"), keys)
         self._uploads: dict[str, asyncio.Future[None]] = {}
         with self._translate_errors():
             self._s3 = _create_client(self.location, instance_credentials)
 
-    def open(self, header: bytes) -> bytes:
-        if (found := self.read_blocking(HEADER)) is not None:
+    def open(self, new: Header) -> Header:
+        if (found := self.read_header()) is not None:
             return found
         self.check()
         with self._translate_errors(), suppress(AlreadyExistsError):
-            obstore.put(self._s3, HEADER, header, mode="create")
-        return self.read_blocking(HEADER) or b""
+            obstore.put(self._s3, HEADER, new.encode(), mode="create")
+        return Header.parse(self.read_blocking(HEADER) or b"", self.location, self.format_version)
+
+    def read_header(self) -> Header | None:
+        content = self.read_blocking(HEADER)
+        return None if content is None else Header.parse(content, self.location, self.format_version)
 
     def read_blocking(self, name: str) -> bytes | None:
         with self._translate_errors(), suppress(FileNotFoundError):
@@ -147,6 +165,10 @@ class S3Backend(StoreBackend):
         finally:
             renewal.cancel()
             await lease.release()
+
+    async def write_released_claim(self, name: str, starts: int) -> None:
+        """Record, in a store that no process uses yet, how often a call has been started."""
+        await self.write(name + CLAIM_SUFFIX, _LeaseRecord(owner="", starts=starts, released=True).encode())
 
     async def read_versioned(self, name: str) -> tuple[bytes, str] | None:
         """Return an object's content and its version."""
@@ -239,7 +261,7 @@ class _Lease:
 
     def __init__(self, backend: S3Backend, result_file: str) -> None:
         self._backend = backend
-        self._result_file, self._claim_file = result_file, f"{result_file}.claim"
+        self._result_file, self._claim_file = result_file, result_file + CLAIM_SUFFIX
         self._owner = secrets.token_hex(8)
         self._version: str | None = None
         self._beat = 0

@@ -16,11 +16,12 @@ from pathlib import Path
 
 from ...runtime.project import Project
 from ...runtime.settings import Settings
-from ...runtime.store.folder import DISK_FULL_ERRNOS, check_disk_space
+from ...runtime.store import migrate_store, needs_migration
+from ...runtime.store.disk import DISK_FULL_ERRNOS, check_disk_space
 from ...schemas.errors import RefusedError, UnavailableError
 from . import identity, server
 from .binary import find_binary, temporal_binary
-from .fingerprint import Fingerprint
+from .fingerprint import Fingerprint, reads_current_store
 from .ports import Ports, load_ports, save_ports
 from .process import ProcessSpec, SupervisedProcess, error_with_log, file_size, wait_until
 from .server import Database
@@ -92,6 +93,7 @@ class EmbeddedServer:
         With `fresh_worker`, a worker is replaced if its files or variables have changed since it started. A copied or
         restored project refuses `fresh_worker`, and without it gets only a server for reading its runs.
         """
+        self._migrate_store()
         with self._control_lock() as lock:
             self._require_database()
             if (on_hold := self.hold_reason()) and fresh_worker:
@@ -107,6 +109,13 @@ class EmbeddedServer:
                 # On a full disk a process cannot even log why it failed.
                 check_disk_space(self._project.state)
                 raise
+
+    def replace_outdated_worker(self) -> None:
+        """If a worker of an earlier release is running, which a migration would lock out, migrate and replace it."""
+        with self._translate_errors():
+            is_running = not all(worker.is_gone() for worker in self._outdated_workers())
+        if is_running:
+            self.ensure(fresh_worker=False)
 
     def stop(self, drain_seconds: float = 30) -> bool:
         """Give the workers time to finish their calls, then stop everything. Return whether anything was running."""
@@ -184,6 +193,19 @@ class EmbeddedServer:
         """Return the `temporal` program, or `None` if it would have to be downloaded."""
         return find_binary(self._settings)
 
+    def _migrate_store(self) -> None:
+        if not needs_migration(self._project, self._settings):
+            return
+        with self._control_lock() as lock:
+            # They would keep starting calls, and the migration waits until there is none.
+            for worker in self._outdated_workers():
+                worker.retire(lock)
+        # The lock is not held meanwhile, so that `chainwright down` can end a call that takes too long.
+        migrate_store(self._project, self._settings, self._announce)
+
+    def _outdated_workers(self) -> list[SupervisedProcess]:
+        return [worker for worker in self._workers() if not reads_current_store(worker.stamp)]
+
     def _bring_up(self, lock: int, fresh_worker: bool, on_hold: str | None) -> EmbeddedEndpoint:
         active = on_hold is None
         if on_hold:
@@ -230,7 +252,7 @@ class EmbeddedServer:
         return ports
 
     def _find_worker(self, fresh: bool) -> SupervisedProcess | None:
-        workers = [worker for worker in self._workers() if worker.is_viable()]
+        workers = [worker for worker in self._workers() if worker.is_viable() and reads_current_store(worker.stamp)]
         if fresh and workers:
             fingerprint = Fingerprint(self._project)
             workers = [worker for worker in workers if fingerprint.matches(worker.stamp)]

@@ -10,9 +10,11 @@ from pathlib import Path
 from stat import S_ISDIR
 
 from ...runtime.project import Project
+from ...runtime.store.sqlite import SqliteBackend
 
 _PACKAGE = Path(__file__).parents[2]
 _WORKER_SOURCE = ("activities", "compiler", "runtime", "schemas", "workflows", "worker.py")
+_STAMP_PREFIX = f"store{SqliteBackend.format_version}-"
 
 # A tool may read any variable, so all of them count, except those that differ between one user's terminals.
 _VOLATILE = re.compile(
@@ -43,13 +45,18 @@ class Fingerprint:
 
     def stamp(self) -> str:
         """Return a hash to store. It is salted, because the environment holds secrets."""
-        return self._hash(os.urandom(16).hex())
+        return self._hash(_STAMP_PREFIX + os.urandom(16).hex())
 
     def matches(self, stamp: str) -> bool:
         return stamp == self._hash(stamp.partition(":")[0])
 
     def _hash(self, salt: str) -> str:
         return f"{salt}:{hashlib.sha256(salt.encode() + self._state).hexdigest()}"
+
+
+def reads_current_store(stamp: str) -> bool:
+    """Return whether the worker with this stamp knows the store's format. One that does not can do no work."""
+    return stamp.startswith(_STAMP_PREFIX)
 
 
 def _project_modules(root: Path) -> list[Path]:

@@ -77,14 +77,14 @@ async def collect_garbage(
 async def _tenant_queues(store: Store, client: Client) -> set[str]:
     """Return the task queues that use the store. Raise if one is in a namespace whose runs we cannot see."""
     own_namespace, tenants = await namespace_id(client), await load_tenants(store)
-    for file, tenant in tenants.items():
+    for tenant in tenants:
         if tenant.namespace_id != own_namespace:
             raise RefusedError(
                 f'the value store also serves the namespace "{tenant.namespace}" of another server or id, last known '
-                f"at {tenant.address}, whose runs would lose their values; if those runs are gone for good, delete "
-                f"{store.location}/{file}"
+                f"at {tenant.address}, whose runs would lose their values; if those runs are gone for good, add "
+                f"--forget-tenant {tenant.key}"
             )
-    return {tenant.task_queue for tenant in tenants.values()}
+    return {tenant.task_queue for tenant in tenants}
 
 
 @dataclass(frozen=True)
@@ -282,14 +282,12 @@ class _Collection:
         return left
 
     async def _stale_files(self, deleted: set[str], remaining: set[str]) -> list[StoredFile]:
-        """Return the temporary files, live files, attestations and entries of the ask index that nothing needs."""
+        """Return the live files, attestations and entries of the ask index that nothing needs."""
         oldest_start = min((each.started for each in self._remaining), default=float("inf"))
         oldest_start += self._store_now - self._now
 
         async def is_stale(file: StoredFile) -> bool:
             in_grace = self._is_in_grace(file.modified)
-            if file.name.endswith(".tmp"):
-                return not in_grace
             if file.name.startswith("live/"):
                 return file.modified < self._store_now - _LIVE_FILE_SECONDS
             if file.modified >= self._horizon:
@@ -311,8 +309,6 @@ class _Collection:
         """
 
         async def is_free(file: StoredFile) -> bool:
-            if file.name.endswith(".tmp"):
-                return not self._is_in_grace(file.modified)
             record = await read_metadata(self._store, file.name, RunIdRecord)
             if record is None or record.run in remaining:
                 return False
@@ -329,5 +325,5 @@ class _Collection:
 
 
 def _is_result(file: StoredFile) -> bool:
-    """Return whether a file under `calls/` is a result. Claims and temporary files have a dot in their names."""
+    """Return whether a file under `calls/` is a result. A claim has a dot in its name."""
     return "." not in file.name

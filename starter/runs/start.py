@@ -237,7 +237,7 @@ class RunStarter:
         store = self._store.values.store
         if self._namespaces is None:
             # The default store holds only this project's runs, so ids from an earlier server or database count too.
-            earlier = (await load_tenants(store)).values() if self._settings.store is None else ()
+            earlier = await load_tenants(store) if self._settings.store is None else ()
             self._namespaces = {await self._connection.namespace_id(), *(each.namespace_id for each in earlier)}
         return await is_run_id_used(store, self._namespaces, run_id)
 

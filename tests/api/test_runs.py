@@ -7,6 +7,7 @@ import pytest
 from support.api import checked, events, serving
 from support.builders import after, chain, probe, task
 from support.project import until
+from support.stored import delete_stored
 
 
 async def test_a_run_is_started_read_and_listed(api):
@@ -115,8 +116,7 @@ async def test_no_error_names_a_folder_of_the_server(api):
     invalid = await api.post("/runs", {"workflow": "broken"}, None, 422)
     failed = await api.http.post("/execute", json={"workflow_name": "fails", "input_data": ""})
     record = await api.http.get(failed.headers["location"])
-    for value in (project.store / "values").glob("*/*"):
-        value.unlink()
+    delete_stored(project.store, "values/*")
     damaged = await api.get(failed.headers["location"], None, 503)
     project.write("chainwright.toml", "modle = 1")
     unset = await api.get("/runs", None, 503)

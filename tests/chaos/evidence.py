@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import obstore
 
+from support.stored import query
+
 RECEIPT = re.compile(r"#[0-9a-f]{12}")
 ROUNDS = 2
 SIDE_EFFECTS = ("pay", "note", "reserve", "label", "book", "unbook")
@@ -133,7 +135,7 @@ def count_call_paths(histories):
 
 
 class FolderResults:
-    """Reads results from the store's files, with none of the engine's code."""
+    """Reads results from the store's database, with none of the engine's code."""
 
     def __init__(self, place):
         self._place = place
@@ -142,7 +144,7 @@ class FolderResults:
     def new_receipts(self):
         found = set()
         for name, version in self._versions():
-            if "." in name or (name, version) in self._seen:
+            if "." in name or "/step-" in name or (name, version) in self._seen:
                 continue
             self._seen.add((name, version))
             text = self._text(name).partition("\n")[2]
@@ -152,11 +154,10 @@ class FolderResults:
         return found
 
     def _versions(self):
-        results = (path for path in self._place.glob("calls/*/*") if not path.suffix)
-        return [(str(path.relative_to(self._place)), path.stat().st_mtime_ns) for path in results]
+        return query(self._place, "SELECT name, modified FROM files WHERE name GLOB 'calls/*' AND content NOT NULL")
 
     def _text(self, name):
-        return (self._place / name).read_text()
+        return query(self._place, "SELECT content FROM files WHERE name = ?", name)[0][0].decode()
 
 
 class BucketResults(FolderResults):

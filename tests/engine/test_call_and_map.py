@@ -9,6 +9,7 @@ import pytest
 from chainwright.schemas import InvalidChainError, RefusedError, limits
 from support.builders import call, chain, chat, each, gated, outputs, path_of, probe, said, task
 from support.project import is_running, kill, until
+from support.stored import call_results
 
 
 @pytest.fixture
@@ -241,9 +242,7 @@ async def test_2000_items_stay_within_temporals_limits_and_a_kill_repeats_no_fin
         await project.call(count)
     kill(worker)
     finished = {
-        json.loads(file.read_bytes().splitlines()[-1])["value"].get("inline")
-        for file in project.store.glob("calls/*/*")
-        if not file.suffix and not file.name.startswith(".")
+        json.loads(result.splitlines()[-1])["value"].get("inline") for result in call_results(project.store).values()
     }
     before = len(project.calls)
     await project.spawn()

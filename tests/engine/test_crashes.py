@@ -6,6 +6,7 @@ import threading
 
 from support.builders import agent, calls, chain, chat, path_of, probe, reply_of, task
 from support.project import is_running, kill, until
+from support.stored import call_results
 
 
 async def test_a_worker_killed_during_a_model_call_costs_no_attempt_and_no_finished_call(project):
@@ -36,7 +37,7 @@ async def test_a_model_call_that_finishes_while_the_server_is_dead_is_not_made_a
 
     own_temporal.kill()
     release.set()
-    await until(lambda: stored_results(project), "the stored result")
+    await until(lambda: call_results(project.store), "the stored result")
     # With the worker dead too, nothing but the store knows of the reply.
     kill(worker)
     own_temporal.start()
@@ -56,7 +57,7 @@ async def test_a_side_effect_that_finishes_while_the_server_is_dead_happens_once
 
     own_temporal.kill()
     project.write("go", "")
-    await until(lambda: stored_results(project), "the stored result")
+    await until(lambda: call_results(project.store), "the stored result")
     own_temporal.start()
     record = await project.result(run)
 
@@ -160,10 +161,6 @@ async def test_a_run_waits_for_a_worker_that_has_its_credential_and_says_so(proj
         "Bearer sk-first",
         "Bearer sk-second",
     ]
-
-
-def stored_results(project):
-    return [path for path in project.store.glob("calls/*/*") if not path.suffix and not path.name.startswith("step-")]
 
 
 async def has_timed_out(project, run):

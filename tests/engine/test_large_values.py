@@ -6,6 +6,7 @@ import pytest
 
 from chainwright.schemas import Budget
 from support.builders import agent, calls, chain, chat, probe, reply_of, task
+from support.stored import stored_bytes
 
 pytestmark = pytest.mark.long
 
@@ -14,10 +15,6 @@ MB = 1_000_000
 
 async def history_bytes(project, run):
     return sum(event.ByteSize() for history in await project.histories(run) for event in history.events)
-
-
-def store_bytes(project):
-    return sum(path.stat().st_size for path in project.store.rglob("*") if path.is_file())
 
 
 async def test_two_hundred_turns_of_20_kb_store_each_result_once(project):
@@ -29,7 +26,7 @@ async def test_two_hundred_turns_of_20_kb_store_each_result_once(project):
         # The server keeps every request, and these add up to 400 MB.
         request.body["messages"].clear()
         if done == turns // 2:
-            halfway.append(store_bytes(project))
+            halfway.append(stored_bytes(project.store))
         return calls({"bytes": size}) if done < turns else {"content": "Done."}
 
     project.model.respond = respond
@@ -37,8 +34,8 @@ async def test_two_hundred_turns_of_20_kb_store_each_result_once(project):
 
     assert reply_of(record) == "Done."
     assert len(record.output["messages"]) == 2 * turns + 2
-    assert store_bytes(project) < 2.05 * halfway[0]
-    assert store_bytes(project) + await history_bytes(project, record.id) < 1.4 * turns * size
+    assert stored_bytes(project.store) < 2.05 * halfway[0]
+    assert stored_bytes(project.store) + await history_bytes(project, record.id) < 1.4 * turns * size
 
 
 async def test_a_tool_that_returns_5_mb_runs_once_and_the_run_ends(project):

@@ -25,6 +25,7 @@ from support.builders import (
     task,
     when,
 )
+from support.stored import stored_files, write_stored
 
 
 async def retry_and_wait(project, run):
@@ -169,12 +170,11 @@ async def test_a_run_that_read_a_damaged_value_resumes_once_it_is_restored(proje
         secrets.token_hex(20_000),
     )
     await project.call(1)
-    file = max((each for each in project.store.rglob("*") if each.is_file()), key=lambda each: each.stat().st_size)
-    kept = file.read_bytes()
-    file.write_bytes(b"damaged")
+    name, kept = max(stored_files(project.store).items(), key=lambda each: len(each[1]))
+    write_stored(project.store, name, b"damaged")
     project.write("go", "")
     assert (await project.result(run)).error_kind == "store"
-    file.write_bytes(kept)
+    write_stored(project.store, name, kept)
     project.model.script({"content": "fine"})
 
     assert (reply_of(await retry_and_wait(project, run)), len(project.calls)) == ("fine", 1)

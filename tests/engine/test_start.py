@@ -86,14 +86,11 @@ async def test_a_worker_that_sees_another_store_says_so_and_the_run_waits_for_th
 async def test_a_store_that_fails_after_a_call_retries_the_write_and_not_the_call(project, caplog):
     run = await project.start(chain(probe(args={"until": "go", "bytes": "5000"})))
     await project.call(1)
-    values, aside = project.store / "values", project.store / "aside"
-    values.rename(aside)
-    values.write_text("not a folder")
+    away = project.store.rename(project.store.with_name("away"))
 
     project.write("go", "")
     await until(lambda: "holding a finished call's result" in caplog.text, "a failed write")
-    values.unlink()
-    aside.rename(values)
+    away.rename(project.store)
 
     assert len((await project.result(run)).output) == 5000
     assert len(project.calls) == 1

@@ -9,6 +9,7 @@ from temporalio.common import RawValue
 
 from support.builders import after, chain, chat, probe, task
 from support.project import is_running, until
+from support.stored import stored_files, write_stored
 
 
 async def assert_no_workflow_task_failed(project, run):
@@ -176,13 +177,13 @@ async def test_values_that_json_cannot_hold_are_normalised(project):
 
 async def test_a_damaged_value_is_a_typed_failure_and_no_call_is_made_with_it(project):
     run = await project.client.start(chain(probe()), "x" * 5000)
-    (blob,) = [path for path in project.store.glob("values/*/*") if path.stat().st_size > 5000]
-    blob.write_bytes(blob.read_bytes().replace(b"x", b"y", 1))
+    ((name, blob),) = [each for each in stored_files(project.store, "values/*").items() if len(each[1]) > 5000]
+    write_stored(project.store, name, blob.replace(b"x", b"y", 1))
     await project.work()
     record = await project.result(run)
 
     assert (record.status, record.error_kind, project.calls) == ("FAILED", "store", [])
-    assert blob.name in record.error
+    assert name in record.error
 
 
 @pytest.mark.parametrize(

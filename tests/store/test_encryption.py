@@ -24,6 +24,7 @@ from chainwright.worker import WORKFLOWS
 from support.builders import agent, calls, chain, chat, each, gated, probe, reply_of, task
 from support.command import Command
 from support.project import ProjectHarness, kill, until
+from support.stored import set_modified
 
 OLD, NEW, WRONG = (base64.b64encode(hashlib.sha256(name).digest()).decode() for name in (b"old", b"new", b"wrong"))
 long = pytest.mark.long
@@ -112,8 +113,7 @@ async def test_a_run_continues_from_plain_text_through_two_keys_and_gc_reads_the
         if ask:
             await project.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
         ask = await project.ask(run, after=ask)
-    for file in project.store.rglob("*"):
-        os.utime(file, (0, 0))
+    set_modified(project.store, "*", 0)
     await collect_garbage(open_store(), await project.temporal(), project.queue, 0)
     await project.signal(run, {"ask": ask.id, "action": "approve", "by": "ana"})
     project.configure()
@@ -206,7 +206,7 @@ async def test_one_calls_result_cannot_be_swapped_for_anothers(use_keys, open_st
     store = open_store()
     async with store.claim("run", "approved") as claim:
         await claim.finish(b"yes")
-    (store.folder / "calls/run/other").write_bytes((store.folder / "calls/run/approved").read_bytes())
+    await store.backend.write("calls/run/other", await store.backend.read("calls/run/approved"))
 
     async with store.claim("run", "other") as claim:
         with pytest.raises(DamagedValueError, match="damaged"):

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import time
 from datetime import UTC, datetime
 
@@ -19,6 +18,7 @@ from support.builders import agent, calls, chain, chat, down, each, gated, outpu
 from support.command import Command
 from support.project import ProjectHarness, until
 from support.simulations import add_rig, request
+from support.stored import set_modified, write_stored
 
 long = pytest.mark.long
 
@@ -54,9 +54,8 @@ async def names(store):
 
 def backdate(project):
     """Make the store's files old, so that nothing is kept merely for being new."""
-    long_ago = time.time() - 2 * GRACE_SECONDS
-    for file in project.store.rglob("*"):
-        os.utime(file, (long_ago, long_ago))
+    if project.store.exists():
+        set_modified(project.store, "*", time.time() - 2 * GRACE_SECONDS)
 
 
 async def is_gone(project, run):
@@ -205,7 +204,8 @@ async def test_values_that_are_stored_again_at_any_point_of_a_sweep_survive_it(b
         await writer.get(digests[2])
 
 
-async def test_a_value_that_an_interrupted_sweep_left_in_the_trash_is_read_and_restored(backend, open_store):
+@long
+async def test_a_value_that_an_interrupted_sweep_left_in_the_trash_is_read_and_restored(bucket, open_store):
     store = open_store()
     digest = await store.put(b"value")
     await store.backend.write(f"aside/{digest}", b"value")
@@ -267,11 +267,12 @@ async def test_a_store_that_serves_another_server_too_is_refused(project, gc, op
     run = await project.run(chain(task("only")), big("a"))
     await register_tenant(open_store(), await connect(TemporalTarget(own_temporal.address)), "chainwright")
 
-    with pytest.raises(RefusedError, match=f"{own_temporal.address}.*delete {project.store}/tenants/") as refusal:
+    with pytest.raises(RefusedError, match=f"{own_temporal.address}.*add --forget-tenant ") as refusal:
         await gc(run.id)
     assert not await is_gone(project, run.id)
-    os.remove(str(refusal.value).rpartition("delete ")[2])  # noqa: PTH107
-    assert (await gc()).runs == [run.id]
+    forget = ("gc", "--older-than", "0s", "--json", "--forget-tenant")
+    assert 'no tenant "../x"' in (await Command(project.root)(*forget, "../x", code=2)).err
+    assert (await Command(project.root)(*forget, str(refusal.value).split()[-1])).json["runs"] == [run.id]
 
 
 async def test_nothing_is_deleted_if_something_that_stays_cannot_be_read(project, gc, open_store):
@@ -279,7 +280,7 @@ async def test_nothing_is_deleted_if_something_that_stays_cannot_be_read(project
     old = await project.run(chain(task("only")), big("old"))
     await project.ask(await project.start(chain(probe()), big("waits")))
     digest = digest_of(f'"{big("waits")}"'.encode())
-    (project.store / "values" / digest[:2] / digest).write_text("rot")
+    write_stored(project.store, f"values/{digest[:2]}/{digest}", b"rot")
     before = await names(open_store())
 
     with pytest.raises(UnavailableError, match=f"nothing was swept.*{digest} is damaged"):

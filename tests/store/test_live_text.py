@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import threading
 from contextlib import aclosing
 
@@ -12,6 +11,7 @@ from support.builders import chain, chat
 from support.command import Command
 from support.project import TEST_WAIT_SECONDS
 from support.screen import Screen
+from support.stored import set_modified, stored_files
 
 
 def stream(*pieces):
@@ -46,7 +46,7 @@ async def test_a_retry_replaces_the_text_of_the_request_that_died(project):
     assert b"\x1b]0;" not in screen.raw
     (history,) = await project.histories(project.queue)
     assert not [event for event in history.events if b"[red]" in event.SerializeToString()]
-    assert list((project.store / "live").iterdir()) == []
+    assert stored_files(project.store, "live/*") == {}
 
 
 async def test_nothing_is_written_until_someone_watches(tmp_path):
@@ -55,7 +55,7 @@ async def test_nothing_is_written_until_someone_watches(tmp_path):
     async with live.publish_text(store, "run", "chat") as on_text:
         on_text("Hel")
         await asyncio.sleep(3 * live.POLL_SECONDS)
-        assert not (tmp_path / "live").exists()
+        assert stored_files(tmp_path) == {}
 
         on_text("lo" + "!" * live.TAIL_CHARS + "\ud83d")
         async with asyncio.timeout(TEST_WAIT_SECONDS), aclosing(live.watch_text(store, "run")) as texts:
@@ -82,7 +82,6 @@ async def test_text_left_by_a_killed_process_expires(tmp_path):
     await store.put_live("note", b"Hel")
     assert await store.get_live("note", 60) == b"Hel"
 
-    (file,) = (tmp_path / "live").iterdir()
-    os.utime(file, (0, 0))
+    set_modified(tmp_path, "live/*", 0)
 
     assert await store.get_live("note", 60) is None

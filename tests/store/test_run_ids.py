@@ -1,7 +1,5 @@
 """An id has one run, also after Temporal has forgotten it. Deleting the workflow stands in for the retention."""
 
-import os
-import shutil
 import time
 
 import pytest
@@ -17,6 +15,7 @@ from support.api import serving
 from support.builders import chain, probe
 from support.project import until
 from support.simulations import add_rig, request
+from support.stored import delete_stored, set_modified, stored_files
 
 DAY = 86_400
 PAY = chain(probe())
@@ -43,8 +42,7 @@ async def forget(project, *runs):
 
 
 def backdate(project, days):
-    for file in (project.store / "ids").rglob("*"):
-        os.utime(file, (time.time() - days * DAY,) * 2)
+    set_modified(project.store, "ids/*", time.time() - days * DAY)
 
 
 @pytest.mark.long
@@ -129,11 +127,10 @@ async def test_the_ids_of_runs_from_before_ids_were_recorded_are_added_by_the_ne
         return [each async for each in temporal.list_workflows(f"WorkflowId = '{run}'")]
 
     await until(is_listed)
-    await until((project.store / "ids-listed").exists)
-    for folder in ("ids", "ids-listed"):
-        shutil.rmtree(project.store / folder)
+    await until(lambda: stored_files(project.store, "ids-listed/*"))
+    delete_stored(project.store, "ids*")
 
     await project.work()
 
-    await until(lambda: list(project.store.glob("ids-listed/[0-9a-f]*")))
+    await until(lambda: stored_files(project.store, "ids-listed/*"))
     assert await is_run_id_used(Store(project.store), [await namespace_id(temporal)], run)

@@ -122,7 +122,6 @@ async def test_a_full_disk_makes_runs_wait_and_say_why(project):
     worker.rlimit(psutil.RLIMIT_FSIZE, room)
     assert [step[0] for step in path_of(await project.result(first))] == ["pay", "send"]
     assert ((await project.result(second)).status, len(project.calls)) == ("COMPLETED", 3)
-    assert not list(project.store.rglob("*.tmp"))
 
 
 async def test_an_unmounted_folder_makes_a_run_wait_until_it_is_back(project):

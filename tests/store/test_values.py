@@ -8,15 +8,12 @@ from hypothesis import strategies as st
 from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Conversations
 from chainwright.schemas.values import Conversation, Message
+from support.stored import stored_bytes
 
 
 @pytest.fixture
 def store(tmp_path):
     return Store(tmp_path / "store")
-
-
-def stored_bytes(store):
-    return sum(path.stat().st_size for path in store.folder.glob("values/*/*"))
 
 
 @settings(derandomize=True, deadline=None, max_examples=15)
@@ -48,7 +45,7 @@ async def test_a_sliding_window_costs_the_same_for_each_turn(store):
             for turn in turns:
                 messages = [messages[0], *messages[1:][-99:], Message(role="user", content=f"{turn:04}")]
                 parent = await conversations.save(Conversation(messages=tuple(messages)), parent)
-        sizes.append(stored_bytes(store))
+        sizes.append(stored_bytes(store.folder))
 
     # A full list of the window's digests would be 6,700 bytes a turn.
     assert (sizes[1] - sizes[0]) / 200 < 400

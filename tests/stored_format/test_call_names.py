@@ -10,6 +10,7 @@ import json
 from chainwright.activities.once import stable_id
 from chainwright.runtime.temporal.client import summary_of
 from support.builders import agent, calls, chain, chat, each, probe, task
+from support.stored import call_results
 
 HELLO = '{"type":"string","inline":"hello"}'
 """The handle of the input that `start` gives a run."""
@@ -25,11 +26,7 @@ async def key_and_pin(project, run_id):
 
 
 def stored_calls(project, key):
-    return {
-        file.name
-        for file in (project.store / "calls" / key).iterdir()
-        if not file.suffix and not file.name.startswith("step-")
-    }
+    return set(call_results(project.store, key))
 
 
 def test_a_name_is_a_digest_of_its_parts():

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import os
 import re
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 from upgrades.archive import unpack
 from upgrades.scenarios import KEY, calls_made, reply_to, scenarios_of
+from upgrades.version_1 import STAGES, kill_migration
 
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
@@ -21,6 +21,7 @@ from chainwright.starter.embedded import EmbeddedServer
 from support.command import Command
 from support.model_server import ModelServer
 from support.project import TEST_WAIT_SECONDS, until
+from support.stored import set_modified, stored_files, write_stored
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
 # These fields of an unfinished run change once it resumes.
@@ -87,15 +88,13 @@ def losses(old, new, place=""):
 
 async def collect_garbage(project):
     """Run `gc` with every value made far older than any run, so that only the runs' references keep one."""
-    values, name = project.root / ".chainwright" / "store" / "values", hashlib.sha256(b"stray").hexdigest()
-    stray = values / name[:2] / name
-    stray.parent.mkdir(exist_ok=True)
-    stray.write_bytes(b"stray")
-    for file in values.glob("*/*"):
-        os.utime(file, (0, 0))
+    await project.command("runs")
+    store, name = project.root / ".chainwright" / "store", hashlib.sha256(b"stray").hexdigest()
+    write_stored(store, stray := f"values/{name[:2]}/{name}", b"stray")
+    set_modified(store, "values/*", 0)
 
     assert (await project.command("gc", "--older-than", "2000w", "--json")).json["runs"] == []
-    assert not stray.exists()
+    assert stray not in stored_files(store)
 
 
 async def check_records(project):
@@ -187,11 +186,19 @@ async def check_budget_and_schedule(project):
 
 @pytest.mark.long
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda file: file.name.partition(".")[0])
-async def test_a_stored_project_opens_whole_and_its_runs_finish(sample, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("sample", "kills"),
+    [
+        *(pytest.param(file, (), id=file.name.partition(".")[0]) for file in SAMPLES),
+        pytest.param(SAMPLES[0], STAGES, id="migration-killed-at-each-stage"),
+    ],
+)
+async def test_a_stored_project_opens_whole_and_its_runs_finish(sample, kills, tmp_path, monkeypatch):
     for name, value in KEY.items():
         monkeypatch.setenv(name, value)
     async with upgrading(sample, tmp_path / "my project") as project:
+        for stage in kills:
+            kill_migration(project.root / ".chainwright" / "store", stage)
         await collect_garbage(project)
         await check_records(project)
         await check_evidence(project)

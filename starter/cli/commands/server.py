@@ -107,19 +107,22 @@ def doctor(
 
 def _embedded() -> "EmbeddedServer":
     from ....runtime.settings import load_settings
-    from ....runtime.store import Store
+    from ....runtime.store import require_store
     from ...embedded import EmbeddedServer
 
     project = Project.find()
     settings = load_settings(project)
     # This raises if the store is lost, which a worker that is already running would not report.
-    Store.of(project, settings)
+    require_store(project, settings)
     return EmbeddedServer(project, settings, terminal.say)
 
 
 def gc(
     older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h or 90m; 0s takes all that ended.")],
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be deleted, and delete nothing.")] = False,
+    forget_tenant: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="A tenant that gc has named, whose runs are gone for good.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Delete old runs, and free the store.
@@ -131,7 +134,9 @@ def gc(
     chainwright gc --older-than 30d --dry-run
     chainwright gc --older-than 30d
     """
-    deleted = wait(_collect(_age_seconds(older_than), dry_run))
+    if forget_tenant and dry_run:
+        raise RefusedError("--forget-tenant changes the store, so it cannot go with --dry-run")
+    deleted = wait(_collect(_age_seconds(older_than), dry_run, forget_tenant or []))
     if as_json:
         terminal.show_json(asdict(deleted))
         return
@@ -153,10 +158,10 @@ def _age_seconds(age: str) -> float:
     raise RefusedError("--older-than takes numbers with the units s, m, h, d or w, as in 30d or 1h30m")
 
 
-async def _collect(age: float, dry_run: bool) -> "GcResult":
+async def _collect(age: float, dry_run: bool, gone_tenants: list[str]) -> "GcResult":
     from ....runtime.settings import load_settings
-    from ....runtime.store import Store
-    from ...connection import Connection
+    from ....runtime.store.metadata import delete_tenant
+    from ...connection import Connection, open_store
     from ...gc.collect import GcResult, collect_garbage
 
     project = Project.find()
@@ -164,11 +169,37 @@ async def _collect(age: float, dry_run: bool) -> "GcResult":
     connection = Connection(project, settings)
     if connection.never_ran:
         return GcResult(runs=[], values=0, calls=0, bytes=0)
-    store = Store.of(project, settings)
+    store = open_store(project, settings)
     with connection.translate_errors():
-        return await collect_garbage(
-            store, await connection.writable_client(), settings.task_queue, age, dry_run=dry_run
-        )
+        client = await connection.writable_client()
+        for key in gone_tenants:
+            await delete_tenant(store, key)
+        return await collect_garbage(store, client, settings.task_queue, age, dry_run=dry_run)
+
+
+def copy_store(bucket: Annotated[str, typer.Argument(metavar="BUCKET", help="As s3://BUCKET/PREFIX.")]) -> None:
+    """Copy the store from its folder to a bucket.
+
+    Stop every worker first, and afterwards set `store` to the bucket. Unfinished runs then continue. The folder stays.
+
+    \b
+    chainwright copy-store s3://chainwright/store
+    """
+    from ....runtime.encryption import Keyring
+    from ....runtime.settings import BUCKET_URL, load_settings
+    from ....runtime.store import store_folder
+    from ....runtime.store.s3 import S3Backend
+    from ....runtime.store.transfer import copy_to_bucket
+
+    project = Project.find()
+    settings = load_settings(project)
+    if not BUCKET_URL.fullmatch(bucket):
+        raise RefusedError("write the bucket as s3://BUCKET/PREFIX, in letters, digits, _, . and -")
+    if isinstance(settings.store, str):
+        raise RefusedError(f"the store is the bucket {settings.store} already; set `store` to the folder to copy")
+    target = S3Backend(bucket, Keyring(), instance_credentials=settings.store_instance_credentials)
+    files = terminal.plural(wait(copy_to_bucket(store_folder(project, settings), target)), "file")
+    terminal.show(f"Copied {files}. Now set `store` to {target.location} for every worker and command.")
 
 
 class RoleOption(StrEnum):
