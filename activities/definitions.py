@@ -21,12 +21,12 @@ from ..schemas.contracts import (
     WebhookInput,
 )
 from ..schemas.stored import JournalEntry
-from .asks.answer import check_answer
+from .answer import check_answer
 from .asks.webhook import WebhookError, announce
 from .checkpoints import checkpoint_name, checkpointed
 from .context import StepContext
 from .services import Services
-from .simulation.definitions import simulation_activities
+from .simulation_task import simulation_activities
 from .start import start_run
 from .step import StepOutcome, report_cancel, report_losses, run_step
 from .wrapper import ActivityWrapper, T, Work, application_error

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from ..compiler import templates
-from ..compiler.source.json_schema import find_violation
+from ..compiler.json_schema import find_violation
 from ..compiler.templates import TemplateError
 from ..runtime.processes.pool import ProcessDiedError, ProcessPool
 from ..schemas import limits

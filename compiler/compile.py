@@ -21,9 +21,9 @@ from .findings import Compiled, Findings, TooManyFindingsError
 from .handlers import Handlers, chain_handlers, configs_of
 from .kerf import compile_kerf, is_kerf
 from .link import DefinitionResolver, link_children
+from .section_reader import keep_number_literals
 from .simulation import CompiledSimulation, compile_simulation, is_simulation
 from .source.document import Document, document_of, read_document
-from .source.reader import keep_number_literals
 
 
 class KerfDefaults(Protocol):

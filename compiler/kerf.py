@@ -18,11 +18,11 @@ from ..schemas.formats.kerf import FALLBACKS, TASK_TYPES, Fallback, KerfWorkflow
 from ..schemas.plan import Branch, Extraction, Plan, Task, ToolStep, Wrap
 from ..schemas.text import NotTextError, decode_text
 from .findings import Compiled, Findings, TooManyFindingsError, listed, quoted
+from .json_schema import load_schema
 from .kerf_params import CONDITIONS, PARAMS, REGEX_FLAGS, ROUTES, find_param_error
+from .section_reader import non_finite_numbers, report_ambiguities, report_odd_numbers
 from .source.document import Document
-from .source.json_schema import load_schema
 from .source.positions import DataPath
-from .source.reader import non_finite_numbers, report_ambiguities, report_odd_numbers
 
 TOOL_CHAIN = "tool_chain"
 """The id of the task that runs the steps."""

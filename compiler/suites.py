@@ -28,9 +28,9 @@ from ..schemas.formats.chain_test import (
 from ..schemas.values import ValueType
 from .durations import parse_duration
 from .findings import Findings, TooManyFindingsError, listed, quoted, shortened
+from .section_reader import SectionReader, is_intact, report_ambiguities
 from .source.document import Document
 from .source.positions import DataPath
-from .source.reader import SectionReader, is_intact, report_ambiguities
 
 MATCHERS = frozenset({"contains", "excludes", "matches", "has", "equals"})
 

@@ -1,7 +1,7 @@
 """The life of a simulation: `SimulationWorkflow._execute` is the whole of it.
 
 A simulation is planned, approved, and then computed in rounds. A round has up to four stages, and each stage is one
-activity (see `activities/simulation/stages.py`). There are at most six rounds, so the workflow never continues as new.
+activity (see `activities/simulation_task/`). There are at most six rounds, so the workflow never continues as new.
 
 As in `chain.py`, a change to the order of commands needs `workflow.patched`.
 """

@@ -1,1 +1,1 @@
-"""The activity side of asks: creating one, checking an answer, and calling the webhook."""
+"""Creates asks, and announces them to the webhook. `activities/answer.py` checks the answers."""

@@ -8,7 +8,7 @@ from ...compiler.durations import parse_duration
 from ...compiler.findings import quoted, shortened
 from ...compiler.go_json import to_json
 from ...compiler.handlers import UNKNOWN, ConfigChecker, TaskFields
-from ...compiler.source.json_schema import find_schema_error
+from ...compiler.json_schema import find_schema_error
 from ...compiler.templates import TemplateError
 from ...schemas import limits
 from ...schemas.asks import AskDetail
@@ -46,7 +46,7 @@ class Approval(Section):
     expires: str = Field("", description=_EXPIRES)
 
 
-class Ask(Section):
+class AskSection(Section):
     """What an `ask` task asks. Not in contenox."""
 
     question: str = Field("", description="A data template. Without it, the conversation's last reply or the text.")
@@ -138,7 +138,7 @@ def _check_approvers(names: tuple[str, ...], checker: ConfigChecker) -> None:
             people[person] = name
 
 
-def _check_ask(config: Ask, checker: ConfigChecker) -> TaskFields | None:
+def _check_ask(config: AskSection, checker: ConfigChecker) -> TaskFields | None:
     rules = ApprovalRules(expires=_expiry(config.expires, checker))
     if config.schema_ is not None and (found := find_schema_error(config.schema_)):
         return checker.error("bad_schema", ("schema", *found[0]), f"ask.schema {found[1]}")
@@ -171,7 +171,7 @@ APPROVAL = Handler(
 ASK = Handler(
     name="ask",
     run=ask,
-    config=Ask,
+    config=AskSection,
     check=_check_ask,
     output=UNKNOWN,
     keeps_conversation=True,

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from ...compiler.handlers import MODEL_FIELDS, UNKNOWN, ConfigChecker, TaskFields
-from ...compiler.source.json_schema import find_schema_error
+from ...compiler.json_schema import find_schema_error
 from ...runtime.json_data import to_jsonable
 from ...schemas.base import Section
 from ...schemas.plan import Extraction, Task

@@ -1,1 +1,1 @@
-"""Simulations: accepting a request, running the stages of its rounds, and the adapters that compute them."""
+"""The adapters that compute simulations, and the code that finds them, checks their requests and runs them."""

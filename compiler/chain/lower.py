@@ -102,7 +102,7 @@ def _retry(policy: written.RetryPolicy) -> RetryRules:
     )
 
 
-def _branch(branch: written.Branch) -> Branch:
+def _branch(branch: written.BranchSection) -> Branch:
     counts = branch.operator == COUNTER_OPERATOR
     edge = macros.parse_edge(branch.edge) if counts else None
     return Branch(

@@ -9,8 +9,8 @@ from ...schemas.base import Section
 from ...schemas.formats.chain import Chain, chain_model
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import Handlers, configs_of
+from ..section_reader import SectionReader, fields_of, is_intact, is_section, report_ambiguities
 from ..source.positions import DataPath
-from ..source.reader import SectionReader, fields_of, is_intact, is_section, report_ambiguities
 
 
 @dataclass(frozen=True)

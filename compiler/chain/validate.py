@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ...schemas import limits
-from ...schemas.formats.chain import ON_ERROR, Branch
+from ...schemas.formats.chain import ON_ERROR, BranchSection
 from ...schemas.plan import END, Operator
 from .. import macros
 from ..durations import parse_duration
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, Handlers, TaskFields, chain_handlers
-from ..source.json_schema import load_schema
+from ..json_schema import load_schema
 from ..source.positions import DataPath
 from .read import Draft, describe_field
 
@@ -120,7 +120,7 @@ class _TaskCheck:
         elif target:
             self._target("unknown_on_failure", path, target)
 
-    def _branch(self, branch: Branch, path: DataPath) -> None:
+    def _branch(self, branch: BranchSection, path: DataPath) -> None:
         self.choice("unknown_operator", (*path, "operator"), branch.operator, get_args(Operator))
         if branch.goto:
             self._target("unknown_goto", (*path, "goto"), branch.goto, END)

@@ -26,9 +26,9 @@ from ...schemas.formats.policy import (
 from ...schemas.plan import ApprovalRules
 from ...schemas.text import approver_key
 from ..findings import Findings, TooManyFindingsError, listed, quoted, shortened
+from ..section_reader import SectionReader, is_intact, report_ambiguities
 from ..source.document import read_document
 from ..source.positions import DataPath
-from ..source.reader import SectionReader, is_intact, report_ambiguities
 from .conditions import COMPARISONS, to_decimal
 from .patterns import GlobError, canonical_host, check_glob
 

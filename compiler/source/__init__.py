@@ -1,1 +1,1 @@
-"""Readers of the files that users write: JSON, YAML, JSON Schemas and tables."""
+"""Parsers of the files that users write: JSON, YAML and tables."""

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, get_args
 
 from pydantic import Field, create_model
+from pydantic.json_schema import GenerateJsonSchema
 
 from ..base import Section
 from ..plan import Operator
@@ -55,7 +56,7 @@ class ExecuteConfig(Section):
     retry_policy: RetryPolicy = Field(default_factory=RetryPolicy.model_construct)
 
 
-class ToolCall(Section):
+class ToolCallSection(Section):
     """The tool that a `tools` task calls, and fixed arguments for any task that runs tools."""
 
     name: str = Field("", description="The tool's provider, such as `crm` for tools/crm.py.")
@@ -63,7 +64,7 @@ class ToolCall(Section):
     args: dict[str, str] = Field({}, description="Fixed arguments, passed as written. Compute arguments with `with`.")
 
 
-class Branch(Section):
+class BranchSection(Section):
     """One way on from a task that succeeded."""
 
     required = ("operator",)
@@ -81,7 +82,9 @@ class Branch(Section):
 class Transition(Section):
     """Where the run goes after a task. With no branches, it ends."""
 
-    branches: tuple[Branch, ...] = Field((), description="Tested in order, `default` last; the first match is taken.")
+    branches: tuple[BranchSection, ...] = Field(
+        (), description="Tested in order, `default` last; the first match is taken."
+    )
     on_failure: str = Field("", description="The task that takes over once every attempt has failed.")
     on_denied: str = Field(
         "",
@@ -109,7 +112,7 @@ class TaskDefinition(Section):
     input_max_bytes: int = Field(0, description="Cuts a text or a conversation to this many bytes before the task.")
     system_instruction: str = Field("", description="The system message for the model. Takes macros; not a template.")
     execute_config: ExecuteConfig = Field(default_factory=ExecuteConfig.model_construct)
-    tools: ToolCall = Field(default_factory=ToolCall.model_construct)
+    tools: ToolCallSection = Field(default_factory=ToolCallSection.model_construct)
     output_template: str = Field(
         "", description="For `tools`: a template over the tool's result; its text becomes the output and the eval."
     )
@@ -155,9 +158,16 @@ def _chain_model(configs: tuple[tuple[str, type[Section]], ...]) -> type[Chain]:
     return create_model("Chain", __base__=Chain, __doc__=Chain.__doc__, tasks=tasks)
 
 
+class _SchemaGenerator(GenerateJsonSchema):
+    """Leaves the suffix `Section` out of names in `$defs`. It only tells a section from a model of the same name."""
+
+    def normalize_name(self, name: str) -> str:
+        return super().normalize_name(name).removesuffix("Section")
+
+
 def json_schema(model: type[Chain], handlers: list[str]) -> dict[str, Any]:
     """Return the format as a JSON Schema for editors. It allows unknown keys and nulls where the compiler does."""
-    schema = model.model_json_schema()
+    schema = model.model_json_schema(schema_generator=_SchemaGenerator)
     schema["$defs"]["TaskDefinition"]["properties"]["handler"]["enum"] = handlers
     for section in (*schema["$defs"].values(), schema):
         section.pop("title")

@@ -17,9 +17,9 @@ from ...activities.models.client import ModelClient
 from ...activities.models.errors import response_error
 from ...activities.models.types import ModelReply, ModelRequest, UsageDetails
 from ...activities.tools.errors import ToolError
-from ...activities.tools.kerf import builtin_tools
 from ...activities.tools.kerf.runner import ToolChainProcess, ToolChains
 from ...activities.tools.provider import ToolListing, ToolSession
+from ...activities.tools.python import kerf_builtins
 from ...activities.tools.registry import ToolRegistry
 from ...compiler.durations import parse_duration
 from ...compiler.findings import quoted
@@ -336,7 +336,7 @@ class _ScriptedRunner(ToolChainProcess):
         context = CONTEXT.get()
         named = any(entry.task == context.task for entry in context.script.case.tools.get(TOOL_CHAIN, ()))
         if not named and all(
-            step.tool in builtin_tools.TOOLS and step.condition in builtin_tools.CONDITIONS for step in steps
+            step.tool in kerf_builtins.TOOLS and step.condition in kerf_builtins.CONDITIONS for step in steps
         ):
             return await self._chains.run_built_in(value, steps, key)
         return await _result(await _entry_for({"tool": TOOL_CHAIN, "input": value, "args": {}, "policy": {}}))

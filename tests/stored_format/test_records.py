@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 
 from chainwright.activities.calls.model import ModelCallResult
 from chainwright.activities.calls.side_effects import ToolCallResult
-from chainwright.activities.simulation.stages import StageAttempt
+from chainwright.activities.simulation_task.stages import StageAttempt
 from chainwright.runtime.store.metadata import RunIdRecord, Tenant
 from chainwright.runtime.store.values import ConversationDelta
 from chainwright.schemas.asks import AskDetail

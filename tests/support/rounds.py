@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from chainwright.activities.simulation.adapter import AdapterError
 from chainwright.activities.simulation.request import accept_request
 from chainwright.activities.simulation.runner import AdapterRunner
-from chainwright.activities.simulation.stages import Computation
+from chainwright.activities.simulation_task.stages import Computation
 from chainwright.schemas.formats.simulation_task import SimulationRequest
 from chainwright.schemas.simulation import Result, result_digest
 from chainwright.schemas.simulation_contracts import AcceptedRequest

@@ -13,9 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
 from ..errors import DeniedError, NoAnswerError, ToolError, describe, tool_error_from
+from ..python import kerf_builtins
 from ..python.loader import log_failure
-from ..python.manager import CurrentCall, ToolManager, caller_location, set_current_call, wrong_signature
-from . import builtin_tools
+from ..python.manager import (
+    CurrentCall,
+    RegisteredTool,
+    ToolCollector,
+    ToolManager,
+    caller_location,
+    set_current_call,
+    wrong_signature,
+)
 
 if TYPE_CHECKING:
     from ....schemas.formats.policy import Policy
@@ -39,19 +47,21 @@ def serve_tool_chains(folder: str) -> Callable[[Any], Any]:
     """Return the child's request handler. A `ChainRequest` gets `(error, result)`, and `None` gets a `LoadReport`."""
     tools, pid = Path(folder), os.getpid()
 
-    def load(policy: "Policy | None") -> _KerfToolManager:
+    def load(collector: _KerfCollector) -> ToolManager:
         # An earlier call may have changed the working directory.
         os.chdir(tools.parent)
         # As in kerf, the files are executed for each request, so that one run never sees another's globals.
-        manager = _KerfToolManager(policy)
+        manager = _KerfToolManager(collector)
         manager.load_project_tools(tools)
         return manager
 
     def handle(request: ChainRequest | None) -> LoadReport | tuple[ToolError | None, Any]:
         if request is None:
-            return load(None).load_report()
+            collector = _KerfCollector(None)
+            return collector.load_report(load(collector))
         value, steps, key, policy = request
-        manager = load(policy)
+        collector = _KerfCollector(policy)
+        manager = load(collector)
         with given_to_call(value), set_current_call(CurrentCall(key, MappingProxyType({}))):
             try:
                 return None, run_steps(manager, value, steps)
@@ -60,7 +70,7 @@ def serve_tool_chains(folder: str) -> Callable[[Any], Any]:
             except ToolError as error:
                 if os.getpid() != pid and error.__cause__:
                     raise error.__cause__ from None  # This is a process that the tool forked, and it is exiting.
-                return tool_error_from(error, "; ".join((str(error), *manager.skipped))), None
+                return tool_error_from(error, "; ".join((str(error), *collector.skipped))), None
 
     return handle
 
@@ -71,7 +81,7 @@ def serve_text_tools() -> Callable[[Any], Any]:
     def handle(request: tuple[str, Any, dict[str, Any]]) -> tuple[str | None, Any]:
         tool, text, params = request
         try:
-            return None, to_jsonable(builtin_tools.TOOLS[tool](text, params))
+            return None, to_jsonable(kerf_builtins.TOOLS[tool](text, params))
         except ValueError as error:
             return str(error), None
 
@@ -101,6 +111,16 @@ def run_steps(manager: ToolManager, value: Any, steps: Sequence[Step]) -> Any:
 
 
 class _KerfToolManager(ToolManager):
+    """A manager that also accepts `func`, which is kerf's name for the parameter `fn`."""
+
+    def register_tool(self, name: str, fn: Any = None, *, func: Any = None, **options: Any) -> None:
+        super().register_tool(name, fn if func is None else func, **options)
+
+    def register_condition(self, name: str, fn: Any = None, *, func: Any = None) -> None:
+        super().register_condition(name, fn if func is None else func)
+
+
+class _KerfCollector(ToolCollector):
     """Loads all of a project's tools files by kerf's rules, collects the warnings, and enforces the policy."""
 
     def __init__(self, policy: "Policy | None") -> None:
@@ -109,54 +129,48 @@ class _KerfToolManager(ToolManager):
         self._policy = policy
         self._loading = False
         self._replacements: list[str] = []
-        self._is_idempotent: dict[str, bool] = {}
 
-    def register_tool(self, name: str, fn: Any = None, *, func: Any = None, **options: Any) -> None:
-        """Register a tool. kerf calls the function's parameter `func`, so that name works too."""
-        if name in builtin_tools.TOOLS and name not in self._is_idempotent:
-            self._note_replaced("built-in tool", name)
-        super().register_tool(name, fn if func is None else func, **options)
-        self._is_idempotent[name] = options.get("idempotent", False)
+    def add(self, name: str, tool: RegisteredTool) -> None:
+        if name in kerf_builtins.TOOLS and name not in self.tools:
+            self.report_replaced("built-in tool", name)
+        super().add(name, tool)
 
-    def register_condition(self, name: str, fn: Any = None, *, func: Any = None) -> None:
-        super().register_condition(name, fn if func is None else func)
-
-    def load_report(self) -> LoadReport:
-        pairs = ((builtin_tools.TOOLS, self.tools), (builtin_tools.CONDITIONS, self.conditions))
+    def load_report(self, manager: ToolManager) -> LoadReport:
+        pairs = ((kerf_builtins.TOOLS, manager.tools), (kerf_builtins.CONDITIONS, manager.conditions))
         replaced = {name for built_in, loaded in pairs for name in built_in if loaded.get(name) is not built_in[name]}
         # `ToolError` masks secrets in its message and bounds its length.
         warnings = tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements))
-        own = (name for name, tool in self.tools.items() if tool is not builtin_tools.TOOLS.get(name))
-        side_effects = frozenset(name for name in own if not self._is_idempotent.get(name))
-        return LoadReport(frozenset(replaced), warnings, side_effects)
+        own = {name for name, tool in manager.tools.items() if tool is not kerf_builtins.TOOLS.get(name)}
+        idempotent = {name for name, tool in self.tools.items() if tool.idempotent}
+        return LoadReport(frozenset(replaced), warnings, frozenset(own - idempotent))
 
-    def _load_file(self, file: Path) -> None:
+    def load_file(self, file: Path, manager: ToolManager) -> None:
         # As in a chain, tools that a file loads from elsewhere belong to that file's provider.
         if self._policy is None or self._loading:
-            return super()._load_file(file)
-        before, self._loading = dict(self.tools), True
+            return super().load_file(file, manager)
+        before, self._loading = dict(manager.tools), True
         try:
-            return super()._load_file(file)
+            return super().load_file(file, manager)
         finally:
             # Compare the tables, because a file can assign to `tools` directly, or fail after registering some.
             self._loading = False
-            for name, tool in list(self.tools.items()):
+            for name, tool in list(manager.tools.items()):
                 if tool is not before.get(name):
-                    self.tools[name] = _with_policy(tool, self._policy, file.stem, name)
+                    manager.tools[name] = _with_policy(tool, self._policy, file.stem, name)
 
-    def _note_skipped(self, reason: str) -> None:
+    def report_skipped(self, reason: str) -> None:
         self.skipped.append(f"skipped {reason}")
 
-    def _note_replaced(self, kind: str, name: str) -> None:
+    def report_replaced(self, kind: str, name: str) -> None:
         self._replacements.append(f'{os.path.relpath(caller_location())} replaces the {kind} "{name}"')
 
-    def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
+    def check_signature(self, name: str, fn: Callable[..., Any]) -> None:
         # As in kerf, a function with too many parameters fails only the steps that call it, not its whole file.
         if len((signature := inspect.signature(fn)).parameters) < 2:
             raise wrong_signature(name, signature)
 
 
-def _with_policy(tool: builtin_tools.KerfTool, policy: "Policy", provider: str, name: str) -> builtin_tools.KerfTool:
+def _with_policy(tool: kerf_builtins.KerfTool, policy: "Policy", provider: str, name: str) -> kerf_builtins.KerfTool:
     """Wrap a tool in a policy check. A `tool_chain` cannot pause for approval, so a call that needs one is denied."""
     from ....compiler.policy.evaluate import decide, may_refuse
 

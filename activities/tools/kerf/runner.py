@@ -14,12 +14,12 @@ from ....runtime.project import Project
 from ....schemas.formats.policy import Policy
 from ....schemas.plan import ToolStep
 from ..errors import NoAnswerError
+from ..python import kerf_builtins
 from ..python.manager import ToolManager
 from ..reload import FAILURE_SECONDS, Reloader, SourceFolder, SourceVersion, VersionedPool
-from . import builtin_tools
 from .child import LoadReport, run_steps, serve_tool_chains
 
-_CHEAP_STEPS = (builtin_tools.TOOLS.keys() | builtin_tools.CONDITIONS.keys()) - {"regex_replace"}
+_CHEAP_STEPS = (kerf_builtins.TOOLS.keys() | kerf_builtins.CONDITIONS.keys()) - {"regex_replace"}
 _MAX_INLINE_CHARS = 16_000
 """On a longer text, even a built-in tool could block the event loop long enough to delay heartbeats."""
 

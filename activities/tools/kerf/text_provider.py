@@ -11,7 +11,7 @@ from ....schemas.values import Value
 from ..arguments import coerce_arguments
 from ..errors import ToolError, suggest
 from ..provider import ToolListing
-from .builtin_tools import TOOLS
+from ..python.kerf_builtins import TOOLS
 from .child import serve_text_tools
 
 _PROVIDER = "text"

@@ -11,7 +11,7 @@ from ....runtime.secrets import given_to_call
 from ..arguments import coerce_arguments
 from ..errors import NoAnswerError, ToolError, describe, suggest, tool_error_from
 from .loader import log_failure
-from .manager import CurrentCall, RegisteredTool, ToolManager, register_file, set_current_call, wait_for_result
+from .manager import CurrentCall, ToolCollector, ToolManager, register_file, set_current_call, wait_for_result
 
 
 def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
@@ -26,8 +26,9 @@ class _ToolFile:
     def __init__(self, file: Path, load_seconds: float) -> None:
         self._pid = os.getpid()
         self._file = file
-        self._tools: dict[str, RegisteredTool] = {}
-        register_file(file, ToolManager(self._tools), load_seconds)
+        collector = ToolCollector()
+        register_file(file, ToolManager(collector), load_seconds)
+        self._tools = collector.tools
 
     def listing(self) -> list[dict[str, Any]]:
         """Return the fields of each tool's `ToolSpec`. Building the model here would import Pydantic."""

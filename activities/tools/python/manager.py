@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from ....runtime.json_data import to_jsonable
 from ....runtime.processes.child import ProcessStartError
 from ..errors import ToolError, suggest
-from ..kerf import builtin_tools
+from . import kerf_builtins
 from .loader import load, loading
 
 if TYPE_CHECKING:
@@ -38,17 +38,53 @@ class RegisteredTool:
     closed: bool = False
 
 
-class ToolManager:
-    """Collects the tools and conditions of one file (for a chain) or of all files (for a kerf workflow).
+class ToolCollector:
+    """Keeps the tools that a `ToolManager` accepts, and sets the rules for loading them. kerf has its own subclass.
 
-    `tools` and `conditions` hold everything that `run_tool_chain` can name, including kerf's built-in ones. The public
-    members match kerf's, so the methods that the kerf runner overrides start with an underscore.
+    This is apart from the manager because tools files see every public member of that.
     """
 
-    def __init__(self, tools: dict[str, RegisteredTool] | None = None, /) -> None:
-        self._tools = {} if tools is None else tools
-        self.tools: dict[str, Callable[[Any, Any], Any]] = dict(builtin_tools.TOOLS)
-        self.conditions: dict[str, Callable[[dict[str, Any]], Any]] = dict(builtin_tools.CONDITIONS)
+    def __init__(self) -> None:
+        self.tools: dict[str, RegisteredTool] = {}
+
+    def add(self, name: str, tool: RegisteredTool) -> None:
+        if name in self.tools:
+            self.report_replaced("tool", name)
+        self.tools[name] = tool
+
+    def load_file(self, file: Path, manager: "ToolManager") -> None:
+        register_file(file, manager, LOAD_SECONDS)
+
+    def report_skipped(self, reason: str) -> None:
+        print(f"warning: skipped {reason}", file=sys.stderr)
+
+    def report_replaced(self, kind: str, name: str) -> None:
+        print(f'{caller_location()}: warning: {kind} "{name}" replaces an earlier one of that name', file=sys.stderr)
+
+    def check_signature(self, name: str, fn: Callable[..., Any]) -> None:
+        """Raise `ValueError` if the function cannot be called as `fn(input, args)`."""
+        try:
+            # A decorator may take different arguments from the function that it wraps.
+            signature = inspect.signature(fn, follow_wrapped=False)
+        except ValueError:
+            return  # Some built-in functions have no signature.
+        try:
+            signature.bind(None, None)
+        except TypeError:
+            raise wrong_signature(name, signature) from None
+
+
+class ToolManager:
+    """Registers the tools and conditions of one file (for a chain) or of all files (for a kerf workflow).
+
+    `tools` and `conditions` hold everything that `run_tool_chain` can name, including kerf's built-in ones. The public
+    members are those of kerf's manager, and `tool`.
+    """
+
+    def __init__(self, collector: ToolCollector | None = None, /) -> None:
+        self._collector = collector or ToolCollector()
+        self.tools: dict[str, Callable[[Any, Any], Any]] = dict(kerf_builtins.TOOLS)
+        self.conditions: dict[str, Callable[[dict[str, Any]], Any]] = dict(kerf_builtins.CONDITIONS)
 
     def register_tool(
         self,
@@ -68,7 +104,7 @@ class ToolManager:
             raise ValueError('a tool needs a name as text, as in register_tool("lookup", lookup)')
         if not callable(fn):
             raise ValueError(f'tool "{name}" needs a function, not {type(fn).__name__}')
-        self._check_signature(name, fn)
+        self._collector.check_signature(name, fn)
         if not isinstance(description, str | None):
             raise ValueError(f'the description of tool "{name}" must be text')
         if not isinstance(parameters, Mapping | None):
@@ -76,17 +112,16 @@ class ToolManager:
         if not isinstance(idempotent, bool):
             raise ValueError(f'idempotent of tool "{name}" must be True or False')
         name = to_jsonable(name)
-        if name in self._tools:
-            self._note_replaced("tool", name)
+        tool = RegisteredTool(fn, to_jsonable(description or ""), to_jsonable(parameters), idempotent)
+        self._collector.add(name, tool)
         self.tools[name] = fn
-        self._tools[name] = RegisteredTool(fn, to_jsonable(description or ""), to_jsonable(parameters), idempotent)
 
     def register_condition(self, name: str, fn: Callable[[dict[str, Any]], Any]) -> None:
         """Register `fn(context)`, sync or async, as the `condition` of a step in a kerf workflow."""
         if not isinstance(name, str) or not callable(fn):
             raise ValueError('a condition needs a name and a function, as in register_condition("is_long", is_long)')
         if name in self.conditions:
-            self._note_replaced("condition", name)
+            self._collector.report_replaced("condition", name)
         self.conditions[name] = fn
 
     @overload
@@ -110,8 +145,8 @@ class ToolManager:
         self.register_tool(
             typed.name, typed.call, description=typed.description, parameters=typed.parameters, idempotent=idempotent
         )
-        key = to_jsonable(typed.name)
-        self._tools[key] = replace(self._tools[key], closed=not typed.takes_any)
+        tools, key = self._collector.tools, to_jsonable(typed.name)
+        tools[key] = replace(tools[key], closed=not typed.takes_any)
         return fn
 
     def run_tool_chain(
@@ -131,29 +166,9 @@ class ToolManager:
         folder = Path(tools_dir).absolute()
         for file in sorted(filter(os.path.isfile, folder.glob("[!_.]*.py"))):
             try:
-                self._load_file(file)
+                self._collector.load_file(file, self)
             except ProcessStartError as error:
-                self._note_skipped(str(error))
-
-    def _load_file(self, file: Path) -> None:
-        register_file(file, self, LOAD_SECONDS)
-
-    def _note_skipped(self, reason: str) -> None:
-        print(f"warning: skipped {reason}", file=sys.stderr)
-
-    def _note_replaced(self, kind: str, name: str) -> None:
-        print(f'{caller_location()}: warning: {kind} "{name}" replaces an earlier one of that name', file=sys.stderr)
-
-    def _check_signature(self, name: str, fn: Callable[..., Any]) -> None:
-        try:
-            # A decorator may take different arguments from the function that it wraps.
-            signature = inspect.signature(fn, follow_wrapped=False)
-        except ValueError:
-            return  # Some built-in functions have no signature.
-        try:
-            signature.bind(None, None)
-        except TypeError:
-            raise wrong_signature(name, signature) from None
+                self._collector.report_skipped(str(error))
 
 
 def register_file(file: Path, manager: ToolManager, seconds: float) -> None:

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.python.manager import ToolManager, current_call
+from chainwright.activities.tools.python.manager import ToolCollector, ToolManager, current_call
 
 
 class Book(pydantic.BaseModel):
@@ -23,9 +23,9 @@ def search(query: str, limit: Annotated[int, pydantic.Field(ge=1, description="A
 
 
 def registered(fn, **options):
-    tools = {}
-    ToolManager(tools).tool(fn, **options)
-    (tool,) = tools.values()
+    collector = ToolCollector()
+    ToolManager(collector).tool(fn, **options)
+    (tool,) = collector.tools.values()
     return tool
 
 
@@ -36,8 +36,8 @@ def test_the_managers_public_names_are_those_of_kerf_plus_tool():
 
 
 def test_every_form_registers_and_returns_the_function():
-    tools = {}
-    manager = ToolManager(tools)
+    collector = ToolCollector()
+    manager, tools = ToolManager(collector), collector.tools
     returned = [manager.tool(search), manager.tool(name="find", idempotent=True)(search), manager.tool(search, "seek")]
     assert returned == [search] * 3
     assert {name: tool.idempotent for name, tool in tools.items()} == {"search": False, "find": True, "seek": False}

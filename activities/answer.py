@@ -7,19 +7,19 @@ from typing import Any
 from temporalio import activity
 from temporalio.service import RPCError
 
-from ...compiler.chain.approvals import why_edit_is_lost
-from ...compiler.chain.graph import TaskGraph
-from ...compiler.policy.evaluate import decide
-from ...runtime.inputs import typed_input
-from ...runtime.store.metadata import is_attested
-from ...schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, approver_problem
-from ...schemas.contracts import AnswerCheck, AnswerCheckResult
-from ...schemas.errors import RefusedError
-from ...schemas.plan import ApprovalRules, Plan
-from ...schemas.text import clip, valid_unicode
-from ...schemas.values import Value
-from ..errors import WorkerNotReadyError
-from ..services import Services
+from ..compiler.chain.approvals import why_edit_is_lost
+from ..compiler.chain.graph import TaskGraph
+from ..compiler.policy.evaluate import decide
+from ..runtime.inputs import typed_input
+from ..runtime.store.metadata import is_attested
+from ..schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, approver_problem
+from ..schemas.contracts import AnswerCheck, AnswerCheckResult
+from ..schemas.errors import RefusedError
+from ..schemas.plan import ApprovalRules, Plan
+from ..schemas.text import clip, valid_unicode
+from ..schemas.values import Value
+from .errors import WorkerNotReadyError
+from .services import Services
 
 
 async def check_answer(services: Services, check: AnswerCheck) -> AnswerCheckResult:

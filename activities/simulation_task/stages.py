@@ -29,8 +29,8 @@ from ..asks.create import NEVER_EXPIRES, new_ask
 from ..errors import BackOffError, WorkerNotReadyError
 from ..once import ClaimedCall, claimed, stable_id
 from ..services import Services
-from .adapter import AdapterError, InputError
-from .registry import AdapterProcess, AdapterRegistry
+from ..simulation.adapter import AdapterError, InputError
+from ..simulation.registry import AdapterProcess, AdapterRegistry
 
 _RETRY_SECONDS = 0.1
 _NOTE_CHARS = 600

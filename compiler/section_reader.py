@@ -14,10 +14,10 @@ from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, get_args, get_origin
 
-from ...schemas.base import Section
-from ...schemas.plan import DataTemplate, Plan, Task
-from ..findings import MOST_FINDINGS, Findings, listed, quoted, shortened
-from .positions import DataPath
+from ..schemas.base import Section
+from ..schemas.plan import DataTemplate, Plan, Task
+from .findings import MOST_FINDINGS, Findings, listed, quoted, shortened
+from .source.positions import DataPath
 
 _INT64 = range(-(2**63), 2**63)
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list"}

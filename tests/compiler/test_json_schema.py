@@ -2,7 +2,7 @@
 
 import pytest
 
-from chainwright.compiler.source.json_schema import find_schema_error, find_violation
+from chainwright.compiler.json_schema import find_schema_error, find_violation
 from support.web_service import WebService
 
 

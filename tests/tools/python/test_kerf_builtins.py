@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chainwright.activities.tools.kerf.builtin_tools import CONDITIONS, TOOLS
+from chainwright.activities.tools.python.kerf_builtins import CONDITIONS, TOOLS
 from chainwright.compiler import kerf_params
 
 MARKUP = st.lists(

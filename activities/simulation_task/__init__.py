@@ -1,4 +1,4 @@
-"""The activities of a simulation, as the worker registers them with Temporal."""
+"""The activities of the simulation workflow: `start` accepts a request, and `stages` runs each stage of a round."""
 
 from collections.abc import Callable
 from typing import Any

@@ -10,10 +10,10 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...schemas.errors import InvalidChainError
-from ..findings import shortened
-from .document import read_document
-from .positions import DataPath, resolve_pointer
+from ..schemas.errors import InvalidChainError
+from .findings import shortened
+from .source.document import read_document
+from .source.positions import DataPath, resolve_pointer
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError, Validator

@@ -22,8 +22,8 @@ from ...schemas.values import Value
 from ..asks.create import new_ask
 from ..once import stable_id
 from ..services import Services
-from .registry import AdapterListing
-from .request import accept_request
+from ..simulation.registry import AdapterListing
+from ..simulation.request import accept_request
 
 
 async def start_simulation(services: Services, start: SimulationStartInput) -> SimulationStartResult:
