@@ -1,23 +1,30 @@
-"""Stores the result of each local activity, so that it returns the same result when Temporal runs it again.
+"""Stores the result of each step, so that it returns the same result when Temporal runs it again.
 
 Temporal records local activities only when their workflow task ends. If that task is lost, they all run again, although
 a quick tool call among them may have made its side effect. With their results stored, the run repeats its earlier path
 exactly, even where a template is random, and so finds each call finished.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from temporalio import activity
 
 from ..runtime.store import Store
 from ..schemas.contracts import PROCESS_LOST, StartInput, StepInput
-from .once import Result, claimed, stable_id
+from .once import ClaimedCall, Result, stable_id
 from .wrapper import application_error
 
+_CANCELLED = b""
+"""Stored in place of a result, so that a worker whose task Temporal has given up does not start the step later."""
+_CLAIM_WAIT_SECONDS = 1
 
-def checkpoint_name(given: StartInput | StepInput) -> str:
-    """Return a name that is the same whenever this execution of the workflow schedules this input."""
-    return f"step-{stable_id(activity.info().workflow_run_id, given.replace(stored_only=False).encode().decode())}"
+
+def checkpoint_name(given: StartInput | StepInput, execution: str | None = None) -> str:
+    """Return a name that is the same whenever this execution of the workflow, or the given one, has this input."""
+    content = given.model_dump_json(exclude={"stored_only", "continued_from"}, exclude_defaults=True)
+    return f"step-{stable_id(execution or activity.info().workflow_run_id, content)}"
 
 
 async def checkpointed(
@@ -30,21 +37,37 @@ async def checkpointed(
 ) -> Result | None:
     """Return the stored result for this input, or else do the work and store its result.
 
-    With `given.stored_only` no work is done, and `None` means that nothing is stored.
+    `None` means that the run was cancelled before the work was done.
     """
-    key = given.key if isinstance(given, StartInput) else given.run.key
-    async with claimed(store, key, checkpoint_name(given), kind) as step:
-        if step.result or given.stored_only:
-            return step.result
+    key, name = given.key if isinstance(given, StartInput) else given.run.key, checkpoint_name(given)
+    # A workflow task that is tried again has a longer history, so it may continue as new before steps that have run.
+    earlier = isinstance(given, StepInput) and given.continued_from
+    if earlier and (stored := await store.result(key, checkpoint_name(given, earlier))):
+        return kind.model_validate_json(stored)
+    if given.stored_only:
+        stored = await _cancel_unless_stored(store, key, name)
+        return kind.model_validate_json(stored) if stored else None
+
+    async with store.claim(key, name) as claim:
+        if (stored := await claim.result()) is not None:
+            return None if stored == _CANCELLED else kind.model_validate_json(stored)
         if calls_tool and activity.info().is_local:
             # Temporal retries a workflow task forever, so a tool that kills its worker must become an ordinary
             # activity, whose losses the workflow counts.
-            if step.earlier_starts:
+            if claim.starts:
                 raise application_error(PROCESS_LOST, "the call was interrupted with its workflow task")
-            await step.start(repeatable=True)
+            await claim.start(repeatable=True)
         result = await work()
 
         async def built() -> Result:
             return result
 
-        return await step.finish(built)
+        return await ClaimedCall[Result](claim, None).finish(built)
+
+
+async def _cancel_unless_stored(store: Store, key: str, name: str) -> bytes | None:
+    # The step may be running on another worker, and a cancelled run does not wait for that.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CLAIM_WAIT_SECONDS), store.claim(key, name) as claim:
+            return await claim.finish(_CANCELLED)
+    return await store.result(key, name)

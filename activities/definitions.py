@@ -69,23 +69,15 @@ class Activities:
 
     @activity.defn(name=contracts.RUN_STEP)
     async def run_step(self, step: StepInput) -> StepResult | None:
-        outcome = await self.wrapper.run(self._checkpointed(step), step.run.store, step.task)
-        return outcome and _result_of(outcome)
+        return await self._step(step)
 
     @activity.defn(name=contracts.CALL_MODEL)
-    async def call_model(self, step: StepInput) -> StepResult:
-        return await self._run(run_step, step)
+    async def call_model(self, step: StepInput) -> StepResult | None:
+        return await self._step(step)
 
     @activity.defn(name=contracts.CALL_TOOL)
     async def call_tool(self, step: StepInput) -> StepResult | None:
-        name, work = checkpoint_name(step), self._checkpointed(step, calls_tool=True)
-        if step.stored_only:
-            await self.wrapper.cancel(name)
-            # The call may be running on another worker, and a cancelled run does not wait for that.
-            outcome = await self.wrapper.run_if_quick(work, step.run.store, step.task, name)
-            return outcome and _result_of(outcome, step)
-        outcome = await self.wrapper.run(work, step.run.store, step.task, name)
-        return outcome and _result_of(outcome)
+        return await self._step(step)
 
     @activity.defn(dynamic=True)
     async def call_tool_locally(self, arguments: Sequence[RawValue]) -> StepResult | None:
@@ -99,11 +91,11 @@ class Activities:
 
     @activity.defn(name=contracts.REPORT_LOSSES)
     async def report_losses(self, step: StepInput) -> StepResult:
-        return await self._run(report_losses, step)
+        return await self._report(report_losses, step)
 
     @activity.defn(name=contracts.REPORT_CANCEL)
     async def report_cancel(self, step: StepInput) -> StepResult:
-        return await self._run(report_cancel, step)
+        return await self._report(report_cancel, step)
 
     @activity.defn(name=contracts.JUDGE_ANSWER)
     async def judge_answer(self, check: AnswerCheck) -> AnswerCheckResult:
@@ -128,7 +120,14 @@ class Activities:
             _log.warning("%s", error)
             raise application_error("WebhookFailed", str(error), final=not error.retryable) from None
 
-    async def _run(self, body: _StepBody, step: StepInput) -> StepResult:
+    async def _step(self, step: StepInput) -> StepResult | None:
+        name = checkpoint_name(step)
+        if step.stored_only:
+            await self.wrapper.cancel(name)
+        outcome = await self.wrapper.run(self._checkpointed(step), step.run.store, step.task, name)
+        return outcome and _result_of(outcome)
+
+    async def _report(self, body: _StepBody, step: StepInput) -> StepResult:
         work = self._batched(partial(self._in_context, body, step))
         return _result_of(await self.wrapper.run(work, step.run.store, step.task))
 

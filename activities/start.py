@@ -179,9 +179,8 @@ async def _initial_state(
         history_events=settings.history_events,
         webhook=settings.webhook_url is not None,
         budget=_with_default_limits(request.budget, plan, shared),
-        quick_calls=True,
         heartbeat_timeout=settings.heartbeat_timeout_seconds,
-        encrypted=services.values.store.backend.keys.current is not None,
+        labels_types=services.values.store.backend.keys.current is None,
     )
     attempt = StepInput(run=run, journal=head, task=task.id, input=first.input, warnings=first.warnings)
     return WorkflowState(rules=run_limits, task=first.task, attempt=attempt)

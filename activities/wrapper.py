@@ -136,6 +136,8 @@ class ActivityWrapper:
         return running.result()
 
     def _leave_running(self, running: asyncio.Task[Any], name: str) -> None:
+        # Two tries of one step can overlap, and both must be watched.
+        name = uuid.uuid4().hex if name in self._background else name
         self._background[name] = running
         watcher = asyncio.create_task(self._watch(running, name))
         self._watchers.add(watcher)

@@ -121,6 +121,8 @@ class StepInput(Frozen):
     """The workflow has cancelled its children, so the step only records how they ended."""
     stored_only: bool = False
     """The run is cancelled, so the step does not run. It returns its result only if that is stored already."""
+    continued_from: str | None = None
+    """The Temporal run id of the execution that continued as this one, which may have stored this step's result."""
 
     @property
     def value(self) -> Handle:
@@ -336,10 +338,8 @@ class RunLimits(Frozen):
     history_events: int
     webhook: bool = False
     budget: Budget = Budget()
-    quick_calls: bool = False
-    """Tool calls start as local activities. Runs that an earlier release started keep their ordinary ones."""
-    encrypted: bool = False
-    """Temporal does not encrypt activity types, so a quick call's type must not hold its label."""
+    labels_types: bool = False
+    """A quick call's activity type holds its label. Temporal does not encrypt types, so an encrypted run's does not."""
     heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
 
 

@@ -8,7 +8,6 @@ and the histories in `tests/replay` must still replay.
 """
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,6 @@ from ..schemas import limits
 from ..schemas.budget import Usage, remaining
 from ..schemas.contracts import (
     BEGIN_RUN,
-    CALL_MODEL,
     CALL_TOOL,
     CHAIN_WORKFLOW,
     MEMO_SUMMARY,
@@ -41,6 +39,7 @@ from ..schemas.contracts import (
     StartResult,
     StepInput,
     StepResult,
+    Wait,
     WaitForAnswer,
     WorkflowState,
 )
@@ -131,7 +130,7 @@ class ChainWorkflow(BaseWorkflow):
             info = workflow.info()
             start = StartInput(request=request, key=info.first_execution_run_id, started=info.workflow_start_time)
             call = ActivityCall(BEGIN_RUN, "pin the run", local=True)
-            self._started = await _run_or_catch_up(call, start, StartResult, lambda: workflow.patched("catch-up"))
+            self._started = await _run_or_catch_up(call, start, StartResult)
             self._searchable |= self._started.searchable
             if (state := self._started.position) is None:
                 raise RunFailedError(self._started.failure or Failure(kind="internal", message="the run did not begin"))
@@ -143,31 +142,43 @@ class ChainWorkflow(BaseWorkflow):
     async def _run_step(self) -> Action:
         """Run one activity, and advance the state by its result."""
         self._approvals.reject_unexpected()
-        quick = self._state.rules.quick_calls
-        call = next_activity(self._state, quick=quick and self._local_seconds < _MAX_LOCAL_SECONDS)
+        call = next_activity(self._state)
         check_limits(self._state, call)
+        if call.quick and not (self._local_seconds < _MAX_LOCAL_SECONDS and workflow.patched("quick-calls")):
+            call = replace(call, quick=None)
         self._update_details()
         draining = bool(self._children.running) and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
         step = self._step_input(draining=draining)
         # A quick call counts double, because its result also holds its input.
         self._local_activities += 2 if call.quick else call.local
         try:
-            result = await _run_or_catch_up(call, step, StepResult, lambda: quick and call.activity != CALL_MODEL)
+            result = await _run_or_catch_up(call, step, StepResult)
         except TooManyLossesError:
             result = await run_activity(
                 ActivityCall(REPORT_LOSSES, call.label, call.task, local=True), step, StepResult
             )
         self._state = after_step(self._state, result)
         self._local_seconds = self._local_seconds + result.local_seconds if result.local_seconds else 0
-        if not isinstance(action := result.action, RunChildren) and await self._children.stop():
+        if isinstance(action := result.action, Wait):
+            self._end_workflow_task_before_a_call()
+        if not isinstance(action, RunChildren) and await self._children.stop():
             self._publish()
         return action
 
+    def _end_workflow_task_before_a_call(self) -> None:
+        """Make the next tool call an ordinary activity, so that the end of a wait is in the history before it starts.
+
+        A cancelled run can catch up with stored steps, but not with an answer or the end of a child workflow.
+        """
+        self._local_seconds = _MAX_LOCAL_SECONDS
+
     def _step_input(self, **flags: bool) -> StepInput:
         allowance = remaining(self._state.rules.budget, self._state.usage)
-        return self._state.attempt.replace(allowance=allowance, running=self._children.running_at_step(), **flags)
+        running, earlier = self._children.running_at_step(), workflow.info().continued_run_id
+        return self._state.attempt.replace(allowance=allowance, running=running, continued_from=earlier, **flags)
 
     async def _wait_for_answer(self) -> None:
+        self._end_workflow_task_before_a_call()
         attempt, webhook = self._state.attempt, self._state.rules.webhook
         closed = await self._wait_for_ask(attempt.run, attempt.journal, webhook, self._should_continue_as_new)
         if closed:
@@ -268,14 +279,12 @@ class ChainWorkflow(BaseWorkflow):
         return summary.replace(position=getattr(self, "_state", None))
 
 
-async def _run_or_catch_up(
-    call: ActivityCall, argument: StartInput | StepInput, result: type[Result], is_stored: Callable[[], bool]
-) -> Result:
+async def _run_or_catch_up(call: ActivityCall, argument: StartInput | StepInput, result: type[Result]) -> Result:
     """Run an activity. A cancel stops the run here, unless a lost workflow task has got further."""
     try:
         return await run_activity(call, argument, result)
     except asyncio.CancelledError:
-        if is_stored() and (stored := await stored_result(call, argument, result)):
+        if workflow.patched("catch-up") and (stored := await stored_result(call, argument, result)):
             return stored
         raise
 

@@ -24,19 +24,16 @@ from .scheduling import ActivityCall, RunFailedError
 _BUDGET_LIMITS = {CALL_MODEL: MODEL_LIMITS, CALL_TOOL: TOOL_LIMITS}
 
 
-def next_activity(state: WorkflowState, *, quick: bool = False) -> ActivityCall:
-    """Return the activity for the next step. All three run the same code, and differ in their name and options.
-
-    With `quick`, a tool call starts as a local activity.
-    """
+def next_activity(state: WorkflowState) -> ActivityCall:
+    """Return the activity for the next step. All three run the same code, and differ in their name and options."""
     task, attempt, rules = state.task, state.attempt, state.rules
     call = partial(ActivityCall, task=task.id, heartbeat_timeout=rules.heartbeat_timeout)
     if not attempt.is_overridden:
         seconds = rules.call_timeout if task.timeout is None else task.timeout - attempt.seconds
         if (tool := task.tool or attempt.pending_tool_call(task.activity_kind)) is not None:
             label = f"{task.id}: {tool}"
-            local_type = f"{CALL_TOOL} {'(local)' if rules.encrypted else escape_controls(label)}"
-            return call(CALL_TOOL, as_markdown(label), seconds=seconds, quick=local_type if quick else None)
+            local_type = f"{CALL_TOOL} {escape_controls(label) if rules.labels_types else '(local)'}"
+            return call(CALL_TOOL, as_markdown(label), seconds=seconds, quick=local_type)
         if task.uses_model:
             return call(CALL_MODEL, as_markdown(task.id), seconds=seconds, requests=task.model_requests)
     return call(RUN_STEP, as_markdown(task.id), local=True)

@@ -168,6 +168,11 @@ class Store:
         async with self.backend.claim(file) as lock:
             yield Claim(self, lock, file)
 
+    async def result(self, run: str, name: str) -> bytes | None:
+        """Return a call's stored result, without waiting for its claim."""
+        stored = await self.backend.read(file := f"calls/{_safe_name(run)}/{_safe_name(name)}")
+        return None if stored is None else self.decode_result(file, stored)
+
     def encode_result(self, file: str, result: bytes) -> bytes:
         """Return the content of a result file: a checksum and the result, encrypted if there is a key."""
         return self._keys.encrypt(_checksum(result) + b"\n" + result, file)

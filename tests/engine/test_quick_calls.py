@@ -6,7 +6,8 @@ import os
 
 import pytest
 
-from support.builders import chain, probe, task
+from chainwright.activities import wrapper
+from support.builders import call, chain, chat, probe, task
 from support.project import is_running, until
 
 # `killer.once` kills its worker the first time, in the middle of the workflow task. `killer.always` never stops.
@@ -75,7 +76,7 @@ async def test_a_lost_workflow_task_repeats_no_side_effect_although_their_argume
     record = await project.result(run)
 
     assert (record.output, record.approvals) == ("survived", ())
-    assert len({call["input"]["token"] for call in project.calls}) == len(project.calls) == 2
+    assert len({each["input"]["token"] for each in project.calls}) == len(project.calls) == 2
 
 
 async def test_a_run_that_is_cancelled_after_a_lost_workflow_task_records_that_tasks_side_effects(project):
@@ -89,6 +90,45 @@ async def test_a_run_that_is_cancelled_after_a_lost_workflow_task_records_that_t
     assert record.usage.tool_calls == len(project.calls) == 2
 
 
+@pytest.mark.parametrize(
+    "first", [chat("first", goto="pay"), task("first", "approval", "pay"), call("leaf", "first", goto="pay")]
+)
+async def test_a_cancel_during_the_last_quick_call_loses_no_earlier_step(project, monkeypatch, first):
+    # The server rejects a workflow task that would end a run which has been cancelled meanwhile.
+    monkeypatch.setattr(wrapper, "QUICK_SECONDS", 2)
+    project.model.script({"content": "Pay."})
+    project.write("workflows/leaf.json", chain(task("only")))
+    await warm(project)
+    run = await project.start(chain(first, probe("pay", goto="mail"), probe("mail", args={"until": "go"})))
+    if first["handler"] == "approval":
+        await project.client.answer((await project.ask(run)).id, "approve")
+    await project.call(2)
+
+    await project.client.cancel(run)
+    project.write("go", "")
+    record = await project.result(run)
+
+    steps = [step.task for step in record.steps]
+    assert steps == ["first", "pay", "mail"] or (steps, record.error_kind) == (["first", "pay"], "outcome_unknown")
+    assert all(ask.outcome == "approved" for ask in record.approvals)
+
+
+async def test_a_lost_workflow_task_that_now_continues_as_new_repeats_no_side_effect(project):
+    project.configure(history_events=20)
+    project.write("tools/killer.py", KILLER)
+    worker = await project.spawn()
+    await warm(project)
+    # The first try reaches `killer` just below the limit on events, and the second has more.
+    pays = [probe(f"pay{number}", goto=f"pay{number + 1}" if number < 7 else "killer", **RANDOM) for number in range(8)]
+    run = await project.start(chain(*pays, killer()))
+    await until(lambda: worker.poll() is not None, "the worker's death")
+
+    await project.spawn()
+    record = await project.result(run)
+
+    assert (record.output, len(project.calls), len(await project.histories(run))) == ("survived", 8, 2)
+
+
 async def test_a_run_that_is_terminated_in_a_workflow_task_says_that_calls_may_have_been_made(project):
     run = await paid_twice_in_a_lost_workflow_task(project)
 
@@ -99,13 +139,13 @@ async def test_a_run_that_is_terminated_in_a_workflow_task_says_that_calls_may_h
 
 async def test_a_cancel_while_the_call_is_still_local_stops_its_tool_and_is_reported(project):
     run = await project.start(chain(probe(args={"until": "go"})))
-    call = await project.call(1)
+    started = await project.call(1)
 
     await project.client.cancel(run)
     record = await project.result(run)
 
     assert (record.status, record.error_kind) == ("CANCELLED", "outcome_unknown")
-    await until(lambda: not is_running(call["pid"]), "the tool to be killed")
+    await until(lambda: not is_running(started["pid"]), "the tool to be killed")
 
 
 async def test_a_worker_whose_calls_are_slow_starts_no_more_as_local_activities(project):
