@@ -77,7 +77,7 @@ class SectionReader(ABC):
         item = None if value is None else self.read(annotation, value, path)
         if item is not None:
             return item
-        return annotation.model_construct() if is_section(annotation) else (get_origin(annotation) or annotation)()
+        return _empty(annotation) if is_section(annotation) else (get_origin(annotation) or annotation)()
 
     def read_section(self, section: type[Section], given: dict[str, Any], path: DataPath) -> Section:
         """Read an object. A null or malformed field keeps its default."""
@@ -88,7 +88,7 @@ class SectionReader(ABC):
             elif value is not None:
                 name, annotation = fields_of(section)[key]
                 values[name] = self.read(annotation, value, (*path, key))
-        return section.model_construct(**{name: value for name, value in values.items() if value is not None})
+        return _empty(section).replace(**{name: value for name, value in values.items() if value is not None})
 
     def _read_scalar(self, types: list[Any], value: Any, path: DataPath) -> Any:
         if isinstance(value, str | bool):
@@ -209,3 +209,9 @@ def _advice(types: list[Any], value: Any) -> str:
     if int in types and isinstance(value, int | float) and abs(value) >= _INT64.stop:
         return "; it is too large"
     return "; if it is text, put it in quotes" if types == [str] else ""
+
+
+@cache
+def _empty(section: type[Section]) -> Section:
+    """Return the section with all its defaults. Copying it is many times quicker than constructing another."""
+    return section.model_construct()

@@ -66,6 +66,8 @@ _MAX_LOCAL_ACTIVITIES = 500
 _MAX_LOCAL_SECONDS = 1
 # A map has to let its running children end before it continues as new, so it allows a history this much longer.
 _HISTORY_FACTOR_WITH_CHILDREN = 3
+# A placeholder until the input is parsed, so that a bad input can be published like any other failure.
+_UNPARSED = RunRequest.model_construct(chain="")
 _START_BY_NAME_KEYS = {"chain", "input", "input_type", "vars", "budget"}
 
 
@@ -77,8 +79,7 @@ class ChainWorkflow(BaseWorkflow):
 
     def __init__(self) -> None:
         super().__init__()
-        # A placeholder until the input is parsed, so that a bad input can be published like any other failure.
-        self._request = RunRequest.model_construct(chain="")
+        self._request = _UNPARSED
         self._started: StartResult | None = None
         self._simulation: str | None = None
         self._output: Handle | None = None

@@ -169,6 +169,9 @@ class RunReader:
 
     async def result(self, run_id: str) -> RunRecord:
         """Wait for the run to end and return its record. Log the reason whenever the run is delayed."""
+        # Most runs end soon. Waiting for that first spares the server a read of each unfinished run.
+        if self._scope is None and not self.connection.never_ran:
+            await self._wait_for_close(checked_id(run_id), _RESULT_SECONDS, pause_on_error=False)
         async for record in self.watch(run_id, _RESULT_SECONDS, _MAX_RESULT_SECONDS):
             if record.status.finished:
                 return record
@@ -304,7 +307,7 @@ class RunReader:
         record = await RecordBuilder().build(self.values, snapshot, None, None)
         return record.usage - summary.reported, _child_ids(description)
 
-    async def _wait_for_close(self, run_id: str, seconds: float) -> None:
+    async def _wait_for_close(self, run_id: str, seconds: float, *, pause_on_error: bool = True) -> None:
         """Wait until the run's current execution closes, for at most `seconds`."""
         client = await self.connection.client()
         request = GetWorkflowExecutionHistoryRequest(
@@ -318,7 +321,7 @@ class RunReader:
                 try:
                     await client.workflow_service.get_workflow_execution_history(request)
                 except RPCError:
-                    await asyncio.sleep(seconds)
+                    await asyncio.sleep(seconds if pause_on_error else 0)
 
 
 def no_worker_message(task_queue: str) -> str:
