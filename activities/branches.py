@@ -1,7 +1,5 @@
 """Chooses a task's branch, and checks that a chain does not ignore a refusal."""
 
-import operator
-import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
@@ -9,15 +7,14 @@ from decimal import Decimal, InvalidOperation
 from ..compiler.chain.approvals import branches_on_verdict, verdict_readers
 from ..compiler.chain.graph import TaskGraph
 from ..compiler.handlers import TEXT_OPERATORS
+from ..compiler.policy.conditions import COMPARISONS
 from ..compiler.templates import TemplateError
 from ..schemas.plan import Branch, Task
-from ..schemas.text import clip
+from ..schemas.text import DECIMAL_NUMBER, clip
 from ..schemas.values import Handle, Value
 from .context import Done, TaskContext
 from .errors import FatalError
 
-_NUMERIC = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
-_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _SHOWN_CHARS = 500
 
 
@@ -37,11 +34,11 @@ def _matches(task: Task, branch: Branch, evaluated: str, counters: Mapping[str, 
         texts = (evaluated, evaluated.strip()) if task.eval_template or task.output_template else (evaluated,)
         when = unicodedata.normalize("NFC", branch.when)
         return any(TEXT_OPERATORS[branch.operator](unicodedata.normalize("NFC", text), when) for text in texts)
-    if branch.operator in _NUMERIC:
+    if branch.operator in COMPARISONS:
         if (number := _number(evaluated)) is None:
             shown = clip(evaluated, _SHOWN_CHARS)
             raise FatalError(task.id, f'the eval "{shown}" is not a number, so "{branch.operator}" cannot compare it')
-        return _NUMERIC[branch.operator](number, Decimal(branch.when.strip()))
+        return COMPARISONS[branch.operator](number, Decimal(branch.when.strip()))
     if branch.operator == "edge_traversed_at_least":
         return counters.get(branch.edge or "", 0) >= int(branch.when)
     return True
@@ -49,7 +46,7 @@ def _matches(task: Task, branch: Branch, evaluated: str, counters: Mapping[str, 
 
 def _number(text: str) -> Decimal | None:
     try:
-        return Decimal(text.strip()) if _NUMBER.fullmatch(text.strip()) else None
+        return Decimal(text.strip()) if DECIMAL_NUMBER.fullmatch(text.strip()) else None
     except InvalidOperation:
         return None
 

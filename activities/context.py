@@ -6,9 +6,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from ..compiler import macros, templates
-from ..compiler.chain.reads import strings_in
 from ..compiler.chain.resolve import macro_scope
 from ..compiler.policy.evaluate import inherit_tool_options
+from ..compiler.source.positions import strings_in
 from ..runtime.store.journal import RunState
 from ..schemas import limits
 from ..schemas.base import Section
@@ -109,7 +109,8 @@ class TaskContext:
 
     async def render_data(self, shape: Any) -> Any:
         """Render JSON whose strings are data templates."""
-        return await self.services.renderer.data(shape, await self._variables(list(strings_in(shape))))
+        sources = [source for _, source in strings_in(shape)]
+        return await self.services.renderer.data(shape, await self._variables(sources))
 
     async def render_data_text(self, source: str) -> str:
         """Render one data template as text."""

@@ -65,7 +65,7 @@ def compile_definition(
         findings, plan = Findings(document, strict=strict), None
         with suppress(TooManyFindingsError):
             plan = _compile_chain(findings, handlers, project.root if project else None)
-        return Compiled(None if any(each.severity == "error" for each in findings.all) else plan, findings.all)
+        return Compiled(findings.if_valid(plan), findings.all)
 
     try:
         document = read_document(source) if isinstance(source, Path) else document_of(source, "<definition>")

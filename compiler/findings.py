@@ -1,4 +1,4 @@
-"""Collects findings, places them in their document, and suggests spellings."""
+"""Collects findings, places them in their document, and suggests fixes for typos."""
 
 import difflib
 import json
@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, TypeVar
 
 from ..schemas.errors import Finding, InvalidChainError
 from ..schemas.plan import Plan
@@ -16,6 +16,8 @@ from .source.positions import DataPath, SourcePosition
 MOST_FINDINGS = 1_000
 _MOST_SUGGESTIONS = 100
 _SHOWN_CHARS = 60
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,13 @@ class Findings:
         found = sorted(self._findings, key=lambda one: (one.severity, one.line or 0, one.column or 0))
         return tuple(one.replace(severity="error") if self._strict else one for one in found)
 
+    def if_valid(self, result: T) -> T | None:
+        """Return the result, or `None` if any finding is an error. Under `strict`, a warning is one too."""
+        return None if self.has_errors or (self._strict and self._findings) else result
+
     def error(self, kind: str, place: DataPath | SourcePosition, message: str, task: str | None = None) -> None:
         if self._counts["error"] == MOST_FINDINGS:
-            self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; mend them first", None)
+            self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; fix them first", None)
             raise TooManyFindingsError
         self._add(
             "error", kind, place if isinstance(place, SourcePosition) else self.document.locate(place), message, task
@@ -112,6 +118,11 @@ def quoted(text: str, length: int = _SHOWN_CHARS) -> str:
 
 def shortened(text: str, length: int = _SHOWN_CHARS) -> str:
     return text if len(text) <= length else text[:length] + "…"
+
+
+def format_path(path: DataPath) -> str:
+    """Return a path as an author would write it, such as `expect.path[2]`."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path).removeprefix(".")
 
 
 def printable(text: str) -> str:

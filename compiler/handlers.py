@@ -51,7 +51,7 @@ class ConfigChecker(Protocol):
         ...
 
     def choice(self, kind: str, path: DataPath, word: str, choices: Collection[str]) -> None:
-        """Report an error, with the nearest spelling, unless the word is one of the choices."""
+        """Report an error, which suggests the nearest choice, unless the word is one of the choices."""
         ...
 
     def load_schema(self, path: DataPath, file: str) -> dict[str, Any] | None:

@@ -86,7 +86,7 @@ def compile_kerf(document: Document, *, strict: bool, root: Path | None, fallbac
         if not findings.has_errors:
             workflow = KerfWorkflow.model_validate({"fallback": fallback, **document.data})
             plan = _lower(_workflow_name(document, root), workflow, schema)
-    return Compiled(None if any(each.severity == "error" for each in findings.all) else plan, findings.all)
+    return Compiled(findings.if_valid(plan), findings.all)
 
 
 def _workflow_name(document: Document, root: Path | None) -> str:

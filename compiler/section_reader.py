@@ -17,7 +17,7 @@ from typing import Any, get_args, get_origin
 from ..schemas.base import Section
 from ..schemas.plan import DataTemplate, Plan, Task
 from .findings import MOST_FINDINGS, Findings, listed, quoted, shortened
-from .source.positions import DataPath
+from .source.positions import DataPath, scalars_in
 
 _INT64 = range(-(2**63), 2**63)
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", tuple: "a list"}
@@ -169,11 +169,9 @@ def non_finite_numbers(data: Any, path: DataPath) -> Iterator[DataPath]:
 
 def _numbers(data: Any, path: DataPath) -> Iterator[tuple[DataPath, float]]:
     """Yield each number in the data, with its path."""
-    if isinstance(data, dict | list):
-        for step, item in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _numbers(item, (*path, step))
-    elif isinstance(data, int | float) and not isinstance(data, bool):
-        yield path, data
+    for place, value in scalars_in(data, path):
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            yield place, value
 
 
 def _literal(findings: Findings, path: DataPath) -> str | None:

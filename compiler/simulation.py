@@ -21,7 +21,7 @@ from ..schemas.formats.simulation_task import (
     SimulationRequest,
 )
 from ..schemas.simulation import DISCOVERY_LOOP
-from .findings import MOST_FINDINGS, Findings, TooManyFindingsError, quoted, shortened
+from .findings import MOST_FINDINGS, Findings, TooManyFindingsError, format_path, quoted
 from .source.document import Document
 from .source.positions import DataPath
 
@@ -89,8 +89,7 @@ def compile_simulation(document: Document, *, strict: bool = False) -> CompiledS
         if isinstance(document.data, dict):
             _check_keys(findings)
             _check_loop(findings)
-    has_errors = any(finding.severity == "error" for finding in findings.all)
-    return CompiledSimulation(None if has_errors else request, findings.all)
+    return CompiledSimulation(findings.if_valid(request), findings.all)
 
 
 def _parse(findings: Findings) -> SimulationRequest | None:
@@ -116,14 +115,14 @@ def _report_error(findings: Findings, error: ErrorDetails) -> None:
     else:
         requirement = _REQUIREMENTS.get(error["type"], "be valid").format_map(error.get("ctx", {}))
         findings.error(
-            "bad_field", path, f"{_format_path(path)} must {requirement}, and it is {_format_value(error['input'])}"
+            "bad_field", path, f"{_field_name(path)} must {requirement}, and it is {_format_value(error['input'])}"
         )
 
 
 def _check_finite(findings: Findings, value: Any, path: DataPath) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         findings.error(
-            "bad_field", path, f"{_format_path(path)} must be a finite number, and it is {_format_value(value)}"
+            "bad_field", path, f"{_field_name(path)} must be a finite number, and it is {_format_value(value)}"
         )
     elif isinstance(value, dict | list):
         for step, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -181,7 +180,7 @@ def _check_loop(findings: Findings) -> None:
         (("resource_budget", "max_external_usd"), 0),
     ):
         if (value := _lookup(data, *path)) not in (None, needed):
-            message = f"{DISCOVERY_LOOP} needs {_format_path(path)} to be {needed}, and it is {_format_value(value)}"
+            message = f"{DISCOVERY_LOOP} needs {_field_name(path)} to be {needed}, and it is {_format_value(value)}"
             findings.error("bad_loop", path, f"{message}; change it, or remove task_type to run once")
     constraints = data.get("constraints")
     rounds = constraints.get("max_iterations", 1) if isinstance(constraints, dict) else 1
@@ -196,9 +195,8 @@ def _lookup(data: Any, *path: str | int) -> Any:
     return data
 
 
-def _format_path(path: DataPath) -> str:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path)
-    return "".join(steps).removeprefix(".") or "a task"
+def _field_name(path: DataPath) -> str:
+    return format_path(path) or "a task"
 
 
 def _format_value(value: Any) -> str:

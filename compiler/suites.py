@@ -27,7 +27,7 @@ from ..schemas.formats.chain_test import (
 )
 from ..schemas.values import ValueType
 from .durations import parse_duration
-from .findings import Findings, TooManyFindingsError, listed, quoted, shortened
+from .findings import Findings, TooManyFindingsError, format_path, listed, quoted, shortened
 from .section_reader import SectionReader, is_intact, report_ambiguities
 from .source.document import Document
 from .source.positions import DataPath
@@ -62,18 +62,13 @@ def read_suite(document: Document, providers: Collection[str]) -> Suite:
     return suite
 
 
-def place_name(path: DataPath) -> str:
-    """Format a path in a test file, such as `expect.path[2]`."""
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path).removeprefix(".")
-
-
 class _SuiteReader(SectionReader):
     """Reads like a chain's reader, except that an unknown key is an error and null is a value."""
 
     outline = 'with "chain" and "tests"'
 
     def describe(self, path: DataPath) -> str:
-        return place_name(path) or "a test file"
+        return format_path(path) or "a test file"
 
     def unknown_key(self, section: type[Section], key: str, path: DataPath) -> None:
         # A misspelt expectation would be a check that cannot fail.
@@ -199,7 +194,7 @@ def _check_matchers(expected: Any, path: DataPath) -> Iterator[Difference]:
 def _check_choice(path: DataPath, given: str, choices: Collection[str], report: Findings) -> Iterator[Difference]:
     if given not in choices:
         advice = report.suggest(given, choices, f"use {listed(choices)}")
-        yield path, f"{place_name(path)} cannot be {quoted(given)}; {advice}"
+        yield path, f"{format_path(path)} cannot be {quoted(given)}; {advice}"
 
 
 def is_matcher(expected: Any) -> bool:

@@ -56,7 +56,7 @@ _UNRECORDED_ACTIVITIES: dict[str, ActivityKind] = {
     "chat_completion": "chat",
     "execute_tool_calls": "tool_calls",
 }
-"""The `TaskOptions.activity` of each handler in histories from the first release, which lack that field."""
+"""The `TaskOptions.activity` of each handler for histories that were recorded without that field."""
 
 
 class Failure(Frozen):
@@ -143,7 +143,7 @@ class StepInput(Frozen):
         """Return the tool of the model's call that the next step answers, if a task of this kind answers one."""
         if (calls := self.value.calls) is None:
             return None
-        # A chat answers the calls that its input ends with, but not the rest of a batch that another task began.
+        # A chat answers the calls that its input ends with, but not the rest of a batch that another task started.
         chat_answers = activity == "chat" and (calls.untouched or self.partial is not None)
         return calls.next if activity == "tool_calls" or chat_answers else None
 
@@ -365,7 +365,7 @@ class ResumePoint(Frozen):
 
     position: WorkflowState
     rewind: str | None = None
-    """If set, the retry repeats the last visit to the state's task, which began after this journal entry."""
+    """If set, the retry repeats the last visit to the state's task, which started after this journal entry."""
 
 
 class RunRequest(Frozen):
@@ -407,7 +407,7 @@ class StartResult(Frozen):
     searchable: bool = False
     """The namespace has our search attributes. Setting one that it lacks would fail every workflow task."""
     published: bool = False
-    """A copy of the request's field. The first release did not set it, and its histories have the workflow publish."""
+    """A copy of the request's field. In histories that were recorded without it, the workflow publishes."""
 
 
 class AnswerCheck(Frozen):

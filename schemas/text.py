@@ -10,6 +10,9 @@ from itertools import accumulate
 SUGGESTED_MODEL = "openai/gpt-6-luna"
 """The model that messages and a new project's files give as an example."""
 
+DECIMAL_NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
+"""Text that a branch or a policy compares as a number. `float` and `Decimal` would also accept `nan` and `1_000`."""
+
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # NUL, and the bytes to which Windows-1252 gives no meaning.
 _BINARY = re.compile(rb"[\0\x81\x8d\x8f\x90\x9d]")

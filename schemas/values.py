@@ -56,7 +56,7 @@ class Handle(Frozen):
 Role = Literal["system", "user", "assistant", "tool"]
 
 CUT_OFF = "chainwright.cut_off"
-"""The key in `ToolCall.provider_meta` with which the first release marked a truncated call. Such a call never runs."""
+"""The key in `ToolCall.provider_meta` that marks a truncated call in store format 1. Such a call never runs."""
 
 
 class Attachment(Frozen):

@@ -175,7 +175,7 @@ def _candidates(ctx: StepContext, failures: int) -> list[tuple[str, str]]:
         # Without this, a worker that lacks OPENAI_BASE_URL would send a local model's prompts to OpenAI.
         if lacking := [name for name in ctx.pin.needs[provider] if not ctx.services.environ.get(name)]:
             raise WorkerNotReadyError(
-                f"the run began with {' and '.join(lacking)} set for the provider {provider}, and this worker has "
+                f"the run started with {' and '.join(lacking)} set for the provider {provider}, and this worker has "
                 f"not; set it and run `chainwright up`, or restart `chainwright worker`"
             )
         if problem := ctx.services.models.problem(provider):

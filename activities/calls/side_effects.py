@@ -83,7 +83,7 @@ async def earlier_outcome(ctx: StepContext, call_id: CallId) -> ToolCallResult |
 
 
 def _got_no_answer(result: ToolCallResult) -> bool:
-    """Recognise an unknown outcome that the first release stored as a failure.
+    """Recognise an unknown outcome that is stored as a failure, as in results from store format 1.
 
     A failure that an operator declared is told apart by having no time of its own.
     """

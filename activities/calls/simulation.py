@@ -5,7 +5,7 @@ The step runs twice: to give the workflow a simulation to run as its child, and 
 
 import uuid
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...compiler.simulation import compile_simulation
 from ...compiler.source.document import document_of
@@ -19,14 +19,16 @@ from ...schemas.values import Value
 from ..context import StepContext
 from ..errors import WorkerNotReadyError
 from ..once import stable_id
-from ..simulation.registry import AdapterListing
 from ..simulation.request import accept_request
 from ..tools.errors import ToolError
+
+if TYPE_CHECKING:
+    from ..simulation.registry import AdapterListing
 
 SIMULATION_PROVIDER = "simulation"
 
 
-def simulation_tools(listing: AdapterListing) -> list[ToolSpec]:
+def simulation_tools(listing: "AdapterListing") -> list[ToolSpec]:
     """Return one tool for each adapter."""
     return [
         ToolSpec(

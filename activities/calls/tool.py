@@ -1,4 +1,7 @@
-"""Makes one tool call. It is repeated only if the tool declares that harmless, or if an operator says so."""
+"""Authorizes and makes one tool call.
+
+A call is repeated only if the tool declares that harmless, or if an operator says so.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,22 +9,23 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from ...compiler.policy.evaluate import provider_options
+from ...compiler.policy.evaluate import decide, provider_options
 from ...runtime.secrets import given_to_call, mask_data, masking_warning
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.telemetry import genai
 from ...runtime.telemetry.spans import SpanHandle, tool_span
-from ...schemas.asks import AskResult, NoAnswer
+from ...schemas.asks import AskDetail, AskResult, NoAnswer
 from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, RunSimulation, Wait, WaitForAnswer
 from ...schemas.plan import ToolName
 from ...schemas.values import Value
+from ..asks.create import create_ask, why_refused
 from ..context import StepContext
 from ..errors import WorkerNotReadyError
 from ..once import ClaimedCall, stable_id
+from ..tools.arguments import coerce_arguments
 from ..tools.errors import ConnectionLostError, MissingVariableError, NoAnswerError, ToolError
 from ..tools.provider import StatefulSession, ToolSession
-from .authorize import Authorized, Denied, authorize, describe_call
 from .side_effects import (
     INTERRUPTED,
     CallId,
@@ -39,6 +43,21 @@ _SMALL_RESULT_CHARS = 64 * 1024
 _OTHER_ARGUMENTS = NoAnswer(
     message="this run has made a call with other arguments at the same place, as before a Reset"
 )
+
+
+@dataclass(frozen=True)
+class Authorized:
+    """The call may be made with this input, which an approver may have edited."""
+
+    input: Any
+    edited: bool
+
+
+@dataclass(frozen=True)
+class Denied:
+    """The call must not be made. The explanation takes the place of its result."""
+
+    explanation: str
 
 
 @dataclass(frozen=True)
@@ -144,7 +163,7 @@ class _Invocation:
     async def run(self, unknown: NoAnswer | None) -> ToolCallResult | Wait:
         """Authorize the call, make it and store its result. `unknown` says why it may have been made already."""
         ctx, starts = self._ctx, self._call.earlier_starts
-        authorized = await authorize(ctx, self._tool, self._request.input)
+        authorized = await _authorize(ctx, self._tool, self._request.input)
         if isinstance(authorized, WaitForAnswer):
             # Nobody is asked to approve a call that cannot be made.
             why = None if unknown else await self._why_missing()
@@ -231,9 +250,7 @@ class _Invocation:
         provider = self._tool.provider
         if await self._seen("memory", provider, session_id) or not await self._seen("memory", provider):
             return None
-        return (
-            f'the session with "{provider}" was lost and a new one begun, so it has forgotten this run\'s earlier calls'
-        )
+        return f'the session with "{provider}" was lost and replaced, so it has forgotten this run\'s earlier calls'
 
     async def _seen(self, *parts: str) -> bool:
         """Store a marker for this run, and return whether it was there already."""
@@ -250,7 +267,7 @@ class _Invocation:
         return await self._ctx.services.tools.why_missing(self._tool.provider, self._tool.name)
 
     async def _ask_operator(self, authorized: Authorized, cause: NoAnswer, starts: int) -> WaitForAnswer:
-        detail = await describe_call(self._ctx, self._tool, authorized.input)
+        detail = await _describe_call(self._ctx, self._tool, authorized.input)
         return await ask_about_outcome(self._ctx, self._tool, detail, self._key, cause, starts)
 
     async def _as_decided(self, decision: AskResult, authorized: Authorized) -> ToolOutcome | None:
@@ -287,3 +304,35 @@ def _record_in_span(span: SpanHandle, result: Value | ToolError | None) -> Value
     elif span.records_content:
         span.set_content(genai.TOOL_CALL_RESULT, result.as_json())
     return result
+
+
+async def _authorize(ctx: StepContext, tool: ToolName, given: Any) -> Authorized | Denied | WaitForAnswer:
+    """Decide whether the call may be made: by the policy, and by a person where the policy requires approval."""
+    approval = ctx.step.approval
+    if approval and approval.outcome not in ("approved", "edited"):
+        return Denied(f"The call of {tool} was not made: {why_refused(approval)}")
+    if edit := approval and approval.value:
+        given = (await ctx.values.load(edit)).as_json()
+    if (gated := ctx.loaded.tools.gated(tool)) is None:
+        gated = ctx.services.tools.guards(tool.provider)
+    schema = ctx.loaded.tools.parameters(tool)
+    # The policy sees the arguments as the tool will get them, or a list written as text would slip past its rules.
+    arguments = coerce_arguments(given, schema)
+    decision = decide(ctx.pin.policy, tool.provider, tool.name, arguments, ctx.task.scope.args, gated=gated)
+    if decision.action == "deny":
+        return Denied(f"The call of {tool} was not made: it is denied by {decision.why}")
+    if decision.action == "approve" and not (approval and approval.outcome == "approved"):
+        detail = await _describe_call(ctx, tool, given, f"May {tool} be called? It needs approval by {decision.why}.")
+        return await create_ask(ctx, "approval", decision.gate, detail.replace(value_schema=schema))
+    return Authorized(given, edited=bool(edit))
+
+
+async def _describe_call(ctx: StepContext, tool: ToolName, given: Any, question: str = "") -> AskDetail:
+    """Return the content of an ask about this call."""
+    return AskDetail(
+        question=question,
+        arguments=await ctx.values.save(Value.of(given)),
+        provider=tool.provider,
+        tool=tool.name,
+        fixed_args=ctx.task.scope.args,
+    )

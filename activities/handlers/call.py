@@ -51,7 +51,7 @@ class Map(Section):
     )
     on_item_error: str = Field(
         "",
-        description="`fail`, the default, cancels the other items and fails the attempt; `collect` goes on.",
+        description="`fail`, the default, cancels the other items and fails the attempt; `collect` continues.",
         json_schema_extra={"enum": [*_ON_ITEM_ERROR, "", None]},
     )
 

@@ -105,7 +105,7 @@ async def _parse_reply(ctx: StepContext, reply: str, schema: dict[str, Any] | No
         elif data not in fitting:
             fitting.append(data)
     if len(fitting) > 1:
-        # One of them may be a draft that the model went on to correct.
+        # One of them may be a draft that the model later corrected.
         return None, f"holds {len(fitting)} different JSON values, and must hold only the final one"
     if fitting:
         return fitting[0], None

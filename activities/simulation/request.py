@@ -2,6 +2,7 @@
 
 import difflib
 import math
+from typing import TYPE_CHECKING
 
 from ...schemas import limits
 from ...schemas.errors import RefusedError
@@ -10,13 +11,16 @@ from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.text import clip
 from ..tools.errors import suggest
 from .adapter import AdapterError, InputError
-from .registry import AdapterRegistry
+
+if TYPE_CHECKING:
+    # `chainwright validate` imports this module, and needs none of the code that runs adapters.
+    from .registry import AdapterRegistry
 
 # A `task_type` that is this similar to the name of the adapter's loop is taken for a typo.
 _TYPO_SIMILARITY = 0.8
 
 
-async def accept_request(adapters: AdapterRegistry, draft: AcceptedRequest) -> AcceptedRequest:
+async def accept_request(adapters: "AdapterRegistry", draft: AcceptedRequest) -> AcceptedRequest:
     """Return the request with its adapter and normalised inputs, or raise `RefusedError`.
 
     A request for a domain that has no adapter is accepted, so that it ends as `BLOCKED`.

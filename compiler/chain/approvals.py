@@ -1,17 +1,27 @@
 """Checks that a person's answer has its effect: that later tasks read the verdict, and that an edit is what runs."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ...schemas.plan import Task
+from .. import macros, templates
 from ..handlers import COUNTER_OPERATOR, TEXT_OPERATORS
+from ..source.positions import strings_in
 from .graph import TaskGraph
-from .reads import PREVIOUS, VariablePath, input_paths, input_shape, overlaps, paths_in
+
+VariablePath = tuple[str, ...]
+"""A variable's name and the fields below it. The empty path stands for all variables."""
+
+_PREVIOUS = "previous_output"
+_ACTION = re.compile(r"\{\{.*?\}\}", re.DOTALL)
+_FIELDS = re.compile(r"(?<![\w)])((?:\.\w+)+)")
 
 
 def branches_on_verdict(graph: TaskGraph, task: Task, source: Task) -> bool:
     """Return whether the task's branches test the verdict of `source`, through the task's `eval`."""
     tests_eval = any(branch.operator not in ("default", COUNTER_OPERATOR) for branch in task.branches)
-    return tests_eval and _includes_verdict(graph, source, paths_in(task.eval_template))
+    return tests_eval and _includes_verdict(graph, source, _paths_in(task.eval_template))
 
 
 def verdict_readers(graph: TaskGraph, source: Task, start: str | None) -> list[Task] | None:
@@ -25,7 +35,7 @@ def verdict_readers(graph: TaskGraph, source: Task, start: str | None) -> list[T
                 continue
             return None
         task = graph.tasks[name]
-        paths, carriers = input_paths(task), holders | {PREVIOUS} if handed else holders
+        paths, carriers = _input_paths(task), holders | {_PREVIOUS} if handed else holders
         reads = _includes_verdict(graph, source, paths) or any(carriers.intersection(path[:1]) for path in paths)
         # A noop does nothing with what it reads, so only the tasks after it count.
         if reads and task.handler != "noop":
@@ -88,11 +98,11 @@ def _follow(
             is_read, is_result = is_read or handed, is_result or (handed and name is None)
             continue
         task = graph.tasks[name]
-        edits = [(holder, *field) for holder in (*holders, *([PREVIOUS] if handed else []))]
+        edits = [(holder, *field) for holder in (*holders, *([_PREVIOUS] if handed else []))]
         if stale := _stale_read(task, originals, edits, input_matters=graph.can_have_side_effects(task) or not used):
             return f'task "{name}" reads .{".".join(stale)}, so it would get the earlier value and not {what}', False
-        reads = any(overlaps(path, edits) for path in input_paths(task))
-        passes_on = reads and graph.passes_input_on(task) and input_shape(task) is None
+        reads = any(_overlaps(path, edits) for path in _input_paths(task))
+        passes_on = reads and graph.passes_input_on(task) and _input_shape(task) is None
         holders |= {name} if passes_on else set()
         consumes = reads and not passes_on
         is_read |= consumes
@@ -105,26 +115,26 @@ def _stale_read(
     task: Task, originals: list[VariablePath], edits: list[VariablePath], *, input_matters: bool
 ) -> VariablePath | None:
     """Return the unedited value that the task would act on, branch on or ask about, unless it reads the edit too."""
-    inputs = input_paths(task) if input_matters else []
-    for paths in (inputs, paths_in(task.eval_template), paths_in(task.question.text)):
+    inputs = _input_paths(task) if input_matters else []
+    for paths in (inputs, _paths_in(task.eval_template), _paths_in(task.question.text)):
         names_edit = any(path[: len(edit)] == edit for path in paths for edit in edits)
-        if not names_edit and (stale := next((old for old in originals if overlaps(old, filter(None, paths))), None)):
+        if not names_edit and (stale := next((old for old in originals if _overlaps(old, filter(None, paths))), None)):
             return stale
     return None
 
 
 def _originals(graph: TaskGraph, task: Task, field: VariablePath, seen: set[str]) -> Iterator[VariablePath]:
     """Yield the variables that a field of the task's input was copied from, as far back as the copying goes."""
-    shape, seen = input_shape(task), seen | {task.id}
+    shape, seen = _input_shape(task), seen | {task.id}
     while field and isinstance(shape, dict) and field[0] in shape:
         shape, field = shape[field[0]], field[1:]
     # A value that is built from several variables is a copy of none of them.
-    paths = {(task.input_var or PREVIOUS,)} if input_shape(task) is None else set(filter(None, paths_in(shape)))
+    paths = {(task.input_var or _PREVIOUS,)} if _input_shape(task) is None else set(filter(None, _paths_in(shape)))
     if len(paths) != 1 or (field and isinstance(shape, dict)):
         return
     variable, *below = (*paths.pop(), *field)
     before = [edge.source for edge in graph.edges() if edge.target == task.id]
-    names = [*before, *(["input"] if graph.plan.tasks[0] is task else [])] if variable == PREVIOUS else [variable]
+    names = [*before, *(["input"] if graph.plan.tasks[0] is task else [])] if variable == _PREVIOUS else [variable]
     for name in set(names) - seen:
         yield (name, *below)
         if (earlier := graph.tasks.get(name)) and graph.passes_input_on(earlier):
@@ -140,3 +150,32 @@ def _targets_if_approved(graph: TaskGraph, task: Task) -> set[str | None]:
         others = [each for each in branches if each not in texts and not (matching and each.operator == "default")]
         branches = (*matching, *others)
     return {branch.goto for branch in branches} or {None}
+
+
+def _input_paths(task: Task) -> list[VariablePath]:
+    """Return what a task's input is made from, with the vars that it gives a child workflow."""
+    shape = _input_shape(task)
+    whole = [(task.input_var or _PREVIOUS,)] if shape is None else []
+    return [*whole, *_paths_in([shape, task.callee and task.callee.vars])]
+
+
+def _input_shape(task: Task) -> Any:
+    """Return the task's `prompt_template` or `with`, if it has one."""
+    return task.prompt_template or (task.input_template and task.input_template.shape)
+
+
+def _paths_in(shape: Any) -> list[VariablePath]:
+    """Return what the templates in this JSON read. Where `index` hides the fields, that is a whole variable."""
+    paths: list[VariablePath] = []
+    for _, source in strings_in(shape):
+        found = templates.references(macros.placeholders(source))
+        written = {tuple(each.split(".")[1:]) for action in _ACTION.findall(source) for each in _FIELDS.findall(action)}
+        paths += [path for path in written if path[0] in found.names]
+        paths += [(name,) for name in found.names - {path[0] for path in written}]
+        paths += [()] if found.whole else []
+    return paths
+
+
+def _overlaps(path: VariablePath, others: Iterable[VariablePath]) -> bool:
+    """Return whether the path holds one of the others, or is part of one."""
+    return any(all(mine == theirs for mine, theirs in zip(path, other, strict=False)) for other in others)

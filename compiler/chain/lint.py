@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterator
 from operator import attrgetter
-from typing import Any
 
 from ...schemas.base import Section
 from ...schemas.formats.chain import Chain, TaskDefinition
@@ -11,7 +10,7 @@ from ...schemas.plan import END, Plan, Task, edge_name
 from .. import macros, templates
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, TEXT_OPERATORS, Handlers, HandlerSpec
-from ..source.positions import DataPath
+from ..source.positions import DataPath, strings_in
 from .dataflow import DataFlow, variable_names
 from .graph import Edge, TaskGraph
 from .loops import unbounded_loops
@@ -101,14 +100,14 @@ class _TaskLint:
                 self._macros((key,), text)
                 if is_template:
                     self._template((key,), macros.placeholders(text), sees_variables=sees_variables)
-        for path, text in _strings(task.scope.policies, ("execute_config", "tools_policies")):
+        for path, text in strings_in(task.scope.policies, ("execute_config", "tools_policies")):
             self._macros(path, text)
         shape = task.input_template.shape if task.input_template else None
-        for path, text in (*_strings(shape, ("with",)), *_strings(task.eval_template, ("eval",))):
+        for path, text in (*strings_in(shape, ("with",)), *strings_in(task.eval_template, ("eval",))):
             self._data_template(path, text)
         if task.question.text:
             self._data_template((task.handler, "question"), task.question.text)
-        for path, text in _strings(task.callee and task.callee.vars, (task.handler, "vars")):
+        for path, text in strings_in(task.callee and task.callee.vars, (task.handler, "vars")):
             self._data_template(path, text)
 
     def fixed_texts(self) -> None:
@@ -123,7 +122,7 @@ class _TaskLint:
             if macros.has_macro(text) or _VARIABLE.search(text):
                 advice = "to compare two values, compute an eval" if path[-1] == "when" else "write the name itself"
                 self._error("bad_template", path, f"{path[-1]} takes no macros and is not a template; {advice}")
-        for path, text in _strings(task.scope.policies, (config, "tools_policies")):
+        for path, text in strings_in(task.scope.policies, (config, "tools_policies")):
             if _VARIABLE.search(text):
                 self._error("bad_template", path, "tools_policies is not a template; pass the value as {{var:name}}")
 
@@ -218,14 +217,6 @@ def _field(path: DataPath) -> str:
     return "with" if path[0] == "with" else ".".join(map(str, path))
 
 
-def _strings(shape: Any, path: DataPath) -> Iterator[tuple[DataPath, str]]:
-    if isinstance(shape, str):
-        yield path, shape
-    elif isinstance(shape, dict | list):
-        for step, item in shape.items() if isinstance(shape, dict) else enumerate(shape):
-            yield from _strings(item, (*path, step))
-
-
 def _warn_of_loops(plan: Plan, flow: DataFlow, findings: Findings) -> None:
     indexes = {task.id: index for index, task in enumerate(plan.tasks)}
     for cycle in unbounded_loops(plan, flow.edges):
@@ -256,7 +247,7 @@ def _warnings(
 def _describe_loop(cycle: list[Edge]) -> str:
     tasks = [shortened(edge.source) for edge in cycle]
     route = " -> ".join([*tasks[:_SHOWN_TASKS], *(["…"] if len(tasks) > _SHOWN_TASKS else []), tasks[0]])
-    # A task that fails or is denied never reads its branches, so the counter must go on one that succeeds.
+    # A task that fails or is denied never reads its branches, so the counter must be on one that succeeds.
     edge = next((edge for edge in cycle if edge.branch is not None), None)
     if edge is None:
         fix = "put a noop task with an edge_traversed_at_least branch on it, or use retry_on_failure"
@@ -264,7 +255,7 @@ def _describe_loop(cycle: list[Edge]) -> str:
         counted = quoted(edge_name(edge.source, edge.target), length=300)
         branch = f'{{"operator": "{COUNTER_OPERATOR}", "edge": {counted}, "when": "10", "goto": "end"}}'
         fix = f"give {quoted(edge.source)} a first branch such as {branch}"
-    return f"no counter ends the loop {route}, so it may go on until a budget or the step limit stops it; {fix}"
+    return f"no counter ends the loop {route}, so it may continue until a budget or the step limit stops it; {fix}"
 
 
 def _ignored_fields(written: TaskDefinition, task: Task, handlers: Handlers) -> _Ignored:

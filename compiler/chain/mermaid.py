@@ -47,7 +47,7 @@ def mermaid(plan: Plan, handlers: Handlers, path: RunPath | None = None) -> str:
     lines = ['start(["start"])', *(nodes[task.id] + _box(task, handlers[task.handler]) for task in plan.tasks)]
     if any(arrow.target is None for arrow in all_arrows):
         lines.append(f'{_FINISH}(["end"])')
-    # A fork begins at a later task.
+    # A fork starts at a later task.
     lines.append(f"start {'==>' if path else '-->'} {nodes[path.tasks[0]] if path and path.tasks else 't0'}")
     for arrow, count in zip(all_arrows, counts, strict=True):
         lines.append(f"{nodes[arrow.task]} {_line(arrow, count)} {nodes[arrow.target] if arrow.target else _FINISH}")

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_origin
 from ...schemas import limits
 from ...schemas.base import Section
 from ...schemas.formats.chain import Chain, chain_model
-from ..findings import Findings, listed, quoted, shortened
+from ..findings import Findings, format_path, listed, quoted, shortened
 from ..handlers import Handlers, configs_of
 from ..section_reader import SectionReader, fields_of, is_intact, is_section, report_ambiguities
 from ..source.positions import DataPath
@@ -38,8 +38,7 @@ def describe_field(chain_data: Any, path: DataPath) -> str:
     if len(path) > 1 and path[0] == "tasks":
         task = _task_id(chain_data, path)
         owner, path = f"task {quoted(task) if task else int(path[1]) + 1}", path[2:]
-    steps = (f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path)
-    return " of ".join(filter(None, ("".join(steps).removeprefix("."), owner))) or "a chain"
+    return " of ".join(filter(None, (format_path(path), owner))) or "a chain"
 
 
 class _ChainReader(SectionReader):

@@ -78,9 +78,9 @@ def misspelt_rules(policy: Policy, providers: Sequence[str], tools: Sequence[Too
             written, known = rule.provider, list(providers)
         else:
             written, known = rule.tool, [tool.name for tool in tools if rule.provider in ("", tool.provider)]
-        spellings = {name.lower(): name for name in known}
-        if written and written not in known and (near := difflib.get_close_matches(written.lower(), spellings, 1, 0.8)):
-            warnings.append(f'rule {number} of policy.json names "{written}"; did you mean "{spellings[near[0]]}"?')
+        by_lower = {name.lower(): name for name in known}
+        if written and written not in known and (near := difflib.get_close_matches(written.lower(), by_lower, 1, 0.8)):
+            warnings.append(f'rule {number} of policy.json names "{written}"; did you mean "{by_lower[near[0]]}"?')
     return warnings[:20]
 
 

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from ...schemas import limits
 from ...schemas.formats.chain import ON_ERROR, BranchSection
 from ...schemas.plan import END, Operator
+from ...schemas.text import DECIMAL_NUMBER
 from .. import macros
 from ..durations import parse_duration
 from ..findings import Findings, listed, quoted, shortened
@@ -20,7 +21,6 @@ from ..source.positions import DataPath
 from .read import Draft, describe_field
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
-_NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _BACKOFFS = ("initial_backoff", "max_backoff", "rate_limit_min_wait")
 
 _SchemaLoader = Callable[[str], dict[str, Any]]
@@ -132,7 +132,9 @@ class _TaskCheck:
             if not (_INTEGER.fullmatch(when) and -(2**63) <= int(when) < 2**63):
                 message = f'when must be a whole number of moves, such as "3", not {quoted(branch.when)}'
                 self.error("bad_threshold", (*path, "when"), message)
-        elif branch.operator in NUMERIC_OPERATORS and not (_NUMBER.fullmatch(when) and math.isfinite(float(when))):
+        elif branch.operator in NUMERIC_OPERATORS and not (
+            DECIMAL_NUMBER.fullmatch(when) and math.isfinite(float(when))
+        ):
             message = f'{branch.operator} needs a number in when, such as "0.5", not {quoted(branch.when)}'
             self.error("bad_number", (*path, "when"), message)
 

@@ -62,7 +62,7 @@ def compile_policy(path: Path, *, strict: bool = False) -> CompiledPolicy:
     policy = None
     with suppress(TooManyFindingsError):
         policy = _PolicyReader(findings).read_policy()
-    return CompiledPolicy(None if any(each.severity == "error" for each in findings.all) else policy, findings.all)
+    return CompiledPolicy(findings.if_valid(policy), findings.all)
 
 
 class _PolicyReader(SectionReader):

@@ -6,7 +6,6 @@ in between is `MAYBE`, which `evaluate.py` resolves on the safe side for the rul
 
 import json
 import operator
-import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
@@ -15,6 +14,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...schemas.formats.policy import Condition
+from ...schemas.text import DECIMAL_NUMBER
 from ..findings import printable, quoted
 from .patterns import CommandLine, glob_matches, has_substitution, host_of, is_under, normalize_path
 
@@ -25,7 +25,6 @@ _NUMBER_CHARS = 1_000
 
 COMPARISONS = {"gt": operator.gt, "ge": operator.ge, "lt": operator.lt, "le": operator.le}
 
-_NUMBER = re.compile(r"[+-]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]++)?")
 _BOOLEANS: dict[str, str] = dict.fromkeys(("1", "1.0", "on", "t", "true", "y", "yes"), "true")
 _BOOLEANS |= dict.fromkeys(("0", "0.0", "f", "false", "n", "no", "off"), "false")
 _COMMAND_OPS = ("command_blacklist", "command_ask_always", "command_prefix_allowlist")
@@ -57,7 +56,7 @@ def to_decimal(value: Any) -> Decimal | None:
     if isinstance(value, int) and not isinstance(value, bool):
         return Decimal(value) if value.bit_length() <= 3 * _NUMBER_CHARS else None
     text = repr(value) if isinstance(value, float) else value
-    if not isinstance(text, str) or len(text) > _NUMBER_CHARS or not _NUMBER.fullmatch(text.strip()):
+    if not isinstance(text, str) or len(text) > _NUMBER_CHARS or not DECIMAL_NUMBER.fullmatch(text.strip()):
         return None
     try:
         return Decimal(text.strip())

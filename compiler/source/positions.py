@@ -1,6 +1,6 @@
 """Ways to point into a document: by data path, by JSON pointer, and by line and column."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from ...schemas import limits
@@ -71,3 +71,16 @@ def resolve_pointer(document: Any, reference: Any) -> Any:
         except (LookupError, TypeError, ValueError):
             return None
     return node
+
+
+def scalars_in(data: Any, path: DataPath = ()) -> Iterator[tuple[DataPath, Any]]:
+    """Yield each value in the data that is neither a list nor an object, with its path below `path`."""
+    if isinstance(data, dict | list):
+        for step, item in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from scalars_in(item, (*path, step))
+    else:
+        yield path, data
+
+
+def strings_in(data: Any, path: DataPath = ()) -> Iterator[tuple[DataPath, str]]:
+    return ((place, value) for place, value in scalars_in(data, path) if isinstance(value, str))

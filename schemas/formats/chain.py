@@ -65,7 +65,7 @@ class ToolCallSection(Section):
 
 
 class BranchSection(Section):
-    """One way on from a task that succeeded."""
+    """A transition from a task that succeeded."""
 
     required = ("operator",)
 
@@ -141,7 +141,7 @@ class Chain(Section):
         "", description=f"{_ON_ERROR} Not in contenox.", json_schema_extra={"enum": [*ON_ERROR, "", None]}
     )
     tasks: tuple[TaskDefinition, ...] = Field(
-        (), description="A run begins at the first task and follows transitions.", json_schema_extra={"minItems": 1}
+        (), description="A run starts at the first task and follows transitions.", json_schema_extra={"minItems": 1}
     )
 
 

@@ -19,8 +19,8 @@ from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
-from ..evidence import load_envelope
 from ..runs.history import gave_up
+from ..runs.record import load_envelope
 from .results import REFUSED, LineResult, displayed_output
 from .rows import InputLine
 from .runs import LineIds, LineRuns

@@ -46,7 +46,7 @@ async def fork(
     if not summary.status.finished:
         raise RefusedError(f'"{run_id}" has not ended; wait for it, or cancel it first')
     if summary.journal is None or summary.pin is None:
-        raise RefusedError(f'"{run_id}" never began, so there is nothing to keep; run it again')
+        raise RefusedError(f'"{run_id}" never started, so there is nothing to keep; run it again')
     config = await values.load_record(RunConfig, summary.pin)
     old_plan = await values.load_record(Plan, config.plan)
     entries = await Journal(values).effective_entries(summary.journal, inherited=True)

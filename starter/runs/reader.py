@@ -23,9 +23,8 @@ from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
 from ...schemas.evidence import Evidence
 from ...schemas.record import Ask, RunListing, RunRecord, Status
 from ..connection import Connection, LazyStore
-from ..evidence import load_evidence, with_chain_outcome
 from .checks import checked_id
-from .record import RecordBuilder, describe_ask
+from .record import RecordBuilder, describe_ask, load_evidence, with_chain_outcome
 from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
 
 MAX_PAGE_SIZE = 1_000
@@ -112,7 +111,7 @@ class RunReader:
         more = f" and {len(runs) - 1:,} more" if len(runs) > 1 else ""
         return (
             f'the unfinished run "{runs[0]}"{more} cannot continue or be answered, since the value store '
-            f"{self.values.store.location} is not the one that they began with. Restore that store or point "
+            f"{self.values.store.location} is not the one that they started with. Restore that store or point "
             "CHAINWRIGHT_STORE at it; if it is lost, cancel them"
         )
 

@@ -116,7 +116,7 @@ def _why_not(run_id: str, summary: RunSummary, rewind: Rewind | None) -> str:
     if summary.status is Status.COMPLETED:
         return f'"{run_id}" completed with no failed item of its own, so there is nothing to retry; {fork}'
     if summary.failure and summary.failure.kind == "setup" and summary.position is None:
-        return f'"{run_id}" never began; fix what its error names, and run it again'
+        return f'"{run_id}" never started; fix what its error names, and run it again'
     if summary.position is None:
         return f'"{run_id}" ended without a record of where it stood, so it cannot be resumed; {fork}'
     return f'"{run_id}" would fail in the same way, since a retry keeps its chain and its results; {fork}, as it is now'

@@ -22,9 +22,9 @@ from ...activities.tools.provider import ToolListing, ToolSession
 from ...activities.tools.python import kerf_builtins
 from ...activities.tools.registry import ToolRegistry
 from ...compiler.durations import parse_duration
-from ...compiler.findings import quoted
+from ...compiler.findings import format_path, quoted
 from ...compiler.source.positions import DataPath
-from ...compiler.suites import Difference, entries_of, format_value, place_name
+from ...compiler.suites import Difference, entries_of, format_value
 from ...runtime.project import Project
 from ...schemas.budget import Usage
 from ...schemas.formats.chain_test import TOOL_CHAIN, Case, DelayedEntry, ScriptedReply, ScriptedResult, ScriptEntry
@@ -78,7 +78,7 @@ class Script:
                 if (restriction := _unmet_restriction(entry, context, text)) is None:
                     self._left[entry_path] -= 1
                     return entry_path, entry
-                hint = hint or f"; {place_name(entry_path)} is for {restriction}"
+                hint = hint or f"; {format_path(entry_path)} is for {restriction}"
         self.stop(
             path, f"no entry is left for {what} {context.location}{hint}. It was about {format_value(text[-200:])}"
         )

@@ -13,9 +13,9 @@ from ...activities.handlers import HANDLERS
 from ...activities.tools.registry import ToolRegistry
 from ...compiler.chain.mermaid import Exit, arrows
 from ...compiler.chain.resolve import project_policy
-from ...compiler.findings import Findings, quoted
+from ...compiler.findings import Findings, format_path, quoted
 from ...compiler.source.document import Document, read_document
-from ...compiler.suites import Difference, differences, format_value, in_closest_order, is_suite, place_name, read_suite
+from ...compiler.suites import Difference, differences, format_value, in_closest_order, is_suite, read_suite
 from ...runtime.project import Project, definitions_in
 from ...runtime.settings import Settings
 from ...schemas.base import Frozen
@@ -157,7 +157,7 @@ async def run_tests(
             run = await environment.run_case(file.compiled, case, seconds)
         taken.update(run.exits)
         found = [
-            Mismatch(line=position and position.line, place=place_name(path), message=message)
+            Mismatch(line=position and position.line, place=format_path(path), message=message)
             for path, message in check_expectations(run)
             for position in [file.document.locate(("tests", index, *path), key=True)]
         ]
@@ -202,7 +202,7 @@ def check_expectations(run: ScriptedRun) -> list[Difference]:
     script, record = run.script, run.record
     if script.error or record is None:
         path, why = script.error or ((), "the run did not start")
-        so_far = f"\nthe path so far: {_format_path(task_path(record))}" if record and record.steps else ""
+        so_far = f"\nthe path so far: {_format_tasks(task_path(record))}" if record and record.steps else ""
         return [(path, why + so_far)]
     found = [*_differences(script, record), *script.unused]
     return [*found, *_unknown_tools(script)] if found else []
@@ -277,11 +277,11 @@ def _path_differences(expect: Expect, record: RunRecord) -> Iterator[Difference]
     start = max(split - _SHOWN_STEPS // 2, 0)
     yield (
         ("expect", "path", split),
-        f"{why}\nexpected  {_format_path(wanted, start)}\ngot       {_format_path(taken, start)}",
+        f"{why}\nexpected  {_format_tasks(wanted, start)}\ngot       {_format_tasks(taken, start)}",
     )
 
 
-def _format_path(tasks: list[str], start: int | None = None) -> str:
+def _format_tasks(tasks: list[str], start: int | None = None) -> str:
     """Format a path of tasks from `start`, or else its end."""
     start = max(len(tasks) - _SHOWN_STEPS, 0) if start is None else start
     more = ["…"] * (len(tasks) > start + _SHOWN_STEPS)

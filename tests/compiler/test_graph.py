@@ -37,7 +37,7 @@ def test_ids_and_labels_stay_text():
     assert all(re.fullmatch(r"(#\d+;|[\w -])+", label) for label in labels)
 
 
-def test_a_callee_is_named_and_so_are_the_fields_of_an_extraction():
+def test_a_child_workflow_is_named_and_so_are_the_fields_of_an_extraction():
     tasks = (
         Task(id="a", handler="extract", extraction=Extraction(json_schema={"properties": {"kind": {}, "n": {}}})),
         Task(id="b", handler="call", callee=ChildSpec(workflow="check")),

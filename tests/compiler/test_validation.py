@@ -108,7 +108,7 @@ def test_malformed_tasks_are_not_also_missing():
     assert errors(compile_source({"id": "c", "tasks": {}})) == MALFORMED
 
 
-def test_a_finding_has_its_place_and_the_nearest_spelling(tmp_path):
+def test_a_finding_has_its_place_and_a_suggestion(tmp_path):
     path = tmp_path / "chain.yaml"
     path.write_text("id: c\ntasks:\n- id: review\n  handler: noop\n  transition:\n    on_failure: reveiw\n")
     with pytest.raises(InvalidChainError) as caught:

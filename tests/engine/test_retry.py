@@ -198,7 +198,7 @@ async def test_a_retry_that_would_end_the_same_way_is_refused(project):
     cases = {
         "would fail in the same way": chain(task("stop", "raise_error")),
         "--from TASK": chain(task("a", goto="b"), task("b", prompt_template="{{ index .a 99 }}")),
-        "never began": chain(task("a", prompt_template="{{var:missing}}")),
+        "never started": chain(task("a", prompt_template="{{var:missing}}")),
     }
     for why, definition in cases.items():
         with pytest.raises(RefusedError, match=why):

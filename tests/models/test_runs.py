@@ -10,7 +10,7 @@ from models.streams import reply_in, response
 from chainwright.runtime.project import Project
 from chainwright.starter.doctor import check_setup
 from support.builders import agent, calls, chain, chat, gated, path_of, reply_of, task
-from support.claude_stand_in import path_without_claude
+from support.fake_claude import path_without_claude
 from support.project import kill, until
 
 KEY = "sk-planted-0123456789"

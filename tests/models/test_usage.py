@@ -15,7 +15,7 @@ from chainwright.runtime.settings import Settings
 from chainwright.schemas.budget import Budget, Usage
 from chainwright.schemas.values import Message
 from support.builders import chain, chat
-from support.claude_stand_in import ClaudeStandIn
+from support.fake_claude import FakeClaude
 from support.native_server import PROTOCOLS, framed, pieces
 
 LONG = "word " * 8000
@@ -91,7 +91,7 @@ async def test_a_reply_with_no_usage_is_estimated(native, meter):
 
 
 async def test_a_failure_of_the_claude_program_counts_the_cost_that_it_reports(tmp_path):
-    claude = ClaudeStandIn(tmp_path / "bin")
+    claude = FakeClaude(tmp_path / "bin")
     claude.script({"error": "Out of turns", "fields": {"total_cost_usd": 0.25}})
     used = await used_by(Meter(ModelClient(Settings(), {"PATH": str(claude.folder)}), REQUEST), "claude-cli")
     assert used.cost == 0.25

@@ -13,8 +13,8 @@ from chainwright.activities.simulation.runner import AdapterRunner
 from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Values
 from chainwright.schemas.contracts import RunSummary
-from chainwright.starter.evidence import load_envelope
 from chainwright.starter.runs.checks import os_user_name
+from chainwright.starter.runs.record import load_envelope
 from support.builders import agent, calls, chain, gated, path_of, reply_of, task, when
 from support.project import is_running, kill, until
 from support.rounds import InProcessRegistry

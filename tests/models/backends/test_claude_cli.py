@@ -1,4 +1,4 @@
-"""The `claude-cli` backend. Every test gives it a PATH on which only the stand-in can be found."""
+"""The `claude-cli` backend. Every test gives it a PATH on which only the fake can be found."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ from chainwright.schemas.budget import Usage
 from chainwright.schemas.plan import ToolSpec
 from chainwright.schemas.values import Attachment, Message
 from support.builders import chain, chat, reply_of
-from support.claude_stand_in import ClaudeStandIn, path_without_claude
+from support.fake_claude import FakeClaude, path_without_claude
 from support.project import is_running, kill, until
 
 KEY = "sk-ant-0123456789"
@@ -24,7 +24,7 @@ KEY = "sk-ant-0123456789"
 
 @pytest.fixture
 def claude(tmp_path):
-    return ClaudeStandIn(tmp_path / "a bin")
+    return FakeClaude(tmp_path / "a bin")
 
 
 @pytest.fixture

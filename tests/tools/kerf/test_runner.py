@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.builders import chain, path_of, task
-from support.claude_stand_in import ClaudeStandIn
+from support.fake_claude import FakeClaude
 from support.project import is_running, kill, until
 
 SORT = {"task_type": "classification", "template_params": {"categories": "bug, question"}}
@@ -255,7 +255,7 @@ async def test_a_chain_maps_a_kerf_workflow_and_uses_its_tools(project):
 async def test_a_kerf_project_asks_the_claude_program_and_passes_it_the_mcp_servers_that_are_configured(
     project, monkeypatch
 ):
-    claude = ClaudeStandIn(project.root.parent / "bin", default=json.dumps(BUG))
+    claude = FakeClaude(project.root.parent / "bin", default=json.dumps(BUG))
     monkeypatch.setenv("PATH", claude.path)
     project.write(".kerf", "")
     project.configure(providers=(), model=None)

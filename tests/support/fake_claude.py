@@ -1,4 +1,4 @@
-"""A stand-in for the `claude` program. Give the worker `PATH=stand_in.path`, on which no other `claude` can be found.
+"""A fake `claude` program. Give the worker `PATH=fake.path`, on which no other `claude` can be found.
 
 An entry of the script answers one call; when the script is empty, `default` does. Text is the reply. An object has:
 
@@ -58,11 +58,11 @@ sys.exit(entry.get("code", int(failed)))
 """
 
 
-class ClaudeStandIn:
+class FakeClaude:
     def __init__(self, folder, *entries, default=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._default = {"error": "the stand-in's script has no entry left"} if default is None else default
+        self._default = {"error": "the fake's script has no entry left"} if default is None else default
         (self.folder / "program.py").write_text(_PROGRAM)
         program = self.folder / "claude"
         # Through sh, since the interpreter's path may be too long for a #! line, or hold a space.
