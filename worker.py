@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ __all__ = ["open_worker"]
 
 WORKFLOWS = (ChainWorkflow, SimulationWorkflow)
 
+_BUILD_ID = f"chainwright-{version('chainwright')}"
 _MAX_ACTIVITIES = 200
 _MAX_WORKFLOW_TASKS = 32
 _SERVER_START_SECONDS = 60
@@ -76,6 +78,8 @@ async def running_worker(
     worker = Worker(
         client,
         task_queue=settings.task_queue,
+        # By default the SDK hashes the code of every loaded module, which delays each start.
+        build_id=_BUILD_ID,
         workflows=WORKFLOWS,
         activities=activities.all,
         interceptors=[RunIdInterceptor(store, tenant.namespace_id)],

@@ -8,7 +8,10 @@ from contextlib import closing
 import pytest
 
 from chainwright.runtime import secrets
+from chainwright.runtime.processes import pool
+from chainwright.runtime.processes.pool import start_child
 from support.fork_server import ForkServer
+from support.forked_children import ForkedChildren
 from support.model_server import ModelServer
 from support.project import ProjectHarness
 from support.renderer import SharedRenderer
@@ -31,6 +34,8 @@ _CLEARED_VARIABLES = (
 
 
 def pytest_configure():
+    # OpenBLAS's threads would spin on the cores that the other test processes need.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collecting tests makes almost no garbage, and searching for it is slow with this many objects.
     gc.disable()
 
@@ -39,6 +44,11 @@ def pytest_collection_finish():
     gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
+
+
+def pytest_sessionfinish():
+    # pytest and Python search for garbage several times as they exit.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -67,6 +77,19 @@ def _interruptible():
 def _own_secrets(monkeypatch):
     """A process never forgets a declared secret, and one test's secret could be an ordinary word in another."""
     monkeypatch.setattr(secrets, "declared_secrets", set(secrets.declared_secrets))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_children(_own_environment):
+    with closing(ForkedChildren()) as children, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "start_child", children.start_child)
+        yield
+
+
+@pytest.fixture
+def real_children(monkeypatch):
+    """Process pools start new interpreters, as they do outside the tests."""
+    monkeypatch.setattr(pool, "start_child", start_child)
 
 
 @pytest.fixture(scope="session")

@@ -114,11 +114,15 @@ def _read_rows(path: Path) -> tuple[str, list[TableRow]]:
     for line in read_lines(io.BufferedReader(io.BytesIO(raw))):
         if line.error or line.number > _MAX_LINES:
             raise TableError(line.number, line.error or _TOO_MANY)
-        lines.append(line._replace(text=unicodedata.normalize("NFKC", line.text.translate(_LOOKALIKES))))
+        lines.append(line if line.text.isascii() else line._replace(text=_normalize(line.text)))
     if lines and (declared := declared_separator(lines[0])):
         return declared, list(_split(lines[1:], declared))
     separator = _detect_separator(lines[:_SAMPLED_LINES])
     return separator, list(_split(lines, separator))
+
+
+def _normalize(text: str) -> str:
+    return unicodedata.normalize("NFKC", text.translate(_LOOKALIKES))
 
 
 def _detect_separator(sample: Sequence[TextLine]) -> str:

@@ -14,7 +14,7 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -276,17 +276,13 @@ class ProcessPool:
             on_failure.callback(writer.transport.abort)
             log = LogRelay()
             on_failure.callback(log.close)
-            descriptors = (child_channel.fileno(), child_watchdog.fileno())
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-u", "-c", _CHILD_CODE, self._entry),
-                *map(str, (*descriptors, self._memory_limit or 0, *self._arguments)),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=log.descriptor,
-                stderr=log.descriptor,
+            process = await start_child(
+                self._entry,
+                (child_channel.fileno(), child_watchdog.fileno()),
+                (str(self._memory_limit or 0), *self._arguments),
                 cwd=self._cwd,
                 env=without_keys(os.environ),
-                pass_fds=descriptors,
-                start_new_session=True,
+                output=log.descriptor,
             )
             on_failure.pop_all()
         child = PooledProcess(process, reader, writer)
@@ -308,6 +304,28 @@ class ProcessPool:
             log.close()
             self._children.discard(child)
             self._ready.discard(child)
+
+
+async def start_child(
+    entry: str,
+    sockets: Sequence[int],
+    arguments: Sequence[str],
+    *,
+    cwd: Path | None,
+    env: Mapping[str, str],
+    output: int,
+) -> asyncio.subprocess.Process:
+    """Start `child.py` in a new interpreter and a new session. Most tests replace this with a quicker fork."""
+    return await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-u", "-c", _CHILD_CODE, entry, *map(str, sockets), *arguments),
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        cwd=cwd,
+        env=env,
+        pass_fds=sockets,
+        start_new_session=True,
+    )
 
 
 async def _pickle(request: Any) -> list[bytes]:

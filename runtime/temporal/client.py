@@ -20,7 +20,7 @@ from temporalio.api.workflowservice.v1 import (
 from temporalio.client import Client, Interceptor, WorkflowExecution, WorkflowExecutionStatus
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
 from ...schemas.contracts import MEMO_SUMMARY, SEARCH_ATTRIBUTES, Failure, RunSummary
 from ...schemas.errors import RefusedError, UnavailableError
@@ -63,6 +63,10 @@ class TemporalTarget:
     advice: str | None = None
     """What an error tells the user to do, for a target that does not come from the `TEMPORAL_*` variables."""
 
+    @property
+    def is_local(self) -> bool:
+        return self.address.startswith(("127.0.0.1:", "localhost:", "[::1]:"))
+
     @classmethod
     def configured(cls) -> "TemporalTarget | None":
         """Return the cluster in the `TEMPORAL_*` variables or the SDK's profile, or `None` for the embedded server."""
@@ -86,6 +90,8 @@ async def connect(target: TemporalTarget, interceptors: Sequence[Interceptor] = 
                 namespace=target.namespace,
                 data_converter=data_converter(),
                 interceptors=interceptors,
+                # Within one machine, compression only costs processor time.
+                grpc_compression=GrpcCompression.NONE if target.is_local else GrpcCompression.GZIP,
                 **target.options,
             )
             await client.workflow_service.describe_namespace(DescribeNamespaceRequest(namespace=target.namespace))

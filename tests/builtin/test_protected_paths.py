@@ -75,6 +75,7 @@ async def test_the_code_of_an_mcp_server_cannot_be_changed_however_it_is_started
 
 
 @pytest.mark.usefixtures("child_processes")
+@pytest.mark.usefixtures("real_children")
 async def test_a_package_that_tools_import_from_a_source_folder_cannot_be_changed(workspace, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(workspace.root / "src"), prepend=os.pathsep)
     workspace.write("tools/crm.py", "from shop import orders")

@@ -68,7 +68,7 @@ async def test_a_side_effect_that_finishes_while_the_server_is_dead_happens_once
 async def test_a_live_call_that_temporal_has_timed_out_is_waited_for_and_not_made_again(project):
     first = await project.spawn()
     run = await project.start(chain(probe(args={"until": "go", "give": "paid"})))
-    await project.call(1)
+    await project.slow_call(run)
     await project.spawn()
 
     first.send_signal(signal.SIGSTOP)

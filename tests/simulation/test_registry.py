@@ -79,6 +79,7 @@ print({"numpy", "scipy"} & set(sys.modules))
     assert printed.splitlines() == ["Flight 8", "Arm 8", "Cooling 9", "set()"]
 
 
+@pytest.mark.usefixtures("real_children")
 async def test_an_endless_computation_runs_until_it_is_cancelled_and_then_its_process_is_gone(adapters):
     others = set(psutil.Process().children())
     async with adapters.reserve(COOLING) as process:

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
-from support.fork_server import ForkServer
+from support.fork_server import BUILD_MODELS, ForkServer
 from support.project import TEST_WAIT_SECONDS
 
 EXECUTABLE = Path(sysconfig.get_path("scripts"), "chainwright")
@@ -93,7 +93,7 @@ class Command:
 
 @cache
 def _fork_server():
-    server = ForkServer(_PRELOADED)
+    server = ForkServer([*_PRELOADED, BUILD_MODELS])
     atexit.register(server.close)
     return server
 

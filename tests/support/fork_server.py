@@ -5,9 +5,10 @@ Each program is still a process of its own, with its own folder, environment, st
 """
 
 import gc
-import importlib
+import io
 import json
 import os
+import pkgutil
 import runpy
 import select
 import signal
@@ -16,29 +17,37 @@ import subprocess
 import sys
 from contextlib import suppress
 
+BUILD_MODELS = "__main__:build_models"
+
 
 class ForkServer:
-    """The tests' side. The server starts on first use, and ends when this is closed or its process dies."""
+    """The tests' side. The server starts on first use, and ends when this is closed or its process dies.
 
-    def __init__(self, preloaded=("chainwright.worker",), prefix=()):
-        """`prefix` is a command, such as `nsenter`, that runs the server."""
-        self._preloaded, self._prefix = preloaded, prefix
+    It first imports each module in `preloaded`, and calls each "module:function". `prefix` is a command, such as
+    `nsenter`, that runs the server.
+    """
+
+    def __init__(self, preloaded=("chainwright.worker", BUILD_MODELS), *, prefix=(), environment=None):
+        self._command = [*prefix, sys.executable, "-P", __file__, *preloaded]
+        self._environment = environment
         self._process = None
         self._socket, self._their_socket = socket.socketpair()
 
-    def start(self, module, *arguments, cwd, env, streams):
-        """Run a module, or a script by its path. `streams` are the descriptors for its stdin, stdout and stderr."""
+    def start(self, program, *arguments, cwd, env, streams):
+        """Run a module, a "module:function" or a script. `streams` become its descriptors 0, 1, 2 and so on."""
+        return ForkedProcess(self.request(program, arguments, cwd, env, streams))
+
+    def request(self, program, arguments, cwd, env, streams, *, new_session=False):
+        """Ask for a fork, and return the socket on which its id and then its exit code will arrive."""
         if self._process is None:
             with self._their_socket:
-                self._process = subprocess.Popen(
-                    [*self._prefix, sys.executable, "-P", __file__, *self._preloaded], stdin=self._their_socket
-                )
+                self._process = subprocess.Popen(self._command, stdin=self._their_socket, env=self._environment)
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._socket, [b"!"], [theirs.fileno(), *streams])
-        ours.sendall(json.dumps([module, list(map(str, arguments)), str(cwd), env]).encode())
+        ours.sendall(json.dumps([program, list(map(str, arguments)), str(cwd), env, new_session]).encode())
         ours.shutdown(socket.SHUT_WR)
-        return ForkedProcess(ours)
+        return ours
 
     def close(self):
         self._socket.close()
@@ -86,13 +95,16 @@ class ForkedProcess:
 
 def _serve():
     """Fork for each request. This returns only in a program's process, with the request's descriptors."""
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
+    gc.disable()
+    for name in sys.argv[1:]:
+        if callable(found := pkgutil.resolve_name(name)):
+            found()
     # Otherwise each program's garbage collector would touch, and so copy, all of the server's memory.
     gc.freeze()
+    gc.enable()
     requests = socket.socket(fileno=os.dup(0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+    signal.signal(signal.SIGCHLD, _reap)
+    while descriptors := socket.recv_fds(requests, 1, 8)[1]:
         if os.fork() == 0:
             requests.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -102,20 +114,30 @@ def _serve():
     os._exit(0)
 
 
+def _reap(*_):
+    """Wait for the forks that have ended. Ignoring the signal would hide their processor time from `time`."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _fork_program(channel, streams):
-    """Fork the program, and stay behind to report its id and exit code. Returns the request in the program."""
+    """Fork the program, and stay behind to report its exit code. Returns the request in the program."""
     with channel.makefile("rb") as request:
-        program = json.load(request)
+        *program, new_session = json.load(request)
     pid = os.fork()
+    if pid == 0:
+        if new_session:
+            os.setsid()
+        with channel:
+            channel.sendall(b"%10d" % os.getpid())
     for number, descriptor in enumerate(streams):
         if pid == 0:
             os.dup2(descriptor, number)
         os.close(descriptor)
     if pid == 0:
-        channel.close()
         return program
     with suppress(OSError):
-        channel.sendall(b"%10d" % pid)
         channel.sendall(b"%10d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     os._exit(0)
 
@@ -125,6 +147,11 @@ def _run(module, arguments, cwd, env):
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = arguments
+    if ":" in module and os.sep not in module:
+        # As with `python -u`, which is how a pool starts its children.
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = _unbuffered(1), _unbuffered(2)
+        pkgutil.resolve_name(module)()
+        return
     # The server's stream objects were set up for other files, with their buffering and position.
     sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
@@ -135,6 +162,18 @@ def _run(module, arguments, cwd, env):
     # runpy warns about a module that has been imported before.
     sys.modules.pop(module, None)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
+
+
+def _unbuffered(descriptor):
+    return io.TextIOWrapper(io.FileIO(descriptor, "w", closefd=False), errors="backslashreplace", write_through=True)
+
+
+def build_models():
+    """Build the validators of all loaded records, which each program would otherwise do on first use."""
+    models = [pkgutil.resolve_name("chainwright.schemas.base:Frozen")]
+    for model in models:
+        model.model_rebuild(raise_errors=False)
+        models += model.__subclasses__()
 
 
 if __name__ == "__main__":

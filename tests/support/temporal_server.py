@@ -1,7 +1,8 @@
 """A real Temporal server with the embedded server's tuning and no supervisor. It dies with the test process."""
 
 import shlex
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from chainwright.runtime.settings import Settings
@@ -10,13 +11,17 @@ from chainwright.starter.embedded.binary import temporal_binary
 from chainwright.starter.embedded.ports import Ports
 
 # Go's garbage collector and its spinning threads take much of a small server's processor time.
-_GO_SETTINGS = "GOGC=800 GOMAXPROCS=1"
+_GO_SETTINGS = "GOGC=800 GOMAXPROCS=1 GODEBUG=gcshrinkstackoff=1,madvdontneed=0"
 _DISPOSABLE_OPTIONS = (
     "--sqlite-pragma=synchronous=OFF",
     "--sqlite-pragma=temp_store=MEMORY",
     "--sqlite-pragma=cache_size=-64000",
     # By default an execution that continues as new within a second of its start delays the next one.
     '--dynamic-config-value=history.workflowIdReuseMinimalInterval="100ms"',
+    # The dev server reads the list of search attributes from its database for every request that involves one.
+    "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
+    # Every test has new task queues, and for each the server would look for tasks in the format of older releases.
+    "--dynamic-config-value=matching.enableMigration=false",
 )
 
 
@@ -44,6 +49,8 @@ class TemporalServer:
         program = self._write_launcher() if self._disposable else self.binary
         process = self._running.enter_context(server.temporary_server(program, self.ports, self.folder, self.log))
         self._running.callback(process.kill)
+        if self._disposable:
+            self._drop_search_indexes()
         return self
 
     def kill(self):
@@ -52,6 +59,13 @@ class TemporalServer:
 
     # The database survives a kill, and a graceful stop would cost every test more than a second.
     stop = kill
+
+    def _drop_search_indexes(self):
+        """Drop the 57 indexes that speed up searches among millions of runs. They slow down each change to a run."""
+        with closing(sqlite3.connect(server.Database(self.folder).file, timeout=60)) as database:
+            query = "SELECT name FROM sqlite_master WHERE tbl_name = 'executions_visibility' AND name GLOB 'by_*'"
+            drops = "".join(f"DROP INDEX {name};" for (name,) in database.execute(query).fetchall())
+            database.executescript(f"PRAGMA synchronous = OFF; BEGIN IMMEDIATE; {drops} COMMIT;")
 
     def _write_launcher(self):
         launcher = self.folder / "temporal.sh"

@@ -12,6 +12,8 @@ import pytest
 from chainwright.runtime.processes.child import ProcessStartError
 from chainwright.runtime.processes.pool import ProcessDiedError, ProcessKilledError, ProcessPool
 
+pytestmark = pytest.mark.usefixtures("real_children")
+
 HANDLERS = """
 import ctypes, os, pathlib, signal, subprocess, sys, time
 

@@ -8,7 +8,7 @@ from chainwright.activities.tools.errors import ToolError
 from chainwright.schemas import limits
 from chainwright.schemas.values import Value
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.usefixtures("real_children")]
 
 
 async def failure(call):

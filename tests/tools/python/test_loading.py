@@ -115,6 +115,7 @@ async def test_shared_files_can_be_imported_in_the_usual_ways(harness):
     assert await harness.data("crm") == [1, 1, 2]
 
 
+@pytest.mark.usefixtures("real_children")
 async def test_a_tools_file_shadows_no_module(harness):
     harness.write("json.py", "raise SystemExit")
     harness.write("_csv.py", "raise SystemExit")
@@ -123,6 +124,7 @@ async def test_a_tools_file_shadows_no_module(harness):
 
 
 @pytest.mark.parametrize("edited", ["crm.py", "_shared.py"])
+@pytest.mark.usefixtures("real_children")
 async def test_an_edit_that_keeps_size_and_time_reaches_the_next_call(harness, monkeypatch, edited):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     harness.write("_shared.py", "n = 1")
