@@ -38,7 +38,7 @@ WORKFLOWS = (ChainWorkflow, SimulationWorkflow)
 
 _BUILD_ID = f"chainwright-{version('chainwright')}"
 _MAX_ACTIVITIES = 200
-_MAX_WORKFLOW_TASKS = 32
+_MAX_WORKFLOW_TASKS = 12
 _SERVER_START_SECONDS = 60
 
 _log = logging.getLogger("chainwright.worker")
@@ -86,7 +86,7 @@ async def running_worker(
         # The sandbox would cost more than the workflows' own code. The replay tests run them in it instead.
         workflow_runner=UnsandboxedWorkflowRunner() if client.data_converter.payload_codec else _KeylessRunner(),
         max_concurrent_activities=_MAX_ACTIVITIES,
-        # More tasks would only queue in this process while their short timeout runs.
+        # More tasks would only slow each other's local activities while their short timeout runs.
         max_concurrent_workflow_tasks=_MAX_WORKFLOW_TASKS,
         # This is how long a run stays tied to a worker that may be dead.
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from temporalio import activity
 
-from ..runtime.store import Store
+from ..runtime.store import Store, digest_of
 from ..schemas.contracts import PROCESS_LOST, StartInput, StepInput
-from .once import ClaimedCall, Result, stable_id
+from .once import ClaimedCall, Result
 from .wrapper import application_error
 
 _CANCELLED = b""
@@ -24,22 +24,23 @@ _CLAIM_WAIT_SECONDS = 1
 def checkpoint_name(given: StartInput | StepInput, execution: str | None = None) -> str:
     """Return a name that is the same whenever this execution of the workflow, or the given one, has this input."""
     content = given.model_dump_json(exclude={"stored_only", "continued_from"}, exclude_defaults=True)
-    return f"step-{stable_id(execution or activity.info().workflow_run_id, content)}"
+    return f"step-{digest_of(f'{execution or activity.info().workflow_run_id} {content}'.encode())[:32]}"
 
 
 async def checkpointed(
     store: Store,
     given: StartInput | StepInput,
+    name: str,
     kind: type[Result],
     work: Callable[[], Awaitable[Result]],
     *,
     calls_tool: bool = False,
 ) -> Result | None:
-    """Return the stored result for this input, or else do the work and store its result.
+    """Return the result that is stored under the input's `checkpoint_name`, or else do the work and store its result.
 
     `None` means that the run was cancelled before the work was done.
     """
-    key, name = given.key if isinstance(given, StartInput) else given.run.key, checkpoint_name(given)
+    key = given.key if isinstance(given, StartInput) else given.run.key
     # A workflow task that is tried again has a longer history, so it may continue as new before steps that have run.
     earlier = isinstance(given, StepInput) and given.continued_from
     if earlier and (stored := await store.result(key, checkpoint_name(given, earlier))):

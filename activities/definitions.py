@@ -62,7 +62,7 @@ class Activities:
             result = await start_run(self.services, start)
             return result.replace(searchable=await self.wrapper.searchable(), published=start.request.published)
 
-        stored = partial(checkpointed, self.services.values.store, start, StartResult, work)
+        stored = partial(checkpointed, self.services.values.store, start, checkpoint_name(start), StartResult, work)
         return await self.wrapper.run(self._batched(stored), start.request.store, None)
 
     # The next four all run `run_step`. They have different names, so that a history shows what each step called.
@@ -85,8 +85,8 @@ class Activities:
         if self.wrapper.is_busy:
             return None
         step = activity_argument([arguments])
-        work = self._checkpointed(step, calls_tool=True)
-        outcome = await self.wrapper.run_if_quick(work, step.run.store, step.task, checkpoint_name(step))
+        work = self._checkpointed(step, name := checkpoint_name(step), calls_tool=True)
+        outcome = await self.wrapper.run_if_quick(work, step.run.store, step.task, name)
         return outcome and _result_of(outcome, step)
 
     @activity.defn(name=contracts.REPORT_LOSSES)
@@ -124,7 +124,7 @@ class Activities:
         name = checkpoint_name(step)
         if step.stored_only:
             await self.wrapper.cancel(name)
-        outcome = await self.wrapper.run(self._checkpointed(step), step.run.store, step.task, name)
+        outcome = await self.wrapper.run(self._checkpointed(step, name), step.run.store, step.task, name)
         return outcome and _result_of(outcome)
 
     async def _report(self, body: _StepBody, step: StepInput) -> StepResult:
@@ -134,9 +134,9 @@ class Activities:
     async def _in_context(self, body: _StepBody, step: StepInput) -> StepOutcome:
         return await body(await StepContext.load(self.services, step))
 
-    def _checkpointed(self, step: StepInput, *, calls_tool: bool = False) -> Work[StepOutcome | None]:
+    def _checkpointed(self, step: StepInput, name: str, *, calls_tool: bool = False) -> Work[StepOutcome | None]:
         store, work = self.services.values.store, partial(self._in_context, run_step, step)
-        return self._batched(partial(checkpointed, store, step, StepOutcome, work, calls_tool=calls_tool))
+        return self._batched(partial(checkpointed, store, step, name, StepOutcome, work, calls_tool=calls_tool))
 
     def _batched(self, work: Work[T]) -> Work[T]:
         async def in_batch() -> T:

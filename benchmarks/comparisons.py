@@ -51,6 +51,7 @@ class Comparisons:
         self._harness.set_model(seconds=0, calls=1)
         added = _summarize(seconds, lambda s: (s / SLOW_TURNS - MODEL_SECONDS) * 1000)
         ours = added.pop(OURS)
+        self._targets.show("time added to a turn with a slow model, against the baseline", ours / added.pop(BASELINE))
         for name, theirs in added.items():
             self._targets.check(f"time added to a turn with a slow model, against {name}", ours / theirs, below=1)
 

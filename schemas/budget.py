@@ -34,14 +34,17 @@ class Usage(Frozen):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return self._combined(other, 1)
+        # A step adds several usages, and most are empty.
+        if not any(vars(other).values()):
+            return self
+        return self._combined(other, 1) if any(vars(self).values()) else other
 
     def __sub__(self, other: "Usage") -> "Usage":
         return self._combined(other, -1)
 
     def _combined(self, other: "Usage", sign: int) -> "Usage":
         # Rounded, so that a sum of costs does not depend on its order.
-        return Usage(**{name: round(mine + sign * getattr(other, name), 10) for name, mine in self})
+        return Usage(**{name: round(mine + sign * getattr(other, name), 10) for name, mine in vars(self).items()})
 
 
 class Budget(Frozen):
@@ -68,8 +71,10 @@ def with_overrides(budget: Budget, given: Budget | None) -> Budget:
 
 
 def remaining(budget: Budget, used: Usage) -> Budget:
+    if not (limits := limits_of(budget)):
+        return budget
     return Budget.model_validate(
-        {name: max(round(limit - getattr(used, name), 10), 0) for name, limit in limits_of(budget).items()}
+        {name: max(round(limit - getattr(used, name), 10), 0) for name, limit in limits.items()}
     )
 
 

@@ -131,7 +131,7 @@ class ChainWorkflow(BaseWorkflow):
             info = workflow.info()
             start = StartInput(request=request, key=info.first_execution_run_id, started=info.workflow_start_time)
             call = ActivityCall(BEGIN_RUN, "pin the run", local=True)
-            self._started = await _run_or_catch_up(call, start, StartResult)
+            self._started = await self._run_or_catch_up(call, start, StartResult)
             self._searchable |= self._started.searchable
             if (state := self._started.position) is None:
                 raise RunFailedError(self._started.failure or Failure(kind="internal", message="the run did not begin"))
@@ -147,13 +147,12 @@ class ChainWorkflow(BaseWorkflow):
         check_limits(self._state, call)
         if call.quick and not (self._local_seconds < _MAX_LOCAL_SECONDS and workflow.patched("quick-calls")):
             call = replace(call, quick=None)
-        self._update_details()
         draining = bool(self._children.running) and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
         step = self._step_input(draining=draining)
         # A quick call counts double, because its result also holds its input.
         self._local_activities += 2 if call.quick else call.local
         try:
-            result = await _run_or_catch_up(call, step, StepResult)
+            result = await self._run_or_catch_up(call, step, StepResult)
         except TooManyLossesError:
             result = await run_activity(
                 ActivityCall(REPORT_LOSSES, call.label, call.task, local=True), step, StepResult
@@ -165,6 +164,15 @@ class ChainWorkflow(BaseWorkflow):
         if not isinstance(action, RunChildren) and await self._children.stop():
             self._publish()
         return action
+
+    async def _run_or_catch_up(self, call: ActivityCall, given: StartInput | StepInput, result: type[Result]) -> Result:
+        """Run an activity. A cancel stops the run here, unless a lost workflow task has got further."""
+        try:
+            return await run_activity(call, given, result, self._update_details)
+        except asyncio.CancelledError:
+            if workflow.patched("catch-up") and (stored := await stored_result(call, given, result)):
+                return stored
+            raise
 
     def _end_workflow_task_before_a_call(self) -> None:
         """Make the next tool call an ordinary activity, so that the end of a wait is in the history before it starts.
@@ -278,16 +286,6 @@ class ChainWorkflow(BaseWorkflow):
         if status is Status.COMPLETED and summary.parent:
             return summary
         return summary.replace(position=getattr(self, "_state", None))
-
-
-async def _run_or_catch_up(call: ActivityCall, argument: StartInput | StepInput, result: type[Result]) -> Result:
-    """Run an activity. A cancel stops the run here, unless a lost workflow task has got further."""
-    try:
-        return await run_activity(call, argument, result)
-    except asyncio.CancelledError:
-        if workflow.patched("catch-up") and (stored := await stored_result(call, argument, result)):
-            return stored
-        raise
 
 
 def _parse_request(arguments: tuple[Any, ...]) -> RunRequest:

@@ -1,6 +1,7 @@
 """Runs one activity to its end, through retries, lost workers and workers that are not ready for it."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -71,8 +72,13 @@ class ActivityCall:
     """The activity cleans up, so it runs although the run has been cancelled."""
 
 
-async def run_activity(call: ActivityCall, argument: Frozen, result: type[Result]) -> Result:
-    """Return the activity's result, scheduling it again whenever its worker is lost."""
+async def run_activity(
+    call: ActivityCall, argument: Frozen, result: type[Result], on_schedule: Callable[[], None] = lambda: None
+) -> Result:
+    """Return the activity's result, scheduling it again whenever its worker is lost.
+
+    `on_schedule` is called before an ordinary activity, which ends the workflow task.
+    """
     losses = 0
     wait_for_worker = False
     local = call.activity if call.local else call.quick
@@ -83,6 +89,7 @@ async def run_activity(call: ActivityCall, argument: Frozen, result: type[Result
         local_type, local = local, None
         try:
             if local_type is None:
+                on_schedule()
                 return await _schedule(call, argument, result, wait_for_worker=wait_for_worker)
             if finished := await _run_locally(local_type, call, argument, result):
                 return finished

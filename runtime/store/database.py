@@ -102,7 +102,7 @@ class _OpenFiles:
         return connection
 
     def are_in_place(self) -> bool:
-        """Return whether these are still the store's files. SQLite would go on writing to deleted ones."""
+        """Return whether these are still the store's files. SQLite would keep writing to deleted ones."""
         try:
             return all(map(os.path.samestat, map(os.stat, self._paths), self._identities))
         except (FileNotFoundError, NotADirectoryError):
@@ -227,7 +227,7 @@ class Database:
         """Copy the log into the database, so that the log can start again from its beginning."""
 
         def checkpoint(connection: sqlite3.Connection) -> None:
-            # Most is copied while writers go on, and only the rest while they wait.
+            # Most is copied while writers continue, and only the rest while they wait.
             connection.executescript("PRAGMA wal_checkpoint(PASSIVE)")
             with self._writing:
                 connection.executescript("PRAGMA wal_checkpoint(RESTART)")
