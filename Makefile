@@ -3,8 +3,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := activities compiler runtime schemas starter workflows worker.py
-# Many tests wait for Temporal's timeouts, so three processes fill two cores. Each runs a server of its own.
-JOBS ?= 3
+# Many tests wait for Temporal's timeouts, so four processes fill two cores. Each runs a server of its own.
+JOBS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 
 # The tests start hundreds of processes, which would spend most of their time compiling imports.

@@ -17,6 +17,8 @@ from support.project import ProjectHarness
 from support.renderer import SharedRenderer
 from support.temporal_server import TemporalServer
 
+# Each test creates a store and syncs it, which is slow on a disk. A killed process loses the same in memory.
+_MEMORY_FOLDER = "/dev/shm"
 _CLEARED_VARIABLES = (
     "CHAINWRIGHT_",
     "TEMPORAL_",
@@ -34,10 +36,20 @@ _CLEARED_VARIABLES = (
 
 
 def pytest_configure():
+    if "TMPDIR" not in os.environ and _can_hold_test_files(_MEMORY_FOLDER):
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _MEMORY_FOLDER)
     # OpenBLAS's threads would spin on the cores that the other test processes need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collecting tests makes almost no garbage, and searching for it is slow with this many objects.
     gc.disable()
+
+
+def _can_hold_test_files(folder):
+    """Return whether the folder has room, and lets programs run. In a container it often has neither."""
+    if not os.access(folder, os.W_OK):
+        return False
+    status = os.statvfs(folder)
+    return status.f_bavail * status.f_frsize > 4 * 2**30 and not status.f_flag & os.ST_NOEXEC
 
 
 def pytest_collection_finish():

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -60,7 +61,11 @@ def _anchors(page: Path) -> Iterator[str]:
 
 
 def _parse(page: Path) -> list[Token]:
-    raw = page.read_bytes()
+    return _parse_bytes(page.read_bytes())
+
+
+@lru_cache(maxsize=64)  # Many links lead to the same page.
+def _parse_bytes(raw: bytes) -> list[Token]:
     return _PARSER.parse(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"))
 
 

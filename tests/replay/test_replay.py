@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import pytest_asyncio
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
@@ -22,18 +23,41 @@ SANDBOX = SandboxedWorkflowRunner(
 HISTORIES = Path(__file__).parent / "histories"
 
 
-async def replay(text):
-    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=SANDBOX, data_converter=DATA_CONVERTER)
+def replayer():
+    return Replayer(workflows=WORKFLOWS, workflow_runner=SANDBOX, data_converter=DATA_CONVERTER)
+
+
+def history_of(text):
     run_id = json.loads(text)["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"]
-    return await replayer.replay_workflow(WorkflowHistory.from_json(run_id, text), raise_on_replay_failure=False)
+    return WorkflowHistory.from_json(run_id, text)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def replay():
+    """Replays a history in a new sandbox. The replayer is shared, since starting one takes two more sandboxes."""
+    queue = asyncio.Queue()
+
+    async def histories():
+        while True:
+            yield await queue.get()
+
+    async with replayer().workflow_replay_iterator(histories()) as results:
+
+        async def replay(text):
+            queue.put_nowait(history_of(text))
+            return await anext(results)
+
+        yield replay
 
 
 @pytest.mark.parametrize("file", sorted(HISTORIES.glob("*.json")), ids=lambda file: file.stem)
-async def test_a_recorded_history_replays(file):
+@pytest.mark.asyncio(loop_scope="module")
+async def test_a_recorded_history_replays(file, replay):
     assert (await replay(file.read_text())).replay_failure is None
 
 
-async def test_a_history_of_other_commands_does_not():
+@pytest.mark.asyncio(loop_scope="module")
+async def test_a_history_of_other_commands_does_not(replay):
     text = (HISTORIES / "tool_loop-1.json").read_text()
     changed = text.replace(json.dumps("call_tool"), json.dumps("call_model"))
 
@@ -57,4 +81,4 @@ async def test_the_second_run_of_a_warm_worker_replays_in_a_new_process(project)
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(replay(sys.stdin.read())).replay_failure)
+    asyncio.run(replayer().replay_workflow(history_of(sys.stdin.read())))

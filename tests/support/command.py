@@ -16,7 +16,10 @@ from support.fork_server import BUILD_MODELS, ForkServer
 from support.project import TEST_WAIT_SECONDS
 
 EXECUTABLE = Path(sysconfig.get_path("scripts"), "chainwright")
-_PRELOADED = [f"chainwright.starter.{name}" for name in ("cli.app", "cli.follow", "client", "doctor", "schedules")]
+_PRELOADED = [
+    f"chainwright.starter.{name}" for name in ("cli.app", "cli.follow", "cli.asks", "client", "doctor", "schedules")
+]
+_PRELOADED += ["chainwright.activities.handlers", "chainwright.starter.definitions", "rich.console", "rich.status"]
 
 
 @dataclass

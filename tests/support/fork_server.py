@@ -27,7 +27,7 @@ class ForkServer:
     `nsenter`, that runs the server.
     """
 
-    def __init__(self, preloaded=("chainwright.worker", BUILD_MODELS), *, prefix=(), environment=None):
+    def __init__(self, preloaded=("chainwright.worker", "httpcore", BUILD_MODELS), *, prefix=(), environment=None):
         self._command = [*prefix, sys.executable, "-P", __file__, *preloaded]
         self._environment = environment
         self._process = None

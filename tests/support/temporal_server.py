@@ -22,6 +22,10 @@ _DISPOSABLE_OPTIONS = (
     "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
     # Every test has new task queues, and for each the server would look for tasks in the format of older releases.
     "--dynamic-config-value=matching.enableMigration=false",
+    # It would also create hundreds of metrics for each queue, and report them all every second.
+    "--dynamic-config-value=metrics.breakdownByTaskQueue=false",
+    "--dynamic-config-value=metrics.breakdownByPartition=false",
+    "--dynamic-config-value=metrics.breakdownByBuildID=false",
 )
 
 
