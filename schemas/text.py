@@ -38,7 +38,9 @@ class NotTextError(ValueError):
 
 def decode_text(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32 with a byte order mark, or Windows-1252. Raises `NotTextError` for the rest."""
-    # Imported here because workflow code uses this module, and decodes nothing.
+    if raw.isascii() and b"\0" not in raw:
+        return raw.decode()
+    # Imported here because most commands, and all workflow code, never get this far.
     from charset_normalizer import from_bytes
 
     # The library's `best()` picks the most natural-looking text, and reads a UTF-8 "°C" as Windows-1252's "Â°C". So

@@ -134,7 +134,7 @@ async def project(temporal, shared_renderer, forks, tmp_path, monkeypatch):
 @pytest.fixture
 def own_temporal(tmp_path):
     """A server that the test may kill."""
-    with TemporalServer(tmp_path / "temporal") as server:
+    with TemporalServer(tmp_path / "temporal", long_retention=False) as server:
         yield server
 
 

@@ -19,7 +19,13 @@ EXECUTABLE = Path(sysconfig.get_path("scripts"), "chainwright")
 _PRELOADED = [
     f"chainwright.starter.{name}" for name in ("cli.app", "cli.follow", "cli.asks", "client", "doctor", "schedules")
 ]
-_PRELOADED += ["chainwright.activities.handlers", "chainwright.starter.definitions", "rich.console", "rich.status"]
+_PRELOADED += [
+    "chainwright.activities.handlers",
+    "chainwright.starter.definitions",
+    "chainwright.compiler.source.yaml_parser",
+    "rich.console",
+    "rich.status",
+]
 
 
 @dataclass

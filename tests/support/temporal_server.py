@@ -30,10 +30,14 @@ _DISPOSABLE_OPTIONS = (
 
 
 class TemporalServer:
-    """A `disposable` server is cheaper. It is never restarted, and keeps runs for a day only."""
+    """A `disposable` server is cheaper, and is never restarted.
 
-    def __init__(self, folder, *, disposable=False):
+    Without `long_retention` a server keeps runs for a day only, which saves starting another to create its database.
+    """
+
+    def __init__(self, folder, *, disposable=False, long_retention=True):
         self._disposable = disposable
+        self._long_retention = long_retention and not disposable
         self.folder = Path(folder)
         self.log = self.folder / "server.log"
         self.binary = temporal_binary(Settings(), print)
@@ -46,10 +50,10 @@ class TemporalServer:
         """Start the server and wait until it answers. After `kill` or `stop`, it has the same database and ports."""
         self.kill()
         self.folder.mkdir(parents=True, exist_ok=True)
-        if self._disposable:
-            (self.folder / "database").mkdir()
-        else:
+        if self._long_retention:
             server.create_database(self.binary, self.folder, self.log)
+        else:
+            server.Database(self.folder).folder.mkdir(exist_ok=True)
         program = self._write_launcher() if self._disposable else self.binary
         process = self._running.enter_context(server.temporary_server(program, self.ports, self.folder, self.log))
         self._running.callback(process.kill)
