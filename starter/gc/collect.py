@@ -223,7 +223,7 @@ class _Collection:
             await backend.delete([file.name for file in files])
             values = await backend.discard_values(values, self._horizon)
         size = sum(file.size for file in files) + sum(listing.values[digest].size for digest in values)
-        return GcResult(runs=sorted(deleted), values=len(values), calls=sum(map(_is_result, calls)), bytes=size)
+        return GcResult(runs=sorted(deleted), values=len(values), calls=sum(map(_is_call, calls)), bytes=size)
 
     @property
     def _horizon(self) -> float:
@@ -327,3 +327,8 @@ class _Collection:
 def _is_result(file: StoredFile) -> bool:
     """Return whether a file under `calls/` is a result. A claim has a dot in its name."""
     return "." not in file.name
+
+
+def _is_call(file: StoredFile) -> bool:
+    """Return whether a file is the result of a call, and not the checkpoint that every step stores beside those."""
+    return _is_result(file) and "/step-" not in file.name
