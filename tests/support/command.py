@@ -17,13 +17,10 @@ from support.project import TEST_WAIT_SECONDS
 
 EXECUTABLE = Path(sysconfig.get_path("scripts"), "chainwright")
 _PRELOADED = [
-    f"chainwright.starter.{name}" for name in ("cli.app", "cli.follow", "cli.asks", "client", "doctor", "schedules")
-]
-_PRELOADED += [
+    *(f"chainwright.starter.cli.{name}" for name in ("app", "asks", "follow")),
+    *(f"chainwright.starter.{name}" for name in ("client", "definitions", "doctor", "schedules")),
     "chainwright.activities.handlers",
-    "chainwright.starter.definitions",
     "chainwright.compiler.source.yaml_parser",
-    "rich.console",
     "rich.status",
 ]
 
