@@ -13,7 +13,7 @@ from temporalio import activity
 
 from ..runtime.store import Store, digest_of
 from ..schemas.contracts import PROCESS_LOST, StartInput, StepInput
-from .once import ClaimedCall, Result
+from .once import Result
 from .wrapper import application_error
 
 _CANCELLED = b""
@@ -46,12 +46,11 @@ async def checkpointed(
     if earlier and (stored := await store.result(key, checkpoint_name(given, earlier))):
         return kind.model_validate_json(stored)
     if given.stored_only:
-        stored = await _cancel_unless_stored(store, key, name)
-        return kind.model_validate_json(stored) if stored else None
+        return _decoded(kind, await _cancel_unless_stored(store, key, name))
 
     async with store.claim(key, name) as claim:
         if (stored := await claim.result()) is not None:
-            return None if stored == _CANCELLED else kind.model_validate_json(stored)
+            return _decoded(kind, stored)
         if calls_tool and activity.info().is_local:
             # Temporal retries a workflow task forever, so a tool that kills its worker must become an ordinary
             # activity, whose losses the workflow counts.
@@ -59,11 +58,13 @@ async def checkpointed(
                 raise application_error(PROCESS_LOST, "the call was interrupted with its workflow task")
             await claim.start(repeatable=True)
         result = await work()
+        # On a bucket, an owner that was presumed dead may have stored its result first, and that one counts.
+        stored = await claim.finish(encoded := result.encode())
+        return result if stored == encoded else _decoded(kind, stored)
 
-        async def built() -> Result:
-            return result
 
-        return await ClaimedCall[Result](claim, None).finish(built)
+def _decoded(kind: type[Result], stored: bytes | None) -> Result | None:
+    return None if stored is None or stored == _CANCELLED else kind.model_validate_json(stored)
 
 
 async def _cancel_unless_stored(store: Store, key: str, name: str) -> bytes | None:

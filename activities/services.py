@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from cachetools import LRUCache
 from temporalio import activity
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from ..runtime.project import Project
 from ..runtime.settings import Settings
@@ -12,7 +12,7 @@ from ..runtime.store import Store
 from ..runtime.store.journal import Journal
 from ..runtime.store.map_state import MapStates
 from ..runtime.store.values import Values
-from ..runtime.temporal.client import RPC_TIMEOUT, summary_of
+from ..runtime.temporal.client import RPC_TIMEOUT, is_not_found, summary_of
 from ..schemas.contracts import RunRef, RunSummary
 from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig
@@ -44,7 +44,7 @@ class CurrentActivity:
         try:
             description = await activity.client().get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            if error.status == RPCStatusCode.NOT_FOUND:
+            if is_not_found(error):
                 return None
             raise WorkerNotReadyError(f"cannot read how the run {workflow_id} ended: {error}") from None
         return description.run_id, summary_of(description)

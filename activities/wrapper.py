@@ -17,7 +17,7 @@ from cachetools import TTLCache
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from ..runtime.errors import DamagedValueError, StoreUnavailableError
 from ..runtime.processes.child import ProcessStartError
@@ -25,7 +25,7 @@ from ..runtime.processes.pool import ProcessKilledError
 from ..runtime.secrets import mask_secrets
 from ..runtime.store import Store
 from ..runtime.telemetry.spans import current_run_id
-from ..runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, has_search_attributes
+from ..runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, has_search_attributes, is_not_found
 from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
 from ..schemas.text import clip, valid_unicode
 from .errors import BackOffError, FatalError, WorkerNotReadyError
@@ -198,7 +198,7 @@ async def _is_open(client: Client, workflow_id: str) -> bool:
     try:
         description = await client.get_workflow_handle(workflow_id).describe(rpc_timeout=RPC_TIMEOUT)
     except RPCError as error:
-        return error.status != RPCStatusCode.NOT_FOUND
+        return not is_not_found(error)
     return description.status in OPEN_STATUSES
 
 

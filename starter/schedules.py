@@ -35,7 +35,7 @@ from ..runtime.errors import MissingKeyError
 from ..runtime.inputs import checked_vars, typed_input
 from ..runtime.project import Project
 from ..runtime.settings import Settings
-from ..runtime.temporal.client import RPC_TIMEOUT
+from ..runtime.temporal.client import RPC_TIMEOUT, is_not_found
 from ..runtime.temporal.converter import payload_data
 from ..schemas import limits
 from ..schemas.base import Frozen
@@ -231,7 +231,7 @@ class Schedules:
         try:
             found = await client.get_schedule_handle(schedule_id).describe(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
+            if not is_not_found(error):
                 raise
             return None
         return found if await self._is_ours(found) else None

@@ -37,7 +37,7 @@ _open_files: dict[tuple[int, int], _LockFile] = {}
 
 
 async def acquire_lock(path: Path, name: str) -> Callable[[], None]:
-    """Wait for the lock of this name, and return the function that releases it."""
+    """Wait for the lock of this name in a file that exists, and return the function that releases it."""
     # With 62 bits, two names that are in use together do not share a byte in practice.
     offset = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8]) >> 2
     while True:
@@ -67,7 +67,7 @@ def is_any_held(path: Path) -> bool:
 def _open(path: Path) -> _LockFile:
     with suppress(FileNotFoundError, KeyError):
         return _open_files[_identity(path.stat())]
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(path, os.O_RDWR)
     identity = _identity(os.fstat(descriptor))
     return _open_files.setdefault(identity, _LockFile(identity, descriptor))
 

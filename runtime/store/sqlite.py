@@ -130,7 +130,13 @@ class SqliteBackend(StoreBackend):
             try:
                 release = await acquire_lock(self._lock_file, name)
             except FileNotFoundError:
-                raise _gone_error(self.root) from None
+                # Nothing may be created in the empty folder that an unmounted disk leaves.
+                if not (self.root / DATABASE).exists():
+                    raise _gone_error(self.root) from None
+                # Unlike `touch`, this opens no existing file. Closing that would release this process's locks.
+                with suppress(FileExistsError):
+                    os.close(os.open(self._lock_file, os.O_CREAT | os.O_EXCL, 0o666))
+                release = await acquire_lock(self._lock_file, name)
         try:
             yield _HeldClaim(self, await self._read_row(name) or Row(name, 0, 0, None))
         finally:
@@ -239,7 +245,7 @@ class _HeldClaim:
 
 def read_header(root: Path) -> Header | None:
     """Return the header of the store in a folder, or `None` if there is none. This changes nothing."""
-    with translate_errors(root), suppress(FileNotFoundError):
+    with translate_errors(root), suppress(FileNotFoundError, NotADirectoryError):
         return Header.parse((root / HEADER).read_bytes(), str(root), SqliteBackend.format_version)
     return None
 

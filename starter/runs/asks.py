@@ -11,12 +11,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pydantic import ValidationError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from ...runtime.json_data import NotJsonError, to_jsonable
 from ...runtime.store import StoreUnavailableError
 from ...runtime.store.metadata import attest
-from ...runtime.temporal.client import RPC_TIMEOUT
+from ...runtime.temporal.client import RPC_TIMEOUT, is_not_found
 from ...schemas import limits
 from ...schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
 from ...schemas.errors import RefusedError, RunNotFoundError
@@ -91,7 +91,7 @@ async def answer(
             await client.get_workflow_handle(ask.run_id).signal(SIGNAL, signal, rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
             # The run has just ended, which the polling below will find.
-            if error.status != RPCStatusCode.NOT_FOUND:
+            if not is_not_found(error):
                 raise
     if ask.outcome is not None:
         return _late_receipt(ask)

@@ -13,7 +13,7 @@ from typing import Any
 from temporalio.client import Client
 from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
-from temporalio.service import RPCError, RPCStatusCode
+from temporalio.service import RPCError
 
 from ...compiler.chain.resolve import project_policy
 from ...runtime.inputs import checked_vars, typed_input
@@ -295,5 +295,5 @@ async def cancel(reader: RunReader, run_id: str) -> None:
         try:
             await client.get_workflow_handle(run_id).cancel(rpc_timeout=RPC_TIMEOUT)
         except RPCError as error:
-            if error.status != RPCStatusCode.NOT_FOUND:
+            if not is_not_found(error):
                 raise

@@ -7,10 +7,17 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
+from chainwright.activities.wrapper import ActivityWrapper
 from support.builders import after, agent, calls, chain, gated, path_of, probe, reply_of, task, when
 from support.project import PROBE, answer_authenticated, until
 
 pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+def busy_worker(monkeypatch):
+    """Every tool call is an ordinary activity, so a history has a reset point after each."""
+    monkeypatch.setattr(ActivityWrapper, "is_busy", True)
 
 
 def reset_points(history):
@@ -49,12 +56,14 @@ async def answered(project, definition, action="approve", **fields):
     return ask, record, history
 
 
-async def test_a_reset_to_any_point_repeats_no_call_and_shows_each_step_once(project):
+@pytest.mark.parametrize(("is_busy", "points"), [(True, 5), (False, 3)], ids=["ordinary calls", "quick calls"])
+async def test_a_reset_to_any_point_repeats_no_call_and_shows_each_step_once(project, monkeypatch, is_busy, points):
+    monkeypatch.setattr(ActivityWrapper, "is_busy", is_busy)
     project.model.script(calls({"give": "a"}, {"give": "b"}), {"content": "Done."})
     first = await project.run(agent())
     (history,) = await project.histories(first.id)
 
-    assert len(reset_points(history)) >= 5
+    assert len(reset_points(history)) >= points
     for point in reset_points(history):
         await reset(project, history, point)
         again = await project.result(first.id)
@@ -63,7 +72,7 @@ async def test_a_reset_to_any_point_repeats_no_call_and_shows_each_step_once(pro
     assert [run.id for run in await project.client.runs(limit=1_000)].count(first.id) == 1
 
 
-async def test_a_reset_of_any_execution_of_a_continued_run_repeats_no_call(project):
+async def test_a_reset_of_any_execution_of_a_continued_run_repeats_no_call(project, busy_worker):
     project.configure(history_events=20)
     first = await project.run(loop(8))
     histories = await project.histories(first.id)
@@ -87,7 +96,9 @@ async def test_an_approved_call_is_not_made_again(project, signals):
 
 
 @pytest.mark.parametrize(("action", "outcome", "made"), [("approve", "approved", 1), ("reject", "rejected", 0)])
-async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_point(project, action, outcome, made):
+async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_point(
+    project, busy_worker, action, outcome, made
+):
     project.write("policy.json", gated())
     ask, first, history = await answered(project, chain(probe()), action)
     signal = next(each for each in history.events if each.HasField("workflow_execution_signaled_event_attributes"))
@@ -111,6 +122,16 @@ async def test_after_a_reset_to_the_start_an_approval_task_asks_again_and_its_ca
 
     assert [answer.by for each in again.approvals for answer in each.answers] == ["Bo"]
     assert (path_of(again), len(project.calls)) == (path_of(first), 1)
+
+
+async def test_a_reapplied_answer_is_refused_if_a_quick_call_has_to_open_its_ask_again(project):
+    project.write("policy.json", gated())
+    ask, first, history = await answered(project, chain(probe()), "reject")
+
+    await reset(project, history, reset_points(history)[0])
+
+    assert (await project.ask(first.id)).id == ask.id
+    assert (len((await project.client.status(first.id)).refusals), project.calls) == (1, [])
 
 
 async def test_a_reset_without_signals_lets_a_rejected_call_be_approved(project):
@@ -164,7 +185,7 @@ async def test_a_side_effect_with_other_arguments_after_a_reset_asks_an_operator
 
 async def test_a_reset_during_a_side_effect_waits_for_its_result(project):
     run = await project.start(chain(probe()), {"until": "go"})
-    await project.call(1)
+    await project.slow_call(run)
     (history,) = await project.histories(run)
     handle = (await project.temporal()).get_workflow_handle(run)
 

@@ -103,7 +103,7 @@ async def test_a_detached_run_is_listed_shown_and_waited_for(cli, project):
     project.write("workflows/wait.json", WAITING)
 
     run = (await cli("run", "wait", "--detach")).out.removesuffix("\n")
-    await project.call(1)
+    await project.slow_call(run)
 
     assert "EXECUTING at probe" in (await cli("status", run)).out
     rows = [line.split() for line in (await cli("runs", "--limit", "1000")).out.splitlines()]

@@ -81,8 +81,8 @@ class ToolManager:
     members are those of kerf's manager, and `tool`.
     """
 
-    def __init__(self, collector: ToolCollector | None = None, /) -> None:
-        self._collector = collector or ToolCollector()
+    def __init__(self, tools: ToolCollector | None = None, /) -> None:
+        self._collector = tools or ToolCollector()
         self.tools: dict[str, Callable[[Any, Any], Any]] = dict(kerf_builtins.TOOLS)
         self.conditions: dict[str, Callable[[dict[str, Any]], Any]] = dict(kerf_builtins.CONDITIONS)
 
