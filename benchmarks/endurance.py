@@ -18,12 +18,12 @@ def measure(options: Namespace, targets: Targets) -> None:
     print(f"{turns:,} turns with results of 32 KB and a token_limit of {TOKEN_LIMIT:,}, in {PARTS} parts")
     with ThreadPoolExecutor() as threads, open_harness() as harness:
         # A turn is two steps, so the default limit would end the run.
-        host = harness.start_engine("chainwright", CHAINWRIGHT_MAX_STEPS=str(2 * turns + 10))
-        if error := host.measure(turns=1, size=RESULT_BYTES).get("error"):
+        settings = {"CHAINWRIGHT_MAX_STEPS": str(2 * turns + 10), "BENCH_TOKEN_LIMIT": str(TOKEN_LIMIT)}
+        client = harness.start_engine("chainwright", **settings)
+        if error := client.measure(turns=1, size=RESULT_BYTES).get("error"):
             sys.exit(error)
-        # The client gathers the run's record, which grows by design, so it has a process of its own.
-        client = harness.start_engine("chainwright", host, BENCH_TOKEN_LIMIT=str(TOKEN_LIMIT), BENCH_CLIENT_ONLY="1")
-        worker, samples = psutil.Process(host.process.pid), [[] for _ in range(PARTS)]
+        # Only the worker's memory counts. The client gathers the run's record, which grows by design.
+        worker, samples = psutil.Process(int((client.folder / "worker.pid").read_text())), [[] for _ in range(PARTS)]
         run = threads.submit(client.measure, turns=turns, size=RESULT_BYTES)
         while not wait([run], timeout=0.1).done:
             if (turn := harness.last_turn()) < turns:

@@ -75,12 +75,11 @@ class Harness:
         self.temporal = stack.enter_context(TemporalServer(folder / "temporal"))
         self.model_url = self._spawn([sys.executable, HERE / "loop_model.py"]).stdout.readline().strip()
 
-    def start_engine(self, name: str, beside: EngineProcess | None = None, **environment: str) -> EngineProcess:
-        own = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
-        folder = beside.folder if beside else own
+    def start_engine(self, name: str, **environment: str) -> EngineProcess:
+        folder = Path(tempfile.mkdtemp(prefix=name, dir=self.folder))
         known = {"BENCH_MODEL_URL": f"{self.model_url}/v1", "BENCH_TEMPORAL": self.temporal.address}
         known |= _EMBEDDED_SETTINGS
-        with (log := own.with_suffix(".log")).open("w") as errors:
+        with (log := folder.with_suffix(".log")).open("w") as errors:
             command = [python_for(name), HERE / "engines" / f"on_{name}.py"]
             process = self._spawn(command, cwd=folder, stderr=errors, env=os.environ | known | environment)
         return EngineProcess(process, folder, log)

@@ -1,19 +1,22 @@
-"""Chainwright through its public API, with its default settings and a tool in `tools/`."""
+"""Chainwright as it is deployed: a worker process with default settings and a tool in `tools/`, and the client."""
 
 import asyncio
 import json
 import os
 import sqlite3
-from contextlib import closing, nullcontext
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from common import ADDRESS, MODEL_URL, history_bytes, serve_workloads
 from temporalio.client import Client as Temporal
 
+from chainwright.runtime.processes.group import process_group
 from chainwright.starter import Client
-from chainwright.worker import open_worker
 
-CLIENT_ONLY = "BENCH_CLIENT_ONLY" in os.environ
 TOOLS = f"""
 import sys
 sys.path.insert(0, {str(Path(__file__).parent)!r})
@@ -51,6 +54,20 @@ def write_project() -> None:
     Path("chainwright.toml").write_text(f'model = "loop/bench"\n[backends.loop]\nbase_url = {json.dumps(MODEL_URL)}\n')
 
 
+@contextmanager
+def worker_process() -> Iterator[None]:
+    ready = Path("ready").absolute()
+    with process_group() as group:
+        command, environment = [sys.executable, "-m", "chainwright.worker"], {"CHAINWRIGHT_READY_FILE": str(ready)}
+        worker = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=2, env=os.environ | environment, process_group=group
+        )
+        while worker.poll() is None and not ready.exists():
+            time.sleep(0.05)
+        Path("worker.pid").write_text(str(worker.pid))
+        yield
+
+
 async def main() -> None:
     os.environ["TEMPORAL_ADDRESS"] = ADDRESS
     client, temporal, runs = Client(), await Temporal.connect(ADDRESS), []
@@ -72,11 +89,10 @@ async def main() -> None:
         if (record := await client.result(await client.start(sequence_of_steps(count)))).error:
             raise RuntimeError(record.error)
 
-    async with nullcontext() if CLIENT_ONLY else open_worker():
+    with worker_process():
         await serve_workloads(loop, stored, steps)
 
 
 if __name__ == "__main__":
-    if not CLIENT_ONLY:
-        write_project()
+    write_project()
     asyncio.run(main())

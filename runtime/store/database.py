@@ -5,7 +5,7 @@ would have to wait for a lock or to handle a large value.
 
 A commit only appends to the write-ahead log (`synchronous=NORMAL`), which is enough to survive a kill. `sync` then
 makes every commit so far survive a power cut, whichever process made it, by syncing that log. Syncs and checkpoints
-have a thread of their own.
+have a thread of their own. Only while syncs take less time than switching threads are they made on the loop.
 """
 
 import asyncio
@@ -28,6 +28,8 @@ from .disk import sync_path, translate_errors
 DATABASE = "store.db"
 
 _LOG_BYTES = 4 * 1024 * 1024
+_QUICK_SYNC_SECONDS = 0.001
+_QUICK_SYNCS = 8
 _BUSY_SECONDS = 60
 _BUSY_POLL_SECONDS = 0.002
 # The content comes last, so that reading the other columns does not read it.
@@ -125,6 +127,8 @@ class Database:
         self._disk_thread = ThreadPoolExecutor(1, "store-sync")
         self._scheduling = threading.Lock()
         self._next_sync: Future[None] | None = None
+        self._quick_syncs = 0
+        """How many syncs in a row have been quick."""
         self._checkpoint_is_due = False
 
     async def run(self, work: Work[T], *, write: bool = False, on_loop: Work[T] | bool = True) -> T:
@@ -150,12 +154,15 @@ class Database:
 
     async def sync(self) -> None:
         """Make all that has been committed durable. Callers that arrive during one sync share the next."""
+        if self._quick_syncs >= _QUICK_SYNCS and not self._checkpoint_is_due:
+            self._sync()
+            return
         with self._scheduling:
             if (shared := self._next_sync) is None:
                 shared = self._next_sync = Future()
                 # A running future cannot be cancelled, so a caller that is cancelled does not cancel the others.
                 shared.set_running_or_notify_cancel()
-                self._disk_thread.submit(self._sync, shared)
+                self._disk_thread.submit(self._sync_for_all, shared)
         await asyncio.wrap_future(shared)
 
     async def shrink(self) -> None:
@@ -205,23 +212,28 @@ class Database:
                 self._files = _OpenFiles(self._folder)
             return self._files
 
-    def _sync(self, shared: Future[None]) -> None:
+    def _sync_for_all(self, shared: Future[None]) -> None:
         with self._scheduling:
             self._next_sync = None
         try:
-            with translate_errors(self._folder):
-                if files := self._files:
-                    _sync_data(files.log)
-                if not (files and files.are_in_place()):
-                    self._require_store()
-                    raise StoreUnavailableError(f"the value store {self._folder} was replaced during a write")
-                if not files.is_folder_synced:
-                    sync_path(self._folder)
-                    files.is_folder_synced = True
+            self._sync()
         except Exception as error:
             shared.set_exception(error)
         else:
             shared.set_result(None)
+
+    def _sync(self) -> None:
+        with translate_errors(self._folder):
+            if files := self._files:
+                started = time.monotonic()
+                _sync_data(files.log)
+                self._quick_syncs = self._quick_syncs + 1 if time.monotonic() - started < _QUICK_SYNC_SECONDS else 0
+            if not (files and files.are_in_place()):
+                self._require_store()
+                raise StoreUnavailableError(f"the value store {self._folder} was replaced during a write")
+            if not files.is_folder_synced:
+                sync_path(self._folder)
+                files.is_folder_synced = True
 
     def _checkpoint(self) -> None:
         """Copy the log into the database, so that the log can start again from its beginning."""

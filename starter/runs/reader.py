@@ -32,6 +32,8 @@ _SCOPED_PAGE_SIZE = 200
 _WATCH_SECONDS = 0.25
 _RESULT_SECONDS = 3
 _MAX_RESULT_SECONDS = 12
+# However many results are awaited at once, their runs are first read at about this rate.
+_READS_A_SECOND = 10
 _WATCHED_ASKS = 12
 _MAX_CHILDREN_READ = 32
 """How many child workflows are read with their parent. `open_asks` finds the asks of all of them."""
@@ -59,6 +61,7 @@ class RunReader:
         self._store = store
         self._settings = settings
         self._scope = scope
+        self._awaited = 0
 
     @property
     def values(self) -> Values:
@@ -170,7 +173,12 @@ class RunReader:
         """Wait for the run to end and return its record. Log the reason whenever the run is delayed."""
         # Most runs end soon. Waiting for that first spares the server a read of each unfinished run.
         if self._scope is None and not self.connection.never_ran:
-            await self._wait_for_close(checked_id(run_id), _RESULT_SECONDS, pause_on_error=False)
+            self._awaited += 1
+            try:
+                seconds = max(_RESULT_SECONDS, self._awaited / _READS_A_SECOND)
+                await self._wait_for_close(checked_id(run_id), seconds, pause_on_error=False)
+            finally:
+                self._awaited -= 1
         async for record in self.watch(run_id, _RESULT_SECONDS, _MAX_RESULT_SECONDS):
             if record.status.finished:
                 return record
