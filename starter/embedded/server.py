@@ -43,6 +43,8 @@ DYNAMIC_CONFIG = {
     # By default `gc` would wait half a minute for the deletion of a run that has just ended.
     "history.transferProcessorUpdateAckInterval": "2s",
     "system.enableActivityEagerExecution": True,
+    # By default the dev server reads the list of search attributes from its database for every request that has one.
+    "system.forceSearchAttributesCacheRefreshOnRead": False,
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
     "frontend.enableServerVersionCheck": False,

@@ -18,8 +18,6 @@ _DISPOSABLE_OPTIONS = (
     "--sqlite-pragma=cache_size=-64000",
     # By default an execution that continues as new within a second of its start delays the next one.
     '--dynamic-config-value=history.workflowIdReuseMinimalInterval="100ms"',
-    # The dev server reads the list of search attributes from its database for every request that involves one.
-    "--dynamic-config-value=system.forceSearchAttributesCacheRefreshOnRead=false",
     # Every test has new task queues, and for each the server would look for tasks in the format of older releases.
     "--dynamic-config-value=matching.enableMigration=false",
     # It would also create hundreds of metrics for each queue, and report them all every second.
