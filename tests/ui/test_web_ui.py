@@ -70,16 +70,16 @@ async def waiting(project, run):
 
 
 async def test_an_operator_follows_the_link_is_refused_and_then_approves(project, page, temporal):
-    project.configure(ui_url=temporal.ui_url, history_events=70)
+    project.configure(ui_url=temporal.ui_url, history_events=40)
     project.write("policy.json", gated())
-    look = probe("look", "read", branches=[after("look->look", 11, "pay")], goto="look")
+    look = probe("look", "read", branches=[after("look->look", 20, "pay")], goto="look")
     run = await project.start(chain(look, probe("pay", input_var="input"), id="refund"), REFUND)
     link = (await project.client.status(run)).url
     ask = await waiting(project, run)
     assert len(await project.histories(run)) > 1
 
     await page.goto(link)
-    await expect(page.get_by_role("button", name="call_tool • pay: probe.work")).to_be_visible()
+    await expect(page.get_by_role("button", name="call_tool pay: probe.work")).to_be_visible()
     await expect(page.get_by_role("button", name=f"ask {ask.id}: see the User Metadata tab")).to_be_visible()
     await open_tab(page, "User Metadata")
     await expect(panel(page)).to_contain_text("Waiting for approval Chain refund, task pay, tool probe.work")
@@ -147,7 +147,7 @@ async def test_a_run_is_started_from_the_form_and_its_reset_repeats_no_side_effe
 
     await listed(project, f"WorkflowId = '{run}'")
     await page.goto(first.url)
-    await expect(page.get_by_role("button", name="call_tool • pay: probe.work")).to_be_visible()
+    await expect(page.get_by_role("button", name="call_tool pay: probe.work")).to_be_visible()
     await page.get_by_role("button", name="Reset", exact=True).click()
     form = page.locator("dialog[open]")
     await form.locator("button:has(input)").click()
