@@ -182,3 +182,13 @@ def test_an_incomplete_session_fails_without_any_violation(evidence, gap, alter)
     verifier = Verifier(evidence)
 
     assert (verifier.passed, verifier.gaps, any(verifier.violations.values())) == (False, [gap], False)
+
+
+@pytest.mark.parametrize(("killed_at", "lost"), [(501.5, False), (500.5, True), (502.5, True)])
+def test_an_approved_call_may_never_run_only_if_a_kill_made_the_operator_fail_it(evidence, killed_at, lost):
+    approval = SentAnswer("approval", "FAILED", "approval", "FAILED/task/pay", "approve", 7, False, 501, True, 1)
+    evidence.answers += [approval, replace(approval, ask="outcome", kind="unknown_outcome", action="fail", at=502)]
+    evidence.endings["FAILED"].outcomes.update(approval="approved", outcome="failed")
+    evidence.kills.append(Kill("one worker", ("worker",), killed_at, 1))
+
+    assert bool(Verifier(evidence).violations["acknowledged answers lost"]) == lost

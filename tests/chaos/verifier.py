@@ -212,10 +212,15 @@ class Verifier:
             ran = any(call.at > answer.at for call in self._starts.get(answer.ref, ()))
             if outcome != _OUTCOMES[answer.action]:
                 yield f"{answer.ask} of {answer.run} got {answer.action}, and its outcome is {outcome}"
-            elif answer.ref and ran != (answer.action in ("approve", "retry")):
+            elif answer.ref and ran != (answer.action in ("approve", "retry")) and (ran or not self._given_up(answer)):
                 yield f"{answer.ref} got {answer.action}, and then {'ran' if ran else 'did not run'}"
             elif answer.kind == "approval" and answer is not self._verdict(answer.ref):
                 yield f"{answer.ref} was asked about again"
+
+    def _given_up(self, answer):
+        """Return whether the operator failed this call after a kill, which can come before its tool logs anything."""
+        failures = [each for each in self._decisions.get(answer.ref, ()) if each.action == "fail"]
+        return any(answer.at < kill.at < each.at for each in failures for kill in self._evidence.kills if kill.workers)
 
     def _repeats_of_finished(self):
         for earlier, again in self._repeats:
