@@ -97,9 +97,10 @@ def differences(one: Any, other: Any, path: str, floor: float = 0) -> Iterator[t
     A difference is relative to the larger number, the largest in the same list, or `floor`, because a curve does not
     agree to many digits where it crosses zero.
     """
+    if one == other:
+        return
     if is_number(one) and is_number(other):
-        if one != other:
-            yield abs(one - other) / max(abs(one), abs(other), floor), abs(one - other), path
+        yield abs(one - other) / max(abs(one), abs(other), floor), abs(one - other), path
     elif isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         for key in one:
             yield from differences(one[key], other[key], f"{path}.{key}", floor)
@@ -107,7 +108,7 @@ def differences(one: Any, other: Any, path: str, floor: float = 0) -> Iterator[t
         floor = max([floor, *(abs(each) for each in one if is_number(each))])
         for index, pair in enumerate(zip(one, other, strict=True)):
             yield from differences(*pair, f"{path}[{index}]", floor)
-    elif one != other:
+    else:
         yield math.inf, math.inf, path
 
 

@@ -15,8 +15,7 @@ from chainwright.schemas.simulation import Experiment
 from chainwright.starter.cli.commands.report import file_name
 from chainwright.starter.report.check import check_export
 from chainwright.starter.report.exports import Export, ParsedPage, read_export
-from chainwright.starter.report.page import render
-from support.evidence import edited, evidence_of, result_of
+from support.evidence import edited, evidence_of, render, result_of
 from support.rounds import InProcessRegistry
 from support.simulations import COOLING, LOOPING, PHYSICAL, RIG
 

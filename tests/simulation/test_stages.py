@@ -132,13 +132,13 @@ async def test_an_adapter_that_never_returns_ends_at_its_own_budget_and_is_kille
 
 
 async def test_a_step_of_a_picosecond_ends_at_the_budget_and_leaves_nothing_computing(project):
-    await project.spawn()
+    worker = await project.spawn()
     record = await run(project, COOLING, inputs={"time_step_s": 1e-12}, resource_budget={"max_runtime_ms": 300})
 
     assert (record.status, record.error_kind) == ("FAILED", "budget")
 
     def idle():
-        adapters = [each for each in psutil.Process().children(recursive=True) if is_running(each.pid)]
+        adapters = [each for each in psutil.Process(worker.pid).children(recursive=True) if is_running(each.pid)]
         return not any("simulation" in " ".join(each.cmdline()) and each.status() == "running" for each in adapters)
 
     await until(idle, "the adapter to stop")

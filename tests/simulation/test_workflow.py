@@ -14,10 +14,10 @@ from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.runtime.project import Project
 from chainwright.starter.report.check import check_export
 from chainwright.starter.report.exports import Export, ParsedPage
-from chainwright.starter.report.page import render
 from chainwright.starter.runs.checks import os_user_name
 from support.builders import agent, calls, chain, path_of, task, when
 from support.command import Command
+from support.evidence import render
 from support.model_server import ModelServer
 from support.project import ProjectHarness
 from support.rounds import InProcessRegistry

@@ -1,7 +1,6 @@
 """The installed `chainwright` executable, run as a user runs it."""
 
 import asyncio
-import atexit
 import json
 import os
 import re
@@ -99,9 +98,7 @@ class Command:
 
 @cache
 def _fork_server():
-    server = ForkServer([*_PRELOADED, BUILD_MODELS])
-    atexit.register(server.close)
-    return server
+    return ForkServer([*_PRELOADED, BUILD_MODELS], shared=True)
 
 
 async def _run_forked(arguments, folder, environment, stdin):

@@ -11,6 +11,13 @@ from support.simulations import COOLING
 NOW = datetime(2025, 1, 2, tzinfo=UTC)
 
 
+def render(evidence):
+    """Return the report's page. Importing matplotlib takes a second, which only a process that draws should spend."""
+    from chainwright.starter.report import page
+
+    return page.render(evidence)
+
+
 def result_of(spec, number, inputs, experiment):
     own = {"id": str(uuid.UUID(int=number, version=4)), "libraries": {"python": "3.11.2"}}
     return record(spec, inputs, experiment, number).replace(**own)

@@ -4,7 +4,9 @@ Each program is still a process of its own, with its own folder, environment, st
 `multiprocessing`'s fork server does not fit, because its children skip the exit handlers that flush traces.
 """
 
+import atexit
 import gc
+import hashlib
 import io
 import json
 import os
@@ -15,9 +17,12 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 BUILD_MODELS = "__main__:build_models"
+SHARED_FOLDER_VARIABLE = "TESTS_FORK_SERVERS"
 
 
 class ForkServer:
@@ -25,13 +30,21 @@ class ForkServer:
 
     It first imports each module in `preloaded`, and calls each "module:function". `prefix` is a command, such as
     `nsenter`, that runs the server.
+
+    A `shared` server serves all processes of one pytest run. The first that needs it starts it, and closes it on exit.
     """
 
-    def __init__(self, preloaded=("chainwright.worker", "httpcore", BUILD_MODELS), *, prefix=(), environment=None):
+    def __init__(
+        self, preloaded=("chainwright.worker", "httpcore", BUILD_MODELS), *, prefix=(), environment=None, shared=False
+    ):
         self._command = [*prefix, sys.executable, "-P", __file__, *preloaded]
         self._environment = environment
-        self._process = None
-        self._socket, self._their_socket = socket.socketpair()
+        self._stack = ExitStack()
+        folder = os.environ.get(SHARED_FOLDER_VARIABLE) if shared else None
+        folder = folder or self._stack.enter_context(tempfile.TemporaryDirectory(prefix="forks-"))
+        self._address = Path(folder, hashlib.sha256(repr(preloaded).encode()).hexdigest()[:12])
+        if shared:
+            atexit.register(self.close)
 
     def start(self, program, *arguments, cwd, env, streams):
         """Run a module, a "module:function" or a script. `streams` become its descriptors 0, 1, 2 and so on."""
@@ -39,21 +52,35 @@ class ForkServer:
 
     def request(self, program, arguments, cwd, env, streams, *, new_session=False):
         """Ask for a fork, and return the socket on which its id and then its exit code will arrive."""
-        if self._process is None:
-            with self._their_socket:
-                self._process = subprocess.Popen(self._command, stdin=self._their_socket, env=self._environment)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._socket, [b"!"], [theirs.fileno(), *streams])
-        ours.sendall(json.dumps([program, list(map(str, arguments)), str(cwd), env, new_session]).encode())
-        ours.shutdown(socket.SHUT_WR)
-        return ours
+        channel = self._connect()
+        socket.send_fds(channel, [b"!"], streams)
+        cores = list(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+        request = [program, list(map(str, arguments)), str(cwd), env, new_session, cores]
+        channel.sendall(json.dumps(request).encode())
+        channel.shutdown(socket.SHUT_WR)
+        return channel
 
     def close(self):
-        self._socket.close()
-        self._their_socket.close()
-        if self._process:
-            self._process.wait()
+        self._stack.close()
+
+    def _connect(self):
+        channel = socket.socket(socket.AF_UNIX)
+        try:
+            channel.connect(str(self._address))
+        except (FileNotFoundError, ConnectionRefusedError):
+            self._launch()
+            channel.connect(str(self._address))
+        return channel
+
+    def _launch(self):
+        """Start the server. If two processes do so at once, the later one gets the address, and both servers work."""
+        own_address = self._address.with_suffix(f".{os.getpid()}")
+        with socket.create_server(str(own_address), family=socket.AF_UNIX) as listener:
+            command, passed = [*self._command, str(listener.fileno())], [listener.fileno()]
+            self._stack.enter_context(
+                subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=passed, env=self._environment)
+            )
+        own_address.replace(self._address)
 
 
 class ForkedProcess:
@@ -94,23 +121,26 @@ class ForkedProcess:
 
 
 def _serve():
-    """Fork for each request. This returns only in a program's process, with the request's descriptors."""
+    """Fork for each request, until standard input closes. This returns only in a program's process."""
     gc.disable()
+    listener = socket.socket(fileno=int(sys.argv.pop()))
     for name in sys.argv[1:]:
         if callable(found := pkgutil.resolve_name(name)):
             found()
     # Otherwise each program's garbage collector would touch, and so copy, all of the server's memory.
     gc.freeze()
     gc.enable()
-    requests = socket.socket(fileno=os.dup(0))
     signal.signal(signal.SIGCHLD, _reap)
-    while descriptors := socket.recv_fds(requests, 1, 8)[1]:
+    events = select.poll()
+    for source in (listener, sys.stdin):
+        events.register(source, select.POLLIN)
+    while listener.fileno() in dict(events.poll()):
+        channel, _ = listener.accept()
         if os.fork() == 0:
-            requests.close()
+            listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            return _fork_program(socket.socket(fileno=descriptors[0]), descriptors[1:])
-        for descriptor in descriptors:
-            os.close(descriptor)
+            return _fork_program(channel, socket.recv_fds(channel, 1, 8)[1])
+        channel.close()
     os._exit(0)
 
 
@@ -124,7 +154,10 @@ def _reap(*_):
 def _fork_program(channel, streams):
     """Fork the program, and stay behind to report its exit code. Returns the request in the program."""
     with channel.makefile("rb") as request:
-        *program, new_session = json.load(request)
+        *program, new_session, cores = json.load(request)
+    # A shared server may have been started by a process that is pinned to other cores.
+    if cores:
+        os.sched_setaffinity(0, cores)
     pid = os.fork()
     if pid == 0:
         if new_session:

@@ -28,7 +28,7 @@ class ForkedChildren:
         if adapter_child.__name__ in preloaded:
             preloaded += (BUILD_MODELS,) if arguments[1] else (f"{adapters.__name__}:import_solvers", BUILD_MODELS)
         if preloaded not in self._servers:
-            self._servers[preloaded] = ForkServer(preloaded, environment=self._environment)
+            self._servers[preloaded] = ForkServer(preloaded, environment=self._environment, shared=True)
         with Path(os.devnull).open("rb") as nothing:
             channel = self._servers[preloaded].request(
                 f"{child.__name__}:main",
@@ -40,10 +40,6 @@ class ForkedChildren:
             )
         reader, writer = await asyncio.open_unix_connection(sock=channel)
         return _ForkedChild(int(await reader.readexactly(10)), reader, writer)
-
-    def close(self):
-        for server in self._servers.values():
-            server.close()
 
 
 class _ForkedChild:

@@ -169,9 +169,10 @@ class ProjectHarness:
 
     async def slow_call(self, run_id, count=1):
         """Return a tool call once it has become an ordinary activity, which puts the earlier steps in the history."""
+        handle = (await self.temporal()).get_workflow_handle(run_id)
 
         async def scheduled():
-            description = await (await self.temporal()).get_workflow_handle(run_id).describe()
+            description = await handle.describe()
             return any(
                 each.activity_type.name == "call_tool" for each in description.raw_description.pending_activities
             )
@@ -195,6 +196,8 @@ class ProjectHarness:
             assert not record.status.finished, record.error or record.output
             return next((ask for ask in record.approvals if not ask.outcome and ask.id != (after and after.id)), None)
 
+        # An ask rarely opens sooner, and each read of an unfinished run takes several requests.
+        await asyncio.sleep(0.08)
         return await until(opened, "an ask")
 
     async def signal(self, run_id, *arguments, name="answer"):
