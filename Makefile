@@ -24,7 +24,7 @@ down: .venv/installed ## Stop the demo's server and worker
 	cd examples && ../$(BIN)/chainwright down
 
 test: temporal ## Run the quick tests, on a real Temporal server with a scripted model
-	$(PYTEST) --ignore tests/ui --pin-cores
+	$(PYTEST) --ignore tests/ui
 
 test-long: temporal ## Run the tests that wait for timeouts or start many processes
 	$(PYTEST) --ignore tests/ui -m long

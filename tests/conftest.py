@@ -3,7 +3,6 @@
 import gc
 import os
 import signal
-import sys
 import tempfile
 from contextlib import closing
 
@@ -37,34 +36,18 @@ _CLEARED_VARIABLES = (
 )
 
 
-def pytest_addoption(parser):
-    parser.addoption("--pin-cores", action="store_true", help="keep each xdist process and its children on fixed cores")
-
-
 def pytest_configure(config):
     # xdist's processes inherit the variable.
     if not hasattr(config, "workerinput"):
         folder = tempfile.TemporaryDirectory(prefix="forks-")
         config.add_cleanup(folder.cleanup)
         os.environ[SHARED_FOLDER_VARIABLE] = folder.name
-    elif config.getoption("--pin-cores") and sys.platform == "linux":
-        _pin_cores(int(config.workerinput["workerid"].removeprefix("gw")), config.workerinput["workercount"])
     if "TMPDIR" not in os.environ and _can_hold_test_files(_MEMORY_FOLDER):
         os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", _MEMORY_FOLDER)
     # OpenBLAS's threads would spin on the cores that the other test processes need.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Collecting tests makes almost no garbage, and searching for it is slow with this many objects.
     gc.disable()
-
-
-def _pin_cores(number, count):
-    """Keep this process and its children on their share of the cores, and stop them from preempting each other.
-
-    A test and its Temporal server wake each other all the time, which costs more across cores.
-    """
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[number % len(cores) :: count])
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _can_hold_test_files(folder):
