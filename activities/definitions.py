@@ -91,7 +91,15 @@ class Activities:
 
     @activity.defn(name=contracts.REPORT_LOSSES)
     async def report_losses(self, step: StepInput) -> StepResult:
-        return await self._report(report_losses, step)
+        async def unless_finished(ctx: StepContext) -> StepOutcome:
+            # On an overloaded worker every try can time out although the step has finished.
+            stored = await ctx.values.store.result(step.run.key, checkpoint_name(step))
+            if not stored:
+                return await report_losses(ctx)
+            await ctx.values.store.make_durable()
+            return StepOutcome.model_validate_json(stored)
+
+        return await self._report(unless_finished, step)
 
     @activity.defn(name=contracts.REPORT_CANCEL)
     async def report_cancel(self, step: StepInput) -> StepResult:

@@ -5,8 +5,10 @@ import base64
 import os
 
 import pytest
+from temporalio import activity
 
 from chainwright.activities import wrapper
+from chainwright.schemas.contracts import PROCESS_LOST
 from support.builders import call, chain, chat, probe, task
 from support.project import is_running, until
 
@@ -155,6 +157,24 @@ async def test_a_worker_whose_calls_are_slow_starts_no_more_as_local_activities(
     record = await project.run(chain(probe("quick", "read")))
 
     assert (record.output, (await project.activities(record.id))[1]) == ("done", ["call_tool"])
+
+
+async def test_a_finished_step_whose_every_try_is_lost_needs_no_operator(project, monkeypatch):
+    run = wrapper.ActivityWrapper.run
+
+    async def finished_but_lost(self, *arguments):
+        result = await run(self, *arguments)
+        if activity.info().activity_type == "call_tool":
+            raise wrapper.application_error(PROCESS_LOST, "its result never reached Temporal")
+        return result
+
+    monkeypatch.setattr(wrapper.ActivityWrapper, "is_busy", True)
+    monkeypatch.setattr(wrapper.ActivityWrapper, "run", finished_but_lost)
+
+    record = await project.run(chain(probe()))
+
+    assert (await project.activities(record.id))[1] == ["call_tool"] * 5
+    assert (record.output, record.approvals, len(project.calls)) == ("done", (), 1)
 
 
 async def test_an_encrypted_runs_history_does_not_show_its_labels(project, monkeypatch):

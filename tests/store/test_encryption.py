@@ -141,7 +141,13 @@ async def test_a_worker_that_lacks_the_key_leaves_the_run_to_one_that_has_it(use
     assert (await project.client.status(run)).status == "EXECUTING"
     kill(outdated)
     await project.work()
-    assert reply_of(await project.result(run)) == "Read."
+
+    async def finished():
+        # `result` would give up while Temporal still backs off from the failed workflow tasks.
+        record = await project.client.status(run)
+        return record.status.finished and record
+
+    assert reply_of(await until(finished, "the run's end")) == "Read."
 
 
 @pytest.mark.parametrize("lacking", ["", OLD], ids=["no key", "an old key"])
