@@ -44,7 +44,6 @@ async def checkpointed(
     # A workflow task that is tried again has a longer history, so it may continue as new before steps that have run.
     earlier = isinstance(given, StepInput) and given.continued_from
     if earlier and (stored := await store.result(key, checkpoint_name(given, earlier))):
-        await store.make_durable()
         return kind.model_validate_json(stored)
     if given.stored_only:
         return _decoded(kind, await _cancel_unless_stored(store, key, name))

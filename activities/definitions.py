@@ -94,10 +94,7 @@ class Activities:
         async def unless_finished(ctx: StepContext) -> StepOutcome:
             # On an overloaded worker every try can time out although the step has finished.
             stored = await ctx.values.store.result(step.run.key, checkpoint_name(step))
-            if not stored:
-                return await report_losses(ctx)
-            await ctx.values.store.make_durable()
-            return StepOutcome.model_validate_json(stored)
+            return StepOutcome.model_validate_json(stored) if stored else await report_losses(ctx)
 
         return await self._report(unless_finished, step)
 

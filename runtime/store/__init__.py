@@ -164,14 +164,21 @@ class Store:
     @asynccontextmanager
     async def claim(self, run: str, name: str) -> AsyncIterator["Claim"]:
         """Hold a call's claim. This waits for as long as a live process holds it."""
-        file = f"calls/{_safe_name(run)}/{_safe_name(name)}"
+        file = _call_path(run, name)
         async with self.backend.claim(file) as lock:
             yield Claim(self, lock, file)
 
     async def result(self, run: str, name: str) -> bytes | None:
         """Return a call's stored result, without waiting for its claim."""
-        stored = await self.backend.read(file := f"calls/{_safe_name(run)}/{_safe_name(name)}")
-        return None if stored is None else self.decode_result(file, stored)
+        file = _call_path(run, name)
+        return await self.accept_result(file, await self.backend.read(file))
+
+    async def accept_result(self, file: str, stored: bytes | None) -> bytes | None:
+        """Decode a result that has been read. Its writer may not have synced it, so this makes it durable."""
+        if stored is None:
+            return None
+        await self.make_durable()
+        return self.decode_result(file, stored)
 
     def encode_result(self, file: str, result: bytes) -> bytes:
         """Return the content of a result file: a checksum and the result, encrypted if there is a key."""
@@ -240,11 +247,7 @@ class Claim:
         return self._lock.starts
 
     async def result(self) -> bytes | None:
-        if (stored := await self._lock.result()) is None:
-            return None
-        # Its writer may not have synced it yet, or may have been killed first.
-        await self._store.make_durable()
-        return self._store.decode_result(self._file, stored)
+        return await self._store.accept_result(self._file, await self._lock.result())
 
     async def start(self, *, repeatable: bool = False) -> None:
         """Record that the call is about to be made. Raise `ClaimLostError` if it must not be.
@@ -333,6 +336,10 @@ def _create_backend(project: Project, settings: "Settings") -> StoreBackend:
         except OSError as error:
             raise StoreUnavailableError(f"cannot create {project.state}: {error.strerror}") from error
     return SqliteBackend(store_folder(project, settings), keyring())
+
+
+def _call_path(run: str, name: str) -> str:
+    return f"calls/{_safe_name(run)}/{_safe_name(name)}"
 
 
 def _live_path(name: str) -> str:
