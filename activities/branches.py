@@ -25,6 +25,8 @@ def next_task(task: Task, evaluated: str, counters: Mapping[str, int]) -> str | 
     for branch in sorted(task.branches, key=lambda branch: branch.operator == "default"):
         if _matches(task, branch, evaluated, counters):
             return branch.goto
+    if task.short:
+        raise FatalError(task.id, f'no case matches "{clip(evaluated, _SHOWN_CHARS)}"; add a case, or next')
     raise FatalError(task.id, f'no branch matches the eval "{clip(evaluated, _SHOWN_CHARS)}"; add a default branch')
 
 

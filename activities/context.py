@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .services import Services
 
 _WARNING_CHARS = 300
+_SHORT_TASK_RETRY = RetryRules(max_attempts=6, initial_backoff=1, max_backoff=30, jitter=0.25)
 
 Config = TypeVar("Config", bound=Section)
 
@@ -82,8 +83,10 @@ class TaskContext:
     @property
     def retry_rules(self) -> RetryRules:
         """The task's `retry_policy`, or else the run's default."""
-        use = self.task.model
-        return use.retry if use.asks_once or use.retry != RetryRules() else self.pin.retry
+        use, default = self.task.model, self.pin.retry
+        if self.task.short and default.max_attempts == 1 and not default.asks_once:
+            return _SHORT_TASK_RETRY.replace(**default.model_dump(exclude_defaults=True))
+        return use.retry if use.asks_once or use.retry != RetryRules() else default
 
     @property
     def instruction(self) -> str:
@@ -104,17 +107,29 @@ class TaskContext:
 
     async def render(self, template: str, dot: Value | None = None, *, strict: bool = True) -> str:
         """Render a text template with `dot`, or else with the variables. `strict` makes a missing value an error."""
+        if self.task.short and strict:
+            return await self.render_data_text(template)
         source = self._expand(template, "template")
-        return await self.services.renderer.text(source, dot or await self._variables([source]), strict=strict)
+        given = dot or await self._variables([source])
+        return await self.services.renderer.text(source, given, strict=strict, as_json=self.task.short)
 
     async def render_data(self, shape: Any) -> Any:
         """Render JSON whose strings are data templates."""
+        shape = self._with_macros(shape) if self.task.short else shape
         sources = [source for _, source in strings_in(shape)]
-        return await self.services.renderer.data(shape, await self._variables(sources))
+        return await self.services.renderer.data(shape, await self._variables(sources), as_json=self.task.short)
 
     async def render_data_text(self, source: str) -> str:
         """Render one data template as text."""
-        return await self.services.renderer.data_text(source, await self._variables([source]))
+        source = self._with_macros(source) if self.task.short else source
+        return await self.services.renderer.data_text(source, await self._variables([source]), as_json=self.task.short)
+
+    def _with_macros(self, shape: Any) -> Any:
+        if isinstance(shape, dict):
+            return {key: self._with_macros(item) for key, item in shape.items()}
+        if isinstance(shape, list):
+            return [self._with_macros(item) for item in shape]
+        return self._expand(shape, "template") if isinstance(shape, str) else shape
 
     @property
     def _macro_scope(self) -> macros.MacroScope:
@@ -176,9 +191,10 @@ class StepContext(TaskContext):
 
     async def denied(self, why: str) -> Done:
         """Return the result that leads a refused call to `on_denied`. Without that, stop the run as `BLOCKED`."""
-        if self.task.on_denied is None:
+        expired = self.task.short and self.step.approval is not None and self.step.approval.outcome == "expired"
+        if (target := self.task.on_expired if expired else self.task.on_denied) is None:
             raise StopError(why, "blocked")
-        return Done(await self.values.save_text(why), "denied", goto=self.task.on_denied)
+        return Done(await self.values.save_text(why), "expired" if expired else "denied", goto=target)
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -6,8 +6,10 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
+from ..compiler.findings import quoted
 from ..compiler.templates import TemplateError
 from ..schemas.contracts import NextTask, TaskOptions
+from ..schemas.formats.short_task import TakesInput
 from ..schemas.text import clip
 from ..schemas.values import Conversation, Handle, Message, Value
 from .context import TaskContext
@@ -21,6 +23,10 @@ _LABEL_CHARS = 100
 async def prepare_task(ctx: TaskContext, incoming: Handle) -> NextTask:
     """Return the task with its input, given the output of the task before it."""
     task, handler = ctx.task, ctx.handler
+    if task.condition is not None and not await _holds(ctx, task.condition):
+        return NextTask(
+            task=TaskOptions(id=task.id, handler=task.handler, activity="local"), input=incoming, skipped=True
+        )
     tool = handler.tool_label(ctx) if handler.activity == "tool" else None
     options = TaskOptions(
         id=task.id,
@@ -35,13 +41,25 @@ async def prepare_task(ctx: TaskContext, incoming: Handle) -> NextTask:
     return NextTask(task=options, input=prepared, warnings=tuple(warnings))
 
 
+async def _holds(ctx: TaskContext, condition: str) -> bool:
+    try:
+        text = (await ctx.render_data_text(condition)).strip()
+    except TemplateError as error:
+        raise FatalError(ctx.task.id, f"if: {error}") from None
+    if text not in ("true", "false"):
+        problem = f"if must give true or false, not {quoted(text)}; compare it with eq or gt, or test it with empty"
+        raise FatalError(ctx.task.id, problem)
+    return text == "true"
+
+
 async def _prepare_input(ctx: TaskContext, incoming: Handle, warn: Callable[[str], None]) -> Handle:
     task = ctx.task
     if task.input_var is not None:
         if (named := ctx.state.variable(task.input_var)) is None:
             raise FatalError(task.id, f'its input_var "{task.input_var}" is not set on the path that this run took')
         incoming = named
-    error = ctx.state.first_error
+    # A short task gets exactly the input that its author wrote.
+    error = None if task.short else ctx.state.first_error
     built = await _render_input(ctx)
     # An inline value is saved again because error variables are kept inline, whatever their size.
     if built is None and incoming.digest and task.input_max_bytes is None and error is None:
@@ -65,7 +83,10 @@ async def _render_input(ctx: TaskContext) -> Value | None:
             data = await ctx.render_data(task.input_template.shape)
             return Value("chat_history", data) if isinstance(data, Conversation) else Value.of(_as_written(ctx, data))
     except TemplateError as error:
-        raise FatalError(task.id, f"{'with' if task.input_template else 'prompt_template'}: {error}") from None
+        key = "with" if task.input_template else "prompt_template"
+        if task.short and (verb := ctx.handler.verb) and not issubclass(verb.section, TakesInput):
+            key = verb.name
+        raise FatalError(task.id, f"{key}: {error}") from None
     return None
 
 

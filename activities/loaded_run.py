@@ -98,4 +98,6 @@ class LoadedRun:
 
 
 def _is_hidden(tool: ToolSpec, scope: ToolScope) -> bool:
+    if tool.qualified not in scope.only and any(name.startswith(f"{tool.provider}.") for name in scope.only):
+        return True
     return any(f"{provider}.{tool.name}" in scope.hidden for provider in names_of(tool.provider))

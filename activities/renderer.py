@@ -29,17 +29,20 @@ class Renderer:
     def __init__(self) -> None:
         self._pool = ProcessPool(f"{renderer_child.__name__}:serve", memory_limit=limits.TEMPLATE_MEMORY_BYTES)
 
-    async def text(self, source: str, dot: Value | Mapping[str, Value], *, strict: bool = False) -> str:
+    async def text(
+        self, source: str, dot: Value | Mapping[str, Value], *, strict: bool = False, as_json: bool = False
+    ) -> str:
         """Render a text template; see `templates.render`."""
-        return await self._run(partial(templates.render, source, dot, strict=strict)) if "{{" in source else source
+        call = partial(templates.render, source, dot, strict=strict, as_json=as_json)
+        return await self._run(call) if "{{" in source else source
 
-    async def data(self, shape: Any, variables: Mapping[str, Value]) -> Any:
+    async def data(self, shape: Any, variables: Mapping[str, Value], *, as_json: bool = False) -> Any:
         """Render the data templates inside `shape`; see `templates.render_data`."""
-        return await self._run(partial(templates.render_data, shape, variables))
+        return await self._run(partial(templates.render_data, shape, variables, as_json=as_json))
 
-    async def data_text(self, source: str, variables: Mapping[str, Value]) -> str:
+    async def data_text(self, source: str, variables: Mapping[str, Value], *, as_json: bool = False) -> str:
         """Render a data template as text; see `templates.render_data_text`."""
-        return await self._run(partial(templates.render_data_text, source, variables))
+        return await self._run(partial(templates.render_data_text, source, variables, as_json=as_json))
 
     async def schema_problem(self, data: Any, schema: dict[str, Any]) -> str | None:
         """Return how the data violates the JSON Schema, or None if it is valid."""

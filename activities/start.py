@@ -23,7 +23,7 @@ from ..compiler.chain.resolve import (
 from ..compiler.compile import compile_definition
 from ..compiler.durations import parse_duration
 from ..compiler.link import plan_of
-from ..runtime.inputs import checked_vars, typed_input
+from ..runtime.inputs import checked_vars, typed_input, unfit_input
 from ..runtime.project import SETTINGS_FILE
 from ..runtime.settings import RetrySettings
 from ..schemas import limits
@@ -75,6 +75,10 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
         return StartResult(failure=Failure(kind="setup", message=valid_unicode(clip(str(error), limits.ERROR_CHARS))))
 
     plan = await services.values.load_record(Plan, request.plan)
+    if plan.input_schema and request.fork is None:
+        data = (await services.values.load(request.input)).as_json()
+        if problem := await services.renderer.schema_problem(data, plan.input_schema):
+            return StartResult(failure=Failure(kind="setup", message=unfit_input(plan.id, problem)))
     if request.kin is None:
         shared = await _pin_for_all_children(services, plan, request, retry)
         warnings = await _start_warnings(services, plan, shared, request.policy)
@@ -182,7 +186,9 @@ async def _initial_state(
         heartbeat_timeout=settings.heartbeat_timeout_seconds,
         labels_types=services.values.store.backend.keys.current is None,
     )
-    attempt = StepInput(run=run, journal=head, task=task.id, input=first.input, warnings=first.warnings)
+    attempt = StepInput(
+        run=run, journal=head, task=task.id, input=first.input, warnings=first.warnings, skipped=first.skipped
+    )
     return WorkflowState(rules=run_limits, task=first.task, attempt=attempt)
 
 
@@ -312,9 +318,8 @@ async def _rewind(services: Services, state: WorkflowState, entry: str) -> Workf
     head, restored = await services.journal.append(rewind)
     ctx = TaskContext(services, attempt.run, loaded, loaded.tasks[attempt.task], restored)
     again = await prepare_task(ctx, restored.incoming)
-    return state.replace(
-        task=again.task, attempt=attempt.replace(journal=head, input=again.input, warnings=again.warnings)
-    )
+    attempt = attempt.replace(journal=head, input=again.input, warnings=again.warnings, skipped=again.skipped)
+    return state.replace(task=again.task, attempt=attempt)
 
 
 def _default_retry(settings: RetrySettings) -> RetryRules:
@@ -327,4 +332,5 @@ def _default_retry(settings: RetrySettings) -> RetryRules:
             raise RefusedError(f"{SETTINGS_FILE}: retry.{name}: {error}") from None
         if nanoseconds > 0:
             waits[name] = nanoseconds / 1e9
-    return RetryRules(max_attempts=settings.max_attempts, jitter=settings.jitter, **waits)
+    asks_once = settings.max_attempts == 1 and "max_attempts" in settings.model_fields_set
+    return RetryRules(max_attempts=settings.max_attempts, jitter=settings.jitter, asks_once=asks_once, **waits)

@@ -35,9 +35,15 @@ class StepOutcome(Frozen):
 
 async def run_step(ctx: StepContext) -> StepOutcome:
     """Run the task's handler, and return what the workflow does next."""
+    task = ctx.task
+    if ctx.step.skipped:
+        return StepOutcome(result=await _leave_task(ctx, ctx.step.input, task.on_skipped, skipped=True))
     try:
         if ctx.step.resolution and ctx.step.is_overridden:
             result = await _apply_operator_decision(ctx, ctx.step.resolution)
+        elif task.max_visits and ctx.step.number == 0 and ctx.state.kept_visits.get(task.id, 0) >= task.max_visits:
+            # The failure is final, so a further attempt is one that an operator has asked for.
+            raise AttemptError(f"it has reached its max_visits of {task.max_visits}", final=True)
         else:
             result = await ctx.handler.run(ctx)
         if not isinstance(result, Done):
@@ -68,11 +74,15 @@ async def _succeed(ctx: StepContext, done: Done) -> StepResult:
     task, evaluated = ctx.task, done.eval
     eval_handle = await ctx.values.save_text(evaluated)
     if done.goto is not None:
-        return await _leave_task(ctx, done.output, None if done.goto == END else done.goto, eval=eval_handle)
+        return await _leave_task(ctx, done.output, done.goto, eval=eval_handle)
+    if done.unless_routed and task.short:
+        if (refused := task.on_expired if evaluated == "expired" else task.on_denied) is None:
+            raise done.unless_routed
+        return await _leave_task(ctx, done.output, refused, eval=eval_handle)
     if done.unless_routed and not await is_routed(ctx, done):
         raise done.unless_routed
     printed = target = failure = None
-    field = "eval"
+    field = "switch" if task.short else "eval"
     try:
         if task.eval_template is not None:
             after = ctx.at(ctx.state.with_result(task.id, done.output, eval_handle))
@@ -103,7 +113,7 @@ async def _fail(ctx: StepContext, error: AttemptError, text: str) -> StepResult:
     elif isinstance(error, OverBudgetError):
         action = Retry(step.partial)
     elif not is_last:
-        action = Retry()
+        action = Retry(step.partial if ctx.handler.loops else None)
     elif task.pauses:
         action = await _ask_operator(ctx, "failure", f"{text}\n")
     else:
@@ -116,6 +126,7 @@ async def _leave_task(
     ctx: StepContext, output: Handle, target: str | None, failure: Failure | None = None, **recorded: Any
 ) -> StepResult:
     """Record the end of this visit, then prepare the next task or end the run."""
+    target = None if target == END else target
     head, state = await ctx.services.journal.append(_entry(ctx, output=output, next=target, **recorded))
     if failure is not None:
         return _result(ctx, Fail(failure), head)

@@ -5,6 +5,7 @@ Mistakes are returned as findings, never raised.
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,9 +17,11 @@ from ..schemas.plan import Plan
 from .chain.lint import lint
 from .chain.lower import lower
 from .chain.read import read_chain
+from .chain.short import Surroundings, Variables
 from .chain.validate import validate
 from .findings import Compiled, Findings, TooManyFindingsError
-from .handlers import Handlers, chain_handlers, configs_of
+from .handlers import Handlers, chain_handlers, configs_of, verbs_of
+from .json_schema import load_schema
 from .kerf import compile_kerf, is_kerf
 from .link import DefinitionResolver, link_children
 from .section_reader import keep_number_literals
@@ -64,7 +67,7 @@ def compile_definition(
             return _compile_kerf(document, strict, project)
         findings, plan = Findings(document, strict=strict), None
         with suppress(TooManyFindingsError):
-            plan = _compile_chain(findings, handlers, project.root if project else None)
+            plan, _ = _compile_chain(findings, handlers, project.root if project else None)
         return Compiled(findings.if_valid(plan), findings.all)
 
     try:
@@ -79,23 +82,34 @@ def compile_definition(
 
 def chain_schema(handlers: Handlers) -> dict[str, Any]:
     """Return the JSON Schema of chains that use these handlers."""
-    return json_schema(chain_model(configs_of(handlers)), chain_handlers(handlers))
+    verbs = {verb.name: verb.section for verb in verbs_of(handlers).values()}
+    return json_schema(chain_model(configs_of(handlers)), chain_handlers(handlers), verbs)
 
 
-def _compile_chain(findings: Findings, handlers: Handlers, root: Path | None) -> Plan | None:
+def _compile_chain(
+    findings: Findings, handlers: Handlers, root: Path | None, outer: Variables | None = None
+) -> tuple[Plan | None, Variables]:
+    """Return the plan and the variables of a chain. With `outer`, it is a branch of the chain that has those."""
     data = findings.document.data
     tasks = data.get("tasks") if isinstance(data, dict) else None
     if isinstance(tasks, list) and len(tasks) > limits.TASKS:
         message = f"a chain may have up to {limits.TASKS:,} tasks, and this one has {len(tasks):,}; split it"
         findings.error("too_large", ("tasks", limits.TASKS), message)
-        return None
-    draft = read_chain(findings, handlers)
-    handler_fields = validate(draft, findings, handlers, root)
+        return None, {}
+    around = Surroundings(
+        load_schema=cache(partial(load_schema, root)),
+        tool_result=lambda *_: None,
+        compile_branch=lambda part, variables: _compile_chain(part, handlers, root, variables),
+        outer=outer,
+    )
+    draft = read_chain(findings, handlers, around)
+    handler_fields = validate(draft, findings, handlers, around.load_schema)
     if findings.has_errors:
-        return None
-    plan = keep_number_literals(lower(draft.chain, handlers, handler_fields), findings)
-    lint(draft.chain, plan, findings, handlers)
-    return plan
+        return None, {}
+    input_schema = draft.variables["input"] if outer is None else None
+    plan = keep_number_literals(lower(draft.chain, handlers, handler_fields, input_schema), findings)
+    lint(draft, plan, findings, handlers)
+    return plan, draft.variables
 
 
 def _compile_kerf(document: Document, strict: bool, project: ProjectFiles | None) -> Compiled:

@@ -4,6 +4,7 @@ import difflib
 import json
 import unicodedata
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeVar
@@ -48,6 +49,21 @@ class Findings:
         self._findings: dict[Finding, None] = {}
         self._counts = {"error": 0, "warning": 0}
         self._suggestions = 0
+        self.moved: dict[DataPath, DataPath] = {}
+        """Where the author wrote each part of a full task that a short one was expanded to."""
+
+    def written(self, path: DataPath) -> DataPath:
+        """Return the path of what the author wrote for this part of a chain."""
+        for length in range(len(path), 0, -1):
+            if (found := self.moved.get(path[:length])) is not None:
+                return (*found, *path[length:])
+        return path
+
+    def of_part(self, part: Document) -> "Findings":
+        """Return a view of these findings for a part of the document that is compiled by itself."""
+        view = copy(self)
+        view.document, view.moved = part, {}
+        return view
 
     @property
     def has_errors(self) -> bool:
@@ -68,15 +84,15 @@ class Findings:
         if self._counts["error"] == MOST_FINDINGS:
             self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; fix them first", None)
             raise TooManyFindingsError
-        self._add(
-            "error", kind, place if isinstance(place, SourcePosition) else self.document.locate(place), message, task
-        )
+        self._add("error", kind, self._locate(place, key=False), message, task)
 
     def warn(self, kind: str, place: DataPath | SourcePosition, message: str, task: str | None = None) -> None:
         """Add a warning. It is about a whole field, so it points at the key."""
         if self._counts["warning"] < MOST_FINDINGS:
-            position = place if isinstance(place, SourcePosition) else self.document.locate(place, key=True)
-            self._add("warning", kind, position, message, task)
+            self._add("warning", kind, self._locate(place, key=True), message, task)
+
+    def _locate(self, place: DataPath | SourcePosition, *, key: bool) -> SourcePosition | None:
+        return place if isinstance(place, SourcePosition) else self.document.locate(self.written(place), key=key)
 
     def suggest(self, word: str, choices: Iterable[str], otherwise: str) -> str:
         """Return a question that offers the nearest choice, or `otherwise` if none is near."""

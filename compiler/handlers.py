@@ -12,6 +12,7 @@ from ..schemas.base import Section
 from ..schemas.plan import ActivityKind, Operator, Task
 from ..schemas.values import ValueType
 from .source.positions import DataPath
+from .verbs import Verb
 
 Types = frozenset[ValueType]
 """The types that a value may have. `any` stands for a type that is known only at run time."""
@@ -98,7 +99,11 @@ class HandlerSpec:
     label: Callable[[Task], str] | None = None
     """Returns the text that `graph` shows under a task's id. By default that is the handler's name."""
     in_chains: bool = True
-    """False if only the compiler creates tasks with this handler, and authors cannot write it."""
+    """False if only the compiler creates tasks with this handler, and authors cannot write it as a `handler`."""
+    verb: Verb | None = None
+    """The short form of a task with this handler, if it has one."""
+    loops: bool = False
+    """One attempt holds a whole conversation, whose turns are its steps. A further attempt continues it."""
 
     @property
     def uses_model(self) -> bool:
@@ -124,6 +129,11 @@ Handlers = Mapping[str, HandlerSpec]
 
 def configs_of(handlers: Handlers) -> dict[str, type[Section]]:
     return {name: handler.config for name, handler in handlers.items() if handler.config}
+
+
+def verbs_of(handlers: Handlers) -> dict[str, Verb]:
+    """Return the verbs, each under the name of its handler."""
+    return {name: handler.verb for name, handler in handlers.items() if handler.verb}
 
 
 def chain_handlers(handlers: Handlers) -> list[str]:

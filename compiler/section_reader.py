@@ -176,7 +176,7 @@ def _numbers(data: Any, path: DataPath) -> Iterator[tuple[DataPath, float]]:
 
 def _literal(findings: Findings, path: DataPath) -> str | None:
     source_map = findings.document.source_map
-    return source_map.literal(path) if source_map else None
+    return source_map.literal(findings.written(path)) if source_map else None
 
 
 def _is_finite_number(value: Any) -> bool:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from ..schemas import limits
 from ..schemas.errors import RefusedError
-from ..schemas.text import valid_unicode
+from ..schemas.text import clip, valid_unicode
 from ..schemas.values import Conversation, Value, ValueType
 from .json_data import NotJsonError, to_jsonable
 
@@ -30,6 +30,11 @@ def typed_input(data: Any, kind: ValueType | None) -> Value:
     if kind not in ("json", "any", inferred.type):
         raise RefusedError(f"the input type is {kind}, but the input is {inferred.type}")
     return Value(kind, data)
+
+
+def unfit_input(chain: str, problem: str) -> str:
+    """Return the message for an input that violates a chain's `input` schema."""
+    return f'the input does not fit the input schema of "{clip(chain, limits.CHAIN_NAME_CHARS)}": {problem}'
 
 
 def _to_conversation(data: Any) -> Conversation:

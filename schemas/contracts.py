@@ -123,6 +123,8 @@ class StepInput(Frozen):
     """The run is cancelled, so the step does not run. It returns its result only if that is stored already."""
     continued_from: str | None = None
     """The Temporal run id of the execution that continued as this one, which may have stored this step's result."""
+    skipped: bool = False
+    """The task's `if` is false, so the step only passes its input on."""
 
     @property
     def value(self) -> Handle:
@@ -175,6 +177,7 @@ class NextTask(Frozen):
     input: Handle
     warnings: tuple[str, ...] = ()
     """Warnings from preparing the input. They are recorded with the task's first attempt."""
+    skipped: bool = False
 
 
 class SimulationStart(Frozen):

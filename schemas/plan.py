@@ -51,6 +51,8 @@ class RetryRules(Frozen):
     rate_limit_min_wait: float = 0
     fallback_model: str | None = None
     fallback_after: int = 0
+    asks_once: bool = False
+    """The settings say `max_attempts = 1`, which also holds for short tasks."""
 
     @property
     def requests(self) -> int:
@@ -78,6 +80,8 @@ class ToolScope(Frozen):
     selection: tuple[str, ...] | None = None
     """Provider names, `*` and `!name`. When calls are executed, `None` allows all and an empty list allows none."""
     hidden: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    """Single tools, as `provider.tool`. The other tools of their providers are hidden."""
     client_tools: bool = False
     args: dict[str, str] = Field(default_factory=dict)
     policies: dict[str, dict[str, str]] = Field(default_factory=dict)
@@ -210,6 +214,17 @@ class Task(Frozen):
     timeout: float | None = None
     """Seconds of working time for each attempt."""
 
+    short: bool = False
+    """The author wrote a short task. Each of its texts is a data template that takes macros."""
+    condition: str | None = None
+    """A short task's `if`."""
+    on_skipped: str | None = None
+    """Where the run goes if the condition is false: a task's id or `END`, as is `on_expired`."""
+    on_expired: str | None = None
+    max_visits: int | None = None
+    max_turns: int | None = None
+    """How many replies an `agent` may ask for in one attempt."""
+
     @property
     def labels(self) -> tuple[str, ...]:
         """The labels that a `route` asks the model to choose from."""
@@ -232,6 +247,7 @@ class Plan(Frozen):
     description: str = ""
     debug: bool = False
     token_limit: int | None = None
+    input_schema: dict[str, Any] | None = None
     tasks: tuple[Task, ...]
     """A run starts at the first task."""
     origin: Literal["chain", "kerf", "task"] = "chain"

@@ -157,6 +157,8 @@ class JournalEntry(Frozen):
     """In a fork's first entry: the entry of the other run whose variables and counters it starts with."""
     rewind: str | None = None
     """A retry restores the variables and counters at this entry, and repeats the last visit to `next`."""
+    skipped: bool = False
+    """The task's `if` was false. `output` is the value that it passed on, and sets no variable."""
 
 
 class MapItem(Frozen):

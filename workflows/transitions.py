@@ -84,6 +84,7 @@ def after_step(state: WorkflowState, result: StepResult) -> WorkflowState:
                 task=task.id,
                 input=following.input,
                 warnings=following.warnings,
+                skipped=following.skipped,
                 asks=attempt.asks,
             )
     return state.replace(

@@ -59,7 +59,8 @@ class CallId:
         failed = None if repeatable or position is None else ctx.state.first_failed
         # A failed chat passes on its input, whose calls it may have made. Reuse its call ids, so that the task that
         # handles the failure does not repeat them.
-        if failed and ctx.services.handlers[ctx.loaded.tasks[failed.task].handler].activity == "chat":
+        chat = failed and ctx.services.handlers[ctx.loaded.tasks[failed.task].handler]
+        if failed and chat and chat.activity == "chat" and not (chat.loops or ctx.handler.loops):
             visit, attempt = (failed.task, failed.visit), failed.attempt + attempt
         return cls(stable_id(ctx.run.lineage or ctx.run.key, *visit, position), attempt)
 

@@ -9,6 +9,8 @@ from pkgutil import resolve_name
 from .base import Handler
 
 _REGISTERED = (
+    "llm:LLM",
+    "llm:AGENT",
     "noop:NOOP",
     "noop:RAISE_ERROR",
     "route:ROUTE",

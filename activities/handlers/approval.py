@@ -10,10 +10,12 @@ from ...compiler.go_json import to_json
 from ...compiler.handlers import UNKNOWN, ConfigChecker, TaskFields
 from ...compiler.json_schema import find_schema_error
 from ...compiler.templates import TemplateError
+from ...compiler.verbs import Verb
 from ...schemas import limits
 from ...schemas.asks import AskDetail
 from ...schemas.base import Section
 from ...schemas.contracts import WaitForAnswer
+from ...schemas.formats.short_task import CanBeDenied, CanExpire, TakesInput
 from ...schemas.plan import ApprovalRules, Question
 from ...schemas.text import approver_key
 from ...schemas.values import Message, Value, timestamp
@@ -57,6 +59,18 @@ class AskSection(Section):
         description="A JSON Schema that the answer must fit. Each `$ref` must point inside it.",
         json_schema_extra={"type": "object"},
     )
+
+
+class ApprovalTask(TakesInput, CanBeDenied, CanExpire):
+    """Waits for people to approve its input."""
+
+    approval: Approval | str = Field("", description="Waits for approval of the task's input: a question, or a block.")
+
+
+class AskTask(TakesInput, CanExpire):
+    """Waits for a person's answer."""
+
+    ask: AskSection | str = Field("", description="Waits for an answer, which is the output: a question, or a block.")
 
 
 async def approval(ctx: StepContext) -> Done | WaitForAnswer:
@@ -167,6 +181,7 @@ APPROVAL = Handler(
     check=_check_approval,
     evals=("approved", "rejected", "expired"),
     success_eval="approved",
+    verb=Verb("approval", ApprovalTask, shorthand="question"),
 )
 ASK = Handler(
     name="ask",
@@ -177,4 +192,5 @@ ASK = Handler(
     keeps_conversation=True,
     evals=("answered", "expired"),
     success_eval="answered",
+    verb=Verb("ask", AskTask, shorthand="question"),
 )

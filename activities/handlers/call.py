@@ -12,11 +12,13 @@ from pydantic import Field
 
 from ...compiler.handlers import JSON, UNKNOWN, ConfigChecker, TaskFields
 from ...compiler.templates import TemplateError
+from ...compiler.verbs import Verb
 from ...runtime.store.map_state import MapState
 from ...schemas import limits
 from ...schemas.base import Section
 from ...schemas.budget import limits_of, remaining
 from ...schemas.contracts import ChildCommands, Fail, Failure, RunChildren
+from ...schemas.formats.short_task import CanBeDenied, TakesInput
 from ...schemas.plan import ChildSpec, Task
 from ...schemas.stored import MapInput, MapItem
 from ...schemas.values import Value
@@ -54,6 +56,18 @@ class Map(Section):
         description="`fail`, the default, cancels the other items and fails the attempt; `collect` continues.",
         json_schema_extra={"enum": [*_ON_ITEM_ERROR, "", None]},
     )
+
+
+class CallTask(TakesInput, CanBeDenied):
+    """Runs another workflow."""
+
+    call: Call | str = Field("", description="Runs another workflow on the task's input: its name, or a block.")
+
+
+class MapTask(TakesInput, CanBeDenied):
+    """Runs another workflow for each item of a list."""
+
+    map: Map | str = Field("", description="Runs another workflow on each item of the input: its name, or a block.")
 
 
 async def call(ctx: StepContext) -> Done | RunChildren | Fail:
@@ -247,6 +261,7 @@ CALL = Handler(
     reads=("transition.on_denied",),
     output=UNKNOWN,
     evals=("completed",),
+    verb=Verb("call", CallTask, shorthand="workflow"),
     label=lambda task: f"call {_spec(task).workflow}",
 )
 MAP = Handler(
@@ -258,5 +273,6 @@ MAP = Handler(
     accepts=JSON,
     output=JSON,
     evals=("ok", "partial"),
+    verb=Verb("map", MapTask, shorthand="workflow"),
     label=lambda task: f"map {_spec(task).workflow} ×{_spec(task).concurrency}",  # noqa: RUF001 - a times sign
 )

@@ -41,7 +41,7 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
 
     If the attempt fails, `carry_results` gives `on_failure` the results so far in place of the task's input.
     """
-    (position, call), *later = conversation.open_calls()
+    (position, call), *later = _open_calls(ctx, conversation)
     # A message that no tool produced is dated like the one before it, so that every try stores the same bytes.
     then = conversation.messages[-1].timestamp
 
@@ -57,6 +57,8 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
         why = "were cut off by max_tokens" if CUT_OFF in call.provider_meta else "are not a JSON object"
         problem = f"the model's arguments for {tool} {why}"
         message = _error_message(call, problem, then)
+        if ctx.handler.loops:
+            return await extended(message)
     else:
 
         async def save(outcome: ToolOutcome) -> dict[str, Any]:
@@ -75,12 +77,18 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
 
 async def interrupted_next_call(ctx: StepContext) -> Failure | None:
     """Describe the first unanswered call for a cancelled run's record, if it is a side effect that had started."""
-    position, call = (await ctx.input()).data.open_calls()[0]
+    position, call = _open_calls(ctx, (await ctx.input()).data)[0]
     try:
         tool = ctx.loaded.tools.resolve_call(call.function.name, ctx.task.scope)
     except RefusedCallError:
         return None
     return await interrupted_tool_call(ctx, tool, position)
+
+
+def _open_calls(ctx: StepContext, conversation: Conversation) -> list[tuple[int, ToolCall]]:
+    """Return the unanswered calls, each with a position that no other call of this visit has."""
+    counts = [len(message.calls) for message in conversation.messages if message.calls] if ctx.handler.loops else []
+    return [(sum(counts[:-1]) + position, call) for position, call in conversation.open_calls()]
 
 
 def pair_tool_results(messages: Iterable[Message]) -> list[Message]:

@@ -25,6 +25,9 @@ from ..models.types import ModelRequest
 from ..tools.mcp.config import mcp_file_for_model
 from .base import Handler
 
+WRAPPER_KEY = "value"
+"""The key under which a short task asks for a value that is not an object."""
+
 # A provider's own mode constrains the reply, but not every provider shows the model the schema's descriptions.
 _INSTRUCTION = "Answer with JSON alone, and no other text."
 # Some providers refuse a message with no text.
@@ -76,7 +79,7 @@ async def extract(ctx: StepContext) -> Done:
         mcp_config=mcp_file_for_model(ctx.services.project.root) if extraction.lends_mcp else None,
     )
     answer = await ask_model(ctx, await _with_correction(ctx, request))
-    data, problem = await _parse_reply(ctx, answer.message.content, schema)
+    data, problem = await parse_reply(ctx, answer.message.content, schema)
     if problem:
         raise AttemptError(f"the model's reply {problem}")
     return Done(await ctx.values.save(Value.of(data)), "extracted")
@@ -86,20 +89,25 @@ async def _with_correction(ctx: StepContext, request: ModelRequest) -> ModelRequ
     """Add the last attempt's reply and what is wrong with it, if the token limit has room for them."""
     if (earlier := await earlier_answer(ctx, request)) is None:
         return request
-    _, problem = await _parse_reply(ctx, earlier, request.schema)
-    correction = Message(role="user", content=f"That reply {problem}\n\nCorrect it. {_INSTRUCTION}")
-    messages = [*request.messages, Message(role="assistant", content=earlier), correction]
+    _, problem = await parse_reply(ctx, earlier, request.schema)
+    messages = [*request.messages, Message(role="assistant", content=earlier), correction_of(str(problem))]
     limit = ctx.plan.token_limit
     fits = limit is None or tokens.count_messages(messages) <= limit
     return replace(request, messages=messages) if problem and fits else request
 
 
-async def _parse_reply(ctx: StepContext, reply: str, schema: dict[str, Any] | None) -> tuple[Any, str | None]:
+def correction_of(problem: str) -> Message:
+    return Message(role="user", content=f"That reply {problem}\n\nCorrect it. {_INSTRUCTION}")
+
+
+async def parse_reply(ctx: StepContext, reply: str, schema: dict[str, Any] | None) -> tuple[Any, str | None]:
     """Return the reply's data, or else what is wrong with the reply."""
     reply = reply.strip()
     problem, wants_object = None, ctx.task.extraction.objects_only or (schema or {}).get("type") == "object"
     fitting = []
-    for data in await asyncio.to_thread(lambda: list(_json_values(reply, wants_object))):
+    is_wrapped = ctx.task.short and schema != ctx.task.extraction.json_schema
+    for found in await asyncio.to_thread(lambda: list(_json_values(reply, wants_object))):
+        data = found[WRAPPER_KEY] if is_wrapped and isinstance(found, dict) and [*found] == [WRAPPER_KEY] else found
         if mismatch := await _schema_problem(ctx, data):
             problem = problem or f"does not fit the schema: {mismatch}"
         elif data not in fitting:

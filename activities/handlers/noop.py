@@ -1,11 +1,29 @@
 """The handlers that call nothing: `noop` passes its input on, and `raise_error` fails with it."""
 
+from typing import Any
+
+from pydantic import Field
+
 from ...compiler.handlers import TEXTUAL
-from ...schemas.plan import END
+from ...compiler.verbs import Expansion, Verb
+from ...schemas.formats.short_task import ShortTask
+from ...schemas.plan import END, DataTemplate
 from ...schemas.values import Handle
 from ..context import Done, StepContext
 from ..errors import AttemptError
 from .base import Handler
+
+
+class SetTask(ShortTask):
+    """Computes a value."""
+
+    set: Any = Field(None, description="Computes a value: any JSON with templates. It is the task's output.")
+
+
+class FailTask(ShortTask):
+    """Fails the run."""
+
+    fail: str = Field("", description="Fails the run with this message, or goes to `on_failure`.")
 
 
 async def noop(ctx: StepContext) -> Done:
@@ -24,7 +42,19 @@ async def _end_with_result(ctx: StepContext, result: Handle) -> Done:
     return Done(result, "", goto=END)
 
 
-NOOP = Handler(name="noop", run=noop, evals=("noop",))
+def _expand_set(task: SetTask, full: Expansion) -> None:
+    full.give("with", task.set, "set")
+    # A full task's `with` cannot be null or empty.
+    full.fields["input_template"] = DataTemplate(shape=task.set)
+
+
+def _expand_fail(task: FailTask, full: Expansion) -> None:
+    if not task.fail.strip():
+        full.error("missing_message", ("fail",), "fail has no message; say why the run fails")
+    full.give("prompt_template", task.fail, "fail")
+
+
+NOOP = Handler(name="noop", run=noop, evals=("noop",), verb=Verb("set", SetTask, _expand_set))
 RAISE_ERROR = Handler(
     name="raise_error",
     run=raise_error,
@@ -34,4 +64,5 @@ RAISE_ERROR = Handler(
     rejects_dead_branches=False,
     succeeds=False,
     use_result=_end_with_result,
+    verb=Verb("fail", FailTask, _expand_fail),
 )

@@ -2,16 +2,30 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from ...compiler.handlers import JSON
 from ...compiler.source.document import parse_json
+from ...compiler.verbs import Expansion, Verb
 from ...schemas.contracts import RunSimulation
 from ...schemas.errors import RefusedError
+from ...schemas.formats.short_task import ShortTask
 from ...schemas.values import Handle, Value
 from ..calls.simulation import run_simulation
 from ..context import Done, StepContext
 from ..errors import AttemptError, StopError
 from ..once import stable_id
 from .base import Handler
+
+
+class SimulateTask(ShortTask):
+    """Runs a simulation task."""
+
+    simulate: Any = Field(
+        None,
+        description="Runs this request as a simulation task. The output is its outputs; any other end fails the task.",
+        json_schema_extra={"type": ["object", "string"]},
+    )
 
 
 async def simulate(ctx: StepContext) -> Done | RunSimulation:
@@ -28,6 +42,10 @@ async def simulate(ctx: StepContext) -> Done | RunSimulation:
     if status != "completed":
         why = f"its simulation ended as {result['status']}: {result['reason']}"
         error = StopError(why, "blocked") if status == "blocked" else AttemptError(why, final=True)
+        if ctx.task.short:
+            raise AttemptError(why, final=True)
+    if ctx.task.short:
+        return Done(await ctx.values.save(Value("json", result["outputs"])), status)
     return Done(await ctx.values.save(Value("json", result)), status, unless_routed=error)
 
 
@@ -43,6 +61,13 @@ async def _use_result(ctx: StepContext, result: Handle) -> Done:
     return Done(result, "completed")
 
 
+def _expand(task: SimulateTask, full: Expansion) -> None:
+    if not (isinstance(request := task.simulate, dict) or (isinstance(request, str) and "{{" in request)):
+        message = "simulate takes a request, as an object or a template; to run a task file, use call: NAME"
+        full.error("malformed", ("simulate",), message)
+    full.give("with", request, "simulate")
+
+
 SIMULATE = Handler(
     name="simulate",
     run=simulate,
@@ -53,4 +78,5 @@ SIMULATE = Handler(
     eval_field="status",
     side_effect="whatever the simulation's adapter does",
     use_result=_use_result,
+    verb=Verb("simulate", SimulateTask, _expand),
 )

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from pydantic import Field
+
+from ...compiler.findings import quoted
 from ...compiler.handlers import UNKNOWN
 from ...compiler.templates import TemplateError
+from ...compiler.verbs import Expansion, Verb
 from ...schemas.contracts import Wait
+from ...schemas.formats.short_task import CanBeDenied, CanExpire, TakesInput
 from ...schemas.plan import ToolName
 from ...schemas.values import Handle
 from ..calls.side_effects import ToolCallResult
@@ -13,6 +18,12 @@ from ..context import Done, StepContext
 from ..errors import AttemptError
 from ..tools.errors import ToolError
 from .base import Handler
+
+
+class ToolTask(TakesInput, CanBeDenied, CanExpire):
+    """Calls one tool."""
+
+    tool: str = Field("", description="Calls this tool, written as `provider.name`, with the task's input.")
 
 
 async def run_tool(ctx: StepContext) -> Done | Wait:
@@ -51,6 +62,16 @@ async def _use_result(ctx: StepContext, result: Handle) -> Done:
     return Done(await ctx.values.save_text(text), text)
 
 
+def _expand(task: ToolTask, full: Expansion) -> None:
+    provider, _, name = task.tool.strip().partition(".")
+    if not (provider and name) or "{{" in task.tool:
+        message = f"tool must be a fixed provider.name, such as crm.lookup for tools/crm.py, not {quoted(task.tool)}"
+        full.error("missing_tools", ("tool",), message)
+    full.give("tools.name", provider, "tool")
+    full.give("tools.tool_name", name, "tool")
+    full.output = full.tool_result(provider, name)
+
+
 TOOLS = Handler(
     name="tools",
     run=run_tool,
@@ -64,4 +85,5 @@ TOOLS = Handler(
     tool_label=lambda ctx: str(ctx.task.tool),
     on_cancel=lambda ctx: interrupted_tool_call(ctx, _tool(ctx)),
     use_result=_use_result,
+    verb=Verb("tool", ToolTask, _expand),
 )

@@ -1,21 +1,21 @@
 """Data-flow analysis of a plan: which variables can be set at each task, and which types its input can have."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from ...schemas.plan import Plan, Task
+from ...schemas.plan import Task
 from ...schemas.values import Value
 from ..handlers import HISTORY, STRING, UNKNOWN, Types
 from .graph import Edge, TaskGraph, reachable
 
 _Slot = tuple[str, str]
-"""Something that holds a value: its kind (`input`, `output`, `denial` or `variable`) and its task or name."""
+"""Something that holds a value: its kind (`input`, `output`, `denial`, `skip` or `variable`) and its task or name."""
 
 
-def variable_names(plan: Plan) -> list[str]:
-    """Return every name that a template may use."""
-    of_tasks = (task.id + suffix for suffix in ("", "_error", "_eval") for task in plan.tasks)
+def variable_names(tasks: Collection[str]) -> list[str]:
+    """Return every name that a template may use in a chain with these tasks."""
+    of_tasks = (task + suffix for suffix in ("", "_error", "_eval") for task in tasks if task != "input")
     return ["input", "previous_output", "last_error", *of_tasks]
 
 
@@ -39,7 +39,7 @@ class DataFlow:
         self._set_on_entering: dict[str, set[str]] = defaultdict(set, input={self._entry})
         for edge in self.edges:
             self._incoming[edge.target].append(edge)
-            for name in (edge.source, "previous_output", *_text_variables(edge)):
+            for name in () if edge.skips else (edge.source, "previous_output", *_text_variables(edge)):
                 self._set_on_entering[name].add(edge.target)
 
         # Each type propagates from the slots where it originates to the slots that those are copied to.
@@ -82,10 +82,12 @@ class DataFlow:
                 self._copied_to["input", task.id].add(("output", task.id))
             elif not handler.keeps_conversation:
                 self._originate(("output", task.id), output)
-            if task.on_denied:
-                self._originate(("denial", task.id), STRING)
+            if task.on_denied or task.on_expired:
+                self._originate(("denial", task.id), UNKNOWN if task.short else STRING)
+            if task.condition:
+                self._originate(("skip", task.id), UNKNOWN)
             self._copied_to["output", task.id] |= {("variable", task.id), ("variable", "previous_output")}
-        for edge in self.edges:
+        for edge in (edge for edge in self.edges if not edge.skips):
             for slot in _carried(edge):
                 self._copied_to[slot] |= {("variable", edge.source), ("variable", "previous_output")}
             for name in _text_variables(edge):
@@ -112,6 +114,8 @@ class DataFlow:
 
 
 def _carried(edge: Edge) -> list[_Slot]:
+    if edge.skips:
+        return [("skip", edge.source)]
     if edge.denied:
         return [("denial", edge.source)]
     return [("output", edge.source), *([("input", edge.source)] if edge.failed else [])]

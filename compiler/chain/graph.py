@@ -1,12 +1,13 @@
 """A plan as a directed graph of tasks."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from ...schemas.plan import END, Plan, Task
 from ..handlers import Handlers, HandlerSpec
 
 Node = TypeVar("Node")
+OtherExit = Literal["on_failure", "on_denied", "on_expired", "if"]
 
 
 class Edge(NamedTuple):
@@ -15,12 +16,31 @@ class Edge(NamedTuple):
     source: str
     target: str
     branch: int | None
-    """The index of the branch, or `None` for `on_failure` and `on_denied`."""
-    denied: bool = False
+    """The index of the branch, or `None` for any other exit."""
+    exit: OtherExit | None = None
 
     @property
     def failed(self) -> bool:
-        return self.branch is None and not self.denied
+        return self.exit == "on_failure"
+
+    @property
+    def denied(self) -> bool:
+        return self.exit in ("on_denied", "on_expired")
+
+    @property
+    def skips(self) -> bool:
+        return self.exit == "if"
+
+
+def other_exits(task: Task) -> dict[OtherExit, str]:
+    """Return the target, a task's id or `END`, of each exit that the task has apart from its branches."""
+    exits: dict[OtherExit, str | None] = {
+        "on_failure": task.on_failure,
+        "on_denied": task.on_denied,
+        "on_expired": task.on_expired,
+        "if": task.on_skipped,
+    }
+    return {name: target for name, target in exits.items() if target}
 
 
 class TaskGraph:
@@ -40,14 +60,12 @@ class TaskGraph:
     def edges_from(self, task: Task) -> Iterator[Edge]:
         if self.handler(task).succeeds:
             yield from (Edge(task.id, branch.goto, index) for index, branch in enumerate(task.branches) if branch.goto)
-        if task.on_failure:
-            yield Edge(task.id, task.on_failure, None)
-        if task.on_denied and task.on_denied != END:
-            yield Edge(task.id, task.on_denied, None, denied=True)
+        yield from (Edge(task.id, target, None, name) for name, target in other_exits(task).items() if target != END)
 
     def targets(self, task: Task) -> set[str | None]:
         """Return the ids of the tasks that can follow this one, with `None` if the run can complete there."""
         ends = self.handler(task).succeeds and (not task.branches or any(not each.goto for each in task.branches))
+        ends = ends or task.on_skipped == END
         return {*(edge.target for edge in self.edges_from(task)), *([None] if ends else [])}
 
     def passes_input_on(self, task: Task) -> bool:

@@ -1,11 +1,11 @@
 """Lint of a valid chain: errors that would show only at run time, and warnings about what is probably not meant."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 
 from ...schemas.base import Section
-from ...schemas.formats.chain import Chain, TaskDefinition
+from ...schemas.formats.chain import TaskDefinition
 from ...schemas.plan import END, Plan, Task, edge_name
 from .. import macros, templates
 from ..findings import Findings, listed, quoted, shortened
@@ -14,6 +14,7 @@ from ..source.positions import DataPath, strings_in
 from .dataflow import DataFlow, variable_names
 from .graph import Edge, TaskGraph
 from .loops import unbounded_loops
+from .read import Draft
 
 _SPACED_MACRO = re.compile(r"\{\{(?:\s+var\s*|var\s+):[^}]*\}\}")
 _VARIABLE = re.compile(r"\{\{-?\s*\.\w[^}]*\}\}")
@@ -25,18 +26,19 @@ _Ignored = Iterator[tuple[DataPath, str]]
 """Settings that have no effect, each with its path in the task and a message."""
 
 
-def lint(chain: Chain, plan: Plan, findings: Findings, handlers: Handlers) -> None:
+def lint(draft: Draft, plan: Plan, findings: Findings, handlers: Handlers) -> None:
     flow = DataFlow(TaskGraph(plan, handlers))
-    ids, variables = dict.fromkeys(task.id for task in plan.tasks), dict.fromkeys(variable_names(plan))
-    for index, (written, task) in enumerate(zip(chain.tasks, plan.tasks, strict=True)):
+    ids, variables = dict.fromkeys(task.id for task in plan.tasks), dict.fromkeys(variable_names(draft.variables))
+    for index, (written, task) in enumerate(zip(draft.chain.tasks, plan.tasks, strict=True)):
         check = _TaskLint(task, handlers[task.handler], ("tasks", index), findings, ids, variables)
         check.branches()
-        check.texts()
+        check.texts(draft.expansions[index].templates if task.short else ())
         check.fixed_texts()
         if task.id in flow.reachable:
             check.input(flow)
         else:
-            message = "no run can reach this task; name it in a goto or an on_failure, or remove it"
+            keys = "a next, a case" if task.short else "a goto"
+            message = f"no run can reach this task; name it in {keys} or an on_failure, or remove it"
             findings.warn("unreachable_task", ("tasks", index), message, task.id)
         for kind, path, message in _warnings(written, task, handlers, variables):
             findings.warn(kind, ("tasks", index, *path), message, task.id)
@@ -88,10 +90,11 @@ class _TaskLint:
                     message = f"{problem}; a failure goes to on_failure" if tolerated else message
                     self._findings.warn("no_effect", (*self._path, *path), message, task.id)
 
-    def texts(self) -> None:
+    def texts(self, more: Iterable[tuple[DataPath, str]]) -> None:
+        """Check the task's templates and macros, and the `more` that its verb has."""
         task = self._task
         for key, text, is_template, sees_variables in (
-            ("system_instruction", task.instruction, False, False),
+            ("system_instruction", task.instruction, task.short, task.short),
             ("prompt_template", task.prompt_template, True, True),
             ("output_template", task.output_template, bool(self._handler.output_template(task)), False),
             ("print", task.print_template, True, True),
@@ -103,7 +106,7 @@ class _TaskLint:
         for path, text in strings_in(task.scope.policies, ("execute_config", "tools_policies")):
             self._macros(path, text)
         shape = task.input_template.shape if task.input_template else None
-        for path, text in (*strings_in(shape, ("with",)), *strings_in(task.eval_template, ("eval",))):
+        for path, text in (*strings_in(shape, ("with",)), *strings_in(task.eval_template, ("eval",)), *more):
             self._data_template(path, text)
         if task.question.text:
             self._data_template((task.handler, "question"), task.question.text)
@@ -120,8 +123,13 @@ class _TaskLint:
         fixed += [(("approval", "approvers"), name) for name in task.question.gate.approvers]
         for path, text in fixed:
             if macros.has_macro(text) or _VARIABLE.search(text):
-                advice = "to compare two values, compute an eval" if path[-1] == "when" else "write the name itself"
-                self._error("bad_template", path, f"{path[-1]} takes no macros and is not a template; {advice}")
+                computed = "a switch" if task.short else "an eval"
+                advice = f"to compare two values, compute {computed}" if path[-1] == "when" else "write the name itself"
+                self._error(
+                    "bad_template",
+                    path,
+                    f"{self._field(path) if task.short else path[-1]} takes no macros and is not a template; {advice}",
+                )
         for path, text in strings_in(task.scope.policies, (config, "tools_policies")):
             if _VARIABLE.search(text):
                 self._error("bad_template", path, "tools_policies is not a template; pass the value as {{var:name}}")
@@ -138,10 +146,10 @@ class _TaskLint:
         for edge, types in flow.input_types(task):
             # No type at all means a variable that is never set, which is reported where it is read.
             if accepts is not None and types and "any" not in types and not types & accepts:
-                key, source = self._source(edge)
+                (key, source), chooser = self._source(edge), "with" if task.short else "input_var"
                 message = (
                     f"{task.handler} takes {listed(sorted(accepts))}, but {source} gives {listed(sorted(types))}; "
-                    + ("use input_var to choose another input" if edge else f"change or remove {key}")
+                    + (f"use {chooser} to choose another input" if edge else f"change or remove {self._field((key,))}")
                 )
                 self._error("input_type", (key,), message)
 
@@ -150,12 +158,13 @@ class _TaskLint:
             how = "the denial of " if edge.denied else "the failure of " if edge.failed else ""
             return "handler", f"{how}task {quoted(edge.source)}"
         key = "prompt_template" if self._task.prompt_template else "with" if self._task.input_template else "input_var"
-        return key, f"its {key}"
+        return key, f"its {self._field((key,))}"
 
     def _macros(self, path: DataPath, text: str) -> None:
-        key = _field(path)
+        key = self._field(path)
         # In a template it is a syntax error, which is reported as such.
-        if path[0] in ("system_instruction", "execute_config") and (spaced := _SPACED_MACRO.search(text)):
+        is_plain = path[0] in ("system_instruction", "execute_config") and not self._task.short
+        if is_plain and (spaced := _SPACED_MACRO.search(text)):
             message = f"{shortened(spaced[0])} in {key} would stay as it is; write {{{{var:name}}}}, with no spaces"
             self._error("bad_template", path, message)
         if macros.has_empty_var(text):
@@ -177,6 +186,10 @@ class _TaskLint:
         return None
 
     def _data_template(self, path: DataPath, text: str) -> None:
+        if self._task.short:
+            self._macros(path, text)
+            self._template(path, macros.placeholders(text), sees_variables=True)
+            return
         fields = "with and eval" if path[0] in ("with", "eval") else "vars" if path[1] == "vars" else "a question"
         hint = f"; macros do not work in {fields}" if macros.has_macro(text) else ""
         self._template(path, text, sees_variables=True, hint=hint)
@@ -191,40 +204,45 @@ class _TaskLint:
             if name and name[1] not in self._variables:
                 spelled = shortened(name[1] + name[2])
                 message = f'a name after a dot ends at the hyphen; write index . "{spelled}" for .{spelled}'
-                self._error("unknown_template_var", path, f"{_field(path)}: {message}")
+                self._error("unknown_template_var", path, f"{self._field(path)}: {message}")
             else:
                 self._error(
-                    "bad_template", path, f"{_within(path, source, error.line)}: {shortened(str(error), 300)}{hint}"
+                    "bad_template",
+                    path,
+                    f"{self._within(path, source, error.line)}: {shortened(str(error), 300)}{hint}",
                 )
             return
         for name, line in templates.references(source).leading if sees_variables else ():
             if name not in self._variables:
                 advice = self._findings.suggest(name, self._variables, f"for a field of the input, write .input.{name}")
                 message = (
-                    f"{_within(path, source, line)}: there is no variable {quoted(name)}; {shortened(advice, 200)}"
+                    f"{self._within(path, source, line)}: there is no variable {quoted(name)}; {shortened(advice, 200)}"
                 )
                 self._error("unknown_template_var", path, message)
 
     def _error(self, kind: str, path: DataPath, message: str) -> None:
         self._findings.error(kind, (*self._path, *path), message, self._task.id)
 
+    def _within(self, path: DataPath, source: str, line: int | None) -> str:
+        return f"{self._field(path)}, line {line}" if line and "\n" in source.rstrip() else self._field(path)
 
-def _within(path: DataPath, source: str, line: int | None) -> str:
-    return f"{_field(path)}, line {line}" if line and "\n" in source.rstrip() else _field(path)
-
-
-def _field(path: DataPath) -> str:
-    return "with" if path[0] == "with" else ".".join(map(str, path))
+    def _field(self, path: DataPath) -> str:
+        """Return the name under which the author wrote this part of the task."""
+        written = self._findings.written((*self._path, *path))[2:]
+        return str(written[0]) if path[0] == "with" else ".".join(map(str, written))
 
 
 def _warn_of_loops(plan: Plan, flow: DataFlow, findings: Findings) -> None:
     indexes = {task.id: index for index, task in enumerate(plan.tasks)}
     for cycle in unbounded_loops(plan, flow.edges):
         first = cycle[0]
-        exit_key = "on_denied" if first.denied else "on_failure"
-        field = (exit_key,) if first.branch is None else ("branches", first.branch, "goto")
-        path = ("tasks", indexes[first.source], "transition", *field)
-        findings.warn("unbounded_cycle", path, _describe_loop(cycle), first.source)
+        index, field = indexes[first.source], (str(first.exit),)
+        if first.branch is not None:
+            field = ("transition", "branches", first.branch, "goto")
+        elif not plan.tasks[index].short:
+            field = ("transition", *field)
+        short = {edge.source for edge in cycle if plan.tasks[indexes[edge.source]].short}
+        findings.warn("unbounded_cycle", ("tasks", index, *field), _describe_loop(cycle, short), first.source)
 
 
 def _warnings(
@@ -244,12 +262,16 @@ def _warnings(
         yield "bad_max_tokens", ("execute_config", "max_tokens"), f"{message}; use a whole number, or 0 for no limit"
 
 
-def _describe_loop(cycle: list[Edge]) -> str:
+def _describe_loop(cycle: list[Edge], short: set[str]) -> str:
     tasks = [shortened(edge.source) for edge in cycle]
     route = " -> ".join([*tasks[:_SHOWN_TASKS], *(["…"] if len(tasks) > _SHOWN_TASKS else []), tasks[0]])
     # A task that fails or is denied never reads its branches, so the counter must be on one that succeeds.
     edge = next((edge for edge in cycle if edge.branch is not None), None)
-    if edge is None:
+    if edge is None and short:
+        fix = "put a task with max_visits on it that is neither skipped nor fails, or use retry_on_failure"
+    elif edge and edge.source in short:
+        fix = f"give {quoted(edge.source)} a max_visits"
+    elif edge is None:
         fix = "put a noop task with an edge_traversed_at_least branch on it, or use retry_on_failure"
     else:
         counted = quoted(edge_name(edge.source, edge.target), length=300)
@@ -260,7 +282,7 @@ def _describe_loop(cycle: list[Edge]) -> str:
 
 def _ignored_fields(written: TaskDefinition, task: Task, handlers: Handlers) -> _Ignored:
     handler = handlers[task.handler]
-    for field in sorted({key for each in handlers.values() for key in each.keys}):
+    for field in () if task.short else sorted({key for each in handlers.values() for key in each.keys}):
         if field not in handler.keys and _is_given(attrgetter(field)(written)):
             readers = listed(name for name, other in handlers.items() if field in other.keys)
             yield tuple(field.split(".")), f"{task.handler} ignores {field}; remove it, or use the handler {readers}"
@@ -273,7 +295,8 @@ def _ignored_fields(written: TaskDefinition, task: Task, handlers: Handlers) -> 
         for path, given in ((("print",), written.print), (("eval",), written.eval), (("transition",), leads_on)):
             if given:
                 unread = "branches are" if path == ("transition",) else f"{path[0]} is"
-                yield path, f"{task.handler} always fails, so its {unread} never read; only on_failure leads on"
+                name, unread = ("fail", "next, cases and print are") if task.short else (task.handler, unread)
+                yield path, f"{name} always fails, so its {unread} never read; only on_failure leads on"
 
 
 def _is_given(value: object) -> bool:
@@ -294,6 +317,8 @@ def _ignored_branches(task: TaskDefinition) -> _Ignored:
 
 
 def _ignored_expiry(task: Task) -> _Ignored:
+    if task.question.gate.expires is None and task.on_expired:
+        yield ("on_expired",), "the question never expires; remove on_expired, or set expires"
     if task.question.gate.expires is None and not task.eval_template:
         for index, branch in enumerate(task.branches):
             if (branch.operator, branch.when) == ("equals", "expired"):
@@ -307,7 +332,7 @@ def _ignored_templates(task: Task, variables: Collection[str]) -> _Ignored:
     def names_variable(text: str) -> bool:
         return any(match[1] in variables for match in _VARIABLE_NAME.finditer(text))
 
-    if task.instruction and names_variable(task.instruction):
+    if task.instruction and not task.short and names_variable(task.instruction):
         yield ("system_instruction",), "system_instruction is not a template; use variables in prompt_template"
     for key, text in task.scope.args.items():
         if names_variable(text) or macros.has_macro(text):

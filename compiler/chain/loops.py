@@ -38,6 +38,9 @@ def unbounded_loops(plan: Plan, edges: Iterable[Edge]) -> list[list[Edge]]:
 def _endless_groups(plan: Plan, edges: Iterable[Edge]) -> list[list[Edge]]:
     """Return the edges within each group of tasks that a run could stay in forever."""
     counters = {task.id: list(_counters(task)) for task in plan.tasks}
+    # Past its `max_visits`, a task can only fail or be skipped.
+    bounded = {task.id for task in plan.tasks if task.max_visits}
+    edges = [edge for edge in edges if edge.source not in bounded or edge.failed or edge.skips]
     pending = _components(_without_self_limited(edges, [one for found in counters.values() for one in found]))
     loops, effort = [], 0
     while pending:

@@ -20,9 +20,12 @@ from ...schemas.plan import (
 from .. import macros
 from ..durations import parse_duration
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, Handlers, HandlerSpec, TaskFields
+from ..verbs import Schema
 
 
-def lower(chain: written.Chain, handlers: Handlers, handler_fields: Sequence[TaskFields]) -> Plan:
+def lower(
+    chain: written.Chain, handlers: Handlers, handler_fields: Sequence[TaskFields], input_schema: Schema | None
+) -> Plan:
     """Return the plan. Tasks and branches keep their order, so an index in the plan is an index in the document."""
     tasks = zip(chain.tasks, handler_fields, strict=True)
     return Plan(
@@ -31,6 +34,7 @@ def lower(chain: written.Chain, handlers: Handlers, handler_fields: Sequence[Tas
         description=chain.description,
         debug=chain.debug,
         token_limit=_limit(chain.token_limit),
+        input_schema=input_schema,
         tasks=tuple(_task(task, handlers[task.handler], chain.on_error, fields) for task, fields in tasks),
     )
 
@@ -64,8 +68,7 @@ def _task(task: written.TaskDefinition, handler: HandlerSpec, on_error: str, han
         pauses=(task.on_error or on_error) == "pause",
         retries=max(task.retry_on_failure, 0),
         timeout=_seconds(task.timeout),
-        **handler_fields,
-    )
+    ).replace(**handler_fields)
 
 
 def _model(config: written.ExecuteConfig) -> ModelUse:

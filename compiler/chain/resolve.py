@@ -14,6 +14,7 @@ from ...schemas.text import SUGGESTED_MODEL
 from ..handlers import Handlers
 from ..macros import MacroError, MacroScope, expand, expand_policies, parse_max_tokens, parse_think
 from ..policy.compile import compile_policy
+from ..source.positions import strings_in
 
 HOW_TO_SET_A_MODEL = (
     f"set CHAINWRIGHT_MODEL=provider/model (such as {SUGGESTED_MODEL} with OPENAI_API_KEY, or ollama/qwen3:8b), "
@@ -140,6 +141,10 @@ def _expand_task(task: Task, scope: MacroScope) -> ModelChoice:
     expand_policies(task.scope.policies, scope)
     for template in (task.prompt_template, task.output_template, task.print_template):
         expand(template or "", scope, "template")
+    if task.short:
+        shape, passed = task.input_template and task.input_template.shape, task.callee and task.callee.vars
+        for _, text in strings_in([shape, passed, task.condition, task.eval_template, task.question.text, task.config]):
+            expand(text, scope, "template")
 
     def names(texts: Iterable[str]) -> tuple[str, ...]:
         expanded = (expand(text, scope, "setting").strip() for text in texts)
@@ -147,9 +152,13 @@ def _expand_task(task: Task, scope: MacroScope) -> ModelChoice:
 
     use = task.model
     max_tokens = expand(use.max_tokens, scope, "setting") if isinstance(use.max_tokens, str) else use.max_tokens
+    models, providers = names(use.models), names(use.providers)
+    if task.short and models and "/" in models[0]:
+        provider, _, model = models[0].partition("/")
+        models, providers = (model,), (provider,)
     return ModelChoice(
-        models=names(use.models),
-        providers=names(use.providers),
+        models=models,
+        providers=providers,
         max_tokens=parse_max_tokens(max_tokens),
         think=parse_think(expand(use.think, scope, "setting")),
     )

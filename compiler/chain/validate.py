@@ -4,19 +4,17 @@ import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
 from typing import Any, get_args
 
 from ...schemas import limits
-from ...schemas.formats.chain import ON_ERROR, BranchSection
+from ...schemas.formats.chain import BranchSection
+from ...schemas.formats.short_task import ON_ERROR
 from ...schemas.plan import END, Operator
 from ...schemas.text import DECIMAL_NUMBER
 from .. import macros
 from ..durations import parse_duration
 from ..findings import Findings, listed, quoted, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, Handlers, TaskFields, chain_handlers
-from ..json_schema import load_schema
 from ..source.positions import DataPath
 from .read import Draft, describe_field
 
@@ -26,8 +24,8 @@ _BACKOFFS = ("initial_backoff", "max_backoff", "rate_limit_min_wait")
 _SchemaLoader = Callable[[str], dict[str, Any]]
 
 
-def validate(draft: Draft, findings: Findings, handlers: Handlers, root: Path | None) -> list[TaskFields]:
-    """Report the chain's mistakes, and return for each task the `Task` fields that its handler's config gives."""
+def validate(draft: Draft, findings: Findings, handlers: Handlers, schema_in: _SchemaLoader) -> list[TaskFields]:
+    """Report the chain's mistakes, and return for each task the `Task` fields that its config and its verb give."""
     chain = draft.chain
     if not chain.id.strip() and draft.is_intact(("id",)):
         findings.error("missing_chain_id", ("id",), 'the chain has no id; name it, as in "id": "triage"')
@@ -38,7 +36,6 @@ def validate(draft: Draft, findings: Findings, handlers: Handlers, root: Path | 
     first_uses: dict[str, int] = {}
     for index, task in enumerate(chain.tasks):
         first_uses.setdefault(task.id, index)
-    schema_in = cache(partial(load_schema, root))
     return [
         _TaskCheck(draft, findings, index, first_uses).run(handlers, schema_in) for index in range(len(chain.tasks))
     ]
@@ -51,12 +48,14 @@ class _TaskCheck:
         self._index = index
         self._first_uses = first_uses
         self._task = draft.chain.tasks[index]
+        self._short = draft.expansions.get(index)
 
     def run(self, handlers: Handlers, schema_in: _SchemaLoader) -> TaskFields:
         task = self._task
         self._id()
-        self.choice("unknown_handler", ("handler",), task.handler, chain_handlers(handlers))
-        if not task.tools.name and task.handler in handlers and handlers[task.handler].needs_tool:
+        if not self._short:
+            self.choice("unknown_handler", ("handler",), task.handler, chain_handlers(handlers))
+        if not (task.tools.name or self._short) and task.handler in handlers and handlers[task.handler].needs_tool:
             message = 'it calls no tool; add "tools": {"name": "<provider>", "tool_name": "<tool>"}'
             self.error("missing_tools", ("tools", "name"), message)
         if task.with_ not in (None, "") and (task.prompt_template or task.input_var):
@@ -71,7 +70,9 @@ class _TaskCheck:
             self.choice("unknown_on_error", ("on_error",), task.on_error, ON_ERROR)
         for number, branch in enumerate(task.transition.branches):
             self._branch(branch, ("transition", "branches", number))
-        return fields
+        if self._short and (target := self._short.fields.get("on_expired")):
+            self._target("unknown_on_expired", ("on_expired",), target, END)
+        return fields | (self._short.fields if self._short else {})
 
     def _configs(self, handlers: Handlers, schema_in: _SchemaLoader) -> TaskFields:
         """Check the config of the task's handler, and any other that the author gave. Return the first's fields."""
@@ -113,9 +114,8 @@ class _TaskCheck:
     def _on_failure(self) -> None:
         target, path = self._task.transition.on_failure, ("transition", "on_failure")
         if target == END and END not in self._first_uses:
-            message = (
-                'on_failure cannot be "end"; remove it to let the run fail, or name a noop task to let it complete'
-            )
+            other = "a set task" if self._short else "a noop task"
+            message = f'on_failure cannot be "end"; remove it to let the run fail, or name {other} to let it complete'
             self.error("unknown_on_failure", path, message)
         elif target:
             self._target("unknown_on_failure", path, target)
@@ -157,11 +157,12 @@ class _TaskCheck:
         # A task whose id is missing or malformed may be the one that is meant.
         if advice or "" not in self._first_uses:
             advice = advice or f"name {listed(('a task of this chain', *map(quoted, also)))}"
-            self.error(kind, path, f"{path[-1]} names {quoted(name)}, which is not a task; {advice}")
+            key = self._findings.written(("tasks", self._index, *path))[2] if self._short else path[-1]
+            self.error(kind, path, f"{key} names {quoted(name)}, which is not a task; {advice}")
 
     def error(self, kind: str, path: DataPath, message: str, *, named: bool = True) -> None:
         path = ("tasks", self._index, *path)
-        if self._draft.is_intact(path):
+        if self._draft.is_intact(self._findings.written(path)):
             task = shortened(self._task.id, limits.TASK_ID_CHARS) if named else None
             self._findings.error(kind, path, message, task or None)
 

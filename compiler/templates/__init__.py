@@ -32,28 +32,29 @@ def references(source: str) -> References:
     return parse_template(source).references if "{{" in source else References()
 
 
-def render(source: str, dot: Value | Mapping[str, Value], *, strict: bool = False) -> str:
+def render(source: str, dot: Value | Mapping[str, Value], *, strict: bool = False, as_json: bool = False) -> str:
     """Render a text template with one value, or the run's variables, as dot.
 
     Pass `strict` for text that a task will work on: where Go would print `<no value>` or make up a result, that raises.
+    With `as_json`, here and below, lists and dicts print as JSON.
     """
     from .interpreter import render_text
 
-    return render_text(source, dot, "input" if strict else "message")
+    return render_text(source, dot, "input" if strict else "message", as_json=as_json)
 
 
-def render_data(shape: Any, variables: Mapping[str, Value]) -> Any:
+def render_data(shape: Any, variables: Mapping[str, Value], *, as_json: bool = False) -> Any:
     """Render each string inside `shape` as a data template, and return plain JSON data.
 
     If the whole shape is a single action whose value is a conversation, return that `Conversation`.
     """
     from .interpreter import render_shape
 
-    return render_shape(shape, variables)
+    return render_shape(shape, variables, as_json=as_json)
 
 
-def render_data_text(source: str, variables: Mapping[str, Value]) -> str:
+def render_data_text(source: str, variables: Mapping[str, Value], *, as_json: bool = False) -> str:
     """Render a data template as text, even if it is a single action."""
     from .interpreter import render_text
 
-    return render_text(source, variables, "data")
+    return render_text(source, variables, "data", as_json=as_json)

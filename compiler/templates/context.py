@@ -20,14 +20,15 @@ the run acts on their result, so it must be right or an error.
 """
 
 _MODE = ContextVar[RenderMode]("mode", default="message")
+_AS_JSON = ContextVar("as_json", default=False)
 _IN_CONDITION = ContextVar("in_condition", default=False)
 _DEADLINE = ContextVar[float]("deadline")
 
 
 @contextmanager
-def render_context(mode: RenderMode) -> Iterator[None]:
+def render_context(mode: RenderMode, *, as_json: bool = False) -> Iterator[None]:
     """Set the mode and start the time limit. Running out of stack or memory becomes a `TemplateError`."""
-    mode_token = _MODE.set(mode)
+    mode_token, json_token = _MODE.set(mode), _AS_JSON.set(as_json)
     deadline_token = _DEADLINE.set(time.monotonic() + limits.TEMPLATE_SECONDS)
     try:
         yield
@@ -37,6 +38,7 @@ def render_context(mode: RenderMode) -> Iterator[None]:
         raise TemplateError("the template needs more memory than it may use") from None
     finally:
         _MODE.reset(mode_token)
+        _AS_JSON.reset(json_token)
         _DEADLINE.reset(deadline_token)
 
 
@@ -52,6 +54,11 @@ def in_condition() -> Iterator[None]:
 
 def is_data_template() -> bool:
     return _MODE.get() == "data"
+
+
+def prints_json() -> bool:
+    """Return whether lists and dicts print as JSON, as in short tasks, and not as Go prints them."""
+    return _AS_JSON.get()
 
 
 def is_strict() -> bool:

@@ -12,8 +12,8 @@ from typing import Any
 from gotime.go import Time
 
 from ..go_json import float_text
-from .context import check_bytes, fail_if_strict, is_strict
-from .conversion import BYTES_TYPE, MESSAGE_TYPE, as_conversation, last_reply_text
+from .context import check_bytes, fail_if_strict, is_strict, prints_json
+from .conversion import BYTES_TYPE, MESSAGE_TYPE, as_conversation, last_reply_text, to_json
 from .errors import FunctionError
 from .values import (
     BigNumber,
@@ -259,6 +259,8 @@ def _format(value: Any, directive: _Directive) -> str:
     if is_nil(value):
         return "null" if is_strict() else "interface {}(nil)" if directive.go_syntax else "<nil>"
     value = _as_text(value, directive.verb)
+    if isinstance(value, list | dict) and directive.verb in "vs" and prints_json():
+        return directive.pad(to_json(_with_replies(value), escape_html=False))
     if isinstance(value, list | dict | GoStruct):
         return _format_collection(value, directive)
     if (text := _format_scalar(value, directive)) is not None:
@@ -266,6 +268,13 @@ def _format(value: Any, directive: _Directive) -> str:
     if isinstance(value, Time | SemVer):
         return _format_error(f"%!{directive.verb}({type_of(value)}={value})")
     return _format_mismatch(value, directive)
+
+
+def _with_replies(value: Any) -> Any:
+    """Return a list or a dict in which each conversation is its last reply, as it is wherever one is printed."""
+    if isinstance(value := _as_text(value, "v"), dict):
+        return {key: _with_replies(item) for key, item in value.items()}
+    return [_with_replies(item) for item in value] if isinstance(value, list) else value
 
 
 def _as_text(value: Any, verb: str) -> Any:

@@ -49,17 +49,17 @@ _Execution = Generator[tuple[Body, Any], None, JumpNode | None]
 """A running body. It yields each named template to call, with its dot, and returns the jump that ended it."""
 
 
-def render_text(source: str, dot: Value | Mapping[str, Value], mode: RenderMode) -> str:
+def render_text(source: str, dot: Value | Mapping[str, Value], mode: RenderMode, *, as_json: bool) -> str:
     """Render one template as text."""
     if "{{" not in source:
         return from_json(source)
     template = parse_template(source)
-    with render_context(mode):
+    with render_context(mode, as_json=as_json):
         data = _to_template_value(dot) if isinstance(dot, Value) else _variables_for(template, dot, {})
         return _Interpreter(template).render(NULL if data is None else data)
 
 
-def render_shape(shape: Any, variables: Mapping[str, Value]) -> Any:
+def render_shape(shape: Any, variables: Mapping[str, Value], *, as_json: bool) -> Any:
     """Render every string inside `shape` as a data template. The limits apply to the shape as a whole."""
     cache: dict[str, Any] = {}
     size = 0
@@ -80,7 +80,7 @@ def render_shape(shape: Any, variables: Mapping[str, Value]) -> Any:
         except TemplateError as error:
             raise TemplateError(f"{path}: {error}" if path else str(error), error.line) from None
 
-    with render_context("data"):
+    with render_context("data", as_json=as_json):
         return render_part(shape, "")
 
 

@@ -29,7 +29,9 @@ class RunState:
     """The last eval of each task. They are not variables, so a template that prints all variables omits them."""
     counters: dict[str, int] = field(default_factory=dict)
     visits: dict[str, int] = field(default_factory=dict)
-    """The number of finished visits to each task."""
+    """The number of finished visits to each task, without those that skipped it."""
+    kept_visits: dict[str, int] = field(default_factory=dict)
+    """As `visits`, but a retry that goes back takes these back too. `max_visits` limits them."""
     first_error: str | None = None
     """The error of the first failure that went to `on_failure` since the last success."""
     first_failed: FailedAttempt | None = None
@@ -59,6 +61,9 @@ class RunState:
             return replace(self, latest_error=entry.error) if entry.error else self
         if entry.task is None:
             return RunState(variables={"input": entry.output})
+        counters = _counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters
+        if entry.skipped:
+            return replace(self, counters=counters)
         calls_tools = entry.output.calls is not None and entry.usage.model_calls > 0 and entry.output != self.incoming
         state = self.with_result(entry.task, entry.output, entry.eval)
         state.variables["previous_output"] = entry.output
@@ -67,8 +72,9 @@ class RunState:
             state.variables.update({"last_error": error, f"{entry.task}_error": error})
         return replace(
             state,
-            counters=_counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters,
+            counters=counters,
             visits=_counted(self.visits, entry.task),
+            kept_visits=_counted(self.kept_visits, entry.task),
             calls_from=entry.task if calls_tools else self.calls_from,
             first_error=None if entry.error is None else self.first_error or entry.error,
             first_failed=None

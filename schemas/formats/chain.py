@@ -8,15 +8,15 @@ from functools import cache
 from typing import Any, get_args
 
 from pydantic import Field, create_model
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from ..base import Section
 from ..plan import Operator
-
-ON_ERROR = ("fail", "pause")
+from .short_task import ON_ERROR, ON_ERROR_HELP, ShortTask
 
 _DURATION = 'A duration such as "2s", or whole nanoseconds.'
-_ON_ERROR = "What a failure with no `on_failure` does: `fail` ends the run, and `pause` asks an operator."
+SHORT_TASK = {"$ref": "#/$defs/ShortTask"}
+"""The JSON Schema of a short task with any verb."""
 
 
 class RetryPolicy(Section):
@@ -94,7 +94,7 @@ class Transition(Section):
 
 
 class TaskDefinition(Section):
-    """One step of a chain."""
+    """A full task: one step of a chain, with a `handler` and its transitions."""
 
     required = ("id", "handler")
 
@@ -123,7 +123,7 @@ class TaskDefinition(Section):
     retry_on_failure: int = Field(0, description="How many more attempts follow a failed one, whatever the error.")
     on_error: str = Field(
         "",
-        description=f"{_ON_ERROR} Overrides the chain's. Not in contenox.",
+        description=f"{ON_ERROR_HELP} Overrides the chain's. Not in contenox.",
         json_schema_extra={"enum": [*ON_ERROR, "", None]},
     )
 
@@ -135,10 +135,15 @@ class Chain(Section):
 
     id: str = Field("", description="The chain's name.")
     description: str = Field("", description="A note for readers.")
+    input: Any = Field(
+        None,
+        description="A JSON Schema, or its file's path, that the run's input must fit. Not in contenox.",
+        json_schema_extra={"type": ["object", "string"]},
+    )
     debug: bool = Field(False, description="Keep each step's input and output in the run record.")
     token_limit: int = Field(0, description="The most estimated tokens in a model request; 0 sets no limit.")
     on_error: str = Field(
-        "", description=f"{_ON_ERROR} Not in contenox.", json_schema_extra={"enum": [*ON_ERROR, "", None]}
+        "", description=f"{ON_ERROR_HELP} Not in contenox.", json_schema_extra={"enum": [*ON_ERROR, "", None]}
     )
     tasks: tuple[TaskDefinition, ...] = Field(
         (), description="A run starts at the first task and follows transitions.", json_schema_extra={"minItems": 1}
@@ -165,24 +170,34 @@ class _SchemaGenerator(GenerateJsonSchema):
         return super().normalize_name(name).removesuffix("Section")
 
 
-def json_schema(model: type[Chain], handlers: list[str]) -> dict[str, Any]:
+def json_schema(model: type[Chain], handlers: list[str], verbs: Mapping[str, type[ShortTask]]) -> dict[str, Any]:
     """Return the format as a JSON Schema for editors. It allows unknown keys and nulls where the compiler does."""
-    schema = model.model_json_schema(schema_generator=_SchemaGenerator)
-    schema["$defs"]["TaskDefinition"]["properties"]["handler"]["enum"] = handlers
-    for section in (*schema["$defs"].values(), schema):
+    models = [(each, "validation") for each in (model, *verbs.values())]
+    references, whole = models_json_schema(models, schema_generator=_SchemaGenerator)  # pyright: ignore[reportArgumentType]
+    parts = whole["$defs"]
+    parts["TaskDefinition"]["properties"]["handler"]["enum"] = handlers
+    for section in parts.values():
         section.pop("title")
         for key, field in section["properties"].items():
             field.pop("title", None)
             field.pop("default", None)
+            if "description" not in field:
+                field["description"] = parts[field["$ref"].rpartition("/")[2]]["description"]
             if key not in section.get("required", ()):
                 _allow_null(field)
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Chainwright task chain", **schema}
+    choices = [{**references[section, "validation"], "required": [verb]} for verb, section in verbs.items()]
+    parts["ShortTask"] = {"description": ShortTask.__doc__, "anyOf": choices}
+    schema = parts.pop("Chain")
+    tasks = schema["properties"]["tasks"]
+    tasks["items"] = {"anyOf": [{**SHORT_TASK, "required": ["id"]}, tasks["items"]]}
+    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "Chainwright task chain"}
+    return {**header, "$defs": parts, **schema}
 
 
 def _allow_null(field: dict[str, Any]) -> None:
     null = {"type": "null"}
     if "type" in field:
-        field["type"] = [field["type"], "null"]
+        field["type"] = [*([field["type"]] if isinstance(field["type"], str) else field["type"]), "null"]
     elif "$ref" in field:
         field["anyOf"] = [{"$ref": field.pop("$ref")}, null]
     elif "anyOf" in field and null not in field["anyOf"]:

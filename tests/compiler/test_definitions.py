@@ -16,7 +16,7 @@ from support.cases import chain_cases
 from support.compiling import branch, compile_source, task
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/reference/chain-format.md").read_text("utf-8")
+MANUAL = "".join((ROOT / f"docs/reference/{page}.md").read_text("utf-8") for page in ("chain-format", "short-tasks"))
 EXAMPLES = re.findall(r"^```(json|yaml)\n(.*?)^```", MANUAL, re.DOTALL | re.MULTILINE)
 CASES = chain_cases()
 SCHEMA = Draft202012Validator(chain_schema(HANDLERS))
@@ -80,7 +80,7 @@ def test_the_manuals_examples_compile_without_a_finding(tmp_path):
 
 
 def test_the_manual_names_every_field():
-    assert [key for key in KEYS if f"`{key}`" not in MANUAL] == []
+    assert [key for key in KEYS if not re.search(f"`{key}[`:]", MANUAL)] == []
 
 
 def assert_sound(result):
