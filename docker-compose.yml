@@ -122,6 +122,8 @@ services:
         condition: service_completed_successfully
     environment:
       TEMPORAL_ADDRESS: temporal:7233
+      # The browser makes these requests, so this is the address on the host.
+      TEMPORAL_CODEC_ENDPOINT: http://127.0.0.1:8234
     ports:
       - 127.0.0.1:8233:8080
     healthcheck:
@@ -199,6 +201,19 @@ services:
       test: [CMD, test, -e, /run/worker/ready]
     # Time for the calls in flight to finish.
     stop_grace_period: 60s
+
+  codec:
+    <<: *chainwright
+    command: [chainwright, codec, --host=0.0.0.0, --port=8234]
+    environment:
+      <<: *cluster
+      # It answers every account of this machine, so it decrypts only if you say so.
+      CHAINWRIGHT_ENCRYPTION_KEYS: ${CODEC_ENCRYPTION_KEYS:-}
+    ports:
+      - 127.0.0.1:8234:8234
+    healthcheck:
+      <<: *checked
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8234/decode', b'{}', 5)"]
 
   api:
     <<: *chainwright

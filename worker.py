@@ -108,15 +108,18 @@ async def running_worker(
 
 
 async def serve(
-    project: Project, target: TemporalTarget, *, embedded: bool = False, ready_file: Path | None = None
+    project: Project, target: TemporalTarget, *, embedded: str | None = None, ready_file: Path | None = None
 ) -> None:
     """Work until SIGTERM or SIGINT, then finish the calls in flight. A second signal ends the process at once.
 
-    `ready_file` exists for as long as the worker polls.
+    `embedded` is the address of the embedded server's pages. `ready_file` exists for as long as the worker polls.
     """
     settings = load_settings(project)
-    if embedded and "heartbeat_timeout_seconds" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"heartbeat_timeout_seconds": HEARTBEAT_TIMEOUT_SECONDS})
+    if embedded:
+        defaults = {"heartbeat_timeout_seconds": HEARTBEAT_TIMEOUT_SECONDS, "serve_url": embedded}
+        settings = settings.model_copy(
+            update={key: defaults[key] for key in defaults.keys() - settings.model_fields_set}
+        )
     client = await _connect_within(target, _SERVER_START_SECONDS if embedded else 0)
     stop = _stop_on_signal()
     async with running_worker(client, project, settings, os.environ) as worker:
@@ -198,8 +201,9 @@ def run() -> None:
     gc.freeze()
     gc.set_threshold(20_000)
     _log_to_stderr()
-    # The embedded server's supervisor sets these two. They are removed so that a tool's own commands do not see them.
+    # The embedded server's supervisor sets these. They are removed so that a tool's own commands do not see them.
     embedded = os.environ.pop("CHAINWRIGHT_EMBEDDED_ADDRESS", None)
+    pages_url = os.environ.pop("CHAINWRIGHT_EMBEDDED_PAGES", None)
     ready_file = os.environ.pop("CHAINWRIGHT_READY_FILE", None)
     project, target = Project.find(), TemporalTarget(embedded) if embedded else _require_cluster()
     # This can wait long, so it runs while a signal still ends the process.
@@ -208,7 +212,7 @@ def run() -> None:
         serve(
             project,
             target,
-            embedded=bool(embedded),
+            embedded=pages_url,
             ready_file=Path(ready_file) if ready_file else None,
         )
     )

@@ -130,6 +130,8 @@ class Settings(BaseSettings):
     store_instance_credentials: bool = False
     task_queue: str = Field(default="chainwright", min_length=1)
     ui_url: str | None = None
+    serve_url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+\S*$")
+    """Where people reach `chainwright serve`, for links to the inbox."""
     temporal_binary: Path | None = None
     webhook_url: str | None = Field(default=None, pattern=r"^https?://[^/\s]+\S*$", repr=False)
     """Receives each new ask. The signing key is not a setting; it is read from `CHAINWRIGHT_WEBHOOK_SECRET`."""

@@ -21,6 +21,7 @@ from ..runtime.telemetry import setup_telemetry
 from ..runtime.temporal.client import TemporalTarget, connect, connection_error, has_search_attributes, namespace_id
 from ..schemas.errors import RefusedError, UnavailableError
 from .embedded import EmbeddedServer
+from .embedded.ports import load_ports
 
 _log = logging.getLogger("chainwright")
 
@@ -82,6 +83,14 @@ class Connection:
     def never_ran(self) -> bool:
         """Whether the project has never started its embedded server, and so has no runs."""
         return self.embedded is not None and not self._project.state.exists()
+
+    @property
+    def serve_url(self) -> str | None:
+        """The address of the HTTP API and its inbox, if it is known. This starts nothing."""
+        if self._settings.serve_url:
+            return self._settings.serve_url.rstrip("/")
+        ports = self.embedded and load_ports(self._project)
+        return ports.pages_url if ports else None
 
     async def client(self, *, refresh_worker: bool = False) -> Client:
         """Return Temporal's client.

@@ -31,7 +31,7 @@ for _command in (
     *(run.runs, run.status, run.result, run.cancel, run.retry, run.fork),
     *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve),
     *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, project.run_chain_tests),
-    *(server.serve, server.up, server.down, server.worker, server.doctor, server.gc, server.copy_store),
+    *(server.serve, server.codec, server.up, server.down, server.worker, server.doctor, server.gc, server.copy_store),
 ):
     app.command(_NAMES.get(_command))(_command)
 for _group in (project.add, schedule.schedule, server.token):

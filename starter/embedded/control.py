@@ -1,4 +1,4 @@
-"""Starts, inspects and stops a project's server and worker.
+"""Starts, inspects and stops a project's server, its worker, and the process that serves its pages.
 
 Every change is made under one lock, and each step leaves a state from which the next command can finish the job. So a
 command may be killed at any point.
@@ -27,6 +27,7 @@ from .process import ProcessSpec, SupervisedProcess, error_with_log, file_size, 
 from .server import Database
 
 _WORKER_COMMAND = (sys.executable, "-P", "-m", "chainwright.worker")
+_PAGES_COMMAND = (sys.executable, "-P", "-m", "chainwright.starter.api.embedded")
 _PORT_RELEASE_SECONDS = 0.5
 _STOP_POLLING_SECONDS = 30
 _SERVER_STOP_SECONDS = 10
@@ -38,6 +39,7 @@ class EmbeddedEndpoint:
 
     address: str
     ui_url: str
+    pages_url: str
     on_hold: str | None = None
     """Why the server is up only for reading, with no worker and no schedules."""
 
@@ -52,6 +54,8 @@ class EmbeddedStatus:
     supervisor_pids: tuple[int, ...]
     draining_pids: tuple[int, ...]
     """Workers that no longer poll, and are finishing their calls."""
+    pages_pids: tuple[int, ...]
+    """The supervisor that listens for the inbox and the codec endpoint, and their process once they have been used."""
     worker_is_current: bool
     stopped: bool
     """True from a deliberate `stop` until the next `ensure`."""
@@ -83,6 +87,7 @@ class EmbeddedServer:
         state = self._project.state
         self._server = SupervisedProcess(state / "server", state / "server.log")
         self._database = Database(self._server.folder)
+        self._pages = SupervisedProcess(state / "pages", state / "pages.log")
         self._workers_folder = state / "workers"
         self._worker_log = state / "worker.log"
         self._stopped_flag = state / "stopped"
@@ -123,6 +128,7 @@ class EmbeddedServer:
             return False
         with self._control_lock() as lock:
             self._stopped_flag.touch()
+            self._pages.kill()
             workers = self._workers()
             was_running = not all(process.is_gone() for process in (self._server, *workers))
             _stop_all(workers, drain_seconds, lock)
@@ -141,7 +147,7 @@ class EmbeddedServer:
             loss, copied = self._database_loss(), identity.copy_reason(self._project)
             if not (loss or copied):
                 return
-            _stop_all([*self._workers(), self._server], 0, lock)
+            _stop_all([self._pages, *self._workers(), self._server], 0, lock)
             if loss:
                 self._database.accept_loss()
                 self._server.clear_proven()
@@ -159,11 +165,12 @@ class EmbeddedServer:
             server_pid = self._server.pid
             ports = load_ports(self._project) if server_pid else None
             return EmbeddedStatus(
-                endpoint=EmbeddedEndpoint(ports.address, ports.ui_url) if ports else None,
+                endpoint=EmbeddedEndpoint(ports.address, ports.ui_url, ports.pages_url) if ports else None,
                 server_pid=server_pid,
                 worker_pid=worker.pid if worker else None,
                 supervisor_pids=tuple(pid for each in (self._server, *workers) if (pid := each.supervisor_pid)),
                 draining_pids=tuple(pid for each in workers if each != worker and (pid := each.pid)),
+                pages_pids=tuple(filter(None, (self._pages.supervisor_pid, self._pages.pid))),
                 worker_is_current=worker is not None and Fingerprint(self._project).matches(worker.stamp),
                 stopped=self._stopped_flag.exists(),
                 server_log=self._server.log,
@@ -212,7 +219,7 @@ class EmbeddedServer:
             identity.record_origin(self._project)
             _stop_all(self._workers(), 0, lock)
         saved = load_ports(self._project)
-        server_is_up = saved is not None and self._server_is_up(schedules=active)
+        server_is_up = saved is not None and self._server_is_up(schedules=active) and self._has_pages_port(saved)
         ports = saved if saved and server_is_up else self._reserve_ports(saved, lock)
         # Any download comes before the worker starts, because the worker waits only so long for its server.
         binary = None if server_is_up else self._binary()
@@ -228,20 +235,23 @@ class EmbeddedServer:
                 self._start_server(binary, ports, lock, active=active)
                 started.append(self._server)
             self._replace_dead_supervisors(worker, ports, lock)
+            self._listen_for_pages(worker, ports, lock)
             self._wait_until_ready(worker, ports, started, log_offsets)
         except (UnavailableError, OSError):
             for process in started:
                 if not process.is_proven():
                     process.kill()
+            if self._server.is_gone():
+                self._pages.kill()
             raise
         self._retire_other_workers(worker, lock)
-        return EmbeddedEndpoint(ports.address, ports.ui_url, on_hold)
+        return EmbeddedEndpoint(ports.address, ports.ui_url, ports.pages_url, on_hold)
 
     def _reserve_ports(self, saved: Ports | None, lock: int) -> Ports:
         """Kill the server, and return the saved ports if they are free, or else new ones."""
         self._server.kill()
         # A killed server releases its lock a moment before its ports.
-        if saved and wait_until(saved.are_free, _PORT_RELEASE_SECONDS):
+        if saved and wait_until(saved.are_free, _PORT_RELEASE_SECONDS) and self._has_pages_port(saved):
             return saved
         for worker in self._workers():
             worker.retire(lock)
@@ -250,6 +260,22 @@ class EmbeddedServer:
         if saved:
             self._announce(f"Another program has a port of this project's Temporal server; it moves to {ports.address}")
         return ports
+
+    def _has_pages_port(self, ports: Ports) -> bool:
+        """Return whether the port is ours or free. The web UI would send another program what is typed into it."""
+        return not self._pages.is_gone() or wait_until(ports.pages_are_free, _PORT_RELEASE_SECONDS)
+
+    def _listen_for_pages(self, worker: SupervisedProcess | None, ports: Ports, lock: int) -> None:
+        """Start the supervisor of the pages. They are replaced with the worker, so that both have the same keys."""
+        stamp = f"{ports.pages} {worker and worker.stamp}"
+        is_current = self._pages.supervisor_pid and self._pages.is_viable() and self._pages.stamp == stamp
+        # A request to the pages can get here too, and must not end its own process.
+        if not is_current and self._pages.pid != os.getpid():
+            root = self._project.root
+            spec = ProcessSpec(_PAGES_COMMAND, root, os.environ | {"PWD": str(root)}, stamp, port=ports.pages)
+            self._pages.start(spec, lock)
+        if not self._pages.is_proven():
+            self._pages.mark_proven()
 
     def _find_worker(self, fresh: bool) -> SupervisedProcess | None:
         workers = [worker for worker in self._workers() if worker.is_viable() and reads_current_store(worker.stamp)]
@@ -346,6 +372,7 @@ class EmbeddedServer:
         variables = {
             "CHAINWRIGHT_EMBEDDED_ADDRESS": ports.address,
             "CHAINWRIGHT_READY_FILE": str(worker.ready_file),
+            "CHAINWRIGHT_EMBEDDED_PAGES": ports.pages_url,
             "PWD": str(root),
         }
         return ProcessSpec(self._worker_command, root, os.environ | variables, Fingerprint(self._project).stamp())

@@ -22,18 +22,19 @@ _QUOTED_LINES = 20
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    """What a supervisor runs. `SupervisorJob` explains `stamp` and `guard`."""
+    """What a supervisor runs. `SupervisorJob` explains `stamp`, `guard` and `port`."""
 
     command: Sequence[str]
     cwd: Path
     environment: Mapping[str, str]
     stamp: str = ""
     guard: Path | None = None
+    port: int | None = None
 
 
 @dataclass(frozen=True)
 class SupervisedProcess:
-    """A server or a worker, whose whole state is in its folder.
+    """A service, such as a server or a worker, whose whole state is in its folder.
 
     Any process may read that state. The caller of a method that changes it must hold the project's control lock.
     """
@@ -99,6 +100,7 @@ class SupervisedProcess:
             log=str(self.log),
             stamp=spec.stamp,
             guard=str(spec.guard) if spec.guard else None,
+            port=spec.port,
             control=control_lock,
         )
         output = subprocess.run(

@@ -120,12 +120,13 @@ def command(binary: Path, ports: Ports, *, schedules: bool = True, ui: tuple[str
 def guarded_command(binary: Path, ports: Ports, *, schedules: bool) -> list[str]:
     """Return the command line of a project's server, whose web UI is behind `ui_guard`."""
     guard = (sys.executable, "-I", "-S", Path(__file__).with_name("ui_guard.py"), ports.ui, *ports.inner_ui)
-    return [*map(str, guard), *command(binary, ports, schedules=schedules, ui=ports.inner_ui)]
+    server = command(binary, ports, schedules=schedules, ui=ports.inner_ui)
+    return [*map(str, guard), *server, f"--ui-codec-endpoint={ports.pages_url}"]
 
 
 def stamp(*, schedules: bool) -> str:
     """Return a text that is equal for two servers if they were started with the same settings."""
-    return json.dumps(_dynamic_config(schedules))
+    return json.dumps(_dynamic_config(schedules) | {"codec": True})
 
 
 def environment() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Keeps one service, a server or a worker, running. It is a script that uses only the standard library.
+"""Keeps one service, such as a server or a worker, running. It is a script that uses only the standard library.
 
     supervisor.py FOLDER < JOB.json
 
@@ -12,6 +12,7 @@ import json
 import os
 import select
 import signal
+import socket
 import struct
 import subprocess
 import sys
@@ -53,6 +54,8 @@ class SupervisorJob(TypedDict):
     """Identifies the configuration, so that a later command can tell whether the process is outdated."""
     guard: str | None
     """A file to keep locked while the service or any child of it lives, since the command may be a wrapper script."""
+    port: int | None
+    """A loopback port to listen on. The service starts at the first connection, and its last argument is the socket."""
     control: int
     """The descriptor of the control lock. It is held until our own lock is taken, so no second supervisor starts."""
 
@@ -85,6 +88,7 @@ class Supervisor:
         self._job = job
         self._own_lock = _open(folder / SUPERVISOR_LOCK)
         self._service_lock = _open(folder / SERVICE_LOCK)
+        self._listeners = [socket.create_server(("127.0.0.1", job["port"])).detach()] if job["port"] else []
         self._terminated = False
         self._wakeup, wakeup_writer = os.pipe()
         os.set_blocking(wakeup_writer, False)
@@ -109,6 +113,9 @@ class Supervisor:
             crashes = crashes + 1 if time.monotonic() - started < _STABLE_SECONDS else 0
 
     def _run_service(self) -> None:
+        while self._listeners and not self._pause(_TICK_SECONDS, *self._listeners):
+            if self._must_end():
+                return
         try:
             process = self._spawn()
         except (OSError, subprocess.SubprocessError) as error:
@@ -134,9 +141,9 @@ class Supervisor:
         guards = [_take_guard(Path(self._job["guard"]))] if self._job["guard"] else []
         try:
             return subprocess.Popen(
-                self._job["command"],
+                [*self._job["command"], *map(str, self._listeners)],
                 cwd=self._job["cwd"],
-                pass_fds=[self._service_lock, *guards],
+                pass_fds=[self._service_lock, *guards, *self._listeners],
                 process_group=0,
                 preexec_fn=take_lock,
             )
@@ -172,12 +179,14 @@ class Supervisor:
         with suppress(OSError):
             (self._folder / name).touch()
 
-    def _pause(self, seconds: float) -> None:
-        """Sleep until the time has passed or a signal arrives."""
+    def _pause(self, seconds: float, *listeners: int) -> bool:
+        """Sleep until the time has passed, or a signal or a connection arrives. Return whether a connection has."""
         with suppress(OSError):
             _rotate(Path(self._job["log"]))
-        if select.select([self._wakeup], [], [], seconds)[0]:
+        ready = select.select([self._wakeup, *listeners], [], [], seconds)[0]
+        if self._wakeup in ready:
             os.read(self._wakeup, 256)
+        return any(listener in ready for listener in listeners)
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminated = True

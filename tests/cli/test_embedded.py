@@ -39,6 +39,7 @@ def project(alone):
 async def kill_everything(embedded):
     now = embedded.status()
     pids = [pid for pid in (*now.supervisor_pids, now.server_pid, now.worker_pid, *now.draining_pids) if pid]
+    pids += now.pages_pids
     # Stopped first, so that no supervisor has time to restart anything.
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for pid in filter(psutil.pid_exists, pids):

@@ -72,7 +72,8 @@ class EmbeddedProject(EmbeddedServer):
 
     def reboot(self):
         status = self.status()
-        self.kill(*filter(None, [*status.supervisor_pids, status.server_pid, status.worker_pid, *status.draining_pids]))
+        services = [status.server_pid, status.worker_pid, *status.draining_pids, *status.pages_pids]
+        self.kill(*filter(None, [*status.supervisor_pids, *services]))
 
     @staticmethod
     def wait_for(condition):

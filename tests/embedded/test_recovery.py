@@ -99,7 +99,7 @@ def test_a_long_log_is_cut_and_its_end_kept(running):
 
 
 def test_everything_exits_when_the_state_folder_is_deleted(running):
-    assert len(running.processes()) == 5
+    assert len(running.processes()) == 6
 
     shutil.rmtree(running.state)
 

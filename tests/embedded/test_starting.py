@@ -265,7 +265,7 @@ def test_commands_killed_while_starting_leave_nothing_that_the_next_cannot_fix(s
     status = site.status()
     assert (site.servers(), site.workers()) == ([status.server_pid], [status.worker_pid])
     # With their supervisors and the web UI's guard.
-    assert len(site.processes()) == 5
+    assert len(site.processes()) == 6
 
 
 def test_a_server_that_cannot_start_is_reported_with_its_log_and_nothing_stays(site):

@@ -124,6 +124,7 @@ class SampleProject(ProjectHarness):
     async def kill_processes(self):
         now = self.embedded.status()
         pids = [pid for pid in (*now.supervisor_pids, now.server_pid, now.worker_pid, *now.draining_pids) if pid]
+        pids += now.pages_pids
         # Stopped first, so that none of them reacts to the death of another.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in pids:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ...gc.collect import GcResult
 
 _HOST, _PORT = "127.0.0.1", 8000
+_CODEC_PORT = 8234
 
 
 def up(
@@ -44,9 +45,14 @@ def up(
     if adopt:
         embedded.adopt()
     endpoint = embedded.ensure(fresh_worker=True)
-    status = embedded.status()
+    status, inbox = embedded.status(), f"{endpoint.pages_url}/inbox"
     if as_json:
-        where = {"address": endpoint.address, "ui_url": endpoint.ui_url}
+        where = {
+            "address": endpoint.address,
+            "ui_url": endpoint.ui_url,
+            "inbox_url": inbox,
+            "codec_url": endpoint.pages_url,
+        }
         terminal.show_json({**where, "server_pid": status.server_pid, "worker_pid": status.worker_pid})
     else:
         terminal.show_table(
@@ -54,6 +60,8 @@ def up(
                 ("server", endpoint.address, f"pid {status.server_pid}"),
                 ("worker", str(status.worker_log), f"pid {status.worker_pid}"),
                 ("web UI", endpoint.ui_url, ""),
+                ("inbox", inbox, ""),
+                ("codec", endpoint.pages_url, ""),
             ]
         )
 
@@ -240,6 +248,21 @@ def serve(
     # Uvicorn raises the signal again once it has stopped. The default handler would exit with the last spans unsent.
     signal.signal(signal.SIGTERM, server.handle_exit)
     wait(server.serve())
+
+
+def codec(
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen; beyond loopback it answers whoever reaches it.")
+    ] = _HOST,
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="The port.")] = _CODEC_PORT,
+) -> None:
+    """Show a cluster's web UI the text of its runs.
+
+    This serves Temporal's codec protocol for the UI in the ui_url setting. The embedded server has its own.
+    """
+    from ...api.codec import serve_codec
+
+    serve_codec(Project.find(), host, port, terminal.say)
 
 
 token = typer.Typer(
