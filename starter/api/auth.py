@@ -1,6 +1,7 @@
 """Authentication: the state that all requests share, and the middleware that every request passes first.
 
-A project without tokens serves only its own machine. Once it has one, every path outside `PUBLIC_PATHS` needs one.
+A project without tokens serves only the user who runs the server. Once it has one, every path outside `PUBLIC_PATHS`
+needs one.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...runtime.peers import is_owner
 from ...runtime.project import Project
 from ...runtime.settings import Settings, load_settings
 from ...schemas import limits
@@ -145,6 +147,7 @@ class AuthMiddleware:
         if self._state.tokens() is None:
             _require_local(headers)
             if not public:
+                _require_owner(request)
                 _require_same_origin(headers)
         if not public:
             request.state.identity = self._state.identify(headers.get("authorization"))
@@ -170,6 +173,11 @@ def _require_local(headers: Headers) -> None:
         raise HTTPException(403, f"without tokens, the Host must be localhost or a loopback address; {_HOW_TO_OPEN}")
     if any(name in headers for name in _PROXY_HEADERS):
         raise HTTPException(403, f"without tokens, a request cannot come through a proxy; {_HOW_TO_OPEN}")
+
+
+def _require_owner(request: Request) -> None:
+    if not is_owner(request.client, request.scope.get("server")):
+        raise HTTPException(403, f"without tokens, only the user who runs this server can use it; {_HOW_TO_OPEN}")
 
 
 def _require_same_origin(headers: Headers) -> None:
