@@ -13,6 +13,7 @@ import batch
 import commands
 import endurance
 import journal_reads
+import search_quality
 from comparisons import Comparisons
 from harness import PEERS, Targets, clean_environment, open_harness
 
@@ -28,6 +29,7 @@ OTHER_PARTS = {
     "batch": batch.compare_with_kerf,
     "commands": commands.start_up,
     "endurance": endurance.measure,
+    "search": search_quality.measure,
     "waiting": commands.waiting,
     "batch-memory": batch.measure_memory,
 }

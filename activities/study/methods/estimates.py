@@ -1,0 +1,177 @@
+"""The conclusion of a `CALIBRATION`: estimates with their standard errors, and the checks that they mean something."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ....schemas.study import Calibration, Conclusion, Inputs, Trial
+from .log import trial_key
+from .residuals import CENTRAL_STEP, Residuals, structures
+from .space import describe
+
+# Finite differences are not exact enough to tell a condition number above this from an infinite one.
+_CONDITION = 1e6
+_MORE = "Give other or more data, or move it to `inputs`."
+
+
+def conclude(study: Calibration, trials: Sequence[Trial]) -> Conclusion:
+    residuals, by_inputs = Residuals(study), {trial_key(trial.inputs): trial for trial in trials}
+    fits = []
+    for structure in structures(study):
+        own = [trial for trial in trials if all(trial.inputs[name] == value for name, value in structure.items())]
+        own.sort(key=residuals.cost)
+        where = f" of {describe(structure)}" if structure else ""
+        if own and (mismatch := residuals.mismatch(own[0])):
+            return Conclusion(summary=f"No trial{where} can be compared with the data: {mismatch}.", failed=True)
+        for centre in own:
+            keys = map(trial_key, residuals.neighbours(centre.inputs, central=True))
+            neighbours = [by_inputs[key] for key in keys if key in by_inputs]
+            if len(neighbours) == 2 * len(study.fit):
+                break
+        else:
+            return Conclusion(summary=f"The fit{where} has not converged in {len(trials):,} trials.", failed=True)
+        if failed := next((trial for trial in neighbours if residuals.mismatch(trial)), None):
+            summary = f"The best fit{where} is at the edge of the model's range: {residuals.mismatch(failed)}"
+            return Conclusion(summary=summary, failed=True)
+        fits.append(_Estimates(study, structure, centre, residuals.jacobian(neighbours), own))
+    return _choose(study, fits, len(trials))
+
+
+def _choose(study: Calibration, fits: list["_Estimates"], evaluations: int) -> Conclusion:
+    fits.sort(key=lambda fit: (math.inf if fit.aic is None else fit.aic, len(fit.names)))
+    best = fits[0]
+    output = {**best.output(), "evaluations": evaluations}
+    chosen = ""
+    if study.compare:
+        candidates = [{"inputs": fit.structure, **fit.output(), "problem": fit.problem} for fit in fits]
+        output |= {"chosen": best.structure, "candidates": candidates}
+        chosen = f"Of {len(fits)} candidates, {describe(best.structure)} fits best. "
+    if best.problem:
+        return Conclusion(output=output, summary=chosen + best.problem, failed=True)
+    found = ", ".join(
+        f"{name} = {each['value']:.6g} ± {each.get('adjusted_standard_error', each['standard_error']):.2g}"
+        for name, each in output["estimates"].items()
+    )
+    notes = [f"The fit of {describe(fit.structure)} is not sound. {fit.problem}" for fit in fits[1:] if fit.problem]
+    if best.widening > 1:
+        notes.append(
+            "Neighbouring residuals are correlated, so the model misses something or the readings are not independent. "
+            f"The standard errors are widened {best.widening:.1f} times for it."
+        )
+    summary = f"{chosen}The estimates are {found}, with an RMS residual of {best.rms:.3g}."
+    return Conclusion(output=output, summary=summary, trial=best.centre.number, notes=tuple(notes))
+
+
+class _Estimates:
+    """The linearised statistics of one structure's best fit."""
+
+    def __init__(
+        self, study: Calibration, structure: Inputs, centre: Trial, jacobian: np.ndarray, trials: Sequence[Trial]
+    ) -> None:
+        self._study, self._trials, self._residuals = study, trials, Residuals(study)
+        self.structure, self.centre = structure, centre
+        # A simpler structure ignores some of the inputs, and is not charged for them.
+        used = [bool(column.any()) or not study.compare for column in jacobian.T]
+        self.names = [name for name, is_used in zip(study.fit, used, strict=True) if is_used]
+        self._jacobian, self._misfit = jacobian[:, used], self._residuals.of(centre)
+        self._values = np.array([centre.inputs[name] for name in self.names])
+        count, size = self._jacobian.shape
+        self._cost = max(self._residuals.cost(centre), self._residuals.noise, np.finfo(float).tiny)
+        self.rms = float(np.sqrt(np.mean((self._misfit * self._residuals.scale) ** 2)))
+        # This is AICc, in which the noise's variance counts as a parameter.
+        spare = count - size - 2
+        self.aic = count * math.log(self._cost / count) + 2 * (size + 1) * count / spare if spare > 0 else None
+        self._errors: np.ndarray | None = None
+        self.widening = 1.0
+        self.problem = next(self._singularities(), "") or next(self._problems(), "")
+
+    def output(self) -> dict[str, Any]:
+        estimates = {}
+        for index, name in enumerate(self.names):
+            error = None if self._errors is None else float(self._errors[index])
+            estimates[name] = {"value": self.centre.inputs[name], "standard_error": error}
+            if error is not None and self.widening > 1:
+                estimates[name]["adjusted_standard_error"] = error * self.widening
+        return {"estimates": estimates, "rms_residual": self.rms, "aic": self.aic}
+
+    def _singularities(self) -> Iterator[str]:
+        """Yield the reasons why there are no standard errors."""
+        count, size = self._jacobian.shape
+        if count <= size:
+            yield f"The data do not determine {size} estimates and their errors: they have {count} values. Give more."
+        lengths = np.linalg.norm(self._jacobian, axis=0)
+        for name, length in zip(self.names, lengths, strict=True):
+            if length == 0:
+                yield f"The data do not determine {name}: at the best fit it changes no observed output. {_MORE}"
+        if size:
+            _, singular, directions = np.linalg.svd(self._jacobian / lengths, full_matrices=False)
+            if singular[-1] * _CONDITION < singular[0]:
+                tied = [name for name, weight in zip(self.names, directions[-1], strict=True) if abs(weight) > 0.05]
+                yield (
+                    f"The data do not determine {' and '.join(tied)}: a change in one undoes that in another. "
+                    "Give other data, or move one to `inputs`."
+                )
+
+    def _problems(self) -> Iterator[str]:
+        """Compute the standard errors, and yield the reasons not to trust the estimates."""
+        lengths = np.linalg.norm(self._jacobian, axis=0)
+        inverse = np.linalg.pinv(self._jacobian / lengths) / lengths[:, None]
+        errors = self._errors = np.sqrt(inverse**2 @ self._variances(np.einsum("ij,ji->i", self._jacobian, inverse)))
+        self.widening = self._widening()
+        # A further Gauss-Newton step shows where the fit would go without its bounds and its budget.
+        rows = list(zip(self.names, self._values, errors, -inverse @ self._misfit, strict=True))
+        for name, value, _, move in rows:
+            axis, step = self._study.fit[name], self._residuals.step(self.centre.inputs, name, CENTRAL_STEP)
+            for bound, outwards in ((axis.low, -1), (axis.high, 1)):
+                distance = abs(value - bound)
+                if distance <= step or distance <= min(outwards * move, 0.01 * (abs(bound) or axis.high - axis.low)):
+                    yield f"The estimate of {name} is at its bound, {bound:g}. Widen its range, or move it to `inputs`."
+        for name, value, error, _ in rows:
+            axis = self._study.fit[name]
+            if 2 * error > axis.high - axis.low or (axis.low >= 0 and error > 2 * value):
+                yield f"The data do not determine {name}: it is {value:.3g} ± {error:.2g}. {_MORE}"
+        if any(abs(move) > max(0.05 * error, 1e-5 * abs(value)) for _, value, error, move in rows):
+            yield "The fit has not converged. Raise max_evaluations, or narrow the ranges."
+        if rival := self._rival(errors):
+            other = describe({name: rival.inputs[name] for name in self.names})
+            yield f"The data do not determine the estimates: {other} fits as well. Narrow the ranges."
+        if (most := self._study.max_residual) is not None and self.rms > most:
+            yield f"The model does not fit the data: the RMS residual is {self.rms:.3g}, and max_residual is {most:g}."
+        if self._study.miss(self.centre.outputs or {}):
+            yield "The best fit does not meet the requirements."
+
+    def _variances(self, leverage: np.ndarray) -> np.ndarray:
+        """Return the noise's variance for each value. An output with enough values gets an estimate of its own."""
+        variances = np.full(len(leverage), self._misfit @ self._misfit / np.sum(1 - leverage))
+        for group in np.unique(self._residuals.groups):
+            own = self._residuals.groups == group
+            if (freedom := np.sum(1 - leverage[own])) >= 3:
+                variances[own] = np.sum(self._misfit[own] ** 2) / freedom
+        return variances
+
+    def _widening(self) -> float:
+        """Return the factor by which correlated neighbours understate the errors, taking the residuals for AR(1)."""
+        if self._cost <= self._residuals.noise:
+            return 1.0
+        adjacent = np.diff(self._residuals.groups) == 0
+        correlation = float(np.sum((self._misfit[1:] * self._misfit[:-1])[adjacent])) / self._cost
+        significant = correlation > 2 / math.sqrt(len(self._misfit))
+        return math.sqrt((1 + correlation) / (1 - correlation)) if significant else 1.0
+
+    def _rival(self, errors: np.ndarray) -> Trial | None:
+        """Return a trial that fits as well as the best, far outside its errors."""
+        count, size = self._jacobian.shape
+        reach = 10 * errors + 1e-3 * abs(self._values)
+        order = np.argsort(self._values)
+        for trial in self._trials:
+            if self._residuals.cost(trial) > self._cost * (1 + 1 / (count - size)):
+                return None
+            values = np.array([trial.inputs[name] for name in self.names])
+            # Two like terms that have swapped places are the same model.
+            if np.any(abs(values - self._values) > reach) and np.any(
+                abs(np.sort(values) - self._values[order]) > reach[order]
+            ):
+                return trial
+        return None
