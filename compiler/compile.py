@@ -27,6 +27,7 @@ from .link import DefinitionResolver, link_children
 from .section_reader import keep_number_literals
 from .simulation import CompiledSimulation, compile_simulation, is_simulation
 from .source.document import Document, document_of, read_document
+from .typed_tools import result_schema
 
 
 class KerfDefaults(Protocol):
@@ -98,7 +99,7 @@ def _compile_chain(
         return None, {}
     around = Surroundings(
         load_schema=cache(partial(load_schema, root)),
-        tool_result=lambda *_: None,
+        tool_result=partial(result_schema, root),
         compile_branch=lambda part, variables: _compile_chain(part, handlers, root, variables),
         outer=outer,
     )

@@ -114,6 +114,10 @@ class HandlerSpec:
         """The keys of a task that this handler reads and others ignore, its config included."""
         return (*self.reads, self.name) if self.config else self.reads
 
+    def written_name(self, task: Task) -> str:
+        """Return the verb or the handler's name, whichever the task's author wrote."""
+        return self.verb.name if task.short and self.verb else self.name
+
     def output_template(self, task: Task) -> str | None:
         """Return the task's `output_template`, if this handler renders one."""
         return task.output_template if "output_template" in self.reads else None

@@ -10,7 +10,7 @@ from ...compiler.go_json import to_json
 from ...compiler.handlers import UNKNOWN, ConfigChecker, TaskFields
 from ...compiler.json_schema import find_schema_error
 from ...compiler.templates import TemplateError
-from ...compiler.verbs import Verb
+from ...compiler.verbs import Expansion, Verb
 from ...schemas import limits
 from ...schemas.asks import AskDetail
 from ...schemas.base import Section
@@ -159,6 +159,11 @@ def _check_ask(config: AskSection, checker: ConfigChecker) -> TaskFields | None:
     return {"question": Question(text=config.question or None, gate=rules, answer_schema=config.schema_)}
 
 
+def _expand_ask(task: AskTask, full: Expansion) -> None:
+    if isinstance(task.ask, AskSection) and not find_schema_error(task.ask.schema_):
+        full.output = task.ask.schema_
+
+
 def _expiry(text: str, checker: ConfigChecker) -> float | None:
     """Return the seconds that `expires` stands for, or `None` for never."""
     if text in ("", "never"):
@@ -192,5 +197,5 @@ ASK = Handler(
     keeps_conversation=True,
     evals=("answered", "expired"),
     success_eval="answered",
-    verb=Verb("ask", AskTask, shorthand="question"),
+    verb=Verb("ask", AskTask, _expand_ask, shorthand="question"),
 )

@@ -46,6 +46,8 @@ def _expand_set(task: SetTask, full: Expansion) -> None:
     full.give("with", task.set, "set")
     # A full task's `with` cannot be null or empty.
     full.fields["input_template"] = DataTemplate(shape=task.set)
+    if isinstance(task.set, dict):
+        full.output = {"properties": {key: {} for key in task.set}, "additionalProperties": False}
 
 
 def _expand_fail(task: FailTask, full: Expansion) -> None:

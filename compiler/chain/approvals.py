@@ -116,7 +116,7 @@ def _stale_read(
 ) -> VariablePath | None:
     """Return the unedited value that the task would act on, branch on or ask about, unless it reads the edit too."""
     inputs = _input_paths(task) if input_matters else []
-    for paths in (inputs, _paths_in(task.eval_template), _paths_in(task.question.text)):
+    for paths in (inputs, _paths_in(task.condition), _paths_in(task.eval_template), _paths_in(task.question.text)):
         names_edit = any(path[: len(edit)] == edit for path in paths for edit in edits)
         if not names_edit and (stale := next((old for old in originals if _overlaps(old, filter(None, paths))), None)):
             return stale
@@ -153,10 +153,10 @@ def _targets_if_approved(graph: TaskGraph, task: Task) -> set[str | None]:
 
 
 def _input_paths(task: Task) -> list[VariablePath]:
-    """Return what a task's input is made from, with the vars that it gives a child workflow."""
+    """Return what a task's input is made from, with its `system` and the vars that it gives a child workflow."""
     shape = _input_shape(task)
     whole = [(task.input_var or _PREVIOUS,)] if shape is None else []
-    return [*whole, *_paths_in([shape, task.callee and task.callee.vars])]
+    return [*whole, *_paths_in([shape, task.callee and task.callee.vars, task.short and task.instruction])]
 
 
 def _input_shape(task: Task) -> Any:

@@ -12,9 +12,11 @@ from ..findings import Findings, listed, quoted, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, TEXT_OPERATORS, Handlers, HandlerSpec
 from ..source.positions import DataPath, strings_in
 from .dataflow import DataFlow, variable_names
+from .fields import can_be_boolean, unknown_fields
 from .graph import Edge, TaskGraph
 from .loops import unbounded_loops
 from .read import Draft
+from .short import Variables
 
 _SPACED_MACRO = re.compile(r"\{\{(?:\s+var\s*|var\s+):[^}]*\}\}")
 _VARIABLE = re.compile(r"\{\{-?\s*\.\w[^}]*\}\}")
@@ -28,7 +30,10 @@ _Ignored = Iterator[tuple[DataPath, str]]
 
 def lint(draft: Draft, plan: Plan, findings: Findings, handlers: Handlers) -> None:
     flow = DataFlow(TaskGraph(plan, handlers))
-    ids, variables = dict.fromkeys(task.id for task in plan.tasks), dict.fromkeys(variable_names(draft.variables))
+    ids, variables = (
+        dict.fromkeys(task.id for task in plan.tasks),
+        {name: draft.variables.get(name) for name in variable_names(draft.variables)},
+    )
     for index, (written, task) in enumerate(zip(draft.chain.tasks, plan.tasks, strict=True)):
         check = _TaskLint(task, handlers[task.handler], ("tasks", index), findings, ids, variables)
         check.branches()
@@ -55,7 +60,7 @@ class _TaskLint:
         path: DataPath,
         findings: Findings,
         ids: Collection[str],
-        variables: Collection[str],
+        variables: Variables,
     ) -> None:
         self._task = task
         self._handler = handler
@@ -147,9 +152,9 @@ class _TaskLint:
             # No type at all means a variable that is never set, which is reported where it is read.
             if accepts is not None and types and "any" not in types and not types & accepts:
                 (key, source), chooser = self._source(edge), "with" if task.short else "input_var"
-                message = (
-                    f"{task.handler} takes {listed(sorted(accepts))}, but {source} gives {listed(sorted(types))}; "
-                    + (f"use {chooser} to choose another input" if edge else f"change or remove {self._field((key,))}")
+                name = self._handler.written_name(task)
+                message = f"{name} takes {listed(sorted(accepts))}, but {source} gives {listed(sorted(types))}; " + (
+                    f"use {chooser} to choose another input" if edge else f"change or remove {self._field((key,))}"
                 )
                 self._error("input_type", (key,), message)
 
@@ -188,15 +193,22 @@ class _TaskLint:
     def _data_template(self, path: DataPath, text: str) -> None:
         if self._task.short:
             self._macros(path, text)
-            self._template(path, macros.placeholders(text), sees_variables=True)
+            is_valid = self._template(path, source := macros.placeholders(text), sees_variables=True)
+            # The placeholder of a macro says nothing about its value.
+            if path == ("if",) and is_valid and not (source == "0" != text or can_be_boolean(source, self._variables)):
+                example = 'as in "{{gt .order.total 100}}" or "{{not (empty .order.note)}}"'
+                self._error(
+                    "bad_if", path, f"if must give true or false, and {quoted(text)} does not; write it {example}"
+                )
             return
         fields = "with and eval" if path[0] in ("with", "eval") else "vars" if path[1] == "vars" else "a question"
         hint = f"; macros do not work in {fields}" if macros.has_macro(text) else ""
         self._template(path, text, sees_variables=True, hint=hint)
 
-    def _template(self, path: DataPath, source: str, *, sees_variables: bool, hint: str = "") -> None:
+    def _template(self, path: DataPath, source: str, *, sees_variables: bool, hint: str = "") -> bool:
+        """Report the template's mistakes, and return whether it can be parsed."""
         if "{{" not in source:
-            return
+            return True
         try:
             templates.check(source)
         except templates.TemplateError as error:
@@ -211,14 +223,19 @@ class _TaskLint:
                     path,
                     f"{self._within(path, source, error.line)}: {shortened(str(error), 300)}{hint}",
                 )
-            return
-        for name, line in templates.references(source).leading if sees_variables else ():
-            if name not in self._variables:
-                advice = self._findings.suggest(name, self._variables, f"for a field of the input, write .input.{name}")
-                message = (
-                    f"{self._within(path, source, line)}: there is no variable {quoted(name)}; {shortened(advice, 200)}"
-                )
+            return False
+        for line, name, owner, known in unknown_fields(source, self._variables) if sees_variables else ():
+            place = self._within(path, source, line)
+            if owner:
+                has = f"its fields are {', '.join(known)}" if known else "its schema gives it no fields"
+                advice = shortened(self._findings.suggest(name, known, has), 200)
+                self._error("unknown_field", path, f"{place}: {shortened(owner)} has no field {quoted(name)}; {advice}")
+            # As in contenox, a full task may test a name that does not exist, as long as no action starts with it.
+            elif self._task.short or (name, line) in templates.references(source).leading:
+                advice = self._findings.suggest(name, known, f"for a field of the input, write .input.{name}")
+                message = f"{place}: there is no variable {quoted(name)}; {shortened(advice, 200)}"
                 self._error("unknown_template_var", path, message)
+        return True
 
     def _error(self, kind: str, path: DataPath, message: str) -> None:
         self._findings.error(kind, (*self._path, *path), message, self._task.id)
@@ -295,7 +312,7 @@ def _ignored_fields(written: TaskDefinition, task: Task, handlers: Handlers) -> 
         for path, given in ((("print",), written.print), (("eval",), written.eval), (("transition",), leads_on)):
             if given:
                 unread = "branches are" if path == ("transition",) else f"{path[0]} is"
-                name, unread = ("fail", "next, cases and print are") if task.short else (task.handler, unread)
+                name, unread = handler.written_name(task), "next, cases and print are" if task.short else unread
                 yield path, f"{name} always fails, so its {unread} never read; only on_failure leads on"
 
 

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin
 from ...schemas import limits
 from ...schemas.base import Section
 from ...schemas.formats.chain import Chain, TaskDefinition, chain_model
-from ...schemas.formats.short_task import ShortTask
+from ...schemas.formats.short_task import ShortTask, TakesInput
 from ...schemas.plan import END
 from ..findings import Findings, format_path, listed, quoted, shortened
 from ..handlers import Handlers, configs_of, verbs_of
@@ -116,9 +116,9 @@ class _ChainReader(SectionReader):
             expansion.error("bad_if", ("if",), "if is empty; give it a template that is true or false, or remove it")
         is_last = index + 1 == len(self.document.data["tasks"])
         expansion.expand(short, handler, END if is_last else self._id_at(index + 1))
-        # Another exit gives the variable another value.
-        has_one_kind = not (short.on_failure or {"on_denied", "on_expired"} & expansion.fields.keys())
-        self.expansions[index], self.variables[name] = expansion, expansion.output if has_one_kind else None
+        # After a failure or an expiry, the task's variable holds its input.
+        may_hold_input = isinstance(short, TakesInput) and (short.on_failure or "on_expired" in expansion.fields)
+        self.expansions[index], self.variables[name] = expansion, None if may_hold_input else expansion.output
         return expansion.task
 
     def _report_verbs(self, given: dict[str, Any], verbs: list[str], path: DataPath) -> None:

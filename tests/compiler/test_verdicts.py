@@ -37,8 +37,8 @@ class InMemory:
     async def save(self, value):
         return Handle(type=value.type, inline=value.data)
 
-    async def data_text(self, source, variables):
-        return templates.render_data_text(source, variables)
+    async def data_text(self, source, variables, **options):
+        return templates.render_data_text(source, variables, **options)
 
 
 async def routed(verdict, *tasks, counters=None):
