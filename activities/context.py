@@ -13,6 +13,7 @@ from ..runtime.store.journal import RunState
 from ..schemas import limits
 from ..schemas.base import Section
 from ..schemas.budget import Usage
+from ..schemas.call_log import ModelCallRecord, ToolCallRecord
 from ..schemas.contracts import RunRef, StepInput
 from ..schemas.plan import RetryRules, Task
 from ..schemas.text import clip
@@ -158,6 +159,8 @@ class StepContext(TaskContext):
         """A `call` or a `map` sets this, `failed_items` and `child` for the fields of the same names in the journal."""
         self.failed_items = 0
         self.child: str | None = None
+        self.calls: list[ModelCallRecord | ToolCallRecord] = []
+        """The calls of this step, as `show` gives them."""
         self._warnings: list[str] = []
 
     @classmethod

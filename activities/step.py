@@ -12,6 +12,7 @@ from ..compiler.templates import TemplateError
 from ..schemas import limits
 from ..schemas.asks import AskDetail, AskKind, AskResult
 from ..schemas.base import Frozen
+from ..schemas.call_log import CallLog
 from ..schemas.contracts import Action, Fail, Failure, Finish, GoTo, Retry, StepResult, WaitForAnswer
 from ..schemas.plan import END
 from ..schemas.stored import JournalEntry
@@ -48,7 +49,8 @@ async def run_step(ctx: StepContext) -> StepOutcome:
             result = await ctx.handler.run(ctx)
         if not isinstance(result, Done):
             # The attempt is not over: it has more calls to make, or waits for a person or a child workflow.
-            return StepOutcome(result=_result(ctx, result))
+            calls = await ctx.values.save_record(_call_log(ctx)) if ctx.calls else None
+            return StepOutcome(result=_result(ctx, result).replace(calls=calls))
         return StepOutcome(result=await _succeed(ctx, result))
     except AttemptError as error:
         stops = isinstance(error, StopError)
@@ -181,8 +183,14 @@ def _entry(ctx: StepContext, **fields: Any) -> JournalEntry:
         warnings=ctx.warnings,
         ledger=ctx.ledger,
         failed_items=ctx.failed_items,
+        given=step.input,
+        calls=_call_log(ctx) if ctx.calls or step.calls else None,
         **fields,
     )
+
+
+def _call_log(ctx: StepContext) -> CallLog:
+    return CallLog(earlier=ctx.step.calls, calls=tuple(ctx.calls))
 
 
 def _result(ctx: StepContext, action: Action, journal: str | None = None) -> StepResult:

@@ -19,8 +19,9 @@ create() {
 }
 
 patiently create
-for name in ChainwrightChain ChainwrightStatus ChainwrightWaitingFor; do
-    patiently temporal operator search-attribute create --namespace "$namespace" --name $name --type Keyword
+for attribute in Chain:Keyword Status:Keyword WaitingFor:Keyword Labels:KeywordList; do
+    name=Chainwright${attribute%:*}
+    patiently temporal operator search-attribute create --namespace "$namespace" --name $name --type "${attribute#*:}"
     # A worker looks for the attributes only once.
     patiently temporal workflow count --namespace "$namespace" --query "$name = 'x'"
 done

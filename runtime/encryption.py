@@ -10,6 +10,7 @@ the encrypted parts of a message whose layout it does not know.
 
 import base64
 import hashlib
+import hmac
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -37,6 +38,7 @@ class Keyring:
 
             # An id is derived from its key, so it cannot be given to another key by mistake.
             self._ciphers = {hashlib.sha256(b"chainwright key id" + key).hexdigest()[:8]: AESGCM(key) for key in keys}
+        self._digest_keys = [hashlib.sha256(b"chainwright digest" + key).digest() for key in keys]
         self.ids = tuple(self._ciphers)
         self.current = self.ids[0] if self.ids else None
 
@@ -61,6 +63,10 @@ class Keyring:
             return cipher.decrypt(data[header.end() : nonce_end], data[nonce_end:], header[0] + name.encode())
         except (InvalidTag, ValueError):
             raise DamagedValueError(f"{name or 'an encrypted payload'} is damaged") from None
+
+    def digests(self, data: bytes) -> list[str]:
+        """Return the data's digest under each key, the current one first. Nobody without a key can test a guess."""
+        return [hmac.digest(key, data, "sha256").hex()[:32] for key in self._digest_keys]
 
     def missing_key_error(self, subject: str, key_id: str) -> MissingKeyError:
         state = f"has only {', '.join(self.ids)}" if self.ids else "is not set"

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .evidence import Evidence
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
     from .simulation import Check, Experiment, Loop, MeasurementFile, Proposal, Result, Series, Verification
+    from .view import RunView, StepView
 
 __all__ = [
     "Answer",
@@ -29,9 +30,11 @@ __all__ = [
     "RunListing",
     "RunNotFoundError",
     "RunRecord",
+    "RunView",
     "Series",
     "Status",
     "Step",
+    "StepView",
     "UnavailableError",
     "Usage",
     "Verification",
@@ -41,7 +44,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("errors", "budget", "simulation", "record", "evidence"):
+        for module in ("errors", "budget", "simulation", "record", "evidence", "view"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -44,11 +44,15 @@ MEMO_SUMMARY = "chainwright"
 MEMO_REQUEST = "chainwright_request"
 MEMO_SCOPE = "chainwright_scope"
 """The memo key for the caller's scope. A run without it belongs to the `network_scope` setting."""
+MEMO_LABELS = "chainwright_labels"
 
 CHAIN_ATTRIBUTE = "ChainwrightChain"
 STATUS_ATTRIBUTE = "ChainwrightStatus"
 WAITING_ATTRIBUTE = "ChainwrightWaitingFor"
-SEARCH_ATTRIBUTES = {CHAIN_ATTRIBUTE: "Keyword", STATUS_ATTRIBUTE: "Keyword", WAITING_ATTRIBUTE: "Keyword"}
+LABELS_ATTRIBUTE = "ChainwrightLabels"
+RUN_ATTRIBUTES = (CHAIN_ATTRIBUTE, STATUS_ATTRIBUTE, WAITING_ATTRIBUTE)
+"""The search attributes that every run sets if the namespace has them all."""
+SEARCH_ATTRIBUTES = dict.fromkeys(RUN_ATTRIBUTES, "Keyword") | {LABELS_ATTRIBUTE: "KeywordList"}
 
 _UNRECORDED_ACTIVITIES: dict[str, ActivityKind] = {
     "route": "model",
@@ -123,6 +127,8 @@ class StepInput(Frozen):
     """The run is cancelled, so the step does not run. It returns its result only if that is stored already."""
     continued_from: str | None = None
     """The Temporal run id of the execution that continued as this one, which may have stored this step's result."""
+    calls: str | None = None
+    """The digest of the `CallLog` of this attempt's earlier steps."""
     skipped: bool = False
     """The task's `if` is false, so the step only passes its input on."""
 
@@ -295,6 +301,8 @@ class StepResult(Frozen):
     """For a local activity: how long it kept its workflow task open."""
     step: StepInput | None = None
     """For a tool call in a local activity: its input, which Temporal would not record."""
+    calls: str | None = None
+    """The digest of the attempt's `CallLog`, if the step made a call and the attempt is not over."""
 
     @classmethod
     def of(cls, action: Action, **fields: Any) -> "StepResult":
@@ -490,3 +498,10 @@ class RunSummary(Frozen):
     warnings: tuple[str, ...] = ()
     """A copy of the state's field, as is `reported`."""
     reported: Usage = Usage()
+    calls: str | None = None
+    """The digest of the `CallLog` of the attempt that the journal does not have yet."""
+
+    @property
+    def was_terminated(self) -> bool:
+        """Whether Temporal ended the run, which then could not publish its last state."""
+        return self.failure is not None and self.failure.kind == "stopped"

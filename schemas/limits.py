@@ -52,6 +52,12 @@ REQUEST_BYTES = 8 * MIB
 LONG_POLL_SECONDS = 300
 RUNS_SEARCHED = 10_000
 """How many ended runs the HTTP API reads through to list one scope's."""
+LABELS = 16
+"""The keywords of this many labels fit the 2 KiB that Temporal allows a search attribute."""
+LABEL_KEY_CHARS = 64
+LABEL_VALUE_CHARS = 200
+STEPS_SHOWN = 50
+"""How many steps `show` gives unless it is asked for another number."""
 BATCH_ID_BYTES = 150
 BATCH_CONCURRENCY = 200
 BATCH_LINES_AHEAD = 1_000

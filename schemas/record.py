@@ -4,6 +4,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
+from pydantic import Field
+
 from .asks import AnswerAction, AskKind, AskOutcome
 from .base import Frozen
 from .budget import Usage
@@ -74,6 +76,8 @@ class Step(Frozen):
     child: str | None
     """The id of the child workflow that it called, or of the simulation task that it ran last, if any."""
     warnings: tuple[str, ...] = ()
+    skipped: bool = False
+    """The task's `if` was false, so it passed its input on."""
 
 
 class Answer(Frozen):
@@ -141,6 +145,7 @@ class RunListing(Frozen):
     status: Status
     started_at: datetime
     ended_at: datetime | None
+    labels: dict[str, str] = Field(default_factory=dict)
 
 
 class RunRecord(RunListing):

@@ -8,6 +8,7 @@ from pydantic import Field
 from .asks import ClosedAsk
 from .base import Frozen
 from .budget import Budget, Limit, Usage
+from .call_log import CallLog
 from .formats.policy import Policy
 from .plan import CallSite, RetryRules, Think, ToolSpec
 from .values import Handle
@@ -157,6 +158,9 @@ class JournalEntry(Frozen):
     """In a fork's first entry: the entry of the other run whose variables and counters it starts with."""
     rewind: str | None = None
     """A retry restores the variables and counters at this entry, and repeats the last visit to `next`."""
+    given: Handle | None = None
+    """The task's input. Entries of earlier releases lack this and `calls`."""
+    calls: CallLog | None = None
     skipped: bool = False
     """The task's `if` was false. `output` is the value that it passed on, and sets no variable."""
 

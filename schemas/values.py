@@ -152,6 +152,11 @@ class Conversation(Frozen):
         return self.replace(messages=tuple(messages))
 
 
+def transcript(messages: Iterable[Message]) -> str:
+    """Return a conversation as the text of one prompt. Stored requests are read back through this, so it is fixed."""
+    return "\n".join(f"{message.role}: {message.content.strip()}" for message in messages)
+
+
 def timestamp(moment: datetime) -> str:
     """Return the time in the format of a message's `timestamp`."""
     return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

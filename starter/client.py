@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import AsyncIterator, Mapping
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
+from ..schemas import limits
 from ..schemas.asks import AnswerAction
 from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
@@ -14,10 +16,13 @@ from ..schemas.evidence import Evidence
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.simulation import MeasurementSource
 from ..schemas.values import ValueType
+from ..schemas.view import RunView, StepView
 from .definitions import ChainSource
 from .runs import asks
 from .runs.fork import fork
 from .runs.retry import retry
+from .runs.search import run_filter
+from .runs.show import show_run, show_step
 from .runs.start import cancel, open_runs
 
 
@@ -47,6 +52,7 @@ class Client:
         continues: str | None = None,
         measurements: MeasurementSource | None = None,
         budget: Budget | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> str:
         """Start a run and return its id.
 
@@ -54,13 +60,13 @@ class Client:
         `input_type` is given. With `continues`, the id of a run whose result is a conversation, the input is the user's
         next message in it. Starting again with the same `id` and input returns the same run; with other input it raises
         `RefusedError`. Errors in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
-        The limits of `budget` replace those in the settings.
+        The limits of `budget` replace those in the settings. `runs` finds a run by its `labels`.
 
         For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file,
         or a `MeasurementFile` that also names its columns, units or span.
         """
         compiled = await self._starter.compile(chain, strict=strict)
-        options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget}
+        options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget, "labels": labels}
         return await self._starter.start(compiled, input, continues=continues, measurements=measurements, **options)
 
     async def retry(self, run_id: str, *, budget: Budget | None = None) -> None:
@@ -105,9 +111,32 @@ class Client:
         """Request that an unfinished run stop and kill its call in flight. `result` waits until it has."""
         await cancel(self._reader, run_id)
 
-    async def runs(self, *, limit: int = 20) -> list[RunListing]:
-        """Return unfinished runs, then the most recently ended. Child workflows of `call` and `map` are left out."""
-        return list(await self._reader.recent(limit))
+    async def runs(
+        self,
+        *,
+        limit: int = 20,
+        labels: Mapping[str, str] | None = None,
+        chain: str | None = None,
+        status: str | None = None,
+        since: datetime | timedelta | str | None = None,
+        children: bool = False,
+    ) -> list[RunListing]:
+        """Return the runs that meet all the conditions given: unfinished ones, then the most recently ended.
+
+        `since` is the earliest start, as a time or an age. Child workflows are left out unless `children` is set.
+        """
+        return list(await self._reader.recent(limit, run_filter(labels, chain, status, since, children=children)))
+
+    async def show(self, run_id: str, *, first: int | None = None, limit: int = limits.STEPS_SHOWN) -> RunView:
+        """Return the run's input and vars, and `limit` of its steps: from the one numbered `first`, or else the last.
+
+        Long values are abridged. This needs no worker.
+        """
+        return await show_run(self._reader, run_id, first, limit)
+
+    async def step(self, run_id: str, number: int) -> StepView:
+        """Return one step in full, with each request as it was sent. Steps count from 1."""
+        return await show_step(self._reader, run_id, number)
 
     async def approvals(self) -> list[Ask]:
         """Return the open asks of all runs, oldest first. This needs no worker."""

@@ -19,6 +19,7 @@ from ..runtime.store import Store, needs_migration, require_store
 from ..runtime.store.values import Values
 from ..runtime.telemetry import setup_telemetry
 from ..runtime.temporal.client import TemporalTarget, connect, connection_error, has_search_attributes, namespace_id
+from ..schemas.contracts import LABELS_ATTRIBUTE
 from ..schemas.errors import RefusedError, UnavailableError
 from .embedded import EmbeddedServer
 from .embedded.ports import load_ports
@@ -77,6 +78,7 @@ class Connection:
         self._used = False
         self._lock = asyncio.Lock()
         self._searchable = True if self.embedded or client else None
+        self._indexes_labels = self.embedded is not None
         self._namespace_id: str | None = None
 
     @property
@@ -121,6 +123,12 @@ class Connection:
             if self._searchable is None:
                 self._searchable = await has_search_attributes(client)
         return self._searchable
+
+    async def indexes_labels(self) -> bool:
+        """Return whether the namespace has the search attribute for labels. A `False` is not remembered."""
+        if not self._indexes_labels:
+            self._indexes_labels = await has_search_attributes(await self.client(), [LABELS_ATTRIBUTE])
+        return self._indexes_labels
 
     async def namespace_id(self) -> str:
         if self._namespace_id is None:

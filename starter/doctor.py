@@ -214,11 +214,11 @@ async def _cluster(project: Project, settings: Settings, target: TemporalTarget)
         checks.append(_ok("worker", f'{workers} polling "{settings.task_queue}"'))
     else:
         checks.append(_problem("worker", no_worker_message(settings.task_queue)))
-    if not await has_search_attributes(client):
-        names = " ".join(f"--name {name} --type {kind}" for name, kind in SEARCH_ATTRIBUTES.items())
+    if lacking := [name for name in SEARCH_ATTRIBUTES if not await has_search_attributes(client, [name])]:
+        names = " ".join(f"--name {name} --type {SEARCH_ATTRIBUTES[name]}" for name in lacking)
         advice = (
-            "the namespace lacks our search attributes. Runs work without them, but the UI cannot filter by them. "
-            f"Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
+            "the namespace lacks our search attributes. Runs work without them, but labels and the UI's filters need "
+            f"them. Add them, then restart the workers:\ntemporal operator search-attribute create {names}"
         )
         checks.append(_note("search", advice))
     return [*checks, await _retention(connection), *await _stranded_runs(project, settings, connection)]

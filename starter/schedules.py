@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from pydantic import Field
 from temporalio.client import (
     Schedule,
     ScheduleActionStartWorkflow,
@@ -26,6 +27,7 @@ from temporalio.client import (
     SchedulePolicy,
     ScheduleSpec,
 )
+from temporalio.common import TypedSearchAttributes
 from temporalio.service import RPCError, RPCStatusCode
 
 from ..compiler.chain.resolve import PinError
@@ -49,6 +51,7 @@ from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
 from .connection import Connection, LazyStore
 from .runs import checks
+from .runs.labels import label_attributes, labels_memo
 from .runs.start import WORKFLOW_TASK_TIMEOUT, RunStarter
 
 _MEMO_KEY = "chainwright_schedule"
@@ -80,6 +83,7 @@ class _ScheduleMemo(Timing):
 
     chain: str
     task_queue: str
+    labels: dict[str, str] = Field(default_factory=dict)
 
 
 class ScheduleListing(Timing):
@@ -87,6 +91,7 @@ class ScheduleListing(Timing):
 
     id: str
     chain: str
+    labels: dict[str, str]
     input: Any = None
     """Null in a copied project that has not been adopted, as are the other fields with a default."""
     vars: dict[str, str] | None = None
@@ -109,7 +114,13 @@ class Schedules:
         self._store = LazyStore(project, settings)
 
     async def add(
-        self, request: RunRequest, timing: Timing, *, schedule_id: str | None = None, strict: bool = False
+        self,
+        request: RunRequest,
+        timing: Timing,
+        *,
+        schedule_id: str | None = None,
+        strict: bool = False,
+        labels: Mapping[str, str] | None = None,
     ) -> ScheduleListing:
         """Check the request and the timing, and create the schedule. Its id defaults to the workflow's name."""
         spec, name = _schedule_spec(timing), request.chain
@@ -124,13 +135,18 @@ class Schedules:
             id=schedule_id,
             task_queue=self._settings.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
-            memo={MEMO_SUMMARY: summary, MEMO_SCOPE: self._settings.network_scope},
+            memo={MEMO_SUMMARY: summary, MEMO_SCOPE: self._settings.network_scope, **labels_memo(labels)},
+            typed_search_attributes=TypedSearchAttributes(await label_attributes(self._connection, labels or {})),
             static_summary=as_markdown(name),
         )
         policy = SchedulePolicy()
         if timing.overlap:
             policy = SchedulePolicy(overlap=ScheduleOverlapPolicy.ALLOW_ALL, catchup_window=_CATCH_UP_WITH_OVERLAP)
-        memo = {_MEMO_KEY: _ScheduleMemo(**dict(timing), chain=name, task_queue=self._settings.task_queue)}
+        memo = {
+            _MEMO_KEY: _ScheduleMemo(
+                **dict(timing), chain=name, task_queue=self._settings.task_queue, labels=dict(labels or {})
+            )
+        }
         with self._connection.translate_errors():
             client = await self._connection.client(refresh_worker=True)
             try:

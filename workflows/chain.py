@@ -47,7 +47,7 @@ from ..schemas.record import Status
 from ..schemas.text import clip
 from ..schemas.values import Handle
 from .base import UNDECODABLE, BaseWorkflow
-from .children import Children, inherited_memo
+from .children import Children, inherited_attributes, inherited_memo
 from .scheduling import (
     ActivityCall,
     Result,
@@ -209,6 +209,7 @@ class ChainWorkflow(BaseWorkflow):
                 task_timeout=workflow.info().task_timeout,
                 parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
                 memo=inherited_memo(),
+                search_attributes=inherited_attributes(),
                 static_summary=next_activity(self._state).label,
             )
         self._state = self._state.replace(attempt=self._state.attempt.replace(child=self._simulation))
@@ -278,6 +279,7 @@ class ChainWorkflow(BaseWorkflow):
             progress=self._children.progress,
             warnings=state.warnings if state else (),
             reported=state.reported if state else Usage(),
+            calls=state.attempt.calls if state else None,
         )
 
     def _final_summary(self, status: Status, failure: Failure | None) -> RunSummary:

@@ -7,11 +7,13 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio import workflow
-from temporalio.common import WorkflowIDReusePolicy
+from temporalio.common import TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import FailureError
 
 from ..schemas.contracts import (
     CHAIN_WORKFLOW,
+    LABELS_ATTRIBUTE,
+    MEMO_LABELS,
     MEMO_SCOPE,
     MEMO_SUMMARY,
     ChildCommands,
@@ -31,7 +33,13 @@ _LONGEST_TASK_TIMEOUT = timedelta(seconds=60)
 
 def inherited_memo() -> dict[str, object]:
     """Return the part of the memo that a child workflow gets from its parent."""
-    return {name: value for name, value in workflow.memo().items() if name == MEMO_SCOPE}
+    return {name: value for name, value in workflow.memo().items() if name in (MEMO_SCOPE, MEMO_LABELS)}
+
+
+def inherited_attributes() -> TypedSearchAttributes | None:
+    """Return the search attribute of the run's labels, if it has any."""
+    labels = [each for each in workflow.info().typed_search_attributes if each.key.name == LABELS_ATTRIBUTE]
+    return TypedSearchAttributes(labels) if labels else None
 
 
 class Children:
@@ -119,5 +127,6 @@ async def _start(start: ChildStart, store: str, siblings: int) -> workflow.Child
         task_timeout=min(info.task_timeout * max(siblings / _CHILDREN_PER_TIMEOUT, 1), _LONGEST_TASK_TIMEOUT),
         parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         memo={MEMO_SUMMARY: summary, **inherited_memo()},
+        search_attributes=inherited_attributes(),
         static_summary=as_markdown(start.label),
     )

@@ -66,9 +66,10 @@ def after_step(state: WorkflowState, result: StepResult) -> WorkflowState:
     if result.journal is None:
         seconds, usage = attempt.seconds + result.seconds, attempt.usage + result.usage
         attempt = attempt.replace(seconds=seconds, usage=usage, warnings=result.warnings)
+        attempt = attempt.replace(calls=result.calls or attempt.calls)
     else:
         # The attempt is over. Its journal entry has its time and usage, which must not be counted again.
-        attempt = attempt.replace(journal=result.journal, seconds=0, usage=Usage(), warnings=())
+        attempt = attempt.replace(journal=result.journal, seconds=0, usage=Usage(), warnings=(), calls=None)
     match result.action:
         case Continue(conversation):
             attempt = attempt.replace(partial=conversation, approval=None, resolution=None, child=None)

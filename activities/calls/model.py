@@ -20,6 +20,7 @@ from ...runtime.store.live import publish_text
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.budget import MODEL_LIMITS, Usage, reached_limit
+from ...schemas.call_log import ModelCallRecord, SentRequest
 from ...schemas.plan import RetryRules
 from ...schemas.text import clip
 from ...schemas.values import Message, timestamp
@@ -29,6 +30,7 @@ from ..models.answers import AnswerFilter, reply_problem, without_reasoning
 from ..models.errors import ModelError
 from ..models.types import ModelReply, ModelRequest
 from ..once import ClaimedCall, claimed, stable_id
+from .log import save_request
 from .usage import Meter, is_priced
 
 _CLOCK_SLACK_SECONDS = 0.1
@@ -48,6 +50,8 @@ class ModelCallResult(Frozen):
     at: float
     seconds: float
     usage: Usage
+    asked: str = ""
+    """As in `Meter`."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
     first, failures = (after.requests, after.failures) if after else (0, 0)
     if after and reached_limit(ctx.step.allowance, ctx.usage, MODEL_LIMITS):
         raise OverBudgetError("the model has to be asked once more, and the budget is used up")
+    sent = await save_request(ctx, request)
     for number in itertools.count(first):
         if ctx.call_seconds <= 0:
             raise AttemptError(ctx.timeout_message)
@@ -80,6 +85,7 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
         async with claimed(ctx.values.store, ctx.run.key, name, ModelCallResult) as call:
             result = call.result or await _request(ctx, call, request, failures, name)
         ctx.count(result)
+        ctx.calls.append(_record_of(sent, result))
         if result.message is not None:
             message = await _loaded(ctx, result.message, request)
             if problem := reply_problem(message, result.finish_reason, allow_truncated=ctx.task.model.allow_truncated):
@@ -123,6 +129,18 @@ def question_id(ctx: StepContext, attempt: int) -> str:
     return stable_id(*ctx.visit, attempt, ctx.run.pin, ctx.step.value.encode().decode(), ctx.instruction)
 
 
+def _record_of(sent: SentRequest, result: ModelCallResult) -> ModelCallRecord:
+    return ModelCallRecord(
+        request=sent,
+        model=result.asked or result.model,
+        reply=result.message,
+        finish_reason=result.finish_reason,
+        error=result.error,
+        seconds=result.seconds,
+        usage=result.usage,
+    )
+
+
 async def _loaded(ctx: StepContext, digest: str, request: ModelRequest) -> Message:
     (message,) = await ctx.values.conversations.load_messages([digest])
     return without_reasoning(message, request.messages)
@@ -150,7 +168,7 @@ async def _request(
     except ModelError as error:
         reply, model = error, ""
     now = datetime.now(UTC)
-    result = partial(ModelCallResult, at=round(now.timestamp(), 3), seconds=round(clock.used, 3))
+    result = partial(ModelCallResult, at=round(now.timestamp(), 3), seconds=round(clock.used, 3), asked=meter.asked)
     usage = meter.used + Usage(model_calls=1, repeated_calls=call.earlier_starts)
 
     async def build_result() -> ModelCallResult:

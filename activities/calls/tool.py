@@ -18,7 +18,7 @@ from ...schemas.asks import AskDetail, AskResult, NoAnswer
 from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, RunSimulation, Wait, WaitForAnswer
 from ...schemas.plan import ToolName
-from ...schemas.values import Value
+from ...schemas.values import Handle, Value
 from ..asks.create import create_ask, why_refused
 from ..context import StepContext
 from ..errors import WorkerNotReadyError
@@ -26,6 +26,7 @@ from ..once import ClaimedCall, stable_id
 from ..tools.arguments import coerce_arguments
 from ..tools.errors import ConnectionLostError, MissingVariableError, NoAnswerError, ToolError
 from ..tools.provider import StatefulSession, ToolSession
+from .log import log_tool_call
 from .side_effects import (
     INTERRUPTED,
     CallId,
@@ -84,6 +85,8 @@ class ToolRequest:
     """Stores an outcome in the form that the handler needs. Returns the `ToolCallResult` fields that refer to it."""
     position: int | None = None
     """The call's index in a model's reply, if a model asked for it."""
+    saved: Handle | None = None
+    """The input, if the store has it already."""
 
     @property
     def digest(self) -> str:
@@ -121,7 +124,9 @@ async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | 
     if isinstance(result, ToolCallResult) and result.request != request.digest:
         result = await ctx.once(conflict_claim(name, request.digest), ToolCallResult, make_another)
     if isinstance(result, ToolCallResult):
-        ctx.count(result)
+        edit = None if result.usage.denied_calls else ctx.step.approval and ctx.step.approval.value
+        arguments = edit or request.saved or await ctx.values.save(Value.of(request.input))
+        log_tool_call(ctx, str(request.tool), arguments, call_id.key, result)
     return result
 
 

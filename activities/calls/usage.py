@@ -27,9 +27,11 @@ class Meter:
     models: "ModelClient"
     request: ModelRequest
     used: Usage = Usage()  # noqa: RUF009 - immutable
+    asked: str = ""
+    """The provider and model that the request went to last."""
 
     async def complete(self, provider: str, model: str, on_text: Callable[[str], None] | None) -> ModelReply:
-        details = UsageDetails()
+        details, self.asked = UsageDetails(), f"{provider}/{model}"
         try:
             reply = await self.models.complete(provider, replace(self.request, model=model), on_text, details)
         except (ModelError, TimeoutError, asyncio.CancelledError) as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...compiler.go_json import encode, to_json
 from ...compiler.handlers import HISTORY, TOOL_SCOPE_FIELDS
+from ...schemas.call_log import ToolCallRecord
 from ...schemas.contracts import Continue, Failure, Wait
 from ...schemas.plan import ToolName
 from ...schemas.values import CUT_OFF, Conversation, Handle, Message, ToolCall, Value, timestamp
@@ -49,14 +50,19 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
         value = Value("chat_history", conversation.with_messages((*conversation.messages, *messages)))
         return await ctx.values.save(value, ctx.step.value)
 
+    async def refused(problem: str) -> Message:
+        arguments = await ctx.values.save_text(call.function.arguments)
+        ctx.calls.append(ToolCallRecord(tool=call.function.name, arguments=arguments, error=problem))
+        return _error_message(call, problem, then)
+
     try:
         tool = ctx.loaded.tools.resolve_call(call.function.name, ctx.task.scope)
     except RefusedCallError as refusal:
-        return await extended(_error_message(call, str(refusal), then))
+        return await extended(await refused(str(refusal)))
     if CUT_OFF in call.provider_meta or (arguments := decode_arguments(call.function.arguments)) is None:
         why = "were cut off by max_tokens" if CUT_OFF in call.provider_meta else "are not a JSON object"
         problem = f"the model's arguments for {tool} {why}"
-        message = _error_message(call, problem, then)
+        message = await refused(problem)
         if ctx.handler.loops:
             return await extended(message)
     else:

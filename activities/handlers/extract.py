@@ -16,7 +16,7 @@ from ...runtime.json_data import to_jsonable
 from ...schemas.base import Section
 from ...schemas.plan import Extraction, Task
 from ...schemas.text import clip
-from ...schemas.values import Message, Value
+from ...schemas.values import Message, Value, transcript
 from .. import tokens
 from ..calls.model import ask_model, earlier_answer
 from ..context import Done, StepContext
@@ -76,6 +76,7 @@ async def extract(ctx: StepContext) -> Done:
         max_tokens=choice.max_tokens,
         think=choice.think,
         schema=schema,
+        quoted=said,
         mcp_config=mcp_file_for_model(ctx.services.project.root) if extraction.lends_mcp else None,
     )
     answer = await ask_model(ctx, await _with_correction(ctx, request))
@@ -122,7 +123,7 @@ async def parse_reply(ctx: StepContext, reply: str, schema: dict[str, Any] | Non
 
 def _as_text(value: Value) -> str:
     if value.type == "chat_history":
-        return "\n".join(f"{message.role}: {message.content.strip()}" for message in value.data.messages)
+        return transcript(value.data.messages)
     if value.type == "nil":
         return ""
     return value.data if isinstance(value.data, str) else json.dumps(value.data, ensure_ascii=False)

@@ -10,7 +10,7 @@ from typing import Any
 from ...compiler.handlers import MODEL_FIELDS, TEXTUAL
 from ...schemas.plan import Task
 from ...schemas.text import clip
-from ...schemas.values import Handle, Message
+from ...schemas.values import Handle, Message, transcript
 from .. import tokens
 from ..calls.model import ModelAnswer, ask_model
 from ..context import Done, StepContext
@@ -37,16 +37,17 @@ async def route(ctx: StepContext) -> Done:
     choice, limit = ctx.pin.choices[task.id], ctx.plan.token_limit
     system = "\n\n".join(filter(None, (ctx.instruction, _INSTRUCTION + ", ".join(task.labels))))
 
+    messages: Sequence[Message] = ()
     if value.type == "chat_history":
         messages = value.data.messages
         if limit is not None and task.model.shift:
             budget = limit - tokens.count(system) - tokens.reply_reserve(limit, choice.max_tokens)
-            messages = tokens.shifted(messages, budget) if budget > 0 and messages else messages
-            if messages is None:
+            if (kept := tokens.shifted(messages, budget) if budget > 0 and messages else messages) is None:
                 raise AttemptError(
                     f"shift cannot keep the system messages, the user's latest and the newest within {budget:,} tokens"
                 )
-        prompt = "\n".join(f"{message.role}: {message.content.strip()}" for message in messages)
+            messages = kept
+        prompt = transcript(messages)
     else:
         prompt = str(value.data)
     if not prompt:
@@ -59,6 +60,7 @@ async def route(ctx: StepContext) -> Done:
         temperature=task.model.temperature or 0,
         max_tokens=choice.max_tokens,
         think=choice.think,
+        quoted=messages,
     )
     reply = await ask_model(ctx, request)
     answer = reply.message.content.strip()

@@ -13,6 +13,7 @@ from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, WaitForAnswer
 from ...schemas.plan import ToolStep
 from ...schemas.values import Handle, Value
+from ..calls.log import log_tool_call
 from ..calls.side_effects import (
     INTERRUPTED,
     CallId,
@@ -56,7 +57,7 @@ async def run_tool_chain(ctx: StepContext) -> Done | WaitForAnswer:
     result = await ctx.once(call_id.claim(input_digest(ctx)), ToolCallResult, make)
     if isinstance(result, WaitForAnswer):
         return result
-    ctx.count(result)
+    log_tool_call(ctx, ", ".join(step.tool for step in steps), steps_input(ctx), call_id.key, result)
     if result.usage.denied_calls:
         raise StopError(result.error or "", "blocked")
     if result.value is None:

@@ -37,7 +37,9 @@ async def run_tool(ctx: StepContext) -> Done | Wait:
         return {} if isinstance(outcome.result, ToolError) else {"value": await ctx.values.save(outcome.result)}
 
     given = (await ctx.input()).as_json()
-    result = await call_tool(ctx, ToolRequest(tool, given, ctx.step.input.encode().decode(), save))
+    result = await call_tool(
+        ctx, ToolRequest(tool, given, ctx.step.input.encode().decode(), save, saved=ctx.step.value)
+    )
     if not isinstance(result, ToolCallResult):
         return result
     if result.value is None:

@@ -30,6 +30,8 @@ class ModelRequest:
     """A JSON Schema for the reply. Providers enforce only part of a schema, so the caller must still validate."""
     mcp_config: Path | None = None
     """An `mcp.json` whose servers the `claude` program may use. Other providers ignore it."""
+    quoted: Sequence[Message] = ()
+    """The messages whose `transcript` is the first user message, if it is one. The run's record stores them instead."""
 
 
 class ModelReply(Frozen):

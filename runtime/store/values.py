@@ -97,6 +97,9 @@ class Conversations:
         delta, digests = await self._resolve(digest)
         return delta.header.with_messages(await self.load_messages(digests))
 
+    async def message_digests(self, digest: str) -> Sequence[str]:
+        return (await self._resolve(digest))[1]
+
     async def save(self, conversation: Conversation, parent: str | None = None) -> str:
         """Store a conversation, as a delta from `parent` if there is one, and return its digest."""
         base, inherited = await self._resolve(parent) if parent else (None, [])

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -22,7 +22,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
-from ...schemas.contracts import MEMO_SUMMARY, SEARCH_ATTRIBUTES, Failure, RunSummary
+from ...schemas.contracts import MEMO_SUMMARY, RUN_ATTRIBUTES, Failure, RunSummary
 from ...schemas.errors import RefusedError, UnavailableError
 from ...schemas.record import Status
 from ..encryption import key_id_of, keyring
@@ -149,10 +149,10 @@ async def register_tenant(store: Store, client: Client, task_queue: str) -> Tena
     return tenant
 
 
-async def has_search_attributes(client: Client) -> bool:
-    """Return whether the namespace has our search attributes."""
+async def has_search_attributes(client: Client, names: Iterable[str] = RUN_ATTRIBUTES) -> bool:
+    """Return whether the namespace has these search attributes."""
     # This runs a query, because listing the attributes needs operator rights, which Temporal Cloud does not give.
-    query = " AND ".join(f"{name} = 'x'" for name in SEARCH_ATTRIBUTES)
+    query = " AND ".join(f"{name} = 'x'" for name in names)
     try:
         await client.count_workflows(query, rpc_timeout=RPC_TIMEOUT)
     except RPCError:

@@ -53,6 +53,7 @@ class RequestContext:
         input_type: ValueType | None = None,
         variables: Mapping[str, str] | None = None,
         budget: Budget | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> str:
         """Start a run as the caller and return its id. An idempotency `key` determines the id within the scope."""
         caller = self.identity.caller
@@ -69,6 +70,7 @@ class RequestContext:
                     id=run_id,
                     budget=self._capped(budget),
                     caller=caller,
+                    labels=labels,
                 )
         except IdTakenError as error:
             forgotten = isinstance(error, ForgottenRunError)

@@ -24,6 +24,7 @@ from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
 from ...schemas.evidence import ChainOutcome, Evidence
 from ...schemas.record import Ask, RunRecord
 from ...schemas.text import clip, valid_unicode
+from ...schemas.view import RunView, StepView
 
 _MAX_VALIDATION_ERRORS = 5
 _RETRY_SECONDS = "5"
@@ -126,6 +127,23 @@ class Redactor:
             steps=tuple(step.replace(error=self(step.error)) if step.error else step for step in record.steps),
             approvals=tuple(map(self.ask, record.approvals)),
             envelope=record.envelope and self._envelope(record.envelope),
+        )
+
+    def view(self, view: RunView) -> RunView:
+        return view.replace(
+            error=view.error and self(view.error),
+            notice=view.notice and self(view.notice),
+            warnings=tuple(map(self, view.warnings)),
+            steps=tuple(map(self.step, view.steps)),
+        )
+
+    def step(self, step: StepView) -> StepView:
+        return step.replace(
+            error=step.error and self(step.error),
+            warnings=tuple(map(self, step.warnings)),
+            asks=tuple(map(self.ask, step.asks)),
+            calls=tuple(call.replace(error=call.error and self(call.error)) for call in step.calls),
+            children=tuple(child.replace(error=child.error and self(child.error)) for child in step.children),
         )
 
     def ask(self, ask: Ask) -> Ask:

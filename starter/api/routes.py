@@ -27,7 +27,11 @@ from ...schemas.plan import ApprovalRules, Plan
 from ...schemas.record import Ask, Receipt, RunListing, RunRecord, Status
 from ...schemas.text import approver_key
 from ...schemas.values import ValueType
+from ...schemas.view import RunView, StepView
 from ..runs import asks
+from ..runs.labels import parse_labels
+from ..runs.search import run_filter
+from ..runs.show import show_run, show_step
 from ..runs.start import CompiledDefinition, cancel
 from .context import Approver, Submitter
 from .errors import documented_errors, to_http_error
@@ -56,6 +60,7 @@ _Json = Annotated[Any, AfterValidator(_finite)]
 _Workflow = Annotated[str, Field(max_length=_NAME_CHARS, description="A name in the project's `workflows/`.")]
 
 RunId = Annotated[str, Path(description="The run's id, percent-encoded."), AfterValidator(unquote)]
+LabelPairs = Annotated[tuple[str, ...], Query(description="A label, as `KEY=VALUE`. Repeat it for several.")]
 IdempotencyKey = Annotated[
     str | None,
     Header(
@@ -85,6 +90,7 @@ class Start(BaseModel):
     input_type: ValueType | None = Field(None, description="By default it follows the value.")
     vars: dict[str, str] = Field(default_factory=dict)
     budget: Budget | None = Field(None, description="It can lower the project's limits, and not raise them.")
+    labels: dict[str, str] = Field(default_factory=dict, description="`GET /runs` finds the run by these.")
 
 
 class Verdict(BaseModel):
@@ -139,16 +145,52 @@ async def start_run(ctx: Submitter, body: Start, response: Response, key: Idempo
     """Start one of the project's workflows, of any format, without waiting for it."""
     compiled = await ctx.compile(body.workflow)
     run_id = await ctx.start(
-        compiled, key, body.input, input_type=body.input_type, variables=body.vars, budget=body.budget
+        compiled,
+        key,
+        body.input,
+        input_type=body.input_type,
+        variables=body.vars,
+        budget=body.budget,
+        labels=body.labels,
     )
     response.headers.update(_location(run_id))
     return await ctx.record(run_id)
 
 
 @run_routes.get("/runs")
-async def list_runs(ctx: Submitter, limit: Annotated[int, Query(ge=1, le=1_000)] = 20) -> list[RunListing]:
-    """List the scope's unfinished runs, then those that ended most recently."""
-    return list(await ctx.reader.recent(limit))
+async def list_runs(
+    ctx: Submitter,
+    limit: Annotated[int, Query(ge=1, le=1_000)] = 20,
+    label: LabelPairs = (),
+    chain: Annotated[str | None, Query(description="A chain's id.")] = None,
+    status: Annotated[str | None, Query(description="Such as `failed`, in either case.")] = None,
+    since: Annotated[str | None, Query(description="The earliest start: an age such as `2d`, or a time.")] = None,
+    children: Annotated[bool, Query(description="List child workflows too.")] = False,
+) -> list[RunListing]:
+    """List the scope's runs that meet all the conditions: unfinished ones, then those that ended most recently."""
+    return list(
+        await ctx.reader.recent(limit, run_filter(parse_labels(label), chain, status, since, children=children))
+    )
+
+
+@run_routes.get("/runs/{run_id}/steps")
+async def read_steps(
+    ctx: Submitter,
+    run_id: RunId,
+    first: Annotated[
+        int | None, Query(ge=1, description="The first step's number. By default, the last steps.")
+    ] = None,
+    limit: Annotated[int, Query(ge=1, le=1_000)] = limits.STEPS_SHOWN,
+) -> RunView:
+    """Return the run's input and vars, and a page of its steps with their calls. Long values are abridged."""
+    view = ctx.app.redact.view(await show_run(ctx.reader, run_id, first, limit))
+    return view.replace(url=None) if ctx.identity.authenticated else view
+
+
+@run_routes.get("/runs/{run_id}/steps/{number}")
+async def read_step(ctx: Submitter, run_id: RunId, number: Annotated[int, Path(ge=1)]) -> StepView:
+    """Return one step in full, with each request as it was sent and each raw reply."""
+    return ctx.app.redact.step(await show_step(ctx.reader, run_id, number))
 
 
 @run_routes.get("/runs/{run_id}")
@@ -202,11 +244,15 @@ async def cancel_run(ctx: Submitter, run_id: RunId) -> RunRecord:
 
 @task_routes.post("/tasks", status_code=201, responses=_START_ERRORS)
 async def submit_task(
-    ctx: Submitter, body: Annotated[dict[str, Any], Body()], response: Response, key: IdempotencyKey = None
+    ctx: Submitter,
+    body: Annotated[dict[str, Any], Body()],
+    response: Response,
+    key: IdempotencyKey = None,
+    label: LabelPairs = (),
 ) -> RunRecord:
     """Submit a `uim-task/1.0` request. It is a run like any other, and the record has its envelope."""
     compiled = await asyncio.to_thread(_compile_task_request, body)
-    run_id = await ctx.start(CompiledDefinition(compiled.require(), None), key)
+    run_id = await ctx.start(CompiledDefinition(compiled.require(), None), key, labels=parse_labels(label))
     response.headers.update(_location(run_id))
     record = await ctx.record(run_id)
     return record.replace(warnings=(*(each.message for each in compiled.findings), *record.warnings))

@@ -68,6 +68,7 @@ class LineConfig:
     budget: Budget = field(default_factory=Budget)
     """The budget of each single line."""
     adapter: AdapterSpec | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 class LineIds:
@@ -112,9 +113,8 @@ class LineRuns:
 
     async def start(self, run_id: str, given: Any, share: Budget) -> None:
         config, budget = self.config, with_overrides(self.config.budget, share)
-        await self._starter.start(
-            config.compiled, given, input_type=config.input_type, vars=config.vars, id=run_id, budget=budget
-        )
+        options = {"input_type": config.input_type, "vars": config.vars, "labels": config.labels}
+        await self._starter.start(config.compiled, given, id=run_id, budget=budget, **options)
 
     async def retry(self, run_id: str, share: Budget) -> None:
         await retry(self.reader, self._starter, run_id, with_overrides(self.config.budget, share))

@@ -10,7 +10,7 @@ import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
-from .commands import approvals, logs, project, report, run, schedule, server
+from .commands import approvals, logs, project, report, run, schedule, server, show
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -28,7 +28,7 @@ _NAMES = {project.list_project: "list", project.run_chain_tests: "test"}
 # `--help` lists commands in this order, and then the groups.
 for _command in (
     *(project.init, run.run, project.validate, project.graph, project.schema),
-    *(run.runs, run.status, run.result, run.cancel, run.retry, run.fork),
+    *(show.runs, run.status, show.show, run.result, run.cancel, run.retry, run.fork),
     *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve),
     *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, project.run_chain_tests),
     *(server.serve, server.codec, server.up, server.down, server.worker, server.doctor, server.gc, server.copy_store),

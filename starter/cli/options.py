@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ChainName = Annotated[str, typer.Argument(metavar="NAME", help="A name in workflows/, or a JSON or YAML file.")]
 RunId = Annotated[str, typer.Argument(metavar="ID", help="The run's id.")]
+Labels = Annotated[
+    list[str] | None, typer.Option("--label", metavar="KEY=VALUE", help="A label by which `runs` finds the run.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Treat the chain's warnings as errors.")]
 
 MaxTokens = Annotated[int | None, typer.Option(min=0, metavar="N", help="A budget of tokens, in and out.")]

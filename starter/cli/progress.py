@@ -114,15 +114,21 @@ def _step_lines(step: Step) -> list[str]:
     used += [plural(step.usage.tokens, "token")] if step.usage.tokens else []
     used += [format_amount("cost", step.usage.cost)] if step.usage.cost else []
     spent = f"  {', '.join(used)}" if used else ""
+    if step.skipped:
+        return [f"  - {name} skipped"]
     if step.error is not None:
-        reason = step.error.removeprefix(f'task "{step.task}"').removeprefix(" failed").removeprefix(": ")
-        return [f"  ✗ {name}: {one_line(reason)}{spent}"]
+        return [f"  ✗ {name}: {one_line(reason_of(step.task, step.error))}{spent}"]
     lines = [f"  ✓ {name} → {one_line(step.eval or '', 100)}{spent}"]
     if step.child is not None:
         lines.append(f"    ran {step.child}")
     if step.printed is not None:
         lines += [f"    │ {line}" for line in escape_controls(step.printed).rstrip("\n").split("\n")]
     return lines
+
+
+def reason_of(task: str, error: str) -> str:
+    """Return a step's error without the words that name its task."""
+    return error.removeprefix(f'task "{task}"').removeprefix(" failed").removeprefix(": ")
 
 
 def _debug_lines(step: Step) -> list[str]:
@@ -177,6 +183,7 @@ def describe(record: RunRecord) -> str:
     facts = {
         "run": record.id,
         "chain": record.chain,
+        "labels": "  ".join(f"{key}={value}" for key, value in record.labels.items()),
         "status": record.status + (f" at {record.task}" if record.task else ""),
         "progress": record.progress,
         "notice": record.notice,

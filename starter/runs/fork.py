@@ -65,7 +65,9 @@ async def fork(
 
     # Vars that came from the default model are dropped, so that they follow the current default.
     kept = {name: value for name, value in config.vars.items() if name not in config.defaulted_vars}
-    return await starter.start(compiled, vars=kept | dict(variables), id=new_id, budget=budget, fork=origin)
+    return await starter.start(
+        compiled, vars=kept | dict(variables), id=new_id, budget=budget, fork=origin, labels=snapshot.listing.labels
+    )
 
 
 def _unrecorded(snapshot: RunSnapshot) -> list[JournalEntry]:

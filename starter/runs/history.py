@@ -132,6 +132,9 @@ class PastRunReader:
             return None
 
     async def _read(self, values: Values, run: RunListing, summary: RunSummary) -> PastRun:
+        if summary.was_terminated:
+            snapshot, record = await self._reader.read(run.id)
+            summary = snapshot.summary.replace(usage=record.usage)
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
         plan, scope = await self._plan_and_scope(values, summary.pin) if summary.pin else (None, None)
         run_input = entries[0].output if entries else None
@@ -177,7 +180,7 @@ class PastRunReader:
         if handle is None:
             return None
         values = self._reader.values
-        prefix = None if self._full_results else await _read_prefix(values, handle)
+        prefix = None if self._full_results else await read_prefix(values, handle)
         # A result that may be one of kerf's errors is loaded in full, so that it is counted as an error.
         if prefix is None or (handle.type != "string" and '"error":' in prefix):
             return (await values.load(handle)).as_json()
@@ -191,11 +194,11 @@ class PastRunReader:
 
 
 async def _preview(values: Values, handle: Handle) -> str:
-    value = await _read_prefix(values, handle) or (await values.load(handle)).as_json()
+    value = await read_prefix(values, handle) or (await values.load(handle)).as_json()
     return (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:PREVIEW_CHARS]
 
 
-async def _read_prefix(values: Values, handle: Handle) -> str | None:
+async def read_prefix(values: Values, handle: Handle) -> str | None:
     """Return the start of a long value's text or JSON, or None for a short value or a conversation."""
     if handle.digest is None or handle.type == "chat_history":
         return None

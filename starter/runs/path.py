@@ -41,13 +41,14 @@ async def path_from_journal(values: Values, plan: Plan, head: str | None) -> Run
     for digest, entry in await journal.effective_entries(head, inherited=False) if head else ():
         if entry.task is not None:
             visited[entry.task] = None
-            if (taken := await _exit_taken(values, tasks[entry.task], entry, state)) is not None:
+            if (taken := await exit_taken(values, tasks[entry.task], entry, state)) is not None:
                 exits[entry.task, taken] += 1
         state = state.after(entry) if entry.parent else await journal.state(digest)
     return RunPath(exits, tuple(visited))
 
 
-async def _exit_taken(values: Values, task: Task, entry: JournalEntry, before: RunState) -> Exit | None:
+async def exit_taken(values: Values, task: Task, entry: JournalEntry, before: RunState) -> Exit | None:
+    """Return the exit by which an attempt left its task, if it did."""
     if entry.output is None:
         return None
     if entry.error is not None:

@@ -24,11 +24,13 @@ from ...schemas.evidence import Evidence
 from ...schemas.record import Ask, RunListing, RunRecord, Status
 from ..connection import Connection, LazyStore
 from .checks import checked_id
-from .record import RecordBuilder, describe_ask, load_evidence, with_chain_outcome
+from .record import RecordBuilder, check_store, describe_ask, load_evidence, with_chain_outcome
+from .search import RunFilter
 from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
 
 MAX_PAGE_SIZE = 1_000
-_SCOPED_PAGE_SIZE = 200
+_FILTERED_PAGE_SIZE = 200
+_ALL_RUNS = RunFilter()
 _WATCH_SECONDS = 0.25
 _RESULT_SECONDS = 3
 _MAX_RESULT_SECONDS = 12
@@ -77,7 +79,7 @@ class RunReader:
             return
         query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}') AND {condition}"
         scoped = self._scope is not None
-        page_size = max(page_size, _SCOPED_PAGE_SIZE) if scoped else page_size
+        page_size = max(page_size, _FILTERED_PAGE_SIZE) if scoped else page_size
         seen: set[str] = set()
         closed = 0
         with self.connection.translate_errors():
@@ -94,15 +96,23 @@ class RunReader:
                     summary = summary_of(execution)
                     yield listing_of(execution, summary), summary
 
-    async def recent(self, limit: int) -> Sequence[RunListing]:
-        """Return up to `limit` runs, leaving out the child workflows of `call` and `map`."""
-        top_level = f"(ParentWorkflowId IS NULL OR WorkflowType = '{SIMULATION_WORKFLOW}')"
-        page_size = min(max(limit, 1), MAX_PAGE_SIZE)
+    async def recent(self, limit: int, wanted: RunFilter = _ALL_RUNS) -> Sequence[RunListing]:
+        """Return up to `limit` runs that match the filter: unfinished ones first, then the most recently ended."""
+        if self.connection.never_ran:
+            return []
+        page_size = min(max(limit, 1 if wanted == _ALL_RUNS else _FILTERED_PAGE_SIZE), MAX_PAGE_SIZE)
         found = []
-        async with aclosing(self.list(f"ExecutionStatus != 'ContinuedAsNew' AND {top_level}", page_size)) as runs:
-            while len(found) < limit and (run := await anext(runs, None)):
-                found.append(run[0])
+        with self.connection.translate_errors():
+            async with aclosing(self.list(await wanted.query(self.connection), page_size)) as runs:
+                while len(found) < limit and (run := await anext(runs, None)):
+                    if wanted.matches(run[0]) and not (wanted.status and await self._was_retried(run[0])):
+                        found.append(run[0])
         return found
+
+    async def _was_retried(self, run: RunListing) -> bool:
+        """Return whether a later execution has replaced this ended one. A filter by status may not list that one."""
+        latest = await self._find(run.id) if run.status.finished else None
+        return latest is not None and summary_of(latest).status is not run.status
 
     async def stranded_runs_error(self) -> str | None:
         """Return an error message if unfinished runs of this project have their values in another store."""
@@ -126,10 +136,22 @@ class RunReader:
             raise RunNotFoundError(f'there is no run "{run_id}"{advice}')
         return description
 
+    async def snapshot(self, description: WorkflowExecutionDescription) -> RunSnapshot:
+        """Return where a run stands. For a terminated chain, that includes the steps that its history lacks."""
+        client = await self.connection.client()
+        snapshot = await take_snapshot(client, description)
+        if not snapshot.summary.was_terminated or snapshot.summary.simulation:
+            return snapshot
+        # This loads the engine's code, which other reads do not need.
+        from .terminated import with_unrecorded_steps
+
+        check_store(self.values, description.id, snapshot.summary)
+        return await with_unrecorded_steps(client, self.values.store, description, snapshot)
+
     async def read(self, run_id: str, builder: RecordBuilder | None = None) -> tuple[RunSnapshot, RunRecord]:
         """Return the run's snapshot and record. Reuse a `builder` to load only the journal entries that are new."""
         description = await self.describe(run_id)
-        snapshot = await take_snapshot(await self.connection.client(), description)
+        snapshot = await self.snapshot(description)
         builder = builder or RecordBuilder()
         record = await builder.build(self.values, snapshot, self.connection.url(run_id), self._notice(snapshot))
         if record.status.finished:
@@ -147,14 +169,15 @@ class RunReader:
     async def status(self, run_id: str) -> RunRecord:
         """Return the run's record, with the usage of its running child workflows added."""
         with self.connection.translate_errors():
-            _, record = await self.read(run_id)
-            if record.status.finished:
-                return record
-            usage, level = record.usage, _child_ids(await self.describe(run_id))
-            while level:
-                found = await asyncio.gather(*map(self._unreported_usage, level))
-                usage = sum((used for used, _ in found), usage)
-                level = [child for _, children in found for child in children]
+            return await self.with_usage_of_children(*await self.read(run_id))
+
+    async def with_usage_of_children(self, snapshot: RunSnapshot, record: RunRecord) -> RunRecord:
+        """Return the record with the usage of the run's running child workflows added."""
+        usage, level = record.usage, () if record.status.finished else snapshot.children
+        while level:
+            found = await asyncio.gather(*map(self._unreported_usage, level))
+            usage = sum((used for used, _ in found), usage)
+            level = [child for _, children in found for child in children]
         return record.replace(usage=usage)
 
     async def evidence(self, run_id: str) -> Evidence:
@@ -312,7 +335,7 @@ class RunReader:
         if summary.resume or summary.simulation:
             return Usage(), []
         record = await RecordBuilder().build(self.values, snapshot, None, None)
-        return record.usage - summary.reported, _child_ids(description)
+        return record.usage - summary.reported, snapshot.children
 
     async def _wait_for_close(self, run_id: str, seconds: float, *, pause_on_error: bool = True) -> None:
         """Wait until the run's current execution closes, for at most `seconds`."""
@@ -338,10 +361,6 @@ def no_worker_message(task_queue: str) -> str:
 def _with_asks(record: RunRecord, asks: Sequence[Ask], notice: str | None) -> RunRecord:
     status = Status.WAITING_APPROVAL if asks else record.status
     return record.replace(status=status, approvals=(*record.approvals, *asks), notice=notice)
-
-
-def _child_ids(description: WorkflowExecutionDescription) -> list[str]:
-    return [child.workflow_id for child in description.raw_description.pending_children if child.run_id]
 
 
 def _visible_state(record: RunRecord) -> tuple[object, ...]:

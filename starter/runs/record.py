@@ -81,6 +81,10 @@ class RecordBuilder:
                 self._usage += entry.usage
                 self._warnings += tuple(each for each in entry.warnings if each not in self._warnings)
             self._head = digest
+            self.on_entry(digest, entry)
+
+    def on_entry(self, digest: str, entry: JournalEntry) -> None:
+        """Receive each journal entry, oldest first. This is for subclasses."""
 
 
 async def _step_of(values: Values, entry: JournalEntry, task: str) -> Step:
@@ -98,6 +102,7 @@ async def _step_of(values: Values, entry: JournalEntry, task: str) -> Step:
         ended_at=entry.at,
         child=entry.child,
         warnings=entry.warnings,
+        skipped=entry.skipped,
     )
 
 

@@ -8,7 +8,6 @@ from ...activities.handlers import HANDLERS
 from ...activities.resume import ResumeRules, Rewind
 from ...runtime.store.map_state import MapStates
 from ...runtime.store.values import Values
-from ...runtime.temporal.client import summary_of
 from ...schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
 from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, ResumePoint, RunRequest, RunSummary
 from ...schemas.errors import RefusedError
@@ -34,7 +33,7 @@ async def retry(reader: RunReader, starter: RunStarter, run_id: str, budget: Bud
     """Resume an ended run, or raise `RefusedError` with the reason why that cannot help."""
     with reader.connection.translate_errors():
         description = await reader.describe(run_id)
-    summary, values = summary_of(description), reader.values
+        summary, values = (await reader.snapshot(description)).summary, reader.values
     if not summary.status.finished:
         raise RefusedError(f'"{run_id}" has not ended; `chainwright result {shlex.quote(run_id)}` follows it')
     if description.workflow_type != CHAIN_WORKFLOW:

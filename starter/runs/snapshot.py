@@ -1,7 +1,11 @@
 """What the Temporal server knows about a run: its memo, its pending tasks and its newest history events."""
 
+import json
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import TypeVar
 
 from pydantic import ValidationError
 from temporalio.api.common.v1 import Payloads
@@ -16,16 +20,17 @@ from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescri
 
 from ...runtime.temporal.client import RPC_TIMEOUT, summary_of
 from ...runtime.temporal.converter import failure_message, payload_data
+from ...schemas.base import Frozen
 from ...schemas.contracts import (
     ANNOUNCE_ASK,
-    CALL_TOOL,
+    MEMO_LABELS,
     MEMO_SUMMARY,
     WORKER_NOT_READY,
     RunRequest,
     RunSummary,
     StepInput,
 )
-from ...schemas.record import RunListing
+from ...schemas.record import RunListing, Status
 from ...schemas.simulation_contracts import STAGE_ACTIVITIES, StageInput
 from ...schemas.text import clip
 
@@ -37,6 +42,8 @@ _TRANSIENT_CAUSES = (
     WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_FORCE_CLOSE_COMMAND,
     WorkflowTaskFailedCause.WORKFLOW_TASK_FAILED_CAUSE_RESET_WORKFLOW,
 )
+
+Argument = TypeVar("Argument", bound=Frozen)
 
 
 @dataclass(frozen=True)
@@ -52,15 +59,21 @@ class RunSnapshot:
     """Whether a task has been ready for a while without any worker taking it."""
     stuck: str | None = None
     """Why the workflow task keeps failing."""
+    attempt: StepInput | None = None
+    """The attempt that is under way or in which the run ended, if Temporal has it."""
+    children: tuple[str, ...] = ()
+    """The ids of the running child workflows."""
 
 
 def listing_of(execution: WorkflowExecution, summary: RunSummary) -> RunListing:
+    labels = execution.raw_info.memo.fields.get(MEMO_LABELS)
     return RunListing(
         id=execution.id,
         chain=summary.chain,
         status=summary.status,
         started_at=summary.started or execution.start_time,
         ended_at=execution.close_time if summary.status.finished else None,
+        labels=json.loads(payload_data(labels)) if labels else {},
     )
 
 
@@ -68,75 +81,73 @@ async def take_snapshot(client: Client, execution: WorkflowExecutionDescription)
     """Return the run's snapshot. A run that ended normally needs no further request."""
     summary, pending = summary_of(execution), execution.raw_description
     listing = listing_of(execution, summary)
-    if summary.status.finished and not (summary.failure and summary.failure.kind == "stopped"):
-        return RunSnapshot(listing, summary, task=summary.failure and summary.failure.task)
+    if summary.status.finished and not summary.was_terminated:
+        attempt = summary.position and summary.position.attempt
+        return RunSnapshot(listing, summary, task=summary.failure and summary.failure.task, attempt=attempt)
 
     # The memo is not updated at each step, which would cost a third of the throughput, so the journal's head is read
     # from the input of the newest activity.
+    events: list[HistoryEvent] = []
+    position = None
+    async for event in newest_events(client, execution):
+        events.append(event)
+        if position := _position_in(event):
+            break
+    attempt = position if isinstance(position, StepInput) else None
+    # The history may be newer than the memo. An open ask must be shown with the journal from the same memo.
+    if position and not summary.waiting:
+        pin = summary.pin or (position.run.pin if isinstance(position, StepInput) else position.pin)
+        summary = summary.replace(journal=position.journal, calls=position.calls, pin=pin)
+    return RunSnapshot(
+        listing,
+        summary,
+        task=position and position.task,
+        waiting=why_waiting(pending),
+        unattended=is_unattended(pending),
+        stuck=_why_stuck(pending, events),
+        attempt=attempt if attempt and attempt.journal == summary.journal else None,
+        children=tuple(child.workflow_id for child in pending.pending_children if child.run_id),
+    )
+
+
+async def newest_events(client: Client, execution: WorkflowExecution) -> AsyncIterator[HistoryEvent]:
+    """Yield an execution's events, newest first."""
     request = GetWorkflowExecutionHistoryReverseRequest(
         namespace=client.namespace, execution=execution.raw_info.execution, maximum_page_size=_EVENTS_PER_PAGE
     )
-    events: list[HistoryEvent] = []
-    position = None
-    while position is None:
+    while True:
         page = await client.workflow_service.get_workflow_execution_history_reverse(
             request, retry=True, timeout=RPC_TIMEOUT
         )
-        events.extend(page.history.events)
-        position = next(filter(None, map(_position_in, page.history.events)), None)
+        for event in page.history.events:
+            yield event
         if not page.next_page_token:
-            break
+            return
         request.next_page_token = page.next_page_token
-    journal, task, pin = position or (summary.journal, None, None)
-    # The history may be newer than the memo. An open ask must be shown with the journal from the same memo.
-    if not summary.waiting:
-        summary = summary.replace(journal=journal, pin=summary.pin or pin)
-    if summary.failure and not summary.simulation and (during := _interrupted_work(events, task)):
-        summary = summary.replace(failure=summary.failure.replace(message=f"{summary.failure.message}, {during}"))
-    return RunSnapshot(
-        listing, summary, task, why_waiting(pending), is_unattended(pending), _why_stuck(pending, events)
-    )
 
 
-def _position_in(event: HistoryEvent) -> tuple[str | None, str | None, str | None] | None:
-    """Return the journal's head, the current task and a chain's pin, if this event holds them."""
-    try:
-        if event.HasField("activity_task_scheduled_event_attributes"):
-            scheduled = event.activity_task_scheduled_event_attributes
-            if scheduled.activity_type.name in STAGE_ACTIVITIES.values():
-                stage = StageInput.model_validate_json(_first_payload(scheduled.input))
-                return stage.journal, stage.label, None
-            attempt = StepInput.model_validate_json(_first_payload(scheduled.input))
-            return attempt.journal, attempt.task, attempt.run.pin
-        if event.HasField("workflow_properties_modified_event_attributes"):
-            memo = event.workflow_properties_modified_event_attributes.upserted_memo
-            summary = RunSummary.model_validate_json(payload_data(memo.fields[MEMO_SUMMARY]))
-            return summary.journal, summary.task, summary.pin
-        if event.HasField("workflow_execution_started_event_attributes"):
-            request = RunRequest.model_validate_json(
-                _first_payload(event.workflow_execution_started_event_attributes.input)
-            )
-            attempt = request.position and request.position.attempt
-            return attempt and (attempt.journal, attempt.task, attempt.run.pin)
-    except ValidationError:
-        return None
+def argument_of(payloads: Payloads, model: type[Argument]) -> Argument | None:
+    """Return the argument of a workflow or an activity, or None if it is not of this type."""
+    with suppress(ValidationError, IndexError):
+        return model.model_validate_json(payload_data(payloads.payloads[0]))
     return None
 
 
-def _interrupted_work(newest_first: list[HistoryEvent], task: str | None) -> str | None:
-    """Describe the tool calls that a terminated run may have made and not recorded."""
-    for event in newest_first:
-        if event.HasField("workflow_task_started_event_attributes"):
-            return "during a workflow task, whose quick tool calls are not in its record and may have taken effect"
-        if event.activity_task_scheduled_event_attributes.activity_type.name == CALL_TOOL:
-            return f'during a tool call of task "{task}", which may have taken effect'
-        if event.HasField("workflow_task_completed_event_attributes") or _position_in(event):
-            break
-    return None
-
-
-def _first_payload(payloads: Payloads) -> bytes:
-    return payload_data(payloads.payloads[0]) if payloads.payloads else b""
+def _position_in(event: HistoryEvent) -> StepInput | RunSummary | None:
+    """Return a record with the journal's head and the current task, if this event holds one."""
+    if event.HasField("activity_task_scheduled_event_attributes"):
+        scheduled = event.activity_task_scheduled_event_attributes
+        if scheduled.activity_type.name not in STAGE_ACTIVITIES.values():
+            return argument_of(scheduled.input, StepInput)
+        stage = argument_of(scheduled.input, StageInput)
+        return stage and RunSummary(
+            chain="", store="", status=Status.EXECUTING, journal=stage.journal, task=stage.label
+        )
+    if event.HasField("workflow_properties_modified_event_attributes"):
+        memo = event.workflow_properties_modified_event_attributes.upserted_memo
+        return argument_of(Payloads(payloads=[memo.fields[MEMO_SUMMARY]]), RunSummary)
+    request = argument_of(event.workflow_execution_started_event_attributes.input, RunRequest)
+    return request and request.position and request.position.attempt
 
 
 def _step_activities(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityInfo]:

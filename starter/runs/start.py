@@ -27,6 +27,7 @@ from ...schemas.budget import Budget, limits_of, with_overrides
 from ...schemas.contracts import (
     CHAIN_ATTRIBUTE,
     CHAIN_WORKFLOW,
+    MEMO_LABELS,
     MEMO_REQUEST,
     MEMO_SCOPE,
     MEMO_SUMMARY,
@@ -50,6 +51,7 @@ from ...schemas.values import Value, ValueType
 from ..connection import Connection, LazyStore
 from ..definitions import ChainSource, compile_source, find_definition
 from . import checks
+from .labels import label_attributes, labels_memo
 from .reader import RunReader, no_worker_message
 
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=3)
@@ -118,18 +120,20 @@ class RunStarter:
         caller: Caller | None = None,
         fork: ForkOrigin | None = None,
         continues: str | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> str:
         """Start a run and return its id. `Client.start` describes the arguments. `caller` defaults to this user."""
         definition, name = compiled.definition, compiled.name
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
+        memo: dict[str, Any] = {MEMO_SCOPE: caller.scope, **labels_memo(labels)}
         with run_start_span(name, run_id), self._connection.translate_errors():
             if isinstance(definition, SimulationRequest):
                 if vars or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
                 compiled.check_budget(budget)
-                await self._start_simulation(run_id, definition, input, measurements, caller)
+                await self._start_simulation(run_id, definition, input, measurements, caller, memo)
             elif measurements is not None:
                 raise RefusedError("measurements are for a simulation task, and this is a chain")
             else:
@@ -138,7 +142,7 @@ class RunStarter:
                     _, earlier = await RunReader(self._connection, self._store, self._settings).read(continues)
                     value = checks.continued_conversation(earlier, value)
                 fields = {"caller": caller, "policy": compiled.policy, "fork": fork, "source": compiled.source}
-                await self._start_chain(run_id, definition, value, variables, budget, fields)
+                await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
         return run_id
 
     async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
@@ -158,6 +162,7 @@ class RunStarter:
         variables: dict[str, str],
         budget: Budget | None,
         request_fields: dict[str, Any],
+        memo: Mapping[str, Any],
     ) -> None:
         settings = self._settings
         budget = with_overrides(settings.budget, budget)
@@ -181,7 +186,7 @@ class RunStarter:
         origin = (start.fork.journal, start.fork.task) if start.fork else ()
         digest = checks.request_digest(plan.id, value.type, value.as_json(), variables, *origin)
         summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
-        await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, start.caller)
+        await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, memo)
 
     async def _start_simulation(
         self,
@@ -190,6 +195,7 @@ class RunStarter:
         inputs: Any,
         measurements: MeasurementSource | None,
         caller: Caller,
+        memo: Mapping[str, Any],
     ) -> None:
         request, notes = await asyncio.to_thread(checks.with_inputs, request, inputs, measurements)
         for note in notes:
@@ -201,7 +207,7 @@ class RunStarter:
         progress = SimulationProgress(order=start.order, timeline=(received,))
         summary = RunSummary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
         digest = checks.request_digest(request.model_dump(mode="json"))
-        await self._submit_once(run_id, SIMULATION_WORKFLOW, start, summary, digest, caller)
+        await self._submit_once(run_id, SIMULATION_WORKFLOW, start, summary, digest, memo)
 
     async def _submit_once(
         self,
@@ -210,10 +216,10 @@ class RunStarter:
         request: RunRequest | SimulationStart,
         summary: RunSummary,
         digest: str,
-        caller: Caller,
+        memo: Mapping[str, Any],
     ) -> None:
         """Start the workflow unless its id was used. The same request again does nothing, and another is refused."""
-        memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, MEMO_SCOPE: caller.scope}
+        memo = {MEMO_SUMMARY: summary, MEMO_REQUEST: digest, **memo}
         client = await self._connection.client(refresh_worker=True)
         if not await self._id_was_used(run_id):
             with suppress(WorkflowAlreadyStartedError):
@@ -261,7 +267,7 @@ class RunStarter:
             id_reuse_policy=reuse,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
             memo=memo,
-            search_attributes=await self._search_attributes(client, memo[MEMO_SUMMARY]),
+            search_attributes=await self._search_attributes(client, memo),
             static_summary=as_markdown(memo[MEMO_SUMMARY].chain),
         )
         if self._connection.embedded is None and not self._saw_worker:
@@ -270,13 +276,14 @@ class RunStarter:
                 if not self._saw_worker:
                     _log.warning("%s", no_worker_message(self._settings.task_queue))
 
-    async def _search_attributes(self, client: Client, summary: RunSummary) -> TypedSearchAttributes | None:
-        if not await self._connection.is_searchable(client):
-            return None
-        keywords = {CHAIN_ATTRIBUTE: summary.chain, STATUS_ATTRIBUTE: summary.status.value}
-        return TypedSearchAttributes(
-            [SearchAttributePair(SearchAttributeKey.for_keyword(name), value) for name, value in keywords.items()]
-        )
+    async def _search_attributes(self, client: Client, memo: Mapping[str, Any]) -> TypedSearchAttributes | None:
+        pairs, summary = await label_attributes(self._connection, memo.get(MEMO_LABELS, {})), memo[MEMO_SUMMARY]
+        if await self._connection.is_searchable(client):
+            keywords = {CHAIN_ATTRIBUTE: summary.chain, STATUS_ATTRIBUTE: summary.status.value}
+            pairs += [
+                SearchAttributePair(SearchAttributeKey.for_keyword(name), text) for name, text in keywords.items()
+            ]
+        return TypedSearchAttributes(pairs) if pairs else None
 
 
 def open_runs(

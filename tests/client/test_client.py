@@ -17,7 +17,7 @@ def test_the_public_names_are_exactly_these():
         "chainwright.starter": ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"],
         "chainwright.worker": ["open_worker"],
     }
-    assert methods == "answer approvals ask cancel evidence fork result retry runs start status watch".split()  # noqa: SIM905
+    assert methods == "answer approvals ask cancel evidence fork result retry runs show start status step watch".split()  # noqa: SIM905
     assert [
         getattr(chainwright.schemas, name).__name__ for name in chainwright.schemas.__all__
     ] == chainwright.schemas.__all__

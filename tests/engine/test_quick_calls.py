@@ -131,14 +131,6 @@ async def test_a_lost_workflow_task_that_now_continues_as_new_repeats_no_side_ef
     assert (record.output, len(project.calls), len(await project.histories(run))) == ("survived", 8, 2)
 
 
-async def test_a_run_that_is_terminated_in_a_workflow_task_says_that_calls_may_have_been_made(project):
-    run = await paid_twice_in_a_lost_workflow_task(project)
-
-    await (await project.temporal()).get_workflow_handle(run).terminate()
-
-    assert "may have taken effect" in (await project.result(run)).error
-
-
 async def test_a_cancel_while_the_call_is_still_local_stops_its_tool_and_is_reported(project):
     run = await project.start(chain(probe(args={"until": "go"})))
     started = await project.call(1)

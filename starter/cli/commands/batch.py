@@ -56,6 +56,7 @@ class BatchOptions:
     format: Literal["lines", "csv", "records"]
     strict: bool
     debug: bool
+    labels: dict[str, str]
 
 
 async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int:
@@ -70,7 +71,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     kind = options.input_type.value if options.input_type and not adapter else None
     budget = Budget() if adapter else with_overrides(load_settings(project).budget, options.budget)
     line_budget, batch_budget = (options.budget, Budget()) if options.per_line else (Budget(), budget)
-    runs = LineRuns(project, LineConfig(compiled, kind, options.vars, line_budget, adapter))
+    runs = LineRuns(project, LineConfig(compiled, kind, options.vars, line_budget, adapter, options.labels))
 
     with closing(LineIds(batch_id, shared)) as ids:
         rows, total = _open_input(file, converter)

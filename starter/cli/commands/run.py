@@ -14,6 +14,7 @@ from ..options import (
     AsJson,
     ChainName,
     InputType,
+    Labels,
     MaxCost,
     MaxModelCalls,
     MaxTokens,
@@ -46,6 +47,7 @@ def run(
         InputType | None, typer.Option(help="How to read the input; the last three are JSON.  [default: string]")
     ] = None,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
+    label: Labels = None,
     run_id: Annotated[
         str | None,
         typer.Option("--id", help="The id of the run, or of the batch. The same id never starts a second run."),
@@ -116,7 +118,9 @@ def run(
     chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
     """
     from ....schemas.simulation import MeasurementFile
+    from ...runs.labels import parse_labels
 
+    labels = parse_labels(label or [])
     variables, budget = read_vars(var or []), budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
     columns = {"time": time, "temperature": temperature, "time_unit": time_unit, "temperature_unit": temperature_unit}
     if measurements is None:
@@ -135,7 +139,7 @@ def run(
         _refuse_options("with --json", {"--csv": as_csv and as_json})
         shape = "records" if as_json else "csv" if as_csv else "lines"
         options = BatchOptions(
-            run_id, input_type, variables, budget, per_line, measured, concurrency, shape, strict, debug
+            run_id, input_type, variables, budget, per_line, measured, concurrency, shape, strict, debug, labels
         )
         raise typer.Exit(wait(run_batch(chain, input_file, options)))
     _refuse_options(
@@ -149,7 +153,7 @@ def run(
 
         reader, starter = open_project()
         compiled = await starter.compile(chain, strict=strict, debug=debug)
-        options = {"input_type": kind.value, "vars": variables, "id": run_id, "budget": budget}
+        options = {"input_type": kind.value, "vars": variables, "id": run_id, "budget": budget, "labels": labels}
         started = await starter.start(compiled, data, continues=continues, measurements=measured, **options)
         if detach:
             record = await reader.status(started)
@@ -222,23 +226,6 @@ def status(run_id: RunId, as_json: AsJson = False) -> None:
             terminal.say(advice)
 
     wait(show_status())
-
-
-def runs(
-    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 20,
-    as_json: AsJson = False,
-) -> None:
-    """List runs: unfinished ones, then the latest."""
-    found = wait(open_reader().recent(limit))
-    if as_json:
-        terminal.show_json([each.model_dump(mode="json") for each in found])
-    elif found:
-        rows = [
-            (each.id, each.chain, each.status, f"{each.started_at.astimezone():%Y-%m-%d %H:%M:%S}") for each in found
-        ]
-        terminal.show_table([("ID", "CHAIN", "STATUS", "STARTED"), *rows])
-    else:
-        terminal.say("no runs yet")
 
 
 def cancel(run_id: RunId) -> None:

@@ -10,6 +10,7 @@ from .. import terminal
 from ..options import (
     AsJson,
     InputType,
+    Labels,
     MaxCost,
     MaxModelCalls,
     MaxTokens,
@@ -43,6 +44,7 @@ def add(
     input_file: Annotated[Path | None, typer.Option(help="Read the input from this file, now.")] = None,
     input_type: Annotated[InputType, typer.Option(help="How to read the input.")] = InputType.STRING,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
+    label: Labels = None,
     max_tokens: MaxTokens = None,
     max_cost: MaxCost = None,
     max_model_calls: MaxModelCalls = None,
@@ -55,6 +57,7 @@ def add(
     chainwright schedule add report --cron "30 9 * * MON-FRI" --timezone Europe/Berlin --max-cost 0.50
     chainwright schedule add check-links docs --every 6h --id links
     """
+    from ...runs.labels import parse_labels
     from ...schedules import Timing, request_for
 
     # Only `--input-file -` reads standard input, which in a script may be a pipe that never closes.
@@ -62,7 +65,9 @@ def add(
     budget = budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
     request = request_for(chain, value, input_type.value, read_vars(var or []), budget)
     timing = Timing(cron=cron, every=every, timezone=timezone, overlap=overlap)
-    added = wait(_schedules().add(request, timing, schedule_id=schedule_id, strict=strict))
+    added = wait(
+        _schedules().add(request, timing, schedule_id=schedule_id, strict=strict, labels=parse_labels(label or []))
+    )
     terminal.say(f"the first run is at {_next(added)}")
     terminal.show(added.id)
 
