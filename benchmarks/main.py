@@ -13,6 +13,7 @@ import batch
 import commands
 import endurance
 import journal_reads
+import reading
 import search_quality
 from comparisons import Comparisons
 from harness import PEERS, Targets, clean_environment, open_harness
@@ -31,16 +32,19 @@ OTHER_PARTS = {
     "endurance": endurance.measure,
     "search": search_quality.measure,
     "waiting": commands.waiting,
+    "reading": reading.measure,
     "batch-memory": batch.measure_memory,
 }
 PARTS = [*COMPARISONS, *OTHER_PARTS]
-ONLY_ON_REQUEST = ("waiting", "batch-memory")
+ONLY_ON_REQUEST = ("waiting", "reading", "batch-memory")
 SIZES = {
     "--rounds": (3, "how often each time is measured"),
     "--runs": (200, "the runs at once of throughput"),
     "--lines": (200, "the lines of batch"),
     "--turns": (10_000, "the turns of endurance"),
-    "--waiting": (2_000, "the runs of waiting"),
+    "--waiting": (2_000, "the open asks of waiting and reading"),
+    "--past-runs": (10_000, "the ended runs of reading"),
+    "--steps": (2_000, "the steps of the run that reading shows"),
     "--long-lines": (10_000, "the lines of batch-memory"),
 }
 
@@ -49,7 +53,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     default = [name for name in PARTS if name not in ONLY_ON_REQUEST]
     parser.add_argument(
-        "parts", nargs="*", default=default, help=f"of {', '.join(PARTS)}; by default all but the last two"
+        "parts", nargs="*", default=default, help=f"of {', '.join(PARTS)}; by default all but the last three"
     )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     for flag, (size, meaning) in SIZES.items():

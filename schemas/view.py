@@ -90,6 +90,7 @@ class StepView(Frozen):
     """Counts from 1 through the run."""
     task: str
     handler: str | None
+    """For a short task, its verb."""
     attempt: int
     """Counts from 0 on each visit."""
     state: Literal["succeeded", "failed", "skipped", "unfinished"]
@@ -125,7 +126,9 @@ class RunView(RunListing):
     parent: str | None
     """The id of the parent workflow."""
     input: ValueView | None
+    """It is never abridged. For a simulation task, its `inputs`."""
     vars: dict[str, str]
+    """Those that the caller gave."""
     output: ValueView | None
     error: str | None
     error_kind: ErrorKind | None

@@ -47,9 +47,11 @@ def describe_run(run: RunView) -> Iterator[str]:
     yield from [_row("input", _brief(run.input))] if run.input else []
     if run.steps and (earlier := run.steps[0].number - 1):
         yield "\n" + _dim(f"{plural(earlier, 'earlier step')}: {command('show', run.id, '--from 1')}")
+    before = None
     for step in run.steps:
         yield f"\n{step.number:>4} {_heading(step)}"
-        yield from (_row(*row, indent=_STEP_INDENT) for row in _step_rows(step) if row[1])
+        yield from (_row(*row, indent=_STEP_INDENT) for row in _step_rows(step, before) if row[1])
+        before = step.output or before
     yield ""
     if run.steps and (later := run.step_count - (last := run.steps[-1].number)):
         yield _dim(f"{plural(later, 'later step')}: {command('show', run.id, f'--from {last + 1}')}")
@@ -68,8 +70,8 @@ def describe_step(step: StepView) -> Iterator[str]:
     asked_a_model = any(call.kind == "model" for call in step.calls)
     # A request has its input, and a call's arguments and results have all that a conversation gained.
     if step.input and not (asked_a_model or (step.calls and step.input.type == "chat_history")):
-        repeated = any(call.kind == "tool" and call.arguments == step.input for call in step.calls)
-        yield from [] if repeated else ["", *_value_block("input", step.input)]
+        below = [step.output, *(call.arguments for call in step.calls if call.kind == "tool")]
+        yield from [] if step.input in below else ["", *_value_block("input", step.input)]
     for ask in step.asks:
         yield from ["", asks.describe(ask)]
     previous = None
@@ -100,8 +102,8 @@ def _exit(step: StepView) -> str:
     return one_line(f"{step.next} ({step.branch})" if step.branch else step.next or "")
 
 
-def _step_rows(step: StepView) -> Iterator[tuple[str, str]]:
-    """Yield a name and a text for each thing that happened in a step."""
+def _step_rows(step: StepView, before: ValueView | None) -> Iterator[tuple[str, str]]:
+    """Yield a name and a text for each thing that happened in a step. `before` is the output of the one before."""
     for ask in step.asks:
         answers = "; ".join(asks.answer_lines(ask))
         yield "ask", f"{ask.id} {ask.outcome or 'is open'}: {answers or ask.question}"
@@ -118,7 +120,7 @@ def _step_rows(step: StepView) -> Iterator[tuple[str, str]]:
         yield ("reply", _said(call.reply)) if call.reply else ("failed", call.error or "")
     yield from (("child", _child(child)) for child in step.children)
     yield "", f"and {step.more_children:,} more" if step.more_children else ""
-    if step.output and not _repeats_a_call(step, step.output) and (step.output != step.input or step.missing):
+    if step.output and not _repeats_a_call(step, step.output) and step.output != before:
         yield "output", _brief(step.output)
     yield "printed", step.printed or ""
     if step.error and not (step.calls and (cause := step.calls[-1].error) and cause in step.error):
@@ -130,7 +132,7 @@ def _repeats_a_call(step: StepView, output: ValueView) -> bool:
     if not step.calls:
         return False
     last = step.calls[-1]
-    if output.type == "chat_history" or output == step.input:
+    if output.type == "chat_history" or (output == step.input and isinstance(last, ModelCallView)):
         return True
     return (
         output == last.result if isinstance(last, ToolCallView) else output.data == (last.reply and last.reply.content)

@@ -12,13 +12,14 @@ from ...runtime.store.journal import Journal, RunState
 from ...runtime.store.map_state import MapStates
 from ...runtime.store.values import Values
 from ...schemas import limits
+from ...schemas.budget import Usage
 from ...schemas.call_log import CallLog, ModelCallRecord
 from ...schemas.errors import RefusedError, RunNotFoundError
-from ...schemas.plan import END, Plan
+from ...schemas.plan import END, Plan, Task
 from ...schemas.record import Ask, RunRecord, Status
 from ...schemas.stored import JournalEntry, RunConfig
-from ...schemas.values import Message
-from ...schemas.view import ChildView, RunView, StepView
+from ...schemas.values import Handle, Message
+from ...schemas.view import ChildView, RunView, StepView, ValueView
 from .contents import ContentReader, logged_calls, without_secrets
 from .path import exit_taken
 from .reader import RunReader
@@ -39,12 +40,16 @@ async def show_run(
     run = await _Run.load(reader, run_id)
     record, summary, count = run.record, run.snapshot.summary, len(run.attempts)
     contents, first = ContentReader(run.values, run.pin, whole=False), first or max(count - limit, 0) + 1
-    whole = ContentReader(run.values, run.pin, whole=True)
+    whole, pin = ContentReader(run.values, run.pin, whole=True), run.pin
     return RunView(
         **{name: value for name, value in record if name in RunView.model_fields.keys() - {"steps", "output"}},
         parent=summary.parent,
-        input=await whole.value(run.entries[0][1].output) if run.entries else None,
-        vars=without_secrets(run.pin.vars) if run.pin else {},
+        input=ValueView(type="json", data=record.envelope["inputs"])
+        if record.envelope
+        else await whole.value(run.input),
+        vars=without_secrets({name: pin.vars[name] for name in pin.vars if name not in pin.defaulted_vars})
+        if pin
+        else {},
         output=await contents.value(summary.output),
         step_count=count,
         steps=tuple([await run.step(number, contents) for number in range(first, min(first + limit, count + 1))]),
@@ -104,6 +109,8 @@ class _Run:
     pin: RunConfig | None
     plan: Plan | None
     attempts: list[_Attempt] = field(default_factory=list)
+    input: Handle | None = None
+    """For a fork, the input of the run that it came from."""
 
     @classmethod
     async def load(cls, reader: RunReader, run_id: str) -> "_Run":
@@ -131,6 +138,7 @@ class _Run:
                 self.attempts.append(_Attempt(entry, asks, state))
                 asks = []
             state = await journal.state(digest) if entry.inherits or entry.rewind else state.after(entry)
+        self.input = state.variables.get("input")
         asks += remaining
         if entry := self._unfinished_entry(asks):
             self.attempts.append(_Attempt(entry, asks, state, finished=False))
@@ -148,7 +156,6 @@ class _Run:
         entry = JournalEntry(task=task, at=self.record.started_at, child=summary.child)
         if attempt and attempt.task == task:
             entry = entry.replace(attempt=attempt.number, given=attempt.input, ledger=attempt.ledger)
-            entry = entry.replace(seconds=attempt.seconds, usage=attempt.usage)
         return entry.replace(calls=CallLog(earlier=summary.calls))
 
     async def step(self, number: int, contents: ContentReader) -> StepView:
@@ -158,13 +165,16 @@ class _Run:
         children = await self._children(entry) if attempt.finished else await self._children_so_far(entry)
         shown = children if contents.whole else children[:_CHILDREN_IN_A_PAGE]
         calls = await logged_calls(self.values, entry.calls)
+        if not attempt.finished:
+            used = sum((call.usage for call in calls), Usage())
+            entry = entry.replace(seconds=round(sum(call.seconds for call in calls), 3), usage=used)
         shown_calls = calls if contents.whole else calls[-_CALLS_IN_A_PAGE:]
         completes = number == len(self.attempts) and self.record.status is Status.COMPLETED and self.plan
         state = "skipped" if entry.skipped else "succeeded" if entry.error is None else "failed"
         return StepView(
             number=number,
             task=entry.task or "",
-            handler=task and task.handler,
+            handler=task and _kind_of(task),
             attempt=entry.attempt,
             state=state if attempt.finished else "unfinished",
             input=await contents.value(entry.given or entry.input),
@@ -201,3 +211,8 @@ class _Run:
     async def _children_so_far(self, entry: JournalEntry) -> list[ChildView]:
         """Return the children of an unfinished step. While it waits for them, only Temporal knows which they are."""
         return [ChildView(id=child, state="running") for child in self.snapshot.children] or await self._children(entry)
+
+
+def _kind_of(task: Task) -> str:
+    verb = HANDLERS[task.handler].verb
+    return verb.name if task.short and verb else task.handler

@@ -123,6 +123,16 @@ async def check_records(project):
     assert {ask["id"] for ask in (await project.command("approvals", "--json")).json} >= asks
 
 
+async def check_show(project):
+    for scenario in project.scenarios:
+        view, old = await project.client.show(scenario.id, limit=100), project.shown(scenario.id)["steps"]
+        assert [(step.task, step.eval) for step in view.steps[: len(old)]] == [(s["task"], s["eval"]) for s in old]
+    view = await project.client.show("finished")
+    assert (view.input.data, view.steps[-1].output.data) == ("«finished»", project.shown("finished")["output"])
+    assert all(step.missing and not step.calls for step in view.steps)
+    assert "an earlier release ran this step" in (await project.command("show", "chatted", "--step", "1")).out
+
+
 async def check_evidence(project):
     evidence = (await project.command("report", "simulated", "--json")).json
     assert losses(project.shown("evidence"), evidence) == []
@@ -201,6 +211,7 @@ async def test_a_stored_project_opens_whole_and_its_runs_finish(sample, kills, t
             kill_migration(project.root / ".chainwright" / "store", stage)
         await collect_garbage(project)
         await check_records(project)
+        await check_show(project)
         await check_evidence(project)
         await finish_runs(project)
         await retry_and_fork_ended_runs(project)

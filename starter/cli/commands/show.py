@@ -76,6 +76,8 @@ def show(
 
     if step is None:
         view = wait(show_run(open_reader(), run_id, first, limit or limits.STEPS_SHOWN))
+        if first and first > view.step_count:
+            terminal.say(f"the run has only {terminal.plural(view.step_count, 'step')}")
         lines = describe_run(view)
     elif first or limit:
         raise RefusedError("--from and --limit cannot be used with --step")

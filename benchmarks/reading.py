@@ -1,0 +1,87 @@
+"""Finding and reading runs in a busy project, against a bare Temporal listing of its open asks.
+
+The open asks and the long run are real. The past runs are copies of one real run's rows in the server's index, which is
+all of a past run that a listing reads, because making them would take a quarter of an hour.
+"""
+
+import asyncio
+import json
+import sqlite3
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from commands import BARE_LISTING, GATED, medians, new_project, output_of
+from harness import Targets
+
+from chainwright.starter import Client
+from chainwright.starter.embedded.server import Database
+from support.builders import after, chain, task
+from support.command import EXECUTABLE
+
+MATCHES = 20
+
+
+async def fill(folder: Path, asks: int, steps: int) -> None:
+    """Make the open asks, a long run, and two past runs to copy."""
+    client, slots = Client(folder), asyncio.Semaphore(16)
+
+    async def ask(number: int) -> None:
+        async with slots:
+            await client.start(GATED, f"order {number}", labels={"order": str(number)})
+
+    count = {"tools": {"name": "words", "tool_name": "count"}, "with": {"text": "{{.input}}"}}
+    loop = task("count", "tools", "count", [after("count->count", steps - 1, "end")], **count)
+    await client.result(await client.start(chain(loop), "to be or not to be", id="long"))
+    for customer in ("rare", "common"):
+        await client.result(await client.start("hello", "to be", id=customer, labels={"customer": customer}))
+    await asyncio.gather(*map(ask, range(asks)))
+    while len(await client.approvals()) < asks:  # noqa: ASYNC110 - the runs are in another process
+        await asyncio.sleep(2)
+
+
+def copy_in_index(folder: Path, run: str, copies: int) -> None:
+    with closing(sqlite3.connect(Database(folder / ".chainwright" / "server").file, timeout=60)) as database, database:
+        # This leaves out the generated columns, which the database fills in.
+        columns = [row[1] for row in database.execute("PRAGMA table_info(executions_visibility)")]
+        values = [f"{name} || '-' || :number" if name in ("run_id", "workflow_id") else name for name in columns]
+        database.executemany(
+            f"INSERT INTO executions_visibility ({', '.join(columns)}) "
+            f"SELECT {', '.join(values)} FROM executions_visibility WHERE workflow_id = :run",
+            ({"run": run, "number": number} for number in range(copies)),
+        )
+
+
+def checked(what: str, expected: int, count: Callable[[], int]) -> tuple[str, Callable[[], object]]:
+    return what, lambda: (found := count()) == expected or sys.exit(f"{what} gave {found:,}, not {expected:,}")
+
+
+def measure(options: Namespace, targets: Targets) -> None:
+    asks, steps = options.waiting, options.steps
+    with new_project() as folder:
+
+        def command(*arguments: object) -> str:
+            return output_of(folder, EXECUTABLE, *arguments)
+
+        address = json.loads(command("up", "--json"))["address"]
+        asyncio.run(fill(folder, asks, steps))
+        copy_in_index(folder, "rare", MATCHES - 1)
+        copy_in_index(folder, "common", options.past_runs - MATCHES - 1)
+
+        def search(label: str) -> int:
+            return len(json.loads(command("runs", "--label", label, "--json")))
+
+        print(f"{options.past_runs:,} past runs, {asks:,} open asks, and a run of {steps:,} steps")
+        found = medians(
+            options.rounds,
+            checked("bare listing", asks, lambda: int(output_of(folder, sys.executable, "-c", BARE_LISTING, address))),
+            checked("rare label", MATCHES, lambda: search("customer=rare")),
+            checked("common label", MATCHES, lambda: search("customer=common")),
+            checked("show", 1, lambda: command("show", "long").count(f"{steps} ✓ count")),
+            checked("show --step", 1, lambda: command("show", "long", "--step", 1).count("call of words.count")),
+        )
+    bare = found.pop("bare listing")
+    for name, seconds in found.items():
+        targets.check(f"{name}, against the bare listing", seconds / bare, most=2)
