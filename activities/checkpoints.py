@@ -47,6 +47,11 @@ async def checkpointed(
         return kind.model_validate_json(stored)
     if given.stored_only:
         return _decoded(kind, await _cancel_unless_stored(store, key, name))
+    if isinstance(given, StepInput) and given.settling:
+        # The step that was cancelled may still be making its side effect. Once its claim is free, it has ended.
+        async with store.claim(key, checkpoint_name(given.replace(settling=False))) as claim:
+            if finished := _decoded(kind, await claim.finish(_CANCELLED)):
+                return finished
 
     async with store.claim(key, name) as claim:
         if (stored := await claim.result()) is not None:

@@ -1,14 +1,15 @@
-"""Prepares the child workflows of a `call` or a `map`, and reads how each one ended."""
+"""Prepares the child workflows of a `call`, a `map` or a `parallel`, and reads how each one ended."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import Sequence
 
 from ..runtime.store.map_state import MapState
 from ..schemas import limits
 from ..schemas.budget import Budget, Usage, limits_of
-from ..schemas.contracts import ChildStart, Failure
-from ..schemas.plan import CallSite, ChildSpec
+from ..schemas.contracts import ChildStart, Failure, ResumePoint, RunSummary
+from ..schemas.plan import START_UNDOS, CallSite, ChildSpec, path_in_branch
 from ..schemas.record import Status
 from ..schemas.stored import ChildConfig, MapItem, ParentLink, StartRequest
 from ..schemas.values import Value
@@ -16,9 +17,11 @@ from .context import StepContext
 from .errors import WorkerNotReadyError
 from .map_scheduling import ItemStart
 from .once import stable_id
-from .resume import ResumeRules
+from .resume import ResumeRules, pending_undos
 
 _ERROR_CHARS = 2_000
+# An item adds up to twice this many events to its parent's history, which may grow by twice `history_events` in a map.
+_EVENTS_PER_ITEM = 8
 
 
 async def prepare_starts(
@@ -36,6 +39,7 @@ async def prepare_starts(
             error=None,
             prospect=None,
             blocked=False,
+            at_step_limit=False,
         )
         state.update(item)
         starts.append(_child_start(ctx, state, spec, shared, item))
@@ -49,20 +53,35 @@ def _same_or_new_child(ctx: StepContext, state: MapState, index: int) -> MapItem
     if earlier and not is_retry and earlier.prospect != "anew":
         return earlier
     # The id is random, so that after a Reset it cannot collide with the child of the abandoned execution.
-    suffix = f".{secrets.token_hex(4)}" if state.inputs is None else f".{index}-{secrets.token_hex(3)}"
     parent = ctx.services.activity.workflow_id
     stem = parent.encode()[: limits.RUN_ID_BYTES - 32].decode(errors="ignore")
     # Deep in a tree the parent's id is cut, and many children then have the same stem.
     unique = secrets.token_hex(8) if stem != parent else ""
-    key = stable_id(ctx.run.key, *ctx.visit, number, index)
-    return MapItem(index=index, state="running", run=stem + suffix + unique, key=key)
+    suffix = f".{secrets.token_hex(4)}" if state.inputs is None else f".{index}-{secrets.token_hex(3)}"
+    key, lineage = stable_id(ctx.run.key, *ctx.visit, number, index), None
+    if state.given.branches:
+        # Only an item of a map has a number here.
+        name = re.sub(r"^[^A-Za-z]+|[^A-Za-z0-9_]", "_", state.given.branches[index])[: 8 if unique else 24]
+        suffix, lineage = f".{name}-{secrets.token_hex(3)}", earlier.lineage if earlier else _lineage(ctx, index)
+    return MapItem(index=index, state="running", run=stem + suffix + unique, key=key, lineage=lineage)
+
+
+def _lineage(ctx: StepContext, index: int) -> str:
+    return stable_id(ctx.run.lineage or ctx.run.key, *ctx.visit, index)
 
 
 async def _child_start(
     ctx: StepContext, state: MapState, spec: ChildSpec, shared: ChildConfig, item: MapItem
 ) -> ChildStart:
-    label = ctx.task.id if state.inputs is None else f"{ctx.task.id}: item {item.index}"
-    start = ChildStart(id=item.run, label=label, chain=spec.workflow[: limits.CHAIN_NAME_CHARS])
+    # Detaching costs Temporal's link between parent and child, so only a map that may continue as new does it.
+    total = len(state.inputs or ())
+    detached = total > spec.concurrency and total * _EVENTS_PER_ITEM > ctx.services.settings.history_events
+    start = ChildStart(
+        id=item.run,
+        label=": ".join(filter(None, (ctx.task.id, state.name_of(item.index)))),
+        chain=(spec.workflow or ctx.plan.branch_of or ctx.plan.id)[: limits.CHAIN_NAME_CHARS],
+        detached=detached,
+    )
     # A child counts its usage from its first call, and the share is for what it does from now on.
     budget = Budget.model_validate(
         {name: share + getattr(item.usage, name) for name, share in limits_of(item.share).items()}
@@ -72,14 +91,17 @@ async def _child_start(
     given = state.given.input if state.inputs is None else await ctx.values.save(Value.of(state.inputs[item.index]))
     link = ParentLink(
         key=item.key,
-        lineage=stable_id(ctx.run.lineage or ctx.run.key, *ctx.visit, item.index),
+        lineage=item.lineage or _lineage(ctx, item.index),
         started=ctx.run.started,
         library=ctx.pin.library or "",
         depth=ctx.pin.depth + 1,
         site=CallSite(plan=ctx.pin.plan, task=ctx.task.id),
+        settles=ctx.run.settles or bool(spec.branches),
+        owner=ctx.services.activity.workflow_id if detached else ctx.run.owner,
+        variables=state.given.variables,
     )
     request = StartRequest(
-        plan=shared.plans[spec.workflow],
+        plan=shared.plans[spec.workflows[item.index if spec.branches else 0]],
         input=given,
         caller=ctx.pin.caller,
         vars=state.given.vars,
@@ -110,12 +132,16 @@ async def read_ending(ctx: StepContext, item: MapItem, we_cancelled: bool) -> tu
     failure, rules = summary.failure, ResumeRules(ctx.values, ctx.services.handlers)
     unknown = _shortened(failure.message) if failure and failure.kind == "outcome_unknown" else None
     item = item.replace(usage=usage, execution=execution, unknown=unknown)
+    if ctx.task.callee and ctx.task.callee.branches and START_UNDOS in ctx.loaded.tasks:
+        item = await _with_undos(ctx, item, [*ctx.task.callee.branches][item.index], summary)
     for warning in summary.warnings:
         ctx.warn(f'in "{summary.chain}": {warning}')
     if summary.status is Status.COMPLETED:
-        return item.replace(state="done", output=summary.output, resume=None), None
+        return item.replace(state="done", output=summary.output, resume=None, repeats=None), None
     resume = await rules.resume_point(summary)
     item = item.replace(resume=resume, prospect=None if resume else await rules.restart_policy(summary))
+    if resume and summary.position and summary.position.rules.undoes:
+        item = item.replace(repeats=(await ctx.values.load_record(ResumePoint, resume)).repeats)
     if failure and failure.limit:
         return item.replace(state="starved", limit=failure.limit), failure
     if we_cancelled and summary.status is Status.CANCELLED and (failure is None or unknown):
@@ -124,9 +150,22 @@ async def read_ending(ctx: StepContext, item: MapItem, we_cancelled: bool) -> tu
         state="failed",
         error=_shortened(failure.message) if failure else "it was cancelled",
         blocked=summary.status is Status.BLOCKED,
-        has_effects=bool(unknown) or await rules.has_side_effects(summary),
+        at_step_limit=failure is not None and failure.kind == "step_limit",
+        has_effects=bool(unknown or item.undos) or await rules.has_side_effects(summary),
     )
     return failed, failure
+
+
+async def _with_undos(ctx: StepContext, item: MapItem, branch: str, summary: RunSummary) -> MapItem:
+    """Return a branch's item with the undos of the visits that succeeded in it."""
+    if summary.position is None:
+        terminated = summary.failure is not None and summary.failure.kind == "stopped"
+        return item.replace(unknown="it was terminated, so what it has done is not known") if terminated else item
+    undos = tuple(
+        undo.replace(task=path_in_branch(ctx.task.id, branch, undo.task))
+        for undo in await pending_undos(ctx.values, summary.position.attempt)
+    )
+    return item.replace(undos=undos, position=await ctx.values.save_record(summary.position) if undos else None)
 
 
 def _shortened(error: str) -> str:

@@ -16,9 +16,10 @@ from ..schemas.budget import Usage
 from ..schemas.call_log import ModelCallRecord, ToolCallRecord
 from ..schemas.contracts import RunRef, StepInput
 from ..schemas.plan import RetryRules, Task
+from ..schemas.stored import Undo
 from ..schemas.text import clip
 from ..schemas.values import Handle, Value
-from .errors import AttemptError, FatalError, StopError
+from .errors import AttemptError, FatalError, NotStartedError, StopError
 from .loaded_run import LoadedRun
 from .once import ClaimedCall, Made, Result, once
 
@@ -161,6 +162,7 @@ class StepContext(TaskContext):
         self.child: str | None = None
         self.calls: list[ModelCallRecord | ToolCallRecord] = []
         """The calls of this step, as `show` gives them."""
+        self.undos: tuple[Undo, ...] = ()
         self._warnings: list[str] = []
 
     @classmethod
@@ -179,7 +181,17 @@ class StepContext(TaskContext):
         self, name: str, kind: type[Result], make: Callable[[ClaimedCall[Result]], Awaitable[Made]]
     ) -> Result | Made:
         """Return the stored result of this run's call `name`, or else make the call."""
-        return await once(self.values.store, self.run.key, name, kind, make)
+
+        async def unless_cancelled(call: ClaimedCall[Result]) -> Made:
+            if self.step.settling and not call.earlier_starts:
+                raise NotStartedError
+            return await make(call)
+
+        return await once(self.values.store, self.run.key, name, kind, unless_cancelled)
+
+    def must_finish(self, *, repeatable: bool) -> bool:
+        """Return whether the step's tool call outlasts a cancel. A repeatable one does if it has an undo."""
+        return self.run.settles and (not repeatable or self.task.undo is not None)
 
     def count(self, call: CallCost) -> None:
         """Add a call's time, usage and warning to the step's."""

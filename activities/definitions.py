@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 
 from temporalio import activity
 from temporalio.common import RawValue
+from temporalio.service import RPCError
 
 from ..runtime.temporal.converter import activity_argument
 from ..schemas import contracts
 from ..schemas.contracts import (
     AnswerCheck,
     AnswerCheckResult,
+    ChildIds,
     RecordAskInput,
     StartInput,
     StartResult,
@@ -25,6 +28,7 @@ from .answer import check_answer
 from .asks.webhook import WebhookError, announce
 from .checkpoints import checkpoint_name, checkpointed
 from .context import StepContext
+from .errors import FatalError, WorkerNotReadyError
 from .services import Services
 from .simulation_task import simulation_activities
 from .start import start_run
@@ -50,6 +54,7 @@ class Activities:
             self.call_tool_locally,
             self.report_losses,
             self.report_cancel,
+            self.watch_children,
             self.judge_answer,
             self.record_ask,
             self.announce_ask,
@@ -102,6 +107,14 @@ class Activities:
     async def report_cancel(self, step: StepInput) -> StepResult:
         return await self._report(report_cancel, step)
 
+    @activity.defn(name=contracts.WATCH_CHILDREN)
+    async def watch_children(self, children: ChildIds) -> ChildIds:
+        """Return the children that have ended. Until one has, this fails, and Temporal's retries do the polling."""
+        with suppress(RPCError, WorkerNotReadyError):
+            if ended := await self.services.activity.ended_children(children.ids):
+                return ChildIds(ids=ended)
+        raise application_error("StillRunning", f"waiting for {len(children.ids):,} child workflows", final=False)
+
     @activity.defn(name=contracts.JUDGE_ANSWER)
     async def judge_answer(self, check: AnswerCheck) -> AnswerCheckResult:
         return await self.wrapper.run(
@@ -137,6 +150,10 @@ class Activities:
         return _result_of(await self.wrapper.run(work, step.run.store, step.task))
 
     async def _in_context(self, body: _StepBody, step: StepInput) -> StepOutcome:
+        # Temporal does not cancel a detached child when its parent is terminated.
+        owner = None if step.settling or step.stopping else step.run.owner
+        if owner and await self.services.activity.has_ended(owner):
+            raise FatalError(step.task, f"the run {owner}, which this one works for, has ended", "stopped")
         return await body(await StepContext.load(self.services, step))
 
     def _checkpointed(self, step: StepInput, name: str, *, calls_tool: bool = False) -> Work[StepOutcome | None]:

@@ -5,6 +5,7 @@ AttemptError            the attempt fails; `retry_on_failure` and `on_failure` a
 └── StopError           the attempt fails and the run ends; neither `retry_on_failure` nor `on_failure` applies
 FatalError              the run ends
 WorkerNotReadyError     this worker cannot do the step, and the run waits for one that can
+NotStartedError         the run is cancelled, and the step has no side effect to finish
 BackOffError            a call failed, and Temporal retries the activity after a delay
 """
 
@@ -49,6 +50,10 @@ class FatalError(Exception):
 
 class WorkerNotReadyError(Exception):
     """This worker lacks something that the step needs, such as a credential or the run's store."""
+
+
+class NotStartedError(Exception):
+    """A step that may only finish a side effect has found none that had started."""
 
 
 class BackOffError(Exception):

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Generic, TypeVar
+from weakref import WeakSet
 
 from ..runtime.errors import ClaimLostError, StoreUnavailableError
 from ..runtime.store import Claim, Store
@@ -23,6 +24,9 @@ _log = logging.getLogger(__name__)
 
 Result = TypeVar("Result", bound=Frozen)
 Made = TypeVar("Made")
+
+uninterruptible: WeakSet[object] = WeakSet()
+"""The asyncio tasks of steps that are making a side effect which a cancel of their run must not stop."""
 
 
 def stable_id(*parts: str | int | None) -> str:
@@ -40,8 +44,10 @@ class ClaimedCall(Generic[Result]):
         self.earlier_starts = claim.starts
         """How often the call was started before. With no `result`, those starts got no answer."""
 
-    async def start(self, *, repeatable: bool = False) -> None:
+    async def start(self, *, repeatable: bool = False, despite_cancel: bool = False) -> None:
         """Record that the call is about to be made. `repeatable` means that making it twice does no harm."""
+        if despite_cancel:
+            uninterruptible.add(asyncio.current_task())
         await self._claim.start(repeatable=repeatable)
 
     async def finish(self, build_result: Callable[[], Awaitable[Result]]) -> Result:

@@ -1,24 +1,37 @@
 """The rules for resuming a run that has ended, used by `retry` and by a parent that runs a child workflow again.
 
-No rule lets a side effect be repeated. `side_effects` tells from the journal which ones a run has made.
+No rule lets a side effect be repeated, except after undos: a run goes on from the earliest visit that was undone.
+`side_effects` tells from the journal which ones a run has made.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ..compiler.handlers import Handlers
 from ..runtime.store.journal import Journal
+from ..runtime.store.map_state import MapStates
 from ..runtime.store.values import Values
 from ..schemas.contracts import ResumePoint, RunSummary, StepInput, TaskOptions, WorkflowState
 from ..schemas.plan import Plan, Task, ToolSpec
 from ..schemas.record import Status
-from ..schemas.stored import ChildConfig, JournalEntry, RestartPolicy, RunConfig
+from ..schemas.stored import ChildConfig, JournalEntry, RestartPolicy, RunConfig, Undo
 
 # These end a run between two activities, or in one that can simply run again.
 _INTERRUPTIONS = ("budget", "step_limit", "setup", "store", "internal")
 _MODELS_CALLS = "the model's tool calls"
 _MOST_NAMED = 10
+
+
+async def pending_undos(values: Values, attempt: StepInput) -> tuple[Undo, ...]:
+    """Return the undos that have not run, oldest first, for a run that has stopped in this attempt."""
+    entries = [entry for _, entry in await Journal(values).entries(attempt.journal)]
+    # An attempt that was cancelled has no entry, but its parallel branches may have finished tasks.
+    unrecorded = (await MapStates(values).take(attempt.ledger)).undos() if attempt.ledger else ()
+    found = {undo.id: undo for undo in (*(undo for entry in entries for undo in entry.undos), *unrecorded)}
+    undone = {entry.undone for entry in entries}
+    return tuple(undo for undo in found.values() if undo.id not in undone)
 
 
 @dataclass(frozen=True)
@@ -45,11 +58,16 @@ class ResumeRules:
             return summary.resume
         state = summary.position.replace(steps=0, waiting=(), refusals=())
         attempt, kind = state.attempt, summary.failure and summary.failure.kind
+        undone = {entry.undone for entry in await self._entries(state) if entry.undone} if state.rules.undoes else ()
+        if undone and (point := await self._before_undone(state, undone)):
+            return await self.values.save_record(point)
         paused = any(ask.request.kind == "failure" for ask in summary.waiting)
         if not paused and summary.status is Status.CANCELLED:
             # A simulation that the run was waiting for was cancelled with it, and has no result.
             return await self._save(state.replace(attempt=attempt.replace(child=None)))
-        if not paused and kind in _INTERRUPTIONS:
+        # A branch that has reached the step limit has failed its parent's attempt.
+        in_branch = kind == "step_limit" and summary.position.steps < state.rules.max_steps
+        if not paused and kind in _INTERRUPTIONS and not in_branch:
             return await self._save(state)
 
         pin = await self.values.load_record(RunConfig, attempt.run.pin)
@@ -57,7 +75,7 @@ class ResumeRules:
         # A person may answer differently next time. The policy cannot, because it is pinned.
         was_asked = kind == "blocked" and bool(attempt.approval or attempt.ledger or attempt.child)
         may_succeed = kind == "task" and self.handlers[state.task.handler].succeeds
-        if paused or was_asked or may_succeed or kind == "outcome_unknown":
+        if paused or was_asked or may_succeed or in_branch or kind == "outcome_unknown":
             # The number is above the author's own retries, which is how a `map` recognises an operator's retry.
             number = max(attempt.number, retries[attempt.task]) + 1
             return await self._save(state.replace(attempt=attempt.next(attempt.partial).replace(number=number)))
@@ -78,6 +96,59 @@ class ResumeRules:
         )
         return await self._save(state.replace(task=TaskOptions(id=task, handler="noop"), attempt=again), entry.parent)
 
+    async def _before_undone(self, state: WorkflowState, undone: Collection[str]) -> ResumePoint | None:
+        """Return the point before the earliest visit that one of these undos was for, if a retry has not gone there."""
+        attempt, journal = state.attempt, Journal(self.values)
+        entries = [entry for _, entry in await journal.effective_entries(attempt.journal, inherited=False)]
+        entries = [entry for entry in entries if not entry.undoing]
+        unfinished = JournalEntry(
+            parent=attempt.journal,
+            task=attempt.task,
+            attempt=attempt.number,
+            ledger=attempt.ledger,
+            usage=attempt.usage,
+            at=entries[0].at,
+        )
+        pin = await self.values.load_record(RunConfig, attempt.run.pin)
+        tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
+        for index, entry in enumerate((*entries, unfinished)):
+            if entry.task is None or (entry.output is None and entry is not unfinished):
+                continue
+            task, is_undone = tasks[entry.task], _was_undone(entry, undone)
+            again = StepInput(
+                run=attempt.run, journal=attempt.journal, task=task.id, input=attempt.input, asks=attempt.asks
+            )
+            inner: list[str] = []
+            if not is_undone and entry.ledger and task.callee and task.callee.branches:
+                ledger, inner = await self._rewind_branches(entry.ledger, undone)
+                again = again.replace(ledger=ledger, number=max(entry.attempt, task.retries) + 1)
+            if not (is_undone or again.ledger):
+                continue
+            # A tool that has answered with an error has had no effect.
+            since = [*entries, unfinished][index + (not is_undone) :]
+            kept = [
+                each
+                for each in since
+                if not (_was_undone(each, undone) or (each.error and tasks[each.task or ""].tool))
+            ]
+            repeats = ", ".join(filter(None, (*inner, await self.side_effects(pin, kept, with_undo=False)))) or None
+            again = again.replace(warnings=(repeats_warning(task.id, repeats),) if repeats else ())
+            position = state.replace(task=TaskOptions(id=task.id, handler="noop"), attempt=again)
+            return ResumePoint(position=position, rewind=entry.parent, stopped_at=attempt.task, repeats=repeats)
+        return None
+
+    async def _rewind_branches(self, ledger: str, undone: Collection[str]) -> tuple[str | None, list[str]]:
+        """Return a ledger in which each branch goes on from its earliest undone visit, and what those will repeat."""
+        states, repeats, changed = MapStates(self.values), [], False
+        branches = await states.take(ledger)
+        for item in list(branches.items.values()):
+            ended = item.position and await self.values.load_record(WorkflowState, item.position)
+            if ended and (point := await self._before_undone(ended.replace(steps=0, waiting=(), refusals=()), undone)):
+                resume, changed = await self.values.save_record(point), True
+                branches.update(item.replace(state="cancelled", resume=resume, prospect=None, output=None))
+                repeats += [point.repeats] if point.repeats else []
+        return await states.save(branches, cache=False) if changed else None, repeats
+
     async def rewind(self, summary: RunSummary) -> Rewind | None:
         """Return the earlier attempt that caused the run's end, if there is one."""
         state, kind = summary.position, summary.failure and summary.failure.kind
@@ -85,15 +156,17 @@ class ResumeRules:
             return None
         attempt, journal = state.attempt, Journal(self.values)
         entries = [entry for _, entry in await journal.effective_entries(attempt.journal, inherited=False)]
+        entries = [entry for entry in entries if not entry.undoing]
         last = entries[-1]
+        pin = await self.values.load_record(RunConfig, attempt.run.pin)
+        plan = await self.values.load_record(Plan, pin.plan)
         # A model's reply that matched no branch may be different next time.
         if kind == "chain" and last.task == attempt.task and last.output and not last.next and state.task.uses_model:
-            return Rewind(last)
+            return Rewind(last, await self.side_effects(pin, self._agent_attempts(plan, entries, -1)), last.task)
         if (index := _cause(entries, routed=not self.handlers[state.task.handler].succeeds)) is None:
             return None
-        pin = await self.values.load_record(RunConfig, attempt.run.pin)
         cause, since = entries[index], entries[index + 1 :]
-        obstacle = await self.side_effects(pin, since)
+        obstacle = await self.side_effects(pin, [*self._agent_attempts(plan, entries, index), *since])
         earlier = [entry for entry in entries[:index] if entry.usage.tool_calls and entry.output]
         acting = [entry for entry in earlier if await self.side_effects(pin, [entry])]
         # A tool that undoes something is often idempotent. So every tool counts where there may have been work to
@@ -101,6 +174,12 @@ class ResumeRules:
         if not obstacle and (acting or (summary.failure and (earlier or summary.parent))):
             obstacle = next((f'a tool in "{entry.task}"' for entry in since if entry.usage.tool_calls), None)
         return Rewind(cause, obstacle, (acting or earlier or [cause])[0].task)
+
+    def _agent_attempts(self, plan: Plan, entries: list[JournalEntry], index: int) -> list[JournalEntry]:
+        """Return the attempts of the visit that ends at this entry, if going back would start their calls anew."""
+        if not any(task.id == entries[index].task and self.handlers[task.handler].loops for task in plan.tasks):
+            return []
+        return [entries[index], *takewhile(lambda entry: entry.output is None, reversed(entries[:index]))]
 
     async def restart_policy(self, summary: RunSummary) -> RestartPolicy | None:
         """Decide about a child that cannot resume. It starts anew only if that repeats no side effect, ask or child."""
@@ -120,26 +199,34 @@ class ResumeRules:
             # It never started, or it was terminated and left no record of how far it came.
             return summary.pin is not None or (summary.failure is not None and summary.failure.kind == "stopped")
         pin = await self.values.load_record(RunConfig, state.attempt.run.pin)
-        return (
-            state.attempt.usage.tool_calls > 0 or await self.side_effects(pin, await self._entries(state)) is not None
-        )
+        entries = await self._entries(state)
+        if state.attempt.usage.tool_calls > 0 or any(entry.undos for entry in entries):
+            return True
+        return await self.side_effects(pin, entries) is not None
 
-    async def side_effects(self, pin: RunConfig, entries: Iterable[JournalEntry]) -> str | None:
-        """Describe the side effects of these entries, as in `crm.refund in "pay" (2 times)`."""
+    async def side_effects(
+        self, pin: RunConfig, entries: Iterable[JournalEntry], *, with_undo: bool = True
+    ) -> str | None:
+        """Describe the side effects of these entries, as in `crm.refund in "pay" (2 times)`.
+
+        Without `with_undo`, this leaves out the tasks of branches that have an undo.
+        """
         tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
         found: Counter[str] = Counter()
         for entry in entries:
-            if (task := tasks.get(entry.task or "")) and not entry.ask:
-                names = Counter(f'{name} in "{task.id}"' for name in await self._of_attempt(pin, task, entry))
+            if (task := tasks.get(entry.task or "")) and not (entry.ask or entry.undoing or entry.skipped):
+                names = Counter(
+                    f'{name} in "{task.id}"' for name in await self._of_attempt(pin, task, entry, with_undo)
+                )
                 found = found | names if task.callee else found + names
         named = [name if count == 1 else f"{name} ({count:,} times)" for name, count in found.items()]
         more = [f"{len(named) - _MOST_NAMED:,} more"] if len(named) > _MOST_NAMED else []
         return ", ".join([*named[:_MOST_NAMED], *more]) or None
 
-    async def _of_attempt(self, pin: RunConfig, task: Task, entry: JournalEntry) -> list[str]:
+    async def _of_attempt(self, pin: RunConfig, task: Task, entry: JournalEntry, with_undo: bool) -> list[str]:
         handler = self.handlers[task.handler]
         if task.callee:
-            return await self._of_children(pin, task.callee.workflow, used_tools=entry.usage.tool_calls > 0)
+            return await self._of_children(pin, task.callee.workflows, entry.usage.tool_calls > 0, with_undo)
         if handler.side_effect:
             return [handler.side_effect]
         if not entry.usage.tool_calls:
@@ -156,26 +243,31 @@ class ResumeRules:
         calls = next((message.calls for message in reversed(before) if message.calls), ())
         return [call.function.name for call in calls if _may_have_side_effect(pin.tools, call.function.name)]
 
-    async def _of_children(self, pin: RunConfig, workflow: str, *, used_tools: bool) -> list[str]:
+    async def _of_children(
+        self, pin: RunConfig, workflows: Sequence[str], used_tools: bool, with_undo: bool
+    ) -> list[str]:
         """Name the side effects that the children's plans allow. A map can have too many journals to read them all."""
         shared = await self.values.load_record(ChildConfig, pin.library or "")
         unsafe = {tool.provider for tool in shared.tools if not tool.repeatable}
         unsafe |= {"*"} if unsafe.intersection(shared.own_providers) else set()
-        found, reached = [], [workflow]
-        for name in reached:
-            plan = await self.values.load_record(Plan, shared.plans[name])
+        found, reached = [], list(workflows)
+        for key in reached:
+            plan = await self.values.load_record(Plan, shared.plans[key])
+            name = plan.id if plan.branch_of else key
             offered = any(unsafe.intersection(task.scope.selection or ()) for task in plan.tasks)
             for task in plan.tasks:
                 handler = self.handlers[task.handler]
-                if task.callee and task.callee.workflow not in reached:
-                    reached.append(task.callee.workflow)
+                if task.is_undoing or (task.undo and plan.branch_of and not with_undo):
+                    continue
+                if task.callee:
+                    reached += [each for each in task.callee.workflows if each not in reached]
                 elif handler.side_effect:
                     found.append(f'{handler.side_effect} through "{name}"')
                 elif used_tools and task.steps:
                     found += [
                         f'{step.tool} through "{name}"' for step in task.steps if step.tool in shared.step_effects
                     ]
-                elif used_tools and _calls_side_effect(shared.tools, task):
+                elif used_tools and task.tool and (task.undo or _calls_side_effect(shared.tools, task)):
                     found.append(f'{task.tool} through "{name}"')
                 elif used_tools and offered and (handler.activity == "tool_calls" or task.scope.selection):
                     found.append(f'{_MODELS_CALLS} through "{name}"')
@@ -188,12 +280,21 @@ class ResumeRules:
         return await self.values.save_record(ResumePoint(position=state, rewind=rewind))
 
 
+def repeats_warning(task: str, repeats: str) -> str:
+    return f'the retry goes on from "{task}", which was undone, and can make these again, which were not: {repeats}'
+
+
+def _was_undone(entry: JournalEntry, undone: Collection[str]) -> bool:
+    """Return whether the visit's own undo is among these. The others in its entry are those of its branches."""
+    return any(undo.task == entry.task and undo.id in undone for undo in entry.undos)
+
+
 def _cause(entries: list[JournalEntry], *, routed: bool) -> int | None:
     """Return the index of the last map that collected errors or, with `routed`, of the last routed failure."""
     later: set[str | None] = set()
     found = None
     for index in reversed(range(len(entries))):
-        if (entry := entries[index]).output is None:
+        if (entry := entries[index]).output is None or entry.skipped:
             continue
         # A visit does not count if a later one to the same task has superseded it.
         wanted = entry.task not in later and (entry.failed_items > 0 or (routed and entry.error is not None))

@@ -1,8 +1,9 @@
 """The long-lived objects that all activities of one worker share."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from temporalio import activity
 from temporalio.service import RPCError
 
@@ -26,10 +27,14 @@ from .tools.kerf.runner import ToolChains
 from .tools.registry import ToolRegistry
 
 _CACHED_RUNS = 256
+_KNOWN_OPEN_SECONDS = 1
 
 
 class CurrentActivity:
     """All that a step needs from Temporal. Handlers get it from here, so that importing them does not load the SDK."""
+
+    def __init__(self) -> None:
+        self._known_open: TTLCache[str, None] = TTLCache(_CACHED_RUNS, _KNOWN_OPEN_SECONDS)
 
     @property
     def workflow_id(self) -> str:
@@ -48,6 +53,20 @@ class CurrentActivity:
                 return None
             raise WorkerNotReadyError(f"cannot read how the run {workflow_id} ended: {error}") from None
         return description.run_id, summary_of(description)
+
+    async def has_ended(self, workflow_id: str) -> bool:
+        """Return whether a workflow has ended. Temporal is asked about a running one at most once a second."""
+        if workflow_id not in self._known_open:
+            if (found := await self.describe(workflow_id)) is None or found[1].status.finished:
+                return True
+            self._known_open[workflow_id] = None
+        return False
+
+    async def ended_children(self, ids: Sequence[str]) -> tuple[str, ...]:
+        """Return those of this run's children that have ended. The listing lags, so it only narrows them down."""
+        query = f"ParentWorkflowId = {json.dumps(self.workflow_id, ensure_ascii=False)} AND ExecutionStatus = 'Running'"
+        listed = {each.id async for each in activity.client().list_workflows(query, rpc_timeout=RPC_TIMEOUT)}
+        return tuple([each for each in ids if each not in listed and await self.has_ended(each)])
 
 
 class Services:

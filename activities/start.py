@@ -87,6 +87,7 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
     first_entry = JournalEntry(
         output=request.input,
         inherits=request.fork and request.fork.journal,
+        variables=request.kin and request.kin.variables,
         warnings=tuple(clip(each, limits.ERROR_CHARS) for each in warnings),
         at=datetime.now(UTC),
     )
@@ -166,6 +167,7 @@ async def _initial_state(
     parent, settings = request.kin, services.settings
     started = parent.started if parent else start.started
     pin = await _pin(services, request, plan, shared, started)
+    has_undos = any(task.is_undoing for task in plan.tasks)
     run = RunRef(
         key=parent.key if parent else start.key,
         store=services.values.store.id,
@@ -173,6 +175,8 @@ async def _initial_state(
         started=started,
         lineage=parent and parent.lineage,
         called_from=parent and parent.site,
+        settles=has_undos or bool(parent and parent.settles),
+        owner=parent and parent.owner,
     )
     loaded, state = LoadedRun(pin, plan), await services.journal.state(head)
     task = loaded.tasks[request.fork.task] if request.fork else plan.tasks[0]
@@ -181,6 +185,7 @@ async def _initial_state(
         max_steps=shared.max_steps,
         call_timeout=settings.call_timeout_seconds,
         history_events=settings.history_events,
+        undoes=has_undos and plan.branch_of is None,
         webhook=settings.webhook_url is not None,
         budget=_with_default_limits(request.budget, plan, shared),
         heartbeat_timeout=settings.heartbeat_timeout_seconds,
@@ -245,8 +250,9 @@ async def _pin(
 
 def _child_cannot_run(plan: Plan, name: str, error: PinError) -> PinError:
     calls = [task for task in plan.tasks if task.callee]
-    direct = (task for task in calls if task.callee and task.callee.workflow == name)
-    return PinError(next(direct, calls[0]).id, f'the workflow "{name}" cannot run: {error}')
+    direct, child = (task for task in calls if task.callee and name in task.callee.workflows), plan.callees[name]
+    which = f'the branch "{child.id}"' if child.branch_of else f'the workflow "{name}"'
+    return PinError(next(direct, calls[0]).id, f"{which} cannot run: {error}")
 
 
 def _with_default_limits(budget: Budget, plan: Plan, shared: ChildConfig) -> Budget:
@@ -285,7 +291,7 @@ async def _resume(services: Services, digest: str, budget: Budget) -> StartResul
         if budget.cost is not None:
             await _require_all_prices(services, state.attempt.run)
         if point.rewind is not None:
-            state = await _rewind(services, state, point.rewind)
+            state = await _rewind(services, point)
     except PinError as error:
         return StartResult(failure=Failure(kind="setup", task=error.task, message=str(error)))
     except FatalError as error:
@@ -310,15 +316,22 @@ async def _require_all_prices(services: Services, run: RunRef) -> None:
             raise _child_cannot_run(loaded.plan, name, error) from None
 
 
-async def _rewind(services: Services, state: WorkflowState, entry: str) -> WorkflowState:
+async def _rewind(services: Services, point: ResumePoint) -> WorkflowState:
     """Restore the variables at an earlier journal entry, and prepare the task that is visited again from there."""
-    attempt = state.attempt
+    state, attempt = point.position, point.position.attempt
     loaded = await services.load_run(attempt.run)
-    rewind = JournalEntry(parent=attempt.journal, rewind=entry, next=attempt.task, at=datetime.now(UTC))
+    rewind = JournalEntry(
+        parent=attempt.journal,
+        rewind=point.rewind,
+        next=attempt.task,
+        stopped_at=point.stopped_at,
+        at=datetime.now(UTC),
+    )
     head, restored = await services.journal.append(rewind)
     ctx = TaskContext(services, attempt.run, loaded, loaded.tasks[attempt.task], restored)
     again = await prepare_task(ctx, restored.incoming)
-    attempt = attempt.replace(journal=head, input=again.input, warnings=again.warnings, skipped=again.skipped)
+    warnings = (*attempt.warnings, *again.warnings)
+    attempt = attempt.replace(journal=head, input=again.input, warnings=warnings, skipped=again.skipped)
     return state.replace(task=again.task, attempt=attempt)
 
 

@@ -14,14 +14,15 @@ from ..schemas.asks import AskDetail, AskKind, AskResult
 from ..schemas.base import Frozen
 from ..schemas.call_log import CallLog
 from ..schemas.contracts import Action, Fail, Failure, Finish, GoTo, Retry, StepResult, WaitForAnswer
-from ..schemas.plan import END
+from ..schemas.plan import END, undo_id
 from ..schemas.stored import JournalEntry
 from ..schemas.text import clip
 from ..schemas.values import Handle, Value
 from .asks.create import NEVER_EXPIRES, create_ask, who_and_why
 from .branches import is_routed, next_task
 from .context import Done, StepContext
-from .errors import AttemptError, FatalError, OverBudgetError, StopError
+from .errors import AttemptError, FatalError, NotStartedError, OverBudgetError, StopError
+from .handlers.undo import undo_of_visit
 from .inputs import prepare_task
 
 _OPERATOR_CHOICES = "Try again, give its result, or fail it?"
@@ -45,6 +46,8 @@ async def run_step(ctx: StepContext) -> StepOutcome:
         elif task.max_visits and ctx.step.number == 0 and ctx.state.kept_visits.get(task.id, 0) >= task.max_visits:
             # The failure is final, so a further attempt is one that an operator has asked for.
             raise AttemptError(f"it has reached its max_visits of {task.max_visits}", final=True)
+        elif task.undoes and (problem := ctx.state.undos[-1].problem):
+            raise AttemptError(problem)
         else:
             result = await ctx.handler.run(ctx)
         if not isinstance(result, Done):
@@ -52,6 +55,8 @@ async def run_step(ctx: StepContext) -> StepOutcome:
             calls = await ctx.values.save_record(_call_log(ctx)) if ctx.calls else None
             return StepOutcome(result=_result(ctx, result).replace(calls=calls))
         return StepOutcome(result=await _succeed(ctx, result))
+    except NotStartedError:
+        return StepOutcome(result=StepResult(then="fail"))
     except AttemptError as error:
         stops = isinstance(error, StopError)
         text = clip(f'task "{ctx.task.id}"{"" if stops else " failed"}: {error}', limits.ERROR_CHARS)
@@ -83,6 +88,7 @@ async def _succeed(ctx: StepContext, done: Done) -> StepResult:
         return await _leave_task(ctx, done.output, refused, eval=eval_handle)
     if done.unless_routed and not await is_routed(ctx, done):
         raise done.unless_routed
+    ctx.undos += await undo_of_visit(ctx, done.output)
     printed = target = failure = None
     field = "switch" if task.short else "eval"
     try:
@@ -109,8 +115,11 @@ async def _fail(ctx: StepContext, error: AttemptError, text: str) -> StepResult:
     is_last = error.final or step.number >= task.retries
     if is_last and task.on_failure is not None and not isinstance(error, StopError | OverBudgetError):
         return await _leave_task(ctx, error.carried or step.input, task.on_failure, error=text)
+    if task.undoes and step.resolution and step.resolution.kind == "failure":
+        ctx.warn(f'"{task.undoes}" was not undone: {error}')
+        return await _leave_task(ctx, step.input, None, error=text)
     head, _ = await ctx.services.journal.append(_entry(ctx, error=text))
-    if isinstance(error, StopError):
+    if isinstance(error, StopError) and not task.undoes:
         action = Fail(Failure(kind=error.kind, task=task.id, message=text))
     elif isinstance(error, OverBudgetError):
         action = Retry(step.partial)
@@ -129,7 +138,10 @@ async def _leave_task(
 ) -> StepResult:
     """Record the end of this visit, then prepare the next task or end the run."""
     target = None if target == END else target
-    head, state = await ctx.services.journal.append(_entry(ctx, output=output, next=target, **recorded))
+    undone = ctx.state.undos[-1].id if ctx.task.undoes and "error" not in recorded else None
+    head, state = await ctx.services.journal.append(_entry(ctx, output=output, next=target, undone=undone, **recorded))
+    if ctx.task.is_undoing and state.undos:
+        target, output = undo_id(state.undos[-1].task), state.undos[-1].input
     if failure is not None:
         return _result(ctx, Fail(failure), head)
     if target is None:
@@ -162,6 +174,8 @@ async def _ask_operator(ctx: StepContext, kind: AskKind, problem: str) -> WaitFo
 
 async def _apply_operator_decision(ctx: StepContext, decision: AskResult) -> Done:
     """Fail the task, or finish it with the result that the operator gave in place of its call's."""
+    if decision.outcome == "failed" and decision.kind == "failure" and ctx.task.undoes:
+        raise AttemptError(f"given up{who_and_why(decision)}")
     if decision.outcome == "failed" and decision.kind == "failure":
         raise FatalError(ctx.task.id, f"given up{who_and_why(decision)}\n{ctx.state.latest_error}", "task")
     if decision.outcome == "failed":
@@ -183,6 +197,8 @@ def _entry(ctx: StepContext, **fields: Any) -> JournalEntry:
         warnings=ctx.warnings,
         ledger=ctx.ledger,
         failed_items=ctx.failed_items,
+        undos=ctx.undos,
+        undoing=ctx.task.is_undoing,
         given=step.input,
         calls=_call_log(ctx) if ctx.calls or step.calls else None,
         **fields,

@@ -29,6 +29,7 @@ from ..runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, has_search_att
 from ..schemas.contracts import PROCESS_LOST, RUN_FAILED, WORKER_NOT_READY, Failure
 from ..schemas.text import clip, valid_unicode
 from .errors import BackOffError, FatalError, WorkerNotReadyError
+from .once import uninterruptible
 
 QUICK_SECONDS = 0.5
 """How long a local activity waits for a tool call."""
@@ -88,9 +89,9 @@ class ActivityWrapper:
             return running.result() if running.done() else None
 
     async def cancel(self, name: str) -> None:
-        """Stop the background work that has this name, if this worker has it."""
-        if running := self._background.pop(name, None):
-            await _cancel(running)
+        """Stop the background work that has this name, if this worker has it and it may be stopped."""
+        if (running := self._background.get(name)) and running not in uninterruptible:
+            await _cancel(self._background.pop(name))
 
     async def drain(self) -> None:
         """Wait for the work that is running in the background."""
@@ -128,7 +129,7 @@ class ActivityWrapper:
                 activity.heartbeat()
         except asyncio.CancelledError:
             why = activity.cancellation_details()
-            if why is None or why.cancel_requested or why.worker_shutdown:
+            if why is None or why.worker_shutdown or (why.cancel_requested and running not in uninterruptible):
                 await _cancel(running)
             else:
                 self._leave_running(running, name)
@@ -151,7 +152,8 @@ class ActivityWrapper:
             if self._background.get(name) is not running:
                 return
             if running.done() or not await _is_open(client, workflow_id):
-                await self.cancel(name)
+                if self._background.get(name) is running:
+                    await _cancel(self._background.pop(name))
                 return
 
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from ..schemas import limits
 from ..schemas.errors import Finding, InvalidChainError, RefusedError
 from ..schemas.plan import Branch, Plan, Task
+from .chain.flatten import called_workflows, flatten
 from .chain.loops import recursive_calls
 from .findings import Compiled, Findings, quoted
 from .simulation import CompiledSimulation
@@ -35,17 +36,19 @@ def link_children(
     strict: bool,
 ) -> Compiled:
     """Return the compiled definition with the plans of its children, and with their findings."""
-    if compiled.plan is None or not any(task.callee for task in compiled.plan.tasks):
+    if compiled.plan is None or not any(task.callee or task.undo for task in compiled.plan.tasks):
         return compiled
     findings: list[Finding] = list(compiled.findings)
     children: dict[str, Plan | None] = {}
+    flat: dict[str, Plan] = {}
     documents: dict[str, Document] = {}
-    parents = deque([(compiled.plan, document)])
+    parents = deque([("", compiled.plan, document)])
     while parents:
-        plan, written = parents.popleft()
+        key, plan, written = parents.popleft()
         report = Findings(written, strict=False)
-        for index, task in enumerate(plan.tasks):
-            if task.callee is None or (name := task.callee.workflow) in children:
+        flat |= flatten(plan, key, report)
+        for name, task, path in called_workflows(plan):
+            if name in children:
                 continue
             try:
                 source = read_document(_find(name, project, len(children)))
@@ -53,23 +56,25 @@ def link_children(
                 children[name] = None
                 findings += error.findings
             except RefusedError as error:
-                report.error("unknown_workflow", ("tasks", index, task.handler, "workflow"), str(error), task.id)
+                report.error("unknown_workflow", path, str(error), task)
             else:
                 child, documents[name] = compile_one(source), source
                 findings += child.findings
                 children[name] = found = plan_of(name, child)
-                parents.extend([(found, source)] if found else [])
+                parents.extend([(name, found, source)] if found else [])
         findings += report.all
-    findings += _recursion({name: plan for name, plan in children.items() if plan}, documents, strict)
+    root = flat.pop("")
+    findings += _recursion(flat, documents, strict)
     # A chain that calls itself is compiled twice.
     distinct = tuple(dict.fromkeys(findings))
     if any(finding.severity == "error" for finding in distinct):
         return Compiled(None, tuple(sorted(distinct, key=lambda finding: finding.severity)))
-    return Compiled(compiled.plan.replace(callees=children), distinct)
+    return Compiled(root.replace(callees=flat), distinct)
 
 
 def _recursion(children: dict[str, Plan], documents: dict[str, Document], strict: bool) -> Iterator[Finding]:
-    for name, index in recursive_calls(children):
+    # A branch has no document of its own, and its `parallel` is on the same cycle.
+    for name, index in (each for each in recursive_calls(children) if each[0] in documents):
         task, report = children[name].tasks[index], Findings(documents[name], strict=strict)
         message = (
             f"this can lead back to {quoted(name)}, and a retry or a map multiplies the runs at each of the "

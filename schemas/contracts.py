@@ -30,6 +30,7 @@ REPORT_CANCEL = "report_cancel"
 JUDGE_ANSWER = "judge_answer"
 RECORD_ASK = "record_ask"
 ANNOUNCE_ASK = "announce_ask"
+WATCH_CHILDREN = "watch_children"
 
 ATTEMPT_FAILED = "AttemptFailed"
 """The failure type whose detail is a `StepResult`. It is a failure so that the Temporal UI shows the call in red."""
@@ -86,6 +87,10 @@ class RunRef(Frozen):
     lineage: str | None = None
     """Replaces `key` in idempotency keys, so that a restarted child workflow gives its tools the same ones."""
     called_from: CallSite | None = None
+    settles: bool = False
+    """In and below a branch or a run with undos: a cancel lets a side effect finish, or asks for its outcome."""
+    owner: str | None = None
+    """The id of the nearest run above this one that detaches its children. This run stops if that has ended."""
 
 
 class StepInput(Frozen):
@@ -125,6 +130,8 @@ class StepInput(Frozen):
     """The workflow has cancelled its children, so the step only records how they ended."""
     stored_only: bool = False
     """The run is cancelled, so the step does not run. It returns its result only if that is stored already."""
+    settling: bool = False
+    """The run is cancelled, so the step only finishes a side effect that has started."""
     continued_from: str | None = None
     """The Temporal run id of the execution that continued as this one, which may have stored this step's result."""
     calls: str | None = None
@@ -206,6 +213,8 @@ class ChildStart(Frozen):
     launch: str | None = None
     resume: str | None = None
     budget: Budget = Budget()
+    detached: bool = False
+    """The child goes on running when its parent continues as new."""
 
 
 class ChildCommands(Frozen):
@@ -352,6 +361,18 @@ class RunLimits(Frozen):
     labels_types: bool = False
     """A quick call's activity type holds its label. Temporal does not encrypt types, so an encrypted run's does not."""
     heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
+    undoes: bool = False
+    """The plan has undos, and is not a branch, whose undos are its parent's."""
+
+
+class Undoing(Frozen):
+    """Why and where a run has stopped, while it runs its undos."""
+
+    failure: Failure | None = None
+    """`None` if the run was cancelled."""
+    task: TaskOptions
+    attempt: StepInput
+    waiting: tuple[OpenAsk, ...] = ()
 
 
 class WorkflowState(Frozen):
@@ -369,6 +390,9 @@ class WorkflowState(Frozen):
     """The run's first few warnings, which a parent workflow passes on."""
     reported: Usage = Usage()
     """The part of `usage` that the parent had already counted when it resumed this run."""
+    undoing: Undoing | None = None
+    children: tuple[str, ...] = ()
+    """The ids of the detached children that were running when the workflow continued as new."""
 
 
 class ResumePoint(Frozen):
@@ -377,6 +401,10 @@ class ResumePoint(Frozen):
     position: WorkflowState
     rewind: str | None = None
     """If set, the retry repeats the last visit to the state's task, which started after this journal entry."""
+    stopped_at: str | None = None
+    """As in `JournalEntry`."""
+    repeats: str | None = None
+    """The side effects since that entry that were not undone."""
 
 
 class RunRequest(Frozen):
@@ -419,6 +447,12 @@ class StartResult(Frozen):
     """The namespace has our search attributes. Setting one that it lacks would fail every workflow task."""
     published: bool = False
     """A copy of the request's field. In histories that were recorded without it, the workflow publishes."""
+
+
+class ChildIds(Frozen):
+    """The input and the result of the activity that finds out which detached children have ended."""
+
+    ids: tuple[str, ...]
 
 
 class AnswerCheck(Frozen):
@@ -491,6 +525,8 @@ class RunSummary(Frozen):
     parent: str | None = None
     """The id of the parent workflow."""
     progress: str | None = None
+    adopted: tuple[str, ...] = ()
+    """The ids of running children that an earlier execution started, which Temporal does not list as this one's."""
     position: WorkflowState | None = None
     """The state in which a chain ended."""
     resume: str | None = None

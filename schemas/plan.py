@@ -25,6 +25,20 @@ END = "end"
 """The target that ends a run. No task has this id."""
 
 
+START_UNDOS = "(undo)"
+"""The id of the task that starts a run's undos."""
+
+
+def undo_id(path: str) -> str:
+    """Return the id of the task that undoes the task with this id, or with this `path_in_branch`."""
+    return f"undo {path}"
+
+
+def path_in_branch(parallel: str, branch: str, task: str) -> str:
+    """Return the name by which a chain knows a task of one of its branches. A lone task has its branch's name."""
+    return f"{parallel}/{task}" if f"{task}/".startswith(f"{branch}/") else f"{parallel}/{branch}/{task}"
+
+
 def edge_name(source: str, target: str) -> str:
     """Return the key of an edge's counter."""
     return f"{source}->{target}"
@@ -160,15 +174,24 @@ class Wrap(Frozen):
 
 
 class ChildSpec(Frozen):
-    """The settings of a `call` or a `map` task."""
+    """The settings of a `call`, a `map` or a `parallel` task."""
 
     workflow: str
-    """A key of the root plan's `callees`."""
+    """A key of the root plan's `callees`. A `parallel` has `branches` instead."""
     vars: dict[str, str] = Field(default_factory=dict)
     """Data templates."""
     concurrency: int = 8
     collects: bool = False
     """An item's failure becomes part of the output, and the other items continue."""
+    branches: dict[str, str] = Field(default_factory=dict)
+    """The key in `callees` of each branch, by its name."""
+    unlinked: dict[str, "Plan"] = Field(default_factory=dict)
+    """The branches' plans, until the compiler has moved them to `callees`."""
+
+    @property
+    def workflows(self) -> tuple[str, ...]:
+        """The keys of all the plans that the task runs."""
+        return tuple(self.branches.values()) or (self.workflow,)
 
 
 class Task(Frozen):
@@ -224,6 +247,15 @@ class Task(Frozen):
     max_visits: int | None = None
     max_turns: int | None = None
     """How many replies an `agent` may ask for in one attempt."""
+    undo: "Task | None" = None
+    """The `tools` or `call` task that undoes a visit to this one."""
+    undoes: str | None = None
+    """Set in the copy of an `undo` that the compiler adds to the plan: the task that it undoes."""
+
+    @property
+    def is_undoing(self) -> bool:
+        """Whether the task runs only after its run has stopped, so that no transition leads to it or from it."""
+        return self.undoes is not None or self.handler == "undo"
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -254,8 +286,15 @@ class Plan(Frozen):
     """The format of the definition. Only commands that show a run read this and `fallback`."""
     fallback: str | None = None
     """A kerf workflow's `fallback` setting."""
+    branch_of: str | None = None
+    """For a branch of a `parallel`: the id of the chain that it is written in."""
     callees: dict[str, "Plan"] = Field(default_factory=dict)
     """Every child workflow that a run can reach, at any depth, by name. Only the root plan has this filled in."""
+
+    @property
+    def workflows(self) -> set[str]:
+        """The keys in `callees` of the plans that this one's tasks run."""
+        return {name for task in self.tasks if task.callee for name in task.callee.workflows}
 
 
 class ToolSpec(Frozen):

@@ -36,6 +36,11 @@ class ParentLink(Frozen):
     """The digest of the `ChildConfig`."""
     depth: int
     site: CallSite | None = None
+    settles: bool = False
+    owner: str | None = None
+    """These two are for the child's `RunRef`."""
+    variables: str | None = None
+    """For a branch: the entry of the parent's journal whose variables it reads."""
 
 
 class ForkOrigin(Frozen):
@@ -127,6 +132,18 @@ class ChildConfig(Frozen):
     step_effects: tuple[str, ...] = ()
 
 
+class Undo(Frozen):
+    """The call that undoes one visit which has succeeded."""
+
+    id: str
+    task: str
+    """The id of the task that was visited, or its `path_in_branch`."""
+    input: Handle
+    at: datetime
+    problem: str | None = None
+    """Why the call cannot be made."""
+
+
 class JournalEntry(Frozen):
     """One attempt, closed ask or rewind in a run's journal, which is a linked list.
 
@@ -163,10 +180,20 @@ class JournalEntry(Frozen):
     calls: CallLog | None = None
     skipped: bool = False
     """The task's `if` was false. `output` is the value that it passed on, and sets no variable."""
+    variables: str | None = None
+    """In a branch's first entry: the entry of its parent's journal whose variables it starts with."""
+    undos: tuple[Undo, ...] = ()
+    """The undos of this visit and its branches, oldest first. The entry that starts the undos has all that are due."""
+    undoing: bool = False
+    """The entry is from the undos of a run that has stopped. It sets no variable."""
+    undone: str | None = None
+    """The id of the `Undo` that this attempt has carried out."""
+    stopped_at: str | None = None
+    """In a rewind to a visit that was undone: the task at which the run had stopped. All later calls are new ones."""
 
 
 class MapItem(Frozen):
-    """The state of one child workflow of a `map`. A `call` has a single item."""
+    """The state of one child workflow of a `map` or a `parallel`. A `call` has a single item."""
 
     index: int
     state: ItemState
@@ -197,6 +224,15 @@ class MapItem(Frozen):
     """The child has made side effects, so it must never start again under a new key."""
     unknown: str | None = None
     """A description of the side effect that the child was stopped in, until an operator has decided its outcome."""
+    at_step_limit: bool = False
+    repeats: str | None = None
+    """For a child that has undone its work: the side effects without an undo, which it repeats if it resumes."""
+    lineage: str | None = None
+    """A branch's `RunRef.lineage`. It stays the same when a retry takes the branch over into a new visit."""
+    undos: tuple[Undo, ...] = ()
+    """The undos of a branch, oldest first. The run at the top carries them out."""
+    position: str | None = None
+    """For a branch with undos: the digest of the `WorkflowState` in which it ended."""
 
     def failed_in(self, attempt: int) -> bool:
         return self.state == "failed" and self.attempt == attempt
@@ -207,6 +243,10 @@ class MapInput(Frozen):
 
     input: Handle
     vars: dict[str, str] = Field(default_factory=dict)
+    branches: tuple[str, ...] = ()
+    """For a `parallel`: the name of each item."""
+    variables: str | None = None
+    """For a `parallel`: the journal entry whose variables the branches read."""
 
 
 class MapDelta(Frozen):

@@ -1,4 +1,4 @@
-"""The life of a run: `ChainWorkflow._execute` is the whole loop.
+"""The life of a run: `ChainWorkflow._execute` is its outline, and `_run_tasks` the loop.
 
 The workflow schedules activities, waits for people and child workflows, and enforces the limits. Each step is one
 activity, which makes at most one call, picks the branch and returns the next `Action` (see `activities/step.py`).
@@ -17,7 +17,7 @@ from temporalio import workflow
 from temporalio.exceptions import ChildWorkflowError
 
 from ..schemas import limits
-from ..schemas.budget import Usage, remaining
+from ..schemas.budget import Usage
 from ..schemas.contracts import (
     BEGIN_RUN,
     CALL_TOOL,
@@ -39,6 +39,7 @@ from ..schemas.contracts import (
     StartResult,
     StepInput,
     StepResult,
+    Undoing,
     Wait,
     WaitForAnswer,
     WorkflowState,
@@ -53,18 +54,21 @@ from .scheduling import (
     Result,
     RunFailedError,
     TooManyLossesError,
+    despite_cancel,
+    is_cancelled,
     run_activity,
     stop_if_cancelled,
     stored_result,
 )
-from .transitions import after_ask, after_step, check_limits, next_activity, with_own_budget
+from .transitions import after_ask, after_step, allowance_of, check_limits, next_activity, with_own_budget
+from .undo import after_undos, before_undos, needs_undos
 
 # Local activities reach the server together when their workflow task ends, in one message of at most 4 MB.
 _MAX_LOCAL_ACTIVITIES = 500
 # A workflow task sees no signal and no cancel while its local activities run. After this long, the next tool call is an
 # ordinary activity, which ends the task. On a busy worker that comes sooner, well before the task would time out.
 _MAX_LOCAL_SECONDS = 1
-# A map has to let its running children end before it continues as new, so it allows a history this much longer.
+# To continue as new, a map has to adopt its running children or let them end, so it allows a history this much longer.
 _HISTORY_FACTOR_WITH_CHILDREN = 3
 # A placeholder until the input is parsed, so that a bad input can be published like any other failure.
 _UNPARSED = RunRequest.model_construct(chain="")
@@ -94,35 +98,70 @@ class ChainWorkflow(BaseWorkflow):
 
     async def _execute(self, arguments: tuple[Any, ...]) -> None:
         await self._start(_parse_request(arguments))
-        try:
-            while True:
-                if self._approvals.waiting:
-                    await self._wait_for_answer()
-                else:
-                    match await self._run_step():
-                        case Finish(output):
-                            self._output = output
-                            return
-                        case Fail(failure):
-                            raise RunFailedError(with_own_budget(self._state, failure))
-                        case WaitForAnswer(ask):
-                            self._approvals.open(ask)
-                            self._publish()
-                        case RunChildren(commands):
-                            await self._children.apply(commands, self._state.attempt.run.store)
-                        case RunSimulation(start):
-                            await self._run_simulation(start)
-                        case _:
-                            pass  # `Continue`, `Retry` and `GoTo` only change the state.
+        if self._state.undoing is None:
+            try:
+                self._output = await self._run_tasks()
+                return
+            except RunFailedError as error:
+                await self._stop_children(cancelled=False)
+                if not needs_undos(self._state, failure := error.failure):
+                    raise
+            except asyncio.CancelledError:
+                self._interrupted = await self._stop_children(cancelled=True) or await self._interrupted_side_effect()
+                if not needs_undos(self._state, self._interrupted):
+                    raise
+                failure = None
+            self._state = before_undos(self._state.replace(waiting=self._approvals.waiting), failure)
+        failure = await despite_cancel(self._undo())
+        raise RunFailedError(failure) if failure else asyncio.CancelledError
+
+    async def _run_tasks(self) -> Handle | None:
+        """Run steps until one ends the run, and return the output."""
+        while True:
+            if self._approvals.waiting:
+                await (despite_cancel(self._wait_for_answer()) if self._is_unsettled() else self._wait_for_answer())
+            else:
+                match await self._run_step():
+                    case Finish(output):
+                        return output
+                    case Fail(failure):
+                        raise RunFailedError(with_own_budget(self._state, failure))
+                    case WaitForAnswer(ask):
+                        self._approvals.open(ask)
+                        self._publish()
+                    case RunChildren(commands):
+                        await self._children.apply(commands, self._state.attempt.run.store)
+                    case RunSimulation(start):
+                        await self._run_simulation(start)
+                    case _:
+                        pass  # `Continue`, `Retry` and `GoTo` only change the state.
+            if self._should_continue_as_new():
+                await self._children.wait_until_started()
                 # Signals that are still queued would not reach the next execution.
-                if self._should_continue_as_new() and not self._approvals.has_signals:
+                if not self._approvals.has_signals:
                     self._continue_as_new()
-        except RunFailedError:
+
+    async def _undo(self) -> Failure | None:
+        """Run the undos as ordinary tasks, and return the failure that had stopped the run."""
+        undoing = self._state.undoing
+        assert undoing is not None, "the run has stopped"
+        self._approvals.waiting = self._state.waiting
+        self._end_workflow_task_before_a_call()
+        self._publish()
+        try:
+            await self._run_tasks()
+        except RunFailedError as error:
             await self._stop_children(cancelled=False)
-            raise
-        except asyncio.CancelledError:
-            self._interrupted = await self._stop_children(cancelled=True) or await self._interrupted_side_effect()
-            raise
+            warning = clip(f"the undos were not finished: {error}", 1_000)
+            self._state = self._state.replace(warnings=(warning, *self._state.warnings))
+        self._state = after_undos(self._state, undoing)
+        self._approvals.waiting = self._state.waiting
+        return undoing.failure
+
+    def _is_unsettled(self) -> bool:
+        """Return whether the open ask is about a side effect whose outcome a cancel has to wait for."""
+        kind, is_tool = self._approvals.waiting[0].request.kind, next_activity(self._state).activity == CALL_TOOL
+        return self._state.attempt.run.settles and is_tool and kind in ("unknown_outcome", "lost_worker")
 
     async def _start(self, request: RunRequest) -> None:
         """Take over the state from continue-as-new, or else pin the run's plan, policy, models and tools."""
@@ -131,11 +170,17 @@ class ChainWorkflow(BaseWorkflow):
             info = workflow.info()
             start = StartInput(request=request, key=info.first_execution_run_id, started=info.workflow_start_time)
             call = ActivityCall(BEGIN_RUN, "pin the run", local=True)
-            self._started = await self._run_or_catch_up(call, start, StartResult)
+            pinning = self._run_or_catch_up(call, start, StartResult)
+            # A resumed run may have work to undo, so a cancel has to wait until it has its state.
+            self._started = await (
+                despite_cancel(pinning) if request.resume and workflow.patched("resume") else pinning
+            )
             self._searchable |= self._started.searchable
             if (state := self._started.position) is None:
                 raise RunFailedError(self._started.failure or Failure(kind="internal", message="the run did not begin"))
-        self._state = state
+        self._state = state.replace(children=())
+        if state.children:
+            self._children.adopt(state.children)
         self._approvals.waiting, self._approvals.refusals = state.waiting, state.refusals
         if not (self._started and self._started.published):
             self._publish()
@@ -147,7 +192,7 @@ class ChainWorkflow(BaseWorkflow):
         check_limits(self._state, call)
         if call.quick and not (self._local_seconds < _MAX_LOCAL_SECONDS and workflow.patched("quick-calls")):
             call = replace(call, quick=None)
-        draining = bool(self._children.running) and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
+        draining = self._children.hold_execution and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
         step = self._step_input(draining=draining)
         # A quick call counts double, because its result also holds its input.
         self._local_activities += 2 if call.quick else call.local
@@ -172,6 +217,10 @@ class ChainWorkflow(BaseWorkflow):
         except asyncio.CancelledError:
             if workflow.patched("catch-up") and (stored := await stored_result(call, given, result)):
                 return stored
+            if isinstance(given, StepInput) and given.run.settles and (call.activity == CALL_TOOL or given.resolution):
+                settling = run_activity(replace(call, quick=None), given.replace(settling=True), result)
+                if (settled := await despite_cancel(settling)) != StepResult(then="fail"):
+                    return settled
             raise
 
     def _end_workflow_task_before_a_call(self) -> None:
@@ -182,7 +231,7 @@ class ChainWorkflow(BaseWorkflow):
         self._local_seconds = _MAX_LOCAL_SECONDS
 
     def _step_input(self, **flags: bool) -> StepInput:
-        allowance = remaining(self._state.rules.budget, self._state.usage)
+        allowance = allowance_of(self._state)
         running, earlier = self._children.running_at_step(), workflow.info().continued_run_id
         return self._state.attempt.replace(allowance=allowance, running=running, continued_from=earlier, **flags)
 
@@ -217,10 +266,11 @@ class ChainWorkflow(BaseWorkflow):
         self._publish()
 
     def _should_continue_as_new(self) -> bool:
-        # The end of a running child would not reach the next execution.
         if self._children.running:
-            return False
-        return self._history_is_long() or self._local_activities >= _MAX_LOCAL_ACTIVITIES
+            return not self._children.hold_execution and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
+        is_due = self._history_is_long() or self._local_activities >= _MAX_LOCAL_ACTIVITIES
+        # A cancelled run first catches up with its stored steps, and settles its side effect.
+        return is_due and not (is_cancelled() and workflow.patched("catch-up-first"))
 
     def _history_is_long(self, factor: int = 1) -> bool:
         info = workflow.info()
@@ -230,9 +280,10 @@ class ChainWorkflow(BaseWorkflow):
     def _continue_as_new(self) -> None:
         # A cancel request belongs to this execution, and would not reach the next.
         stop_if_cancelled()
-        state = self._state.replace(waiting=self._approvals.waiting, refusals=self._approvals.refusals)
+        waiting, refusals = self._approvals.waiting, self._approvals.refusals
+        state = self._state.replace(waiting=waiting, refusals=refusals, children=self._children.running)
         # The next execution may wait long for a worker, and its open ask must be visible meanwhile.
-        memo = {**workflow.memo(), MEMO_SUMMARY: self._with_asks(self._summary())}
+        memo = {**workflow.memo(), MEMO_SUMMARY: self._with_asks(self._summary().replace(adopted=state.children))}
         workflow.continue_as_new(RunRequest(chain=self._request.chain, position=state), memo=memo)
 
     async def _stop_children(self, *, cancelled: bool) -> Failure | None:
@@ -276,7 +327,8 @@ class ChainWorkflow(BaseWorkflow):
             child=self._simulation,
             pin=state.attempt.run.pin if state else None,
             parent=parent and parent.workflow_id,
-            progress=self._children.progress,
+            progress=self._children.progress or (state and state.undoing and _undoing(state.undoing)),
+            adopted=self._children.adopted,
             warnings=state.warnings if state else (),
             reported=state.reported if state else Usage(),
             calls=state.attempt.calls if state else None,
@@ -284,10 +336,14 @@ class ChainWorkflow(BaseWorkflow):
 
     def _final_summary(self, status: Status, failure: Failure | None) -> RunSummary:
         summary = super()._final_summary(status, failure or self._interrupted)
-        # A child's result goes into its parent's history, and a completed child never resumes, so it needs no state.
-        if status is Status.COMPLETED and summary.parent:
+        # A child's result goes into its parent's history, and a completed child resumes only after its work is undone.
+        if status is Status.COMPLETED and summary.parent and not self._state.attempt.run.settles:
             return summary
         return summary.replace(position=getattr(self, "_state", None))
+
+
+def _undoing(undoing: Undoing) -> str:
+    return f'undoing its work, after {"a failure" if undoing.failure else "a cancel"} at "{undoing.task.id}"'
 
 
 def _parse_request(arguments: tuple[Any, ...]) -> RunRequest:

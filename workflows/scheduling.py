@@ -1,8 +1,9 @@
 """Runs one activity to its end, through retries, lost workers and workers that are not ready for it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
@@ -39,6 +40,9 @@ _WAIT_FOR_WORKER = RetryPolicy(
 )
 
 Result = TypeVar("Result", bound=Frozen)
+T = TypeVar("T")
+
+_IGNORES_CANCEL = ContextVar("ignores_cancel", default=False)
 
 
 class RunFailedError(Exception):
@@ -111,10 +115,28 @@ async def run_activity(
             raise RunFailedError(_failure(call, cause))
 
 
-def stop_if_cancelled() -> None:
+def is_cancelled() -> bool:
     # An activity that finishes in spite of a cancel swallows it, so the request is looked up rather than caught.
-    if workflow.cancellation_reason() is not None:
+    return workflow.cancellation_reason() is not None and not _IGNORES_CANCEL.get()
+
+
+def stop_if_cancelled() -> None:
+    if is_cancelled():
         raise asyncio.CancelledError
+
+
+async def despite_cancel(work: Awaitable[T]) -> T:
+    """Await work that neither an earlier cancel of the run nor a later one stops."""
+
+    async def ignoring() -> T:
+        _IGNORES_CANCEL.set(True)
+        return await work
+
+    task = asyncio.create_task(ignoring())
+    while not task.done():
+        with suppress(asyncio.CancelledError):
+            await workflow.wait_condition(task.done)
+    return task.result()
 
 
 async def stored_result(call: ActivityCall, argument: StartInput | StepInput, result: type[Result]) -> Result | None:

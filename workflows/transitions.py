@@ -4,7 +4,18 @@ from functools import partial
 
 from ..schemas import limits
 from ..schemas.asks import AskResult, ClosedAsk
-from ..schemas.budget import MODEL_LIMITS, TOOL_LIMITS, Limit, Usage, flag_of, format_amount, limits_of, reached_limit
+from ..schemas.budget import (
+    MODEL_LIMITS,
+    TOOL_LIMITS,
+    Budget,
+    Limit,
+    Usage,
+    flag_of,
+    format_amount,
+    limits_of,
+    reached_limit,
+    remaining,
+)
 from ..schemas.contracts import (
     CALL_MODEL,
     CALL_TOOL,
@@ -41,8 +52,8 @@ def next_activity(state: WorkflowState) -> ActivityCall:
 
 def check_limits(state: WorkflowState, call: ActivityCall) -> None:
     """Raise `RunFailedError` if the step limit or the budget forbids this activity."""
-    # An operator's decision is applied even at a limit.
-    if state.attempt.resolution is not None:
+    # An operator's decision is applied even at a limit, and undos never stop halfway.
+    if state.attempt.resolution is not None or state.undoing:
         return
     if state.steps >= state.rules.max_steps:
         message = (
@@ -52,6 +63,11 @@ def check_limits(state: WorkflowState, call: ActivityCall) -> None:
         raise RunFailedError(Failure(kind="step_limit", task=state.task.id, message=message))
     if limit := reached_limit(state.rules.budget, state.usage, _BUDGET_LIMITS.get(call.activity, ())):
         raise RunFailedError(_over_budget(state, limit))
+
+
+def allowance_of(state: WorkflowState) -> Budget:
+    """Return the budget that is left for the next step."""
+    return Budget() if state.undoing else remaining(state.rules.budget, state.usage)
 
 
 def with_own_budget(state: WorkflowState, failure: Failure) -> Failure:

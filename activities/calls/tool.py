@@ -21,7 +21,7 @@ from ...schemas.plan import ToolName
 from ...schemas.values import Handle, Value
 from ..asks.create import create_ask, why_refused
 from ..context import StepContext
-from ..errors import WorkerNotReadyError
+from ..errors import NotStartedError, WorkerNotReadyError
 from ..once import ClaimedCall, stable_id
 from ..tools.arguments import coerce_arguments
 from ..tools.errors import ConnectionLostError, MissingVariableError, NoAnswerError, ToolError
@@ -110,6 +110,8 @@ async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | 
     name = call_id.claim(request.digest if repeatable else None)
 
     async def make(call: ClaimedCall[ToolCallResult]) -> ToolCallResult | Wait:
+        if ctx.step.settling and not ctx.must_finish(repeatable=repeatable):
+            raise NotStartedError
         earlier = None
         if not repeatable:
             earlier = INTERRUPTED if call.earlier_starts else await earlier_outcome(ctx, call_id)
@@ -203,7 +205,7 @@ class _Invocation:
         while True:
             try:
                 async with ctx.services.tools.reserve(provider) as session:
-                    await self._call.start(repeatable=repeatable)
+                    await self._call.start(repeatable=repeatable, despite_cancel=ctx.must_finish(repeatable=repeatable))
                     result = await self._call_session(session, authorized.input)
                     session_id = session.state_id if isinstance(session, StatefulSession) else None
             except ToolError as error:

@@ -23,6 +23,8 @@ _REGISTERED = (
     "extract:EXTRACT",
     "call:CALL",
     "call:MAP",
+    "parallel:PARALLEL",
+    "undo:UNDO",
     "tool_chain:TOOL_CHAIN",
 )
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...compiler.handlers import HandlerSpec
-from ...schemas.contracts import Continue, Fail, Failure, Wait
+from ...schemas.contracts import Continue, Fail, Failure, Finish, Wait
 from ...schemas.plan import Task
 from ...schemas.values import Handle
 from ..context import Done, StepContext, TaskContext
 
-HandlerResult = Done | Continue | Wait | Fail
+HandlerResult = Done | Continue | Wait | Fail | Finish
 """What a handler returns. After `Continue` or a wait, the handler runs again. It fails by raising `AttemptError`."""
 
 

@@ -71,23 +71,23 @@ class MapTask(TakesInput, CanBeDenied):
 
 
 async def call(ctx: StepContext) -> Done | RunChildren | Fail:
-    state = await _load_state(ctx)
-    if unfinished := await _advance(ctx, state, 1):
+    state = await load_state(ctx)
+    if unfinished := await advance(ctx, state, 1):
         return unfinished
     item = state.items[0]
     ctx.child = item.run
-    if denied := await _check_failures(ctx, state):
+    if denied := await check_failures(ctx, state):
         return denied
     assert item.output is not None, "the child has neither failed nor been stopped"
     return Done(item.output, "completed")
 
 
 async def map_items(ctx: StepContext) -> Done | RunChildren | Fail:
-    state = await _load_state(ctx)
+    state = await load_state(ctx)
     inputs = await _load_inputs(ctx, state)
     return (
-        await _advance(ctx, state, len(inputs))
-        or await _check_failures(ctx, state)
+        await advance(ctx, state, len(inputs))
+        or await check_failures(ctx, state)
         or await _collect_results(ctx, state, inputs)
     )
 
@@ -97,12 +97,17 @@ def _spec(task: Task) -> ChildSpec:
     return task.callee
 
 
-async def _load_state(ctx: StepContext) -> MapState:
+async def load_state(ctx: StepContext) -> MapState:
+    """Return the state of this visit's children, which is empty in its first step."""
     if ctx.step.ledger:
         return await ctx.services.map_states.take(ctx.step.ledger)
     if ctx.pin.depth >= limits.CALL_DEPTH:
         problem = f"calls may nest {limits.CALL_DEPTH} deep, and this would be one more; does the recursion end?"
         raise FatalError(ctx.task.id, problem)
+    if branches := tuple(_spec(ctx.task).branches):
+        return MapState(
+            MapInput(input=ctx.step.input, vars=ctx.pin.vars, branches=branches, variables=ctx.step.journal)
+        )
     try:
         own = {name: await ctx.render_data_text(template) for name, template in _spec(ctx.task).vars.items()}
     except TemplateError as error:
@@ -122,7 +127,7 @@ async def _load_inputs(ctx: StepContext, state: MapState) -> list[object]:
     return state.inputs
 
 
-async def _advance(ctx: StepContext, state: MapState, total: int) -> RunChildren | Fail | None:
+async def advance(ctx: StepContext, state: MapState, total: int) -> RunChildren | Fail | None:
     """Record the children that have ended, and choose those to start. Return `None` once none is left to run."""
     step, spec = ctx.step, _spec(ctx.task)
     over_budget = await _record_endings(ctx, state)
@@ -131,7 +136,9 @@ async def _advance(ctx: StepContext, state: MapState, total: int) -> RunChildren
     if not (step.draining or step.stopping or has_failed or over_budget):
         due = items_to_start(state, spec, total, step.number, remaining(step.allowance, ctx.usage))
         starts = await children.prepare_starts(ctx, state, spec, due) if due else ()
-    continues = bool(starts or running or step.stopping)
+    # If the children have completed in spite of a cancel, the visit must succeed for its undo to run.
+    is_done = ctx.task.undo is not None and len(state.having("done")) == total
+    continues = bool(starts or running or (step.stopping and not is_done))
     ctx.ledger = await ctx.services.map_states.save(state, cache=continues)
     if not continues:
         return Fail(over_budget) if over_budget else None
@@ -161,16 +168,18 @@ def _has_failed(ctx: StepContext, state: MapState) -> bool:
 
 
 def _progress(ctx: StepContext, state: MapState, total: int) -> str | None:
-    if state.inputs is None:
+    if state.inputs is None and not state.given.branches:
         return None
     done, failed, running = (len(state.having(each)) for each in ("done", "failed", "running"))
-    text = f"{done + failed:,} of {total:,} items" + (f", {failed:,} failed" if failed else "")
+    text = f"{done + failed:,} of {total:,} {'branches' if state.given.branches else 'items'}" + (
+        f", {failed:,} failed" if failed else ""
+    )
     if (ctx.step.draining or state.having("starved")) and len(state.items) < total:
         text += f"; the next start when the {running:,} running {'has' if running == 1 else 'have'} ended"
     return text
 
 
-async def _check_failures(ctx: StepContext, state: MapState) -> Done | None:
+async def check_failures(ctx: StepContext, state: MapState) -> Done | None:
     """Fail the attempt if an item has failed. If one was refused, return the result that leads to `on_denied`."""
     task, number, collects = ctx.task, ctx.step.number, _spec(ctx.task).collects
     failed = [] if collects else [item for item in state.having("failed").values() if item.attempt == number]
@@ -184,6 +193,11 @@ async def _check_failures(ctx: StepContext, state: MapState) -> Done | None:
         return await ctx.denied(_errors(state, refused))
     if blocked:
         return await ctx.denied(_errors(state, failed))
+    if state.given.branches and any(item.at_step_limit for item in failed):
+        raise StopError(_errors(state, failed), "step_limit")
+    if failed and (repeats := next((item.repeats for item in state.items.values() if item.repeats), None)):
+        why = f"\nIt is not tried again by itself, since that would repeat {repeats}" if number < task.retries else ""
+        raise AttemptError(_errors(state, failed) + why, final=True)
     if failed:
         raise AttemptError(_errors(state, failed))
     return None
@@ -192,7 +206,7 @@ async def _check_failures(ctx: StepContext, state: MapState) -> Done | None:
 def _errors(state: MapState, failed: list[MapItem]) -> str:
     return _first_few(
         [
-            f"{'' if state.inputs is None else f'item {item.index}: '}in the run {item.run}, {item.error}"
+            ": ".join(filter(None, (state.name_of(item.index), f"in the run {item.run}, {item.error}")))
             for item in sorted(failed, key=lambda item: item.index)
         ]
     )

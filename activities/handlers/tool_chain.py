@@ -72,7 +72,7 @@ async def _run_steps(
     given, has_effects = [value, [step.params for step in steps]], bool(_side_effects(ctx, steps))
     result = ToolCallResult(request=input_digest(ctx), usage=Usage(tool_calls=1, repeated_calls=call.earlier_starts))
     async with ctx.services.tool_chains.reserve() as runner:
-        await call.start(repeatable=not has_effects)
+        await call.start(repeatable=not has_effects, despite_cancel=ctx.must_finish(repeatable=not has_effects))
         try:
             with given_to_call(given):
                 value = await _in_span(ctx, runner.run(value, steps, key, ctx.pin.policy), value, key, stopwatch)

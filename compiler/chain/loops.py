@@ -156,7 +156,7 @@ def recursive_calls(children: Mapping[str, Plan]) -> list[tuple[str, int]]:
         (name, index)
         for name, plan in children.items()
         for index, task in enumerate(plan.tasks)
-        if task.callee and name in below.get(task.callee.workflow, ())
+        if task.callee and any(name in below.get(each, ()) for each in task.callee.workflows)
     ]
 
 
@@ -175,11 +175,11 @@ def _spends_in_loop(graph: TaskGraph, spending: set[str]) -> bool:
     spenders = {
         task.id
         for task in graph.plan.tasks
-        if graph.handler(task).uses_model or (task.callee and task.callee.workflow in spending)
+        if graph.handler(task).uses_model or (task.callee and spending.intersection(task.callee.workflows))
     }
     groups = _endless_groups(graph.plan, graph.edges()) if spenders else ()
     return any(edge.source in spenders for group in groups for edge in group)
 
 
 def _calls(children: Mapping[str, Plan]) -> dict[str, set[str]]:
-    return {name: {task.callee.workflow for task in plan.tasks if task.callee} for name, plan in children.items()}
+    return {name: plan.workflows for name, plan in children.items()}

@@ -103,7 +103,13 @@ def macro_scope(plan: Plan, pin: RunConfig, task: Task, started: datetime, count
     for tool in selected_tools(pin.tools, task.scope.selection):
         tools.setdefault(tool.provider, []).append(tool.name)
     return MacroScope(
-        vars=pin.vars, chain_id=plan.id, tools=tools, started=started, os=pin.os, arch=pin.arch, counters=counters
+        vars=pin.vars,
+        chain_id=plan.branch_of or plan.id,
+        tools=tools,
+        started=started,
+        os=pin.os,
+        arch=pin.arch,
+        counters=counters,
     )
 
 
@@ -143,6 +149,7 @@ def _expand_task(task: Task, scope: MacroScope) -> ModelChoice:
         expand(template or "", scope, "template")
     if task.short:
         shape, passed = task.input_template and task.input_template.shape, task.callee and task.callee.vars
+        shape = [shape, task.undo and task.undo.input_template and task.undo.input_template.shape]
         for _, text in strings_in([shape, passed, task.condition, task.eval_template, task.question.text, task.config]):
             expand(text, scope, "template")
 

@@ -11,8 +11,8 @@ from typing import Any
 from ...schemas.base import Section
 from ...schemas.formats.chain import BranchSection, TaskDefinition
 from ...schemas.formats.short_task import CanBeDenied, CanExpire, ShortTask, TakesInput
-from ...schemas.plan import END, Plan
-from ..findings import Findings, shortened
+from ...schemas.plan import END, ChildSpec, DataTemplate, Plan, Task, ToolName, undo_id
+from ..findings import Findings, quoted, shortened
 from ..go_json import to_json
 from ..handlers import HandlerSpec
 from ..json_schema import find_schema_error
@@ -61,6 +61,8 @@ class TaskExpansion:
         self.give("handler", handler.name, verb.name)
         self._transitions(short, below if handler.succeeds else END)
         self._guards(short, below)
+        if "undo" in short.model_fields_set:
+            self._undo(short, handler)
         if isinstance(short, TakesInput):
             self.give("with", short.with_, "with")
         value = getattr(short, verb.name)
@@ -102,6 +104,28 @@ class TaskExpansion:
         if short.max_visits is not None and short.max_visits < 1:
             self.error("bad_max_visits", ("max_visits",), f"max_visits must be 1 or more, not {short.max_visits}")
         self.fields["max_visits"] = short.max_visits
+
+    def _undo(self, short: ShortTask, handler: HandlerSpec) -> None:
+        undo = short.undo
+        provider, _, name = undo.tool.strip().partition(".")
+        if not handler.succeeds:
+            self.error("bad_undo", ("undo",), "this task never succeeds, so it has nothing to undo; remove undo")
+        elif bool(undo.tool) == bool(undo.call.strip()):
+            self.error("bad_undo", ("undo",), "undo takes either tool: provider.name or call: NAME, with its with")
+        elif undo.tool and (not (provider and name) or "{{" in undo.tool):
+            message = (
+                f"tool must be a fixed provider.name, such as crm.refund for tools/crm.py, not {quoted(undo.tool)}"
+            )
+            self.error("missing_tools", ("undo", "tool"), message)
+        self.template(("undo", "with"), undo.with_)
+        self.fields["undo"] = Task(
+            id=undo_id(short.id),
+            handler="tools" if undo.tool else "call",
+            short=True,
+            tool=ToolName(provider=provider, name=name) if undo.tool else None,
+            callee=None if undo.tool else ChildSpec(workflow=undo.call),
+            input_template=None if undo.with_ is None else DataTemplate(shape=undo.with_),
+        )
 
     def give(self, key: str, value: Any, *written: str | int) -> None:
         steps = key.split(".")

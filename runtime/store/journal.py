@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from ...schemas.plan import edge_name
-from ...schemas.stored import JournalEntry
+from ...schemas.stored import JournalEntry, Undo
 from ...schemas.values import Handle
 from .values import Values
 
@@ -40,6 +40,8 @@ class RunState:
     """The error of the last failed attempt that did not go to `on_failure`."""
     calls_from: str | None = None
     """The task whose reply was the latest to call tools."""
+    undos: tuple[Undo, ...] = ()
+    """Once the undos have started: those that are left. The last is the current one."""
 
     @property
     def incoming(self) -> Handle:
@@ -61,6 +63,8 @@ class RunState:
             return replace(self, latest_error=entry.error) if entry.error else self
         if entry.task is None:
             return RunState(variables={"input": entry.output})
+        if entry.undoing:
+            return replace(self, undos=entry.undos or self.undos[:-1], visits=_counted(self.visits, entry.task))
         counters = _counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters
         if entry.skipped:
             return replace(self, counters=counters)
@@ -117,6 +121,12 @@ class Journal:
         if entry.inherits is not None:
             # A fork has made none of the failed task's calls, and its chain may not even have that task.
             return replace(await self.state(entry.inherits), first_failed=None)
+        if entry.variables is not None and entry.output is not None:
+            outer = await self.state(entry.variables)
+            return RunState(variables={**outer.variables, "previous_output": entry.output}, evals=outer.evals)
+        if entry.rewind is not None and entry.stopped_at is not None:
+            # The visit in which the run stopped counts too, so that no call has the name of an earlier one.
+            return replace(await self.state(entry.rewind), visits=_counted(state.visits, entry.stopped_at))
         if entry.rewind is not None:
             # Call names include the visit number. Later tasks keep their counts, so that their calls are made again.
             again = entry.next or ""

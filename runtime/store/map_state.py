@@ -1,5 +1,6 @@
 """The state of the items of a `call` or a `map`. It is stored as deltas, so a step's cost does not grow with them."""
 
+import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from ...schemas.budget import Usage
-from ...schemas.stored import ItemState, MapDelta, MapInput, MapItem
+from ...schemas.stored import ItemState, MapDelta, MapInput, MapItem, Undo
 from .values import Values
 
 _CACHED_STATES = 2_000
@@ -16,7 +17,7 @@ _CACHED_SECONDS = 600
 
 @dataclass
 class MapState:
-    """The items of one visit to a `call` or a `map`."""
+    """The items of one visit to a `call`, a `map` or a `parallel`."""
 
     given: MapInput
     head: str | None = None
@@ -35,6 +36,16 @@ class MapState:
     def interrupted(self) -> list[MapItem]:
         """Return the items that ended in the middle of a side effect."""
         return [item for state in ("failed", "cancelled") for item in self.having(state).values() if item.unknown]
+
+    def name_of(self, index: int) -> str | None:
+        """Return what messages call an item. The only item of a `call` has no name."""
+        if self.given.branches:
+            return f'branch "{self.given.branches[index]}"'
+        return None if self.inputs is None else f"item {index}"
+
+    def undos(self) -> tuple[Undo, ...]:
+        """Return the undos of all branches, oldest first. Those of one branch keep their order, whatever the clocks."""
+        return tuple(heapq.merge(*(item.undos for item in self.items.values() if item.undos), key=lambda undo: undo.at))
 
     def update(self, item: MapItem) -> None:
         if earlier := self.items.get(item.index):

@@ -10,6 +10,21 @@ ON_ERROR = ("fail", "pause")
 ON_ERROR_HELP = "What a failure with no `on_failure` does: `fail` ends the run, and `pause` asks an operator."
 
 
+class UndoSection(Section):
+    """The call that undoes a visit to this task if the run later fails, is blocked or is cancelled."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    tool: str = Field("", description="The tool that undoes it, written as `provider.name`.")
+    call: str = Field("", description="The workflow that undoes it, in place of a tool.")
+    with_: Any = Field(
+        None,
+        alias="with",
+        description="The undo's input: any JSON with templates, rendered when the task succeeds. Without it, the "
+        "task's output.",
+    )
+
+
 class ShortTask(Section):
     """A task with one verb and no `handler`."""
 
@@ -36,6 +51,7 @@ class ShortTask(Section):
     on_error: str = Field(
         "", description=f"{ON_ERROR_HELP} Overrides the chain's.", json_schema_extra={"enum": [*ON_ERROR, "", None]}
     )
+    undo: UndoSection = Field(default_factory=UndoSection.model_construct)
 
 
 class TakesInput(ShortTask):

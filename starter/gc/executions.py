@@ -14,7 +14,7 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExec
 from temporalio.service import RPCError
 
 from ...runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, is_not_found, is_private, summary_of
-from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW
+from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, WATCH_CHILDREN
 
 _CONCURRENCY = 8
 
@@ -110,7 +110,8 @@ class RunCatalog:
                     # An activity that timed out may still be running, but not once a later one has completed.
                     last_progress = scheduled_at[event.activity_task_completed_event_attributes.scheduled_event_id]
         in_task = raw.pending_workflow_task.state == PendingWorkflowTaskState.PENDING_WORKFLOW_TASK_STATE_STARTED
-        if found.status == WorkflowExecutionStatus.RUNNING and (in_task or raw.pending_activities):
+        in_step = any(each.activity_type.name != WATCH_CHILDREN for each in raw.pending_activities)
+        if found.status == WorkflowExecutionStatus.RUNNING and (in_task or in_step):
             self.busy_since = min(self.busy_since, last_progress)
         if successor and successor not in listed:
             async for message in self.raw_history(run, successor, listed):

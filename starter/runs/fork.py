@@ -49,18 +49,31 @@ async def fork(
         raise RefusedError(f'"{run_id}" never started, so there is nothing to keep; run it again')
     config = await values.load_record(RunConfig, summary.pin)
     old_plan = await values.load_record(Plan, config.plan)
+    if old_plan.branch_of:
+        raise RefusedError(f'"{run_id}" is a branch; fork its parent, "{summary.parent}", from the parallel task')
     entries = await Journal(values).effective_entries(summary.journal, inherited=True)
     task, index = _find_visit(run_id, start, old_plan, [entry for _, entry in entries])
     origin = ForkOrigin(journal=entries[index][0], task=task)
+    undone = {entry.undone for _, entry in await Journal(values).entries(summary.journal)}
+    for position, (_, entry) in enumerate(entries[: index + 1]):
+        if not entry.undoing and any(undo.id in undone for undo in entry.undos):
+            visit = 1 + sum(each.task == entry.task and each.output is not None for _, each in entries[:position])
+            raise RefusedError(
+                f'"{run_id}" has undone "{entry.task}", whose result a fork from "{task}" would keep; fork from '
+                f'"{entry.task}:{visit}" or earlier'
+            )
 
     compiled = await starter.compile(chain or _source_file(starter.project, config, summary))
-    if not isinstance(plan := compiled.definition, Plan) or all(each.id != task for each in plan.tasks):
+    if not isinstance(plan := compiled.definition, Plan) or all(
+        each.id != task or each.is_undoing for each in plan.tasks
+    ):
         raise RefusedError(f'the chain as it is now has no task "{task}"; fork from one that it still has')
     if edited := _edited_tasks(old_plan, plan, [entry for _, entry in entries[: index + 1]]):
         _log.warning("the fork keeps the old results of these, which have been edited since: %s", edited)
     # Include the entries that a retry superseded, because their side effects still happened.
     later = dict(entries[index + 1 :]) | dict(await Journal(values).entries(summary.journal, after=origin.journal))
-    if repeated := await ResumeRules(values, HANDLERS).side_effects(config, [*later.values(), *_unrecorded(snapshot)]):
+    standing = [entry for entry in later.values() if not any(undo.id in undone for undo in entry.undos) or entry.ledger]
+    if repeated := await ResumeRules(values, HANDLERS).side_effects(config, [*standing, *_unrecorded(snapshot)]):
         _log.warning('from "%s" on, the run made side effects that the fork can make again: %s', task, repeated)
 
     # Vars that came from the default model are dropped, so that they follow the current default.
@@ -113,9 +126,9 @@ def _edited_tasks(old: Plan, new: Plan, before: list[JournalEntry]) -> str:
 
     def behaviour(plan: Plan, task: Task) -> object:
         # Only the top-level plan holds child plans, so collect the ones that this task calls at any depth.
-        called = [task.callee.workflow] if task.callee and plan.callees else []
+        called = [*task.callee.workflows] if task.callee and plan.callees else []
         for name in called:
-            called += sorted({each.callee.workflow for each in plan.callees[name].tasks if each.callee} - set(called))
+            called += sorted(plan.callees[name].workflows - set(called))
         return task.replace(description=""), [plan.callees[name] for name in called]
 
     now = {task.id: behaviour(new, task) for task in new.tasks}

@@ -26,7 +26,7 @@ from ..connection import Connection, LazyStore
 from .checks import checked_id
 from .record import RecordBuilder, check_store, describe_ask, load_evidence, with_chain_outcome
 from .search import RunFilter
-from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
+from .snapshot import RunSnapshot, is_unattended, listing_of, running_children, take_snapshot, why_waiting
 
 MAX_PAGE_SIZE = 1_000
 _FILTERED_PAGE_SIZE = 200
@@ -301,9 +301,8 @@ class RunReader:
         found: list[WorkflowExecutionDescription] = []
         level = [parent]
         while level:
-            pending = (child for each in level for child in each.raw_description.pending_children if child.run_id)
-            oldest = sorted(pending, key=lambda child: child.initiated_id)[: _MAX_CHILDREN_READ - len(found)]
-            described = await asyncio.gather(*(self._describe_child(child.workflow_id) for child in oldest))
+            oldest = [child for each in level for child in running_children(each)][: _MAX_CHILDREN_READ - len(found)]
+            described = await asyncio.gather(*map(self._describe_child, oldest))
             level = [each for each in described if each]
             found += level
         return found

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from ...activities.handlers import HANDLERS
-from ...activities.resume import ResumeRules, Rewind
+from ...activities.resume import ResumeRules, Rewind, repeats_warning
 from ...runtime.store.map_state import MapStates
 from ...runtime.store.values import Values
 from ...schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
@@ -46,6 +46,8 @@ async def retry(reader: RunReader, starter: RunStarter, run_id: str, budget: Bud
         raise RefusedError(_why_not(run_id, summary, await rules.rewind(summary)))
     _require_budget(summary, budget)
     _check_children(run_id, summary, await preview_retry(values, resume))
+    if (point := await values.load_record(ResumePoint, resume)).repeats:
+        _log.warning("%s", repeats_warning(point.position.task.id, point.repeats))
 
     cleared = dict.fromkeys(("output", "failure", "position", "child", "progress"))
     resumed = summary.replace(status=Status.EXECUTING, resume=resume, waiting=(), refusals=(), **cleared)

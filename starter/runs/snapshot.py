@@ -25,6 +25,7 @@ from ...schemas.contracts import (
     ANNOUNCE_ASK,
     MEMO_LABELS,
     MEMO_SUMMARY,
+    WATCH_CHILDREN,
     WORKER_NOT_READY,
     RunRequest,
     RunSummary,
@@ -106,7 +107,7 @@ async def take_snapshot(client: Client, execution: WorkflowExecutionDescription)
         unattended=is_unattended(pending),
         stuck=_why_stuck(pending, events),
         attempt=attempt if attempt and attempt.journal == summary.journal else None,
-        children=tuple(child.workflow_id for child in pending.pending_children if child.run_id),
+        children=running_children(execution),
     )
 
 
@@ -150,9 +151,17 @@ def _position_in(event: HistoryEvent) -> StepInput | RunSummary | None:
     return request and request.position and request.position.attempt
 
 
+def running_children(execution: WorkflowExecutionDescription) -> tuple[str, ...]:
+    """Return the ids of a run's running child workflows, oldest first."""
+    own = sorted(execution.raw_description.pending_children, key=lambda child: child.initiated_id)
+    return (*summary_of(execution).adopted, *(child.workflow_id for child in own if child.run_id))
+
+
 def _step_activities(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityInfo]:
-    """Return the pending activities that the run waits for, which excludes webhook deliveries."""
-    return [each for each in pending.pending_activities if each.activity_type.name != ANNOUNCE_ASK]
+    """Return the pending activities that the run waits for, which excludes webhooks and the polling of children."""
+    return [
+        each for each in pending.pending_activities if each.activity_type.name not in (ANNOUNCE_ASK, WATCH_CHILDREN)
+    ]
 
 
 def why_waiting(pending: DescribeWorkflowExecutionResponse) -> str | None:

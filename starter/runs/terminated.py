@@ -12,7 +12,6 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from ...activities.checkpoints import checkpoint_name
 from ...activities.step import StepOutcome
 from ...runtime.store import Store
-from ...schemas.budget import remaining
 from ...schemas.contracts import (
     CALL_MODEL,
     CALL_TOOL,
@@ -27,7 +26,7 @@ from ...schemas.contracts import (
     TaskOptions,
     WorkflowState,
 )
-from ...workflows.transitions import after_step, next_activity
+from ...workflows.transitions import after_step, allowance_of, next_activity
 from .snapshot import RunSnapshot, argument_of, newest_events
 
 
@@ -92,7 +91,7 @@ async def _initial_state(
 
 
 async def _stored_outcome(store: Store, state: WorkflowState, executions: list[str]) -> StepOutcome | None:
-    step = state.attempt.replace(allowance=remaining(state.rules.budget, state.usage))
+    step = state.attempt.replace(allowance=allowance_of(state))
     for execution in executions:
         if stored := await store.result(step.run.key, checkpoint_name(step, execution)):
             return StepOutcome.model_validate_json(stored)

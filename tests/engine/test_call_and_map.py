@@ -1,5 +1,6 @@
 """The `call` and `map` handlers, which run child workflows."""
 
+import asyncio
 import json
 import re
 import threading
@@ -178,18 +179,45 @@ async def test_a_long_map_continues_as_new_between_items(project):
     assert len(await project.histories(record.id)) > 1
 
 
-async def test_a_map_that_waits_to_continue_as_new_says_so(project):
+async def start_map_with_a_waiting_item(project):
+    """Return a map's id and its first item's ask, once the other items have run in later executions."""
     project.configure(history_events=20)
-    run = await project.start(chain(each("leaf", concurrency=2)), [{"until": "go"}, *[{}] * 11])
+    project.write("workflows/item.json", chain({"id": "ask", "if": "{{eq .input 0}}", "approval": "Go?"}, probe()))
+    run = await project.start(chain(each("item", concurrency=2)), list(range(9)))
 
-    async def held_up():
-        return ((await project.client.status(run)).progress or "").endswith(
-            "the next start when the 1 running has ended"
-        )
+    async def others_done():
+        return (await project.client.status(run)).progress == "8 of 9 items"
 
-    await until(held_up)
-    project.write("go", "")
-    assert outputs(await project.result(run)) == ["done"] * 12
+    await until(others_done)
+    assert len(await project.histories(run)) > 1
+    return run, await project.ask(run)
+
+
+async def test_an_item_that_waits_for_a_person_holds_up_no_other_and_a_cancel_still_reaches_it(project):
+    run, ask = await start_map_with_a_waiting_item(project)
+    await project.client.cancel(run)
+    assert [(await project.result(each)).status for each in (run, ask.run_id)] == ["CANCELLED"] * 2
+
+    await project.client.retry(run)
+    await project.client.answer((await project.ask(run)).id, "approve")
+    assert (outputs(await project.result(run)), len(project.calls)) == (["done"] * 9, 9)
+
+
+@pytest.mark.long
+async def test_an_adopted_item_finishes_its_map_but_does_nothing_for_one_that_was_terminated(project):
+    run, ask = await start_map_with_a_waiting_item(project)
+    await project.client.answer(ask.id, "approve")
+    assert outputs(await project.result(run)) == ["done"] * 9
+
+    run, ask = await start_map_with_a_waiting_item(project)
+    await (await project.temporal()).get_workflow_handle(run).terminate()
+    # A worker believes for a second that a run which it has seen is still open.
+    await asyncio.sleep(1.1)
+    await project.client.answer(ask.id, "approve")
+    assert ("which this one works for, has ended" in (await project.result(ask.run_id)).error, len(project.calls)) == (
+        True,
+        17,
+    )
 
 
 @pytest.mark.long

@@ -85,8 +85,8 @@ def models_in(annotation):
         yield from models_in(argument)
 
 
-def fields_of(model, prefix="", seen=None):
-    """Map the path of each stored key to its default. A model is listed where it first occurs."""
+def fields_of(model, prefix="", seen=None, known=()):
+    """Map the path of each stored key to its default. A model is listed where it first occurs or is `known`."""
     seen, fields = seen if seen is not None else {model}, {}
     model.model_rebuild()
     for name, field in model.model_fields.items():
@@ -94,15 +94,15 @@ def fields_of(model, prefix="", seen=None):
         default = REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
         fields[path] = json.loads(default.encode()) if isinstance(default, BaseModel) else to_jsonable_python(default)
         for inner in models_in(field.annotation):
-            if inner not in seen:
+            if inner not in seen or any(each.startswith(f"{path}.") for each in known):
                 seen.add(inner)
-                fields |= fields_of(inner, f"{path}.", seen)
+                fields |= fields_of(inner, f"{path}.", seen, known)
     return fields
 
 
 @pytest.mark.parametrize("record", RECORDS)
 def test_a_record_keeps_its_fields_and_defaults(record):
-    fields = fields_of(RECORDS[record])
+    fields = fields_of(RECORDS[record], known=GOLDEN[record])
 
     assert {path: fields.get(path, "(gone)") for path in GOLDEN[record]} == GOLDEN[record]
 

@@ -21,6 +21,11 @@ def probe(id="probe", tool="work", args=None, **fields):  # noqa: A002
     return task(id, "tools", tools={"name": "probe", "tool_name": tool, "args": args or {}}, **fields)
 
 
+def work(tool="work", **given):
+    """Return a short task, without an id, that calls a tool of `PROBE`."""
+    return {"tool": f"probe.{tool}", "with": given}
+
+
 def when(operator, value, goto, **fields):
     return {"operator": operator, "when": value, "goto": goto, **fields}
 
