@@ -101,6 +101,19 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
         return StartResult(journal=head, failure=error.failure)
 
 
+async def pin_workflow(
+    services: Services, name: str, model: str | None, policy: Policy | None, budget: Budget
+) -> tuple[StartRequest, ChildConfig]:
+    """Pin one of the project's workflows as a root run would be, for a study to start as its child."""
+    request = await _request_by_name(services, RunRequest(chain=name[: limits.CHAIN_NAME_CHARS] or "?"))
+    plan = await services.values.load_record(Plan, request.plan)
+    retry = _default_retry(services.settings.retry)
+    shared = await _pin_for_all_children(services, plan, request.replace(model=model), retry)
+    policy = await asyncio.to_thread(project_policy, services.project.policy_file) or policy
+    budget = _with_default_limits(with_overrides(services.settings.budget, budget), plan, shared)
+    return request.replace(policy=policy, budget=budget), shared
+
+
 async def _request_by_name(services: Services, given: RunRequest) -> StartRequest:
     """Compile the chain of a run that no client started. Only the worker's `workflows/` can be named, never a path."""
     project, values = services.project, services.values

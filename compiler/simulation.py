@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..schemas import limits
@@ -20,6 +20,7 @@ from ..schemas.formats.simulation_task import (
     ResourceBudget,
     SimulationRequest,
 )
+from ..schemas.formats.study import STUDY_FORMATS, Constraints, constraints_format
 from ..schemas.simulation import DISCOVERY_LOOP
 from .findings import MOST_FINDINGS, Findings, TooManyFindingsError, format_path, quoted
 from .source.document import Document
@@ -35,6 +36,7 @@ _SECTION_OF = {
     key: path[0] if path else "the top level" for path, model in _SECTIONS.items() for key in model.model_fields
 }
 _SECTION_OF["max_iterations"] = "constraints"
+_STUDY_KEYS = {key for model in STUDY_FORMATS.values() for key in model.model_fields}
 # A key with one of these stems is taken for a short form of the field, or for something that belongs in it.
 _STEMS = {"approval_requirements": "approv", "resource_budget": "budget"}
 _LIMIT_NAME = re.compile(r"toler|^(max|min)(imum)?_", re.IGNORECASE)
@@ -48,6 +50,10 @@ _REQUIREMENTS = {
     "dict_type": "be an object",
     "model_type": "be an object",
     "tuple_type": "be a list",
+    "list_type": "be a list",
+    "bool_type": "be true or false",
+    "greater_than": "be above {gt:,g}",
+    "too_short": "have at least {min_length} entries",
     "null": "have a value or be left out",
     "literal_error": "be {expected}",
     "greater_than_equal": "be at least {ge:,g}",
@@ -89,6 +95,7 @@ def compile_simulation(document: Document, *, strict: bool = False) -> CompiledS
         if isinstance(document.data, dict):
             _check_keys(findings)
             _check_loop(findings)
+            _check_constraints(findings)
     return CompiledSimulation(findings.if_valid(request), findings.all)
 
 
@@ -108,15 +115,52 @@ def _parse(findings: Findings) -> SimulationRequest | None:
 
 def _report_error(findings: Findings, error: ErrorDetails) -> None:
     path = error["loc"]
-    if error["type"] == "missing":
+    if error["type"] == "value_error":
+        findings.error("bad_field", path, f"{_field_name(path)} {error['msg'].removeprefix('Value error, ')}")
+    elif error["type"] == "missing":
         findings.error(
             "missing_field", path, f'{path[0]} is missing; add it, as in "{path[0]}": "{_EXAMPLES[str(path[0])]}"'
         )
     else:
         requirement = _REQUIREMENTS.get(error["type"], "be valid").format_map(error.get("ctx", {}))
+        requirement = requirement.replace("least 1 entries", "least one entry")
         findings.error(
             "bad_field", path, f"{_field_name(path)} must {requirement}, and it is {_format_value(error['input'])}"
         )
+
+
+def _check_constraints(findings: Findings) -> None:
+    """Check the shape of `require` and of a study's constraints. Their names are checked against the adapter."""
+    data = findings.document.data
+    if not isinstance(constraints := data.get("constraints"), dict):
+        return
+    model = constraints_format(data.get("task_type"), constraints)
+    # Any other key with a number may be the adapter's tolerance.
+    for key in () if model is Constraints else constraints:
+        if key not in model.model_fields and not isinstance(constraints[key], int | float):
+            _report_unknown_constraint(findings, model, (key,))
+    try:
+        model.model_validate(constraints)
+    except ValidationError as invalid:
+        for error in invalid.errors():
+            if error["type"] == "extra_forbidden":
+                _report_unknown_constraint(findings, model, error["loc"])
+            elif error["type"] != "finite_number":
+                _report_error(findings, {**error, "loc": ("constraints", *error["loc"])})
+
+
+def _report_unknown_constraint(findings: Findings, model: type[BaseModel], path: DataPath) -> None:
+    known = _keys_of(model.model_fields[str(path[0])].annotation) if path[1:] else list(model.model_fields)
+    *section, key = place = ("constraints", *path)
+    advice = findings.suggest(str(key), known, f"it takes {', '.join(known)}")
+    message = f"{format_path(tuple(section))} has no key {quoted(str(key))}; {advice}"
+    findings.error("unknown_key", findings.document.locate(place, key=True) or place, message)
+
+
+def _keys_of(annotation: Any) -> list[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return list(annotation.model_fields)
+    return [key for argument in get_args(annotation) for key in _keys_of(argument)]
 
 
 def _check_finite(findings: Findings, value: Any, path: DataPath) -> None:
@@ -142,6 +186,10 @@ def _check_keys(findings: Findings) -> None:
 
 
 def _report_unknown_key(findings: Findings, section: DataPath, key: str) -> None:
+    if key in _STUDY_KEYS and not section:
+        position = findings.document.locate((key,), key=True) or (key,)
+        findings.error("unknown_key", position, f"{quoted(key)} would have no effect here; it belongs in constraints")
+        return
     meant = key if key in _SECTION_OF else findings.nearest(key, _SECTION_OF)
     meant = meant or next((name for name, stem in _STEMS.items() if stem in key.casefold()), None)
     # An unknown key that holds a number was meant as an input or a limit, so ignoring it would change the result.

@@ -15,6 +15,7 @@ from .base import Frozen
 from .budget import Budget, Limit, Usage
 from .plan import ActivityKind, CallSite
 from .record import ErrorKind, Status, StatusChange
+from .study import StudyState
 from .values import Handle, ValueType
 
 CHAIN_WORKFLOW = "ChainWorkflow"
@@ -202,6 +203,8 @@ class SimulationStart(Frozen):
     store: str
     key: str | None = None
     """The key for the simulation's calls. A chain sets it, so that after a Reset the new child finds them finished."""
+    resumes: bool = False
+    """This execution goes on with a study, whose state is in the summary in its memo."""
 
 
 class ChildStart(Frozen):
@@ -499,6 +502,8 @@ class SimulationProgress(Frozen):
     reported: int | None = None
     """The index of the result whose outputs the simulation reports."""
     seconds: float = 0
+    study: StudyState | None = None
+    """Set once a study has its first approvals. Its only result is that of the trial on which its answer rests."""
 
 
 class RunSummary(Frozen):

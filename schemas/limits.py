@@ -46,6 +46,13 @@ ANSWER_BYTES = 256 * KIB
 CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
 ROUNDS = 6
+TRIALS = 10_000
+PARALLEL_TRIALS = 64
+VARIED_INPUTS = 50
+CHOICES = 200
+"""The values of one input that a study picks from."""
+COMPARED_VALUES = 5_000_000
+"""A calibration's measured values times its `max_evaluations`."""
 RUN_ID_BYTES = 200
 REQUEST_BYTES = 8 * MIB
 """The body of a request to the HTTP API."""

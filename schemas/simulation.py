@@ -180,6 +180,14 @@ def result_digest(domain: str, adapter: str, version: str, inputs: dict[str, Any
     return hashlib.sha256(json.dumps(content, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
+class DataFile(Frozen):
+    """The file that a request's measurements were read from."""
+
+    name: str
+    digest: str
+    """The SHA-256 of its bytes."""
+
+
 @dataclass(frozen=True)
 class MeasurementFile:
     """A table of times and temperatures. An option that is `None` must be clear from the file itself."""

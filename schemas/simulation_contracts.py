@@ -3,26 +3,30 @@
 from datetime import datetime
 from typing import Any, Literal
 
+from pydantic import Field
+
 from .asks import AskRequest
 from .base import Frozen
-from .contracts import Failure, RunRef, SimulationStart
+from .contracts import ChildStart, Failure, RunRef, SimulationStart
 from .formats.simulation_task import SimulationRequest
 from .limits import HEARTBEAT_TIMEOUT_SECONDS
 from .record import Status
-from .simulation import DEFAULT_RUNTIME_MS, AdapterSpec
+from .simulation import DEFAULT_RUNTIME_MS, AdapterSpec, DataFile
 from .stored import Caller
+from .study import ProposerConfig, Requirement, Study, StudyState
 from .values import Handle
 
 BEGIN_TASK = "begin_task"
 REPORT_TASK_LOSSES = "report_task_losses"
 RECEIVED_REASON = "the request is well formed"
 
-StageKind = Literal["experiment", "verification", "reproduction", "feedback"]
+StageKind = Literal["experiment", "verification", "reproduction", "feedback", "trials"]
 STAGE_ACTIVITIES: dict[StageKind, str] = {
     "experiment": "run_experiment",
     "verification": "verify_result",
     "reproduction": "reproduce_result",
     "feedback": "give_feedback",
+    "trials": "run_trials",
 }
 
 _DEFAULT_ROUNDS = 4
@@ -32,7 +36,7 @@ class AcceptedRequest(Frozen):
     """A request with its caller and adapter, as it is stored. Other records refer to it as `order`."""
 
     request: SimulationRequest
-    """The request, with its inputs normalised if there is an adapter."""
+    """The request, with its inputs normalised if there is an adapter. A study's inputs are normalised per trial."""
     adapter: AdapterSpec | None = None
     caller: Caller
     task_id: str
@@ -42,17 +46,29 @@ class AcceptedRequest(Frozen):
     """The inputs that the request itself gave. It is `None` until they are normalised, and in older records."""
     format_warnings: tuple[str, ...] = ()
     """The compiler's warnings about the request, if no command has shown them."""
+    data_file: DataFile | None = None
+    require: dict[str, Requirement] = Field(default_factory=dict)
+    """The limits on the outputs of a request that is no study."""
+    study: Study | None = None
+    proposer: ProposerConfig = ProposerConfig()
+    timeout: float | None = None
+    """The seconds that a chain's task has left for the whole of a study."""
+    trials_key: str | None = None
+    """A chain sets this key for a study's trials, so that a further attempt at its task finds them finished."""
 
     @property
     def loops(self) -> bool:
         loop = self.adapter and self.adapter.loop
-        return loop is not None and self.request.task_type == loop.task_type
+        return loop is not None and self.study is None and self.request.task_type == loop.task_type
 
     @property
     def constraints(self) -> dict[str, Any]:
         """The request's constraints, with their defaults."""
         loop = self.adapter and self.adapter.loop
         defaults: dict[str, Any] = {"max_iterations": _DEFAULT_ROUNDS} if self.loops else {}
+        if self.study:
+            count = "samples" if self.study.kind == "UNCERTAINTY" else "max_evaluations"
+            defaults |= {count: self.study.max_evaluations, "seed": self.study.seed}
         # An older record has no `given`, and its single run had no default tolerance.
         if loop and (self.loops or self.given is not None):
             defaults[loop.tolerance] = loop.default_tolerance
@@ -70,7 +86,7 @@ class AcceptedRequest(Frozen):
     def warnings(self) -> list[str]:
         """A warning for each part of the request that has no effect."""
         request, found = self.request, list(self.format_warnings)
-        if self.adapter and request.task_type != "SIMULATION" and not self.loops:
+        if self.adapter and request.task_type != "SIMULATION" and not (self.loops or self.study):
             hint = f'; its loop is "{self.adapter.loop.task_type}"' if self.adapter.loop else ""
             found.append(f'{request.domain} has no loop called "{request.task_type}", so it runs once{hint}')
         return found
@@ -117,6 +133,9 @@ class SimulationLimits(Frozen):
     tolerance: float | None = None
     webhook: bool = False
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT_SECONDS
+    is_study: bool = False
+    """`seconds` and `attempts` are then those of each trial."""
+    history_events: int = 0
 
 
 class SimulationStartResult(Frozen):
@@ -134,7 +153,7 @@ class SimulationStartResult(Frozen):
 
 
 class StageInput(Frozen):
-    """The input of one stage of a round."""
+    """The input of one stage of a round, or of one step of a study."""
 
     run: RunRef
     journal: str
@@ -144,9 +163,14 @@ class StageInput(Frozen):
     """The digest of each round's `Result` so far."""
     seconds_left: float
     asks: int = 0
+    study: StudyState | None = None
+    stopping: bool = False
+    """The study is cancelled, so the step computes nothing and only records what has finished."""
 
     @property
     def label(self) -> str:
+        if self.study:
+            return "trials" if self.kind == "trials" else self.kind
         return f"round {self.round}: {self.kind}"
 
 
@@ -160,8 +184,15 @@ class StageResult(Frozen):
     outputs: Handle | None = None
     note: str = ""
     passed: bool = True
-    """The verification or reproduction holds, or the feedback has something to try."""
+    """The verification or reproduction holds, or the feedback has something to try, or the study has an answer."""
     unstable: bool = False
     error: float | None = None
     failure: Failure | None = None
     ask: AskRequest | None = None
+    unmet: str = ""
+    """How the outputs miss the request's `require`."""
+    study: StudyState | None = None
+    proposer: ChildStart | None = None
+    """The child workflow that has to run before the study's next step."""
+    finished: bool = False
+    """The study needs no more trials."""

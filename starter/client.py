@@ -69,13 +69,14 @@ class Client:
         options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget, "labels": labels}
         return await self._starter.start(compiled, input, continues=continues, measurements=measurements, **options)
 
-    async def retry(self, run_id: str, *, budget: Budget | None = None) -> None:
+    async def retry(self, run_id: str, *, budget: Budget | None = None, max_evaluations: int | None = None) -> None:
         """Resume a run that failed, was cancelled or reached its budget, or whose `map` collected errors.
 
         The run keeps its id, its pinned chain and all that succeeded. The limits of `budget` replace the run's, and
         count what it has used so far. Raises `RefusedError` if the run could only end in the same way again.
+        A study keeps its trials, and `max_evaluations` raises its bound, also after it has completed.
         """
-        await retry(self._reader, self._starter, run_id, budget or Budget())
+        await retry(self._reader, self._starter, run_id, budget or Budget(), max_evaluations)
 
     async def fork(
         self,

@@ -1,18 +1,30 @@
 """The life of a simulation: `SimulationWorkflow._execute` is the whole of it.
 
 A simulation is planned, approved, and then computed in rounds. A round has up to four stages, and each stage is one
-activity (see `activities/simulation_task/`). There are at most six rounds, so the workflow never continues as new.
+activity (see `activities/simulation_task/`). A study has steps instead, each of which runs some of its trials. Only a
+study grows long enough to continue as new.
 
 As in `chain.py`, a change to the order of commands needs `workflow.patched`.
 """
 
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from temporalio import workflow
 
-from ..schemas.asks import ClosedAsk
-from ..schemas.contracts import SIMULATION_WORKFLOW, Failure, RunRef, RunSummary, SimulationProgress, SimulationStart
+from ..schemas.asks import AskRequest, ClosedAsk
+from ..schemas.contracts import (
+    MEMO_SUMMARY,
+    SIMULATION_WORKFLOW,
+    ChildCommands,
+    Failure,
+    RunRef,
+    RunSummary,
+    SimulationProgress,
+    SimulationStart,
+)
 from ..schemas.record import ErrorKind, Status, StatusChange
 from ..schemas.simulation_contracts import (
     BEGIN_TASK,
@@ -26,12 +38,16 @@ from ..schemas.simulation_contracts import (
     StageKind,
     StageResult,
 )
+from ..schemas.study import StudyState
 from ..schemas.text import clip
 from ..schemas.values import Handle
 from .base import UNDECODABLE, BaseWorkflow
-from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, run_activity
+from .children import Children
+from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, run_activity, stop_if_cancelled
 
 _REASON_CHARS = 1_000
+# A study may wait for thousands of approvals. The journal has them all, and its timeline only its two ends.
+_TIMELINE_END = 10
 
 
 @dataclass
@@ -42,6 +58,7 @@ class _Round:
     outputs: Handle | None
     error: float | None = None
     verified: bool = False
+    unmet: str = ""
 
 
 @workflow.defn(name=SIMULATION_WORKFLOW, failure_exception_types=UNDECODABLE)
@@ -64,6 +81,11 @@ class SimulationWorkflow(BaseWorkflow):
         self._seconds = 0.0
         self._asks = 0
         self._conclusion = ""
+        self._started = workflow.info().workflow_start_time
+        self._study: StudyState | None = None
+        self._findings = StageResult(journal="")
+        """What the study's trials show so far."""
+        self._children = Children(self._publish)
 
     @workflow.run
     async def run(self, *arguments: Any) -> RunSummary:
@@ -72,6 +94,9 @@ class SimulationWorkflow(BaseWorkflow):
     async def _execute(self, arguments: tuple[Any, ...]) -> None:
         await self._start(_parse_request(arguments))
         await self._wait_for_approvals()
+        await (self._run_study() if self._limits.is_study else self._run_rounds())
+
+    async def _run_rounds(self) -> None:
         rounds, advice = self._limits.rounds, "as requested"
         for number in range(1, rounds + 1):
             self._set_status(Status.EXECUTING, f"round {number}: {advice}")
@@ -80,22 +105,88 @@ class SimulationWorkflow(BaseWorkflow):
             await self._verify_and_reproduce(number)
             feedback = await self._run_stage("feedback", number) if self._limits.loops else None
             if self._meets_goal(self._rounds[-1]):
+                if unmet := self._rounds[-1].unmet:
+                    raise _failure("unreachable", f"the result is verified, but {unmet}")
                 return
             advice = feedback.note if feedback else "use a finer step, a better method or a loop"
             if feedback is None or not feedback.passed:
                 raise _failure("unreachable", f"{self._describe_shortfall()}; {advice}")
         raise _failure("unreachable", f"{self._describe_shortfall()} after {rounds} of {rounds} rounds")
 
+    async def _run_study(self) -> None:
+        self._study = self._study or StudyState(key=self._run.key)
+        if self._timeline[-1].status is not Status.EXECUTING:
+            self._set_status(Status.EXECUTING, "running trials")
+        try:
+            while not (step := await self._run_stage("trials", 1)).finished:
+                if step.ask:
+                    await self._wait_to_go_on(step.ask)
+                elif step.proposer:
+                    await self._children.apply(ChildCommands(starts=(step.proposer,)), self._run.store)
+                    await self._children.stop()
+                else:
+                    self._publish()
+                self._continue_as_new_if_due()
+        except asyncio.CancelledError:
+            await self._children.stop()
+            with suppress(RunFailedError, TooManyLossesError):
+                self._take_findings(await self._schedule_stage("trials", 1, stopping=True))
+            raise
+        if not step.passed:
+            raise _failure("unreachable", step.note)
+        self._conclusion = step.note
+        if self._limits.reproduces:
+            self._set_status(Status.VALIDATING, "reproducing the trial that the answer rests on")
+            if not (reproduction := await self._run_stage("reproduction", 1)).passed:
+                raise _failure("verification", f"the answer could not be reproduced: {reproduction.note}")
+
+    async def _wait_to_go_on(self, ask: AskRequest) -> None:
+        assert self._study is not None
+        self._asks += 1
+        self._approvals.open(ask)
+        self._set_status(Status.WAITING_APPROVAL, f"needs approval for {ask.task}")
+        if (closed := await self._wait_for_answer()).outcome != "approved":
+            raise _failure("blocked", f'the approval "{ask.task}" {_describe_answer(closed)}; {self._findings.note}')
+        self._study = self._study.replace(approved=True)
+        self._set_status(Status.EXECUTING, "running trials")
+
+    def _take_findings(self, step: StageResult) -> None:
+        # A step that keeps losing its worker has found nothing.
+        if step.study:
+            self._study, self._journal, self._findings = step.study, step.journal, step
+            self._rounds = [_Round(step.result, None)] if step.result else []
+
+    def _continue_as_new_if_due(self) -> None:
+        info = workflow.info()
+        if info.is_continue_as_new_suggested() or info.get_current_history_length() >= self._limits.history_events:
+            # A cancel and queued signals belong to this execution, and would not reach the next.
+            stop_if_cancelled()
+            self._approvals.reject_queued()
+            memo = {**workflow.memo(), MEMO_SUMMARY: self._with_asks(self._summary())}
+            workflow.continue_as_new(self._request.replace(resumes=True), memo=memo)
+
+    def _restore(self, summary: RunSummary) -> None:
+        """Take over the state of a study that has continued as new, or that is being retried."""
+        progress = summary.simulation
+        assert progress is not None
+        assert progress.study is not None
+        self._study, self._asks, self._seconds = progress.study, progress.study.asks, progress.seconds
+        self._timeline, self._started = list(progress.timeline), summary.started or self._started
+        self._rounds = [_Round(result, None) for result in progress.results]
+        self._journal, self._approvals.refusals = summary.journal or "", summary.refusals
+        self._findings = StageResult(journal="", outputs=summary.output, note=summary.progress or "")
+
     async def _start(self, request: SimulationStart) -> None:
         """Check the request on the worker, match it to an adapter, and open the approvals that it needs."""
         self._request = request
+        if request.resumes:
+            self._restore(workflow.memo_value(MEMO_SUMMARY, type_hint=RunSummary))
         self._publish()
-        info = workflow.info()
-        key = request.key or info.first_execution_run_id
-        start = SimulationStartInput(start=request, key=key, started=info.workflow_start_time)
+        key = self._study.key if self._study else request.key or workflow.info().first_execution_run_id
+        start = SimulationStartInput(start=request, key=key, started=self._started)
         call = ActivityCall(BEGIN_TASK, "authorise and plan", local=True)
         started = await run_activity(call, start, SimulationStartResult)
-        self._run, self._journal = started.run, started.journal
+        self._run, self._journal = started.run, self._journal or started.journal
         self._searchable |= started.searchable
         self._request = request.replace(order=started.run.pin)
         for status, reason in started.passed:
@@ -125,13 +216,14 @@ class SimulationWorkflow(BaseWorkflow):
         if limits.reproduces and not (reproduction := await self._run_stage("reproduction", number)).passed:
             raise _failure("verification", f"round {number} could not be reproduced: {reproduction.note}")
         current.verified, current.error = verification.passed, verification.error
+        current.unmet = verification.unmet
         self._conclusion = f"round {number}: {verification.note}" + (", and reproduced" if limits.reproduces else "")
         if limits.tolerance is None and current.error is not None:
             self._conclusion += "; the request set no tolerance"
 
     async def _run_stage(self, kind: StageKind, number: int) -> StageResult:
         """Run one stage to its end, asking an operator whenever it has lost its worker too often."""
-        while (stage := await self._schedule_stage(kind, number)).ask:
+        while (stage := await self._schedule_stage(kind, number)).ask and not stage.study:
             status = self._timeline[-1].status
             self._asks += 1
             self._approvals.open(stage.ask)
@@ -141,6 +233,11 @@ class SimulationWorkflow(BaseWorkflow):
             self._set_status(status, f"{self._stage_label} is tried again")
         self._journal = stage.journal
         self._seconds += stage.seconds
+        if stage.study:
+            self._take_findings(stage)
+            if stage.failure:
+                raise RunFailedError(stage.failure.replace(message=f"{stage.failure.message}; {stage.note}"))
+            return stage
         if stage.failure or stage.result is None:
             raise RunFailedError(stage.failure or Failure(kind="internal", message=f"{kind} gave no result"))
         if kind == "experiment":
@@ -149,7 +246,7 @@ class SimulationWorkflow(BaseWorkflow):
             self._rounds[-1].result, self._rounds[-1].outputs = stage.result, stage.outputs
         return stage
 
-    async def _schedule_stage(self, kind: StageKind, number: int) -> StageResult:
+    async def _schedule_stage(self, kind: StageKind, number: int, *, stopping: bool = False) -> StageResult:
         self._approvals.reject_unexpected()
         stage = StageInput(
             run=self._run,
@@ -157,8 +254,10 @@ class SimulationWorkflow(BaseWorkflow):
             kind=kind,
             round=number,
             results=tuple(each.result for each in self._rounds),
-            seconds_left=self._limits.seconds - self._seconds,
+            seconds_left=self._limits.seconds - (0 if self._study else self._seconds),
             asks=self._asks,
+            study=self._study,
+            stopping=stopping,
         )
         self._stage_label = label = stage.label
         self._update_details()
@@ -169,6 +268,7 @@ class SimulationWorkflow(BaseWorkflow):
             seconds=stage.seconds_left,
             requests=self._limits.attempts,
             heartbeat_timeout=self._limits.heartbeat_timeout,
+            ignores_cancel=stopping,
         )
         try:
             return await run_activity(call, stage, StageResult)
@@ -204,6 +304,8 @@ class SimulationWorkflow(BaseWorkflow):
 
     def _add_to_timeline(self, status: Status, reason: str) -> None:
         self._timeline.append(StatusChange(status=status, at=workflow.now(), reason=clip(reason, _REASON_CHARS)))
+        if self._study:
+            del self._timeline[_TIMELINE_END:-_TIMELINE_END]
 
     def _summary(self) -> RunSummary:
         progress = SimulationProgress(
@@ -211,24 +313,40 @@ class SimulationWorkflow(BaseWorkflow):
             timeline=tuple(self._timeline),
             results=tuple(each.result for each in self._rounds),
             seconds=round(self._seconds, 4),
+            study=self._study and self._study.replace(asks=self._asks),
         )
-        return RunSummary(
+        summary = RunSummary(
             chain=self._request.name,
             store=self._request.store,
             status=self._timeline[-1].status,
-            started=workflow.info().workflow_start_time,
+            started=self._started,
             journal=self._journal or None,
             task=self._stage_label,
             simulation=progress if self._request.order else None,
         )
+        if self._study is None:
+            return summary
+        found, parent = self._findings, workflow.info().parent
+        return summary.replace(
+            output=found.outputs,
+            progress=found.note or None,
+            usage=self._study.usage,
+            parent=parent and parent.workflow_id,
+        )
 
     def _final_summary(self, status: Status, failure: Failure | None) -> RunSummary:
         completed = status is Status.COMPLETED
-        reason = self._conclusion if completed else "cancelled on request"
+        reason = (
+            self._conclusion if completed else "; ".join(filter(None, ("cancelled on request", self._findings.note)))
+        )
+        # The cancel may have interrupted a side effect.
+        failure = failure or (self._findings.failure if status is Status.CANCELLED else None)
         self._add_to_timeline(status, failure.message if failure else reason)
         summary = super()._final_summary(status, failure)
         if not self._rounds or summary.simulation is None:
             return summary
+        if self._study:
+            return summary.replace(simulation=summary.simulation.replace(reported=0))
         reported = len(self._rounds) - 1 if completed else self._best_round()
         progress = summary.simulation.replace(reported=reported)
         return summary.replace(simulation=progress, output=self._rounds[reported].outputs)

@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from ...compiler.simulation import compile_simulation
 from ...compiler.source.document import document_of
 from ...runtime.telemetry.spans import trace_id
+from ...schemas.budget import remaining
 from ...schemas.contracts import RunSimulation, SimulationStart
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.plan import ToolName, ToolSpec
 from ...schemas.simulation import Result
 from ...schemas.simulation_contracts import AcceptedRequest
+from ...schemas.study import Conclusion, ProposerConfig
 from ...schemas.values import Value
 from ..context import StepContext
 from ..errors import WorkerNotReadyError
@@ -69,8 +71,11 @@ async def run_simulation(ctx: StepContext, request: Any, key: str) -> dict[str, 
     results, notes, warnings = [], [], []
     if progress:
         ctx.seconds += progress.seconds
+        ctx.usage += summary.usage
         results = [await values.load_record(Result, each) for each in progress.results]
         notes = [] if progress.reported is None else list(results[progress.reported].notes)
+        if progress.study and progress.study.conclusion:
+            notes += (await values.load_record(Conclusion, progress.study.conclusion)).notes
         warnings = (await values.load_record(AcceptedRequest, progress.order)).warnings
     for text in (*warnings, *notes):
         ctx.warn(f'the simulation of "{ctx.step.task}": {text}')
@@ -100,6 +105,12 @@ async def _accept(ctx: StepContext, data: Any, key: str) -> AcceptedRequest:
         format_warnings=tuple(each.message for each in compiled.findings),
     )
     order = await accept_request(ctx.services.adapters, draft)
+    if order.study:
+        budget, pin = remaining(ctx.step.allowance, ctx.usage), ctx.pin
+        proposer = ProposerConfig(vars=pin.vars, policy=pin.policy, budget=budget, depth=pin.depth)
+        # An adapter that acts on the world is approved anew in each attempt, and then runs anew.
+        trials_key = None if order.has_side_effects else stable_id(ctx.run.key, *ctx.visit)
+        order = order.replace(proposer=proposer, timeout=ctx.time_left, trials_key=trials_key)
     if ctx.time_left is None or ctx.time_left * 1000 >= order.runtime_ms:
         return order
     # The chain's timeout is working time too, so it can only shorten the task's budget.

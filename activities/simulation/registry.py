@@ -1,7 +1,8 @@
 """Finds adapters by domain, and runs them in child processes, so that a cancel or a deadline really stops them.
 
 A process serves a project's adapter for one computation only. Whatever it cached or seeded is then gone, so a
-reproduction is a true second run. The built-in adapters keep no state, and share warm processes.
+reproduction is a true second run. The built-in adapters keep no state, and share warm processes. A study's trials
+are too many for a process each, so they share warm ones, which serve nothing else.
 """
 
 import asyncio
@@ -45,6 +46,12 @@ class _AdapterFile(VersionedPool):
     """Each adapter in the file, with its `file:line`."""
     error: str | None = None
     loaded_at: float | None = None
+    reuses_processes: bool = False
+    for_trials: "_AdapterFile | None" = None
+    """The same file with the processes that trials share."""
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*(file.pool.aclose() for file in (self, self.for_trials) if file))
 
     def load_error(self, error: Exception) -> AdapterError:
         name = self.name or "the built-in adapters"
@@ -101,7 +108,7 @@ class AdapterProcess:
             try:
                 result, self.libraries = await _request(child, name, method, self._domain, *arguments)
             finally:
-                if self._file.name:
+                if not self._file.reuses_processes:
                     child.kill()
         return result
 
@@ -128,28 +135,28 @@ class AdapterRegistry:
             usable, _ = await _load_for(files, domain)
         return usable[domain][0] if domain in usable else None
 
-    async def normalise(self, domain: str, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    async def normalise(self, domain: str, inputs: Mapping[str, Any], trial: bool = False) -> dict[str, Any]:
         """Return the inputs with their defaults. Raises `InputError`, or `AdapterError` if the adapter is broken."""
-        return await self._inspect_inputs("normalise", domain, inputs)
+        return await self._inspect_inputs("normalise", domain, inputs, trial)
 
     async def reproduction_tolerance(self, domain: str, inputs: Mapping[str, Any]) -> ReproductionTolerance:
         return await self._inspect_inputs("reproduction_tolerance", domain, inputs)
 
     @contextlib.asynccontextmanager
-    async def reserve(self, domain: str) -> AsyncIterator[AdapterProcess]:
+    async def reserve(self, domain: str, trial: bool = False) -> AsyncIterator[AdapterProcess]:
         """Yield a process that has loaded the adapter, so that a deadline on its first call counts only computing."""
-        async with self._file_of(domain) as file, file.child() as child:
+        async with self._file_of(domain, trial) as file, file.child() as child:
             yield AdapterProcess(domain, file, child)
 
     async def aclose(self) -> None:
         """End every adapter's process, busy or not."""
-        await asyncio.gather(self._pools.aclose(), self._built_in.pool.aclose())
+        await asyncio.gather(self._pools.aclose(), self._built_in.aclose())
 
-    async def _inspect_inputs(self, method: str, domain: str, inputs: Mapping[str, Any]) -> Any:
+    async def _inspect_inputs(self, method: str, domain: str, inputs: Mapping[str, Any], trial: bool = False) -> Any:
         """Call a method that computes nothing, so a built-in adapter needs no process and a project's keeps its own."""
         if runner := built_in_adapters().get(domain):
             return await asyncio.to_thread(getattr(runner, method), inputs)
-        async with self._file_of(domain) as file, file.child() as child:
+        async with self._file_of(domain, trial) as file, file.child() as child:
             try:
                 async with asyncio.timeout(_LOAD_SECONDS):
                     return (await _request(child, file.name, method, domain, dict(inputs)))[0]
@@ -157,15 +164,16 @@ class AdapterRegistry:
                 raise AdapterError(f"{file.name}: still checking the inputs after {_LOAD_SECONDS} s") from None
 
     @contextlib.asynccontextmanager
-    async def _file_of(self, domain: str) -> AsyncIterator[_AdapterFile]:
+    async def _file_of(self, domain: str, trial: bool) -> AsyncIterator[_AdapterFile]:
         if domain in built_in_adapters():
-            yield self._built_in
+            yield (trial and self._built_in.for_trials) or self._built_in
             return
         with self._current_files() as files:
             usable, unavailable = await _load_for(files, domain)
             if domain not in usable:
                 raise AdapterError("; ".join((f"no adapter has the domain {domain}", *unavailable.values())))
-            yield usable[domain][1]
+            file = usable[domain][1]
+            yield (trial and file.for_trials) or file
 
     @contextlib.contextmanager
     def _current_files(self) -> Iterator[list[_AdapterFile]]:
@@ -178,7 +186,11 @@ class AdapterRegistry:
             yield files
 
     def _open(self, name: str, version: SourceVersion | None) -> _AdapterFile:
-        pool = ProcessPool(
+        for_trials = _AdapterFile(name, version, self._new_pool(name), reuses_processes=True)
+        return _AdapterFile(name, version, self._new_pool(name), reuses_processes=not name, for_trials=for_trials)
+
+    def _new_pool(self, name: str) -> ProcessPool:
+        return ProcessPool(
             _CHILD_ENTRY,
             name and str(self._root / name),
             str(_LOAD_SECONDS),
@@ -186,7 +198,6 @@ class AdapterRegistry:
             memory_limit=_MEMORY_BYTES,
             start_seconds=_LOAD_SECONDS + START_SECONDS,
         )
-        return _AdapterFile(name, version, pool)
 
 
 _Loaded = tuple[dict[str, tuple[AdapterSpec, _AdapterFile]], dict[str, str]]

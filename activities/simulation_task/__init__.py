@@ -1,10 +1,15 @@
-"""The activities of the simulation workflow: `start` accepts a request, and `stages` runs each stage of a round."""
+"""The activities of the simulation workflow.
+
+`start` accepts a request, `stages` runs each stage of a round, and `study` runs each step of a study.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from temporalio import activity
 
+from ...runtime.store.trials import TrialPages
 from ...schemas.contracts import ATTEMPT_FAILED
 from ...schemas.simulation_contracts import (
     BEGIN_TASK,
@@ -19,10 +24,12 @@ from ..services import Services
 from ..wrapper import ActivityWrapper, application_error
 from .stages import report_losses, run_stage
 from .start import start_simulation
+from .study import run_study_step
 
 
 def simulation_activities(services: Services, wrapper: ActivityWrapper) -> list[Callable[..., Any]]:
     """Return every activity of a simulation, bound to one worker's services."""
+    pages = TrialPages(services.values)
 
     @activity.defn(name=BEGIN_TASK)
     async def start_activity(start: SimulationStartInput) -> SimulationStartResult:
@@ -39,12 +46,13 @@ def simulation_activities(services: Services, wrapper: ActivityWrapper) -> list[
     def stage_activity(name: str) -> Callable[..., Any]:
         @activity.defn(name=name)
         async def run(stage: StageInput) -> StageResult:
-            result = await wrapper.run(lambda: run_stage(services, stage), stage.run.store, stage.label)
+            work = partial(run_study_step, pages) if stage.kind == "trials" else run_stage
+            result = await wrapper.run(partial(work, services, stage), stage.run.store, stage.label)
             if result.failure:
                 raise application_error(ATTEMPT_FAILED, result.failure.message, result)
             return result
 
         return run
 
-    # One function has four names, so that a history shows which stage each activity was.
+    # One function has a name for each stage, so that a history shows which stage each activity was.
     return [start_activity, losses_activity, *map(stage_activity, STAGE_ACTIVITIES.values())]

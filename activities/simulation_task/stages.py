@@ -30,6 +30,7 @@ from ..errors import BackOffError, WorkerNotReadyError
 from ..once import ClaimedCall, claimed, stable_id
 from ..services import Services
 from ..simulation.adapter import AdapterError, InputError
+from ..simulation.names import unmet_requirements
 from ..simulation.registry import AdapterProcess, AdapterRegistry
 
 _RETRY_SECONDS = 0.1
@@ -136,7 +137,7 @@ async def _compute(ctx: _StageContext, computation: "Computation") -> Result:
 async def _succeed(ctx: _StageContext, digest: str, attempt: int, seconds: float, repeats: int) -> StageResult:
     values = ctx.services.values
     result = await values.load_record(Result, digest)
-    passed, note = _summarise(ctx.stage.kind, result)
+    passed, note = summarise(ctx.stage.kind, result)
     note = clip(note, _NOTE_CHARS)
     notes = {"experiment": result.experiment.notes, "verification": result.verification and result.verification.notes}
     printed = "\n".join(notes.get(ctx.stage.kind) or ())
@@ -158,6 +159,7 @@ async def _succeed(ctx: _StageContext, digest: str, attempt: int, seconds: float
         passed=passed,
         unstable=result.verification is not None and result.verification.unstable,
         error=result.error,
+        unmet=clip(unmet_requirements(ctx.accepted.require, result.outputs), _NOTE_CHARS),
     )
 
 
@@ -172,7 +174,7 @@ async def _append_to_journal(ctx: _StageContext, **fields: Any) -> str:
     return (await ctx.services.journal.append(entry))[0]
 
 
-def _summarise(kind: StageKind, result: Result) -> tuple[bool, str]:
+def summarise(kind: StageKind, result: Result) -> tuple[bool, str]:
     """Return whether the stage passed, and a line about it for the timeline."""
     verification, reproduction, feedback = result.verification, result.reproduction, result.feedback
     if kind == "verification" and verification:
@@ -201,7 +203,7 @@ class Computation:
     """Has one method for each stage, which returns the round's `Result` with that stage's part added.
 
     Only computing counts against `seconds_left`, and each method raises `TimeoutError` when it is used up. `on_start`
-    is awaited once, just before the adapter first runs.
+    is awaited once, just before the adapter first runs. A `trial` runs in a warm process.
     """
 
     def __init__(
@@ -210,7 +212,10 @@ class Computation:
         accepted: AcceptedRequest,
         seconds_left: float,
         on_start: Callable[[], Awaitable[Any]],
+        *,
+        trial: bool = False,
     ) -> None:
+        self._trial = trial
         self._adapters = adapters
         self._accepted = accepted
         self._seconds_left = seconds_left
@@ -282,7 +287,7 @@ class Computation:
         """Reserve a process for the adapter, and count the time that the body takes against the deadline."""
         if self.seconds >= self._seconds_left:
             raise TimeoutError
-        async with self._adapters.reserve(self._accepted.request.domain) as process:
+        async with self._adapters.reserve(self._accepted.request.domain, self._trial) as process:
             if on_start := self._on_start:
                 self._on_start = None
                 await on_start()

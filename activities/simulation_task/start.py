@@ -24,14 +24,18 @@ from ..once import stable_id
 from ..services import Services
 from ..simulation.registry import AdapterListing
 from ..simulation.request import accept_request
+from .proposer import pin_proposer
 
 
 async def start_simulation(services: Services, start: SimulationStartInput) -> SimulationStartResult:
     """Return the simulation's limits and approvals, or the failure that keeps it from running."""
     values, refusal = services.values, None
     accepted = await values.load_record(AcceptedRequest, start.start.order)
+    if start.start.resumes:
+        run = RunRef(key=start.key, store=values.store.id, pin=start.start.order, started=start.started)
+        return SimulationStartResult(run=run, journal="", rules=_limits(services, accepted))
     try:
-        accepted = await accept_request(services.adapters, accepted)
+        accepted = await pin_proposer(services, await accept_request(services.adapters, accepted))
     except RefusedError as error:
         refusal = Failure(kind="setup", message=clip(str(error), limits.ERROR_CHARS))
     run = RunRef(key=start.key, store=values.store.id, pin=await values.save_record(accepted), started=start.started)
@@ -49,20 +53,29 @@ async def start_simulation(services: Services, start: SimulationStartInput) -> S
         failure = Failure(kind="blocked", message=clip("; ".join(unmet), limits.ERROR_CHARS))
         return SimulationStartResult(run=run, journal=head, passed=passed, failure=failure)
 
-    rules = SimulationLimits(
+    if study := accepted.study:
+        work = f"up to {study.max_evaluations:,} trials of {adapter.name} {adapter.version}, each"
+    else:
+        rounds = f"up to {accepted.rounds} rounds" if accepted.loops else "one run"
+        work = f"{rounds} of {adapter.name} {adapter.version},"
+    passed += ((Status.PLANNING, f"{work} within {accepted.runtime_ms:,} ms"),)
+    asks = await _create_approvals(services, run, accepted, adapter)
+    return SimulationStartResult(run=run, journal=head, passed=passed, rules=_limits(services, accepted), asks=asks)
+
+
+def _limits(services: Services, accepted: AcceptedRequest) -> SimulationLimits:
+    return SimulationLimits(
         seconds=accepted.runtime_ms / 1000,
         attempts=accepted.attempts,
         rounds=accepted.rounds,
         loops=accepted.loops,
-        reproduces=not adapter.has_side_effects,
+        reproduces=not accepted.has_side_effects,
         tolerance=accepted.tolerance,
         webhook=services.settings.webhook_url is not None,
         heartbeat_timeout=services.settings.heartbeat_timeout_seconds,
+        is_study=accepted.study is not None,
+        history_events=services.settings.history_events if accepted.study else 0,
     )
-    rounds = f"up to {accepted.rounds} rounds" if accepted.loops else "one run"
-    plan = (Status.PLANNING, f"{rounds} of {adapter.name} {adapter.version}, within {accepted.runtime_ms:,} ms")
-    asks = await _create_approvals(services, run, accepted, adapter)
-    return SimulationStartResult(run=run, journal=head, passed=(*passed, plan), rules=rules, asks=asks)
 
 
 def _no_adapter(domain: str, listing: AdapterListing) -> str:
@@ -92,7 +105,8 @@ async def _create_approvals(
     if (spend := request.resource_budget.max_external_usd) > 0:
         others = anyone.replace(excluded=accepted.caller.principal)
         needed.append(("external spend", f"May this task spend up to {spend:,} USD?", others))
-    if adapter.has_side_effects:
+    # A study asks before each trial instead.
+    if adapter.has_side_effects and not accepted.study:
         modes = " and ".join(mode for mode in adapter.modes if mode != "SIMULATION")
         needed.append(("outside action", f"May {adapter.name} run once? It declares {modes} action.", anyone))
     if not needed:

@@ -4,6 +4,7 @@ Whatever is converted or left out gets a note. Whatever could be read in two way
 decide it.
 """
 
+import hashlib
 import io
 import math
 import re
@@ -14,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from ...schemas.errors import RefusedError
-from ...schemas.simulation import MeasurementFile, MeasurementSource
+from ...schemas.simulation import DataFile, MeasurementFile, MeasurementSource
 from ..findings import printable, quoted
 from ..source.tables import SEPARATORS, TableError, TextLine, declared_separator, read_lines, read_records
 from .cells import Cell, is_missing, is_value, match_quantity
@@ -53,21 +54,24 @@ class Measurements:
     """Seconds and degrees Celsius, in the order of time."""
     notes: tuple[str, ...]
     """What was chosen, converted or left out."""
+    file: DataFile
 
 
 def read_measurements(given: MeasurementSource) -> Measurements:
     """Return the file's readings, or raise `RefusedError` with the line and the fix."""
     file, notes = given if isinstance(given, MeasurementFile) else MeasurementFile(given), list[str]()
     try:
-        pairs = _read_pairs(file, notes)
+        raw = _read_bytes(Path(file.path))
+        pairs = _read_pairs(file, raw, notes)
     except TableError as error:
         place = f"{file.path}, line {error.line}" if error.line else str(file.path)
         raise RefusedError("\n".join(map(printable, f"{place}: {error}".split("\n")))) from None
-    return Measurements(pairs, tuple(printable(note) for note in dict.fromkeys(notes)))
+    source = DataFile(name=printable(Path(file.path).name), digest=hashlib.sha256(raw).hexdigest())
+    return Measurements(pairs, tuple(printable(note) for note in dict.fromkeys(notes)), source)
 
 
-def _read_pairs(file: MeasurementFile, notes: list[str]) -> list[list[float]]:
-    separator, rows = _read_rows(Path(file.path))
+def _read_pairs(file: MeasurementFile, raw: bytes, notes: list[str]) -> list[list[float]]:
+    separator, rows = _read_rows(raw)
     table = find_table(rows, notes)
     time, temperature = choose_columns(table, file.time, file.temperature)
     if time is None or temperature is None:
@@ -101,8 +105,7 @@ def _read_pairs(file: MeasurementFile, notes: list[str]) -> list[list[float]]:
     return pairs
 
 
-def _read_rows(path: Path) -> tuple[str, list[TableRow]]:
-    """Return the separator, and the rows that are not blank."""
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -110,6 +113,11 @@ def _read_rows(path: Path) -> tuple[str, list[TableRow]]:
         raise TableError(None, f"cannot read this file: {getattr(error, 'strerror', error)}; check the path") from None
     if len(raw) > _MAX_BYTES:
         raise TableError(None, f"a file may take up to {_MAX_BYTES >> 20} MB; keep only time and temperature")
+    return raw
+
+
+def _read_rows(raw: bytes) -> tuple[str, list[TableRow]]:
+    """Return the separator, and the rows that are not blank."""
     lines = []
     for line in read_lines(io.BufferedReader(io.BytesIO(raw))):
         if line.error or line.number > _MAX_LINES:

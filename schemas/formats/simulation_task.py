@@ -7,17 +7,15 @@ stand for an absent key.
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictStr, WithJsonSchema
+from pydantic.json_schema import models_json_schema
 from pydantic_core import PydanticCustomError
 
 from ..base import Frozen
 from ..record import Status
-from ..simulation import DISCOVERY_LOOP, Mode
+from ..simulation import DISCOVERY_LOOP, DataFile, Mode
+from .study import STUDY_FORMATS, Constraints, float_to_int
 
 PROTOCOL_VERSION = "uim-task/1.0"
-
-
-def _float_to_int(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _reject_null(value: Any) -> Any:
@@ -32,11 +30,11 @@ _OptionalText = Annotated[StrictStr | None, BeforeValidator(_reject_null), WithJ
 _RUNTIME_MS = {"minimum": 50, "maximum": 30_000}
 _Milliseconds = Annotated[
     Annotated[int, Field(strict=True, ge=_RUNTIME_MS["minimum"], le=_RUNTIME_MS["maximum"])] | None,
-    BeforeValidator(_float_to_int),
+    BeforeValidator(float_to_int),
     BeforeValidator(_reject_null),
     WithJsonSchema({"type": "integer", **_RUNTIME_MS}),
 ]
-_Attempts = Annotated[int, Field(strict=True, ge=1, le=3), BeforeValidator(_float_to_int)]
+_Attempts = Annotated[int, Field(strict=True, ge=1, le=3), BeforeValidator(float_to_int)]
 
 
 class EvidenceRequirements(Frozen):
@@ -58,7 +56,8 @@ class ResourceBudget(Frozen):
         description="Above zero, someone other than the submitter has to approve the task.",
     )
     max_runtime_ms: _Milliseconds = Field(
-        default=None, description="Computing time over all rounds. If absent, the adapter's own budget, or else 10000."
+        default=None,
+        description="Computing time of all rounds, or of one trial. If absent, the adapter's budget, or else 10000.",
     )
     max_attempts: _Attempts = Field(default=2, description="How often to try a computation that raises or crashes.")
 
@@ -76,10 +75,13 @@ class SimulationRequest(Frozen):
         description="Picks the adapter: SCIENTIFIC_DISCOVERY, ROBOTICS, AERONAUTICS, or one of the project's own."
     )
     task_type: _Label = Field(
-        default="SIMULATION", description=f"The name of an adapter's loop, such as {DISCOVERY_LOOP}, asks for rounds."
+        default="SIMULATION",
+        description=f"{', '.join(STUDY_FORMATS)}, or the name of an adapter's loop, such as {DISCOVERY_LOOP}.",
     )
     inputs: dict[str, Any] = Field(default_factory=dict, description="The adapter checks them and fills in defaults.")
-    constraints: dict[str, Any] = Field(default_factory=dict, description="The tolerance, and a loop's max_iterations.")
+    constraints: dict[str, Any] = Field(
+        default_factory=dict, description="The tolerance, limits on outputs, and the settings of a loop or a study."
+    )
     network_scope: _OptionalText = Field(default=None, description="Refuse the task unless this is the caller's scope.")
     authorized_principal: _OptionalText = Field(default=None, description="Refuse the task unless this is the caller.")
     required_capabilities: tuple[_Name, ...] = Field(
@@ -92,6 +94,7 @@ class SimulationRequest(Frozen):
         default=(), max_length=10, description="Names of approvals. Nothing is computed until all are granted."
     )
     _unknown_keys: tuple[str, ...] = ()
+    _data_file: DataFile | None = None
 
     @classmethod
     def from_document(cls, data: Any) -> Self:
@@ -105,10 +108,38 @@ class SimulationRequest(Frozen):
         """The document's keys that are not fields. They are not stored."""
         return self._unknown_keys
 
+    @property
+    def data_file(self) -> DataFile | None:
+        """The file that `with_measurements` was given. It is stored beside the request."""
+        return self._data_file
+
+    @property
+    def proposer(self) -> str | None:
+        """The name of the workflow that chooses the trials, if this is such a study."""
+        name = self.constraints.get("proposer")
+        return name if self.task_type == "OPTIMIZATION" and isinstance(name, str) else None
+
+    def with_measurements(self, pairs: list[list[float]], file: DataFile) -> Self:
+        """Return the request with measurements: for a calibration to match, or else as an input of the adapter."""
+        part = "constraints" if self.task_type == "CALIBRATION" and "fit" in self.constraints else "inputs"
+        request = self.replace(**{part: {**getattr(self, part), "measurements": pairs}})
+        request._data_file = file
+        return request
+
 
 def json_schema() -> dict[str, Any]:
     """Return the request's JSON Schema. `$defs.envelope` describes the envelope in a run's record."""
     schema = SimulationRequest.model_json_schema()
+    models = [(model, "validation") for model in (Constraints, *STUDY_FORMATS.values())]
+    schema["$defs"] |= models_json_schema(models)[1]["$defs"]  # pyright: ignore[reportArgumentType]
+    schema["properties"]["constraints"]["properties"] = schema["$defs"].pop("Constraints")["properties"]
+    schema["allOf"] = [
+        {
+            "if": {"properties": {"task_type": {"const": kind}}, "required": ["task_type"]},
+            "then": {"properties": {"constraints": {"$ref": f"#/$defs/{model.__name__}"}}, "required": ["constraints"]},
+        }
+        for kind, model in STUDY_FORMATS.items()
+    ]
     for section in (schema, *schema["$defs"].values()):
         section.pop("title")
         for field in section["properties"].values():

@@ -3,6 +3,7 @@
 The simulation and model packages are slow to load and most starts need neither, so functions import them.
 """
 
+import asyncio
 import json
 import os
 import pwd
@@ -13,12 +14,15 @@ from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from datetime import UTC, datetime
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ...activities.handlers import HANDLERS
 from ...compiler import macros
 from ...compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_models, with_model_vars
-from ...compiler.source.document import parse_json
+from ...compiler.findings import Findings
+from ...compiler.link import plan_of
+from ...compiler.source.document import parse_json, read_document
 from ...runtime.inputs import typed_input
 from ...runtime.project import Project
 from ...runtime.settings import UNSUPPORTED_PROVIDERS, Settings
@@ -26,7 +30,7 @@ from ...runtime.store import digest_of
 from ...runtime.telemetry.spans import trace_id
 from ...schemas import limits
 from ...schemas.budget import Budget
-from ...schemas.errors import RefusedError
+from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
@@ -34,6 +38,7 @@ from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import Caller, ModelChoice, RunConfig
 from ...schemas.values import Conversation, Message, Value
+from ..definitions import compile_source
 
 
 def checked_id(run_id: str) -> str:
@@ -85,25 +90,52 @@ def with_inputs(
         inputs = parse_json(inputs, "the input") if inputs.strip() else {}
     if not isinstance(overrides := typed_input(inputs, None).data, dict):
         raise RefusedError('the input of a simulation task is a JSON object that overrides its "inputs"')
-    notes: tuple[str, ...] = ()
-    if measurements is not None:
-        from ...compiler.measurements.reader import read_measurements
+    request = request.replace(inputs={**request.inputs, **overrides})
+    if measurements is None:
+        return request, ()
+    from ...compiler.measurements.reader import read_measurements
 
-        readings = read_measurements(measurements)
-        overrides, notes = {**overrides, "measurements": readings.pairs}, readings.notes
-    return request.replace(inputs={**request.inputs, **overrides}), notes
+    readings = read_measurements(measurements)
+    return request.with_measurements(readings.pairs, readings.file), readings.notes
 
 
-async def accept_simulation(project: Project, request: SimulationRequest, caller: Caller) -> AcceptedRequest:
-    """Check a simulation task against its adapter, and return the accepted request."""
+async def accept_simulation(
+    project: Project, request: SimulationRequest, caller: Caller, file: Path | None = None
+) -> AcceptedRequest:
+    """Check a simulation task against its adapter, and return the accepted request. `file` is where it was written."""
     from ...activities.simulation.registry import AdapterRegistry
     from ...activities.simulation.request import accept_request
+    from ...activities.simulation.study_request import ConstraintError
 
     draft = AcceptedRequest(
-        request=request, caller=caller, task_id=str(uuid.uuid4()), trace_id=trace_id(), created_at=datetime.now(UTC)
+        request=request,
+        caller=caller,
+        task_id=str(uuid.uuid4()),
+        trace_id=trace_id(),
+        created_at=datetime.now(UTC),
+        data_file=request.data_file,
     )
-    async with aclosing(AdapterRegistry(project)) as adapters:
-        return await accept_request(adapters, draft)
+    try:
+        if (name := request.proposer) is not None and project.definition(name) is None:
+            raise ConstraintError(("proposer",), f"names nothing in workflows/; {project.suggest_definition(name)}")
+        await asyncio.to_thread(proposer_plan, project, request)
+        async with aclosing(AdapterRegistry(project)) as adapters:
+            return await accept_request(adapters, draft)
+    except ConstraintError as error:
+        if file is None:
+            raise
+        findings = Findings(read_document(file), strict=False)
+        findings.error("bad_constraint", findings.document.locate(error.path, key=True) or error.path, str(error))
+        raise InvalidChainError(findings.all) from None
+
+
+def proposer_plan(project: Project, request: SimulationRequest) -> Plan | None:
+    """Return the plan of a study's proposer, if it has one. Raises `InvalidChainError` for its mistakes."""
+    if (name := request.proposer) is None or (file := project.definition(name)) is None:
+        return None
+    compiled = compile_source(project, Path(os.path.relpath(file)), strict=False)
+    compiled.require()
+    return plan_of(name, compiled)
 
 
 def require_model(plan: Plan, variables: Mapping[str, str], settings: Settings, budget: Budget) -> None:

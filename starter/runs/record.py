@@ -168,7 +168,7 @@ async def load_envelope(values: Values, summary: RunSummary, progress: Simulatio
         "network_scope": accepted.caller.scope,
         **{name: request[name] for name in (*echoed, "evidence_requirements", "execution_policy")},
         # The first round of a single run has the inputs that were chosen for it.
-        "inputs": results[0].inputs if results else request["inputs"],
+        "inputs": results[0].inputs if results and not accepted.study else request["inputs"],
         "constraints": accepted.constraints,
         "resource_budget": {**request["resource_budget"], "max_runtime_ms": accepted.runtime_ms},
         "expected_outputs": list(accepted.adapter.outputs) if accepted.adapter else [],

@@ -14,6 +14,7 @@ from ...schemas.errors import RefusedError
 from ...schemas.record import Status
 from .reader import RunReader
 from .record import check_store
+from .retry_study import has_concluded, resumed_study
 from .start import RunStarter
 
 _log = logging.getLogger("chainwright")
@@ -29,18 +30,29 @@ class RetryPreview:
     """Whether the retry would try anything that can end differently."""
 
 
-async def retry(reader: RunReader, starter: RunStarter, run_id: str, budget: Budget) -> None:
+async def retry(
+    reader: RunReader, starter: RunStarter, run_id: str, budget: Budget, max_evaluations: int | None = None
+) -> None:
     """Resume an ended run, or raise `RefusedError` with the reason why that cannot help."""
     with reader.connection.translate_errors():
         description = await reader.describe(run_id)
         summary, values = (await reader.snapshot(description)).summary, reader.values
     if not summary.status.finished:
         raise RefusedError(f'"{run_id}" has not ended; `chainwright result {shlex.quote(run_id)}` follows it')
-    if description.workflow_type != CHAIN_WORKFLOW:
-        raise RefusedError(f'"{run_id}" is a simulation task, which cannot be retried; run it again')
+    is_study = summary.simulation is not None and summary.simulation.study is not None
+    if description.workflow_type != CHAIN_WORKFLOW and not is_study:
+        raise RefusedError(
+            f'"{run_id}" is a simulation task, which cannot be retried unless it is a study that began; run it again'
+        )
     if summary.parent:
         raise RefusedError(f'"{run_id}" is a child workflow; retry its parent, "{summary.parent}", which resumes it')
     check_store(values, run_id, summary)
+    if is_study:
+        start, resumed = await resumed_study(values, summary, budget, max_evaluations)
+        await starter.resume(run_id, start, {**await description.memo(), MEMO_SUMMARY: resumed})
+        return
+    if max_evaluations is not None:
+        raise RefusedError(f'--max-evaluations is for a study, and "{run_id}" is a chain')
     rules = ResumeRules(values, HANDLERS)
     if (resume := await rules.resume_point(summary)) is None:
         raise RefusedError(_why_not(run_id, summary, await rules.rewind(summary)))
@@ -57,8 +69,10 @@ async def retry(reader: RunReader, starter: RunStarter, run_id: str, budget: Bud
 
 async def can_retry(values: Values, summary: RunSummary) -> bool:
     """Return whether `retry` would accept the run, given enough budget."""
-    if summary.simulation or summary.parent:
+    if summary.parent:
         return False
+    if summary.simulation:
+        return summary.simulation.study is not None and not has_concluded(summary)
     if (resume := await ResumeRules(values, HANDLERS).resume_point(summary)) is None:
         return False
     return _was_interrupted(summary) or (await preview_retry(values, resume)).can_progress

@@ -46,6 +46,7 @@ from ...schemas.record import Status, StatusChange
 from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import RECEIVED_REASON
 from ...schemas.stored import Caller, ForkOrigin, StartRequest
+from ...schemas.study import ProposerConfig
 from ...schemas.text import as_markdown, valid_unicode
 from ...schemas.values import Value, ValueType
 from ..connection import Connection, LazyStore
@@ -130,10 +131,12 @@ class RunStarter:
         memo: dict[str, Any] = {MEMO_SCOPE: caller.scope, **labels_memo(labels)}
         with run_start_span(name, run_id), self._connection.translate_errors():
             if isinstance(definition, SimulationRequest):
-                if vars or continues is not None:
+                if (vars and not definition.proposer) or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
-                compiled.check_budget(budget)
-                await self._start_simulation(run_id, definition, input, measurements, caller, memo)
+                compiled.check_budget(None if definition.proposer else budget)
+                proposer = await self._proposer(definition, compiled.policy, checked_vars(vars or {}), budget)
+                file = Path(os.path.relpath(self.project.root / compiled.source)) if compiled.source else None  # noqa: ASYNC240
+                await self._start_simulation(run_id, definition, file, input, measurements, caller, proposer, memo)
             elif measurements is not None:
                 raise RefusedError("measurements are for a simulation task, and this is a chain")
             else:
@@ -145,12 +148,13 @@ class RunStarter:
                 await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
         return run_id
 
-    async def resume(self, run_id: str, request: RunRequest, memo: Mapping[str, Any]) -> None:
+    async def resume(self, run_id: str, request: RunRequest | SimulationStart, memo: Mapping[str, Any]) -> None:
         """Start a new execution of a run that has ended, under the same workflow id."""
-        with run_start_span(request.chain, run_id), self._connection.translate_errors():
+        workflow = CHAIN_WORKFLOW if isinstance(request, RunRequest) else SIMULATION_WORKFLOW
+        with run_start_span(memo[MEMO_SUMMARY].chain, run_id), self._connection.translate_errors():
             await self._connection.client(refresh_worker=True)
             try:
-                await self._submit(run_id, CHAIN_WORKFLOW, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
+                await self._submit(run_id, workflow, request, memo, WorkflowIDReusePolicy.ALLOW_DUPLICATE)
             except WorkflowAlreadyStartedError:
                 _log.info('run "%s" is being retried already', run_id)
 
@@ -188,25 +192,39 @@ class RunStarter:
         summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, memo)
 
+    async def _proposer(
+        self, request: SimulationRequest, policy: Policy | None, variables: dict[str, str], budget: Budget | None
+    ) -> ProposerConfig:
+        """Return what a study's proposer inherits from this client, as a chain would."""
+        if (plan := await asyncio.to_thread(checks.proposer_plan, self.project, request)) is None:
+            return ProposerConfig()
+        settings, budget = self._settings, with_overrides(self._settings.budget, budget)
+        if self._connection.embedded:
+            checks.require_model(plan, variables, settings, budget)
+        model = settings.model if "model" in settings.model_fields_set else None
+        return ProposerConfig(vars=variables, model=model, policy=policy, budget=budget)
+
     async def _start_simulation(
         self,
         run_id: str,
         request: SimulationRequest,
+        file: Path | None,
         inputs: Any,
         measurements: MeasurementSource | None,
         caller: Caller,
+        proposer: ProposerConfig,
         memo: Mapping[str, Any],
     ) -> None:
         request, notes = await asyncio.to_thread(checks.with_inputs, request, inputs, measurements)
         for note in notes:
             _log.warning("%s", note)
-        accepted = await checks.accept_simulation(self.project, request, caller)
+        accepted = (await checks.accept_simulation(self.project, request, caller, file)).replace(proposer=proposer)
         values = self._store.values
         start = SimulationStart(name=request.domain, order=await values.save_record(accepted), store=values.store.id)
         received = StatusChange(status=Status.RECEIVED, at=accepted.created_at, reason=RECEIVED_REASON)
         progress = SimulationProgress(order=start.order, timeline=(received,))
         summary = RunSummary(chain=start.name, store=start.store, status=Status.RECEIVED, simulation=progress)
-        digest = checks.request_digest(request.model_dump(mode="json"))
+        digest = checks.request_digest(request.model_dump(mode="json"), *filter(None, [proposer.vars]))
         await self._submit_once(run_id, SIMULATION_WORKFLOW, start, summary, digest, memo)
 
     async def _submit_once(

@@ -63,13 +63,13 @@ class InProcessRegistry:
     async def spec(self, _):
         return self._runner.spec
 
-    async def normalise(self, _, inputs):
+    async def normalise(self, _, inputs, trial=False):
         return self._runner.normalise(inputs)
 
     async def reproduction_tolerance(self, _, inputs):
         return self._runner.reproduction_tolerance(inputs)
 
-    def reserve(self, _):
+    def reserve(self, *_):
         return nullcontext(self)
 
     def __getattr__(self, method):

@@ -134,15 +134,20 @@ def _with_adapter_findings(
         return compiled.findings
     import asyncio
 
-    from ....schemas.errors import Finding
+    from ....schemas.errors import Finding, InvalidChainError
     from ....schemas.stored import Caller
     from ...runs.checks import accept_simulation
 
     request = compiled.request
     # The submitter is not known yet, so assume the one that the task names.
     caller = Caller(principal=request.authorized_principal or "", scope=request.network_scope or "")
+    if request.constraints.get("match") is not None:
+        # The measurements come with each run, so one reading stands in for them.
+        request = request.replace(constraints={"measurements": [[0, 0]], **request.constraints})
     try:
-        accepted = asyncio.run(accept_simulation(project, request, caller))
+        accepted = asyncio.run(accept_simulation(project, request, caller, file))
+    except InvalidChainError as error:
+        return (*compiled.findings, *error.findings)
     except RefusedError as error:
         return (*compiled.findings, Finding(severity="error", kind="bad_inputs", message=str(error), file=str(file)))
     notes = [("no_effect", each) for each in accepted.warnings]

@@ -57,7 +57,7 @@ def run(
         typer.Option("--continue", metavar="ID", help="INPUT is the next message in that run's conversation."),
     ] = None,
     measurements: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="For a cooling task: times and temperatures to fit.")
+        Path | None, typer.Option(metavar="CSV", help="For a cooling task or a calibration: times and temperatures.")
     ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The measurements' column of times: its name or number.")
@@ -259,6 +259,9 @@ def cancel(run_id: RunId) -> None:
 
 def retry(
     run_id: RunId,
+    max_evaluations: Annotated[
+        int | None, typer.Option(metavar="N", help="For a study: a higher bound on all of its trials together.")
+    ] = None,
     max_tokens: MaxTokens = None,
     max_cost: MaxCost = None,
     max_model_calls: MaxModelCalls = None,
@@ -270,10 +273,12 @@ def retry(
 
     The run keeps its id, its chain and all that succeeded. Of a map, only the items that failed run again, and then
     what follows. A budget counts what the run has used so far. To continue with an edited chain, use fork.
+    A study keeps its trials, and can be given more even if it has completed.
 
     \b
     chainwright retry triage-3f9a1c07be
     chainwright retry research-77 --max-cost 5
+    chainwright retry battery-61d0c2a9e4 --max-evaluations 100
     """
     from ...runs.retry import retry as retry_run
 
@@ -281,7 +286,7 @@ def retry(
 
     async def retry_and_follow() -> int:
         reader, starter = open_project()
-        await retry_run(reader, starter, run_id, budget)
+        await retry_run(reader, starter, run_id, budget, max_evaluations)
         return await _follow(reader, run_id, as_json, detach=detach)
 
     raise typer.Exit(wait(retry_and_follow()))
