@@ -46,11 +46,12 @@ def copy_in_index(folder: Path, run: str, copies: int) -> None:
     with closing(sqlite3.connect(Database(folder / ".chainwright" / "server").file, timeout=60)) as database, database:
         # This leaves out the generated columns, which the database fills in.
         columns = [row[1] for row in database.execute("PRAGMA table_info(executions_visibility)")]
-        values = [f"{name} || '-' || :number" if name in ("run_id", "workflow_id") else name for name in columns]
-        database.executemany(
+        values = [f"{name} || '-' || number" if name in ("run_id", "workflow_id") else name for name in columns]
+        database.execute(
+            "WITH RECURSIVE copies(number) AS (SELECT 1 UNION ALL SELECT number + 1 FROM copies LIMIT ?) "
             f"INSERT INTO executions_visibility ({', '.join(columns)}) "
-            f"SELECT {', '.join(values)} FROM executions_visibility WHERE workflow_id = :run",
-            ({"run": run, "number": number} for number in range(copies)),
+            f"SELECT {', '.join(values)} FROM executions_visibility CROSS JOIN copies WHERE workflow_id = ?",
+            (copies, run),
         )
 
 

@@ -44,7 +44,7 @@ def describe_run(run: RunView) -> Iterator[str]:
     yield from (_fact(name, one_line(text, 1_000)) for name, text in facts.items() if text)
     yield from (_row("warning", text) for text in run.warnings)
     yield from (_row("var", f"{name}={text}") for name, text in run.vars.items())
-    yield from [_row("input", _brief(run.input))] if run.input else []
+    yield from [_row("input", text)] if run.input and (text := _brief(run.input)) else []
     if run.steps and (earlier := run.steps[0].number - 1):
         yield "\n" + _dim(f"{plural(earlier, 'earlier step')}: {command('show', run.id, '--from 1')}")
     before = None

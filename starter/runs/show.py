@@ -138,7 +138,8 @@ class _Run:
                 self.attempts.append(_Attempt(entry, asks, state))
                 asks = []
             state = await journal.state(digest) if entry.inherits or entry.rewind else state.after(entry)
-        self.input = state.variables.get("input")
+            if entry.parent is None:
+                self.input = state.variables["input"] if entry.inherits else entry.output
         asks += remaining
         if entry := self._unfinished_entry(asks):
             self.attempts.append(_Attempt(entry, asks, state, finished=False))
@@ -147,7 +148,7 @@ class _Run:
         """Return what the journal would have so far for an attempt that is under way, or in which the run stopped."""
         summary, attempt = self.snapshot.summary, self.snapshot.attempt
         task = self.snapshot.task or summary.task or (asks[0].task if asks else None)
-        last = self.entries[-1][1] if self.entries else None
+        last = next((each.entry for each in reversed(self.attempts) if not each.entry.undoing), None)
         # The state of an ended run still names the attempt that ended it, and the journal has that one.
         was_last = summary.status.finished and last and last.task == task and last.next is None
         is_over = was_last or summary.status is Status.COMPLETED or self.plan is None
@@ -200,13 +201,12 @@ class _Run:
         """Return a step's child workflows, those that failed first."""
         if entry.ledger is None:
             return [ChildView(id=entry.child)] if entry.child else []
-        items = (await MapStates(self.values).take(entry.ledger)).items.values()
-        return [
-            ChildView(
-                id=item.run, name=None if entry.child else f"item {item.index}", state=item.state, error=item.error
-            )
-            for item in sorted(items, key=lambda item: item.state != "failed")
-        ]
+        state = await MapStates(self.values).take(entry.ledger)
+        children = []
+        for item in sorted(state.items.values(), key=lambda item: item.state != "failed"):
+            name = state.name_of(item.index) or (None if entry.child else f"item {item.index}")
+            children.append(ChildView(id=item.run, name=name, state=item.state, error=item.error))
+        return children
 
     async def _children_so_far(self, entry: JournalEntry) -> list[ChildView]:
         """Return the children of an unfinished step. While it waits for them, only Temporal knows which they are."""

@@ -6,6 +6,8 @@ import pytest
 
 from chainwright.runtime.secrets import MASK
 from chainwright.schemas import RunNotFoundError
+from chainwright.starter.runs import contents
+from chainwright.starter.runs.show import conversation_of
 from support.api import serving
 from support.builders import after, agent, call, calls, chain, chat, costing, down, each, gated, probe, task, when
 from support.command import Command
@@ -194,3 +196,38 @@ async def test_a_run_under_way_shows_the_step_that_it_is_in(project):
 
     assert (first.state, current.task, current.state) == ("succeeded", "sub", "unfinished")
     assert (calling.state, calling.input.data) == ("unfinished", "hello")
+
+
+async def test_short_tasks_branches_and_undos_are_shown_like_any_other_step(project):
+    project.model.script(calls({"give": "found"}), {"content": "Paid."})
+    tasks = [
+        {"id": "checks", "parallel": {"known": {"set": 1}}},
+        {"id": "pay", "agent": "Pay {{.input}}", "system": "Be brief.", "tools": ["probe"]},
+        {"id": "never", "if": "{{eq 1 2}}", "set": 2},
+        {"id": "book", "tool": "probe.work", "undo": {"tool": "probe.work", "with": {"give": "unbooked"}}},
+        {"id": "stop", "fail": "No."},
+    ]
+    run = (await project.run(chain(*tasks))).id
+
+    checks, _, never, _, stop, *_, undo = (await project.client.show(run)).steps
+    pay = await project.client.step(run, 2)
+
+    assert [child.name for child in checks.children] == ['branch "known"']
+    assert [each.kind for each in pay.calls] == ["model", "tool", "model"]
+    assert list(map(as_shown, pay.calls[::2])) == list(map(as_received, project.model.requests))
+    assert (never.state, stop.handler, stop.state) == ("skipped", "fail", "failed")
+    assert (undo.task, undo.calls[0].result.data) == ("undo book", "unbooked")
+    assert [each.content for each in await conversation_of(project.client._reader, run)][-2:] == ["found", "Paid."]
+
+
+async def test_the_requests_of_a_long_agent_do_not_repeat_each_other_without_end(project, monkeypatch):
+    monkeypatch.setattr(contents, "_REPEATED_CHARS", 1_000)
+    project.model.script(*[calls({"give": "x"}, tool="probe.read")] * 3, {"content": "Done."})
+    run = (await project.run(chain({"id": "look", "agent": "Look.", "tools": ["probe"]}))).id
+
+    requests, messages = (await project.client.step(run, 1)).calls[::2], []
+
+    assert [each.earlier_messages for each in requests] == [0, 0, 0, 5]
+    for request, received in zip(requests, project.model.requests, strict=True):
+        messages = messages[: request.earlier_messages] + as_shown(request)
+        assert messages == as_received(received)
