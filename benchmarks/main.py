@@ -13,6 +13,7 @@ import batch
 import commands
 import endurance
 import journal_reads
+import parallel
 import reading
 import search_quality
 from comparisons import Comparisons
@@ -29,6 +30,7 @@ OTHER_PARTS = {
     "journal": journal_reads.measure,
     "batch": batch.compare_with_kerf,
     "commands": commands.start_up,
+    "parallel": parallel.measure,
     "endurance": endurance.measure,
     "search": search_quality.measure,
     "waiting": commands.waiting,

@@ -16,9 +16,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from upgrades.archive import MachineDetails, history_text
 
 from chainwright.schemas import Budget
-from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when
+from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when, work
 from support.model_server import ModelServer
-from support.project import ProjectHarness, answer_authenticated, kill
+from support.project import ProjectHarness, answer_authenticated, kill, until
 from support.simulations import COOLING, request
 from support.temporal_server import TemporalServer
 
@@ -183,6 +183,53 @@ async def retried(project):
     return run
 
 
+def undoable(name, **given):
+    return {"id": name, **work(**given), "undo": work()}
+
+
+async def branches_undone(project):
+    branches = {"done": undoable("done"), "asks": [undoable("first"), {"id": "ask", "approval": "Go on?"}]}
+    run = await project.start(chain(undoable("before"), {"id": "all", "parallel": branches}))
+    await project.client.answer((await project.ask(run)).id, "reject")
+    return run
+
+
+async def settled_and_undone(project):
+    project.configure(history_events=20)
+    run = await project.start(chain(*map(undoable, "abcdef"), undoable("slow", until="go"), undoable("never")))
+    await project.slow_call(run, 7)
+    await project.client.cancel(run)
+    project.write("go", "")
+    return run
+
+
+async def cancelled_at_an_unknown_outcome(project):
+    run = await project.start(chain({**undoable("slow", until="go"), "timeout": "200ms"}, undoable("never")))
+    ask = await project.ask(run)
+    await project.client.cancel(run)
+    await project.client.answer(ask.id, "done")
+    return run
+
+
+async def retried_after_undos(project):
+    run = (await project.run(chain(undoable("book"), {"id": "stop", "fail": "no"}))).id
+    await project.client.retry(run)
+    return run
+
+
+async def adopted_item(project):
+    project.configure(history_events=20)
+    project.write("workflows/item.json", chain({"id": "ask", "if": "{{eq .input 0}}", "approval": "Go on?"}))
+    run = await project.start(chain(each("item", concurrency=2)), list(range(7)))
+
+    async def others_done():
+        return (await project.client.status(run)).progress == "6 of 7 items"
+
+    await until(others_done)
+    await project.client.cancel(run)
+    return run
+
+
 SCENARIOS = (
     tool_loop,
     failures,
@@ -205,6 +252,11 @@ SCENARIOS = (
     quick_and_slow_calls,
     cancelled_before_the_start,
     cancelled_quick_call,
+    branches_undone,
+    settled_and_undone,
+    cancelled_at_an_unknown_outcome,
+    retried_after_undos,
+    adopted_item,
 )
 
 

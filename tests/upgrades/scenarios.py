@@ -246,6 +246,20 @@ SCENARIOS = (
         given=ITEMS,
         children={"item": chain(shop("look"))},
     ),
+    Scenario(
+        "parallel",
+        chain(
+            {
+                "id": "both",
+                "parallel": {"noted": [{"id": "note", "tool": "shop.note"}, {"id": "ask", "approval": "Go?"}]},
+            }
+        ),
+        "approval",
+        {"noted": "note(«parallel»)"},
+        "note",
+        answers=(APPROVE,),
+        since=3,
+    ),
     Scenario("budget", between(shop("look")), "FAILED", before="note look"),
     Scenario("forked", between(approval()), "CANCELLED", before="note"),
     Scenario(
