@@ -16,6 +16,8 @@ from ..schemas.contracts import (
     AnswerCheck,
     AnswerCheckResult,
     ChildIds,
+    KeepEventsInput,
+    KeepEventsResult,
     RecordAskInput,
     StartInput,
     StartResult,
@@ -58,6 +60,7 @@ class Activities:
             self.judge_answer,
             self.record_ask,
             self.announce_ask,
+            self.keep_events,
             *simulation_activities(services, self.wrapper),
         ]
 
@@ -137,6 +140,11 @@ class Activities:
         except WebhookError as error:
             _log.warning("%s", error)
             raise application_error("WebhookFailed", str(error), final=not error.retryable) from None
+
+    @activity.defn(name=contracts.KEEP_EVENTS)
+    async def keep_events(self, given: KeepEventsInput) -> KeepEventsResult:
+        work = partial(self.services.events.keep_signals, given.run.pin, given.after)
+        return await self.wrapper.run(work, given.run.store, None)
 
     async def _step(self, step: StepInput) -> StepResult | None:
         name = checkpoint_name(step)

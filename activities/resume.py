@@ -74,6 +74,8 @@ class ResumeRules:
         retries = {task.id: task.retries for task in (await self.values.load_record(Plan, pin.plan)).tasks}
         # A person may answer differently next time. The policy cannot, because it is pinned.
         was_asked = kind == "blocked" and bool(attempt.approval or attempt.ledger or attempt.child)
+        # And an event that did not come may come yet.
+        was_asked |= kind == "blocked" and state.task.handler == "wait"
         may_succeed = kind == "task" and self.handlers[state.task.handler].succeeds
         if paused or was_asked or may_succeed or in_branch or kind == "outcome_unknown":
             # The number is above the author's own retries, which is how a `map` recognises an operator's retry.

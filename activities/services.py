@@ -18,6 +18,7 @@ from ..schemas.contracts import RunRef, RunSummary
 from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig
 from .errors import WorkerNotReadyError
+from .events import EventDelivery
 from .handlers import HANDLERS
 from .loaded_run import LoadedRun
 from .models.client import ModelClient
@@ -91,6 +92,7 @@ class Services:
         self.values = Values(Store.of(project, settings))
         self.journal = Journal(self.values)
         self.map_states = MapStates(self.values)
+        self.events = EventDelivery(self.values)
         self.renderer = renderer or Renderer()
         self.models = models or ModelClient(settings, environ, root=project.root)
         self.tools = tools or ToolRegistry(project, settings, environ, self.values.store)

@@ -4,7 +4,9 @@ gotime is imported on first use, because most commands only parse durations.
 """
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+
+from ..schemas import limits
 
 _NANOSECONDS = {"ns": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9}
 _NANOSECONDS |= {unit: minutes * _NANOSECONDS["m"] for unit, minutes in (("h", 60), ("d", 1_440), ("w", 10_080))}
@@ -32,6 +34,14 @@ def parse_duration(text: str) -> int:
         position = part.end()
         if position == len(text):
             return -total if negative else total
+
+
+def parse_delay(text: str) -> timedelta:
+    """Return how long a run is to wait. Raise `ValueError`, with a message for the user, if it cannot."""
+    delay = timedelta(microseconds=parse_duration(text.strip()) // 1000)
+    if not timedelta(0) <= delay <= timedelta(days=limits.WAIT_DAYS):
+        raise ValueError(f'"{text[:60]}" must be from 0s to {limits.WAIT_DAYS}d')
+    return delay
 
 
 def _fraction(digits: str, unit: int) -> int:

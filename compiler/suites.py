@@ -19,6 +19,7 @@ from ..schemas.formats.chain_test import (
     Case,
     DelayedEntry,
     Expectation,
+    ScriptedEvent,
     ScriptedReply,
     ScriptedResult,
     ScriptedVerdict,
@@ -123,7 +124,7 @@ def _check_case(case: Case, report: Findings) -> Iterator[Difference]:
 def entries_of(case: Case) -> Iterator[tuple[DataPath, ScriptEntry]]:
     """Yield every entry of a test's script, with its path in the test."""
     scripts = {("replies",): case.replies, **{("tools", name): each for name, each in case.tools.items()}}
-    for path, entries in {**scripts, ("verdicts",): case.verdicts}.items():
+    for path, entries in {**scripts, ("verdicts",): case.verdicts, ("events",): case.events}.items():
         yield from (((*path, index), entry) for index, entry in enumerate(entries))
 
 
@@ -137,6 +138,8 @@ def _check_entry(entry: ScriptEntry) -> Iterator[tuple[str, str]]:
             parse_duration(entry.sleep)
         except ValueError as error:
             yield "sleep", str(error)
+    if isinstance(entry, ScriptedEvent) and entry.expire and entry.value is not None:
+        yield "expire", 'give one of "value" and "expire"'
     if isinstance(entry, ScriptedReply):
         yield from _check_reply(entry)
     if (

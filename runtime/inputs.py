@@ -1,4 +1,4 @@
-"""Validates the input and the vars that callers and operators give to a run. Bad ones raise `RefusedError`."""
+"""Validates the inputs, vars and events that callers and operators give to a run. Bad ones raise `RefusedError`."""
 
 from collections.abc import Mapping
 from typing import Any, get_args
@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from ..schemas import limits
 from ..schemas.errors import RefusedError
+from ..schemas.events import Event
 from ..schemas.text import clip, valid_unicode
 from ..schemas.values import Conversation, Value, ValueType
 from .json_data import NotJsonError, to_jsonable
@@ -63,3 +64,22 @@ def checked_vars(given: Mapping[str, str]) -> dict[str, str]:
     if sum(len(name) + len(value) for name, value in given.items()) > _VARS_BYTES:
         raise RefusedError(f"vars may take up to {_VARS_BYTES // limits.MIB} MiB in all; pass large text as the input")
     return {valid_unicode(name): valid_unicode(value) for name, value in sorted(given.items())}
+
+
+def checked_event(fields: Any) -> Event:
+    """Return the event that has these fields."""
+    if not isinstance(fields, dict):
+        raise RefusedError('an event is a JSON object such as {"name": "paid", "key": "A-17", "value": 20}')
+    try:
+        event = Event.model_validate(to_jsonable(fields))
+    except NotJsonError as error:
+        raise RefusedError(f"the event cannot be used: {error}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = clip(str(problem["loc"][0]), 50)
+        if problem["type"] == "extra_forbidden":
+            raise RefusedError(f'an event has no "{field}"; its fields are {", ".join(Event.model_fields)}') from None
+        raise RefusedError(f"the event's {field} is wrong: {problem['msg']}") from None
+    if len(event.encode()) > limits.EVENT_BYTES:
+        raise RefusedError(f"an event may take up to {limits.EVENT_BYTES // limits.KIB} KiB; send a reference to more")
+    return event

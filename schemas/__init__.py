@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .budget import Budget, Usage
     from .errors import ChainwrightError, Finding, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
+    from .events import EventReceipt, Wait
     from .evidence import Evidence
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
     from .simulation import Check, Experiment, Loop, MeasurementFile, Proposal, Result, Series, Verification
@@ -17,6 +18,7 @@ __all__ = [
     "Budget",
     "ChainwrightError",
     "Check",
+    "EventReceipt",
     "Evidence",
     "Experiment",
     "Finding",
@@ -38,13 +40,14 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "Verification",
+    "Wait",
 ]
 
 
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("errors", "budget", "simulation", "record", "evidence", "view"):
+        for module in ("errors", "budget", "events", "simulation", "record", "evidence", "view"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

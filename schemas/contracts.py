@@ -13,6 +13,7 @@ from . import limits
 from .asks import AnswerSignal, AskOutcome, AskRequest, AskResult, ClosedAsk, OpenAsk, RefusedAnswer, Vote
 from .base import Frozen
 from .budget import Budget, Limit, Usage
+from .events import WaitState
 from .plan import ActivityKind, CallSite
 from .record import ErrorKind, Status, StatusChange
 from .study import StudyState
@@ -31,6 +32,7 @@ REPORT_CANCEL = "report_cancel"
 JUDGE_ANSWER = "judge_answer"
 RECORD_ASK = "record_ask"
 ANNOUNCE_ASK = "announce_ask"
+KEEP_EVENTS = "keep_events"
 WATCH_CHILDREN = "watch_children"
 
 ATTEMPT_FAILED = "AttemptFailed"
@@ -115,6 +117,8 @@ class StepInput(Frozen):
     """The operator's decision on the last failure, lost worker or unknown outcome."""
     child: str | None = None
     """The id of the simulation that the current call or task has run."""
+    wait: WaitState | None = None
+    """The progress of a `sleep` or a `wait`."""
     asks: int = 0
     """The number of asks that the run has opened. It makes the next one's id unique."""
     warnings: tuple[str, ...] = ()
@@ -286,7 +290,14 @@ class RunSimulation:
     start: SimulationStart
 
 
-Wait = WaitForAnswer | RunChildren | RunSimulation
+@dataclass(frozen=True)
+class WaitUntil:
+    """A time or an event has to come. The step runs again at that time, or as soon as the run is woken."""
+
+    wait: WaitState
+
+
+Wait = WaitForAnswer | WaitUntil | RunChildren | RunSimulation
 Action = Continue | Retry | GoTo | Finish | Fail | Wait
 """What the workflow does after a step."""
 
@@ -294,12 +305,13 @@ Action = Continue | Retry | GoTo | Finish | Fail | Wait
 class StepResult(Frozen):
     """The result of a step. `then` and the fields that go with it are the stored form of an `Action`."""
 
-    then: Literal["continue", "ask", "simulate", "call", "retry", "move", "end", "fail"]
+    then: Literal["continue", "ask", "wait", "simulate", "call", "retry", "move", "end", "fail"]
     journal: str | None = None
     """The digest of the journal's new entry. A step adds one exactly when it ends an attempt."""
     value: Handle | None = None
     next: NextTask | None = None
     ask: AskRequest | None = None
+    wait: WaitState | None = None
     child: SimulationStart | None = None
     orders: ChildCommands | None = None
     ledger: str | None = None
@@ -332,6 +344,8 @@ class StepResult(Frozen):
                 return cls(then="fail", failure=failure, **fields)
             case WaitForAnswer(ask):
                 return cls(then="ask", ask=ask, **fields)
+            case WaitUntil(wait):
+                return cls(then="wait", wait=wait, **fields)
             case RunChildren(commands, interrupted):
                 return cls(then="call", orders=commands, failure=interrupted, **fields)
             case RunSimulation(start):
@@ -346,6 +360,8 @@ class StepResult(Frozen):
             return Fail(self.failure or Failure(kind="stopped", message="the run was cancelled"))
         if self.ask:
             return WaitForAnswer(self.ask)
+        if self.wait:
+            return WaitUntil(self.wait)
         if self.child:
             return RunSimulation(self.child)
         if self.next:
@@ -492,6 +508,21 @@ class WebhookInput(Frozen):
     ask: OpenAsk
 
 
+class KeepEventsInput(Frozen):
+    """The input of the activity that puts a run's `event` signals in the store."""
+
+    run: RunRef
+    after: int = 0
+    """The id of the last history event that has been read."""
+
+
+class KeepEventsResult(Frozen):
+    """How far the history has been read, and why any of its signals were refused."""
+
+    last: int
+    refusals: tuple[str, ...] = ()
+
+
 class SimulationProgress(Frozen):
     """The part of a run's summary that only a simulation has."""
 
@@ -521,7 +552,9 @@ class RunSummary(Frozen):
     usage: Usage = Usage()
     waiting: tuple[OpenAsk, ...] = ()
     refusals: tuple[RefusedAnswer, ...] = ()
-    """The last few answers that were refused."""
+    """The last few answers and events that were refused."""
+    wait: WaitState | None = None
+    """What a `WAITING` run is waiting for."""
     child: str | None = None
     """The id of the simulation that a chain is waiting for."""
     simulation: SimulationProgress | None = None

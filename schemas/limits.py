@@ -43,6 +43,14 @@ NAME_CHARS = 100
 REASON_CHARS = 1_000
 ANSWER_BYTES = 256 * KIB
 """One signal's payload."""
+WAIT_DAYS = 3650
+"""The longest `sleep`, and the latest expiry of a `wait`."""
+EVENT_BYTES = 256 * KIB
+EVENT_NAME_CHARS = 200
+"""An event's name, key or id."""
+EVENT_KEPT_SECONDS = 7 * 24 * 3600
+EVENTS_KEPT = 1_000
+"""How many events of one name and key are kept for one run, or for one scope."""
 CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
 ROUNDS = 6

@@ -9,6 +9,7 @@ from pydantic import Field
 from .asks import AnswerAction, AskKind, AskOutcome
 from .base import Frozen
 from .budget import Usage
+from .events import Wait
 from .values import ValueType
 
 ErrorKind = Literal[
@@ -38,6 +39,8 @@ class Status(StrEnum):
     VALIDATING = "VALIDATING"
     WAITING_APPROVAL = "WAITING_APPROVAL"
     """Waiting for the answer to an ask of any kind."""
+    WAITING = "WAITING"
+    """In a `sleep` or a `wait`."""
     COMPLETED = "COMPLETED"
     FAILED = "FAILED"
     BLOCKED = "BLOCKED"
@@ -145,6 +148,8 @@ class RunListing(Frozen):
     status: Status
     started_at: datetime
     ended_at: datetime | None
+    waits: tuple[Wait, ...] = ()
+    """The times and events that the run and its child workflows are waiting for."""
     labels: dict[str, str] = Field(default_factory=dict)
 
 
@@ -168,7 +173,7 @@ class RunRecord(RunListing):
     approvals: tuple[Ask, ...]
     """Every ask, oldest first."""
     refusals: tuple[str, ...]
-    """The reasons for the last few refused answers."""
+    """The reasons for the last few refused answers and events."""
     usage: Usage
     envelope: dict[str, Any] | None
     """A simulation task's envelope."""

@@ -6,12 +6,14 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from ..runtime.inputs import checked_event
 from ..runtime.project import Project
 from ..runtime.settings import load_settings
 from ..schemas import limits
 from ..schemas.asks import AnswerAction
 from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
+from ..schemas.events import EventReceipt
 from ..schemas.evidence import Evidence
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.simulation import MeasurementSource
@@ -19,6 +21,7 @@ from ..schemas.values import ValueType
 from ..schemas.view import RunView, StepView
 from .definitions import ChainSource
 from .runs import asks
+from .runs.events import send_event
 from .runs.fork import fork
 from .runs.retry import retry
 from .runs.search import run_filter
@@ -157,6 +160,23 @@ class Client:
         """
         fields = {"action": action, "by": by, "reason": reason, "value": value, "digest": digest}
         return await asks.answer(self._reader, ask_id, fields)
+
+    async def send_event(
+        self,
+        name: str,
+        value: Any = None,
+        *,
+        key: str | int = "",
+        run_id: str | None = None,
+        id: str = "",  # noqa: A002
+    ) -> EventReceipt:
+        """Send an event to a `wait` with this name and key, and return a receipt that says what became of it.
+
+        It goes to `run_id` or one of its child workflows, or else to any run, and is kept for 7 days if none waits yet.
+        With an `id`, sending it again changes nothing. This needs no worker.
+        """
+        event = checked_event({"name": name, "key": key, "value": value, "id": id})
+        return await send_event(self._reader, event, run_id)
 
     async def evidence(self, run_id: str) -> Evidence:
         """Return a simulation task's rounds, checks and approvals so far. For a chain, those of its last simulation."""

@@ -86,6 +86,11 @@ class Approvals:
             content = self._signals.popleft().content
             self._reject(content, content if isinstance(content, str) else answer_problem((), content) or "")
 
+    def note_refusals(self, reasons: Sequence[str]) -> None:
+        """Record refusals of something other than an answer."""
+        for why in reasons:
+            self._reject(why, why)
+
     def announce(self, chain: str) -> None:
         """Start a webhook activity for each new ask. The run neither waits for it nor fails with it."""
         for ask in self.waiting:

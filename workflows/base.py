@@ -46,6 +46,9 @@ class BaseWorkflow(ABC):
     @workflow.signal(dynamic=True)
     def receive(self, name: str, payloads: Sequence[RawValue]) -> None:
         # This takes raw payloads, because a typed handler fails the workflow task on a signal that does not fit it.
+        self._receive(name, payloads)
+
+    def _receive(self, name: str, payloads: Sequence[RawValue]) -> None:
         self._approvals.receive(name, payloads)
 
     @abstractmethod
@@ -100,6 +103,8 @@ class BaseWorkflow(ABC):
         workflow.upsert_memo({MEMO_SUMMARY: summary})
         workflow.set_current_details(ui_details.details(summary))
         kind = summary.waiting[0].request.kind if summary.waiting and not summary.status.finished else None
+        if summary.status is Status.WAITING and summary.wait:
+            kind = "event" if summary.wait.event else "sleep"
         if self._searchable and self._indexed != (summary.status, kind):
             self._indexed = (summary.status, kind)
             waiting = _WAITING.value_set(kind) if kind else _WAITING.value_unset()

@@ -1,19 +1,21 @@
 """The life of a run: `ChainWorkflow._execute` is its outline, and `_run_tasks` the loop.
 
-The workflow schedules activities, waits for people and child workflows, and enforces the limits. Each step is one
-activity, which makes at most one call, picks the branch and returns the next `Action` (see `activities/step.py`).
+The workflow schedules activities, waits for people, events and child workflows, and enforces the limits. Each step is
+one activity, which makes at most one call, picks the branch and returns the next `Action` (see `activities/step.py`).
 
 The workflow's commands depend only on its input and its history. A change that alters them needs `workflow.patched`,
 and the histories in `tests/replay` must still replay.
 """
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 from temporalio import workflow
+from temporalio.common import RawValue
 from temporalio.exceptions import ChildWorkflowError
 
 from ..schemas import limits
@@ -42,13 +44,16 @@ from ..schemas.contracts import (
     Undoing,
     Wait,
     WaitForAnswer,
+    WaitUntil,
     WorkflowState,
 )
+from ..schemas.events import WaitState
 from ..schemas.record import Status
 from ..schemas.text import clip
 from ..schemas.values import Handle
 from .base import UNDECODABLE, BaseWorkflow
 from .children import Children, inherited_attributes, inherited_memo
+from .events import Events
 from .scheduling import (
     ActivityCall,
     Result,
@@ -91,10 +96,23 @@ class ChainWorkflow(BaseWorkflow):
         self._local_activities = 0
         self._local_seconds = 0.0
         self._children = Children(self._publish)
+        self._events = Events(self._refuse_events)
+        self._wait: WaitState | None = None
 
     @workflow.run
     async def run(self, *arguments: Any) -> RunSummary:
-        return await self._run_to_completion(self._execute(arguments))
+        async def body() -> None:
+            try:
+                await self._execute(arguments)
+            finally:
+                # A retry may wait for the events that came last.
+                await self._events.settle()
+
+        return await self._run_to_completion(body())
+
+    def _receive(self, name: str, payloads: Sequence[RawValue]) -> None:
+        if not self._events.receive(name):
+            super()._receive(name, payloads)
 
     async def _execute(self, arguments: tuple[Any, ...]) -> None:
         await self._start(_parse_request(arguments))
@@ -129,6 +147,8 @@ class ChainWorkflow(BaseWorkflow):
                     case WaitForAnswer(ask):
                         self._approvals.open(ask)
                         self._publish()
+                    case WaitUntil(wait):
+                        await self._wait_until(wait)
                     case RunChildren(commands):
                         await self._children.apply(commands, self._state.attempt.run.store)
                     case RunSimulation(start):
@@ -138,14 +158,14 @@ class ChainWorkflow(BaseWorkflow):
             if self._should_continue_as_new():
                 await self._children.wait_until_started()
                 # Signals that are still queued would not reach the next execution.
-                if not self._approvals.has_signals:
+                if not (self._approvals.has_signals or self._events.has_signals):
                     self._continue_as_new()
 
     async def _undo(self) -> Failure | None:
         """Run the undos as ordinary tasks, and return the failure that had stopped the run."""
         undoing = self._state.undoing
         assert undoing is not None, "the run has stopped"
-        self._approvals.waiting = self._state.waiting
+        self._approvals.waiting, self._wait = self._state.waiting, None
         self._end_workflow_task_before_a_call()
         self._publish()
         try:
@@ -181,6 +201,7 @@ class ChainWorkflow(BaseWorkflow):
         self._state = state.replace(children=())
         if state.children:
             self._children.adopt(state.children)
+        self._events.start(state.attempt.run)
         self._approvals.waiting, self._approvals.refusals = state.waiting, state.refusals
         if not (self._started and self._started.published):
             self._publish()
@@ -188,6 +209,7 @@ class ChainWorkflow(BaseWorkflow):
     async def _run_step(self) -> Action:
         """Run one activity, and advance the state by its result."""
         self._approvals.reject_unexpected()
+        await self._events.settle()
         call = next_activity(self._state)
         check_limits(self._state, call)
         if call.quick and not (self._local_seconds < _MAX_LOCAL_SECONDS and workflow.patched("quick-calls")):
@@ -206,6 +228,9 @@ class ChainWorkflow(BaseWorkflow):
         self._local_seconds = self._local_seconds + result.local_seconds if result.local_seconds else 0
         if isinstance(action := result.action, Wait):
             self._end_workflow_task_before_a_call()
+        if self._wait and not isinstance(action, WaitUntil):
+            self._wait = None
+            self._publish()
         if not isinstance(action, RunChildren) and await self._children.stop():
             self._publish()
         return action
@@ -242,6 +267,18 @@ class ChainWorkflow(BaseWorkflow):
         if closed:
             self._state = after_ask(self._state, *closed)
             self._publish()
+
+    async def _wait_until(self, wait: WaitState) -> None:
+        is_new, self._wait = self._wait is None, wait
+        self._approvals.note_refusals(wait.refusals)
+        if is_new or wait.refusals:
+            self._publish()
+        woken = await self._events.wait(wait, next_activity(self._state).label, lambda: self._approvals.has_signals)
+        self._state = self._state.replace(attempt=self._state.attempt.replace(wait=woken))
+
+    def _refuse_events(self, reasons: Sequence[str]) -> None:
+        self._approvals.note_refusals(reasons)
+        self._publish()
 
     async def _run_simulation(self, start: SimulationStart) -> None:
         stop_if_cancelled()
@@ -314,11 +351,12 @@ class ChainWorkflow(BaseWorkflow):
         if state is None and self._request.resume:
             # The retry has not started, so the memo that the client wrote still holds.
             return workflow.memo_value(MEMO_SUMMARY, type_hint=RunSummary)
-        parent = workflow.info().parent
+        parent, status = workflow.info().parent, Status.WAITING if self._wait else Status.EXECUTING
         return RunSummary(
             chain=self._request.chain,
             store=state.attempt.run.store if state else self._request.store or "",
-            status=Status.WAITING_APPROVAL if self._approvals.waiting else Status.EXECUTING,
+            status=Status.WAITING_APPROVAL if self._approvals.waiting else status,
+            wait=self._wait,
             started=state.attempt.run.started if state else workflow.info().workflow_start_time,
             journal=state.attempt.journal if state else self._started and self._started.journal,
             task=state.task.id if state else None,

@@ -27,6 +27,7 @@ from ..schemas.contracts import (
     StepInput,
     StepResult,
     WaitForAnswer,
+    WaitUntil,
     WorkflowState,
 )
 from ..schemas.text import as_markdown, escape_controls
@@ -85,7 +86,7 @@ def after_step(state: WorkflowState, result: StepResult) -> WorkflowState:
         attempt = attempt.replace(calls=result.calls or attempt.calls)
     else:
         # The attempt is over. Its journal entry has its time and usage, which must not be counted again.
-        attempt = attempt.replace(journal=result.journal, seconds=0, usage=Usage(), warnings=(), calls=None)
+        attempt = attempt.replace(journal=result.journal, seconds=0, usage=Usage(), warnings=(), wait=None, calls=None)
     match result.action:
         case Continue(conversation):
             attempt = attempt.replace(partial=conversation, approval=None, resolution=None, child=None)
@@ -93,6 +94,8 @@ def after_step(state: WorkflowState, result: StepResult) -> WorkflowState:
             attempt = attempt.next(conversation)
         case WaitForAnswer():
             attempt = attempt.replace(asks=attempt.asks + 1)
+        case WaitUntil(wait):
+            attempt = attempt.replace(wait=wait)
         case GoTo(following):
             task = following.task
             attempt = StepInput(

@@ -25,6 +25,8 @@ _REGISTERED = (
     "call:MAP",
     "parallel:PARALLEL",
     "undo:UNDO",
+    "sleep:SLEEP",
+    "wait:WAIT",
     "tool_chain:TOOL_CHAIN",
 )
 

@@ -140,6 +140,10 @@ class TaskExpansion:
         if is_intact(place := (*self.path, *path), self.malformed):
             self.findings.error(kind, self.findings.document.locate(place) or place, message, self.task.id or None)
 
+    def warn(self, kind: str, path: DataPath, message: str) -> None:
+        place = (*self.path, *path)
+        self.findings.warn(kind, self.findings.document.locate(place) or place, message, self.task.id or None)
+
     def template(self, path: DataPath, shape: Any) -> None:
         self.templates += strings_in(shape, path)
 

@@ -5,6 +5,7 @@
     calls/RUN/NAME.claim    locked while the call is in flight; counts how often the call was started
     calls/RUN/NAME          the call's result
     asks/ID                 the id of the run that the ask belongs to
+    events/…                events that no wait has taken, and the runs that wait; see `events.py`
     ids/ab/ab12…            a run id that has been used
     ids-listed/DIGEST       marks a task queue whose older runs have been added to `ids`
     live/DIGEST             short-lived: a mark that a run is watched, or the tail of a reply that is streaming
@@ -170,8 +171,7 @@ class Store:
 
     async def result(self, run: str, name: str) -> bytes | None:
         """Return a call's stored result, without waiting for its claim."""
-        file = _call_path(run, name)
-        return await self.accept_result(file, await self.backend.read(file))
+        return await self.get_file(_call_path(run, name))
 
     async def accept_result(self, file: str, stored: bytes | None) -> bytes | None:
         """Decode a result that has been read. Its writer may not have synced it, so this makes it durable."""
@@ -189,6 +189,15 @@ class Store:
         if checksum != _checksum(result):
             raise DamagedValueError(f"the stored result {self.location}/{file} is damaged")
         return result
+
+    async def put_file(self, file: str, content: bytes) -> None:
+        """Write a file durably, with a checksum and encryption like a call's result."""
+        await self._record_key()
+        await self.backend.write(file, self.encode_result(file, content))
+
+    async def get_file(self, file: str) -> bytes | None:
+        """Return what `put_file` or a claim has written, without waiting for the claim."""
+        return await self.accept_result(file, await self.backend.read(file))
 
     async def index_ask(self, ask: str, run_id: str) -> None:
         """Record which run an ask belongs to, so that it can be answered by its id alone."""

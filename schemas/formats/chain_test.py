@@ -94,6 +94,15 @@ class ScriptedVerdict(ScriptEntry):
     reason: str = ""
 
 
+class ScriptedEvent(ScriptEntry):
+    """What a `wait` task gets: an event, or its expiry."""
+
+    event: str = Field(default="", description="Only for a wait for the event with this name.")
+    key: int | str = Field(default="", description="Only for a wait with this key.")
+    value: Any = Field(default=None, description="The event's value.")
+    expire: bool = Field(default=False, description="No event comes, and the wait expires at once.")
+
+
 class CaseBudget(Section):
     """The run's budget. Each limit overrides the project's."""
 
@@ -152,6 +161,15 @@ class ExpectedAsk(Expectation):
     quorum: Any = None
 
 
+class ExpectedWait(Expectation):
+    """One visit to a `sleep` or a `wait`."""
+
+    task: Any = None
+    event: Any = None
+    key: Any = None
+    seconds: Any = Field(default=None, description="How long the sleep, or the wait until its expiry, would last.")
+
+
 class ExpectedUsage(Expectation):
     """The run's total usage."""
 
@@ -179,6 +197,7 @@ class Expect(Expectation):
     requests: tuple[ExpectedRequest, ...] = Field(default=(), description="Every model request, retries included.")
     tool_calls: tuple[ExpectedCall, ...] = Field(default=(), description="Every tool call that was made.")
     asks: tuple[ExpectedAsk, ...] = Field(default=(), description="Every ask.")
+    waits: tuple[ExpectedWait, ...] = Field(default=(), description="Every sleep, and every wait for an event.")
     usage: ExpectedUsage = ExpectedUsage()
 
 
@@ -201,6 +220,7 @@ class Case(Section):
     read_only: tuple[str, ...] = Field(default=(), description="The MCP tools that their server marks as read-only.")
     unavailable: tuple[str, ...] = Field(default=(), description="Tool providers that fail to start.")
     verdicts: tuple[ScriptedVerdict, ...] = Field(default=(), description="One entry for each ask.")
+    events: tuple[ScriptedEvent, ...] = Field(default=(), description="One entry for each event that a wait gets.")
     expect: Expect = Expect()
 
 

@@ -27,10 +27,12 @@ from .checks import checked_id
 from .record import RecordBuilder, check_store, describe_ask, load_evidence, with_chain_outcome
 from .search import RunFilter
 from .snapshot import RunSnapshot, is_unattended, listing_of, running_children, take_snapshot, why_waiting
+from .waits import by_ancestor, with_waits
 
 MAX_PAGE_SIZE = 1_000
 _FILTERED_PAGE_SIZE = 200
 _ALL_RUNS = RunFilter()
+_CHILDREN = "ExecutionStatus = 'Running' AND ParentWorkflowId IS NOT NULL"
 _WATCH_SECONDS = 0.25
 _RESULT_SECONDS = 3
 _MAX_RESULT_SECONDS = 12
@@ -70,6 +72,11 @@ class RunReader:
         return self._store.values
 
     @property
+    def address(self) -> tuple[str, str]:
+        """The task queue and the scope of the runs that this reader's user starts."""
+        return self._settings.task_queue, self._scope or self._settings.network_scope
+
+    @property
     def no_worker_notice(self) -> str:
         return no_worker_message(self._settings.task_queue)
 
@@ -101,12 +108,17 @@ class RunReader:
         if self.connection.never_ran:
             return []
         page_size = min(max(limit, 1 if wanted == _ALL_RUNS else _FILTERED_PAGE_SIZE), MAX_PAGE_SIZE)
-        found = []
+        found, below = [], None
         with self.connection.translate_errors():
             async with aclosing(self.list(await wanted.query(self.connection), page_size)) as runs:
                 while len(found) < limit and (run := await anext(runs, None)):
-                    if wanted.matches(run[0]) and not (wanted.status and await self._was_retried(run[0])):
-                        found.append(run[0])
+                    if (listing := run[0]).status is Status.EXECUTING:
+                        # A parent's memo does not say that its children wait.
+                        if below is None:
+                            below = by_ancestor([each async for each in self.list(_CHILDREN, MAX_PAGE_SIZE)])
+                        listing = with_waits(listing, below.get(listing.id, ()))
+                    if wanted.matches(listing) and not (wanted.status and await self._was_retried(listing)):
+                        found.append(listing)
         return found
 
     async def _was_retried(self, run: RunListing) -> bool:
@@ -317,6 +329,7 @@ class RunReader:
             if not (summary := summary_of(child)).status.finished
             for ask in summary.waiting
         ]
+        record = with_waits(record, [listing_of(child, summary_of(child)) for child in children])
         pending = [child.raw_description for child in children]
         unattended = snapshot.unattended or all(map(is_unattended, pending))
         notice = record.notice or next(filter(None, map(why_waiting, pending)), None)
@@ -365,5 +378,5 @@ def _with_asks(record: RunRecord, asks: Sequence[Ask], notice: str | None) -> Ru
 def _visible_state(record: RunRecord) -> tuple[object, ...]:
     """Return the parts of a record whose change `watch` reports."""
     asks = [(ask.id, len(ask.answers), ask.outcome) for ask in record.approvals[-_WATCHED_ASKS:]]
-    position = record.status, record.task, len(record.steps), record.progress
+    position = record.status, record.task, len(record.steps), record.progress, record.waits
     return position, asks, record.notice, record.warnings, record.refusals

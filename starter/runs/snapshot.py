@@ -34,6 +34,7 @@ from ...schemas.contracts import (
 from ...schemas.record import RunListing, Status
 from ...schemas.simulation_contracts import STAGE_ACTIVITIES, StageInput
 from ...schemas.text import clip
+from .waits import waits_of
 
 _UNATTENDED_AFTER = timedelta(seconds=2)
 _FAILED_TASKS_UNTIL_STUCK = 2
@@ -74,6 +75,7 @@ def listing_of(execution: WorkflowExecution, summary: RunSummary) -> RunListing:
         status=summary.status,
         started_at=summary.started or execution.start_time,
         ended_at=execution.close_time if summary.status.finished else None,
+        waits=waits_of(execution.id, summary),
         labels=json.loads(payload_data(labels)) if labels else {},
     )
 

@@ -51,6 +51,7 @@ from ..embedded.ports import Ports
 from ..runs import asks
 from ..runs.path import path_from_journal
 from ..runs.start import CompiledDefinition, open_runs
+from .events import ScriptedEvents
 from .fakes import CONTEXT, NO_ENTRY, Script, ScriptContext, ScriptedModels, ScriptedToolChains, ScriptedTools, as_text
 
 _DEFAULT_MODEL = "scripted/scripted"
@@ -80,7 +81,7 @@ class ActiveTest:
 
 
 class ScriptInterceptor(ClientInterceptor, worker.Interceptor):
-    """Wraps each activity of the tests' worker: it sets `CONTEXT` for the fakes, answers asks and skips backoffs.
+    """Wraps each activity of the tests' worker: it sets `CONTEXT` for the fakes, answers asks and skips time.
 
     It is given to the client, from which the worker inherits it.
     """
@@ -91,6 +92,7 @@ class ScriptInterceptor(ClientInterceptor, worker.Interceptor):
         self.values = values
         self.verdicts: dict[str, ScriptedVerdict | None] = {}
         """The verdict for each ask id."""
+        self.events = ScriptedEvents(values.store)
 
     def intercept_activity(self, next: worker.ActivityInboundInterceptor) -> worker.ActivityInboundInterceptor:  # noqa: A002
         return _InboundInterceptor(next, self)
@@ -115,7 +117,10 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
             await self._refuse_physical_adapter(given, context)
         CONTEXT.set(context)
         try:
-            return await self._with_verdicts(await super().execute_activity(input), context, test)
+            result = await super().execute_activity(input)
+            if isinstance(given, StepInput) and isinstance(result, StepResult) and result.wait:
+                return result.replace(wait=await self._interceptor.events.answer(result.wait, given.journal, context))
+            return await self._with_verdicts(result, context, test)
         except ApplicationError as error:
             if error.type == ATTEMPT_FAILED:
                 outcome = await self._with_verdicts(error.details[0], context, test)

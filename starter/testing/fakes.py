@@ -49,6 +49,7 @@ class Script:
         self.requests: list[dict[str, Any]] = []
         self.tool_calls: list[dict[str, Any]] = []
         self.asks: list[dict[str, Any]] = []
+        self.waits: list[dict[str, Any]] = []
         self.error: Difference | None = None
         """Why the test was stopped before its run ended."""
         self.stopped = asyncio.Event()
@@ -94,6 +95,8 @@ class ScriptContext:
     chain: str = ""
     task: str = ""
     model: str = ""
+    event: str = ""
+    key: str = ""
     input_type: str = ""
     shared_error: ScriptedReply | None = None
     """An error entry that also answers the remaining candidate models of this activity's request."""
@@ -125,7 +128,7 @@ def as_text(data: Any) -> str:
 def _unmet_restriction(entry: ScriptEntry, context: ScriptContext, text: str) -> str | None:
     """Return the kind of call that the entry is restricted to, unless this call is one."""
     wanted = {"task": entry.task, "chain": entry.chain, "item": "" if entry.item is None else str(entry.item)}
-    for name, value in (wanted | {"model": entry.model if isinstance(entry, ScriptedReply) else ""}).items():
+    for name, value in (wanted | {name: str(getattr(entry, name, "")) for name in ("model", "event", "key")}).items():
         if value and value != getattr(context, name):
             return f"the {name} {quoted(value)}"
     return None if entry.when in text else f"one that contains {quoted(entry.when)}"

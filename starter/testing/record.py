@@ -28,6 +28,7 @@ from ...activities.calls.simulation import SIMULATION_PROVIDER
 from ...activities.calls.tool import conflict_claim, request_digest
 from ...activities.context import StepContext
 from ...activities.handlers import tool_chain
+from ...activities.handlers.wait import NOT_IN_TIME
 from ...activities.loaded_run import RefusedCallError
 from ...activities.services import Services
 from ...compiler.chain.resolve import with_model_vars
@@ -45,9 +46,9 @@ from ...schemas.budget import Budget, limits_of
 from ...schemas.contracts import CALL_MODEL, CALL_TOOL, RunSummary, StepInput, StepResult
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import TOOL_CHAIN
-from ...schemas.plan import Plan, ToolName
+from ...schemas.plan import END, Plan, ToolName
 from ...schemas.record import RunRecord, Status
-from ...schemas.stored import RunConfig
+from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import Value
 from ..runs.reader import RunReader
 from ..runs.start import open_runs
@@ -61,7 +62,7 @@ _TIMED_OUT = re.compile(r"its timeout of \S+ s ran out|no result within \S+ s; g
 
 
 class Transcript:
-    """The replies, tool results and verdicts that a real run and its child workflows got, as script entries.
+    """The replies, tool results, verdicts and events that a real run and its child workflows got, as script entries.
 
     The workflow history says which calls were scheduled, and the store has each result under the name of its claim.
     """
@@ -70,6 +71,7 @@ class Transcript:
         self.run_ids: dict[str, None] = {}
         self.replies: list[dict[str, Any]] = []
         self.tools: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.events: list[dict[str, Any]] = []
         self.offered: set[str] = set()
         """The tools that the runs listed as they started."""
         self.ungated: set[str] = set()
@@ -99,7 +101,10 @@ class Transcript:
             where.pop("chain", None)
         # A child that used up its share of a budget is started again with the same id.
         if run_id not in self.run_ids and summary.journal:
-            for _, entry in await self._services.journal.entries(summary.journal):
+            entries = [entry for _, entry in await self._services.journal.entries(summary.journal)]
+            if summary.pin and not summary.simulation:
+                await self._add_events(summary.pin, entries, where)
+            for entry in entries:
                 if entry.ask and (verdict := await self._verdict(entry.ask)):
                     self._verdicts.append((entry.at, {"task": entry.ask.ask.request.task, **where, **verdict}))
         self.run_ids[run_id] = None
@@ -113,6 +118,19 @@ class Transcript:
                 await add(ctx, {"task": step.task, **where})
             elif (child := event.child_workflow_execution_started_event_attributes.workflow_execution).workflow_id:
                 await self.read(child.workflow_id, [child.run_id])
+
+    async def _add_events(self, pin: str, entries: list[JournalEntry], where: dict[str, Any]) -> None:
+        """Add what each wait ended with. An event that it refused changed nothing, and is left out."""
+        plan = await self._values.load_record(Plan, (await self._values.load_record(RunConfig, pin)).plan)
+        waits = {task.id: task for task in plan.tasks if task.handler == "wait"}
+        for entry in entries:
+            if (task := waits.get(entry.task or "")) is None or entry.skipped:
+                continue
+            was_routed = entry.eval and entry.eval.inline == "expired" and task.on_expired == (entry.next or END)
+            if was_routed or (entry.error or "").endswith(NOT_IN_TIME):
+                self.events.append({"task": task.id, **where, "expire": True})
+            elif entry.output and entry.error is None:
+                self.events.append({"task": task.id, **where, "value": (await self._values.load(entry.output)).data})
 
     async def _events(self, run_id: str, executions: list[str]) -> AsyncIterator[HistoryEvent]:
         """Yield the events of these executions, and for a child workflow also of those that continue them."""
@@ -301,6 +319,7 @@ async def _build_suite(services: Services, reader: RunReader, run_id: str) -> di
         "tools": tools,
         "read_only": [name for name in tools if name in transcript.ungated and name.startswith(guarded)],
         "verdicts": transcript.verdicts,
+        "events": transcript.events,
     }
     case = {"name": f"as run {run_id}", "input": given.as_json(), **{k: v for k, v in optional.items() if v}}
     return {

@@ -31,7 +31,7 @@ from .fakes import Script, conversation_view, map_item
 
 FOLDER = "tests"
 _CONCURRENT_TESTS = 4
-_CALLS = ("requests", "tool_calls", "asks")
+_CALLS = ("requests", "tool_calls", "asks", "waits")
 _SHOWN_STEPS = 30
 
 
@@ -61,7 +61,7 @@ class CaseResult(Frozen):
 
 
 class UntakenBranch(Frozen):
-    """A branch that no test elapsed."""
+    """A branch that no test took."""
 
     task: str
     condition: str
@@ -69,7 +69,7 @@ class UntakenBranch(Frozen):
 
 
 class Coverage(Frozen):
-    """How many branches a chain has, and which of them no test elapsed."""
+    """How many branches a chain has, and which of them no test took."""
 
     chain: str
     branches: int

@@ -34,6 +34,7 @@ def runs(
     chainwright runs --label customer=acme
     chainwright runs --chain triage --status failed --since 2d
     """
+    from ....schemas.events import describe_wait
     from ...runs.labels import parse_labels
     from ...runs.search import RunFilter, run_filter
 
@@ -42,10 +43,13 @@ def runs(
     if as_json:
         terminal.show_json([each.model_dump(mode="json") for each in found])
     elif found:
-        rows = [("ID", "CHAIN", "STATUS", "STARTED", "LABELS" if any(run.labels for run in found) else "")]
+        optional = {"LABELS": any(run.labels for run in found), "WAITING": any(run.waits for run in found)}
+        rows = [("ID", "CHAIN", "STATUS", "STARTED", *(name if used else "" for name, used in optional.items()))]
         for run in found:
             labels = " ".join(f"{key}={value}" for key, value in run.labels.items())
-            rows.append((run.id, run.chain, run.status, f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}", labels))
+            started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
+            waits = describe_wait(run.waits[0]) + ", …" * (len(run.waits) > 1) if run.waits else ""
+            rows.append((run.id, run.chain, run.status, started, labels, waits))
         terminal.show_table(rows)
     else:
         terminal.say("no runs yet" if wanted == RunFilter() else "no run matches")

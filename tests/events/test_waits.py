@@ -1,0 +1,129 @@
+"""`sleep` and `wait` in real runs."""
+
+import asyncio
+
+import pytest
+
+from chainwright.schemas import RefusedError, RunNotFoundError, Status, limits
+from support.project import until
+from support.waits import steps, wait, waiting
+
+
+async def signal(project, run, **event):
+    await project.signal(run, event, name="event")
+
+
+async def test_early_events_are_taken_oldest_first_and_each_id_once(project):
+    project.configure(history_events=20)
+    send = project.client.send_event
+    states = [(await send("paid", value, key=17, id=name)).state for value, name in ((1, "a"), (2, "b"), (9, "a"))]
+    await send("paid", 9, key="another")
+    await send("paid", 9)
+    waits = [wait(name, key="{{.input}}") for name in "abcde"]
+    run = await project.client.start(steps(*waits, {"id": "all", "set": "{{.a}} {{.b}} {{.c}} {{.d}} {{.e}}"}), 17)
+    for value, name in ((3, "c"), (9, "c"), (9, "a"), (4, "")):
+        await signal(project, run, name="paid", key=17, value=value, id=name)
+
+    await project.work()
+    await waiting(project, run, "e")
+    await send("paid", 5, key=17)
+    record = await project.result(run)
+
+    assert states == ["kept", "kept", "duplicate"]
+    assert (record.output, record.waits) == ("1 2 3 4 5", ())
+    assert record.warnings == ('task "d" refused an event "paid" with the key "17": the run has had its id "a" before',)
+    assert len(await project.histories(run)) > 1
+    assert (await send("paid", 9, key=17, id="b")).state == "duplicate"
+    assert (await send("paid", 9, key=17, id="c", run_id=run)).state == "duplicate"
+    assert (await send("paid", 9, key=17, run_id=run)).message == f'the run "{run}" has ended as COMPLETED'
+
+
+async def test_of_several_runs_that_wait_for_one_key_each_gets_another_event(project):
+    runs = [await project.start(steps(wait())) for _ in range(3)]
+    for run in runs:
+        await waiting(project, run)
+
+    await asyncio.gather(*(project.client.send_event("paid", number) for number in range(3)))
+
+    assert sorted([(await project.result(run)).output for run in runs]) == [0, 1, 2]
+
+
+async def test_what_cannot_count_is_refused_and_recorded_and_the_wait_goes_on(project):
+    run = await project.start(steps(wait(schema={"type": "integer"}, expires="never")))
+    await waiting(project, run)
+    send = project.client.send_event
+
+    await send("paid", "ten")
+    await until(lambda: refusals(project, run, 1))
+    await project.signal(run, 42, name="event")
+    await signal(project, run, name="paid", kye="17")
+    await signal(project, run, name="payd")
+    await signal(project, run, name="paid", value="x" * limits.EVENT_BYTES)
+    record = await until(lambda: refusals(project, run, 5))
+
+    expected = ("integer", "is a JSON object", 'has no "kye"', 'never waits for "payd", only for "paid"', "256 KiB")
+    assert [part for part, why in zip(expected, record.refusals, strict=True) if part not in why] == []
+    assert (record.status, record.waits[0].until) == (Status.WAITING, None)
+    assert (await send("payd", run_id=run)).state == "refused"
+    assert 'Task "wait" waits for the event "paid", with no deadline' in (await send("paid", key=1, run_id=run)).message
+    for bad in ({"value": "x" * limits.EVENT_BYTES}, {"value": object()}, {"key": "k" * 201}):
+        with pytest.raises(RefusedError):
+            await send("paid", **bad)
+    with pytest.raises(RunNotFoundError):
+        await send("paid", run_id="nobody")
+    await send("paid", 10)
+    record = await project.result(run)
+    assert (record.output, record.warnings) == (10, record.refusals[:1])
+
+
+async def refusals(project, run, count):
+    record = await project.client.status(run)
+    return len(record.refusals) >= count and record
+
+
+async def test_a_parent_waits_with_its_children_which_get_the_events_that_are_sent_to_it(project):
+    project.write("workflows/leaf.json", steps(wait(key="{{.input}}", expires="14d")))
+    project.write("workflows/middle.json", steps({"id": "leaf", "call": "leaf"}))
+    run = await project.client.start(steps({"id": "each", "map": "middle"}), ["early", "late"])
+    await signal(project, run, name="paid", key="early", value=1)
+    await project.work()
+
+    async def listed():
+        found = [each for each in await project.client.runs(limit=1_000) if each.id == run]
+        return found and [each.key for each in found[0].waits] == ["late"] and found[0]
+
+    listing, record = await until(listed), await waiting(project, run)
+    assert (listing.status, listing.waits) == (Status.WAITING, record.waits)
+    await project.client.send_event("paid", 2, key="late", run_id=run)
+    assert [item["output"] for item in (await project.result(run)).output] == [1, 2]
+
+
+async def test_cancel_retry_and_fork_lose_no_event_and_take_none_twice(project):
+    project.write("workflows/two.json", steps(wait("a"), wait("b", expires="{{var:expires}}")))
+    client, run = project.client, await project.start("two", vars={"expires": "1ms"})
+    before = await waiting(project, run, "a")
+    await client.cancel(run)
+    assert (await project.result(run)).waits == ()
+    await client.retry(run)
+    assert (await waiting(project, run, "a")).waits == before.waits
+    await client.send_event("paid", 1)
+    blocked = await project.result(run)
+    assert (blocked.status, blocked.error) == (Status.BLOCKED, 'task "b": the event "paid" did not come in time')
+
+    for value in (2, 3):
+        await client.send_event("paid", value)
+    await client.retry(run)
+    assert (await project.result(run)).output == 2
+    assert (await project.result(await client.fork(run, "b"))).output == 3
+
+
+async def test_a_sleep_passes_its_input_on_and_a_time_that_has_passed_is_a_warning(project):
+    naps = [{"id": "nap", "sleep": "1ms"}, {"id": "until", "sleep": {"until": "{{.input}}"}}]
+
+    past, bad = await asyncio.gather(
+        *map(project.result, [await project.start(steps(*naps), at) for at in ("2001-01-01T01:00+01:00", "2001-01-01")])
+    )
+
+    assert past.output == "2001-01-01T01:00+01:00"
+    assert past.warnings == ('task "until" did not sleep, since 2001-01-01 00:00:00 UTC had passed',)
+    assert (bad.status, "has no time zone" in bad.error) == (Status.FAILED, True)
