@@ -113,7 +113,9 @@ def _expand(task: WaitTask, full: Expansion) -> None:
         if "{{" not in text and (problem := _problem(field, text.strip())):
             full.error("bad_wait", path, problem)
     if config.expires == "never" and task.on_expired:
-        full.warn("ignored_field", ("on_expired",), "the wait never expires; remove on_expired, or set expires")
+        full.warn("no_effect", ("on_expired",), "the wait never expires; remove on_expired, or set expires")
+    if task.timeout:
+        full.warn("no_effect", ("timeout",), "a timeout does not count waiting; write it as wait.expires")
     schema = full.schema(("wait", "schema"), config.schema_)
     # After an expiry, the task's variable holds its input.
     full.output = None if task.on_expired else schema

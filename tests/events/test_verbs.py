@@ -21,6 +21,7 @@ from support.compiling import compile_source
         ("wait:\n      event: a\n      expires: 1y", "error", 6, '"never"'),
         ("wait:\n      event: a\n      schema: {type: nope}", "error", 6, "schema"),
         ("wait: {event: a, expires: never}\n    on_expired: end", "warning", 5, "never expires"),
+        ("wait: a\n    timeout: 1h", "warning", 5, "wait.expires"),
     ],
 )
 def test_a_mistake_is_reported_at_its_line(tmp_path, verb, severity, line, text):

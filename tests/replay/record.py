@@ -21,6 +21,7 @@ from support.model_server import ModelServer
 from support.project import ProjectHarness, answer_authenticated, kill, until
 from support.simulations import COOLING, request
 from support.temporal_server import TemporalServer
+from support.waits import steps, wait, waiting
 
 FOLDER = Path(__file__).parent / "histories"
 DOWN = {"error": {"status": 503, "message": "down"}}
@@ -230,7 +231,31 @@ async def adopted_item(project):
     return run
 
 
+async def slept_and_waited(project):
+    project.configure(history_events=40)
+    expires = wait("expires", event="never", expires="1ms") | {"on_expired": "last"}
+    tasks = wait("first", schema={"type": "integer"}), {"id": "nap", "sleep": "100ms"}, expires, wait("last")
+    run = await project.start(steps(*tasks))
+    await waiting(project, run)
+    await project.signal(run, 42, name="event")
+    for value in ("unfit", 1):
+        await project.client.send_event("paid", value)
+    await waiting(project, run, "last")
+    await project.signal(run, {"name": "paid"}, name="event")
+    return run
+
+
+async def cancelled_wait(project):
+    run = await project.start(steps(wait()))
+    await waiting(project, run)
+    await project.signal(run, {"name": "paid", "key": "another"}, name="event")
+    await project.client.cancel(run)
+    return run
+
+
 SCENARIOS = (
+    slept_and_waited,
+    cancelled_wait,
     tool_loop,
     failures,
     continued,

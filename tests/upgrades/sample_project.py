@@ -74,11 +74,16 @@ class SampleProject(ProjectHarness):
         if scenario.state.isupper():
             record = await self.result(run)
             assert record.status == scenario.state, record.error
+        elif scenario.state == "waiting":
+            await until(lambda: self.is_waiting(run), f"the wait of {run}")
         elif scenario.state != "calling":
             ask = await self.ask(run)
             assert ask.kind == scenario.state, ask
             if run == "half_quorum":
                 assert (await self.client.answer(ask.id, "approve", by="first")).state == "counted"
+
+    async def is_waiting(self, run):
+        return (await self.client.status(run)).status == "WAITING"
 
     async def save_reports(self):
         """Save what this release reports about the runs, to compare later releases with."""

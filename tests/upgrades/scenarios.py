@@ -49,7 +49,7 @@ class Scenario:
     id: str
     definition: dict
     state: str
-    """A final status, the kind of its open ask, or `calling` for a call in flight."""
+    """A final status, the kind of its open ask, `waiting` for an event, or `calling` for a call in flight."""
     output: Any = None
     """The final output. For a conversation it is the last message, and for a simulation task `None`."""
     before: str = ""
@@ -270,6 +270,13 @@ SCENARIOS = (
         "",
         "note",
         ({**APPROVE, "value": "«fork» edited"},),
+    ),
+    Scenario(
+        "event",
+        {"id": "event", "tasks": [{"id": "bank", "wait": {"event": "paid", "key": "event", "expires": "never"}}]},
+        "waiting",
+        "«event» paid",
+        since=3,
     ),
 )
 SCHEDULED = chain(shop("note"))

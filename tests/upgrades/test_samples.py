@@ -143,6 +143,8 @@ async def check_evidence(project):
 
 async def finish_runs(project):
     for scenario in project.scenarios:
+        if scenario.state == "waiting":
+            await project.client.send_event("paid", scenario.output, key=scenario.id)
         for answer in scenario.answers:
             receipt = await project.client.answer((await project.open_ask(scenario.id)).id, **answer)
             assert receipt.state == "applied", (scenario.id, receipt.message)
