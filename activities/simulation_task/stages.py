@@ -130,7 +130,7 @@ async def _compute(ctx: _StageContext, computation: "Computation") -> Result:
             return await computation.verify(ctx.results[-1])
         case "reproduction":
             return await computation.reproduce(ctx.results[-1])
-        case "feedback":
+        case _:
             return await computation.feedback(ctx.results)
 
 
