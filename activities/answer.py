@@ -11,6 +11,7 @@ from ..compiler.chain.approvals import why_edit_is_lost
 from ..compiler.chain.graph import TaskGraph
 from ..compiler.policy.evaluate import decide
 from ..runtime.inputs import typed_input
+from ..runtime.store.answered import index_answer
 from ..runtime.store.metadata import is_attested
 from ..schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, approver_problem
 from ..schemas.contracts import AnswerCheck, AnswerCheckResult
@@ -23,6 +24,14 @@ from .services import Services
 
 
 async def check_answer(services: Services, check: AnswerCheck) -> AnswerCheckResult:
+    """Return the vote that an answer amounts to, or why it is refused. A vote is indexed under its sender's name."""
+    result = await _check(services, check)
+    if result.vote:
+        await index_answer(services.values.store, result.vote.by, check.signal.ask, activity.info().workflow_id or "")
+    return result
+
+
+async def _check(services: Services, check: AnswerCheck) -> AnswerCheckResult:
     ask, signal = check.ask, check.signal
     at, sender = await _signal_event(check.ordinal)
     if ask.expires_at is not None and at >= ask.expires_at:

@@ -17,8 +17,9 @@ from ...runtime.project import Project
 from ...runtime.telemetry import setup_telemetry
 from ...schemas.errors import ChainwrightError, RefusedError
 from ...schemas.formats.simulation_task import json_schema
-from .auth import DOCS, AppState, AuthMiddleware, is_loopback
+from .auth import DOCS, INBOX, AppState, AuthMiddleware, is_loopback
 from .errors import Problem, documented_errors, handle_error
+from .inbox import asks, runs, sign_in
 from .routes import ask_routes, run_routes, task_routes
 from .tokens import TokenFile
 
@@ -53,6 +54,9 @@ def create_app(state: AppState) -> FastAPI:
         app.add_exception_handler(kind, handle_error)
     for router in (run_routes, task_routes, ask_routes):
         app.include_router(router, responses=documented_errors(401, 403, 404, 422, 503))
+    # `sign_in` is last, because it has the page for every other path.
+    for pages in (asks, runs, sign_in):
+        app.include_router(pages.routes, prefix=INBOX, include_in_schema=False)
     app.get("/health", tags=["server"], responses=documented_errors(403, 503))(health)
     # The document takes longer to build than the rest of the app, so it waits for its first request.
     build_document = app.openapi
@@ -133,7 +137,13 @@ class ApiServer(uvicorn.Server):
             await self.state.connection.client(refresh_worker=True)
         await super().startup([self._socket])
         needs = "no token is needed, from this machine only" if self.state.tokens() is None else "callers need a token"
-        _log.info("serving on %s (%s); the docs are at %s%s", self.url, needs, self.url, DOCS)
+        _log.info(
+            "serving on %s (%s); the inbox is at %s, and the docs at %s",
+            self.url,
+            needs,
+            self.url + INBOX,
+            self.url + DOCS,
+        )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Interrupt long polls and streams first, so that their callers get a response."""

@@ -1,7 +1,7 @@
 """Authentication: the state that all requests share, and the middleware that every request passes first.
 
 A project without tokens serves only the user who runs the server. Once it has one, every path outside `PUBLIC_PATHS`
-needs one.
+needs one. The inbox's pages make these checks themselves, because they show a refusal as a page.
 """
 
 import asyncio
@@ -28,12 +28,14 @@ from .errors import Redactor, error_response
 from .tokens import ROLES, Role, Token, TokenFile, find_token
 
 DOCS = "/docs"
+INBOX = "/inbox"
 PUBLIC_PATHS = ("/health", "/openapi.json", DOCS)
 
-_HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9.-]+))(?::\d{1,5})?")
+_HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9.-]+))(?::(?P<port>[0-9]{1,5}))?")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _HOW_TO_OPEN = "to let others in, add a token with `chainwright token add`"
 _RESPONSE_HEADERS = {
+    "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
     # This prevents clickjacking of the docs page.
     "Content-Security-Policy": "frame-ancestors 'none'",
@@ -83,17 +85,38 @@ class AppState:
         self._requires_token |= tokens is not None
         return (tokens or ()) if self._requires_token else None
 
-    def identify(self, authorization: str | None) -> Identity:
-        """Return the identity for an `Authorization` header, or raise a 401."""
-        tokens = self.tokens()
-        if tokens is None and authorization is None:
+    def identify(self, request: Request) -> Identity:
+        """Return the identity in a request's `Authorization` header or, on a page, in its cookie. Else raise a 401."""
+        authorization = request.headers.get("authorization")
+        if self.tokens() is None and authorization is None:
             return Identity(Caller(principal=os_user_name(), scope=self.settings().network_scope), ROLES, False)
         scheme, _, text = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer":
+        if _is_page(request) and (cookie := request.cookies.get(cookie_name(request))):
+            text = cookie
+        elif scheme.lower() != "bearer":
             raise _unauthorized('this needs a token, sent as "Authorization: Bearer TOKEN"')
-        if (token := find_token(tokens or (), text.strip())) is None:
-            raise _unauthorized("the token is unknown, or was removed")
+        token = self.valid_token(text.strip())
+        if token.link and not _is_page(request):
+            raise _unauthorized("the token of a personal link opens only the inbox")
         return Identity(Caller(principal=token.principal, scope=token.scope), token.roles, True)
+
+    def valid_token(self, text: str) -> Token:
+        """Return the entry for a token's text, or raise a 401."""
+        if (token := find_token(self.tokens() or (), text)) is None:
+            raise _unauthorized("the token is unknown, or was removed")
+        if token.expired:
+            raise _unauthorized(f"the token expired at {token.expires_at:%Y-%m-%d %H:%M} UTC")
+        return token
+
+
+def cookie_name(request: Request) -> str:
+    # A browser shares cookies among a host's ports, where two projects would sign each other out.
+    host = _HOST.fullmatch(request.headers.get("host", "").lower())
+    return f"chainwright{(host and host['port']) or ''}"
+
+
+def _is_page(request: Request) -> bool:
+    return f"{request.scope['path']}/".startswith(f"{INBOX}/")
 
 
 def _unauthorized(detail: str) -> HTTPException:
@@ -119,14 +142,15 @@ class AuthMiddleware:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                headers.update(_RESPONSE_HEADERS)
-                headers.setdefault("Cache-Control", "no-store")
+                for name, value in _RESPONSE_HEADERS.items():
+                    headers.setdefault(name, value)
             await send(message)
 
         scope["path"] = _routing_path(scope["raw_path"])
         request = Request(scope, receive)
         try:
-            self._authenticate(request)
+            if not _is_page(request):
+                self._authenticate(request)
             unread: list[Message] = [{"type": "http.request", "body": await _read_body(request)}]
         except HTTPException as refusal:
             return await error_response(refusal.status_code, refusal.detail, refusal.headers)(
@@ -145,12 +169,12 @@ class AuthMiddleware:
         public = request.method in ("GET", "HEAD") and (path in PUBLIC_PATHS or path.startswith(f"{DOCS}/"))
         # A browser never adds a token by itself, so the checks against web pages matter only without tokens.
         if self._state.tokens() is None:
-            _require_local(headers)
+            require_local(headers)
             if not public:
-                _require_owner(request)
+                require_owner(request)
                 _require_same_origin(headers)
         if not public:
-            request.state.identity = self._state.identify(headers.get("authorization"))
+            request.state.identity = self._state.identify(request)
 
 
 def is_loopback(address: str) -> bool:
@@ -166,7 +190,7 @@ def _routing_path(raw_path: bytes) -> str:
     return "/".join(unquote(segment).replace("%", "%25").replace("/", "%2F") for segment in segments)
 
 
-def _require_local(headers: Headers) -> None:
+def require_local(headers: Headers) -> None:
     """Refuse proxies, and DNS rebinding, in which a web site points its own host name at loopback."""
     host = _HOST.fullmatch(headers.get("host", "").lower())
     if host is None or not (host["name"] == "localhost" or is_loopback(host["six"] or host["name"])):
@@ -175,7 +199,8 @@ def _require_local(headers: Headers) -> None:
         raise HTTPException(403, f"without tokens, a request cannot come through a proxy; {_HOW_TO_OPEN}")
 
 
-def _require_owner(request: Request) -> None:
+def require_owner(request: Request) -> None:
+    """Refuse the processes of the machine's other users."""
     if not is_owner(request.client, request.scope.get("server")):
         raise HTTPException(403, f"without tokens, only the user who runs this server can use it; {_HOW_TO_OPEN}")
 
@@ -198,6 +223,7 @@ async def _read_body(request: Request) -> bytes:
         if len(body) > limits.REQUEST_BYTES:
             raise too_large
     # A web page can post a form or plain text to any origin, but JSON needs a CORS preflight, which we never allow.
-    if body and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if body and content_type != "application/json" and not _is_page(request):
         raise HTTPException(415, 'send the body as JSON, with the header "Content-Type: application/json"')
     return bytes(body)

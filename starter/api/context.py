@@ -21,6 +21,9 @@ from .tokens import Role
 
 T = TypeVar("T")
 
+ANSWER_SECONDS = 45
+"""How long a request waits to learn what became of an answer."""
+
 # This only describes the header in the OpenAPI document. `AuthMiddleware` checks it.
 _BEARER = HTTPBearer(auto_error=False, description="From `chainwright token add`. Not needed until there is one.")
 
@@ -90,7 +93,7 @@ class RequestContext:
                 each.cancel()
         result = task.result() if task in done else None
         # Authenticate again, because the token may have been revoked during the wait.
-        self.app.identify(self._request.headers.get("authorization"))
+        self.app.identify(self._request)
         return result
 
     async def record(self, run_id: str) -> RunRecord:

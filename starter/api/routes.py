@@ -33,14 +33,13 @@ from ..runs.labels import parse_labels
 from ..runs.search import run_filter
 from ..runs.show import show_run, show_step
 from ..runs.start import CompiledDefinition, cancel
-from .context import Approver, Submitter
+from .context import ANSWER_SECONDS, Approver, Submitter
 from .errors import documented_errors, to_http_error
 
 run_routes = APIRouter(tags=["runs"])
 task_routes = APIRouter(tags=["simulation tasks"])
 ask_routes = APIRouter(tags=["asks"])
 
-_ANSWER_SECONDS = 45
 _NAME_CHARS = 255
 _START_ERRORS = documented_errors(400, 409, 413, 415)
 
@@ -308,7 +307,7 @@ async def answer_ask(ctx: Approver, ask_id: str, body: Verdict, response: Respon
     elif body.by is not None and approver_key(body.by) != approver_key(by):
         raise HTTPException(403, f'this token answers only as "{by}"; leave "by" out')
     answer = asks.answer(ctx.reader, ask_id, {**dict(body), "by": by}, authenticated=identity.authenticated)
-    receipt = await ctx.until_interrupted(answer, _ANSWER_SECONDS)
+    receipt = await ctx.until_interrupted(answer, ANSWER_SECONDS)
     if receipt is None:
         raise HTTPException(503, "what became of the answer is unknown; read the ask before you answer again")
     if receipt.state == "refused":

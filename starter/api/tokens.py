@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from typing import Literal
 
@@ -33,6 +33,13 @@ class Token(Frozen):
     roles: tuple[Role, ...]
     created_at: datetime
     sha256: str
+    expires_at: datetime | None = None
+    link: bool = False
+    """The token of a personal link opens only the inbox, so its `submit` role reads runs and starts none."""
+
+    @property
+    def expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= datetime.now(UTC)
 
 
 class _Contents(Frozen):
@@ -60,17 +67,27 @@ class TokenFile:
                 f"{self.file} is damaged, or from a newer release; restore it, or delete it and add the tokens again"
             ) from None
 
-    def add(self, principal: str, scope: str, roles: Sequence[Role]) -> tuple[Token, str]:
+    def add(
+        self,
+        principal: str,
+        scope: str,
+        roles: Sequence[Role],
+        lifetime: timedelta | None = None,
+        *,
+        link: bool = False,
+    ) -> tuple[Token, str]:
         """Add a token. Return its entry and its text, which is not stored anywhere."""
-        token_id = secrets.token_hex(4)
+        token_id, now = secrets.token_hex(4), datetime.now(UTC)
         text = f"cw_{token_id}_{secrets.token_hex(24)}"
         token = Token(
             id=token_id,
             principal=_checked("a principal", principal, limits.NAME_CHARS),
             scope=_checked("a scope", scope, _SCOPE_CHARS),
             roles=tuple(role for role in ROLES if role in roles),
-            created_at=datetime.now(UTC).replace(microsecond=0),
+            created_at=now.replace(microsecond=0),
             sha256=_hash(text),
+            expires_at=None if lifetime is None else now + lifetime,
+            link=link,
         )
         with self._edit() as tokens:
             tokens.append(token)

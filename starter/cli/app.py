@@ -10,7 +10,7 @@ import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
-from .commands import approvals, logs, project, report, run, schedule, server, show
+from .commands import approvals, logs, project, report, run, schedule, server, show, tokens
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -34,7 +34,7 @@ for _command in (
     *(server.serve, server.codec, server.up, server.down, server.worker, server.doctor, server.gc, server.copy_store),
 ):
     app.command(_NAMES.get(_command))(_command)
-for _group in (project.add, schedule.schedule, server.token):
+for _group in (project.add, schedule.schedule, tokens.token):
     app.add_typer(_group)
 
 

@@ -8,6 +8,7 @@ from ...compiler.source.document import parse_json
 from ...schemas.errors import RefusedError
 from ...schemas.record import Ask, Receipt
 from ...schemas.text import escape_controls
+from .session import serve_url
 from .terminal import one_line
 
 _COMMANDS = {
@@ -52,10 +53,14 @@ def answer_lines(ask: Ask) -> list[str]:
 
 
 def how_to_answer(ask: Ask) -> str:
-    """Return the commands that answer an ask."""
+    """Return the commands that answer an ask, and its page in the inbox if that address is known."""
     if ask.authenticated:
-        return f"  only through the HTTP API, with a token: POST /asks/{ask.id}/answers"
-    return "\n".join(f"  chainwright {_COMMANDS[action].format(shlex.quote(ask.id))}" for action in ask.actions)
+        ways = [f"only through the HTTP API, with a token: POST /asks/{ask.id}/answers"]
+    else:
+        ways = [f"chainwright {_COMMANDS[action].format(shlex.quote(ask.id))}" for action in ask.actions]
+    if address := serve_url():
+        ways.append(f"or in the inbox{', signed in' if ask.authenticated else ''}: {address}/inbox/asks/{ask.id}")
+    return "\n".join(f"  {way}" for way in ways)
 
 
 def report(receipt: Receipt) -> str:

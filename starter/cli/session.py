@@ -1,6 +1,7 @@
 """What commands need to reach Temporal. Imports are inside the functions, since they take most of a command's time."""
 
 from collections.abc import Coroutine
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
@@ -26,6 +27,12 @@ def open_project() -> "tuple[RunReader, RunStarter]":
 
 def open_reader() -> "RunReader":
     return open_project()[0]
+
+
+@cache
+def serve_url() -> str | None:
+    """Return the address of the project's HTTP API and inbox, if it is known. This starts nothing."""
+    return open_reader().connection.serve_url
 
 
 def wait(work: Coroutine[Any, Any, T]) -> T:

@@ -16,11 +16,11 @@ from temporalio.service import RPCError
 from ...runtime.json_data import NotJsonError, to_jsonable
 from ...runtime.store import StoreUnavailableError
 from ...runtime.store.metadata import attest
-from ...runtime.temporal.client import RPC_TIMEOUT, is_not_found
+from ...runtime.temporal.client import RPC_TIMEOUT, is_not_found, summary_of
 from ...schemas import limits
 from ...schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
 from ...schemas.errors import RefusedError, RunNotFoundError
-from ...schemas.record import Ask, Receipt, RunRecord
+from ...schemas.record import Ask, Receipt, RunListing, RunRecord
 from .reader import MAX_PAGE_SIZE, RunReader
 from .record import RecordBuilder, describe_ask
 from .snapshot import RunSnapshot
@@ -31,8 +31,8 @@ _POLL_SECONDS = 30
 _log = logging.getLogger("chainwright")
 
 
-async def open_asks(reader: RunReader) -> list[Ask]:
-    """Return the open asks of all runs, oldest first."""
+async def waiting_asks(reader: RunReader) -> list[tuple[RunListing, OpenAsk]]:
+    """Return the open asks of all runs as their memos have them, oldest first. This loads no value."""
     # This filters by memo, because a cluster may lack the search attributes.
     waiting = [each async for each in reader.list("ExecutionStatus = 'Running'", MAX_PAGE_SIZE) if each[1].waiting]
     ours = [(run, summary) for run, summary in waiting if summary.store == reader.values.store.id]
@@ -42,9 +42,21 @@ async def open_asks(reader: RunReader) -> list[Ask]:
             raise StoreUnavailableError(stranded)
         _log.warning("warning: %s", stranded)
     found = [(run, ask) for run, summary in ours for ask in summary.waiting]
+    return sorted(found, key=lambda each: each[1].opened_at)
+
+
+async def open_asks(reader: RunReader) -> list[Ask]:
+    """Return the open asks of all runs with their content, oldest first."""
+    found = await waiting_asks(reader)
     details = await reader.values.load_records(AskDetail, [ask.request.detail for _, ask in found]) if found else []
-    asks = [await describe_ask(reader.values, *each, detail) for each, detail in zip(found, details, strict=True)]
-    return sorted(asks, key=lambda ask: ask.opened_at)
+    return [await describe_ask(reader.values, *each, detail) for each, detail in zip(found, details, strict=True)]
+
+
+async def still_open(reader: RunReader, ask: Ask) -> OpenAsk | None:
+    """Return an ask as its run holds it, with all of its rules, or `None` if it has closed."""
+    with reader.connection.translate_errors():
+        waiting = summary_of(await reader.describe(ask.run_id)).waiting
+    return next((each for each in waiting if each.request.id == ask.id), None)
 
 
 async def find_ask(reader: RunReader, ask_id: str, builder: RecordBuilder | None = None) -> Ask:

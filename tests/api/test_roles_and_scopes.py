@@ -31,6 +31,8 @@ CASES = {
     "POST /runs": RouteCase("submit", 201, "own", {"workflow": "echo"}),
     "POST /tasks": RouteCase("submit", 201, "own", request("NO_ADAPTER")),
     "GET /runs/{run_id}": RouteCase("submit", 200, "nothing"),
+    "GET /runs/{run_id}/steps": RouteCase("submit", 200, "nothing"),
+    "GET /runs/{run_id}/steps/{number}": RouteCase("submit", 200, "nothing"),
     "GET /tasks/{run_id}": RouteCase("submit", 200, "nothing"),
     "GET /tasks/{run_id}/evidence": RouteCase("submit", 200, "nothing"),
     "GET /asks/{ask_id}": RouteCase("approve", 200, "nothing"),
@@ -42,7 +44,8 @@ PUBLIC = {"/health", "/openapi.json", "/docs", "/docs/oauth2-redirect"}
 
 
 async def test_every_route_has_a_case_or_is_meant_to_be_public(idle_api):
-    routes = list(iter_route_contexts(idle_api.server.config.app.routes))
+    # test_inbox.py does the same for the pages.
+    routes = [route for route in iter_route_contexts(idle_api.server.config.app.routes) if "/inbox" not in route.path]
     found = {f"{method} {route.path}" for route in routes for method in (route.methods or {"ANY"}) - {"HEAD"}}
     idle_api.token()
 
@@ -61,7 +64,7 @@ async def test_each_route_serves_only_its_role_in_its_scope(api):
         method, template = route.split()
 
         async def send(headers, run_id=run, ask_id=ask.id, method=method, template=template, body=case.body, n=number):
-            path = template.format(run_id=run_id, ask_id=ask_id)
+            path = template.format(run_id=run_id, ask_id=ask_id, number=1)
             return await api.http.request(method, path, json=body, headers={**headers, "Idempotency-Key": f"key-{n}"})
 
         stranger = api.token(scope=f"south-{number}")

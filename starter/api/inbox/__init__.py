@@ -1,0 +1,1 @@
+"""The inbox: the pages on which people answer asks and read runs."""

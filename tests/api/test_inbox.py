@@ -1,0 +1,168 @@
+"""Who gets the inbox's pages, and what a request to them can change. tests/ui/test_inbox.py uses them in a browser."""
+
+import re
+from datetime import timedelta
+
+from fastapi.routing import iter_route_contexts
+
+from support.api import BOTH, asking
+from support.command import Command
+
+OWN = {"Sec-Fetch-Site": "same-origin"}
+ROLES = {
+    "GET /inbox/answered": "approve",
+    "GET /inbox/asks/{ask_id}": "approve",
+    "GET /inbox/asks/{ask_id}/edit": "approve",
+    "POST /inbox/asks/{ask_id}": "approve",
+    "POST /inbox/asks/{ask_id}/edit": "approve",
+    "GET /inbox/runs": "submit",
+    "GET /inbox/runs/{run_id}": "submit",
+    "GET /inbox/runs/{run_id}/steps/{number}": "submit",
+    "GET /inbox": "approve",
+}
+PUBLIC = {"GET /inbox/sign-in", "POST /inbox/sign-in", "POST /inbox/sign-out", "GET /inbox/static/{name}"}
+
+
+async def sign_in(api, name="ana", scope="local", roles=BOTH):
+    """Return the headers of a browser that has signed in with a new link."""
+    return await use_link(api, api.tokens.add(name, scope, roles, link=True)[1])
+
+
+async def use_link(api, link):
+    response = await api.http.post("/inbox/sign-in", data={"link": link}, headers=OWN)
+    api.http.cookies.clear()
+    assert response.status_code == 303, response.text
+    return {**OWN, "Cookie": response.headers["set-cookie"].partition(";")[0]}
+
+
+async def listed(api, headers, path="/inbox"):
+    response = await api.http.get(path, headers=headers)
+    assert response.status_code == 200, response.text
+    return re.findall(r'href="/inbox/asks/(\w+)"', response.text)
+
+
+async def opened(api, **approval):
+    return await api.project.ask(await api.project.start(asking(**approval), "a secret"))
+
+
+async def signals(api, ask):
+    events = (await api.project.histories(ask.run_id))[-1].events
+    return sum(event.HasField("workflow_execution_signaled_event_attributes") for event in events)
+
+
+async def test_each_page_serves_only_its_role_in_its_scope(api):
+    routes = iter_route_contexts(api.server.config.app.routes)
+    found = {f"{method} {route.path}" for route in routes if "/inbox" in route.path for method in route.methods}
+    assert found == {*ROLES, *PUBLIC, "GET /inbox/{rest:path}"}
+    ask = await opened(api)
+    only = {role: await sign_in(api, roles=[role]) for role in BOTH}
+    stranger = await sign_in(api, scope="south")
+    form = {"action": "approve", "digest": ask.digest}
+
+    for route, role in ROLES.items():
+        method, template = route.split()
+        path = template.format(ask_id=ask.id, run_id=ask.run_id, number=1)
+        (other_role,) = set(BOTH) - {role}
+        for headers, status in (
+            (OWN, 401),
+            (only[other_role], 303 if path == "/inbox" else 403),
+            (stranger, 404 if "{" in template else 200),
+        ):
+            refused = await api.http.request(method, path, data=form if method == "POST" else None, headers=headers)
+            assert refused.status_code == status, route
+            assert "a secret" not in refused.text, route
+            assert status != 200 or ask.run_id not in refused.text, route
+        if method == "GET":
+            own = await api.http.get(path, params=form, headers=only[role])
+            assert own.status_code == 200, route
+            assert "default-src 'none'" in own.headers["content-security-policy"]
+            assert own.headers["cache-control"] == "no-store"
+
+    assert await signals(api, ask) == 0
+
+
+async def test_a_form_counts_only_from_the_inbox_and_for_the_ask_that_it_showed(api):
+    ask = await opened(api)
+    path, form = f"/inbox/asks/{ask.id}", {"action": "approve", "digest": ask.digest, "by": "ben"}
+    foreign = (
+        {},
+        {"Origin": "null"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Sec-Fetch-Site": "same-site", "Origin": api.url},
+        {"Sec-Fetch-Site": "cross-site"},
+    )
+    assert (await api.http.get(path, headers={"Host": "site.example"})).status_code == 403
+    for headers in foreign:
+        assert (await api.http.post(path, data=form, headers=headers)).status_code == 403
+    cookie = {"Cookie": (await sign_in(api))["Cookie"]}
+    for headers in foreign:
+        assert (await api.http.post(path, data=form, headers=cookie | headers)).status_code == 403
+    for destination, status in (("document", 200), ("iframe", 403), ("script", 403)):
+        headers = {**cookie, "Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": destination}
+        assert (await api.http.get(path, headers=headers)).status_code == status
+    for wrong in ({"digest": ""}, {"digest": "0" * 16}, {"action": "reject"}, {"action": "shrug"}):
+        assert (await api.http.post(path, data=form | wrong, headers=cookie | OWN)).status_code == 422
+    null = await api.http.post(f"{path}/edit?json=1", data={**form, "f": "null"}, headers=cookie | OWN)
+    assert null.status_code == 422
+    await api.get("/asks", cookie, 401)
+    assert await signals(api, ask) == 0
+
+    assert (await api.http.post(path, data=form, headers={**cookie, "Origin": api.url})).status_code == 303
+    (answer,) = (await api.project.result(ask.run_id)).approvals[0].answers
+    assert (answer.by, answer.authenticated) == ("ana", True)
+    assert "approved by ana" in (await api.http.post(path, data=form, headers=cookie | OWN)).text
+
+
+async def test_the_lists_have_what_i_may_answer_and_what_i_have_answered_by_any_way(api):
+    for_two, for_ben = await opened(api, quorum=2), await opened(api, approvers=["Ben"])
+    ana, ben, namesake = await sign_in(api), await sign_in(api, "ben"), await sign_in(api, scope="south")
+    assert await listed(api, ana) == [for_two.id]
+    assert await listed(api, ana, "/inbox?others=1") == [for_ben.id]
+    assert 'name="action"' not in (await api.http.get(f"/inbox/asks/{for_ben.id}", headers=ana)).text
+
+    await api.project.client.answer(for_two.id, "approve", by="ANA")
+
+    assert await listed(api, ana) == []
+    assert await listed(api, ben) == [for_two.id, for_ben.id]
+    assert [await listed(api, each, "/inbox/answered") for each in (ana, ben, namesake)] == [[for_two.id], [], []]
+
+
+async def test_a_link_opens_only_the_inbox_until_it_is_removed(idle_api):
+    api, cli = idle_api, Command(idle_api.project.root)
+    assert "set serve_url" in (await cli("token", "link", "ana", code=2)).err
+    api.project.configure(serve_url=api.url)
+    assert "--expires takes" in (await cli("token", "link", "ana", "--expires", "30", code=2)).err
+
+    link = (await cli("token", "link", "ana")).out.strip()
+    (token,) = api.tokens.read()
+    scanned = await api.http.get(link)
+    headers = await use_link(api, link)
+
+    assert (token.roles, (token.expires_at - token.created_at).days) == (("approve",), 30)
+    assert (scanned.status_code, scanned.headers.get("set-cookie")) == (200, None)
+    assert await listed(api, headers) == []
+    assert "only the inbox" in await api.get("/asks", {"Authorization": f"Bearer {link.partition('#')[2]}"}, 401)
+    await cli("token", "remove", token.id)
+    assert (await api.http.get("/inbox", headers=headers)).status_code == 401
+
+
+async def test_an_expired_token_or_link_opens_nothing(idle_api):
+    api = idle_api
+    _, expired = api.tokens.add("ana", "local", BOTH, timedelta(0))
+    _, valid = api.tokens.add("ana", "local", BOTH, timedelta(hours=1))
+    cookie = (await use_link(api, valid))["Cookie"]
+
+    await api.get("/asks", {"Authorization": f"Bearer {valid}"})
+    assert "expired at" in await api.get("/asks", {"Authorization": f"Bearer {expired}"}, 401)
+    assert "link expired at" in (await api.http.post("/inbox/sign-in", data={"link": expired}, headers=OWN)).text
+    assert (await api.http.get("/inbox", headers={"Cookie": cookie.replace(valid, expired)})).status_code == 401
+
+
+async def test_signing_in_leads_only_to_the_inbox_and_sets_a_guarded_cookie(idle_api):
+    _, link = idle_api.tokens.add("ana", "local", BOTH, link=True)
+    for destination in ("/inbox/runs/a%2Fb", "//site.example", "https://site.example", "/inbox/../runs", "/inbox\n"):
+        form, headers = {"link": link, "destination": destination}, {**OWN, "Origin": "https://inbox.example"}
+        response = await idle_api.http.post("/inbox/sign-in", data=form, headers=headers)
+
+        assert response.headers["location"] == (destination if "%2F" in destination else "/inbox")
+        assert {"HttpOnly", "Secure", "SameSite=lax", "Path=/inbox"} <= {*response.headers["set-cookie"].split("; ")}
