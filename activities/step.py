@@ -78,7 +78,9 @@ async def report_cancel(ctx: StepContext) -> StepOutcome:
 
 async def _succeed(ctx: StepContext, done: Done) -> StepResult:
     """Render the task's `eval` and `print`, and follow the branch that matches."""
-    task, evaluated = ctx.task, done.eval
+    task = ctx.task
+    # An eval that is always the same says nothing, and a short task has no branch that tests it.
+    evaluated = "" if task.short and ctx.handler.evals == (done.eval,) else done.eval
     eval_handle = await ctx.values.save_text(evaluated)
     if done.goto is not None:
         return await _leave_task(ctx, done.output, done.goto, eval=eval_handle)

@@ -75,7 +75,7 @@ class SectionReader(ABC):
     def read_item(self, annotation: Any, value: Any, path: DataPath) -> Any:
         """Read an item of a list or dict. A null or malformed one becomes its type's empty value, to keep indexes."""
         item = None if value is None else self.read(annotation, value, path)
-        if item is not None:
+        if item is not None or annotation is Any:
             return item
         return _empty(annotation) if is_section(annotation) else (get_origin(annotation) or annotation)()
 

@@ -15,7 +15,7 @@ async def check_links(folder: Path) -> RunRecord:
     shown = 0
     async for record in client.watch(run_id):
         for step in record.steps[shown:]:
-            print(f"{step.task}: {step.error or step.eval}", file=sys.stderr)
+            print(step.error or step.printed or step.task, file=sys.stderr)
         shown = len(record.steps)
     return await client.result(run_id)
 

@@ -17,12 +17,13 @@ _SCAFFOLD = Path(__file__).with_name("scaffold")
 _NAME = re.compile(r"[^\W_][\w.-]{0,59}")
 _WORKFLOW = {"task_type": None, "schema_path": None, "tool_chain": [], "fallback": "retry"}
 _SERVER = {"command": "", "args": [], "env": {}}
+_EDITOR_SCHEMA = Path("schemas/chain.schema.json")
+_EDITOR_COMMENT = f"# yaml-language-server: $schema=../{_EDITOR_SCHEMA}\n"
 _CHAIN = """\
 id: {name}
 tasks:
   - id: first
-    handler: noop
-    prompt_template: "You said: {{{{.input}}}}"
+    set: "You said: {{{{.input}}}}"
 """
 _TOOL = '''\
 """The tool `{name}`."""
@@ -42,18 +43,23 @@ def init_project(folder: Path) -> Iterator[tuple[Path, bool]]:
     """Copy the scaffold into `folder`. Yield each file, and whether it was created or an existing one was kept."""
     if (folder / SETTINGS_FILE).exists():
         raise ChainwrightError(f"{folder.resolve()} is a project already: it has {SETTINGS_FILE}")
-    files = [path for path in _SCAFFOLD.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    from ..activities.handlers import HANDLERS
+    from ..compiler.compile import chain_schema
+
+    sources = [path for path in _SCAFFOLD.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    files = {path.relative_to(_SCAFFOLD): path.read_bytes() for path in sources}
+    files[_EDITOR_SCHEMA] = f"{json.dumps(chain_schema(HANDLERS), indent=2)}\n".encode()
     try:
         # The settings file marks the project, so it comes last and an interrupted `init` can be repeated.
-        for source in sorted(files, key=lambda path: (path.name == SETTINGS_FILE, path)):
-            target = folder / source.relative_to(_SCAFFOLD)
+        for name in sorted(files, key=lambda path: (path.name == SETTINGS_FILE, path)):
+            target = folder / name
             # A second file for one name would make that name ambiguous.
             suffixes = DEFINITION_SUFFIXES if target.suffix in DEFINITION_SUFFIXES else (target.suffix,)
             if kept := next((file for file in map(target.with_suffix, suffixes) if file.exists()), None):
                 yield kept, False
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(source.read_bytes().replace(b"SUGGESTED_MODEL", SUGGESTED_MODEL.encode()))
+            target.write_bytes(files[name].replace(b"SUGGESTED_MODEL", SUGGESTED_MODEL.encode()))
             yield target, True
     except OSError as error:
         raise RefusedError(f"cannot write {error.filename}: {error.strerror}") from None
@@ -65,7 +71,8 @@ def add_workflow(project: Project, name: str) -> Path:
     if unicodedata.normalize("NFC", _checked_name(stem)) in project.names():
         raise ChainwrightError(f'the workflow "{stem}" exists already')
     if suffix in (".yaml", ".yml"):
-        return _create(project.workflows / name, _CHAIN.format(name=json.dumps(stem, ensure_ascii=False)))
+        comment = _EDITOR_COMMENT if (project.root / _EDITOR_SCHEMA).is_file() else ""
+        return _create(project.workflows / name, comment + _CHAIN.format(name=json.dumps(stem, ensure_ascii=False)))
     return _create(project.workflows / f"{stem}.json", f"{json.dumps(_WORKFLOW, indent=2)}\n")
 
 

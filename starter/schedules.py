@@ -208,6 +208,7 @@ class Schedules:
         compiled = await starter.compile(Path(os.path.relpath(file)), strict=strict)  # noqa: ASYNC240 - no file is read
         caller = Caller(principal="unknown", scope=self._settings.network_scope)
         compiled.check_budget(request.budget)
+        compiled.check_input(typed_input(request.input, request.input_type))
         if isinstance(definition := compiled.definition, Plan):
             # On a cluster, the workers may have a default model that this process does not know.
             model = self._settings.model or (None if self._connection.embedded else "any/any")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support.builders import calls, reply_of, said
+from support.builders import calls, said
 from support.command import Command
 
 pytestmark = pytest.mark.long
@@ -47,7 +47,7 @@ async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(project)
 
     assert "refunded 420.00 for your espresso machine" in (await project.result(run)).output["reply"]
     assert (await project.run("ticket", ticket)).output["action"] == "handed_over"
-    assert "has no order" in (await project.run("ticket", ticket | {"from": "other@example.com"})).steps[1].error
+    assert "has no order" in (await project.run("ticket", ticket | {"from": "other@example.com"})).steps[-2].error
 
 
 async def test_the_digest_reads_every_part_of_every_document_however_it_was_saved(project):
@@ -76,7 +76,7 @@ async def test_the_librarian_reads_unasked_and_writes_with_approval(project, mon
     ask = await project.ask(run)
     await project.client.answer(ask.id, "approve")
 
-    assert (ask.tool, reply_of(await project.result(run))) == ("notes.add", "Done.")
+    assert (ask.tool, (await project.result(run)).output) == ("notes.add", "Done.")
     assert said(project.model.requests[1]).startswith("backups: Backups are kept for 35 days")
     assert "only letters, digits and dashes" in said(project.model.requests[2])
     assert (project.root / "notes" / "office.md").read_text() == "Six."
@@ -98,7 +98,7 @@ async def test_the_link_check_finds_the_broken_links_of_every_page(examples):
 
 async def test_the_link_check_stops_at_its_counter_and_says_what_is_left(examples):
     definition = examples.root / "workflows" / "check-links.yaml"
-    definition.write_text(definition.read_text().replace("when: 500", "when: 2"))
+    definition.write_text(definition.read_text().replace("500", "2"))
     for name in "abcde":
         examples.write(f"site/{name}.md", "")
 
@@ -121,18 +121,18 @@ async def test_the_starter_script_prints_the_result(examples):
 
 @pytest.mark.parametrize(("label", "instruction"), [("billing", "billing tickets"), ("bug", "bug reports")])
 async def test_triage_drafts_a_reply_to_suit_the_label(examples, label, instruction):
-    examples.model.script({"content": label}, {"content": "Sorry about that."})
+    examples.model.script({"content": json.dumps({"value": label})}, {"content": "Sorry about that."})
 
     record = await examples.run("triage", "Help!", vars={"shop": "Acme"})
 
-    assert reply_of(record) == "Sorry about that."
+    assert record.output == "Sorry about that."
     system, user = examples.model.requests[1].body["messages"]
     assert f"{instruction} for Acme" in system["content"]
     assert user["content"] == "Help!"
 
 
 async def test_triage_leaves_an_unclear_ticket_to_a_person(examples):
-    examples.model.script({"content": "I cannot tell."})
+    examples.model.script({"content": '{"value": "other"}'})
 
     assert (await examples.run("triage", "Hm.")).output == "For a person to answer: Hm."
 
@@ -143,7 +143,7 @@ async def test_the_scaffold_s_assistant_uses_its_tool(project):
 
     record = await project.run("assistant", "How many words?")
 
-    assert reply_of(record) == "Four."
+    assert record.output == "Four."
     assert '"words":4' in project.model.requests[1].body["messages"][-1]["content"].replace(" ", "")
 
 

@@ -42,7 +42,7 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
 
     If the attempt fails, `carry_results` gives `on_failure` the results so far in place of the task's input.
     """
-    (position, call), *later = _open_calls(ctx, conversation)
+    (position, call), *later = open_calls(ctx, conversation)
     # A message that no tool produced is dated like the one before it, so that every try stores the same bytes.
     then = conversation.messages[-1].timestamp
 
@@ -83,7 +83,7 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
 
 async def interrupted_next_call(ctx: StepContext) -> Failure | None:
     """Describe the first unanswered call for a cancelled run's record, if it is a side effect that had started."""
-    position, call = _open_calls(ctx, (await ctx.input()).data)[0]
+    position, call = open_calls(ctx, (await ctx.input()).data)[0]
     try:
         tool = ctx.loaded.tools.resolve_call(call.function.name, ctx.task.scope)
     except RefusedCallError:
@@ -91,7 +91,7 @@ async def interrupted_next_call(ctx: StepContext) -> Failure | None:
     return await interrupted_tool_call(ctx, tool, position)
 
 
-def _open_calls(ctx: StepContext, conversation: Conversation) -> list[tuple[int, ToolCall]]:
+def open_calls(ctx: StepContext, conversation: Conversation) -> list[tuple[int, ToolCall]]:
     """Return the unanswered calls, each with a position that no other call of this visit has."""
     counts = [len(message.calls) for message in conversation.messages if message.calls] if ctx.handler.loops else []
     return [(sum(counts[:-1]) + position, call) for position, call in conversation.open_calls()]

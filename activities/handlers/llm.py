@@ -26,7 +26,6 @@ from ..calls.model import ask_model
 from ..context import Done, StepContext
 from ..errors import AttemptError, FatalError
 from ..models.types import ModelRequest
-from ..tools.errors import suggest
 from .base import Handler
 from .execute_tool_calls import answer_next_call, interrupted_next_call
 from .extract import WRAPPER_KEY, correction_of, parse_reply
@@ -119,7 +118,7 @@ async def _ask(ctx: StepContext, messages: Sequence[Message]) -> Message:
     task, choice = ctx.task, ctx.pin.choices[ctx.task.id]
     # A server that enforces a schema leaves no room for tool calls. So an agent gets it only with a correction.
     corrects = messages[-1].role == "user" and any(each.role == "assistant" for each in messages)
-    tools = [] if corrects else _offered_tools(ctx)
+    tools = [] if corrects else await _offered_tools(ctx)
     tokens.require_within(ctx.plan.token_limit, tokens.count_messages(messages) + tokens.count_tools(tools))
     request = ModelRequest(
         model="",
@@ -134,16 +133,16 @@ async def _ask(ctx: StepContext, messages: Sequence[Message]) -> Message:
     return (await ask_model(ctx, request)).message
 
 
-def _offered_tools(ctx: StepContext) -> list[ToolSpec]:
+async def _offered_tools(ctx: StepContext) -> list[ToolSpec]:
     """Return the task's tools. A model that lacked one would make up an answer, so that fails the task."""
-    scope, run_tools = ctx.task.scope, ctx.loaded.tools
-    tools = run_tools.offered(scope)
-    found = {name for tool in tools for name in (tool.provider, tool.qualified, "*")}
+    scope = ctx.task.scope
+    pinned = {name for tool in ctx.pin.tools for name in (tool.provider, tool.qualified)}
     for name in (*scope.only, *(scope.selection or ())):
-        if name not in found and not name.startswith("!"):
-            advice = suggest(name, run_tools.names, "`chainwright tools` lists those that load")
-            raise AttemptError(f"its tools name {quoted(name)}, which this run does not have; {advice}", final=True)
-    return tools
+        if name not in pinned and not name.startswith(("*", "!")):
+            provider, _, tool = name.partition(".")
+            if why := await ctx.services.tools.why_missing(provider, tool):
+                raise AttemptError(f"this run does not have {quoted(name)}, one of its tools: {why}", final=True)
+    return ctx.loaded.tools.offered(scope)
 
 
 def _expand(task: LlmTask | AgentTask, full: Expansion) -> None:

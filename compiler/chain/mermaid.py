@@ -8,14 +8,15 @@ from typing import Literal
 from ...schemas.plan import END, Branch, Plan, Task
 from ..findings import printable, shortened
 from ..handlers import COUNTER_OPERATOR, NUMERIC_OPERATORS, Handlers, HandlerSpec
+from .graph import OtherExit, other_exits
 
 _FINISH = "finish"
 _SIGNS = "→≥≤…·×"  # noqa: RUF001
 _GREEN = "stroke:#1a7f37,stroke-width:3px"
 _STYLES = {"visited": _GREEN, "failed": "stroke:#cf222e,stroke-width:3px", "current": "stroke:#bf8700,stroke-width:3px"}
 
-Exit = int | Literal["on failure", "on denied"]
-"""An exit of a task: the index of a branch (0 for a task that has none), `on_failure` or `on_denied`."""
+Exit = int | OtherExit
+"""An exit of a task: the index of a branch (0 for a task that has none), or the key of another exit."""
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,16 @@ def arrows(plan: Plan, handlers: Handlers) -> Iterator[Arrow]:
             for index, branch in enumerate(task.branches or [Branch(operator="default")]):
                 is_sole = branch.operator == "default" and len(task.branches) <= 1
                 yield Arrow(task.id, index, "" if is_sole else _condition(branch), branch.goto)
-        if task.on_failure:
-            yield Arrow(task.id, "on failure", "on failure", task.on_failure)
-        if task.on_denied:
-            yield Arrow(task.id, "on denied", "on denied", None if task.on_denied == END else task.on_denied)
+        for key, target in other_exits(task).items():
+            yield Arrow(
+                task.id, key, "skipped" if key == "if" else key.replace("_", " "), None if target == END else target
+            )
 
 
 def _box(task: Task, handler: HandlerSpec) -> str:
-    label = f'"{_text(task.id)}<br>{_text(shortened(handler.label(task) if handler.label else task.handler))}"'
+    lines = [handler.label(task) if handler.label else handler.written_name(task)]
+    lines += [f"if {task.condition.strip().removeprefix('{{').removesuffix('}}')}"] if task.condition else []
+    label = f'"{"<br>".join(map(_text, (task.id, *map(shortened, lines))))}"'
     if task.callee:
         return f"[[{label}]]"
     return f"{{{{{label}}}}}" if handler.needs_labels else f"[{label}]"

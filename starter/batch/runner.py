@@ -147,6 +147,7 @@ class BatchRunner:
             return row, None
         try:
             value = typed_input(row.input, self._runs.config.input_type)
+            self._runs.config.compiled.check_input(value)
         except RefusedError as error:
             return row._replace(error=str(error)), None
         return row, self._ids.next([value.type, value.as_json()])

@@ -99,6 +99,23 @@ def parse_input(text: str, name: str, kind: InputType) -> Any:
     return int(text)
 
 
+def parse_by_schema(text: str, schema: dict[str, Any]) -> Any:
+    """Return the input of a chain that has an `input` schema: JSON, or else text where the schema allows that."""
+    kinds = schema.get("type", ["string", "any"])
+    if kinds in ("string", ["string"]):
+        return text
+    try:
+        return parse_input(text, "the input, which this chain reads as JSON", InputType.JSON)
+    except RefusedError:
+        if "string" in kinds and not text.lstrip().startswith(("{", "[")):
+            return text
+        raise
+
+
+def input_schema(definition: object) -> dict[str, Any] | None:
+    return getattr(definition, "input_schema", None)
+
+
 def read_vars(pairs: list[str]) -> dict[str, str]:
     variables = {}
     for pair in pairs:

@@ -118,7 +118,8 @@ def _step_lines(step: Step) -> list[str]:
         return [f"  - {name} skipped"]
     if step.error is not None:
         return [f"  ✗ {name}: {one_line(reason_of(step.task, step.error))}{spent}"]
-    lines = [f"  ✓ {name} → {one_line(step.eval or '', 100)}{spent}"]
+    verdict = f" → {one_line(step.eval, 100)}" if step.eval else ""
+    lines = [f"  ✓ {name}{verdict}{spent}"]
     if step.child is not None:
         lines.append(f"    ran {step.child}")
     if step.printed is not None:

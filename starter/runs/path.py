@@ -12,7 +12,7 @@ from ...runtime.store.values import Values
 from ...runtime.temporal.converter import payload_data
 from ...schemas.contracts import RunRequest, RunSummary
 from ...schemas.errors import RefusedError
-from ...schemas.plan import Plan, Task
+from ...schemas.plan import END, Plan, Task
 from ...schemas.record import Status
 from ...schemas.stored import JournalEntry, RunConfig, StartRequest
 from .reader import RunReader
@@ -40,7 +40,7 @@ async def path_from_journal(values: Values, plan: Plan, head: str | None) -> Run
     state = RunState()
     for digest, entry in await journal.effective_entries(head, inherited=False) if head else ():
         if entry.task is not None:
-            visited[entry.task] = None
+            visited |= {} if entry.skipped else {entry.task: None}
             if (taken := await exit_taken(values, tasks[entry.task], entry, state)) is not None:
                 exits[entry.task, taken] += 1
         state = state.after(entry) if entry.parent else await journal.state(digest)
@@ -51,10 +51,17 @@ async def exit_taken(values: Values, task: Task, entry: JournalEntry, before: Ru
     """Return the exit by which an attempt left its task, if it did."""
     if entry.output is None:
         return None
+    if entry.skipped:
+        return "if"
     if entry.error is not None:
-        return "on failure"
-    if task.on_denied and entry.eval and entry.eval.inline == "denied" and (task.callee or entry.usage.denied_calls):
-        return "on denied"
+        return "on_failure"
+    verdict, target = entry.eval and entry.eval.inline, entry.next or END
+    if verdict == "expired" and task.on_expired == target:
+        return "on_expired"
+    if verdict == "rejected" and task.short and task.on_denied == target:
+        return "on_denied"
+    if task.on_denied and verdict == "denied" and (task.callee or entry.usage.denied_calls):
+        return "on_denied"
     # The journal names only the next task, and several branches may lead to it, so evaluate the branches again.
     numbered = tuple(branch.replace(goto=str(index)) for index, branch in enumerate(task.branches))
     evaluated = (await values.load(entry.eval)).data if entry.eval else ""

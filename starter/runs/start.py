@@ -16,7 +16,8 @@ from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError
 
 from ...compiler.chain.resolve import project_policy
-from ...runtime.inputs import checked_vars, typed_input
+from ...compiler.json_schema import find_violation
+from ...runtime.inputs import checked_vars, typed_input, unfit_input
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store.metadata import ForgottenRunError, IdTakenError, is_run_id_used, load_tenants
@@ -79,6 +80,12 @@ class CompiledDefinition:
         """Refuse a budget for a simulation task, which has limits of its own."""
         if budget and limits_of(budget) and isinstance(self.definition, SimulationRequest):
             raise RefusedError("a simulation task calls no model and no tool; its limits are in its resource_budget")
+
+    def check_input(self, value: Value) -> None:
+        """Refuse an input that does not fit the chain's `input` schema."""
+        schema = self.definition.input_schema if isinstance(self.definition, Plan) else None
+        if schema and (problem := find_violation(value.as_json(), schema)):
+            raise RefusedError(unfit_input(self.name, problem))
 
 
 class RunStarter:
@@ -144,6 +151,8 @@ class RunStarter:
                 if continues is not None:
                     _, earlier = await RunReader(self._connection, self._store, self._settings).read(continues)
                     value = checks.continued_conversation(earlier, value)
+                if definition.input_schema and fork is None:
+                    await asyncio.to_thread(compiled.check_input, value)
                 fields = {"caller": caller, "policy": compiled.policy, "fork": fork, "source": compiled.source}
                 await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
         return run_id

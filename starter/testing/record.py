@@ -28,6 +28,7 @@ from ...activities.calls.simulation import SIMULATION_PROVIDER
 from ...activities.calls.tool import conflict_claim, request_digest
 from ...activities.context import StepContext
 from ...activities.handlers import tool_chain
+from ...activities.handlers.execute_tool_calls import open_calls
 from ...activities.handlers.wait import NOT_IN_TIME
 from ...activities.loaded_run import RefusedCallError
 from ...activities.services import Services
@@ -255,7 +256,7 @@ async def _tool_call_of(ctx: StepContext) -> _StepCall | None:
         tool = ctx.loaded.tools.with_name(ctx.task.tool, ctx.task.scope.args)
         fingerprint = ctx.step.input.encode().decode()
     else:
-        position, call = given.data.open_calls()[0]
+        position, call = open_calls(ctx, given.data)[0]
         fingerprint = call.function.arguments
         given = Value("json", _parsed(fingerprint.strip() or "{}"))
         try:

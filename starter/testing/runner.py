@@ -227,8 +227,8 @@ def actual_outcome(record: RunRecord) -> dict[str, Any]:
 
 
 def task_path(record: RunRecord) -> list[str]:
-    """Return the task id of each of the run's steps."""
-    return [step.task for step in record.steps]
+    """Return the task id of each of the run's steps, without those that `if` skipped."""
+    return [step.task for step in record.steps if not step.skipped]
 
 
 def _differences(script: Script, record: RunRecord) -> Iterator[Difference]:
@@ -255,8 +255,8 @@ def _differences(script: Script, record: RunRecord) -> Iterator[Difference]:
 
 
 def _path_differences(expect: Expect, record: RunRecord) -> Iterator[Difference]:
-    taken = task_path(record)
-    steps = [{name: getattr(step, name) for name in ("task", "attempt", "eval", "failed")} for step in record.steps]
+    taken, ran = task_path(record), [step for step in record.steps if not step.skipped]
+    steps = [{name: getattr(step, name) for name in ("task", "attempt", "eval", "failed")} for step in ran]
     named = [each if isinstance(each, str) else each.task for each in expect.path]
     # A step that names no task, or has a matcher for one, is compared below.
     wanted = [
@@ -270,10 +270,9 @@ def _path_differences(expect: Expect, record: RunRecord) -> Iterator[Difference]
     split = next((index for index, (one, other) in pairs if one != other), min(len(wanted), len(taken)))
     why = "the run started elsewhere"
     if split:
-        last = record.steps[split - 1]
-        why = f'they part after "{last.task}", ' + (
-            f"as {last.error}" if last.failed else f"whose eval was {format_value(last.eval)}"
-        )
+        last = ran[split - 1]
+        evaluated = f", whose eval was {format_value(last.eval)}" if last.eval else ""
+        why = f'they part after "{last.task}"' + (f", as {last.error}" if last.failed else evaluated)
     start = max(split - _SHOWN_STEPS // 2, 0)
     yield (
         ("expect", "path", split),

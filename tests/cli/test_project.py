@@ -7,6 +7,7 @@ from importlib.metadata import version
 import jsonschema
 import pytest
 
+from chainwright.compiler.source.document import read_document
 from chainwright.schemas import limits
 from chainwright.starter import ToolManager
 from support.builders import chain, task
@@ -38,6 +39,17 @@ async def test_init_makes_a_strictly_valid_project_and_keeps_what_is_there(alone
     assert mine.read_text() == "# mine"
     assert "7 of 7 chains valid" in (await alone("validate", "--strict")).err
     assert "is a project already" in (await alone("init", code=1)).err
+
+
+async def test_the_chains_of_init_and_add_name_an_editors_schema_that_accepts_them(alone):
+    await alone("init")
+    await alone("add", "workflow", "new.yaml")
+
+    chains = sorted((alone.folder / "workflows").glob("*.yaml"))
+    assert len(chains) == 3
+    for file in chains:
+        schema = file.parent / file.read_text().splitlines()[0].removeprefix("# yaml-language-server: $schema=")
+        jsonschema.validate(read_document(file).data, json.loads(schema.read_text()))
 
 
 async def test_init_gives_a_kerf_project_its_settings_and_no_second_workflow_of_one_name(alone):

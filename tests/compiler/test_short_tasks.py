@@ -9,6 +9,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from chainwright.activities.handlers import HANDLERS
+from chainwright.compiler.chain.mermaid import mermaid
 from chainwright.compiler.compile import chain_schema
 from chainwright.compiler.typed_tools import result_schema
 from chainwright.runtime.project import Project
@@ -176,6 +177,32 @@ def test_a_tools_result_is_known_only_where_its_source_leaves_no_doubt(findings,
     assert [*fields("book")] == [*fields("list")["entries"]["items"]["properties"]] == ["entry", "parent"]
     assert [*fields("plain")] == ["name"]
     assert [fields(tool) for tool in ("page", "renamed", "loose", "wrapped")] == [None] * 4
+
+
+def test_a_plan_has_the_authors_tasks_and_no_others():
+    plan = compiled(
+        {"id": "check", "if": "{{.input}}", "approval": "Go?", "on_denied": "stop", "on_expired": "end"},
+        {"id": "sort", "set": 1, "cases": {"1": "end"}, "next": "full"},
+        task("full"),
+        {"id": "stop", "fail": "No."},
+        strict=True,
+    ).require()
+
+    assert [line.strip() for line in mermaid(plan, HANDLERS).splitlines()][2:] == [
+        't0["check<br>approval<br>if #46;input"]',
+        't1["sort<br>set"]',
+        't2["full<br>noop"]',
+        't3["stop<br>fail"]',
+        'finish(["end"])',
+        "start --> t0",
+        "t0 --> t1",
+        't0 -.->|"on denied"| t3',
+        't0 -.->|"on expired"| finish',
+        't0 -.->|"skipped"| t1',
+        't1 -->|"1"| finish',
+        't1 -->|"otherwise"| t2',
+        "t2 --> finish",
+    ]
 
 
 def test_a_plan_of_full_tasks_keeps_its_bytes():

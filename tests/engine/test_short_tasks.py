@@ -4,7 +4,7 @@ from support.builders import chain, gated, task
 
 
 def ran(record):
-    return [step.task for step in record.steps if step.eval or step.failed]
+    return [step.task for step in record.steps if not step.skipped]
 
 
 async def test_tasks_follow_the_file_and_a_skipped_one_passes_its_input_on(project):

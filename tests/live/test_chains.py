@@ -2,6 +2,7 @@
 
 import json
 
+import jsonschema
 import pytest
 
 from support.builders import after, chain, chat, path_of, reply_of, task, when
@@ -81,3 +82,31 @@ async def test_a_tool_loop_runs_the_call_and_gives_the_model_its_result(live):
     assert result["content"] == f"It is 18 degrees and sunny in {json.loads(call['function']['arguments'])['city']}."
     assert answered["role"] == "assistant"
     assert record.steps[2].usage.input_tokens > record.steps[0].usage.input_tokens
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "boolean"},
+        {"enum": ["billing", "bug"]},
+        {"type": "object", "properties": {"kind": {"enum": ["billing", "bug"]}}, "required": ["kind"]},
+    ],
+)
+async def test_llm_gives_json_that_fits_a_schema_of_any_type(live, schema):
+    sort = {"id": "sort", "llm": "Is this about billing? {{.input}}", "schema": schema}
+
+    record = await live.run(chain({**sort, "temperature": 0, "max_tokens": 60}), "I was charged twice on my bill.")
+
+    assert record.status == "COMPLETED", record.error
+    jsonschema.validate(record.output, schema)
+
+
+async def test_an_agent_calls_its_tool_and_is_asked_again_with_the_result(live):
+    prompt = 'Call the weather__get_weather tool with city "Paris".'
+    answer = {"id": "answer", "agent": prompt, "tools": ["weather.get_weather"], "max_turns": 4}
+
+    record = await live.run(chain({**answer, "temperature": 0, "max_tokens": 200}))
+
+    # This model may repeat its call instead of answering, and then the turns must run out.
+    assert record.output or "after its max_turns of 4" in record.error, record.error
+    assert 2 <= record.usage.model_calls <= record.usage.tool_calls + 1

@@ -147,3 +147,14 @@ async def test_the_command_writes_a_test_once_and_an_edit_of_the_chain_breaks_it
     project.write("workflows/sort.json", sorting("drop"))
     assert "got       sort → drop" in (await cli("test", code=1)).out
     assert {each.id for each in await project.client.runs(limit=1_000)} - before <= {run}
+
+
+async def test_short_tasks_are_recorded_under_their_own_ids(project):
+    work = {"id": "work", "agent": "{{.input}}", "tools": ["probe"], "schema": {"type": "boolean"}}
+    project.write("workflows/short.json", chain(work, {"id": "refuse", "if": "{{not .work}}", "fail": "No."}))
+    project.model.script(calls({"give": "one"}), calls({"give": "two"}), {"content": "Yes."}, {"content": "true"})
+
+    test = await recorded(project, (await project.run("short")).id)
+
+    assert test["tools"] == {"probe.work": [{"task": "work", "result": "one"}, {"task": "work", "result": "two"}]}
+    assert (len(test["replies"]), test["expect"]["path"]) == (4, ["work"])

@@ -17,7 +17,7 @@ tests:
         when: "north.md: They rose by a tenth.\nsouth.md: They fell."
         content: Up in the north, down in the south.
     expect:
-      path: [find, take_notes, combine, report]
+      path: [find, take_notes, facts, combine, report]
       output: {contains: "Up in the north, down in the south.", excludes: Not read}
 
   - name: a part that fails is named, and costs no other
@@ -25,7 +25,7 @@ tests:
     tools: {documents.find_parts: *two, documents.read_part: *texts}
     replies:
       - {item: 0, content: {facts: [They rose by a tenth.]}}
-      - {item: 1, content: I would rather not., times: 2}
+      - {item: 1, content: I would rather not., times: 3}
       - {task: combine, content: Up in the north.}
     expect:
       output: "Up in the north.\nNot read: south.md, part 1\n"
@@ -36,7 +36,7 @@ tests:
     replies:
       - {chain: notes, content: {facts: []}, times: 2}
     expect:
-      path: [find, take_notes, report]
+      path: [find, take_notes, facts, report]
       output: {contains: Nothing that was read bears on the question.}
 
   - name: an empty folder is an error

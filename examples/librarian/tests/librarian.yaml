@@ -9,9 +9,8 @@ tests:
       - tool_calls: &search [{name: notes.search, arguments: {words: backups kept}}]
       - {when: kept for 35 days, content: "35 days, says the note on backups."}
     expect:
-      path: [think, act, think]
       asks: []
-      reply: {contains: 35 days}
+      output: {contains: 35 days}
 
   - name: a new note needs approval
     input: Note that the office closes at six.
@@ -37,16 +36,16 @@ tests:
     expect:
       usage: {tool_calls: 0, denied_calls: 1}
 
-  - name: after six rounds it has to answer, with no tools
+  - name: a search that does not end is stopped
     input: Who waters the plants?
     read_only: [notes.search]
     tools:
       notes.search: [{result: No note has these words., times: 6}]
     replies:
-      - {tool_calls: *search, times: 6}
-      - {task: conclude, content: The notes do not say.}
+      - {tool_calls: *search, times: 7}
     expect:
-      reply: The notes do not say.
+      status: failed
+      error: {contains: max_turns}
       usage: {model_calls: 7}
 
   - name: the project's budget stops a run whose turns are too large

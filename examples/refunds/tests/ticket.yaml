@@ -105,6 +105,6 @@ tests:
   - name: and so is a ticket that the model cannot sort
     input: {from: customer@example.com, text: Hm.}
     replies:
-      - {content: I cannot tell., times: 2}
+      - {content: I cannot tell., times: 3}
     expect:
-      path: [read, read, hand_over]
+      path: [read, hand_over]

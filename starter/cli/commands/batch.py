@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from cachetools import LRUCache
 
@@ -30,7 +30,7 @@ from ...batch.runs import LineConfig, LineIds, LineRuns
 from ...runs import checks
 from ...runs.start import CompiledDefinition
 from .. import asks
-from ..options import InputType, is_kerf, parse_input
+from ..options import InputType, input_schema, is_kerf, parse_by_schema, parse_input
 from ..progress import describe_usage, history_lines
 from ..session import open_project
 from ..terminal import FAILED, one_line, plural, say, show
@@ -64,7 +64,8 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     project = Project.find()
     compiled = await open_project()[1].compile(chain, strict=options.strict, debug=options.debug)
     compiled, adapter = await _prepare_sweep(project, compiled, options)
-    converter = SweepConverter(adapter) if adapter else _chain_converter(options.input_type)
+    schema = input_schema(compiled.definition)
+    converter = SweepConverter(adapter) if adapter else _chain_converter(options.input_type, schema)
     batch_id = checks.new_id(compiled.name.lower()[:30]) if options.id is None else options.id
     definition = compiled.definition
     shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
@@ -122,7 +123,9 @@ async def _prepare_sweep(
     return replace(compiled, definition=request), adapter
 
 
-def _chain_converter(kind: InputType | None) -> ChainConverter:
+def _chain_converter(kind: InputType | None, schema: dict[str, Any] | None) -> ChainConverter:
+    if kind is None and schema:
+        return ChainConverter(lambda cell: parse_by_schema(cell, schema), schema.get("type") == "object")
     if kind is None:
         return ChainConverter()
     return ChainConverter(lambda cell: parse_input(cell, "input", kind), kind in (InputType.JSON, InputType.ANY))

@@ -22,7 +22,9 @@ from ..options import (
     RunId,
     Strict,
     budget_of,
+    input_schema,
     is_kerf,
+    parse_by_schema,
     read_input,
     read_vars,
 )
@@ -44,7 +46,10 @@ def run(
     ] = None,
     input_file: Annotated[Path | None, typer.Option(help="Read the input from this file; - is standard input.")] = None,
     input_type: Annotated[
-        InputType | None, typer.Option(help="How to read the input; the last three are JSON.  [default: string]")
+        InputType | None,
+        typer.Option(
+            help="How to read the input; the last three are JSON.  [default: by the chain's input schema, or string]"
+        ),
     ] = None,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
     label: Labels = None,
@@ -153,8 +158,11 @@ def run(
 
         reader, starter = open_project()
         compiled = await starter.compile(chain, strict=strict, debug=debug)
-        options = {"input_type": kind.value, "vars": variables, "id": run_id, "budget": budget, "labels": labels}
-        started = await starter.start(compiled, data, continues=continues, measurements=measured, **options)
+        given, given_type = data, kind.value
+        if input_type is None and continues is None and (schema := input_schema(compiled.definition)):
+            given, given_type = parse_by_schema(data, schema), None
+        options = {"input_type": given_type, "vars": variables, "id": run_id, "budget": budget, "labels": labels}
+        started = await starter.start(compiled, given, continues=continues, measurements=measured, **options)
         if detach:
             record = await reader.status(started)
             _show_started(started, record.url, record if as_json else None)
@@ -162,7 +170,9 @@ def run(
         # kerf prints nothing for a successful run, and its users' scripts may rely on that.
         quiet = is_kerf(compiled.definition) and not debug and not sys.stderr.isatty()
         record = await follow(reader, started, quiet=quiet, debug=debug)
-        unparsed = input_type is None and not is_kerf(compiled.definition) and data.lstrip()[:1] in ("{", "[")
+        unparsed = (
+            given_type and input_type is None and not is_kerf(compiled.definition) and data.lstrip()[:1] in ("{", "[")
+        )
         hint = "the input was read as text; if it is JSON, add --input-type json" if unparsed else None
         return await show_ending(reader, record, as_json, hint=hint, quiet=quiet)
 

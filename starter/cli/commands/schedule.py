@@ -17,6 +17,8 @@ from ..options import (
     MaxToolCalls,
     Strict,
     budget_of,
+    input_schema,
+    parse_by_schema,
     read_input,
     read_vars,
 )
@@ -42,7 +44,7 @@ def add(
     overlap: Annotated[bool, typer.Option("--overlap", help="Start a run even if the last has not ended.")] = False,
     schedule_id: Annotated[str | None, typer.Option("--id", help="The schedule's id.  [default: NAME]")] = None,
     input_file: Annotated[Path | None, typer.Option(help="Read the input from this file, now.")] = None,
-    input_type: Annotated[InputType, typer.Option(help="How to read the input.")] = InputType.STRING,
+    input_type: Annotated[InputType | None, typer.Option(help="How to read the input, as for `run`.")] = None,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
     label: Labels = None,
     max_tokens: MaxTokens = None,
@@ -57,13 +59,18 @@ def add(
     chainwright schedule add report --cron "30 9 * * MON-FRI" --timezone Europe/Berlin --max-cost 0.50
     chainwright schedule add check-links docs --every 6h --id links
     """
+    from ....runtime.project import Project
+    from ...definitions import compile_source
     from ...runs.labels import parse_labels
     from ...schedules import Timing, request_for
 
     # Only `--input-file -` reads standard input, which in a script may be a pipe that never closes.
-    value = read_input("" if text is None and input_file is None else text, input_file, input_type)
+    value = read_input("" if text is None and input_file is None else text, input_file, input_type or InputType.STRING)
+    if input_type is None and (project := Project.find()).definition(chain):
+        schema = input_schema(compile_source(project, chain, strict=False).require())
+        value = parse_by_schema(value, schema) if schema else value
     budget = budget_of(max_tokens, max_cost, max_model_calls, max_tool_calls)
-    request = request_for(chain, value, input_type.value, read_vars(var or []), budget)
+    request = request_for(chain, value, input_type.value if input_type else None, read_vars(var or []), budget)
     timing = Timing(cron=cron, every=every, timezone=timezone, overlap=overlap)
     added = wait(
         _schedules().add(request, timing, schedule_id=schedule_id, strict=strict, labels=parse_labels(label or []))

@@ -2,11 +2,19 @@
 
 import re
 from collections import Counter
+from typing import TypedDict
 
 from chainwright.starter import ToolManager
 
 
-def count(text: str, top: int = 3) -> dict[str, object]:
+class Counts(TypedDict):
+    """With a result of this type, `chainwright validate` finds a misspelt field in a chain."""
+
+    words: int
+    frequent: list[str]
+
+
+def count(text: str, top: int = 3) -> Counts:
     """Count the words in a text, and find the most frequent."""
     words = re.findall(r"\w+(?:'\w+)*", text.lower())
     return {"words": len(words), "frequent": [word for word, _ in Counter(words).most_common(top)]}

@@ -1,21 +1,16 @@
+# yaml-language-server: $schema=../schemas/chain.schema.json
 # chainwright run hello "Some text to count."
 id: hello
-description: Calls a tool and branches on its result. Needs no model.
+description: Calls a tool and reports its result. Needs no model.
 tasks:
   - id: count
-    handler: tools
-    tools: {name: words, tool_name: count}
+    tool: words.count
     with: {text: "{{.input}}"}
-    eval: "{{.count.words}}"
-    transition:
-      branches:
-        - {operator: gt, when: "0", goto: report}
-        - {operator: default, goto: nothing}
-
-  - id: report
-    handler: noop
-    prompt_template: 'Words: {{int .count.words}}. Most frequent: {{join ", " .count.frequent}}.'
 
   - id: nothing
-    handler: noop
-    prompt_template: There are no words in the input.
+    if: "{{eq .count.words 0}}"
+    set: There are no words in the input.
+    next: end
+
+  - id: report
+    set: 'Words: {{.count.words}}. Most frequent: {{join ", " .count.frequent}}.'
