@@ -8,13 +8,16 @@ import asyncio
 import json
 import sqlite3
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 from commands import BARE_LISTING, GATED, medians, new_project, output_of
 from harness import Targets
+from temporalio.client import Client as TemporalClient
 
 from chainwright.starter import Client
 from chainwright.starter.embedded.server import Database
@@ -22,6 +25,7 @@ from support.builders import after, chain, task
 from support.command import EXECUTABLE
 
 MATCHES = 20
+INBOX_PAGE = 50
 
 
 async def fill(folder: Path, asks: int, steps: int) -> None:
@@ -55,6 +59,14 @@ def copy_in_index(folder: Path, run: str, copies: int) -> None:
         )
 
 
+async def count_running(temporal: TemporalClient) -> int:
+    return len([run async for run in temporal.list_workflows("ExecutionStatus = 'Running'")])
+
+
+def count_rows(page: httpx.Response) -> int:
+    return page.text.count("/inbox/asks/") or sys.exit(f"the inbox lists nothing: {page.status_code} {page.text}")
+
+
 def checked(what: str, expected: int, count: Callable[[], int]) -> tuple[str, Callable[[], object]]:
     return what, lambda: (found := count()) == expected or sys.exit(f"{what} gave {found:,}, not {expected:,}")
 
@@ -66,7 +78,8 @@ def measure(options: Namespace, targets: Targets) -> None:
         def command(*arguments: object) -> str:
             return output_of(folder, EXECUTABLE, *arguments)
 
-        address = json.loads(command("up", "--json"))["address"]
+        up, started = json.loads(command("up", "--json")), time.monotonic()
+        address = up["address"]
         asyncio.run(fill(folder, asks, steps))
         copy_in_index(folder, "rare", MATCHES - 1)
         copy_in_index(folder, "common", options.past_runs - MATCHES - 1)
@@ -75,6 +88,7 @@ def measure(options: Namespace, targets: Targets) -> None:
             return len(json.loads(command("runs", "--label", label, "--json")))
 
         print(f"{options.past_runs:,} past runs, {asks:,} open asks, and a run of {steps:,} steps")
+        print(f"  set up in {time.monotonic() - started:.0f} s")
         found = medians(
             options.rounds,
             checked("bare listing", asks, lambda: int(output_of(folder, sys.executable, "-c", BARE_LISTING, address))),
@@ -83,6 +97,19 @@ def measure(options: Namespace, targets: Targets) -> None:
             checked("show", 1, lambda: command("show", "long").count(f"{steps} ✓ count")),
             checked("show --step", 1, lambda: command("show", "long", "--step", 1).count("call of words.count")),
         )
-    bare = found.pop("bare listing")
-    for name, seconds in found.items():
-        targets.check(f"{name}, against the bare listing", seconds / bare, most=2)
+        # The inbox's server is running already, so its page is compared with a listing that starts no process either.
+        with asyncio.Runner() as runner, httpx.Client(trust_env=False, timeout=60) as http:
+            temporal = runner.run(TemporalClient.connect(address))
+            served = medians(
+                options.rounds,
+                checked("bare listing", asks, lambda: runner.run(count_running(temporal))),
+                checked(
+                    "inbox",
+                    min(asks, INBOX_PAGE),
+                    lambda: count_rows(http.get(up["inbox_url"])),
+                ),
+            )
+    for seconds in (found, served):
+        bare = seconds.pop("bare listing")
+        for name, taken in seconds.items():
+            targets.check(f"{name}, against the bare listing", taken / bare, most=2)

@@ -12,6 +12,7 @@ from typing import Any
 import typer
 
 from ...schemas.budget import Usage, format_amount
+from ...schemas.events import describe_wait
 from ...schemas.text import escape_controls
 from ...schemas.values import Message
 from ...schemas.view import ChildView, ModelCallView, RunView, StepView, ToolCallView, ValueView
@@ -42,6 +43,9 @@ def describe_run(run: RunView) -> Iterator[str]:
     status = typer.style(run.status, fg=_STATUS_COLOURS.get(run.status, "yellow"))
     yield f"{_bold(run.id)}  {status}"
     yield from (_fact(name, one_line(text, 1_000)) for name, text in facts.items() if text)
+    for wait in run.waits:
+        where = wait.task if wait.run_id == run.id else f"{wait.task} of {wait.run_id}"
+        yield _fact("waiting", one_line(f"{where} {describe_wait(wait)}", 1_000))
     yield from (_row("warning", text) for text in run.warnings)
     yield from (_row("var", f"{name}={text}") for name, text in run.vars.items())
     yield from [_row("input", text)] if run.input and (text := _brief(run.input)) else []
@@ -122,6 +126,8 @@ def _step_rows(step: StepView, before: ValueView | None) -> Iterator[tuple[str, 
     yield "", f"and {step.more_children:,} more" if step.more_children else ""
     if step.output and not _repeats_a_call(step, step.output) and step.output != before:
         yield "output", _brief(step.output)
+    # A simulation's stage has no output and no branch, and says in its eval how it went.
+    yield "result", "" if step.handler else step.eval or ""
     yield "printed", step.printed or ""
     if step.error and not (step.calls and (cause := step.calls[-1].error) and cause in step.error):
         yield "error", reason_of(step.task, step.error)
