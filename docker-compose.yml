@@ -179,6 +179,7 @@ services:
       # It is there while the worker polls.
       CHAINWRIGHT_READY_FILE: /run/worker/ready
       CHAINWRIGHT_MODEL:
+      CHAINWRIGHT_NOTIFY:
       CHAINWRIGHT_WEBHOOK_SECRET:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:

@@ -27,6 +27,7 @@ from chainwright.runtime.settings import Settings, load_settings
 from chainwright.runtime.store import migrate_store, record_last_store
 from chainwright.runtime.telemetry import setup_telemetry
 from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant, route_sdk_log
+from chainwright.runtime.temporal.details_query import DetailsInterceptor
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.schemas.limits import HEARTBEAT_TIMEOUT_SECONDS
 from chainwright.workflows.chain import ChainWorkflow
@@ -82,7 +83,7 @@ async def running_worker(
         build_id=_BUILD_ID,
         workflows=WORKFLOWS,
         activities=activities.all,
-        interceptors=[RunIdInterceptor(store, tenant.namespace_id)],
+        interceptors=[RunIdInterceptor(store, tenant.namespace_id), DetailsInterceptor(client, settings.serve_url)],
         # The sandbox would cost more than the workflows' own code. The replay tests run them in it instead.
         workflow_runner=UnsandboxedWorkflowRunner() if client.data_converter.payload_codec else _KeylessRunner(),
         max_concurrent_activities=_MAX_ACTIVITIES,

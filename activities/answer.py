@@ -13,12 +13,13 @@ from ..compiler.policy.evaluate import decide
 from ..runtime.inputs import typed_input
 from ..runtime.store.answered import index_answer
 from ..runtime.store.metadata import is_attested
-from ..schemas.asks import SIGNAL, AskDetail, AskOutcome, Vote, approver_problem
+from ..schemas.asks import SIGNAL, UNNAMED, AskDetail, AskOutcome, Vote, approver_problem
 from ..schemas.contracts import AnswerCheck, AnswerCheckResult
 from ..schemas.errors import RefusedError
 from ..schemas.plan import ApprovalRules, Plan
 from ..schemas.text import clip, valid_unicode
 from ..schemas.values import Value
+from .asks.preview import is_copy_of_preview, preview_of
 from .errors import WorkerNotReadyError
 from .services import Services
 
@@ -32,8 +33,8 @@ async def check_answer(services: Services, check: AnswerCheck) -> AnswerCheckRes
 
 
 async def _check(services: Services, check: AnswerCheck) -> AnswerCheckResult:
-    ask, signal = check.ask, check.signal
     at, sender = await _signal_event(check.ordinal)
+    ask, signal = check.ask.as_of(at), check.signal
     if ask.expires_at is not None and at >= ask.expires_at:
         return AnswerCheckResult(
             refusal=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC, before this answer came"
@@ -43,7 +44,7 @@ async def _check(services: Services, check: AnswerCheck) -> AnswerCheckResult:
         return AnswerCheckResult(refusal=why)
     vote = Vote(
         action=signal.action,
-        by=signal.by.strip(),
+        by=signal.by.strip() or UNNAMED,
         reason=signal.reason,
         at=at,
         sender=sender,
@@ -64,18 +65,20 @@ async def _check(services: Services, check: AnswerCheck) -> AnswerCheckResult:
             await _require_a_reader(services, check, detail, value)
     except RefusedError as error:
         return AnswerCheckResult(refusal=valid_unicode(clip(f"the value is refused: {error}", 500)))
-    vote = vote.replace(value=await services.values.save(value, detail.arguments))
+    vote = vote.replace(value=await services.values.save(value, detail.arguments), preview=preview_of(value.as_json()))
     if signal.action != "approve":
         return AnswerCheckResult(vote=vote)
     if detail.provider is None:
+        vote = vote.replace(escalated=ask.request.gate.escalate is None)
         return AnswerCheckResult(vote=vote, outcome=_after_edit(ask.request.gate, vote))
     decision = decide(
         (await services.load_run(check.run)).pin.policy, detail.provider, detail.tool, value.data, detail.fixed_args
     )
+    vote = vote.replace(escalated=bool(ask.added) and decision.gate.escalated() == ask.request.gate)
     outcomes: dict[str, AskOutcome] = {
         "deny": "denied",
         "allow": "approved",
-        "approve": _after_edit(decision.gate, vote),
+        "approve": _after_edit(ask.request.gate if vote.escalated else decision.gate, vote),
     }
     return AnswerCheckResult(vote=vote, outcome=outcomes[decision.action], note=decision.why)
 
@@ -102,8 +105,11 @@ async def _edit(services: Services, detail: AskDetail, given: Any) -> Value | No
         new = typed_input(given, old.type)
     except RefusedError as error:
         raise RefusedError(f"an edit must have the type of what it replaces ({error})") from None
-    if json.dumps(new.as_json(), sort_keys=True) == json.dumps(old.as_json(), sort_keys=True):
+    new_text, old_text = (json.dumps(each.as_json(), sort_keys=True, ensure_ascii=False) for each in (new, old))
+    if new_text == old_text:
         return None
+    if is_copy_of_preview(new_text, old_text):
+        raise RefusedError("it holds a value that the web UI has shortened; edit the whole arguments in the inbox")
     if detail.provider is None or not isinstance(old.data, dict):
         return new
     if not isinstance(new.data, dict):

@@ -163,6 +163,8 @@ class StepContext(TaskContext):
         self.calls: list[ModelCallRecord | ToolCallRecord] = []
         """The calls of this step, as `show` gives them."""
         self.undos: tuple[Undo, ...] = ()
+        self.may_call = True
+        """False in `check_call`, where a step raises `CallNeededError` in place of calling its tool."""
         self._warnings: list[str] = []
 
     @classmethod

@@ -1,10 +1,12 @@
 """The activities of a chain, as the worker registers them with Temporal."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
 from temporalio import activity
 from temporalio.common import RawValue
@@ -27,15 +29,21 @@ from ..schemas.contracts import (
 )
 from ..schemas.stored import JournalEntry
 from .answer import check_answer
-from .asks.webhook import WebhookError, announce
+from .asks.announce import announce
+from .asks.notify import DeliveryError
 from .checkpoints import checkpoint_name, checkpointed
 from .context import StepContext
-from .errors import FatalError, WorkerNotReadyError
+from .errors import CallNeededError, FatalError, WorkerNotReadyError
 from .services import Services
 from .simulation_task import simulation_activities
 from .start import start_run
 from .step import StepOutcome, report_cancel, report_losses, run_step
 from .wrapper import ActivityWrapper, T, Work, application_error
+
+# A lost workflow task may have begun the call, and waiting for that is left to `call_tool`.
+_CHECK_SECONDS = 5
+# A receiver that hangs must not take all of the worker's activity slots. Any more are tried again later.
+_MAX_ANNOUNCEMENTS = 64
 
 _log = logging.getLogger(__name__)
 
@@ -48,12 +56,13 @@ class Activities:
     def __init__(self, services: Services) -> None:
         self.services = services
         self.wrapper = ActivityWrapper(services.values.store)
+        self._announcing = asyncio.Semaphore(_MAX_ANNOUNCEMENTS)
         self.all = [
             self.begin_run,
             self.run_step,
             self.call_model,
             self.call_tool,
-            self.call_tool_locally,
+            self.labelled,
             self.report_losses,
             self.report_cancel,
             self.watch_children,
@@ -88,11 +97,41 @@ class Activities:
         return await self._step(step)
 
     @activity.defn(dynamic=True)
-    async def call_tool_locally(self, arguments: Sequence[RawValue]) -> StepResult | None:
+    async def labelled(self, arguments: Sequence[RawValue]) -> Any:
+        """Run a local activity whose type has a label after its name."""
+        given = activity_argument([arguments])
+        activities = {
+            contracts.RUN_STEP: self.run_step,
+            contracts.CALL_TOOL: self._call_tool_locally,
+            contracts.CHECK_CALL: self._check_call,
+            contracts.JUDGE_ANSWER: self.judge_answer,
+            contracts.RECORD_ASK: self.record_ask,
+        }
+        return await activities[activity.info().activity_type.partition(" ")[0]](given)
+
+    async def _check_call(self, step: StepInput) -> StepResult | None:
+        """Run a step that ends without calling its tool. `None` tells the workflow to continue with `call_tool`."""
+
+        async def without_call(ctx: StepContext) -> StepOutcome:
+            ctx.may_call = False
+            return await run_step(ctx)
+
+        async def check() -> StepOutcome | None:
+            with suppress(CallNeededError, TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    return await self._checkpointed(step, checkpoint_name(step), without_call)()
+            return None
+
+        outcome = await self.wrapper.run(check, step.run.store, step.task)
+        # After a lost workflow task, the stored result may be that of a call.
+        if outcome is None or (outcome.result.usage.tool_calls and step.resolution is None):
+            return None
+        return _result_of(outcome, step)
+
+    async def _call_tool_locally(self, step: StepInput) -> StepResult | None:
         """Start a tool call in a local activity. `None` tells the workflow to continue with `call_tool`."""
         if self.wrapper.is_busy:
             return None
-        step = activity_argument([arguments])
         work = self._checkpointed(step, name := checkpoint_name(step), calls_tool=True)
         outcome = await self.wrapper.run_if_quick(work, step.run.store, step.task, name)
         return outcome and _result_of(outcome, step)
@@ -134,11 +173,13 @@ class Activities:
 
     @activity.defn(name=contracts.ANNOUNCE_ASK)
     async def announce_ask(self, given: WebhookInput) -> None:
-        services = self.services
         try:
-            await announce(services.settings.webhook_url, services.environ, services.activity.workflow_id, given)
-        except WebhookError as error:
-            _log.warning("%s", error)
+            if self._announcing.locked():
+                raise DeliveryError("the worker is busy with other notifications")
+            async with self._announcing:
+                await announce(self.services, given)
+        except DeliveryError as error:
+            _log.warning("cannot announce an ask of run %s: %s", self.services.activity.workflow_id, error)
             raise application_error("WebhookFailed", str(error), final=not error.retryable) from None
 
     @activity.defn(name=contracts.KEEP_EVENTS)
@@ -164,8 +205,10 @@ class Activities:
             raise FatalError(step.task, f"the run {owner}, which this one works for, has ended", "stopped")
         return await body(await StepContext.load(self.services, step))
 
-    def _checkpointed(self, step: StepInput, name: str, *, calls_tool: bool = False) -> Work[StepOutcome | None]:
-        store, work = self.services.values.store, partial(self._in_context, run_step, step)
+    def _checkpointed(
+        self, step: StepInput, name: str, body: _StepBody | None = None, *, calls_tool: bool = False
+    ) -> Work[StepOutcome | None]:
+        store, work = self.services.values.store, partial(self._in_context, body or run_step, step)
         return self._batched(partial(checkpointed, store, step, name, StepOutcome, work, calls_tool=calls_tool))
 
     def _batched(self, work: Work[T]) -> Work[T]:
@@ -177,11 +220,12 @@ class Activities:
 
 
 def _result_of(outcome: StepOutcome, step: StepInput | None = None) -> StepResult:
-    """Return a step's result. A failed attempt is raised as an activity failure, which the Temporal UI shows in red."""
+    """Return a step's result, or for a failed attempt or an unknown outcome raise it, so that it is shown in red."""
     result, info = outcome.result, activity.info()
     if info.is_local:
         seconds = (datetime.now(UTC) - info.scheduled_time).total_seconds()
         result = result.replace(step=step, local_seconds=max(round(seconds, 3), 0.001))
-    if outcome.error is not None:
-        raise application_error(contracts.ATTEMPT_FAILED, outcome.error, result)
+    unknown = result.ask and result.ask.kind == "unknown_outcome" and result.ask.question
+    if error := outcome.error or unknown:
+        raise application_error(contracts.ATTEMPT_FAILED, error, result)
     return result

@@ -62,3 +62,7 @@ class BackOffError(Exception):
     def __init__(self, message: str, seconds: float) -> None:
         super().__init__(message)
         self.seconds = seconds
+
+
+class CallNeededError(Exception):
+    """A step that was only to check its tool call has found that the call is to be made."""

@@ -35,6 +35,7 @@ async def prepare_task(ctx: TaskContext, incoming: Handle) -> NextTask:
         timeout=task.timeout,
         model_requests=ctx.retry_rules.requests,
         activity=handler.activity,
+        guarded=_is_guarded(ctx),
     )
     warnings: list[str] = []
     prepared = await _prepare_input(ctx, incoming, warnings.append)
@@ -50,6 +51,13 @@ async def _holds(ctx: TaskContext, condition: str) -> bool:
         problem = f"if must give true or false, not {quoted(text)}; compare it with eq or gt, or test it with empty"
         raise FatalError(ctx.task.id, problem)
     return text == "true"
+
+
+def _is_guarded(ctx: TaskContext) -> bool:
+    loaded, task = ctx.loaded, ctx.task
+    if ctx.handler.activity == "tool" and task.tool:
+        return loaded.guards(loaded.tools.with_name(task.tool, task.scope.args), task.scope.args)
+    return ctx.handler.activity in ("tool_calls", "chat") and loaded.guards_model_calls
 
 
 async def _prepare_input(ctx: TaskContext, incoming: Handle, warn: Callable[[str], None]) -> Handle:

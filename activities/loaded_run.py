@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ..compiler.chain.resolve import names_of, selected_tools, selects
+from ..compiler.policy.evaluate import may_refuse
 from ..schemas.plan import Plan, Task, ToolName, ToolScope, ToolSpec
 from ..schemas.stored import RunConfig
 from ..schemas.text import clip
@@ -24,6 +25,7 @@ class RunTools:
         self._pinned = pinned
         # The pin also lists providers that only `tools` tasks call. A model cannot reach those.
         self._tools = [tool for tool in pinned if any(selects(each, tool.provider) for each in selections)]
+        self.reachable = [ToolName(provider=tool.provider, name=tool.name) for tool in self._tools]
         self.names = [tool.qualified for tool in self._tools]
 
     def offered(self, scope: ToolScope) -> list[ToolSpec]:
@@ -95,6 +97,16 @@ class LoadedRun:
     @cached_property
     def tools(self) -> RunTools:
         return RunTools(self.plan, self.pin.tools)
+
+    @cached_property
+    def guards_model_calls(self) -> bool:
+        """Whether a model can call a tool that may be denied or need approval."""
+        return any(self.guards(tool, {}) for tool in self.tools.reachable)
+
+    def guards(self, tool: ToolName, args: Mapping[str, str]) -> bool:
+        """Return whether a call of this tool with these fixed arguments may be denied or need approval."""
+        policy = self.pin.policy
+        return may_refuse(policy, tool.provider, tool.name, args) if policy else bool(self.tools.gated(tool))
 
 
 def _is_hidden(tool: ToolSpec, scope: ToolScope) -> bool:

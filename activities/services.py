@@ -101,6 +101,11 @@ class Services:
         self._runs: LRUCache[str, LoadedRun] = LRUCache(_CACHED_RUNS)
         self._child_configs: LRUCache[str, ChildConfig] = LRUCache(_CACHED_RUNS)
 
+    @property
+    def labels_types(self) -> bool:
+        """Whether the names of tasks and tools may be in activity types, which Temporal never encrypts."""
+        return self.values.store.backend.keys.current is None
+
     async def load_run(self, run: RunRef) -> LoadedRun:
         if (loaded := self._runs.get(run.pin)) is None:
             pin = await self.values.load_record(RunConfig, run.pin)

@@ -44,6 +44,7 @@ from ..schemas.formats.policy import Policy
 from ..schemas.plan import Plan, RetryRules, Task, ToolSpec
 from ..schemas.stored import Caller, ChildConfig, JournalEntry, ModelChoice, RunConfig, StartRequest
 from ..schemas.text import clip, valid_unicode
+from .asks.announce import has_receivers
 from .calls.simulation import SIMULATION_PROVIDER, simulation_tools
 from .calls.usage import require_prices
 from .context import TaskContext
@@ -199,10 +200,10 @@ async def _initial_state(
         call_timeout=settings.call_timeout_seconds,
         history_events=settings.history_events,
         undoes=has_undos and plan.branch_of is None,
-        webhook=settings.webhook_url is not None,
+        webhook=has_receivers(settings, services.environ),
         budget=_with_default_limits(request.budget, plan, shared),
         heartbeat_timeout=settings.heartbeat_timeout_seconds,
-        labels_types=services.values.store.backend.keys.current is None,
+        labels_types=services.labels_types,
     )
     attempt = StepInput(
         run=run, journal=head, task=task.id, input=first.input, warnings=first.warnings, skipped=first.skipped

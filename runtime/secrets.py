@@ -19,14 +19,14 @@ MASK = "***"
 
 # The names of variables that may hold a secret, that only describe one, and that certainly hold one.
 _MAYBE_SECRET_NAME = re.compile(
-    r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL"
+    r"(?i)SECRET|PASSW|PASSPHRASE|CREDENTIAL|^CHAINWRIGHT_NOTIFY"
     r"|(KEY|TOKEN|AUTH|AUTHORIZATION|HEADER|COOKIE|DSN|_PASS|_PWD|_PAT)S?(?![A-Z])"
 )
 _DESCRIPTIVE_NAME = re.compile(
     r"(?i)_(ID|NAME|USER|USERNAME|EMAIL|PATH|FILE|DIR|SOCK|URL|URI|HOST|DOMAIN|ENDPOINT|MODE|TYPE|METHOD|PREFIX|ENV)$"
 )
 _CERTAIN_SECRET_NAME = re.compile(
-    r"(?i)SECRET|PASSW|PASSPHRASE|(API|ACCESS|PRIVATE|SIGNING|ENCRYPTION|MASTER|LICEN[CS]E)_?KEY"
+    r"(?i)SECRET|PASSW|PASSPHRASE|(API|ACCESS|PRIVATE|SIGNING|ENCRYPTION|MASTER|LICEN[CS]E)_?KEY|^CHAINWRIGHT_NOTIFY"
     r"|(TOKEN|AUTH|AUTHORIZATION|COOKIE|CREDENTIAL|DSN|_PASS|_PWD|_PAT)S?_?\d*$"
 )
 _WORD = re.compile(r"(?:[A-Z]{1,15}|[A-Z]?[a-z]{1,15}|[A-Z]?[a-z]{3,15}(?:[A-Z][a-z]{1,15}){1,3})\d{0,2}|\d{0,4}")
@@ -192,8 +192,9 @@ def _is_ordinary(value: str) -> bool:
 
 
 def _with_parts(values: Iterable[str]) -> Iterator[str]:
-    """Yield each value and the parts that are echoed alone: a token without `Bearer`, or a line of a private key."""
+    """Yield each value and the parts that are echoed alone: one of its URLs, a bare token or a line of a key."""
     for value in map(str.strip, values):
         yield value
+        yield from (word for word in value.split() if "://" in word)
         yield from _TOKEN_AFTER_SCHEME.findall(value)
         yield from (line for line in value.splitlines() if len(line) >= _MIN_LINE_CHARS and " " not in line)

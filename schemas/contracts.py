@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from . import limits
-from .asks import AnswerSignal, AskOutcome, AskRequest, AskResult, ClosedAsk, OpenAsk, RefusedAnswer, Vote
+from .asks import OPENED, AnswerSignal, AskOutcome, AskRequest, AskResult, ClosedAsk, OpenAsk, RefusedAnswer, Vote
 from .base import Frozen
 from .budget import Budget, Limit, Usage
 from .events import WaitState
@@ -26,7 +26,8 @@ BEGIN_RUN = "begin_run"
 RUN_STEP = "run_step"
 CALL_MODEL = "call_model"
 CALL_TOOL = "call_tool"
-"""As a local activity, its type is this name, a space and its label, because the Timeline shows only the type."""
+CHECK_CALL = "check_call"
+"""A local activity that runs a step unless it would call its tool, so that only a real call is shown as `call_tool`."""
 REPORT_LOSSES = "report_losses"
 REPORT_CANCEL = "report_cancel"
 JUDGE_ANSWER = "judge_answer"
@@ -46,6 +47,8 @@ WORKER_NOT_READY = "WorkerUnfit"
 
 MEMO_SUMMARY = "chainwright"
 MEMO_REQUEST = "chainwright_request"
+MEMO_CURRENT = "chainwright_current"
+"""The memo key of a run that a client of this release has started. See `has_change` in `workflows/scheduling.py`."""
 MEMO_SCOPE = "chainwright_scope"
 """The memo key for the caller's scope. A run without it belongs to the `network_scope` setting."""
 MEMO_LABELS = "chainwright_labels"
@@ -178,6 +181,8 @@ class TaskOptions(Frozen):
     timeout: float | None = None
     model_requests: int = 1
     activity: ActivityKind | None = None
+    guarded: bool = False
+    """The policy may deny one of the task's tool calls, or ask a person about it."""
 
     @property
     def activity_kind(self) -> ActivityKind:
@@ -376,9 +381,10 @@ class RunLimits(Frozen):
     call_timeout: float
     history_events: int
     webhook: bool = False
+    """New asks are announced, to the webhook or to people."""
     budget: Budget = Budget()
     labels_types: bool = False
-    """A quick call's activity type holds its label. Temporal does not encrypt types, so an encrypted run's does not."""
+    """A local activity's type holds its task. Temporal does not encrypt types, so an encrypted run's does not."""
     heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
     undoes: bool = False
     """The plan has undos, and is not a branch, whose undos are its parent's."""
@@ -405,6 +411,8 @@ class WorkflowState(Frozen):
     usage: Usage = Usage()
     waiting: tuple[OpenAsk, ...] = ()
     refusals: tuple[RefusedAnswer, ...] = ()
+    decided: tuple[ClosedAsk, ...] = ()
+    """The last few closed asks, for the Temporal UI. Only continue-as-new sets this."""
     warnings: tuple[str, ...] = ()
     """The run's first few warnings, which a parent workflow passes on."""
     reported: Usage = Usage()
@@ -502,10 +510,22 @@ class RecordAskInput(Frozen):
 
 
 class WebhookInput(Frozen):
-    """The input of the activity that tells the webhook about a new ask."""
+    """The input of the activity that tells the webhook and people about an event of an ask."""
 
     chain: str
     ask: OpenAsk
+    event: str = OPENED
+    at: datetime | None = None
+    key: str | None = None
+    """The run's key, under which the store remembers who has been told."""
+
+
+LABELLED_INPUTS: dict[str, type[Frozen]] = {
+    **dict.fromkeys((RUN_STEP, CALL_TOOL, CHECK_CALL), StepInput),
+    JUDGE_ANSWER: AnswerCheck,
+    RECORD_ASK: RecordAskInput,
+}
+"""The local activities whose type may be their name, a space and a label, as the Timeline shows only the type."""
 
 
 class KeepEventsInput(Frozen):

@@ -38,6 +38,7 @@ ASK_SECONDS = 7 * 24 * 3600
 """How long an ask stays open unless it says otherwise."""
 APPROVERS = 100
 QUORUM = 20
+REMINDERS = 10
 NAME_CHARS = 100
 """An approver's name."""
 REASON_CHARS = 1_000

@@ -119,6 +119,13 @@ class DataTemplate(Frozen):
     """The path and source text of each number whose written form a float would lose, such as `1.10`."""
 
 
+class Escalation(Frozen):
+    """The people who are also asked once an ask has been open for `after` seconds."""
+
+    after: float
+    add: tuple[str, ...]
+
+
 class ApprovalRules(Frozen):
     """Who may answer an ask, and until when."""
 
@@ -130,6 +137,14 @@ class ApprovalRules(Frozen):
     """Someone who may not answer, such as the person who asks to spend."""
     expires: float | None = limits.ASK_SECONDS
     """The seconds until the ask expires. `None` means never."""
+    remind: tuple[float, ...] = ()
+    """The seconds from the ask's opening to each reminder, in order."""
+    escalate: Escalation | None = None
+
+    def escalated(self) -> "ApprovalRules":
+        """Return the rules that hold after the escalation. An ask that anyone may answer stays so."""
+        added = self.escalate.add if self.escalate and self.approvers else ()
+        return self.replace(approvers=self.approvers + added, escalate=None)
 
 
 class Question(Frozen):

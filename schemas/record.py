@@ -128,6 +128,9 @@ class Ask(Frozen):
     closed_at: datetime | None
     editable: bool = False
     """Whether this is an approval whose arguments an approver may change."""
+    escalated_to: tuple[str, ...] = ()
+    undelivered: str = ""
+    """Why notifications of this ask have failed, with a line for each."""
 
 
 class Receipt(Frozen):

@@ -25,6 +25,9 @@ _PLAIN_WORDS = re.compile(r"[^\W\d_][^\W_]*(?:(?:[ _.-]|: )[^\W_]+)*")
 # Temporal allows a summary 400 bytes, its JSON encoding and metadata included.
 _LABEL_BYTES = 300
 _BLOCK_COLUMNS = 56
+_LONG_WORD = re.compile(r"\S{32}(?=\S)")
+# The Temporal UI replaces these anywhere in the Markdown.
+_UI_PLACEHOLDER = re.compile(r"\{(?=(?:namespace|workflowId|runId)\})")
 
 
 class NotTextError(ValueError):
@@ -81,7 +84,7 @@ def as_markdown(text: str) -> str:
     if _json_bytes(shown) > _LABEL_BYTES:
         head, tail = _half_label(shown), _half_label(shown[::-1])
         shown = [*head, "…", *tail[::-1]]
-    line = "".join(shown)
+    line = _escape_placeholders("".join(shown))
     return line if _PLAIN_WORDS.fullmatch(line) and "www." not in line.lower() else f"` {line} `"
 
 
@@ -106,8 +109,21 @@ def _half_label(pieces: list[str]) -> list[str]:
 def as_markdown_block(text: str) -> str:
     """Return a code block that the text cannot close. Long lines are wrapped, as the Temporal UI hides their ends."""
     lines = ("".join(map(_escape_unprintable, line.expandtabs(4))) for line in re.split(r"\r?\n", text))
+    lines = map(_escape_placeholders, lines)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return "\n".join((fence, *(row for line in lines for row in _wrap(line)), fence))
+
+
+def as_markdown_json(text: str) -> str:
+    """Return code that the browser wraps, unlike a block, and that is still the same JSON once it is copied."""
+    lines = (_escape_placeholders("".join(map(_escape_unprintable, line))) for line in text.split("\n"))
+    # The browser would show several spaces as one, and break a line only at a space or a `wbr`.
+    lines = (re.sub("(?<= ) ", r"\\u0020", line).replace("`", r"\u0060") for line in lines)
+    return "\n".join("`" + _LONG_WORD.sub(r"\g<0>`<wbr>`", line) + "`" for line in lines)
+
+
+def _escape_placeholders(text: str) -> str:
+    return _UI_PLACEHOLDER.sub(r"\\u007b", text)
 
 
 def _wrap(line: str) -> Iterator[str]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from ..activities.asks.webhook import WebhookError, signing_key
+from ..activities.asks.notify import DeliveryError, addresses, service_at
+from ..activities.asks.webhook import signing_key
 from ..activities.handlers import HANDLERS
 from ..activities.models.client import ModelClient
 from ..activities.models.providers import provider_names
@@ -59,7 +60,7 @@ async def check_setup(project: Project) -> list[SetupCheck]:
     models = ModelClient(settings, os.environ)
     checks += await _user_code(project, settings)
     checks += [_model(settings, models), *_providers(settings, models)]
-    checks += [_store(project, settings), _tracing(), *_webhook(settings)]
+    checks += [_store(project, settings), _tracing(), *_webhook(settings), *_notifications(settings)]
     try:
         cluster = TemporalTarget.configured()
         checks += await (_cluster(project, settings, cluster) if cluster else _embedded(project, settings))
@@ -100,9 +101,21 @@ def _webhook(settings: Settings) -> list[SetupCheck]:
         return []
     try:
         signing_key(os.environ)
-    except WebhookError as error:
+    except DeliveryError as error:
         return [_problem("webhook", error)]
     return [_ok("webhook", "set, with its key (no request was sent)")]
+
+
+def _notifications(settings: Settings) -> list[SetupCheck]:
+    found = addresses(os.environ)
+    for address in found:
+        try:
+            service_at(address)
+        except DeliveryError as error:
+            return [_problem("notify", f"{address.name}: {error}")]
+    if found and settings.serve_url is None and TemporalTarget.configured():
+        return [_note("notify", "messages have no link to the inbox; set serve_url")]
+    return [_ok("notify", f"{', '.join(each.name for each in found)} (no message was sent)")] if found else []
 
 
 async def _user_code(project: Project, settings: Settings | None) -> list[SetupCheck]:

@@ -42,7 +42,7 @@ from ..runtime.temporal.converter import payload_data
 from ..schemas import limits
 from ..schemas.base import Frozen
 from ..schemas.budget import Budget, with_overrides
-from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, MEMO_SUMMARY, RunRequest, RunSummary
+from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_CURRENT, MEMO_SCOPE, MEMO_SUMMARY, RunRequest, RunSummary
 from ..schemas.errors import RefusedError
 from ..schemas.plan import Plan
 from ..schemas.record import Status
@@ -135,7 +135,12 @@ class Schedules:
             id=schedule_id,
             task_queue=self._settings.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
-            memo={MEMO_SUMMARY: summary, MEMO_SCOPE: self._settings.network_scope, **labels_memo(labels)},
+            memo={
+                MEMO_SUMMARY: summary,
+                MEMO_SCOPE: self._settings.network_scope,
+                MEMO_CURRENT: True,
+                **labels_memo(labels),
+            },
             typed_search_attributes=TypedSearchAttributes(await label_attributes(self._connection, labels or {})),
             static_summary=as_markdown(name),
         )

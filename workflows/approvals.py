@@ -9,14 +9,17 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import partial
 
 from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
+from temporalio.exceptions import ApplicationError
 
 from ..schemas import limits
 from ..schemas.asks import (
+    OPENED,
     OUTCOMES,
     SIGNAL,
     AnswerSignal,
@@ -30,12 +33,16 @@ from ..schemas.asks import (
 )
 from ..schemas.contracts import ANNOUNCE_ASK, JUDGE_ANSWER, AnswerCheck, AnswerCheckResult, RunRef, WebhookInput
 from ..schemas.text import approver_key, clip
-from .scheduling import ActivityCall, run_activity, stop_if_cancelled
+from .scheduling import TIMELINE, ActivityCall, has_change, run_activity, stop_if_cancelled
 
 _KEPT_REFUSALS = 10
+_KEPT_DECISIONS = 5
+_LABELLED_ASKS = 5
 _WHY_CHARS = 500
 _SHORTEST_TIMER = timedelta(milliseconds=1)
-_WEBHOOK_RETRIES = RetryPolicy(initial_interval=timedelta(seconds=1), backoff_coefficient=4, maximum_attempts=7)
+_LONGEST_TIMER = timedelta(days=3650)
+_FIRST_DELIVERY = RetryPolicy(maximum_attempts=1)
+_LATER_DELIVERIES = RetryPolicy(initial_interval=timedelta(seconds=1), backoff_coefficient=4, maximum_attempts=7)
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,12 @@ class Approvals:
     def __init__(self, publish: Callable[[], object]) -> None:
         self.waiting: tuple[OpenAsk, ...] = ()
         self.refusals: tuple[RefusedAnswer, ...] = ()
+        self.decided: tuple[ClosedAsk, ...] = ()
         self._publish = publish
         self._signals: deque[_QueuedSignal] = deque()
         self._received = 0
-        self._announcing: set[str] = set()
+        self._announcing: set[tuple[str, str]] = set()
+        self._unpublished = False
 
     def receive(self, name: str, payloads: Sequence[RawValue]) -> None:
         """Queue a signal of any name and content. This never raises."""
@@ -69,10 +78,13 @@ class Approvals:
         now, seconds = workflow.now(), request.gate.expires
         deadline = None if seconds is None else now + timedelta(seconds=seconds)
         self.waiting += (OpenAsk(request=request, opened_at=now, expires_at=deadline, votes=request.votes),)
+        self._outdate_refusal()
 
-    def forget(self, ask_id: str) -> None:
+    def forget(self, closed: ClosedAsk) -> None:
         """Remove a closed ask, once it is in the journal."""
-        self.waiting = tuple(ask for ask in self.waiting if ask.request.id != ask_id)
+        self.waiting = tuple(ask for ask in self.waiting if ask.request.id != closed.ask.request.id)
+        self.decided = (*self.decided, closed)[-_KEPT_DECISIONS:]
+        self._outdate_refusal()
 
     def reject_unexpected(self) -> None:
         """Refuse the signals that arrived while no ask was open."""
@@ -91,48 +103,71 @@ class Approvals:
         for why in reasons:
             self._reject(why, why)
 
-    def announce(self, chain: str) -> None:
-        """Start a webhook activity for each new ask. The run neither waits for it nor fails with it."""
+    def announce(self, chain: str, run: RunRef, *, new_asks: bool) -> None:
+        """Start an activity for each event that people have yet to be told. The run does not depend on it."""
+        now = workflow.now()
         for ask in self.waiting:
-            if not ask.announced and ask.request.id not in self._announcing:
-                self._announcing.add(ask.request.id)
-                self._announce(chain, ask)
+            if ask.expires_at and ask.expires_at <= now:
+                continue
+            for event in ask.events_to_announce:
+                if (new_asks or event != OPENED) and (ask.request.id, event) not in self._announcing:
+                    self._announcing.add((ask.request.id, event))
+                    given = WebhookInput(chain=chain, ask=ask, event=event, key=run.key, at=now)
+                    # Temporal tells a workflow of no failure until the last, so the first try is made on its own.
+                    self._deliver(given, _FIRST_DELIVERY if has_change(TIMELINE) else _LATER_DELIVERIES)
 
-    def _announce(self, chain: str, ask: OpenAsk) -> None:
-        def sent(handle: asyncio.Future[None]) -> None:
-            if not handle.cancelled():
-                handle.exception()
-            self._update(ask.request.id, announced=True)
-
+    def _deliver(self, given: WebhookInput, policy: RetryPolicy) -> None:
         workflow.start_activity(
             ANNOUNCE_ASK,
-            WebhookInput(chain=chain, ask=ask),
-            summary=f"webhook for {ask.request.id}",
+            given,
+            summary=f"notify: {given.ask.request.id} {given.event}",
             start_to_close_timeout=timedelta(seconds=30),
-            retry_policy=_WEBHOOK_RETRIES,
-        ).add_done_callback(sent)
+            retry_policy=policy,
+        ).add_done_callback(partial(self._after_delivery, given, policy))
+
+    def _after_delivery(self, given: WebhookInput, policy: RetryPolicy, handle: asyncio.Future[None]) -> None:
+        error = None if handle.cancelled() else handle.exception()
+        cause = error and (error.__cause__ or error)
+        is_last = (
+            policy is _LATER_DELIVERIES or not cause or (isinstance(cause, ApplicationError) and cause.non_retryable)
+        )
+        if not is_last:
+            self._deliver(given, _LATER_DELIVERIES)
+        if ask := next((each for each in self.waiting if each.request.id == given.ask.request.id), None):
+            undelivered = {event: why for event, why in ask.undelivered.items() if event != given.event}
+            if cause:
+                undelivered[given.event] = cause.message if isinstance(cause, ApplicationError) else "it timed out"
+            self._unpublished |= undelivered != ask.undelivered and has_change(TIMELINE)
+            ended = {"announced": True} if given.event == OPENED else {"delivered": (*ask.delivered, given.event)}
+            self._put(ask.replace(undelivered=undelivered, **(ended if is_last else {})))
 
     async def wait(self, run: RunRef, should_return: Callable[[], bool]) -> ClosedAsk | None:
-        """Wait for an open ask to close. Return `None` early if `should_return` says so after a signal."""
+        """Wait for an open ask to close.
+
+        Return `None` when there is a reminder or an escalation to announce, or if `should_return` says so.
+        """
         stop_if_cancelled()
-        deadlines = [(ask.expires_at, ask.request.id) for ask in self.waiting if ask.expires_at]
-        deadline, first = min(deadlines, default=(None, ""))
+        due, first = min(((at, ask.request.id) for ask in self.waiting if (at := ask.next_time)), default=(None, ""))
         timer = None
-        if deadline is not None:
-            left = max(deadline - workflow.now(), _SHORTEST_TIMER)
-            # A link opens the timeline, where this bar is the only sign of the ask.
-            label = f"ask {first}: see the User Metadata tab"
-            timer = asyncio.create_task(workflow.sleep(left, summary=label))
+        # A link opens the Timeline, where this timer's bar is the only sign of an ask. So every ask has one.
+        if due or has_change(TIMELINE):
+            left = max(due - workflow.now(), _SHORTEST_TIMER) if due else _LONGEST_TIMER
+            timer = asyncio.create_task(workflow.sleep(left, summary=self._label()))
+
+        def is_due() -> bool:
+            return bool(due and timer and timer.done())
+
         try:
             while True:
-                await workflow.wait_condition(lambda: self.has_signals or (timer is not None and timer.done()))
+                await workflow.wait_condition(lambda: self.has_signals or self._unpublished or is_due())
                 # Only the timer expires an ask, never the clock: by the time it has fired, every answer that the
                 # server recorded in time has been delivered.
-                if not self._signals and deadline is not None:
-                    return ClosedAsk(ask=self._ask(first), outcome="expired", at=deadline)
+                if not self._signals and due and is_due():
+                    return self._on_time(self._ask(first), due)
                 while self._signals:
                     if closed := await self._apply(run, self._signals.popleft()):
                         return closed
+                self._unpublished = False
                 self._publish()
                 if should_return():
                     return None
@@ -140,45 +175,61 @@ class Approvals:
             if timer is not None:
                 timer.cancel()
 
+    def _label(self) -> str:
+        asks = (f"{ask.request.kind.replace('_', ' ')} {ask.request.id}" for ask in self.waiting[:_LABELLED_ASKS])
+        return f"{', '.join(asks)}: see the User Metadata tab"
+
+    def _on_time(self, ask: OpenAsk, due: datetime) -> ClosedAsk | None:
+        """Expire the ask, or else note its reminders and its escalation. Several are due if no worker was up."""
+        if due == ask.expires_at:
+            return ClosedAsk(ask=ask, outcome="expired", at=due)
+        now = max(due, workflow.now())
+        self._put(ask.as_of(now).replace(reminders=sum(time <= now for time in ask.reminder_times)))
+        self._publish()
+        return None
+
     def _ask(self, ask_id: str) -> OpenAsk:
         return next(ask for ask in self.waiting if ask.request.id == ask_id)
 
-    def _update(self, ask_id: str, **changes: object) -> None:
-        self.waiting = tuple(ask.replace(**changes) if ask.request.id == ask_id else ask for ask in self.waiting)
+    def _put(self, changed: OpenAsk) -> OpenAsk:
+        self.waiting = tuple(changed if ask.request.id == changed.request.id else ask for ask in self.waiting)
+        return changed
 
     async def _apply(self, run: RunRef, queued: _QueuedSignal) -> ClosedAsk | None:
         signal = queued.content
         if isinstance(signal, str):
             return self._reject(signal, signal)
-        if (why := answer_problem(self.waiting, signal)) and not self._may_be_attested(signal, queued.ordinal):
-            return self._reject(
-                signal, answer_problem(self.waiting, signal, authenticated=signal.claims_attestation) or why
-            )
+        # The activity decides whether an answer that is on time now was sent before the escalation.
+        problem = partial(answer_problem, self.waiting, signal, at=workflow.now())
+        if why := problem():
+            why_else = problem(authenticated=signal.claims_attestation)
+            # If the answer lacks only authentication, the activity looks for proof of it. There is one patch for each
+            # signal: an execution remembers a patch that its history lacks, so with a single one, an older worker's
+            # refusal would leave the ask unanswerable.
+            if why_else or not has_change(f"attested-{queued.ordinal}"):
+                return self._reject(signal, why_else or why)
         ask = self._ask(signal.ask)
         check = AnswerCheck(run=run, ask=ask, signal=signal, ordinal=queued.ordinal)
-        checked = await run_activity(
-            ActivityCall(JUDGE_ANSWER, f"check an answer to {signal.ask}", local=True), check, AnswerCheckResult
-        )
+        name = ask.request.task if ask.request.labels_types else None
+        call = ActivityCall(JUDGE_ANSWER, f"check an answer to {signal.ask}", local=True, type_label=name)
+        checked = await run_activity(call, check, AnswerCheckResult)
         if (vote := checked.vote) is None:
             return self._reject(signal, checked.refusal or "")
         if vote.action == "approve" and vote.value is None and _has_voted(ask, vote):
             return self._reject(signal, f"{vote.by} has approved this ask already, and it needs someone else too")
-        self._update(signal.ask, votes=(*ask.votes, vote))
-        ask = self._ask(signal.ask)
+        # A notification may have changed the ask while the activity ran.
+        ask = self._put(self._ask(signal.ask).as_of(vote.at).replace(votes=(*ask.votes, vote)))
+        self._outdate_refusal()
         outcome = checked.outcome or _outcome(ask, vote)
         return outcome and ClosedAsk(ask=ask, outcome=outcome, note=checked.note, at=vote.at)
 
-    def _may_be_attested(self, signal: AnswerSignal, ordinal: int) -> bool:
-        """Return whether the answer lacks only authentication, so that the activity should look for proof of it."""
-        if not signal.claims_attestation or answer_problem(self.waiting, signal, authenticated=True):
-            return False
-        # One patch for each signal: an execution remembers a patch that its history lacks, so with a single one, an
-        # older worker's refusal would leave the ask unanswerable.
-        return workflow.patched(f"attested-{ordinal}")
-
     def _reject(self, content: AnswerSignal | str, why: str) -> None:
         sender = {} if isinstance(content, str) else {"ask": content.ask, "by": content.by, "nonce": content.nonce}
-        self.refusals = (*self.refusals, RefusedAnswer(why=clip(why, _WHY_CHARS), **sender))[-_KEPT_REFUSALS:]
+        refusal = RefusedAnswer(why=clip(why, _WHY_CHARS), at=workflow.now()).replace(**sender)
+        self.refusals = (*self.refusals, refusal)[-_KEPT_REFUSALS:]
+
+    def _outdate_refusal(self) -> None:
+        self.refusals = (*self.refusals[:-1], *(last.replace(outdated=True) for last in self.refusals[-1:]))
 
 
 def _parse(name: str, payloads: Sequence[RawValue]) -> AnswerSignal | str:

@@ -21,6 +21,7 @@ from ..schemas.contracts import (
     RunSummary,
     StepResult,
 )
+from ..schemas.details import LiveState
 from ..schemas.record import Status
 from ..schemas.text import clip
 from . import ui_details
@@ -42,6 +43,7 @@ class BaseWorkflow(ABC):
         self._approvals = Approvals(self._publish)
         self._searchable = _CHAIN in workflow.info().typed_search_attributes
         self._indexed: tuple[object, ...] = ()
+        self._final: RunSummary | None = None
 
     @workflow.signal(dynamic=True)
     def receive(self, name: str, payloads: Sequence[RawValue]) -> None:
@@ -73,35 +75,38 @@ class BaseWorkflow(ABC):
             failure = Failure(kind="internal", message=clip(f"{type(error).__name__}: {error}", 1_000))
         else:
             return self._publish(self._final_summary(Status.COMPLETED, None))
-        self._publish(self._final_summary(Status.BLOCKED if failure.kind == "blocked" else Status.FAILED, failure))
-        raise ApplicationError(failure.message, type=failure.kind, non_retryable=True)
+        final = self._publish(
+            self._final_summary(Status.BLOCKED if failure.kind == "blocked" else Status.FAILED, failure)
+        )
+        raise ApplicationError(
+            ui_details.failure_message(final, workflow.info().workflow_id), type=failure.kind, non_retryable=True
+        )
 
     async def _wait_for_ask(
         self, run: RunRef, journal: str, webhook: bool, should_return: Callable[[], bool] = lambda: False
     ) -> tuple[ClosedAsk, str] | None:
         """Wait for an open ask to close, record it, and return it with the journal's new head."""
-        if webhook:
-            self._approvals.announce(self._summary().chain)
+        self._approvals.announce(self._summary().chain, run, new_asks=webhook)
         if (closed := await self._approvals.wait(run, should_return)) is None:
             return None
         request = closed.ask.request
-        call = ActivityCall(RECORD_ASK, f"{request.id} {closed.outcome}", request.task, local=True)
+        name = f"{request.task}: {closed.outcome}" if request.labels_types else None
+        call = ActivityCall(RECORD_ASK, f"{request.id} {closed.outcome}", request.task, local=True, type_label=name)
         recorded = await run_activity(call, RecordAskInput(run=run, journal=journal, ask=closed), StepResult)
-        self._approvals.forget(request.id)
+        self._approvals.forget(closed)
         return closed, recorded.journal or journal
 
     def _with_asks(self, summary: RunSummary) -> RunSummary:
         return summary.replace(waiting=self._approvals.waiting, refusals=self._approvals.refusals)
 
-    def _update_details(self) -> None:
-        """Update the run's page in the Temporal UI. Unlike `_publish`, this adds no event to the history."""
-        workflow.set_current_details(ui_details.details(self._with_asks(self._summary())))
+    def details(self, live: LiveState) -> str:
+        """Return the run's page in the Temporal UI. `runtime/temporal/details_query.py` calls this."""
+        return ui_details.details(self._with_asks(self._final or self._summary()), self._approvals.decided, live)
 
     def _publish(self, final: RunSummary | None = None) -> RunSummary:
         """Write the summary to the memo. Doing this at each step of a chain would cost a third of the throughput."""
-        summary = self._with_asks(final or self._summary())
+        self._final, summary = final, self._with_asks(final or self._summary())
         workflow.upsert_memo({MEMO_SUMMARY: summary})
-        workflow.set_current_details(ui_details.details(summary))
         kind = summary.waiting[0].request.kind if summary.waiting and not summary.status.finished else None
         if summary.status is Status.WAITING and summary.wait:
             kind = "event" if summary.wait.event else "sleep"

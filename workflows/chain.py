@@ -60,6 +60,7 @@ from .scheduling import (
     RunFailedError,
     TooManyLossesError,
     despite_cancel,
+    has_change,
     is_cancelled,
     run_activity,
     stop_if_cancelled,
@@ -192,13 +193,11 @@ class ChainWorkflow(BaseWorkflow):
             call = ActivityCall(BEGIN_RUN, "pin the run", local=True)
             pinning = self._run_or_catch_up(call, start, StartResult)
             # A resumed run may have work to undo, so a cancel has to wait until it has its state.
-            self._started = await (
-                despite_cancel(pinning) if request.resume and workflow.patched("resume") else pinning
-            )
+            self._started = await (despite_cancel(pinning) if request.resume and has_change("resume") else pinning)
             self._searchable |= self._started.searchable
             if (state := self._started.position) is None:
                 raise RunFailedError(self._started.failure or Failure(kind="internal", message="the run did not begin"))
-        self._state = state.replace(children=())
+        self._state, self._approvals.decided = state.replace(children=(), decided=()), state.decided
         if state.children:
             self._children.adopt(state.children)
         self._events.start(state.attempt.run)
@@ -212,12 +211,12 @@ class ChainWorkflow(BaseWorkflow):
         await self._events.settle()
         call = next_activity(self._state)
         check_limits(self._state, call)
-        if call.quick and not (self._local_seconds < _MAX_LOCAL_SECONDS and workflow.patched("quick-calls")):
-            call = replace(call, quick=None)
+        if call.quick and not (self._local_seconds < _MAX_LOCAL_SECONDS and has_change("quick-calls")):
+            call = replace(call, quick=False)
         draining = self._children.hold_execution and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
         step = self._step_input(draining=draining)
         # A quick call counts double, because its result also holds its input.
-        self._local_activities += 2 if call.quick else call.local
+        self._local_activities += (2 if call.quick else call.local) + call.checked
         try:
             result = await self._run_or_catch_up(call, step, StepResult)
         except TooManyLossesError:
@@ -238,12 +237,12 @@ class ChainWorkflow(BaseWorkflow):
     async def _run_or_catch_up(self, call: ActivityCall, given: StartInput | StepInput, result: type[Result]) -> Result:
         """Run an activity. A cancel stops the run here, unless a lost workflow task has got further."""
         try:
-            return await run_activity(call, given, result, self._update_details)
+            return await run_activity(call, given, result)
         except asyncio.CancelledError:
-            if workflow.patched("catch-up") and (stored := await stored_result(call, given, result)):
+            if has_change("catch-up") and (stored := await stored_result(call, given, result)):
                 return stored
             if isinstance(given, StepInput) and given.run.settles and (call.activity == CALL_TOOL or given.resolution):
-                settling = run_activity(replace(call, quick=None), given.replace(settling=True), result)
+                settling = run_activity(replace(call, quick=False, checked=False), given.replace(settling=True), result)
                 if (settled := await despite_cancel(settling)) != StepResult(then="fail"):
                     return settled
             raise
@@ -307,7 +306,7 @@ class ChainWorkflow(BaseWorkflow):
             return not self._children.hold_execution and self._history_is_long(_HISTORY_FACTOR_WITH_CHILDREN)
         is_due = self._history_is_long() or self._local_activities >= _MAX_LOCAL_ACTIVITIES
         # A cancelled run first catches up with its stored steps, and settles its side effect.
-        return is_due and not (is_cancelled() and workflow.patched("catch-up-first"))
+        return is_due and not (is_cancelled() and has_change("catch-up-first"))
 
     def _history_is_long(self, factor: int = 1) -> bool:
         info = workflow.info()
@@ -317,8 +316,10 @@ class ChainWorkflow(BaseWorkflow):
     def _continue_as_new(self) -> None:
         # A cancel request belongs to this execution, and would not reach the next.
         stop_if_cancelled()
-        waiting, refusals = self._approvals.waiting, self._approvals.refusals
-        state = self._state.replace(waiting=waiting, refusals=refusals, children=self._children.running)
+        waiting, refusals, decided = self._approvals.waiting, self._approvals.refusals, self._approvals.decided
+        state = self._state.replace(
+            waiting=waiting, refusals=refusals, decided=decided, children=self._children.running
+        )
         # The next execution may wait long for a worker, and its open ask must be visible meanwhile.
         memo = {**workflow.memo(), MEMO_SUMMARY: self._with_asks(self._summary().replace(adopted=state.children))}
         workflow.continue_as_new(RunRequest(chain=self._request.chain, position=state), memo=memo)
@@ -335,7 +336,7 @@ class ChainWorkflow(BaseWorkflow):
     async def _interrupted_side_effect(self) -> Failure | None:
         """Return a description of the side effect that a cancel has interrupted, if there is one."""
         call = next_activity(self._state)
-        if call.activity == CALL_TOOL and workflow.patched("report-cancel"):
+        if call.activity == CALL_TOOL and has_change("report-cancel"):
             return await self._run_last_step(ActivityCall(REPORT_CANCEL, call.label, call.task, local=True))
         return None
 

@@ -17,6 +17,7 @@ from temporalio.exceptions import FailureError
 from ..schemas.contracts import (
     CHAIN_WORKFLOW,
     LABELS_ATTRIBUTE,
+    MEMO_CURRENT,
     MEMO_LABELS,
     MEMO_SCOPE,
     MEMO_SUMMARY,
@@ -41,7 +42,7 @@ _POLLING = RetryPolicy(timedelta(seconds=0.25), backoff_coefficient=1.5, maximum
 
 def inherited_memo() -> dict[str, object]:
     """Return the part of the memo that a child workflow gets from its parent."""
-    return {name: value for name, value in workflow.memo().items() if name in (MEMO_SCOPE, MEMO_LABELS)}
+    return {name: value for name, value in workflow.memo().items() if name in (MEMO_SCOPE, MEMO_LABELS, MEMO_CURRENT)}
 
 
 def inherited_attributes() -> TypedSearchAttributes | None:

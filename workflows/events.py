@@ -9,7 +9,7 @@ from temporalio import workflow
 
 from ..schemas.contracts import KEEP_EVENTS, KeepEventsInput, KeepEventsResult, RunRef
 from ..schemas.events import EVENT_SIGNAL, WAKE_SIGNAL, WaitState
-from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, run_activity, stop_if_cancelled
+from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, has_change, run_activity, stop_if_cancelled
 
 _SHORTEST_TIMER = timedelta(milliseconds=1)
 _KEEP_EVENTS = ActivityCall(KEEP_EVENTS, "store the events that came as signals", ignores_cancel=True)
@@ -28,7 +28,7 @@ class Events:
 
     def receive(self, name: str) -> bool:
         """Note a signal, and return whether it is one of these two."""
-        if name not in (EVENT_SIGNAL, WAKE_SIGNAL) or not workflow.patched("events"):
+        if name not in (EVENT_SIGNAL, WAKE_SIGNAL) or not has_change("events"):
             return False
         if name == WAKE_SIGNAL:
             self._is_woken = True

@@ -1,7 +1,7 @@
 """Runs one activity to its end, through retries, lost workers and workers that are not ready for it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from ..schemas import limits
 from ..schemas.base import Frozen
 from ..schemas.contracts import (
     ATTEMPT_FAILED,
+    CHECK_CALL,
+    MEMO_CURRENT,
     PROCESS_LOST,
     RUN_FAILED,
     WORKER_NOT_READY,
@@ -24,6 +26,10 @@ from ..schemas.contracts import (
     StartInput,
     StepInput,
 )
+from ..schemas.text import escape_controls
+
+TIMELINE = "timeline"
+"""The change that added `check_call`, the labels of local activities, a timer for every ask, and failed notices."""
 
 # Activities enforce the real deadlines, in working time. Temporal's only catches a stuck worker that heartbeats.
 _MARGIN = timedelta(minutes=15)
@@ -67,8 +73,12 @@ class ActivityCall:
     task: str | None = None
     local: bool = False
     """The step calls nothing, so it can be a local activity, which is repeated after a crash."""
-    quick: str | None = None
-    """For a tool call, the type of the local activity that starts it. An ordinary one follows if the call is slow."""
+    quick: bool = False
+    """A local activity starts this tool call. An ordinary one follows if the call is slow."""
+    type_label: str | None = None
+    """The text after the name in a local activity's type. It is not encrypted, so it names only tasks or tools."""
+    checked: bool = False
+    """The tool call may not be made, so `check_call` runs first."""
     heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
     seconds: float = 0
     requests: int = 1
@@ -76,26 +86,26 @@ class ActivityCall:
     """The activity cleans up, so it runs although the run has been cancelled."""
 
 
-async def run_activity(
-    call: ActivityCall, argument: Frozen, result: type[Result], on_schedule: Callable[[], None] = lambda: None
-) -> Result:
-    """Return the activity's result, scheduling it again whenever its worker is lost.
+def has_change(name: str) -> bool:
+    """Return `workflow.patched(name)` for a change of this release, without its marker in new runs' Timelines.
 
-    `on_schedule` is called before an ordinary activity, which ends the workflow task.
+    Clients are upgraded after all workers, so no earlier release's worker can see a run that has `MEMO_CURRENT`.
     """
+    return MEMO_CURRENT in workflow.info().raw_memo or workflow.patched(name)
+
+
+async def run_activity(call: ActivityCall, argument: Frozen, result: type[Result]) -> Result:
+    """Return the activity's result, scheduling it again whenever its worker is lost."""
     losses = 0
     wait_for_worker = False
-    local = call.activity if call.local else call.quick
+    local_types = _local_types(call)
     stop = (lambda: None) if call.ignores_cancel else stop_if_cancelled
     while True:
         stop()
-        # Only the first try is local.
-        local_type, local = local, None
         try:
-            if local_type is None:
-                on_schedule()
+            if not local_types:
                 return await _schedule(call, argument, result, wait_for_worker=wait_for_worker)
-            if finished := await _run_locally(local_type, call, argument, result):
+            if finished := await _run_locally(local_types.pop(0), call, argument, result):
                 return finished
             continue
         except (ActivityError, ApplicationError, TemporalTimeoutError) as error:
@@ -103,6 +113,7 @@ async def run_activity(
         if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED:
             return result.model_validate(cause.details[0])
         stop()
+        local_types.clear()
         if isinstance(cause, TemporalTimeoutError) or (
             isinstance(cause, ApplicationError) and cause.type == PROCESS_LOST
         ):
@@ -118,6 +129,15 @@ async def run_activity(
 def is_cancelled() -> bool:
     # An activity that finishes in spite of a cancel swallows it, so the request is looked up rather than caught.
     return workflow.cancellation_reason() is not None and not _IGNORES_CANCEL.get()
+
+
+def _local_types(call: ActivityCall) -> list[str]:
+    """Return the types of the local activities to try, each once, before an ordinary activity."""
+    label = call.type_label and escape_controls(call.type_label)
+    if call.local:
+        return [f"{call.activity} {label}" if label and has_change(TIMELINE) else call.activity]
+    names = [CHECK_CALL] * (call.checked and has_change(TIMELINE)) + [call.activity] * call.quick
+    return [f"{name} {label or '(local)'}" for name in names]
 
 
 def stop_if_cancelled() -> None:

@@ -260,7 +260,6 @@ class SimulationWorkflow(BaseWorkflow):
             stopping=stopping,
         )
         self._stage_label = label = stage.label
-        self._update_details()
         call = ActivityCall(
             STAGE_ACTIVITIES[kind],
             label,

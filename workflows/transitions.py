@@ -30,7 +30,7 @@ from ..schemas.contracts import (
     WaitUntil,
     WorkflowState,
 )
-from ..schemas.text import as_markdown, escape_controls
+from ..schemas.text import as_markdown
 from .scheduling import ActivityCall, RunFailedError
 
 _BUDGET_LIMITS = {CALL_MODEL: MODEL_LIMITS, CALL_TOOL: TOOL_LIMITS}
@@ -44,11 +44,13 @@ def next_activity(state: WorkflowState) -> ActivityCall:
         seconds = rules.call_timeout if task.timeout is None else task.timeout - attempt.seconds
         if (tool := task.tool or attempt.pending_tool_call(task.activity_kind)) is not None:
             label = f"{task.id}: {tool}"
-            local_type = f"{CALL_TOOL} {escape_controls(label) if rules.labels_types else '(local)'}"
-            return call(CALL_TOOL, as_markdown(label), seconds=seconds, quick=local_type)
+            checked = task.guarded if attempt.approval is None else attempt.approval.outcome != "approved"
+            checked = checked if attempt.resolution is None else attempt.resolution.outcome != "retried"
+            named = label if rules.labels_types else None
+            return call(CALL_TOOL, as_markdown(label), seconds=seconds, quick=True, checked=checked, type_label=named)
         if task.uses_model:
             return call(CALL_MODEL, as_markdown(task.id), seconds=seconds, requests=task.model_requests)
-    return call(RUN_STEP, as_markdown(task.id), local=True)
+    return call(RUN_STEP, as_markdown(task.id), local=True, type_label=task.id if rules.labels_types else None)
 
 
 def check_limits(state: WorkflowState, call: ActivityCall) -> None:

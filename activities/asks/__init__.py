@@ -1,1 +1,1 @@
-"""Creates asks, and announces them to the webhook. `activities/answer.py` checks the answers."""
+"""Creates asks, and announces them to people and the webhook. `activities/answer.py` checks the answers."""

@@ -1,16 +1,15 @@
 """Creates asks, and describes how they ended."""
 
 import base64
-import json
 from typing import TYPE_CHECKING, Any
 
-from ...runtime.store.values import Values
-from ...schemas.asks import AskDetail, AskKind, AskRequest, AskResult, approver_problem
+from ...schemas.asks import UNNAMED, AskDetail, AskKind, AskRequest, AskResult, approver_problem
 from ...schemas.contracts import WaitForAnswer
 from ...schemas.plan import ApprovalRules
 from ...schemas.text import clip
 from ..context import StepContext
 from ..once import stable_id
+from .preview import preview_of
 
 if TYPE_CHECKING:
     from ..services import Services
@@ -30,11 +29,12 @@ async def create_ask(
     # After a Reset, finished calls ask nothing, so the count alone would give a used ask's id to a later call.
     progress = step.partial and step.partial.model_dump_json()
     seed = stable_id(step.run.key, step.asks, *ctx.visit, step.number, progress, starts)
+    edited = step.approval if kind == "approval" else None
+    vote = edited and edited.vote
+    rules = rules.escalated() if vote and vote.escalated else rules
     request = await new_ask(ctx.services, seed, kind, step.task, rules, detail)
 
-    edited = step.approval if kind == "approval" else None
     # An edit counts as its author's approval of the new arguments. Nobody else has seen them.
-    vote = edited and edited.vote
     votes = (vote,) if vote and not approver_problem(rules, vote.by, authenticated=vote.authenticated) else ()
     return WaitForAnswer(request.replace(edit=edited and edited.value, votes=votes, starts=starts, **fields))
 
@@ -54,28 +54,20 @@ async def new_ask(
         task=task,
         tool=None if detail.provider is None else clip(f"{detail.provider}.{detail.tool}".rstrip("."), 200),
         question=clip(detail.question, _SHOWN_CHARS),
-        preview=await _preview(values, detail, ask_id),
         detail=stored,
         digest=stored[:16],
         gate=rules,
+        arguments=detail.arguments and preview_of((await values.load(detail.arguments)).as_json()),
+        fixed_args=preview_of(detail.fixed_args) if detail.fixed_args else None,
+        answer_schema=preview_of(detail.value_schema) if detail.value_schema and kind != "approval" else None,
+        labels_types=services.labels_types,
     )
-
-
-async def _preview(values: Values, detail: AskDetail, ask_id: str) -> str:
-    lines = []
-    if detail.arguments is not None:
-        lines.append(json.dumps((await values.load(detail.arguments)).as_json(), ensure_ascii=False))
-    if detail.fixed_args:
-        lines.append(f"with the fixed args {json.dumps(detail.fixed_args, ensure_ascii=False)}")
-    text = "\n".join(lines)
-    cut = f"\nThis is not all: `chainwright approvals {ask_id}` shows the rest." if len(text) > _SHOWN_CHARS else ""
-    return clip(text, _SHOWN_CHARS) + cut
 
 
 def who_and_why(result: AskResult) -> str:
     """Return text such as ` by Ana: too much`."""
     vote = result.vote
-    return f" by {(vote and vote.by) or 'an operator'}" + (f": {vote.reason}" if vote and vote.reason else "")
+    return f" by {(vote and vote.by) or UNNAMED}" + (f": {vote.reason}" if vote and vote.reason else "")
 
 
 def why_refused(result: AskResult) -> str:

@@ -1,4 +1,4 @@
-"""Posts a new ask to the webhook, signed as the Standard Webhooks specification describes."""
+"""Posts an event of an ask to the webhook, signed as the Standard Webhooks specification describes."""
 
 import asyncio
 import base64
@@ -10,28 +10,22 @@ from contextlib import suppress
 
 import httpx
 
+from ...schemas.asks import ESCALATED, OPENED
 from ...schemas.contracts import WebhookInput
 from ..network import NetworkSettingError, client_options
+from .notify import DeliveryError
 
 SECRET_VARIABLE = "CHAINWRIGHT_WEBHOOK_SECRET"
 _PREFIX = "whsec_"
 _TIMEOUT_SECONDS = 10
 
 
-class WebhookError(Exception):
-    """The webhook was not reached. The message never has the URL, which may itself be a secret."""
-
-    def __init__(self, problem: str, *, retryable: bool) -> None:
-        super().__init__(f"cannot announce asks to the webhook: {problem}")
-        self.retryable = retryable
-
-
 def signing_key(environ: Mapping[str, str]) -> bytes:
     secret = environ.get(SECRET_VARIABLE, "").strip()
     if not secret:
-        raise WebhookError(f"set {SECRET_VARIABLE} to the key that signs it", retryable=True)
+        raise DeliveryError(f"set {SECRET_VARIABLE} to the key that signs it")
     if not (key := _as_base64(secret) if secret.startswith(_PREFIX) else secret.encode()):
-        raise WebhookError(f"{SECRET_VARIABLE} must be text, or {_PREFIX} and base64", retryable=True)
+        raise DeliveryError(f"{SECRET_VARIABLE} must be text, or {_PREFIX} and base64")
     return key
 
 
@@ -45,9 +39,7 @@ def _as_base64(secret: str) -> bytes | None:
     return None
 
 
-async def announce(url: str | None, environ: Mapping[str, str], run_id: str, given: WebhookInput) -> None:
-    if url is None:
-        raise WebhookError("this worker has no webhook_url", retryable=True)
+async def post(url: str, environ: Mapping[str, str], run_id: str, given: WebhookInput, link: str | None) -> None:
     ask, request = given.ask, given.ask.request
     # The question and the arguments are left out: they may be confidential, and the receiver can look them up.
     data = {
@@ -61,9 +53,14 @@ async def announce(url: str | None, environ: Mapping[str, str], run_id: str, giv
         "approvers": request.gate.approvers,
         "quorum": request.gate.quorum,
         "expires_at": ask.expires_at and ask.expires_at.isoformat(),
+        "approved_by": [vote.by for vote in ask.votes],
+        "escalated_to": ask.added,
+        "url": link,
     }
-    body = json.dumps({"type": "ask.opened", "timestamp": ask.opened_at.isoformat(), "data": data}).encode()
-    message_id, now = f"ask_{request.id}", str(int(time.time()))
+    kind = given.event if given.event in (OPENED, ESCALATED) else "reminded"
+    at = (given.at or ask.opened_at).isoformat()
+    body = json.dumps({"type": f"ask.{kind}", "timestamp": at, "data": data}).encode()
+    message_id, now = f"ask_{request.id}_{given.event}".removesuffix(f"_{OPENED}"), str(int(time.time()))
     # The libraries read even plain text as base64, unless they are given bytes. One valid signature is enough for them.
     keys = dict.fromkeys(filter(None, (signing_key(environ), _as_base64(environ[SECRET_VARIABLE]))))
     signatures = [hmac.digest(key, f"{message_id}.{now}.".encode() + body, "sha256") for key in keys]
@@ -81,8 +78,8 @@ async def announce(url: str | None, environ: Mapping[str, str], run_id: str, giv
         ):
             status = response.status_code
     except NetworkSettingError as error:
-        raise WebhookError(str(error), retryable=True) from None
+        raise DeliveryError(str(error)) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise WebhookError(type(error).__name__, retryable=True) from None
+        raise DeliveryError(type(error).__name__) from None
     if not 200 <= status < 300:
-        raise WebhookError(f"it answered {status}", retryable=status != httpx.codes.GONE)
+        raise DeliveryError(f"it answered {status}", retryable=status != httpx.codes.GONE)

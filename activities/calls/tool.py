@@ -21,7 +21,7 @@ from ...schemas.plan import ToolName
 from ...schemas.values import Handle, Value
 from ..asks.create import create_ask, why_refused
 from ..context import StepContext
-from ..errors import NotStartedError, WorkerNotReadyError
+from ..errors import CallNeededError, NotStartedError, WorkerNotReadyError
 from ..once import ClaimedCall, stable_id
 from ..tools.arguments import coerce_arguments
 from ..tools.errors import ConnectionLostError, MissingVariableError, NoAnswerError, ToolError
@@ -188,6 +188,8 @@ class _Invocation:
                 return await self._store(await self._as_decided(decision, authorized), usage=usage)
         if ctx.call_seconds <= 0:
             return await self._result(None)
+        if not ctx.may_call:
+            raise CallNeededError
         return await (self._run_simulation(authorized) if self._is_simulation else self._run_in_provider(authorized))
 
     async def _run_simulation(self, authorized: Authorized) -> ToolCallResult | Wait:

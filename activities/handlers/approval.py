@@ -5,16 +5,19 @@ from typing import Any
 from pydantic import ConfigDict, Field
 
 from ...compiler.durations import parse_duration
-from ...compiler.findings import quoted, shortened
+from ...compiler.findings import format_path, quoted, shortened
 from ...compiler.go_json import to_json
 from ...compiler.handlers import UNKNOWN, ConfigChecker, TaskFields
 from ...compiler.json_schema import find_schema_error
+from ...compiler.reminders import with_reminders
+from ...compiler.source.positions import DataPath
 from ...compiler.templates import TemplateError
 from ...compiler.verbs import Expansion, Verb
 from ...schemas import limits
 from ...schemas.asks import AskDetail
 from ...schemas.base import Section
 from ...schemas.contracts import WaitForAnswer
+from ...schemas.formats.policy import REMIND, WrittenEscalation
 from ...schemas.formats.short_task import CanBeDenied, CanExpire, TakesInput
 from ...schemas.plan import ApprovalRules, Question
 from ...schemas.text import approver_key
@@ -25,6 +28,7 @@ from ..errors import FatalError, StopError
 from .base import Handler
 
 _EXPIRES = 'How long the question stays open, such as "90m" or "1d12h", or `never`. Seven days unless given.'
+_ESCALATE = "Who is also asked if the question stays open, and when."
 _MOST_DAYS = 3650
 
 
@@ -46,6 +50,8 @@ class Approval(Section):
     authenticated: bool = Field(False, description="Count only verdicts that came through the HTTP API.")
     editable: bool = Field(True, description="Whether an approver may change the task's input; true unless given.")
     expires: str = Field("", description=_EXPIRES)
+    remind: tuple[str, ...] = Field((), description=REMIND)
+    escalate: WrittenEscalation | None = Field(None, description=_ESCALATE)
 
 
 class AskSection(Section):
@@ -53,6 +59,8 @@ class AskSection(Section):
 
     question: str = Field("", description="A data template. Without it, the conversation's last reply or the text.")
     expires: str = Field("", description=_EXPIRES)
+    remind: tuple[str, ...] = Field((), description=REMIND)
+    escalate: WrittenEscalation | None = Field(None, description=_ESCALATE)
     schema_: Any = Field(
         None,
         alias="schema",
@@ -134,6 +142,7 @@ def _check_approval(config: Approval, checker: ConfigChecker) -> TaskFields:
         checker.error("bad_quorum", ("quorum",), message)
     names = tuple(name.strip() for name in approvers)
     rules = ApprovalRules(approvers=names, quorum=quorum, authenticated=config.authenticated, expires=expires)
+    rules = _with_reminders(rules, config, checker)
     return {"question": Question(text=config.question or None, gate=rules, editable=config.editable)}
 
 
@@ -153,7 +162,7 @@ def _check_approvers(names: tuple[str, ...], checker: ConfigChecker) -> None:
 
 
 def _check_ask(config: AskSection, checker: ConfigChecker) -> TaskFields | None:
-    rules = ApprovalRules(expires=_expiry(config.expires, checker))
+    rules = _with_reminders(ApprovalRules(expires=_expiry(config.expires, checker)), config, checker)
     if config.schema_ is not None and (found := find_schema_error(config.schema_)):
         return checker.error("bad_schema", ("schema", *found[0]), f"ask.schema {found[1]}")
     return {"question": Question(text=config.question or None, gate=rules, answer_schema=config.schema_)}
@@ -162,6 +171,13 @@ def _check_ask(config: AskSection, checker: ConfigChecker) -> TaskFields | None:
 def _expand_ask(task: AskTask, full: Expansion) -> None:
     if isinstance(task.ask, AskSection) and not find_schema_error(task.ask.schema_):
         full.output = task.ask.schema_
+
+
+def _with_reminders(rules: ApprovalRules, config: Approval | AskSection, checker: ConfigChecker) -> ApprovalRules:
+    def report(path: DataPath, problem: str) -> None:
+        checker.error("bad_reminder", path, f"{format_path(path)} {problem}")
+
+    return with_reminders(rules, config.remind, config.escalate, report)
 
 
 def _expiry(text: str, checker: ConfigChecker) -> float | None:

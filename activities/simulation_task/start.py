@@ -19,6 +19,7 @@ from ...schemas.simulation_contracts import (
 from ...schemas.stored import JournalEntry
 from ...schemas.text import clip
 from ...schemas.values import Value
+from ..asks.announce import has_receivers
 from ..asks.create import new_ask
 from ..once import stable_id
 from ..services import Services
@@ -71,7 +72,7 @@ def _limits(services: Services, accepted: AcceptedRequest) -> SimulationLimits:
         loops=accepted.loops,
         reproduces=not accepted.has_side_effects,
         tolerance=accepted.tolerance,
-        webhook=services.settings.webhook_url is not None,
+        webhook=has_receivers(services.settings, services.environ),
         heartbeat_timeout=services.settings.heartbeat_timeout_seconds,
         is_study=accepted.study is not None,
         history_events=services.settings.history_events if accepted.study else 0,

@@ -26,6 +26,7 @@ from ...schemas.formats.policy import (
 from ...schemas.plan import ApprovalRules
 from ...schemas.text import approver_key
 from ..findings import Findings, TooManyFindingsError, listed, quoted, shortened
+from ..reminders import with_reminders
 from ..section_reader import SectionReader, is_intact, report_ambiguities
 from ..source.document import read_document
 from ..source.positions import DataPath
@@ -34,7 +35,7 @@ from .patterns import GlobError, canonical_host, check_glob
 
 _SECTION_NAMES = {WrittenPolicy: "at the top level", WrittenRule: "in a rule", WrittenCondition: "in a condition"}
 _ITEM_NAMES = {'"rules"': "rule", '"when"': "condition"}
-_APPROVAL_KEYS = ("timeout_s", "on_timeout", "approvers", "quorum", "authenticated")
+_APPROVAL_KEYS = ("timeout_s", "on_timeout", "approvers", "quorum", "authenticated", "remind", "escalate")
 _NOT_IN_A_NAME = re.compile(r"[*?,|{}\[\]!]")
 
 
@@ -156,8 +157,11 @@ class _PolicyReader(SectionReader):
             problem = f"is {written.quorum}, above the number of different approvers ({len(approvers)}); name more"
             self._error("bad_quorum", (*path, "quorum"), problem)
         expires = None if seconds == -1 else float(seconds or limits.ASK_SECONDS)
-        return ApprovalRules(
+        rules = ApprovalRules(
             approvers=approvers, quorum=written.quorum, authenticated=written.authenticated, expires=expires
+        )
+        return with_reminders(
+            rules, written.remind, written.escalate, lambda at, why: self._error("bad_reminder", (*path, *at), why)
         )
 
     def _approvers(self, written: WrittenRule, path: DataPath) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ from temporalio.converter import (
 from temporalio.exceptions import ApplicationError
 
 from ...schemas.base import Frozen
-from ...schemas.contracts import CALL_TOOL, WORKER_NOT_READY, StepInput
+from ...schemas.contracts import LABELLED_INPUTS, WORKER_NOT_READY
 from ..encryption import Keyring, key_id_of, keyring
 from ..errors import DamagedValueError, MissingKeyError
 
@@ -91,6 +91,9 @@ class _FailureConverter(DefaultFailureConverter):
     def to_failure(self, exception: BaseException, payload_converter: PayloadConverter, failure: Failure) -> None:
         missing = next((each for each in (exception, exception.__cause__) if isinstance(each, MissingKeyError)), None)
         if missing is None:
+            # We raise these on purpose, and the engine's stack would only hide their message in the Temporal UI.
+            if isinstance(exception, ApplicationError):
+                exception.__traceback__ = None
             super().to_failure(exception, payload_converter, failure)
         else:
             # The message stays plain, because the other workers may lack this worker's key too.
@@ -142,9 +145,10 @@ def _decrypt(keys: Keyring, payload: Payload) -> Payload:
 
 
 def activity_argument(args: Sequence[Any]) -> Any:
-    """Return the current activity's argument. A tool call's local activity is dynamic, so its own is still encoded."""
+    """Return the current activity's argument. A labelled local activity is dynamic, so its own is still encoded."""
     if not (args and isinstance(args[0], list)):
         return args[0] if args else None
-    if not (name := activity.info().activity_type).startswith(f"{CALL_TOOL} "):
+    name = activity.info().activity_type
+    if (kind := LABELLED_INPUTS.get(name.partition(" ")[0])) is None:
         raise ApplicationError(f"this worker has no activity {name}", type="NotFoundError")
-    return activity.payload_converter().from_payload(args[0][0].payload, StepInput)
+    return activity.payload_converter().from_payload(args[0][0].payload, kind)

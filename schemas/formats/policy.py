@@ -87,6 +87,18 @@ class WrittenCondition(Section):
     )
 
 
+class WrittenEscalation(Section):
+    """Who is also asked if an ask stays open. It keeps its id and its votes. Not in contenox."""
+
+    required = ("after", "add")
+
+    after: str = Field("", description='The time since the ask opened, such as "3d".')
+    add: tuple[str, ...] = Field((), description="The people who are told, and may answer from then on.")
+
+
+REMIND = 'When to remind people of an ask that is still open, such as ["1d", "3d"] after it opened.'
+
+
 class WrittenRule(Section):
     """What happens to the calls that match."""
 
@@ -109,6 +121,8 @@ class WrittenRule(Section):
     )
     quorum: int = Field(1, ge=1, le=limits.QUORUM, description="How many people must approve. Not in contenox.")
     authenticated: bool = Field(False, description="Count only answers from the HTTP API. Not in contenox.")
+    remind: tuple[str, ...] = Field((), max_length=limits.REMINDERS, description=f"{REMIND} Not in contenox.")
+    escalate: WrittenEscalation | None = Field(None, description="Who is also asked, and when. Not in contenox.")
 
 
 class WrittenPolicy(Section):
@@ -129,7 +143,7 @@ class WrittenPolicy(Section):
 def json_schema() -> dict[str, Any]:
     """Return the JSON Schema for editors. Like the compiler, it rejects unknown keys in rules and conditions."""
     schema = WrittenPolicy.model_json_schema()
-    for section in (WrittenPolicy, WrittenRule, WrittenCondition):
+    for section in (WrittenPolicy, WrittenRule, WrittenCondition, WrittenEscalation):
         described = schema["$defs"].get(section.__name__, schema)
         described.pop("title")
         if section.required:

@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from ...compiler.source.document import parse_json
+from ...schemas.asks import UNNAMED
 from ...schemas.errors import RefusedError
 from ...schemas.record import Ask, Receipt
 from ...schemas.text import escape_controls
@@ -33,8 +34,10 @@ def describe(ask: Ask) -> str:
         "schema": ask.kind == "question" and ask.value_schema and _json(ask.value_schema),
         "digest": ask.digest,
         "approvers": ", ".join(map(one_line, ask.approvers)),
+        "escalated": ask.escalated_to and f"to {', '.join(map(one_line, ask.escalated_to))}",
         "quorum": ask.quorum > 1 and f"{len(ask.answers)} of {ask.quorum}",
         "expires": ask.outcome is None and ask.expires_at and f"{ask.expires_at.astimezone():%Y-%m-%d %H:%M:%S %Z}",
+        "not told": ask.undelivered,
         "answers": "\n".join(answer_lines(ask)),
         "outcome": ask.outcome and ask.outcome + (f" ({ask.note})" if ask.note else ""),
     }
@@ -44,7 +47,7 @@ def describe(ask: Ask) -> str:
 
 def answer_lines(ask: Ask) -> list[str]:
     return [
-        f"{answer.action} by {one_line(answer.by) or 'someone'}{'' if answer.authenticated else ' (unverified)'}"
+        f"{answer.action} by {one_line(answer.by) or UNNAMED}{'' if answer.authenticated else ' (unverified)'}"
         f" at {answer.at.astimezone():%Y-%m-%d %H:%M:%S}"
         + (f": {one_line(answer.reason, 1_000)}" if answer.reason else "")
         + ("" if answer.value is None else f" with {one_line(json.dumps(answer.value, ensure_ascii=False), 1_000)}")

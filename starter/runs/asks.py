@@ -174,7 +174,7 @@ def _queued_receipt(signal: AnswerSignal, ask: Ask, waiting: tuple[OpenAsk, ...]
     """Return the receipt for a signal that no worker has handled. Predict a refusal where it is certain."""
     if ask.expires_at is not None and sent >= ask.expires_at:
         return Receipt(state="refused", message=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC", ask=ask)
-    if waiting and (why := answer_problem(waiting, signal, authenticated=signal.claims_attestation)):
+    if waiting and (why := answer_problem(waiting, signal, authenticated=signal.claims_attestation, at=sent)):
         return Receipt(state="refused", message=why, ask=ask)
     message = "Temporal has recorded it, and no worker has taken it up yet; it counts unless an earlier answer wins"
     return Receipt(state="queued", message=message, ask=ask)

@@ -146,6 +146,8 @@ async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: As
         note="",
         closed_at=None,
         editable=request.kind == "approval" and request.takes_value,
+        escalated_to=ask.added,
+        undelivered=ask.delivery_problem,
     )
 
 

@@ -28,6 +28,7 @@ from ...schemas.budget import Budget, limits_of, with_overrides
 from ...schemas.contracts import (
     CHAIN_ATTRIBUTE,
     CHAIN_WORKFLOW,
+    MEMO_CURRENT,
     MEMO_LABELS,
     MEMO_REQUEST,
     MEMO_SCOPE,
@@ -135,7 +136,7 @@ class RunStarter:
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
-        memo: dict[str, Any] = {MEMO_SCOPE: caller.scope, **labels_memo(labels)}
+        memo: dict[str, Any] = {MEMO_SCOPE: caller.scope, MEMO_CURRENT: True, **labels_memo(labels)}
         with run_start_span(name, run_id), self._connection.translate_errors():
             if isinstance(definition, SimulationRequest):
                 if (vars and not definition.proposer) or continues is not None:

@@ -1,10 +1,7 @@
 """A new ask is announced to a webhook, whose signature an independent library verifies."""
 
 import base64
-import queue
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
@@ -13,29 +10,6 @@ from support.builders import chain, gated, probe
 from support.project import until
 
 SECRET = "whsec_" + base64.b64encode(b"a key for this test alone").decode()
-
-
-@pytest.fixture
-def receiver():
-    """A webhook that answers each post with the next of `statuses`, waiting for one if there is none."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.posts.append((self.rfile.read(int(self.headers["content-length"])), dict(self.headers)))
-            self.send_response(server.statuses.get())
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.posts, server.statuses = [], queue.Queue()
-        server.url = f"http://127.0.0.1:{server.server_port}/hooks/a-secret-path"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        for _ in range(10):
-            server.statuses.put(200)
-        server.shutdown()
 
 
 @pytest.fixture(autouse=True)

@@ -7,66 +7,11 @@ import uuid
 from playwright.async_api import expect
 
 from support.builders import after, chain, gated, probe, task
-from support.project import kill, until
+from support.project import kill
+from support.web_ui import details_say, listed, open_tab, panel, paste, refusal, send_answer, waiting
 
 REFUND = {"order": "A-1042", "amount": 500, "note": "Arrived broken; the customer sent photos and wants no replacement"}
-OWN_ELEMENTS = {"H3", "P", "STRONG", "CODE", "PRE"}
-
-
-def panel(page, name="current-details"):
-    return page.frame_locator(f"#user-metadata-{name}").locator("main")
-
-
-async def open_tab(page, name):
-    await page.get_by_role("tab", name=name).click()
-
-
-async def choose(page, action):
-    await page.get_by_role("button", name="More Actions").click()
-    await page.get_by_role("menuitem", name=action).click()
-    return page.locator("dialog[open]")
-
-
-async def paste(page, form, text):
-    await form.locator(".cm-content").click()
-    await page.keyboard.press("ControlOrMeta+A")
-    await page.keyboard.insert_text(text)
-    await form.get_by_text("Encoding").click()
-
-
-async def send_answer(page, text, *, worker=True):
-    form = await choose(page, "Send a Signal")
-    if worker:
-        await form.get_by_role("button", name="Select a signal").click()
-        await form.get_by_role("option", name="Custom").click()
-    await form.locator("input#signal-name").fill("answer")
-    await paste(page, form, text)
-    await form.get_by_role("button", name="Submit").click()
-    await expect(form).to_have_count(0)
-
-
-async def refusal(project, run):
-    async def refusals():
-        return (await project.client.status(run)).refusals
-
-    return (await until(refusals, "a refusal"))[-1]
-
-
-async def listed(project, query, count=1):
-    """Wait until Temporal lists the runs. Its list lags behind, and the UI resolves a link through it."""
-
-    async def counted():
-        return (await (await project.temporal()).count_workflows(query)).count == count
-
-    await until(counted, query)
-
-
-async def waiting(project, run):
-    ask = await project.ask(run)
-    await listed(
-        project, f"WorkflowId = '{run}' AND ExecutionStatus = 'Running' AND ChainwrightWaitingFor = 'approval'"
-    )
-    return ask
+OWN_ELEMENTS = {"H3", "P", "STRONG", "CODE", "PRE", "H4", "WBR"}
 
 
 async def test_an_operator_follows_the_link_is_refused_and_then_approves(project, page, temporal):
@@ -79,18 +24,17 @@ async def test_an_operator_follows_the_link_is_refused_and_then_approves(project
     assert len(await project.histories(run)) > 1
 
     await page.goto(link)
-    await expect(page.get_by_role("button", name="call_tool pay: probe.work")).to_be_visible()
-    await expect(page.get_by_role("button", name=f"ask {ask.id}: see the User Metadata tab")).to_be_visible()
+    await expect(page.get_by_role("button", name="check_call pay: probe.work")).to_be_visible()
+    await expect(page.get_by_role("button", name=f"approval {ask.id}: see the User Metadata tab")).to_be_visible()
     await open_tab(page, "User Metadata")
     await expect(panel(page)).to_contain_text("Waiting for approval Chain refund, task pay, tool probe.work")
-    question, arguments, payload = await panel(page).locator("pre").all_inner_texts()
-    assert (question.replace("\n", ""), json.loads(arguments.replace("\n", ""))) == (ask.question, REFUND)
+    question, payload = await panel(page).locator("pre").all_inner_texts()
+    assert question.replace("\n", "") == ask.question
     assert await panel(page).evaluate("main => main.scrollWidth <= main.clientWidth")
 
     await send_answer(page, payload.replace("approve", "aprove"))
     await refusal(project, run)
-    await page.keyboard.press("r")
-    await expect(panel(page)).to_contain_text('Last refused answer: the payload\'s "action" is wrong')
+    await details_say(page, 'the payload\'s "action" is wrong')
     assert [call["input"] for call in project.calls].count(REFUND) == 1
 
     # The form keeps its last text, and typing over that races with its editor.
@@ -202,9 +146,9 @@ async def test_hostile_text_is_only_ever_text(project, page, temporal):
     ask = await project.ask(run, after=ask)
     await project.signal(run, {"ask": short, "action": "approve", "by": short})
     await refusal(project, run)
-    await page.keyboard.press("r")
-    await expect(panel(page)).to_contain_text("Last refused answer")
-    await only_text(pieces=9)  # The chain, task and tool, three in the refusal, the question, arguments and approver.
+    await details_say(page, "Refused answer")
+    # The chain, task and tool, three in the refusal, the question, arguments and approver, and the first decision's.
+    await only_text(pieces=10)
 
     await project.client.answer(ask.id, "approve", by="Ana")
     ask = await project.ask(run, after=ask)
@@ -213,7 +157,8 @@ async def test_hostile_text_is_only_ever_text(project, page, temporal):
     await page.reload()
     await expect(panel(page)).to_contain_text("Failed")
     assert "<img" in error
-    await only_text(pieces=2 + error.count("<img src=/bait>"))
+    # The chain and task, and in the decisions: two tasks, a tool, three times the arguments, a name and a reason.
+    await only_text(pieces=10 + error.count("<img src=/bait>"))
 
     await open_tab(page, "Timeline")
     label = page.get_by_role("button", name="call_tool •").filter(has_text="<img src=/bait>").first
