@@ -1,6 +1,8 @@
 import json
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ async def examples(project):
 
 
 def copy(example, project):
-    ours = shutil.ignore_patterns("chainwright.toml", ".chainwright", "__pycache__", "shop.db")
+    ours = shutil.ignore_patterns("chainwright.toml", ".chainwright", "__pycache__", "*.db")
     shutil.copytree(example, project.root, ignore=ours, dirs_exist_ok=True)
 
 
@@ -30,12 +32,39 @@ async def test_the_examples_are_strictly_valid():
     assert "0 errors, 0 warnings" in (await Command(EXAMPLES)("validate", "--strict")).err
 
 
-@pytest.mark.parametrize("name", ["refunds", "digest", "librarian"])
+@pytest.mark.parametrize("name", ["invoice", "refunds", "digest", "librarian"])
 async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_branch(name):
     cli = Command(EXAMPLES / name)
 
     assert "0 errors, 0 warnings" in (await cli("validate", "--strict")).err
     assert {len(chain["untaken"]) for chain in (await cli("test", "--json")).json["coverage"]} == {0}
+
+
+async def test_an_invoice_is_paid_once_two_have_approved_and_unbooked_if_the_bank_refuses(project):
+    copy(EXAMPLES / "invoice", project)
+    project.model.respond = lambda request: {
+        "content": '{"value": false}' if "suspicious" in said(request) else said(request).partition(": ")[2]
+    }
+
+    def start(number, total):
+        return project.start("invoice", {"text": json.dumps({"number": number, "vendor": "Globex", "total": total})})
+
+    ask = await project.ask(run := await start("A", 1250.5))
+    for name in ("ana", "cy"):
+        await project.client.answer(ask.id, "approve", by=name)
+    await project.client.send_event("bank.result", {"status": "settled"}, key="payment-1")
+    paid = await project.result(run)
+    duplicate = await project.result(await start("A", 1250.5))
+    await project.client.send_event("bank.result", {"status": "returned"}, key="payment-2")
+    bounced = await project.result(await start("B", 80))
+
+    assert (ask.question, paid.output) == ("Pay 1250.5 to Globex?", {"status": "settled"}), paid.error
+    assert " ".join(step.task for step in paid.steps) == "read checks refuse signoff book pay bank bounced"
+    assert "Invoice A failed its checks." in duplicate.error
+    assert "The bank refused the payment." in bounced.error
+    with closing(sqlite3.connect(project.root / "erp.db")) as erp:
+        assert erp.execute("SELECT number, cents FROM entries").fetchall() == [("A", 125050)]
+        assert erp.execute("SELECT number FROM payments ORDER BY rowid").fetchall() == [("A",), ("B",)]
 
 
 async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(project):

@@ -125,6 +125,9 @@ class _ChainReader(SectionReader):
         if verbs:
             message = f"a task has one verb, and this has {verbs[0]} and {verbs[1]}; give each a task of its own"
             return self._key_error("two_verbs", (*path, verbs[1]), message)
+        if "handler" in given:
+            message = "a branch takes short tasks only; use a verb, or put this task in a workflow and call that"
+            return self._key_error("unknown_verb", (*path, "handler"), message)
         known = {key for verb, _ in self._verbs.values() for key in fields_of(verb.section)}
         for key in (key for key in given if key not in known or key == "tools"):
             if near := self.findings.nearest(key, [*self._verbs, "handler"]):

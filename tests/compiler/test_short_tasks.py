@@ -129,6 +129,7 @@ def findings(tmp_path):
         ("agent: Hi.", 4, "the agent has no tools"),
         ("agent: Hi.\ntools: [erp]\nmax_turns: 0", 7, "max_turns must be from 1"),
         ("map: each\nwith: text", 6, "map takes json, but its with gives string"),
+        ("parallel:\n  x: {handler: noop}", 6, "a branch takes short tasks only"),
         ("call: gone", 5, 'workflows/ has no workflow "gone"'),
         ("simulate: cooling.json", 5, "to run a task file, use call"),
     ],

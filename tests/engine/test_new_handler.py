@@ -62,11 +62,14 @@ def test_graph_draws_it(chainwright):
     assert "look<br>screen" in chainwright("graph", "inbox").stdout
 
 
-def test_chain_tests_run_it(chainwright):
+def test_chain_tests_run_it_in_both_forms(chainwright, tmp_path):
+    (tmp_path / "workflows/short.yaml").write_text(example_blocks("Add a handler")["workflows/short.yaml"])
+    (tmp_path / "tests/short.yaml").write_text(TESTS.replace("inbox", "short"))
+
     result = chainwright("test")
 
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "2 of 2 tests passed" in result.stderr
+    assert "4 of 4 tests passed" in result.stderr
 
 
 def test_importing_the_handlers_loads_neither_temporal_nor_an_http_client():

@@ -90,3 +90,24 @@ async def test_call_and_map_take_a_name_and_a_child_checks_its_input(project):
 
     assert (await project.run(definition, [5, 6])).output == 4
     assert "does not fit the input schema" in (await project.run(definition, ["5"])).error
+
+
+async def test_simulate_gives_the_outputs_and_any_other_status_fails_it(project):
+    request = {"objective": "Cool.", "domain": "SCIENTIFIC_DISCOVERY", "task_type": "ADAPTIVE_DISCOVERY_LOOP"}
+    request["constraints"] = {"endpoint_error_tolerance_c": "{{.input}}", "max_iterations": 1}
+    definition = chain({"id": "cool", "simulate": request, "next": "end", "on_failure": "why"}, {"id": "why", "set": 0})
+
+    assert "final_temperature_c" in (await project.run(definition, 10)).output
+    assert "ended as FAILED" in (await project.run(definition, 1e-6)).steps[0].error
+
+
+async def test_a_fork_from_a_skipped_task_tests_its_if_again(project):
+    maybe = {"id": "maybe", "if": "{{var:go}}", "set": "{{.first}} and more"}
+    project.write(
+        "workflows/maybe.json", chain({"id": "first", "tool": "probe.work"}, maybe, input={"type": "integer"})
+    )
+    skipped = await project.run("maybe", 1, vars={"go": "false"})
+
+    fork = await project.client.fork(skipped.id, "maybe", vars={"go": "true"})
+
+    assert (skipped.output, (await project.result(fork)).output, len(project.calls)) == ("done", "done and more", 1)

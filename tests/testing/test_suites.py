@@ -29,7 +29,7 @@ SUITE = "chain: echo\ntests:\n  - name: größe\n    input: é\n"
         ("expect: {output: {contains: 3}}", "takes text or a list of texts"),
         ("replies: [{task: a}]", 'give "content" or "tool_calls"'),
         ("replies: [{content: a, times: 0}]", '"times" must be at least 1'),
-        ("replies: [{content: a, item: first}]", '"item" is an index from 0'),
+        ("replies: [{content: a, item: -1}]", '"item" is an index from 0'),
         ("replies: [{error: {status: 200}}]", "from 400 to 599"),
         ("replies: {content: a}", "must be a list"),
         ("tools: {crn.find: []}", 'no tool provider "crn"; did you mean "crm"?'),
@@ -94,7 +94,8 @@ def test_the_json_schema_takes_the_examples_and_the_manual_and_no_misspelling():
     shown = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/testing.md").read_text("utf-8"), re.DOTALL)[0]
     documents = [parse_document(shown, "t.yaml"), *map(read_document, ROOT.glob("examples/*/tests/*.yaml"))]
 
-    assert [validator.is_valid(each.data) for each in documents] == [True] * 4
+    assert len(documents) >= 5
+    assert [each.name for each in documents if not validator.is_valid(each.data)] == []
     assert not validator.is_valid({"chain": "a", "tests": [{"name": "b", "expect": {"ouput": 1}}]})
 
 
