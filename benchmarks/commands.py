@@ -1,4 +1,4 @@
-"""How long commands take, against importing Temporal's client; and the cost of many runs that wait for approval."""
+"""How long commands take, against importing Temporal's client; and the cost of many runs that wait."""
 
 import asyncio
 import json
@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -15,11 +15,14 @@ from statistics import median
 import psutil
 from harness import Targets, spread
 
+from chainwright.schemas import Status
 from chainwright.starter import Client
 from support.command import EXECUTABLE
 
 IDLE_SECONDS = 10
 GATED = {"id": "gated", "tasks": [{"id": "review", "handler": "approval"}]}
+SLEEPS = {"id": "sleeps", "tasks": [{"id": "nap", "sleep": "30d"}]}
+WAITS = {"id": "waits", "tasks": [{"id": "bank", "wait": {"event": "paid", "key": "{{.input}}"}}]}
 BARE_LISTING = """
 import asyncio, sys
 from temporalio.client import Client
@@ -78,13 +81,13 @@ def _start_up(folder: Path, rounds: int, targets: Targets) -> None:
         targets.check(f"{name}, against the import", found[name] / found["import"], most=most)
 
 
-async def open_asks(folder: Path, count: int) -> None:
+async def start_waiting(folder: Path, count: int, chains: Sequence[dict] = (GATED,)) -> None:
     client, slots = Client(folder), asyncio.Semaphore(16)
 
     async def start(number: int) -> None:
         async with slots:
-            run = await client.start(GATED, f"order {number}")
-            while not (await client.status(run)).approvals:  # noqa: ASYNC110 - the run is in another process
+            run = await client.start(chains[number % len(chains)], f"order {number}")
+            while (await client.status(run)).status is Status.EXECUTING:  # noqa: ASYNC110 - only the server knows
                 await asyncio.sleep(0.25)
 
     await asyncio.gather(*map(start, range(count)))
@@ -92,7 +95,7 @@ async def open_asks(folder: Path, count: int) -> None:
 
 def _waiting(folder: Path, rounds: int, count: int, targets: Targets) -> None:
     up = json.loads(output_of(folder, EXECUTABLE, "up", "--json"))
-    asyncio.run(open_asks(folder, count))
+    asyncio.run(start_waiting(folder, count))
     worker = psutil.Process(up["worker_pid"])
     time.sleep(IDLE_SECONDS)
     busy = worker.cpu_percent(IDLE_SECONDS)
@@ -110,6 +113,19 @@ def _waiting(folder: Path, rounds: int, count: int, targets: Targets) -> None:
     targets.check("approvals, against the bare listing", found["approvals"] / found["bare listing"], most=2)
 
 
+def _sleeping(folder: Path, count: int, targets: Targets) -> None:
+    worker = psutil.Process(json.loads(output_of(folder, EXECUTABLE, "up", "--json"))["worker_pid"])
+    asyncio.run(start_waiting(folder, count, (WAITS, SLEEPS)))
+    time.sleep(IDLE_SECONDS)
+    busy = worker.cpu_percent(IDLE_SECONDS)
+    listed = json.loads(output_of(folder, EXECUTABLE, "runs", "--status", "waiting", "--limit", count, "--json"))
+    receipt = json.loads(output_of(folder, EXECUTABLE, "send", "paid", "--key", "order 0", "--json"))
+    if (len(listed), receipt["state"]) != (count, "taken"):
+        sys.exit(f"{len(listed):,} of {count:,} were waiting, and an event for one was {receipt['state']}")
+    targets.check(f"the worker's MB with {count:,} runs in sleep or wait", worker.memory_info().rss / 1e6, most=500)
+    targets.check("its percent of a core then", busy, most=1)
+
+
 def start_up(options: Namespace, targets: Targets) -> None:
     with new_project() as folder:
         _start_up(folder, options.rounds, targets)
@@ -118,3 +134,5 @@ def start_up(options: Namespace, targets: Targets) -> None:
 def waiting(options: Namespace, targets: Targets) -> None:
     with new_project() as folder:
         _waiting(folder, options.rounds, options.waiting, targets)
+    with new_project() as folder:
+        _sleeping(folder, options.waiting, targets)

@@ -134,3 +134,4 @@ def _context_with_role(role: Role) -> Callable[..., Awaitable[RequestContext]]:
 
 Submitter = Annotated[RequestContext, Depends(_context_with_role("submit"))]
 Approver = Annotated[RequestContext, Depends(_context_with_role("approve"))]
+EventSender = Annotated[RequestContext, Depends(_context_with_role("event"))]

@@ -17,8 +17,8 @@ from ...schemas.base import Frozen
 from ...schemas.errors import RefusedError, UnavailableError
 from ...schemas.text import approver_key, decode_text
 
-Role = Literal["submit", "approve"]
-ROLES: tuple[Role, ...] = ("submit", "approve")
+Role = Literal["submit", "approve", "event"]
+ROLES: tuple[Role, ...] = ("submit", "approve", "event")
 
 _SCOPE_CHARS = 200
 

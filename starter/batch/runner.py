@@ -21,6 +21,7 @@ from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ..runs.history import gave_up
 from ..runs.record import load_envelope
+from ..runs.waits import waits_long
 from .results import REFUSED, LineResult, displayed_output
 from .rows import InputLine
 from .runs import LineIds, LineRuns
@@ -153,12 +154,12 @@ class BatchRunner:
         return row, self._ids.next([value.type, value.as_json()])
 
     async def _run_line(self, row: InputLine, line_id: str | None) -> _EndedLine:
-        """Run a line in the slot that was acquired for it. The slot is released early if the line needs approval."""
+        """Run a line in the slot that was acquired for it. The slot is released early if the line has a long wait."""
         holds_slot, waiting = True, self.totals.waiting
 
         def on_poll(record: RunRecord) -> None:
             nonlocal holds_slot
-            (waiting.add if record.status is Status.WAITING_APPROVAL else waiting.discard)(row.line)
+            (waiting.add if waits_long(record) else waiting.discard)(row.line)
             if holds_slot and row.line in waiting and len(waiting) <= limits.BATCH_LINES_WAITING:
                 holds_slot = False
                 self._slots.release()

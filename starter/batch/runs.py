@@ -48,6 +48,7 @@ from ..runs.history import gave_up, rerun_id
 from ..runs.record import RecordBuilder
 from ..runs.retry import retry
 from ..runs.start import CompiledDefinition, open_runs
+from ..runs.waits import waits_long
 
 _MIN_POLL_SECONDS = 3
 _MAX_POLL_SECONDS = 15
@@ -137,7 +138,7 @@ class LineRuns:
                             self._recent_seconds.append(time.monotonic() - started)
                         return snapshot.summary
                     on_poll(record)
-                    if is_waiting != (record.status is Status.WAITING_APPROVAL):
+                    if is_waiting != waits_long(record):
                         is_waiting, has_waited = not is_waiting, True
                         break
 

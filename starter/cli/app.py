@@ -10,7 +10,7 @@ import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
-from .commands import approvals, logs, project, report, run, schedule, server, show, tokens
+from .commands import approvals, events, logs, project, report, run, schedule, server, show, tokens
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -29,7 +29,7 @@ _NAMES = {project.list_project: "list", project.run_chain_tests: "test"}
 for _command in (
     *(project.init, run.run, project.validate, project.graph, project.schema),
     *(show.runs, run.status, show.show, run.result, run.cancel, run.retry, run.fork),
-    *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve),
+    *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve, events.send),
     *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, project.run_chain_tests),
     *(server.serve, server.codec, server.up, server.down, server.worker, server.doctor, server.gc, server.copy_store),
 ):

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ...schemas.budget import Usage, format_amount
+from ...schemas.events import Wait, describe_wait
 from ...schemas.record import Ask, RunRecord, Status, Step
 from ...schemas.text import clip, escape_controls
 from ..batch.results import displayed_output
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _LIVE_ROWS = 8
 _DEBUG_CHARS = 2_000
+_SHOWN_WAITS = 10
 
 
 class RunProgress:
@@ -53,13 +55,15 @@ class RunProgress:
         for line in history_lines(steps, closed, debug=self._debug):
             say(line)
         if record.refusals and last and record.refusals != last.refusals and not self._spinner:
-            say(f"  … an answer was refused: {one_line(record.refusals[-1], 500)}")
+            say(f"  … refused: {one_line(record.refusals[-1], 500)}")
         waiting = [ask for ask in record.approvals if ask.outcome is None]
         if self._spinner and waiting:
             self._spinner.stop()
         for ask in waiting:
             if ask.id not in seen:
                 say(f"waiting for {asks.describe(ask)}\n{asks.how_to_answer(ask)}")
+        for wait in (each for each in record.waits[:_SHOWN_WAITS] if not (last and each in last.waits)):
+            say(f"  … {wait_line(wait, record.id)}")
         if record.notice and record.notice != (last and last.notice):
             say(f"  … {record.notice}")
         if self._spinner and not waiting:
@@ -80,6 +84,12 @@ class RunProgress:
         # Show only what fits, because text that has scrolled off the screen cannot be erased.
         shown = list(rows)[-max(min(_LIVE_ROWS, console.height - 2), 1) :]
         self._spinner.update(Text("\n").join([heading, *(Text(f"    {row.plain}", "dim") for row in shown)]))
+
+
+def wait_line(wait: Wait, run_id: str) -> str:
+    """Say what a task of this run, or of one of its child workflows, is waiting for."""
+    child = "" if wait.run_id == run_id else f" in {wait.run_id}"
+    return one_line(f"{wait.task}{child} {describe_wait(wait)}", 1_000)
 
 
 def _position(record: RunRecord) -> str:
@@ -195,6 +205,7 @@ def describe(record: RunRecord) -> str:
         "link": record.url,
     }
     lines = [f"{name:<8} {value}".replace("\n", "\n" + " " * 9) for name, value in facts.items() if value]
+    lines += [f"waiting  {wait_line(wait, record.id)}" for wait in record.waits[:_SHOWN_WAITS]]
     lines += [f"warning  {warning}" for warning in record.warnings]
     lines += history_lines(record.steps, [ask for ask in record.approvals if ask.outcome])
     lines += [f"refused  {one_line(why, 500)}" for why in record.refusals[-1:]]

@@ -21,6 +21,7 @@ from ...runtime.encryption import encrypted_parts
 from ...runtime.errors import DamagedValueError, MissingKeyError
 from ...runtime.store import Store
 from ...runtime.store.backend import StoredFile
+from ...runtime.store.events import stale_event_files
 from ...runtime.store.metadata import ATTESTATIONS, RUN_IDS, RunIdRecord, load_tenants, read_metadata
 from ...runtime.temporal.client import namespace_id
 from ...schemas.errors import RefusedError, UnavailableError
@@ -219,6 +220,7 @@ class _Collection:
         values = listing.values.keys() - self._kept.marked
         calls = [file for key in listing.calls.keys() - self._kept.marked for file in listing.calls[key]]
         files = calls + await self._stale_files(deleted, remaining) + await self._free_ids(deleted, remaining, dry_run)
+        files += await stale_event_files(self._store, self._store_now, deleted, remaining)
         if not dry_run:
             await backend.delete([file.name for file in files])
             values = await backend.discard_values(values, self._horizon)

@@ -19,7 +19,10 @@ class RouteCase:
     status: int
     """The status that the run's owner gets."""
     stranger: str
-    """What another scope gets: `nothing`, an `empty` list, or a run of its `own` for the owner's idempotency key."""
+    """What another scope gets: `nothing`, an `empty` list, or a run of its `own` for the owner's idempotency key.
+
+    What it sends to `unrelated` routes names no run.
+    """
     body: Any = None
 
 
@@ -37,6 +40,7 @@ CASES = {
     "GET /tasks/{run_id}/evidence": RouteCase("submit", 200, "nothing"),
     "GET /asks/{ask_id}": RouteCase("approve", 200, "nothing"),
     "POST /asks/{ask_id}/answers": RouteCase("approve", 200, "nothing", {"action": "approve"}),
+    "POST /events": RouteCase("event", 202, "unrelated", {"name": "paid"}),
     "POST /runs/{run_id}/cancel": RouteCase("submit", 202, "nothing"),
     "GET /runs/{run_id}/events": RouteCase("submit", 200, "nothing"),
 }

@@ -1,12 +1,24 @@
 """`sleep` and `wait` in real runs."""
 
 import asyncio
+import re
+from pathlib import Path
 
 import pytest
 
+from chainwright.runtime.project import Project
+from chainwright.runtime.settings import load_settings
+from chainwright.runtime.temporal.client import TemporalTarget
 from chainwright.schemas import RefusedError, RunNotFoundError, Status, limits
+from chainwright.starter.testing.environment import open_environment
+from chainwright.starter.testing.record import record_test
+from chainwright.starter.testing.runner import check_expectations, load_suites
+from support.api import serving
+from support.command import Command
 from support.project import until
 from support.waits import steps, wait, waiting
+
+GUIDE = (Path(__file__).parents[2] / "docs/guides/events.md").read_text("utf-8")
 
 
 async def signal(project, run, **event):
@@ -93,8 +105,14 @@ async def test_a_parent_waits_with_its_children_which_get_the_events_that_are_se
         return found and [each.key for each in found[0].waits] == ["late"] and found[0]
 
     listing, record = await until(listed), await waiting(project, run)
+    cli = Command(project.root)
+    said = f'waits for the event "paid" with the key "late" until {record.waits[0].until:%Y-%m-%d %H:%M:%S} UTC'
     assert (listing.status, listing.waits) == (Status.WAITING, record.waits)
-    await project.client.send_event("paid", 2, key="late", run_id=run)
+    assert said in (await cli("status", run)).out
+    assert said in (await cli("runs", "--status", "waiting", "--limit", "1000")).out
+    assert "needs its own quotes" in (await cli("send", "paid", "two", code=2)).err
+    await cli("send", "payd", "--run", run, code=1)
+    await cli("send", "paid", "2", "--key", "late", "--run", run)
     assert [item["output"] for item in (await project.result(run)).output] == [1, 2]
 
 
@@ -127,3 +145,52 @@ async def test_a_sleep_passes_its_input_on_and_a_time_that_has_passed_is_a_warni
     assert past.output == "2001-01-01T01:00+01:00"
     assert past.warnings == ('task "until" did not sleep, since 2001-01-01 00:00:00 UTC had passed',)
     assert (bad.status, "has no time zone" in bad.error) == (Status.FAILED, True)
+
+
+async def test_the_api_delivers_only_within_the_tokens_scope(project):
+    project.write("workflows/pay.json", steps(wait()))
+    await project.work()
+    async with serving(project) as api:
+        owner, north, south = api.token(), api.token(roles=["event"]), api.token(scope="south", roles=["event"])
+        run = await api.start("pay", owner)
+        await waiting(project, run)
+
+        await api.post("/events", {"name": "paid", "value": "role"}, owner, 403)
+        await api.post("/events", {"name": "paid", "value": "south"}, south, 202)
+        await api.post("/events", {"name": "paid", "value": "south", "run": run}, south, 404)
+        await api.post("/events", {"name": "payd", "run": run}, north, 409)
+        await api.post("/events", {"name": "paid", "value": "x" * limits.EVENT_BYTES}, north, 422)
+        await project.client.send_event("paid", "local")
+        assert (await api.get(f"/runs/{run}", owner))["waits"][0]["event"] == "paid"
+        await api.http.post("/events", json={"name": "paid", "value": "north", "id": "1"}, headers=north)
+
+        assert (await api.result(run, owner))["output"] == "north"
+        assert (await api.post("/events", {"name": "paid", "id": "1"}, north))["state"] == "duplicate"
+
+
+async def test_the_guides_chain_and_tests_work_and_its_run_can_be_recorded(project):
+    for name, text in re.findall(r"```yaml\n# (\S+)\n(.*?)```", GUIDE, re.DOTALL):
+        project.write(name, text)
+    events = [{"value": "no amount"}, {"value": {"amount": 1}}]
+    wrong = {"name": "wrong", "input": "A", "events": [{"key": "B"}]}
+    project.write(
+        "tests/z.json", {"chain": "order", "tests": [{"name": "twice", "input": "A", "events": events}, wrong]}
+    )
+    project.write(
+        "workflows/late.json", steps(wait(expires="1ms") | {"on_expired": "again"}, wait("again", expires="1ms"))
+    )
+    await project.client.send_event("paid", {"amount": 20}, key="A-17")
+    runs = [await project.start("order", "A-17", strict=True), await project.start("late")]
+    found = Project(project.root)
+    settings = load_settings(found)
+    for run in runs:
+        await project.result(run)
+        await record_test(found, settings, run, None)
+
+    cases = [(each.compiled, case) for each in load_suites(found, settings, []) for case in each.suite.tests]
+    async with open_environment(found, settings, target=TemporalTarget.configured()) as environment:
+        results = await asyncio.gather(*(environment.run_case(*each) for each in cases))
+
+    assert (await project.result(runs[0])).output == "Received 20 for A-17."
+    ((failed, [(_, why)]),) = [(run.script.case.name, found) for run in results if (found := check_expectations(run))]
+    assert (len(cases), failed, 'events[0] is for the key "B"' in why) == (6, "wrong", True)

@@ -31,7 +31,7 @@ from ...runs import checks
 from ...runs.start import CompiledDefinition
 from .. import asks
 from ..options import InputType, input_schema, is_kerf, parse_by_schema, parse_input
-from ..progress import describe_usage, history_lines
+from ..progress import describe_usage, history_lines, wait_line
 from ..session import open_project
 from ..terminal import FAILED, one_line, plural, say, show
 
@@ -241,6 +241,9 @@ class BatchProgress:
         for ask in record.approvals:
             if ask.outcome is None:
                 self._say_once(ask.id, f"{line} is waiting for {asks.describe(ask)}\n{asks.how_to_answer(ask)}")
+        for wait in record.waits[:1]:
+            # Every line may sleep, or wait for an event with its own key, so only the first of each task is shown.
+            self._say_once(f"wait {wait.task}", f"  … {line}: {wait_line(wait, record.id)}")
         # What delays one line usually delays many, so each notice is shown once.
         if record.notice:
             self._say_once(record.notice, f"  … {line}: {record.notice}")
@@ -278,7 +281,7 @@ class BatchProgress:
     def _counts(self, totals: BatchTotals) -> str:
         parts = [plural(totals.ended, "line") if self._total is None else f"{totals.ended:,} of {self._total:,}"]
         parts += _unsuccessful(totals)
-        parts += [f"{len(totals.waiting):,} waiting for approval"] if totals.waiting else []
+        parts += [f"{len(totals.waiting):,} waiting"] if totals.waiting else []
         return ", ".join(parts)
 
     async def _print_counts(self, totals: BatchTotals) -> None:

@@ -25,6 +25,7 @@ token = typer.Typer(
 class RoleOption(StrEnum):
     SUBMIT = "submit"
     APPROVE = "approve"
+    EVENT = "event"
 
 
 Principal = Annotated[str, typer.Argument(metavar="NAME", help="Whose it is: the name on their runs and answers.")]
@@ -38,7 +39,7 @@ Expires = Annotated[str, typer.Option(metavar="AGE", help="How long it works, su
 def add_token(
     principal: Principal,
     roles: Annotated[
-        list[RoleOption], typer.Option("--role", metavar="ROLE", help="submit or approve; give it twice for both.")
+        list[RoleOption], typer.Option("--role", metavar="ROLE", help="submit, approve or event; repeat it for more.")
     ],
     scope: Scope = None,
     expires: Expires = "never",
