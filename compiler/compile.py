@@ -107,8 +107,7 @@ def _compile_chain(
     handler_fields = validate(draft, findings, handlers, around.load_schema)
     if findings.has_errors:
         return None, {}
-    input_schema = draft.variables["input"] if outer is None else None
-    plan = keep_number_literals(lower(draft.chain, handlers, handler_fields, input_schema), findings)
+    plan = keep_number_literals(lower(draft.chain, handlers, handler_fields, draft.input_schema), findings)
     lint(draft, plan, findings, handlers)
     return plan, draft.variables
 

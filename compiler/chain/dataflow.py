@@ -15,7 +15,7 @@ _Slot = tuple[str, str]
 
 def variable_names(tasks: Collection[str]) -> list[str]:
     """Return every name that a template may use in a chain with these tasks."""
-    of_tasks = (task + suffix for suffix in ("", "_error", "_eval") for task in tasks if task != "input")
+    of_tasks = (task + suffix for suffix in ("", "_error", "_eval") for task in tasks)
     return ["input", "previous_output", "last_error", *of_tasks]
 
 

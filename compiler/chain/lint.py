@@ -30,9 +30,11 @@ _Ignored = Iterator[tuple[DataPath, str]]
 
 def lint(draft: Draft, plan: Plan, findings: Findings, handlers: Handlers) -> None:
     flow = DataFlow(TaskGraph(plan, handlers))
+    # A branch also reads the tasks of the chain around it.
+    tasks = [*(task.id for task in plan.tasks), *(name for name in draft.variables if name != "input")]
     ids, variables = (
         dict.fromkeys(task.id for task in plan.tasks),
-        {name: draft.variables.get(name) for name in variable_names(draft.variables)},
+        {name: draft.variables.get(name) for name in variable_names(tasks)},
     )
     for index, (written, task) in enumerate(zip(draft.chain.tasks, plan.tasks, strict=True)):
         check = _TaskLint(task, handlers[task.handler], ("tasks", index), findings, ids, variables)

@@ -28,6 +28,7 @@ class Draft:
     expansions: Mapping[int, TaskExpansion]
     """The expansion of each short task, by its index."""
     variables: Variables
+    input_schema: Schema | None
 
     def is_intact(self, path: DataPath) -> bool:
         """Return whether the chain holds what the author wrote at this path."""
@@ -38,7 +39,8 @@ def read_chain(findings: Findings, handlers: Handlers, around: Surroundings) -> 
     reader = _ChainReader(findings, handlers, around)
     report_ambiguities(findings)
     chain = reader.read(reader.model, findings.document.data, ())
-    return Draft(chain or Chain.model_construct(), frozenset(reader.malformed), reader.expansions, reader.variables)
+    chain = chain or Chain.model_construct()
+    return Draft(chain, frozenset(reader.malformed), reader.expansions, reader.variables, reader.input_schema)
 
 
 def describe_field(chain_data: Any, path: DataPath) -> str:
@@ -59,6 +61,7 @@ class _ChainReader(SectionReader):
         self.model = chain_model(configs)
         self.expansions: dict[int, TaskExpansion] = {}
         self.variables: dict[str, Schema | None] = dict(around.outer or {})
+        self.input_schema: Schema | None = None
         self._around = around
         self._task_model: type[TaskDefinition] = get_args(self.model.model_fields["tasks"].annotation)[0]
         self._verbs = {verb.name: (verb, handlers[name]) for name, verb in verbs_of(handlers).items()}
@@ -83,9 +86,10 @@ class _ChainReader(SectionReader):
         )
         try:
             if self._around.outer is None:
-                self.variables["input"] = read_schema(chain.get("input"), self._around.load_schema)
+                self.input_schema = read_schema(chain.get("input"), self._around.load_schema)
         except BadSchemaError as error:
             self.findings.error("bad_schema", ("input", *error.path), f"input: {error}")
+        self.variables.setdefault("input", self.input_schema)
 
     def _id_at(self, index: int) -> str:
         """Return a task's id as it will be read, or "" if it has none."""
@@ -118,7 +122,8 @@ class _ChainReader(SectionReader):
         expansion.expand(short, handler, END if is_last else self._id_at(index + 1))
         # After a failure or an expiry, the task's variable holds its input.
         may_hold_input = isinstance(short, TakesInput) and (short.on_failure or "on_expired" in expansion.fields)
-        self.expansions[index], self.variables[name] = expansion, None if may_hold_input else expansion.output
+        self.expansions[index] = expansion
+        self.variables[name] = None if may_hold_input or name == "input" else expansion.output
         return expansion.task
 
     def _report_verbs(self, given: dict[str, Any], verbs: list[str], path: DataPath) -> None:

@@ -171,6 +171,12 @@ def test_the_inputs_schema_is_checked_and_closes_its_fields():
     assert (unknown.kind, invalid.kind) == ("unknown_field", "bad_schema")
 
 
+def test_a_task_called_input_does_not_change_the_inputs_schema():
+    first = {"id": "input", "llm": "{{.input.total}}"}
+
+    assert compiled(first, {"id": "b", "set": "{{.input_eval}}"}, input=CLOSED).require().input_schema == CLOSED
+
+
 def test_a_tools_result_is_known_only_where_its_source_leaves_no_doubt(findings, tmp_path):
     def fields(tool):
         return (result_schema(tmp_path, "erp", tool) or {}).get("properties")
