@@ -6,7 +6,9 @@ from datetime import timedelta
 from fastapi.routing import iter_route_contexts
 
 from support.api import BOTH, asking
+from support.builders import chain
 from support.command import Command
+from support.project import until
 
 OWN = {"Sec-Fetch-Site": "same-origin"}
 ROLES = {
@@ -166,3 +168,20 @@ async def test_signing_in_leads_only_to_the_inbox_and_sets_a_guarded_cookie(idle
 
         assert response.headers["location"] == (destination if "%2F" in destination else "/inbox")
         assert {"HttpOnly", "Secure", "SameSite=lax", "Path=/inbox"} <= {*response.headers["set-cookie"].split("; ")}
+
+
+async def test_a_run_page_has_the_waits_and_asks_of_its_branches_and_a_command_prints_the_address(api):
+    branches = {"nap": {"sleep": "2d"}, "paid": {"wait": {"event": "paid", "key": "<b>"}}, "ok": {"approval": "Go?"}}
+    api.project.configure(serve_url=api.url)
+    ask = await api.project.ask(run := await api.project.start(chain({"id": "all", "parallel": branches})))
+
+    async def page_with_both_waits():
+        text = (await api.http.get(f"/inbox/runs/{run}")).text
+        return "wakes" in text and "Waits for" in text and re.sub("<.*?>", "", text)
+
+    page = await until(page_with_both_waits)
+
+    assert "Sleeps, and wakes in 2 days." in page
+    assert "Waits for the event paid with the key &lt;b&gt;" in page
+    assert await listed(api, {}, f"/inbox/runs/{run}") == [ask.id] * 2
+    assert f"{api.url}/inbox/asks/{ask.id}" in (await Command(api.project.root)("approvals", ask.id)).out

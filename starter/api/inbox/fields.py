@@ -175,7 +175,8 @@ class _Builder:
         return target
 
     def _kind(self, target: Field, schema: dict[str, Any], shown: Any, fixed: Collection[str]) -> Kind:
-        declared, empty = schema.get("type"), shown is ABSENT or shown is None
+        declared = schema.get("type", "object" if "properties" in schema else None)
+        empty = shown is ABSENT or shown is None
         # The value's own type wins. JSON writes a round number as an integer, so there the schema knows better.
         actual = declared if empty or (type(shown) is int and declared == "number") else _SCHEMA_TYPES[type(shown)]
         choices = _choices(schema) or ([True, False] if actual == "boolean" else [])
@@ -185,7 +186,8 @@ class _Builder:
         if actual == "object":
             return "object" if self._add_properties(target, schema, fixed) else "json"
         if actual == "array":
-            return self._list_kind(target, self._resolve(schema.get("items"))[0], [] if empty else shown)
+            items = shown if isinstance(shown, list) else []
+            return self._list_kind(target, self._resolve(schema.get("items"))[0], items)
         if isinstance(shown, str) and not _survives_a_browser(shown):
             return "json"
         return _PLAIN_KINDS.get(actual, "json") if isinstance(actual, str) else "json"
@@ -247,8 +249,10 @@ def _choices(schema: dict[str, Any]) -> list[Any]:
 
 
 def _text_of(target: Field, shown: Any) -> str:
-    if shown is ABSENT or (shown is None and target.kind != "json"):
+    if shown is ABSENT:
         return ""
+    if shown is None:
+        return "null" if target.kind == "json" else ""
     match target.kind:
         case "text":
             return shown.replace("\r\n", "\n")

@@ -136,8 +136,8 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters = (text.visible, text.as_json, text.from_json, text.plural, text.duration, text.when, ask_path, run_path)
-    environment.filters.update({each.__name__: each for each in filters}, dollars=_dollars)
+    filters = (text.visible, text.as_json, text.from_json, text.gist, text.plural, text.duration, text.when)
+    environment.filters.update({each.__name__: each for each in (*filters, ask_path, run_path)}, dollars=_dollars)
     return environment
 
 

@@ -14,6 +14,7 @@ _INVISIBLE = re.compile(
     # Emoji and several scripts need joiners and selectors. After ASCII, or after each other, they only hide something.
     r"|(?<![^\x00-\x7f\u200c\u200d])[\u200c\u200d]|(?<![^\x00-\x7f\ufe00-\ufe0f])[\ufe00-\ufe0f])"
 )
+_GIST_CHARS = 200
 _UNITS = (("day", 86_400), ("hour", 3_600), ("minute", 60))
 
 
@@ -40,6 +41,14 @@ def from_json(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         return text
+
+
+def gist(preview: str) -> str:
+    """Return the start of an ask's preview for a list, without the punctuation of JSON where that can be parsed."""
+    data = from_json(preview.partition("\n")[0])
+    if isinstance(data, dict):
+        data = " · ".join(f"{key}: {each if isinstance(each, str) else as_json(each)}" for key, each in data.items())
+    return (data if isinstance(data, str) else preview)[:_GIST_CHARS]
 
 
 def plural(count: int, noun: str) -> str:

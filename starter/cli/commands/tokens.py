@@ -79,7 +79,7 @@ def add_link(
         connection.embedded.ensure(fresh_worker=False)
     if (address := connection.serve_url) is None:
         raise RefusedError("set serve_url or CHAINWRIGHT_SERVE_URL to the address at which people reach `serve`")
-    roles = list(RoleOption) if runs else [RoleOption.APPROVE]
+    roles = [RoleOption.APPROVE, RoleOption.SUBMIT] if runs else [RoleOption.APPROVE]
     terminal.show(f"{address}/inbox/sign-in#{_add(principal, roles, scope, lifetime, link=True)}")
     if urlsplit(address).hostname in ("127.0.0.1", "localhost"):
         terminal.say("it works only on this machine; for others, run `chainwright serve` and set serve_url")
