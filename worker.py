@@ -27,7 +27,9 @@ from chainwright.runtime.settings import Settings, load_settings
 from chainwright.runtime.store import migrate_store, record_last_store
 from chainwright.runtime.telemetry import setup_telemetry
 from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant, route_sdk_log
+from chainwright.runtime.temporal.converter import seal_of
 from chainwright.runtime.temporal.details_query import DetailsInterceptor
+from chainwright.runtime.temporal.guard import SealedInterceptor, SealedRunner, with_earlier_schedules
 from chainwright.schemas.errors import ChainwrightError, RefusedError, UnavailableError
 from chainwright.schemas.limits import HEARTBEAT_TIMEOUT_SECONDS
 from chainwright.workflows.chain import ChainWorkflow
@@ -55,7 +57,7 @@ async def open_worker(project: str | Path | None = None) -> AsyncIterator[None]:
     found = Project.find(Path(project) if project else None)
     route_sdk_log(_sdk_log)
     async with running_worker(
-        await connect(_require_cluster(), setup_telemetry()), found, load_settings(found), os.environ
+        await connect(_require_cluster(), setup_telemetry(), found), found, load_settings(found), os.environ
     ):
         yield
 
@@ -76,6 +78,10 @@ async def running_worker(
     store = activities.services.values.store
     await asyncio.to_thread(store.check)
     tenant = await register_tenant(store, client, settings.task_queue)
+    runner, guards = UnsandboxedWorkflowRunner() if client.data_converter.payload_codec else _KeylessRunner(), []
+    if seal := seal_of(client.data_converter):
+        runner, guards = SealedRunner(await with_earlier_schedules(seal, project, client)), [SealedInterceptor(seal)]
+        activities.services.ask_secret = (seal.key,)
     worker = Worker(
         client,
         task_queue=settings.task_queue,
@@ -83,9 +89,13 @@ async def running_worker(
         build_id=_BUILD_ID,
         workflows=WORKFLOWS,
         activities=activities.all,
-        interceptors=[RunIdInterceptor(store, tenant.namespace_id), DetailsInterceptor(client, settings.serve_url)],
+        interceptors=[
+            *guards,
+            RunIdInterceptor(store, tenant.namespace_id),
+            DetailsInterceptor(client, settings.serve_url),
+        ],
         # The sandbox would cost more than the workflows' own code. The replay tests run them in it instead.
-        workflow_runner=UnsandboxedWorkflowRunner() if client.data_converter.payload_codec else _KeylessRunner(),
+        workflow_runner=runner,
         max_concurrent_activities=_MAX_ACTIVITIES,
         # More tasks would only slow each other's local activities while their short timeout runs.
         max_concurrent_workflow_tasks=_MAX_WORKFLOW_TASKS,
@@ -121,7 +131,7 @@ async def serve(
         settings = settings.model_copy(
             update={key: defaults[key] for key in defaults.keys() - settings.model_fields_set}
         )
-    client = await _connect_within(target, _SERVER_START_SECONDS if embedded else 0)
+    client = await _connect_within(target, project, _SERVER_START_SECONDS if embedded else 0)
     stop = _stop_on_signal()
     async with running_worker(client, project, settings, os.environ) as worker:
         _log.info('polling "%s" at %s for %s', settings.task_queue, target.address, project.root)
@@ -169,11 +179,11 @@ def _stop_on_signal() -> asyncio.Event:
     return stop
 
 
-async def _connect_within(target: TemporalTarget, seconds: float) -> Client:
+async def _connect_within(target: TemporalTarget, project: Project, seconds: float) -> Client:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            return await connect(target, setup_telemetry())
+            return await connect(target, setup_telemetry(), project)
         except UnavailableError:
             if time.monotonic() >= deadline:
                 raise

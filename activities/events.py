@@ -18,7 +18,7 @@ from ..runtime.store import digest_of
 from ..runtime.store.events import KeptEvent, Taking, Topic, to_run, to_scope
 from ..runtime.store.values import Values
 from ..runtime.temporal.client import RPC_TIMEOUT, is_not_found, namespace_id
-from ..runtime.temporal.converter import payload_data
+from ..runtime.temporal.converter import owner_data
 from ..schemas.contracts import KeepEventsResult
 from ..schemas.errors import RefusedError
 from ..schemas.events import EVENT_SIGNAL, WAKE_SIGNAL, Event, WaitState, describe_event
@@ -85,7 +85,7 @@ class EventDelivery:
                 if signal.signal_name != EVENT_SIGNAL or entry.event_id <= after:
                     continue
                 try:
-                    event = _parse(signal.input.payloads)
+                    event = _parse(client, run_id, signal.input.payloads)
                     if pin and (problem := await why_never_taken(self._values, pin, event.name)):
                         raise RefusedError(problem)
                     # A Reset copies signals to a new execution, where they have other event ids but the same order.
@@ -114,7 +114,6 @@ async def wake(client: Client, run_ids: Sequence[str]) -> set[str]:
     async def wake_one(run_id: str) -> None:
         try:
             async with slots:
-                # The signal has a payload, because that is what shows the embedded server's worker who sent it.
                 await client.get_workflow_handle(run_id).signal(WAKE_SIGNAL, "an event", rpc_timeout=RPC_TIMEOUT)
             woken.add(run_id)
         except RPCError as error:
@@ -163,11 +162,16 @@ async def _why_refused(ctx: "StepContext", kept: KeptEvent, schema: dict[str, An
     return _shortened(f'task "{ctx.task.id}" refused an {which}: {problem}') if problem else None
 
 
-def _parse(payloads: Sequence[Payload]) -> Event:
+def _parse(client: Client, run_id: str, payloads: Sequence[Payload]) -> Event:
     if len(payloads) != 1:
         raise RefusedError(f"the signal takes one JSON object, not {len(payloads)} arguments")
+    if (data := owner_data(client.data_converter, payloads[0], run_id)) is None:
+        raise RefusedError(
+            "on the embedded server only its owner can send one: use `chainwright send`, the web UI, or `temporal` "
+            "with `--codec-endpoint`"
+        )
     try:
-        fields = json.loads(payload_data(payloads[0]))
+        fields = json.loads(data)
     except (ValueError, RecursionError):
         fields = None
     return checked_event(fields)

@@ -1,5 +1,10 @@
-"""Records each run's id in the store as the run starts, so that the id stays taken after Temporal's retention."""
+"""Records each run's start in the store.
 
+The run's id then stays taken after Temporal's retention. And on the embedded server, where anyone can copy a sealed
+input out of a history, the copy starts nothing.
+"""
+
+import asyncio
 import json
 import logging
 from typing import Any
@@ -9,12 +14,25 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
-from ..runtime.store import Store, StoreUnavailableError
-from ..runtime.store.metadata import Tenant, record_run_id
-from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_REQUEST, SIMULATION_WORKFLOW, WORKER_NOT_READY, StartInput
+from ..runtime.encryption import key_id_of
+from ..runtime.store import Store, StoreUnavailableError, digest_of
+from ..runtime.store.metadata import Tenant, read_run_id, record_run_id
+from ..runtime.temporal.converter import seal_of
+from ..runtime.temporal.guard import SCHEDULED_BY
+from ..schemas.contracts import (
+    CHAIN_WORKFLOW,
+    MEMO_REQUEST,
+    RUN_FAILED,
+    SIMULATION_WORKFLOW,
+    WORKER_NOT_READY,
+    Failure,
+    StartInput,
+)
 from ..schemas.errors import UnavailableError
 from ..schemas.simulation_contracts import SimulationStartInput
 from .wrapper import application_error
+
+_COPIED = "this run's input is a copy of one that has started a run already, so nothing was run"
 
 _log = logging.getLogger(__name__)
 
@@ -23,26 +41,51 @@ class RunIdInterceptor(Interceptor):
     """Records a run's id when its first activity has succeeded."""
 
     def __init__(self, store: Store, namespace_id: str) -> None:
-        self._store, self._namespace_id = store, namespace_id
+        self._store, self._namespace_id, self._lock = store, namespace_id, asyncio.Lock()
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:  # noqa: A002
-        return _RunIdRecorder(next, self._store, self._namespace_id)
+        return _RunIdRecorder(next, self._store, self._namespace_id, self._lock)
 
 
 class _RunIdRecorder(ActivityInboundInterceptor):
-    def __init__(self, inner: ActivityInboundInterceptor, store: Store, namespace_id: str) -> None:
+    def __init__(self, inner: ActivityInboundInterceptor, store: Store, namespace_id: str, lock: asyncio.Lock) -> None:
         super().__init__(inner)
-        self._store, self._namespace_id = store, namespace_id
+        self._store, self._namespace_id, self._lock = store, namespace_id, lock
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:  # noqa: A002
-        # The activity runs first, because it rejects a run that uses another store.
-        result = await super().execute_activity(input)
-        if any(map(_is_started_by_client, input.args)):
-            try:
-                await record_run_id(self._store, self._namespace_id, activity.info().workflow_id or "")
-            except StoreUnavailableError as error:
-                raise application_error(WORKER_NOT_READY, str(error), final=False) from None
+        start = input.args[0] if input.args else None
+        if not isinstance(start, StartInput | SimulationStartInput):
+            return await super().execute_activity(input)
+        run_id = activity.info().workflow_id or ""
+        try:
+            if seal_of(activity.client().data_converter) and await self._is_copy(start, run_id):
+                raise application_error(RUN_FAILED, _COPIED, Failure(kind="setup", message=_COPIED))
+            # The activity runs first, because it rejects a run that uses another store.
+            result = await super().execute_activity(input)
+            if _is_started_by_client(start):
+                await record_run_id(self._store, self._namespace_id, run_id, start.key)
+        except (StoreUnavailableError, RPCError) as error:
+            raise application_error(WORKER_NOT_READY, str(error), final=False) from None
         return result
+
+    async def _is_copy(self, start: StartInput | SimulationStartInput, run_id: str) -> bool:
+        """Return whether the input has started another run. A child's or a retry's would find its calls finished."""
+        if _is_started_by_client(start):
+            record = await read_run_id(self._store, self._namespace_id, run_id)
+            return record is not None and record.key not in (None, start.key)
+        if isinstance(start, SimulationStartInput) or start.request.launch or start.request.resume:
+            return False
+        # The web UI and schedules seal an input for any id, so it belongs to the first run or schedule that uses it.
+        handle = activity.client().get_workflow_handle(run_id, run_id=activity.info().workflow_run_id)
+        event = await anext(handle.fetch_history_events(page_size=1))
+        started = event.workflow_execution_started_event_attributes
+        if key_id_of(sealed := started.input.payloads[0].data) is None:
+            return False
+        user = started.search_attributes.indexed_fields[SCHEDULED_BY.name].data or start.key.encode()
+        async with self._lock:
+            if (first := await self._store.backend.read(file := f"starts/{digest_of(sealed)[:32]}")) is None:
+                await self._store.backend.write(file, user)
+        return first not in (None, user)
 
 
 async def backfill_run_ids(store: Store, client: Client, tenant: Tenant) -> None:
@@ -55,15 +98,15 @@ async def backfill_run_ids(store: Store, client: Client, tenant: Tenant) -> None
             return
         async for run in client.list_workflows(query):
             # Only a run that a client started has the digest of its request in its memo.
-            if MEMO_REQUEST in run.raw_info.memo.fields:
+            if MEMO_REQUEST in run.raw_info.memo.fields and not await read_run_id(store, tenant.namespace_id, run.id):
                 await record_run_id(store, tenant.namespace_id, run.id)
         await store.backend.write(marker, b"")
     except (RPCError, UnavailableError) as error:
         _log.warning("the ids of earlier runs will be recorded when a worker next starts: %s", error)
 
 
-def _is_started_by_client(argument: object) -> bool:
+def _is_started_by_client(argument: StartInput | SimulationStartInput) -> bool:
     # Child workflows and scheduled runs need no record, because nobody starts those again by their ids.
     if isinstance(argument, SimulationStartInput):
         return argument.start.key is None
-    return isinstance(argument, StartInput) and argument.request.published
+    return argument.request.published

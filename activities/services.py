@@ -89,6 +89,8 @@ class Services:
         self.environ = environ
         self.handlers = HANDLERS
         self.activity = CurrentActivity()
+        self.ask_secret: tuple[str, ...] = ()
+        """On the embedded server, a secret that goes into the ids of asks, since an id suffices to answer one."""
         self.values = Values(Store.of(project, settings))
         self.journal = Journal(self.values)
         self.map_states = MapStates(self.values)

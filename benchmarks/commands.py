@@ -33,6 +33,16 @@ async def main():
 
 asyncio.run(main())
 """
+COLD_RUN = """
+import sys
+from chainwright.starter.cli import main
+from chainwright.starter.embedded import EmbeddedServer
+
+if sys.argv.pop() == "without":
+    assert EmbeddedServer._listen_for_pages
+    EmbeddedServer._listen_for_pages = lambda *_: None
+main()
+"""
 
 
 def output_of(folder: Path, *command: object) -> str:
@@ -79,6 +89,13 @@ def _start_up(folder: Path, rounds: int, targets: Targets) -> None:
     )
     for name, most in (("validate", 1), ("warm run", 2.5), ("cold run", 9)):
         targets.check(f"{name}, against the import", found[name] / found["import"], most=most)
+
+    def cold_run(pages: str) -> Callable[[], str]:
+        return lambda: output_of(folder, sys.executable, "-P", "-c", COLD_RUN, "run", "hello", "to be", pages)
+
+    down = ("", command("down"))
+    found = medians(rounds, down, ("with pages", cold_run("with")), down, ("without", cold_run("without")))
+    targets.check("cold run, against one without the inbox", found["with pages"] / found["without"], most=1.05)
 
 
 async def start_waiting(folder: Path, count: int, chains: Sequence[dict] = (GATED,)) -> None:

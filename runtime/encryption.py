@@ -32,6 +32,7 @@ class Keyring:
     """Encrypts with its first key, and decrypts with any. Without keys it leaves plain data as it is."""
 
     def __init__(self, keys: Sequence[bytes] = ()) -> None:
+        self._keys = tuple(keys)
         self._ciphers = {}
         if keys:
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -41,6 +42,10 @@ class Keyring:
         self._digest_keys = [hashlib.sha256(b"chainwright digest" + key).digest() for key in keys]
         self.ids = tuple(self._ciphers)
         self.current = self.ids[0] if self.ids else None
+
+    def plus(self, key: bytes) -> "Keyring":
+        """Return a keyring that has this key too, as its last."""
+        return Keyring([*self._keys, key])
 
     def encrypt(self, data: bytes, name: str = "") -> bytes:
         """Return data that decrypts only under the same `name`, so that one file cannot be swapped for another."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = 0
+_READS = 3
 _LSOF_SECONDS = 5
 
 _Address = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
@@ -24,8 +25,11 @@ def is_owner(client: Sequence[Any] | None, server: Sequence[Any] | None) -> bool
     if client is None or server is None:
         return False
     find_user = _user_from_proc if sys.platform == "linux" else _user_from_lsof
-    with suppress(OSError, ValueError, subprocess.SubprocessError):
-        return find_user(_address(client), _address(server)) in (os.geteuid(), _ROOT)
+    with suppress(OSError, TypeError, ValueError, subprocess.SubprocessError):
+        # The system's list can miss a socket while others open and close.
+        for _ in range(_READS):
+            if (user := find_user(_address(client), _address(server))) is not None:
+                return user in (os.geteuid(), _ROOT)
     return False
 
 

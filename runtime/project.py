@@ -53,6 +53,10 @@ class Project:
         return self.root / ".chainwright"
 
     @property
+    def ports_file(self) -> Path:
+        return self.state / "embedded.json"
+
+    @property
     def made_by_kerf(self) -> bool:
         return (self.root / KERF_MARKER).exists()
 

@@ -105,7 +105,7 @@ class Connection:
             if self._client is None or refresh_worker:
                 await self._ensure_embedded(refresh_worker=refresh_worker)
             if self._client is None:
-                self._client = await connect(self.target, setup_telemetry())
+                self._client = await connect(self.target, setup_telemetry(), self._project)
             return self._client
 
     async def writable_client(self) -> Client:

@@ -129,18 +129,18 @@ class Schedules:
             raise RefusedError("a schedule's id is up to 100 letters, digits, _, . and -; choose one with --id")
         await self._check(request, strict)
         summary = RunSummary(chain=name, store=self._store.values.store.id, status=Status.EXECUTING)
+        run_memo = {MEMO_SUMMARY: summary, MEMO_SCOPE: self._settings.network_scope, MEMO_CURRENT: True}
+        run_memo |= labels_memo(labels)
+        client = await self._connection.client(refresh_worker=True)
+        # These are encoded here, because the SDK would seal them for the schedule's id, and each run has another.
+        given, *fields = await client.data_converter.encode([request, *run_memo.values()])
         action = ScheduleActionStartWorkflow(
             CHAIN_WORKFLOW,
-            request,
+            given,
             id=schedule_id,
             task_queue=self._settings.task_queue,
             task_timeout=WORKFLOW_TASK_TIMEOUT,
-            memo={
-                MEMO_SUMMARY: summary,
-                MEMO_SCOPE: self._settings.network_scope,
-                MEMO_CURRENT: True,
-                **labels_memo(labels),
-            },
+            memo=dict(zip(run_memo, fields, strict=True)),
             typed_search_attributes=TypedSearchAttributes(await label_attributes(self._connection, labels or {})),
             static_summary=as_markdown(name),
         )
@@ -153,7 +153,6 @@ class Schedules:
             )
         }
         with self._connection.translate_errors():
-            client = await self._connection.client(refresh_worker=True)
             try:
                 handle = await client.create_schedule(
                     schedule_id, Schedule(action, spec, policy), memo=memo, rpc_timeout=RPC_TIMEOUT

@@ -46,7 +46,11 @@ async def new_ask(
     values = services.values
     # The stored detail holds the tool and its arguments, or their digest, so its own digest stands for them.
     stored = await values.save_record(detail)
-    ask_id = base64.b32encode(bytes.fromhex(stable_id(seed, kind, stored))).decode().lower()[:_ID_CHARS]
+    ask_id = (
+        base64.b32encode(bytes.fromhex(stable_id(seed, kind, stored, *services.ask_secret)))
+        .decode()
+        .lower()[:_ID_CHARS]
+    )
     await values.store.index_ask(ask_id, services.activity.workflow_id)
     return AskRequest(
         id=ask_id,

@@ -42,6 +42,8 @@ class RunIdRecord(Frozen):
     """
 
     run: str
+    key: str | None = None
+    """The key of the run's calls, which tells it from a later workflow with the same id."""
     forgotten: bool = False
     """Whether `gc` has found the run gone from Temporal. If so, the run ended before this record was last written."""
 
@@ -70,8 +72,12 @@ async def delete_tenant(store: Store, key: str) -> None:
     await store.backend.delete([f"tenants/{key}"])
 
 
-async def record_run_id(store: Store, namespace_id: str, run_id: str) -> None:
-    await store.backend.write(_run_id_path(namespace_id, run_id), RunIdRecord(run=run_id).encode())
+async def record_run_id(store: Store, namespace_id: str, run_id: str, key: str | None = None) -> None:
+    await store.backend.write(_run_id_path(namespace_id, run_id), RunIdRecord(run=run_id, key=key).encode())
+
+
+async def read_run_id(store: Store, namespace_id: str, run_id: str) -> RunIdRecord | None:
+    return await read_metadata(store, _run_id_path(namespace_id, run_id), RunIdRecord)
 
 
 async def is_run_id_used(store: Store, namespace_ids: Iterable[str], run_id: str) -> bool:

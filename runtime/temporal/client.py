@@ -17,7 +17,13 @@ from temporalio.api.workflowservice.v1 import (
     DescribeNamespaceResponse,
     DescribeTaskQueueRequest,
 )
-from temporalio.client import Client, Interceptor, WorkflowExecution, WorkflowExecutionStatus
+from temporalio.client import (
+    Client,
+    Interceptor,
+    WorkflowExecution,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+)
 from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
@@ -25,14 +31,20 @@ from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 from ...schemas.contracts import MEMO_SUMMARY, RUN_ATTRIBUTES, Failure, RunSummary
 from ...schemas.errors import RefusedError, UnavailableError
 from ...schemas.record import Status
-from ..encryption import key_id_of, keyring
+from ..encryption import key_id_of
+from ..project import Project
 from ..store import Store
 from ..store.metadata import Tenant, save_tenant
-from .converter import data_converter, payload_data
+from .converter import data_converter, keys_for, owner_data, payload_data, seal_of
+from .seal import seal_for
 
 RPC_TIMEOUT = timedelta(seconds=10)
 OPEN_STATUSES = (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 """The statuses of an execution whose run has not ended with it."""
+UNSEALED_START = (
+    "the embedded server starts only runs whose input its owner has sealed: use a `chainwright` command, the client, "
+    "the web UI, or `temporal` with the `--codec-endpoint` that `chainwright up` prints"
+)
 
 _LONGEST_POLL = timedelta(seconds=75)
 _ADVICE = {
@@ -79,8 +91,14 @@ class TemporalTarget:
         return cls(address, options.pop("namespace", None) or "default", options)
 
 
-async def connect(target: TemporalTarget, interceptors: Sequence[Interceptor] = ()) -> Client:
-    """Return a client once the server and the namespace have answered. Otherwise a worker could hang silently."""
+async def connect(
+    target: TemporalTarget, interceptors: Sequence[Interceptor] = (), project: Project | None = None
+) -> Client:
+    """Return a client once the server and the namespace have answered. Otherwise a worker could hang silently.
+
+    If the target is the embedded server of `project`, the client seals its payloads.
+    """
+    converter = data_converter(project and seal_for(project, target.address))
     # A client's failures reach its caller as exceptions, so the SDK's log would only repeat them.
     route_sdk_log(None)
     try:
@@ -88,7 +106,7 @@ async def connect(target: TemporalTarget, interceptors: Sequence[Interceptor] = 
             client = await Client.connect(
                 target.address,
                 namespace=target.namespace,
-                data_converter=data_converter(),
+                data_converter=converter,
                 interceptors=interceptors,
                 # Within one machine, compression only costs processor time.
                 grpc_compression=GrpcCompression.NONE if target.is_local else GrpcCompression.GZIP,
@@ -176,19 +194,36 @@ def is_private(execution: WorkflowExecution, *own_queues: str) -> bool:
     """Return whether the execution belongs to another project in the namespace, and is encrypted with its key."""
     if execution.task_queue in own_queues:
         return False
-    return key_id_of(execution.raw_info.memo.fields[MEMO_SUMMARY].data) not in (None, *keyring().ids)
+    data = execution.raw_info.memo.fields[MEMO_SUMMARY].data
+    return key_id_of(data) not in (None, *keys_for(data).ids)
+
+
+def memo_data(execution: WorkflowExecution, name: str) -> bytes | None:
+    """Return the JSON of a memo's field. On the embedded server anyone can write one, so it must be sealed."""
+    if (payload := execution.raw_info.memo.fields.get(name)) is None:
+        return None
+    converter, started = execution.data_converter, execution.start_time
+    if isinstance(execution, WorkflowExecutionDescription):
+        # A Reset keeps the memo, and gives the execution a new start time.
+        extended = execution.raw_description.workflow_extended_info
+        started = extended.original_start_time.ToDatetime(UTC) if extended.HasField("original_start_time") else started
+    if (seal := seal_of(converter)) and started < seal.since:
+        return payload_data(payload)
+    return owner_data(converter, payload, execution.id)
 
 
 def summary_of(execution: WorkflowExecution) -> RunSummary:
     """Return the summary in a run's memo, corrected if the run ended before it could publish its last one."""
     try:
-        summary = RunSummary.model_validate_json(payload_data(execution.raw_info.memo.fields[MEMO_SUMMARY]))
+        summary = RunSummary.model_validate_json(memo_data(execution, MEMO_SUMMARY) or b"")
     except ValidationError:
         summary = RunSummary(chain="", store="", status=Status.EXECUTING)
     if execution.status in OPEN_STATUSES or summary.status.finished:
         return summary
     if execution.status == WorkflowExecutionStatus.FAILED:
         message = "the workflow's input could not be read: it must be valid JSON, with no lone surrogate in its text"
+        if seal_of(execution.data_converter):
+            message = f"{UNSEALED_START}. Or else {message}"
         return summary.replace(status=Status.FAILED, failure=Failure(kind="setup", message=message))
     how = "timed out" if execution.status == WorkflowExecutionStatus.TIMED_OUT else "was terminated"
     failure = Failure(kind="stopped", message=f"the workflow {how} in Temporal")

@@ -1,18 +1,23 @@
-"""Converts Temporal's payloads and failures, and encrypts them when the environment has a key.
+"""Converts Temporal's payloads and failures, and encrypts them with the environment's key or the project's seal.
 
 A worker that lacks a key must leave the run to a worker that has it. By default the SDK would fail the run, or give the
 workflow a signal that it rejects now and accepts on replay.
 """
 
+import copy
+import hashlib
 import json
 from collections.abc import Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Self
 
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.api.failure.v1 import Failure
+from temporalio.client import Client
 from temporalio.contrib.pydantic import PydanticJSONPlainPayloadConverter
 from temporalio.converter import (
+    ActivitySerializationContext,
     CompositePayloadConverter,
     DataConverter,
     DefaultFailureConverter,
@@ -21,6 +26,8 @@ from temporalio.converter import (
     JSONPlainPayloadConverter,
     PayloadCodec,
     PayloadConverter,
+    SerializationContext,
+    WithSerializationContext,
 )
 from temporalio.exceptions import ApplicationError
 
@@ -28,8 +35,21 @@ from ...schemas.base import Frozen
 from ...schemas.contracts import LABELLED_INPUTS, WORKER_NOT_READY
 from ..encryption import Keyring, key_id_of, keyring
 from ..errors import DamagedValueError, MissingKeyError
+from .seal import Seal
+
+SEALED = "sealed"
+"""The metadata key of a decoded payload that was sealed for the workflow at hand. Each sealing has its own value."""
+
+activity_input_is_sealed: ContextVar[bool | None] = ContextVar("activity_input_is_sealed", default=None)
+"""Set as the SDK decodes an activity's input, because an interceptor sees the arguments but not their payloads."""
 
 _ENCRYPTED = "binary/encrypted"
+_SEALED_FOR = "for"
+_ANY_WORKFLOW = b"*"
+_TAG_BYTES = 16
+
+_seal_keys: dict[str | None, Keyring] = {}
+"""The keys of the embedded servers that this process has connected to, by id."""
 
 
 class _RecordConverter(PydanticJSONPlainPayloadConverter):
@@ -75,14 +95,58 @@ class _KeylessPayloadConverter(_PayloadConverter):
 
 class _EncryptionCodec(PayloadCodec):
     def __init__(self, keys: Keyring) -> None:
-        self._keys = keys
+        self.keys = keys
+        self._metadata = {"encoding": _ENCRYPTED.encode(), "encryption-key-id": (keys.current or "").encode()}
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        metadata = {"encoding": _ENCRYPTED.encode(), "encryption-key-id": (self._keys.current or "").encode()}
-        return [Payload(metadata=metadata, data=self._keys.encrypt(each.SerializeToString())) for each in payloads]
+        return [self._encrypt(each.SerializeToString()) for each in payloads]
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        return [_decrypt(self._keys, each) for each in payloads]
+        return [_decrypt(self.keys, each) for each in payloads]
+
+    def _encrypt(self, serialized: bytes) -> Payload:
+        return Payload(metadata=self._metadata, data=self.keys.encrypt(serialized))
+
+
+class _SealingCodec(_EncryptionCodec, WithSerializationContext):
+    """Encrypts each payload with the id of its workflow. The web UI and schedules lack that id, and seal for any."""
+
+    def __init__(self, keys: Keyring, seal: Seal) -> None:
+        super().__init__(keys)
+        self.seal = seal
+        self._workflow = _ANY_WORKFLOW
+        self._for_activity = False
+
+    def with_context(self, context: SerializationContext) -> Self:
+        codec = copy.copy(self)
+        codec._workflow = _short_id(getattr(context, "workflow_id", None) or "")
+        codec._for_activity = isinstance(context, ActivitySerializationContext)
+        return codec
+
+    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        # Protobuf reads two messages in a row as one.
+        binding = Payload(metadata={_SEALED_FOR: self._workflow}).SerializeToString()
+        return [self._encrypt(each.SerializeToString() + binding) for each in payloads]
+
+    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
+        decoded = [self.unseal(each, self._workflow) for each in payloads]
+        if self._for_activity and activity_input_is_sealed.get() is not False:
+            activity_input_is_sealed.set(all(SEALED in each.metadata for each in decoded))
+        return decoded
+
+    def unseal(self, payload: Payload, workflow: bytes) -> Payload:
+        plain = _decrypt(self.keys, payload)
+        if plain is payload:
+            plain = copy.copy(payload)
+            plain.metadata.pop(_SEALED_FOR, None)
+        plain.metadata.pop(SEALED, None)
+        if plain.metadata.pop(_SEALED_FOR, None) in (workflow, _ANY_WORKFLOW):
+            plain.metadata[SEALED] = payload.data[-_TAG_BYTES:]
+        return plain
+
+
+def _short_id(workflow_id: str) -> bytes:
+    return hashlib.sha256(workflow_id.encode()).digest()[:16]
 
 
 class _FailureConverter(DefaultFailureConverter):
@@ -112,18 +176,54 @@ DATA_CONVERTER = DataConverter(_KeylessPayloadConverter, failure_converter_class
 """The converter of a process that has no key."""
 
 
-def data_converter() -> DataConverter:
-    """Return the converter for this process. It encrypts if the environment has a key."""
-    if (keys := keyring()).current is None:
+class _EncryptingConverter(DataConverter):
+    def with_context(self, context: SerializationContext) -> Self:
+        """Give only the codec its context. The SDK would build all the converters anew, several times a step."""
+        if not isinstance(self.payload_codec, _SealingCodec):
+            return self
+        converter = copy.copy(self)
+        object.__setattr__(converter, "payload_codec", self.payload_codec.with_context(context))
+        return converter
+
+
+def data_converter(seal: Seal | None = None) -> DataConverter:
+    """Return the converter for this process. It encrypts with the environment's key, or else with the seal's."""
+    keys = keyring().plus(bytes.fromhex(seal.key)) if seal else keyring()
+    if keys.current is None:
         return DATA_CONVERTER
-    return DataConverter(
-        _PayloadConverter, payload_codec=_EncryptionCodec(keys), failure_converter_class=_EncryptedFailureConverter
+    if seal:
+        _seal_keys[keys.ids[-1]] = keys
+    codec = _SealingCodec(keys, seal) if seal else _EncryptionCodec(keys)
+    return _EncryptingConverter(
+        _PayloadConverter, payload_codec=codec, failure_converter_class=_EncryptedFailureConverter
     )
+
+
+def seal_of(converter: DataConverter) -> Seal | None:
+    return codec.seal if isinstance(codec := converter.payload_codec, _SealingCodec) else None
+
+
+def payload_keys(client: Client) -> Keyring:
+    """Return the keys with which this client encrypts and decrypts."""
+    return codec.keys if isinstance(codec := client.data_converter.payload_codec, _EncryptionCodec) else Keyring()
+
+
+def keys_for(data: bytes) -> Keyring:
+    """Return the keys to decrypt a part of a history with."""
+    return _seal_keys.get(key_id_of(data)) or keyring()
+
+
+def owner_data(converter: DataConverter, payload: Payload, workflow_id: str) -> bytes | None:
+    """Return a raw payload's plain data. On the embedded server, return `None` unless it is sealed for this run."""
+    if not isinstance(codec := converter.payload_codec, _SealingCodec):
+        return payload_data(payload)
+    plain = codec.unseal(payload, _short_id(workflow_id))
+    return plain.data if SEALED in plain.metadata else None
 
 
 def payload_data(payload: Payload) -> bytes:
     """Return the plain data of a raw payload, which has not passed through the SDK's converter."""
-    return _decrypt(keyring(), payload).data if key_id_of(payload.data) else payload.data
+    return _decrypt(keys_for(payload.data), payload).data if key_id_of(payload.data) else payload.data
 
 
 def failure_message(failure: Failure) -> str:

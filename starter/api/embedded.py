@@ -15,6 +15,7 @@ from ...runtime.project import Project
 from ...runtime.secrets import mask_logs
 from ...runtime.settings import load_settings
 from ...runtime.temporal.converter import data_converter
+from ...runtime.temporal.seal import require_seal
 from ...schemas.errors import ChainwrightError
 from ..connection import LazyStore
 from ..embedded.ports import load_ports
@@ -30,7 +31,7 @@ def main(descriptor: int) -> None:
     if (ports := load_ports(project)) is None:
         sys.exit("error: the project has no ports; run `chainwright up`")
     api, store = create_app(AppState(project, public=False)), LazyStore(project, load_settings(project))
-    codec = create_codec_app(store, data_converter().payload_codec, ports.ui_url, owner_only=True)
+    codec = create_codec_app(store, data_converter(require_seal(project)).payload_codec, ports.ui_url, owner_only=True)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         await (codec if scope["path"] in PATHS else api)(scope, receive, send)

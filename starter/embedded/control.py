@@ -18,6 +18,7 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import migrate_store, needs_migration
 from ...runtime.store.disk import DISK_FULL_ERRNOS, check_disk_space
+from ...runtime.temporal.seal import Seal, create_seal, read_seal, seal_file
 from ...schemas.errors import RefusedError, UnavailableError
 from . import identity, server
 from .binary import find_binary, temporal_binary
@@ -149,6 +150,8 @@ class EmbeddedServer:
                 return
             _stop_all([self._pages, *self._workers(), self._server], 0, lock)
             if loss:
+                if self._key_is_lost():
+                    self._database.set_aside()
                 self._database.accept_loss()
                 self._server.clear_proven()
                 self._create_database(self._binary())
@@ -218,6 +221,7 @@ class EmbeddedServer:
         if on_hold:
             identity.record_origin(self._project)
             _stop_all(self._workers(), 0, lock)
+        seal = read_seal(self._project) or self._create_seal(lock)
         saved = load_ports(self._project)
         server_is_up = saved is not None and self._server_is_up(schedules=active) and self._has_pages_port(saved)
         ports = saved if saved and server_is_up else self._reserve_ports(saved, lock)
@@ -234,6 +238,8 @@ class EmbeddedServer:
             if binary:
                 self._start_server(binary, ports, lock, active=active)
                 started.append(self._server)
+            if not file_size(self._database.key_id):
+                self._database.key_id.write_text(seal.id)
             self._replace_dead_supervisors(worker, ports, lock)
             self._listen_for_pages(worker, ports, lock)
             self._wait_until_ready(worker, ports, started, log_offsets)
@@ -246,6 +252,11 @@ class EmbeddedServer:
             raise
         self._retire_other_workers(worker, lock)
         return EmbeddedEndpoint(ports.address, ports.ui_url, ports.pages_url, on_hold)
+
+    def _create_seal(self, lock: int) -> Seal:
+        # A worker without the seal would write payloads that the next one takes for a stranger's.
+        self._retire_other_workers(None, lock)
+        return create_seal(self._project, has_runs=self._database.file.exists())
 
     def _reserve_ports(self, saved: Ports | None, lock: int) -> Ports:
         """Kill the server, and return the saved ports if they are free, or else new ones."""
@@ -385,8 +396,15 @@ class EmbeddedServer:
         server.create_database(binary, self._server.folder, self._server.log)
 
     def _database_loss(self) -> str | None:
+        if self._key_is_lost():
+            return f"cannot be read, since its key {seal_file(self._project)} is gone, damaged or another project's"
         known, proven = identity.has_identity(self._project), self._server.is_proven()
         return self._database.describe_loss(left_open=known and proven) if known or proven else None
+
+    def _key_is_lost(self) -> bool:
+        if not file_size(self._database.key_id):
+            return False
+        return (seal := read_seal(self._project)) is None or seal.id != self._database.key_id.read_text()
 
     def _require_database(self) -> None:
         if loss := self._database_loss():

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 
 from ...runtime.project import Project
 from ...schemas.base import Frozen
-from .ports import ports_file, recorded_root
+from .ports import recorded_root
 from .server import Database
 
 _RESTORED = "has been restored from a backup, or its files were written over"
@@ -135,7 +135,7 @@ def _copy_reason_from_ports(project: Project) -> str | None:
         return None
     if not _is_at(project, root):
         return f"is a copy of {root}" if recorded_root(Project(root)) else None
-    stat = ports_file(project).stat()
+    stat = project.ports_file.stat()
     return _RESTORED if stat.st_ctime - stat.st_mtime > _RENAME_SECONDS else None
 
 

@@ -84,7 +84,7 @@ def load_ports(project: Project) -> Ports | None:
 
     If a copy used its original's ports while that is down, the worker of each could reach the server of the other.
     """
-    file = ports_file(project)
+    file = project.ports_file
     try:
         record = json.loads(file.read_bytes())
         if record["version"] > _FORMAT_VERSION:
@@ -98,18 +98,14 @@ def load_ports(project: Project) -> Ports | None:
 
 def save_ports(project: Project, ports: Ports) -> None:
     record = {"version": _FORMAT_VERSION, "root": str(project.root), "ports": ports._asdict()}
-    temporary = ports_file(project).with_suffix(".new")
+    temporary = project.ports_file.with_suffix(".new")
     temporary.write_text(json.dumps(record) + "\n")
-    temporary.replace(ports_file(project))
+    temporary.replace(project.ports_file)
 
 
 def recorded_root(project: Project) -> Path | None:
     """Return where the project was when it got its ports."""
     try:
-        return Path(json.loads(ports_file(project).read_bytes())["root"])
+        return Path(json.loads(project.ports_file.read_bytes())["root"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-
-
-def ports_file(project: Project) -> Path:
-    return project.state / "embedded.json"

@@ -57,6 +57,8 @@ class Database:
     def __init__(self, server_folder: Path) -> None:
         self.folder = server_folder / "database"
         self.file = self.folder / "temporal.db"
+        self.key_id = self.folder / "key-id"
+        """Names the key that the runs are sealed with, so that its loss is noticed."""
         self._wal = self.folder / "temporal.db-wal"
         self._wal_index = self.folder / "temporal.db-shm"
 
@@ -76,7 +78,11 @@ class Database:
         """Keep the database if it can still be opened. Otherwise rename its folder, so that a new one is created."""
         if not self._describe_damage():
             self._wal_index.unlink(missing_ok=True)
-        elif self.folder.exists():
+        else:
+            self.set_aside()
+
+    def set_aside(self) -> None:
+        if self.folder.exists():
             self.folder.rename(self.folder.with_name(f"database-damaged-{time.time_ns()}"))
 
     def checkpoint(self) -> None:

@@ -24,6 +24,7 @@ from ...runtime.store.backend import StoredFile
 from ...runtime.store.events import stale_event_files
 from ...runtime.store.metadata import ATTESTATIONS, RUN_IDS, RunIdRecord, load_tenants, read_metadata
 from ...runtime.temporal.client import namespace_id
+from ...runtime.temporal.converter import keys_for
 from ...schemas.errors import RefusedError, UnavailableError
 from .executions import Execution, RunCatalog, RunTree, filter_concurrently, map_concurrently
 
@@ -137,7 +138,7 @@ class _Marker:
             self._scan(message)
             for part in encrypted_parts(message):
                 try:
-                    self._scan(self._store.backend.keys.decrypt(part))
+                    self._scan(keys_for(part).decrypt(part))
                 except DamagedValueError:
                     # No run could decrypt it either, so none depends on its content.
                     continue

@@ -6,8 +6,9 @@ from typing import Any
 
 from temporalio.common import SearchAttributeKey, SearchAttributePair
 
-from ...runtime.encryption import Keyring, keyring
+from ...runtime.encryption import Keyring
 from ...runtime.store import digest_of
+from ...runtime.temporal.converter import payload_keys
 from ...schemas import limits
 from ...schemas.contracts import LABELS_ATTRIBUTE, MEMO_LABELS, SEARCH_ATTRIBUTES
 from ...schemas.errors import RefusedError
@@ -90,4 +91,4 @@ async def _keys_for_labels(connection: Connection) -> Keyring:
             f"`temporal operator search-attribute create --name {LABELS_ATTRIBUTE} --type "
             f"{SEARCH_ATTRIBUTES[LABELS_ATTRIBUTE]}`"
         )
-    return keyring()
+    return payload_keys(await connection.client())

@@ -8,6 +8,7 @@ from ...activities.handlers import HANDLERS
 from ...activities.resume import ResumeRules, Rewind, repeats_warning
 from ...runtime.store.map_state import MapStates
 from ...runtime.store.values import Values
+from ...runtime.temporal.client import memo_data
 from ...schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
 from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, ResumePoint, RunRequest, RunSummary
 from ...schemas.errors import RefusedError
@@ -47,9 +48,10 @@ async def retry(
     if summary.parent:
         raise RefusedError(f'"{run_id}" is a child workflow; retry its parent, "{summary.parent}", which resumes it')
     check_store(values, run_id, summary)
+    memo = {name: value for name, value in (await description.memo()).items() if memo_data(description, name)}
     if is_study:
         start, resumed = await resumed_study(values, summary, budget, max_evaluations)
-        await starter.resume(run_id, start, {**await description.memo(), MEMO_SUMMARY: resumed})
+        await starter.resume(run_id, start, memo | {MEMO_SUMMARY: resumed})
         return
     if max_evaluations is not None:
         raise RefusedError(f'--max-evaluations is for a study, and "{run_id}" is a chain')
@@ -64,7 +66,7 @@ async def retry(
     cleared = dict.fromkeys(("output", "failure", "position", "child", "progress"))
     resumed = summary.replace(status=Status.EXECUTING, resume=resume, waiting=(), refusals=(), **cleared)
     request = RunRequest(chain=summary.chain, resume=resume, budget=budget, store=summary.store)
-    await starter.resume(run_id, request, {**await description.memo(), MEMO_SUMMARY: resumed})
+    await starter.resume(run_id, request, memo | {MEMO_SUMMARY: resumed})
 
 
 async def can_retry(values: Values, summary: RunSummary) -> bool:

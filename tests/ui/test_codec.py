@@ -1,16 +1,27 @@
-"""The embedded server's web UI in a real browser: its owner reads the text, and other pages get nothing."""
+"""The embedded server's web UI in a real browser: its owner reads and uses it, and other pages get nothing."""
 
-import asyncio
+import json
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from chainwright.runtime.project import Project
-from chainwright.runtime.settings import Settings
-from chainwright.starter.embedded import EmbeddedServer
-from support.builders import chain, chat, probe
-from support.model_server import ModelServer
-from support.project import TEST_WAIT_SECONDS, ProjectHarness, until
+from support.builders import chain, chat, gated, probe
+from support.embedded import embedded_project
+from support.project import TEST_WAIT_SECONDS, until
+
+# It tries each request in a way that lets it read the response, and in one that needs no permission.
+FOREIGN_SCRIPT = """async requests => {
+    const read = [], unreached = [];
+    for (const [url, body] of requests) {
+        const request = body ? {method: "POST", body: JSON.stringify(body)} : {};
+        await fetch(url, {...request, mode: "no-cors"}).catch(() => unreached.push(url));
+        const headers = {"Content-Type": "application/json"};
+        const response = await fetch(url, {...request, headers}).catch(() => null);
+        if (response?.ok) read.push(url);
+    }
+    return {read, unreached};
+}"""
 
 
 def long_text(word):
@@ -19,11 +30,8 @@ def long_text(word):
 
 @pytest.fixture
 async def site(tmp_path):
-    with ModelServer() as model:
-        project = ProjectHarness(tmp_path / "project", model)
-        project.embedded = EmbeddedServer(Project(project.root), Settings())
+    async with embedded_project(tmp_path / "project") as project:
         yield project
-        await asyncio.to_thread(project.embedded.stop, 0)
 
 
 @pytest.fixture
@@ -62,3 +70,75 @@ async def test_the_owner_reads_long_values_as_text(site, tab):
     await tab.get_by_text("call_model").first.click()
     for word in ("prompt", "reply"):
         await expect(tab.get_by_text(f"{word}-start").first).to_be_visible()
+
+
+async def submit(tab, form, data, button):
+    await form.locator(".cm-content").click()
+    await tab.keyboard.insert_text(json.dumps(data))
+    await form.get_by_text("Encoding").click()
+    await form.get_by_role("button", name=button).click()
+
+
+async def test_the_owner_starts_answers_and_cancels_with_the_forms(site, tab):
+    site.write("policy.json", gated())
+    site.write("workflows/refund.json", chain(probe("pay", goto="again"), probe("again")))
+    await site.run(chain(probe(tool="read")))
+
+    await tab.goto(f"{site.embedded.status().endpoint.ui_url}/namespaces/default/workflows/start-workflow")
+    for field, text in {"Workflow ID": "typed", "Task Queue": site.queue, "Workflow Type": "ChainWorkflow"}.items():
+        await tab.get_by_role("textbox", name=field).fill(text)
+    await submit(tab, tab.locator("main"), {"chain": "refund", "input": "order-1042"}, "Start Workflow")
+    await open_run(tab, site, "typed", "User Metadata")
+    ask = await site.ask("typed")
+    await tab.keyboard.press("r")
+    await expect(tab.frame_locator("#user-metadata-current-details").locator("main")).to_contain_text(ask.id)
+
+    await tab.get_by_role("button", name="More Actions").click()
+    await tab.get_by_role("menuitem", name="Send a Signal").click()
+    form = tab.locator("dialog[open]")
+    await form.get_by_role("button", name="Select a signal").click()
+    await form.get_by_role("option", name="Custom").click()
+    await form.locator("input#signal-name").fill("answer")
+    await submit(tab, form, {"ask": ask.id, "action": "approve", "by": "Ana"}, "Submit")
+    await site.ask("typed", after=ask)
+    assert site.calls[-1]["input"] == "order-1042"
+
+    await tab.get_by_role("button", name="Request Cancellation").click()
+    await tab.locator("dialog[open]").get_by_role("button", name="Confirm").click()
+    assert (await site.result("typed")).status == "CANCELLED"
+    stored = b"".join(event.SerializeToString() for each in await site.histories("typed") for event in each.events)
+    assert [text for text in (b"order-1042", ask.id.encode()) if text in stored] == []
+
+
+async def test_a_page_from_another_origin_reads_nothing_starts_nothing_and_answers_nothing(site, tab):
+    site.write("policy.json", gated())
+    site.write("workflows/refund.json", chain(probe()))
+    ask = await site.ask(run := await site.start("refund"))
+    endpoint, answer = site.embedded.status().endpoint, {"ask": ask.id, "action": "approve"}
+    ui_port, pages_port = (urlsplit(url).port for url in (endpoint.ui_url, endpoint.pages_url))
+
+    def requests(host):
+        pages, ui = f"http://{host}:{pages_port}", f"http://{host}:{ui_port}/api/v1/namespaces/default/workflows"
+        start = {"workflowType": {"name": "ChainWorkflow"}, "taskQueue": {"name": site.queue}}
+        return [
+            *([f"{pages}/{path}", {"payloads": []}] for path in ("decode", "encode")),
+            *([url, None] for url in (f"{pages}/runs", f"{pages}/asks", f"{pages}/inbox", ui)),
+            [f"{pages}/runs", {"workflow": "refund"}],
+            [f"{pages}/asks/{ask.id}/answers", {"action": "approve"}],
+            [f"{ui}/foreign", start],
+            [f"{ui}/{run}/signal/answer", {"input": [answer]}],
+        ]
+
+    await tab.goto(endpoint.ui_url + "/favicon.ico")
+    assert len((await tab.evaluate(FOREIGN_SCRIPT, requests("127.0.0.1")[:2]))["read"]) == 2
+    # The last two pages have pointed their own name at this machine.
+    pages = {site.model.origin: "127.0.0.1"} | {
+        f"http://rebound.test:{port}": "rebound.test" for port in (ui_port, pages_port)
+    }
+    for origin, host in pages.items():
+        await tab.goto(f"{origin}/foreign")
+        assert await tab.evaluate(FOREIGN_SCRIPT, requests(host)) == {"read": [], "unreached": []}
+
+    record = await site.client.status(run)
+    assert (record.status, record.refusals, site.calls) == ("WAITING_APPROVAL", (), [])
+    assert [each.id for each in await site.client.runs()] == [run]

@@ -24,6 +24,7 @@ KEPT = (
     "shown/*",
     ".chainwright/.gitignore",
     ".chainwright/embedded.json",
+    ".chainwright/key.json",
     ".chainwright/store/**/*",
     DATABASE,
 )

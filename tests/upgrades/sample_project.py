@@ -8,13 +8,18 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from google.protobuf.message import Message
+from temporalio.api.common.v1 import Payload
 
 from chainwright import schemas
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.runtime.temporal.client import TemporalTarget, connect
+from chainwright.runtime.temporal.converter import SEALED
 from chainwright.starter.embedded import EmbeddedServer
 from chainwright.starter.runs import checks
 from support.command import Command
@@ -29,6 +34,19 @@ HISTORIES = Path(__file__).parents[1] / "replay" / "histories"
 # The most that the setting takes: a simulation task's approval cannot wait forever.
 TEN_YEARS = 520 * 7 * 24 * 3600
 COMMAND = (sys.executable, "-P", "-c", "from chainwright.starter.cli import main; main()")
+
+
+async def unseal(message, codec):
+    """Decrypt the payloads in a message, so that its history replays without the project's key."""
+    if isinstance(message, Payload):
+        message.CopyFrom((await codec.decode([message]))[0])
+        message.metadata.pop(SEALED, None)
+        return
+    for _, field in message.ListFields():
+        parts = field.values() if isinstance(field, Mapping) else field if isinstance(field, Sequence) else [field]
+        for part in parts:
+            if isinstance(part, Message):
+                await unseal(part, codec)
 
 
 class SampleProject(ProjectHarness):
@@ -54,7 +72,7 @@ class SampleProject(ProjectHarness):
         return reply | ({"hold": threading.Event()} if slow else {})
 
     async def temporal(self):
-        return await connect(TemporalTarget(self.embedded.status().endpoint.address))
+        return await connect(TemporalTarget(self.embedded.status().endpoint.address), project=Project(self.root))
 
     async def run_up_to_state(self, scenario):
         run = scenario.id
@@ -98,6 +116,8 @@ class SampleProject(ProjectHarness):
 
         async def add(name, run):
             for number, history in enumerate(await self.histories(run), 1):
+                for event in history.events:
+                    await unseal(event, client.data_converter.payload_codec)
                 found[f"{name}-{number}"] = history
             for event in history.events:
                 child = event.child_workflow_execution_started_event_attributes.workflow_execution.workflow_id
