@@ -75,6 +75,8 @@ def _running(summary: RunSummary, live: LiveState) -> list[str]:
     first = summary.waiting[0].request if summary.waiting else None
     child_waits = not first and any(child.waiting for child in live.children.values())
     title = "A child workflow waits for a person" if child_waits else _title(summary)
+    if not (first or child_waits) and any(child.wait for child in live.children.values()):
+        title = "A child workflow is waiting"
     # A refusal goes first, since whoever has just sent the answer is looking for its result.
     parts = _refusal(summary.refusals[-1]) if summary.refusals else []
     parts += [f"### {title}", _place(summary, summary.task, first and first.tool)]
@@ -116,6 +118,7 @@ def _children(children: dict[str, RunSummary]) -> str:
         # A child's memo names its current task only while it waits.
         task = child.waiting[0].request.task if child.waiting else child.wait and child.task
         lines.append(f"{_title(child)}{f' at task {_name(task)}' if task else ''}: {_link(run_id)}")
+        lines += [_wait(child.wait)] if child.wait else []
     more = ["The Relationships tab has the other child workflows."] if len(children) > _CHILDREN else []
     return "\n".join([*lines, *more])
 

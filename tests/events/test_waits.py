@@ -5,11 +5,15 @@ import re
 from pathlib import Path
 
 import pytest
+from asks.test_reset import reset, reset_points
+from temporalio.api.sdk.v1 import WorkflowMetadata
 
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import load_settings
+from chainwright.runtime.store import Store
 from chainwright.runtime.temporal.client import TemporalTarget
 from chainwright.schemas import RefusedError, RunNotFoundError, Status, limits
+from chainwright.starter.gc.collect import collect_garbage
 from chainwright.starter.testing.environment import open_environment
 from chainwright.starter.testing.record import record_test
 from chainwright.starter.testing.runner import check_expectations, load_suites
@@ -18,6 +22,7 @@ from support.command import Command
 from support.project import until
 from support.waits import steps, wait, waiting
 
+BOTH = {"id": "all", "set": ["{{.a}}", "{{.b}}", "{{.c}}"]}
 GUIDE = (Path(__file__).parents[2] / "docs/guides/events.md").read_text("utf-8")
 
 
@@ -110,6 +115,13 @@ async def test_a_parent_waits_with_its_children_which_get_the_events_that_are_se
     assert (listing.status, listing.waits) == (Status.WAITING, record.waits)
     assert said in (await cli("status", run)).out
     assert said in (await cli("runs", "--status", "waiting", "--limit", "1000")).out
+    handle = (await project.temporal()).get_workflow_handle(record.waits[0].run_id.rpartition(".")[0])
+
+    async def is_shown_in_the_ui():
+        details = (await handle.query("__temporal_workflow_metadata", result_type=WorkflowMetadata)).current_details
+        return "It waits for the event `paid` with the key `late`" in details
+
+    await until(is_shown_in_the_ui)
     assert "needs its own quotes" in (await cli("send", "paid", "two", code=2)).err
     await cli("send", "payd", "--run", run, code=1)
     await cli("send", "paid", "2", "--key", "late", "--run", run)
@@ -133,6 +145,44 @@ async def test_cancel_retry_and_fork_lose_no_event_and_take_none_twice(project):
     await client.retry(run)
     assert (await project.result(run)).output == 2
     assert (await project.result(await client.fork(run, "b"))).output == 3
+
+
+@pytest.mark.long
+async def test_gc_and_a_reset_lose_no_event_and_take_none_twice(project):
+    await project.client.send_event("paid", large := "1" * 2_000)
+    store = Store.of(found := Project(project.root), load_settings(found))
+    await collect_garbage(store, await project.temporal(), project.queue, 0)
+    run = await project.start(steps(wait("a"), wait("b"), wait("c", expires="1ms") | {"on_expired": "all"}, BOTH))
+    await waiting(project, run, "b")
+    await collect_garbage(store, await project.temporal(), project.queue, 0)
+    await signal(project, run, name="paid", value=2)
+    assert (await project.result(run)).output == [large, 2, 2]
+    (history,) = await project.histories(run)
+
+    for point in reset_points(history):
+        await reset(project, history, point)
+        again = await project.result(run)
+        assert (again.output, again.steps[2].eval) == ([large, 2, 2], "expired")
+
+
+@pytest.mark.long
+async def test_a_line_of_a_batch_that_waits_says_so_and_holds_up_no_other(project):
+    project.write("workflows/pay.json", steps(wait(key="{{.input}}")))
+    project.write("in.jsonl", '{"input": "a"}\n{"input": "b"}\n')
+    await project.work()
+
+    arguments = ("run", "pay", "--batch", "--concurrency", "1", "--input-file", "in.jsonl")
+    async with Command(project.root).start(*arguments) as batch:
+        await batch.says('line 1: wait waits for the event "paid" with the key "a"')
+        await project.client.send_event("paid", key="b", id="1")
+        store = Store.of(found := Project(project.root), load_settings(found))
+        await until(lambda: taken(store), "the second line")
+        await project.client.send_event("paid", key="a")
+        (await batch.end()).exits(0)
+
+
+async def taken(store):
+    return any("/taken/" in file.name for file in await store.backend.list_files("events"))
 
 
 async def test_a_sleep_passes_its_input_on_and_a_time_that_has_passed_is_a_warning(project):
