@@ -9,7 +9,7 @@ from ..runtime.store.map_state import MapState
 from ..schemas import limits
 from ..schemas.budget import Budget, Usage, limits_of
 from ..schemas.contracts import ChildStart, Failure, ResumePoint, RunSummary
-from ..schemas.plan import START_UNDOS, CallSite, ChildSpec, path_in_branch
+from ..schemas.plan import CallSite, ChildSpec, path_in_branch
 from ..schemas.record import Status
 from ..schemas.stored import ChildConfig, MapItem, ParentLink, StartRequest
 from ..schemas.values import Value
@@ -39,7 +39,6 @@ async def prepare_starts(
             error=None,
             prospect=None,
             blocked=False,
-            at_step_limit=False,
         )
         state.update(item)
         starts.append(_child_start(ctx, state, spec, shared, item))
@@ -132,7 +131,7 @@ async def read_ending(ctx: StepContext, item: MapItem, we_cancelled: bool) -> tu
     failure, rules = summary.failure, ResumeRules(ctx.values, ctx.services.handlers)
     unknown = _shortened(failure.message) if failure and failure.kind == "outcome_unknown" else None
     item = item.replace(usage=usage, execution=execution, unknown=unknown)
-    if ctx.task.callee and ctx.task.callee.branches and START_UNDOS in ctx.loaded.tasks:
+    if ctx.task.callee and ctx.task.callee.branches and ctx.run.settles:
         item = await _with_undos(ctx, item, [*ctx.task.callee.branches][item.index], summary)
     for warning in summary.warnings:
         ctx.warn(f'in "{summary.chain}": {warning}')
@@ -150,7 +149,7 @@ async def read_ending(ctx: StepContext, item: MapItem, we_cancelled: bool) -> tu
         state="failed",
         error=_shortened(failure.message) if failure else "it was cancelled",
         blocked=summary.status is Status.BLOCKED,
-        at_step_limit=failure is not None and failure.kind == "step_limit",
+        error_kind=failure and failure.kind,
         has_effects=bool(unknown or item.undos) or await rules.has_side_effects(summary),
     )
     return failed, failure
@@ -165,7 +164,9 @@ async def _with_undos(ctx: StepContext, item: MapItem, branch: str, summary: Run
         undo.replace(task=path_in_branch(ctx.task.id, branch, undo.task))
         for undo in await pending_undos(ctx.values, summary.position.attempt)
     )
-    return item.replace(undos=undos, position=await ctx.values.save_record(summary.position) if undos else None)
+    lasting = await ResumeRules(ctx.values, ctx.services.handlers).lasting_effects(summary.position)
+    position = await ctx.values.save_record(summary.position) if undos else None
+    return item.replace(undos=undos, lasting=lasting, position=position)
 
 
 def _shortened(error: str) -> str:

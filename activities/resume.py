@@ -13,15 +13,19 @@ from ..compiler.handlers import Handlers
 from ..runtime.store.journal import Journal
 from ..runtime.store.map_state import MapStates
 from ..runtime.store.values import Values
-from ..schemas.contracts import ResumePoint, RunSummary, StepInput, TaskOptions, WorkflowState
+from ..schemas.contracts import ResumePoint, RunRef, RunSummary, StepInput, TaskOptions, WorkflowState
 from ..schemas.plan import Plan, Task, ToolSpec
 from ..schemas.record import Status
 from ..schemas.stored import ChildConfig, JournalEntry, RestartPolicy, RunConfig, Undo
+from ..schemas.text import clip
 
 # These end a run between two activities, or in one that can simply run again.
 _INTERRUPTIONS = ("budget", "step_limit", "setup", "store", "internal")
 _MODELS_CALLS = "the model's tool calls"
 _MOST_NAMED = 10
+_WARNING_CHARS = 1_000
+
+_Attempt = tuple[Task, JournalEntry]
 
 
 async def pending_undos(values: Values, attempt: StepInput) -> tuple[Undo, ...]:
@@ -65,9 +69,9 @@ class ResumeRules:
         if not paused and summary.status is Status.CANCELLED:
             # A simulation that the run was waiting for was cancelled with it, and has no result.
             return await self._save(state.replace(attempt=attempt.replace(child=None)))
-        # A branch that has reached the step limit has failed its parent's attempt.
-        in_branch = kind == "step_limit" and summary.position.steps < state.rules.max_steps
-        if not paused and kind in _INTERRUPTIONS and not in_branch:
+        # A child that has reached the step limit has failed its parent's attempt.
+        in_child = kind == "step_limit" and summary.position.steps < state.rules.max_steps
+        if not paused and kind in _INTERRUPTIONS and not in_child:
             return await self._save(state)
 
         pin = await self.values.load_record(RunConfig, attempt.run.pin)
@@ -77,7 +81,7 @@ class ResumeRules:
         # And an event that did not come may come yet.
         was_asked |= kind == "blocked" and state.task.handler == "wait"
         may_succeed = kind == "task" and self.handlers[state.task.handler].succeeds
-        if paused or was_asked or may_succeed or in_branch or kind == "outcome_unknown":
+        if paused or was_asked or may_succeed or in_child or kind == "outcome_unknown":
             # The number is above the author's own retries, which is how a `map` recognises an operator's retry.
             number = max(attempt.number, retries[attempt.task]) + 1
             return await self._save(state.replace(attempt=attempt.next(attempt.partial).replace(number=number)))
@@ -100,44 +104,60 @@ class ResumeRules:
 
     async def _before_undone(self, state: WorkflowState, undone: Collection[str]) -> ResumePoint | None:
         """Return the point before the earliest visit that one of these undos was for, if a retry has not gone there."""
-        attempt, journal = state.attempt, Journal(self.values)
-        entries = [entry for _, entry in await journal.effective_entries(attempt.journal, inherited=False)]
-        entries = [entry for entry in entries if not entry.undoing]
-        unfinished = JournalEntry(
-            parent=attempt.journal,
-            task=attempt.task,
-            attempt=attempt.number,
-            ledger=attempt.ledger,
-            usage=attempt.usage,
-            at=entries[0].at,
-        )
-        pin = await self.values.load_record(RunConfig, attempt.run.pin)
-        tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
-        for index, entry in enumerate((*entries, unfinished)):
-            if entry.task is None or (entry.output is None and entry is not unfinished):
-                continue
-            task, is_undone = tasks[entry.task], _was_undone(entry, undone)
+        attempt, attempts = state.attempt, await self._attempts(state)
+        for index, (task, entry) in enumerate(attempts):
             again = StepInput(
                 run=attempt.run, journal=attempt.journal, task=task.id, input=attempt.input, asks=attempt.asks
             )
-            inner: list[str] = []
-            if not is_undone and entry.ledger and task.callee and task.callee.branches:
-                ledger, inner = await self._rewind_branches(entry.ledger, undone)
+            if _was_undone(entry, undone):
+                repeats = await self._lasting(attempt.run, attempts[index:], undone)
+            elif entry.ledger and task.handler == "parallel" and (entry.output or index == len(attempts) - 1):
+                ledger, repeats = await self._rewind_branches(entry.ledger, undone)
+                if ledger is None:
+                    continue
                 again = again.replace(ledger=ledger, number=max(entry.attempt, task.retries) + 1)
-            if not (is_undone or again.ledger):
+                repeats += await self._lasting(attempt.run, attempts[index + 1 :], undone)
+            else:
                 continue
-            # A tool that has answered with an error has had no effect.
-            since = [*entries, unfinished][index + (not is_undone) :]
-            kept = [
-                each
-                for each in since
-                if not (_was_undone(each, undone) or (each.error and tasks[each.task or ""].tool))
-            ]
-            repeats = ", ".join(filter(None, (*inner, await self.side_effects(pin, kept, with_undo=False)))) or None
-            again = again.replace(warnings=(repeats_warning(task.id, repeats),) if repeats else ())
+            named = ", ".join(repeats) or None
+            again = again.replace(warnings=(repeats_warning(task.id, named),) if named else ())
             position = state.replace(task=TaskOptions(id=task.id, handler="noop"), attempt=again)
-            return ResumePoint(position=position, rewind=entry.parent, stopped_at=attempt.task, repeats=repeats)
+            return ResumePoint(position=position, rewind=entry.parent, stopped_at=attempt.task, repeats=named)
         return None
+
+    async def lasting_effects(self, state: WorkflowState) -> str | None:
+        """Describe those side effects of an ended run that have no undo."""
+        attempts = await self._attempts(state)
+        undos = {undo.id for _, entry in attempts for undo in entry.undos}
+        return ", ".join(await self._lasting(state.attempt.run, attempts, undos)) or None
+
+    async def _lasting(self, run: RunRef, attempts: Sequence[_Attempt], undone: Collection[str]) -> list[str]:
+        """Describe the side effects of these attempts that these undos leave in place."""
+        own, of_branches = [], []
+        for task, entry in attempts:
+            # A tool that has answered with an error has had no effect.
+            if _was_undone(entry, undone) or (entry.error and task.tool):
+                continue
+            if entry.ledger and task.handler == "parallel":
+                of_branches += [
+                    item.lasting for item in (await MapStates(self.values).take(entry.ledger)).items.values()
+                ]
+            else:
+                own.append(entry)
+        named = await self.side_effects(await self.values.load_record(RunConfig, run.pin), own)
+        return list(dict.fromkeys(filter(None, (named, *of_branches))))
+
+    async def _attempts(self, state: WorkflowState) -> list[_Attempt]:
+        """Return the attempts that no retry has rewound, and then any that stopped without an entry."""
+        attempt = state.attempt
+        entries = [entry for _, entry in await Journal(self.values).effective_entries(attempt.journal, inherited=False)]
+        ran = [entry for entry in entries if entry.task and not entry.undoing]
+        if attempt.usage.tool_calls or (attempt.ledger and not (ran and ran[-1].ledger == attempt.ledger)):
+            fields = {"attempt": attempt.number, "ledger": attempt.ledger, "usage": attempt.usage}
+            ran.append(JournalEntry(parent=attempt.journal, task=attempt.task, at=attempt.run.started, **fields))
+        pin = await self.values.load_record(RunConfig, attempt.run.pin)
+        tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
+        return [(tasks[entry.task or ""], entry) for entry in ran]
 
     async def _rewind_branches(self, ledger: str, undone: Collection[str]) -> tuple[str | None, list[str]]:
         """Return a ledger in which each branch goes on from its earliest undone visit, and what those will repeat."""
@@ -206,29 +226,22 @@ class ResumeRules:
             return True
         return await self.side_effects(pin, entries) is not None
 
-    async def side_effects(
-        self, pin: RunConfig, entries: Iterable[JournalEntry], *, with_undo: bool = True
-    ) -> str | None:
-        """Describe the side effects of these entries, as in `crm.refund in "pay" (2 times)`.
-
-        Without `with_undo`, this leaves out the tasks of branches that have an undo.
-        """
+    async def side_effects(self, pin: RunConfig, entries: Iterable[JournalEntry]) -> str | None:
+        """Describe the side effects of these entries, as in `crm.refund in "pay" (2 times)`."""
         tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
         found: Counter[str] = Counter()
         for entry in entries:
             if (task := tasks.get(entry.task or "")) and not (entry.ask or entry.undoing or entry.skipped):
-                names = Counter(
-                    f'{name} in "{task.id}"' for name in await self._of_attempt(pin, task, entry, with_undo)
-                )
+                names = Counter(f'{name} in "{task.id}"' for name in await self._of_attempt(pin, task, entry))
                 found = found | names if task.callee else found + names
         named = [name if count == 1 else f"{name} ({count:,} times)" for name, count in found.items()]
         more = [f"{len(named) - _MOST_NAMED:,} more"] if len(named) > _MOST_NAMED else []
         return ", ".join([*named[:_MOST_NAMED], *more]) or None
 
-    async def _of_attempt(self, pin: RunConfig, task: Task, entry: JournalEntry, with_undo: bool) -> list[str]:
+    async def _of_attempt(self, pin: RunConfig, task: Task, entry: JournalEntry) -> list[str]:
         handler = self.handlers[task.handler]
         if task.callee:
-            return await self._of_children(pin, task.callee.workflows, entry.usage.tool_calls > 0, with_undo)
+            return await self._of_children(pin, task.callee.workflows, used_tools=entry.usage.tool_calls > 0)
         if handler.side_effect:
             return [handler.side_effect]
         if not entry.usage.tool_calls:
@@ -245,9 +258,7 @@ class ResumeRules:
         calls = next((message.calls for message in reversed(before) if message.calls), ())
         return [call.function.name for call in calls if _may_have_side_effect(pin.tools, call.function.name)]
 
-    async def _of_children(
-        self, pin: RunConfig, workflows: Sequence[str], used_tools: bool, with_undo: bool
-    ) -> list[str]:
+    async def _of_children(self, pin: RunConfig, workflows: Sequence[str], *, used_tools: bool) -> list[str]:
         """Name the side effects that the children's plans allow. A map can have too many journals to read them all."""
         shared = await self.values.load_record(ChildConfig, pin.library or "")
         unsafe = {tool.provider for tool in shared.tools if not tool.repeatable}
@@ -259,7 +270,7 @@ class ResumeRules:
             offered = any(unsafe.intersection(task.scope.selection or ()) for task in plan.tasks)
             for task in plan.tasks:
                 handler = self.handlers[task.handler]
-                if task.is_undoing or (task.undo and plan.branch_of and not with_undo):
+                if task.is_undoing:
                     continue
                 if task.callee:
                     reached += [each for each in task.callee.workflows if each not in reached]
@@ -283,7 +294,8 @@ class ResumeRules:
 
 
 def repeats_warning(task: str, repeats: str) -> str:
-    return f'the retry goes on from "{task}", which was undone, and can make these again, which were not: {repeats}'
+    text = f'the retry goes on from "{task}", which was undone, and can make these again, which were not: {repeats}'
+    return clip(text, _WARNING_CHARS)
 
 
 def _was_undone(entry: JournalEntry, undone: Collection[str]) -> bool:

@@ -166,6 +166,10 @@ async def _start_warnings(services: Services, plan: Plan, shared: ChildConfig, p
         missing[:_LISTED_PROVIDERS], "tools/, mcp.json and the settings have no provider of that name"
     )
     warnings = [f'the tools of "{name}" are left out: {why}' for name, why in (shared.unavailable | absent).items()]
+    # A misspelt undo would otherwise show only when it is needed.
+    listed = {tool.qualified for tool in shared.tools}
+    undos = {str(task.tool) for task in _all_tasks(plan) if task.undoes and task.tool and task.tool.provider in known}
+    warnings += [f"an undo calls {name}, which is not a tool" for name in sorted(undos - listed)[:_LISTED_PROVIDERS]]
     warnings += misspelt_rules(policy, known, shared.tools) if policy else []
     # This also loads the tools files. Until a worker has done that, no step of a `tool_chain` counts as pure.
     if any(task.steps for task in _all_tasks(plan)):

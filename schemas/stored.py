@@ -11,6 +11,7 @@ from .budget import Budget, Limit, Usage
 from .call_log import CallLog
 from .formats.policy import Policy
 from .plan import CallSite, RetryRules, Think, ToolSpec
+from .record import ErrorKind
 from .values import Handle
 
 ItemState = Literal["running", "done", "failed", "starved", "cancelled"]
@@ -224,13 +225,15 @@ class MapItem(Frozen):
     """The child has made side effects, so it must never start again under a new key."""
     unknown: str | None = None
     """A description of the side effect that the child was stopped in, until an operator has decided its outcome."""
-    at_step_limit: bool = False
+    error_kind: ErrorKind | None = None
     repeats: str | None = None
     """For a child that has undone its work: the side effects without an undo, which it repeats if it resumes."""
     lineage: str | None = None
     """A branch's `RunRef.lineage`. It stays the same when a retry takes the branch over into a new visit."""
     undos: tuple[Undo, ...] = ()
     """The undos of a branch, oldest first. The run at the top carries them out."""
+    lasting: str | None = None
+    """For a branch of a run with undos: its side effects that have no undo."""
     position: str | None = None
     """For a branch with undos: the digest of the `WorkflowState` in which it ended."""
 

@@ -115,6 +115,8 @@ async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | 
         earlier = None
         if not repeatable:
             earlier = INTERRUPTED if call.earlier_starts else await earlier_outcome(ctx, call_id)
+        elif operator_decision(ctx, call.earlier_starts):
+            earlier = INTERRUPTED
         if isinstance(earlier, ToolCallResult):
             return earlier
         return await _Invocation(ctx, request, call, call_id.key).run(earlier)
@@ -217,12 +219,15 @@ class _Invocation:
                 # The provider did not load, so nothing was called. The error is stored all the same: a later attempt
                 # may make the call, and after a Reset this attempt must not make it too.
                 return await self._store(ToolOutcome(error))
-            if not repeatable and (result is None or isinstance(result, NoAnswerError)):
+            reconnects = repeatable and isinstance(result, ConnectionLostError) and repeats < _RECONNECTS
+            # A task with an undo has an effect even if its tool is repeatable, so it must not fail on a guess.
+            needs_answer = not repeatable or (ctx.task.undo and ctx.step.number >= ctx.task.retries)
+            if needs_answer and not reconnects and (result is None or isinstance(result, NoAnswerError)):
                 cause = NoAnswer(
                     message=ctx.timeout_message if result is None else str(result), timed_out=result is None
                 )
-                return await self._ask_operator(authorized, cause, self._call.earlier_starts + 1)
-            if not isinstance(result, ConnectionLostError) or repeats == _RECONNECTS:
+                return await self._ask_operator(authorized, cause, self._call.earlier_starts + repeats + 1)
+            if not reconnects:
                 break
             repeats += 1
 

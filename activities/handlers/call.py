@@ -1,5 +1,7 @@
 """The `call` and `map` handlers, which run other workflows as children. A `call` is a map of one item.
 
+`parallel.py` runs its branches with the same functions.
+
 The step runs again whenever a child has ended. Each time it records the ended children in the `MapState`, and then
 either tells the workflow which to start next or ends the attempt.
 """
@@ -183,6 +185,9 @@ async def check_failures(ctx: StepContext, state: MapState) -> Done | None:
     """Fail the attempt if an item has failed. If one was refused, return the result that leads to `on_denied`."""
     task, number, collects = ctx.task, ctx.step.number, _spec(ctx.task).collects
     failed = [] if collects else [item for item in state.having("failed").values() if item.attempt == number]
+    if state.given.branches:
+        # A branch that was stopped from outside says less about the cause than one that failed by itself.
+        failed = [item for item in failed if item.error_kind != "stopped"] or failed
     blocked = any(item.blocked for item in failed)
     # Another attempt resumes those children, which then ask an operator. Nothing else may act on a guess.
     if (unknown := _unknown_outcomes(state)) and (blocked or not failed or number >= task.retries):
@@ -193,7 +198,9 @@ async def check_failures(ctx: StepContext, state: MapState) -> Done | None:
         return await ctx.denied(_errors(state, refused))
     if blocked:
         return await ctx.denied(_errors(state, failed))
-    if state.given.branches and any(item.at_step_limit for item in failed):
+    # The step limit undoes nothing, whichever run of the tree reaches it.
+    stops_at_limit = state.given.branches or (ctx.run.settles and not task.on_failure)
+    if stops_at_limit and any(item.error_kind == "step_limit" for item in failed):
         raise StopError(_errors(state, failed), "step_limit")
     if failed and (repeats := next((item.repeats for item in state.items.values() if item.repeats), None)):
         why = f"\nIt is not tried again by itself, since that would repeat {repeats}" if number < task.retries else ""

@@ -23,7 +23,8 @@ class ScriptEntry(Section):
     task: str = Field(default="", description="Only for the task with this id.")
     chain: str = Field(default="", description="Only for the chain with this id, such as a child workflow.")
     item: int | str | None = Field(
-        default=None, description='Only for this item of a `map`, from 0; "2/0" in nested ones.'
+        default=None,
+        description='Only for this item of a `map`, from 0, or this branch of a `parallel`; "2/0" in nested ones.',
     )
     when: str = Field(default="", description="Only if the request, the tool's input or the ask contains this text.")
     times: int = Field(default=1, description="How many calls this entry answers.")

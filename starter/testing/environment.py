@@ -26,6 +26,7 @@ from ...activities.tools.registry import ToolRegistry
 from ...activities.wrapper import application_error
 from ...compiler.chain.mermaid import Exit
 from ...compiler.source.positions import DataPath
+from ...compiler.suites import Difference
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import Store
@@ -38,7 +39,7 @@ from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.chain_test import DEFAULT_TIMEOUT_SECONDS, Case, ScriptedVerdict
 from ...schemas.plan import Plan
-from ...schemas.record import RunRecord
+from ...schemas.record import RunRecord, Status
 from ...schemas.simulation_contracts import AcceptedRequest, SimulationStartResult, StageInput, StageResult
 from ...schemas.stored import RunConfig
 from ...schemas.text import approver_key
@@ -52,7 +53,17 @@ from ..runs import asks
 from ..runs.path import path_from_journal
 from ..runs.start import CompiledDefinition, open_runs
 from .events import ScriptedEvents
-from .fakes import CONTEXT, NO_ENTRY, Script, ScriptContext, ScriptedModels, ScriptedToolChains, ScriptedTools, as_text
+from .fakes import (
+    CONTEXT,
+    NO_ENTRY,
+    Script,
+    ScriptContext,
+    ScriptedModels,
+    ScriptedToolChains,
+    ScriptedTools,
+    as_text,
+    is_branch,
+)
 
 _DEFAULT_MODEL = "scripted/scripted"
 """The default model of a project that has none."""
@@ -118,8 +129,14 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
         CONTEXT.set(context)
         try:
             result = await super().execute_activity(input)
-            if isinstance(given, StepInput) and isinstance(result, StepResult) and result.wait:
-                return result.replace(wait=await self._interceptor.events.answer(result.wait, given.journal, context))
+            if isinstance(given, StepInput) and isinstance(result, StepResult):
+                if result.wait:
+                    result = result.replace(
+                        wait=await self._interceptor.events.answer(result.wait, given.journal, context)
+                    )
+                if result.orders and any(map(is_branch, given.running)):
+                    # How far the other branches get before a cancel reaches them would depend on timing.
+                    result = result.replace(orders=result.orders.replace(cancels=False))
             return await self._with_verdicts(result, context, test)
         except ApplicationError as error:
             if error.type == ATTEMPT_FAILED:
@@ -138,9 +155,11 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
 
     async def _with_verdicts(self, result: Any, context: ScriptContext, test: ActiveTest) -> Any:
         if isinstance(result, StepResult | StageResult) and result.ask:
-            return result.replace(ask=await self._with_verdict(result.ask, context, test))
+            result = result.replace(ask=await self._with_verdict(result.ask, context, test))
         if isinstance(result, SimulationStartResult):
-            return result.replace(asks=tuple([await self._with_verdict(ask, context, test) for ask in result.asks]))
+            result = result.replace(asks=tuple([await self._with_verdict(ask, context, test) for ask in result.asks]))
+        if context.run_id in context.script.unscripted:
+            raise _no_entry_error()
         return result
 
     async def _with_verdict(self, ask: AskRequest, context: ScriptContext, test: ActiveTest) -> AskRequest:
@@ -217,12 +236,22 @@ class ScriptedEnvironment:
             if answering and not script.error:
                 await asyncio.wait(answering, timeout=seconds)
             _, record = await self._reader.read(run_id)
+            script.error = await self._unexcused_call(script) or script.error
             return ScriptedRun(script, record, await self._taken_branches(script))
         finally:
             del self._interceptor.tests[run_id]
             script.stopped.set()
             for each in answering:
                 each.cancel()
+
+    async def _unexcused_call(self, script: Script) -> Difference | None:
+        """Return a call of a branch that had no entry, unless another branch failed, which could have stopped it."""
+        stopped = []
+        for run_id in filter(is_branch, script.chains) if script.unscripted else ():
+            has_failed = summary_of(await self._reader.describe(run_id)).status in (Status.FAILED, Status.BLOCKED)
+            if has_failed and not any(each.startswith(run_id) for each in script.unscripted):
+                stopped.append(run_id.rpartition(".")[0] + ".")
+        return next((why for run_id, why in script.unscripted.items() if not run_id.startswith(tuple(stopped))), None)
 
     async def _wait_for_end(self, run_id: str, script: Script, seconds: float) -> None:
         """Wait for the run to end. If the test is stopped first, terminate the run and its children."""

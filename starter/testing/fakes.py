@@ -36,7 +36,7 @@ E = TypeVar("E", bound=ScriptEntry)
 
 NO_ENTRY = "the test's script has no answer"
 _UNAVAILABLE = "the test has it fail to start"
-_ITEM = re.compile(r"\.([0-9]+)-[0-9a-f]+(?=\.|$)")
+_ITEM = re.compile(r"\.(\w+)-[0-9a-f]+(?=\.|$)")
 
 
 class Script:
@@ -53,6 +53,8 @@ class Script:
         self.error: Difference | None = None
         """Why the test was stopped before its run ended."""
         self.stopped = asyncio.Event()
+        self.unscripted: dict[str, Difference] = {}
+        """The call that had no entry, by the id of its run, in parallel branches. Another's failure excuses that."""
         self._left = {path: entry.times for path, entry in entries_of(case)}
 
     @property
@@ -80,9 +82,15 @@ class Script:
                     self._left[entry_path] -= 1
                     return entry_path, entry
                 hint = hint or f"; {format_path(entry_path)} is for {restriction}"
-        self.stop(
-            path, f"no entry is left for {what} {context.location}{hint}. It was about {format_value(text[-200:])}"
-        )
+        why = f"no entry is left for {what} {context.location}{hint}. It was about {format_value(text[-200:])}"
+        if any(not part.isdigit() for part in _ITEM.findall(context.run_id)):
+            # The branch ends here, as if the call had not been made.
+            self.unscripted[context.run_id] = (path, why)
+            {"replies": self.requests, "tools": self.tool_calls, "verdicts": self.asks}.get(
+                str(path[0]), self.waits
+            ).pop()
+        else:
+            self.stop(path, why)
         return None
 
 
@@ -116,8 +124,13 @@ CONTEXT: ContextVar[ScriptContext] = ContextVar("script_context")
 
 
 def map_item(run_id: str) -> str:
-    """Return a child workflow's index in each `map` above it, such as "2/0". Its id has them."""
+    """Return a child workflow's index in each `map` above it and its name in each `parallel`, such as "2/known"."""
     return "/".join(_ITEM.findall(run_id))
+
+
+def is_branch(run_id: str) -> bool:
+    found = _ITEM.fullmatch(run_id, run_id.rfind("."))
+    return found is not None and not found[1].isdigit()
 
 
 def as_text(data: Any) -> str:
@@ -129,7 +142,9 @@ def _unmet_restriction(entry: ScriptEntry, context: ScriptContext, text: str) ->
     """Return the kind of call that the entry is restricted to, unless this call is one."""
     wanted = {"task": entry.task, "chain": entry.chain, "item": "" if entry.item is None else str(entry.item)}
     for name, value in (wanted | {name: str(getattr(entry, name, "")) for name in ("model", "event", "key")}).items():
-        if value and value != getattr(context, name):
+        # An item's entry is also for the branches in that item.
+        is_own = name == "item" and value == "/".join(filter(str.isdigit, context.item.split("/")))
+        if value and value != getattr(context, name) and not is_own:
             return f"the {name} {quoted(value)}"
     return None if entry.when in text else f"one that contains {quoted(entry.when)}"
 
@@ -165,7 +180,7 @@ class ScriptedModels(ModelClient):
             if not (
                 taken := script.next_entry(("replies",), script.case.replies, context, "a model request", seen["text"])
             ):
-                raise FatalError(context.task, NO_ENTRY)
+                raise FatalError(context.task, NO_ENTRY, "stopped")
             entry = taken[1]
             if usage and (entry.error or entry.timeout):
                 usage.count(entry.usage.input_tokens, entry.usage.output_tokens)
@@ -355,7 +370,7 @@ async def _entry_for(call: dict[str, Any]) -> ScriptedResult:
             ("tools", name), entries, context, f"a call of {name}", as_text(call["input"])
         )
     ):
-        raise FatalError(context.task, NO_ENTRY)
+        raise FatalError(context.task, NO_ENTRY, "stopped")
     return taken[1]
 
 

@@ -389,7 +389,7 @@ def _expectation_for(value: Any, run_ids: Collection[str]) -> Any:
         return [_expectation_for(item, run_ids) for item in value]
     if isinstance(value, str) and len(run_ids) > 1:
         root = re.escape(next(iter(run_ids)))
-        if len(pieces := re.split(rf"{root}(?:\.(?:[0-9]+-)?[0-9a-f]{{6,}})+", value)) > 1:
+        if len(pieces := re.split(rf"{root}(?:\.(?:\w+-)?[0-9a-f]{{6,}})+", value)) > 1:
             return {"contains": pieces}
     return value
 

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from ...schemas.base import Frozen
 from ...schemas.errors import Finding, InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import Expect, Suite
 from ...schemas.formats.simulation_task import SimulationRequest
-from ...schemas.plan import END, Plan
+from ...schemas.plan import END, Plan, undo_id
 from ...schemas.record import RunRecord, Status
 from ..definitions import compile_source
 from ..runs.start import CompiledDefinition
@@ -194,6 +195,8 @@ def _coverage(files: Sequence[LoadedSuite], taken: Counter[tuple[str, str, Exit]
             ),
         )
         for name, plan in plans.items()
+        # A branch that is one task with one way out has nothing to cover.
+        if plan.branch_of is None or len(list(arrows(plan, HANDLERS))) > 1
     )
 
 
@@ -245,7 +248,7 @@ def _differences(script: Script, record: RunRecord) -> Iterator[Difference]:
         given -= {"output", "output_type", "reply", "error", "error_kind"}
     if "path" in expect.model_fields_set:
         yield from _path_differences(expect, record)
-    # The items of a map run side by side, so their calls have no order.
+    # The items of a map and parallel branches run side by side, so their calls have no order.
     concurrent = any(map(map_item, script.chains))
     for name in _CALLS:
         made = getattr(script, name)
@@ -262,6 +265,8 @@ def _path_differences(expect: Expect, record: RunRecord) -> Iterator[Difference]
     wanted = [
         name if isinstance(name, str) else "".join(taken[index : index + 1]) or "?" for index, name in enumerate(named)
     ]
+    if _in_any_order(wanted) == _in_any_order(taken) and wanted != taken:
+        return
     if wanted == taken:
         for index, (one, step) in enumerate(zip(expect.path, steps, strict=True)):
             yield from () if isinstance(one, str) else differences(one, step, ("expect", "path", index))
@@ -278,6 +283,12 @@ def _path_differences(expect: Expect, record: RunRecord) -> Iterator[Difference]
         ("expect", "path", split),
         f"{why}\nexpected  {_format_tasks(wanted, start)}\ngot       {_format_tasks(taken, start)}",
     )
+
+
+def _in_any_order(tasks: list[str]) -> list[str]:
+    """Sort the undos of each `parallel`. They are run newest first, and branches run side by side."""
+    groups = groupby(tasks, key=lambda task: task.partition("/")[0] if task.startswith(undo_id("")) else task)
+    return [task for _, group in groups for task in sorted(group)]
 
 
 def _format_tasks(tasks: list[str], start: int | None = None) -> str:

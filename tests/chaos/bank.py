@@ -17,7 +17,8 @@ WORKER = os.environ["WORKER_NAME"]
 # Longer than a local activity waits, so an ordinary activity takes the call over.
 SLOW_SECONDS = (0.7, 1.2)
 SLOW_SHARE = 0.3
-ALWAYS_QUICK = ("reserve", "label")
+ALWAYS_QUICK = ("reserve", "label", "hold")
+TRIP_STEPS = ("hold", "room", "car", "seat", "deposit", "rest")
 FAILURES = {
     "timeout": lambda: time.sleep(3600),
     "crash": lambda: ctypes.string_at(0),
@@ -27,7 +28,16 @@ FAILURES = {
 
 def register(manager):
     manager.register_tool("read", lambda given, _: serve("read", given), idempotent=True)
-    for kind in ("pay", "note", "reserve", "label", "book", "unbook"):
+    for kind in (
+        "pay",
+        "note",
+        "reserve",
+        "label",
+        "book",
+        "unbook",
+        *TRIP_STEPS,
+        *(f"un{each}" for each in TRIP_STEPS),
+    ):
         manager.register_tool(kind, lambda given, _, kind=kind: serve(kind, given))
 
 
@@ -38,6 +48,9 @@ def serve(kind, given):
     speed = "slow" if kind not in ALWAYS_QUICK and rng.random() < SLOW_SHARE else "quick"
     if speed == "slow":
         time.sleep(rng.uniform(*SLOW_SECONDS))
+    # The session lets this call go on once it has cancelled the trip.
+    while kind == "room" and (WORLD / "held" / given["ref"].partition(":")[0]).exists():
+        time.sleep(0.05)
     if kind == "read":
         stop_if_targeted(f"in a {speed} read")
     else:

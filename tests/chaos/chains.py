@@ -10,6 +10,7 @@ from pathlib import Path
 from support.builders import after, chain, chat, task, when
 
 from .evidence import RECEIPT, ROUNDS, LoggedCall
+from .trips import TRIP
 
 TOOLS = ("read", "pay", "note")
 _RESULT = re.compile(RECEIPT.pattern + r" \S+ \d+")
@@ -75,10 +76,11 @@ def write_project(project):
     project.write("tools/bank.py", Path(__file__).with_name("bank.py").read_text())
     project.write("workflows/rounds.json", CHAIN)
     project.write("workflows/order.json", ORDER)
+    project.write("workflows/trip.json", TRIP)
     project.write(
         "policy.json", {"default_action": "allow", "rules": [{"tools": "bank", "tool": "pay", "action": "approve"}]}
     )
-    for folder in ("traps", "caught", "planned", "failures"):
+    for folder in ("traps", "caught", "planned", "failures", "held"):
         (project.root / folder).mkdir()
 
 

@@ -11,7 +11,17 @@ from support.stored import query
 
 RECEIPT = re.compile(r"#[0-9a-f]{12}")
 ROUNDS = 2
-SIDE_EFFECTS = ("pay", "note", "reserve", "label", "book", "unbook")
+TRIP_STEPS = {"hold": "main", "room": "hotel", "car": "ride", "seat": "ride", "deposit": "money", "rest": "money"}
+"""The side effects of a trip, each with its branch. The undo of `hold` is `unhold`, and so on."""
+TRIP_ENDINGS = {
+    "completes": "COMPLETED",
+    "fails": "FAILED",
+    "is cancelled in a call": "CANCELLED",
+    "fails in a branch": "FAILED",
+    "is cancelled": "CANCELLED",
+}
+SLEEP_SECONDS = 1
+SIDE_EFFECTS = ("pay", "note", "reserve", "label", "book", "unbook", *TRIP_STEPS, *(f"un{each}" for each in TRIP_STEPS))
 FAILURES = (
     *(f"{how} {when}" for how in ("timeout", "crash", "freeze") for when in ("before", "after")),
     "dropped connection after",
@@ -39,10 +49,31 @@ class LoggedCall:
     at: float
     ticket: str | None = None
     """In an order, the value of its random template."""
+    undoes: str | None = None
+    """For an undo, the result of the call that it undoes."""
 
     @property
     def run(self):
         return self.ref.partition("/")[0]
+
+    @property
+    def trip(self):
+        """Its run without the branch, which a trip's calls have after a colon."""
+        return self.run.partition(":")[0]
+
+
+@dataclass
+class Trip:
+    """What a run of the `trip` chain was sent."""
+
+    id: str
+    ending: str
+    payments: tuple[int, int]
+    """The values of its two events, in the order of their sending."""
+    started: float = 0
+    events: list[tuple[str, float]] = field(default_factory=list)
+    """The id of each event that was acknowledged, and when."""
+    cancelled: float | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +128,7 @@ class SessionLog:
     """The input of each run of the `rounds` chain that was started."""
     orders: list[str] = field(default_factory=list)
     """The id of each run of the `order` chain that was started."""
+    trips: list[Trip] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
     """The injected failures, by the receipt of the call that had each."""
     starts: list[LoggedCall] = field(default_factory=list)
@@ -144,7 +176,7 @@ class FolderResults:
     def new_receipts(self):
         found = set()
         for name, version in self._versions():
-            if "." in name or "/step-" in name or (name, version) in self._seen:
+            if "." in name or "/step-" in name or "/event-" in name or (name, version) in self._seen:
                 continue
             self._seen.add((name, version))
             text = self._text(name).partition("\n")[2]

@@ -26,6 +26,7 @@ from .evidence import (
 )
 from .scripted_operator import Operator, retry_while_down
 from .service import unreliable_service
+from .trips import run_trip
 
 HEARTBEAT_TIMEOUT_SECONDS = 3
 TARGETED_KILLS = (
@@ -68,6 +69,7 @@ class ChaosSession:
         self._store = FolderResults(project.store) if bucket is None else BucketResults(bucket)
         self._separate_folders = bucket is not None
         self._workers = {}
+        self._trips = []
         self._starting = set()
         self._may_start = True
         self._remote = None
@@ -83,7 +85,8 @@ class ChaosSession:
         kinds = [*KILLS, *self._rng.choices(list(KILLS), list(KILLS.values()), k=kills - FEWEST_KILLS)]
         kinds += [_PARTITION] * partitions
         self._rng.shuffle(kinds)
-        self._operator = Operator(self._project, await self._project.temporal(), self._seed, self._workers)
+        self._temporal = await self._project.temporal()
+        self._operator = Operator(self._project, self._temporal, self._seed, self._workers)
         with unreliable_service(self._project.root / "effects.jsonl") as self._service:
             async with asyncio.TaskGroup() as self._group:
                 for number in range(self._size):
@@ -104,6 +107,7 @@ class ChaosSession:
                 break
             await self._start_order(number)
             await self._start_rounds(number)
+            self._trips.append(self._group.create_task(run_trip(self._project, self._temporal, self._seed, number)))
         # Among the kills, few workers live long enough to see a tool time out.
         for extra in range(_ORDERS_WITH_EVERY_FAILURE):
             await self._start_order(number + extra)
@@ -274,16 +278,20 @@ class ChaosSession:
 
     async def _collect(self):
         evidence, client = self._evidence, self._project.client
-        runs = [*evidence.amounts, *evidence.orders]
+        async with asyncio.timeout(TEST_WAIT_SECONDS * 3):
+            evidence.trips = await asyncio.gather(*self._trips)
+        runs = [*evidence.amounts, *evidence.orders, *(trip.id for trip in evidence.trips)]
         with suppress(TimeoutError):
             async with asyncio.timeout(TEST_WAIT_SECONDS * 3):
                 for run in reversed(runs):
                     with suppress(RunNotFoundError, RefusedError):
-                        if (await retry_while_down(lambda run=run: client.result(run))).status == "FAILED":
+                        record = await retry_while_down(lambda run=run: client.result(run))
+                        if record.status == "FAILED" and not run.startswith("trip"):
                             # Retry as a user would. If that is accepted, it pays for a booking that was undone.
                             await client.retry(run)
                             await client.result(run)
-        for run in runs:
+        # A branch has its asks in a record of its own.
+        for run in dict.fromkeys([*runs, *(answer.run for answer in self._operator.answers)]):
             with suppress(RunNotFoundError):
                 record, histories = await client.status(run), await self._project.histories(run)
                 evidence.endings[run] = RunEnding(

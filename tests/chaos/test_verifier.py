@@ -4,7 +4,19 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from chaos.evidence import CALL_PATHS, FAILURES, MOVED, Kill, LoggedCall, RunEnding, SentAnswer, SessionLog
+from chaos.evidence import (
+    CALL_PATHS,
+    FAILURES,
+    MOVED,
+    TRIP_ENDINGS,
+    TRIP_STEPS,
+    Kill,
+    LoggedCall,
+    RunEnding,
+    SentAnswer,
+    SessionLog,
+    Trip,
+)
 from chaos.verifier import Verifier
 
 PLACES = ("task/read", "task/pay", "task/note", "model/plan", "model/read", "model/pay", "model/note", "model/report")
@@ -36,10 +48,33 @@ def order_effect(status, kind, at=500):
     return LoggedCall(kind, f"{status}/task/{kind}", 7, "survivor", f"#{status}-{kind}", at)
 
 
+def trip_effect(trip, kind):
+    """Return a trip's side effect. They come two seconds apart, and their undos in the reverse order."""
+    name, is_undo = kind.removeprefix("un"), kind.startswith("un")
+    at = 700 + (20 - [*TRIP_STEPS].index(name) if is_undo else 2 * [*TRIP_STEPS].index(name))
+    undoes = f"#{trip}-{name} and the rest of its result" if is_undo else None
+    amount = {"deposit": 1, "rest": 2}.get(name, 7)
+    return LoggedCall(kind, f"{trip}/task/{kind}", amount, "survivor", f"#{trip}-{kind}", at, undoes=undoes)
+
+
+def add_trips(evidence):
+    """Add a trip with each ending, which is also its id."""
+    for ending, status in TRIP_ENDINGS.items():
+        cancelled = 701.5 if status == "CANCELLED" else None
+        evidence.trips.append(Trip(ending, ending, (1, 2), 600, [("a", 599), ("a", 601), ("b", 602)], cancelled))
+        steps = [*TRIP_STEPS][: 2 if cancelled else None]
+        kinds = steps if status == "COMPLETED" else [*steps, *(f"un{name}" for name in steps)]
+        evidence.effects += [trip_effect(ending, kind) for kind in kinds]
+        evidence.endings[ending] = RunEnding("FAILED as planned" if status == "FAILED" else status, None, 0, {}, 1)
+    evidence.starts.insert(0, started := replace(trip_effect("is cancelled in a call", "room"), at=701))
+    evidence.stored.add(started.receipt)
+
+
 @pytest.fixture
 def evidence():
-    """The logs of a run in which everything happens once, an order with each ending, and nothing that goes wrong."""
+    """The logs of a run in which everything happens once, an order and a trip with each ending, and no violation."""
     evidence = rounds()
+    add_trips(evidence)
     evidence.orders = list(ORDERS)
     evidence.effects += [order_effect(status, kind) for status in ORDERS for kind in ORDERS[status]]
     evidence.endings |= {
@@ -136,6 +171,31 @@ ALTERATIONS = {
         lambda e: e.kills.append(replace(e.kills.pop(), at=1000)),
     ],
     "runs whose record leaves out a repeat": [lambda e: end(e, repeated_calls=2)],
+    "trips that did not end as planned": [
+        lambda e: e.endings.pop("fails"),
+        lambda e: e.endings.update(fails=replace(e.endings["fails"], status="FAILED for another reason")),
+        lambda e: e.endings.update({"is cancelled": replace(e.endings["fails"], status="CANCELLED gave no answer")}),
+        lambda e: e.endings.update(completes=replace(e.endings["fails"], status="WAITING")),
+    ],
+    "trips whose ledger does not balance": [
+        lambda e: drop(e.effects, "is cancelled/task/unroom"),
+        lambda e: drop(e.effects, "is cancelled/task/room"),
+        lambda e: drop(e.effects, "completes/task/room"),
+        lambda e: e.effects.append(trip_effect("fails", "unseat")),
+        lambda e: e.effects.append(trip_effect("completes", "unhold")),
+        lambda e: e.effects.extend(trip_effect("fails", kind) for kind in ("room", "unroom")),
+    ],
+    "undos out of order, or of something else": [
+        lambda e: change(e.effects, "fails/task/unhold", at=712),
+        lambda e: change(e.effects, "fails/task/unrest", at=730),
+        lambda e: change(e.effects, "fails/task/unseat", undoes="#completes-seat"),
+    ],
+    "events lost, or taken twice": [
+        lambda e: change(e.effects, "completes/task/rest", amount=1),
+        lambda e: change(e.effects, "fails in a branch/task/deposit", amount=2),
+        lambda e: drop(e.effects, "fails/task/rest"),
+    ],
+    "sleeps cut short": [lambda e: change(e.effects, "completes/task/seat", at=704.5)],
 }
 
 
@@ -174,7 +234,11 @@ def test_a_record_may_count_a_start_that_never_reached_a_log(evidence):
         ("no contrary second answers", lambda e: e.answers.pop()),
         ("no model calls repeated", lambda e: e.starts.pop()),
         ("1 kills came while no run was in flight", lambda e: e.kills.append(Kill("server", (), 1000, 0))),
-        ("the results of 15 calls were never seen in the store", lambda e: e.stored.clear()),
+        ("no trip that is cancelled", lambda e: e.trips.pop()),
+        ("no cancels during a side effect", lambda e: e.starts.pop(0)),
+        ("no duplicate events", lambda e: [trip.events.pop(1) for trip in e.trips]),
+        ("no events sent before their run started", lambda e: [setattr(trip, "started", 0) for trip in e.trips]),
+        ("the results of 16 calls were never seen in the store", lambda e: e.stored.clear()),
     ],
 )
 def test_an_incomplete_session_fails_without_any_violation(evidence, gap, alter):

@@ -7,6 +7,7 @@ from itertools import pairwise
 from operator import attrgetter
 
 from .evidence import CALL_PATHS, FAILURES, ROUNDS, SIDE_EFFECTS
+from .trip_checks import TripChecks
 
 _OUTCOMES = {"approve": "approved", "reject": "rejected", "retry": "retried", "done": "done", "fail": "failed"}
 # The order in which the model's report lists the results of a round.
@@ -26,6 +27,7 @@ def _grouped(items, name):
 class Verifier:
     def __init__(self, evidence):
         self._evidence = evidence
+        self._trips = TripChecks(evidence)
         self._starts = _grouped(evidence.starts, "ref")
         self._effects = _grouped(evidence.effects, "ref")
         self._calls_of_run = _grouped(evidence.starts, "run")
@@ -51,6 +53,7 @@ class Verifier:
             "calls repeated after their result was stored": self._repeats_of_finished,
             "repeats of a call that had no kill or failure": self._repeats_without_kill,
             "runs whose record leaves out a repeat": self._unrecorded_repeats,
+            **self._trips.checks,
         }
         return {name: list(check()) for name, check in checks.items()}
 
@@ -80,6 +83,7 @@ class Verifier:
             "unknown outcomes decided by a retry": actions["unknown_outcome", "retry"],
             "model calls repeated": repeats["model"],
             "reads repeated": repeats["read"],
+            **self._trips.event_counts,
         }
 
     @cached_property
@@ -101,7 +105,7 @@ class Verifier:
     def report(self):
         evidence = self._evidence
         rows = {
-            "runs": len(evidence.amounts) + len(evidence.orders),
+            "runs": len(evidence.amounts) + len(evidence.orders) + len(evidence.trips),
             "calls": len(self._starts),
             "side effects": len(evidence.effects),
             "kills": len(evidence.kills),

@@ -49,7 +49,9 @@ async def test_completing_a_budget_and_the_step_limit_undo_nothing(project):
     spins = {"id": "both", "parallel": {"spin": {"set": 1, "next": "spin"}}}
     assert (await project.run(chain(booking("a"), {"id": "spin", "set": 1, "next": "spin"}))).error_kind == "step_limit"
     assert (await project.run(chain(booking("a"), spins))).error_kind == "step_limit"
-    assert ledger(project) == ["a", "b", "a", "a", "a"]
+    project.write("workflows/spin.json", chain({"id": "spin", "set": 1, "next": "spin"}))
+    assert (await project.run(chain(booking("a"), {"id": "sub", "call": "spin"}))).error_kind == "step_limit"
+    assert ledger(project) == ["a", "b", "a", "a", "a", "a"]
 
 
 async def test_a_retry_goes_on_from_the_earliest_undone_task_with_new_keys_and_a_fork_cannot_keep_it(project, caplog):
@@ -124,6 +126,17 @@ async def test_an_unknown_outcome_is_settled_before_anything_is_undone(project):
     assert ledger(project) == ["a", "b", "-found", "-a"]
 
 
+async def test_an_idempotent_tool_with_an_undo_is_tried_again_but_does_not_fail_without_an_answer(project):
+    slow = {**booking("b"), **work("read", give="b", until="go"), "timeout": "200ms", "retry_on_failure": 1}
+    run = await project.start(chain(slow, {"id": "typo", "set": 1, "if": False, "undo": {"tool": "probe.wrok"}}, STOP))
+
+    ask = await decide(project, run, "done", value="found")
+
+    record = await project.result(run)
+    assert (ask.kind, [step.failed for step in record.steps[:2]]) == ("unknown_outcome", [True, False])
+    assert (ledger(project)[-1], record.warnings) == ("-found", ("an undo calls probe.wrok, which is not a tool",))
+
+
 async def test_an_undo_that_is_gated_fails_or_cannot_be_built_asks_and_the_others_still_run(project):
     project.write("policy.json", gated())
 
@@ -174,6 +187,16 @@ async def test_branches_are_undone_with_their_parent_and_a_retry_keeps_what_was_
     record = await project.result(run)
     assert (record.output, record.warnings) == ({"done": "done", "kept": "kept", "nested": {"deep": "half"}}, ())
     assert (sorted(ledger(project)[6:]), len({each["key"] for each in project.calls})) == (["done", "half"], 8)
+
+
+async def test_a_retry_from_before_a_parallel_names_only_the_side_effects_that_its_branches_have_left(project):
+    branches = {"one": [booking("b"), {"id": "mail", **work(give="mail")}, booking("c", fail="sold out")]}
+    run = (await project.run(chain(booking("a"), {"id": "all", "parallel": branches}))).id
+
+    await project.client.retry(run)
+
+    assert (await project.result(run)).warnings[0].endswith('which were not: probe.work in "mail"')
+    assert ledger(project) == ["a", "b", "mail", "c", "-b", "-a"] * 2
 
 
 async def test_a_cancel_undoes_what_the_branches_have_done_so_far(project):

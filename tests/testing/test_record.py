@@ -10,7 +10,7 @@ from chainwright.schemas import Budget, RefusedError
 from chainwright.starter.testing.environment import open_environment
 from chainwright.starter.testing.record import record_test
 from chainwright.starter.testing.runner import check_expectations, load_suites
-from support.builders import agent, call, calls, chain, chat, costing, down, each, gated, probe, said, task, when
+from support.builders import agent, call, calls, chain, chat, costing, down, each, gated, probe, said, task, when, work
 from support.command import Command
 
 AWKWARD = " yes\r\n\ttab \x1b \u2028 é 😀\n"
@@ -116,6 +116,43 @@ async def test_a_kerf_workflows_own_tools_are_scripted(project):
 
     assert test["expect"]["output"] == record.output == {"output": "hey!"}
     assert list(test["tools"]) == ["tool_chain"]
+
+
+async def test_a_failed_branch_is_recorded_with_those_that_it_stopped_and_their_undos(project):
+    def booking(name):
+        return {"id": "book", **work(give=name), "undo": work(give=f"-{name}")}
+
+    branches = {
+        "asks": [booking("a"), {"id": "ask", "approval": "Go?"}],
+        "done": [booking("b")],
+        "fails": work(until="go", fail="sold out"),
+    }
+    project.write("workflows/trip.json", chain({"id": "all", "parallel": branches}))
+    run = await project.start("trip")
+    await project.call(3)
+    await project.ask(run)
+    project.write("go", "")
+    await project.result(run)
+
+    test = await recorded(project, run)
+
+    assert sorted(test["expect"]["path"]) == ["(undo)", "all", "undo all/asks/book", "undo all/done/book"]
+    assert {each.get("item") for each in test["tools"]["probe.work"]} == {None, *branches}
+
+
+async def test_a_branch_without_an_entry_fails_its_test_if_no_other_has_failed(project):
+    branches = {"one": work(), "two": {"approval": "Go?"}}
+    project.write("workflows/trip.json", chain({"id": "all", "parallel": branches, "on_failure": "hide"}, task("hide")))
+    file = project.write(
+        "tests/trip.json", {"chain": "trip", "tests": [{"name": "a", "tools": {"probe.work": [{"result": 1}]}}]}
+    )
+    settings = load_settings(found := Project(project.root))
+    (loaded,) = load_suites(found, settings, [file])
+
+    async with open_environment(found, settings, target=TemporalTarget.configured()) as environment:
+        ((path, why),) = check_expectations(await environment.run_case(loaded.compiled, loaded.suite.tests[0]))
+
+    assert (path, 'no entry is left for an ask (approval) in task "two"' in why) == (("verdicts",), True)
 
 
 async def test_only_a_whole_run_that_has_ended_is_recorded(project):
