@@ -2,16 +2,20 @@
 
 import ipaddress
 import os
+import socket
 import struct
 import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 _ROOT = 0
-_READS = 3
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _LISTENING = 4, 20, 10
+# An `nlmsghdr` and an `inet_diag_req_v2`: length, type, flags, family, protocol, any state, both ends, no cookie.
+_REQUEST = struct.Struct("=IHH8xBBxxi36s4xq")
+# An `nlmsghdr` and an `inet_diag_msg`: type, state, user id, inode.
+_REPLY = struct.Struct("=4xH10xxB62xII")
 _LSOF_SECONDS = 5
 
 _Address = tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]
@@ -24,12 +28,9 @@ def is_owner(client: Sequence[Any] | None, server: Sequence[Any] | None) -> bool
     """
     if client is None or server is None:
         return False
-    find_user = _user_from_proc if sys.platform == "linux" else _user_from_lsof
-    with suppress(OSError, TypeError, ValueError, subprocess.SubprocessError):
-        # The system's list can miss a socket while others open and close.
-        for _ in range(_READS):
-            if (user := find_user(_address(client), _address(server))) is not None:
-                return user in (os.geteuid(), _ROOT)
+    find_user = _user_from_kernel if sys.platform == "linux" else _user_from_lsof
+    with suppress(OSError, TypeError, ValueError, struct.error, subprocess.SubprocessError):
+        return find_user(_address(client), _address(server)) in (os.geteuid(), _ROOT)
     return False
 
 
@@ -38,22 +39,16 @@ def _address(pair: Sequence[Any]) -> _Address:
     return getattr(host, "ipv4_mapped", None) or host, int(pair[1])
 
 
-def _user_from_proc(client: _Address, server: _Address) -> int | None:
-    # An IPv6 socket can connect to an IPv4 address, and is then listed with that address mapped.
-    tables = {"tcp": b"", "tcp6": bytes(10) + b"\xff\xff"} if client[0].version == 4 else {"tcp6": b""}
-    for table, prefix in tables.items():
-        wanted = f" {_proc_text(client, prefix)} {_proc_text(server, prefix)} "
-        with Path("/proc/net", table).open() as rows:
-            for row in rows:
-                # A socket that its process has closed has the inode 0, and is listed as root's.
-                if wanted in row and (fields := row.split())[9] != "0":
-                    return int(fields[7])
-    return None
-
-
-def _proc_text(address: _Address, prefix: bytes) -> str:
-    words = struct.iter_unpack("=I", prefix + address[0].packed)
-    return "".join(f"{word:08X}" for (word,) in words) + f":{address[1]:04X}"
+def _user_from_kernel(client: _Address, server: _Address) -> int | None:
+    """Look up the client's socket with sock_diag(7). `/proc/net/tcp` can skip one while others open and close."""
+    family = socket.AF_INET if client[0].version == 4 else socket.AF_INET6
+    ends = struct.pack("!HH16s16s", client[1], server[1], client[0].packed, server[0].packed)
+    request = _REQUEST.pack(_REQUEST.size, _SOCK_DIAG_BY_FAMILY, 1, family, socket.IPPROTO_TCP, -1, ends, -1)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(request)
+        kind, state, user, inode = _REPLY.unpack_from(kernel.recv(8192))
+    # For a connection that is gone, the kernel gives a listener on its port. One that is closing has root's id.
+    return user if kind == _SOCK_DIAG_BY_FAMILY and state != _LISTENING and inode else None
 
 
 def _user_from_lsof(client: _Address, server: _Address) -> int | None:

@@ -105,6 +105,7 @@ def test_a_connection_is_the_owner_s_only_while_its_process_holds_it():
             # The system lists a closed socket as root's.
             client.close()
             assert not is_owner(peer, server)
+        assert not is_owner(server, peer)
 
 
 @pytest.mark.long
