@@ -39,7 +39,7 @@ async def install_compose(folder):
 def services(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compose")
     command = [asyncio.run(install_compose(folder)), "--env-file=/dev/null", "--profile=api", "config", "--format=json"]
-    environment = {"HOME": str(folder), "OPENAI_API_KEY": "a-key"}
+    environment = {"HOME": str(folder), "OPENAI_API_KEY": "a-key", "CHAINWRIGHT_ENCRYPTION_KEYS": "own-key"}
     read = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert (read.returncode, read.stderr) == (0, "")
     return json.loads(read.stdout)["services"]
@@ -75,6 +75,15 @@ def test_the_cluster_is_pinned_on_loopback_checked_and_agrees_with_the_host_s_co
     for name in ("TEMPORAL_ADDRESS", "AWS_ENDPOINT_URL", "OTEL_EXPORTER_OTLP_ENDPOINT"):
         service, inside = worker[name].removeprefix("http://").split(":")
         assert (host[name].rpartition(":")[2], int(inside)) in [(p["published"], p["target"]) for p in ports[service]]
+
+
+def test_the_ui_is_given_the_codec_s_port_and_the_codec_no_key(services):
+    (port,) = services["codec"]["ports"]
+
+    assert services["temporal-ui"]["environment"]["TEMPORAL_CODEC_ENDPOINT"] == f"http://127.0.0.1:{port['published']}"
+    assert f"--port={port['target']}" in services["codec"]["command"]
+    keys = [services[name]["environment"]["CHAINWRIGHT_ENCRYPTION_KEYS"] for name in ("worker", "codec")]
+    assert keys == ["own-key", ""]
 
 
 def test_the_server_s_settings_are_ones_that_the_embedded_server_runs_with():
