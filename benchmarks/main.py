@@ -16,6 +16,7 @@ import journal_reads
 import parallel
 import reading
 import search_quality
+import studies
 from comparisons import Comparisons
 from harness import PEERS, Targets, clean_environment, open_harness
 
@@ -33,6 +34,7 @@ OTHER_PARTS = {
     "parallel": parallel.measure,
     "endurance": endurance.measure,
     "search": search_quality.measure,
+    "studies": studies.measure,
     "waiting": commands.waiting,
     "reading": reading.measure,
     "batch-memory": batch.measure_memory,
@@ -44,6 +46,7 @@ SIZES = {
     "--runs": (200, "the runs at once of throughput"),
     "--lines": (200, "the lines of batch"),
     "--turns": (10_000, "the turns of endurance"),
+    "--trials": (1_000, "the trials of each of the studies"),
     "--waiting": (2_000, "the open asks of waiting and reading"),
     "--past-runs": (10_000, "the ended runs of reading"),
     "--steps": (2_000, "the steps of the run that reading shows"),

@@ -32,7 +32,7 @@ async def test_the_examples_are_strictly_valid():
     assert "0 errors, 0 warnings" in (await Command(EXAMPLES)("validate", "--strict")).err
 
 
-@pytest.mark.parametrize("name", ["invoice", "refunds", "digest", "librarian"])
+@pytest.mark.parametrize("name", ["invoice", "refunds", "digest", "librarian", "battery"])
 async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_branch(name):
     cli = Command(EXAMPLES / name)
 
@@ -176,29 +176,27 @@ async def test_the_scaffold_s_assistant_uses_its_tool(project):
     assert '"words":4' in project.model.requests[1].body["messages"][-1]["content"].replace(" ", "")
 
 
-async def test_the_wing_loop_teaches_the_model_until_a_wing_passes_and_is_signed_off(examples):
-    replies = [
-        "I would rather not.",
-        '{"wing_area_m2": 12, "aspect_ratio": 8}',
-        'Try {"wing_area_m2": 24, "aspect_ratio": 8}!',
-    ]
-    examples.model.script(*({"content": reply} for reply in replies))
-    run = await examples.start("size-wing", {"mass_kg": 1100, "max_stall_m_s": 25})
-    await examples.client.answer((await examples.ask(run)).id, "approve")
+async def test_the_wing_study_takes_the_least_power_among_the_model_s_wings_that_stall_slowly_enough(examples):
+    wings = [{"wing_area_m2": area, "aspect_ratio": 8} for area in (16, 24, 30, 99)]
+    examples.model.respond = lambda _: {"content": json.dumps({"value": wings})}
 
-    assert (await examples.result(run)).output == {"wing_area_m2": 24, "aspect_ratio": 8}
-    _, second, third = (request.body["messages"][-1]["content"] for request in examples.model.requests)
-    assert "was refused" in second
-    assert "stalls at 33.4 m/s" in third
+    record = await examples.run("size-wing", {"mass_kg": 1100})
+
+    assert record.output["best"]["inputs"] == wings[1]
+    assert "must be a number from 10 to 40" in said(examples.model.requests[1])
 
 
-async def test_the_wing_loop_gives_up_after_five_proposals(examples):
-    examples.model.respond = lambda _: {"content": "{}"}
+async def test_the_battery_is_calibrated_and_its_cheapest_cooling_is_signed_off(project):
+    copy(EXAMPLES / "battery", project)
+    run = await project.start("design", json.loads((project.root / "bench.json").read_text()))
+    await project.client.answer((await project.ask(run)).id, "approve")
 
-    record = await examples.run("size-wing", {"mass_kg": 1100, "max_stall_m_s": 25})
+    design = (await project.result(run)).output
 
-    assert "No wing was accepted" in record.error
-    assert len(examples.model.requests) == 5
+    # The bench test was computed with these values. With them, the cheapest cooling costs 6.33.
+    for name, truth in (("resistance_ohm", 0.018), ("still_air_w_k", 0.62)):
+        assert abs(design["calibration"][name]["value"] - truth) < 3 * design["calibration"][name]["standard_error"]
+    assert (design["peak_c"] <= 40, design["cost"] < 6.33 * 1.05) == (True, True)
 
 
 async def test_the_demo_survives_its_killed_worker(tmp_path):

@@ -74,7 +74,7 @@ class _Step:
             finished, failure = False, pause.failure
         new, seconds = self._trials[self._state.trials :], round(time.monotonic() - self._started, 4)
         conclusion, answer = await self._conclude()
-        await self._record_trials(new, seconds)
+        await self._record_trials(new, seconds, conclusion.notes if finished else ())
         self._state = self._state.replace(
             page=await pages.append(self._state.page, new),
             trials=len(self._trials),
@@ -89,7 +89,7 @@ class _Step:
             seconds=seconds,
             result=answer,
             outputs=await values.save(Value("json", conclusion.output)) if conclusion.output else None,
-            note=clip(note, _NOTE_CHARS),
+            note=clip(note.removesuffix("."), _NOTE_CHARS),
             passed=not conclusion.failed,
             failure=failure,
             ask=self._awaiting and await self._create_ask(self._awaiting, note),
@@ -216,7 +216,7 @@ class _Step:
         )
         return ask.replace(takes_value=False)
 
-    async def _record_trials(self, new: Sequence[Trial], seconds: float) -> None:
+    async def _record_trials(self, new: Sequence[Trial], seconds: float, notes: Sequence[str]) -> None:
         if not new:
             return
         values, failed = self._services.values, [trial for trial in new if trial.outputs is None]
@@ -227,6 +227,7 @@ class _Step:
             task=f"trials {new[0].number} to {new[-1].number}" if new[1:] else f"trial {new[0].number}",
             seconds=seconds,
             usage=usage,
+            warnings=tuple(clip(note, _NOTE_CHARS) for note in notes),
             eval=await values.save_text(counts),
             printed=await values.save_text(f"trial {failed[0].number}: {failed[0].error}") if failed else None,
         )

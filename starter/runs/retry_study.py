@@ -14,8 +14,9 @@ from ...schemas.simulation_contracts import AcceptedRequest
 
 def has_concluded(summary: RunSummary) -> bool:
     """Return whether the study ran all the trials that it wanted, so that only more could change its end."""
-    kind = summary.failure and summary.failure.kind
-    return summary.status is Status.COMPLETED or kind in ("unreachable", "verification")
+    if (failure := summary.failure) is None:
+        return summary.status is Status.COMPLETED
+    return failure.kind in ("unreachable", "verification") or failure.task == "reproduction"
 
 
 async def resumed_study(
@@ -44,7 +45,9 @@ async def resumed_study(
     progress = progress.replace(
         order=order, timeline=(*progress.timeline, retried), reported=None, study=state.replace(idle_rounds=0)
     )
-    resumed = summary.replace(status=Status.EXECUTING, failure=None, waiting=(), refusals=(), simulation=progress)
+    resumed = summary.replace(
+        status=Status.EXECUTING, task="trials", failure=None, waiting=(), refusals=(), simulation=progress
+    )
     return SimulationStart(name=summary.chain, order=order, store=summary.store, resumes=True), resumed
 
 

@@ -10,7 +10,7 @@ from chainwright.runtime.store import DamagedValueError, digest_of
 from chainwright.runtime.store.metadata import attest, is_attested
 from chainwright.runtime.store.values import Conversations
 from chainwright.runtime.temporal.client import TemporalTarget, connect, register_tenant
-from chainwright.schemas import RefusedError, RunNotFoundError, UnavailableError
+from chainwright.schemas import RefusedError, Result, RunNotFoundError, UnavailableError
 from chainwright.schemas.asks import ATTESTED_NONCE, AnswerSignal
 from chainwright.schemas.values import Message
 from chainwright.starter.gc.collect import GRACE_SECONDS, collect_garbage
@@ -19,6 +19,7 @@ from support.command import Command
 from support.project import ProjectHarness, until
 from support.simulations import add_rig, request
 from support.stored import set_modified, write_stored
+from support.studies import bowl_source, optimization, trials_of
 
 long = pytest.mark.long
 
@@ -307,3 +308,19 @@ async def test_the_command_reports_what_it_deletes_and_a_schedule_keeps_working(
 
     assert (await project.result((await until(triggered))[0].action.workflow_id)).output == big("a")
     await schedule.delete()
+
+
+@long
+async def test_a_study_keeps_every_trial_until_it_is_deleted_with_all_of_them(project, gc, open_store):
+    project.write("adapters/bowl.py", bowl_source())
+    run = await project.start(optimization(vary={"x": [-3, 3]}, max_evaluations=6, approve_every=3), "")
+    ask = await project.ask(run)
+    backdate(project)
+
+    assert (await gc()).calls == 0
+    await project.client.answer(ask.id, "approve")
+    assert (await project.result(run)).status == "COMPLETED"
+    results = [trial.result for trial in await trials_of(project, run)]
+    assert len(await project.client._reader.values.load_records(Result, results)) == 6
+    backdate(project)
+    assert ((await gc(run)).runs, await names(open_store())) == ([run], set())

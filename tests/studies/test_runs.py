@@ -1,8 +1,10 @@
 """Studies on the real workflow. Each test tags its inputs, since they share one project and one worker."""
 
+import csv
 import hashlib
 import json
 import math
+from functools import partial
 
 import pytest
 import pytest_asyncio
@@ -12,7 +14,9 @@ from chainwright.runtime.temporal.client import summary_of
 from chainwright.schemas import Budget
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation_contracts import AcceptedRequest
+from support.api import serving
 from support.builders import said
+from support.command import Command
 from support.model_server import ModelServer
 from support.project import ProjectHarness, until
 from support.simulations import ENVELOPE
@@ -320,3 +324,27 @@ async def test_a_chain_runs_a_study_counts_its_proposer_s_calls_and_keeps_its_tr
 
     assert (record.output, record.usage.model_calls) == ({"x": 1, "y": -2}, 4)
     assert len(runs_of(project, "chained")) == 2 + 1
+
+
+@pytest.mark.long
+async def test_a_study_is_submitted_and_read_over_http(project):
+    async with serving(project) as api:
+        refused = await api.post("/tasks", optimization(minimize="costs"), None, 422)
+        started = await api.post("/tasks", optimization(max_evaluations=5), None, 201)
+        record = await api.get(f"/runs/{started['id']}?wait=60")
+
+    assert 'did you mean "cost"?' in refused
+    assert (record["status"], record["output"]["evaluations"]) == ("COMPLETED", 5)
+
+
+@pytest.mark.long
+async def test_a_sweep_enforces_requirements_and_gives_each_study_s_whole_output(project):
+    project.write("single.json", study("SIMULATION", require={"reach": {"max": 1}}))
+    project.write("search.json", optimization(vary={"y": {"choices": [0, -2]}}))
+    sweep = partial(Command(project.root), "run", "--batch", "--csv", stdin=b"x\n1\n2\n")
+
+    single = csv.DictReader((await sweep("single.json", code=1)).out.splitlines())
+    searched = csv.DictReader((await sweep("search.json")).out.splitlines())
+
+    assert [row["status"] for row in single] == ["COMPLETED", "FAILED"]
+    assert [json.loads(row["output"])["best"]["outputs"]["cost"] for row in searched] == [0, 1]

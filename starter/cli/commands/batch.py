@@ -19,6 +19,7 @@ from ....runtime.settings import load_settings
 from ....schemas import limits
 from ....schemas.budget import Budget, flag_of, format_amount, limits_of, with_overrides
 from ....schemas.errors import ChainwrightError, RefusedError
+from ....schemas.formats.study import STUDY_FORMATS
 from ....schemas.plan import Plan
 from ....schemas.record import RunRecord
 from ....schemas.simulation import AdapterSpec, MeasurementFile
@@ -167,7 +168,9 @@ def _formatter(
     """Return the output's header line, if it has one, and the function that formats each result."""
     if options.format == "csv":
         inputs = SweepConverter(adapter).input_names(rows.columns) if adapter else ["input"]
-        table = CsvResults(inputs, adapter.outputs if adapter else ())
+        # A study's output is its answer, and not the adapter's outputs.
+        is_study = not isinstance(request := compiled.definition, Plan) and request.task_type in STUDY_FORMATS
+        table = CsvResults(inputs, adapter.outputs if adapter and not is_study else ())
         return table.header, table.row
     return None, as_kerf_line if options.format == "lines" and is_kerf(compiled.definition) else as_json_line
 
