@@ -179,7 +179,9 @@ services:
       # It is there while the worker polls.
       CHAINWRIGHT_READY_FILE: /run/worker/ready
       CHAINWRIGHT_MODEL:
+      # Add a line such as `CHAINWRIGHT_NOTIFY_ANA:` for each person who has an address of their own.
       CHAINWRIGHT_NOTIFY:
+      CHAINWRIGHT_SERVE_URL:
       CHAINWRIGHT_WEBHOOK_SECRET:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:

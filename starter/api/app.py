@@ -1,5 +1,6 @@
 """The API's ASGI application, and the server that runs it."""
 
+import json
 import logging
 import socket
 from datetime import timedelta
@@ -18,6 +19,7 @@ from ...runtime.telemetry import setup_telemetry
 from ...schemas.errors import ChainwrightError, RefusedError
 from ...schemas.formats.simulation_task import json_schema
 from .auth import DOCS, INBOX, AppState, AuthMiddleware, is_loopback
+from .docs import for_project
 from .errors import Problem, documented_errors, handle_error
 from .events import event_routes
 from .inbox import asks, runs, sign_in
@@ -26,10 +28,7 @@ from .tokens import TokenFile
 
 _STOP_SECONDS = 15
 _HEALTH_TIMEOUT = timedelta(seconds=3)
-_DESCRIPTION = (
-    "Start a project's workflows and simulation tasks, follow them, and answer what they ask. "
-    "`/asks` needs a token with the role `approve`, and the rest one with `submit`."
-)
+_DESCRIPTION = "Start a project's workflows and simulation tasks, follow them, and answer what they ask."
 _TASK_EXAMPLE = {"objective": "Find the temperature after 100 s", "domain": "SCIENTIFIC_DISCOVERY"}
 
 _log = logging.getLogger("chainwright")
@@ -61,7 +60,8 @@ def create_app(state: AppState) -> FastAPI:
     app.get("/health", tags=["server"], responses=documented_errors(403, 503))(health)
     # The document takes longer to build than the rest of the app, so it waits for its first request.
     build_document = app.openapi
-    app.openapi = cache(lambda: _with_task_schemas(build_document()))
+    document = cache(lambda: _with_task_schemas(build_document()))
+    app.openapi = lambda: for_project(document(), state)
     return app
 
 
@@ -78,16 +78,14 @@ def _with_task_schemas(document: dict[str, Any]) -> dict[str, Any]:
 
     The task routes take plain JSON and leave validation to the compiler, whose messages are better.
     """
-    task = json_schema()
+    task = json.loads(json.dumps(json_schema()).replace("#/$defs/", "#/components/schemas/Task"))
     del task["$schema"]
     sections = task.pop("$defs")
-    for field in task["properties"].values():
-        if reference := field.pop("$ref", None):
-            field.update(sections[reference.rpartition("/")[2]])
     document["components"]["schemas"] |= {
         "Problem": Problem.model_json_schema(),
         "TaskRequest": {**task, "examples": [_TASK_EXAMPLE]},
-        "Envelope": sections["envelope"],
+        "Envelope": sections.pop("envelope"),
+        **{f"Task{name}": section for name, section in sections.items()},
     }
     paths = document["paths"]
     for part, name in (

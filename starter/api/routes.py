@@ -82,7 +82,7 @@ class Execute(BaseModel):
 class Start(BaseModel):
     """A request to start a run."""
 
-    model_config = ConfigDict(extra="forbid", json_schema_extra={"examples": [{"workflow": "hello", "input": "Hi."}]})
+    model_config = ConfigDict(extra="forbid")
 
     workflow: _Workflow
     input: _Json = Field("", description="Any JSON. For a simulation task, an object that overrides its `inputs`.")

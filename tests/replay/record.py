@@ -107,6 +107,18 @@ async def approvals(project):
     return run
 
 
+async def escalated(project):
+    escalate = {"after": "200ms", "add": ["b"]}
+    project.write("policy.json", gated(approvers=["a"], timeout_s=-1, remind=["100ms"], escalate=escalate))
+    run = await project.start(chain(task("first", goto="probe"), probe()))
+
+    async def undelivered():
+        return "escalated" in (ask := await project.ask(run)).undelivered and ask
+
+    await project.client.answer((await until(undelivered)).id, "approve", by="b")
+    return run
+
+
 async def authenticated(project):
     project.write("policy.json", gated(authenticated=True))
     run = await project.start(chain(probe()))
@@ -282,6 +294,7 @@ SCENARIOS = (
     cancelled_at_an_unknown_outcome,
     retried_after_undos,
     adopted_item,
+    escalated,
 )
 
 

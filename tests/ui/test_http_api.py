@@ -15,15 +15,21 @@ ATTEMPTS = """async url => {
 }"""
 
 
-async def test_the_docs_page_starts_a_run_with_no_network(page, project):
+async def test_the_docs_page_is_true_for_the_project_and_its_example_starts_a_run(page, project):
     async with serving(project) as api:
         await page.goto(f"{api.url}/docs#/runs/start_run")
+        await expect(page.locator(".info")).to_contain_text("none is needed")
+        await expect(page.get_by_role("button", name="Authorize")).to_have_count(0)
         await page.get_by_role("button", name="Try it out").click()
-        await page.locator("textarea").fill('{"workflow": "echo"}')
         await page.locator("button.execute").click()
 
         await expect(page.locator(".live-responses-table .response .response-col_status")).to_have_text("201")
-        assert [run["chain"] for run in await api.get("/runs")] == ["echo"]
+        assert [run["chain"] for run in await api.get("/runs")] == ["ask"]
+
+        api.token()
+        await page.reload()
+        await expect(page.locator(".info")).to_contain_text("needs a token with the role approve")
+        await expect(page.get_by_role("button", name="Authorize", exact=True)).to_be_visible()
 
 
 async def test_a_page_of_another_origin_neither_starts_nor_cancels_a_run(page, project):

@@ -158,6 +158,16 @@ SCENARIOS = (
     Scenario(
         "half_quorum", between(approval(quorum=2)), "approval", "note(note(«half_quorum»))", "note", "note", (APPROVE,)
     ),
+    Scenario(
+        "escalated",
+        between(approval(approvers=["ana"], remind=["3000d"], escalate={"after": "1ms", "add": ["operator"]})),
+        "approval",
+        "note(note(«escalated»))",
+        "note",
+        "note",
+        (APPROVE,),
+        since=3,
+    ),
     Scenario("queued_answer", between(approval()), "approval", "note(note(«queued_answer»))", "note", "note"),
     Scenario(
         "question",
