@@ -1,11 +1,14 @@
 """The `parallel` verb, whose branches are child workflows."""
 
+import threading
+
 import pytest
 
 from chainwright.schemas import RefusedError
 from chainwright.schemas.budget import Budget
-from support.builders import chain, gated, work
+from support.builders import chain, down, gated, work
 from support.project import is_running, until
+from support.settling import child_of, until_settling
 
 
 def parallel(branches, id="both", **keys):  # noqa: A002
@@ -34,6 +37,7 @@ async def test_branches_run_at_once_on_the_earlier_variables_and_give_their_outp
     assert (record.output, record.usage.tool_calls) == ([outputs, "outer"], 2), record.error
 
 
+@pytest.mark.long
 async def test_the_first_failure_stops_asks_and_reads_but_lets_a_side_effect_finish(project):
     branches = {
         "asks": {"approval": "May I?"},
@@ -44,7 +48,9 @@ async def test_the_first_failure_stops_asks_and_reads_but_lets_a_side_effect_fin
     run = await project.start(chain(parallel(branches)))
     await project.call(3)
     ask = await project.ask(run)
+    pays = await child_of(project, run, ".pays-")
     project.write("now", "")
+    await until_settling(project, pays)
     reading, paying = (next(each for each in project.calls if each["input"]["until"] == it) for it in ("never", "go"))
 
     await until(lambda: not is_running(reading["pid"]), "the read to be stopped")
@@ -87,3 +93,33 @@ async def test_a_refusal_in_a_branch_goes_to_on_denied(project):
     await project.client.answer(ask.id, "reject")
 
     assert (ask.chain, ask.task, (await project.result(run)).output, project.calls) == ("test", "pay", "no", [])
+
+
+@pytest.mark.long
+async def test_a_failure_stops_branches_that_sleep_or_wait_and_a_retry_goes_on_with_them(project):
+    branches = {
+        "sleeps": {"sleep": "1h"},
+        "waits": [{"id": name, "wait": {"event": "paid", "key": project.queue}} for name in ("one", "two")],
+        "fails": {"llm": "Well?"},
+    }
+    project.model.script({**down(), "hold": (hold := threading.Event())}, {"content": "well"})
+    run = await project.start(chain(parallel(branches)))
+    await project.client.send_event("paid", 1, key=project.queue)
+
+    async def both_wait():
+        return {wait.task for wait in (await project.client.status(run)).waits} == {"sleeps", "two"}
+
+    await until(both_wait)
+    hold.set()
+    assert (await project.result(run)).error_kind == "task"
+
+    await project.client.retry(run)
+    await until(both_wait)
+    assert (await project.client.send_event("paid", 2, key=project.queue)).state in ("taken", "kept")
+
+    async def only_sleeps():
+        return (await project.client.status(run)).progress == "2 of 3 branches"
+
+    await until(only_sleeps)
+    await project.client.cancel(run)
+    assert (await project.result(run)).status == "CANCELLED"

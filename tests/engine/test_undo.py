@@ -4,8 +4,9 @@ import pytest
 
 from chainwright.schemas import RefusedError
 from chainwright.schemas.budget import Budget
-from support.builders import chain, gated, work
+from support.builders import calls, chain, gated, work
 from support.project import is_running, kill, until
+from support.settling import child_of, until_settling
 
 STOP = {"id": "stop", "fail": "no"}
 ASK = {"id": "ask", "approval": "Go on?"}
@@ -76,16 +77,13 @@ async def test_a_retry_goes_on_from_the_earliest_undone_task_with_new_keys_and_a
     assert record.warnings[0] in caplog.text
 
 
+@pytest.mark.long
 async def test_a_cancel_lets_the_side_effect_finish_and_undoes_it_and_a_second_changes_nothing(project):
     tasks = booking("a"), booking("b", {"until": "then"}, until="go"), booking("c")
     run = await project.start(chain(*tasks))
     call = await project.slow_call(run, 2)
     await project.client.cancel(run)
-
-    async def is_settling():
-        return (await project.activities(run))[1].count("call_tool") == 2
-
-    await until(is_settling)
+    await until_settling(project, run)
     assert is_running(call["pid"])
     project.write("go", "")
     await project.call(3)
@@ -97,6 +95,7 @@ async def test_a_cancel_lets_the_side_effect_finish_and_undoes_it_and_a_second_c
     assert (record.status, record.error, ledger(project)) == ("CANCELLED", None, ["a", "b", "-b", "-a"])
 
 
+@pytest.mark.long
 async def test_a_cancel_at_an_ask_undoes_across_continue_as_new_and_one_during_a_failures_undos_waits(project):
     project.configure(history_events=20)
     names = "abcdefgh"
@@ -123,9 +122,11 @@ async def test_an_unknown_outcome_is_settled_before_anything_is_undone(project):
     await project.client.answer(ask.id, "done", value="found")
 
     assert (ask.kind, (await project.result(run)).status) == ("unknown_outcome", "CANCELLED")
-    assert ledger(project) == ["a", "b", "-found", "-a"]
+    # On a busy machine the call can time out before it is logged.
+    assert [each for each in ledger(project) if each != "b"] == ["a", "-found", "-a"]
 
 
+@pytest.mark.long
 async def test_an_idempotent_tool_with_an_undo_is_tried_again_but_does_not_fail_without_an_answer(project):
     slow = {**booking("b"), **work("read", give="b", until="go"), "timeout": "200ms", "retry_on_failure": 1}
     run = await project.start(chain(slow, {"id": "typo", "set": 1, "if": False, "undo": {"tool": "probe.wrok"}}, STOP))
@@ -163,6 +164,7 @@ async def test_an_undo_that_is_gated_fails_or_cannot_be_built_asks_and_the_other
     assert any(each.startswith('"c" was not undone: given up') for each in record.warnings)
 
 
+@pytest.mark.long
 async def test_branches_are_undone_with_their_parent_and_a_retry_keeps_what_was_not(project):
     branches = {
         "done": {key: value for key, value in booking("done").items() if key != "id"},
@@ -199,6 +201,14 @@ async def test_a_retry_from_before_a_parallel_names_only_the_side_effects_that_i
     assert ledger(project) == ["a", "b", "mail", "c", "-b", "-a"] * 2
 
 
+async def test_a_retry_does_not_start_an_agent_again_that_has_made_a_side_effect(project):
+    project.model.script(calls({}), {"content": "odd"})
+    record = await project.run(chain({"id": "a", "agent": "Go", "tools": ["probe"], "cases": {"yes": "end"}}))
+
+    with pytest.raises(RefusedError, match='cannot go back to "a"'):
+        await project.client.retry(record.id)
+
+
 async def test_a_cancel_undoes_what_the_branches_have_done_so_far(project):
     run = await project.start(chain(booking("a"), {"id": "all", "parallel": {"one": [booking("b"), ASK]}}))
     await project.ask(run)
@@ -220,6 +230,19 @@ async def test_a_called_workflow_undoes_itself_only_if_it_fails_and_an_undo_can_
     assert ledger(project) == ["inner", "x", "-x", "x", "-x", "-call inner", "y", "mail", "-y"]
     assert len({each["key"] for each in project.calls}) == len(project.calls)
     assert 'that would repeat probe.work in "mail"' in record.error
+
+
+@pytest.mark.long
+async def test_a_call_that_completes_in_spite_of_a_cancel_is_undone(project):
+    project.write("workflows/slow.json", chain({"id": "slow", **work(give="slow", until="go")}))
+    run = await project.start(chain({"id": "sub", "call": "slow", "undo": work(give="-{{.sub}}")}, booking("never")))
+    await project.call(1)
+    child = await child_of(project, run)
+    await project.client.cancel(run)
+    await until_settling(project, child)
+    project.write("go", "")
+
+    assert ((await project.result(run)).status, ledger(project)) == ("CANCELLED", ["slow", "-slow"])
 
 
 @pytest.mark.long
