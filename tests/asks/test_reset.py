@@ -1,12 +1,14 @@
 """Temporal's Reset replays a run from an earlier point. What the run has already done is not done again."""
 
 import uuid
+from unittest.mock import AsyncMock
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, ResetReapplyExcludeType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
+from chainwright.activities.definitions import Activities
 from chainwright.activities.wrapper import ActivityWrapper
 from support.builders import after, agent, calls, chain, gated, path_of, probe, reply_of, task, when
 from support.project import PROBE, answer_authenticated, until
@@ -18,6 +20,7 @@ pytestmark = pytest.mark.long
 def busy_worker(monkeypatch):
     """Every tool call is an ordinary activity, so a history has a reset point after each."""
     monkeypatch.setattr(ActivityWrapper, "is_busy", True)
+    monkeypatch.setattr(Activities, "_check_call", AsyncMock(return_value=None))
 
 
 def reset_points(history):
@@ -108,6 +111,16 @@ async def test_a_reapplied_answer_counts_for_the_ask_that_opens_at_the_reset_poi
 
     assert [(each.id, each.outcome, each.answers[0].by) for each in again.approvals] == [(ask.id, outcome, "Ana")]
     assert (path_of(again), len(project.calls)) == (path_of(first), made)
+
+
+async def test_a_rejected_call_is_asked_about_again_after_a_reset_to_its_check(project):
+    project.write("policy.json", gated())
+    _, first, history = await answered(project, chain(probe()), "reject")
+
+    await reset(project, history, reset_points(history)[0])
+    await project.client.answer((await project.ask(first.id)).id, "approve")
+
+    assert ((await project.result(first.id)).status, len(project.calls)) == ("COMPLETED", 1)
 
 
 @pytest.mark.parametrize("signals", [True, False])
