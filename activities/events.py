@@ -16,9 +16,10 @@ from ..runtime.encryption import key_id_of
 from ..runtime.inputs import checked_event
 from ..runtime.store import digest_of
 from ..runtime.store.events import KeptEvent, Taking, Topic, to_run, to_scope
+from ..runtime.store.metadata import is_first_use
 from ..runtime.store.values import Values
 from ..runtime.temporal.client import RPC_TIMEOUT, is_not_found, namespace_id
-from ..runtime.temporal.converter import owner_data
+from ..runtime.temporal.converter import owner_data, seal_of
 from ..schemas.contracts import KeepEventsResult
 from ..schemas.errors import RefusedError
 from ..schemas.events import EVENT_SIGNAL, WAKE_SIGNAL, Event, WaitState, describe_event
@@ -86,6 +87,10 @@ class EventDelivery:
                     continue
                 try:
                     event = _parse(client, run_id, signal.input.payloads)
+                    # The web UI seals a signal for any run, so anyone could copy it to another.
+                    sealed = seal_of(client.data_converter) and signal.input.payloads[0].data
+                    if sealed and not await is_first_use(self._values.store, sealed, run_id.encode()):
+                        raise RefusedError("it is a copy of one that another run has had")
                     if pin and (problem := await why_never_taken(self._values, pin, event.name)):
                         raise RefusedError(problem)
                     # A Reset copies signals to a new execution, where they have other event ids but the same order.

@@ -4,7 +4,6 @@ The run's id then stays taken after Temporal's retention. And on the embedded se
 input out of a history, the copy starts nothing.
 """
 
-import asyncio
 import json
 import logging
 from typing import Any
@@ -15,8 +14,8 @@ from temporalio.service import RPCError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput, Interceptor
 
 from ..runtime.encryption import key_id_of
-from ..runtime.store import Store, StoreUnavailableError, digest_of
-from ..runtime.store.metadata import Tenant, read_run_id, record_run_id
+from ..runtime.store import Store, StoreUnavailableError
+from ..runtime.store.metadata import Tenant, is_first_use, read_run_id, record_run_id
 from ..runtime.temporal.converter import seal_of
 from ..runtime.temporal.guard import SCHEDULED_BY
 from ..schemas.contracts import (
@@ -41,16 +40,16 @@ class RunIdInterceptor(Interceptor):
     """Records a run's id when its first activity has succeeded."""
 
     def __init__(self, store: Store, namespace_id: str) -> None:
-        self._store, self._namespace_id, self._lock = store, namespace_id, asyncio.Lock()
+        self._store, self._namespace_id = store, namespace_id
 
     def intercept_activity(self, next: ActivityInboundInterceptor) -> ActivityInboundInterceptor:  # noqa: A002
-        return _RunIdRecorder(next, self._store, self._namespace_id, self._lock)
+        return _RunIdRecorder(next, self._store, self._namespace_id)
 
 
 class _RunIdRecorder(ActivityInboundInterceptor):
-    def __init__(self, inner: ActivityInboundInterceptor, store: Store, namespace_id: str, lock: asyncio.Lock) -> None:
+    def __init__(self, inner: ActivityInboundInterceptor, store: Store, namespace_id: str) -> None:
         super().__init__(inner)
-        self._store, self._namespace_id, self._lock = store, namespace_id, lock
+        self._store, self._namespace_id = store, namespace_id
 
     async def execute_activity(self, input: ExecuteActivityInput) -> Any:  # noqa: A002
         start = input.args[0] if input.args else None
@@ -82,10 +81,7 @@ class _RunIdRecorder(ActivityInboundInterceptor):
         if key_id_of(sealed := started.input.payloads[0].data) is None:
             return False
         user = started.search_attributes.indexed_fields[SCHEDULED_BY.name].data or start.key.encode()
-        async with self._lock:
-            if (first := await self._store.backend.read(file := f"starts/{digest_of(sealed)[:32]}")) is None:
-                await self._store.backend.write(file, user)
-        return first not in (None, user)
+        return not await is_first_use(self._store, sealed, user)
 
 
 async def backfill_run_ids(store: Store, client: Client, tenant: Tenant) -> None:

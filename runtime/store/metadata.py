@@ -84,6 +84,14 @@ async def is_run_id_used(store: Store, namespace_ids: Iterable[str], run_id: str
     return any([await store.backend.read(_run_id_path(each, run_id)) is not None for each in namespace_ids])
 
 
+async def is_first_use(store: Store, sealed: bytes, user: bytes) -> bool:
+    """Record who uses a sealed payload, and return whether nobody else has. `gc` keeps these records."""
+    async with store.claim("used", name := digest_of(sealed)[:32]):
+        if (first := await store.backend.read(f"used/{name}")) is None:
+            await store.backend.write(f"used/{name}", user)
+    return first in (None, user)
+
+
 async def read_metadata(store: Store, file: str, model: type[Record]) -> Record | None:
     """Return the record in a file, or `None` if there is no such file."""
     content = await store.backend.read(file)

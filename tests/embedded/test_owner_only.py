@@ -61,13 +61,13 @@ async def stranger(project):
     await process.wait()
 
 
-async def start_with_codec(project, run, request):
-    """Start a run as the owner does with the `temporal` program, which seals the input as the web UI does."""
+async def send_with_codec(project, run, request, *command):
+    """Start or signal a run as the owner does with the `temporal` program, which seals the input as the web UI does."""
     endpoint = project.embedded.status().endpoint
     process = await asyncio.create_subprocess_exec(
-        *(project.embedded.installed_binary(), "workflow", "start", "--type=ChainWorkflow", f"--workflow-id={run}"),
+        *(project.embedded.installed_binary(), "workflow", *command, f"--workflow-id={run}"),
         *(f"--address={endpoint.address}", f"--codec-endpoint={endpoint.pages_url}"),
-        *(f"--task-queue={project.queue}", f"--input={json.dumps(request)}"),
+        f"--input={json.dumps(request)}",
     )
     assert await process.wait() == 0
 
@@ -115,7 +115,8 @@ async def test_another_user_reads_nothing_and_answers_nothing(project, stranger)
 
 async def test_another_user_starts_nothing(project, stranger):
     assert (await project.run("note", id="first")).output == "done"
-    await start_with_codec(project, "by-name", by_name := {"chain": "note"})
+    by_name = {"chain": "note"}
+    await send_with_codec(project, "by-name", by_name, "start", "--type=ChainWorkflow", f"--task-queue={project.queue}")
     assert (await project.result("by-name")).output == "done"
     forged = {"chain": "note", "store": "", "status": "COMPLETED", "output": {"type": "string", "inline": "forged"}}
 
@@ -231,16 +232,19 @@ async def test_a_lost_key_is_named_and_can_be_restored_or_given_up(project):
 
 async def test_only_the_owner_s_event_counts_and_only_in_its_own_run(project, stranger):
     waits, event = chain({"id": "payment", "wait": "paid"}), {"name": "paid", "value": "by the owner"}
-    first, second = [await project.start(waits) for _ in range(2)]
+    first, typed, second = [await project.start(waits) for _ in range(3)]
     await project.signal(first, event, name="event")
-    assert (await project.result(first)).output == "by the owner"
+    await send_with_codec(project, typed, event, "signal", "--name=event")
+    assert [(await project.result(run)).output for run in (first, typed)] == ["by the owner"] * 2
 
     await stranger("signal", second, "event", event | {"value": "forged"})
-    await stranger("signal", second, "event", [first, "workflow_execution_signaled", "input"])
+    for run in (first, typed):
+        await stranger("signal", second, "event", [run, "workflow_execution_signaled", "input"])
 
     async def refusals():
         record = await project.client.status(second)
         assert not record.status.finished
-        return record.refusals[1:] and record.refusals
+        return record.refusals[2:] and record.refusals
 
-    assert ["only its owner can send one" in each for each in await until(refusals, "two refusals")] == [True, True]
+    reasons = ("only its owner can send one", "only its owner can send one", "is a copy")
+    assert all(why in each for why, each in zip(reasons, await until(refusals, "three refusals"), strict=True))
