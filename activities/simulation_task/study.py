@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import UTC, datetime
+from importlib import import_module
 from typing import Any
 
 from ...runtime.json_data import to_jsonable
@@ -44,6 +45,8 @@ _NOTE_CHARS = 800
 
 async def run_study_step(pages: TrialPages, services: Services, stage: StageInput) -> StageResult:
     accepted = await services.values.load_record(AcceptedRequest, stage.run.pin)
+    # The methods take a second to import, so only a worker that runs a study does, and not on its event loop.
+    await asyncio.to_thread(import_module, "..study.methods", __package__)
     return await _Step(services, accepted, stage).run(pages)
 
 
@@ -119,9 +122,7 @@ class _Step:
         """Return the candidates' trials, or raise `PauseError` after running as many as this step may."""
         if self._deadline is None:
             now = time.monotonic()
-            # The first step of a worker also imports SciPy, which says nothing about the search.
-            resuming = now - self._started if self._state.trials else 0
-            self._deadline = now + max(STEP_SECONDS, _WORK_PER_RESUME * resuming)
+            self._deadline = now + max(STEP_SECONDS, _WORK_PER_RESUME * (now - self._started))
         first = len(self._trials)
         while rest := candidates[len(self._trials) - first :]:
             if self._is_overdue():
@@ -139,12 +140,9 @@ class _Step:
         return has_progress and not self._stage.stopping and time.monotonic() > (self._deadline or 0)
 
     def _require_time(self) -> None:
-        timeout = self._accepted.timeout
-        if timeout is not None and not self._stage.stopping and self._seconds_left(timeout) <= 0:
+        timeout, used = self._accepted.timeout, self._state.seconds + time.monotonic() - self._started
+        if timeout is not None and used >= timeout and not self._stage.stopping:
             raise PauseError(Failure(kind="budget", message=f"the task's timeout left the study only {timeout:.3g} s"))
-
-    def _seconds_left(self, timeout: float) -> float:
-        return timeout - self._state.seconds - (time.monotonic() - self._started)
 
     def _approved_count(self, candidate: Candidate) -> int | None:
         """Return how many trials may run from this one on, or pause if a person has to be asked first."""
@@ -181,7 +179,9 @@ class _Step:
 
     async def _conclude(self) -> tuple[Conclusion, str | None]:
         """Return what the trials show, and the digest of the `Result` that it rests on."""
-        conclusion = await asyncio.to_thread(_conclude, self._study, self._trials)
+        from ..study.methods import conclude
+
+        conclusion = await asyncio.to_thread(conclude, self._study, self._trials)
         output = to_jsonable(conclusion.output)
         answer = self._trials[conclusion.trial - 1].result if conclusion.trial else None
         if answer and "best" in output:
@@ -235,12 +235,6 @@ class _Step:
     async def _append_to_journal(self, **fields: Any) -> None:
         entry = JournalEntry(parent=self._journal, at=datetime.now(UTC), **fields)
         self._journal, _ = await self._services.journal.append(entry)
-
-
-def _conclude(study: Study, trials: Sequence[Trial]) -> Conclusion:
-    from ..study.methods import conclude  # It is slow to import, so that happens in a thread, and only for a study.
-
-    return conclude(study, trials)
 
 
 async def _search(

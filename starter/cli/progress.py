@@ -199,6 +199,7 @@ def describe(record: RunRecord) -> str:
         "progress": record.progress,
         "notice": record.notice,
         "error": record.error,
+        "outcome": record.envelope["reason"] if record.envelope and record.ended_at and not record.error else None,
         "started": f"{record.started_at.astimezone():%Y-%m-%d %H:%M:%S}",
         "ended": record.ended_at and f"{record.ended_at.astimezone():%Y-%m-%d %H:%M:%S}",
         "so far" if record.ended_at is None else "used": totals(record),

@@ -8,12 +8,16 @@ from functools import partial
 
 import pytest
 import pytest_asyncio
+from temporalio.worker import Replayer
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from chainwright.activities.simulation_task import study as study_step
 from chainwright.runtime.temporal.client import summary_of
+from chainwright.runtime.temporal.converter import DATA_CONVERTER
 from chainwright.schemas import Budget
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation_contracts import AcceptedRequest
+from chainwright.worker import WORKFLOWS
 from support.api import serving
 from support.builders import said
 from support.command import Command
@@ -53,6 +57,17 @@ def proposing(project, propose):
 
     project.model.respond = respond
     return told
+
+
+async def replayed(project, run_id):
+    """Return the run's histories, after replaying them in the sandbox, which refuses clocks and random numbers."""
+    sandbox = SandboxedWorkflowRunner(
+        restrictions=SandboxRestrictions.default.with_passthrough_modules("chainwright.schemas")
+    )
+    replayer = Replayer(workflows=WORKFLOWS, workflow_runner=sandbox, data_converter=DATA_CONVERTER)
+    for history in (histories := await project.histories(run_id)):
+        await replayer.replay_workflow(history)
+    return histories
 
 
 async def answer(project, run_id, action="approve", after=None):
@@ -226,6 +241,8 @@ async def test_a_cancel_keeps_the_finished_trials_and_a_retry_goes_on_from_them(
 
     assert (cancelled.status, cancelled.output["evaluations"]) == ("CANCELLED", 5)
     assert "5 of 12 trials. The best of 5" in cancelled.envelope["reason"]
+    assert cancelled.envelope["reason"] in (await Command(project.root)("status", run)).out
+    await replayed(project, run)
     project.write("go-held", "")
     await project.client.retry(run)
     record = await project.result(run)
@@ -259,7 +276,7 @@ async def test_a_long_study_continues_as_new_and_gives_the_same_trials_whatever_
     assert (record.output, len(record.steps)) == (whole.output, 16 + 1)
     one, other = [[(t.inputs, t.outputs) for t in await trials_of(project, each.id)] for each in (whole, record)]
     assert one == other
-    assert len(await project.histories(record.id)) > 1
+    assert len(await replayed(project, record.id)) > 1
 
 
 @pytest.mark.long
@@ -348,3 +365,12 @@ async def test_a_sweep_enforces_requirements_and_gives_each_study_s_whole_output
 
     assert [row["status"] for row in single] == ["COMPLETED", "FAILED"]
     assert [json.loads(row["output"])["best"]["outputs"]["cost"] for row in searched] == [0, 1]
+
+
+@pytest.mark.long
+async def test_a_chain_s_timeout_bounds_the_whole_of_its_study(project):
+    task = {"id": "search", "simulate": optimization({"seconds": 0.05}, max_evaluations=10_000), "timeout": "1s"}
+
+    record = await project.run({"id": "hurried", "tasks": [task]}, "")
+
+    assert "the task's timeout left the study only" in record.error

@@ -141,7 +141,7 @@ def _with_adapter_findings(
     request = compiled.request
     # The submitter is not known yet, so assume the one that the task names.
     caller = Caller(principal=request.authorized_principal or "", scope=request.network_scope or "")
-    if request.constraints.get("match") is not None:
+    if "fit" in request.constraints and request.constraints.get("match") is not None:
         # The measurements come with each run, so one reading stands in for them.
         request = request.replace(constraints={"measurements": [[0, 0]], **request.constraints})
     try:
