@@ -137,7 +137,9 @@ async def test_a_page_from_another_origin_reads_nothing_starts_nothing_and_answe
     }
     for origin, host in pages.items():
         await tab.goto(f"{origin}/foreign")
-        assert await tab.evaluate(FOREIGN_SCRIPT, requests(host)) == {"read": [], "unreached": []}
+        found = await tab.evaluate(FOREIGN_SCRIPT, requests(host))
+        # The inbox has the browser withhold even an unreadable response, which looks like no response.
+        assert (found["read"], [url for url in found["unreached"] if not url.endswith("/inbox")]) == ([], [])
 
     record = await site.client.status(run)
     assert (record.status, record.refusals, site.calls) == ("WAITING_APPROVAL", (), [])
