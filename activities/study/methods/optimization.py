@@ -71,7 +71,7 @@ def conclude(study: Optimization, trials: Sequence[Trial]) -> Conclusion:
         missed = {name: outputs[name] for name, limits in study.require.items() if limits.miss(outputs[name])}
         return Conclusion(
             output={"nearest": found, "evaluations": len(trials)},
-            summary=f"None of {len(trials):,} trials met the requirements. "
+            summary=f"No trial of {len(trials):,} met the requirements. "
             f"The nearest gave {describe(missed)} at {describe(best.inputs)}.",
             failed=True,
         )

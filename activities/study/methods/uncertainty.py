@@ -70,7 +70,8 @@ def conclude(study: Uncertainty, trials: Sequence[Trial]) -> Conclusion:
         for name, values in outputs.items()
         if np.ptp(values) > 0
     }
-    return Conclusion(output=output, summary=summary, trial=good[0].number, notes=notes, importance=importance)
+    # Reproducing the last trial, not the first, exposes an adapter that keeps state between calls.
+    return Conclusion(output=output, summary=summary, trial=good[-1].number, notes=notes, importance=importance)
 
 
 def _numeric_outputs(good: Sequence[Trial]) -> dict[str, np.ndarray]:
