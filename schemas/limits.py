@@ -55,6 +55,8 @@ EVENTS_KEPT = 1_000
 CHAIN_NAME_CHARS = 200
 """What Temporal shows of a chain's id."""
 ROUNDS = 6
+REPORTED_TASKS = 2_000
+"""The simulations of a chain or a sweep that one report covers."""
 TRIALS = 10_000
 PARALLEL_TRIALS = 64
 VARIED_INPUTS = 50

@@ -51,6 +51,7 @@ class AdapterSpec(Frozen):
     """The key in `inputs` of the step, if the adapter is verified by step halving."""
     source_digest: str = ""
     """A digest of the adapter's file and the shared code beside it. It is empty for a built-in adapter."""
+    units: dict[str, str] = Field(default_factory=dict)
 
     @property
     def has_side_effects(self) -> bool:

@@ -22,6 +22,7 @@ from ..schemas.view import RunView, StepView
 from .definitions import ChainSource
 from .runs import asks
 from .runs.events import send_event
+from .runs.evidence import load_evidence
 from .runs.fork import fork
 from .runs.retry import retry
 from .runs.search import run_filter
@@ -179,5 +180,5 @@ class Client:
         return await send_event(self._reader, event, run_id)
 
     async def evidence(self, run_id: str) -> Evidence:
-        """Return a simulation task's rounds, checks and approvals so far. For a chain, those of its last simulation."""
-        return await self._reader.evidence(run_id)
+        """Return a simulation task's rounds or trials so far. For a chain or a sweep, `tasks` has every simulation."""
+        return await load_evidence(self._reader, run_id)

@@ -61,6 +61,8 @@ class Adapter:
     """A pydantic model. Unknown keys, NaN and infinity are refused whatever its configuration says."""
     outputs: ClassVar[Sequence[str]] = ()
     """The names that `run` and `verify` must return between them."""
+    units: ClassVar[Mapping[str, str]] = {}
+    """For reports: the unit of each input and output that has one, and of the loop's tolerance, by name."""
     loop: ClassVar[Loop | None] = None
     max_runtime_ms: ClassVar[int | None] = None
     """The computing budget of a request that sets none."""
@@ -111,6 +113,7 @@ def adapter_spec(adapter: type[Adapter]) -> AdapterSpec:
         modes=tuple(adapter.modes),
         input_schema={**adapter.Inputs.model_json_schema(), "additionalProperties": False},
         outputs=tuple(adapter.outputs),
+        units=dict(adapter.units),
         loop=adapter.loop,
         max_runtime_ms=adapter.max_runtime_ms,
         step_input=step and (adapter.Inputs.model_fields[step].alias or step),
@@ -129,6 +132,9 @@ def _attribute_errors(adapter: type[Adapter]) -> Iterator[str]:
         names = getattr(adapter, name)
         if not isinstance(names, list | tuple) or not all(isinstance(each, str) for each in names):
             yield f'needs its `{name}` as a tuple of names; one alone is written ("NAME",)'
+    units = adapter.units
+    if not isinstance(units, Mapping) or not all(isinstance(each, str) for each in (*units, *units.values())):
+        yield 'needs its `units` as a dict of names and units, such as {"mass_kg": "kg"}'
     if not all(map(_NAME.fullmatch, adapter.capabilities)):
         yield "needs its `capabilities` in capital letters and underscores"
     if not adapter.modes or not set(adapter.modes) <= set(_MODES):

@@ -15,6 +15,7 @@ class Pendulum(Adapter):
 
     domain = "PENDULUM"
     outputs = ("period_s", "exact_period_s")
+    units = {"length_m": "m", "amplitude_deg": "°", "period_s": "s", "exact_period_s": "s", "period_tolerance_s": "s"}
     loop = Loop(task_type="PERIOD_LOOP", tolerance="period_tolerance_s", default_tolerance=1e-6, least_tolerance=1e-9)
 
     class Inputs(BaseModel):

@@ -21,7 +21,7 @@ from ...runtime.settings import Settings
 from ...runtime.store import DamagedValueError, StoreUnavailableError
 from ...schemas import limits
 from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
-from ...schemas.evidence import ChainOutcome, Evidence
+from ...schemas.evidence import ChainOutcome, Evidence, StudyEvidence
 from ...schemas.record import Ask, RunRecord
 from ...schemas.text import clip, valid_unicode
 from ...schemas.view import RunView, StepView
@@ -156,6 +156,15 @@ class Redactor:
             timeline=tuple(each.replace(reason=self(each.reason)) for each in evidence.timeline),
             approvals=tuple(map(self.ask, evidence.approvals)),
             chains=tuple(map(self._chain, evidence.chains)),
+            study=evidence.study and self._study(evidence.study),
+            others=tuple(map(self.evidence, evidence.others)),
+        ).with_digest()
+
+    def _study(self, study: StudyEvidence) -> StudyEvidence:
+        found = study.conclusion
+        return study.replace(
+            trials=tuple(trial.replace(error=self(trial.error)) if trial.error else trial for trial in study.trials),
+            conclusion=found.replace(summary=self(found.summary), notes=tuple(map(self, found.notes))),
         )
 
     def _chain(self, chain: ChainOutcome) -> ChainOutcome:

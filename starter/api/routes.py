@@ -21,7 +21,7 @@ from ...compiler.source.document import document_of
 from ...schemas import limits
 from ...schemas.asks import AnswerAction, approver_problem
 from ...schemas.budget import Budget
-from ...schemas.errors import ChainwrightError, RefusedError
+from ...schemas.errors import ChainwrightError
 from ...schemas.evidence import Evidence
 from ...schemas.plan import ApprovalRules, Plan
 from ...schemas.record import Ask, Receipt, RunListing, RunRecord, Status
@@ -29,6 +29,7 @@ from ...schemas.text import approver_key
 from ...schemas.values import ValueType
 from ...schemas.view import RunView, StepView
 from ..runs import asks
+from ..runs.evidence import NoEvidenceError, load_evidence
 from ..runs.labels import parse_labels
 from ..runs.search import run_filter
 from ..runs.show import show_run, show_step
@@ -272,10 +273,10 @@ async def read_envelope(ctx: Submitter, run_id: RunId) -> dict[str, Any]:
 
 @task_routes.get("/tasks/{run_id}/evidence")
 async def read_evidence(ctx: Submitter, run_id: RunId) -> Evidence:
-    """Return the rounds, checks and approvals so far. For a chain, those of the last task that it ran."""
+    """Return the rounds or trials, checks and approvals so far. For a chain, its earlier tasks are in `others`."""
     try:
-        return ctx.app.redact.evidence(await ctx.reader.evidence(run_id))
-    except RefusedError:
+        return ctx.app.redact.evidence(await load_evidence(ctx.reader, run_id))
+    except NoEvidenceError:
         raise HTTPException(404, f'the run "{run_id}" is not a simulation task, and has run none') from None
 
 

@@ -213,7 +213,11 @@ class LineRuns:
         if not summary.simulation or summary.status is Status.BLOCKED:
             return False
         request = await self.reader.values.load_record(AcceptedRequest, summary.simulation.order)
-        return request.adapter != self.config.adapter and not request.has_side_effects
+        was, now = request.adapter, self.config.adapter
+        if was and now:
+            # Only reports show these two, and a release may reword those of a built-in adapter.
+            was = was.replace(description=now.description, units=now.units)
+        return was != now and not request.has_side_effects
 
     async def _should_replace(self, run_id: str, summary: RunSummary) -> bool:
         """Return whether an unsuccessful run should start over.

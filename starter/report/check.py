@@ -1,73 +1,80 @@
 """`report --check`: tests whether exported evidence holds.
 
-Anyone can recompute a digest, so every number is computed again. Another machine gives slightly different numbers,
-so they are compared within the adapter's `reproduction_tolerance`, which is never read from the evidence itself.
+Anyone can recompute a digest, so every number is computed again.
 """
 
-import asyncio
-import json
-import math
 import re
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
-from typing import Any, Self
 
-from ...activities.simulation.adapter import ROUNDING_TOLERANCE, AdapterError, InputError
-from ...activities.simulation.registry import AdapterProcess, AdapterRegistry
-from ...activities.simulation.results import IDENTICAL, ReproductionTolerance
-from ...compiler.findings import quoted, shortened
+from jinja2 import TemplateError
+
+from ...activities.simulation.names import unmet_requirements
+from ...activities.simulation.registry import AdapterRegistry
+from ...compiler.findings import quoted
 from ...schemas import limits
-from ...schemas.base import Frozen
 from ...schemas.evidence import Evidence
 from ...schemas.record import Status
-from ...schemas.simulation import AdapterSpec, Check, Result, Verification
+from ...schemas.simulation import AdapterSpec, Result
 from .exports import Envelope, Export, ParsedPage
+from .recompute import NUMBER, CheckOutcome, Recomputation
 
 # The deadline for one computation is twice the largest budget of a request, since this machine may be slower.
 _SECONDS = 60
-_NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)")
-_QUOTED_ERROR = re.compile(rf"(?:verified, error|the least error,) {_NUMBER.pattern}")
-
-
-@dataclass(frozen=True)
-class CheckOutcome:
-    """What is wrong with one part of the evidence, such as `round 2`, or a remark on it if nothing is."""
-
-    subject: str
-    problems: tuple[str, ...]
-    remark: str = ""
-
-    @property
-    def holds(self) -> bool:
-        return not self.problems
+_QUOTED_ERROR = re.compile(rf"(?:verified, error|the least error,) {NUMBER.pattern}")
 
 
 async def check_export(
     export: Export, adapters: AdapterRegistry, *, seconds: float | None = None
 ) -> list[CheckOutcome]:
-    """Return an outcome for each round, for the simulation as a whole, and for the page if there is one."""
-    evidence = export.evidence
+    """Return an outcome for each part of each simulation, and for the page if there is one."""
+    evidence, outcomes = export.evidence, []
+    for task in evidence.tasks:
+        prefix = f"{task.run_id}, " if evidence.others else ""
+        found = await _check_task(task, adapters, seconds)
+        outcomes += [replace(outcome, subject=prefix + outcome.subject) for outcome in found]
+    return [*outcomes, _check_page(export.page, evidence)] if export.page else outcomes
+
+
+async def _check_task(evidence: Evidence, adapters: AdapterRegistry, seconds: float | None) -> list[CheckOutcome]:
     envelope = Envelope.model_validate(evidence.envelope)
     if (rounds := len(evidence.results)) > limits.ROUNDS:
         return [CheckOutcome("task", (f"it has {rounds:,} rounds, and none has more than {limits.ROUNDS}",))]
-    spec = await adapters.spec(envelope.domain) if rounds else None
+    spec = await adapters.spec(envelope.domain) if rounds or evidence.study else None
     seconds = seconds or max(_SECONDS, 2 * ((spec and spec.max_runtime_ms) or 0) / 1000)
+    obstacle = ""
+    if spec is None:
+        obstacle = f"not recomputed: no adapter here has the domain {envelope.domain}; check it in its own project"
+    elif spec.has_side_effects:
+        obstacle = f"not recomputed: {spec.name} acts on the world, so only the digest could be checked"
+    problems = [*_envelope_problems(evidence, envelope), *_adapter_problems(evidence, spec)]
     outcomes = []
-    for number, result in enumerate(evidence.results, 1):
-        problems = list(_record_problems(envelope, evidence.results[:number]))
-        if spec is None:
-            problem = f"no adapter here has the domain {envelope.domain}; check it in its own project"
-            problems.append(f"not recomputed: {problem}")
-        elif spec.has_side_effects:
-            problems.append(f"not recomputed: {spec.name} acts on the world, so only the digest could be checked")
-        elif not problems:
-            problems = await _Recomputation(adapters, evidence, number, seconds).problems()
-        outcomes.append(CheckOutcome(f"round {number}", tuple(problems), _describe_round(result)))
-    problems = (*_envelope_problems(evidence, envelope), *_goal_problems(evidence, envelope, spec))
-    outcomes.append(CheckOutcome("task", problems, f"{envelope.status} agrees with the rounds"))
-    return [*outcomes, _check_page(export.page, evidence)] if export.page else outcomes
+    if evidence.study:
+        from .check_study import check_study  # It loads SciPy and the engine, which other evidence does not need.
+
+        outcomes = await check_study(evidence, envelope, adapters, obstacle, seconds)
+    else:
+        for number in range(1, rounds + 1):
+            found = [*_record_problems(envelope, evidence.results[:number]), *filter(None, [obstacle])]
+            found = found or await Recomputation(adapters, evidence, number, seconds).problems()
+            outcomes.append(
+                CheckOutcome(f"round {number}", tuple(found), _describe_round(evidence.results[number - 1]))
+            )
+        problems += _goal_problems(evidence, envelope, spec)
+    remark = f"{envelope.status} agrees with the {'trials' if evidence.study else 'rounds'}"
+    if spec and evidence.adapter and spec.source_digest != evidence.adapter.source_digest:
+        remark += "; the adapter's source here is NOT the one on record"
+    return [*outcomes, CheckOutcome("task", tuple(problems), remark)]
+
+
+def _adapter_problems(evidence: Evidence, spec: AdapterSpec | None) -> Iterator[str]:
+    if evidence.digest != evidence.with_digest().digest:
+        yield "its digest is not that of its adapter, data, requirements and trials"
+    if spec and evidence.adapter:
+        for name, unit in evidence.adapter.units.items():
+            if unit != spec.units.get(name):
+                yield f"the adapter here does not give {quoted(name)} the unit {quoted(unit)}"
 
 
 def _describe_round(result: Result) -> str:
@@ -91,152 +98,6 @@ def _record_problems(envelope: Envelope, rounds: Sequence[Result]) -> Iterator[s
             yield "its inputs are not those of the envelope"
     elif before[-1].feedback is None or result.inputs != {**before[-1].inputs, **before[-1].feedback.changes}:
         yield "its inputs are not those that the round before it chose"
-
-
-class _Recomputation:
-    """Computes each stage of one round again, and compares it with the record."""
-
-    _tolerance: "_Tolerance"
-
-    def __init__(self, adapters: AdapterRegistry, evidence: Evidence, number: int, seconds: float) -> None:
-        self._adapters = adapters
-        *self._earlier, self._result = evidence.results[:number]
-        self._goal = evidence.tolerance or 0
-        self._seconds = seconds
-
-    async def problems(self) -> list[str]:
-        try:
-            declared = await self._adapters.reproduction_tolerance(self._result.domain, self._result.inputs)
-            self._tolerance = _Tolerance.of(declared, self._result)
-            return await self._experiment() or [*await self._verification(), *await self._feedback()]
-        except TimeoutError:
-            return [f"not recomputed: a computation was stopped after {self._seconds:g} s"]
-        except (AdapterError, InputError) as error:
-            return [f"not recomputed: {error}"]
-
-    async def _experiment(self) -> list[str]:
-        result = self._result
-        async with self._process() as process:
-            reproduction = await process.reproduce(result)
-        if not reproduction.passed and reproduction.limit is None:
-            return [f"not reproduced: {reproduction.note}"]
-        # Unlike a reproduction, this compares the notes too, and can say what the numbers should be.
-        async with self._process() as process:
-            experiment = await process.run(result.inputs, result.experiment)
-        if problems := self._compare("experiment", result.experiment, experiment):
-            return problems
-        if not reproduction.passed:
-            return [f"not reproduced: {reproduction.note}"]
-        if result.reproduction and not _is_plausible(result.reproduction, reproduction):
-            return ["it can be reproduced, but not with the outcome on record"]
-        return []
-
-    async def _verification(self) -> list[str]:
-        result, recorded = self._result, self._result.verification
-        if recorded is None:
-            return []
-        async with self._process() as process:
-            fresh = await process.verify(result.inputs, result.experiment, recorded=recorded)
-        if recorded.revision < fresh.revision:
-            return self._earlier_verification(recorded, fresh)
-        return self._compare("verification", recorded, fresh)
-
-    def _earlier_verification(self, recorded: Verification, fresh: Verification) -> list[str]:
-        """Check a revision that made fewer checks. What it recorded must still be true, and today's must pass too."""
-        if recorded.holds and not fresh.holds:
-            failed = [f"{check.name}: {check.note}" for check in fresh.checks if not check.passed]
-            return [f"it passed an earlier release's checks, but fails today's: {each}" for each in failed]
-        if recorded.weak and fresh.weak:
-            # Its step halving made only one run, so it has other numbers.
-            understated = recorded.holds and (fresh.error or 0) > (recorded.error or 0) + self._tolerance.absolute
-            return [f"its error is understated: today's step halving finds {fresh.error:.3g}"] if understated else []
-        names = {check.name for check in recorded.checks}
-        common_part = fresh.replace(
-            checks=tuple(check.replace(at_least=False) for check in fresh.checks if check.name in names),
-            outputs={name: value for name, value in fresh.outputs.items() if name in recorded.outputs},
-            notes=fresh.notes[: len(recorded.notes)],
-            summary="",
-            revision=recorded.revision,
-        )
-        return self._compare("verification", recorded, common_part)
-
-    async def _feedback(self) -> list[str]:
-        result = self._result
-        if result.feedback is None:
-            return []
-        if result.meets(self._goal):
-            stated = set(_NUMBER.findall(result.feedback.why))
-            ends = not result.feedback.changes and stated <= {f"{result.error:.3g}", f"{self._goal:g}"}
-            return [] if ends else ["its feedback does not agree with its error and the tolerance"]
-        async with self._process() as process:
-            fresh = await process.feedback([*self._earlier, result.replace(feedback=None)], self._goal)
-        return self._compare("feedback", result.feedback, fresh)
-
-    @asynccontextmanager
-    async def _process(self) -> AsyncIterator[AdapterProcess]:
-        async with self._adapters.reserve(self._result.domain) as process, asyncio.timeout(self._seconds):
-            yield process
-
-    def _compare(self, part: str, recorded: Frozen, fresh: Frozen | None) -> list[str]:
-        found = list(_mismatches(recorded.model_dump(), fresh and fresh.model_dump(), part, self._tolerance))
-        return found if len(found) <= 4 else [*found[:3], f"{len(found) - 3:,} more values of the {part} differ"]
-
-
-@dataclass(frozen=True)
-class _Tolerance:
-    """How far a recomputed value may be from the recorded one."""
-
-    relative: float
-    absolute: float
-
-    @classmethod
-    def of(cls, declared: ReproductionTolerance, result: Result) -> Self:
-        # An error is a difference of outputs, so it carries their rounding, however small it is itself.
-        sizes = [abs(value) for value in result.experiment.outputs.values() if isinstance(value, float)]
-        return cls(declared.relative, max(declared.absolute, 1e-12 * min(max(sizes, default=0), 100)))
-
-    def is_noise(self, check: dict[str, Any]) -> bool:
-        """Return whether this is a check that measured only its solver's noise, which differs between machines."""
-        measured, limit = check.get("measured"), check.get("limit")
-        # That is under 1e-5 of the limit for rounding, and up to 1% of it for a less accurate solver.
-        share = min(1e-5 * self.relative / ROUNDING_TOLERANCE, 0.01)
-        return isinstance(measured, float) and isinstance(limit, float) and abs(measured) < share * limit
-
-    def accepts(self, recorded: Any, fresh: Any) -> bool:
-        """Return whether two values agree. Texts may differ only in their numbers."""
-        if isinstance(recorded, float) and isinstance(fresh, float):
-            return math.isclose(recorded, fresh, rel_tol=self.relative, abs_tol=self.absolute)
-        if isinstance(recorded, str) and isinstance(fresh, str) and recorded != fresh:
-            one, other = _NUMBER.split(recorded), _NUMBER.split(fresh)
-            numbers = zip(one[1::2], other[1::2], strict=False)
-            return one[::2] == other[::2] and all(self.accepts(float(was), float(now)) for was, now in numbers)
-        return recorded == fresh
-
-
-def _mismatches(recorded: Any, fresh: Any, path: str, tolerance: _Tolerance) -> Iterator[str]:
-    if isinstance(recorded, dict) and isinstance(fresh, dict) and recorded.keys() == fresh.keys():
-        exempt = "measured" if tolerance.is_noise(recorded) and tolerance.is_noise(fresh) else None
-        for key in (key for key in recorded if key != exempt):
-            yield from _mismatches(recorded[key], fresh[key], f"{path}.{key}", tolerance)
-    elif isinstance(recorded, list | tuple) and isinstance(fresh, list | tuple) and len(recorded) == len(fresh):
-        # A curve does not agree to many digits where it crosses zero, so its largest number sets the scale.
-        largest = max((abs(each) for each in fresh if isinstance(each, float)), default=0)
-        tolerance = _Tolerance(tolerance.relative, max(tolerance.absolute, tolerance.relative * largest))
-        for index, pair in enumerate(zip(recorded, fresh, strict=True)):
-            yield from _mismatches(*pair, f"{path}[{index}]", tolerance)
-    elif not tolerance.accepts(recorded, fresh):
-        was, now = (shortened(json.dumps(each, ensure_ascii=False), 120) for each in (recorded, fresh))
-        yield f"{path} is recorded as {was}, and comes out as {now}"
-
-
-def _is_plausible(recorded: Check, fresh: Check) -> bool:
-    """Return whether a recorded reproduction is consistent. Its difference depends on which two workers ran it."""
-    measured, limit = recorded.measured or 0, recorded.limit or 0
-    # A record may be older than its adapter's own tolerance.
-    known_limit = limit in (fresh.limit, ROUNDING_TOLERANCE)
-    return (
-        recorded.passed and known_limit and 0 <= measured <= limit and (measured == 0) == (recorded.note == IDENTICAL)
-    )
 
 
 def _envelope_problems(evidence: Evidence, envelope: Envelope) -> Iterator[str]:
@@ -286,13 +147,18 @@ def _goal_problems(evidence: Evidence, envelope: Envelope, spec: AdapterSpec | N
         yield "it is COMPLETED, but below the level of evidence that was asked for"
     elif not results[-1].meets(tolerance):
         yield f"it is COMPLETED, but its error is not within the tolerance of {tolerance:g}"
+    elif unmet := unmet_requirements(evidence.require, results[-1].outputs):
+        yield f"it is COMPLETED, but {unmet}"
 
 
 def _check_page(page: ParsedPage, evidence: Evidence) -> CheckOutcome:
     # This is imported here, so that checking JSON does not wait for matplotlib.
     from .page import render
 
-    fresh = ParsedPage(render(evidence))
+    try:
+        fresh = ParsedPage(render(evidence))
+    except (ArithmeticError, AttributeError, LookupError, TemplateError, TypeError, ValueError):
+        return CheckOutcome("page", ("its data is inconsistent, and gives no page",))
     for index, (shown, expected) in enumerate(zip_longest(page.words, fresh.words)):
         if shown != expected:
             was, now = (quoted(" ".join(each.words[max(index - 2, 0) : index + 3]), 120) for each in (page, fresh))

@@ -100,7 +100,10 @@ def read_export(path: Path) -> Export:
             raise ValueError("the page has no data in it")
         evidence = Evidence.model_validate_json(page.data if page else text, strict=True)
         prefix = "envelope."
-        Envelope.model_validate(evidence.envelope)
+        for task in evidence.tasks:
+            Envelope.model_validate(task.envelope)
+        if any(task.others for task in evidence.others):
+            raise ValueError("one of its `others` has others of its own")
         json.dumps(evidence.model_dump(), allow_nan=False, default=str)
         return Export(evidence, page)
     except ValidationError as error:

@@ -19,12 +19,11 @@ from ...runtime.temporal.client import RPC_TIMEOUT, connection_error, is_not_fou
 from ...schemas import limits
 from ...schemas.budget import Usage
 from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, SIMULATION_WORKFLOW, RunSummary
-from ...schemas.errors import RefusedError, RunNotFoundError, UnavailableError
-from ...schemas.evidence import Evidence
+from ...schemas.errors import RunNotFoundError, UnavailableError
 from ...schemas.record import Ask, RunListing, RunRecord, Status
 from ..connection import Connection, LazyStore
 from .checks import checked_id
-from .record import RecordBuilder, check_store, describe_ask, load_evidence, with_chain_outcome
+from .record import RecordBuilder, check_store, describe_ask
 from .search import RunFilter
 from .snapshot import RunSnapshot, is_unattended, listing_of, running_children, take_snapshot, why_waiting
 from .waits import by_ancestor, with_waits
@@ -173,6 +172,7 @@ class RunReader:
             with suppress(RunNotFoundError):
                 child_snapshot, child = await self.read(simulation)
                 asks = [ask for ask in child.approvals if ask.outcome is None]
+                record = record.replace(progress=child.progress or record.progress)
                 return replace(snapshot, unattended=child_snapshot.unattended), _with_asks(record, asks, child.notice)
         if children := await self._running_children(description):
             return await self._with_children(snapshot, record, children)
@@ -191,18 +191,6 @@ class RunReader:
             usage = sum((used for used, _ in found), usage)
             level = [child for _, children in found for child in children]
         return record.replace(usage=usage)
-
-    async def evidence(self, run_id: str) -> Evidence:
-        """Return a simulation task's evidence so far. For a chain, return that of the last simulation that it ran."""
-        with self.connection.translate_errors():
-            snapshot, record = await self.read(run_id)
-        if progress := snapshot.summary.simulation:
-            return await load_evidence(self.values, record, progress)
-        for child in filter(None, (snapshot.summary.child, *(step.child for step in reversed(record.steps)))):
-            # The child may be a chain that ran no simulation.
-            with suppress(RefusedError):
-                return with_chain_outcome(await self.evidence(child), record)
-        raise RefusedError(f'"{run_id}" is not a simulation task and has run none; `chainwright status` shows it')
 
     async def result(self, run_id: str) -> RunRecord:
         """Wait for the run to end and return its record. Log the reason whenever the run is delayed."""

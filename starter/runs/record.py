@@ -1,4 +1,4 @@
-"""Builds a run's public record from its snapshot and its journal, and a simulation's envelope and evidence."""
+"""Builds a run's public record from its snapshot and its journal, and a simulation's envelope."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from ...schemas.asks import AskDetail, ClosedAsk, OpenAsk
 from ...schemas.budget import Usage
 from ...schemas.contracts import RunSummary, SimulationProgress
 from ...schemas.errors import UnavailableError
-from ...schemas.evidence import ChainOutcome, Evidence
 from ...schemas.record import Answer, Ask, RunListing, RunRecord, Step
 from ...schemas.simulation import Result
 from ...schemas.simulation_contracts import AcceptedRequest
@@ -159,7 +158,7 @@ async def load_envelope(values: Values, summary: RunSummary, progress: Simulatio
     """Return the `uim-task/1.0` envelope: the request with its defaults, and the simulation's status."""
     accepted = await values.load_record(AcceptedRequest, progress.order)
     request = accepted.request.model_dump(mode="json")
-    results = await _load_results(values, progress.results)
+    results = await load_results(values, progress.results)
     shown = results[-1 if progress.reported is None else progress.reported] if results else None
     echoed = ("objective", "domain", "task_type", "required_capabilities", "approval_requirements")
     return {
@@ -184,34 +183,5 @@ async def load_envelope(values: Values, summary: RunSummary, progress: Simulatio
     }
 
 
-async def load_evidence(values: Values, record: RunRecord, progress: SimulationProgress) -> Evidence:
-    """Return the evidence of the rounds that have been computed so far."""
-    results = await _load_results(values, progress.results)
-    return Evidence(
-        format="chainwright-evidence/1",
-        run_id=record.id,
-        envelope=record.envelope or {},
-        timeline=progress.timeline,
-        approvals=record.approvals,
-        results=results,
-        reported=None if progress.reported is None else results[progress.reported].id,
-        tolerance=(await values.load_record(AcceptedRequest, progress.order)).tolerance,
-        computing_seconds=progress.seconds,
-    )
-
-
-def with_chain_outcome(evidence: Evidence, chain: RunRecord) -> Evidence:
-    """Return the evidence with the outcome of a chain that ran the simulation, directly or through a child."""
-    known = {ask.id for each in (evidence, *evidence.chains) for ask in each.approvals}
-    outcome = ChainOutcome(
-        run_id=chain.id,
-        chain=chain.chain,
-        status=chain.status,
-        error=chain.error,
-        approvals=tuple(ask for ask in chain.approvals if ask.id not in known),
-    )
-    return evidence.replace(chains=(outcome, *evidence.chains))
-
-
-async def _load_results(values: Values, digests: Sequence[str]) -> tuple[Result, ...]:
+async def load_results(values: Values, digests: Sequence[str]) -> tuple[Result, ...]:
     return tuple([await values.load_record(Result, digest) for digest in digests])

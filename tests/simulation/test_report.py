@@ -36,7 +36,9 @@ def loop():
             inputs = {**inputs, **result.feedback.changes}
         results.append(result)
     constraints = {"max_iterations": 6, "endpoint_error_tolerance_c": tolerance}
-    return evidence_of(results, tolerance=tolerance, task_type="ADAPTIVE_DISCOVERY_LOOP", constraints=constraints)
+    return evidence_of(
+        results, "COMPLETED", tolerance, cooling.spec, task_type="ADAPTIVE_DISCOVERY_LOOP", constraints=constraints
+    )
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +76,16 @@ def plot_texts(html):
 
 def test_the_page_shows_the_verdict_the_rounds_and_their_digests(loop, page):
     last = loop.results[-1]
-    expected = ["the objective", "COMPLETED", "the reason", "REPRODUCED_NUMERICAL_RESULT", "unstable", "python 3.11.2"]
-    expected += [f"{last.outputs['final_temperature_c']:.10g}", "time_step_s: 50 →", loop.results[0].feedback.why]
+    expected = [
+        "the objective",
+        "COMPLETED",
+        "the reason",
+        "dT/dt",
+        "REPRODUCED_NUMERICAL_RESULT",
+        "unstable",
+        "python 3.11.2",
+    ]
+    expected += [f"{last.outputs['final_temperature_c']:.6f} °C", "time_step_s: 50 →", loop.results[0].feedback.why]
     expected += [result.digest for result in loop.results]
     assert [each for each in expected if each not in text_of(page)] == []
 
@@ -105,7 +115,7 @@ def test_a_simulation_with_no_rounds_has_a_page_that_holds(status):
 
 
 def test_the_numbers_of_a_failed_simulation_are_not_shown_as_its_answer(loop):
-    assert "not its answer" in text_of(render(evidence_of(loop.results[:1], "FAILED")))
+    assert "not its answer" in text_of(render(evidence_of(loop.results[:1], "FAILED", adapter=loop.adapter)))
 
 
 def test_users_text_stays_text(loop):

@@ -220,7 +220,7 @@ async def test_a_fits_misfit_and_standard_errors_lead_its_reason_and_its_report(
     misfit = f"fit misses the data by {record.output['rms_residual_c']:.3g} °C RMS, and gives cooling_rate_per_s = "
 
     assert record.envelope["reason"].startswith(f"round 1: the {misfit}")
-    assert f"Result The {misfit}" in await page_of(project, record.id)
+    assert f"COMPLETED The {misfit}" in await page_of(project, record.id)
 
 
 async def test_a_request_that_would_be_refused_is_a_failed_attempt(project):

@@ -23,7 +23,7 @@ def result_of(spec, number, inputs, experiment):
     return record(spec, inputs, experiment, number).replace(**own)
 
 
-def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):
+def evidence_of(results, status="COMPLETED", tolerance=None, adapter=None, **envelope):
     texts = ("task_id", "trace_id", "originator", "network_scope", "created_at", "objective", "reason")
     sections = ("constraints", "resource_budget", "execution_policy", "evidence_requirements")
     envelope = {
@@ -47,7 +47,8 @@ def evidence_of(results, status="COMPLETED", tolerance=None, **envelope):
         reported=results[-1].id if results else None,
         tolerance=tolerance,
         computing_seconds=0.5,
-    )
+        adapter=adapter,
+    ).with_digest()
 
 
 def edited(evidence, edit):
@@ -57,4 +58,4 @@ def edited(evidence, edit):
     for result in data["results"]:
         made_by = (result["domain"], result["adapter"], result["adapter_version"])
         result["digest"] = result_digest(*made_by, result["inputs"], Experiment(**result["experiment"]))
-    return Evidence.model_validate(data)
+    return Evidence.model_validate(data).with_digest()

@@ -22,6 +22,17 @@ class Cell(Adapter):
 
     domain = "BATTERY"
     outputs = ("core_c", "peak_c", "cost")
+    units = {
+        "current_a": "A",
+        "resistance_ohm": "Ω",
+        "still_air_w_k": "W/K",
+        "flow_l_s": "l/s",
+        "duration_s": "s",
+        "times_s": "s",
+        "core_c": "°C",
+        "peak_c": "°C",
+        "cost": "€",
+    }
 
     class Inputs(BaseModel):
         current_a: float = Field(40, ge=0, le=200)

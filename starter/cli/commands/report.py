@@ -15,13 +15,16 @@ from .. import terminal
 from ..session import open_reader, wait
 
 if TYPE_CHECKING:
-    from ...report.check import CheckOutcome
+    from ...report.recompute import CheckOutcome
 
 _NAME_CHARS = 80
+_INDENTED_CHARS = 10_000_000
 
 
 def report(
-    run_id: Annotated[str | None, typer.Argument(metavar="ID", help="The id of a simulation task's run.")] = None,
+    run_id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="The id of a simulation, a chain or a sweep.")
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Where to write. Default: report-ID.html.")
     ] = None,
@@ -32,7 +35,7 @@ def report(
         Path | None, typer.Option("--check", metavar="FILE", help="Recompute an exported page or JSON file.")
     ] = None,
 ) -> None:
-    """Write a simulation task's evidence as one HTML page, or check exported evidence.
+    """Write the evidence of a simulation, a study, a sweep or a chain as one HTML page, or check it.
 
     --check exits with 0 if the evidence holds, 1 if it does not, and 2 if the file is not evidence.
 
@@ -52,10 +55,14 @@ def report(
 
 
 def _export(run_id: str, output: Path | None, as_json: bool) -> None:
-    evidence = wait(open_reader().evidence(run_id))
+    from ...runs.evidence import load_evidence
+
+    evidence = wait(load_evidence(open_reader(), run_id))
     if as_json:
         # Keep to ASCII, so that a shell's redirection cannot change the encoding.
-        text = json.dumps(evidence.model_dump(mode="json"), indent=2) + "\n"
+        # Indentation would double the size of a large study or sweep, perhaps beyond what --check reads.
+        text = json.dumps(data := evidence.model_dump(mode="json"))
+        text = (json.dumps(data, indent=2) if len(text) < _INDENTED_CHARS else text) + "\n"
         if output is None:
             terminal.show(text)
             return

@@ -58,12 +58,31 @@ def integrate(body: Body, method: Method, step: float, duration: float) -> tuple
 
 
 class Cooling(Adapter):
-    """A body cooling by convection and radiation, with its rate given or fitted to measurements."""
+    """A body cooling by convection and radiation, with its rate given or fitted to measurements.
+
+    dT/dt = -k (T - Ta) - r (T⁴ - Ta⁴), with the fourth powers in kelvin. The body has one temperature throughout, and
+    k, r and the ambient temperature Ta are constant. It is solved in fixed steps, and compared with the exact
+    solution, or with an adaptive solver's if there is radiation.
+    """
 
     domain = "SCIENTIFIC_DISCOVERY"
     capabilities = ("THERMAL_MODELING", "PARAMETER_ESTIMATION")
     Inputs = CoolingInputs
     outputs = ("final_temperature_c", "reference_temperature_c", "endpoint_error_c", "cooling_rate_per_s")
+    units = {
+        "initial_temperature_c": "°C",
+        "ambient_temperature_c": "°C",
+        "final_temperature_c": "°C",
+        "reference_temperature_c": "°C",
+        "endpoint_error_c": "°C",
+        "endpoint_error_tolerance_c": "°C",
+        "rms_residual_c": "°C",
+        "max_residual_c": "°C",
+        "cooling_rate_per_s": "s⁻¹",
+        "radiative_coefficient": "s⁻¹·K⁻³",
+        "duration_s": "s",
+        "time_step_s": "s",
+    }
     loop = Loop(
         task_type=DISCOVERY_LOOP,
         tolerance="endpoint_error_tolerance_c",

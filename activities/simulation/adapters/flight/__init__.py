@@ -13,7 +13,11 @@ _SLICES = 300
 
 
 class Flight(Adapter):
-    """An aircraft's level flight at a given speed and altitude, and its best glide from there to sea level."""
+    """An aircraft's level flight at a given speed and altitude, and its best glide from there to sea level.
+
+    Lift equals weight, and the drag polar is CD = CD0 + CL² / (π e A). The air is the U.S. Standard Atmosphere 1976,
+    without wind. The mass is constant, the glide is steady at each altitude, and compressibility is left out.
+    """
 
     domain = "AERONAUTICS"
     capabilities = ("ATMOSPHERE", "FLIGHT_PERFORMANCE")
@@ -28,6 +32,20 @@ class Flight(Adapter):
         "glide_range_m",
         "glide_time_s",
     )
+    units = {
+        "altitude_m": "m",
+        "glide_range_m": "m",
+        "mass_kg": "kg",
+        "wing_area_m2": "m²",
+        "airspeed_m_s": "m/s",
+        "stall_speed_m_s": "m/s",
+        "air_density_kg_m3": "kg/m³",
+        "drag_n": "N",
+        "power_required_w": "W",
+        "glide_time_s": "s",
+        "air_pressure_pa": "Pa",
+        "air_temperature_k": "K",
+    }
 
     def run(self, inputs: FlightInputs) -> Experiment:
         return Aircraft(inputs).fly()
