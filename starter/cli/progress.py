@@ -160,7 +160,9 @@ def show_output(record: RunRecord) -> None:
 
 def ending(record: RunRecord) -> str:
     if record.envelope:
-        report = f"; its evidence: {command('report', record.id)}" if record.envelope["result_references"] else ""
+        # A study without an answer refers to no result, and its trials are evidence all the same.
+        computed = record.envelope["result_references"] or any(step.task.startswith("trial") for step in record.steps)
+        report = f"; its evidence: {command('report', record.id)}" if computed else ""
         return f"{record.status.lower()}: {record.envelope['reason']}{report}"
     if record.status is Status.COMPLETED:
         return f"completed: {totals(record)}"

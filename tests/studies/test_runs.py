@@ -17,6 +17,7 @@ from chainwright.runtime.temporal.converter import DATA_CONVERTER
 from chainwright.schemas import Budget
 from chainwright.schemas.errors import RefusedError
 from chainwright.schemas.simulation_contracts import AcceptedRequest
+from chainwright.starter.cli.progress import ending
 from chainwright.worker import WORKFLOWS
 from support.api import serving
 from support.builders import said
@@ -99,6 +100,7 @@ async def test_a_study_without_a_feasible_trial_fails_with_the_nearest_miss_unti
     first = await trials_of(project, missed.id)
 
     assert (missed.status, missed.error_kind, [*missed.output]) == ("FAILED", "unreachable", ["nearest", "evaluations"])
+    assert ending(missed).endswith(f"its evidence: chainwright report {missed.id}")
     for count in (None, 4, 10_001):
         with pytest.raises(RefusedError, match="--max-evaluations"):
             await project.client.retry(missed.id, max_evaluations=count)
