@@ -14,11 +14,11 @@ from ..runtime.inputs import typed_input
 from ..runtime.store.answered import index_answer
 from ..runtime.store.metadata import is_attested
 from ..schemas.asks import SIGNAL, UNNAMED, AskDetail, AskOutcome, Vote, approver_problem
-from ..schemas.contracts import AnswerCheck, AnswerCheckResult
 from ..schemas.errors import RefusedError
 from ..schemas.plan import ApprovalRules, Plan
 from ..schemas.text import clip, valid_unicode
 from ..schemas.values import Value
+from ..schemas.wait_contracts import AnswerCheck, AnswerCheckResult
 from .asks.preview import is_copy_of_preview, preview_of
 from .errors import WorkerNotReadyError
 from .services import Services

@@ -12,7 +12,8 @@ from contextlib import suppress
 from temporalio import activity
 
 from ..runtime.store import Store, digest_of
-from ..schemas.contracts import PROCESS_LOST, StartInput, StepInput
+from ..schemas.contracts import PROCESS_LOST, StepInput
+from ..schemas.run_state import StartInput
 from .once import Result
 from .wrapper import application_error
 

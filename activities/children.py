@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from ..runtime.store.map_state import MapState
 from ..schemas import limits
 from ..schemas.budget import Budget, Usage, limits_of
-from ..schemas.contracts import ChildStart, Failure, ResumePoint, RunSummary
+from ..schemas.contracts import ChildStart, Failure
 from ..schemas.plan import CallSite, ChildSpec, path_in_branch
 from ..schemas.record import Status
+from ..schemas.run_state import ResumePoint
 from ..schemas.stored import ChildConfig, MapItem, ParentLink, StartRequest
+from ..schemas.summary import RunSummary
 from ..schemas.values import Value
 from .context import StepContext
 from .errors import WorkerNotReadyError

@@ -14,20 +14,18 @@ from temporalio.service import RPCError
 
 from ..runtime.temporal.converter import activity_argument
 from ..schemas import contracts
-from ..schemas.contracts import (
+from ..schemas.contracts import StepInput, StepResult
+from ..schemas.run_state import StartInput, StartResult
+from ..schemas.stored import JournalEntry
+from ..schemas.wait_contracts import (
     AnswerCheck,
     AnswerCheckResult,
     ChildIds,
     KeepEventsInput,
     KeepEventsResult,
     RecordAskInput,
-    StartInput,
-    StartResult,
-    StepInput,
-    StepResult,
     WebhookInput,
 )
-from ..schemas.stored import JournalEntry
 from .answer import check_answer
 from .asks.announce import announce
 from .asks.notify import DeliveryError

@@ -20,12 +20,12 @@ from ..runtime.store.metadata import is_first_use
 from ..runtime.store.values import Values
 from ..runtime.temporal.client import RPC_TIMEOUT, is_not_found, namespace_id
 from ..runtime.temporal.converter import owner_data, seal_of
-from ..schemas.contracts import KeepEventsResult
 from ..schemas.errors import RefusedError
 from ..schemas.events import EVENT_SIGNAL, WAKE_SIGNAL, Event, WaitState, describe_event
 from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig
 from ..schemas.text import clip, valid_unicode
+from ..schemas.wait_contracts import KeepEventsResult
 from .errors import WorkerNotReadyError
 from .once import stable_id
 

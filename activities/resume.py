@@ -13,10 +13,12 @@ from ..compiler.handlers import Handlers
 from ..runtime.store.journal import Journal
 from ..runtime.store.map_state import MapStates
 from ..runtime.store.values import Values
-from ..schemas.contracts import ResumePoint, RunRef, RunSummary, StepInput, TaskOptions, WorkflowState
+from ..schemas.contracts import RunRef, StepInput, TaskOptions
 from ..schemas.plan import Plan, Task, ToolSpec
 from ..schemas.record import Status
+from ..schemas.run_state import ResumePoint, WorkflowState
 from ..schemas.stored import ChildConfig, JournalEntry, RestartPolicy, RunConfig, Undo
+from ..schemas.summary import RunSummary
 from ..schemas.text import clip
 
 # These end a run between two activities, or in one that can simply run again.

@@ -18,17 +18,11 @@ from ..runtime.store import Store, StoreUnavailableError
 from ..runtime.store.metadata import Tenant, is_first_use, read_run_id, record_run_id
 from ..runtime.temporal.converter import seal_of
 from ..runtime.temporal.guard import SCHEDULED_BY
-from ..schemas.contracts import (
-    CHAIN_WORKFLOW,
-    MEMO_REQUEST,
-    RUN_FAILED,
-    SIMULATION_WORKFLOW,
-    WORKER_NOT_READY,
-    Failure,
-    StartInput,
-)
+from ..schemas.contracts import CHAIN_WORKFLOW, RUN_FAILED, SIMULATION_WORKFLOW, WORKER_NOT_READY, Failure
 from ..schemas.errors import UnavailableError
+from ..schemas.run_state import StartInput
 from ..schemas.simulation_contracts import SimulationStartInput
+from ..schemas.summary import MEMO_REQUEST
 from .wrapper import application_error
 
 _COPIED = "this run's input is a copy of one that has started a run already, so nothing was run"

@@ -14,9 +14,10 @@ from ..runtime.store.journal import Journal
 from ..runtime.store.map_state import MapStates
 from ..runtime.store.values import Values
 from ..runtime.temporal.client import RPC_TIMEOUT, is_not_found, summary_of
-from ..schemas.contracts import RunRef, RunSummary
+from ..schemas.contracts import RunRef
 from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig
+from ..schemas.summary import RunSummary
 from .errors import WorkerNotReadyError
 from .events import EventDelivery
 from .handlers import HANDLERS

@@ -28,20 +28,11 @@ from ..runtime.project import SETTINGS_FILE
 from ..runtime.settings import RetrySettings
 from ..schemas import limits
 from ..schemas.budget import MODEL_LIMITS, Budget, limits_of, with_overrides
-from ..schemas.contracts import (
-    Failure,
-    ResumePoint,
-    RunLimits,
-    RunRef,
-    RunRequest,
-    StartInput,
-    StartResult,
-    StepInput,
-    WorkflowState,
-)
+from ..schemas.contracts import Failure, RunRef, StepInput
 from ..schemas.errors import InvalidChainError, RefusedError
 from ..schemas.formats.policy import Policy
 from ..schemas.plan import Plan, RetryRules, Task, ToolSpec
+from ..schemas.run_state import ResumePoint, RunLimits, RunRequest, StartInput, StartResult, WorkflowState
 from ..schemas.stored import Caller, ChildConfig, JournalEntry, ModelChoice, RunConfig, StartRequest
 from ..schemas.text import clip, valid_unicode
 from .asks.announce import has_receivers

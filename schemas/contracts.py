@@ -1,4 +1,4 @@
-"""The names and payloads that workflows, activities and clients exchange through Temporal.
+"""The names of the workflows and activities, and what the workflow and a step send each other.
 
 All of it is recorded in workflow histories. So every field is small, and none is ever renamed or given a new default.
 """
@@ -7,17 +7,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import Field
-
-from . import limits
-from .asks import OPENED, AnswerSignal, AskOutcome, AskRequest, AskResult, ClosedAsk, OpenAsk, RefusedAnswer, Vote
+from .asks import AskRequest, AskResult
 from .base import Frozen
 from .budget import Budget, Limit, Usage
 from .events import WaitState
 from .plan import ActivityKind, CallSite
-from .record import ErrorKind, Status, StatusChange
-from .study import StudyState
-from .values import Handle, ValueType
+from .record import ErrorKind
+from .values import Handle
 
 CHAIN_WORKFLOW = "ChainWorkflow"
 SIMULATION_WORKFLOW = "TaskWorkflow"
@@ -44,22 +40,6 @@ PROCESS_LOST = "ProcessLost"
 """The failure type for a child process that was killed from outside, which counts as a lost worker."""
 WORKER_NOT_READY = "WorkerUnfit"
 """The failure type for a worker that lacks a credential or the store. Another worker may be able to do the step."""
-
-MEMO_SUMMARY = "chainwright"
-MEMO_REQUEST = "chainwright_request"
-MEMO_CURRENT = "chainwright_current"
-"""The memo key of a run that a client of this release has started. See `has_change` in `workflows/scheduling.py`."""
-MEMO_SCOPE = "chainwright_scope"
-"""The memo key for the caller's scope. A run without it belongs to the `network_scope` setting."""
-MEMO_LABELS = "chainwright_labels"
-
-CHAIN_ATTRIBUTE = "ChainwrightChain"
-STATUS_ATTRIBUTE = "ChainwrightStatus"
-WAITING_ATTRIBUTE = "ChainwrightWaitingFor"
-LABELS_ATTRIBUTE = "ChainwrightLabels"
-RUN_ATTRIBUTES = (CHAIN_ATTRIBUTE, STATUS_ATTRIBUTE, WAITING_ATTRIBUTE)
-"""The search attributes that every run sets if the namespace has them all."""
-SEARCH_ATTRIBUTES = dict.fromkeys(RUN_ATTRIBUTES, "Keyword") | {LABELS_ATTRIBUTE: "KeywordList"}
 
 _UNRECORDED_ACTIVITIES: dict[str, ActivityKind] = {
     "route": "model",
@@ -372,230 +352,3 @@ class StepResult(Frozen):
         if self.next:
             return GoTo(self.next)
         return {"retry": Retry, "end": Finish}.get(self.then, Continue)(self.value)
-
-
-class RunLimits(Frozen):
-    """The limits that the workflow enforces. They are fixed at the start of a run."""
-
-    max_steps: int
-    call_timeout: float
-    history_events: int
-    webhook: bool = False
-    """New asks are announced, to the webhook or to people."""
-    budget: Budget = Budget()
-    labels_types: bool = False
-    """A local activity's type holds its task. Temporal does not encrypt types, so an encrypted run's does not."""
-    heartbeat_timeout: float = limits.HEARTBEAT_TIMEOUT_SECONDS
-    undoes: bool = False
-    """The plan has undos, and is not a branch, whose undos are its parent's."""
-
-
-class Undoing(Frozen):
-    """Why and where a run has stopped, while it runs its undos."""
-
-    failure: Failure | None = None
-    """`None` if the run was cancelled."""
-    task: TaskOptions
-    attempt: StepInput
-    waiting: tuple[OpenAsk, ...] = ()
-
-
-class WorkflowState(Frozen):
-    """The state of a run between two steps. Continue-as-new passes on this and nothing else."""
-
-    rules: RunLimits
-    task: TaskOptions
-    attempt: StepInput
-    steps: int = 0
-    """The number of finished attempts, which `max_steps` limits."""
-    usage: Usage = Usage()
-    waiting: tuple[OpenAsk, ...] = ()
-    refusals: tuple[RefusedAnswer, ...] = ()
-    decided: tuple[ClosedAsk, ...] = ()
-    """The last few closed asks, for the Temporal UI. Only continue-as-new sets this."""
-    warnings: tuple[str, ...] = ()
-    """The run's first few warnings, which a parent workflow passes on."""
-    reported: Usage = Usage()
-    """The part of `usage` that the parent had already counted when it resumed this run."""
-    undoing: Undoing | None = None
-    children: tuple[str, ...] = ()
-    """The ids of the detached children that were running when the workflow continued as new."""
-
-
-class ResumePoint(Frozen):
-    """The state from which a retry resumes a run that has ended. It is kept in the store."""
-
-    position: WorkflowState
-    rewind: str | None = None
-    """If set, the retry repeats the last visit to the state's task, which started after this journal entry."""
-    stopped_at: str | None = None
-    """As in `JournalEntry`."""
-    repeats: str | None = None
-    """The side effects since that entry that were not undone."""
-
-
-class RunRequest(Frozen):
-    """The input of a chain's workflow. A client sets `launch`; a start from the web UI sets `chain` and `input`."""
-
-    chain: str = Field(min_length=1, max_length=limits.CHAIN_NAME_CHARS)
-    input: Any = ""
-    input_type: ValueType | None = None
-    vars: dict[str, str] = Field(default_factory=dict)
-    budget: Budget = Budget()
-
-    launch: str | None = None
-    """The digest of the `StartRequest`."""
-    store: str | None = None
-    position: WorkflowState | None = None
-    """Set by continue-as-new."""
-    resume: str | None = None
-    """The digest of a retry's `ResumePoint`."""
-    published: bool = False
-    """The client has set the memo and the search attributes, so the workflow need not set them as it starts."""
-
-
-class StartInput(Frozen):
-    """The input of a run's first activity."""
-
-    request: RunRequest
-    key: str
-    started: datetime
-    stored_only: bool = False
-    """As in `StepInput`."""
-
-
-class StartResult(Frozen):
-    """The result of a run's first activity: the initial state, or the reason why the run cannot start."""
-
-    position: WorkflowState | None = None
-    failure: Failure | None = None
-    journal: str | None = None
-    searchable: bool = False
-    """The namespace has our search attributes. Setting one that it lacks would fail every workflow task."""
-    published: bool = False
-    """A copy of the request's field. In histories that were recorded without it, the workflow publishes."""
-
-
-class ChildIds(Frozen):
-    """The input and the result of the activity that finds out which detached children have ended."""
-
-    ids: tuple[str, ...]
-
-
-class AnswerCheck(Frozen):
-    """An answer that has passed the checks that need no store, as the input of the activity that makes the rest."""
-
-    run: RunRef
-    ask: OpenAsk
-    signal: AnswerSignal
-    ordinal: int
-    """The signal's index among this execution's `answer` signals."""
-
-
-class AnswerCheckResult(Frozen):
-    """The reason why an answer is refused, or else its vote. For an edit, `outcome` is how it closes the ask."""
-
-    refusal: str | None = None
-    vote: Vote | None = None
-    outcome: AskOutcome | None = None
-    note: str = ""
-
-
-class RecordAskInput(Frozen):
-    """The input of the activity that adds a closed ask to the journal."""
-
-    run: RunRef
-    journal: str
-    ask: ClosedAsk
-
-
-class WebhookInput(Frozen):
-    """The input of the activity that tells the webhook and people about an event of an ask."""
-
-    chain: str
-    ask: OpenAsk
-    event: str = OPENED
-    at: datetime | None = None
-    key: str | None = None
-    """The run's key, under which the store remembers who has been told."""
-
-
-LABELLED_INPUTS: dict[str, type[Frozen]] = {
-    **dict.fromkeys((RUN_STEP, CALL_TOOL, CHECK_CALL), StepInput),
-    JUDGE_ANSWER: AnswerCheck,
-    RECORD_ASK: RecordAskInput,
-}
-"""The local activities whose type may be their name, a space and a label, as the Timeline shows only the type."""
-
-
-class KeepEventsInput(Frozen):
-    """The input of the activity that puts a run's `event` signals in the store."""
-
-    run: RunRef
-    after: int = 0
-    """The id of the last history event that has been read."""
-
-
-class KeepEventsResult(Frozen):
-    """How far the history has been read, and why any of its signals were refused."""
-
-    last: int
-    refusals: tuple[str, ...] = ()
-
-
-class SimulationProgress(Frozen):
-    """The part of a run's summary that only a simulation has."""
-
-    order: str
-    timeline: tuple[StatusChange, ...]
-    results: tuple[str, ...] = ()
-    """The digest of each round's `Result`."""
-    reported: int | None = None
-    """The index of the result whose outputs the simulation reports."""
-    seconds: float = 0
-    study: StudyState | None = None
-    """Set once a study has its first approvals. Its only result is that of the trial on which its answer rests."""
-
-
-class RunSummary(Frozen):
-    """The workflow's result. It is also kept in the memo, so that clients can read a run without a worker."""
-
-    chain: str
-    store: str
-    status: Status
-    started: datetime | None = None
-    """The start of the run's first execution."""
-    journal: str | None = None
-    task: str | None = None
-    output: Handle | None = None
-    failure: Failure | None = None
-    usage: Usage = Usage()
-    waiting: tuple[OpenAsk, ...] = ()
-    refusals: tuple[RefusedAnswer, ...] = ()
-    """The last few answers and events that were refused."""
-    wait: WaitState | None = None
-    """What a `WAITING` run is waiting for."""
-    child: str | None = None
-    """The id of the simulation that a chain is waiting for."""
-    simulation: SimulationProgress | None = None
-    pin: str | None = None
-    """The digest of a chain's `RunConfig`."""
-    parent: str | None = None
-    """The id of the parent workflow."""
-    progress: str | None = None
-    adopted: tuple[str, ...] = ()
-    """The ids of running children that an earlier execution started, which Temporal does not list as this one's."""
-    position: WorkflowState | None = None
-    """The state in which a chain ended."""
-    resume: str | None = None
-    """For a retry that has not started yet: the digest of its `ResumePoint`."""
-    warnings: tuple[str, ...] = ()
-    """A copy of the state's field, as is `reported`."""
-    reported: Usage = Usage()
-    calls: str | None = None
-    """The digest of the `CallLog` of the attempt that the journal does not have yet."""
-
-    @property
-    def was_terminated(self) -> bool:
-        """Whether Temporal ended the run, which then could not publish its last state."""
-        return self.failure is not None and self.failure.kind == "stopped"

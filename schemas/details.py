@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .contracts import RunSummary
+from .summary import RunSummary
 
 
 @dataclass

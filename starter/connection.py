@@ -19,8 +19,8 @@ from ..runtime.store import Store, needs_migration, require_store
 from ..runtime.store.values import Values
 from ..runtime.telemetry import setup_telemetry
 from ..runtime.temporal.client import TemporalTarget, connect, connection_error, has_search_attributes, namespace_id
-from ..schemas.contracts import LABELS_ATTRIBUTE
 from ..schemas.errors import RefusedError, UnavailableError
+from ..schemas.summary import LABELS_ATTRIBUTE
 from .embedded import EmbeddedServer
 from .embedded.ports import load_ports
 

@@ -21,8 +21,8 @@ from ..runtime.processes import log_relay
 from ..runtime.project import Project, definitions_in
 from ..runtime.settings import Settings, load_settings
 from ..runtime.temporal.client import TemporalTarget, count_workers, describe_namespace, has_search_attributes
-from ..schemas.contracts import SEARCH_ATTRIBUTES
 from ..schemas.errors import ChainwrightError
+from ..schemas.summary import SEARCH_ATTRIBUTES
 from .connection import Connection, LazyStore, open_store
 from .embedded import EmbeddedServer, EmbeddedStatus
 from .runs.asks import open_asks

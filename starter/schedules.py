@@ -42,11 +42,13 @@ from ..runtime.temporal.converter import payload_data
 from ..schemas import limits
 from ..schemas.base import Frozen
 from ..schemas.budget import Budget, with_overrides
-from ..schemas.contracts import CHAIN_WORKFLOW, MEMO_CURRENT, MEMO_SCOPE, MEMO_SUMMARY, RunRequest, RunSummary
+from ..schemas.contracts import CHAIN_WORKFLOW
 from ..schemas.errors import RefusedError
 from ..schemas.plan import Plan
 from ..schemas.record import Status
+from ..schemas.run_state import RunRequest
 from ..schemas.stored import Caller
+from ..schemas.summary import MEMO_CURRENT, MEMO_SCOPE, MEMO_SUMMARY, RunSummary
 from ..schemas.text import as_markdown
 from ..schemas.values import ValueType
 from .connection import Connection, LazyStore

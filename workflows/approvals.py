@@ -31,8 +31,9 @@ from ..schemas.asks import (
     Vote,
     answer_problem,
 )
-from ..schemas.contracts import ANNOUNCE_ASK, JUDGE_ANSWER, AnswerCheck, AnswerCheckResult, RunRef, WebhookInput
+from ..schemas.contracts import ANNOUNCE_ASK, JUDGE_ANSWER, RunRef
 from ..schemas.text import approver_key, clip
+from ..schemas.wait_contracts import AnswerCheck, AnswerCheckResult, WebhookInput
 from .scheduling import TIMELINE, ActivityCall, has_change, run_activity, stop_if_cancelled
 
 _KEPT_REFUSALS = 10

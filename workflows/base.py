@@ -9,21 +9,12 @@ from temporalio.common import RawValue, SearchAttributeKey
 from temporalio.exceptions import ApplicationError
 
 from ..schemas.asks import ClosedAsk
-from ..schemas.contracts import (
-    CHAIN_ATTRIBUTE,
-    MEMO_SUMMARY,
-    RECORD_ASK,
-    STATUS_ATTRIBUTE,
-    WAITING_ATTRIBUTE,
-    Failure,
-    RecordAskInput,
-    RunRef,
-    RunSummary,
-    StepResult,
-)
+from ..schemas.contracts import RECORD_ASK, Failure, RunRef, StepResult
 from ..schemas.details import LiveState
 from ..schemas.record import Status
+from ..schemas.summary import CHAIN_ATTRIBUTE, MEMO_SUMMARY, STATUS_ATTRIBUTE, WAITING_ATTRIBUTE, RunSummary
 from ..schemas.text import clip
+from ..schemas.wait_contracts import RecordAskInput
 from . import ui_details
 from .approvals import Approvals
 from .scheduling import ActivityCall, RunFailedError, run_activity

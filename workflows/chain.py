@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue
 from temporalio.exceptions import ChildWorkflowError
@@ -24,7 +23,6 @@ from ..schemas.contracts import (
     BEGIN_RUN,
     CALL_TOOL,
     CHAIN_WORKFLOW,
-    MEMO_SUMMARY,
     REPORT_CANCEL,
     REPORT_LOSSES,
     SIMULATION_WORKFLOW,
@@ -33,27 +31,24 @@ from ..schemas.contracts import (
     Failure,
     Finish,
     RunChildren,
-    RunRequest,
     RunSimulation,
-    RunSummary,
     SimulationStart,
-    StartInput,
-    StartResult,
     StepInput,
     StepResult,
-    Undoing,
     Wait,
     WaitForAnswer,
     WaitUntil,
-    WorkflowState,
 )
 from ..schemas.events import WaitState
 from ..schemas.record import Status
+from ..schemas.run_state import RunRequest, StartInput, StartResult, WorkflowState
+from ..schemas.summary import MEMO_SUMMARY, RunSummary
 from ..schemas.text import clip
 from ..schemas.values import Handle
 from .base import UNDECODABLE, BaseWorkflow
 from .children import Children, inherited_attributes, inherited_memo
 from .events import Events
+from .request import parse_request
 from .scheduling import (
     ActivityCall,
     Result,
@@ -67,7 +62,7 @@ from .scheduling import (
     stored_result,
 )
 from .transitions import after_ask, after_step, allowance_of, check_limits, next_activity, with_own_budget
-from .undo import after_undos, before_undos, needs_undos
+from .undo import after_undos, before_undos, needs_undos, undo_progress
 
 # Local activities reach the server together when their workflow task ends, in one message of at most 4 MB.
 _MAX_LOCAL_ACTIVITIES = 500
@@ -78,7 +73,6 @@ _MAX_LOCAL_SECONDS = 1
 _HISTORY_FACTOR_WITH_CHILDREN = 3
 # A placeholder until the input is parsed, so that a bad input can be published like any other failure.
 _UNPARSED = RunRequest.model_construct(chain="")
-_START_BY_NAME_KEYS = {"chain", "input", "input_type", "vars", "budget"}
 
 
 @workflow.defn(name=CHAIN_WORKFLOW, failure_exception_types=UNDECODABLE)
@@ -116,7 +110,7 @@ class ChainWorkflow(BaseWorkflow):
             super()._receive(name, payloads)
 
     async def _execute(self, arguments: tuple[Any, ...]) -> None:
-        await self._start(_parse_request(arguments))
+        await self._start(parse_request(arguments))
         if self._state.undoing is None:
             try:
                 self._output = await self._run_tasks()
@@ -366,7 +360,7 @@ class ChainWorkflow(BaseWorkflow):
             child=self._simulation,
             pin=state.attempt.run.pin if state else None,
             parent=parent and parent.workflow_id,
-            progress=self._children.progress or (state and state.undoing and _undoing(state.undoing)),
+            progress=self._children.progress or (state and state.undoing and undo_progress(state.undoing)),
             adopted=self._children.adopted,
             warnings=state.warnings if state else (),
             reported=state.reported if state else Usage(),
@@ -379,25 +373,3 @@ class ChainWorkflow(BaseWorkflow):
         if status is Status.COMPLETED and summary.parent and not self._state.attempt.run.settles:
             return summary
         return summary.replace(position=getattr(self, "_state", None))
-
-
-def _undoing(undoing: Undoing) -> str:
-    return f'undoing its work, after {"a failure" if undoing.failure else "a cancel"} at "{undoing.task.id}"'
-
-
-def _parse_request(arguments: tuple[Any, ...]) -> RunRequest:
-    # The arguments are untyped, because ones that do not fit a signature would hang the run instead of failing it.
-    problem = ""
-    if len(arguments) == 1 and isinstance(given := arguments[0], dict):
-        try:
-            request = RunRequest.model_validate(given)
-        except ValidationError as error:
-            first = error.errors()[0]
-            problem = f'; its "{first["loc"][0]}" is wrong: {first["msg"]}'
-        else:
-            if request.launch or request.position or request.resume or given.keys() <= _START_BY_NAME_KEYS:
-                return request
-        if unknown := sorted(given.keys() - _START_BY_NAME_KEYS):
-            problem = f'; it cannot have "{clip(unknown[0], 50)}"'
-    shape = 'one JSON object like {"chain": "NAME", "input": "…"}, with "vars", "input_type" and "budget" if needed'
-    raise RunFailedError(Failure(kind="setup", message=f"the input must be {shape}{problem}"))

@@ -14,22 +14,12 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy, TypedSearchAttributes, WorkflowIDReusePolicy
 from temporalio.exceptions import FailureError
 
-from ..schemas.contracts import (
-    CHAIN_WORKFLOW,
-    LABELS_ATTRIBUTE,
-    MEMO_CURRENT,
-    MEMO_LABELS,
-    MEMO_SCOPE,
-    MEMO_SUMMARY,
-    WATCH_CHILDREN,
-    ChildCommands,
-    ChildIds,
-    ChildStart,
-    RunRequest,
-    RunSummary,
-)
+from ..schemas.contracts import CHAIN_WORKFLOW, WATCH_CHILDREN, ChildCommands, ChildStart
 from ..schemas.record import Status
+from ..schemas.run_state import RunRequest
+from ..schemas.summary import LABELS_ATTRIBUTE, MEMO_CURRENT, MEMO_LABELS, MEMO_SCOPE, MEMO_SUMMARY, RunSummary
 from ..schemas.text import as_markdown
+from ..schemas.wait_contracts import ChildIds
 from .scheduling import stop_if_cancelled
 
 _PUBLISH_EVERY = timedelta(seconds=2)

@@ -7,8 +7,9 @@ from datetime import timedelta
 
 from temporalio import workflow
 
-from ..schemas.contracts import KEEP_EVENTS, KeepEventsInput, KeepEventsResult, RunRef
+from ..schemas.contracts import KEEP_EVENTS, RunRef
 from ..schemas.events import EVENT_SIGNAL, WAKE_SIGNAL, WaitState
+from ..schemas.wait_contracts import KeepEventsInput, KeepEventsResult
 from .scheduling import ActivityCall, RunFailedError, TooManyLossesError, has_change, run_activity, stop_if_cancelled
 
 _SHORTEST_TIMER = timedelta(milliseconds=1)

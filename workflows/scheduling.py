@@ -18,14 +18,14 @@ from ..schemas.base import Frozen
 from ..schemas.contracts import (
     ATTEMPT_FAILED,
     CHECK_CALL,
-    MEMO_CURRENT,
     PROCESS_LOST,
     RUN_FAILED,
     WORKER_NOT_READY,
     Failure,
-    StartInput,
     StepInput,
 )
+from ..schemas.run_state import StartInput
+from ..schemas.summary import MEMO_CURRENT
 from ..schemas.text import escape_controls
 
 TIMELINE = "timeline"
@@ -109,9 +109,9 @@ async def run_activity(call: ActivityCall, argument: Frozen, result: type[Result
                 return finished
             continue
         except (ActivityError, ApplicationError, TemporalTimeoutError) as error:
-            cause = error.cause if isinstance(error, ActivityError) else error
-        if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED:
-            return result.model_validate(cause.details[0])
+            cause = _cause_of(error)
+        if failed := _failed_attempt(cause, result):
+            return failed
         stop()
         local_types.clear()
         if isinstance(cause, TemporalTimeoutError) or (
@@ -170,9 +170,7 @@ async def stored_result(call: ActivityCall, argument: StartInput | StepInput, re
     try:
         return await _run_locally(call.activity, call, argument.replace(stored_only=True), result)
     except (ActivityError, ApplicationError) as error:
-        cause = error.cause if isinstance(error, ActivityError) else error
-        failed = isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED and cause.details
-        return result.model_validate(failed[0]) if failed else None
+        return _failed_attempt(_cause_of(error), result)
 
 
 async def _run_locally(activity: str, call: ActivityCall, argument: Frozen, result: type[Result]) -> Result | None:
@@ -200,6 +198,18 @@ async def _schedule(call: ActivityCall, argument: Frozen, result: type[Result], 
         retry_policy=_WAIT_FOR_WORKER if wait_for_worker else policy,
         cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
     )
+
+
+def _cause_of(error: Exception) -> BaseException | None:
+    """Return the error that an activity raised. Only an ordinary activity's is always wrapped."""
+    return error.cause if isinstance(error, ActivityError) else error
+
+
+def _failed_attempt(cause: BaseException | None, result: type[Result]) -> Result | None:
+    """Return the result that a step raised because its attempt has failed, or `None` for any other error."""
+    if isinstance(cause, ApplicationError) and cause.type == ATTEMPT_FAILED and cause.details:
+        return result.model_validate(cause.details[0])
+    return None
 
 
 def _failure(call: ActivityCall, cause: BaseException | None) -> Failure:

@@ -15,16 +15,7 @@ from typing import Any
 from temporalio import workflow
 
 from ..schemas.asks import AskRequest, ClosedAsk
-from ..schemas.contracts import (
-    MEMO_SUMMARY,
-    SIMULATION_WORKFLOW,
-    ChildCommands,
-    Failure,
-    RunRef,
-    RunSummary,
-    SimulationProgress,
-    SimulationStart,
-)
+from ..schemas.contracts import SIMULATION_WORKFLOW, ChildCommands, Failure, RunRef, SimulationStart
 from ..schemas.record import ErrorKind, Status, StatusChange
 from ..schemas.simulation_contracts import (
     BEGIN_TASK,
@@ -39,6 +30,7 @@ from ..schemas.simulation_contracts import (
     StageResult,
 )
 from ..schemas.study import StudyState
+from ..schemas.summary import MEMO_SUMMARY, RunSummary, SimulationProgress
 from ..schemas.text import clip
 from ..schemas.values import Handle
 from .base import UNDECODABLE, BaseWorkflow

@@ -28,8 +28,8 @@ from ..schemas.contracts import (
     StepResult,
     WaitForAnswer,
     WaitUntil,
-    WorkflowState,
 )
+from ..schemas.run_state import WorkflowState
 from ..schemas.text import as_markdown
 from .scheduling import ActivityCall, RunFailedError
 

@@ -8,9 +8,9 @@ from urllib.parse import quote
 
 from ..schemas.asks import ACTIONS, SIGNAL, TITLES, UNNAMED, ClosedAsk, OpenAsk, Preview, RefusedAnswer, inbox_link
 from ..schemas.budget import flag_of
-from ..schemas.contracts import RunSummary
 from ..schemas.details import LiveState
 from ..schemas.events import WaitState
+from ..schemas.summary import RunSummary
 from ..schemas.text import as_markdown, as_markdown_block, as_markdown_json, clip
 
 _RESOLVE = "Set `action` to `retry`, to `fail`, or to `done` with the result in `value`."

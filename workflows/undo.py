@@ -1,7 +1,8 @@
 """Pure functions that take a run's state into its undos and out of them. The undos themselves are ordinary steps."""
 
-from ..schemas.contracts import Failure, StepInput, TaskOptions, Undoing, WorkflowState
+from ..schemas.contracts import Failure, StepInput, TaskOptions
 from ..schemas.plan import START_UNDOS
+from ..schemas.run_state import Undoing, WorkflowState
 
 # A retry continues a run that has reached a limit. In the other two, what has happened is not known.
 _KEEPS_ITS_WORK = ("budget", "step_limit", "outcome_unknown", "stopped")
@@ -32,3 +33,7 @@ def after_undos(state: WorkflowState, undoing: Undoing) -> WorkflowState:
     """Return to the place at which the run stopped, with the undos in its journal. A retry starts from this state."""
     attempt = undoing.attempt.replace(journal=state.attempt.journal, asks=state.attempt.asks)
     return state.replace(undoing=None, task=undoing.task, attempt=attempt, waiting=undoing.waiting)
+
+
+def undo_progress(undoing: Undoing) -> str:
+    return f'undoing its work, after {"a failure" if undoing.failure else "a cancel"} at "{undoing.task.id}"'

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from ...runtime.errors import StoreUnavailableError
 from ...runtime.settings import Settings
 from ...schemas.asks import ESCALATED, inbox_link
-from ...schemas.contracts import WebhookInput
 from ...schemas.text import approver_key
+from ...schemas.wait_contracts import WebhookInput
 from ..once import stable_id
 from . import notify, webhook
 from .notify import DeliveryError

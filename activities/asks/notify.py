@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from ...schemas.asks import ESCALATED, OPENED, TITLES
-from ...schemas.contracts import WebhookInput
 from ...schemas.text import approver_key, clip
+from ...schemas.wait_contracts import WebhookInput
 
 if TYPE_CHECKING:
     from apprise import Apprise

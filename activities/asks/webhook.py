@@ -11,7 +11,7 @@ from contextlib import suppress
 import httpx
 
 from ...schemas.asks import ESCALATED, OPENED
-from ...schemas.contracts import WebhookInput
+from ...schemas.wait_contracts import WebhookInput
 from ..network import NetworkSettingError, client_options
 from .notify import DeliveryError
 

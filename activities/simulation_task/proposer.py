@@ -7,12 +7,13 @@ from typing import Any
 
 from ...schemas import limits
 from ...schemas.budget import Budget, Usage, format_amount, limits_of, remaining
-from ...schemas.contracts import ChildStart, Failure, RunRef, RunSummary
+from ...schemas.contracts import ChildStart, Failure, RunRef
 from ...schemas.errors import RefusedError
 from ...schemas.record import Status
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import ParentLink, StartRequest
 from ...schemas.study import Candidate, Optimization, Proposals, ProposerRun, StudyState, Trial
+from ...schemas.summary import RunSummary
 from ...schemas.text import clip
 from ...schemas.values import Value
 from ..errors import WorkerNotReadyError

@@ -7,26 +7,21 @@ No kernel reports that a claim's owner has died, so a claim is a lease; see `_Le
 """
 
 import asyncio
-import os
-import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, NotSupportedError, PreconditionError
-from obstore.store import S3Store
 from pydantic import ValidationError
 
 from ...schemas.base import Frozen
 from ...schemas.errors import RefusedError
-from ...schemas.text import clip
+from ..concurrency import map_concurrently
 from ..encryption import Keyring
 from ..errors import ClaimLostError, DamagedValueError, StoreUnavailableError
-from ..secrets import mask_secrets
 from .backend import (
     CLAIM_SUFFIX,
     HEADER,
@@ -40,6 +35,7 @@ from .backend import (
     trash_path,
     value_path,
 )
+from .s3_client import create_client, explain_error
 
 LEASE_SECONDS = 12.0
 """How long a claim must stay unchanged before its owner is presumed dead. Tests shorten it."""
@@ -51,14 +47,8 @@ _REUSED = "reused"
 _CONCURRENT_REQUESTS = 16
 _DISCARD_BATCH = 1_000
 _SMALL_BYTES = 64 * 1024
-_CREDENTIAL_ERRORS = ("AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken")
-_ADVICE = {
-    "NoSuchBucket": "create the bucket",
-    **dict.fromkeys(_CREDENTIAL_ERRORS, "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and what they are allowed"),
-}
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 
 class S3Backend(StoreBackend):
@@ -70,7 +60,7 @@ class S3Backend(StoreBackend):
         super().__init__(url.rstrip("/"), keys)
         self._uploads: dict[str, asyncio.Future[None]] = {}
         with self._translate_errors():
-            self._s3 = _create_client(self.location, instance_credentials)
+            self._s3 = create_client(self.location, instance_credentials)
 
     def open(self, new: Header) -> Header:
         if (found := self.read_header()) is not None:
@@ -131,16 +121,18 @@ class S3Backend(StoreBackend):
         return [StoredFile(name, size, max(modified, reused.get(name[-64:], 0))) for name, size, modified in files]
 
     async def put_values(self, blobs: Sequence[bytes]) -> list[str]:
-        return await _map_concurrently(self._put_value, blobs)
+        return await map_concurrently(self._put_value, blobs, _CONCURRENT_REQUESTS)
 
     async def get_values(self, digests: Sequence[str]) -> list[bytes]:
-        return await _map_concurrently(self._get_value, digests)
+        return await map_concurrently(self._get_value, digests, _CONCURRENT_REQUESTS)
 
     async def discard_values(self, digests: Collection[str], unused_since: float) -> set[str]:
         deleted, candidates = set(), list(digests)
         for start in range(0, len(candidates), _DISCARD_BATCH):
             batch = candidates[start : start + _DISCARD_BATCH]
-            await _map_concurrently(lambda digest: self._copy(value_path(digest), trash_path(digest)), batch)
+            await map_concurrently(
+                lambda digest: self._copy(value_path(digest), trash_path(digest)), batch, _CONCURRENT_REQUESTS
+            )
             await self.delete([value_path(digest) for digest in batch])
             markers = await self._list(_REUSED)
             await self.delete([marker.name for marker in markers if marker.modified < unused_since])
@@ -152,7 +144,9 @@ class S3Backend(StoreBackend):
 
     async def restore_trash(self) -> None:
         names = [file.name for file in await self._list(TRASH)]
-        await _map_concurrently(lambda name: self._copy(name, value_path(name.rpartition("/")[2])), names)
+        await map_concurrently(
+            lambda name: self._copy(name, value_path(name.rpartition("/")[2])), names, _CONCURRENT_REQUESTS
+        )
         await self.delete(names)
 
     @asynccontextmanager
@@ -238,7 +232,7 @@ class S3Backend(StoreBackend):
         try:
             yield
         except (BaseError, OSError) as error:
-            raise StoreUnavailableError(f"cannot use the value store {self.location}: {_explain(error)}") from None
+            raise StoreUnavailableError(f"cannot use the value store {self.location}: {explain_error(error)}") from None
 
 
 class _LeaseRecord(Frozen):
@@ -366,66 +360,6 @@ class _Lease:
             self._version, self.starts = version, record.starts
 
 
-def _create_client(url: str, instance_credentials: bool) -> S3Store:
-    bucket, _, prefix = url.removeprefix("s3://").partition("/")
-    # obstore reads the other AWS_* variables itself.
-    config: dict[str, Any] = {"conditional_put": "etag"}
-    key, secret = os.environ.get("AWS_ACCESS_KEY_ID"), os.environ.get("AWS_SECRET_ACCESS_KEY")
-    if key and secret:
-        config |= {"access_key_id": key, "secret_access_key": secret}
-    elif not instance_credentials:
-        # Without keys, obstore would fall back to the cloud's metadata address.
-        raise RefusedError(
-            f"the value store {url} needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; to use the role of this "
-            "machine, task or pod instead, set store_instance_credentials = true"
-        )
-    elif metadata := os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
-        config["metadata_endpoint"] = metadata.rstrip("/")
-    second = timedelta(seconds=1)
-    return S3Store(
-        bucket,
-        prefix=prefix or None,
-        client_options={
-            "allow_http": _endpoint().startswith("http://"),
-            "connect_timeout": 5 * second,
-            "read_timeout": 30 * second,
-            "timeout": 600 * second,
-        },
-        # Enough for a dropped connection, and for a server that allows one write a second to a key: the delays are
-        # random, and add up to at least 1.2 s. Temporal's retries cover a longer outage, which `status` then shows.
-        retry_config={
-            "max_retries": 8,
-            "retry_timeout": 5 * second,
-            "backoff": {"init_backoff": 0.15 * second, "max_backoff": 0.4 * second, "base": 2},
-        },
-        **config,
-    )
-
-
-def _endpoint() -> str:
-    """Return the server's address from the environment, or "" for Amazon's."""
-    for variable in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
-        if address := os.environ.get(variable):
-            if re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", address, re.ASCII):
-                return address
-            raise RefusedError(f"{variable} must be an address such as https://s3.example.com or http://127.0.0.1:8333")
-    return ""
-
-
-def _explain(error: Exception) -> str:
-    """Return one line with the cause and the fix. obstore's own message is a page of Rust values."""
-    text = mask_secrets(str(error))
-    if code := re.search(r"<Code>(\w+)</Code>", text):
-        message = re.search(r"<Message>([^<]*)</Message>", text)
-        advice = _ADVICE.get(code[1], "check the server's log and its free space, and AWS_REGION")
-        if "429 Too Many Requests" in text:
-            advice = "the server limits the rate of requests, and must take at least one write a second to a key"
-        return f"{code[1]} ({clip(message[1], 200) if message else 'no reason given'}); {advice}"
-    known = {"ConnectionRefused": "connection refused", "TimedOut": "no answer"}
-    reason = next((reason for name, reason in known.items() if name in text), clip(text.partition("\n")[0], 300))
-    return f"{reason}; check that the server is up, and AWS_ENDPOINT_URL"
-
-
 def _last_reuses(markers: Iterable[StoredFile]) -> dict[str, float]:
     """Return the time of the latest marker for each digest."""
     ordered = sorted(markers, key=lambda marker: marker.modified)
@@ -434,10 +368,3 @@ def _last_reuses(markers: Iterable[StoredFile]) -> dict[str, float]:
 
 async def _in_thread_if_large(blob: bytes, work: Callable[[], T]) -> T:
     return work() if len(blob) <= _SMALL_BYTES else await asyncio.to_thread(work)
-
-
-async def _map_concurrently(work: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
-    results: list[R] = []
-    for start in range(0, len(items), _CONCURRENT_REQUESTS):
-        results += await asyncio.gather(*map(work, items[start : start + _CONCURRENT_REQUESTS]))
-    return results

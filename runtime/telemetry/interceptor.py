@@ -29,8 +29,8 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadConverter
 from temporalio.exceptions import FailureError
 
-from ...schemas.contracts import MEMO_SUMMARY, RunSummary
 from ...schemas.record import Status
+from ...schemas.summary import MEMO_SUMMARY, RunSummary
 from ..temporal.converter import activity_argument
 from . import genai
 from .spans import SpanHandle, open_span

@@ -28,9 +28,10 @@ from temporalio.envconfig import ClientConfig
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 from temporalio.service import GrpcCompression, RPCError, RPCStatusCode
 
-from ...schemas.contracts import MEMO_SUMMARY, RUN_ATTRIBUTES, Failure, RunSummary
+from ...schemas.contracts import Failure
 from ...schemas.errors import RefusedError, UnavailableError
 from ...schemas.record import Status
+from ...schemas.summary import MEMO_SUMMARY, RUN_ATTRIBUTES, RunSummary
 from ..encryption import key_id_of
 from ..project import Project
 from ..store import Store

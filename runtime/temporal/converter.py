@@ -32,7 +32,8 @@ from temporalio.converter import (
 from temporalio.exceptions import ApplicationError
 
 from ...schemas.base import Frozen
-from ...schemas.contracts import LABELLED_INPUTS, WORKER_NOT_READY
+from ...schemas.contracts import WORKER_NOT_READY
+from ...schemas.wait_contracts import LABELLED_INPUTS
 from ..encryption import Keyring, key_id_of, keyring
 from ..errors import DamagedValueError, MissingKeyError
 from .seal import Seal

@@ -15,10 +15,10 @@ from ...runtime.inputs import typed_input
 from ...runtime.store.metadata import ForgottenRunError
 from ...schemas import limits
 from ...schemas.budget import Budget, Limit, Usage, flag_of, format_amount, limits_of, remaining
-from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
+from ...schemas.summary import RunSummary
 from ..runs.history import gave_up
 from ..runs.record import load_envelope
 from ..runs.waits import waits_long

@@ -32,7 +32,6 @@ from ...runtime.store.values import Values
 from ...runtime.temporal.client import summary_of
 from ...schemas import limits
 from ...schemas.budget import Budget, with_overrides
-from ...schemas.contracts import RunSummary
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.policy import FILE_NAME as POLICY_FILE
 from ...schemas.formats.simulation_task import SimulationRequest
@@ -41,6 +40,7 @@ from ...schemas.record import RunRecord, Status
 from ...schemas.simulation import AdapterSpec
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import ChildConfig, JournalEntry, ModelChoice, RunConfig
+from ...schemas.summary import RunSummary
 from ...schemas.values import ValueType
 from ..connection import Connection
 from ..runs.checks import request_digest

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.processes.group import kill_group, process_group
-from ...schemas.contracts import SEARCH_ATTRIBUTES
 from ...schemas.errors import UnavailableError
+from ...schemas.summary import SEARCH_ATTRIBUTES
 from .ports import HOST, Ports
 from .process import error_with_log, file_size
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from temporalio.client import Client
 
+from ...runtime.concurrency import filter_concurrently, map_concurrently
 from ...runtime.encryption import encrypted_parts
 from ...runtime.errors import DamagedValueError, MissingKeyError
 from ...runtime.store import Store
@@ -26,7 +27,7 @@ from ...runtime.store.metadata import ATTESTATIONS, RUN_IDS, RunIdRecord, load_t
 from ...runtime.temporal.client import namespace_id
 from ...runtime.temporal.converter import keys_for
 from ...schemas.errors import RefusedError, UnavailableError
-from .executions import Execution, RunCatalog, RunTree, filter_concurrently, map_concurrently
+from .executions import Execution, RunCatalog, RunTree
 
 GRACE_SECONDS = 3600
 """A newer file may belong to a run that is not listed yet, so it is kept unless a deleted run accounts for it."""

@@ -1,11 +1,9 @@
 """Lists, reads and deletes the Temporal executions of the runs that use one store."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType, PendingWorkflowTaskState
@@ -15,11 +13,6 @@ from temporalio.service import RPCError
 
 from ...runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, is_not_found, is_private, summary_of
 from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, WATCH_CHILDREN
-
-_CONCURRENCY = 8
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -124,21 +117,6 @@ class RunCatalog:
                 found = await self._client.get_schedule_handle(listed.id).describe(rpc_timeout=RPC_TIMEOUT)
                 if found.raw_description.schedule.action.start_workflow.task_queue.name in self._queues:
                     yield found.raw_description.SerializeToString()
-
-
-async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """Apply `work` to a few items at a time. An error is raised only after the work in flight has ended."""
-    pending, results = list(items), []
-    for start in range(0, len(pending), _CONCURRENCY):
-        for result in await asyncio.gather(*map(work, pending[start : start + _CONCURRENCY]), return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            results.append(result)
-    return results
-
-
-async def filter_concurrently(test: Callable[[T], Awaitable[object]], items: list[T]) -> list[T]:
-    return [item for item, passes in zip(items, await map_concurrently(test, items), strict=True) if passes]
 
 
 def _ancestry(run: str, parents: dict[str, str | None]) -> list[str]:

@@ -10,12 +10,12 @@ from ...runtime.store.map_state import MapStates
 from ...runtime.store.trials import TrialPages
 from ...runtime.store.values import Values
 from ...schemas import limits
-from ...schemas.contracts import SimulationProgress
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.evidence import ChainOutcome, Evidence, StudyEvidence
 from ...schemas.record import Ask, RunRecord
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.study import Conclusion, Study, StudyState
+from ...schemas.summary import SimulationProgress
 from .labels import QUERY_SAFE
 from .reader import MAX_PAGE_SIZE, RunReader
 from .record import load_results

@@ -11,11 +11,12 @@ from ...activities.resume import ResumeRules
 from ...runtime.project import Project
 from ...runtime.store.journal import Journal
 from ...schemas.budget import Budget, Usage
-from ...schemas.contracts import CHAIN_WORKFLOW, RunSummary
+from ...schemas.contracts import CHAIN_WORKFLOW
 from ...schemas.errors import RefusedError
 from ...schemas.plan import Plan, Task
 from ...schemas.record import Status
 from ...schemas.stored import ForkOrigin, JournalEntry, RunConfig
+from ...schemas.summary import RunSummary
 from ..definitions import ChainSource
 from .reader import RunReader
 from .snapshot import RunSnapshot

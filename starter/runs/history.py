@@ -18,10 +18,10 @@ from ...runtime.store.journal import Journal
 from ...runtime.store.values import Values
 from ...schemas import limits
 from ...schemas.budget import Usage
-from ...schemas.contracts import RunSummary
 from ...schemas.plan import Plan
 from ...schemas.record import RunListing, Status
 from ...schemas.stored import JournalEntry, RunConfig
+from ...schemas.summary import RunSummary
 from ...schemas.text import decode_text
 from ...schemas.values import Handle
 from .checks import request_digest

@@ -10,8 +10,8 @@ from ...runtime.encryption import Keyring
 from ...runtime.store import digest_of
 from ...runtime.temporal.converter import payload_keys
 from ...schemas import limits
-from ...schemas.contracts import LABELS_ATTRIBUTE, MEMO_LABELS, SEARCH_ATTRIBUTES
 from ...schemas.errors import RefusedError
+from ...schemas.summary import LABELS_ATTRIBUTE, MEMO_LABELS, SEARCH_ATTRIBUTES
 from ...schemas.text import clip
 from ..connection import Connection
 

@@ -10,11 +10,12 @@ from ...compiler.chain.mermaid import Exit, RunPath
 from ...runtime.store.journal import Journal, RunState
 from ...runtime.store.values import Values
 from ...runtime.temporal.converter import payload_data
-from ...schemas.contracts import RunRequest, RunSummary
 from ...schemas.errors import RefusedError
 from ...schemas.plan import END, Plan, Task
 from ...schemas.record import Status
+from ...schemas.run_state import RunRequest
 from ...schemas.stored import JournalEntry, RunConfig, StartRequest
+from ...schemas.summary import RunSummary
 from .reader import RunReader
 
 

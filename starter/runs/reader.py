@@ -18,9 +18,10 @@ from ...runtime.store.values import Values
 from ...runtime.temporal.client import RPC_TIMEOUT, connection_error, is_not_found, is_private, summary_of
 from ...schemas import limits
 from ...schemas.budget import Usage
-from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SCOPE, SIMULATION_WORKFLOW, RunSummary
+from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW
 from ...schemas.errors import RunNotFoundError, UnavailableError
 from ...schemas.record import Ask, RunListing, RunRecord, Status
+from ...schemas.summary import MEMO_SCOPE, RunSummary
 from ..connection import Connection, LazyStore
 from .checks import checked_id
 from .record import RecordBuilder, check_store, describe_ask

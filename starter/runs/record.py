@@ -7,12 +7,12 @@ from ...runtime.store.journal import Journal
 from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, ClosedAsk, OpenAsk
 from ...schemas.budget import Usage
-from ...schemas.contracts import RunSummary, SimulationProgress
 from ...schemas.errors import UnavailableError
 from ...schemas.record import Answer, Ask, RunListing, RunRecord, Step
 from ...schemas.simulation import Result
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import JournalEntry
+from ...schemas.summary import RunSummary, SimulationProgress
 from ...schemas.values import Handle
 from .snapshot import RunSnapshot
 

@@ -10,9 +10,11 @@ from ...runtime.store.map_state import MapStates
 from ...runtime.store.values import Values
 from ...runtime.temporal.client import memo_data
 from ...schemas.budget import Budget, flag_of, format_amount, reached_limit, with_overrides
-from ...schemas.contracts import CHAIN_WORKFLOW, MEMO_SUMMARY, ResumePoint, RunRequest, RunSummary
+from ...schemas.contracts import CHAIN_WORKFLOW
 from ...schemas.errors import RefusedError
 from ...schemas.record import Status
+from ...schemas.run_state import ResumePoint, RunRequest
+from ...schemas.summary import MEMO_SUMMARY, RunSummary
 from .reader import RunReader
 from .record import check_store
 from .retry_study import has_concluded, resumed_study

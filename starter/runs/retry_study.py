@@ -6,10 +6,11 @@ from ...activities.simulation.study_request import check_size
 from ...runtime.store.values import Values
 from ...schemas import limits
 from ...schemas.budget import Budget, flag_of, format_amount, limits_of, reached_limit, with_overrides
-from ...schemas.contracts import RunSummary, SimulationStart
+from ...schemas.contracts import SimulationStart
 from ...schemas.errors import RefusedError
 from ...schemas.record import Status, StatusChange
 from ...schemas.simulation_contracts import AcceptedRequest
+from ...schemas.summary import RunSummary
 
 
 def has_concluded(summary: RunSummary) -> bool:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from ...compiler.durations import parse_duration
-from ...schemas.contracts import CHAIN_ATTRIBUTE, SIMULATION_WORKFLOW
+from ...schemas.contracts import SIMULATION_WORKFLOW
 from ...schemas.errors import RefusedError
 from ...schemas.record import RunListing, Status
+from ...schemas.summary import CHAIN_ATTRIBUTE
 from ...schemas.text import clip
 from ..connection import Connection
 from .labels import QUERY_SAFE, checked_labels, label_conditions

@@ -21,18 +21,11 @@ from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescri
 from ...runtime.temporal.client import RPC_TIMEOUT, summary_of
 from ...runtime.temporal.converter import failure_message, payload_data
 from ...schemas.base import Frozen
-from ...schemas.contracts import (
-    ANNOUNCE_ASK,
-    MEMO_LABELS,
-    MEMO_SUMMARY,
-    WATCH_CHILDREN,
-    WORKER_NOT_READY,
-    RunRequest,
-    RunSummary,
-    StepInput,
-)
+from ...schemas.contracts import ANNOUNCE_ASK, WATCH_CHILDREN, WORKER_NOT_READY, StepInput
 from ...schemas.record import RunListing, Status
+from ...schemas.run_state import RunRequest
 from ...schemas.simulation_contracts import STAGE_ACTIVITIES, StageInput
+from ...schemas.summary import MEMO_LABELS, MEMO_SUMMARY, RunSummary
 from ...schemas.text import clip
 from .waits import waits_of
 

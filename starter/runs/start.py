@@ -25,30 +25,28 @@ from ...runtime.telemetry import run_start_span
 from ...runtime.temporal.client import RPC_TIMEOUT, count_workers, is_not_found, register_tenant
 from ...schemas import limits
 from ...schemas.budget import Budget, limits_of, with_overrides
-from ...schemas.contracts import (
-    CHAIN_ATTRIBUTE,
-    CHAIN_WORKFLOW,
-    MEMO_CURRENT,
-    MEMO_LABELS,
-    MEMO_REQUEST,
-    MEMO_SCOPE,
-    MEMO_SUMMARY,
-    SIMULATION_WORKFLOW,
-    STATUS_ATTRIBUTE,
-    RunRequest,
-    RunSummary,
-    SimulationProgress,
-    SimulationStart,
-)
+from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, SimulationStart
 from ...schemas.errors import RefusedError
 from ...schemas.formats.policy import Policy
 from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import Plan
 from ...schemas.record import Status, StatusChange
+from ...schemas.run_state import RunRequest
 from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import RECEIVED_REASON
 from ...schemas.stored import Caller, ForkOrigin, StartRequest
 from ...schemas.study import ProposerConfig
+from ...schemas.summary import (
+    CHAIN_ATTRIBUTE,
+    MEMO_CURRENT,
+    MEMO_LABELS,
+    MEMO_REQUEST,
+    MEMO_SCOPE,
+    MEMO_SUMMARY,
+    STATUS_ATTRIBUTE,
+    RunSummary,
+    SimulationProgress,
+)
 from ...schemas.text import as_markdown, valid_unicode
 from ...schemas.values import Value, ValueType
 from ..connection import Connection, LazyStore

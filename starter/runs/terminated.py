@@ -12,20 +12,8 @@ from temporalio.client import Client, WorkflowExecutionDescription
 from ...activities.checkpoints import checkpoint_name
 from ...activities.step import StepOutcome
 from ...runtime.store import Store
-from ...schemas.contracts import (
-    CALL_MODEL,
-    CALL_TOOL,
-    Continue,
-    GoTo,
-    Retry,
-    RunLimits,
-    RunRequest,
-    StartInput,
-    StartResult,
-    StepInput,
-    TaskOptions,
-    WorkflowState,
-)
+from ...schemas.contracts import CALL_MODEL, CALL_TOOL, Continue, GoTo, Retry, StepInput, TaskOptions
+from ...schemas.run_state import RunLimits, RunRequest, StartInput, StartResult, WorkflowState
 from ...workflows.transitions import after_step, allowance_of, next_activity
 from .snapshot import RunSnapshot, argument_of, newest_events
 

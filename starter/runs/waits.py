@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
-from ...schemas.contracts import RunSummary
 from ...schemas.events import Wait
 from ...schemas.record import RunListing, Status
+from ...schemas.summary import RunSummary
 
 _LONG = timedelta(minutes=1)
 _MOST_WAITS = 32

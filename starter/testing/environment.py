@@ -35,11 +35,12 @@ from ...runtime.temporal.client import TemporalTarget, connect, count_workers, s
 from ...runtime.temporal.converter import activity_argument
 from ...schemas.asks import AskDetail, AskRequest, approver_problem
 from ...schemas.budget import Budget
-from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StartInput, StepInput, StepResult
+from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StepInput, StepResult
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.chain_test import DEFAULT_TIMEOUT_SECONDS, Case, ScriptedVerdict
 from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
+from ...schemas.run_state import StartInput
 from ...schemas.simulation_contracts import AcceptedRequest, SimulationStartResult, StageInput, StageResult
 from ...schemas.stored import RunConfig
 from ...schemas.text import approver_key

@@ -44,12 +44,13 @@ from ...schemas import limits
 from ...schemas.asks import ClosedAsk
 from ...schemas.base import Frozen
 from ...schemas.budget import Budget, limits_of
-from ...schemas.contracts import CALL_MODEL, CALL_TOOL, RunSummary, StepInput, StepResult
+from ...schemas.contracts import CALL_MODEL, CALL_TOOL, StepInput, StepResult
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import TOOL_CHAIN
 from ...schemas.plan import END, Plan, ToolName
 from ...schemas.record import RunRecord, Status
 from ...schemas.stored import JournalEntry, RunConfig
+from ...schemas.summary import RunSummary
 from ...schemas.values import Value
 from ..runs.reader import RunReader
 from ..runs.start import open_runs

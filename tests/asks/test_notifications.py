@@ -14,8 +14,8 @@ from chainwright.compiler.compile import compile_definition
 from chainwright.compiler.policy.compile import compile_policy
 from chainwright.runtime.secrets import mask_data, mask_secrets
 from chainwright.schemas.asks import AnswerSignal, AskRequest, OpenAsk, Vote, answer_problem
-from chainwright.schemas.contracts import WebhookInput
 from chainwright.schemas.plan import ApprovalRules, Escalation
+from chainwright.schemas.wait_contracts import WebhookInput
 from support.builders import chain, gated, probe, task
 from support.project import kill, until
 

@@ -11,10 +11,11 @@ from markdown_it import MarkdownIt
 from chainwright.activities.asks.preview import is_copy_of_preview, preview_of
 from chainwright.runtime.temporal.converter import DATA_CONVERTER
 from chainwright.schemas.asks import AnswerSignal, AskRequest, ClosedAsk, OpenAsk, RefusedAnswer, Vote, answer_problem
-from chainwright.schemas.contracts import Failure, RunSummary
+from chainwright.schemas.contracts import Failure
 from chainwright.schemas.details import LiveState
 from chainwright.schemas.plan import ApprovalRules
 from chainwright.schemas.record import Status
+from chainwright.schemas.summary import RunSummary
 from chainwright.schemas.text import as_markdown, as_markdown_block, as_markdown_json
 from chainwright.workflows import ui_details
 

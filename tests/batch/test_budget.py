@@ -9,7 +9,8 @@ from subprocess import PIPE
 import pytest
 
 from chainwright.schemas.budget import Budget, Usage
-from chainwright.schemas.contracts import Failure, RunSummary
+from chainwright.schemas.contracts import Failure
+from chainwright.schemas.summary import RunSummary
 from chainwright.starter.batch.runner import BatchBudget, BudgetSpentError
 from support.batches import asked, jsonl, results, shout
 from support.builders import chain, chat

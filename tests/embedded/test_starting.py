@@ -20,8 +20,8 @@ from temporalio.client import Client
 from temporalio.service import RPCError
 
 from chainwright.runtime.project import Project
-from chainwright.schemas.contracts import CHAIN_ATTRIBUTE, SEARCH_ATTRIBUTES
 from chainwright.schemas.errors import UnavailableError
+from chainwright.schemas.summary import CHAIN_ATTRIBUTE, SEARCH_ATTRIBUTES
 from chainwright.starter.embedded.ports import Ports, load_ports
 from chainwright.starter.embedded.server import command as server_command
 from support.temporal_server import TemporalServer

@@ -12,7 +12,7 @@ from chainwright.activities.simulation.registry import AdapterRegistry
 from chainwright.activities.simulation.runner import AdapterRunner
 from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Values
-from chainwright.schemas.contracts import RunSummary
+from chainwright.schemas.summary import RunSummary
 from chainwright.starter.runs.checks import os_user_name
 from chainwright.starter.runs.record import load_envelope
 from support.builders import agent, calls, chain, gated, path_of, reply_of, task, when

@@ -20,18 +20,9 @@ from chainwright.runtime.store.metadata import RunIdRecord, Tenant
 from chainwright.runtime.store.values import ConversationDelta
 from chainwright.schemas.asks import AskDetail
 from chainwright.schemas.budget import Usage
-from chainwright.schemas.contracts import (
-    AnswerCheck,
-    AnswerCheckResult,
-    RecordAskInput,
-    ResumePoint,
-    RunSummary,
-    StartInput,
-    StartResult,
-    StepResult,
-    WebhookInput,
-)
+from chainwright.schemas.contracts import StepResult
 from chainwright.schemas.plan import Plan
+from chainwright.schemas.run_state import ResumePoint, StartInput, StartResult
 from chainwright.schemas.simulation import Result
 from chainwright.schemas.simulation_contracts import (
     AcceptedRequest,
@@ -41,7 +32,9 @@ from chainwright.schemas.simulation_contracts import (
     StageResult,
 )
 from chainwright.schemas.stored import ChildConfig, JournalEntry, MapDelta, RunConfig, StartRequest
+from chainwright.schemas.summary import RunSummary
 from chainwright.schemas.values import FunctionCall, Handle, Message, ToolCall
+from chainwright.schemas.wait_contracts import AnswerCheck, AnswerCheckResult, RecordAskInput, WebhookInput
 
 RECORDS = {
     "announce_ask input": WebhookInput,
