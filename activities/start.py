@@ -18,6 +18,7 @@ from ..compiler.chain.resolve import (
     names_provider,
     project_policy,
     providers_used,
+    tools_named,
     with_model_vars,
 )
 from ..compiler.compile import compile_definition
@@ -85,6 +86,8 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
     )
     head, _ = await services.journal.append(first_entry)
     try:
+        if request.kin is None:
+            await _require_tools(services, plan, shared)
         return StartResult(position=await _initial_state(services, start, request, plan, shared, head))
     except PinError as error:
         message = clip(str(error), limits.ERROR_CHARS)
@@ -157,10 +160,6 @@ async def _start_warnings(services: Services, plan: Plan, shared: ChildConfig, p
         missing[:_LISTED_PROVIDERS], "tools/, mcp.json and the settings have no provider of that name"
     )
     warnings = [f'the tools of "{name}" are left out: {why}' for name, why in (shared.unavailable | absent).items()]
-    # A misspelt undo would otherwise show only when it is needed.
-    listed = {tool.qualified for tool in shared.tools}
-    undos = {str(task.tool) for task in _all_tasks(plan) if task.undoes and task.tool and task.tool.provider in known}
-    warnings += [f"an undo calls {name}, which is not a tool" for name in sorted(undos - listed)[:_LISTED_PROVIDERS]]
     warnings += misspelt_rules(policy, known, shared.tools) if policy else []
     # This also loads the tools files. Until a worker has done that, no step of a `tool_chain` counts as pure.
     if any(task.steps for task in _all_tasks(plan)):
@@ -168,6 +167,23 @@ async def _start_warnings(services: Services, plan: Plan, shared: ChildConfig, p
     if any(task.extraction.lends_mcp for task in _all_tasks(plan)):
         warnings += mcp_file_warnings(services.project.root)
     return warnings
+
+
+async def _require_tools(services: Services, plan: Plan, shared: ChildConfig) -> None:
+    """Raise `PinError` if a short task names a tool that does not exist, before any other task has an effect.
+
+    A provider that is only unavailable gets a warning, because the run may not need it or may have an `on_failure`.
+    """
+    known = {*shared.own_providers, *services.tools.built_in(), SIMULATION_PROVIDER}
+    listed = {name for tool in shared.tools for name in (tool.provider, tool.qualified)}
+    for key, each in ((None, plan), *plan.callees.items()):
+        for task, name in ((one, name) for one in each.tasks if one.short for name in tools_named(one)):
+            provider, _, tool = name.partition(".")
+            is_unlisted = name not in listed and name not in shared.unavailable and provider != SIMULATION_PROVIDER
+            is_suspect = provider not in known or (provider in listed and is_unlisted)
+            if is_suspect and (why := await services.tools.why_missing(provider, tool)):
+                error = PinError(task.id, why)
+                raise error if key is None else _child_cannot_run(plan, key, error)
 
 
 async def _initial_state(

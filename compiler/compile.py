@@ -105,7 +105,7 @@ def _compile_chain(
     )
     draft = read_chain(findings, handlers, around)
     handler_fields = validate(draft, findings, handlers, around.load_schema)
-    if findings.has_errors:
+    if findings.has_own_errors:
         return None, {}
     plan = keep_number_literals(lower(draft.chain, handlers, handler_fields, draft.input_schema), findings)
     lint(draft, plan, findings, handlers)

@@ -49,6 +49,8 @@ class Findings:
         self._findings: dict[Finding, None] = {}
         self._counts = {"error": 0, "warning": 0}
         self._suggestions = 0
+        self.has_own_errors = False
+        """Whether there is an error outside the parts that are compiled by themselves."""
         self.moved: dict[DataPath, DataPath] = {}
         """Where the author wrote each part of a full task that a short one was expanded to."""
 
@@ -62,7 +64,7 @@ class Findings:
     def of_part(self, part: Document) -> "Findings":
         """Return a view of these findings for a part of the document that is compiled by itself."""
         view = copy(self)
-        view.document, view.moved = part, {}
+        view.document, view.moved, view.has_own_errors = part, {}, False
         return view
 
     @property
@@ -84,6 +86,7 @@ class Findings:
         if self._counts["error"] == MOST_FINDINGS:
             self._add("error", "too_large", None, f"stopped after {MOST_FINDINGS:,} errors; fix them first", None)
             raise TooManyFindingsError
+        self.has_own_errors = True
         self._add("error", kind, self._locate(place, key=False), message, task)
 
     def warn(self, kind: str, place: DataPath | SourcePosition, message: str, task: str | None = None) -> None:

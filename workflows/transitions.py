@@ -61,7 +61,7 @@ def check_limits(state: WorkflowState, call: ActivityCall) -> None:
     if state.steps >= state.rules.max_steps:
         message = (
             f'the run reached its limit of {state.rules.max_steps:,} steps before task "{state.task.id}"; bound the '
-            "loop with an edge_traversed_at_least branch, or raise the max_steps setting"
+            "loop with max_visits (in a full task, an edge_traversed_at_least branch), or raise the max_steps setting"
         )
         raise RunFailedError(Failure(kind="step_limit", task=state.task.id, message=message))
     if limit := reached_limit(state.rules.budget, state.usage, _BUDGET_LIMITS.get(call.activity, ())):

@@ -88,7 +88,8 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
         ctx.calls.append(_record_of(sent, result))
         if result.message is not None:
             message = await _loaded(ctx, result.message, request)
-            if problem := reply_problem(message, result.finish_reason, allow_truncated=ctx.task.model.allow_truncated):
+            allow_truncated = None if ctx.task.short else ctx.task.model.allow_truncated
+            if problem := reply_problem(message, result.finish_reason, allow_truncated=allow_truncated):
                 raise AttemptError(f"the reply of {result.model} {problem}{_quoted(message)}")
             return ModelAnswer(message, result.model, result.finish_reason, number + 1, failures)
         failures += 1

@@ -22,8 +22,11 @@ _OPENING_TAG = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSING_TAGS))})")
 _LONE_CLOSING_TAG = re.compile(r"""(?<![`"'])(?!(?<=\w )</think> \w)</think>(?![`"'])""")
 
 
-def reply_problem(reply: Message, finish_reason: str, *, allow_truncated: bool = False) -> str | None:
-    """Return why the reply must not be acted on, or `None`. An unknown finish reason counts as a problem."""
+def reply_problem(reply: Message, finish_reason: str, *, allow_truncated: bool | None = False) -> str | None:
+    """Return why the reply must not be acted on, or `None`. An unknown finish reason counts as a problem.
+
+    `allow_truncated` is `None` for a short task, which has no such setting.
+    """
     reason, has_text = finish_reason.lower(), bool(reply.content.strip())
     if reason in _TRUNCATED:
         cut = "was cut off by max_tokens or the context window (length)"
@@ -31,7 +34,8 @@ def reply_problem(reply: Message, finish_reason: str, *, allow_truncated: bool =
             return f"{cut}, so none of its tool calls ran; raise max_tokens"
         if not has_text:
             return f"{cut} before any answer; raise max_tokens, which reasoning counts against"
-        return None if allow_truncated else f"{cut}; raise max_tokens, or set execute_config.allow_truncated"
+        other = "" if allow_truncated is None else ", or set execute_config.allow_truncated"
+        return None if allow_truncated else f"{cut}; raise max_tokens{other}"
     if reason not in _NORMAL and reason not in _TOOL_CALLS:
         return f"{_EXPLANATIONS.get(reason, 'did not end normally')} ({finish_reason})"
     if has_text or reply.calls:

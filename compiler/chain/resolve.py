@@ -71,6 +71,13 @@ def missing_providers(plan: Plan, available: Iterable[str]) -> list[str]:
     return sorted(named - set(available))
 
 
+def tools_named(task: Task) -> list[str]:
+    """Return the providers and tools that a task calls, offers or leaves out by name."""
+    scope = task.scope
+    providers = [name.removeprefix("!") for name in scope.selection or () if name != "*"]
+    return [*([str(task.tool)] if task.tool else []), *providers, *scope.only, *scope.hidden]
+
+
 def misspelt_rules(policy: Policy, providers: Sequence[str], tools: Sequence[ToolSpec]) -> list[str]:
     """Return warnings about rules that look misspelt and so match nothing. `tools` are the tools in use."""
     warnings = []

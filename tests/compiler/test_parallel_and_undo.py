@@ -55,6 +55,22 @@ def test_a_mistake_is_reported_at_its_own_line(compiled, tasks, line, kind, says
     assert (finding.line, finding.kind, says in finding.message) == (line, kind, True), finding.message
 
 
+def test_a_mistake_in_a_branch_hides_none_in_another_branch_or_around_it(compiled):
+    branches = "".join(f"    {each}\n" for each in ("a: {slep: 1s}", "b: {set: '{{.x}}'}", "c: {set: '{{.y}}'}"))
+    alone = "- id: other\n  parallel: {a: {slep: 1s}}\n  next: all\n"
+
+    result = compiled(f"- id: all\n  parallel:\n{branches}- {{id: z, set: '{{{{.all.d}}}} {{{{.all.a.e}}}}'}}\n{alone}")
+
+    assert result.plan is None
+    assert [(each.line, each.kind) for each in result.findings if each.kind != "unbounded_cycle"] == [
+        (6, "unknown_verb"),
+        (7, "unknown_template_var"),
+        (8, "unknown_template_var"),
+        (9, "unknown_field"),
+        (11, "unknown_verb"),
+    ]
+
+
 def test_a_loop_over_a_branch_that_calls_a_model_gets_the_default_budget():
     def unbounded(branch):
         tasks = [{"id": "all", "parallel": {"a": branch}, "next": "all"}]

@@ -1,6 +1,9 @@
 """The verbs `llm` and `agent`."""
 
-from support.builders import calls, chain, down, gated, said
+import pytest
+
+from support.builders import calls, chain, down, gated, said, work
+from support.project import kill
 
 
 def llm(**keys):
@@ -98,7 +101,52 @@ async def test_a_further_attempt_repeats_no_side_effect_and_each_gated_call_is_a
     assert [call["input"] for call in project.calls] == [{"n": 1}]
 
 
-async def test_an_agent_does_not_run_without_a_tool_that_it_names(project):
-    record = await project.run(agent(tools=["probe.wrok"]))
+async def test_a_misspelt_tool_anywhere_stops_the_run_before_any_call(project):
+    misspelt = [
+        *({"agent": "Go.", "tools": tools} for tools in (["probe.wrok"], ["prboe"], ["*", "!probe.wrok"])),
+        {"tool": "probe.wrok"},
+        {"set": 1, "undo": {"tool": "probe.wrok"}},
+        {"parallel": {"one": {"tool": "prboe.work"}}},
+    ]
 
-    assert (record.status, "did you mean" in record.error, project.model.requests) == ("FAILED", True, [])
+    records = [await project.run(chain({"id": "first", **work()}, {"id": "later", **each})) for each in misspelt]
+
+    for record in records:
+        assert (record.error_kind, "later" in record.error, "did you mean" in record.error) == ("setup", True, True), (
+            record.error
+        )
+    assert (project.calls, project.model.requests) == ([], [])
+
+
+async def test_an_agent_fails_without_a_provider_that_did_not_load_and_on_failure_takes_over(project):
+    project.write("tools/broken.py", "raise RuntimeError('no database')")
+
+    record = await project.run(agent({"id": "why", "set": "{{.last_error}}"}, tools=["broken"], on_failure="why"))
+
+    assert ("no database" in record.output, project.model.requests) == (True, [])
+
+
+async def test_the_advice_for_a_cut_off_reply_and_the_step_limit_fits_a_short_task(project):
+    project.configure(max_steps=2)
+    project.model.script({"content": "Hel", "finish_reason": "length"})
+
+    cut, endless = await project.run(llm()), await project.run(chain({"id": "a", "set": 1, "next": "a"}))
+
+    assert ("raise max_tokens" in cut.error, "execute_config" in cut.error) == (True, False)
+    assert "bound the loop with max_visits" in endless.error
+
+
+@pytest.mark.long
+async def test_a_worker_that_is_killed_inside_an_agent_repeats_no_finished_request_or_call(project):
+    project.model.script(calls({"n": 1}), calls({"n": 2}, {"n": 3, "until": "go"}, {"n": 4}), {"content": "Done."})
+    worker = await project.spawn()
+    run = await project.start(agent())
+    await project.slow_call(run, 3)
+
+    kill(worker)
+    await project.spawn()
+    await project.client.answer((ask := await project.ask(run)).id, "done", value="found")
+
+    assert (ask.kind, (await project.result(run)).output) == ("unknown_outcome", "Done.")
+    assert ([call["input"]["n"] for call in project.calls], len(project.model.requests)) == ([1, 2, 3, 4], 3)
+    assert "found" in project.model.requests[2].body["messages"][-2]["content"]

@@ -1,6 +1,8 @@
 """`sleep` and `wait` in real runs."""
 
 import asyncio
+import base64
+import os
 import re
 from pathlib import Path
 
@@ -53,6 +55,22 @@ async def test_early_events_are_taken_oldest_first_and_each_id_once(project):
     assert (await send("paid", 9, key=17, id="b")).state == "duplicate"
     assert (await send("paid", 9, key=17, id="c", run_id=run)).state == "duplicate"
     assert (await send("paid", 9, key=17, run_id=run)).message == f'the run "{run}" has ended as COMPLETED'
+
+
+async def test_events_arrive_under_the_users_own_key_and_are_stored_encrypted(project, monkeypatch):
+    monkeypatch.setenv("CHAINWRIGHT_ENCRYPTION_KEYS", base64.b64encode(os.urandom(32)).decode())
+    await project.client.send_event("paid", "secret-early", key="secret-key")
+    await project.client.send_event("paid", "secret-untaken")
+    run = await project.start(steps(*(wait(name, key="secret-key") for name in "abc"), BOTH))
+    await waiting(project, run, "b")
+    await project.client.send_event("paid", "secret-sent", key="secret-key", run_id=run)
+    await signal(project, run, name="paid", key="secret-key", value="secret-signal")
+
+    assert (await project.result(run)).output == ["secret-early", "secret-sent", "secret-signal"]
+    stored = [file.read_bytes() for file in project.store.rglob("*") if file.is_file()]
+    history = [event.SerializeToString() for each in await project.histories(run) for event in each.events]
+    assert stored
+    assert not any(b"secret-" in each for each in (*stored, *history))
 
 
 async def test_of_several_runs_that_wait_for_one_key_each_gets_another_event(project):
