@@ -2,10 +2,10 @@
 
 import asyncio
 import random
-import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
+from time import monotonic
 
 from pydantic import ValidationError
 
@@ -104,12 +104,12 @@ async def _check_trials(
         return CheckOutcome("trials", ("the study's data, ranges or limits are not those of the envelope",))
     verified = [trial for trial in study.trials if trial.outputs is not None]
     order = sorted(verified, key=lambda trial: (trial.number != study.conclusion.trial, random.random()))
-    deadline, problems, done = time.monotonic() + seconds, [], 0
+    deadline, problems, done = monotonic() + seconds, [], 0
     for trial in order:
         recorded = evidence.shown if trial.number == study.conclusion.trial else None
         problems += await _trial_problems(adapters, accepted, trial, recorded)
         done += 1
-        if len(problems) >= _PROBLEMS or time.monotonic() > deadline:
+        if len(problems) >= _PROBLEMS or monotonic() > deadline:
             break
     remark = f"all {done:,} verified trials were computed again"
     if done < len(verified):

@@ -77,19 +77,19 @@ def _optimization(evidence: Evidence, study: StudyEvidence, question: Optimizati
     for name, axis in question.vary.items():
         with new_axes(heading(evidence, name), heading(evidence, goal)) as axes:
             x = {trial.number: trial.inputs[name] for trial in trials}
-            _set_x_axis(axes, axis)
+            _set_x_axis(axes, axis, list(x.values()))
             scatter(axes, {at: axis.choices.index(each) for at, each in x.items()} if isinstance(axis, Choices) else x)
             yield Plot(f"{goal} against {name}", data_url(axes))
     for plot in series_plots(evidence.shown, ()) if evidence.shown else ():
         yield Plot(f"{plot.caption.rpartition(', round')[0]}, for the best trial", plot.source)
 
 
-def _set_x_axis(axes: Axes, axis: Range | Choices) -> None:
+def _set_x_axis(axes: Axes, axis: Range | Choices, values: Sequence[Any]) -> None:
     if isinstance(axis, Choices):
         labels = [short_label(short(choice), 14) for choice in axis.choices]
         axes.set_xticks(range(len(labels)), labels, rotation=45 if len(labels) > 4 else 0)
         axes.set_xlim(-0.5, len(labels) - 0.5)
-    elif axis.log:
+    elif axis.log and max(values) > 100 * min(values):  # A narrower one might have only one label, or none.
         axes.set_xscale("log")
         _plain_ticks(axes.xaxis)
     elif axis.integer:

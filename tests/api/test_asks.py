@@ -1,9 +1,11 @@
 import pytest
 
+from chainwright.schemas import Evidence
 from support.api import asking
 from support.builders import chain, gated, probe, task
 from support.project import kill
 from support.simulations import ENVELOPE, add_rig, request
+from support.studies import bowl_source, optimization
 
 APPROVE = {"action": "approve"}
 
@@ -89,6 +91,17 @@ async def test_a_task_that_spends_needs_someone_else_and_ends_with_evidence(api)
     assert envelope.items() >= {**claims, "originator": "ana", "status": "COMPLETED"}.items()
     assert [result["id"] for result in evidence["results"]] == envelope["result_references"] != []
     assert evidence["approvals"][0]["answers"][0]["authenticated"] is True
+
+
+async def test_a_studys_evidence_has_its_trials_and_no_path_of_the_server(api):
+    api.project.write("adapters/bowl.py", bowl_source().replace('"off the table"', "__file__"))
+    record = await api.post("/tasks", optimization(vary={"x": [4.5, 5]}, max_evaluations=2), None, 201)
+    await api.result(record["id"], None)
+    evidence = Evidence.model_validate(await api.get(f"/tasks/{record['id']}/evidence", None))
+
+    assert [trial.error.endswith("adapters/bowl.py") for trial in evidence.study.trials] == [True, True]
+    assert str(api.project.root) not in evidence.model_dump_json()
+    assert evidence.digest == evidence.with_digest().digest
 
 
 async def test_a_tasks_principal_and_scope_are_checked_against_the_token(idle_api):
