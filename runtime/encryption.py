@@ -42,10 +42,13 @@ class Keyring:
         self._digest_keys = [hashlib.sha256(b"chainwright digest" + key).digest() for key in keys]
         self.ids = tuple(self._ciphers)
         self.current = self.ids[0] if self.ids else None
+        self._ids_in_variable = self.ids
 
     def plus(self, key: bytes) -> "Keyring":
-        """Return a keyring that has this key too, as its last."""
-        return Keyring([*self._keys, key])
+        """Return a keyring that also has this key, which is not from the environment, as its last."""
+        extended = Keyring([*self._keys, key])
+        extended._ids_in_variable = self.ids
+        return extended
 
     def encrypt(self, data: bytes, name: str = "") -> bytes:
         """Return data that decrypts only under the same `name`, so that one file cannot be swapped for another."""
@@ -74,7 +77,7 @@ class Keyring:
         return [hmac.digest(key, data, "sha256").hex()[:32] for key in self._digest_keys]
 
     def missing_key_error(self, subject: str, key_id: str) -> MissingKeyError:
-        state = f"has only {', '.join(self.ids)}" if self.ids else "is not set"
+        state = f"has only {', '.join(self._ids_in_variable)}" if self._ids_in_variable else "is not set"
         return MissingKeyError(
             f"{subject} is encrypted with the key {key_id}, and {KEYS_VARIABLE} {state}; "
             "give every worker and client that key"

@@ -72,6 +72,17 @@ def is_secret_variable(name: str, value: str) -> bool:
     return bool(_CERTAIN_SECRET_NAME.search(name)) or not all(map(_WORD.fullmatch, re.split(r"[-_.,:/ ]", value)))
 
 
+def without_secrets(settings: Mapping[str, str], *, only_certain: bool = False) -> dict[str, str]:
+    """Return vars or args with the value hidden wherever the name says that it is a secret.
+
+    `only_certain` keeps those with a vague name such as `key`, which may be the very thing that a person approves.
+    """
+    return {
+        name: MASK if is_secret_variable(name, "" if only_certain else value) else value
+        for name, value in settings.items()
+    }
+
+
 def mask_secrets(text: str) -> str:
     """Return the text of an error or a log line with `***` for everything that may be a secret."""
     return _mask(text, _variants(for_data=False))

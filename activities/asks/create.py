@@ -3,6 +3,7 @@
 import base64
 from typing import TYPE_CHECKING, Any
 
+from ...runtime.secrets import without_secrets
 from ...schemas.asks import UNNAMED, AskDetail, AskKind, AskRequest, AskResult, approver_problem
 from ...schemas.contracts import WaitForAnswer
 from ...schemas.plan import ApprovalRules
@@ -62,7 +63,7 @@ async def new_ask(
         digest=stored[:16],
         gate=rules,
         arguments=detail.arguments and preview_of((await values.load(detail.arguments)).as_json()),
-        fixed_args=preview_of(detail.fixed_args) if detail.fixed_args else None,
+        fixed_args=preview_of(without_secrets(detail.fixed_args, only_certain=True)) if detail.fixed_args else None,
         answer_schema=preview_of(detail.value_schema) if detail.value_schema and kind != "approval" else None,
         labels_types=services.labels_types,
     )

@@ -9,6 +9,8 @@ import logging
 import socket
 import sys
 
+from fastapi import HTTPException
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from ...runtime.project import Project
@@ -20,7 +22,7 @@ from ...schemas.errors import ChainwrightError
 from ..connection import LazyStore
 from ..embedded.ports import load_ports
 from .app import create_app
-from .auth import AppState
+from .auth import AppState, require_local
 from .codec import PATHS, create_codec_app, run_server
 
 
@@ -34,11 +36,21 @@ def main(descriptor: int) -> None:
     codec = create_codec_app(store, data_converter(require_seal(project)).payload_codec, ports.ui_url, owner_only=True)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        await (codec if scope["path"] in PATHS else api)(scope, receive, send)
+        # A proxy that the owner puts before the inbox connects as the owner, and must not open the codec to everyone.
+        for_codec = scope["path"] in PATHS and _is_direct(scope)
+        await (codec if for_codec else api)(scope, receive, send)
 
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)
     run_server(route, listener)
+
+
+def _is_direct(scope: Scope) -> bool:
+    try:
+        require_local(Headers(scope=scope))
+    except HTTPException:
+        return False
+    return True
 
 
 if __name__ == "__main__":

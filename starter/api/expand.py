@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ...runtime.secrets import without_secrets
 from ...runtime.store.values import Values
 from ...schemas.errors import ChainwrightError
 from ...schemas.stored import StartRequest
@@ -55,11 +56,15 @@ class Expander:
         return expanded
 
     async def _record(self, digest: str) -> dict[str, Any]:
-        return json.loads(await self._open_values().store.get(digest))
+        record = json.loads(await self._open_values().store.get(digest))
+        if "fixed_args" in record:
+            record["fixed_args"] = without_secrets(record["fixed_args"], only_certain=True)
+        return record
 
     async def _start(self, chain: str, launch: str) -> dict[str, Any]:
         """Return a client's start in the form that the UI's own start form takes."""
         request = await self._open_values().load_record(StartRequest, launch)
+        request = request.replace(vars=without_secrets(request.vars))
         value = await self._value(request.input)
         shown = {"chain": chain, "input": value.pop("inline"), "input_type": value.pop("type"), **value}
         return shown | request.model_dump(mode="json", include={"vars", "budget"}, exclude_defaults=True)

@@ -1,10 +1,10 @@
 """Loads the values and calls of a run's steps for `show`: whole, or abridged so that a page of steps stays small."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
-from ...runtime.secrets import MASK, is_secret_variable
+from ...runtime.secrets import without_secrets
 from ...runtime.store.values import Values
 from ...schemas.call_log import CallLog, ModelCallRecord, RequestOptions, SentRequest, ToolCallRecord
 from ...schemas.plan import Task
@@ -19,11 +19,6 @@ _ABRIDGED_MESSAGES = 10
 _REPEATED_CHARS = 4_000_000
 _MESSAGE_CHARS = 200
 """About what a message takes as JSON, without its content."""
-
-
-def without_secrets(settings: Mapping[str, str]) -> dict[str, str]:
-    """Return vars or args with the value hidden wherever the name says that it is a secret."""
-    return {name: MASK if is_secret_variable(name, value) else value for name, value in settings.items()}
 
 
 async def logged_calls(values: Values, log: CallLog | None) -> list[ModelCallRecord | ToolCallRecord]:

@@ -51,6 +51,7 @@ class PastRun:
     flagged: bool = False
     input: Handle | None = None
     scope: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
 
     @property
     def workflow(self) -> str:
@@ -157,7 +158,8 @@ class PastRunReader:
             log |= await self._kerf_fields(plan, entries, run_input)
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
         failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)
-        return PastRun(run.id, ended, log, summary.usage, _usage_by_task(entries), failed, flagged, run_input, scope)
+        steps = _usage_by_task(entries)
+        return PastRun(run.id, ended, log, summary.usage, steps, failed, flagged, run_input, scope, run.labels)
 
     async def _kerf_fields(self, plan: Plan, entries: list[JournalEntry], run_input: Handle | None) -> dict[str, Any]:
         """Return the fields of a log entry that only a kerf workflow has values for."""

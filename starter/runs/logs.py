@@ -114,7 +114,7 @@ class RunLog:
         else:
             raise RefusedError("its log has only the start of the input; give the whole to `chainwright run`")
         caller = Caller(principal=checks.os_user_name(), scope=run.scope or self._settings.network_scope)
-        await self._starter.start(compiled, value, id=flagged.rerun_id, caller=caller)
+        await self._starter.start(compiled, value, id=flagged.rerun_id, caller=caller, labels=run.labels)
         record = await self._reader.result(flagged.rerun_id)
         failure = {"error": record.error or "the run was cancelled"}
         return {"rerun": record.id, "result": record.output if record.status is Status.COMPLETED else failure}

@@ -273,8 +273,10 @@ class RunReader:
     async def _in_scope(self, execution: WorkflowExecution) -> bool:
         if self._scope is None:
             return True
-        # Another project may share the namespace and use the same scope names.
-        if summary_of(execution).store not in ("", self.values.store.id):
+        # Another project may share the namespace and use the same scope names. A run that no client started has no
+        # store until it has begun, and never gets one if it cannot begin.
+        store = summary_of(execution).store
+        if store != self.values.store.id and (store or execution.task_queue != self._settings.task_queue):
             return False
         if (scope := await execution.memo_value(MEMO_SCOPE, None)) is not None:
             return scope == self._scope

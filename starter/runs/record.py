@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ...runtime.secrets import without_secrets
 from ...runtime.store.journal import Journal
 from ...runtime.store.values import Values
 from ...schemas.asks import AskDetail, ClosedAsk, OpenAsk
@@ -131,7 +132,7 @@ async def describe_ask(values: Values, run: RunListing, ask: OpenAsk, detail: As
         tool=request.tool,
         question=detail.question,
         arguments=await _load_json(values, detail.arguments),
-        fixed_args=detail.fixed_args,
+        fixed_args=without_secrets(detail.fixed_args, only_certain=True),
         value_schema=detail.value_schema,
         digest=request.digest,
         actions=request.actions,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ...activities.handlers import HANDLERS
 from ...compiler.chain.mermaid import arrows
+from ...runtime.secrets import without_secrets
 from ...runtime.store.journal import Journal, RunState
 from ...runtime.store.map_state import MapStates
 from ...runtime.store.values import Values
@@ -20,7 +21,7 @@ from ...schemas.record import Ask, RunRecord, Status
 from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import Handle, Message
 from ...schemas.view import ChildView, RunView, StepView, ValueView
-from .contents import ContentReader, logged_calls, without_secrets
+from .contents import ContentReader, logged_calls
 from .path import exit_taken
 from .reader import RunReader
 from .record import RecordBuilder

@@ -18,7 +18,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription
 
-from ...runtime.temporal.client import RPC_TIMEOUT, summary_of
+from ...runtime.temporal.client import RPC_TIMEOUT, memo_data, summary_of
 from ...runtime.temporal.converter import failure_message, payload_data
 from ...schemas.base import Frozen
 from ...schemas.contracts import ANNOUNCE_ASK, WATCH_CHILDREN, WORKER_NOT_READY, StepInput
@@ -61,7 +61,6 @@ class RunSnapshot:
 
 
 def listing_of(execution: WorkflowExecution, summary: RunSummary) -> RunListing:
-    labels = execution.raw_info.memo.fields.get(MEMO_LABELS)
     return RunListing(
         id=execution.id,
         chain=summary.chain,
@@ -69,7 +68,7 @@ def listing_of(execution: WorkflowExecution, summary: RunSummary) -> RunListing:
         started_at=summary.started or execution.start_time,
         ended_at=execution.close_time if summary.status.finished else None,
         waits=waits_of(execution.id, summary),
-        labels=json.loads(payload_data(labels)) if labels else {},
+        labels=json.loads(memo_data(execution, MEMO_LABELS) or "{}"),
     )
 
 

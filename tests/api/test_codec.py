@@ -8,11 +8,14 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from chainwright.runtime.encryption import KEYS_VARIABLE
+from chainwright.runtime.encryption import KEYS_VARIABLE, Keyring
+from chainwright.runtime.errors import MissingKeyError
 from chainwright.runtime.peers import is_owner
 from chainwright.runtime.store import Store
 from chainwright.runtime.store.values import Values
 from chainwright.runtime.temporal.converter import data_converter
+from chainwright.schemas.asks import AskDetail
+from chainwright.schemas.stored import Caller, StartRequest
 from chainwright.schemas.values import Conversation, Message, Value
 from chainwright.starter.api.codec import create_codec_app
 from chainwright.starter.api.expand import SHOWN_CHARS
@@ -64,6 +67,23 @@ async def test_a_lost_value_says_so_and_a_user_s_data_is_left_as_it_is(values):
     decoded = data_in(await endpoint(values).post("/decode", json=body_of(data)))
 
     assert (decoded["input"].pop("unreadable") != "", decoded) == (True, data)
+
+
+async def test_a_credential_among_the_vars_or_the_fixed_arguments_is_masked(values):
+    given, masked = {"api_key": "5be1d0c47a93", "tone": "dry"}, {"api_key": "***", "tone": "dry"}
+    caller, text = Caller(principal="ana", scope="local"), await values.save(Value.of("hello"))
+    launch = await values.save_record(StartRequest(plan="0" * 64, input=text, vars=given, caller=caller))
+    detail = await values.save_record(AskDetail(question="Go?", fixed_args=given))
+
+    body = body_of([{"chain": "pay", "launch": launch}, {"detail": detail}])
+    start, ask = data_in(await endpoint(values).post("/decode", json=body))
+
+    assert start["vars"] == ask["detail"]["fixed_args"] == masked
+
+
+def test_the_embedded_server_s_key_is_not_named_as_one_of_the_variable_s():
+    with pytest.raises(MissingKeyError, match=f"{KEYS_VARIABLE} is not set"):
+        Keyring().plus(b"s" * 32).decrypt(Keyring([b"k" * 32]).encrypt(b"private"))
 
 
 async def test_an_encrypted_project_is_readable_with_its_key_and_names_it_without(values, monkeypatch):

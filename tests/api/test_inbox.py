@@ -6,7 +6,7 @@ from datetime import timedelta
 from fastapi.routing import iter_route_contexts
 
 from support.api import BOTH, asking
-from support.builders import chain
+from support.builders import chain, gated, probe
 from support.command import Command
 from support.project import until
 
@@ -185,3 +185,39 @@ async def test_a_run_page_has_the_waits_and_asks_of_its_branches_and_a_command_p
     assert "Waits for the event paid with the key &lt;b&gt;" in page
     assert await listed(api, {}, f"/inbox/runs/{run}") == [ask.id] * 2
     assert f"{api.url}/inbox/asks/{ask.id}" in (await Command(api.project.root)("approvals", ask.id)).out
+
+
+async def test_an_ask_shows_its_arguments_in_the_list_and_who_edited_them_but_no_credential(api):
+    project, fixed = api.project, {"api_key": "5be1d0c47a93", "key": "reports/x7q2.csv"}
+    project.write("policy.json", gated(quorum=2))
+    labels = {"customer": "Acme, Inc.", "ticket": "7"}
+    run = await project.start(chain(probe(args=fixed)), {"order": "A-17", "amount": 120}, labels=labels)
+    first = await project.ask(run)
+    ask = (await project.client.answer(first.id, "approve", by="bo", value={"order": "A-17", "amount": 99})).ask
+
+    async def page_with(text, path, **query):
+        async def loaded():
+            return text in (page := (await api.http.get(path, params=query)).text) and page
+
+        return await until(loaded, f"{text} in {path}")
+
+    await page_with("order: A-17 · amount: 99", "/inbox")
+    await page_with(run, "/inbox/runs", label="customer=Acme, Inc., ticket=7")
+    page = await page_with("approved with changes", f"/inbox/asks/{ask.id}")
+    history = b"".join(event.SerializeToString() for event in (await project.histories(run))[-1].events)
+
+    for shown in (page, (await project.client.step(run, 1)).model_dump_json(), history.decode("latin-1")):
+        assert (fixed["api_key"] in shown, fixed["key"] in shown) == (False, True)
+    await project.client.answer(ask.id, "approve", by="cy")
+    assert (await project.call(1))["args"] == fixed
+
+
+async def test_a_wait_shows_the_event_that_it_took(api):
+    run = await api.project.start(chain({"id": "payment", "wait": "paid"}))
+    await api.project.client.send_event("paid", {"amount": "twenty"}, run_id=run)
+    await api.project.result(run)
+
+    step = await api.project.client.step(run, 1)
+
+    assert (step.handler, step.eval, step.output.data) == ("wait", "received", {"amount": "twenty"})
+    assert "twenty" in (await api.http.get(f"/inbox/runs/{run}/steps/1")).text

@@ -155,6 +155,14 @@ async def test_another_project_in_the_namespace_shares_no_scope(api, tmp_path):
         await other.post(f"/runs/{run}/cancel", None, same_scope_name, 404)
         assert await other.get("/runs", same_scope_name) == []
 
+        # A run that is started by name has no store until a worker begins it.
+        unbegun, own_scope = f"by-name-{project.queue}", api.token(scope="local")
+        temporal = await project.temporal()
+        await temporal.start_workflow(CHAIN_WORKFLOW, {"chain": "echo"}, id=unbegun, task_queue=project.queue)
+        await api.post(f"/runs/{unbegun}/cancel", None, own_scope, 404)
+        await other.get(f"/runs/{unbegun}", other.token(scope="local"))
+        await temporal.get_workflow_handle(unbegun).terminate()
+
 
 async def test_a_removed_token_stops_working_at_once_and_ends_its_stream(api):
     headers = api.token()

@@ -126,7 +126,7 @@ async def test_every_run_of_every_format_is_logged_and_counted_with_what_it_spen
 async def test_a_flagged_result_is_listed_until_a_rerun_takes_its_place(project):
     project.write("workflows/sort.json", SORT)
     project.model.respond = lambda _: BAD
-    ours = await project.run("sort", "Ours")
+    ours = await project.run("sort", "Ours", labels={"customer": "acme"})
     write_kerf_log(project.root, "long.json", 1, input_preview="L" * 200, preprocessed="L" * 300)
     write_kerf_log(project.root, "short.json", 2)
     write_kerf_log(project.root, "gone.json", 3, workflow="gone")
@@ -141,6 +141,7 @@ async def test_a_flagged_result_is_listed_until_a_rerun_takes_its_place(project)
     lines = {line["id"]: line for line in map(json.loads, (await cli("flagged", "--rerun", code=1)).out.splitlines())}
 
     assert lines[ours.id]["result"] == lines["long.json"]["result"] == BUG
+    assert (await project.client.show(lines[ours.id]["rerun"])).labels == {"customer": "acme"}
     assert '"gone"' in lines["gone.json"]["result"]["error"]
     assert sorted(each.body["messages"][-1]["content"] for each in project.model.requests[1:]) == [
         "L" * 300,

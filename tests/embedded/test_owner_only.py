@@ -18,6 +18,7 @@ from chainwright.activities.once import stable_id
 from chainwright.runtime.encryption import KEYS_VARIABLE
 from chainwright.runtime.temporal.client import summary_of
 from chainwright.schemas import UnavailableError
+from chainwright.schemas.summary import MEMO_LABELS
 from chainwright.starter import Client
 from support.builders import call, chain, chat, gated, probe, reply_of, task
 from support.command import Command
@@ -106,6 +107,8 @@ async def test_another_user_reads_nothing_and_answers_nothing(project, stranger)
             assert await stranger("http", url, body) == 403
         for url in (f"{pages}/decode", f"{pages}/encode"):
             assert (await stranger("http", url, {}), (await owner.post(url, json={})).status_code) == (403, 200)
+            for proxied in ({"Host": "approvals.example.com"}, {"X-Forwarded-For": "192.0.2.1"}):
+                assert (await owner.post(url, json={}, headers=proxied)).status_code == 403
     assert (await project.client.status(run)).status == "WAITING_APPROVAL"
 
     # Whoever is told the id can answer with a bare signal.
@@ -120,7 +123,7 @@ async def test_another_user_starts_nothing(project, stranger):
     assert (await project.result("by-name")).output == "done"
     forged = {"chain": "note", "store": "", "status": "COMPLETED", "output": {"type": "string", "inline": "forged"}}
 
-    await stranger("start", "plain", by_name, {"memo": {"chainwright": forged}})
+    await stranger("start", "plain", by_name, {"memo": {"chainwright": forged, MEMO_LABELS: ["no labels"]}})
     await stranger("start", "with-signal", by_name, {"start_signal": "answer"})
     await stranger("start", "elsewhere", ["first", *START])
     await stranger("start", "by-name-again", ["by-name", *START])
@@ -134,6 +137,7 @@ async def test_another_user_starts_nothing(project, stranger):
         record = await project.result(run)
         assert (record.status, why in record.error) == ("FAILED", True), (run, record.error)
     assert len(project.calls) == 2
+    assert {run.id: run.labels for run in await project.client.runs()}["plain"] == {}
 
 
 async def test_another_user_s_worker_neither_gives_a_result_nor_has_an_activity_run(project, stranger):

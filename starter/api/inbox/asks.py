@@ -141,7 +141,8 @@ async def _show(
         problem=problem,
         sent=sent,
         run=run,
-        steps=[step for step in steps if step.state != "unfinished" or step.calls],
+        # An earlier ask of the same step is where someone edited the arguments.
+        steps=[step for step in steps if step.state != "unfinished" or step.calls or len(step.asks) > 1],
         messages=messages[-_MESSAGES_SHOWN:],
         earlier_messages=max(len(messages) - _MESSAGES_SHOWN, 0),
     )

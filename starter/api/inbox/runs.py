@@ -1,5 +1,6 @@
 """The pages that list runs, and show a run, its conversation and its steps."""
 
+import re
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -20,6 +21,8 @@ Position = Annotated[int | None, Query(ge=1)]
 _RUNS_PER_PAGE = 50
 _STEPS_PER_PAGE = 50
 _MESSAGES_PER_PAGE = 100
+# A label's value may hold a comma too.
+_BETWEEN_LABELS = re.compile(r",(?=\s*(?:[\w./-]+=|$))")
 
 
 @routes.get("/runs")
@@ -34,7 +37,7 @@ async def runs_page(
 ) -> Response:
     runs, problem, end = [], "", page * _RUNS_PER_PAGE
     try:
-        labels = parse_labels([each.strip() for each in label.split(",") if each.strip()])
+        labels = parse_labels([each.strip() for each in _BETWEEN_LABELS.split(label) if each.strip()])
         wanted = run_filter(labels=labels, chain=chain.strip(), status=status, since=since.strip())
         runs = await ctx.reader.recent(end + 1, wanted)
     except RefusedError as error:

@@ -45,7 +45,7 @@ def from_json(text: str) -> Any:
 
 def gist(preview: str) -> str:
     """Return the start of an ask's preview for a list, without the punctuation of JSON where that can be parsed."""
-    data = from_json(preview.partition("\n")[0])
+    data = from_json(preview)
     if isinstance(data, dict):
         data = " · ".join(f"{key}: {each if isinstance(each, str) else as_json(each)}" for key, each in data.items())
     return (data if isinstance(data, str) else preview)[:_GIST_CHARS]
