@@ -50,29 +50,52 @@ async def deliveries_ended(project, run):
     await until(ended, "the deliveries")
 
 
+async def before_its_timer(project, set_up):
+    """Return an ask and the time of its timer, once `set_up(seconds)` has opened the ask and ended before that time.
+
+    Nothing can hold a Temporal timer back, so a machine that was too slow starts again with a later one.
+    """
+    for seconds in (4, 16, 48):
+        ask = await set_up(seconds)
+        if datetime.now(UTC) < (due := ask.opened_at + timedelta(seconds=seconds)):
+            return ask, due
+        await (await project.temporal()).get_workflow_handle(ask.run_id).terminate()
+    return pytest.fail("the set-up never ended before the ask's timer")
+
+
 @pytest.mark.long
 async def test_the_notice_the_reminder_and_the_escalation_arrive_across_a_kill(project, receiver, mailbox):
     project.configure(webhook_url=receiver.url, serve_url=SERVE, history_events=20)
-    escalate = {"after": "11s", "add": ["Dana Roy"]}
-    project.write("policy.json", gated(approvers=["Ana", "Bo"], quorum=2, remind=["8s"], escalate=escalate))
     environment = {
         "CHAINWRIGHT_WEBHOOK_SECRET": "correct-horse-battery-staple-9",
         "CHAINWRIGHT_NOTIFY": receiver.url.replace("http", "json"),
         **{f"CHAINWRIGHT_NOTIFY_{name.upper()}": mailbox.address(name) for name in ("ana", "bo", "dana_roy")},
     }
-    for _ in range(6):
+    for _ in range(50):
         receiver.statuses.put(200)
-    worker = await project.spawn(**environment)
-    run = await project.start(chain(probe(), id="refund"), "confidential")
-    ask = await project.ask(run)
-    await project.signal(run, {"ask": ask.id, "action": "approve", "by": "Ana"})
-    await reaches(project, run, lambda each: each.answers, "the vote")
-    await until(lambda: len(mailbox.mails) >= 2 and len(receiver.posts) >= 2, "the notices")
-    await deliveries_ended(project, run)
 
-    kill(worker)
+    async def vote_and_kill(seconds):
+        timers = {"remind": [f"{seconds}s"], "escalate": {"after": f"{seconds + 2}s", "add": ["Dana Roy"]}}
+        project.write("policy.json", gated(approvers=["Ana", "Bo"], quorum=2, **timers))
+        worker = await project.spawn(**environment)
+        mailbox.mails.clear()
+        receiver.posts.clear()
+        ask = await project.ask(run := await project.start(chain(probe(), id="refund"), "confidential"))
+        await project.signal(run, {"ask": ask.id, "action": "approve", "by": "Ana"})
+        await reaches(project, run, lambda each: each.answers, "the vote")
+        await until(lambda: len(mailbox.mails) >= 2 and len(receiver.posts) >= 2, "the notices")
+        await deliveries_ended(project, run)
+        kill(worker)
+        return ask
+
+    def has_all():
+        escalated = [mail for _, mail in mailbox.mails if mail["subject"].startswith("Escalated")]
+        return len(escalated) >= 2 and len(mailbox.to("bo")) >= 3 and len(receiver.posts) >= 6
+
+    ask, _ = await before_its_timer(project, vote_and_kill)
+    run = ask.run_id
     await project.spawn(**environment)
-    await until(lambda: len(mailbox.mails) >= 5 and len(receiver.posts) >= 6, "the reminder and the escalation")
+    await until(has_all, "the reminder and the escalation")
 
     receipt = await project.client.answer(ask.id, "approve", by="dana roy")
     record = await project.result(run)
@@ -116,7 +139,8 @@ async def test_a_failed_notification_is_shown_repeats_no_other_and_clears(
 
     ask = await reaches(project, run, lambda each: each.undelivered, "the failure")
     assert re.fullmatch("opened: address 1 of CHAINWRIGHT_NOTIFY: .*500.*", ask.undelivered)
-    for _ in range(3):
+    # Each try that has timed out meanwhile takes one too.
+    for _ in range(10):
         receiver.statuses.put(200)
     await reaches(project, run, lambda each: not each.undelivered, "the delivery")
     assert len(mailbox.mails) == 1
@@ -152,17 +176,20 @@ async def test_an_added_person_may_edit_and_is_reported_if_there_is_no_address(p
 
 @pytest.mark.long
 async def test_with_no_worker_an_added_persons_answer_counts_by_when_it_was_sent(project):
-    sign = task("sign", "approval", approval={"approvers": ["Ana"], "escalate": {"after": "6s", "add": ["Dana"]}})
-    worker = await project.spawn()
-    run = await project.start(chain(sign))
-    ask = await project.ask(run)
-    kill(worker)
-    await project.signal(run, {"ask": ask.id, "action": "reject", "by": "Dana"})
-    await until(lambda: datetime.now(UTC) > ask.opened_at + timedelta(seconds=6), "the escalation's time")
+    async def kill_and_reject(seconds):
+        rules = {"approvers": ["Ana"], "escalate": {"after": f"{seconds}s", "add": ["Dana"]}}
+        worker = await project.spawn()
+        ask = await project.ask(await project.start(chain(task("sign", "approval", approval=rules))))
+        kill(worker)
+        await project.signal(ask.run_id, {"ask": ask.id, "action": "reject", "by": "Dana"})
+        return ask
+
+    ask, due = await before_its_timer(project, kill_and_reject)
+    await until(lambda: datetime.now(UTC) > due, "the escalation's time")
     assert (await project.client.answer(ask.id, "approve", by="Dana")).state == "queued"
 
     await project.work()
-    record = await project.result(run)
+    record = await project.result(ask.run_id)
     assert (record.status, record.refusals) == ("COMPLETED", ("Dana is not one of this ask's approvers",))
 
 

@@ -11,7 +11,6 @@ TRIALS, KILLS, PARALLEL = 40, 3, 2
 
 
 async def test_a_study_that_is_killed_at_random_gives_the_same_trials_and_computes_none_again(project):
-    project.configure(heartbeat_timeout_seconds=1)
     project.write("adapters/bowl.py", bowl_source())
     worker, vary = await project.spawn(), {"x": [-4, 4], "y": [-5, 5], "bolts": [0, 3]}
 

@@ -1,6 +1,5 @@
 import os
 import shutil
-from urllib.parse import urlsplit
 
 import pytest
 from playwright.async_api import async_playwright, expect
@@ -19,14 +18,20 @@ def chromium():
 
 
 @pytest.fixture
-async def page(chromium, temporal, project):
-    """A browser tab that can reach nothing but this machine."""
-    project.configure(ui_url=temporal.ui_url)
+async def tab(chromium):
+    """A browser tab that can reach nothing but this machine, also under the name `rebound.test`."""
     expect.set_options(timeout=TEST_WAIT_SECONDS * 1_000)
-    offline = f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {urlsplit(temporal.ui_url).hostname}"
+    offline = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", offline])
         tab = await browser.new_page(viewport={"width": 1280, "height": 1000}, reduced_motion="reduce")
         tab.set_default_timeout(TEST_WAIT_SECONDS * 1_000)
         yield tab
         await browser.close()
+
+
+@pytest.fixture
+def page(temporal, project, tab):
+    """A tab for a project on the shared server."""
+    project.configure(ui_url=temporal.ui_url)
+    return tab

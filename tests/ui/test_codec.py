@@ -4,11 +4,11 @@ import json
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from support.builders import chain, chat, gated, probe
 from support.embedded import embedded_project
-from support.project import TEST_WAIT_SECONDS, until
+from support.web_ui import details_say, open_run, paste, send_answer
 
 # It tries each request in a way that lets it read the response, and in one that needs no permission.
 FOREIGN_SCRIPT = """async requests => {
@@ -34,29 +34,6 @@ async def site(tmp_path):
         yield project
 
 
-@pytest.fixture
-async def tab(chromium):
-    expect.set_options(timeout=TEST_WAIT_SECONDS * 1_000)
-    offline = "--host-resolver-rules=MAP rebound.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", offline])
-        page = await browser.new_page(viewport={"width": 1280, "height": 1000}, reduced_motion="reduce")
-        page.set_default_timeout(TEST_WAIT_SECONDS * 1_000)
-        yield page
-        await browser.close()
-
-
-async def open_run(tab, project, run, view=""):
-    """Open a run's page. The UI resolves a link through Temporal's list, which lags."""
-
-    async def is_listed():
-        return run in [each.id for each in await project.client.runs()]
-
-    await until(is_listed, "the run in the list")
-    await tab.goto((await project.client.status(run)).url)
-    await tab.get_by_role("tab", name=view or "Timeline").click()
-
-
 async def test_the_owner_reads_long_values_as_text(site, tab):
     site.model.respond = lambda _: {"content": long_text("reply")}
     tasks = chat(prompt_template=long_text("prompt"), goto="note"), probe("note", args={"give": long_text("result")})
@@ -72,13 +49,6 @@ async def test_the_owner_reads_long_values_as_text(site, tab):
         await expect(tab.get_by_text(f"{word}-start").first).to_be_visible()
 
 
-async def submit(tab, form, data, button):
-    await form.locator(".cm-content").click()
-    await tab.keyboard.insert_text(json.dumps(data))
-    await form.get_by_text("Encoding").click()
-    await form.get_by_role("button", name=button).click()
-
-
 async def test_the_owner_starts_answers_and_cancels_with_the_forms(site, tab):
     site.write("policy.json", gated())
     site.write("workflows/refund.json", chain(probe("pay", goto="again"), probe("again")))
@@ -87,19 +57,13 @@ async def test_the_owner_starts_answers_and_cancels_with_the_forms(site, tab):
     await tab.goto(f"{site.embedded.status().endpoint.ui_url}/namespaces/default/workflows/start-workflow")
     for field, text in {"Workflow ID": "typed", "Task Queue": site.queue, "Workflow Type": "ChainWorkflow"}.items():
         await tab.get_by_role("textbox", name=field).fill(text)
-    await submit(tab, tab.locator("main"), {"chain": "refund", "input": "order-1042"}, "Start Workflow")
+    await paste(tab, tab.locator("main"), json.dumps({"chain": "refund", "input": "order-1042"}))
+    await tab.get_by_role("button", name="Start Workflow").click()
     await open_run(tab, site, "typed", "User Metadata")
     ask = await site.ask("typed")
-    await tab.keyboard.press("r")
-    await expect(tab.frame_locator("#user-metadata-current-details").locator("main")).to_contain_text(ask.id)
+    await details_say(tab, ask.id)
 
-    await tab.get_by_role("button", name="More Actions").click()
-    await tab.get_by_role("menuitem", name="Send a Signal").click()
-    form = tab.locator("dialog[open]")
-    await form.get_by_role("button", name="Select a signal").click()
-    await form.get_by_role("option", name="Custom").click()
-    await form.locator("input#signal-name").fill("answer")
-    await submit(tab, form, {"ask": ask.id, "action": "approve", "by": "Ana"}, "Submit")
+    await send_answer(tab, json.dumps({"ask": ask.id, "action": "approve", "by": "Ana"}))
     await site.ask("typed", after=ask)
     assert site.calls[-1]["input"] == "order-1042"
 

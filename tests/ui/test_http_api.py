@@ -3,6 +3,7 @@
 from playwright.async_api import expect
 
 from support.api import serving
+from support.project import until
 
 ATTEMPTS = """async url => {
     const body = JSON.stringify({workflow: "echo"});
@@ -24,7 +25,7 @@ async def test_the_docs_page_is_true_for_the_project_and_its_example_starts_a_ru
         await page.locator("button.execute").click()
 
         await expect(page.locator(".live-responses-table .response .response-col_status")).to_have_text("201")
-        assert [run["chain"] for run in await api.get("/runs")] == ["ask"]
+        assert [run["chain"] for run in await until(lambda: api.get("/runs"))] == ["ask"]
 
         api.token()
         await page.reload()
@@ -42,4 +43,4 @@ async def test_a_page_of_another_origin_neither_starts_nor_cancels_a_run(page, p
             await page.evaluate("url => fetch(url, {method: 'POST', mode: 'no-cors'})", f"{api.url}/runs/{run}/cancel")
 
         assert (await cancel.value).status == 403
-        assert [each["id"] for each in await api.get("/runs")] == [run]
+        assert [each["id"] for each in await until(lambda: api.get("/runs"))] == [run]

@@ -12,6 +12,7 @@ from playwright.async_api import expect
 
 from support.api import BOTH, asking, serving
 from support.builders import agent, calls, chain, gated, probe, task
+from support.web_ui import waiting
 
 HOSTILE = "</textarea></title>\"'><img src=x onerror=alert(1)><script>alert(2)</script><b class=evil>&lt;"
 NAME = "<b class=evil>\"Ana'"
@@ -88,7 +89,7 @@ async def test_a_models_call_is_read_edited_and_approved_and_its_run_is_followed
     project.model.script(calls(ARGUMENTS) | {"content": HOSTILE}, {"content": f"Refunded. {HOSTILE}"})
     run, labels = f"<b class=evil>/{ana.screen}?#", {"team": "<b class=evil>"}
     await project.start(agent(id=HOSTILE), HOSTILE, id=run, vars={"v": HOSTILE}, labels=labels)
-    await project.ask(run)
+    await waiting(project, run)
 
     await ana.sign_in()
     await ana.sees("probe.work", "inbox")
@@ -195,7 +196,7 @@ async def test_a_question_a_failure_and_an_unknown_outcome_are_settled_in_turn(a
 
 
 async def test_the_keyboard_alone_rejects_an_ask_that_another_has_approved(ana, page, project):
-    ask = await project.ask(run := await project.start(asking(question=HOSTILE, quorum=2), HOSTILE))
+    ask = await waiting(project, run := await project.start(asking(question=HOSTILE, quorum=2), HOSTILE))
     await project.client.answer(ask.id, "approve", by="<b class=evil>Ben", reason=HOSTILE)
     await ana.sign_in()
 
