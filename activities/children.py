@@ -19,6 +19,7 @@ from .context import StepContext
 from .errors import WorkerNotReadyError
 from .map_scheduling import ItemStart
 from .once import stable_id
+from .repeats import lasting_visit
 from .resume import ResumeRules, pending_undos
 
 _ERROR_CHARS = 2_000
@@ -90,6 +91,7 @@ async def _child_start(
     if item.resume:
         return start.replace(resume=item.resume, budget=budget)
     given = state.given.input if state.inputs is None else await ctx.values.save(Value.of(state.inputs[item.index]))
+    earlier = await lasting_visit(ctx) if spec.branches else None
     link = ParentLink(
         key=item.key,
         lineage=item.lineage or _lineage(ctx, item.index),
@@ -100,6 +102,7 @@ async def _child_start(
         settles=ctx.run.settles or bool(spec.branches),
         owner=ctx.services.activity.workflow_id if detached else ctx.run.owner,
         variables=state.given.variables,
+        lasting=earlier and earlier.branches.get(state.given.branches[item.index]),
     )
     request = StartRequest(
         plan=shared.plans[spec.workflows[item.index if spec.branches else 0]],
@@ -167,7 +170,8 @@ async def _with_undos(ctx: StepContext, item: MapItem, branch: str, summary: Run
         for undo in await pending_undos(ctx.values, summary.position.attempt)
     )
     lasting = await ResumeRules(ctx.values, ctx.services.handlers).lasting_effects(summary.position)
-    position = await ctx.values.save_record(summary.position) if undos else None
+    is_needed = undos or lasting or summary.position.attempt.run.lasting
+    position = await ctx.values.save_record(summary.position) if is_needed else None
     return item.replace(undos=undos, lasting=lasting, position=position)
 
 

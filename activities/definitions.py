@@ -64,6 +64,7 @@ class Activities:
             self.report_losses,
             self.report_cancel,
             self.watch_children,
+            self.renew_cancel,
             self.judge_answer,
             self.record_ask,
             self.announce_ask,
@@ -154,6 +155,11 @@ class Activities:
             if ended := await self.services.activity.ended_children(children.ids):
                 return ChildIds(ids=ended)
         raise application_error("StillRunning", f"waiting for {len(children.ids):,} child workflows", final=False)
+
+    @activity.defn(name=contracts.RENEW_CANCEL)
+    async def renew_cancel(self, execution: str) -> str:
+        await activity.client().get_workflow_handle(activity.info().workflow_id or "", run_id=execution).cancel()
+        return execution
 
     @activity.defn(name=contracts.JUDGE_ANSWER)
     async def judge_answer(self, check: AnswerCheck) -> AnswerCheckResult:

@@ -1,6 +1,7 @@
 """The rules for resuming a run that has ended, used by `retry` and by a parent that runs a child workflow again.
 
-No rule lets a side effect be repeated, except after undos: a run goes on from the earliest visit that was undone.
+No rule lets a side effect be repeated, except after undos: a run goes on from the earliest visit that was undone,
+and an operator is asked about each later one that was not (see `repeats.py`).
 `side_effects` tells from the journal which ones a run has made.
 """
 
@@ -17,7 +18,16 @@ from ..schemas.contracts import RunRef, StepInput, TaskOptions
 from ..schemas.plan import Plan, Task, ToolSpec
 from ..schemas.record import Status
 from ..schemas.run_state import ResumePoint, WorkflowState
-from ..schemas.stored import ChildConfig, JournalEntry, RestartPolicy, RunConfig, Undo
+from ..schemas.stored import (
+    ChildConfig,
+    JournalEntry,
+    LastingVisit,
+    LastingVisits,
+    RestartPolicy,
+    RunConfig,
+    Undo,
+    visit_key,
+)
 from ..schemas.summary import RunSummary
 from ..schemas.text import clip
 
@@ -65,7 +75,9 @@ class ResumeRules:
         state = summary.position.replace(steps=0, waiting=(), refusals=())
         attempt, kind = state.attempt, summary.failure and summary.failure.kind
         undone = {entry.undone for entry in await self._entries(state) if entry.undone} if state.rules.undoes else ()
-        if undone and (point := await self._before_undone(state, undone)):
+        # By failing the run itself, the chain has declared that this attempt is void.
+        void = kind == "task" and not self.handlers[state.task.handler].succeeds
+        if undone and (point := await self._before_undone(state, undone, void=void)):
             return await self.values.save_record(point)
         paused = any(ask.request.kind == "failure" for ask in summary.waiting)
         if not paused and summary.status is Status.CANCELLED:
@@ -104,7 +116,7 @@ class ResumeRules:
         )
         return await self._save(state.replace(task=TaskOptions(id=task, handler="noop"), attempt=again), entry.parent)
 
-    async def _before_undone(self, state: WorkflowState, undone: Collection[str]) -> ResumePoint | None:
+    async def _before_undone(self, state: WorkflowState, undone: Collection[str], *, void: bool) -> ResumePoint | None:
         """Return the point before the earliest visit that one of these undos was for, if a retry has not gone there."""
         attempt, attempts = state.attempt, await self._attempts(state)
         for index, (task, entry) in enumerate(attempts):
@@ -114,7 +126,7 @@ class ResumeRules:
             if _was_undone(entry, undone):
                 repeats = await self._lasting(attempt.run, attempts[index:], undone)
             elif entry.ledger and task.handler == "parallel" and (entry.output or index == len(attempts) - 1):
-                ledger, repeats = await self._rewind_branches(entry.ledger, undone)
+                ledger, repeats = await self._rewind_branches(entry.ledger, undone, void=void)
                 if ledger is None:
                     continue
                 again = again.replace(ledger=ledger, number=max(entry.attempt, task.retries) + 1)
@@ -122,10 +134,44 @@ class ResumeRules:
             else:
                 continue
             named = ", ".join(repeats) or None
+            lasting = await self._lasting_visits(attempt.run, attempts[index:], undone, void=void)
+            again = again.replace(run=attempt.run.replace(lasting=lasting))
             again = again.replace(warnings=(repeats_warning(task.id, named),) if named else ())
             position = state.replace(task=TaskOptions(id=task.id, handler="noop"), attempt=again)
             return ResumePoint(position=position, rewind=entry.parent, stopped_at=attempt.task, repeats=named)
         return None
+
+    async def _lasting_visits(
+        self, run: RunRef, attempts: Sequence[_Attempt], undone: Collection[str], *, void: bool
+    ) -> str | None:
+        """Store the `LastingVisits` of a run that goes back over these attempts. Those of earlier retries stay."""
+        earlier = (await self.values.load_record(LastingVisits, run.lasting)).visits if run.lasting else {}
+        visits = {key: visit for key, visit in earlier.items() if visit.undo not in undone}
+        before = attempts[0][1].parent if attempts else None
+        counts = Counter((await Journal(self.values).state(before)).kept_visits if before else {})
+        for task, entry in attempts:
+            if entry.skipped:
+                continue
+            key = visit_key(task.id, counts[task.id])
+            counts[task.id] += entry.output is not None
+            if entry.ledger and task.handler == "parallel" and not _was_undone(entry, undone):
+                branches = {**visits.get(key, LastingVisit()).branches}
+                state = await MapStates(self.values).take(entry.ledger)
+                for item in state.items.values():
+                    if ended := item.position and await self.values.load_record(WorkflowState, item.position):
+                        own = await self._lasting_visits(
+                            ended.attempt.run, await self._attempts(ended), undone, void=void
+                        )
+                        branches[state.given.branches[item.index]] = own or ""
+                visits[key] = LastingVisit(branches={name: own for name, own in branches.items() if own})
+            elif void or _was_undone(entry, undone):
+                visits.pop(key, None)
+            elif effects := await self._lasting(run, [(task, entry)], undone):
+                undo = next((each.id for each in entry.undos), None)
+                output = None if entry.error else entry.output
+                visits[key] = LastingVisit(effects=effects[0], output=output, eval=entry.eval, undo=undo)
+        visits = {key: visit for key, visit in visits.items() if visit.effects or visit.branches}
+        return await self.values.save_record(LastingVisits(visits=visits)) if visits else None
 
     async def lasting_effects(self, state: WorkflowState) -> str | None:
         """Describe those side effects of an ended run that have no undo."""
@@ -139,6 +185,8 @@ class ResumeRules:
         for task, entry in attempts:
             # A tool that has answered with an error has had no effect.
             if _was_undone(entry, undone) or (entry.error and task.tool):
+                continue
+            if task.handler == "wait" and (entry.error or (entry.eval and entry.eval.inline == "expired")):
                 continue
             if entry.ledger and task.handler == "parallel":
                 of_branches += [
@@ -161,13 +209,16 @@ class ResumeRules:
         tasks = {task.id: task for task in (await self.values.load_record(Plan, pin.plan)).tasks}
         return [(tasks[entry.task or ""], entry) for entry in ran]
 
-    async def _rewind_branches(self, ledger: str, undone: Collection[str]) -> tuple[str | None, list[str]]:
+    async def _rewind_branches(
+        self, ledger: str, undone: Collection[str], *, void: bool
+    ) -> tuple[str | None, list[str]]:
         """Return a ledger in which each branch goes on from its earliest undone visit, and what those will repeat."""
         states, repeats, changed = MapStates(self.values), [], False
         branches = await states.take(ledger)
         for item in list(branches.items.values()):
             ended = item.position and await self.values.load_record(WorkflowState, item.position)
-            if ended and (point := await self._before_undone(ended.replace(steps=0, waiting=(), refusals=()), undone)):
+            ended = ended and ended.replace(steps=0, waiting=(), refusals=())
+            if ended and (point := await self._before_undone(ended, undone, void=void)):
                 resume, changed = await self.values.save_record(point), True
                 branches.update(item.replace(state="cancelled", resume=resume, prospect=None, output=None))
                 repeats += [point.repeats] if point.repeats else []

@@ -202,6 +202,7 @@ async def _initial_state(
         called_from=parent and parent.site,
         settles=has_undos or bool(parent and parent.settles),
         owner=parent and parent.owner,
+        lasting=parent and parent.lasting,
     )
     loaded, state = LoadedRun(pin, plan), await services.journal.state(head)
     task = loaded.tasks[request.fork.task] if request.fork else plan.tasks[0]

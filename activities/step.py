@@ -24,6 +24,7 @@ from .context import Done, StepContext
 from .errors import AttemptError, FatalError, NotStartedError, OverBudgetError, StopError
 from .handlers.undo import undo_of_visit
 from .inputs import prepare_task
+from .repeats import ask_before_repeating, instead_of_repeating
 
 _OPERATOR_CHOICES = "Try again, give its result, or fail it?"
 
@@ -49,7 +50,7 @@ async def run_step(ctx: StepContext) -> StepOutcome:
         elif task.undoes and (problem := ctx.state.undos[-1].problem):
             raise AttemptError(problem)
         else:
-            result = await ctx.handler.run(ctx)
+            result = await ask_before_repeating(ctx) or await ctx.handler.run(ctx)
         if not isinstance(result, Done):
             # The attempt is not over: it has more calls to make, or waits for a person or a child workflow.
             calls = await ctx.values.save_record(_call_log(ctx)) if ctx.calls else None
@@ -176,6 +177,8 @@ async def _ask_operator(ctx: StepContext, kind: AskKind, problem: str) -> WaitFo
 
 async def _apply_operator_decision(ctx: StepContext, decision: AskResult) -> Done:
     """Fail the task, or finish it with the result that the operator gave in place of its call's."""
+    if decision.kind == "repeat":
+        return await instead_of_repeating(ctx, decision)
     if decision.outcome == "failed" and decision.kind == "failure" and ctx.task.undoes:
         raise AttemptError(f"given up{who_and_why(decision)}")
     if decision.outcome == "failed" and decision.kind == "failure":

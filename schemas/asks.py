@@ -21,7 +21,7 @@ OPENED = "opened"
 """An event of an ask that people are told about. The others are `ESCALATED`, `reminder-1`, `reminder-2` and so on."""
 ESCALATED = "escalated"
 
-AskKind = Literal["approval", "question", "unknown_outcome", "failure", "lost_worker"]
+AskKind = Literal["approval", "question", "unknown_outcome", "failure", "lost_worker", "repeat"]
 AnswerAction = Literal["approve", "reject", "answer", "retry", "done", "fail"]
 AskOutcome = Literal[
     "approved", "rejected", "edited", "denied", "answered", "retried", "done", "failed", "expired", "cancelled"
@@ -34,6 +34,7 @@ ACTIONS: dict[AskKind, tuple[AnswerAction, ...]] = {
     "unknown_outcome": _RESOLUTIONS,
     "failure": _RESOLUTIONS,
     "lost_worker": _RESOLUTIONS,
+    "repeat": _RESOLUTIONS,
 }
 TITLES: dict[AskKind, str] = {
     "approval": "Waiting for approval",
@@ -41,6 +42,7 @@ TITLES: dict[AskKind, str] = {
     "unknown_outcome": "Outcome unknown",
     "failure": "Paused on a failure",
     "lost_worker": "A call keeps losing its worker",
+    "repeat": "A retry would repeat a side effect",
 }
 OUTCOMES: dict[AnswerAction, AskOutcome] = {
     "approve": "approved",

@@ -31,6 +31,7 @@ RECORD_ASK = "record_ask"
 ANNOUNCE_ASK = "announce_ask"
 KEEP_EVENTS = "keep_events"
 WATCH_CHILDREN = "watch_children"
+RENEW_CANCEL = "renew_cancel"
 
 ATTEMPT_FAILED = "AttemptFailed"
 """The failure type whose detail is a `StepResult`. It is a failure so that the Temporal UI shows the call in red."""
@@ -77,6 +78,8 @@ class RunRef(Frozen):
     """In and below a branch or a run with undos: a cancel lets a side effect finish, or asks for its outcome."""
     owner: str | None = None
     """The id of the nearest run above this one that detaches its children. This run stops if that has ended."""
+    lasting: str | None = None
+    """After a retry that went back over undos: the digest of the `LastingVisits`."""
 
 
 class StepInput(Frozen):
@@ -126,6 +129,8 @@ class StepInput(Frozen):
     """The digest of the `CallLog` of this attempt's earlier steps."""
     skipped: bool = False
     """The task's `if` is false, so the step only passes its input on."""
+    may_repeat: bool = False
+    """An operator has allowed this visit to repeat the side effects of a `LastingVisit`."""
 
     @property
     def value(self) -> Handle:
@@ -139,7 +144,9 @@ class StepInput(Frozen):
 
     def next(self, partial: Handle | None = None) -> "StepInput":
         """Return the next attempt. It has no approval, so a call that needs one is asked about again."""
-        kept = {name: getattr(self, name) for name in ("run", "journal", "task", "input", "asks", "ledger")}
+        kept = {
+            name: getattr(self, name) for name in ("run", "journal", "task", "input", "asks", "ledger", "may_repeat")
+        }
         return StepInput(**kept, number=self.number + 1, partial=partial)
 
     def pending_tool_call(self, activity: ActivityKind) -> str | None:

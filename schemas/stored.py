@@ -42,6 +42,8 @@ class ParentLink(Frozen):
     """These two are for the child's `RunRef`."""
     variables: str | None = None
     """For a branch: the entry of the parent's journal whose variables it reads."""
+    lasting: str | None = None
+    """For a branch: its `RunRef.lasting`."""
 
 
 class ForkOrigin(Frozen):
@@ -145,6 +147,31 @@ class Undo(Frozen):
     """Why the call cannot be made."""
 
 
+class LastingVisit(Frozen):
+    """A visit that a retry has gone back over, although its side effects were not undone."""
+
+    effects: str | None = None
+    """Their description. A `parallel` has `branches` instead."""
+    output: Handle | None = None
+    """Set if the visit succeeded, as is `eval`."""
+    eval: Handle | None = None
+    undo: str | None = None
+    """The id of the visit's undo, if it has one that an operator gave up."""
+    branches: dict[str, str] = Field(default_factory=dict)
+    """The digest of each branch's `LastingVisits`."""
+
+
+class LastingVisits(Frozen):
+    """The lasting visits of one run or branch, each under its `visit_key`."""
+
+    visits: dict[str, LastingVisit]
+
+
+def visit_key(task: str, kept_visits: int) -> str:
+    """Return a name for a visit that is the same before and after a retry has gone back over it."""
+    return f"{task}:{kept_visits}"
+
+
 class JournalEntry(Frozen):
     """One attempt, closed ask or rewind in a run's journal, which is a linked list.
 
@@ -235,7 +262,7 @@ class MapItem(Frozen):
     lasting: str | None = None
     """For a branch of a run with undos: its side effects that have no undo."""
     position: str | None = None
-    """For a branch with undos: the digest of the `WorkflowState` in which it ended."""
+    """For a branch with undos or lasting side effects: the digest of the `WorkflowState` in which it ended."""
 
     def failed_in(self, attempt: int) -> bool:
         return self.state == "failed" and self.attempt == attempt

@@ -57,6 +57,7 @@ from .scheduling import (
     despite_cancel,
     has_change,
     is_cancelled,
+    renew_cancel,
     run_activity,
     stop_if_cancelled,
     stored_result,
@@ -126,6 +127,8 @@ class ChainWorkflow(BaseWorkflow):
                 failure = None
             self._state = before_undos(self._state.replace(waiting=self._approvals.waiting), failure)
         failure = await despite_cancel(self._undo())
+        if failure is None and not is_cancelled():
+            await renew_cancel()
         raise RunFailedError(failure) if failure else asyncio.CancelledError
 
     async def _run_tasks(self) -> Handle | None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 
 from ..schemas import limits
@@ -19,6 +19,7 @@ from ..schemas.contracts import (
     ATTEMPT_FAILED,
     CHECK_CALL,
     PROCESS_LOST,
+    RENEW_CANCEL,
     RUN_FAILED,
     WORKER_NOT_READY,
     Failure,
@@ -37,6 +38,7 @@ _LONGEST = timedelta(days=365)
 # Temporal would spend one of the author's attempts on a timeout, so these come back to the workflow instead.
 _LOST = ("TemporalTimeout:Heartbeat", "TemporalTimeout:StartToClose")
 _ONCE = RetryPolicy(maximum_attempts=1)
+_RENEWAL_TIMEOUT = timedelta(seconds=30)
 _WORKER_POLL_SECONDS = 2
 _WAIT_FOR_WORKER = RetryPolicy(
     initial_interval=timedelta(seconds=_WORKER_POLL_SECONDS),
@@ -143,6 +145,15 @@ def _local_types(call: ActivityCall) -> list[str]:
 def stop_if_cancelled() -> None:
     if is_cancelled():
         raise asyncio.CancelledError
+
+
+async def renew_cancel() -> None:
+    """Cancel this execution, which continues one that was cancelled. Temporal would otherwise record it as failed."""
+    with suppress(FailureError, TimeoutError):
+        await workflow.execute_local_activity(
+            RENEW_CANCEL, workflow.info().run_id, schedule_to_close_timeout=_RENEWAL_TIMEOUT
+        )
+        await workflow.wait_condition(is_cancelled, timeout=_RENEWAL_TIMEOUT)
 
 
 async def despite_cancel(work: Awaitable[T]) -> T:

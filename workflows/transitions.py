@@ -139,6 +139,8 @@ def after_ask(state: WorkflowState, closed: ClosedAsk, journal: str) -> Workflow
         attempt = attempt.next(attempt.partial)
     elif request.kind == "failure":
         attempt = attempt.replace(number=attempt.number + 1, resolution=result)
+    elif request.kind == "repeat" and closed.outcome == "retried":
+        attempt = attempt.replace(may_repeat=True)
     elif request.kind == "unknown_outcome" or closed.outcome != "retried":
         attempt = attempt.replace(resolution=result)
     return state.replace(attempt=attempt)

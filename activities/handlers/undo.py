@@ -14,6 +14,7 @@ from ..context import Done, StepContext
 from ..errors import FatalError
 from ..inputs import prepare_task
 from ..once import stable_id
+from ..repeats import lasting_visit
 from ..resume import pending_undos
 from .base import Handler
 
@@ -32,6 +33,9 @@ async def undo_of_visit(ctx: StepContext, output: Handle) -> tuple[Undo, ...]:
     if task.undo is None:
         return ()
     undo = Undo(id=stable_id(ctx.run.key, *ctx.visit), task=task.id, input=output, at=datetime.now(UTC))
+    if ctx.step.resolution and ctx.step.resolution.kind == "repeat" and (earlier := await lasting_visit(ctx)):
+        # The visit stands for an earlier one, whose undo is still due and must not run twice.
+        undo = undo.replace(id=earlier.undo or undo.id)
     try:
         prepared = await prepare_task(ctx.at(ctx.state.with_result(task.id, output, None), task.undo), output)
     except FatalError as error:

@@ -60,7 +60,8 @@ def how_to_answer(ask: Ask) -> str:
     if ask.authenticated:
         ways = [f"only through the HTTP API, with a token: POST /asks/{ask.id}/answers"]
     else:
-        ways = [f"chainwright {_COMMANDS[action].format(shlex.quote(ask.id))}" for action in ask.actions]
+        commands = _COMMANDS | ({"done": "resolve {} done"} if ask.kind == "repeat" else {})
+        ways = [f"chainwright {commands[action].format(shlex.quote(ask.id))}" for action in ask.actions]
     if address := serve_url():
         ways.append(f"or in the inbox{', signed in' if ask.authenticated else ''}: {address}/inbox/asks/{ask.id}")
     return "\n".join(f"  {way}" for way in ways)

@@ -7,6 +7,7 @@ from chainwright.schemas.budget import Budget
 from support.builders import calls, chain, gated, work
 from support.project import is_running, kill, until
 from support.settling import child_of, until_settling
+from support.waits import waiting
 
 STOP = {"id": "stop", "fail": "no"}
 ASK = {"id": "ask", "approval": "Go on?"}
@@ -65,16 +66,76 @@ async def test_a_retry_goes_on_from_the_earliest_undone_task_with_new_keys_and_a
         await project.client.fork(run, "mail")
 
     await project.client.retry(run)
-    ask = await decide(project, run, "reject", ask)
+    ask = await decide(project, run, "reject", await decide(project, run, "retry", ask))
     await project.result(run)
     await project.client.retry(run)
-    await decide(project, run, "approve", ask)
+    await decide(project, run, "approve", await decide(project, run, "retry", ask))
 
     record = await project.result(run)
     assert (record.status, ledger(project)) == ("COMPLETED", ["first", *["a", "mail", "b", "-b", "-a"] * 3][:-2])
     assert len({each["key"] for each in project.calls}) == len(project.calls)
     assert record.warnings[0].endswith('which were not: probe.work in "mail"')
     assert record.warnings[0] in caplog.text
+
+
+async def retried(project, run, *actions, **fields):
+    """Retry the run and answer its asks in turn. Return their kinds and tasks, and the record."""
+    await project.client.retry(run)
+    asks = [None]
+    for action in actions:
+        asks.append(await decide(project, run, action, asks[-1], **fields))
+    return [(ask.kind, ask.task) for ask in asks[1:]], await project.result(run)
+
+
+@pytest.mark.long
+async def test_a_retry_pays_again_only_if_an_operator_says_so_or_the_chain_has_failed_the_attempt_itself(project):
+    pay = {"id": "pay", **work(give="pay")}
+    bank = {"id": "bank", "wait": {"event": "bank", "key": "{{.pay}}"}}
+    run = await project.start(chain(booking("a"), pay, bank, {**STOP, "if": "{{not .bank}}"}))
+    await waiting(project, run)
+    await project.client.cancel(run)
+    await project.result(run)
+
+    asks, record = await retried(project, run, "fail")
+    assert (asks, "its repetition was refused" in record.error) == ([("repeat", "pay")], True)
+    await project.client.send_event("bank", False, key="pay")
+    asks, record = await retried(project, run, "done")
+    assert (asks, record.task, ledger(project).count("pay")) == ([("repeat", "pay")], "stop", 1)
+    await project.client.send_event("bank", True, key="pay")
+    asks, record = await retried(project, run)
+
+    assert (record.status, ledger(project)) == ("COMPLETED", ["a", "pay", "-a", *["a", "-a"] * 2, "a", "pay"])
+
+
+@pytest.mark.long
+async def test_each_lasting_visit_of_a_loop_a_branch_or_a_wait_is_asked_about_in_every_retry(project):
+    count = {"id": "n", "set": "{{add (.n | default 0) 1}}"}
+    pay = {"id": "pay", **work(give="pay {{.n}}"), "cases": {"pay 1": "n"}, "next": "all"}
+    inner = {"parallel": {"deep": [{"id": "mail", **work(give="mail")}, {"id": "got", "wait": "reply"}]}}
+    last = {**ASK, "with": ["{{.pay}}", "{{.all.one.deep}}"]}
+    await project.client.send_event("reply", "yes")
+    run = await project.start(chain(booking("a"), count, pay, {"id": "all", "parallel": {"one": inner}}, last))
+    await decide(project, run, "reject")
+    await project.result(run)
+
+    first, _ = await retried(project, run, *["done"] * 4, "reject")
+    second, record = await retried(project, run, "done", "retry", "done", "done", "approve")
+
+    assert first == second == [*(("repeat", task) for task in ("pay", "pay", "mail", "got")), ("approval", "ask")]
+    assert record.output == ["pay 2", "yes"]
+    assert ledger(project) == ["a", "pay 1", "pay 2", "mail", "-a", "a", "-a", "a", "pay 2"]
+
+
+@pytest.mark.long
+async def test_a_visit_whose_undo_was_given_up_and_that_is_taken_as_done_is_undone_once(project):
+    run = await project.start(chain(booking("a"), booking("b", {"fail": "down"}), ASK))
+    await decide(project, run, "fail", await decide(project, run, "reject"))
+    await project.result(run)
+
+    asks, record = await retried(project, run, "done", "reject", "done")
+
+    assert (asks, record.status) == ([("repeat", "b"), ("approval", "ask"), ("failure", "undo b")], "BLOCKED")
+    assert ledger(project) == ["a", "b", "-b", "-a", "a", "-a", "-b"]
 
 
 @pytest.mark.long
@@ -106,6 +167,9 @@ async def test_a_cancel_at_an_ask_undoes_across_continue_as_new_and_one_during_a
     record = await project.result(run)
     assert (record.status, [ask.outcome for ask in record.approvals]) == ("CANCELLED", ["cancelled"])
     assert ledger(project)[8:] == [f"-{name}" for name in reversed(names)]
+    last = (await project.histories(run))[-1].events
+    assert last[0].workflow_execution_started_event_attributes.continued_execution_run_id
+    assert last[-1].HasField("workflow_execution_canceled_event_attributes")
 
     run = await project.start(chain(booking("x"), booking("y", {"until": "go"}), STOP))
     await project.slow_call(run, 19)
@@ -196,7 +260,9 @@ async def test_a_retry_from_before_a_parallel_names_only_the_side_effects_that_i
     run = (await project.run(chain(booking("a"), {"id": "all", "parallel": branches}))).id
 
     await project.client.retry(run)
+    ask = await decide(project, run, "retry")
 
+    assert (ask.kind, ask.task) == ("repeat", "mail")
     assert (await project.result(run)).warnings[0].endswith('which were not: probe.work in "mail"')
     assert ledger(project) == ["a", "b", "mail", "c", "-b", "-a"] * 2
 
