@@ -157,7 +157,8 @@ def _envelope_schema() -> dict[str, Any]:
         "trace_id": uuid,
         "originator": {"type": "string"},
         "expected_outputs": {"type": "array", "items": {"type": "string"}},
-        "status": {"enum": [status.value for status in Status]},
+        # Only a chain sleeps or waits for an event, and the protocol has no such status.
+        "status": {"enum": [status.value for status in Status if status is not Status.WAITING]},
         "created_at": {"type": "string", "format": "date-time"},
         "result_references": {"type": "array", "items": uuid},
     }

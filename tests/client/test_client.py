@@ -17,7 +17,9 @@ def test_the_public_names_are_exactly_these():
         "chainwright.starter": ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"],
         "chainwright.worker": ["open_worker"],
     }
-    assert methods == "answer approvals ask cancel evidence fork result retry runs show start status step watch".split()  # noqa: SIM905
+    assert " ".join(methods) == (
+        "answer approvals ask cancel evidence fork result retry runs send_event show start status step watch"
+    )
     assert [
         getattr(chainwright.schemas, name).__name__ for name in chainwright.schemas.__all__
     ] == chainwright.schemas.__all__
