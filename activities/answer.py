@@ -16,7 +16,7 @@ from ..runtime.store.metadata import is_attested
 from ..schemas.asks import SIGNAL, UNNAMED, AskDetail, AskOutcome, Vote, approver_problem
 from ..schemas.errors import RefusedError
 from ..schemas.plan import ApprovalRules, Plan
-from ..schemas.text import clip, valid_unicode
+from ..schemas.text import clip, utc_time, valid_unicode
 from ..schemas.values import Value
 from ..schemas.wait_contracts import AnswerCheck, AnswerCheckResult
 from .asks.preview import is_copy_of_preview, preview_of
@@ -36,9 +36,7 @@ async def _check(services: Services, check: AnswerCheck) -> AnswerCheckResult:
     at, sender = await _signal_event(check.ordinal)
     ask, signal = check.ask.as_of(at), check.signal
     if ask.expires_at is not None and at >= ask.expires_at:
-        return AnswerCheckResult(
-            refusal=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC, before this answer came"
-        )
+        return AnswerCheckResult(refusal=f"the ask expired at {utc_time(ask.expires_at)}, before this answer came")
     authenticated = await is_attested(services.values.store, activity.info().workflow_id or "", ask.opened_at, signal)
     if why := approver_problem(ask.request.gate, signal.by, authenticated=authenticated):
         return AnswerCheckResult(refusal=why)

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 
 from . import limits
 from .base import Frozen
+from .text import utc_time
 
 EVENT_SIGNAL = "event"
 WAKE_SIGNAL = "wake"
@@ -75,4 +76,4 @@ def describe_event(name: str, key: str) -> str:
 def describe_wait(wait: Wait | WaitState) -> str:
     """Return a phrase such as `waits for the event "paid" until 2030-01-31 12:00:00 UTC`."""
     what = "sleeps" if wait.event is None else f"waits for the {describe_event(wait.event, wait.key)}"
-    return what + (f" until {wait.until:%Y-%m-%d %H:%M:%S} UTC" if wait.until else ", with no deadline")
+    return what + (f" until {utc_time(wait.until)}" if wait.until else ", with no deadline")

@@ -1,10 +1,11 @@
-"""Decodes, repairs and shortens text, and escapes it for terminals and for the Temporal UI's Markdown."""
+"""Decodes, repairs, shortens and formats text, and escapes it for terminals and for the Temporal UI's Markdown."""
 
 import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import accumulate
 
 SUGGESTED_MODEL = "openai/gpt-6-luna"
@@ -70,6 +71,19 @@ def valid_unicode(text: str) -> str:
 def clip(text: str, chars: int) -> str:
     """Return at most `chars` characters of the text, followed by a note if there were more."""
     return text if len(text) <= chars else f"{text[:chars]}… ({len(text):,} characters in all)"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def list_names(names: Sequence[str], escape: Callable[[str], str], most: int = 20) -> str:
+    """Return the first names with commas between them, and how many more there are."""
+    return ", ".join(map(escape, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def utc_time(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def approver_key(name: str) -> str:

@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections.abc import Sequence
-from datetime import datetime
 from urllib.parse import quote
 
 from ..schemas.asks import ACTIONS, SIGNAL, TITLES, UNNAMED, ClosedAsk, OpenAsk, Preview, RefusedAnswer, inbox_link
@@ -11,14 +10,13 @@ from ..schemas.budget import flag_of
 from ..schemas.details import LiveState
 from ..schemas.events import WaitState
 from ..schemas.summary import RunSummary
-from ..schemas.text import as_markdown, as_markdown_block, as_markdown_json, clip
+from ..schemas.text import as_markdown, as_markdown_block, as_markdown_json, clip, list_names, utc_time
 
 _RESOLVE = "Set `action` to `retry`, to `fail`, or to `done` with the result in `value`."
 _ADVICE = {"approval": "To refuse, change `approve` to `reject`.", "question": "Put your answer in `value`."}
 _HOW_TO_EDIT = "To edit, add `value` with all the arguments: copy them from above, and change what you need to."
 _STOPPED = {"TERMINATED": "Terminated", "TIMED_OUT": "Timed out"}
 _ERROR_CHARS = 2_000
-_NAMES = 20
 _CHILDREN = 10
 
 
@@ -100,7 +98,7 @@ def _title(summary: RunSummary) -> str:
 
 
 def _wait(wait: WaitState) -> str:
-    until = f"until {_time(wait.until)}" if wait.until else "with no deadline"
+    until = f"until {utc_time(wait.until)}" if wait.until else "with no deadline"
     if wait.event is None:
         return f"It sleeps {until}."
     key = f" with the key {_name(wait.key)}" if wait.key else ""
@@ -135,12 +133,7 @@ def _name(text: str) -> str:
 
 
 def _names(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMES} more" if len(names) > _NAMES else ""
-    return ", ".join(map(_name, names[:_NAMES])) + more
-
-
-def _time(moment: datetime) -> str:
-    return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+    return list_names(names, _name)
 
 
 def _refusal(refusal: RefusedAnswer) -> list[str]:
@@ -149,7 +142,7 @@ def _refusal(refusal: RefusedAnswer) -> list[str]:
     sender = f" from {_name(refusal.by)}" if refusal.by else ""
     ask = f" to {_name(refusal.ask)}" if refusal.ask else ""
     return [
-        f"**Refused{' answer' if ask else ''}**{sender}{ask} at {_time(refusal.at)}:",
+        f"**Refused{' answer' if ask else ''}**{sender}{ask} at {utc_time(refusal.at)}:",
         as_markdown_block(refusal.why),
     ]
 
@@ -179,9 +172,9 @@ def _rules(ask: OpenAsk) -> list[str]:
     if ask.added:
         sentences.append(f"It was escalated to {_names(ask.added)}.")
     if rules.escalate and ask.escalates_at:
-        sentences.append(f"It goes to {_names(rules.escalate.add)} too at {_time(ask.escalates_at)}.")
+        sentences.append(f"It goes to {_names(rules.escalate.add)} too at {utc_time(ask.escalates_at)}.")
     if ask.expires_at:
-        sentences.append(f"Expires {_time(ask.expires_at)}.")
+        sentences.append(f"Expires {utc_time(ask.expires_at)}.")
     failed = ["**A notification failed:**", as_markdown_block(ask.delivery_problem)] if ask.undelivered else []
     return [" ".join(sentences), *failed]
 
@@ -217,12 +210,12 @@ def _how_to_answer(ask: OpenAsk, serve_url: str | None) -> list[str]:
 def _decision(closed: ClosedAsk) -> list[str]:
     request = closed.ask.request
     subject = f"task {_name(request.task)}" + (f", tool {_name(request.tool)}" if request.tool else "")
-    parts = [f"**{closed.outcome.capitalize()}** at {_time(closed.at)}: {subject}"]
+    parts = [f"**{closed.outcome.capitalize()}** at {utc_time(closed.at)}: {subject}"]
     for vote in closed.ask.votes:
         who = UNNAMED if vote.by in ("", UNNAMED) else _name(vote.by)
         verified = "" if vote.authenticated else " (not verified)"
         parts += [
-            f"`{vote.action}` by {who}{verified} at {_time(vote.at)}",
+            f"`{vote.action}` by {who}{verified} at {utc_time(vote.at)}",
             vote.reason and as_markdown_block(vote.reason),
         ]
     # An edit closes its ask, so only a last vote that was cast on this ask can have changed its arguments.

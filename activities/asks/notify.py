@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from ...schemas.asks import ESCALATED, OPENED, TITLES
-from ...schemas.text import approver_key, clip
+from ...schemas.text import approver_key, clip, list_names
 from ...schemas.wait_contracts import WebhookInput
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 VARIABLE = "CHAINWRIGHT_NOTIFY"
 _TIMEOUT_SECONDS = 20
 _NAME_CHARS = 100
-_NAMES = 20
 _REASON_CHARS = 200
 _TO_FULL_WIDTH = 0xFEE0
 # Steps need the event loop's own few threads, which a mail server that hangs would use up.
@@ -114,7 +113,7 @@ def message(run_id: str, given: WebhookInput, link: str | None) -> tuple[str, st
 
 
 def _names(names: tuple[str, ...] | list[str]) -> str:
-    return ", ".join(map(_inert, names[:_NAMES])) + (f" and {len(names) - _NAMES} more" if len(names) > _NAMES else "")
+    return list_names(names, _inert)
 
 
 def _inert(name: str) -> str:

@@ -13,6 +13,7 @@ from ...schemas.base import Section
 from ...schemas.contracts import WaitUntil
 from ...schemas.events import WaitState
 from ...schemas.formats.short_task import TakesInput
+from ...schemas.text import utc_time
 from ..context import Done, StepContext
 from ..errors import AttemptError, FatalError
 from .base import Handler
@@ -50,7 +51,7 @@ async def sleep(ctx: StepContext) -> Done | WaitUntil:
         return WaitUntil(WaitState(since=now, until=until))
     # A run may come here late because its worker was down, and that must not fail it.
     if field == "until":
-        ctx.warn(f'task "{ctx.task.id}" did not sleep, since {until:%Y-%m-%d %H:%M:%S} UTC had passed')
+        ctx.warn(f'task "{ctx.task.id}" did not sleep, since {utc_time(until)} had passed')
     return Done(ctx.step.input, "slept")
 
 

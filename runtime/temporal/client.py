@@ -213,6 +213,13 @@ def memo_data(execution: WorkflowExecution, name: str) -> bytes | None:
     return owner_data(converter, payload, execution.id)
 
 
+def running_children(execution: WorkflowExecutionDescription) -> tuple[str, ...]:
+    """Return the ids of a run's running child workflows, oldest first."""
+    # Temporal forgets the children of an execution that has continued as new, and its successor's memo has them.
+    own = sorted(execution.raw_description.pending_children, key=lambda child: child.initiated_id)
+    return (*summary_of(execution).adopted, *(child.workflow_id for child in own if child.run_id))
+
+
 def summary_of(execution: WorkflowExecution) -> RunSummary:
     """Return the summary in a run's memo, corrected if the run ended before it could publish its last one."""
     try:

@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 from temporalio.worker import HandleQueryInput, Interceptor, WorkflowInboundInterceptor, WorkflowInterceptorClassInput
 
 from ...schemas.details import LiveState
-from .client import summary_of
+from .client import running_children, summary_of
 
 _QUERY = "__temporal_workflow_metadata"
 # The SDK reports a deadlock once a workflow's thread has been blocked for two seconds.
@@ -56,21 +56,12 @@ class DetailsInterceptor(Interceptor):
         own = await self._client.get_workflow_handle(state.run_id, run_id=execution).describe()
         state.execution = own.status.name if own.status else None
         level = [own]
-        while ids := [child for each in level for child in _children_of(each)]:
+        while ids := [child for each in level for child in running_children(each)]:
             level = [*filter(None, await asyncio.gather(*map(self._open, ids[: _MAX_CHILDREN - len(state.children)])))]
             state.children = state.children | {each.id: summary_of(each) for each in level}
 
     async def _open(self, run_id: str) -> WorkflowExecutionDescription | None:
-        # A child is pending a moment before it exists.
         with suppress(RPCError):
             description = await self._client.get_workflow_handle(run_id).describe()
             return None if description.close_time else description
         return None
-
-
-def _children_of(description: WorkflowExecutionDescription) -> list[str]:
-    # Temporal forgets the children of an execution that has continued as new, and its successor's memo has them.
-    return [
-        *(each.workflow_id for each in description.raw_description.pending_children),
-        *summary_of(description).adopted,
-    ]

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from ...schemas.budget import Usage, format_amount
 from ...schemas.events import Wait, describe_wait
 from ...schemas.record import Ask, RunRecord, Status, Step
-from ...schemas.text import clip, escape_controls
+from ...schemas.text import clip, escape_controls, plural
 from ..batch.results import displayed_output
 from . import asks
-from .terminal import command, one_line, plural, say, show
+from .terminal import command, local_time, one_line, say, show
 
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
@@ -202,8 +202,8 @@ def describe(record: RunRecord) -> str:
         "notice": record.notice,
         "error": record.error,
         "outcome": record.envelope["reason"] if record.envelope and record.ended_at and not record.error else None,
-        "started": f"{record.started_at.astimezone():%Y-%m-%d %H:%M:%S}",
-        "ended": record.ended_at and f"{record.ended_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        "started": local_time(record.started_at),
+        "ended": record.ended_at and local_time(record.ended_at),
         "so far" if record.ended_at is None else "used": totals(record),
         "link": record.url,
     }

@@ -13,13 +13,13 @@ import typer
 
 from ...schemas.budget import Usage, format_amount
 from ...schemas.events import describe_wait
-from ...schemas.text import escape_controls
+from ...schemas.text import escape_controls, plural
 from ...schemas.values import Message
 from ...schemas.view import ChildView, ModelCallView, RunView, StepView, ToolCallView, ValueView
 from ..runs.contents import shared_start
 from . import asks
 from .progress import describe_usage, reason_of
-from .terminal import command, one_line, plural
+from .terminal import command, local_time, one_line
 
 _MARKS = {"succeeded": ("✓", "green"), "failed": ("✗", "red"), "skipped": ("-", None), "unfinished": ("…", "yellow")}
 _STATUS_COLOURS = {"COMPLETED": "green", "FAILED": "red", "BLOCKED": "red"}
@@ -34,7 +34,8 @@ def describe_run(run: RunView) -> Iterator[str]:
         "chain": run.chain,
         "labels": "  ".join(f"{key}={value}" for key, value in run.labels.items()),
         "parent": run.parent,
-        "started": _time(run.started_at) + (f", took {_elapsed(run.started_at, run.ended_at)}" if run.ended_at else ""),
+        "started": local_time(run.started_at)
+        + (f", took {_elapsed(run.started_at, run.ended_at)}" if run.ended_at else ""),
         "used": ", ".join([plural(run.step_count, "step"), *describe_usage(run.usage)]),
         "progress": run.progress,
         "notice": run.notice,
@@ -68,7 +69,7 @@ def describe_run(run: RunView) -> Iterator[str]:
 def describe_step(step: StepView) -> Iterator[str]:
     """Yield the lines of one step, with nothing left out."""
     yield f"step {step.number}  {_heading(step)}"
-    yield from [_fact("ended", _time(step.ended_at))] if step.ended_at else []
+    yield from [_fact("ended", local_time(step.ended_at))] if step.ended_at else []
     yield from [_fact("note", step.missing)] if step.missing else []
     yield from (_fact("warning", one_line(text, 1_000)) for text in step.warnings)
     asked_a_model = any(call.kind == "model" for call in step.calls)
@@ -232,10 +233,6 @@ def _spent(seconds: float, usage: Usage) -> str:
 def _elapsed(start: datetime, end: datetime) -> str:
     elapsed = end - start
     return f"{elapsed.total_seconds():.1f} s" if elapsed.total_seconds() < 60 else str(elapsed).partition(".")[0]
-
-
-def _time(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def _json(data: Any) -> str:

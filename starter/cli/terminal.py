@@ -9,6 +9,7 @@ import logging
 import shlex
 import sys
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 from ...schemas.errors import ChainwrightError, InvalidChainError
@@ -61,8 +62,8 @@ def command(name: str, subject: str, flags: str = "") -> str:
     return " ".join(filter(None, ("chainwright", name, *words)))
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def local_time(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
 def accept_any_text() -> None:

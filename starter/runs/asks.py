@@ -21,6 +21,7 @@ from ...schemas import limits
 from ...schemas.asks import ATTESTED_NONCE, SIGNAL, AnswerSignal, AskDetail, OpenAsk, answer_problem
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.record import Ask, Receipt, RunListing, RunRecord
+from ...schemas.text import utc_time
 from .reader import MAX_PAGE_SIZE, RunReader
 from .record import RecordBuilder, describe_ask
 from .snapshot import RunSnapshot
@@ -166,14 +167,14 @@ def _receipt_for(
 
 def _late_receipt(ask: Ask) -> Receipt:
     last = ask.answers[-1].by if ask.answers and ask.outcome not in ("expired", "cancelled") else ""
-    when = f" at {ask.closed_at:%Y-%m-%d %H:%M:%S} UTC" if ask.closed_at else ""
+    when = f" at {utc_time(ask.closed_at)}" if ask.closed_at else ""
     return Receipt(state="refused", message=f"the ask is over: {ask.outcome}{last and f' by {last}'}{when}", ask=ask)
 
 
 def _queued_receipt(signal: AnswerSignal, ask: Ask, waiting: tuple[OpenAsk, ...], sent: datetime) -> Receipt:
     """Return the receipt for a signal that no worker has handled. Predict a refusal where it is certain."""
     if ask.expires_at is not None and sent >= ask.expires_at:
-        return Receipt(state="refused", message=f"the ask expired at {ask.expires_at:%Y-%m-%d %H:%M:%S} UTC", ask=ask)
+        return Receipt(state="refused", message=f"the ask expired at {utc_time(ask.expires_at)}", ask=ask)
     if waiting and (why := answer_problem(waiting, signal, authenticated=signal.claims_attestation, at=sent)):
         return Receipt(state="refused", message=why, ask=ask)
     message = "Temporal has recorded it, and no worker has taken it up yet; it counts unless an earlier answer wins"

@@ -15,7 +15,14 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from ...runtime.settings import Settings
 from ...runtime.store.values import Values
-from ...runtime.temporal.client import RPC_TIMEOUT, connection_error, is_not_found, is_private, summary_of
+from ...runtime.temporal.client import (
+    RPC_TIMEOUT,
+    connection_error,
+    is_not_found,
+    is_private,
+    running_children,
+    summary_of,
+)
 from ...schemas import limits
 from ...schemas.budget import Usage
 from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW
@@ -26,7 +33,7 @@ from ..connection import Connection, LazyStore
 from .checks import checked_id
 from .record import RecordBuilder, check_store, describe_ask
 from .search import RunFilter
-from .snapshot import RunSnapshot, is_unattended, listing_of, running_children, take_snapshot, why_waiting
+from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
 from .waits import by_ancestor, with_waits
 
 MAX_PAGE_SIZE = 1_000

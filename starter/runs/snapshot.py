@@ -18,7 +18,7 @@ from temporalio.api.workflowservice.v1 import (
 )
 from temporalio.client import Client, WorkflowExecution, WorkflowExecutionDescription
 
-from ...runtime.temporal.client import RPC_TIMEOUT, memo_data, summary_of
+from ...runtime.temporal.client import RPC_TIMEOUT, memo_data, running_children, summary_of
 from ...runtime.temporal.converter import failure_message, payload_data
 from ...schemas.base import Frozen
 from ...schemas.contracts import ANNOUNCE_ASK, WATCH_CHILDREN, WORKER_NOT_READY, StepInput
@@ -143,12 +143,6 @@ def _position_in(event: HistoryEvent) -> StepInput | RunSummary | None:
         return argument_of(Payloads(payloads=[memo.fields[MEMO_SUMMARY]]), RunSummary)
     request = argument_of(event.workflow_execution_started_event_attributes.input, RunRequest)
     return request and request.position and request.position.attempt
-
-
-def running_children(execution: WorkflowExecutionDescription) -> tuple[str, ...]:
-    """Return the ids of a run's running child workflows, oldest first."""
-    own = sorted(execution.raw_description.pending_children, key=lambda child: child.initiated_id)
-    return (*summary_of(execution).adopted, *(child.workflow_id for child in own if child.run_id))
 
 
 def _step_activities(pending: DescribeWorkflowExecutionResponse) -> list[PendingActivityInfo]:

@@ -43,6 +43,15 @@ async def listed(api, headers, path="/inbox"):
     return re.findall(r'href="/inbox/asks/(\w+)"', response.text)
 
 
+async def lists(api, headers, expected, path="/inbox"):
+    """Wait until a page lists exactly these asks. Temporal's list of runs lags."""
+
+    async def found():
+        return await listed(api, headers, path) == [ask.id for ask in expected]
+
+    await until(found, f"{path} to list {len(expected)} asks")
+
+
 async def opened(api, **approval):
     return await api.project.ask(await api.project.start(asking(**approval), "a secret"))
 
@@ -118,14 +127,14 @@ async def test_a_form_counts_only_from_the_inbox_and_for_the_ask_that_it_showed(
 async def test_the_lists_have_what_i_may_answer_and_what_i_have_answered_by_any_way(api):
     for_two, for_ben = await opened(api, quorum=2), await opened(api, approvers=["Ben"])
     ana, ben, namesake = await sign_in(api), await sign_in(api, "ben"), await sign_in(api, scope="south")
-    assert await listed(api, ana) == [for_two.id]
-    assert await listed(api, ana, "/inbox?others=1") == [for_ben.id]
+    await lists(api, ana, [for_ben], "/inbox?others=1")
+    await lists(api, ana, [for_two])
     assert 'name="action"' not in (await api.http.get(f"/inbox/asks/{for_ben.id}", headers=ana)).text
 
     await api.project.client.answer(for_two.id, "approve", by="ANA")
 
-    assert await listed(api, ana) == []
-    assert await listed(api, ben) == [for_two.id, for_ben.id]
+    await lists(api, ana, [])
+    await lists(api, ben, [for_two, for_ben])
     assert [await listed(api, each, "/inbox/answered") for each in (ana, ben, namesake)] == [[for_two.id], [], []]
 
 

@@ -88,8 +88,13 @@ async def test_another_user_reads_nothing_and_answers_nothing(project, stranger)
         return (await project.client.status(run)).refusals
 
     assert ask.id in (await until(refusals, "the refusal"))[0]
-    seen = await stranger("everything")
-    assert all(each in seen for each in (run, failed.id, "call_model", "note"))
+
+    async def everything():
+        # Temporal's lists lag.
+        seen = await stranger("everything")
+        return all(each in seen for each in (run, failed.id, "call_model", "note")) and seen
+
+    seen = await until(everything, "the runs and the schedule in the lists")
     assert [each for each in (SECRET, ask.id, ask.digest, "Traceback", ".py") if each in seen] == []
     assert await stranger("read_file", "chainwright.toml")
     assert await stranger("read_file", ".chainwright/key.json") is None

@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ....schemas.budget import format_amount
 from ....schemas.errors import ChainwrightError
-from ....schemas.text import clip, valid_unicode
+from ....schemas.text import clip, plural, valid_unicode
 from ..auth import INBOX, AppState, require_local, require_owner
 from ..errors import to_http_error
 from . import text
@@ -136,7 +136,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters = (text.visible, text.as_json, text.from_json, text.gist, text.plural, text.duration, text.when)
+    filters = (text.visible, text.as_json, text.from_json, text.gist, plural, text.duration, text.when)
     environment.filters.update({each.__name__: each for each in (*filters, ask_path, run_path)}, dollars=_dollars)
     return environment
 

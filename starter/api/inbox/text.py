@@ -8,6 +8,8 @@ from typing import Any
 from markupsafe import Markup, escape
 
 # Characters that a browser does not draw, or that reorder their neighbours.
+from ....schemas.text import plural, utc_time
+
 _INVISIBLE = re.compile(
     r"(\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u180e\u200b\u200e\u200f\u2028-\u202e"
     r"\u2060-\u206f\u3164\ud800-\udfff\ufeff\uffa0\ufff9-\ufffb\U000e0000-\U000e0fff]"
@@ -51,10 +53,6 @@ def gist(preview: str) -> str:
     return (data if isinstance(data, str) else preview)[:_GIST_CHARS]
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def duration(seconds: float) -> str:
     """Return a rough length of time, such as `3 days`, `1.5 s` or `20 ms`."""
     for noun, size in _UNITS:
@@ -70,5 +68,5 @@ def when(moment: datetime) -> Markup:
         words = "in under a minute" if ahead > 1 else "just now"
     else:
         words = f"in {duration(ahead)}" if ahead > 0 else f"{duration(-ahead)} ago"
-    exact = f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+    exact = utc_time(moment)
     return Markup('<time datetime="{}" title="{}">{}</time>').format(moment.isoformat(timespec="seconds"), exact, words)

@@ -23,7 +23,7 @@ from ....schemas.formats.study import STUDY_FORMATS
 from ....schemas.plan import Plan
 from ....schemas.record import RunRecord
 from ....schemas.simulation import AdapterSpec, MeasurementFile
-from ....schemas.text import escape_controls
+from ....schemas.text import escape_controls, plural
 from ...batch.results import CsvResults, LineResult, as_json_line, as_kerf_line
 from ...batch.rows import BatchInput, ChainConverter, LineConverter, SweepConverter, read_rows
 from ...batch.runner import BatchRunner, BatchTotals
@@ -34,7 +34,7 @@ from .. import asks
 from ..options import InputType, input_schema, is_kerf, parse_by_schema, parse_input
 from ..progress import describe_usage, history_lines, wait_line
 from ..session import open_project
-from ..terminal import FAILED, one_line, plural, say, show
+from ..terminal import FAILED, one_line, say, show
 
 _DEFAULT_CONCURRENCY = 16
 _BAR_SECONDS = 0.25

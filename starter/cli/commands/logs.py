@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ....schemas.errors import RunNotFoundError
+from ....schemas.text import plural
 from .. import terminal
 from ..options import AsJson
 from ..session import wait
@@ -76,7 +77,7 @@ def _show_usage(usage: dict[str, Any]) -> None:
     terminal.show("\nCostliest runs:")
     terminal.show_table([("ID", *headers), *((run["id"], *_usage_cells(run)) for run in usage["costliest_runs"])])
     if unpriced := usage["unpriced_calls"]:
-        terminal.show(f"\nCosts leave out {terminal.plural(unpriced, 'call')} with no known price; see [prices].")
+        terminal.show(f"\nCosts leave out {plural(unpriced, 'call')} with no known price; see [prices].")
 
 
 def _usage_cells(spent: dict[str, Any]) -> tuple[str, ...]:
@@ -114,7 +115,7 @@ def flagged(
             raise RunNotFoundError(f'there is no flagged result "{missing[0]}"; `chainwright flagged` lists them')
         if rerun:
             await run_log.rerun(found, show_rerun)
-            terminal.say(f"{terminal.plural(len(found), 'input')} run again, {errors:,} with an error")
+            terminal.say(f"{plural(len(found), 'input')} run again, {errors:,} with an error")
         elif as_json:
             terminal.show_json([{**run.log, "id": run.id} for run in runs])
         elif runs:

@@ -11,6 +11,7 @@ import typer
 
 from ....runtime.project import Project, definitions_in
 from ....schemas.errors import RefusedError
+from ....schemas.text import plural
 from ... import project_files
 from .. import terminal
 from ..options import AsJson, Strict
@@ -117,8 +118,8 @@ def validate(
     errors = sum(finding.severity == "error" for finding in findings)
     valid = sum(all(finding.severity != "error" for finding in found) for found in checked)
     terminal.say(
-        f"{valid} of {terminal.plural(len(files), 'chain')} valid{', policy checked' if compiled_policies else ''}: "
-        f"{terminal.plural(errors, 'error')}, {terminal.plural(len(findings) - errors, 'warning')}"
+        f"{valid} of {plural(len(files), 'chain')} valid{', policy checked' if compiled_policies else ''}: "
+        f"{plural(errors, 'error')}, {plural(len(findings) - errors, 'warning')}"
     )
     if errors:
         raise typer.Exit(terminal.REFUSED)
@@ -290,7 +291,7 @@ def run_chain_tests(
     else:
         _show_coverage(results)
     failed = sum(not each.passed for each in results.tests)
-    terminal.say(f"{len(results.tests) - failed} of {terminal.plural(len(results.tests), 'test')} passed")
+    terminal.say(f"{len(results.tests) - failed} of {plural(len(results.tests), 'test')} passed")
     if failed:
         raise typer.Exit(terminal.FAILED)
 

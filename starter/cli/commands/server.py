@@ -8,6 +8,7 @@ import typer
 
 from ....runtime.project import Project
 from ....schemas.errors import RefusedError
+from ....schemas.text import plural
 from .. import terminal
 from ..options import AsJson
 from ..session import wait
@@ -150,7 +151,7 @@ def gc(
     from rich.filesize import decimal
 
     counts = (len(deleted.runs), "run"), (deleted.values, "value"), (deleted.calls, "call result")
-    runs, values, calls = (terminal.plural(*count) for count in counts)
+    runs, values, calls = (plural(*count) for count in counts)
     terminal.show(
         f"{'Would delete' if dry_run else 'Deleted'} {runs}, {values} and {calls} ({decimal(deleted.bytes)})."
     )
@@ -205,7 +206,7 @@ def copy_store(bucket: Annotated[str, typer.Argument(metavar="BUCKET", help="As 
     if isinstance(settings.store, str):
         raise RefusedError(f"the store is the bucket {settings.store} already; set `store` to the folder to copy")
     target = S3Backend(bucket, Keyring(), instance_credentials=settings.store_instance_credentials)
-    files = terminal.plural(wait(copy_to_bucket(store_folder(project, settings), target)), "file")
+    files = plural(wait(copy_to_bucket(store_folder(project, settings), target)), "file")
     terminal.show(f"Copied {files}. Now set `store` to {target.location} for every worker and command.")
 
 

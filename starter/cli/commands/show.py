@@ -7,6 +7,7 @@ import typer
 
 from ....schemas import limits
 from ....schemas.errors import RefusedError
+from ....schemas.text import plural
 from .. import terminal
 from ..options import AsJson, RunId
 from ..session import open_reader, wait
@@ -47,7 +48,7 @@ def runs(
         rows = [("ID", "CHAIN", "STATUS", "STARTED", *(name if used else "" for name, used in optional.items()))]
         for run in found:
             labels = " ".join(f"{key}={value}" for key, value in run.labels.items())
-            started = f"{run.started_at.astimezone():%Y-%m-%d %H:%M:%S}"
+            started = terminal.local_time(run.started_at)
             waits = describe_wait(run.waits[0]) + ", …" * (len(run.waits) > 1) if run.waits else ""
             rows.append((run.id, run.chain, run.status, started, labels, waits))
         terminal.show_table(rows)
@@ -81,7 +82,7 @@ def show(
     if step is None:
         view = wait(show_run(open_reader(), run_id, first, limit or limits.STEPS_SHOWN))
         if first and first > view.step_count:
-            terminal.say(f"the run has only {terminal.plural(view.step_count, 'step')}")
+            terminal.say(f"the run has only {plural(view.step_count, 'step')}")
         lines = describe_run(view)
     elif first or limit:
         raise RefusedError("--from and --limit cannot be used with --step")
