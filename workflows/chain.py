@@ -11,6 +11,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from temporalio import workflow
@@ -355,7 +356,7 @@ class ChainWorkflow(BaseWorkflow):
             store=state.attempt.run.store if state else self._request.store or "",
             status=Status.WAITING_APPROVAL if self._approvals.waiting else status,
             wait=self._wait,
-            started=state.attempt.run.started if state else workflow.info().workflow_start_time,
+            started=self._start_time(state),
             journal=state.attempt.journal if state else self._started and self._started.journal,
             task=state.task.id if state else None,
             output=self._output,
@@ -369,6 +370,15 @@ class ChainWorkflow(BaseWorkflow):
             reported=state.reported if state else Usage(),
             calls=state.attempt.calls if state else None,
         )
+
+    def _start_time(self, state: WorkflowState | None) -> datetime | None:
+        """Return when this run began. A child's state has its root's time instead, which their templates share."""
+        info = workflow.info()
+        if state and not info.parent:
+            return state.attempt.run.started
+        if info.parent and info.continued_run_id:
+            return workflow.memo_value(MEMO_SUMMARY, type_hint=RunSummary).started
+        return info.workflow_start_time
 
     def _final_summary(self, status: Status, failure: Failure | None) -> RunSummary:
         summary = super()._final_summary(status, failure or self._interrupted)

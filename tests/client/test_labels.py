@@ -108,6 +108,23 @@ async def test_labels_pass_to_children_later_executions_retries_and_forks(projec
     await finds(project, [failed.steps[-2].child], labels=ours, chain="leaf", children=True)
 
 
+async def test_a_child_workflow_is_found_since_its_own_start(project, ours):
+    project.configure(history_events=20)
+    loop = task("loop", branches=[after("loop->loop", 22, "end")], goto="loop")
+    project.write("workflows/leaf.json", chain(loop, id="leaf"))
+    run = await project.start(chain(task("go", "approval", goto="sub"), call("leaf")), labels=ours)
+    ask = await project.ask(run)
+    await project.client.answer(ask.id, "approve")
+    child = (await project.result(run)).steps[-1].child
+
+    await finds(project, [child], labels=ours, since=ask.opened_at, children=True)
+    first, *later = await project.histories(child)
+    assert (bool(later), (await project.client.show(child)).started_at) == (
+        True,
+        first.events[0].event_time.ToDatetime(UTC),
+    )
+
+
 async def test_with_a_key_no_label_is_in_clear_and_runs_from_before_each_key_are_found(project, ours, monkeypatch):
     old, new = (base64.b64encode(letter * 32).decode() for letter in (b"o", b"n"))
     runs, temporal = [], await project.temporal()
@@ -152,7 +169,7 @@ async def test_the_command_batches_schedules_and_the_api_label_their_runs(projec
     await project.work()
     async with serving(project) as api:
         await cli("run", "echo", "hi", "--label", label, "--label", "from=run")
-        await cli("run", "echo", "--batch", "--label", label, "--label", "from=batch", stdin=b'"a"\n"b"\n')
+        await cli("run", "echo", "--batch", "--label", label, "--label", "from=batch", stdin=b"input\na\nb\n")
         await api.start("echo", labels={**ours, "from": "api"})
         await cli("schedule", "add", "echo", "--every", "24h", "--id", project.queue, "--label", label)
         assert [each["labels"] for each in (await cli("schedule", "list", "--json")).json] == [ours]

@@ -351,7 +351,10 @@ async def test_a_study_is_submitted_and_read_over_http(project):
         refused = await api.post("/tasks", optimization(minimize="costs"), None, 422)
         started = await api.post("/tasks", optimization(max_evaluations=5), None, 201)
         record = await api.get(f"/runs/{started['id']}?wait=60")
+        *_, last = (await api.get(f"/runs/{started['id']}/steps"))["steps"]
+        page = await api.http.get(f"/inbox/runs/{started['id']}/steps/{last['number']}")
 
+    assert (last["task"], last["eval"], "reproduced" in page.text) == ("reproduction", "reproduced", True)
     assert 'did you mean "cost"?' in refused
     assert (record["status"], record["output"]["evaluations"]) == ("COMPLETED", 5)
 
