@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from ..runtime.store.map_state import MapState
 from ..schemas import limits
-from ..schemas.budget import Budget, Usage, limits_of
+from ..schemas.budget import MODEL_LIMITS, TOOL_LIMITS, Budget, Usage, limits_of
 from ..schemas.contracts import ChildStart, Failure
-from ..schemas.plan import CallSite, ChildSpec, path_in_branch
+from ..schemas.plan import CallSite, ChildSpec, Plan, Task, path_in_branch
 from ..schemas.record import Status
 from ..schemas.run_state import ResumePoint
 from ..schemas.stored import ChildConfig, MapItem, ParentLink, StartRequest
 from ..schemas.summary import RunSummary
 from ..schemas.values import Value
+from .calls.simulation import SIMULATION_PROVIDER
 from .context import StepContext
 from .errors import WorkerNotReadyError
 from .map_scheduling import ItemStart
@@ -46,6 +47,30 @@ async def prepare_starts(
         state.update(item)
         starts.append(_child_start(ctx, state, spec, shared, item))
     return tuple(await asyncio.gather(*starts))
+
+
+async def unlimited_branches(ctx: StepContext, spec: ChildSpec) -> set[int]:
+    """Return the indexes of the branches that cannot make any call which the run's budget limits."""
+    limited = limits_of(ctx.step.allowance).keys()
+    if not (limited and spec.branches):
+        return set()
+    shared = await ctx.services.child_config(ctx.pin.library or "")
+
+    def can_spend(task: Task) -> bool:
+        handler = ctx.services.handlers[task.handler]
+        # A simulation may ask a model for proposals.
+        if task.handler == "simulate" or (task.tool and task.tool.provider == SIMULATION_PROVIDER):
+            return True
+        calls_tools = handler.activity in ("tool", "tool_calls", "chat")
+        return bool((handler.uses_model and limited & MODEL_LIMITS) or (calls_tools and limited & TOOL_LIMITS))
+
+    async def spends(key: str, seen: set[str]) -> bool:
+        plan = await ctx.values.load_record(Plan, shared.plans[key])
+        called = plan.workflows - seen
+        seen |= called
+        return any(map(can_spend, plan.tasks)) or any([await spends(each, seen) for each in called])
+
+    return {index for index, key in enumerate(spec.workflows) if not await spends(key, {key})}
 
 
 def _same_or_new_child(ctx: StepContext, state: MapState, index: int) -> MapItem:

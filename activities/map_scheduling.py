@@ -4,13 +4,15 @@ The remaining budget is split among the children, so that together they cannot e
 is `starved`: it stops, and resumes with a new share. Only a child that had the whole remaining budget can end the run.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
 from ..runtime.store.map_state import MapState
 from ..schemas.budget import Budget, Usage, limits_of
 from ..schemas.plan import ChildSpec
+from ..schemas.stored import MapItem
 
 # The assumed need of an item, until one has ended. A share that is too small costs a pause, and one that is too large
 # costs concurrency.
@@ -26,30 +28,43 @@ class ItemStart(NamedTuple):
     """The share is the whole remaining budget."""
 
 
-def items_to_start(state: MapState, spec: ChildSpec, total: int, attempt: int, left: Budget) -> list[ItemStart]:
-    """Return the items to start now, given the number of items, the parent's attempt and its remaining budget."""
-    running = state.having("running").values()
+def items_to_start(
+    state: MapState, spec: ChildSpec, total: int, attempt: int, left: Budget, unlimited: Collection[int]
+) -> list[ItemStart]:
+    """Return the items to start now, given the number of items, the parent's attempt and its remaining budget.
+
+    The `unlimited` branches make no call that the budget limits, so they need no share and hold up no other.
+    """
+    running = [item for item in state.having("running").values() if item.index not in unlimited]
+    waiting = partial(_waiting, state, spec, total, attempt)
+    starts = [ItemStart(index, Budget()) for index in waiting() if index in unlimited] if unlimited else []
     if state.having("starved"):
-        return _resume_starved(state, left)
+        return starts + _resume_starved(state, running, left)
+    indexes = list(islice((index for index in waiting() if index not in unlimited), spec.concurrency - len(running)))
+    shares = split_budget(left, (item.share for item in running), len(indexes), state.largest)
+    if indexes and not running and len(shares) <= 1:
+        return [*starts, ItemStart(indexes[0], left, bool(limits_of(left)))]
+    return starts + [ItemStart(*each) for each in zip(indexes, shares, strict=False)]
+
+
+def _waiting(state: MapState, spec: ChildSpec, total: int, attempt: int) -> Iterable[int]:
+    """Return the indexes of the items that are due, in the order in which they start."""
+    if not spec.collects:
+        # Interrupted items ask an operator, so they go first and alone: another item's failure would cancel their asks.
+        if any(item.unknown for item in state.having("running").values()):
+            return ()
+        if interrupted := state.interrupted():
+            return [item.index for item in interrupted]
     # A map that collects errors has only failures of this attempt, unless an operator retries it.
     failed = state.having("failed").values() if attempt else ()
     retriable = (item for item in failed if item.prospect != "none" or not spec.collects)
     again = (item.index for item in retriable if item.attempt < attempt)
-    waiting = chain(again, state.having("cancelled"), range(len(state.items), total))
-    if not spec.collects:
-        # Interrupted items ask an operator, so they go first and alone: another item's failure would cancel their asks.
-        if any(item.unknown for item in running):
-            return []
-        waiting = [item.index for item in state.interrupted()] or waiting
-    indexes = list(islice(waiting, spec.concurrency - len(running)))
-    shares = split_budget(left, (item.share for item in running), len(indexes), state.largest)
-    if indexes and not running and len(shares) <= 1:
-        return [ItemStart(indexes[0], left, bool(limits_of(left)))]
-    return [ItemStart(*each) for each in zip(indexes, shares, strict=False)]
+    new = (index for index in range(0 if spec.branches else len(state.items), total) if index not in state.items)
+    return chain(again, state.having("cancelled"), new)
 
 
-def _resume_starved(state: MapState, left: Budget) -> list[ItemStart]:
-    starved, running = state.having("starved"), state.having("running").values()
+def _resume_starved(state: MapState, running: Collection[MapItem], left: Budget) -> list[ItemStart]:
+    starved = state.having("starved")
     if not running:
         # Only with the whole remaining budget can a child tell whether the budget itself is reached.
         return [ItemStart(min(starved), left, has_all=True)]

@@ -136,7 +136,8 @@ async def advance(ctx: StepContext, state: MapState, total: int) -> RunChildren 
     running, has_failed = len(state.having("running")), _has_failed(ctx, state)
     starts = ()
     if not (step.draining or step.stopping or has_failed or over_budget):
-        due = items_to_start(state, spec, total, step.number, remaining(step.allowance, ctx.usage))
+        unlimited = await children.unlimited_branches(ctx, spec)
+        due = items_to_start(state, spec, total, step.number, remaining(step.allowance, ctx.usage), unlimited)
         starts = await children.prepare_starts(ctx, state, spec, due) if due else ()
     # If the children have completed in spite of a cancel, the visit must succeed for its undo to run.
     is_done = ctx.task.undo is not None and len(state.having("done")) == total
@@ -178,6 +179,8 @@ def _progress(ctx: StepContext, state: MapState, total: int) -> str | None:
     )
     if (ctx.step.draining or state.having("starved")) and len(state.items) < total:
         text += f"; the next start when the {running:,} running {'has' if running == 1 else 'have'} ended"
+    elif state.given.branches and (starved := len(state.having("starved"))):
+        text += f"; {starved:,} paused at the budget"
     return text
 
 

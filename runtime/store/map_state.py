@@ -22,7 +22,7 @@ class MapState:
     given: MapInput
     head: str | None = None
     items: dict[int, MapItem] = field(default_factory=dict)
-    """The items that have been started, by index. They start in order."""
+    """The items that have been started, by index. Those of a map start in order."""
     largest: Usage | None = None
     """The highest usage of any item that has completed or used up its share."""
     inputs: list[Any] | None = None

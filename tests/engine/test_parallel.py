@@ -85,6 +85,22 @@ async def test_one_budget_covers_all_branches_and_a_retry_goes_on(project):
     assert ((await project.result(record.id)).output, len(project.calls)) == ({name: name for name in "abc"}, 3)
 
 
+async def test_a_branch_that_cannot_spend_a_budget_holds_up_no_other(project):
+    project.write("workflows/inner.json", chain({"id": "work", **work(give="called")}))
+    branches = {"reply": {"wait": "reply"}, "send": work(give="sent"), "more": {"call": "inner"}}
+    run = await project.start(chain(parallel(branches)), budget=Budget(tool_calls=1, model_calls=1))
+
+    async def paused():
+        return (await project.client.status(run)).progress == "1 of 3 branches; 1 paused at the budget"
+
+    await until(paused)
+    await project.client.send_event("reply", "yes")
+
+    assert ((await project.result(run)).error_kind, inputs(project)) == ("budget", [{"give": "sent"}])
+    await project.client.retry(run, budget=Budget(tool_calls=2))
+    assert (await project.result(run)).output == {"reply": "yes", "send": "sent", "more": "called"}
+
+
 async def test_a_refusal_in_a_branch_goes_to_on_denied(project):
     project.write("policy.json", gated())
     run = await project.start(chain(parallel({"pay": work()}, on_denied="no", next="end"), {"id": "no", "set": "no"}))
