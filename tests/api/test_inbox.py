@@ -6,7 +6,7 @@ from datetime import timedelta
 from fastapi.routing import iter_route_contexts
 
 from support.api import BOTH, asking
-from support.builders import chain, gated, probe
+from support.builders import chain, gated, probe, work
 from support.command import Command
 from support.project import until
 
@@ -230,3 +230,21 @@ async def test_a_wait_shows_the_event_that_it_took(api):
 
     assert (step.handler, step.eval, step.output.data) == ("wait", "received", {"amount": "twenty"})
     assert "twenty" in (await api.http.get(f"/inbox/runs/{run}/steps/1")).text
+
+
+async def test_a_repeat_that_is_marked_as_done_with_an_empty_form_gives_the_earlier_result(api):
+    project, headers = api.project, await sign_in(api)
+    book, pay = {"id": "book", "set": 1, "undo": work(give="unbook")}, {"id": "pay", **work(give="paid")}
+    run = (await project.run(chain(book, pay, {"id": "bank", "wait": {"event": "bank", "expires": "1ms"}}))).id
+    await project.client.retry(run)
+    ask = await project.ask(run)
+
+    page = await api.http.get(f"/inbox/asks/{ask.id}", headers=headers)
+    await api.http.post(
+        f"/inbox/asks/{ask.id}", data={"action": "done", "digest": ask.digest, "f": ""}, headers=headers
+    )
+
+    await project.result(run)
+    paid = [step.output for step in (await project.client.show(run)).steps if step.task == "pay"]
+    assert ("or else with the earlier result" in page.text, len(paid), paid[0]) == (True, 2, paid[1])
+    assert [call["input"]["give"] for call in project.calls] == ["paid", "unbook", "unbook"]

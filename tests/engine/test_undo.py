@@ -127,6 +127,29 @@ async def test_each_lasting_visit_of_a_loop_a_branch_or_a_wait_is_asked_about_in
 
 
 @pytest.mark.long
+async def test_an_agent_and_a_call_are_asked_about_as_a_whole_and_a_resumed_child_asks_for_itself(project):
+    project.model.script(calls({"give": "agent"}), {"content": "Done."})
+    project.write("workflows/mail.json", chain({"id": "mail", **work(give="mail")}))
+    project.write("workflows/order.json", chain(booking("y"), {"id": "pay", **work(give="pay")}, ASK))
+    later = {"id": "act", "agent": "Go", "tools": ["probe"]}, {"id": "sub", "call": "mail"}
+    top = await project.start(chain(booking("a"), *later, {**ASK, "with": "{{.act}} {{.sub}}"}))
+    await decide(project, top, "reject")
+    await project.result(top)
+    parent = await project.start(chain({"id": "order", "call": "order"}))
+    await decide(project, parent, "reject")
+    await project.result(parent)
+
+    (whole, record), (own, resumed) = (
+        await retried(project, top, "done", "done", "approve"),
+        await retried(project, parent, "done", "approve"),
+    )
+
+    assert (whole[:2], own[0]) == ([("repeat", "act"), ("repeat", "sub")], ("repeat", "pay"))
+    assert (record.output, resumed.output) == ("Done. mail", "pay")
+    assert ledger(project) == ["a", "agent", "mail", "-a", "y", "pay", "-y", "a", "y"]
+
+
+@pytest.mark.long
 async def test_a_visit_whose_undo_was_given_up_and_that_is_taken_as_done_is_undone_once(project):
     run = await project.start(chain(booking("a"), booking("b", {"fail": "down"}), ASK))
     await decide(project, run, "fail", await decide(project, run, "reject"))
