@@ -1,6 +1,7 @@
 """What a study asks, the trials that it runs, and what it finds, as they are stored."""
 
 import math
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -14,8 +15,8 @@ Inputs = dict[str, Any]
 
 
 def as_number(value: Any) -> float | None:
-    """Return an output as a float, or `None` if it is no number."""
-    return float(value) if isinstance(value, int | float) else None
+    """Return an output as a float, or `None` if it is no number that a float can hold."""
+    return float(value) if isinstance(value, int | float) and abs(value) <= sys.float_info.max else None
 
 
 class Range(Frozen):

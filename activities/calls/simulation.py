@@ -19,7 +19,7 @@ from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.study import Conclusion, ProposerConfig
 from ...schemas.values import Value
 from ..context import StepContext
-from ..errors import WorkerNotReadyError
+from ..errors import StopError, WorkerNotReadyError
 from ..once import stable_id
 from ..simulation.request import accept_request
 from ..tools.errors import ToolError
@@ -79,6 +79,10 @@ async def run_simulation(ctx: StepContext, request: Any, key: str) -> dict[str, 
         warnings = (await values.load_record(AcceptedRequest, progress.order)).warnings
     for text in (*warnings, *notes):
         ctx.warn(f'the simulation of "{ctx.step.task}": {text}')
+    # A short `simulate` cannot read the status, so its `on_failure` would act on a guess.
+    is_short = ctx.task.short and ctx.task.handler == "simulate"
+    if is_short and summary.failure and summary.failure.kind == "outcome_unknown":
+        raise StopError(summary.failure.message, "outcome_unknown")
     return {
         "status": summary.status.value,
         "outputs": (await values.load(summary.output)).data if summary.output else {},

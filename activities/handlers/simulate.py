@@ -9,7 +9,7 @@ from ...compiler.source.document import parse_json
 from ...compiler.verbs import Expansion, Verb
 from ...schemas.contracts import RunSimulation
 from ...schemas.errors import RefusedError
-from ...schemas.formats.short_task import ShortTask
+from ...schemas.formats.short_task import CanBeDenied
 from ...schemas.values import Handle, Value
 from ..calls.simulation import run_simulation
 from ..context import Done, StepContext
@@ -18,12 +18,12 @@ from ..once import stable_id
 from .base import Handler
 
 
-class SimulateTask(ShortTask):
+class SimulateTask(CanBeDenied):
     """Runs a simulation task."""
 
     simulate: Any = Field(
         None,
-        description="Runs this request as a simulation task. The output is its outputs; any other end fails the task.",
+        description="Runs this request as a simulation task. The output is its outputs, if it completes.",
         json_schema_extra={"type": ["object", "string"]},
     )
 
@@ -41,6 +41,9 @@ async def simulate(ctx: StepContext) -> Done | RunSimulation:
     status, error = result["status"].lower(), None
     if status != "completed":
         why = f"its simulation ended as {result['status']}: {result['reason']}"
+        # Neither a short task nor a task file has a branch that its author wrote for a refusal.
+        if status == "blocked" and (ctx.task.short or fixed):
+            return await ctx.denied(why)
         error = StopError(why, "blocked") if status == "blocked" else AttemptError(why, final=True)
         if ctx.task.short:
             raise AttemptError(why, final=True)

@@ -2,7 +2,8 @@
 
 A process serves a project's adapter for one computation only. Whatever it cached or seeded is then gone, so a
 reproduction is a true second run. The built-in adapters keep no state, and share warm processes. A study's trials
-are too many for a process each, so they share warm ones, which serve nothing else.
+are too many for a process each, so they share warm ones, which serve nothing else. Its answer is always reproduced
+in a new one.
 """
 
 import asyncio
@@ -120,6 +121,7 @@ class AdapterRegistry:
         self._root = project.root.absolute()
         self._folder = SourceFolder(self._root / _FOLDER)
         self._built_in = self._open("", None)
+        self._fresh_built_in = _AdapterFile("", None, self._new_pool(""))
         self._pools = Reloader(self._open)
 
     async def listing(self) -> AdapterListing:
@@ -143,14 +145,17 @@ class AdapterRegistry:
         return await self._inspect_inputs("reproduction_tolerance", domain, inputs)
 
     @contextlib.asynccontextmanager
-    async def reserve(self, domain: str, trial: bool = False) -> AsyncIterator[AdapterProcess]:
-        """Yield a process that has loaded the adapter, so that a deadline on its first call counts only computing."""
-        async with self._file_of(domain, trial) as file, file.child() as child:
+    async def reserve(self, domain: str, trial: bool = False, *, fresh: bool = False) -> AsyncIterator[AdapterProcess]:
+        """Yield a process that has loaded the adapter, so that a deadline on its first call counts only computing.
+
+        With `fresh`, even a built-in adapter gets one that has computed nothing.
+        """
+        async with self._file_of(domain, trial, fresh=fresh) as file, file.child() as child:
             yield AdapterProcess(domain, file, child)
 
     async def aclose(self) -> None:
         """End every adapter's process, busy or not."""
-        await asyncio.gather(self._pools.aclose(), self._built_in.aclose())
+        await asyncio.gather(self._pools.aclose(), self._built_in.aclose(), self._fresh_built_in.aclose())
 
     async def _inspect_inputs(self, method: str, domain: str, inputs: Mapping[str, Any], trial: bool = False) -> Any:
         """Call a method that computes nothing, so a built-in adapter needs no process and a project's keeps its own."""
@@ -164,9 +169,9 @@ class AdapterRegistry:
                 raise AdapterError(f"{file.name}: still checking the inputs after {_LOAD_SECONDS} s") from None
 
     @contextlib.asynccontextmanager
-    async def _file_of(self, domain: str, trial: bool) -> AsyncIterator[_AdapterFile]:
+    async def _file_of(self, domain: str, trial: bool, *, fresh: bool = False) -> AsyncIterator[_AdapterFile]:
         if domain in built_in_adapters():
-            yield (trial and self._built_in.for_trials) or self._built_in
+            yield (trial and self._built_in.for_trials) or (self._fresh_built_in if fresh else self._built_in)
             return
         with self._current_files() as files:
             usable, unavailable = await _load_for(files, domain)

@@ -12,8 +12,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Self
 
+from ...runtime.store.trials import TrialPages
 from ...schemas import limits
 from ...schemas.asks import AskDetail
 from ...schemas.base import Frozen
@@ -23,6 +24,7 @@ from ...schemas.record import ErrorKind
 from ...schemas.simulation import Check, Proposal, Result, result_digest
 from ...schemas.simulation_contracts import AcceptedRequest, StageInput, StageKind, StageResult
 from ...schemas.stored import JournalEntry
+from ...schemas.study import Optimization
 from ...schemas.text import clip
 from ...schemas.values import Value
 from ..asks.create import NEVER_EXPIRES, new_ask
@@ -129,9 +131,29 @@ async def _compute(ctx: _StageContext, computation: "Computation") -> Result:
         case "verification":
             return await computation.verify(ctx.results[-1])
         case "reproduction":
-            return await computation.reproduce(ctx.results[-1])
+            return await _reproduce(ctx, computation)
         case _:
             return await computation.feedback(ctx.results)
+
+
+async def _reproduce(ctx: _StageContext, computation: "Computation") -> Result:
+    """Reproduce the latest result and, if an optimization's answer is among its first trials, its last trial too.
+
+    The first trial in a process is right even if the adapter keeps state, and can win because the later ones are wrong.
+    """
+    answer, values = await computation.reproduce(ctx.results[-1]), ctx.services.values
+    reproduced = answer.reproduction and answer.reproduction.passed
+    if not (reproduced and ctx.stage.study and isinstance(ctx.accepted.study, Optimization)):
+        return answer
+    trials = await TrialPages(values).load(ctx.stage.study.page)
+    last = next(trial for trial in reversed(trials) if trial.outputs is not None)
+    if last.result is None or last.number == answer.round or trials[answer.round - 1].round != trials[0].round:
+        return answer
+    check = (await computation.anew().reproduce(await values.load_record(Result, last.result))).reproduction
+    if check is None or check.passed:
+        return answer
+    note = f"trial {last.number} differs in a new process; the adapter must keep nothing between calls"
+    return answer.replace(reproduction=check.replace(note=note))
 
 
 async def _succeed(ctx: _StageContext, digest: str, attempt: int, seconds: float, repeats: int) -> StageResult:
@@ -222,6 +244,11 @@ class Computation:
         self._on_start: Callable[[], Awaitable[Any]] | None = on_start
         self.seconds = 0.0
 
+    def anew(self) -> Self:
+        """Restore the full time for a further trial, since `max_runtime_ms` applies to each."""
+        self._seconds_left += self.seconds
+        return self
+
     async def experiment(self, result_id: str, earlier: Sequence[Result]) -> Result:
         inputs = self._accepted.request.inputs
         if self._accepted.chooses_inputs:
@@ -287,7 +314,8 @@ class Computation:
         """Reserve a process for the adapter, and count the time that the body takes against the deadline."""
         if self.seconds >= self._seconds_left:
             raise TimeoutError
-        async with self._adapters.reserve(self._accepted.request.domain, self._trial) as process:
+        fresh = self._accepted.study is not None
+        async with self._adapters.reserve(self._accepted.request.domain, self._trial, fresh=fresh) as process:
             if on_start := self._on_start:
                 self._on_start = None
                 await on_start()

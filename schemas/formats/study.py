@@ -81,6 +81,8 @@ class Axis(_Closed):
             raise ValueError("needs its low end below its high end; an input that stays fixed belongs in inputs")
         elif self.log and self.low <= 0:
             raise ValueError('needs its low end above 0, since it has "log"')
+        elif self.low > 0 and self.high / self.low == float("inf"):
+            raise ValueError("spans more than 308 powers of ten; narrow it")
         return self
 
 

@@ -20,6 +20,7 @@ from support.builders import after, agent, call, calls, chain, chat, each, gated
 from support.model_server import ModelServer
 from support.project import ProjectHarness, answer_authenticated, kill, until
 from support.simulations import COOLING, request
+from support.studies import bowl_source, optimization
 from support.temporal_server import TemporalServer
 from support.waits import steps, wait, waiting
 
@@ -265,7 +266,26 @@ async def cancelled_wait(project):
     return run
 
 
+async def study(project):
+    project.configure(history_events=20)
+    project.write("adapters/bowl.py", bowl_source())
+    project.write("workflows/suggest.json", chain({"id": "all", "set": [{"x": x, "y": 0} for x in range(3)]}))
+    run = await project.start(optimization(proposer="suggest", max_evaluations=3, approve_every=2), "")
+    await project.client.answer((await project.ask(run)).id, "approve")
+    return run
+
+
+async def cancelled_study(project):
+    project.write("adapters/bowl.py", bowl_source())
+    run = await project.start(optimization({"tag": "held", "hold_after": 2}, parallel=1), "")
+    await project.call(3)
+    await project.client.cancel(run)
+    return run
+
+
 SCENARIOS = (
+    study,
+    cancelled_study,
     slept_and_waited,
     cancelled_wait,
     tool_loop,

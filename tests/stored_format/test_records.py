@@ -32,6 +32,7 @@ from chainwright.schemas.simulation_contracts import (
     StageResult,
 )
 from chainwright.schemas.stored import ChildConfig, JournalEntry, MapDelta, RunConfig, StartRequest
+from chainwright.schemas.study import Conclusion, Proposals, Trial, TrialPage
 from chainwright.schemas.summary import RunSummary
 from chainwright.schemas.values import FunctionCall, Handle, Message, ToolCall
 from chainwright.schemas.wait_contracts import AnswerCheck, AnswerCheckResult, RecordAskInput, WebhookInput
@@ -44,6 +45,7 @@ RECORDS = {
     "begin_task input": SimulationStartInput,
     "begin_task result": SimulationStartResult,
     "child config": ChildConfig,
+    "conclusion": Conclusion,
     "conversation": ConversationDelta,
     "journal entry": JournalEntry,
     "judge_answer input": AnswerCheck,
@@ -55,6 +57,7 @@ RECORDS = {
     "namespace": Tenant,
     "pin": RunConfig,
     "plan": Plan,
+    "proposals": Proposals,
     "record_ask input": RecordAskInput,
     "resume point": ResumePoint,
     "run id": RunIdRecord,
@@ -66,6 +69,8 @@ RECORDS = {
     "start request": StartRequest,
     "step result": StepResult,
     "tool call result": ToolCallResult,
+    "trial": Trial,
+    "trial page": TrialPage,
 }
 GOLDEN = json.loads(Path(__file__).with_name("fields.json").read_text("utf-8"))
 REQUIRED = "(required)"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from chainwright.activities.study.methods import conclude
+from chainwright.activities.study.methods.residuals import Residuals
 from chainwright.schemas.study import Calibration, Range
 from support.study_methods import run_search
 
@@ -182,3 +183,52 @@ def test_a_fit_that_is_paused_runs_the_same_trials():
         trials = run_search(study, model, trials, pause_after=37)
 
     assert run_search(study, model, trials) == trials == whole
+
+
+@pytest.mark.parametrize("compare", [{}, {"terms": (1, 2)}])
+@pytest.mark.parametrize("digits", [1, 3, 4])
+def test_rounded_outputs_give_no_estimate(digits, compare):
+    fit = DECAYS if compare else {"a": (0.1, 10), "k": (0.1, 10)}
+
+    found = calibrate(lambda **inputs: decay(**inputs).round(digits), fit, decay(3, 0.7) + noise(), compare=compare)
+
+    assert found.failed
+    assert "not round the adapter's outputs" in found.summary
+
+
+def test_a_solver_s_noise_does_not_pass_for_information():
+    def model(a, b):
+        return decay(a * b, 2) + noise(hash((a, b)) % 2**32, 1e-8)
+
+    found = calibrate(model, {"a": (0.1, 10), "b": (0.1, 10)}, decay(3, 2))
+
+    assert (found.failed, "do not change smoothly" in found.summary) == (True, True)
+
+
+def test_too_few_values_for_aicc_choose_no_candidate():
+    found = calibrate(lambda a, p: a * np.array([1, 2, 3]) ** p, {"a": (0.1, 10)}, [1, 4, 9.1], compare={"p": (1, 2)})
+
+    assert (found.failed, "chosen" in found.output, "too few" in found.summary) == (True, False, True)
+
+
+def test_a_small_signal_on_a_large_offset_still_decides_between_candidates():
+    fit, observed = {"a": (0.1, 10), "k": (0.1, 10)}, 1e6 + decay(3, 0.7, 1, 0.2, 2) + noise()
+
+    found = calibrate(lambda a, k, terms: 1e6 + decay(a, k, 1, 0.2, terms), fit, observed, compare={"terms": (1, 2)})
+
+    assert (found.failed, found.output["chosen"]) == (False, {"terms": 2})
+
+
+def test_a_candidate_does_not_lose_by_being_unfinished():
+    study = calibration({"a": (0.1, 10)}, decay(3, 2) + noise(), compare={"k": (1.9, 2)})
+    residuals = Residuals(study)
+
+    def model(**inputs):
+        return {"y": decay(**inputs).tolist()}
+
+    trials = [trial for trial in run_search(study, model) if trial.inputs["k"] == 1.9]
+    for inputs in ((early := {"k": 2, "a": 2.7}), *residuals.neighbours(early, central=True)):
+        trials.append(trials[0].replace(number=len(trials) + 1, inputs=inputs, outputs=model(**inputs)))
+    found = conclude(study, trials)
+
+    assert (found.failed, "k = 2 may yet fit best" in found.summary) == (True, True)

@@ -109,6 +109,7 @@ async def test_a_mistake_of_shape_is_refused_and_the_published_schema_refuses_it
     [
         (optimization(vary={"x": [2, 1]}), "vary.x needs its low end below its high end"),
         (optimization(vary={"x": {"low": 0, "high": 1, "log": True}}), "needs its low end above 0"),
+        (optimization(vary={"x": {"low": 1e-300, "high": 1e300, "log": True}}), "more than 308 powers of ten"),
         (optimization(vary={"x": {"choices": [1, 1.0]}}), "vary.x.choices has a value twice"),
         (optimization(maximize="reach"), 'needs exactly one of "minimize" and "maximize"'),
         (optimization(vary={"x": [0, 1], "bolt": [0, 1]}), 'vary.bolt names no input of BOWL; did you mean "bolts"?'),

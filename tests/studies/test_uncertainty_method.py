@@ -76,3 +76,25 @@ def test_more_samples_extend_those_that_were_drawn():
     extended = run_search(more, same, run_search(fewer, same, pause_after=13))
 
     assert extended == run_search(more, same)
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200, 1e307])
+def test_the_statistics_do_not_depend_on_the_size_of_an_output(size):
+    found = sample(lambda a: {"plain": a, "sized": a * size}, {"a": UNIFORM})
+
+    outputs = found.output["outputs"]
+    assert outputs["sized"]["std"] / size == pytest.approx(outputs["plain"]["std"])
+    assert found.importance["sized"] == pytest.approx(found.importance["plain"])
+
+
+def test_one_sample_has_no_standard_deviation():
+    found = sample(lambda a: {"y": a}, {"a": NORMAL}, max_evaluations=1)
+
+    assert (found.failed, found.output) == (True, {})
+
+
+def test_an_output_that_is_not_always_a_number_is_named_as_left_out():
+    found = sample(lambda a: {"y": a, "huge": 10**400} | ({"settled": a} if a > 0 else {}), {"a": NORMAL})
+
+    assert [*found.output["outputs"]] == ["y"]
+    assert found.notes[0].endswith("huge, settled.")

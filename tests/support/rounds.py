@@ -69,7 +69,7 @@ class InProcessRegistry:
     async def reproduction_tolerance(self, _, inputs):
         return self._runner.reproduction_tolerance(inputs)
 
-    def reserve(self, *_):
+    def reserve(self, *_, **__):
         return nullcontext(self)
 
     def __getattr__(self, method):

@@ -46,6 +46,8 @@ class _Fit:
             self._try_starts(max(min(math.ceil(_SAMPLE_SHARE * budget), 20 * size), 1))
         # Central differences cost twice as much, so they come last. The standard errors need them.
         with self._until(first + budget - 2 * (2 * size + 1)):
+            if self._study.compare and self._best:
+                self._try_range_ends(self._best)
             while (before := self._best) is not None:
                 self._take_full_steps(before)
                 self._descend(self._best or before, tolerance=1e-9)
@@ -75,11 +77,19 @@ class _Fit:
             if sum(cost <= reached for cost in costs) >= _AGREEING_STARTS:
                 return
 
+    def _try_range_ends(self, trial: Trial) -> None:
+        """Move each input that seems to have no effect to both its bounds, to show whether the structure ignores it."""
+        for (name, axis), column in zip(self._ranges.items(), self._jacobian(trial, central=False).T, strict=True):
+            if not column.any():
+                self._log.run([trial.inputs | {name: end} for end in (axis.low, axis.high)], "derivative")
+
     def _descend(self, start: Trial, *, tolerance: float, central: bool = False) -> float:
         """Run some iterations of least squares from a trial, and return the cost that they reach."""
         origin = to_point(self._ranges, start.inputs).clip(0, 1)
 
         def trial_at(point: np.ndarray) -> Trial:
+            if np.isnan(point).any():
+                raise ValueError("SciPy's step is NaN, as it is where all derivatives are 0")
             return start if np.array_equal(point, origin) else self._trial_at(point)
 
         # SciPy moves a start off its bound, and refuses it if that trial fails.

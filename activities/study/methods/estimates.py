@@ -13,7 +13,14 @@ from .space import describe
 
 # Finite differences are not exact enough to tell a condition number above this from an infinite one.
 _CONDITION = 1e6
+# The share by which standard errors from one-sided and from central differences may disagree.
+_ROUGHNESS = 0.15
+# A lead in AICc that chance does not give.
+_DECISIVE_AIC = 10
 _MORE = "Give other or more data, or move it to `inputs`."
+_SMOOTHER = "Do not round the adapter's outputs, and give its solver a tighter tolerance."
+_NOT_CONVERGED = "The fit has not converged. Raise max_evaluations, or narrow the ranges."
+_ROUGH = f"The outputs do not change smoothly with the inputs, so the fit cannot be trusted. {_SMOOTHER}"
 
 
 def conclude(study: Calibration, trials: Sequence[Trial]) -> Conclusion:
@@ -35,7 +42,7 @@ def conclude(study: Calibration, trials: Sequence[Trial]) -> Conclusion:
         if failed := next((trial for trial in neighbours if residuals.mismatch(trial)), None):
             summary = f"The best fit{where} is at the edge of the model's range: {residuals.mismatch(failed)}"
             return Conclusion(summary=summary, failed=True)
-        fits.append(_Estimates(study, structure, centre, residuals.jacobian(neighbours), own))
+        fits.append(_Estimates(study, structure, centre, neighbours, own))
     return _choose(study, fits, len(trials))
 
 
@@ -47,6 +54,8 @@ def _choose(study: Calibration, fits: list["_Estimates"], evaluations: int) -> C
     if study.compare:
         candidates = [{"inputs": fit.structure, **fit.output(), "problem": fit.problem} for fit in fits]
         output |= {"chosen": best.structure, "candidates": candidates}
+        if not best.problem and (doubt := _why_undecided(best, fits[1:])):
+            return Conclusion(output={"candidates": candidates, "evaluations": evaluations}, summary=doubt, failed=True)
         chosen = f"Of {len(fits)} candidates, {describe(best.structure)} fits best. "
     if best.problem:
         return Conclusion(output=output, summary=chosen + best.problem, failed=True)
@@ -64,16 +73,31 @@ def _choose(study: Calibration, fits: list["_Estimates"], evaluations: int) -> C
     return Conclusion(output=output, summary=summary, trial=best.centre.number, notes=tuple(notes))
 
 
+def _why_undecided(best: "_Estimates", others: Sequence["_Estimates"]) -> str:
+    """Return why the candidates' AICc does not show which is best, or nothing if it does."""
+    if best.aic is None:
+        advice = "AICc needs three more values than estimates. Give more."
+        return f"The data are too few to compare the candidates: {advice}" if others else ""
+    for other in others:
+        if other.problem in (_NOT_CONVERGED, _ROUGH) and other.reachable_aic() < best.aic - _DECISIVE_AIC:
+            return f"The candidate {describe(other.structure)} may yet fit best. {other.problem}"
+    return ""
+
+
 class _Estimates:
     """The linearised statistics of one structure's best fit."""
 
     def __init__(
-        self, study: Calibration, structure: Inputs, centre: Trial, jacobian: np.ndarray, trials: Sequence[Trial]
+        self, study: Calibration, structure: Inputs, centre: Trial, neighbours: Sequence[Trial], trials: Sequence[Trial]
     ) -> None:
         self._study, self._trials, self._residuals = study, trials, Residuals(study)
         self.structure, self.centre = structure, centre
+        self._neighbours, jacobian = neighbours, self._residuals.jacobian(neighbours)
         # A simpler structure ignores some of the inputs, and is not charged for them.
-        used = [bool(column.any()) or not study.compare for column in jacobian.T]
+        used = self._used = [
+            bool(column.any()) or not study.compare or self._has_effect(name)
+            for name, column in zip(study.fit, jacobian.T, strict=True)
+        ]
         self.names = [name for name, is_used in zip(study.fit, used, strict=True) if is_used]
         self._jacobian, self._misfit = jacobian[:, used], self._residuals.of(centre)
         self._values = np.array([centre.inputs[name] for name in self.names])
@@ -96,6 +120,36 @@ class _Estimates:
                 estimates[name]["adjusted_standard_error"] = error * self.widening
         return {"estimates": estimates, "rms_residual": self.rms, "aic": self.aic}
 
+    def reachable_aic(self) -> float:
+        """Return the AICc that one more Gauss-Newton step promises."""
+        left = self._misfit - self._jacobian @ np.linalg.lstsq(self._jacobian, self._misfit)[0]
+        share = max(float(left @ left), self._residuals.noise, np.finfo(float).tiny) / self._cost
+        return math.inf if self.aic is None else self.aic + len(left) * math.log(share)
+
+    def _has_effect(self, name: str) -> bool:
+        """Return whether any two trials that differ only in this input fit differently."""
+        costs: dict[str, float] = {}
+        return any(
+            costs.setdefault(trial_key(trial.inputs | {name: None}), cost) != cost
+            for trial in self._trials
+            if math.isfinite(cost := self._residuals.cost(trial))
+        )
+
+    def _is_rough(self) -> bool:
+        """Return whether noise in the outputs, as from rounding, shapes the standard errors.
+
+        Noise is twice as large in a one-sided difference as in a central one. Curvature moves the two sides in
+        opposite directions, so it cancels in their mean.
+        """
+        lower = [each for below in self._neighbours[::2] for each in (below, self.centre)]
+        upper = [each for above in self._neighbours[1::2] for each in (self.centre, above)]
+        sides = (self._residuals.jacobian(pairs)[:, self._used] for pairs in (lower, upper))
+        lengths = np.linalg.norm(self._jacobian, axis=0)
+        central, below, above = (
+            np.linalg.norm(np.linalg.pinv(each / lengths), axis=1) for each in (self._jacobian, *sides)
+        )
+        return bool(np.any(abs(np.sqrt(below * above) / central - 1) > _ROUGHNESS))
+
     def _singularities(self) -> Iterator[str]:
         """Yield the reasons why there are no standard errors."""
         count, size = self._jacobian.shape
@@ -104,7 +158,8 @@ class _Estimates:
         lengths = np.linalg.norm(self._jacobian, axis=0)
         for name, length in zip(self.names, lengths, strict=True):
             if length == 0:
-                yield f"The data do not determine {name}: at the best fit it changes no observed output. {_MORE}"
+                advice = f"{_MORE} If it should change one: {_SMOOTHER.lower()}"
+                yield f"The data do not determine {name}: at the best fit it changes no observed output. {advice}"
         if size:
             _, singular, directions = np.linalg.svd(self._jacobian / lengths, full_matrices=False)
             if singular[-1] * _CONDITION < singular[0]:
@@ -128,12 +183,14 @@ class _Estimates:
                 distance = abs(value - bound)
                 if distance <= step or distance <= min(outwards * move, 0.01 * (abs(bound) or axis.high - axis.low)):
                     yield f"The estimate of {name} is at its bound, {bound:g}. Widen its range, or move it to `inputs`."
+        if self._is_rough():
+            yield _ROUGH
         for name, value, error, _ in rows:
             axis = self._study.fit[name]
             if 2 * error > axis.high - axis.low or (axis.low >= 0 and error > 2 * value):
                 yield f"The data do not determine {name}: it is {value:.3g} ± {error:.2g}. {_MORE}"
         if any(abs(move) > max(0.05 * error, 1e-5 * abs(value)) for _, value, error, move in rows):
-            yield "The fit has not converged. Raise max_evaluations, or narrow the ranges."
+            yield _NOT_CONVERGED
         if rival := self._rival(errors):
             other = describe({name: rival.inputs[name] for name in self.names})
             yield f"The data do not determine the estimates: {other} fits as well. Narrow the ranges."

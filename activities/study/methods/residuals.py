@@ -28,7 +28,9 @@ class Residuals:
         # Several outputs can have different units, so each is measured against its own size.
         sizes = [(float(np.sqrt(np.mean(part**2))) or 1.0) if len(parts) > 1 else 1.0 for part in parts]
         self.scale = np.array(sizes)[self.groups]
-        self.noise = 1e-14 * float(np.sum((self.observed / self.scale) ** 2))
+        # It mostly follows the values' spread, since a small signal on a large offset is no noise.
+        scaled = [part / size for part, size in zip(parts, sizes, strict=True)]
+        self.noise = sum(float(1e-14 * len(part) * part.var() + 1e-20 * (part @ part)) for part in scaled)
         """A cost below this is a solver's noise: the fit is exact, and must not beat another exact one."""
 
     def of(self, trial: Trial) -> np.ndarray:

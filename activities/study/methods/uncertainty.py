@@ -64,11 +64,15 @@ def conclude(study: Uncertainty, trials: Sequence[Trial]) -> Conclusion:
         return Conclusion(output=output, summary=f"{unusable[0]} is not a number in every trial.", failed=True)
     if not outputs:
         return Conclusion(output=output, summary="The adapter has no output that is a number.", failed=True)
+    if len(good) == 1:
+        return Conclusion(summary="One sample shows no spread. Give more samples.", failed=True)
+    if partial := sorted({name for trial in good for name in trial.outputs or ()} - outputs.keys()):
+        notes += (f"These outputs are left out, since some trials gave no number for them: {', '.join(partial)}.",)
     inputs = {name: np.array([trial.inputs[name] for trial in good]) for name in study.distributions}
     importance = {
-        name: {varied: _explained_share(column, values) for varied, column in inputs.items()}
+        name: {varied: _explained_share(column, values / _size(values)) for varied, column in inputs.items()}
         for name, values in outputs.items()
-        if np.ptp(values) > 0
+        if values.min() < values.max()
     }
     # Reproducing the last trial, not the first, exposes an adapter that keeps state between calls.
     return Conclusion(output=output, summary=summary, trial=good[-1].number, notes=notes, importance=importance)
@@ -80,11 +84,17 @@ def _numeric_outputs(good: Sequence[Trial]) -> dict[str, np.ndarray]:
     return {name: np.array(column) for name, column in columns.items() if None not in column}
 
 
+def _size(values: np.ndarray) -> float:
+    """Return a power of two near the largest value. Dividing by it loses no digit, and keeps squares in range."""
+    return 2.0 ** (math.frexp(abs(values).max())[1] - 1)
+
+
 def _statistics(values: np.ndarray) -> dict[str, Any]:
+    scaled = values / (size := _size(values))
     return {
-        "mean": float(values.mean()),
-        "std": float(values.std(ddof=1)) if len(values) > 1 else 0.0,
-        "quantiles": {str(level): float(np.quantile(values, level)) for level in _QUANTILES},
+        "mean": size * float(scaled.mean()),
+        "std": size * float(scaled.std(ddof=1)) if len(values) > 1 else 0.0,
+        "quantiles": {str(level): size * float(np.quantile(scaled, level)) for level in _QUANTILES},
     }
 
 
