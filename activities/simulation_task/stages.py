@@ -68,9 +68,11 @@ async def run_stage(services: Services, stage: StageInput) -> StageResult:
     ctx = _StageContext(services, stage, accepted, results, request_digest)
     # The claim of a side effect leaves the request out, so that not even a Reset with other inputs repeats it.
     at_most_once = accepted.has_side_effects and stage.kind == "experiment"
+    # A retried study can have the same request and another answer, which needs a reproduction of its own.
+    answer = (*stage.results, stage.study.trials) if stage.study else ()
     seconds, repeats = 0.0, 0
     for number in range(accepted.attempts):
-        name = stable_id(stage.round, stage.kind, number, None if at_most_once else request_digest)
+        name = stable_id(stage.round, stage.kind, number, None if at_most_once else request_digest, *answer)
         async with claimed(values.store, stage.run.key, name, StageAttempt) as call:
             if at_most_once and (call.result.asked != request_digest if call.result else call.earlier_starts):
                 problem = "the adapter was started before, its outcome is unknown, and it runs at most once"

@@ -52,10 +52,24 @@ async def test_a_built_in_adapter_s_answer_is_reproduced_in_a_new_process_each_t
 
 
 async def test_on_failure_does_not_handle_a_trial_whose_outcome_is_unknown(project):
-    project.write("adapters/rig.py", bowl_source('modes = ("PHYSICAL",)'))
-    search = {"id": "search", "simulate": optimization(vary={"x": {"choices": [5]}}), "on_failure": "end"}
-    run = await project.start({"id": "design", "tasks": [search]}, "")
+    project.write("adapters/rig.py", bowl_source('modes = ("SIMULATION", "PHYSICAL")'))
+    search = {"id": "search", "simulate": optimization(vary={"x": {"choices": [5]}}), "on_failure": "after"}
+    run = await project.start({"id": "design", "tasks": [search, {"id": "after", "set": 0}]}, "")
 
     await project.client.answer((await project.ask(run)).id, "approve")
 
     assert (await project.result(run)).error_kind == "outcome_unknown"
+
+
+async def test_a_retry_that_finds_another_answer_under_the_same_bound_reproduces_that_one(project):
+    project.write("adapters/bowl.py", bowl_source())
+    project.write("workflows/ask.json", {"id": "ask", "tasks": [{"id": "think", "llm": "Propose."}]})
+    project.model.respond = lambda _: {"content": '[{"x": 3, "y": 0}]'}
+    first = await project.run(optimization(proposer="ask", max_evaluations=2), "")
+    project.model.respond = lambda _: {"content": '[{"x": 1, "y": -2}]'}
+
+    await project.client.retry(first.id, max_evaluations=2)
+    record = await project.result(first.id)
+
+    assert (first.output["evaluations"], record.output["best"]["inputs"]) == (1, {"x": 1, "y": -2})
+    assert [call["at"] for call in project.calls] == [[3, 0], [3, 0], [1, -2], [1, -2]]
