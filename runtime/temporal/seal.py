@@ -37,6 +37,11 @@ def seal_file(project: Project) -> Path:
     return project.state / "key.json"
 
 
+def key_id_file(project: Project) -> Path:
+    """Return the file that names the key of the server's runs. It is beside their database, to show a lost key."""
+    return project.state / "server" / "database" / "key-id"
+
+
 def read_seal(project: Project) -> Seal | None:
     """Return the project's seal, or `None` if its file is missing or damaged."""
     with suppress(FileNotFoundError, ValidationError):
@@ -75,7 +80,8 @@ def seal_for(project: Project, address: str) -> Seal | None:
         return None
     if address not in (f"127.0.0.1:{port}", f"localhost:{port}"):
         return None
-    return require_seal(project)
+    # A server that an earlier release started has no key until this one takes it over.
+    return require_seal(project) if key_id_file(project).exists() else read_seal(project)
 
 
 def require_seal(project: Project) -> Seal:

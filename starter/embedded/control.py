@@ -18,7 +18,7 @@ from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store import migrate_store, needs_migration
 from ...runtime.store.disk import DISK_FULL_ERRNOS, check_disk_space
-from ...runtime.temporal.seal import Seal, create_seal, read_seal, seal_file
+from ...runtime.temporal.seal import Seal, create_seal, key_id_file, read_seal, seal_file
 from ...schemas.errors import RefusedError, UnavailableError
 from . import identity, server
 from .binary import find_binary, temporal_binary
@@ -238,8 +238,8 @@ class EmbeddedServer:
             if binary:
                 self._start_server(binary, ports, lock, active=active)
                 started.append(self._server)
-            if not file_size(self._database.key_id):
-                self._database.key_id.write_text(seal.id)
+            if not file_size(key_id_file(self._project)):
+                key_id_file(self._project).write_text(seal.id)
             self._replace_dead_supervisors(worker, ports, lock)
             self._listen_for_pages(worker, ports, lock)
             self._wait_until_ready(worker, ports, started, log_offsets)
@@ -402,9 +402,9 @@ class EmbeddedServer:
         return self._database.describe_loss(left_open=known and proven) if known or proven else None
 
     def _key_is_lost(self) -> bool:
-        if not file_size(self._database.key_id):
+        if not file_size(key_id_file(self._project)):
             return False
-        return (seal := read_seal(self._project)) is None or seal.id != self._database.key_id.read_text()
+        return (seal := read_seal(self._project)) is None or seal.id != key_id_file(self._project).read_text()
 
     def _require_database(self) -> None:
         if loss := self._database_loss():

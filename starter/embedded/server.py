@@ -57,8 +57,6 @@ class Database:
     def __init__(self, server_folder: Path) -> None:
         self.folder = server_folder / "database"
         self.file = self.folder / "temporal.db"
-        self.key_id = self.folder / "key-id"
-        """Names the key that the runs are sealed with, so that its loss is noticed."""
         self._wal = self.folder / "temporal.db-wal"
         self._wal_index = self.folder / "temporal.db-shm"
 

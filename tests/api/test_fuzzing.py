@@ -13,7 +13,13 @@ from support.simulations import add_rig, request
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 EXAMPLES = 25
 # The status that shows a route reached the engine. The run has ended and no answer fits the ask, so neither changes.
-DEEPEST = {"POST /runs/{run_id}/cancel": 409, "POST /asks/{ask_id}/answers": 409, "POST /runs": 201, "POST /tasks": 201}
+DEEPEST = {
+    "POST /runs/{run_id}/cancel": 409,
+    "POST /asks/{ask_id}/answers": 409,
+    "POST /runs": 201,
+    "POST /tasks": 201,
+    "POST /events": 202,
+}
 
 
 @pytest.mark.long
@@ -21,7 +27,7 @@ DEEPEST = {"POST /runs/{run_id}/cancel": 409, "POST /asks/{ask_id}/answers": 409
 async def test_no_request_gets_a_server_error_or_an_undocumented_response(api, tmp_path):
     add_rig(api.project)
     api.project.write("workflows/never.json", chain(task("ask", "ask", ask={"question": "?", "schema": {"not": {}}})))
-    token = api.token()
+    token = api.token(roles=("submit", "approve", "event"))
     run = (await api.result((await api.post("/tasks", request(), token, 201))["id"], token))["id"]
     ask = await api.project.ask(await api.start("never", token))
     real = {"workflow": "echo", "workflow_name": "echo", "run_id": run, "ask_id": ask.id}
