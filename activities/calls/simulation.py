@@ -79,9 +79,8 @@ async def run_simulation(ctx: StepContext, request: Any, key: str) -> dict[str, 
         warnings = (await values.load_record(AcceptedRequest, progress.order)).warnings
     for text in (*warnings, *notes):
         ctx.warn(f'the simulation of "{ctx.step.task}": {text}')
-    # A short `simulate` cannot read the status, so its `on_failure` would act on a guess.
-    is_short = ctx.task.short and ctx.task.handler == "simulate"
-    if is_short and summary.failure and summary.failure.kind == "outcome_unknown":
+    # The status would be `FAILED`, and a branch, an `on_failure` or a model would act on that guess.
+    if summary.failure and summary.failure.kind == "outcome_unknown":
         raise StopError(summary.failure.message, "outcome_unknown")
     return {
         "status": summary.status.value,

@@ -51,10 +51,16 @@ async def test_a_built_in_adapter_s_answer_is_reproduced_in_a_new_process_each_t
     assert len(set(children)) == 2
 
 
-async def test_on_failure_does_not_handle_a_trial_whose_outcome_is_unknown(project):
+@pytest.mark.parametrize("form", ["short", "full"])
+async def test_a_chain_does_not_handle_a_trial_whose_outcome_is_unknown_as_a_failure(project, form):
     project.write("adapters/rig.py", bowl_source('modes = ("SIMULATION", "PHYSICAL")'))
-    search = {"id": "search", "simulate": optimization(vary={"x": {"choices": [5]}}), "on_failure": "after"}
-    run = await project.start({"id": "design", "tasks": [search, {"id": "after", "set": 0}]}, "")
+    request = optimization(vary={"x": {"choices": [5]}})
+    branches = [{"operator": "equals", "when": "failed", "goto": "after"}, {"operator": "default", "goto": "end"}]
+    search = {
+        "short": {"id": "search", "simulate": request, "on_failure": "after"},
+        "full": {"id": "search", "handler": "simulate", "transition": {"branches": branches, "on_failure": "after"}},
+    }[form]
+    run = await project.start({"id": "design", "tasks": [search, {"id": "after", "set": 0}]}, request)
 
     await project.client.answer((await project.ask(run)).id, "approve")
 
