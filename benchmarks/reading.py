@@ -17,8 +17,12 @@ from pathlib import Path
 import httpx
 from commands import BARE_LISTING, GATED, medians, new_project, output_of
 from harness import Targets
+from temporalio.api.common.v1 import Memo
 from temporalio.client import Client as TemporalClient
 
+from chainwright.runtime.project import Project
+from chainwright.runtime.temporal.converter import data_converter
+from chainwright.runtime.temporal.seal import require_seal
 from chainwright.starter import Client
 from chainwright.starter.embedded.server import Database
 from support.builders import after, chain, task
@@ -46,8 +50,19 @@ async def fill(folder: Path, asks: int, steps: int) -> None:
         await asyncio.sleep(2)
 
 
+async def sealed_for_any_run(folder: Path, stored: bytes) -> bytes:
+    """Return a memo that also counts in a run with another id, as that of a schedule does."""
+    codec, memo = data_converter(require_seal(Project(folder))).payload_codec, Memo.FromString(stored)
+    for payload in memo.fields.values():
+        payload.CopyFrom(*await codec.encode(await codec.decode([payload])))
+    return memo.SerializeToString()
+
+
 def copy_in_index(folder: Path, run: str, copies: int) -> None:
     with closing(sqlite3.connect(Database(folder / ".chainwright" / "server").file, timeout=60)) as database, database:
+        (memo,) = database.execute("SELECT memo FROM executions_visibility WHERE workflow_id = ?", (run,)).fetchone()
+        memo = asyncio.run(sealed_for_any_run(folder, memo))
+        database.execute("UPDATE executions_visibility SET memo = ? WHERE workflow_id = ?", (memo, run))
         # This leaves out the generated columns, which the database fills in.
         columns = [row[1] for row in database.execute("PRAGMA table_info(executions_visibility)")]
         values = [f"{name} || '-' || number" if name in ("run_id", "workflow_id") else name for name in columns]
