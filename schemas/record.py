@@ -182,3 +182,5 @@ class RunRecord(RunListing):
     """A simulation task's envelope."""
     progress: str | None = None
     """How far an unfinished `map` has come, such as `120 of 500 items`."""
+    reply: str | None = None
+    """A completed run's answer, to show to its user. It is never an instruction, reasoning or a tool's result."""

@@ -32,6 +32,7 @@ from ...schemas.summary import MEMO_SCOPE, RunSummary
 from ..connection import Connection, LazyStore
 from .checks import checked_id
 from .record import RecordBuilder, check_store, describe_ask
+from .reply import find_reply
 from .search import RunFilter
 from .snapshot import RunSnapshot, is_unattended, listing_of, take_snapshot, why_waiting
 from .waits import by_ancestor, with_waits
@@ -174,7 +175,8 @@ class RunReader:
         builder = builder or RecordBuilder()
         record = await builder.build(self.values, snapshot, self.connection.url(run_id), self._notice(snapshot))
         if record.status.finished:
-            return snapshot, record
+            reply = await find_reply(self.values, record, snapshot.summary.pin, builder.last_visits, self.status)
+            return snapshot, record.replace(reply=reply)
         if simulation := snapshot.summary.child:
             # The chain waits for whatever its simulation waits for. The simulation may not have started yet.
             with suppress(RunNotFoundError):

@@ -38,6 +38,8 @@ class RecordBuilder:
         self._usage = Usage()
         self._warnings: tuple[str, ...] = ()
         self._head: str | None = None
+        self.last_visits: list[JournalEntry] = []
+        """The newest entry that has an output, after those in a row that have the same one."""
 
     async def build(self, values: Values, snapshot: RunSnapshot, url: str | None, notice: str | None) -> RunRecord:
         summary = snapshot.summary
@@ -80,6 +82,10 @@ class RecordBuilder:
                 self._steps.append(await _step_of(values, entry, entry.task))
                 self._usage += entry.usage
                 self._warnings += tuple(each for each in entry.warnings if each not in self._warnings)
+            if entry.output:
+                if self.last_visits and self.last_visits[-1].output != entry.output:
+                    self.last_visits.clear()
+                self.last_visits.append(entry)
             self._head = digest
             self.on_entry(digest, entry)
 
