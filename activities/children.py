@@ -139,6 +139,7 @@ async def _child_start(
         policy=ctx.pin.policy,
         budget=budget,
         kin=link,
+        origin=ctx.origin,
     )
     return start.replace(launch=await ctx.values.save_record(request))
 

@@ -16,12 +16,13 @@ from ..schemas.budget import Usage
 from ..schemas.call_log import ModelCallRecord, ToolCallRecord
 from ..schemas.contracts import RunRef, StepInput
 from ..schemas.plan import RetryRules, Task
-from ..schemas.stored import Undo
+from ..schemas.stored import Origin, Undo
 from ..schemas.text import clip
 from ..schemas.values import Handle, Value
 from .errors import AttemptError, FatalError, NotStartedError, StopError
 from .loaded_run import LoadedRun
 from .once import ClaimedCall, Made, Result, once
+from .tools.current_call import Caller, RunInfo
 
 if TYPE_CHECKING:
     from .services import Services
@@ -222,6 +223,19 @@ class StepContext(TaskContext):
     def visit(self) -> tuple[str, int]:
         """The task's id and the number of this visit to it. Unlike a count of steps, this is stable across a Reset."""
         return self.task.id, self.state.visits.get(self.task.id, 0)
+
+    @property
+    def origin(self) -> Origin:
+        """The id and the vars of the run at the top, which this run passes on to its child workflows."""
+        known = self.pin.origin and self.pin.origin.run_id
+        return Origin(run_id=known or self.services.activity.workflow_id, vars=self.pin.trusted_vars)
+
+    @property
+    def run_info(self) -> RunInfo:
+        """What a tool is told about whom the run serves."""
+        origin, caller = self.origin, self.pin.caller
+        verified = Caller(caller.principal, caller.scope) if caller.authenticated else None
+        return RunInfo(run_id=origin.run_id, vars=origin.vars, caller=verified)
 
     @property
     def time_left(self) -> float | None:

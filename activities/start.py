@@ -245,6 +245,7 @@ async def _pin(
         depth=parent.depth if parent else 0,
         source=request.source,
         step_effects=shared.step_effects,
+        origin=request.origin,
     )
 
     def provider_problem(provider: str) -> str | None:

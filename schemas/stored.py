@@ -21,10 +21,20 @@ RestartPolicy = Literal["anew", "none"]
 
 
 class Caller(Frozen):
-    """The authenticated submitter of a run. A request's own fields are checked against this and grant nothing."""
+    """The submitter of a run. A request's own fields are checked against this and grant nothing."""
 
     principal: str
     scope: str
+    authenticated: bool = False
+    """The HTTP API has checked a token. Otherwise `principal` is only the name of a user's account."""
+
+
+class Origin(Frozen):
+    """What the run at the top was started with. Tools get this, because a child's own vars can be a model's text."""
+
+    run_id: str = ""
+    """Empty if the run itself is at the top, as the fork of a child workflow is."""
+    vars: dict[str, str] = Field(default_factory=dict)
 
 
 class ParentLink(Frozen):
@@ -73,6 +83,7 @@ class StartRequest(Frozen):
     fork: ForkOrigin | None = None
     source: str | None = None
     """The definition's file, relative to the project's root."""
+    origin: Origin | None = None
 
 
 class ModelChoice(Frozen):
@@ -112,6 +123,20 @@ class RunConfig(Frozen):
     """The names in `vars` that the caller did not give."""
     step_effects: tuple[str, ...] = ()
     """The tools of `tool_chain` steps that have side effects."""
+    origin: Origin | None = None
+    """Set for a child workflow, and for a run that has taken over the vars of one."""
+
+    @property
+    def given_vars(self) -> dict[str, str]:
+        """The vars without those that came from the default model."""
+        return {name: value for name, value in self.vars.items() if name not in self.defaulted_vars}
+
+    @property
+    def trusted_vars(self) -> dict[str, str]:
+        """The vars that no model can have set. They are unknown for a child that an earlier release started."""
+        if self.origin:
+            return self.origin.vars
+        return {} if self.depth else self.given_vars
 
 
 class ChildConfig(Frozen):

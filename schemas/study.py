@@ -10,6 +10,7 @@ from pydantic import Field
 from .base import Frozen
 from .budget import Budget, Usage
 from .formats.policy import Policy
+from .stored import Origin
 
 Inputs = dict[str, Any]
 
@@ -166,6 +167,8 @@ class ProposerConfig(Frozen):
     plan: str = ""
     """The digest of its `Plan`, as `library` is that of its `ChildConfig`."""
     library: str = ""
+    origin: Origin | None = None
+    """Set if a chain started the study."""
 
 
 class Proposals(Frozen):

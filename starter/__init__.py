@@ -5,18 +5,31 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ..activities.simulation.adapter import Adapter
+    from ..activities.tools.current_call import Caller, CurrentCall, current_call, set_current_call
     from ..activities.tools.errors import NoAnswerError
-    from ..activities.tools.python.manager import ToolManager, current_call
+    from ..activities.tools.python.manager import ToolManager
     from .client import Client
 
-__all__ = ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"]
+__all__ = [
+    "Adapter",
+    "Caller",
+    "Client",
+    "CurrentCall",
+    "NoAnswerError",
+    "ToolManager",
+    "current_call",
+    "set_current_call",
+]
 
 _MODULES = {
     "Adapter": "..activities.simulation.adapter",
+    "Caller": "..activities.tools.current_call",
     "Client": ".client",
+    "CurrentCall": "..activities.tools.current_call",
     "NoAnswerError": "..activities.tools.errors",
     "ToolManager": "..activities.tools.python.manager",
-    "current_call": "..activities.tools.python.manager",
+    "current_call": "..activities.tools.current_call",
+    "set_current_call": "..activities.tools.current_call",
 }
 
 

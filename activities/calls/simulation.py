@@ -110,7 +110,7 @@ async def _accept(ctx: StepContext, data: Any, key: str) -> AcceptedRequest:
     order = await accept_request(ctx.services.adapters, draft)
     if order.study:
         budget, pin = remaining(ctx.step.allowance, ctx.usage), ctx.pin
-        proposer = ProposerConfig(vars=pin.vars, policy=pin.policy, budget=budget, depth=pin.depth)
+        proposer = ProposerConfig(vars=pin.vars, policy=pin.policy, budget=budget, depth=pin.depth, origin=ctx.origin)
         # An adapter that acts on the world is approved anew in each attempt, and then runs anew.
         trials_key = None if order.has_side_effects else stable_id(ctx.run.key, *ctx.visit)
         order = order.replace(proposer=proposer, timeout=ctx.time_left, trials_key=trials_key)

@@ -251,7 +251,9 @@ class _Invocation:
             try:
                 async with self._stopwatch.running():
                     policy = provider_options(ctx.tool_policies, tool.provider, ctx.pin.policy)
-                    value = await session.call(tool.name, given, args, key=self._key, policy=policy, run=ctx.run.key)
+                    value = await session.call(
+                        tool.name, given, args, key=self._key, policy=policy, run=ctx.run.key, run_info=ctx.run_info
+                    )
             except (ToolError, TimeoutError) as error:
                 return _record_in_span(span, error if isinstance(error, ToolError) else None)
             if value.type in ("string", "json"):

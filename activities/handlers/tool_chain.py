@@ -75,7 +75,8 @@ async def _run_steps(
         await call.start(repeatable=not has_effects, despite_cancel=ctx.must_finish(repeatable=not has_effects))
         try:
             with given_to_call(given):
-                value = await _in_span(ctx, runner.run(value, steps, key, ctx.pin.policy), value, key, stopwatch)
+                running = runner.run(value, steps, key, ctx.pin.policy, ctx.run_info)
+                value = await _in_span(ctx, running, value, key, stopwatch)
         except DeniedError as error:
             acted = bool(_side_effects(ctx, steps[: error.steps_run]))
             result = result.replace(error=str(error), usage=Usage(tool_calls=int(acted), denied_calls=1))

@@ -11,7 +11,7 @@ from ...schemas.contracts import ChildStart, Failure, RunRef
 from ...schemas.errors import RefusedError
 from ...schemas.record import Status
 from ...schemas.simulation_contracts import AcceptedRequest
-from ...schemas.stored import ParentLink, StartRequest
+from ...schemas.stored import Origin, ParentLink, StartRequest
 from ...schemas.study import Candidate, Optimization, Proposals, ProposerRun, StudyState, Trial
 from ...schemas.summary import RunSummary
 from ...schemas.text import clip
@@ -71,6 +71,7 @@ class Proposer:
             return state, start.replace(resume=child.resume, budget=budget)
         given = proposer_input(self._accepted.request, self._study, trials, await self._last_proposals(state))
         lineage = stable_id(self._run.key, "proposer", number)
+        own = None if config.depth else Origin(run_id=self._services.activity.workflow_id, vars=config.vars)
         request = StartRequest(
             plan=config.plan,
             input=await self._values.save(Value("json", given)),
@@ -78,6 +79,7 @@ class Proposer:
             vars=config.vars,
             policy=config.policy,
             budget=budget,
+            origin=config.origin or own,
             kin=ParentLink(
                 key=child.key,
                 lineage=lineage,

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from ...runtime.project import Project
 from ...schemas.plan import ToolSpec
 from ...schemas.values import Value
+from .current_call import NO_RUN, RunInfo
 
 if TYPE_CHECKING:
     # `chainwright validate` imports this module, and should not wait for the settings library to load.
@@ -32,12 +33,22 @@ class ToolSession(Protocol):
     """A provider that is ready to take a call immediately."""
 
     async def call(
-        self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+        self,
+        tool: str,
+        value: Any,
+        args: Mapping[str, str],
+        /,
+        *,
+        key: str,
+        policy: Mapping[str, str],
+        run: str = "",
+        run_info: RunInfo = NO_RUN,
     ) -> Value:
         """Run a tool on an input value and the task's `args`. Cancelling this must stop the tool.
 
         `key` is the call's idempotency key, `policy` is the provider's `tools_policies` entry, and `run` is the run's
-        key in the store. Raise `ToolError` on failure, or `NoAnswerError` if the call may have taken effect.
+        key in the store. `run_info` says whom the run serves. Raise `ToolError` on failure, or `NoAnswerError` if the
+        call may have taken effect.
         """
         ...
 

@@ -148,6 +148,8 @@ class ExpectedCall(Expectation):
     input: Any = None
     args: Any = None
     policy: Any = None
+    vars: Any = Field(default=None, description="As `current_call()` gives them.")
+    caller: Any = Field(default=None, description="The principal of `current_call().caller`, or null.")
 
 
 class ExpectedAsk(Expectation):
@@ -213,6 +215,7 @@ class Case(Section):
         default="", description="string, int, json, chat_history or any. Without it, the value's own."
     )
     vars: dict[str, str] = Field(default_factory=dict)
+    caller: str = Field(default="", description="The run is started as if with this principal's token.")
     budget: CaseBudget = CaseBudget()
     replies: tuple[ScriptedReply, ...] = Field(default=(), description="One entry for each model request.")
     tools: dict[str, tuple[ScriptedResult, ...]] = Field(

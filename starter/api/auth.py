@@ -51,8 +51,11 @@ class Identity:
 
     caller: Caller
     roles: tuple[Role, ...]
-    authenticated: bool
-    """False for the local user of a project that has no tokens."""
+
+    @property
+    def authenticated(self) -> bool:
+        """False for the local user of a project that has no tokens."""
+        return self.caller.authenticated
 
 
 class AppState:
@@ -89,7 +92,7 @@ class AppState:
         """Return the identity in a request's `Authorization` header or, on a page, in its cookie. Else raise a 401."""
         authorization = request.headers.get("authorization")
         if self.tokens() is None and authorization is None:
-            return Identity(Caller(principal=os_user_name(), scope=self.settings().network_scope), ROLES, False)
+            return Identity(Caller(principal=os_user_name(), scope=self.settings().network_scope), ROLES)
         scheme, _, text = (authorization or "").partition(" ")
         if _is_page(request) and (cookie := request.cookies.get(cookie_name(request))):
             text = cookie
@@ -98,7 +101,7 @@ class AppState:
         token = self.valid_token(text.strip())
         if token.link and not _is_page(request):
             raise _unauthorized("the token of a personal link opens only the inbox")
-        return Identity(Caller(principal=token.principal, scope=token.scope), token.roles, True)
+        return Identity(Caller(principal=token.principal, scope=token.scope, authenticated=True), token.roles)
 
     def valid_token(self, text: str) -> Token:
         """Return the entry for a token's text, or raise a 401."""

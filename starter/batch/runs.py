@@ -329,10 +329,9 @@ class RunVersions:
             return "the workflow has been edited"
         if model is None or self._model is None:
             return None
-        given = {name: value for name, value in pin.vars.items() if name not in pin.defaulted_vars}
         plans = (plan, *plan.callees.values())
         before, now = (
-            _candidate_models(plans, pin, with_model_vars(given, each), each) for each in (model, self._model)
+            _candidate_models(plans, pin, with_model_vars(pin.given_vars, each), each) for each in (model, self._model)
         )
         return f"the model has changed from {model} to {self._model}" if before != now else None
 

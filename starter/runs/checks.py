@@ -23,7 +23,7 @@ from ...compiler.chain.resolve import HOW_TO_SET_A_MODEL, PinError, choose_model
 from ...compiler.findings import Findings
 from ...compiler.link import plan_of
 from ...compiler.source.document import parse_json, read_document
-from ...runtime.inputs import typed_input
+from ...runtime.inputs import checked_vars, typed_input
 from ...runtime.project import Project
 from ...runtime.settings import UNSUPPORTED_PROVIDERS, Settings
 from ...runtime.store import digest_of
@@ -36,7 +36,7 @@ from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import AcceptedRequest
-from ...schemas.stored import Caller, ModelChoice, RunConfig
+from ...schemas.stored import Caller, ModelChoice, Origin, RunConfig
 from ...schemas.values import Conversation, Message, Value
 from ..definitions import compile_source
 
@@ -51,6 +51,15 @@ def new_id(name: str) -> str:
     """Return a random run id that starts with a form of `name`."""
     stem = re.sub(r"[^\w.-]+", "-", name)[:40].strip("-.") or "run"
     return f"{stem}-{secrets.token_hex(5)}"
+
+
+def inherit_vars(earlier: RunConfig | None, given: dict[str, str]) -> tuple[dict[str, str], Origin | None]:
+    """Return an earlier run's vars under the given ones, and what tools get instead if a model can have set some."""
+    if earlier is None:
+        return given, None
+    # Vars that came from the default model are dropped, so that they follow the current default.
+    variables, trusted = checked_vars(earlier.given_vars | given), earlier.trusted_vars | given
+    return variables, None if trusted == variables else Origin(vars=trusted)
 
 
 def continued_conversation(earlier: RunRecord, message: Value) -> Value:

@@ -77,10 +77,8 @@ async def fork(
     if repeated := await ResumeRules(values, HANDLERS).side_effects(config, [*standing, *_unrecorded(snapshot)]):
         _log.warning('from "%s" on, the run made side effects that the fork can make again: %s', task, repeated)
 
-    # Vars that came from the default model are dropped, so that they follow the current default.
-    kept = {name: value for name, value in config.vars.items() if name not in config.defaulted_vars}
     return await starter.start(
-        compiled, vars=kept | dict(variables), id=new_id, budget=budget, fork=origin, labels=snapshot.listing.labels
+        compiled, vars=variables, inherits=config, id=new_id, budget=budget, fork=origin, labels=snapshot.listing.labels
     )
 
 

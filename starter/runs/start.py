@@ -34,7 +34,7 @@ from ...schemas.record import Status, StatusChange
 from ...schemas.run_state import RunRequest
 from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import RECEIVED_REASON
-from ...schemas.stored import Caller, ForkOrigin, StartRequest
+from ...schemas.stored import Caller, ForkOrigin, RunConfig, StartRequest
 from ...schemas.study import ProposerConfig
 from ...schemas.summary import (
     CHAIN_ATTRIBUTE,
@@ -126,10 +126,14 @@ class RunStarter:
         measurements: MeasurementSource | None = None,
         caller: Caller | None = None,
         fork: ForkOrigin | None = None,
+        inherits: RunConfig | None = None,
         continues: str | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> str:
-        """Start a run and return its id. `Client.start` describes the arguments. `caller` defaults to this user."""
+        """Start a run and return its id. `Client.start` describes the arguments.
+
+        `caller` defaults to this user. `inherits` is the pin of an earlier run, whose vars are kept.
+        """
         definition, name = compiled.definition, compiled.name
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
@@ -150,10 +154,11 @@ class RunStarter:
                 if continues is not None:
                     _, earlier = await RunReader(self._connection, self._store, self._settings).read(continues)
                     value = checks.continued_conversation(earlier, value)
+                variables, origin = checks.inherit_vars(inherits, variables)
                 if definition.input_schema and fork is None:
                     await asyncio.to_thread(compiled.check_input, value)
                 fields = {"caller": caller, "policy": compiled.policy, "fork": fork, "source": compiled.source}
-                await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
+                await self._start_chain(run_id, definition, value, variables, budget, fields | {"origin": origin}, memo)
         return run_id
 
     async def resume(self, run_id: str, request: RunRequest | SimulationStart, memo: Mapping[str, Any]) -> None:

@@ -42,7 +42,7 @@ from ...schemas.plan import Plan
 from ...schemas.record import RunRecord, Status
 from ...schemas.run_state import StartInput
 from ...schemas.simulation_contracts import AcceptedRequest, SimulationStartResult, StageInput, StageResult
-from ...schemas.stored import RunConfig
+from ...schemas.stored import Caller, RunConfig
 from ...schemas.text import approver_key
 from ...schemas.values import ValueType
 from ...worker import running_worker
@@ -213,6 +213,7 @@ class ScriptedEnvironment:
 
     def __init__(self, project: Project, settings: Settings, client: Client, interceptor: ScriptInterceptor) -> None:
         self._client = client
+        self._scope = settings.network_scope
         self._interceptor = interceptor
         self._reader, self.starter = open_runs(project, settings, Connection(project, settings, client=client))
 
@@ -228,7 +229,10 @@ class ScriptedEnvironment:
         try:
             kind = cast("ValueType | None", case.input_type or None)
             budget = Budget(**dict(case.budget))
-            await self.starter.start(compiled, case.input, input_type=kind, vars=case.vars, id=run_id, budget=budget)
+            caller = Caller(principal=case.caller, scope=self._scope, authenticated=True) if case.caller else None
+            await self.starter.start(
+                compiled, case.input, input_type=kind, vars=case.vars, id=run_id, budget=budget, caller=caller
+            )
         except RefusedError as error:
             script.stop((), f"the run was refused: {error}")
             return ScriptedRun(script)

@@ -16,6 +16,7 @@ from ...activities.errors import FatalError
 from ...activities.models.client import ModelClient
 from ...activities.models.errors import response_error
 from ...activities.models.types import ModelReply, ModelRequest, UsageDetails
+from ...activities.tools.current_call import NO_RUN, RunInfo
 from ...activities.tools.errors import ToolError
 from ...activities.tools.kerf.runner import ToolChainProcess, ToolChains
 from ...activities.tools.provider import ToolListing, ToolSession
@@ -322,10 +323,18 @@ class _ScriptedSession:
         self._provider = provider
 
     async def call(
-        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+        self,
+        tool: str,
+        given: Any,
+        args: Mapping[str, str],
+        /,
+        *,
+        policy: Mapping[str, str],
+        run_info: RunInfo = NO_RUN,
+        **_: Any,
     ) -> Value:
         call = {"tool": f"{self._provider}.{tool}", "input": given, "args": dict(args), "policy": dict(policy)}
-        return await self._registry.deliver(await _entry_for(call), call)
+        return await self._registry.deliver(await _entry_for(call, run_info), call)
 
 
 class ScriptedToolChains(ToolChains):
@@ -350,20 +359,23 @@ class _ScriptedRunner(ToolChainProcess):
     def __init__(self, chains: ScriptedToolChains) -> None:
         self._chains = chains
 
-    async def run(self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None) -> Any:
+    async def run(
+        self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None, run: RunInfo = NO_RUN
+    ) -> Any:
         context = CONTEXT.get()
         named = any(entry.task == context.task for entry in context.script.case.tools.get(TOOL_CHAIN, ()))
         if not named and all(
             step.tool in kerf_builtins.TOOLS and step.condition in kerf_builtins.CONDITIONS for step in steps
         ):
             return await self._chains.run_built_in(value, steps, key)
-        return await _result(await _entry_for({"tool": TOOL_CHAIN, "input": value, "args": {}, "policy": {}}))
+        return await _result(await _entry_for({"tool": TOOL_CHAIN, "input": value, "args": {}, "policy": {}}, run))
 
 
-async def _entry_for(call: dict[str, Any]) -> ScriptedResult:
+async def _entry_for(call: dict[str, Any], run: RunInfo) -> ScriptedResult:
     """Log a tool call, and return the entry that answers it."""
     context, name = CONTEXT.get(), call["tool"]
-    context.script.tool_calls.append({"task": context.task, **call, "input": _input_view(call["input"])})
+    serves = {"vars": dict(run.vars), "caller": run.caller and run.caller.principal}
+    context.script.tool_calls.append({"task": context.task, **call, **serves, "input": _input_view(call["input"])})
     entries = context.script.case.tools.get(name, ())
     if not (
         taken := context.script.next_entry(

@@ -14,7 +14,16 @@ def test_the_public_names_are_exactly_these():
     methods = sorted(name for name in vars(chainwright.starter.Client) if not name.startswith("_"))
 
     assert public == {
-        "chainwright.starter": ["Adapter", "Client", "NoAnswerError", "ToolManager", "current_call"],
+        "chainwright.starter": [
+            "Adapter",
+            "Caller",
+            "Client",
+            "CurrentCall",
+            "NoAnswerError",
+            "ToolManager",
+            "current_call",
+            "set_current_call",
+        ],
         "chainwright.worker": ["open_worker"],
     }
     assert " ".join(methods) == (

@@ -63,7 +63,7 @@ class _BuiltInSession:
     execute: Callable[[_BuiltInCall], Awaitable[Any]]
 
     async def call(
-        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+        self, tool: str, given: Any, args: Mapping[str, str], /, *, policy: Mapping[str, str], run: str = "", **_: Any
     ) -> Value:
         if tool not in self.tools:
             raise ToolError(f'{self.provider} has no tool "{tool}"; {suggest(tool, self.tools, "")}')

@@ -7,30 +7,22 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
+from ..current_call import RunInfo, call_in_run, set_current_call
 from ..errors import DeniedError, NoAnswerError, ToolError, describe, tool_error_from
 from ..python import kerf_builtins
 from ..python.loader import log_failure
-from ..python.manager import (
-    CurrentCall,
-    RegisteredTool,
-    ToolCollector,
-    ToolManager,
-    caller_location,
-    set_current_call,
-    wrong_signature,
-)
+from ..python.manager import RegisteredTool, ToolCollector, ToolManager, caller_location, wrong_signature
 
 if TYPE_CHECKING:
     from ....schemas.formats.policy import Policy
 
 Step = Mapping[str, Any]
-ChainRequest = tuple[Any, Sequence[Step], str, "Policy | None"]
-"""The input, the steps, the idempotency key and the run's policy."""
+ChainRequest = tuple[Any, Sequence[Step], str, "Policy | None", RunInfo]
+"""The input, the steps, the idempotency key, the run's policy and whom the run serves."""
 
 
 class LoadReport(NamedTuple):
@@ -59,10 +51,10 @@ def serve_tool_chains(folder: str) -> Callable[[Any], Any]:
         if request is None:
             collector = _KerfCollector(None)
             return collector.load_report(load(collector))
-        value, steps, key, policy = request
+        value, steps, key, policy, run = request
         collector = _KerfCollector(policy)
         manager = load(collector)
-        with given_to_call(value), set_current_call(CurrentCall(key, MappingProxyType({}))):
+        with given_to_call(value), set_current_call(call_in_run(run, key, {})):
             try:
                 return None, run_steps(manager, value, steps)
             except DeniedError as error:

@@ -13,6 +13,7 @@ from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessP
 from ....runtime.project import Project
 from ....schemas.formats.policy import Policy
 from ....schemas.plan import ToolStep
+from ..current_call import NO_RUN, RunInfo
 from ..errors import NoAnswerError
 from ..python import kerf_builtins
 from ..python.manager import ToolManager
@@ -38,10 +39,12 @@ class ToolChainProcess:
     def __init__(self, child: PooledProcess) -> None:
         self._child = child
 
-    async def run(self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None) -> Any:
+    async def run(
+        self, value: Any, steps: Sequence[ToolStep], key: str, policy: Policy | None = None, run: RunInfo = NO_RUN
+    ) -> Any:
         """Return the last step's result, or raise `ToolError`. Cancelling this kills the tool and its subprocesses."""
         try:
-            error, result = await self._child.request((value, [step.model_dump() for step in steps], key, policy))
+            error, result = await self._child.request((value, [step.model_dump() for step in steps], key, policy, run))
         except ProcessDiedError as crash:
             raise NoAnswerError(f"a tool crashed: {crash}") from None
         if error is not None:

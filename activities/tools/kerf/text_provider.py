@@ -23,9 +23,7 @@ class _TextSession:
     def __init__(self, child: PooledProcess) -> None:
         self._child = child
 
-    async def call(
-        self, tool: str, given: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
-    ) -> Value:
+    async def call(self, tool: str, given: Any, args: Mapping[str, str], /, **_: Any) -> Value:
         if tool not in TOOLS:
             raise ToolError(f'provider "{_PROVIDER}" has no tool "{tool}"; {suggest(tool, TOOLS, "")}')
         try:

@@ -166,9 +166,7 @@ class _McpSession:
         self._connection = connection
         self.state_id = connection.state_id
 
-    async def call(
-        self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
-    ) -> Value:
+    async def call(self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, **_: Any) -> Value:
         from .connection import SessionExpiredError
 
         tools = self._connection.tools

@@ -84,9 +84,7 @@ class _OpenApiSession:
     settings: _ResolvedSettings
     clients: OriginClients
 
-    async def call(
-        self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
-    ) -> Value:
+    async def call(self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, **_: Any) -> Value:
         if (operation := self.operations.by_name.get(tool)) is None:
             hint = self.operations.skipped.get(tool) or suggest(tool, self.operations.by_name, "it has none")
             raise ToolError(f'provider "{self.name}" has no tool "{tool}"; {hint}')

@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
 from ..arguments import coerce_arguments
+from ..current_call import RunInfo, call_in_run, set_current_call
 from ..errors import NoAnswerError, ToolError, describe, suggest, tool_error_from
 from .loader import log_failure
-from .manager import CurrentCall, ToolCollector, ToolManager, register_file, set_current_call, wait_for_result
+from .manager import ToolCollector, ToolManager, register_file, wait_for_result
 
 
 def start(file: str, load_seconds: str) -> Callable[[Any], Any]:
@@ -44,12 +44,12 @@ class _ToolFile:
         ]
 
     def call(
-        self, name: str, value: Any, args: dict[str, str], key: str, policy: dict[str, str]
+        self, name: str, value: Any, args: dict[str, str], key: str, policy: dict[str, str], run: RunInfo
     ) -> tuple[ToolError | None, Any]:
         """Run a tool and return `(error, result)`."""
         with given_to_call(value, args):
             try:
-                with set_current_call(CurrentCall(key, MappingProxyType(policy))):
+                with set_current_call(call_in_run(run, key, policy)):
                     return None, self._run(name, value, args)
             except ToolError as error:
                 return tool_error_from(error, str(error)), None

@@ -1,14 +1,13 @@
-"""The API that a tools file uses: the `manager` passed to its `register` function, and `current_call`.
+"""The API that a tools file uses: the `manager` passed to its `register` function.
 
 Every tool process imports this module. Pydantic and asyncio are slow to load, so they are imported only when needed.
 """
 
-import contextlib
 import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -199,37 +198,6 @@ def _look_up(kind: str, name: str, known: Mapping[str, _Function]) -> _Function:
     if name not in known:
         raise ValueError(f'no {kind} "{name}" is registered; {suggest(str(name), known, "register it in tools/")}')
     return known[name]
-
-
-@dataclass(frozen=True, slots=True)
-class CurrentCall:
-    """What a running tool can know about its call."""
-
-    idempotency_key: str
-    """The same for every attempt of one call, and different for every other call."""
-    policy: Mapping[str, str]
-    """The task's `tools_policies` entry for this provider."""
-
-
-# A process serves one call at a time. Unlike a context variable, a global is visible to threads that a tool starts.
-_current: CurrentCall | None = None
-
-
-def current_call() -> CurrentCall:
-    """Return the call that this tool is serving."""
-    if _current is None:
-        raise RuntimeError("current_call() works only while Chainwright is calling a tool; use it inside the tool")
-    return _current
-
-
-@contextlib.contextmanager
-def set_current_call(call: CurrentCall) -> Iterator[None]:
-    global _current
-    _current = call
-    try:
-        yield
-    finally:
-        _current = None
 
 
 # The loop lasts as long as the process, because clients and pools created in one call stay bound to it.

@@ -10,6 +10,7 @@ from ....runtime.processes.child import ProcessStartError
 from ....runtime.processes.pool import PooledProcess, ProcessDiedError, ProcessPool
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
+from ..current_call import NO_RUN, RunInfo
 from ..errors import NoAnswerError, ToolError, suggest
 from ..provider import ProjectToolProvider, ProviderContext, ToolListing, ToolSession
 from ..reload import FAILURE_SECONDS, START_SECONDS, Reloader, SourceFolder, SourceVersion, VersionedPool
@@ -100,10 +101,19 @@ class _PythonSession:
     child: PooledProcess
 
     async def call(
-        self, tool: str, value: Any, args: Mapping[str, str], /, *, key: str, policy: Mapping[str, str], run: str = ""
+        self,
+        tool: str,
+        value: Any,
+        args: Mapping[str, str],
+        /,
+        *,
+        key: str,
+        policy: Mapping[str, str],
+        run_info: RunInfo = NO_RUN,
+        **_: Any,
     ) -> Value:
         try:
-            error, result = await self.child.request((tool, value, dict(args), key, dict(policy)))
+            error, result = await self.child.request((tool, value, dict(args), key, dict(policy), run_info))
         except ProcessDiedError as crash:
             name = f"{self.provider}.{tool}" if tool else self.provider
             raise NoAnswerError(f"{name} crashed: {crash}") from None

@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
+from chainwright.activities.tools.current_call import current_call
 from chainwright.activities.tools.errors import ToolError
-from chainwright.activities.tools.python.manager import ToolCollector, ToolManager, current_call
+from chainwright.activities.tools.python.manager import ToolCollector, ToolManager
 
 
 class Book(pydantic.BaseModel):
