@@ -140,6 +140,7 @@ async def _child_start(
         budget=budget,
         kin=link,
         origin=ctx.origin,
+        evaluation=ctx.pin.evaluation,
     )
     return start.replace(launch=await ctx.values.save_record(request))
 

@@ -63,6 +63,9 @@ class RunTools:
     def repeatable(self, called: ToolName) -> bool:
         return (tool := self._spec(called)) is not None and tool.repeatable
 
+    def read_only(self, called: ToolName) -> bool:
+        return (tool := self._spec(called)) is not None and tool.read_only
+
     def gated(self, called: ToolName) -> bool | None:
         """Return whether the tool needs approval by default, or `None` if the run did not list it."""
         return (tool := self._spec(called)) and tool.gated

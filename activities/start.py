@@ -246,6 +246,7 @@ async def _pin(
         source=request.source,
         step_effects=shared.step_effects,
         origin=request.origin,
+        evaluation=request.evaluation,
     )
 
     def provider_problem(provider: str) -> str | None:

@@ -22,6 +22,7 @@ from .asks.create import NEVER_EXPIRES, create_ask, who_and_why
 from .branches import is_routed, next_task
 from .context import Done, StepContext
 from .errors import AttemptError, FatalError, NotStartedError, OverBudgetError, StopError
+from .evaluation import instead_of_asking
 from .handlers.undo import undo_of_visit
 from .inputs import prepare_task
 from .repeats import ask_before_repeating, instead_of_repeating
@@ -215,6 +216,8 @@ def _call_log(ctx: StepContext) -> CallLog:
 
 
 def _result(ctx: StepContext, action: Action, journal: str | None = None) -> StepResult:
+    if ctx.pin.evaluation and isinstance(action, WaitForAnswer):
+        action = instead_of_asking(action)
     seconds = round(ctx.seconds, 3)
     return StepResult.of(
         action, journal=journal, seconds=seconds, usage=ctx.usage, ledger=ctx.ledger, warnings=ctx.warnings

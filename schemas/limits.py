@@ -76,6 +76,7 @@ LABEL_KEY_CHARS = 64
 LABEL_VALUE_CHARS = 200
 STEPS_SHOWN = 50
 """How many steps `show` gives unless it is asked for another number."""
+EVALUATION_CASES = 10_000
 BATCH_ID_BYTES = 150
 BATCH_CONCURRENCY = 200
 BATCH_LINES_AHEAD = 1_000

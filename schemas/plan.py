@@ -322,6 +322,8 @@ class ToolSpec(Frozen):
     """A JSON Schema of the arguments."""
     repeatable: bool = False
     """Running a call twice does no harm, so the engine may repeat one whose outcome it does not know."""
+    read_only: bool = False
+    """The tool changes nothing, so an evaluation may call it. A repeatable tool may well change something."""
     gated: bool = False
     """A call needs approval if the project has no policy."""
     closed: bool = False

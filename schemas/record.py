@@ -25,6 +25,7 @@ ErrorKind = Literal[
     "verification",
     "unreachable",
     "outcome_unknown",
+    "evaluation",
 ]
 
 

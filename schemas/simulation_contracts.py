@@ -55,6 +55,8 @@ class AcceptedRequest(Frozen):
     """The seconds that a chain's task has left for the whole of a study."""
     trials_key: str | None = None
     """A chain sets this key for a study's trials, so that a further attempt at its task finds them finished."""
+    in_evaluation: bool = False
+    """The chain that started it is part of an evaluation, so it asks nobody."""
 
     @property
     def loops(self) -> bool:

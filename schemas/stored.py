@@ -64,6 +64,13 @@ class ForkOrigin(Frozen):
     task: str
 
 
+class EvaluationRules(Frozen):
+    """Marks a run of `chainwright eval` and its child workflows. They ask nobody, and call only tools that read."""
+
+    allowed_tools: tuple[str, ...] = ()
+    """Patterns for the names of the other tools that they may call."""
+
+
 class StartRequest(Frozen):
     """The run that a client or a parent workflow asks for."""
 
@@ -84,6 +91,7 @@ class StartRequest(Frozen):
     source: str | None = None
     """The definition's file, relative to the project's root."""
     origin: Origin | None = None
+    evaluation: EvaluationRules | None = None
 
 
 class ModelChoice(Frozen):
@@ -125,6 +133,7 @@ class RunConfig(Frozen):
     """The tools of `tool_chain` steps that have side effects."""
     origin: Origin | None = None
     """Set for a child workflow, and for a run that has taken over the vars of one."""
+    evaluation: EvaluationRules | None = None
 
     @property
     def given_vars(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ import pytest
 
 from support.builders import calls, said
 from support.command import Command
+from support.evaluations import evaluate, outcomes
 
 pytestmark = pytest.mark.long
 
@@ -77,6 +78,25 @@ async def test_a_ticket_is_refunded_once_it_is_approved_and_never_twice(project)
     assert "refunded 420.00 for your espresso machine" in (await project.result(run)).output["reply"]
     assert (await project.run("ticket", ticket)).output["action"] == "handed_over"
     assert "has no order" in (await project.run("ticket", ticket | {"from": "other@example.com"})).steps[-2].error
+
+
+async def test_the_refund_cases_tell_a_good_model_from_one_that_always_refunds(project):
+    copy(EXAMPLES / "refunds", project)
+    await project.work()
+    right = {"last": ("refund", None), "1002": ("refund", 1002), "Firefox": ("bug", None), "1001": ("other", 1001)}
+
+    def respond(request):
+        kind, order = next(answer for word, answer in right.items() if word in request.body["messages"][-1]["content"])
+        return {
+            "content": json.dumps({"kind": kind if request.body["model"] == "good" else "refund", "order_id": order})
+        }
+
+    project.model.respond = respond
+    report = await evaluate(
+        Command(project.root), "ticket", "--model", "scripted/good", "--model", "scripted/bad", code=1
+    )
+
+    assert (outcomes(report), outcomes(report, 1)) == (["passed"] * 4, ["passed", "passed", "failed", "blocked"])
 
 
 async def test_the_digest_reads_every_part_of_every_document_however_it_was_saved(project):

@@ -67,7 +67,7 @@ class BaseWorkflow(ABC):
         else:
             return self._publish(self._final_summary(Status.COMPLETED, None))
         final = self._publish(
-            self._final_summary(Status.BLOCKED if failure.kind == "blocked" else Status.FAILED, failure)
+            self._final_summary(Status.BLOCKED if failure.kind in ("blocked", "evaluation") else Status.FAILED, failure)
         )
         raise ApplicationError(
             ui_details.failure_message(final, workflow.info().workflow_id), type=failure.kind, non_retryable=True

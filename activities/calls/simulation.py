@@ -18,6 +18,7 @@ from ...schemas.simulation import Result
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.study import Conclusion, ProposerConfig
 from ...schemas.values import Value
+from .. import evaluation
 from ..context import StepContext
 from ..errors import StopError, WorkerNotReadyError
 from ..once import stable_id
@@ -40,6 +41,7 @@ def simulation_tools(listing: "AdapterListing") -> list[ToolSpec]:
             parameters=adapter.input_schema,
             # The task itself keeps an adapter that acts on the world from running twice.
             repeatable=True,
+            read_only=not adapter.has_side_effects,
         )
         for adapter in sorted(listing.adapters, key=lambda adapter: adapter.domain)
     ]
@@ -105,9 +107,15 @@ async def _accept(ctx: StepContext, data: Any, key: str) -> AcceptedRequest:
         task_id=task_id,
         trace_id=trace_id(),
         created_at=datetime.now(UTC),
+        in_evaluation=ctx.pin.evaluation is not None,
         format_warnings=tuple(each.message for each in compiled.findings),
     )
     order = await accept_request(ctx.services.adapters, draft)
+    if order.has_side_effects or request.approval_requirements or request.resource_budget.max_external_usd > 0:
+        evaluation.refuse(ctx, "run a simulation that needs approval")
+    if request.proposer:
+        # The worker compiles a proposer as the study starts, so neither `--model` nor a case's run id would cover it.
+        evaluation.refuse(ctx, "run a study with a proposer")
     if order.study:
         budget, pin = remaining(ctx.step.allowance, ctx.usage), ctx.pin
         proposer = ProposerConfig(vars=pin.vars, policy=pin.policy, budget=budget, depth=pin.depth, origin=ctx.origin)

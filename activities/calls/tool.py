@@ -19,6 +19,7 @@ from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, RunSimulation, Wait, WaitForAnswer
 from ...schemas.plan import ToolName
 from ...schemas.values import Handle, Value
+from .. import evaluation
 from ..asks.create import create_ask, why_refused
 from ..context import StepContext
 from ..errors import CallNeededError, NotStartedError, WorkerNotReadyError
@@ -173,6 +174,10 @@ class _Invocation:
         """Authorize the call, make it and store its result. `unknown` says why it may have been made already."""
         ctx, starts = self._ctx, self._call.earlier_starts
         authorized = await _authorize(ctx, self._tool, self._request.input)
+        if ctx.pin.evaluation and not (isinstance(authorized, Denied) or ctx.loaded.tools.read_only(self._tool)):
+            if why := await self._why_missing():
+                return await self._store(ToolOutcome(ToolError(why)))
+            evaluation.refuse_unless_allowed(ctx, str(self._tool))
         if isinstance(authorized, WaitForAnswer):
             # Nobody is asked to approve a call that cannot be made.
             why = None if unknown else await self._why_missing()
@@ -331,6 +336,8 @@ async def _authorize(ctx: StepContext, tool: ToolName, given: Any) -> Authorized
         given = (await ctx.values.load(edit)).as_json()
     if (gated := ctx.loaded.tools.gated(tool)) is None:
         gated = ctx.services.tools.guards(tool.provider)
+    # `--allow-tool` stands in for the default approval, but never for one that a policy requires.
+    gated = gated and not evaluation.is_allowed(ctx, str(tool))
     schema = ctx.loaded.tools.parameters(tool)
     # The policy sees the arguments as the tool will get them, or a list written as text would slip past its rules.
     arguments = coerce_arguments(given, schema)

@@ -187,6 +187,8 @@ def _progress(ctx: StepContext, state: MapState, total: int) -> str | None:
 async def check_failures(ctx: StepContext, state: MapState) -> Done | None:
     """Fail the attempt if an item has failed. If one was refused, return the result that leads to `on_denied`."""
     task, number, collects = ctx.task, ctx.step.number, _spec(ctx.task).collects
+    if stopped := [item for item in state.having("failed").values() if item.error_kind == "evaluation"]:
+        raise StopError(_errors(state, stopped), "evaluation")
     failed = [] if collects else [item for item in state.having("failed").values() if item.attempt == number]
     if state.given.branches:
         # A branch that was stopped from outside says less about the cause than one that failed by itself.

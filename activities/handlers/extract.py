@@ -17,12 +17,12 @@ from ...schemas.base import Section
 from ...schemas.plan import Extraction, Task
 from ...schemas.text import clip
 from ...schemas.values import Message, Value, transcript
-from .. import tokens
+from .. import evaluation, tokens
 from ..calls.model import ask_model, earlier_answer
 from ..context import Done, StepContext
 from ..errors import AttemptError
 from ..models.types import ModelRequest
-from ..tools.mcp.config import mcp_file_for_model
+from ..tools.mcp.config import MCP_FILE, mcp_file_for_model
 from .base import Handler
 
 WRAPPER_KEY = "value"
@@ -79,6 +79,9 @@ async def extract(ctx: StepContext) -> Done:
         quoted=said,
         mcp_config=mcp_file_for_model(ctx.services.project.root) if extraction.lends_mcp else None,
     )
+    if request.mcp_config and "claude-cli" in choice.providers:
+        # The program calls the servers' tools itself, whichever they are.
+        evaluation.refuse_unless_allowed(ctx, MCP_FILE)
     answer = await ask_model(ctx, await _with_correction(ctx, request))
     data, problem = await parse_reply(ctx, answer.message.content, schema)
     if problem:

@@ -13,6 +13,7 @@ from ...schemas.budget import Usage
 from ...schemas.contracts import Failure, WaitForAnswer
 from ...schemas.plan import ToolStep
 from ...schemas.values import Handle, Value
+from .. import evaluation
 from ..calls.log import log_tool_call
 from ..calls.side_effects import (
     INTERRUPTED,
@@ -44,6 +45,9 @@ async def run_tool_chain(ctx: StepContext) -> Done | WaitForAnswer:
             raise AttemptError(str(error) if isinstance(error, ToolError) else ctx.timeout_message) from None
         return Done(await _save_output(ctx, output), _EVAL)
 
+    if ctx.pin.evaluation:
+        for tool in sorted({step.tool for step in steps} - await ctx.services.tool_chains.read_only()):
+            evaluation.refuse_unless_allowed(ctx, tool)
     call_id = CallId.of(ctx, None, repeatable=True)
 
     async def make(call: ClaimedCall[ToolCallResult]) -> ToolCallResult | WaitForAnswer:

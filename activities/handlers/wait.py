@@ -15,6 +15,7 @@ from ...schemas.contracts import WaitUntil
 from ...schemas.events import WaitState, describe_event
 from ...schemas.formats.short_task import CanExpire
 from ...schemas.values import Value
+from .. import evaluation
 from ..context import Done, StepContext
 from ..errors import AttemptError, FatalError, StopError
 from .base import Handler
@@ -52,6 +53,7 @@ class WaitTask(CanExpire):
 
 
 async def wait(ctx: StepContext) -> Done | WaitUntil:
+    evaluation.refuse(ctx, "wait for an event")
     config = ctx.config(WaitSection)
     event, state = await ctx.services.events.take(ctx, ctx.step.wait or await _begin(ctx, config), config.schema_)
     if event is not None:

@@ -94,7 +94,10 @@ async def run_stage(services: Services, stage: StageInput) -> StageResult:
 
 async def report_losses(services: Services, stage: StageInput) -> StageResult:
     """Ask an operator about a stage that keeps losing its worker."""
-    detail = AskDetail(question=f"This stage lost its worker {limits.LOSSES} times. Try again, or fail it?")
+    problem = f"This stage lost its worker {limits.LOSSES} times."
+    if (await services.values.load_record(AcceptedRequest, stage.run.pin)).in_evaluation:
+        return StageResult(journal=stage.journal, failure=Failure(kind="task", message=problem))
+    detail = AskDetail(question=f"{problem} Try again, or fail it?")
     seed = stable_id(stage.run.key, stage.label, stage.asks)
     ask = await new_ask(services, seed, "lost_worker", stage.label, NEVER_EXPIRES, detail)
     return StageResult(journal=stage.journal, ask=ask.replace(takes_value=False))

@@ -71,5 +71,5 @@ def _parse_bytes(raw: bytes) -> list[Token]:
 
 def register(manager: ToolManager) -> None:
     # Both only read, so after a crash the engine may call them again without asking.
-    manager.tool(find_pages, idempotent=True)
-    manager.tool(check_page, idempotent=True)
+    manager.tool(find_pages, read_only=True)
+    manager.tool(check_page, read_only=True)

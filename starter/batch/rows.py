@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, zip_longest
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
@@ -44,6 +43,8 @@ class InputLine(NamedTuple):
     line: int
     input: Any = None
     error: str | None = None
+    others: Mapping[str, Any] = {}
+    """The keys or columns that are not input, such as an id."""
 
 
 class BatchInput(NamedTuple):
@@ -55,6 +56,7 @@ class BatchInput(NamedTuple):
     unparsed: Iterator[Any]
     """The same rows unparsed, which are quicker to count. Only one of the two iterators can be consumed."""
     notes: Sequence[str] = ()
+    other_columns: Sequence[str] = ()
 
 
 class LineConverter(Protocol):
@@ -93,8 +95,7 @@ def _read(lines: Iterator[TextLine], name: str, converter: LineConverter) -> Bat
     lines = chain(sample, lines)
     if is_json or (header := find_header(sample, separator, converter.is_input)) is None:
         filled = (line for line in lines if line.text.strip())
-        parse = partial(_parse_json_line, converter)
-        return BatchInput(None, (_convert(each.number, each.error, parse, each.text) for each in filled), filled)
+        return BatchInput(None, (_from_json(converter, each) for each in filled), filled)
 
     # pandas and R write their index as a first column with no name.
     if not header.names[0] and any(record.cells[0].strip() for record in _body(sample, header)):
@@ -106,11 +107,14 @@ def _read(lines: Iterator[TextLine], name: str, converter: LineConverter) -> Bat
         notes += converter.check_header(header)
     except RefusedError as error:
         raise TableError(header.line, str(error)) from None
+    others = [column for column in header.names if column and not converter.is_input(column)]
     if not any(map(converter.is_input, header.names)):
+        # Each row is an input as a whole.
+        others = []
         _check_every_cell_is_named(header, sample)
-    records, parse = _body(lines, header), partial(converter.from_cells, header)
-    rows = (_convert(each.line, each.error, parse, each.cells) for each in records)
-    return BatchInput(header.names, rows, records, [f"{name}:{header.line}: {note}" for note in notes])
+    records = _body(lines, header)
+    rows = (_from_record(converter, header, others, each) for each in records)
+    return BatchInput(header.names, rows, records, [f"{name}:{header.line}: {note}" for note in notes], others)
 
 
 def _sample(lines: Iterator[TextLine], converter: LineConverter, is_table: bool) -> tuple[list[TextLine], bool]:
@@ -161,7 +165,7 @@ def _check_every_cell_is_named(header: TableHeader, sample: Sequence[TextLine]) 
             raise TableError(record.line, f"{error}, or delete what is above the header") from None
 
 
-def _parse_json_line(converter: LineConverter, text: str) -> Any:
+def _parse_json_line(text: str) -> dict[str, Any]:
     if text.lstrip().startswith(("```", "//", "#")):
         raise RefusedError("it is a comment or a Markdown fence, and not valid JSON; delete it")
     try:
@@ -170,14 +174,30 @@ def _parse_json_line(converter: LineConverter, text: str) -> Any:
         raise RefusedError(f"column {error.position.column}: {error}" if error.position else str(error)) from None
     if not isinstance(data, dict):
         raise RefusedError('it is not a JSON object; write the line as {"input": "…"}')
-    return converter.from_json(data)
+    return data
 
 
-def _convert(line: int, read_error: str | None, parse: Callable[[Any], Any], content: Any) -> InputLine:
+def _from_json(converter: LineConverter, line: TextLine) -> InputLine:
+    if line.error:
+        return InputLine(line.number, error=line.error)
+    others = {}
     try:
-        return InputLine(line, error=read_error) if read_error else InputLine(line, parse(content))
+        data = _parse_json_line(line.text)
+        others = {key: value for key, value in data.items() if key != "input"}
+        given = converter.from_json(data)
     except RefusedError as error:
-        return InputLine(line, error=str(error))
+        return InputLine(line.number, error=str(error), others=others)
+    return InputLine(line.number, given, others={} if given is data else others)
+
+
+def _from_record(converter: LineConverter, header: TableHeader, names: Sequence[str], record: CsvRecord) -> InputLine:
+    if record.error:
+        return InputLine(record.line, error=record.error)
+    others = {name: cell for name, cell in zip_longest(header.names, record.cells, fillvalue="") if name in names}
+    try:
+        return InputLine(record.line, converter.from_cells(header, record.cells), others=others)
+    except RefusedError as error:
+        return InputLine(record.line, error=str(error), others=others)
 
 
 def _cells_by_name(header: TableHeader, cells: Sequence[str]) -> dict[str, str]:
@@ -200,8 +220,8 @@ class ChainConverter:
     """Takes the input of a chain or a kerf workflow from the key or column `input`."""
 
     parse_cell: Callable[[str], Any] = str
-    rows_as_objects: bool = False
-    """Whether a table with no `input` column gives each whole row as an object."""
+    rows_as_objects: bool | None = False
+    """Whether a table with no `input` column gives each whole row as an object. `None` if no flag can make it so."""
 
     def is_input(self, column: str) -> bool:
         return column.casefold() == "input"
@@ -215,10 +235,8 @@ class ChainConverter:
         if (count := sum(map(self.is_input, header.names))) > 1:
             raise RefusedError('two columns are named "input"; remove or rename one')
         if not (count or self.rows_as_objects):
-            raise RefusedError(
-                f'no column is named "input" in {quoted(", ".join(header.names))}; name one so, or add '
-                "--input-type json to give each row as an object"
-            )
+            flag = "" if self.rows_as_objects is None else ", or add --input-type json to give each row as an object"
+            raise RefusedError(f'no column is named "input" in {quoted(", ".join(header.names))}; name one so{flag}')
         return []
 
     def from_cells(self, header: TableHeader, cells: Sequence[str]) -> Any:

@@ -66,7 +66,7 @@ class _EndedLine(NamedTuple):
 
 
 class BatchRunner:
-    """Runs up to `concurrency` lines at once, within one `budget` for them all.
+    """Runs up to `concurrency` lines at once, within a `budget` that other runners may share.
 
     With `resume`, it reuses the runs of earlier invocations of the batch. With `keep_inputs`, results include their
     line's input. `on_poll` is called with a label and the record of each line that takes long enough to be polled.
@@ -77,14 +77,14 @@ class BatchRunner:
         runs: LineRuns,
         ids: LineIds,
         *,
-        budget: Budget,
+        budget: "BatchBudget",
         concurrency: int,
         resume: bool,
         keep_inputs: bool,
         on_poll: Callable[[str, RunRecord], None],
     ) -> None:
         self.totals = BatchTotals()
-        self.budget = BatchBudget(budget, concurrency)
+        self.budget = budget
         self._runs, self._ids = runs, ids
         self._resume, self._keep_inputs = resume, keep_inputs
         self._on_poll = on_poll
@@ -95,8 +95,7 @@ class BatchRunner:
 
     async def results(self, rows: Iterator[InputLine]) -> AsyncGenerator[LineResult, None]:
         """Yield each line's result, in order. Closing the generator does not cancel the runs that have started."""
-        if self._resume and limits_of(self.budget.total):
-            await self._count_earlier_usage()
+        await self.count_earlier_usage()
         pending: asyncio.Queue[asyncio.Task[_EndedLine] | None] = asyncio.Queue(limits.BATCH_LINES_AHEAD)
         producer = asyncio.create_task(self._start_lines(rows, pending))
         try:
@@ -110,8 +109,15 @@ class BatchRunner:
                 task.cancel()
             await asyncio.gather(producer, *self._tasks, return_exceptions=True)
 
-    async def _count_earlier_usage(self) -> None:
+    async def result(self, row: InputLine, line_id: str | None) -> LineResult:
+        """Run one line, as `assign_id` returned it. This is for a caller that decides itself when each line runs."""
+        await self._slots.acquire()
+        return await self._load_result(await self._run_line(row, line_id))
+
+    async def count_earlier_usage(self) -> None:
         """Charge the budget for earlier invocations. Wait for their open runs, which still hold a share of it."""
+        if not (self._resume and limits_of(self.budget.total)):
+            return
 
         async def count_at_end(run_id: str) -> None:
             self.budget.count(run_id, await self._runs.wait(run_id, partial(self._on_poll, f"run {run_id}")))
@@ -135,14 +141,14 @@ class BatchRunner:
                 await self._slots.acquire()
                 if self._aborted:
                     break
-                self._tasks.add(task := asyncio.create_task(self._run_line(*self._assign_id(row))))
+                self._tasks.add(task := asyncio.create_task(self._run_line(*self.assign_id(row))))
                 await pending.put(task)
         except Exception as error:
             failure = error
         await pending.put(None)
         return failure
 
-    def _assign_id(self, row: InputLine) -> tuple[InputLine, str | None]:
+    def assign_id(self, row: InputLine) -> tuple[InputLine, str | None]:
         """Return the line with its run id, or with an error and no id if its input is invalid."""
         if row.error:
             return row, None
@@ -221,11 +227,13 @@ class BatchRunner:
             totals.usage += summary.usage
 
     async def _load_result(self, ended: _EndedLine) -> LineResult:
-        row, run_id, summary, _ = ended
+        row, run_id, summary, over_budget = ended
         inputs: Any = {"input": row.input} if self._is_chain else row.input or {}
         if summary is None:
-            return LineResult(row.line, REFUSED, inputs=inputs, error=row.error)
-        values, output, model = self._runs.reader.values, None, None
+            return LineResult(
+                row.line, REFUSED, inputs=inputs, error=row.error, others=row.others, over_budget=over_budget
+            )
+        values, output, model, seconds = self._runs.reader.values, None, None, None
         if summary.simulation:
             envelope = await load_envelope(values, summary, summary.simulation)
             inputs, warnings = envelope["inputs"], [*envelope.get("warnings", ()), *envelope.get("notes", ())]
@@ -233,11 +241,24 @@ class BatchRunner:
             entries = await self._runs.journal(summary)
             warnings = [warning for entry in entries for warning in entry.warnings]
             model = await self._runs.versions.models_used(summary, entries)
+            seconds = (entries[-1].at - entries[0].at).total_seconds() if entries else None
         if summary.output:
             output = displayed_output((await values.load(summary.output)).as_json(), summary.output.type)
             self.totals.fell_back += self._runs.is_kerf and gave_up(output)
         error, warnings = row.error or _error_of(summary), tuple(dict.fromkeys(warnings))
-        return LineResult(row.line, summary.status.value, run_id, inputs, output, error, model, warnings)
+        return LineResult(
+            row.line,
+            summary.status.value,
+            run_id,
+            inputs,
+            output,
+            error,
+            model,
+            warnings,
+            row.others,
+            over_budget,
+            seconds,
+        )
 
 
 def _error_of(summary: RunSummary) -> str | None:

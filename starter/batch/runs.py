@@ -70,6 +70,8 @@ class LineConfig:
     """The budget of each single line."""
     adapter: AdapterSpec | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    model: str | None = None
+    """A default model in place of the project's."""
 
 
 class LineIds:
@@ -103,6 +105,8 @@ class LineRuns:
         self._settings = load_settings(project)
         # Checking that the embedded worker is up to date takes longer than starting a run.
         self._connection = Connection(project, self._settings, check_worker_once=True)
+        if config.model:
+            self._settings = self._settings.model_copy(update={"model": config.model})
         self.reader, self._starter = open_runs(project, self._settings, self._connection)
         self._warnings: set[str] = set()
         self._recent_seconds: deque[float] = deque([0], maxlen=9)

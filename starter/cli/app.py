@@ -10,7 +10,7 @@ import typer
 
 from ...schemas.errors import ChainwrightError, RefusedError, RunNotFoundError
 from . import terminal
-from .commands import approvals, events, logs, project, report, run, schedule, server, show, tokens
+from .commands import approvals, evaluate, events, logs, project, report, run, schedule, server, show, tokens
 
 app = typer.Typer(
     help="Run LLM task chains as Temporal workflows that survive any crash.",
@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 
-_NAMES = {project.list_project: "list", project.run_chain_tests: "test"}
+_NAMES = {project.list_project: "list", project.run_chain_tests: "test", evaluate.evaluate: "eval"}
 """The commands that are not named after their function."""
 
 # `--help` lists commands in this order, and then the groups.
@@ -31,6 +31,7 @@ for _command in (
     *(show.runs, run.status, show.show, run.result, run.cancel, run.retry, run.fork),
     *(approvals.approvals, approvals.approve, approvals.reject, approvals.answer, approvals.resolve, events.send),
     *(report.report, project.list_project, logs.logs, logs.stats, logs.flagged, project.run_chain_tests),
+    evaluate.evaluate,
     *(server.serve, server.codec, server.up, server.down, server.worker, server.doctor, server.gc, server.copy_store),
 ):
     app.command(_NAMES.get(_command))(_command)

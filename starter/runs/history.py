@@ -106,7 +106,7 @@ class PastRunReader:
 
     def __init__(self, reader: RunReader, *, full_results: bool) -> None:
         self._reader, self._full_results = reader, full_results
-        self._pins: LRUCache[str, tuple[Plan, str]] = LRUCache(_CACHED_PINS)
+        self._pins: LRUCache[str, tuple[Plan, str, bool]] = LRUCache(_CACHED_PINS)
 
     async def listed(self) -> AsyncGenerator[tuple[RunListing, RunSummary], None]:
         """Yield this project's unfinished runs, then the ended ones, newest first."""
@@ -137,7 +137,7 @@ class PastRunReader:
             snapshot, record = await self._reader.read(run.id)
             summary = snapshot.summary.replace(usage=record.usage)
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
-        plan, scope = await self._plan_and_scope(values, summary.pin) if summary.pin else (None, None)
+        plan, scope, in_evaluation = await self._pinned(values, summary.pin) if summary.pin else (None, None, False)
         run_input = entries[0].output if entries else None
         completed, ended = run.status is Status.COMPLETED, run.ended_at or run.started_at
         error = summary.failure.message if summary.failure else "the run was cancelled"
@@ -157,7 +157,9 @@ class PastRunReader:
         if plan is not None and is_kerf:
             log |= await self._kerf_fields(plan, entries, run_input)
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
-        failed, flagged = not completed or (is_kerf and _has_error(result)), is_kerf and _is_flagged(result)
+        failed = not completed or (is_kerf and _has_error(result))
+        # A rerun of an evaluation's case would have real side effects, and perhaps another model.
+        flagged = is_kerf and _is_flagged(result) and not in_evaluation
         steps = _usage_by_task(entries)
         return PastRun(run.id, ended, log, summary.usage, steps, failed, flagged, run_input, scope, run.labels)
 
@@ -188,10 +190,12 @@ class PastRunReader:
             return (await values.load(handle)).as_json()
         return f"{prefix[:PREVIEW_CHARS]}… (`chainwright logs --json` gives it all)"
 
-    async def _plan_and_scope(self, values: Values, digest: str) -> tuple[Plan, str]:
+    async def _pinned(self, values: Values, digest: str) -> tuple[Plan, str, bool]:
+        """Return a run's plan, its caller's scope, and whether it is part of an evaluation."""
         if digest not in self._pins:
             config = await values.load_record(RunConfig, digest)
-            self._pins[digest] = await values.load_record(Plan, config.plan), config.caller.scope
+            plan = await values.load_record(Plan, config.plan)
+            self._pins[digest] = plan, config.caller.scope, config.evaluation is not None
         return self._pins[digest]
 
 

@@ -34,7 +34,7 @@ from ...schemas.record import Status, StatusChange
 from ...schemas.run_state import RunRequest
 from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import RECEIVED_REASON
-from ...schemas.stored import Caller, ForkOrigin, RunConfig, StartRequest
+from ...schemas.stored import Caller, EvaluationRules, ForkOrigin, RunConfig, StartRequest
 from ...schemas.study import ProposerConfig
 from ...schemas.summary import (
     CHAIN_ATTRIBUTE,
@@ -69,6 +69,7 @@ class CompiledDefinition:
     policy: Policy | None
     source: str | None = None
     """The definition's file, relative to the project's root."""
+    evaluation: EvaluationRules | None = None
 
     @property
     def name(self) -> str:
@@ -158,7 +159,8 @@ class RunStarter:
                 if definition.input_schema and fork is None:
                     await asyncio.to_thread(compiled.check_input, value)
                 fields = {"caller": caller, "policy": compiled.policy, "fork": fork, "source": compiled.source}
-                await self._start_chain(run_id, definition, value, variables, budget, fields | {"origin": origin}, memo)
+                fields |= {"origin": origin, "evaluation": compiled.evaluation}
+                await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
         return run_id
 
     async def resume(self, run_id: str, request: RunRequest | SimulationStart, memo: Mapping[str, Any]) -> None:

@@ -71,7 +71,7 @@ def test_a_line_past_the_limit_is_skipped_to_its_end(monkeypatch):
     rows = read(json.dumps({"input": "x" * 100}) + '\n{"input": "next"}\n')
 
     assert "up to 20 bytes" in rows[0].error
-    assert rows[1:] == [(2, "next", None)]
+    assert rows[1:] == [(2, "next", None, {})]
 
 
 def test_a_stray_quotation_mark_costs_one_row():
@@ -223,7 +223,7 @@ def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers():
     table = CsvResults(["label", "status"], ["lift"])
     result = LineResult(2, "FAILED", "r", {"label": "=1+1", "status": 'a,"b"\rc'}, {"lift": -1.5}, "@error")
 
-    assert list(csv.reader(io.StringIO(f"{table.header}\n{table.row(result)}", newline=""))) == [
+    assert list(csv.reader(io.StringIO(f"{table.header(())}\n{table.row(result)}", newline=""))) == [
         ["line", "label", "input.status", "lift", "status", "error", "run", "warnings"],
         ["2", "'=1+1", 'a,"b"\rc', "-1.5", "FAILED", "'@error", "r", ""],
     ]

@@ -15,7 +15,7 @@ from chainwright.runtime.settings import load_settings
 from chainwright.schemas import limits
 from chainwright.schemas.budget import Budget
 from chainwright.starter.batch.rows import InputLine
-from chainwright.starter.batch.runner import BatchRunner
+from chainwright.starter.batch.runner import BatchBudget, BatchRunner
 from chainwright.starter.batch.runs import LineConfig, LineIds, LineRuns
 from chainwright.starter.runs.start import open_runs
 from support.batches import asked, jsonl, prompt, results, shout
@@ -145,7 +145,7 @@ async def test_no_more_is_read_than_fits_behind_a_slow_line(project, monkeypatch
         runs,
         LineIds(project.queue, ""),
         concurrency=4,
-        budget=Budget(),
+        budget=BatchBudget(Budget(), 4),
         resume=False,
         keep_inputs=False,
         on_poll=lambda *_: None,
@@ -303,3 +303,20 @@ async def test_flags_that_do_not_go_together_are_refused(cli, project, arguments
     project.write("workflows/shout.json", chain(chat()))
 
     assert message in (await cli("run", "shout", *arguments, code=2)).err
+
+
+async def test_a_line_s_other_keys_are_kept_in_each_format_and_never_replace_a_result_s_own(cli, project):
+    project.write("workflows/same.json", {"id": "same", "tasks": [{"id": "out", "set": "{{.input}}"}]})
+    lines = b'{"id": 7, "input": "a", "status": "new", "input.status": 1}\n{"id": 8, "late": true}\n'
+
+    first, refused = results(await cli("run", "same", "--batch", stdin=lines, code=1))
+    record, _ = results(await cli("run", "same", "--batch", "--json", stdin=lines, code=1))
+    from_json = await cli("run", "same", "--batch", "--csv", stdin=lines, code=1)
+    from_csv = await cli("run", "same", "--batch", "--csv", stdin=b"id,input,run\n=1,a\n")
+
+    assert [first[key] for key in ("id", "status", "input.status", "input.input.status")] == [7, "COMPLETED", 1, "new"]
+    assert (refused["status"], refused["id"], refused["late"]) == ("REFUSED", 8, True)
+    assert (record["id"].startswith("same-"), record["input.id"]) == (True, 7)
+    assert from_json.out.endswith('"the key ""late"" has no column",8,,\n')
+    header, row = from_csv.out.splitlines()
+    assert (header, row[-5:]) == ("line,input,output,status,error,run,model,warnings,id,input.run", ",'=1,")

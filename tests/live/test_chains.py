@@ -7,6 +7,7 @@ import pytest
 
 from support.builders import after, chain, chat, path_of, reply_of, task, when
 from support.command import Command
+from support.evaluations import evaluate, workflow, write_cases
 
 pytestmark = pytest.mark.live
 
@@ -110,3 +111,19 @@ async def test_an_agent_calls_its_tool_and_is_asked_again_with_the_result(live):
     # This model may repeat its call instead of answering, and then the turns must run out.
     assert record.output or "after its max_turns of 4" in record.error, record.error
     assert 2 <= record.usage.model_calls <= record.usage.tool_calls + 1
+
+
+async def test_eval_tells_a_working_prompt_from_a_broken_one(live):
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin", "Spain": "Madrid"}
+    workflow(live, "good", chat(config=BRIEF, prompt_template="What is the capital of {{.input}}?"))
+    workflow(live, "broken", chat(config=BRIEF, prompt_template="How many letters has the word {{.input}}?"))
+    write_cases(live, *((country, {"contains": capital}) for country, capital in capitals.items()))
+
+    report = await evaluate(Command(live.root), "good", "--against", "broken", "--min-pass", "0.8")
+
+    good, broken = report["variants"]
+    print(*(f"{each['name']}: {each['passed']} of 5, {each['interval']}" for each in (good, broken)))
+    assert [each["passed"] + each["failed"] for each in (good, broken)] == [5, 5], report["cases"]
+    assert good["passed"] >= 4 > 1 >= broken["passed"]
+    assert sum(case["differs"] for case in report["cases"]) >= 3
+    assert good["usage"]["output_tokens"] > 0

@@ -208,6 +208,7 @@ def _describe(
         parameters=typed.parameters,
         closed=True,
         repeatable=read_only,
+        read_only=read_only,
         gated=not read_only,
     )
     return _BuiltInTool(spec, function)

@@ -33,6 +33,8 @@ class LoadReport(NamedTuple):
     warnings: tuple[str, ...] = ()
     side_effects: frozenset[str] = frozenset()
     """The project's tools that are not declared idempotent."""
+    read_only: frozenset[str] = frozenset()
+    """The built-in tools, and those of the project that are declared read-only."""
 
 
 def serve_tool_chains(folder: str) -> Callable[[Any], Any]:
@@ -134,7 +136,8 @@ class _KerfCollector(ToolCollector):
         warnings = tuple(str(ToolError(each)) for each in (*self.skipped, *self._replacements))
         own = {name for name, tool in manager.tools.items() if tool is not kerf_builtins.TOOLS.get(name)}
         idempotent = {name for name, tool in self.tools.items() if tool.idempotent}
-        return LoadReport(frozenset(replaced), warnings, frozenset(own - idempotent))
+        read_only = (manager.tools.keys() - own) | {name for name, tool in self.tools.items() if tool.read_only}
+        return LoadReport(frozenset(replaced), warnings, frozenset(own - idempotent), frozenset(read_only))
 
     def load_file(self, file: Path, manager: ToolManager) -> None:
         # As in a chain, tools that a file loads from elsewhere belong to that file's provider.

@@ -88,6 +88,12 @@ class ToolChains:
         with self._current_version() as tools:
             return tools.report.side_effects if tools.report else frozenset()
 
+    async def read_only(self) -> frozenset[str]:
+        """Return the names of the tools that change nothing."""
+        await self.load_warnings()
+        with self._current_version() as tools:
+            return tools.report.read_only if tools.report else frozenset(kerf_builtins.TOOLS)
+
     async def run_pure(self, value: Any, steps: Sequence[ToolStep]) -> Any:
         """Run steps for which `is_pure` is true. Raises `ToolError`."""
         if not steps:

@@ -67,7 +67,13 @@ def _spec(tool: str) -> ToolSpec:
     }
     description = TOOLS[tool].__doc__ or ""
     return ToolSpec(
-        provider=_PROVIDER, name=tool, description=description, parameters=parameters, repeatable=True, closed=True
+        provider=_PROVIDER,
+        name=tool,
+        description=description,
+        parameters=parameters,
+        repeatable=True,
+        read_only=True,
+        closed=True,
     )
 
 

@@ -251,6 +251,7 @@ def _tool_spec(provider: str, tool: types.Tool) -> ToolSpec:
         description=mask_data(tool.description or tool.title or ""),
         parameters=mask_data(to_jsonable(tool.input_schema)),
         repeatable=bool(hints.read_only_hint or hints.idempotent_hint),
+        read_only=bool(hints.read_only_hint),
         gated=not hints.read_only_hint,
     )
 

@@ -172,6 +172,7 @@ class _OperationBuilder:
             description=clip("\n".join(dict.fromkeys(filter(None, texts))) or f"{method} {path}", _DESCRIPTION_CHARS),
             parameters=schema | {"additionalProperties": False} if closed else schema,
             repeatable=method in READ_METHODS,
+            read_only=method in READ_METHODS,
             gated=method not in READ_METHODS,
             closed=closed,
         )

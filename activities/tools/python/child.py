@@ -38,6 +38,7 @@ class _ToolFile:
                 "description": tool.description,
                 "parameters": tool.parameters,
                 "repeatable": tool.idempotent,
+                "read_only": tool.read_only,
                 "closed": tool.closed,
             }
             for name, tool in sorted(self._tools.items())

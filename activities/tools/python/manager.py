@@ -34,6 +34,7 @@ class RegisteredTool:
     description: str
     parameters: dict[str, Any] | None
     idempotent: bool
+    read_only: bool = False
     closed: bool = False
 
 
@@ -93,11 +94,12 @@ class ToolManager:
         description: str = "",
         parameters: Mapping[str, Any] | None = None,
         idempotent: bool = False,
+        read_only: bool = False,
     ) -> None:
         """Register `fn(input, args)`, sync or async, as a tool.
 
         `parameters` is the JSON Schema that a model sees. With `idempotent=True` the engine may repeat a call whose
-        outcome it does not know.
+        outcome it does not know. `read_only=True` implies that, and also lets an evaluation call the tool.
         """
         if not isinstance(name, str) or not name.strip():
             raise ValueError('a tool needs a name as text, as in register_tool("lookup", lookup)')
@@ -108,10 +110,13 @@ class ToolManager:
             raise ValueError(f'the description of tool "{name}" must be text')
         if not isinstance(parameters, Mapping | None):
             raise ValueError(f'the parameters of tool "{name}" must be a JSON Schema, as a dict')
-        if not isinstance(idempotent, bool):
-            raise ValueError(f'idempotent of tool "{name}" must be True or False')
+        for option, value in {"idempotent": idempotent, "read_only": read_only}.items():
+            if not isinstance(value, bool):
+                raise ValueError(f'{option} of tool "{name}" must be True or False')
         name = to_jsonable(name)
-        tool = RegisteredTool(fn, to_jsonable(description or ""), to_jsonable(parameters), idempotent)
+        tool = RegisteredTool(
+            fn, to_jsonable(description or ""), to_jsonable(parameters), idempotent or read_only, read_only
+        )
         self._collector.add(name, tool)
         self.tools[name] = fn
 
@@ -124,25 +129,41 @@ class ToolManager:
         self.conditions[name] = fn
 
     @overload
-    def tool(self, fn: _Function, name: str | None = None, idempotent: bool = False) -> _Function: ...
+    def tool(
+        self, fn: _Function, name: str | None = None, idempotent: bool = False, *, read_only: bool = False
+    ) -> _Function: ...
 
     @overload
-    def tool(self, *, name: str | None = None, idempotent: bool = False) -> Callable[[_Function], _Function]: ...
+    def tool(
+        self, *, name: str | None = None, idempotent: bool = False, read_only: bool = False
+    ) -> Callable[[_Function], _Function]: ...
 
-    def tool(self, fn: Callable[..., Any] | None = None, name: str | None = None, idempotent: bool = False) -> Any:
+    def tool(
+        self,
+        fn: Callable[..., Any] | None = None,
+        name: str | None = None,
+        idempotent: bool = False,
+        *,
+        read_only: bool = False,
+    ) -> Any:
         """Register a function with typed parameters as a tool. This also works as a decorator.
 
         The docstring becomes the description, and the signature becomes the schema that validates the arguments.
         """
         if fn is None:
-            return lambda fn: self.tool(fn, name, idempotent)
+            return lambda fn: self.tool(fn, name, idempotent, read_only=read_only)
         if not callable(fn):
             raise ValueError('manager.tool takes a function; give a name as in manager.tool(name="lookup")')
         from .typed import TypedTool
 
         typed = TypedTool(fn, name)
         self.register_tool(
-            typed.name, typed.call, description=typed.description, parameters=typed.parameters, idempotent=idempotent
+            typed.name,
+            typed.call,
+            description=typed.description,
+            parameters=typed.parameters,
+            idempotent=idempotent,
+            read_only=read_only,
         )
         tools, key = self._collector.tools, to_jsonable(typed.name)
         tools[key] = replace(tools[key], closed=not typed.takes_any)

@@ -48,5 +48,5 @@ def _text(raw: bytes) -> str:
 
 def register(manager: ToolManager) -> None:
     # Both only read, so after a crash the engine may call them again without asking.
-    manager.tool(find_parts, idempotent=True)
-    manager.tool(read_part, idempotent=True)
+    manager.tool(find_parts, read_only=True)
+    manager.tool(read_part, read_only=True)

@@ -66,8 +66,8 @@ def _execute(statement: str, *values: Any) -> list[Any]:
 
 
 def register(manager: ToolManager) -> None:
-    manager.tool(known_vendor, idempotent=True)
-    manager.tool(seen, idempotent=True)
+    manager.tool(known_vendor, read_only=True)
+    manager.tool(seen, read_only=True)
     manager.tool(unbook, idempotent=True)
     # After a crash in one of these an operator is asked. Running it again is safe: it acts once for each key.
     manager.tool(book)

@@ -46,6 +46,6 @@ def _open() -> sqlite3.Connection:
 
 
 def register(manager: ToolManager) -> None:
-    manager.tool(find_order, idempotent=True)
+    manager.tool(find_order, read_only=True)
     # It pays once for each idempotency key, so after a crash the engine may call it again without asking.
     manager.tool(refund, idempotent=True)

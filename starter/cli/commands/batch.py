@@ -6,7 +6,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,9 +24,9 @@ from ....schemas.plan import Plan
 from ....schemas.record import RunRecord
 from ....schemas.simulation import AdapterSpec, MeasurementFile
 from ....schemas.text import escape_controls, plural
-from ...batch.results import CsvResults, LineResult, as_json_line, as_kerf_line
+from ...batch.results import CsvResults, LineResult, as_json_line, as_kerf_line, with_others
 from ...batch.rows import BatchInput, ChainConverter, LineConverter, SweepConverter, read_rows
-from ...batch.runner import BatchRunner, BatchTotals
+from ...batch.runner import BatchBudget, BatchRunner, BatchTotals
 from ...batch.runs import LineConfig, LineIds, LineRuns
 from ...runs import checks
 from ...runs.start import CompiledDefinition
@@ -36,11 +36,14 @@ from ..progress import describe_usage, history_lines, wait_line
 from ..session import open_project
 from ..terminal import FAILED, one_line, say, show
 
-_DEFAULT_CONCURRENCY = 16
+DEFAULT_CONCURRENCY = 16
 _BAR_SECONDS = 0.25
 _LINE_SECONDS = 15
 _FAILURES_SHOWN = 10
 _WARNINGS_SHOWN = 10
+
+_Formatter = tuple[Callable[[Iterable[str]], str] | None, Callable[[LineResult], str]]
+"""The functions that format the output's header, if it has one, and each result."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     compiled = await open_project()[1].compile(chain, strict=options.strict, debug=options.debug)
     compiled, adapter = await _prepare_sweep(project, compiled, options)
     schema = input_schema(compiled.definition)
-    converter = SweepConverter(adapter) if adapter else _chain_converter(options.input_type, schema)
+    converter = SweepConverter(adapter) if adapter else chain_converter(options.input_type, schema)
     batch_id = checks.new_id(compiled.name.lower()[:30]) if options.id is None else options.id
     definition = compiled.definition
     shared = [definition.id, options.vars] if isinstance(definition, Plan) else definition.model_dump(mode="json")
@@ -76,20 +79,21 @@ async def run_batch(chain: str, file: Path | None, options: BatchOptions) -> int
     runs = LineRuns(project, LineConfig(compiled, kind, options.vars, line_budget, adapter, options.labels))
 
     with closing(LineIds(batch_id, shared)) as ids:
-        rows, total = _open_input(file, converter)
+        rows, total = open_input(file, converter)
         # Like kerf, print only the results, unless someone is watching.
         quiet = is_kerf(definition) and not options.debug and not sys.stderr.isatty()
         progress = BatchProgress(total, quiet=quiet, all_warnings=options.format == "lines" and is_kerf(definition))
         _print_start(batch_id, rows, budget, options, quiet)
+        # A simulation's budget is running time, which it would use up waiting for a shared processor.
+        concurrency = options.concurrency or ((os.cpu_count() or 1) if adapter else DEFAULT_CONCURRENCY)
         batch = BatchRunner(
             runs,
             ids,
-            # A simulation's budget is running time, which it would use up waiting for a shared processor.
-            concurrency=options.concurrency or ((os.cpu_count() or 1) if adapter else _DEFAULT_CONCURRENCY),
+            concurrency=concurrency,
             resume=options.id is not None,
             keep_inputs=options.format == "csv",
             on_poll=progress.show_waits,
-            budget=batch_budget,
+            budget=BatchBudget(batch_budget, concurrency),
         )
         how_to_rerun = f"run the same command {'again' if options.id else f'with --id {shlex.quote(batch_id)}'}"
         try:
@@ -124,7 +128,7 @@ async def _prepare_sweep(
     return replace(compiled, definition=request), adapter
 
 
-def _chain_converter(kind: InputType | None, schema: dict[str, Any] | None) -> ChainConverter:
+def chain_converter(kind: InputType | None, schema: dict[str, Any] | None) -> ChainConverter:
     if kind is None and schema:
         return ChainConverter(lambda cell: parse_by_schema(cell, schema), schema.get("type") == "object")
     if kind is None:
@@ -132,7 +136,7 @@ def _chain_converter(kind: InputType | None, schema: dict[str, Any] | None) -> C
     return ChainConverter(lambda cell: parse_input(cell, "input", kind), kind in (InputType.JSON, InputType.ANY))
 
 
-def _open_input(file: Path | None, converter: LineConverter) -> tuple[BatchInput, int | None]:
+def open_input(file: Path | None, converter: LineConverter) -> tuple[BatchInput, int | None]:
     """Return the input, and its number of rows if there is a progress bar and the input can be read twice."""
     piped = file is None or str(file) == "-"
     name = "standard input" if piped else str(file)
@@ -164,8 +168,7 @@ def _print_start(batch_id: str, rows: BatchInput, budget: Budget, options: Batch
 
 def _formatter(
     options: BatchOptions, compiled: CompiledDefinition, rows: BatchInput, adapter: AdapterSpec | None
-) -> tuple[str | None, Callable[[LineResult], str]]:
-    """Return the output's header line, if it has one, and the function that formats each result."""
+) -> _Formatter:
     if options.format == "csv":
         inputs = SweepConverter(adapter).input_names(rows.columns) if adapter else ["input"]
         # A study's output is its answer, and not the adapter's outputs.
@@ -180,27 +183,32 @@ async def _print_results(
     rows: BatchInput,
     runs: LineRuns,
     progress: "BatchProgress",
-    formatter: tuple[str | None, Callable[[LineResult], str]],
+    formatter: _Formatter,
     options: BatchOptions,
 ) -> None:
     header, format_line = formatter
     # Check this now, because the progress bar replaces sys.stdout on a terminal.
     escape = escape_controls if sys.stdout.isatty() else str
-    if header:
-        show(header)
     async with progress.show_totals(batch.totals), aclosing(batch.results(rows.rows)) as results:
         async for result in results:
+            if header:
+                # JSON Lines have no header, so the first line's keys decide the columns.
+                show(escape(header(rows.other_columns or result.others)))
+                header = None
             needs_record = options.debug or options.format == "records"
             record = await runs.record(result.run) if result.run and needs_record else None
             if record and options.debug:
                 progress.show_steps(result.line, record)
             if record and options.format == "records":
                 extra = {"error": result.error, "model": result.model}
-                line = json.dumps({"line": result.line, **record.model_dump(mode="json"), **extra}, ensure_ascii=False)
+                fields = {"line": result.line, **record.model_dump(mode="json"), **extra}
+                line = json.dumps(with_others(fields, result.others), ensure_ascii=False)
             else:
                 line = format_line(result)
             show(escape(line))
             progress.show_problems(result)
+    if header:
+        show(header(rows.other_columns))
 
 
 def _print_summary(batch: BatchRunner, how_to_rerun: str, quiet: bool) -> int:

@@ -21,5 +21,5 @@ def count(text: str, top: int = 3) -> Counts:
 
 
 def register(manager: ToolManager) -> None:
-    # idempotent: after a crash, the engine may call it again without asking anyone.
-    manager.tool(count, idempotent=True)
+    # read_only: after a crash the engine may call it again without asking anyone, and an evaluation may call it.
+    manager.tool(count, read_only=True)
