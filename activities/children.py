@@ -133,6 +133,7 @@ async def _child_start(
         plan=shared.plans[spec.workflows[item.index if spec.branches else 0]],
         input=given,
         caller=ctx.pin.caller,
+        inherited_scopes=ctx.pin.inherited_scopes,
         vars=state.given.vars,
         model=shared.model,
         max_steps=shared.max_steps,

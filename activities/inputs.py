@@ -164,6 +164,8 @@ def _for_failure_handler(value: Value, error: str) -> Value:
     if value.type != "chat_history":
         return value
     messages = [each.replace(audio=()) if each.audio else each for each in value.data.messages]
-    if not any(each.content.strip() or each.calls or each.images for each in messages if each.role != "system"):
+    if not any(
+        each.content.strip() or each.calls or each.images or each.files for each in messages if each.role != "system"
+    ):
         messages.append(Message(role="user", content=notice))
     return replace(value, data=value.data.with_messages(messages))

@@ -18,6 +18,7 @@ from ..schemas.contracts import RunRef
 from ..schemas.plan import Plan
 from ..schemas.stored import ChildConfig, RunConfig
 from ..schemas.summary import RunSummary
+from .attachments.store import Attachments
 from .errors import WorkerNotReadyError
 from .events import EventDelivery
 from .handlers import HANDLERS
@@ -94,6 +95,7 @@ class Services:
         """On the embedded server, a secret that goes into the ids of asks, since an id suffices to answer one."""
         self.values = Values(Store.of(project, settings))
         self.journal = Journal(self.values)
+        self.attachments = Attachments(self.values.store)
         self.map_states = MapStates(self.values)
         self.events = EventDelivery(self.values)
         self.renderer = renderer or Renderer()
@@ -121,5 +123,5 @@ class Services:
         return config
 
     async def aclose(self) -> None:
-        for service in (self.tools, self.tool_chains, self.adapters, self.renderer, self.models):
+        for service in (self.tools, self.tool_chains, self.adapters, self.renderer, self.attachments, self.models):
             await service.aclose()

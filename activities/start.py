@@ -79,6 +79,7 @@ async def start_run(services: Services, start: StartInput) -> StartResult:
         shared, warnings = await services.child_config(request.kin.library), []
     first_entry = JournalEntry(
         output=request.input,
+        attachments=request.attachments,
         inherits=request.fork and request.fork.journal,
         variables=request.kin and request.kin.variables,
         warnings=tuple(clip(each, limits.ERROR_CHARS) for each in warnings),
@@ -247,6 +248,7 @@ async def _pin(
         step_effects=shared.step_effects,
         origin=request.origin,
         evaluation=request.evaluation,
+        inherited_scopes=request.inherited_scopes,
     )
 
     def provider_problem(provider: str) -> str | None:

@@ -4,10 +4,13 @@ import re
 from collections.abc import Iterable, Sequence
 
 from ..compiler.go_json import to_json
+from ..schemas.files import TEXT
 from ..schemas.plan import ToolSpec
-from ..schemas.values import Message
+from ..schemas.values import AttachedFile, Message
 from .errors import AttemptError
 
+_TOKENS_PER_PAGE = 1_500
+"""Also for an image. Providers charge from about 250 to 3,000 for either."""
 _RESULT_RESERVE_TOKENS = 500
 _RESULT_BYTES_PER_TOKEN = 3
 # Chinese, Japanese and Korean script, full-width forms, and emoji.
@@ -20,7 +23,14 @@ def count(text: str) -> int:
 
 
 def count_messages(messages: Iterable[Message]) -> int:
-    return sum(count(each.content) + sum(count(call.function.arguments) for call in each.calls) for each in messages)
+    return sum(
+        count(each.content) + sum(count(call.function.arguments) for call in each.calls) + count_files(each.files)
+        for each in messages
+    )
+
+
+def count_files(files: Sequence[AttachedFile]) -> int:
+    return sum(file.size // 4 if file.media_type == TEXT else (file.pages or 1) * _TOKENS_PER_PAGE for file in files)
 
 
 def count_request(messages: Iterable[Message], tools: Sequence[ToolSpec]) -> int:

@@ -15,6 +15,7 @@ from itertools import chain
 from typing import Any
 
 from ..schemas import limits
+from ..schemas.files import ReturnedFile, media_type_of
 from ..schemas.text import valid_unicode
 
 _INTEGER_DIGITS = 4_000
@@ -32,14 +33,15 @@ class NotJsonError(ValueError):
     """Data cannot be converted. The message starts with a path such as `$.rows[2]`, unless the data is too large."""
 
 
-def to_jsonable(data: Any) -> Any:
+def to_jsonable(data: Any, files: list[ReturnedFile] | None = None) -> Any:
     """Return the data as only dict, list, str, int, float, bool and None. Data in that form may be returned uncopied.
 
     Raises `NotJsonError`. The size limit applies to the UTF-8 of a string, and to the compact JSON of anything else.
+    If `files` is given, bytes that are an image or a PDF are added to it, and their `reference` takes their place.
     """
     if type(data) in (dict, list) and _is_surely_json(data):
         return data
-    converter = _JsonConverter()
+    converter = _JsonConverter(files)
     try:
         result = converter.convert(data)
     except _ConversionError as error:
@@ -105,7 +107,8 @@ class _ConversionError(Exception):
 class _JsonConverter:
     """Converts one value recursively, watching for cycles, depth and size."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: list[ReturnedFile] | None) -> None:
+        self._files = files
         self.size = 0
         """A lower bound on the size so far. It stops an endless generator before memory runs out."""
         self._ancestors: set[int] = set()
@@ -140,6 +143,10 @@ class _JsonConverter:
         return result
 
     def _convert_other(self, data: Any) -> Any:
+        if self._files is not None and isinstance(data, bytes | bytearray | memoryview) and media_type_of(bytes(data)):
+            self.size += len(data)
+            self._files.append(ReturnedFile(bytes(data)))
+            return self._files[-1].reference
         simplified = _simplify(data)
         if isinstance(simplified, Mapping):
             return self._convert_object(simplified)

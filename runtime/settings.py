@@ -13,6 +13,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from ..schemas import limits
 from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
+from ..schemas.files import Media
 from ..schemas.text import SUGGESTED_MODEL, decode_text
 from .project import Project
 from .secrets import is_secret_name
@@ -43,6 +44,8 @@ class BackendSettings(BaseModel):
     requests_per_minute: float | None = Field(default=None, gt=0)
     context_window: int | None = Field(default=None, ge=1)
     """In tokens, for Ollama."""
+    accepts: frozenset[Media] | None = None
+    """The kinds of attachment that its models read, where their names do not tell."""
 
 
 class RetrySettings(BaseModel):

@@ -9,6 +9,17 @@ TASK_ID_CHARS = 128
 NESTING = 100
 VALUE_BYTES = 64 * MIB
 """An input, a tool result, a model reply or a rendered template."""
+ATTACHMENT_BYTES = 32 * MIB
+ATTACHMENTS = 100
+"""The files of one run's start, one task or one tool result."""
+REQUEST_FILE_BYTES = 128 * MIB
+"""All the files in one request to a model."""
+FILE_NAME_CHARS = 200
+PDF_PAGES = 2_000
+PDF_SECONDS = 120
+PDF_MEMORY_BYTES = 1024 * MIB
+PDF_READERS = 2
+"""How many PDFs one process has read at the same time."""
 TEMPLATE_SECONDS = 20
 TEMPLATE_MEMORY_BYTES = 2048 * MIB
 CALLS_PER_REPLY = 512

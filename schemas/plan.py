@@ -224,6 +224,8 @@ class Task(Frozen):
     input_max_bytes: int | None = None
 
     instruction: str | None = None
+    attach: tuple[str, ...] = ()
+    """Data templates that give the files for the model."""
     model: ModelUse = ModelUse()
     scope: ToolScope = ToolScope()
     tool: ToolName | None = None

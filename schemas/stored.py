@@ -92,6 +92,9 @@ class StartRequest(Frozen):
     """The definition's file, relative to the project's root."""
     origin: Origin | None = None
     evaluation: EvaluationRules | None = None
+    attachments: Handle | None = None
+    inherited_scopes: tuple[str, ...] = ()
+    """As in `RunConfig`."""
 
 
 class ModelChoice(Frozen):
@@ -134,6 +137,13 @@ class RunConfig(Frozen):
     origin: Origin | None = None
     """Set for a child workflow, and for a run that has taken over the vars of one."""
     evaluation: EvaluationRules | None = None
+    inherited_scopes: tuple[str, ...] = ()
+    """The scopes of the runs that an operator forked or continued this one from."""
+
+    @property
+    def file_scopes(self) -> tuple[str, ...]:
+        """The scopes whose attachments the run may use."""
+        return (self.caller.scope, *self.inherited_scopes)
 
     @property
     def given_vars(self) -> dict[str, str]:
@@ -244,6 +254,8 @@ class JournalEntry(Frozen):
     """The task's `if` was false. `output` is the value that it passed on, and sets no variable."""
     variables: str | None = None
     """In a branch's first entry: the entry of its parent's journal whose variables it starts with."""
+    attachments: Handle | None = None
+    """In the first entry: the list of the files that the run was started with."""
     undos: tuple[Undo, ...] = ()
     """The undos of this visit and its branches, oldest first. The entry that starts the undos has all that are due."""
     undoing: bool = False

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from pydantic import Field
 
 from .base import Frozen
+from .files import ReturnedFile
+from .text import plural
 
 ValueType = Literal["string", "int", "json", "chat_history", "nil", "any"]
 
@@ -19,17 +21,19 @@ class Value:
     type: ValueType
     data: Any
     """A `Conversation` for `chat_history`; plain JSON data otherwise."""
+    files: tuple[ReturnedFile, ...] = ()
+    """Only in a result that a tool has just given: the images and PDFs in it."""
 
     @classmethod
-    def of(cls, data: Any) -> "Value":
+    def of(cls, data: Any, files: Iterable[ReturnedFile] = ()) -> "Value":
         """Return plain JSON data as a value of the type that fits it."""
         if data is None:
             return cls("nil", None)
         if isinstance(data, str):
-            return cls("string", data)
+            return cls("string", data, tuple(files))
         if isinstance(data, int) and not isinstance(data, bool):
             return cls("int", data)
-        return cls("json", data)
+        return cls("json", data, tuple(files))
 
     def as_json(self) -> Any:
         return self.data.as_json() if self.type == "chat_history" else self.data
@@ -53,13 +57,36 @@ class Handle(Frozen):
     calls: OpenCalls | None = None
 
 
+ATTACHMENTS = "attachments"
+"""The variable that lists the files which a run was started with. It is not set if there are none."""
+
 Role = Literal["system", "user", "assistant", "tool"]
 
 CUT_OFF = "chainwright.cut_off"
 """The key in `ToolCall.provider_meta` that marks a truncated call in store format 1. Such a call never runs."""
 
 
+class AttachedFile(Frozen):
+    """A stored PDF, image or text file. Its `id` names it in an `attach`, and only within its scope."""
+
+    id: str
+    name: str = ""
+    media_type: str = ""
+    size: int = 0
+    """In bytes."""
+    pages: int = 0
+    """Only a PDF has them."""
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump()
+
+    def describe(self) -> str:
+        return f"{self.name}, {plural(self.pages, 'page') if self.pages else self.media_type}, {self.size:,} bytes"
+
+
 class Attachment(Frozen):
+    """An image or a sound that a message holds itself."""
+
     data: str
     """Base64."""
     mime_type: str = ""
@@ -108,6 +135,7 @@ class Message(Frozen):
     """RFC 3339, or empty."""
     images: tuple[Attachment, ...] = ()
     audio: tuple[Attachment, ...] = ()
+    files: tuple[AttachedFile, ...] = ()
     native: NativeTurn | None = None
     """Only on a reply that came with signed reasoning. Templates do not see it."""
 

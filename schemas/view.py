@@ -8,7 +8,7 @@ from .budget import Usage
 from .plan import Think
 from .record import Ask, ErrorKind, RunListing
 from .stored import ItemState
-from .values import Message, ValueType
+from .values import AttachedFile, Message, ValueType
 
 
 class ValueView(Frozen):
@@ -127,6 +127,8 @@ class RunView(RunListing):
     """The id of the parent workflow."""
     input: ValueView | None
     """It is never abridged. For a simulation task, its `inputs`."""
+    attachments: tuple[AttachedFile, ...]
+    """The files that the run was started with."""
     vars: dict[str, str]
     """Those that the caller gave."""
     output: ValueView | None

@@ -1,7 +1,7 @@
 """The public Python client. It is a thin facade over `runs/`, which the commands and the HTTP API use too."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from ..schemas.values import ValueType
 from ..schemas.view import RunView, StepView
 from .definitions import ChainSource
 from .runs import asks
+from .runs.attachments import FileSource
 from .runs.events import send_event
 from .runs.evidence import load_evidence
 from .runs.fork import fork
@@ -57,6 +58,7 @@ class Client:
         measurements: MeasurementSource | None = None,
         budget: Budget | None = None,
         labels: Mapping[str, str] | None = None,
+        attach: Sequence[FileSource] = (),
     ) -> str:
         """Start a run and return its id.
 
@@ -65,13 +67,16 @@ class Client:
         next message in it. Starting again with the same `id` and input returns the same run; with other input it raises
         `RefusedError`. Errors in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
         The limits of `budget` replace those in the settings. `runs` finds a run by its `labels`.
+        `attach` lists PDFs, images and text files, each as a path or as a pair of its name and its bytes.
 
         For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file,
         or a `MeasurementFile` that also names its columns, units or span.
         """
         compiled = await self._starter.compile(chain, strict=strict)
         options = {"input_type": input_type, "vars": vars, "id": id, "budget": budget, "labels": labels}
-        return await self._starter.start(compiled, input, continues=continues, measurements=measurements, **options)
+        return await self._starter.start(
+            compiled, input, continues=continues, attach=attach, measurements=measurements, **options
+        )
 
     async def retry(self, run_id: str, *, budget: Budget | None = None, max_evaluations: int | None = None) -> None:
         """Resume a run that failed, was cancelled or reached its budget, or whose `map` collected errors.

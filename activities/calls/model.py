@@ -24,6 +24,8 @@ from ...schemas.call_log import ModelCallRecord, SentRequest
 from ...schemas.plan import RetryRules
 from ...schemas.text import clip
 from ...schemas.values import Message, timestamp
+from ..attachments.requests import with_contents
+from ..attachments.tasks import attach_sources
 from ..context import StepContext
 from ..errors import AttemptError, BackOffError, OverBudgetError, WorkerNotReadyError
 from ..models.answers import AnswerFilter, reply_problem, without_reasoning
@@ -73,7 +75,7 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
     A second question in the same attempt passes the last reply as `after`. Its requests continue the numbering, and
     share the attempt's budget and `retry_policy`.
     """
-    allowed, question = ctx.retry_rules.requests, question_id(ctx, ctx.step.number)
+    allowed, question = ctx.retry_rules.requests, await question_id(ctx, ctx.step.number)
     first, failures = (after.requests, after.failures) if after else (0, 0)
     if after and reached_limit(ctx.step.allowance, ctx.usage, MODEL_LIMITS):
         raise OverBudgetError("the model has to be asked once more, and the budget is used up")
@@ -113,7 +115,7 @@ async def earlier_answer(ctx: StepContext, request: ModelRequest) -> str | None:
     """Return the text that the model answered in the attempt before this one, if the reply was complete."""
     if ctx.step.number == 0:
         return None
-    question = question_id(ctx, ctx.step.number - 1)
+    question = await question_id(ctx, ctx.step.number - 1)
     for number in itertools.count():
         async with claimed(ctx.values.store, ctx.run.key, f"{question}-{number}", ModelCallResult) as call:
             if (result := call.result) is None:
@@ -124,10 +126,11 @@ async def earlier_answer(ctx: StepContext, request: ModelRequest) -> str | None:
     raise AssertionError("unreachable")
 
 
-def question_id(ctx: StepContext, attempt: int) -> str:
+async def question_id(ctx: StepContext, attempt: int) -> str:
     """Return the prefix of the claim names of an attempt's requests."""
     # The input is part of it, because after a Reset the same visit may ask another question.
-    return stable_id(*ctx.visit, attempt, ctx.run.pin, ctx.step.value.encode().decode(), ctx.instruction)
+    asked = (ctx.step.value.encode().decode(), ctx.instruction, *await attach_sources(ctx))
+    return stable_id(*ctx.visit, attempt, ctx.run.pin, *asked)
 
 
 def _record_of(sent: SentRequest, result: ModelCallResult) -> ModelCallRecord:
@@ -227,8 +230,9 @@ async def _try_candidates(
             async with models.rate_limited(provider):
                 if not errors:
                     await call.start(repeatable=True)
+                messages = await with_contents(ctx, meter.request.messages, provider, model)
                 async with clock.running():
-                    reply = await meter.complete(provider, model, on_text)
+                    reply = await meter.complete(provider, model, on_text, messages)
             return reply, model
         except ModelError as error:
             errors.append(error)

@@ -4,7 +4,8 @@ A call is repeated only if the tool declares that harmless, or if an operator sa
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import json
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -21,6 +22,8 @@ from ...schemas.plan import ToolName
 from ...schemas.values import Handle, Value
 from .. import evaluation
 from ..asks.create import create_ask, why_refused
+from ..attachments.store import FILE_ID, CheckedFile
+from ..attachments.tools import as_base64, with_references
 from ..context import StepContext
 from ..errors import CallNeededError, NotStartedError, WorkerNotReadyError
 from ..once import ClaimedCall, stable_id
@@ -72,6 +75,8 @@ class ToolOutcome:
     authorized: Authorized | None = None
     note: str | None = None
     """Something that a model must be told along with the result."""
+    files: Sequence[CheckedFile] = ()
+    """The images and PDFs that the result refers to."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,7 @@ class _Invocation:
         self._is_simulation = ctx.pin.simulates and request.tool.provider == SIMULATION_PROVIDER
         self._stopwatch = Stopwatch(ctx.call_seconds)
         self._masked = False
+        self._files: Sequence[CheckedFile] = ()
 
     async def run(self, unknown: NoAnswer | None) -> ToolCallResult | Wait:
         """Authorize the call, make it and store its result. `unknown` says why it may have been made already."""
@@ -213,9 +219,10 @@ class _Invocation:
         repeatable, repeats = ctx.loaded.tools.repeatable(self._tool), 0
         while True:
             try:
+                sent = await self._with_contents(authorized.input)
                 async with ctx.services.tools.reserve(provider) as session:
                     await self._call.start(repeatable=repeatable, despite_cancel=ctx.must_finish(repeatable=repeatable))
-                    result = await self._call_session(session, authorized.input)
+                    result = await self._call_session(session, authorized.input, sent)
                     session_id = session.state_id if isinstance(session, StatefulSession) else None
             except ToolError as error:
                 if isinstance(error, MissingVariableError) and ctx.loaded.tools.lists(provider):
@@ -236,12 +243,14 @@ class _Invocation:
                 break
             repeats += 1
 
-        outcome = None if result is None else ToolOutcome(result, datetime.now(UTC), authorized)
+        outcome = None if result is None else ToolOutcome(result, datetime.now(UTC), authorized, files=self._files)
         usage, lost = Usage(tool_calls=1, repeated_calls=self._call.earlier_starts + repeats), None
 
         # Everything that needs the store is in here, so that it is retried while the store is down.
         async def build_result() -> ToolCallResult:
             nonlocal lost
+            for file in self._files:
+                await ctx.services.attachments.save(file)
             lost = lost or (await self._session_loss(session_id) if session_id else None)
             warning = _joined(lost, masking_warning(f"a result of {self._tool}") if self._masked else None)
             seconds = round(self._stopwatch.used, 3)
@@ -249,16 +258,23 @@ class _Invocation:
 
         return await self._call.finish(build_result)
 
-    async def _call_session(self, session: ToolSession, given: Any) -> Value | ToolError | None:
-        """Return the tool's result or error, or `None` if it timed out."""
+    async def _with_contents(self, given: Any) -> Any:
+        """Return the input with the content of its files, if a task gave it as JSON."""
+        is_json = self._request.saved is not None and self._request.saved.type in ("json", "any")
+        return await as_base64(self._ctx, given) if is_json and FILE_ID.search(json.dumps(given)) else given
+
+    async def _call_session(self, session: ToolSession, given: Any, sent: Any) -> Value | ToolError | None:
+        """Return the tool's result or error, or `None` if it timed out. `sent` is `given` as the tool gets it."""
         ctx, tool, args = self._ctx, self._tool, self._ctx.task.scope.args
         with tool_span(str(tool), self._key, given) as span, given_to_call(given, args):
             try:
                 async with self._stopwatch.running():
                     policy = provider_options(ctx.tool_policies, tool.provider, ctx.pin.policy)
                     value = await session.call(
-                        tool.name, given, args, key=self._key, policy=policy, run=ctx.run.key, run_info=ctx.run_info
+                        tool.name, sent, args, key=self._key, policy=policy, run=ctx.run.key, run_info=ctx.run_info
                     )
+                if value.files:
+                    value, self._files = await with_references(ctx, value, tool.name)
             except (ToolError, TimeoutError) as error:
                 return _record_in_span(span, error if isinstance(error, ToolError) else None)
             if value.type in ("string", "json"):

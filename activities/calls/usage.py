@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -10,9 +10,10 @@ from ...compiler.chain.resolve import PinError
 from ...schemas.budget import Usage
 from ...schemas.plan import Plan
 from ...schemas.stored import ModelChoice
+from ...schemas.values import Message
 from .. import tokens
 from ..models.errors import ModelError
-from ..models.types import ModelReply, ModelRequest, UsageDetails
+from ..models.types import ModelReply, ModelRequest, OnText, UsageDetails
 
 if TYPE_CHECKING:
     from ..models.client import ModelClient
@@ -30,10 +31,18 @@ class Meter:
     asked: str = ""
     """The provider and model that the request went to last."""
 
-    async def complete(self, provider: str, model: str, on_text: Callable[[str], None] | None) -> ModelReply:
+    async def complete(
+        self, provider: str, model: str, on_text: OnText | None, messages: Sequence[Message] = ()
+    ) -> ModelReply:
+        """Send the request. `messages` replace its own, and have the content of their files."""
         details, self.asked = UsageDetails(), f"{provider}/{model}"
         try:
-            reply = await self.models.complete(provider, replace(self.request, model=model), on_text, details)
+            reply = await self.models.complete(
+                provider,
+                replace(self.request, model=model, messages=messages or self.request.messages),
+                on_text,
+                details,
+            )
         except (ModelError, TimeoutError, asyncio.CancelledError) as error:
             # A server that refused the request bills nothing. One that stopped responding may have done the work.
             refused = isinstance(error, ModelError) and not error.interrupted

@@ -6,6 +6,7 @@ from ...compiler.handlers import HISTORY, MODEL_FIELDS, STRING, TOOL_SCOPE_FIELD
 from ...schemas.contracts import Continue, Wait
 from ...schemas.values import Conversation, Handle, Message, Value
 from .. import tokens
+from ..attachments.tasks import files_of_task, ids_of_run
 from ..calls.model import ask_model
 from ..context import Done, StepContext
 from ..errors import AttemptError
@@ -31,9 +32,9 @@ async def chat(ctx: StepContext) -> Done | Continue | Wait:
         answered = await answer_next_call(ctx, value.data, carry_results=False)
         return Continue(answered) if isinstance(answered, Handle) else answered
     if value.type == "string":
-        value = Value(
-            "chat_history", Conversation(messages=(Message(role="user", content=value.data, timestamp=_NEW),))
-        )
+        files = await files_of_task(ctx, value.data, await ids_of_run(ctx))
+        question = Message(role="user", content=value.data, timestamp=_NEW, files=files)
+        value = Value("chat_history", Conversation(messages=(question,)))
     messages = pair_tool_results(_with_instruction(value.data.messages, task.id, ctx.instruction))
 
     run_tools, choice = ctx.loaded.tools, ctx.pin.choices[task.id]

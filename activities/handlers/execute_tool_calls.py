@@ -164,13 +164,14 @@ async def _save_message(
     if outcome.note:
         content = f"Note: {outcome.note}.\n{content}"
     message = _tool_message(call, content, timestamp(outcome.at) if outcome.at else conversation.messages[-1].timestamp)
+    message = message.replace(files=tuple(dict.fromkeys(each.file for each in outcome.files)))
     return {"message": (await ctx.values.conversations.save_messages([message]))[0], "warning": warning}
 
 
 async def _load_message(ctx: StepContext, digest: str, call: ToolCall) -> Message:
     (message,) = await ctx.values.conversations.load_messages([digest])
     # After a Reset, the stored result may come from an equal call that had another id.
-    return message if message.tool_call_id == call.id else _tool_message(call, message.content, message.timestamp)
+    return message if message.tool_call_id == call.id else message.replace(tool_call_id=call.id)
 
 
 async def _earlier_result(ctx: StepContext, position: int, call: ToolCall) -> Message | None:

@@ -18,6 +18,7 @@ from ...schemas.plan import Extraction, Task
 from ...schemas.text import clip
 from ...schemas.values import Message, Value, transcript
 from .. import evaluation, tokens
+from ..attachments.tasks import ATTACH_HELP, ATTACH_SCHEMA, BAD_ATTACH, attach_templates, files_of_task
 from ..calls.model import ask_model, earlier_answer
 from ..context import Done, StepContext
 from ..errors import AttemptError
@@ -52,6 +53,7 @@ class Extract(Section):
         json_schema_extra={"type": "object"},
     )
     schema_path: str = Field("", description="In place of `schema`: its file, from the project's root.")
+    attach: Any = Field(None, description=ATTACH_HELP, json_schema_extra=ATTACH_SCHEMA)
 
 
 async def extract(ctx: StepContext) -> Done:
@@ -62,11 +64,12 @@ async def extract(ctx: StepContext) -> Done:
     value = await ctx.input()
     text, said = _as_text(value), value.data.messages if value.type == "chat_history" else ()
     images = tuple(image for message in said for image in message.images)
+    files = await files_of_task(ctx, text, (file.id for message in said for file in message.files))
     messages = [
         Message(
             role="system", content="\n\n".join(filter(None, (ctx.instruction, extraction.brief, _INSTRUCTION + fit)))
         ),
-        Message(role="user", content=text if text.strip() else _EMPTY, images=images),
+        Message(role="user", content=text if text.strip() else _EMPTY, images=images, files=files),
     ]
     tokens.require_within(ctx.plan.token_limit, tokens.count_messages(messages))
     request = ModelRequest(
@@ -165,6 +168,8 @@ def _check(config: Extract, checker: ConfigChecker) -> TaskFields | None:
     if schema is not None and (found := find_schema_error(schema)):
         checker.error("bad_schema", ("schema", *found[0]), f"extract.schema {found[1]}")
         schema = {}
+    if (attach := attach_templates(config.attach)) is None:
+        checker.error("bad_attach", ("attach",), BAD_ATTACH)
     if not checker.in_use:
         return None
     if file and schema is not None:
@@ -172,7 +177,8 @@ def _check(config: Extract, checker: ConfigChecker) -> TaskFields | None:
     elif not file and schema is None:
         examples = '{"schema": {…}} or {"schema_path": "schemas/NAME.json"}'
         checker.error("bad_schema", (), f'extract needs a schema; add "extract": {examples}')
-    return {"extraction": Extraction(json_schema=checker.load_schema(("schema_path",), file) if file else schema)}
+    extraction = Extraction(json_schema=checker.load_schema(("schema_path",), file) if file else schema)
+    return {"extraction": extraction, "attach": attach or ()}
 
 
 def _label(task: Task) -> str:

@@ -22,6 +22,7 @@ from ...schemas.formats.short_task import ShortTask
 from ...schemas.plan import Extraction, Task, ToolScope, ToolSpec
 from ...schemas.values import Conversation, Handle, Message, Value
 from .. import tokens
+from ..attachments.tasks import ATTACH_HELP, ATTACH_SCHEMA, BAD_ATTACH, attach_templates, files_of_task
 from ..calls.model import ask_model
 from ..context import Done, StepContext
 from ..errors import AttemptError, FatalError
@@ -36,6 +37,7 @@ _DEFINITIONS = ("$defs", "definitions")
 
 class _ModelTask(ShortTask):
     system: str = Field("", description="The system message.")
+    attach: Any = Field(None, description=ATTACH_HELP, json_schema_extra=ATTACH_SCHEMA)
     model: str = Field("", description="The model to ask, as `provider/model`. Without it, the default model.")
     schema_: Any = Field(
         None,
@@ -111,7 +113,8 @@ async def _opening(ctx: StepContext) -> tuple[Message, ...]:
         fit = json.dumps(schema, ensure_ascii=False)
         system.append(f"{when} with JSON alone, and no other text. It must fit this JSON Schema:\n{fit}")
     text = "\n\n".join(system)
-    return (*([Message(role="system", content=text)] if text.strip() else []), Message(role="user", content=prompt))
+    question = Message(role="user", content=prompt, files=await files_of_task(ctx, prompt))
+    return (Message(role="system", content=text), question) if text.strip() else (question,)
 
 
 async def _ask(ctx: StepContext, messages: Sequence[Message]) -> Message:
@@ -153,6 +156,9 @@ def _expand(task: LlmTask | AgentTask, full: Expansion) -> None:
         )
     full.give("prompt_template", prompt, verb)
     full.give("system_instruction", task.system, "system")
+    if (attach := attach_templates(task.attach)) is None:
+        full.error("bad_attach", ("attach",), BAD_ATTACH)
+    full.fields["attach"] = attach or ()
     for key in ("model", "max_tokens", "temperature", "think"):
         full.give(f"execute_config.{key}", getattr(task, key), key)
     for key in ("model", "max_tokens"):

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
+from ...schemas.files import Media
 from ...schemas.plan import Think
 from ...schemas.values import Message
 from .errors import ModelError
@@ -80,6 +81,15 @@ GEMINI_MODELS: ModelTable = (
     (r"", ModelProfile(_BASIC)),
 )
 OLLAMA_MODELS: ModelTable = ((r"gpt-oss", ModelProfile(_BASIC)), (r"", ModelProfile(("off", *_BASIC))))
+
+OPENAI_MEDIA: dict[Media, str] = {
+    # A server that is sent an image for a model without vision refuses it, so an unknown model is tried.
+    "images": r"(?!(openai/|ft:)?(gpt-3|gpt-4(-0|-32k|$)|gpt-oss|o[13]-mini))",
+    "pdf": r"(openai/|ft:)?(gpt-(4o|4\.|[5-9])|o\d(?!-mini)|o4)|anthropic/claude|google/gemini",
+}
+# Other servers of this protocol may ignore an image or a document, so only Claude is sent one.
+ANTHROPIC_MEDIA: dict[Media, str] = {"images": r".*claude", "pdf": r".*claude(?!-3-(opus|sonnet|haiku))"}
+GEMINI_MEDIA: dict[Media, str] = {"images": r"", "pdf": r"(models/)?gemini"}
 
 
 @dataclass(frozen=True)

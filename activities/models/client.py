@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,7 @@ from ...runtime.settings import BackendSettings, Settings
 from ...runtime.telemetry import current_tracer, genai, metrics_enabled
 from ...runtime.telemetry.spans import conversation_attributes, open_span, span_error_type, span_messages
 from ...schemas.budget import Usage
+from ...schemas.files import Media
 from . import prices
 from .backends import BACKENDS
 from .backends.base import ModelBackend
@@ -62,6 +63,11 @@ class ModelClient:
         config = provider_config(provider, self._settings)
         names = (config.url_variable, config.key_variable(self._environ)) if config else ()
         return tuple(name for name in names if name and env_value(name, self._environ))
+
+    async def accepted_media(self, provider: str, model: str) -> Collection[Media]:
+        """Return the kinds of file that the model reads: as the settings say, or else as its backend knows."""
+        accepts = (self._settings.backends.get(provider) or BackendSettings()).accepts
+        return await self.backend(provider).accepted_media(model) if accepts is None else accepts
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
         """Return what these tokens would cost in US dollars, or `None` if a call's cost could not be counted."""

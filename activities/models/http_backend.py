@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import re
 import ssl
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from cachetools import LRUCache
 
 from ...runtime.telemetry import genai
 from ...schemas import limits
+from ...schemas.files import Media
 from ...schemas.values import Message, NativeTurn
 from ..network import NetworkSettingError, tls_for
 from .backends.base import ModelBackend
@@ -29,7 +31,7 @@ from .capabilities import (
     next_downgrade,
 )
 from .errors import ModelError, broken_reply, no_connection, response_error, sanitize
-from .json_fields import encode_json
+from .json_fields import as_object, decode_json, encode_json
 from .protocols.base import ReplyDecoder
 from .protocols.names import ParameterRenamer
 from .protocols.ollama import OLLAMA, is_missing_model_error, wider_window
@@ -47,6 +49,7 @@ _HEADERS = {
     "Accept": "text/event-stream, application/json",
     "User-Agent": "chainwright",
 }
+_SHOW_SECONDS = 30
 _MAX_ERROR_BODY_BYTES = 256 * limits.KIB
 _FIXES = {
     401: "check {key}",
@@ -98,6 +101,27 @@ class HttpBackend(ModelBackend):
         base = self._endpoint.base
         port = base.port or (443 if base.scheme == "https" else 80)
         return {genai.REQUEST_STREAM: True, genai.SERVER_ADDRESS: base.host, genai.SERVER_PORT: port}
+
+    async def accepted_media(self, model: str) -> Collection[Media]:
+        if self._endpoint.protocol is OLLAMA and await self._lacks_vision(model):
+            return ()
+        return [media for media, models in self._endpoint.protocol.media.items() if re.match(models, model)]
+
+    async def _lacks_vision(self, model: str) -> bool:
+        """Ask Ollama, since some of its versions answer without an image that the model cannot read."""
+        endpoint = self._endpoint
+        url = (chat := endpoint.url(model)).copy_with(path=f"{chat.path.removesuffix('chat')}show")
+        headers, body = {**_HEADERS, **endpoint.auth_headers}, encode_json({"model": model})
+        try:
+            async with asyncio.timeout(_SHOW_SECONDS), self._open_pool().post(url, headers, body) as response:
+                shown = await response.aread()
+        except (httpx.RequestError, ssl.SSLError, TimeoutError) as error:
+            raise self._explain(_network_error(error, endpoint), model, endpoint) from None
+        if response.is_server_error:
+            raise self._explain(response_error(response.status_code, response.headers, shown), model, endpoint)
+        # A gateway may not offer this path, and the request itself reports any other refusal.
+        capabilities = as_object(decode_json(shown.decode(errors="replace"))).get("capabilities")
+        return isinstance(capabilities, list) and "vision" not in capabilities
 
     async def complete(self, request: ModelRequest, on_text: OnText | None, usage: UsageDetails) -> ModelReply:
         pool, endpoint, renamer = self._open_pool(), self._endpoint_for(request), ParameterRenamer(request.tools)

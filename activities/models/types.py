@@ -8,10 +8,21 @@ from typing import Any
 from ...schemas.base import Frozen
 from ...schemas.budget import Usage
 from ...schemas.plan import Think, ToolSpec
-from ...schemas.values import Message, NativeTurn, ToolCall
+from ...schemas.values import AttachedFile, Message, NativeTurn, ToolCall
 
 OnText = Callable[[str], None]
 """Receives each piece of a reply's text as it arrives."""
+
+
+class Document(AttachedFile):
+    """A PDF with its content. By the time that a backend gets a message, it has no other kind of file."""
+
+    data: str
+    """Base64."""
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from ...schemas.plan import Task
-from ...schemas.values import Value
-from ..handlers import HISTORY, STRING, UNKNOWN, Types
+from ...schemas.values import ATTACHMENTS, Value
+from ..handlers import HISTORY, JSON, STRING, UNKNOWN, Types
 from .graph import Edge, TaskGraph, reachable
 
 _Slot = tuple[str, str]
@@ -16,7 +16,7 @@ _Slot = tuple[str, str]
 def variable_names(tasks: Collection[str]) -> list[str]:
     """Return every name that a template may use in a chain with these tasks."""
     of_tasks = (task + suffix for suffix in ("", "_error", "_eval") for task in tasks)
-    return ["input", "previous_output", "last_error", *of_tasks]
+    return ["input", ATTACHMENTS, "previous_output", "last_error", *of_tasks]
 
 
 def _text_variables(edge: Edge) -> tuple[str, ...]:
@@ -36,7 +36,7 @@ class DataFlow:
         self.edges = [edge for task in tasks for edge in graph.edges_from(task)]
 
         self._incoming: dict[str, list[Edge]] = defaultdict(list)
-        self._set_on_entering: dict[str, set[str]] = defaultdict(set, input={self._entry})
+        self._set_on_entering: dict[str, set[str]] = defaultdict(set, input={self._entry}, attachments={self._entry})
         for edge in self.edges:
             self._incoming[edge.target].append(edge)
             for name in () if edge.skips else (edge.source, "previous_output", *_text_variables(edge)):
@@ -74,6 +74,8 @@ class DataFlow:
 
     def _trace(self, tasks: list[Task]) -> None:
         self._originate(("variable", "input"), UNKNOWN)
+        if ATTACHMENTS not in self._following:
+            self._originate(("variable", ATTACHMENTS), JSON)
         for task in tasks:
             self._trace_input(task)
             handler = self._graph.handler(task)

@@ -115,6 +115,8 @@ class _TaskLint:
         shape = task.input_template.shape if task.input_template else None
         for path, text in (*strings_in(shape, ("with",)), *strings_in(task.eval_template, ("eval",)), *more):
             self._data_template(path, text)
+        for text in task.attach:
+            self._data_template(("attach",) if task.short else (task.handler, "attach"), text)
         if task.question.text:
             self._data_template((task.handler, "question"), task.question.text)
         for path, text in strings_in(task.callee and task.callee.vars, (task.handler, "vars")):
@@ -203,7 +205,7 @@ class _TaskLint:
                     "bad_if", path, f"if must give true or false, and {quoted(text)} does not; write it {example}"
                 )
             return
-        fields = "with and eval" if path[0] in ("with", "eval") else "vars" if path[1] == "vars" else "a question"
+        fields = "with and eval" if path[0] in ("with", "eval") else "a question" if path[1] == "question" else path[1]
         hint = f"; macros do not work in {fields}" if macros.has_macro(text) else ""
         self._template(path, text, sees_variables=True, hint=hint)
 

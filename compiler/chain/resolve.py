@@ -156,7 +156,7 @@ def _expand_task(task: Task, scope: MacroScope) -> ModelChoice:
         expand(template or "", scope, "template")
     if task.short:
         shape, passed = task.input_template and task.input_template.shape, task.callee and task.callee.vars
-        shape = [shape, task.undo and task.undo.input_template and task.undo.input_template.shape]
+        shape = [shape, list(task.attach), task.undo and task.undo.input_template and task.undo.input_template.shape]
         for _, text in strings_in([shape, passed, task.condition, task.eval_template, task.question.text, task.config]):
             expand(text, scope, "template")
 

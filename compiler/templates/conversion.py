@@ -44,6 +44,7 @@ _JSON_KEYS = {
     "Content": "content?",
     "Images": "images?",
     "Audio": "audio?",
+    "Files": "files",
     "Thinking": "thinking?",
     "ToolCallID": "tool_call_id?",
     "CallTools": "callTools?",
@@ -95,6 +96,8 @@ def _message(message: Message) -> GoStruct:
         Timestamp=_timestamp(message.timestamp),
         RequestID="",
         ChainRef="",
+        # contenox has no such field, so a message without files prints as it does there.
+        **({"Files": from_json([file.as_json() for file in message.files])} if message.files else {}),
     )
 
 

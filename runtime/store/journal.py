@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from ...schemas.plan import edge_name
 from ...schemas.stored import JournalEntry, Undo
-from ...schemas.values import Handle
+from ...schemas.values import ATTACHMENTS, Handle
 from .values import Values
 
 _CACHED_STATES = 2_000
@@ -62,7 +62,8 @@ class RunState:
         if entry.output is None:
             return replace(self, latest_error=entry.error) if entry.error else self
         if entry.task is None:
-            return RunState(variables={"input": entry.output})
+            attached = {ATTACHMENTS: entry.attachments} if entry.attachments else {}
+            return RunState(variables={"input": entry.output, **attached})
         if entry.undoing:
             return replace(self, undos=entry.undos or self.undos[:-1], visits=_counted(self.visits, entry.task))
         counters = _counted(self.counters, edge_name(entry.task, entry.next)) if entry.next else self.counters

@@ -216,6 +216,7 @@ class Case(Section):
     )
     vars: dict[str, str] = Field(default_factory=dict)
     caller: str = Field(default="", description="The run is started as if with this principal's token.")
+    attach: tuple[str, ...] = Field(default=(), description="The run's attachments, as paths from the project's root.")
     budget: CaseBudget = CaseBudget()
     replies: tuple[ScriptedReply, ...] = Field(default=(), description="One entry for each model request.")
     tools: dict[str, tuple[ScriptedResult, ...]] = Field(

@@ -18,6 +18,7 @@ from ...runtime.project import Project
 from ...runtime.telemetry import setup_telemetry
 from ...schemas.errors import ChainwrightError, RefusedError
 from ...schemas.formats.simulation_task import json_schema
+from .attachments import attachment_routes
 from .auth import DOCS, INBOX, AppState, AuthMiddleware, is_loopback
 from .docs import for_project
 from .errors import Problem, documented_errors, handle_error
@@ -52,7 +53,7 @@ def create_app(state: AppState) -> FastAPI:
     app.add_middleware(AuthMiddleware, state=state)
     for kind in (HTTPException, RequestValidationError, ChainwrightError, Exception):
         app.add_exception_handler(kind, handle_error)
-    for router in (run_routes, task_routes, ask_routes, event_routes):
+    for router in (run_routes, attachment_routes, task_routes, ask_routes, event_routes):
         app.include_router(router, responses=documented_errors(401, 403, 404, 422, 503))
     # `sign_in` is last, because it has the page for every other path.
     for pages in (asks, runs, sign_in):

@@ -29,6 +29,8 @@ from .tokens import ROLES, Role, Token, TokenFile, find_token
 
 DOCS = "/docs"
 INBOX = "/inbox"
+UPLOADS = "/attachments"
+UPLOAD_TYPE = "application/octet-stream"
 PUBLIC_PATHS = ("/health", "/openapi.json", DOCS)
 
 _HOST = re.compile(r"(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9.-]+))(?::(?P<port>[0-9]{1,5}))?")
@@ -69,6 +71,7 @@ class AppState:
         self.closing = asyncio.Event()
         self.simulation_checks = asyncio.Semaphore(_MAX_SIMULATION_CHECKS)
         """Limits concurrent starts of simulation tasks, because checking one's inputs takes a process."""
+        self.upload_checks = asyncio.Semaphore(limits.PDF_READERS)
         self._tokens = TokenFile(project)
         self._requires_token = public or self._tokens.read() is not None
 
@@ -217,16 +220,19 @@ def _require_same_origin(headers: Headers) -> None:
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"a request's body may take up to {limits.REQUEST_BYTES // limits.MIB} MiB")
-    if int(request.headers.get("content-length", 0)) > limits.REQUEST_BYTES:
+    is_upload = request.scope["path"] == UPLOADS
+    limit = limits.ATTACHMENT_BYTES if is_upload else limits.REQUEST_BYTES
+    too_large = HTTPException(413, f"a request's body may take up to {limit // limits.MIB} MiB")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > limits.REQUEST_BYTES:
+        if len(body) > limit:
             raise too_large
-    # A web page can post a form or plain text to any origin, but JSON needs a CORS preflight, which we never allow.
+    # A web page can post a form or plain text to any origin, but these need a CORS preflight, which we never allow.
     content_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if body and content_type != "application/json" and not _is_page(request):
-        raise HTTPException(415, 'send the body as JSON, with the header "Content-Type: application/json"')
+    form, wanted = ("the file's bytes", UPLOAD_TYPE) if is_upload else ("JSON", "application/json")
+    if body and content_type != wanted and not _is_page(request):
+        raise HTTPException(415, f'send the body as {form}, with the header "Content-Type: {wanted}"')
     return bytes(body)

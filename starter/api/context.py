@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Annotated, Any, TypeVar
 
@@ -14,7 +14,7 @@ from ...runtime.store.metadata import ForgottenRunError, IdTakenError
 from ...schemas.budget import Budget, limits_of
 from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.record import RunRecord
-from ...schemas.values import ValueType
+from ...schemas.values import AttachedFile, ValueType
 from ..runs.start import CompiledDefinition, open_runs
 from .auth import AppState, Identity
 from .tokens import Role
@@ -57,6 +57,7 @@ class RequestContext:
         variables: Mapping[str, str] | None = None,
         budget: Budget | None = None,
         labels: Mapping[str, str] | None = None,
+        uploads: Sequence[str] = (),
     ) -> str:
         """Start a run as the caller and return its id. An idempotency `key` determines the id within the scope."""
         caller = self.identity.caller
@@ -74,6 +75,7 @@ class RequestContext:
                     budget=self._capped(budget),
                     caller=caller,
                     labels=labels,
+                    attach=[AttachedFile(id=each) for each in uploads],
                 )
         except IdTakenError as error:
             forgotten = isinstance(error, ForgottenRunError)

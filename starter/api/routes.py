@@ -89,6 +89,7 @@ class Start(BaseModel):
     input: _Json = Field("", description="Any JSON. For a simulation task, an object that overrides its `inputs`.")
     input_type: ValueType | None = Field(None, description="By default it follows the value.")
     vars: dict[str, str] = Field(default_factory=dict)
+    attach: list[str] = Field(default_factory=list, description="The `id` of each file, from `POST /attachments`.")
     budget: Budget | None = Field(None, description="It can lower the project's limits, and not raise them.")
     labels: dict[str, str] = Field(default_factory=dict, description="`GET /runs` finds the run by these.")
 
@@ -152,6 +153,7 @@ async def start_run(ctx: Submitter, body: Start, response: Response, key: Idempo
         variables=body.vars,
         budget=body.budget,
         labels=body.labels,
+        uploads=body.attach,
     )
     response.headers.update(_location(run_id))
     return await ctx.record(run_id)

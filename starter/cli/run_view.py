@@ -50,6 +50,7 @@ def describe_run(run: RunView) -> Iterator[str]:
     yield from (_row("warning", text) for text in run.warnings)
     yield from (_row("var", f"{name}={text}") for name, text in run.vars.items())
     yield from [_row("input", text)] if run.input and (text := _brief(run.input)) else []
+    yield from (_row("file", file.describe()) for file in run.attachments)
     if run.steps and (earlier := run.steps[0].number - 1):
         yield "\n" + _dim(f"{plural(earlier, 'earlier step')}: {command('show', run.id, '--from 1')}")
     before = None
@@ -190,7 +191,8 @@ def _child(child: ChildView) -> str:
 def _said(message: Message) -> str:
     calls = (f"{call.function.name}({call.function.arguments})" for call in message.calls)
     attached = (f"[{each.mime_type or 'attachment'}]" for each in (*message.images, *message.audio))
-    return "\n".join(filter(None, (message.content, *calls, *attached))) or '""'
+    files = (f"[{file.describe()}]" for file in message.files)
+    return "\n".join(filter(None, (*files, message.content, *calls, *attached))) or '""'
 
 
 def _brief(value: ValueView) -> str:

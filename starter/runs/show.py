@@ -19,7 +19,7 @@ from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.plan import END, Plan, Task
 from ...schemas.record import Ask, RunRecord, Status
 from ...schemas.stored import JournalEntry, RunConfig
-from ...schemas.values import Handle, Message
+from ...schemas.values import ATTACHMENTS, Handle, Message
 from ...schemas.view import ChildView, RunView, StepView, ValueView
 from .contents import ContentReader, logged_calls
 from .path import exit_taken
@@ -48,6 +48,7 @@ async def show_run(
         input=ValueView(type="json", data=record.envelope["inputs"])
         if record.envelope
         else await whole.value(run.input),
+        attachments=tuple((await run.values.load(run.attachments)).data) if run.attachments else (),
         vars=without_secrets({name: pin.vars[name] for name in pin.vars if name not in pin.defaulted_vars})
         if pin
         else {},
@@ -112,6 +113,7 @@ class _Run:
     attempts: list[_Attempt] = field(default_factory=list)
     input: Handle | None = None
     """For a fork, the input of the run that it came from."""
+    attachments: Handle | None = None
 
     @classmethod
     async def load(cls, reader: RunReader, run_id: str) -> "_Run":
@@ -141,6 +143,7 @@ class _Run:
             state = await journal.state(digest) if entry.inherits or entry.rewind else state.after(entry)
             if entry.parent is None:
                 self.input = state.variables["input"] if entry.inherits else entry.output
+                self.attachments = None if ATTACHMENTS in self._tasks else state.variables.get(ATTACHMENTS)
         asks += remaining
         if entry := self._unfinished_entry(asks):
             self.attempts.append(_Attempt(entry, asks, state, finished=False))

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -52,6 +52,7 @@ from ...schemas.values import Value, ValueType
 from ..connection import Connection, LazyStore
 from ..definitions import ChainSource, compile_source, find_definition
 from . import checks
+from .attachments import FileSource, attach_to_run
 from .labels import label_attributes, labels_memo
 from .reader import RunReader, no_worker_message
 
@@ -130,6 +131,7 @@ class RunStarter:
         inherits: RunConfig | None = None,
         continues: str | None = None,
         labels: Mapping[str, str] | None = None,
+        attach: Sequence[FileSource] = (),
     ) -> str:
         """Start a run and return its id. `Client.start` describes the arguments.
 
@@ -144,6 +146,8 @@ class RunStarter:
             if isinstance(definition, SimulationRequest):
                 if (vars and not definition.proposer) or continues is not None:
                     raise RefusedError("a simulation task takes no vars, and continues no conversation")
+                if attach:
+                    raise RefusedError("a simulation task takes no attachments; give it data as measurements")
                 compiled.check_budget(None if definition.proposer else budget)
                 proposer = await self._proposer(definition, compiled.policy, checked_vars(vars or {}), budget)
                 file = Path(os.path.relpath(self.project.root / compiled.source)) if compiled.source else None  # noqa: ASYNC240
@@ -159,7 +163,16 @@ class RunStarter:
                 if definition.input_schema and fork is None:
                     await asyncio.to_thread(compiled.check_input, value)
                 fields = {"caller": caller, "policy": compiled.policy, "fork": fork, "source": compiled.source}
-                fields |= {"origin": origin, "evaluation": compiled.evaluation}
+                scopes = {*inherits.file_scopes} - {caller.scope} if inherits else ()
+                fields |= {
+                    "origin": origin,
+                    "evaluation": compiled.evaluation,
+                    "inherited_scopes": tuple(sorted(scopes)),
+                }
+                if attach:
+                    value, fields["attachments"] = await attach_to_run(
+                        self._store.values, definition, value, attach, caller.scope
+                    )
                 await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
         return run_id
 
@@ -203,7 +216,8 @@ class RunStarter:
             request = RunRequest(chain=name, launch=await values.save_record(start), store=store, published=True)
         # The digest covers the chain's id and not its content, because an edit does not affect a started run.
         origin = (start.fork.journal, start.fork.task) if start.fork else ()
-        digest = checks.request_digest(plan.id, value.type, value.as_json(), variables, *origin)
+        attached = [start.attachments.encode().decode()] if start.attachments else []
+        digest = checks.request_digest(plan.id, value.type, value.as_json(), variables, *origin, *attached)
         summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, memo)
 

@@ -229,9 +229,17 @@ class ScriptedEnvironment:
         try:
             kind = cast("ValueType | None", case.input_type or None)
             budget = Budget(**dict(case.budget))
+            files = [self.starter.project.root / path for path in case.attach]
             caller = Caller(principal=case.caller, scope=self._scope, authenticated=True) if case.caller else None
             await self.starter.start(
-                compiled, case.input, input_type=kind, vars=case.vars, id=run_id, budget=budget, caller=caller
+                compiled,
+                case.input,
+                input_type=kind,
+                vars=case.vars,
+                id=run_id,
+                budget=budget,
+                caller=caller,
+                attach=files,
             )
         except RefusedError as error:
             script.stop((), f"the run was refused: {error}")

@@ -28,6 +28,7 @@ from ...compiler.source.positions import DataPath
 from ...compiler.suites import Difference, entries_of, format_value
 from ...runtime.project import Project
 from ...schemas.budget import Usage
+from ...schemas.files import Media
 from ...schemas.formats.chain_test import TOOL_CHAIN, Case, DelayedEntry, ScriptedReply, ScriptedResult, ScriptEntry
 from ...schemas.formats.policy import Policy
 from ...schemas.plan import ToolSpec, ToolStep
@@ -158,6 +159,9 @@ class ScriptedModels(ModelClient):
 
     def variables(self, provider: str) -> tuple[str, ...]:
         return ()
+
+    async def accepted_media(self, provider: str, model: str) -> tuple[Media, ...]:
+        return ("images", "pdf")
 
     def cost(self, provider: str, model: str, input_tokens: int, output_tokens: int) -> float | None:
         # A chain is tested under its cost limit even if the model has no price.

@@ -16,6 +16,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.scalarstring import LiteralScalarString
 
+from ...activities.attachments.store import FILE_ID
 from ...activities.services import Services
 from ...compiler.chain.resolve import with_model_vars
 from ...compiler.source.document import parse_document
@@ -67,6 +68,8 @@ async def _build_suite(services: Services, reader: RunReader, run_id: str) -> di
     pin = await values.load_record(RunConfig, summary.pin or "")
     plan = await values.load_record(Plan, pin.plan)
     given = await values.load(entries[0].output) if entries[0].output else Value.of("")
+    if entries[0].attachments or FILE_ID.search(json.dumps([given.as_json(), transcript.tools])):
+        raise RefusedError(f'"{run_id}" has attachments, which a test file cannot hold; write a case with attach')
 
     registry = services.tools
     called = {call["name"] for reply in transcript.replies for call in reply.get("tool_calls", ())}

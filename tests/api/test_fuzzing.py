@@ -17,6 +17,7 @@ DEEPEST = {
     "POST /runs/{run_id}/cancel": 409,
     "POST /asks/{ask_id}/answers": 409,
     "POST /runs": 201,
+    "POST /attachments": 201,
     "POST /tasks": 201,
     "POST /events": 202,
 }

@@ -32,6 +32,7 @@ CASES = {
     "GET /runs": RouteCase("submit", 200, "empty"),
     "GET /asks": RouteCase("approve", 200, "empty"),
     "POST /runs": RouteCase("submit", 201, "own", {"workflow": "echo"}),
+    "POST /attachments": RouteCase("submit", 201, "unrelated", b"Hello"),
     "POST /tasks": RouteCase("submit", 201, "own", request("NO_ADAPTER")),
     "GET /runs/{run_id}": RouteCase("submit", 200, "nothing"),
     "GET /runs/{run_id}/steps": RouteCase("submit", 200, "nothing"),
@@ -69,6 +70,9 @@ async def test_each_route_serves_only_its_role_in_its_scope(api):
 
         async def send(headers, run_id=run, ask_id=ask.id, method=method, template=template, body=case.body, n=number):
             path = template.format(run_id=run_id, ask_id=ask_id, number=1)
+            if isinstance(body, bytes):
+                headers = {**headers, "Content-Type": "application/octet-stream"}
+                return await api.http.request(method, path, params={"name": "a.txt"}, content=body, headers=headers)
             return await api.http.request(method, path, json=body, headers={**headers, "Idempotency-Key": f"key-{n}"})
 
         stranger = api.token(scope=f"south-{number}")

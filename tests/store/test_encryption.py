@@ -60,14 +60,17 @@ async def test_planted_text_is_in_no_history_database_or_stored_file(
 ):
     use_keys(*[NEW] * encrypted)
     words = {
-        name: f"{name}{uuid.uuid4().hex[:9]}" for name in ("input", "var", "args", "why", "reply", "error", "item")
+        name: f"{name}{uuid.uuid4().hex[:9]}"
+        for name in ("input", "var", "args", "why", "reply", "error", "item", "file", "name")
     }
     project.configure(history_events=20)
     project.write("policy.json", gated())
     project.write("workflows/item.json", chain(probe(tool="read", args={"fail": words["error"]})))
     project.model.script(calls({"give": words["args"] * 200}), {"content": words["reply"]})
 
-    talk = await project.start(agent(), words["input"], vars={"who": words["var"]})
+    talk = await project.start(
+        agent(), words["input"], vars={"who": words["var"]}, attach=[(words["name"], words["file"].encode())]
+    )
     await project.ask(talk)
     ask = await until(lambda: _open_ask(project, talk))
     assert (await project.client.answer(ask.id, "approve", by="ana", reason=words["why"])).state == "applied"

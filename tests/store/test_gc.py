@@ -111,6 +111,22 @@ async def test_a_waiting_parent_keeps_its_ended_children_its_ask_and_its_attesta
     assert len(project.calls[-1]["input"][0]["output"]) == 3000
 
 
+async def test_an_attachment_stays_as_long_as_a_run_that_has_it(project, gc, open_store):
+    project.model.script({"content": "Read."})
+    definition = chain({"id": "go", "approval": "Go?"}, {"id": "ask", "llm": "Read.", "attach": "{{.attachments}}"})
+    run = await project.start(definition, attach=[("a.txt", big("clause").encode())])
+    ask = await project.ask(run)
+    backdate(project)
+
+    await gc()
+    await project.client.answer(ask.id, "approve")
+
+    assert (await project.result(run)).output == "Read."
+    assert big("clause") in said(project.model.requests[0])
+    await gc(run)
+    assert await names(open_store()) == set()
+
+
 @long
 async def test_a_fork_outlives_its_origin_and_a_failed_run_can_be_retried_after_gc(project, gc):
     project.write("workflows/report.json", chain(probe("pay", args={"bytes": "3000"}, goto="sum"), chat("sum")))

@@ -1,12 +1,13 @@
 """`ModelBackend`: what the model client needs from a way of reaching models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ....runtime.settings import Settings
+from ....schemas.files import Media
 from ..types import ModelReply, ModelRequest, OnText, UsageDetails
 
 
@@ -40,6 +41,10 @@ class ModelBackend(ABC):
     def problem(self) -> str | None:
         """Return why the backend cannot be used and how to fix that, or `None`. This must not send a request."""
         return None
+
+    async def accepted_media(self, model: str) -> Collection[Media]:
+        """Return the kinds of file that `complete` can give to this model. A PDF is otherwise sent as its text."""
+        return ()
 
     @property
     def address(self) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ....runtime.encryption import without_keys
 from ....runtime.processes.group import process_group
 from ....runtime.secrets import is_secret_name
 from ....schemas import limits
+from ....schemas.files import Media
 from ....schemas.text import valid_unicode
 from ....schemas.values import Message
 from ...tools.mcp.config import with_editor_variables
@@ -64,6 +66,9 @@ class ClaudeCliBackend(ModelBackend):
 
     def problem(self) -> str | None:
         return None if self._find_program() else _NOT_INSTALLED
+
+    async def accepted_media(self, model: str) -> Collection[Media]:
+        return ("images",)
 
     async def complete(self, request: ModelRequest, on_text: OnText | None, usage: UsageDetails) -> ModelReply:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ....schemas.values import Attachment, Message
 from ..capabilities import (
+    ANTHROPIC_MEDIA,
     ANTHROPIC_MODELS,
     ModelProfile,
     ServerProfile,
@@ -20,6 +21,7 @@ from .messages import (
     alternating_turns,
     arguments_object,
     blocks_of,
+    documents_of,
     image_type,
     parameters_schema,
     reject_audio,
@@ -113,12 +115,15 @@ def _encode_content(message: Message) -> list[JsonObject]:
     if message.role == "assistant":
         return _encode_assistant_content(message)
     content = [image_block(image) for image in message.images]
+    for each in documents_of(message):
+        source = {"type": "base64", "media_type": each.media_type, "data": each.data}
+        content.append({"type": "document", "source": source, "title": each.name})
     # Anthropic rejects blank text.
     if message.content.strip():
         content.append({"type": "text", "text": message.content})
     if message.role != "tool":
         return content
-    result = content if message.images else message.content
+    result = content if message.images or message.files else message.content
     return [{"type": "tool_result", "tool_use_id": wire_call_id(message.tool_call_id), "content": result}]
 
 
@@ -233,4 +238,5 @@ ANTHROPIC = WireProtocol(
     key_header="x-api-key",
     adapt=_adapt,
     headers=_headers,
+    media=ANTHROPIC_MEDIA,
 )

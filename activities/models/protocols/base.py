@@ -3,12 +3,13 @@
 import codecs
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 from urllib.parse import quote
 
 from ....schemas import limits
+from ....schemas.files import Media
 from ....schemas.text import valid_unicode
 from ....schemas.values import FunctionCall, NativeBlock, ToolCall
 from ..capabilities import ServerProfile, adapt_request
@@ -43,6 +44,8 @@ class WireProtocol:
     """Runs before `encode`, and removes the settings that the model does not accept."""
     headers: Callable[[ModelRequest, ServerProfile], dict[str, str]] = lambda request, server: {}
     """Returns any other headers to send."""
+    media: Mapping[Media, str] = field(default_factory=dict)
+    """The kinds of file that `encode` can send, each with a regular expression for the models that read it."""
 
     def path_for(self, model: str) -> str:
         return self.path.format(model=quote(model.removeprefix("models/"), safe="", errors="replace"))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ....schemas.values import Message
-from ..capabilities import GEMINI_MODELS, GEMINI_PLACEHOLDER_SIGNATURE, ServerProfile
+from ..capabilities import GEMINI_MEDIA, GEMINI_MODELS, GEMINI_PLACEHOLDER_SIGNATURE, ServerProfile
 from ..errors import ModelError, broken_reply
 from ..json_fields import JsonObject, as_count, as_json_text, as_label, as_object, as_objects, as_text, without_none
 from ..types import ModelRequest
@@ -13,6 +13,7 @@ from .messages import (
     arguments_object,
     audio_format,
     blocks_of,
+    documents_of,
     image_type,
     parameters_schema,
     system_text,
@@ -80,6 +81,7 @@ def _encode_parts(message: Message, calls: dict[str, JsonObject]) -> list[JsonOb
     if message.role == "assistant":
         return _encode_assistant_parts(message, calls)
     media = [(image_type(image), image.data) for image in message.images]
+    media += [(document.media_type, document.data) for document in documents_of(message)]
     media += [(f"audio/{audio_format(audio)}", audio.data) for audio in message.audio]
     inline = [{"inlineData": {"mimeType": mime_type, "data": data}} for mime_type, data in media]
     if message.role == "tool" and (call := calls.get(message.tool_call_id)):
@@ -152,4 +154,5 @@ GEMINI = WireProtocol(
     profile=ServerProfile(GEMINI_MODELS),
     version="/v1beta",
     key_header="x-goog-api-key",
+    media=GEMINI_MEDIA,
 )

@@ -9,6 +9,7 @@ from ....schemas.values import Attachment, Message, ToolCall
 from ...tools.arguments import decode_arguments
 from ..errors import ModelError
 from ..json_fields import JsonObject, as_object, decode_json, is_json_object
+from ..types import Document
 
 # The first characters of each image format in base64.
 _IMAGE_TYPES = {"/9j/": "image/jpeg", "R0lGOD": "image/gif", "UklGR": "image/webp"}
@@ -111,6 +112,10 @@ def image_type(image: Attachment) -> str:
 
 def image_url(image: Attachment) -> str:
     return f"data:{image_type(image)};base64,{image.data}"
+
+
+def documents_of(message: Message) -> list[Document]:
+    return [file for file in message.files if isinstance(file, Document)]
 
 
 def audio_format(audio: Attachment) -> str:

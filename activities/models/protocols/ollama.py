@@ -116,5 +116,10 @@ class OllamaDecoder(ReplyDecoder):
 
 
 OLLAMA = WireProtocol(
-    name="ollama", path="/api/chat", encode=encode_request, decoder=OllamaDecoder, profile=ServerProfile(OLLAMA_MODELS)
+    name="ollama",
+    path="/api/chat",
+    encode=encode_request,
+    decoder=OllamaDecoder,
+    profile=ServerProfile(OLLAMA_MODELS),
+    media={"images": ""},
 )

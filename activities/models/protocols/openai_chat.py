@@ -1,12 +1,14 @@
 """OpenAI's Chat Completions protocol, which most other servers also offer, each with its own deviations."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from ....schemas.plan import ToolSpec
 from ....schemas.text import valid_unicode
 from ....schemas.values import Attachment, Message, ToolCall
-from ..capabilities import ServerProfile, strict_schema
+from ..capabilities import OPENAI_MEDIA, ServerProfile, strict_schema
 from ..errors import stream_error
 from ..json_fields import (
     JsonObject,
@@ -22,7 +24,15 @@ from ..json_fields import (
 )
 from ..types import ModelRequest, UsageDetails
 from .base import ReplyDecoder, ReplyPart, WireProtocol
-from .messages import arguments_json, audio_format, blocks_of, image_url, normalize_order, parameters_schema
+from .messages import (
+    arguments_json,
+    audio_format,
+    blocks_of,
+    documents_of,
+    image_url,
+    normalize_order,
+    parameters_schema,
+)
 from .names import wire_call_id, wire_call_name, wire_name
 
 # Keys of `ToolCall.provider_meta`: Gemini's signature of its reasoning, and the only model that may get it back.
@@ -35,7 +45,8 @@ _DETAIL_TEXT_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 def encode_request(request: ModelRequest, server: ServerProfile) -> JsonObject:
     effort = "none" if request.think == "off" else request.think
-    messages = [_encode_message(message, request.model, server) for message in normalize_order(request.messages)]
+    ordered = _with_files_after_results(normalize_order(request.messages))
+    messages = [_encode_message(message, request.model, server) for message in ordered]
     if server.should_cache(request) and "claude" in request.model.lower():
         _mark_for_caching(messages[-1])
     return without_none(
@@ -65,6 +76,18 @@ def function_tool(tool: ToolSpec) -> JsonObject:
     name, schema = wire_name(tool.qualified), parameters_schema(tool)
     function = {"name": name, "description": tool.description, "parameters": schema}
     return {"type": "function", "function": function}
+
+
+def _with_files_after_results(messages: Iterable[Message]) -> Iterator[Message]:
+    """Move the images and PDFs of each turn's tool results to a user message, since a result can hold only text."""
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        turn = list(group)
+        if is_result and any(each.images or each.files for each in turn):
+            images = tuple(image for each in turn for image in each.images)
+            files = tuple(file for each in turn for file in each.files)
+            turn = [each.replace(images=(), files=()) for each in turn]
+            turn.append(Message(role="user", content="The files that the tools returned:", images=images, files=files))
+        yield from turn
 
 
 def _encode_message(message: Message, model: str, server: ServerProfile) -> JsonObject:
@@ -104,11 +127,12 @@ def _encode_call(call: ToolCall, model: str, server: ServerProfile, *, first: bo
 
 
 def _encode_content(message: Message) -> str | list[JsonObject]:
-    if not message.images and not message.audio:
+    if not (message.images or message.audio or message.files):
         return message.content
     text = [{"type": "text", "text": message.content}] if message.content else []
     images = [{"type": "image_url", "image_url": {"url": image_url(image)}} for image in message.images]
-    return [*text, *images, *map(_encode_audio, message.audio)]
+    files = [{"type": "file", "file": {"filename": each.name, "file_data": each.url}} for each in documents_of(message)]
+    return [*text, *images, *files, *map(_encode_audio, message.audio)]
 
 
 def _encode_audio(audio: Attachment) -> JsonObject:
@@ -266,4 +290,6 @@ def _content_text(value: Any) -> str:
     return as_text(value) or "".join(parts)
 
 
-CHAT = WireProtocol(name="chat", path="/chat/completions", encode=encode_request, decoder=ChatDecoder)
+CHAT = WireProtocol(
+    name="chat", path="/chat/completions", encode=encode_request, decoder=ChatDecoder, media=OPENAI_MEDIA
+)

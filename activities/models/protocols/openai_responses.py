@@ -2,12 +2,12 @@
 
 from ....schemas.text import valid_unicode
 from ....schemas.values import Message
-from ..capabilities import OPENAI_MODELS, ServerProfile
+from ..capabilities import OPENAI_MEDIA, OPENAI_MODELS, ServerProfile
 from ..errors import stream_error
 from ..json_fields import JsonObject, as_json_text, as_label, as_object, as_objects, as_text, without_none
 from ..types import ModelRequest
 from .base import ReplyDecoder, ReplyPart, WireProtocol
-from .messages import MessageBlock, arguments_json, blocks_of, image_url, normalize_order, reject_audio
+from .messages import MessageBlock, arguments_json, blocks_of, documents_of, image_url, normalize_order, reject_audio
 from .names import wire_call_id, wire_call_name
 from .openai_chat import function_tool, named_schema, record_openai_usage
 
@@ -41,9 +41,12 @@ def _encode_message(message: Message, server: ServerProfile) -> list[JsonObject]
             items.pop()
         return items
     content: str | list[JsonObject] = message.content
-    if message.images:
-        images = [{"type": "input_image", "image_url": image_url(each), "detail": "auto"} for each in message.images]
-        content = [{"type": "input_text", "text": message.content}, *images] if message.content else images
+    if message.images or message.files:
+        media = [{"type": "input_image", "image_url": image_url(each), "detail": "auto"} for each in message.images]
+        media += [
+            {"type": "input_file", "filename": each.name, "file_data": each.url} for each in documents_of(message)
+        ]
+        content = [{"type": "input_text", "text": message.content}, *media] if message.content else media
     if message.role == "tool":
         return [{"type": "function_call_output", "call_id": wire_call_id(message.tool_call_id), "output": content}]
     return [{"type": "message", "role": message.role, "content": content}]
@@ -134,4 +137,5 @@ RESPONSES = WireProtocol(
     encode=encode_request,
     decoder=ResponsesDecoder,
     profile=ServerProfile(OPENAI_MODELS, strict_schemas=True, parses_arguments=True),
+    media=OPENAI_MEDIA,
 )

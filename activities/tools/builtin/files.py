@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ....schemas import limits
+from ....schemas.files import ReturnedFile, media_type_of
 from ..errors import ToolError
 from .file_access import CheckedPath, FileRoot, decode_file, encode_like, lines_within, read_bytes, split_lines
 
@@ -50,8 +51,15 @@ class FileContext:
         self.new_reads += [FileRead(str(checked.real), digest, each) for each in {False, whole}]
 
 
-def read_file(ctx: FileContext, path: str) -> str:
-    """Read a text file. Paths start at the root folder. A long file is cut, with a note of where to continue."""
+def read_file(ctx: FileContext, path: str) -> str | ReturnedFile:
+    """Read a text file, an image or a PDF. Paths start at the root folder.
+
+    A long text is cut, with a note of where to continue.
+    """
+    with ctx.root.open_path(checked := ctx.root.check_path(path)) as descriptor:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode) and media_type_of(os.pread(descriptor, 2 * limits.KIB, 0)):
+            limit = ctx.root.options.limit("_max_read_bytes", limits.ATTACHMENT_BYTES)
+            return ReturnedFile(read_bytes(descriptor, checked, limit), checked.display)
     return _read(ctx, path, 1, 0, ctx.root.max_read_bytes, " (_max_read_bytes); use read_file_range")
 
 

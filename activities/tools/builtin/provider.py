@@ -16,6 +16,7 @@ from ....runtime.settings import Settings
 from ....runtime.store import Store, StoreUnavailableError
 from ....runtime.variables import UnsetVariableError, expand_variables
 from ....schemas import limits
+from ....schemas.files import ReturnedFile
 from ....schemas.formats.policy import BROWSE, FILES, OLD_WEB, SHELL, WEB, canonical_provider
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
@@ -74,7 +75,8 @@ class _BuiltInSession:
         accepted = {*parameters, *(given if isinstance(given, dict) else ())}
         merged = call_arguments(self.provider, tool, given, args)
         arguments = {name: value for name, value in merged.items() if name in accepted}
-        return Value.of(await self.execute(_BuiltInCall(self.tools[tool], arguments, args, dict(policy), run)))
+        result = await self.execute(_BuiltInCall(self.tools[tool], arguments, args, dict(policy), run))
+        return Value.of(result.reference, [result]) if isinstance(result, ReturnedFile) else Value.of(result)
 
 
 class _ReadTracker:

@@ -23,6 +23,7 @@ import httpx
 from ....compiler.policy.patterns import canonical_host, host_of
 from ....runtime.json_data import to_jsonable
 from ....schemas import limits
+from ....schemas.files import ReturnedFile, media_type_of
 from ....schemas.text import clip
 from ...network import NetworkSettingError, body_text, tls_for
 from ..errors import NO_ANSWER_STATUSES, NoAnswerError, ToolError, redirect_note
@@ -127,6 +128,10 @@ class _WebResponse:
         return await asyncio.to_thread(self._content)
 
     def _content(self) -> Any:
+        if media_type := media_type_of(self.body):
+            if self.truncated:
+                return f"[content left out: {media_type}, larger than _max_response_bytes]"
+            return ReturnedFile(self.body)
         text = body_text(self.response, self.body)
         if self.truncated:
             return f"{text}\n[Cut at {len(self.body):,} bytes, by _max_response_bytes.]"

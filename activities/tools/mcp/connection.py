@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import logging
 import uuid
+from base64 import b64decode
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from pydantic import ValidationError
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import mask_data, mask_secrets
 from ....schemas import limits
+from ....schemas.files import ReturnedFile, media_type_of
 from ....schemas.plan import ToolSpec
 from ....schemas.values import Value
 from ..errors import ConnectionLostError, NoAnswerError, ToolError, describe
@@ -260,7 +262,8 @@ def _result_value(result: types.CallToolResult) -> Value:
     """Convert a result to text: its parts, one per line, or its structured content plus the parts that add to it."""
     try:
         data = to_jsonable(result.structured_content)
-        parts = [*map(_part_text, result.content)]
+        files = [_part_file(part) for part in result.content]
+        parts = [_part_text(part) for part, file in zip(result.content, files, strict=True) if not file]
         if data is None:
             text = "\n".join(parts)
         else:
@@ -268,7 +271,7 @@ def _result_value(result: types.CallToolResult) -> Value:
             text = _json_with_text(data, "\n".join(part for part in parts if not _is_repeated(part, repeated)))
         if result.is_error:
             raise ToolError(text or "the server reported an error and gave no reason")
-        return Value("string", to_jsonable(text))
+        return Value.of(to_jsonable(text), filter(None, files))
     except NotJsonError as error:
         raise NoAnswerError(f"it ran, but its result cannot be used: {error}") from None
 
@@ -294,6 +297,21 @@ def _json_with_text(data: Any, text: str) -> str:
     if text and isinstance(data, dict) and _TEXT_KEY not in data:
         data, text = data | {_TEXT_KEY: text}, ""
     return json.dumps(data, ensure_ascii=False, separators=(",", ":")) + (text and f"\n{text}")
+
+
+def _part_file(part: types.ContentBlock) -> ReturnedFile | None:
+    """Return the image or the PDF that a part holds, if it holds one."""
+    match part:
+        case types.ImageContent(data=data):
+            name = ""
+        case types.EmbeddedResource(resource=types.BlobResourceContents(blob=data, uri=uri)):
+            name = str(uri).partition("?")[0]
+        case _:
+            return None
+    with contextlib.suppress(ValueError):
+        if media_type_of(content := b64decode(data)):
+            return ReturnedFile(content, name)
+    return None
 
 
 def _part_text(part: types.ContentBlock) -> str:

@@ -11,6 +11,7 @@ import httpx
 
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....schemas import limits
+from ....schemas.files import ReturnedFile, media_type_of
 from ....schemas.values import Value
 from ...network import NetworkSettingError, body_text, client_options
 from ..errors import NO_ANSWER_STATUSES, ConnectionLostError, NoAnswerError, ToolError, redirect_note
@@ -45,6 +46,8 @@ class ServiceResponse:
             raise ToolError(self.error_message())
         if not self.content:
             return Value.of(None)
+        if media_type_of(self.content):
+            return Value.of((file := ReturnedFile(self.content)).reference, [file])
         text = body_text(self.response, self.content)
         try:
             if not is_json(self.response.headers.get("content-type", "")):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ....runtime.json_data import NotJsonError, to_jsonable
 from ....runtime.secrets import given_to_call
+from ....schemas.files import ReturnedFile
 from ..arguments import coerce_arguments
 from ..current_call import RunInfo, call_in_run, set_current_call
 from ..errors import NoAnswerError, ToolError, describe, suggest, tool_error_from
@@ -47,7 +48,7 @@ class _ToolFile:
     def call(
         self, name: str, value: Any, args: dict[str, str], key: str, policy: dict[str, str], run: RunInfo
     ) -> tuple[ToolError | None, Any]:
-        """Run a tool and return `(error, result)`."""
+        """Run a tool and return `(error, result)`. A result is its data with the files that are in it."""
         with given_to_call(value, args):
             try:
                 with set_current_call(call_in_run(run, key, policy)):
@@ -60,7 +61,7 @@ class _ToolFile:
                 log_failure(f"tool {self._file.stem}.{name} failed", error)
                 return tool_error_from(error, describe(error)), None
 
-    def _run(self, name: str, value: Any, args: dict[str, str]) -> Any:
+    def _run(self, name: str, value: Any, args: dict[str, str]) -> tuple[Any, list[ReturnedFile]]:
         provider = self._file.stem
         if (tool := self._tools.get(name)) is None:
             hint = suggest(name, self._tools, f"tools/{self._file.name} registers none")
@@ -69,6 +70,7 @@ class _ToolFile:
         os.chdir(self._file.parent.parent)
         result = wait_for_result(tool.fn(coerce_arguments(value, tool.parameters), args))
         try:
-            return to_jsonable(result)
+            files: list[ReturnedFile] = []
+            return to_jsonable(result, files), files
         except NotJsonError as error:
             raise NoAnswerError(f"it ran, but the result of {provider}.{name} cannot be used: {error}") from None

@@ -119,4 +119,4 @@ class _PythonSession:
             raise NoAnswerError(f"{name} crashed: {crash}") from None
         if error is not None:
             raise error
-        return Value.of(result)
+        return Value.of(*result)

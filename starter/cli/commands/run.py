@@ -52,6 +52,10 @@ def run(
         ),
     ] = None,
     var: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A value for {{var:NAME}}.")] = None,
+    attach: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A PDF, an image or a text file for the model. Repeatable."),
+    ] = None,
     label: Labels = None,
     run_id: Annotated[
         str | None,
@@ -119,6 +123,7 @@ def run(
     chainwright run cooling.json '{"method": "rk4"}' --measurements log.csv
     chainwright run cooling.json --measurements log.csv --temperature 3 --temperature-unit F --from 5m
     chainwright run triage --input-file ticket.txt --var team=billing --max-cost 0.10
+    chainwright run invoice "Find the total." --attach invoice.pdf
     echo '{"order": 17}' | chainwright run refund.yaml --input-type json --id order-17
     chainwright run triage --batch --id monday < tickets.jsonl > results.jsonl
     """
@@ -139,7 +144,9 @@ def run(
     if batch:
         from .batch import BatchOptions, run_batch
 
-        _refuse_options("with --batch", {"--continue": continues is not None, "--detach": detach})
+        _refuse_options(
+            "with --batch", {"--continue": continues is not None, "--detach": detach, "--attach": bool(attach)}
+        )
         _refuse_options("with --batch, which reads its lines from a pipe or --input-file", {"INPUT": text is not None})
         _refuse_options("with --json", {"--csv": as_csv and as_json})
         shape = "records" if as_json else "csv" if as_csv else "lines"
@@ -162,7 +169,9 @@ def run(
         if input_type is None and continues is None and (schema := input_schema(compiled.definition)):
             given, given_type = parse_by_schema(data, schema), None
         options = {"input_type": given_type, "vars": variables, "id": run_id, "budget": budget, "labels": labels}
-        started = await starter.start(compiled, given, continues=continues, measurements=measured, **options)
+        started = await starter.start(
+            compiled, given, continues=continues, attach=attach or (), measurements=measured, **options
+        )
         if detach:
             record = await reader.status(started)
             _show_started(started, record.url, record if as_json else None)

@@ -1,0 +1,1 @@
+"""Files that a run gives to models: PDFs, images and text."""

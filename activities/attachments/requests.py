@@ -1,0 +1,67 @@
+"""Puts the content of a request's files into its messages, in a form that one model takes."""
+
+import base64
+import json
+from collections.abc import Collection, Sequence
+
+from ...schemas import limits
+from ...schemas.files import PDF, TEXT, Media
+from ...schemas.values import AttachedFile, Attachment, Message
+from ..context import StepContext
+from ..models.errors import ModelError
+from ..models.types import Document
+from .store import AttachmentError
+
+_PAGES_NAMED = 10
+
+
+async def with_contents(ctx: StepContext, messages: Sequence[Message], provider: str, model: str) -> Sequence[Message]:
+    """Return the messages as this model must get them. Raise `ModelError` if it cannot be given one of the files."""
+    if not any(message.files for message in messages):
+        return messages
+    accepted, room = await ctx.services.models.accepted_media(provider, model), limits.REQUEST_FILE_BYTES
+    fix = f"choose another model, or set accepts under [backends.{provider}] if this one can"
+    loaded = []
+    try:
+        for message in messages:
+            texts, images, documents = [], list(message.images), []
+            for named in message.files:
+                # A conversation can be a run's input, so nothing that it says about a file is trusted but the id.
+                file, content = await ctx.services.attachments.load(named.id, ctx.pin.file_scopes)
+                if (room := room - file.size) < 0:
+                    total = limits.REQUEST_FILE_BYTES // limits.MIB
+                    raise AttachmentError(file.name, f"takes the files of one request past {total} MiB")
+                text = await _as_text(ctx, file, content, accepted, fix)
+                name = json.dumps(file.name, ensure_ascii=False)
+                texts.append(f"<file name={name}/>" if text is None else f"<file name={name}>\n{text}\n</file>")
+                if text is None and file.media_type == PDF:
+                    documents.append(Document(**dict(file), data=base64.b64encode(content).decode()))
+                elif text is None:
+                    images.append(Attachment(data=base64.b64encode(content).decode(), mime_type=file.media_type))
+            said = "\n\n".join([*texts, message.content])
+            changes = {"content": said, "images": tuple(images), "files": tuple(documents)}
+            loaded.append(message.replace(**changes) if message.files else message)
+    except AttachmentError as error:
+        # With this kind, the task's next candidate model is tried.
+        raise ModelError(f"{provider}/{model}: {error}", "capacity") from None
+    return loaded
+
+
+async def _as_text(
+    ctx: StepContext, file: AttachedFile, content: bytes, accepted: Collection[Media], fix: str
+) -> str | None:
+    """Return the text that stands for the file, or `None` if the model takes the file itself."""
+    if file.media_type == TEXT:
+        return content.decode()
+    if ("pdf" if file.media_type == PDF else "images") in accepted:
+        return None
+    if file.media_type != PDF:
+        raise AttachmentError(file.name, f"is an image, which this model cannot read; {fix}")
+    pages = await ctx.services.attachments.page_texts(file, content)
+    if not any(pages):
+        raise AttachmentError(file.name, f"has no text, as in a scan, and this model cannot read a PDF; {fix}")
+    if blank := [str(number) for number, text in enumerate(pages, 1) if not text]:
+        named = ", ".join(blank[:_PAGES_NAMED]) + ("…" if blank[_PAGES_NAMED:] else "")
+        ctx.warn(f'the model got only the text of "{file.name}", and these pages have none: {named}')
+    missing = "(This page is blank, or an image that you cannot see.)"
+    return "\n\n".join(f"[Page {number}]\n{text or missing}" for number, text in enumerate(pages, 1))

@@ -1,0 +1,113 @@
+"""Images and PDFs that tools return, and that tasks give to tools."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from support import mcp_project
+from support.builders import calls, chain, task
+from support.files import encoded, files_in, image, pdf, text_in
+from support.web_service import WebService, reply
+
+SHOP = Path(__file__).parents[1] / "support" / "shop.yaml"
+RED, INVOICE = image(), pdf("Total 42")
+OK = {"content": "ok"}
+CAMERA = """
+from pathlib import Path
+
+def register(manager):
+    manager.tool(lambda name: Path(name).read_bytes(), name="shoot", idempotent=True)
+    manager.tool(lambda content: content, name="echo")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _camera(project):
+    project.configure(model="scripted/gpt-4.1")
+    project.write("tools/camera.py", CAMERA)
+    (project.root / "red.png").write_bytes(RED)
+    (project.root / "invoice.pdf").write_bytes(INVOICE)
+
+
+async def second_request(project, tool, *arguments):
+    project.model.script(calls(*arguments, tool=tool), OK)
+    record = await project.run(chain({"id": "look", "agent": "Look.", "tools": [tool]}))
+    assert record.output == "ok", record.error
+    return project.model.requests[1]
+
+
+async def test_a_tasks_result_goes_to_a_model_as_a_file_and_to_a_tool_as_base64(project):
+    project.model.script(OK)
+    definition = chain(
+        {"id": "shot", "tool": "camera.shoot", "with": {"name": "red.png"}},
+        {"id": "ask", "llm": "Describe {{.shot}}"},
+        {"id": "sent", "tool": "camera.echo", "with": {"content": ["{{.shot}}", "{{.shot.name}}"]}},
+    )
+
+    record = await project.run(definition)
+
+    assert record.output == [encoded(RED), "shoot.png"], record.error
+    assert files_in(request := project.model.requests[0]) == [RED]
+    assert encoded(RED) not in text_in(request)
+
+
+async def test_a_bad_file_from_a_tool_is_that_tools_error(project):
+    (project.root / "locked.pdf").write_bytes(pdf("Hi", password="x"))
+
+    request = await second_request(project, "camera.shoot", {"name": "locked.pdf"})
+
+    assert 'the attachment "shoot.pdf" is encrypted' in text_in(request)
+    assert files_in(request) == []
+
+
+async def test_an_image_from_a_tool_fails_an_agent_whose_model_has_no_vision(project):
+    project.configure(model="scripted/gpt-3.5-turbo")
+    project.model.script(calls({"name": "red.png"}, tool="camera.shoot"), OK)
+
+    record = await project.run(chain({"id": "look", "agent": "Look.", "tools": ["camera"]}))
+
+    assert (record.status, len(project.model.requests)) == ("FAILED", 1)
+    assert '"shoot.png" is an image, which this model cannot read' in record.error
+
+
+async def test_read_file_gives_an_image_and_a_pdf(project):
+    request = await second_request(project, "local_fs.read_file", {"path": "red.png"}, {"path": "invoice.pdf"})
+
+    assert files_in(request) == [RED, INVOICE]
+    assert '<file name="invoice.pdf"/>' in text_in(request)
+
+
+async def test_an_mcp_tools_image_and_resource_reach_the_model(project):
+    mcp_project.configure(project.root, desk=mcp_project.entry())
+    parts = [
+        {"type": "text", "text": "Here they are."},
+        {"type": "image", "data": encoded(RED), "mimeType": "image/png"},
+        {"type": "resource", "resource": {"uri": "file:///bills/7.pdf", "blob": encoded(INVOICE)}},
+    ]
+
+    request = await second_request(project, "desk.read", {"answer": {"result": {"content": parts}}})
+
+    assert files_in(request) == [RED, INVOICE]
+    text, *files = request.body["messages"][2]["content"].split("\n")[-3:]
+    assert (text, [json.loads(each)["name"] for each in files]) == ("Here they are.", ["read.png", "7.pdf"])
+
+
+async def test_a_web_request_and_an_openapi_service_give_a_file(project):
+    with WebService() as service:
+        service.respond = lambda request: reply(RED if request.target == "/red" else INVOICE)
+        with (project.root / "chainwright.toml").open("a") as settings:
+            settings.write(f'\n[openapi.shop]\nspec = {json.dumps(str(SHOP))}\nbase_url = "{service.origin}"\n')
+        project.model.script(OK)
+        allowed = {"tools_policies": {"webtools": {"_allowed_hosts": "127.0.0.1"}}}
+        get = {"name": "webtools", "tool_name": "web_get", "args": {"url": f"{service.origin}/red"}}
+        definition = chain(
+            task("page", "tools", tools=get, execute_config=allowed, goto="order", **{"with": {}}),
+            {"id": "order", "tool": "shop.getOrder", "with": {"id": "7"}},
+            {"id": "ask", "llm": "Compare them.", "attach": ["{{.page}}", "{{.order}}"]},
+        )
+
+        record = await project.run(definition)
+
+    assert record.output == "ok", record.error
+    assert files_in(project.model.requests[0]) == [RED, INVOICE]
