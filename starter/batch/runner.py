@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -189,7 +189,8 @@ class BatchRunner:
     async def _run_to_end(self, row: InputLine, line_id: str, on_poll: Callable[[RunRecord], None]) -> _EndedLine:
         """Start, wait for or retry the line's run, depending on where an earlier invocation left it."""
         runs, budget = self._runs, self.budget
-        run_id, summary = await runs.find_current(line_id, budget.count) if self._resume else (line_id, None)
+        with budget.queued(row.line):  # Lookups end in any order.
+            run_id, summary = await runs.find_current(line_id, budget.count) if self._resume else (line_id, None)
         self.totals.any_started |= summary is not None
         self.totals.completed_earlier += summary is not None and summary.status is Status.COMPLETED
         # A blocked run stays blocked until someone retries it by its id.
@@ -322,6 +323,16 @@ class BatchBudget:
         limit = summary.failure.limit if summary and summary.failure else None
         return limit if limit in limits_of(self.total) else None
 
+    @contextmanager
+    def queued(self, line: int) -> Iterator[None]:
+        """Keep later lines from getting a share until the block ends."""
+        self._waiting.add(line)
+        try:
+            yield
+        finally:
+            self._waiting.remove(line)
+            self._changed.set()
+
     @asynccontextmanager
     async def reserve(self, line: int, summary: RunSummary | None) -> AsyncIterator[Budget]:
         """Wait for a share, earlier lines first, and yield the budget for the line's run. Raises `BudgetSpentError`.
@@ -329,14 +340,10 @@ class BatchBudget:
         `summary` is that of the run to retry, if there is one. Its budget includes what it has already used.
         """
         used = summary.usage if summary else Usage()
-        self._waiting.add(line)
-        try:
+        with self.queued(line):
             while (share := self._available_share(line, used, self.limit_that_stopped(summary))) is None:
                 self._changed.clear()
                 await self._changed.wait()
-        finally:
-            self._waiting.remove(line)
-            self._changed.set()
         self._reserved[line] = share
         try:
             yield Budget.model_validate({name: part + getattr(used, name) for name, part in limits_of(share).items()})

@@ -97,6 +97,22 @@ async def test_the_budget_in_the_settings_is_for_the_whole_batch_too(cli, projec
     assert sorted(asked(project)) == list("abxyz")
 
 
+async def test_a_line_that_is_still_being_looked_up_gets_its_share_before_later_ones():
+    budget, order = BatchBudget(Budget(model_calls=2), 4), []
+
+    async def run(line):
+        async with budget.reserve(line, None):
+            order.append(line)
+
+    with budget.queued(1):
+        later = asyncio.create_task(run(2))
+        await asyncio.sleep(0)
+    await run(1)
+    await later
+
+    assert order == [1, 2]
+
+
 @pytest.mark.long
 async def test_a_line_that_a_killed_batch_left_running_counts_against_the_budget(cli, project):
     project.write("workflows/twice.json", TWICE)
