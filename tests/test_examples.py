@@ -206,10 +206,12 @@ async def test_the_wing_study_takes_the_least_power_among_the_model_s_wings_that
     assert "must be a number from 10 to 40" in said(examples.model.requests[1])
 
 
+@pytest.mark.timeout(400)
 async def test_the_battery_is_calibrated_and_its_cheapest_cooling_is_signed_off(project):
     copy(EXAMPLES / "battery", project)
     run = await project.start("design", json.loads((project.root / "bench.json").read_text()))
-    await project.client.answer((await project.ask(run)).id, "approve")
+    ask = await project.ask(run, seconds=300)  # Two whole studies come before it.
+    await project.client.answer(ask.id, "approve")
 
     design = (await project.result(run)).output
 

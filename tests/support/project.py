@@ -49,9 +49,9 @@ def register(manager):
 """
 
 
-async def until(condition, what="a condition"):
+async def until(condition, what="a condition", seconds=TEST_WAIT_SECONDS):
     """Poll the condition, which may be async, and return its first true value."""
-    deadline = time.monotonic() + TEST_WAIT_SECONDS
+    deadline = time.monotonic() + seconds
     pause = 0.02
     while True:
         value = condition()
@@ -188,7 +188,7 @@ class ProjectHarness:
 
         return await until(noticed, f"the notice {containing!r}")
 
-    async def ask(self, run_id, after=None):
+    async def ask(self, run_id, after=None, seconds=TEST_WAIT_SECONDS):
         """Return the run's open ask, once it has one other than `after`."""
 
         async def opened():
@@ -198,7 +198,7 @@ class ProjectHarness:
 
         # An ask rarely opens sooner, and each read of an unfinished run takes several requests.
         await asyncio.sleep(0.08)
-        return await until(opened, "an ask")
+        return await until(opened, "an ask", seconds)
 
     async def signal(self, run_id, *arguments, name="answer"):
         """Send a plain JSON signal and read nothing back, as `temporal workflow signal` and the web UI do."""
