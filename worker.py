@@ -38,8 +38,8 @@ from chainwright.workflows.simulation import SimulationWorkflow
 __all__ = ["open_worker"]
 
 WORKFLOWS = (ChainWorkflow, SimulationWorkflow)
+BUILD_ID = f"chainwright-{version('chainwright')}"
 
-_BUILD_ID = f"chainwright-{version('chainwright')}"
 _MAX_ACTIVITIES = 200
 _MAX_WORKFLOW_TASKS = 12
 _SERVER_START_SECONDS = 60
@@ -86,7 +86,7 @@ async def running_worker(
         client,
         task_queue=settings.task_queue,
         # By default the SDK hashes the code of every loaded module, which delays each start.
-        build_id=_BUILD_ID,
+        build_id=BUILD_ID,
         workflows=WORKFLOWS,
         activities=activities.all,
         interceptors=[

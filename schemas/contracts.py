@@ -17,6 +17,7 @@ from .values import Handle
 
 CHAIN_WORKFLOW = "ChainWorkflow"
 SIMULATION_WORKFLOW = "TaskWorkflow"
+RUN_CHAIN_WORKFLOW = "ChainwrightRunChain"
 
 BEGIN_RUN = "begin_run"
 RUN_STEP = "run_step"

@@ -96,6 +96,8 @@ BATCH_LINES_WAITING = 200
 """Lines that can wait for people without taking up a batch's concurrency."""
 SCHEDULE_BYTES = 128 * KIB
 """The input and vars of a schedule, which travel in each of its runs' histories."""
+PAYLOAD_BYTES = 1 * MIB
+"""What goes to or from a user's own workflow or activity. It is half of Temporal's limit, to leave room for a codec."""
 CALL_DEPTH = 10
 """How deep `call` and `map` may nest."""
 MAP_ITEMS = 100_000

@@ -31,6 +31,13 @@ from .runs.show import show_run, show_step
 from .runs.start import cancel, open_runs
 
 
+def find_project(folder: str | os.PathLike[str] | None) -> Project:
+    """Return the project that this folder is in, by default the working directory's."""
+    if folder is not None and not Path(folder).is_dir():
+        raise RefusedError(f"the project folder {folder} does not exist")
+    return Project.find(None if folder is None else Path(folder))
+
+
 class Client:
     """Starts, follows, answers and stops a project's runs.
 
@@ -40,9 +47,7 @@ class Client:
     """
 
     def __init__(self, project: str | os.PathLike[str] | None = None) -> None:
-        if project is not None and not Path(project).is_dir():
-            raise RefusedError(f"the project folder {project} does not exist")
-        found = Project.find(None if project is None else Path(project))
+        found = find_project(project)
         self._reader, self._starter = open_runs(found, load_settings(found))
 
     async def start(

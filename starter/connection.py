@@ -63,7 +63,7 @@ class Connection:
         check_worker_once: bool = False,
     ) -> None:
         cluster = (
-            TemporalTarget(client.service_client.config.target_host)
+            TemporalTarget(client.service_client.config.target_host, client.namespace)
             if client
             else target or TemporalTarget.configured()
         )
@@ -77,7 +77,7 @@ class Connection:
         self._check_worker_once = check_worker_once
         self._used = False
         self._lock = asyncio.Lock()
-        self._searchable = True if self.embedded or client else None
+        self._searchable = True if self.embedded else None
         self._indexes_labels = self.embedded is not None
         self._namespace_id: str | None = None
 

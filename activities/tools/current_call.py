@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -48,15 +49,18 @@ def call_in_run(run: RunInfo, key: str, policy: Mapping[str, str]) -> CurrentCal
 # A process serves one call at a time. Unlike a context variable, a global is visible to threads that a tool starts.
 _current: CurrentCall | None = None
 
+activity_call: ContextVar[CurrentCall | None] = ContextVar("activity_call", default=None)
+"""The call that a user's activity is serving, in a worker that serves many at once."""
+
 
 def current_call() -> CurrentCall:
     """Return the call that this tool is serving."""
-    if _current is None:
+    if (call := activity_call.get() or _current) is None:
         raise RuntimeError(
             "current_call() works only while Chainwright is calling a tool; use it inside the tool, "
             "and in a unit test call the tool under set_current_call"
         )
-    return _current
+    return call
 
 
 @contextlib.contextmanager

@@ -45,6 +45,10 @@ class ToolRegistry:
         ]
         self._python = self._project_kinds[0]
 
+    def add(self, kind: ProjectToolProvider) -> None:
+        """Add a kind of provider that only this worker's program defines."""
+        self._project_kinds.append(kind)
+
     def providers(self) -> list[str]:
         """Return the names of the project's own providers, which `*` selects."""
         return sorted({name for kind in self._project_kinds for name in kind.names()})

@@ -12,7 +12,7 @@ from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExec
 from temporalio.service import RPCError
 
 from ...runtime.temporal.client import OPEN_STATUSES, RPC_TIMEOUT, is_not_found, is_private, summary_of
-from ...schemas.contracts import CHAIN_WORKFLOW, SIMULATION_WORKFLOW, WATCH_CHILDREN
+from ...schemas.contracts import CHAIN_WORKFLOW, RUN_CHAIN_WORKFLOW, SIMULATION_WORKFLOW, WATCH_CHILDREN
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Execution:
     started: float
     closed: float | None
     deletable: bool
-    """False if it is on another task queue and has not said which store it uses. Its values are kept all the same."""
+    """False if `run_chain` has yet to read its outcome, or if it is on another task queue and has not said which store
+    it uses. Its values are kept all the same."""
 
 
 RunTree = list[Execution]
@@ -44,12 +45,15 @@ class RunCatalog:
 
     async def run_trees(self) -> list[RunTree]:
         runs: defaultdict[str, list[Execution]] = defaultdict(list)
+        callers = f"WorkflowType = '{RUN_CHAIN_WORKFLOW}' AND ExecutionStatus = 'Running'"
+        waiting = self._client.list_workflows(callers, rpc_timeout=RPC_TIMEOUT)
+        awaited = {each.id.rpartition("/")[0] async for each in waiting}
         query = f"WorkflowType IN ('{CHAIN_WORKFLOW}', '{SIMULATION_WORKFLOW}')"
         async for listed in self._client.list_workflows(query, rpc_timeout=RPC_TIMEOUT):
             if is_private(listed, *self._queues) or (store := summary_of(listed).store) not in ("", self._store_id):
                 continue
             started, closed = listed.start_time.timestamp(), listed.close_time and listed.close_time.timestamp()
-            deletable = bool(store) or listed.task_queue in self._queues
+            deletable = (bool(store) or listed.task_queue in self._queues) and listed.id not in awaited
             runs[listed.id].append(Execution(listed.id, listed.run_id, listed.parent_id, started, closed, deletable))
         # An execution that comes from a retry or a Reset may not name the parent again.
         parents = {run: next((each.parent for each in found if each.parent), None) for run, found in runs.items()}

@@ -219,6 +219,12 @@ class RunReader:
                 _log.warning("run %s: %s", run_id, record.notice)
         raise AssertionError("unreachable")
 
+    async def result_within(self, run_id: str, seconds: float) -> RunRecord | None:
+        """Return the run's record if it has ended or does so in time. An unfinished run's history is not read."""
+        if seconds:
+            await self._wait_for_close(run_id, seconds, pause_on_error=False)
+        return await self.status(run_id) if summary_of(await self.describe(run_id)).status.finished else None
+
     async def watch(
         self, run_id: str, interval: float = _WATCH_SECONDS, max_interval: float = 0
     ) -> AsyncGenerator[RunRecord, None]:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
@@ -41,10 +41,14 @@ class TypedTool:
             raise ValueError(f'a parameter of tool "{self.name}" has a type that JSON cannot give: {reason}') from None
 
     def call(self, value: Any, args: dict[str, str]) -> Any:
-        arguments = self._validate(self._merge(value, args))
+        arguments = self.arguments(value, args)
         return self._fn(*[arguments.pop(name) for name in self._positional], **arguments)
 
-    def _merge(self, value: Any, args: dict[str, str]) -> dict[str, Any]:
+    def arguments(self, value: Any, args: Mapping[str, str]) -> dict[str, Any]:
+        """Return the validated arguments in the signature's order, with their defaults, or raise `ToolError`."""
+        return self._validate(self._merge(value, args))
+
+    def _merge(self, value: Any, args: Mapping[str, str]) -> dict[str, Any]:
         # A task passes the same `args` to every tool that it runs, so skip those meant for other tools.
         from_task = {name: text for name, text in args.items() if self.takes_any or name in self._named}
         if isinstance(value, dict):

@@ -1,0 +1,142 @@
+"""A user's activities as tools."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from chainwright.schemas import RunNotFoundError
+from chainwright.starter import ActivityTool, ChainwrightPlugin
+from support.own_worker import Parcel, calls, own, ship
+from support.project import until
+
+
+def shipping(then="", **fields):
+    return {"id": "ship", "tool": "activities.ship", "with": {"parcel": {"kilograms": 2}, "then": then}, **fields}
+
+
+async def ask_of(project):
+    """Return the open ask of the run whose id is the project's task queue."""
+
+    async def has_started():
+        try:
+            return await project.client.status(project.queue)
+        except RunNotFoundError:
+            return None
+
+    return await project.ask((await until(has_started)).id)
+
+
+async def test_a_model_sees_the_schema_and_the_activity_gets_typed_arguments(app, project):
+    app.chain({"id": "help", "agent": "Ship it.", "tools": ["activities.ship"]})
+    wrong, right = ({"name": "activities.ship", "arguments": {"parcel": {"kilograms": each}}} for each in ("x", 2))
+    project.model.script({"tool_calls": [wrong]}, {"tool_calls": [right]}, {"content": "Shipped."})
+
+    assert await app.run(id=project.queue) == "Shipped."
+
+    (offered,) = (each["function"] for each in project.model.requests[0].body["tools"])
+    assert (offered["description"], offered["parameters"]["required"]) == ("Ship a parcel.", ["parcel"])
+    assert "invalid arguments: parcel.kilograms" in project.model.requests[1].body["messages"][-1]["content"]
+    ((parcel, express, info, call),) = calls
+    assert (parcel, express, info.activity_type, info.task_queue) == (Parcel(2), False, "ShipOrder", app.queue)
+    assert (call.run_id, call.idempotency_key) == (project.queue, info.activity_id)
+
+
+async def test_sync_activities_that_overlap_each_know_whom_they_serve(app):
+    app.chain({"id": "who", "tool": "activities.whoami"})
+
+    assert await asyncio.gather(*(app.run(vars={"customer": name}) for name in "abc")) == ["a", "b", "c"]
+
+
+async def test_the_policy_applies(app, project):
+    app.chain(shipping())
+    project.write("policy.json", {"rules": [{"tools": "activities", "tool": "ship", "action": "deny"}]})
+
+    assert ((await app.run())["error"], calls) == ("ChainBlockedError", [])
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_only_the_chain_repeats_an_activity_that_raises(app, retries):
+    app.chain(shipping("raise", retry_on_failure=retries))
+
+    error = await app.run()
+
+    assert (error["error"], "no such address" in error["message"]) == ("ChainFailedError", True)
+    assert [info.attempt for _, _, info, _ in calls] == [1] * (retries + 1)
+
+
+@pytest.mark.parametrize("then", ["gateway", "huge", "hang"])
+async def test_an_activity_with_no_answer_asks_an_operator(idle_app, project, then):
+    app = idle_app
+    await app.connect([ActivityTool(ship, start_to_close_timeout=timedelta(seconds=3 if then == "hang" else 60))])
+    await app.work()
+    app.chain(shipping(then, retry_on_failure=2))
+    caller = await app.call(id=project.queue)
+
+    ask = await ask_of(project)
+    await project.client.answer(ask.id, "done", value="by hand")
+
+    assert (ask.kind, await caller.result()) == ("unknown_outcome", "by hand")
+    assert len([each for each in calls if each != "cancelled"]) == 1
+
+
+async def test_a_cancel_reaches_the_activity(app, project):
+    app.chain(shipping("hang"))
+    caller = await app.call(id=project.queue)
+    await until(lambda: calls)
+
+    await project.client.cancel(project.queue)
+
+    await until(lambda: "cancelled" in calls)
+    assert ((error := await caller.result())["error"], error["kind"]) == ("ChainCancelledError", "outcome_unknown")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [{}, {"idempotent": True}, {"read_only": True}], ids=str)
+async def test_a_shutdown_during_an_activity_counts_as_a_lost_worker(idle_app, project, options):
+    app = idle_app
+    await app.connect([ActivityTool(ship, **options)])
+    app.chain(shipping("hang"))
+    async with app.worker():
+        caller = await app.call(id=project.queue)
+        await until(lambda: calls)
+
+    await app.work()
+    if not options:
+        ask = await ask_of(project)
+        assert (ask.kind, calls[1:]) == ("unknown_outcome", ["cancelled"])
+        await project.client.answer(ask.id, "retry")
+
+    assert (await caller.result(), len(calls)) == ({"kilograms": 2}, 3)
+
+
+@pytest.mark.long
+async def test_a_stopping_worker_does_not_wait_for_an_activity_that_nobody_takes(idle_app, project):
+    app = idle_app
+    app.chain(shipping())
+
+    async def is_scheduled():
+        query = f"WorkflowType = 'ChainwrightActivityTool' AND TaskQueue = '{app.queue}.chainwright'"
+        return await anext(app.client.list_workflows(query), None)
+
+    worker = app.worker(no_remote_activities=True)
+    running = asyncio.create_task(worker.run())
+    await app.call(id=project.queue)
+    await until(is_scheduled)
+    await worker.shutdown()
+    await running
+
+    await app.work()
+    assert ((await ask_of(project)).kind, calls) == ("unknown_outcome", [])
+
+
+async def test_a_tool_that_no_worker_has_fails_and_says_why(idle_app):
+    await idle_app.work(activities=[own])
+    idle_app.chain(shipping())
+
+    assert "add it to the worker's `activities`" in (await idle_app.run())["message"]
+
+
+def test_two_tools_of_one_name_are_refused(tmp_path):
+    with pytest.raises(ValueError, match='two tools are named "ship"'):
+        ChainwrightPlugin(tmp_path, tools=[ship, ActivityTool(own, name="ship")])
