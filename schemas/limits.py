@@ -79,6 +79,8 @@ RUN_ID_BYTES = 200
 REQUEST_BYTES = 8 * MIB
 """The body of a request to the HTTP API."""
 LONG_POLL_SECONDS = 300
+MCP_WAIT_SECONDS = 20
+"""How long an MCP call waits for its run. A client that times out first would never learn the run's id."""
 RUNS_SEARCHED = 10_000
 """How many ended runs the HTTP API reads through to list one scope's."""
 LABELS = 16

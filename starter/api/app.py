@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import cache
 from importlib.metadata import version
@@ -13,6 +14,7 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from ...runtime.project import Project
 from ...runtime.telemetry import setup_telemetry
@@ -27,6 +29,7 @@ from .inbox import asks, runs, sign_in
 from .routes import ask_routes, run_routes, task_routes
 from .tokens import TokenFile
 
+_MCP = "/mcp"
 _STOP_SECONDS = 15
 _HEALTH_TIMEOUT = timedelta(seconds=3)
 _DESCRIPTION = "Start a project's workflows and simulation tasks, follow them, and answer what they ask."
@@ -98,9 +101,14 @@ def _with_task_schemas(document: dict[str, Any]) -> dict[str, Any]:
 
 
 class ApiServer(uvicorn.Server):
-    """A Uvicorn server for a project. It binds its port when it is created, so `url` is known before it serves."""
+    """A Uvicorn server for a project. It binds its port when it is created, so `url` is known before it serves.
 
-    def __init__(self, project: Project, host: str, port: int) -> None:
+    `mcp` names the workflows to offer as MCP tools, whose runs get `mcp_vars`.
+    """
+
+    def __init__(
+        self, project: Project, host: str, port: int, mcp: Sequence[str] = (), mcp_vars: Mapping[str, str] | None = None
+    ) -> None:
         family, address = _resolve(host, port)
         public = not is_loopback(address[0])
         if public and not TokenFile(project).read():
@@ -111,10 +119,16 @@ class ApiServer(uvicorn.Server):
         # Set up tracing now, or the first request would not be traced.
         setup_telemetry()
         self.state = AppState(project, public=public)
+        app, self._mcp = create_app(self.state), None
+        if mcp:
+            from .mcp_server import McpServer  # The SDK is slow to load.
+
+            self._mcp = McpServer(self.state, mcp, mcp_vars or {})
+            app.router.routes.append(Route(_MCP, self._mcp))
         # Proxy headers are left alone, because `AuthMiddleware` checks for them and nothing uses the caller's address.
         super().__init__(
             uvicorn.Config(
-                create_app(self.state),
+                app,
                 log_config=None,
                 proxy_headers=False,
                 server_header=False,
@@ -132,6 +146,8 @@ class ApiServer(uvicorn.Server):
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._mcp:
+            await self._mcp.check()
         # Only the embedded server is needed at once. A cluster that is down gives 503s until it is back.
         if self.state.connection.embedded:
             await self.state.connection.client(refresh_worker=True)
@@ -144,6 +160,8 @@ class ApiServer(uvicorn.Server):
             self.url + INBOX,
             self.url + DOCS,
         )
+        if self._mcp:
+            _log.info("MCP clients find %s at %s", ", ".join(self._mcp.workflows), self.url + _MCP)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Interrupt long polls and streams first, so that their callers get a response."""

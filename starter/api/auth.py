@@ -59,6 +59,11 @@ class Identity:
         """False for the local user of a project that has no tokens."""
         return self.caller.authenticated
 
+    def require(self, role: Role) -> None:
+        """Raise a 403 unless the sender has this role."""
+        if role not in self.roles:
+            raise HTTPException(403, f'this needs a token with the role "{role}"')
+
 
 class AppState:
     """What all requests share. `public` says that the server listens beyond loopback, so it always needs tokens."""
@@ -91,11 +96,15 @@ class AppState:
         self._requires_token |= tokens is not None
         return (tokens or ()) if self._requires_token else None
 
+    def local_caller(self) -> Caller:
+        """Return the user who runs the server."""
+        return Caller(principal=os_user_name(), scope=self.settings().network_scope)
+
     def identify(self, request: Request) -> Identity:
         """Return the identity in a request's `Authorization` header or, on a page, in its cookie. Else raise a 401."""
         authorization = request.headers.get("authorization")
         if self.tokens() is None and authorization is None:
-            return Identity(Caller(principal=os_user_name(), scope=self.settings().network_scope), ROLES)
+            return Identity(self.local_caller(), ROLES)
         scheme, _, text = (authorization or "").partition(" ")
         if _is_page(request) and (cookie := request.cookies.get(cookie_name(request))):
             text = cookie

@@ -127,8 +127,7 @@ class RequestContext:
 
 def _context_with_role(role: Role) -> Callable[..., Awaitable[RequestContext]]:
     async def context(request: Request, _: Annotated[object, Depends(_BEARER)]) -> RequestContext:
-        if role not in request.state.identity.roles:
-            raise HTTPException(403, f'this needs a token with the role "{role}"')
+        request.state.identity.require(role)
         return RequestContext(request)
 
     return context

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from ...runtime.store.values import Values
 from ...schemas.errors import RunNotFoundError
@@ -26,8 +27,7 @@ async def find_reply(
     if record.status is not Status.COMPLETED:
         return None
     if record.output_type == "chat_history":
-        messages = record.output["messages"]
-        return messages[-1]["content"] or None if messages and messages[-1]["role"] == "assistant" else None
+        return last_reply(record.output)
     if record.output_type != "string" or pin is None:
         return None
     plan = await values.load_record(Plan, (await values.load_record(RunConfig, pin)).plan)
@@ -42,3 +42,9 @@ async def find_reply(
                 if reply := (await read(visit.child)).reply:
                     return reply
     return None
+
+
+def last_reply(conversation: dict[str, Any]) -> str | None:
+    """Return the text of a conversation's last message, if a model wrote that."""
+    messages = conversation["messages"]
+    return messages[-1].get("content") or None if messages and messages[-1]["role"] == "assistant" else None

@@ -58,11 +58,11 @@ async def events(response):
 
 
 @asynccontextmanager
-async def serving(project):
+async def serving(project, **options):
     """Serve a project with two workflows: `echo` returns its input, and `ask` waits for an approval."""
     project.write("workflows/echo.json", chain(task("echo"), id="echo"))
     project.write("workflows/ask.json", asking())
-    server = ApiServer(Project(project.root), "127.0.0.1", 0)
+    server = ApiServer(Project(project.root), "127.0.0.1", 0, **options)
     running = asyncio.create_task(server.serve())
     try:
         await until(lambda: server.started or running.done(), "the API")

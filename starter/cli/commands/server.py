@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +11,7 @@ from ....runtime.project import Project
 from ....schemas.errors import RefusedError
 from ....schemas.text import plural
 from .. import terminal
-from ..options import AsJson
+from ..options import AsJson, read_vars
 from ..session import wait
 
 if TYPE_CHECKING:
@@ -218,6 +219,17 @@ def serve(
     port: Annotated[
         int | None, typer.Option(min=0, max=65535, metavar="N", help=f"0 is any free one.  [default: {_PORT}]")
     ] = None,
+    mcp: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Offer this workflow as an MCP tool, at /mcp. Repeat it.")
+    ] = None,
+    stdio: Annotated[bool, typer.Option("--stdio", help="Serve only MCP, on standard input and output.")] = False,
+    var: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A var for the runs that MCP clients start.")
+    ] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--project", metavar="FOLDER", exists=True, file_okay=False, help="The project, if not here."),
+    ] = None,
 ) -> None:
     """Serve the project's workflows over HTTP, with the inbox at /inbox and docs at /docs.
 
@@ -229,12 +241,19 @@ def serve(
 
     from ...api.app import ApiServer
 
-    project = Project.find()
+    project, variables = Project.find(folder), read_vars(var or [])
+    if (stdio or variables) and not mcp:
+        raise RefusedError("--stdio and --var are for MCP; name a workflow to offer with --mcp NAME")
+    if stdio:
+        if host is not None or port is not None:
+            raise RefusedError("--stdio listens on no address; leave out --host and --port")
+        _serve_stdio(project, mcp or [], variables)
+        return
     config = project.kerf_config()
     for warning in config.warnings:
         terminal.say(str(warning))
     port = next(each for each in (port, config.port, _PORT) if each is not None)
-    server = ApiServer(project, host or config.host or _HOST, port)
+    server = ApiServer(project, host or config.host or _HOST, port, mcp or (), variables)
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     for name, level in (("uvicorn.access", logging.INFO), ("uvicorn.error", logging.WARNING)):
@@ -243,6 +262,17 @@ def serve(
     # Uvicorn raises the signal again once it has stopped. The default handler would exit with the last spans unsent.
     signal.signal(signal.SIGTERM, server.handle_exit)
     wait(server.serve())
+
+
+def _serve_stdio(project: Project, workflows: list[str], variables: dict[str, str]) -> None:
+    import signal
+
+    from ...api.auth import AppState
+    from ...api.mcp_server import McpServer
+
+    # A thread reads standard input, and Python would wait for it after a Ctrl-C. Runs do not need this process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    wait(McpServer(AppState(project, public=False), workflows, variables).serve_stdio())
 
 
 def codec(
