@@ -15,7 +15,7 @@ from itertools import chain
 from typing import Any
 
 from ..schemas import limits
-from ..schemas.files import ReturnedFile, media_type_of
+from ..schemas.files import ReturnedFile, is_image_or_pdf
 from ..schemas.text import valid_unicode
 
 _INTEGER_DIGITS = 4_000
@@ -143,7 +143,8 @@ class _JsonConverter:
         return result
 
     def _convert_other(self, data: Any) -> Any:
-        if self._files is not None and isinstance(data, bytes | bytearray | memoryview) and media_type_of(bytes(data)):
+        is_binary = isinstance(data, bytes | bytearray | memoryview)
+        if is_binary and self._files is not None and is_image_or_pdf(bytes(data)):
             self.size += len(data)
             self._files.append(ReturnedFile(bytes(data)))
             return self._files[-1].reference

@@ -34,8 +34,9 @@ async def attach_sources(ctx: StepContext) -> list[str]:
     try:
         return _sources(await ctx.render_data(list(ctx.task.attach))) if ctx.task.attach else []
     except TemplateError as error:
-        hint = "; start the run with --attach FILE" if ATTACHMENTS in str(error) else ""
-        raise FatalError(ctx.task.id, f"attach: {error}{hint}") from None
+        has_none = f".{ATTACHMENTS} is missing" in str(error)
+        problem = "the run has no attachments; start it with --attach FILE" if has_none else error
+        raise FatalError(ctx.task.id, f"attach: {problem}") from None
 
 
 async def files_of_task(ctx: StepContext, prompt: str, more: Iterable[str] = ()) -> tuple[AttachedFile, ...]:

@@ -1,9 +1,7 @@
 """Files on their way into a tool, and out of it."""
 
 import base64
-import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ...runtime.secrets import mask_data
@@ -31,17 +29,18 @@ async def as_base64(ctx: StepContext, given: Any) -> Any:
 
 
 async def with_references(ctx: StepContext, result: Value, tool: str) -> tuple[Value, Sequence[CheckedFile]]:
-    """Check the files that a tool has returned. Return its result with an object for each, and the files to store."""
-    checked = []
+    """Check the files that a tool has returned. Return its result with a reference to each, and the files to store."""
+    data, files = result.data, []
     try:
         require_count(len(result.files))
         for each in result.files:
-            name = mask_data(each.name) or f"{tool}.{str(media_type_of(each.content)).partition('/')[2]}"
-            checked.append(await ctx.services.attachments.check(name, each.content, ctx.pin.caller.scope))
-            each.reference.update(checked[-1].file.as_json())
+            suffix = (media_type_of(each.content) or "image").rpartition("/")[2]
+            name = mask_data(each.name) or f"{tool}.{suffix}"
+            files.append(checked := await ctx.services.attachments.check(name, each.content, ctx.pin.caller.scope))
+            if isinstance(data, str):
+                data = data.replace(each.placeholder, checked.file.id)
+            else:
+                each.reference.update(checked.file.as_json())
     except RefusedError as error:
         raise NoAnswerError(f"it ran, but its result cannot be used: {error}") from None
-    if result.type == "string":
-        lines = [result.data, *(json.dumps(each.reference, ensure_ascii=False) for each in result.files)]
-        result = replace(result, data="\n".join(filter(None, lines)))
-    return replace(result, files=()), checked
+    return Value(result.type, data), files

@@ -153,7 +153,7 @@ async def test_a_run_without_files_fails_unless_they_are_optional(project):
     project.model.script(OK)
     optional = chain({"id": "ask", "llm": "Hi", "attach": "{{.attachments | default list}}"})
 
-    assert "start the run with --attach FILE" in (await project.run(ASK)).error
+    assert "the run has no attachments; start it with --attach FILE" in (await project.run(ASK)).error
     assert (await project.run(optional)).output == "ok"
 
 

@@ -54,10 +54,13 @@ async def test_a_tasks_result_goes_to_a_model_as_a_file_and_to_a_tool_as_base64(
 
 async def test_a_bad_file_from_a_tool_is_that_tools_error(project):
     (project.root / "locked.pdf").write_bytes(pdf("Hi", password="x"))
+    for kind in ("tiff", "bmp"):
+        (project.root / kind).write_bytes(image(kind))
 
-    request = await second_request(project, "camera.shoot", {"name": "locked.pdf"})
+    request = await second_request(project, "camera.shoot", {"name": "locked.pdf"}, {"name": "tiff"}, {"name": "bmp"})
 
     assert 'the attachment "shoot.pdf" is encrypted' in text_in(request)
+    assert text_in(request).count("is of an unknown type; convert it") == 2
     assert files_in(request) == []
 
 
@@ -89,8 +92,27 @@ async def test_an_mcp_tools_image_and_resource_reach_the_model(project):
     request = await second_request(project, "desk.read", {"answer": {"result": {"content": parts}}})
 
     assert files_in(request) == [RED, INVOICE]
-    text, *files = request.body["messages"][2]["content"].split("\n")[-3:]
-    assert (text, [json.loads(each)["name"] for each in files]) == ("Here they are.", ["read.png", "7.pdf"])
+    assert '<file name="read.png"/>\n\n<file name="7.pdf"/>\n\nHere they are.\n[file attachment-' in text_in(request)
+
+
+async def test_an_mcp_result_with_structured_content_and_an_image_is_still_json(project):
+    mcp_project.configure(project.root, desk=mcp_project.entry())
+    content = [{"type": "image", "data": encoded(RED), "mimeType": "image/png"}]
+    project.model.script(OK)
+    definition = chain(
+        {
+            "id": "shot",
+            "tool": "desk.read",
+            "with": {"answer": {"result": {"content": content, "structuredContent": {"title": "Home"}}}},
+        },
+        {"id": "ask", "llm": "Describe {{(fromJson .shot).title}}.", "attach": "{{.shot}}"},
+    )
+
+    record = await project.run(definition)
+
+    assert record.output == "ok", record.error
+    assert files_in(request := project.model.requests[0]) == [RED]
+    assert text_in(request).endswith("Describe Home.")
 
 
 async def test_a_web_request_and_an_openapi_service_give_a_file(project):

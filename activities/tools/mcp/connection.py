@@ -263,7 +263,10 @@ def _result_value(result: types.CallToolResult) -> Value:
     try:
         data = to_jsonable(result.structured_content)
         files = [_part_file(part) for part in result.content]
-        parts = [_part_text(part) for part, file in zip(result.content, files, strict=True) if not file]
+        parts = [
+            f"[file {file.placeholder}]" if file else _part_text(part)
+            for part, file in zip(result.content, files, strict=True)
+        ]
         if data is None:
             text = "\n".join(parts)
         else:
