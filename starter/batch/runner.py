@@ -148,8 +148,8 @@ class BatchRunner:
         await pending.put(None)
         return failure
 
-    def assign_id(self, row: InputLine) -> tuple[InputLine, str | None]:
-        """Return the line with its run id, or with an error and no id if its input is invalid."""
+    def assign_id(self, row: InputLine, *more: str) -> tuple[InputLine, str | None]:
+        """Return the line with a run id from its input and `more`, or with an error and no id if it is invalid."""
         if row.error:
             return row, None
         try:
@@ -157,7 +157,7 @@ class BatchRunner:
             self._runs.config.compiled.check_input(value)
         except RefusedError as error:
             return row._replace(error=str(error)), None
-        return row, self._ids.next([value.type, value.as_json()])
+        return row, self._ids.next([value.type, value.as_json(), *more])
 
     async def _run_line(self, row: InputLine, line_id: str | None) -> _EndedLine:
         """Run a line in the slot that was acquired for it. The slot is released early if the line has a long wait."""

@@ -35,7 +35,7 @@ def show_evaluation(report: dict[str, Any]) -> None:
 def _show_cases(title: str, cases: Sequence[dict[str, Any]]) -> None:
     show(f"{title} ({len(cases):,})")
     for case in cases[:_CASES_SHOWN]:
-        name = f" ({case['id']})" if case.get("id") not in (None, "") else ""
+        name = "".join(f" ({value})" for key, value in case.items() if key.casefold() == "id" and value != "")
         show("  " + one_line(f"line {case['line']}{name}: {format_value(case['input'])}"))
         for each in case["results"]:
             reason = f": {each['reason']}" if each["reason"] else ""

@@ -7,12 +7,12 @@ import asyncio
 import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...compiler.suites import format_value
 from ...runtime.project import Project
 from ...runtime.settings import load_settings
-from ...schemas.budget import Budget
+from ...schemas.budget import Budget, Usage
 from ...schemas.errors import RefusedError
 from ...schemas.record import RunRecord, Status
 from ..batch.results import LineResult
@@ -24,6 +24,21 @@ from ..runs.history import gave_up
 from .cases import Case, has_matcher
 from .results import CaseResult, case_json, variant_json
 from .variants import Variant
+
+
+class _Batch(NamedTuple):
+    """The runs of one variant, or of the judge."""
+
+    project: Project
+    variant: Variant
+    runner: BatchRunner
+
+    def assign_id(self, line: int, given: Any) -> tuple[InputLine, str | None]:
+        return self.runner.assign_id(InputLine(line, given), *self.variant.attached_files(self.project, given))
+
+    @property
+    def usage(self) -> Usage:
+        return self.runner.totals.usage
 
 
 class Evaluation(ExitStack):
@@ -46,15 +61,16 @@ class Evaluation(ExitStack):
         self._variants, self._concurrency = variants, concurrency
         settings = load_settings(project)
 
-        def open_batch(variant: Variant, role: str) -> BatchRunner:
+        def open_batch(variant: Variant, role: str) -> _Batch:
             runs, plan = LineRuns(project, variant.config), variant.plan
             # Otherwise the judge or a later variant would be refused only after the first had been paid for.
             priced = budget if runs.reader.connection.embedded else Budget()
-            require_model(
-                plan, variant.config.vars, settings.model_copy(update={"model": variant.config.model}), priced
-            )
+            for each in (plan, *plan.callees.values()):
+                require_model(
+                    each, variant.config.vars, settings.model_copy(update={"model": variant.config.model}), priced
+                )
             ids = self.enter_context(closing(LineIds(batch_id, [role, variant.fingerprint(project, settings)])))
-            return BatchRunner(
+            runner = BatchRunner(
                 runs,
                 ids,
                 budget=self.budget,
@@ -63,30 +79,30 @@ class Evaluation(ExitStack):
                 keep_inputs=False,
                 on_poll=on_poll,
             )
+            return _Batch(project, variant, runner)
 
         self._batches = [open_batch(variant, "variant") for variant in variants]
         self._judge = judge and open_batch(judge, "judge")
-        self._judge_name = judge and judge.workflow
 
     @property
     def has_started(self) -> bool:
-        return self._batches[0].totals.any_started
+        return self._batches[0].runner.totals.any_started
 
     async def run(self, cases: Sequence[Case], file: str) -> dict[str, Any]:
         """Return the results as JSON data. An input that a variant does not take is refused before any run."""
-        lines = [[batch.assign_id(InputLine(case.line, case.input)) for batch in self._batches] for case in cases]
+        lines = [[batch.assign_id(case.line, case.input) for batch in self._batches] for case in cases]
         if unfit := next((row for each in lines for row, _ in each if row.error), None):
             raise RefusedError(f"{file}:{unfit.line}: {unfit.error}")
         for batch in filter(None, (*self._batches, self._judge)):
-            await batch.count_earlier_usage()
+            await batch.runner.count_earlier_usage()
         results: list[list[CaseResult]] = [[] for _ in cases]
         waiting = zip(cases, lines, results, strict=True)
 
         async def work() -> None:
             for case, rows, scored in waiting:
                 verdicts: dict[str, LineResult] = {}
-                for variant, batch, row in zip(self._variants, self._batches, rows, strict=True):
-                    scored.append(await self._score(case, variant, await batch.result(*row), verdicts))
+                for batch, row in zip(self._batches, rows, strict=True):
+                    scored.append(await self._score(case, batch.variant, await batch.runner.result(*row), verdicts))
                 self.progress.completed += 1
 
         try:
@@ -95,10 +111,10 @@ class Evaluation(ExitStack):
                     group.create_task(work())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        by_variant = zip(self._variants, zip(*results, strict=True), self._batches, strict=True)
+        judge, by_variant = self._judge, zip(self._batches, zip(*results, strict=True), strict=True)
         return {
-            "variants": [variant_json(each, scored, batch.totals.usage) for each, scored, batch in by_variant],
-            "judge": self._judge and {"workflow": self._judge_name, "usage": self._judge.totals.usage.model_dump()},
+            "variants": [variant_json(batch.variant, scored, batch.usage) for batch, scored in by_variant],
+            "judge": judge and {"workflow": judge.variant.workflow, "usage": judge.usage.model_dump()},
             "cases": [case_json(case, self._variants, scored) for case, scored in zip(cases, results, strict=True)],
         }
 
@@ -117,7 +133,7 @@ class Evaluation(ExitStack):
             return CaseResult("passed", None, ran)
         if (key := json.dumps(ran.output)) not in verdicts:
             given = {**case.others, "input": case.input, "expect": case.expect, "output": ran.output}
-            verdicts[key] = await self._judge.result(*self._judge.assign_id(InputLine(case.line, given)))
+            verdicts[key] = await self._judge.runner.result(*self._judge.assign_id(case.line, given))
         return _judged(ran, verdicts[key])
 
 

@@ -1,10 +1,12 @@
 """Prepares the workflows that an evaluation runs: each with one model, and the judge."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...activities.handlers import HANDLERS
 from ...activities.tools.mcp.config import MCP_FILE
+from ...compiler.source.positions import strings_in
 from ...runtime.project import Project
 from ...runtime.settings import Settings
 from ...runtime.store.backend import digest_of
@@ -36,14 +38,17 @@ class Variant:
             )
         return plan
 
+    @property
+    def _tasks(self) -> list[Task]:
+        return [task for plan in (self.plan, *self.plan.callees.values()) for task in plan.tasks]
+
     def on_model(self, model: str) -> "Variant":
         """Return this workflow with the model in every task, also in those that name their own."""
         if not all(part.strip() for part in model.partition("/")):
             raise RefusedError(f'--model "{model}": write it as provider/model')
-        plan = self.plan
-        if not any(HANDLERS[task.handler].uses_model for each in (plan, *plan.callees.values()) for task in each.tasks):
+        if not any(HANDLERS[task.handler].uses_model for task in self._tasks):
             raise RefusedError(f"--model would change nothing, since no task of {self.workflow} calls a model")
-        compiled = replace(self.config.compiled, definition=_plan_on_model(plan, model))
+        compiled = replace(self.config.compiled, definition=_plan_on_model(self.plan, model))
         return Variant(self.workflow, replace(self.config, compiled=compiled, model=model), model)
 
     def fingerprint(self, project: Project, settings: Settings) -> list[Any]:
@@ -60,6 +65,15 @@ class Variant:
             servers,
             [digest_of(each.read_bytes()) for each in files],
         ]
+
+    def attached_files(self, project: Project, given: Any) -> list[str]:
+        """Return the digests of the project's files that an `attach` names, or may get from this input."""
+        if not (items := [item for task in self._tasks for item in task.attach]):
+            return []
+        # Unlike the method of `Path`, this takes text that is too long for a name.
+        files = filter(os.path.isfile, (project.root / text for _, text in strings_in([items, given])))
+        inside = (file for file in files if file.resolve().is_relative_to(project.root.resolve()))
+        return [digest_of(file.read_bytes()) for file in inside if os.access(file, os.R_OK)]
 
 
 def _plan_on_model(plan: Plan, model: str) -> Plan:

@@ -8,6 +8,7 @@ import pytest
 from support.batches import asked, prompt, shout
 from support.builders import chain, chat, down
 from support.evaluations import evaluate, outcomes, reasons, workflow, write_cases
+from support.files import image
 
 ASK = {"id": "ask", "llm": "{{.input}}"}
 GRADE = {"id": "grade", "llm": "grade {{.input.output}}", "schema": {"type": "boolean"}}
@@ -134,6 +135,20 @@ async def test_the_same_id_runs_only_what_has_changed(cli, project):
     assert (await calls_and_outcomes())[0] == 0
 
 
+async def test_a_case_runs_again_when_its_attached_file_has_changed(cli, project):
+    workflow(project, "read", {"id": "ask", "llm": "Read it.", "attach": "{{.input.file}}"})
+    project.model.respond = lambda _: {"content": "ok"}
+    write_cases(project, *(({"file": name, "note": "x" * 5000}, "ok") for name in ("a.png", "b.png")))
+
+    (project.root / "a.png").write_bytes(image())
+
+    for colour in ("green", "blue"):
+        (project.root / "b.png").write_bytes(image(colour=colour))
+        await evaluate(cli, "read", "--id", project.queue)
+
+    assert len(project.model.requests) == 3
+
+
 @pytest.mark.long
 async def test_a_killed_evaluation_resumes_and_repeats_no_call(cli, project):
     hold = threading.Event()
@@ -165,3 +180,11 @@ async def test_a_mistake_is_refused_before_any_call(cli, project, arguments, mes
     ended = await cli("eval", arguments[0], "cases.jsonl", *arguments[1:], code=2)
 
     assert (message in ended.err, project.model.requests) == (True, []), ended.err
+
+
+async def test_a_default_model_that_only_the_worker_knows_is_refused(cli, project):
+    workflow(project, "parent", {"id": "sub", "call": "loud"})
+    project.configure(model=None)
+    write_cases(project, ("a", "A"))
+
+    assert "no model is set" in (await cli("eval", "parent", "cases.jsonl", code=2)).err

@@ -61,6 +61,14 @@ async def test_an_allowed_tool_needs_no_default_approval(cli, project):
     assert (project.root / "note.txt").read_text() == "hi"
 
 
+async def test_an_undo_that_is_not_allowed_is_not_made_and_nobody_is_asked_about_it(cli, project):
+    workflow(project, "main", {**WORK, "undo": {"tool": "probe.read"}}, {"id": "stop", "approval": "Go on?"})
+
+    report = await evaluate(cli, "main", "--allow-tool", "probe.work", code=1)
+
+    assert (outcomes(report), len(project.calls), await project.client.approvals()) == (["blocked"], 1, [])
+
+
 async def test_the_judge_has_no_side_effects_either(cli, project):
     workflow(project, "main", DONE)
     workflow(project, "grade", WORK, {"id": "out", "set": True})

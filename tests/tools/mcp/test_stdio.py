@@ -31,6 +31,7 @@ async def test_hints_decide_what_is_repeatable_and_what_needs_approval_on_every_
         ("desk.set", True, True),
         ("desk.write", False, True),
     ]
+    assert [tool.name for tool in tools if tool.read_only] == ["count", "read"]
     assert (tools[0].description, tools[0].parameters["properties"]["n"]) == ("Does count.", {"type": "integer"})
 
 

@@ -52,6 +52,7 @@ async def test_operations_become_tools_and_only_reads_are_repeatable_and_ungated
         **dict.fromkeys(("listOrders", "getOrder", "id_head"), (True, False)),
         **dict.fromkeys(("createOrder", "cancel", "lines_put", "refunds_post"), (False, True)),
     }
+    assert {name for name, tool in tools.items() if tool.read_only} == {"listOrders", "getOrder", "id_head"}
     assert (tools["listOrders"].description, tools["cancel"].description) == ("List orders.", "DELETE /orders/{id}")
 
 
