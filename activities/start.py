@@ -249,6 +249,7 @@ async def _pin(
         origin=request.origin,
         evaluation=request.evaluation,
         inherited_scopes=request.inherited_scopes,
+        conversations=request.conversations,
     )
 
     def provider_problem(provider: str) -> str | None:

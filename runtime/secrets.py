@@ -88,6 +88,16 @@ def mask_secrets(text: str) -> str:
     return _mask(text, _variants(for_data=False))
 
 
+def mask_arriving(text: str) -> str:
+    """Mask text that is still arriving, and leave out its end for as long as that could be the start of a secret."""
+    variants = _variants(for_data=False)
+    text = _mask(text, variants)
+    for start in range(max(len(text) - max(map(len, variants), default=0), 0), len(text)):
+        if any(variant.startswith(text[start:]) for variant in variants if variant[0] == text[start]):
+            return text[:start]
+    return text
+
+
 @contextmanager
 def given_to_call(*data: Any) -> Iterator[None]:
     """Tell `mask_call_error` what the call that runs in this block was given."""

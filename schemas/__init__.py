@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .errors import ChainwrightError, Finding, InvalidChainError, RefusedError, RunNotFoundError, UnavailableError
     from .events import EventReceipt, Wait
     from .evidence import Evidence
+    from .live import Reset, Token
     from .record import Answer, Ask, Receipt, RunListing, RunRecord, Status, Step
     from .simulation import Check, Experiment, Loop, MeasurementFile, Proposal, Result, Series, Verification
     from .view import RunView, StepView
@@ -28,6 +29,7 @@ __all__ = [
     "Proposal",
     "Receipt",
     "RefusedError",
+    "Reset",
     "Result",
     "RunListing",
     "RunNotFoundError",
@@ -37,6 +39,7 @@ __all__ = [
     "Status",
     "Step",
     "StepView",
+    "Token",
     "UnavailableError",
     "Usage",
     "Verification",
@@ -47,7 +50,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Lazy, because a tool's process needs `limits` and `text` from this package and should not pay for pydantic.
     if name in __all__:
-        for module in ("errors", "budget", "events", "simulation", "record", "evidence", "view"):
+        for module in ("errors", "budget", "events", "simulation", "record", "evidence", "view", "live"):
             if found := getattr(import_module(f".{module}", __name__), name, None):
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -78,6 +78,10 @@ COMPARED_VALUES = 5_000_000
 RUN_ID_BYTES = 200
 REQUEST_BYTES = 8 * MIB
 """The body of a request to the HTTP API."""
+LIVE_CHARS = 100_000
+"""How much of a reply is streamed to clients."""
+LIVE_REPLIES = 16
+"""How many replies of one run and its children a worker streams at once."""
 LONG_POLL_SECONDS = 300
 MCP_WAIT_SECONDS = 20
 """How long an MCP call waits for its run. A client that times out first would never learn the run's id."""

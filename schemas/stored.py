@@ -95,6 +95,7 @@ class StartRequest(Frozen):
     attachments: Handle | None = None
     inherited_scopes: tuple[str, ...] = ()
     """As in `RunConfig`."""
+    conversations: dict[str, Handle] = Field(default_factory=dict)
 
 
 class ModelChoice(Frozen):
@@ -136,6 +137,8 @@ class RunConfig(Frozen):
     """The tools of `tool_chain` steps that have side effects."""
     origin: Origin | None = None
     """Set for a child workflow, and for a run that has taken over the vars of one."""
+    conversations: dict[str, Handle] = Field(default_factory=dict)
+    """In a run that continues another: the conversation that each `llm` or `agent` goes on with, by task id."""
     evaluation: EvaluationRules | None = None
     inherited_scopes: tuple[str, ...] = ()
     """The scopes of the runs that an operator forked or continued this one from."""

@@ -15,6 +15,7 @@ from ..schemas.budget import Budget
 from ..schemas.errors import RefusedError
 from ..schemas.events import EventReceipt
 from ..schemas.evidence import Evidence
+from ..schemas.live import Reset, Token
 from ..schemas.record import Ask, Receipt, RunListing, RunRecord
 from ..schemas.simulation import MeasurementSource
 from ..schemas.values import ValueType
@@ -29,6 +30,7 @@ from .runs.retry import retry
 from .runs.search import run_filter
 from .runs.show import show_run, show_step
 from .runs.start import cancel, open_runs
+from .runs.stream import stream
 
 
 def find_project(folder: str | os.PathLike[str] | None) -> Project:
@@ -68,10 +70,10 @@ class Client:
         """Start a run and return its id.
 
         `chain` is a name in `workflows/`, a file, or the definition itself. The input's type follows its value unless
-        `input_type` is given. With `continues`, the id of a run whose result is a conversation, the input is the user's
-        next message in it. Starting again with the same `id` and input returns the same run; with other input it raises
-        `RefusedError`. Errors in the chain or the policy raise `InvalidChainError`, as do warnings under `strict`.
-        The limits of `budget` replace those in the settings. `runs` finds a run by its `labels`.
+        `input_type` is given. With `continues`, an ended run's id, the input is the next message in its conversation,
+        and its vars are kept. Starting again with the same `id` and input returns the same run; with other input it
+        raises `RefusedError`. Errors in the chain or the policy raise `InvalidChainError`, as do warnings under
+        `strict`. The limits of `budget` replace those in the settings. `runs` finds a run by its `labels`.
         `attach` lists PDFs, images and text files, each as a path or as a pair of its name and its bytes.
 
         For a simulation task, the input is an object that overrides its `inputs`, and `measurements` is a CSV file,
@@ -121,6 +123,13 @@ class Client:
     def watch(self, run_id: str) -> AsyncIterator[RunRecord]:
         """Yield the run's record now and after each change, ending with the final one."""
         return self._reader.watch(run_id)
+
+    def stream(self, run_id: str) -> AsyncIterator[RunRecord | Token | Reset]:
+        """Yield what `watch` does, and between the records the text of the models' replies as it arrives.
+
+        Append a `Token` to its `message`, and clear that on a `Reset`. Those of child workflows are included.
+        """
+        return stream(self._reader, run_id)
 
     async def cancel(self, run_id: str) -> None:
         """Request that an unfinished run stop and kill its call in flight. `result` waits until it has."""

@@ -33,7 +33,7 @@ async def test_the_examples_are_strictly_valid():
     assert "0 errors, 0 warnings" in (await Command(EXAMPLES)("validate", "--strict")).err
 
 
-@pytest.mark.parametrize("name", ["invoice", "refunds", "digest", "librarian", "battery"])
+@pytest.mark.parametrize("name", ["invoice", "refunds", "digest", "librarian", "battery", "chat"])
 async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_branch(name):
     cli = Command(EXAMPLES / name)
 

@@ -9,18 +9,18 @@ import itertools
 import json
 import random
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 
 from ...runtime.secrets import masking_warning
 from ...runtime.stopwatch import Stopwatch
-from ...runtime.store.live import publish_text
+from ...runtime.store.live import TextPublisher
 from ...schemas import limits
 from ...schemas.base import Frozen
 from ...schemas.budget import MODEL_LIMITS, Usage, reached_limit
 from ...schemas.call_log import ModelCallRecord, SentRequest
+from ...schemas.live import Token
 from ...schemas.plan import RetryRules
 from ...schemas.text import clip
 from ...schemas.values import Message, timestamp
@@ -28,7 +28,7 @@ from ..attachments.requests import with_contents
 from ..attachments.tasks import attach_sources
 from ..context import StepContext
 from ..errors import AttemptError, BackOffError, OverBudgetError, WorkerNotReadyError
-from ..models.answers import AnswerFilter, reply_problem, without_reasoning
+from ..models.answers import reply_problem, without_reasoning
 from ..models.errors import ModelError
 from ..models.types import ModelReply, ModelRequest
 from ..once import ClaimedCall, claimed, stable_id
@@ -75,6 +75,17 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
     A second question in the same attempt passes the last reply as `after`. Its requests continue the numbering, and
     share the attempt's budget and `retry_policy`.
     """
+    # The attempt is no part of the name, so that the text of another attempt replaces this one's.
+    name = stable_id(ctx.run.key, *ctx.visit, ctx.step.value.encode().decode())[:16]
+    empty = Token(run_id=ctx.services.activity.workflow_id, task=ctx.task.id, message=name, text="")
+    live, answer = TextPublisher(ctx.values.store, {empty.run_id, ctx.origin.run_id}, empty), None
+    try:
+        return (answer := await _ask(ctx, request, after, live))
+    finally:
+        await live.close(answer and answer.message.content.lstrip())
+
+
+async def _ask(ctx: StepContext, request: ModelRequest, after: ModelAnswer | None, live: TextPublisher) -> ModelAnswer:
     allowed, question = ctx.retry_rules.requests, await question_id(ctx, ctx.step.number)
     first, failures = (after.requests, after.failures) if after else (0, 0)
     if after and reached_limit(ctx.step.allowance, ctx.usage, MODEL_LIMITS):
@@ -85,7 +96,7 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
             raise AttemptError(ctx.timeout_message)
         name = f"{question}-{number}"
         async with claimed(ctx.values.store, ctx.run.key, name, ModelCallResult) as call:
-            result = call.result or await _request(ctx, call, request, failures, name)
+            result = call.result or await _request(ctx, call, request, failures, name, live)
         ctx.count(result)
         ctx.calls.append(_record_of(sent, result))
         if result.message is not None:
@@ -157,15 +168,19 @@ def _quoted(reply: Message) -> str:
 
 
 async def _request(
-    ctx: StepContext, call: ClaimedCall[ModelCallResult], request: ModelRequest, failures: int, name: str
+    ctx: StepContext,
+    call: ClaimedCall[ModelCallResult],
+    request: ModelRequest,
+    failures: int,
+    name: str,
+    live: TextPublisher,
 ) -> ModelCallResult:
     rules = ctx.retry_rules
     candidates = _candidates(ctx, failures)
     clock, meter = Stopwatch(ctx.call_seconds), Meter(ctx.services.models, request)
     meter.add_lost(*candidates[0], call.earlier_starts)
     try:
-        async with publish_text(ctx.values.store, ctx.services.activity.workflow_id, ctx.task.id) as publish:
-            reply, model = await _try_candidates(ctx, call, candidates, meter, clock, AnswerFilter(publish).feed)
+        reply, model = await _try_candidates(ctx, call, candidates, meter, clock, live)
     except TimeoutError:
         # The task's own deadline is final. The default one stands for a network timeout.
         reply, model = ModelError(ctx.timeout_message, "timeout" if ctx.time_left is None else "permanent"), ""
@@ -219,7 +234,7 @@ async def _try_candidates(
     candidates: list[tuple[str, str]],
     meter: Meter,
     clock: Stopwatch,
-    on_text: Callable[[str], None] | None,
+    live: TextPublisher,
 ) -> tuple[ModelReply, str]:
     models = ctx.services.models
     fallback, usual = ctx.retry_rules.fallback_model, ctx.pin.choices[ctx.task.id].models
@@ -231,8 +246,10 @@ async def _try_candidates(
                 if not errors:
                     await call.start(repeatable=True)
                 messages = await with_contents(ctx, meter.request.messages, provider, model)
+                answer_in = partial(models.answers.answer_so_far, f"{provider}/{model}", meter.request.messages)
                 async with clock.running():
-                    reply = await meter.complete(provider, model, on_text, messages)
+                    reply = await meter.complete(provider, model, live.begin_request(answer_in), messages)
+            models.answers.learn(f"{provider}/{model}", reply.content)
             return reply, model
         except ModelError as error:
             errors.append(error)

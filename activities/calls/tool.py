@@ -93,6 +93,8 @@ class ToolRequest:
     """The call's index in a model's reply, if a model asked for it."""
     saved: Handle | None = None
     """The input, if the store has it already."""
+    stopped: NoAnswer | None = None
+    """Why an earlier turn of the conversation may have made this call. That had another idempotency key."""
 
     @property
     def digest(self) -> str:
@@ -125,7 +127,7 @@ async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | 
             earlier = INTERRUPTED
         if isinstance(earlier, ToolCallResult):
             return earlier
-        return await _Invocation(ctx, request, call, call_id.key).run(earlier)
+        return await _Invocation(ctx, request, call, call_id.key).run(earlier or request.stopped)
 
     async def make_another(call: ClaimedCall[ToolCallResult]) -> ToolCallResult | Wait:
         return await _Invocation(ctx, request, call, stable_id(call_id.key, request.digest)).run(_OTHER_ARGUMENTS)

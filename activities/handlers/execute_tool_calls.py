@@ -12,6 +12,7 @@ from ...schemas.plan import ToolName
 from ...schemas.values import CUT_OFF, Conversation, Handle, Message, ToolCall, Value, timestamp
 from .. import tokens
 from ..calls.side_effects import CallId, ToolCallResult, earlier_outcome
+from ..calls.stopped import stopped_call
 from ..calls.tool import ToolOutcome, ToolRequest, call_tool, interrupted_tool_call
 from ..context import Done, StepContext
 from ..errors import AttemptError
@@ -70,7 +71,9 @@ async def answer_next_call(ctx: StepContext, conversation: Conversation, *, carr
         async def save(outcome: ToolOutcome) -> dict[str, Any]:
             return await _save_message(ctx, conversation, tool, call, outcome)
 
-        result = await call_tool(ctx, ToolRequest(tool, arguments, call.function.arguments, save, position))
+        stopped = None if ctx.loaded.tools.read_only(tool) else stopped_call(conversation.messages, call)
+        request = ToolRequest(tool, arguments, call.function.arguments, save, position, stopped=stopped)
+        result = await call_tool(ctx, request)
         if not isinstance(result, ToolCallResult):
             return result
         if result.message is not None:

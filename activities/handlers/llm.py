@@ -72,7 +72,9 @@ class AgentTask(_ModelTask):
 
 async def converse(ctx: StepContext) -> Done | Continue | Wait:
     task, step = ctx.task, ctx.step
-    messages = (await ctx.input()).data.messages if step.partial else await _opening(ctx)
+    messages = (
+        (await ctx.input()).data.messages if step.partial else await _with_earlier_turns(ctx, await _opening(ctx))
+    )
     if step.pending_tool_call(ctx.handler.activity) is not None:
         answered = await answer_next_call(ctx, Conversation(messages=messages), carry_results=False)
         return Continue(answered) if isinstance(answered, Handle) else answered
@@ -117,10 +119,17 @@ async def _opening(ctx: StepContext) -> tuple[Message, ...]:
     return (Message(role="system", content=text), question) if text.strip() else (question,)
 
 
+async def _with_earlier_turns(ctx: StepContext, opening: tuple[Message, ...]) -> tuple[Message, ...]:
+    """Put the conversation that the task had in the run that this one continues before the prompt."""
+    if (earlier := ctx.pin.conversations.get(ctx.task.id)) is None:
+        return opening
+    return (*opening[:-1], *(await ctx.values.load(earlier)).data.messages, opening[-1])
+
+
 async def _ask(ctx: StepContext, messages: Sequence[Message]) -> Message:
     task, choice = ctx.task, ctx.pin.choices[ctx.task.id]
     # A server that enforces a schema leaves no room for tool calls. So an agent gets it only with a correction.
-    corrects = messages[-1].role == "user" and any(each.role == "assistant" for each in messages)
+    corrects = messages[-1].role == "user" and ctx.step.partial is not None
     tools = [] if corrects else await _offered_tools(ctx)
     tokens.require_within(ctx.plan.token_limit, tokens.count_messages(messages) + tokens.count_tools(tools))
     request = ModelRequest(

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 
 from ...schemas.values import Message
-from .types import OnText
 
 # Chat Completions servers use all of these finish reasons, or give none.
 _NORMAL = {"", "stop", "stop_sequence", "end", "end_turn", "eos", "eos_token", "complete", "completed", "normal"}
@@ -67,32 +66,21 @@ def _is_reasoning(before: str) -> bool:
 
 
 class AnswerFilter:
-    """Forwards a reply's text as it streams in, without the reasoning blocks at its start."""
+    """Separates the answer from inline reasoning in replies that are still arriving."""
 
-    def __init__(self, on_text: OnText) -> None:
-        self._on_text = on_text
-        self._buffer = ""
-        self._awaited_tag: str | None = None
-        self._in_answer = False
+    def __init__(self) -> None:
+        self._unopened: set[str] = set()
+        """The models whose last reasoning had no opening tag. That looks like an answer until it ends."""
 
-    def feed(self, piece: str) -> None:
-        self._buffer += piece
-        if self._in_answer or self._skip_reasoning():
-            self._in_answer = True
-            self._on_text(self._buffer)
-            self._buffer = ""
+    def answer_so_far(self, model: str, prompt: Sequence[Message], text: str) -> str:
+        if model in self._unopened and not _LONE_CLOSING_TAG.search(text):
+            return ""
+        answer = without_reasoning(Message(role="assistant", content=text), prompt).content.lstrip()
+        return "" if any(tag.startswith(answer) for tag in _CLOSING_TAGS) else answer
 
-    def _skip_reasoning(self) -> bool:
-        """Drop reasoning from the front of the buffer, and return whether the answer has started."""
-        while True:
-            if self._awaited_tag:
-                _, closed, rest = self._buffer.partition(self._awaited_tag)
-                if not closed:
-                    # A tag can be split between two pieces.
-                    self._buffer = self._buffer[-len(self._awaited_tag) :]
-                    return False
-                self._buffer = rest
-            self._buffer, self._awaited_tag = self._buffer.lstrip(), None
-            if not (opening := _OPENING_TAG.match(self._buffer)):
-                return not any(tag.startswith(self._buffer) for tag in _CLOSING_TAGS)
-            self._buffer, self._awaited_tag = self._buffer[opening.end() :], _CLOSING_TAGS[opening[1]]
+    def learn(self, model: str, reply: str) -> None:
+        """Note from a complete reply how the model marks its reasoning."""
+        if "</think>" in reply and "<think>" not in reply:
+            self._unopened.add(model)
+        elif reply:
+            self._unopened.discard(model)

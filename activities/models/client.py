@@ -18,6 +18,7 @@ from ...runtime.telemetry.spans import conversation_attributes, open_span, span_
 from ...schemas.budget import Usage
 from ...schemas.files import Media
 from . import prices
+from .answers import AnswerFilter
 from .backends import BACKENDS
 from .backends.base import ModelBackend
 from .errors import ModelError, sanitize
@@ -41,6 +42,7 @@ class ModelClient:
         self._backends: dict[str, ModelBackend] = {}
         self._limits: dict[str, tuple[AbstractAsyncContextManager[None], AbstractAsyncContextManager[None]]] = {}
         self._logged_warnings: set[str] = set()
+        self.answers = AnswerFilter()
         for table in settings.backends.values():
             declare_secret(env_value(table.api_key_env, environ))
             # A model with file tools can read the settings file, and repeat a password that it finds there.

@@ -8,7 +8,7 @@
     events/…                events that no wait has taken, and the runs that wait; see `events.py`
     ids/ab/ab12…            a run id that has been used
     ids-listed/DIGEST       marks a task queue whose older runs have been added to `ids`
-    live/DIGEST             short-lived: a mark that a run is watched, or the tail of a reply that is streaming
+    live/DIGEST[/ITEM]      short-lived: a mark that a run is watched, or a reply that is streaming
     tenants/DIGEST          a namespace and task queue whose runs use the store
     encrypted               the ids of the keys that have been used
 
@@ -33,7 +33,7 @@ from typing import TYPE_CHECKING
 from ..encryption import key_id_of, keyring
 from ..errors import DamagedValueError, OldWorkerError, StoreUnavailableError
 from ..project import Project
-from .backend import KEYS_FILE, ClaimLock, Header, StoreBackend, digest_of, value_path
+from .backend import KEYS_FILE, ClaimLock, Header, StoreBackend, StoredFile, digest_of, value_path
 from .sqlite import SqliteBackend, read_header
 
 if TYPE_CHECKING:
@@ -208,18 +208,25 @@ class Store:
         found = await self.backend.read(f"asks/{ask}") if _SAFE_NAME.fullmatch(ask) else None
         return None if found is None else found.decode(errors="replace")
 
-    async def put_live(self, name: str, blob: bytes | None) -> None:
-        """Replace a short-lived file, or with `None` delete it."""
-        file = _live_path(name)
+    async def put_live(self, name: str, blob: bytes | None, item: str = "") -> None:
+        """Replace a short-lived file, or with `None` delete it. With `item`, `name` is its folder."""
+        file = _live_path(name, item)
         if blob is None:
             await self.backend.delete([file])
         else:
             await self.backend.write(file, self._keys.encrypt(blob, file), durable=False)
 
-    async def get_live(self, name: str, max_age: float) -> bytes | None:
+    async def get_live(self, name: str, max_age: float, item: str = "") -> bytes | None:
         """Return a short-lived file unless it is older than `max_age` seconds, as when its writer was killed."""
-        stored = await self.backend.read(file := _live_path(name), max_age=max_age)
+        stored = await self.backend.read(file := _live_path(name, item), max_age=max_age)
         return stored and self._keys.decrypt(stored, file)
+
+    async def list_live(self, name: str, max_age: float) -> dict[str, StoredFile]:
+        """Return a folder's short-lived files by item, and delete those that are older than `max_age` seconds."""
+        files, oldest = await self.backend.list_files(_live_path(name)), time.time() - max_age
+        if expired := [file.name for file in files if file.modified <= oldest]:
+            await self.backend.delete(expired)
+        return {file.name.rpartition("/")[2]: file for file in files if file.modified > oldest}
 
     async def _end_batch(self, batch: _Batch) -> None:
         batch.is_open = False
@@ -351,8 +358,8 @@ def _call_path(run: str, name: str) -> str:
     return f"calls/{_safe_name(run)}/{_safe_name(name)}"
 
 
-def _live_path(name: str) -> str:
-    return f"live/{digest_of(name.encode())[:32]}"
+def _live_path(name: str, item: str = "") -> str:
+    return f"live/{digest_of(name.encode())[:32]}/{item}".removesuffix("/")
 
 
 def _checksum(result: bytes) -> bytes:

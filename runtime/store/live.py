@@ -1,127 +1,172 @@
-"""Streams the text of a model's reply from a worker to a terminal, through the store and never through Temporal.
+"""Passes the text of models' replies from workers to clients, through the store and never through Temporal.
 
-A watcher writes one file to say that it is watching, and only then does the worker write the text to another. Both
-files expire unless they are renewed, so a killed process leaves nothing that matters. The text is only for display, so
-errors of the store are ignored.
+A watcher writes one file to say that it is watching a run. Only then does a worker write each reply of that run and
+its children to a file of its own. The file holds the whole text so far, so a watcher that comes late misses nothing;
+it turns the differences into events. All files expire unless they are renewed, so a killed process leaves
+nothing that matters. The text is only for display, so errors of the store are ignored.
 """
 
 import asyncio
-import re
+import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
-from pydantic import ValidationError
-
-from ...schemas.base import Frozen
+from ...schemas import limits
 from ...schemas.errors import UnavailableError
-from ...schemas.text import valid_unicode
-from ..secrets import mask_secrets
+from ...schemas.live import Reset, Token
+from ..secrets import mask_arriving, mask_secrets
 from . import Store
+from .backend import StoredFile
 
-TAIL_CHARS = 4_000
 POLL_SECONDS = 0.1
-_RENEW_SECONDS = 1
+RENEW_SECONDS = 1
 _EXPIRY_SECONDS = 4
 
-_WORD = re.compile(r"[\w+/=-]*", re.ASCII)
-_HARMLESS_CHARS = 8
+_publishing: Counter[str] = Counter()
+"""How many replies this process is writing for each watched run."""
 
 
-class LiveText(Frozen):
-    """The tail of one request's reply so far. It replaces the previous one, so a retry does not append to it."""
+class _LiveText(Token):
+    """The content of a reply's file."""
 
-    task: str
-    text: str
-
-
-@asynccontextmanager
-async def publish_text(store: Store, run_id: str, task: str) -> AsyncIterator[Callable[[str], None]]:
-    """Yield a function that takes each chunk of one reply. The function never blocks."""
-    publisher = _Publisher(store, run_id, task)
-    try:
-        yield publisher.append
-    finally:
-        await publisher.close()
+    request: str
+    started: float
+    complete: bool
 
 
-async def watch_text(store: Store, run_id: str) -> AsyncGenerator[LiveText | None, None]:
-    """Yield the text that the run is receiving, or `None`, about ten times a second."""
-    renew_at = 0.0
-    try:
-        while True:
-            if time.monotonic() >= renew_at:
-                renew_at = time.monotonic() + _RENEW_SECONDS
-                await _put(store, "watcher", run_id, b"")
-            live = None
-            with suppress(ValidationError):
-                live = LiveText.model_validate_json(await _get(store, "text", run_id) or b"")
-            yield live
-            await asyncio.sleep(POLL_SECONDS)
-    finally:
-        # If another watcher or the worker still needs one of these files, it writes it again.
-        await _put(store, "watcher", run_id, None)
-        await _put(store, "text", run_id, None)
+class TextPublisher:
+    """Collects the chunks of one reply, and writes its text from a background task for whichever run is watched."""
 
-
-class _Publisher:
-    """Collects the chunks of a reply, and writes its tail from a background task."""
-
-    def __init__(self, store: Store, run_id: str, task: str) -> None:
-        self._store, self._run_id, self._task = store, run_id, task
-        self._tail = ""
+    def __init__(self, store: Store, run_ids: Collection[str], empty: Token) -> None:
+        self._store, self._run_ids, self._empty = store, run_ids, empty
+        self._started = time.time()
+        self._watched: list[str] = []
+        self._request = ""
+        self._chunks: list[str] = []
+        self._answer_in: Callable[[str], str] = str
+        self._final: str | None = None
         self._closed = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
 
-    def append(self, chunk: str) -> None:
-        self._tail = (self._tail + chunk)[-TAIL_CHARS:]
-        self._writer = self._writer or asyncio.create_task(self._write_until_closed())
+    def begin_request(self, answer_in: Callable[[str], str]) -> Callable[[str], None]:
+        """Drop the text so far, and return a function that takes each chunk. `answer_in` picks what may be shown."""
+        self._request, self._chunks, self._answer_in = secrets.token_hex(4), [], answer_in
+        return self._append
 
-    async def close(self) -> None:
+    async def close(self, final: str | None) -> None:
+        """Publish the reply's final text, or with `None` withdraw it."""
+        self._final = final
         self._closed.set()
         if self._writer:
-            # The writer is not cancelled, because a write in flight could then land after the file's removal. The
-            # timeout keeps a store that hangs from delaying the call.
-            await asyncio.wait([self._writer], timeout=2 * POLL_SECONDS)
+            # The writer is not cancelled, because a write in flight could then land after the last one. The timeout
+            # keeps a store that hangs from delaying the run.
+            await asyncio.wait([self._writer], timeout=RENEW_SECONDS)
+
+    def _append(self, chunk: str) -> None:
+        self._chunks.append(chunk)
+        self._writer = self._writer or asyncio.create_task(self._write_until_closed())
 
     async def _write_until_closed(self) -> None:
-        written, renew_at, watched, delay = None, 0.0, False, POLL_SECONDS
-        # The delay comes first, so that a reply that arrives at once costs nothing.
-        while await self._is_open_after(delay):
-            if renewing := time.monotonic() >= renew_at:
-                renew_at = time.monotonic() + _RENEW_SECONDS
-                watched = await _get(self._store, "watcher", self._run_id) is not None
-            if watched and (renewing or self._tail != written):
-                written = self._tail
-                await _put(self._store, "text", self._run_id, LiveText(task=self._task, text=_redact(written)).encode())
-            delay = POLL_SECONDS if watched else _RENEW_SECONDS
-        if written is not None:
-            await _put(self._store, "text", self._run_id, None)
+        # A reply that arrives at once costs nothing.
+        if not await self._is_open_after(self._started + POLL_SECONDS - time.time()):
+            return
+        written, renew_at, pause = None, 0.0, POLL_SECONDS
+        try:
+            while True:
+                if renewing := time.monotonic() >= renew_at:
+                    # A client starts a run and then watches it, so the first looks for a watcher are close together.
+                    pause = min(2 * pause, RENEW_SECONDS)
+                    renew_at = time.monotonic() + pause
+                    await self._find_watchers()
+                if self._watched and (renewing or written != (self._request, len(self._chunks))):
+                    written = self._request, len(self._chunks)
+                    await self._write(mask_arriving(self._answer_in("".join(self._chunks))), complete=False)
+                if not await self._is_open_after(POLL_SECONDS if self._watched else pause):
+                    break
+            if self._watched:
+                await self._write(self._final and mask_secrets(self._final), complete=True)
+        finally:
+            _publishing.subtract(self._watched)
+            for run_id in (each for each in self._watched if not _publishing[each]):
+                del _publishing[run_id]
+
+    async def _find_watchers(self) -> None:
+        for run_id in (each for each in self._run_ids if each not in self._watched):
+            with suppress(UnavailableError):
+                is_watched = await self._store.get_live(f"watcher {run_id}", _EXPIRY_SECONDS) is not None
+                if is_watched and _publishing[run_id] < limits.LIVE_REPLIES:
+                    _publishing[run_id] += 1
+                    self._watched.append(run_id)
+
+    async def _write(self, text: str | None, *, complete: bool) -> None:
+        blob = None
+        if text is not None:
+            fields = dict(self._empty) | {"text": text[: limits.LIVE_CHARS]}
+            blob = _LiveText(**fields, request=self._request, started=self._started, complete=complete).encode()
+        for run_id in self._watched:
+            with suppress(UnavailableError):
+                await self._store.put_live(f"text {run_id}", blob, self._empty.message)
 
     async def _is_open_after(self, seconds: float) -> bool:
+        if seconds <= 0:
+            return True
         with suppress(TimeoutError):
             await asyncio.wait_for(self._closed.wait(), seconds)
         return not self._closed.is_set()
 
 
-def _redact(tail: str) -> str:
-    """Mask secrets, and drop a word that is cut off at either end, because masking cannot recognise part of one."""
+class TextWatcher:
+    """Reads the replies that a run and its children are receiving. Call `poll` at least once a second."""
 
-    def first_word_length(text: str) -> int:
-        return found.end() if (found := _WORD.match(text)) else 0
+    def __init__(self, store: Store, run_id: str) -> None:
+        self._store, self._marker, self._folder = store, f"watcher {run_id}", f"text {run_id}"
+        self._renew_at = 0.0
+        self._files: dict[str, StoredFile] = {}
+        self._shown: dict[str, _LiveText] = {}
 
-    text = mask_secrets(valid_unicode(tail))
-    if len(tail) == TAIL_CHARS:
-        text = text[first_word_length(text) :]
-    return text[:-last] if (last := first_word_length(text[::-1])) > _HARMLESS_CHARS else text
+    async def poll(self) -> list[Token | Reset]:
+        """Return what has changed since the last call."""
+        try:
+            files, changed = await self._read()
+        except UnavailableError:
+            return []
+        self._files, events = files, []
+        for live in [each for each in self._shown.values() if not (each.complete or each.message in files)]:
+            # Its request has failed, or its worker has died.
+            events += _changes(self._shown.pop(live.message), live.replace(text=""))
+        for live in sorted(changed, key=lambda each: each.started):
+            events += _changes(self._shown.get(live.message), live)
+            self._shown[live.message] = live
+        return events
+
+    def unfinished(self) -> list[Token | Reset]:
+        """Return a reset for each reply that is not complete, for a run that has ended."""
+        texts = [each for each in self._shown.values() if not each.complete]
+        return [event for live in texts for event in _changes(live, live.replace(text=""))]
+
+    async def aclose(self) -> None:
+        """Remove the files. If another watcher or a worker still needs one, it writes it again."""
+        with suppress(UnavailableError):
+            await self._store.put_live(self._marker, None)
+            for message in (each for each in self._files if each in self._shown and self._shown[each].complete):
+                await self._store.put_live(self._folder, None, message)
+
+    async def _read(self) -> tuple[dict[str, StoredFile], list[_LiveText]]:
+        if time.monotonic() >= self._renew_at:
+            self._renew_at = time.monotonic() + RENEW_SECONDS
+            await self._store.put_live(self._marker, b"")
+        files = await self._store.list_live(self._folder, _EXPIRY_SECONDS)
+        changed = [message for message, file in files.items() if file != self._files.get(message)]
+        blobs = await asyncio.gather(*(self._store.get_live(self._folder, _EXPIRY_SECONDS, each) for each in changed))
+        return files, [_LiveText.model_validate_json(blob) for blob in blobs if blob]
 
 
-async def _put(store: Store, kind: str, run_id: str, blob: bytes | None) -> None:
-    with suppress(UnavailableError):
-        await store.put_live(f"{kind} {run_id}", blob)
-
-
-async def _get(store: Store, kind: str, run_id: str) -> bytes | None:
-    with suppress(UnavailableError):
-        return await store.get_live(f"{kind} {run_id}", _EXPIRY_SECONDS)
-    return None
+def _changes(old: _LiveText | None, new: _LiveText) -> list[Token | Reset]:
+    """Return the events that turn the old text into the new one."""
+    names = {"run_id": new.run_id, "task": new.task, "message": new.message}
+    shown = old.text if old else ""
+    extends = not shown or (old and old.request == new.request and new.text.startswith(shown))
+    added = new.text[len(shown) :] if extends else new.text
+    return [*([] if extends else [Reset(**names)]), *([Token(**names, text=added)] if added else [])]

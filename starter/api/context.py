@@ -58,6 +58,7 @@ class RequestContext:
         budget: Budget | None = None,
         labels: Mapping[str, str] | None = None,
         uploads: Sequence[str] = (),
+        continues: str | None = None,
     ) -> str:
         """Start a run as the caller and return its id. An idempotency `key` determines the id within the scope."""
         caller = self.identity.caller
@@ -76,6 +77,7 @@ class RequestContext:
                     caller=caller,
                     labels=labels,
                     attach=[AttachedFile(id=each) for each in uploads],
+                    continues=continues,
                 )
         except IdTakenError as error:
             forgotten = isinstance(error, ForgottenRunError)

@@ -23,6 +23,7 @@ from ...schemas.asks import AnswerAction, approver_problem
 from ...schemas.budget import Budget
 from ...schemas.errors import ChainwrightError
 from ...schemas.evidence import Evidence
+from ...schemas.live import Token
 from ...schemas.plan import ApprovalRules, Plan
 from ...schemas.record import Ask, Receipt, RunListing, RunRecord, Status
 from ...schemas.text import approver_key
@@ -34,6 +35,7 @@ from ..runs.labels import parse_labels
 from ..runs.search import run_filter
 from ..runs.show import show_run, show_step
 from ..runs.start import CompiledDefinition, cancel
+from ..runs.stream import stream
 from .context import ANSWER_SECONDS, Approver, Submitter
 from .errors import documented_errors, to_http_error
 
@@ -92,6 +94,7 @@ class Start(BaseModel):
     attach: list[str] = Field(default_factory=list, description="The `id` of each file, from `POST /attachments`.")
     budget: Budget | None = Field(None, description="It can lower the project's limits, and not raise them.")
     labels: dict[str, str] = Field(default_factory=dict, description="`GET /runs` finds the run by these.")
+    continues: str | None = Field(None, description="An ended run's id. This run keeps its conversation and vars.")
 
 
 class Verdict(BaseModel):
@@ -154,6 +157,7 @@ async def start_run(ctx: Submitter, body: Start, response: Response, key: Idempo
         budget=body.budget,
         labels=body.labels,
         uploads=body.attach,
+        continues=body.continues,
     )
     response.headers.update(_location(run_id))
     return await ctx.record(run_id)
@@ -215,19 +219,30 @@ async def _existing_run(ctx: Submitter, run_id: RunId) -> str:
     return (await ctx.reader.status(run_id)).id
 
 
+def _event(name: str, data: BaseModel, exclude: set[str] | None = None) -> ServerSentEvent:
+    # Some clients, such as httpx's `iter_lines`, would split a line at a model's U+2028.
+    return ServerSentEvent(event=name, raw_data=data.model_dump_json(exclude=exclude, ensure_ascii=True))
+
+
 @run_routes.get("/runs/{run_id}/events", response_class=EventSourceResponse)
 async def follow_run(
     ctx: Submitter, existing: Annotated[str, Depends(_existing_run)]
 ) -> AsyncIterator[ServerSentEvent]:
-    """Stream server-sent events until the run ends: `step` for each step, and `run` for the rest of the record."""
-    records, sent = ctx.reader.watch(existing), 0
+    """Stream server-sent events until the run ends.
+
+    They are `token` and `reset` for a model's text, `step` for each step, and `run` for the rest of the record.
+    """
+    events, sent = stream(ctx.reader, existing), 0
     try:
-        while record := await ctx.until_interrupted(anext(records)):
-            record = ctx.redacted(record)
+        while event := await ctx.until_interrupted(anext(events)):
+            if not isinstance(event, RunRecord):
+                yield _event("token" if isinstance(event, Token) else "reset", event)
+                continue
+            record = ctx.redacted(event)
             for step in record.steps[sent:]:
-                yield ServerSentEvent(event="step", raw_data=step.model_dump_json())
+                yield _event("step", step)
             sent = len(record.steps)
-            yield ServerSentEvent(event="run", raw_data=record.model_dump_json(exclude={"steps", "prints"}))
+            yield _event("run", record, exclude={"steps", "prints"})
             if record.status.finished:
                 return
     except (ChainwrightError, HTTPException) as error:

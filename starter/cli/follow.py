@@ -4,10 +4,8 @@ import asyncio
 import os
 import sys
 import termios
-from contextlib import aclosing
 from typing import Any
 
-from ...runtime.store.live import watch_text
 from ...runtime.temporal.client import summary_of
 from ...schemas.asks import AnswerAction
 from ...schemas.budget import flag_of
@@ -18,18 +16,21 @@ from ..runs.asks import answer
 from ..runs.checks import os_user_name
 from ..runs.reader import RunReader
 from ..runs.retry import can_retry
+from ..runs.stream import stream
 from . import asks, terminal
-from .progress import RunProgress, ending, live_progress, show_output
+from .progress import ending, live_progress, show_output
 
 
 async def follow(reader: RunReader, run_id: str, *, quiet: bool = False, debug: bool = False) -> RunRecord:
     """Print the run's progress until it ends, and return its final record."""
     prompt: asyncio.Task[None] | None = None
     prompted_ask: str | None = None
-    live: asyncio.Task[None] | None = None
     try:
         with live_progress(quiet=quiet, debug=debug) as progress:
-            async for record in reader.watch(run_id):
+            async for record in stream(reader, run_id) if progress.can_redraw else reader.watch(run_id):
+                if not isinstance(record, RunRecord):
+                    progress.show_live(record)
+                    continue
                 waiting = next((ask for ask in record.approvals if ask.outcome is None), None)
                 if prompt and prompted_ask != (waiting and waiting.id):
                     # The ask has been closed, perhaps by someone else.
@@ -39,8 +40,6 @@ async def follow(reader: RunReader, run_id: str, *, quiet: bool = False, debug: 
                 progress.update(record)
                 if record.status.finished:
                     return record
-                if progress.can_redraw and not live:
-                    live = asyncio.create_task(_show_live(reader, run_id, progress))
                 if waiting and not prompt and _has_keyboard():
                     prompted_ask, prompt = waiting.id, asyncio.create_task(_prompt_for_answer(reader, waiting))
     except asyncio.CancelledError:
@@ -50,9 +49,6 @@ async def follow(reader: RunReader, run_id: str, *, quiet: bool = False, debug: 
     finally:
         if prompt:
             prompt.cancel()
-        if live:
-            live.cancel()
-            await asyncio.wait([live], timeout=1)
     raise AssertionError("unreachable")
 
 
@@ -92,12 +88,6 @@ async def retry_advice(reader: RunReader, record: RunRecord) -> str | None:
     limit = summary.failure and summary.failure.limit
     flag = f"{flag_of(limit)} {'USD' if limit == 'cost' else 'N'}" if limit else ""
     return f"to resume, keeping all that succeeded: {terminal.command('retry', record.id, flag)}"
-
-
-async def _show_live(reader: RunReader, run_id: str, progress: RunProgress) -> None:
-    async with aclosing(watch_text(reader.values.store, run_id)) as texts:
-        async for live in texts:
-            progress.show_live(live)
 
 
 def _has_keyboard() -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...schemas.budget import Usage, format_amount
 from ...schemas.events import Wait, describe_wait
+from ...schemas.live import Reset, Token
 from ...schemas.record import Ask, RunRecord, Status, Step
 from ...schemas.text import clip, escape_controls, plural
 from ..batch.results import displayed_output
@@ -17,9 +18,8 @@ from .terminal import command, local_time, one_line, say, show
 if TYPE_CHECKING:
     from rich.status import Status as Spinner
 
-    from ...runtime.store.live import LiveText
-
 _LIVE_ROWS = 8
+_LIVE_CHARS = 4_000
 _DEBUG_CHARS = 2_000
 _SHOWN_WAITS = 10
 
@@ -31,20 +31,25 @@ class RunProgress:
         self._spinner = spinner
         self._quiet, self._debug = quiet, debug
         self._last: RunRecord | None = None
-        self._live: LiveText | None = None
+        self._live: dict[str, Token] = {}
+        """The end of each message of the current task and its children. The one that began last is shown."""
 
     @property
     def can_redraw(self) -> bool:
         """Whether printed text can be erased, which a streamed reply needs in case its request fails."""
         return self._spinner is not None and self._spinner.console.is_interactive
 
-    def show_live(self, live: "LiveText | None") -> None:
-        if live != self._live:
-            self._live = live
-            self._redraw()
+    def show_live(self, event: Token | Reset) -> None:
+        if isinstance(event, Token):
+            text = self._live[event.message].text if event.message in self._live else ""
+            self._live[event.message] = event.replace(text=(text + event.text)[-_LIVE_CHARS:])
+        else:
+            self._live.pop(event.message, None)
+        self._redraw()
 
     def update(self, record: RunRecord) -> None:
         last, self._last = self._last, record
+        self._drop_ended_text(last, record)
         if last is None and not self._quiet:
             say(f"run {record.id}" + (f"  {record.url}" if record.url else ""))
         for warning in record.warnings[len(last.warnings) if last else 0 :]:
@@ -72,13 +77,17 @@ class RunProgress:
         elif not self._spinner and record.progress and record.progress != (last and last.progress):
             say(f"  … {_position(record)}")
 
+    def _drop_ended_text(self, last: RunRecord | None, record: RunRecord) -> None:
+        if last and len(record.steps) > len(last.steps):
+            self._live = {name: live for name, live in self._live.items() if live.task == record.task}
+
     def _redraw(self) -> None:
         if self._spinner is None or self._last is None:
             return
         from rich.text import Text
 
-        console, live = self._spinner.console, self._live
-        heading = Text(one_line(live.task) if live else _position(self._last))
+        console, live = self._spinner.console, next(reversed(self._live.values()), None)
+        heading = Text(one_line(live.task) if live and live.run_id == self._last.id else _position(self._last))
         heading.truncate(max(console.width - 2, 1), overflow="ellipsis")
         rows = Text(escape_controls(live.text).strip()).wrap(console, max(console.width - 4, 10)) if live else []
         # Show only what fits, because text that has scrolled off the screen cannot be erased.

@@ -33,11 +33,9 @@ from ...schemas.budget import Budget
 from ...schemas.errors import InvalidChainError, RefusedError
 from ...schemas.formats.simulation_task import SimulationRequest
 from ...schemas.plan import Plan
-from ...schemas.record import RunRecord, Status
 from ...schemas.simulation import MeasurementSource
 from ...schemas.simulation_contracts import AcceptedRequest
 from ...schemas.stored import Caller, ModelChoice, Origin, RunConfig
-from ...schemas.values import Conversation, Message, Value
 from ..definitions import compile_source
 
 
@@ -60,21 +58,6 @@ def inherit_vars(earlier: RunConfig | None, given: dict[str, str]) -> tuple[dict
     # Vars that came from the default model are dropped, so that they follow the current default.
     variables, trusted = checked_vars(earlier.given_vars | given), earlier.trusted_vars | given
     return variables, None if trusted == variables else Origin(vars=trusted)
-
-
-def continued_conversation(earlier: RunRecord, message: Value) -> Value:
-    """Return the earlier run's conversation with the user's next message appended."""
-    if earlier.status is not Status.COMPLETED:
-        waits = earlier.status is Status.WAITING_APPROVAL
-        hint = f"; it waits for an answer to ask {earlier.approvals[-1].id}" if waits else ""
-        raise RefusedError(f'only a completed run can be continued, and "{earlier.id}" is {earlier.status}{hint}')
-    if earlier.output_type != "chat_history":
-        raise RefusedError(f'the result of "{earlier.id}" is {earlier.output_type}, not a conversation to continue')
-    if message.type != "string" or not message.data.strip():
-        raise RefusedError("to continue a conversation, give the next message as text")
-    conversation = Conversation.model_validate(earlier.output)
-    reply = Message(role="user", content=message.data)
-    return Value("chat_history", conversation.with_messages((*conversation.messages, reply)))
 
 
 def request_digest(*parts: Any) -> str:

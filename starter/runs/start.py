@@ -140,6 +140,8 @@ class RunStarter:
         definition, name = compiled.definition, compiled.name
         stem = name if isinstance(definition, Plan) else name.lower()
         run_id = checks.new_id(stem) if id is None else checks.checked_id(id)
+        # The operator may continue any run, and the API's callers only those of their scope.
+        reader = RunReader(self._connection, self._store, self._settings, caller and caller.scope)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
         memo: dict[str, Any] = {MEMO_SCOPE: caller.scope, MEMO_CURRENT: True, **labels_memo(labels)}
         with run_start_span(name, run_id), self._connection.translate_errors():
@@ -156,9 +158,11 @@ class RunStarter:
                 raise RefusedError("measurements are for a simulation task, and this is a chain")
             else:
                 value, variables = typed_input(input, input_type), checked_vars(vars or {})
+                asked = None if continues is None else variables
                 if continues is not None:
-                    _, earlier = await RunReader(self._connection, self._store, self._settings).read(continues)
-                    value = checks.continued_conversation(earlier, value)
+                    from .turns import next_turn
+
+                    value, inherits = await next_turn(reader, continues, value, definition)
                 variables, origin = checks.inherit_vars(inherits, variables)
                 if definition.input_schema and fork is None:
                     await asyncio.to_thread(compiled.check_input, value)
@@ -168,12 +172,16 @@ class RunStarter:
                     "origin": origin,
                     "evaluation": compiled.evaluation,
                     "inherited_scopes": tuple(sorted(scopes)),
+                    "conversations": inherits.conversations if inherits else {},
                 }
                 if attach:
                     value, fields["attachments"] = await attach_to_run(
                         self._store.values, definition, value, attach, caller.scope
                     )
-                await self._start_chain(run_id, definition, value, variables, budget, fields, memo)
+                elif continues is not None and fields["conversations"]:
+                    # The earlier turns' files are in the conversations, so a task's `attach` needs no new ones.
+                    fields["attachments"] = await self._store.values.save(Value.of([]))
+                await self._start_chain(run_id, definition, value, variables, budget, fields, memo, asked)
         return run_id
 
     async def resume(self, run_id: str, request: RunRequest | SimulationStart, memo: Mapping[str, Any]) -> None:
@@ -195,7 +203,9 @@ class RunStarter:
         budget: Budget | None,
         request_fields: dict[str, Any],
         memo: Mapping[str, Any],
+        own_vars: dict[str, str] | None,
     ) -> None:
+        """Start a chain. For a run that continues another, `own_vars` are those that identify the request."""
         settings = self._settings
         budget = with_overrides(settings.budget, budget)
         # On a cluster, the workers may have a default model that this process does not know.
@@ -217,7 +227,9 @@ class RunStarter:
         # The digest covers the chain's id and not its content, because an edit does not affect a started run.
         origin = (start.fork.journal, start.fork.task) if start.fork else ()
         attached = [start.attachments.encode().decode()] if start.attachments else []
-        digest = checks.request_digest(plan.id, value.type, value.as_json(), variables, *origin, *attached)
+        earlier = [each.digest for each in start.conversations.values()]
+        variables = variables if own_vars is None else own_vars
+        digest = checks.request_digest(plan.id, value.type, value.as_json(), variables, *origin, *attached, *earlier)
         summary = RunSummary(chain=name, store=store, status=Status.EXECUTING)
         await self._submit_once(run_id, CHAIN_WORKFLOW, request, summary, digest, memo)
 

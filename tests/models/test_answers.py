@@ -3,8 +3,6 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from models.streams import delta, stream
 
 from chainwright.activities.models.answers import AnswerFilter, reply_problem, without_reasoning
@@ -136,15 +134,12 @@ def test_a_closing_tag_that_the_prompt_holds_is_a_quotation():
     assert without_reasoning(reply, [Message(role="user", content="Log: a</think>b")]) == reply
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.sampled_from(["", "<think>a <b></think>\n", " <think>a</think><thought>b</thought>"]), st.data())
-def test_live_text_starts_after_the_reasoning_however_it_is_split(reasoning, data):
-    text, shown = f"{reasoning}<b>42</b> <think>", []
-    cuts = sorted(data.draw(st.sets(st.integers(0, len(text)))) | {0, len(text)})
-    live = AnswerFilter(shown.append)
-    for start, end in pairwise(cuts):
-        live.feed(text[start:end])
-    assert "".join(shown) == "<b>42</b> <think>"
+@pytest.mark.parametrize("reasoning", ["", "<think>a <b></think>\n", " <think>a</think><thought>b</thought>"])
+def test_live_text_starts_after_the_reasoning_however_it_is_split(reasoning):
+    text = f"{reasoning}<b>42</b> <think>"
+    shown = [AnswerFilter().answer_so_far("model", [], text[:end]) for end in range(len(text) + 1)]
+    assert all(later.startswith(earlier) for earlier, later in pairwise(shown))
+    assert shown[-1] == "<b>42</b> <think>"
 
 
 async def test_no_handler_takes_reasoning_for_the_answer(project):

@@ -166,7 +166,7 @@ def run(
         reader, starter = open_project()
         compiled = await starter.compile(chain, strict=strict, debug=debug)
         given, given_type = data, kind.value
-        if input_type is None and continues is None and (schema := input_schema(compiled.definition)):
+        if input_type is None and (schema := input_schema(compiled.definition)):
             given, given_type = parse_by_schema(data, schema), None
         options = {"input_type": given_type, "vars": variables, "id": run_id, "budget": budget, "labels": labels}
         started = await starter.start(
