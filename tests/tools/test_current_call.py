@@ -10,7 +10,7 @@ import pytest
 
 from chainwright.schemas.stored import Caller, RunConfig
 from support.api import serving
-from support.builders import calls, said
+from support.builders import calls, chat, said
 from support.command import Command
 from support.studies import bowl_source, optimization
 
@@ -150,6 +150,21 @@ async def test_forking_a_child_does_not_make_the_models_vars_trusted(project):
 
     assert [call["given"] for call in project.calls] == ["bob"] * 3
     assert served(project)[1:] == [(first.id, ADA, None), (second.id, ADA | {"role": "admin"}, None)]
+
+
+async def test_a_continued_conversation_keeps_the_trusted_vars_and_has_the_new_caller(project):
+    tasks = [LOOK, chat(input_var="input")]
+    project.write("workflows/talk.json", {"id": "talk", "tasks": tasks})
+    project.write("workflows/above.json", {"id": "above", "tasks": [PICK, child("call", "talk")]})
+    await project.work()
+    async with serving(project) as api:
+        first, second = api.token("shop", "eu"), api.token("desk", "eu")
+        top = await api.result(await api.start("above", first, input="Hi", vars=ADA), first)
+        turn = await api.start("talk", second, input="More", continues=top["steps"][-1]["child"])
+        await api.result(turn, second)
+
+    assert [call["given"] for call in project.calls] == ["bob", "bob"]
+    assert served(project) == [(top["id"], ADA, ["shop", "eu"]), (turn, ADA, ["desk", "eu"])]
 
 
 def test_a_child_that_an_earlier_release_started_has_no_trusted_vars():
