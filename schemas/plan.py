@@ -314,6 +314,10 @@ class Plan(Frozen):
         return {name for task in self.tasks if task.callee for name in task.callee.workflows}
 
 
+ACTIVITIES_PROVIDER = "activities"
+"""The provider of a user's own activities. No file of the project defines it, so only the plugin's workers list it."""
+
+
 class ToolSpec(Frozen):
     """A tool as its provider lists it, and as a run pins it."""
 

@@ -15,7 +15,8 @@ from pydantic import TypeAdapter
 from temporalio import activity, workflow
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
+from temporalio.exceptions import TimeoutError as TemporalTimeoutError
 from temporalio.service import RPCError
 from temporalio.worker import (
     ActivityInboundInterceptor,
@@ -30,19 +31,17 @@ from ...activities.tools.provider import ProjectToolProvider, ProviderContext, T
 from ...activities.tools.python.typed import TypedTool
 from ...runtime.json_data import to_jsonable
 from ...runtime.processes.pool import ProcessKilledError
-from ...runtime.temporal.client import RPC_TIMEOUT
-from ...schemas.plan import ToolSpec
+from ...runtime.temporal.client import RPC_TIMEOUT, is_not_found
+from ...schemas.plan import ACTIVITIES_PROVIDER, ToolSpec
 from ...schemas.values import Value
 from ..runs.start import WORKFLOW_TASK_TIMEOUT
 from .bridge import bridge_queue, why_too_large
-
-PROVIDER = "activities"
 
 _WORKFLOW = "ChainwrightActivityTool"
 _START = "chainwright.start_tool"
 _FAILED = "ToolFailed"
 """The failure type of an activity that certainly failed. Any other failure leaves its outcome unknown."""
-_STOP_POLL_SECONDS = 2
+_POLL_SECONDS = 2
 _RUN_INFO = TypeAdapter(RunInfo)
 
 
@@ -95,7 +94,7 @@ class ActivityTools(ProjectToolProvider, Interceptor):
         self._queues |= {name: task_queue for name, (tool, _) in self._tools.items() if tool.activity in activities}
 
     def names(self) -> list[str]:
-        return [PROVIDER] if self._tools else []
+        return [ACTIVITIES_PROVIDER] if self._tools else []
 
     async def list_tools(self, provider: str) -> ToolListing:
         specs = (
@@ -151,8 +150,10 @@ class ActivityTools(ProjectToolProvider, Interceptor):
                 memo=memo,
             )
             return Value.of(await self._result(handle))
-        except (WorkflowFailureError, RPCError) as error:
-            raise _tool_error(tool, error) from None
+        except WorkflowFailureError as error:
+            raise _tool_error(error) from None
+        except RPCError as error:
+            raise ProcessKilledError(f"Temporal did not answer about the activity: {error}") from None
         except (asyncio.CancelledError, ProcessKilledError):
             # A cancel would need a worker, and until one had applied it the activity could still start.
             with suppress(RPCError):
@@ -161,9 +162,9 @@ class ActivityTools(ProjectToolProvider, Interceptor):
 
     async def _result(self, handle: WorkflowHandle[Any, Any]) -> Any:
         """Wait for the call. A stopping worker gives up one that no worker has taken, or it might wait in vain."""
-        result = asyncio.create_task(handle.result())
+        result = asyncio.create_task(_despite_outages(handle))
         try:
-            while not (await asyncio.wait([result], timeout=_STOP_POLL_SECONDS))[0]:
+            while not (await asyncio.wait([result], timeout=_POLL_SECONDS))[0]:
                 pending = (await handle.describe()).raw_description.pending_activities if self.stopping else ()
                 if pending and not pending[0].HasField("last_started_time"):
                     raise ProcessKilledError("the worker stopped before the activity had started")
@@ -174,7 +175,7 @@ class ActivityTools(ProjectToolProvider, Interceptor):
     def _why_missing(self, name: str) -> str:
         if name in self._tools:
             return f'no worker with the plugin has the activity of "{name}"; add it to the worker\'s `activities`'
-        return f'provider "{PROVIDER}" has no tool "{name}"; {suggest(name, self._tools, "")}'
+        return f'provider "{ACTIVITIES_PROVIDER}" has no tool "{name}"; {suggest(name, self._tools, "")}'
 
     def _start_activity(self, name: str, value: Any, args: dict[str, str], key: str, task_queue: str) -> Any:
         """Start a tool's activity. This is workflow code, which needs the function to learn the activity's name."""
@@ -220,12 +221,22 @@ class _ToolActivity(ActivityInboundInterceptor):
             raise ApplicationError(str(judged), type=None if isinstance(judged, NoAnswerError) else _FAILED) from error
 
 
-def _tool_error(tool: str, error: BaseException) -> Exception:
-    """Return the engine's error for a call whose workflow failed or cannot be reached."""
-    while not isinstance(error, ApplicationError) and error.__cause__:
-        error = error.__cause__
-    kind = error.type if isinstance(error, ApplicationError) else None
-    message = getattr(error, "message", None) or str(error)
-    if kind == "WorkerShutdown":
-        return ProcessKilledError(message)
-    return ToolError(message) if kind == _FAILED else NoAnswerError(f"{PROVIDER}.{tool} gave no result: {message}")
+async def _despite_outages(handle: WorkflowHandle[Any, Any]) -> Any:
+    """Return the workflow's result. The activity goes on while the server is down, so this keeps waiting."""
+    while True:
+        try:
+            return await handle.result()
+        except RPCError as error:
+            if is_not_found(error):
+                raise
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _tool_error(error: WorkflowFailureError) -> Exception:
+    """Return the engine's error for a call whose workflow failed. A lost worker costs the task no attempt."""
+    match cause := error.cause.cause if isinstance(error.cause, ActivityError) else error.cause:
+        case ApplicationError() if cause.type == _FAILED:
+            return ToolError(cause.message)
+        case ApplicationError(type="WorkerShutdown") | TemporalTimeoutError(type=TimeoutType.HEARTBEAT):
+            return ProcessKilledError(f"the activity lost its worker: {cause}")
+    return NoAnswerError(f"the activity gave no result: {cause}")

@@ -31,7 +31,7 @@ from ...schemas.budget import Usage
 from ...schemas.files import Media
 from ...schemas.formats.chain_test import TOOL_CHAIN, Case, DelayedEntry, ScriptedReply, ScriptedResult, ScriptEntry
 from ...schemas.formats.policy import Policy
-from ...schemas.plan import ToolSpec, ToolStep
+from ...schemas.plan import ACTIVITIES_PROVIDER, ToolSpec, ToolStep
 from ...schemas.values import Conversation, FunctionCall, Message, ToolCall, Value
 
 E = TypeVar("E", bound=ScriptEntry)
@@ -298,7 +298,7 @@ class ScriptedTools(ToolRegistry):
         # A test lists only the tools that it scripts, so any other tool of a known provider may exist.
         if provider in CONTEXT.get().script.case.unavailable:
             return f'the tool provider "{provider}" is unavailable: {_UNAVAILABLE}'
-        if provider not in (*self.providers(), *self.built_in()):
+        if provider not in (*self.providers(), *self.built_in(), ACTIVITIES_PROVIDER):
             return f'no tool provider "{provider}" is in tools/, mcp.json or the settings'
         return None
 

@@ -23,7 +23,7 @@ from ...schemas.base import Frozen
 from ...schemas.errors import Finding, InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import Expect, Suite
 from ...schemas.formats.simulation_task import SimulationRequest
-from ...schemas.plan import END, Plan, undo_id
+from ...schemas.plan import ACTIVITIES_PROVIDER, END, Plan, undo_id
 from ...schemas.record import RunRecord, Status
 from ..definitions import compile_source
 from ..runs.start import CompiledDefinition
@@ -87,7 +87,7 @@ class SuiteResults(Frozen):
 def load_suites(project: Project, settings: Settings, paths: Sequence[Path]) -> list[LoadedSuite]:
     """Read the test files and compile their chains. Raises `InvalidChainError` with the findings of all of them."""
     registry, policy = ToolRegistry(project, settings, {}), project_policy(project.policy_file)
-    providers = [*registry.providers(), *registry.built_in()]
+    providers = [*registry.providers(), *registry.built_in(), ACTIVITIES_PROVIDER]
     loaded: list[LoadedSuite] = []
     findings: list[Finding] = []
     for file, named in _files(project, paths).items():

@@ -4,10 +4,14 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from temporalio.client import WorkflowHandle
+from temporalio.service import RPCError
 
 from chainwright.schemas import RunNotFoundError
 from chainwright.starter import ActivityTool, ChainwrightPlugin
-from support.own_worker import Parcel, calls, own, ship
+from support.command import Command
+from support.own_app import App
+from support.own_worker import Parcel, calls, own, resumed, ship
 from support.project import until
 
 
@@ -68,7 +72,7 @@ async def test_only_the_chain_repeats_an_activity_that_raises(app, retries):
 @pytest.mark.parametrize("then", ["gateway", "huge", "hang"])
 async def test_an_activity_with_no_answer_asks_an_operator(idle_app, project, then):
     app = idle_app
-    await app.connect([ActivityTool(ship, start_to_close_timeout=timedelta(seconds=3 if then == "hang" else 60))])
+    await app.connect([ActivityTool(ship, start_to_close_timeout=timedelta(seconds=5 if then == "hang" else 60))])
     await app.work()
     app.chain(shipping(then, retry_on_failure=2))
     caller = await app.call(id=project.queue)
@@ -130,11 +134,58 @@ async def test_a_stopping_worker_does_not_wait_for_an_activity_that_nobody_takes
     assert ((await ask_of(project)).kind, calls) == ("unknown_outcome", [])
 
 
+@pytest.mark.long
+async def test_a_missed_heartbeat_costs_an_idempotent_tool_no_attempt(idle_app):
+    await idle_app.connect([ActivityTool(ship, idempotent=True, heartbeat_timeout=timedelta(seconds=2))])
+    await idle_app.work()
+    idle_app.chain(shipping("pause"))
+
+    assert (await idle_app.run(), len(calls)) == ({"kilograms": 2}, 2)
+
+
+@pytest.mark.long
+async def test_an_activity_outlasts_a_kill_of_the_server(project_on_own_server, own_temporal, monkeypatch):
+    failures, result = [], WorkflowHandle.result
+
+    async def noting_failures(handle, **options):
+        try:
+            return await result(handle, **options)
+        except RPCError:
+            failures.append(handle.id)
+            raise
+
+    monkeypatch.setattr(WorkflowHandle, "result", noting_failures)
+    app = App(project_on_own_server, own_temporal.address)
+    async with app.stack:
+        await app.connect()
+        await app.work()
+        app.chain(shipping("pause"))
+        caller = await app.call()
+        await until(lambda: calls)
+
+        own_temporal.kill()
+        await until(lambda: failures, "the SDK's own retries to end")
+        await asyncio.to_thread(own_temporal.start)
+        resumed.append(True)
+
+        assert (await caller.result(), len(calls)) == ({"kilograms": 2}, 1)
+
+
 async def test_a_tool_that_no_worker_has_fails_and_says_why(idle_app):
     await idle_app.work(activities=[own])
     idle_app.chain(shipping())
 
     assert "add it to the worker's `activities`" in (await idle_app.run())["message"]
+
+
+@pytest.mark.long
+async def test_a_chain_test_scripts_an_activity_without_the_plugin(idle_app, project):
+    idle_app.chain(shipping(**{"if": '{{eq .input "go"}}'}))
+    called = {"name": "go", "input": "go", "tools": {"activities.ship": [{"result": 1}]}, "expect": {"output": 1}}
+    skipped = {"name": "stay", "input": "stay", "expect": {"output": "stay"}}
+    project.write("tests/flow.json", {"chain": "flow", "tests": [called, skipped]})
+
+    assert "2 of 2 tests passed" in (await Command(project.root)("test")).err
 
 
 def test_two_tools_of_one_name_are_refused(tmp_path):

@@ -10,6 +10,7 @@ from chainwright.runtime.store import Store
 from chainwright.schemas import Status
 from chainwright.starter.gc.collect import collect_garbage
 from support.project import until
+from support.simulations import add_rig, request
 
 ECHO = {"id": "echo", "set": "{{.input}}"}
 REVIEW = {"id": "review", "approval": "Go on?"}
@@ -32,6 +33,18 @@ async def test_it_takes_and_returns_a_model(app):
     app.chain(ECHO)
 
     assert await (await app.start("Typed", "flow")).result() == "A-17 2027-02-01"
+
+
+@pytest.mark.long
+async def test_it_returns_the_outputs_of_a_simulation_task(app, project):
+    add_rig(project)
+    project.write("workflows/flow.json", request())
+
+    outputs = await app.run({}, id=project.queue)
+
+    record = await project.result(project.queue)
+    assert (record.status, outputs) == (Status.COMPLETED, record.output)
+    assert outputs
 
 
 async def test_an_uncaught_error_fails_the_workflow_with_its_type(app):

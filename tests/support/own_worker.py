@@ -16,6 +16,8 @@ from chainwright import starter
 from chainwright.starter import ChainError, current_call, run_chain
 
 calls = []
+resumed = []
+"""A paused call goes on once this has an item."""
 
 
 class Order(BaseModel):
@@ -38,6 +40,8 @@ async def ship(parcel: Parcel, express: bool = False, then: str = "") -> Parcel:
         raise type("HTTPError", (Exception,), {"status_code": 504})("the gateway gave up")
     if then == "huge":
         return os.urandom(2_000_000).hex()
+    while then == "pause" and len(calls) == 1 and not resumed:
+        await asyncio.sleep(0.05)
     try:
         while then == "hang" and len(calls) == 1:
             activity.heartbeat()
