@@ -23,14 +23,15 @@ def count(text: str) -> int:
 
 
 def count_messages(messages: Iterable[Message]) -> int:
-    return sum(
-        count(each.content) + sum(count(call.function.arguments) for call in each.calls) + count_files(each.files)
-        for each in messages
-    )
+    total, files = 0, set()
+    for each in messages:
+        total += count(each.content) + sum(count(call.function.arguments) for call in each.calls)
+        files.update(each.files)
+    return total + sum(map(_count_file, files))
 
 
-def count_files(files: Sequence[AttachedFile]) -> int:
-    return sum(file.size // 4 if file.media_type == TEXT else (file.pages or 1) * _TOKENS_PER_PAGE for file in files)
+def _count_file(file: AttachedFile) -> int:
+    return file.size // 4 if file.media_type == TEXT else (file.pages or 1) * _TOKENS_PER_PAGE
 
 
 def count_request(messages: Iterable[Message], tools: Sequence[ToolSpec]) -> int:

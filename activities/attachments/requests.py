@@ -21,18 +21,22 @@ async def with_contents(ctx: StepContext, messages: Sequence[Message], provider:
         return messages
     accepted, room = await ctx.services.models.accepted_media(provider, model), limits.REQUEST_FILE_BYTES
     fix = f"choose another model, or set accepts under [backends.{provider}] if this one can"
-    loaded = []
+    loaded, sent = [], {}
     try:
         for message in messages:
             texts, images, documents = [], list(message.images), []
             for named in message.files:
+                # A task attaches its files again in each turn, and a model needs them only once.
+                if named.id in sent:
+                    texts.append(f"<file name={sent[named.id]}>As above.</file>")
+                    continue
                 # A conversation can be a run's input, so nothing that it says about a file is trusted but the id.
                 file, content = await ctx.services.attachments.load(named.id, ctx.pin.file_scopes)
                 if (room := room - file.size) < 0:
                     total = limits.REQUEST_FILE_BYTES // limits.MIB
                     raise AttachmentError(file.name, f"takes the files of one request past {total} MiB")
                 text = await _as_text(ctx, file, content, accepted, fix)
-                name = json.dumps(file.name, ensure_ascii=False)
+                name = sent[file.id] = json.dumps(file.name, ensure_ascii=False)
                 texts.append(f"<file name={name}/>" if text is None else f"<file name={name}>\n{text}\n</file>")
                 if text is None and file.media_type == PDF:
                     documents.append(Document(**dict(file), data=base64.b64encode(content).decode()))

@@ -57,6 +57,18 @@ async def test_a_later_turn_adds_its_files_to_its_own_message(project):
     assert files_in(project.model.requests[1]) == [RED, BLUE]
 
 
+async def test_a_file_that_a_task_attaches_in_every_turn_is_sent_and_counted_once(project):
+    (project.root / "terms.pdf").write_bytes(terms := pdf("Terms"))
+    project.model.script(OK, OK)
+    definition = chain({"id": "ask", "llm": "{{.input}}", "attach": "terms.pdf"}, token_limit=2_000)
+
+    second = await project.run(definition, "And then?", continues=(await project.run(definition)).id)
+
+    assert second.output == "ok", second.error
+    assert files_in(request := project.model.requests[1]) == [terms]
+    assert text_in(request).endswith('<file name="terms.pdf">As above.</file>\n\nAnd then?')
+
+
 async def test_only_the_tasks_that_attach_a_file_get_it(project):
     (project.root / "terms.pdf").write_bytes(terms := pdf("Terms"))
     project.model.script(OK, {"content": "{}"}, OK)

@@ -76,12 +76,13 @@ async def test_another_scope_cannot_use_an_upload_in_any_way(api, project):
     assert [*map(files_in, project.model.requests)] == [[RED]] * 3
 
 
-async def test_an_operator_can_fork_another_scopes_run(api, project):
+async def test_an_operator_can_fork_and_continue_another_scopes_run(api, project):
     north = api.token("ana", "north")
     run = await api.start("chat", north, input="Hi", attach=[(await upload(api, RED, north))["id"]])
     await api.result(run, north)
 
     fork = await project.result(await project.client.fork(run, "chat"))
+    continued = await project.run("chat", "More", continues=run)
 
-    assert fork.error is None
-    assert [*map(files_in, project.model.requests)] == [[RED]] * 2
+    assert (fork.error, continued.error) == (None, None)
+    assert [*map(files_in, project.model.requests)] == [[RED]] * 3
