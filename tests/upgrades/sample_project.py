@@ -15,7 +15,6 @@ from pathlib import Path
 from google.protobuf.message import Message
 from temporalio.api.common.v1 import Payload
 
-from chainwright import schemas
 from chainwright.runtime.project import Project
 from chainwright.runtime.settings import Settings
 from chainwright.runtime.temporal.client import TemporalTarget, connect
@@ -57,7 +56,7 @@ class SampleProject(ProjectHarness):
         self.command = Command(root, COMMAND)
         model.respond = self._reply
         (root / "tools" / "probe.py").unlink()
-        self.configure(key=next(iter(KEY)), task_queue=None, history_events=60, task_approval_seconds=TEN_YEARS)
+        self.configure(key=next(iter(KEY)), task_queue=None, history_events=20, task_approval_seconds=TEN_YEARS)
         self.write("tools/shop.py", TOOLS)
         self.write("policy.json", POLICY)
         workflows = {"scheduled": SCHEDULED}
@@ -79,8 +78,7 @@ class SampleProject(ProjectHarness):
         if run == "fork":
             await self.client.fork("forked", "decide", id=run)
         else:
-            budget = {"budget": schemas.Budget(tool_calls=2)} if run == "budget" else {}
-            await self.client.start(run, scenario.input, id=run, **budget)
+            await self.client.start(run, scenario.input, id=run, **scenario.options)
         started = sorted(scenario.before.split())
         await until(lambda: calls_made(self.root, self.model).get(run, []) == started, f"the calls of {run}")
 

@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from chainwright.schemas import Budget
 from support.builders import after, call, chain, chat, each, task, when
 from support.simulations import COOLING, request
 
@@ -59,6 +60,8 @@ class Scenario:
     answers: tuple[dict, ...] = ()
     given: Any = None
     children: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    """Further arguments of `Client.start`."""
     since: int = 2
     """The first sample that has it."""
 
@@ -86,10 +89,21 @@ def approval(**fields):
     return task("decide", "approval", approval={"expires": "never", **fields})
 
 
+def short(*tasks):
+    return {"id": "short", "tasks": list(tasks)}
+
+
 def cooling(**fields):
     return request(COOLING, task_type="ADAPTIVE_DISCOVERY_LOOP", **fields)
 
 
+GATE = {"id": "decide", "approval": {"question": "Go?", "expires": "never"}}
+TURN = short({"id": "answer", "agent": "{{.input}}", "tools": ["shop"]})
+STUDY = request(
+    "AERONAUTICS",
+    task_type="OPTIMIZATION",
+    constraints={"vary": {"wing_area_m2": [10, 40]}, "minimize": "drag_n", "max_evaluations": 6, "approve_every": 4},
+)
 SCENARIOS = (
     Scenario("finished", between(shop("look")), "COMPLETED", "note(look(note(«finished»)))", "note look note"),
     Scenario(
@@ -270,7 +284,7 @@ SCENARIOS = (
         answers=(APPROVE,),
         since=3,
     ),
-    Scenario("budget", between(shop("look")), "FAILED", before="note look"),
+    Scenario("budget", between(shop("look")), "FAILED", before="note look", options={"budget": Budget(tool_calls=2)}),
     Scenario("forked", between(approval()), "CANCELLED", before="note"),
     Scenario(
         "fork",
@@ -283,9 +297,46 @@ SCENARIOS = (
     ),
     Scenario(
         "event",
-        {"id": "event", "tasks": [{"id": "bank", "wait": {"event": "paid", "key": "event", "expires": "never"}}]},
+        short({"id": "bank", "wait": {"event": "paid", "key": "event", "expires": "never"}}),
         "waiting",
         "«event» paid",
+        since=3,
+    ),
+    Scenario(
+        "undo",
+        short(
+            {"id": "book", "tool": "shop.note", "undo": {"tool": "shop.pay", "with": {"text": "{{.book}}"}}},
+            {"id": "stop", "fail": "Sold out."},
+        ),
+        "approval",
+        before="note",
+        later="pay",
+        answers=(APPROVE,),
+        since=3,
+    ),
+    Scenario("study", STUDY, "approval", answers=(APPROVE,), given="", since=3),
+    Scenario(
+        "attached",
+        short(GATE, {"id": "read", "llm": "Sum it up.", "attach": "{{.attachments}}", "schema": SUMMARY}),
+        "approval",
+        {"summary": "attached"},
+        later="model",
+        answers=(APPROVE,),
+        given="Only the file names the run.",
+        options={"attach": [("notes.txt", f"«attached»{LARGE}".encode())]},
+        since=3,
+    ),
+    Scenario("turn", TURN, "COMPLETED", "model(note(«turn»))", "model note model", since=3),
+    Scenario(
+        "next_turn",
+        TURN,
+        "approval",
+        "model(pay(«next_turn» pay))",
+        "model",
+        "pay model",
+        (APPROVE,),
+        "«next_turn» pay",
+        options={"continues": "turn"},
         since=3,
     ),
 )
@@ -297,7 +348,7 @@ def scenarios_of(sample):
 
 
 def run_of(model_request):
-    return re.search("«(.*?)»", json.dumps(model_request.body, ensure_ascii=False))[1]
+    return re.findall("«(.*?)»", json.dumps(model_request.body, ensure_ascii=False))[-1]
 
 
 def reply_to(model_request):

@@ -25,12 +25,16 @@ from support.stored import set_modified, stored_files, write_stored
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("*.tar.xz"))
 # These fields of an unfinished run change once it resumes.
-CHANGING_FIELDS = ("status", "ended_at", "task", "notice", "progress", "output", "output_type", "usage", "envelope")
+CHANGING_FIELDS = (
+    *("status", "ended_at", "task", "notice", "progress", "usage", "approvals"),
+    *("output", "output_type", "reply", "prints", "envelope"),
+)
 
 
 class UpgradedProject:
     def __init__(self, sample, root, model):
-        self.scenarios = scenarios_of(int(sample.name.partition(".")[0]))
+        self.number = int(sample.name.partition(".")[0])
+        self.scenarios = scenarios_of(self.number)
         self.root, self.model = root, model
         unpack(sample, root)
         (root / "upgraded").touch()
@@ -104,11 +108,11 @@ async def check_records(project):
         if scenario.state == "COMPLETED" and scenario.output:
             assert await project.output(scenario.id) == scenario.output
         del old["url"]
-        if scenario.id == "call":
+        if scenario.id == "call" and project.number == 2:
             # The release left out the call that the waiting child workflow has made.
             old["usage"]["tool_calls"] += 1
         if scenario.state == "calling" or scenario.id == "queued_answer":
-            old = {key: value for key, value in old.items() if key not in (*CHANGING_FIELDS, "approvals", "prints")}
+            old = {key: value for key, value in old.items() if key not in CHANGING_FIELDS}
             new["steps"] = new["steps"][: len(old["steps"])]
         assert losses(old, new, scenario.id) == []
 
@@ -129,8 +133,13 @@ async def check_show(project):
         assert [(step.task, step.eval) for step in view.steps[: len(old)]] == [(s["task"], s["eval"]) for s in old]
     view = await project.client.show("finished")
     assert (view.input.data, view.steps[-1].output.data) == ("«finished»", project.shown("finished")["output"])
-    assert all(step.missing and not step.calls for step in view.steps)
-    assert "an earlier release ran this step" in (await project.command("show", "chatted", "--step", "1")).out
+    shown = (await project.command("show", "chatted", "--step", "1")).out
+    if project.number == 2:
+        assert all(step.missing and not step.calls for step in view.steps)
+        assert "an earlier release ran this step" in shown
+    else:
+        assert all(step.calls and not step.missing for step in view.steps)
+        assert "«chatted»" in shown
 
 
 async def check_evidence(project):
@@ -148,9 +157,13 @@ async def finish_runs(project):
         for answer in scenario.answers:
             receipt = await project.client.answer((await project.open_ask(scenario.id)).id, **answer)
             assert receipt.state == "applied", (scenario.id, receipt.message)
-    outputs = {each.id: await project.output(each.id) for each in project.scenarios if not each.state.isupper()}
+    expected = {each.id: each.output for each in project.scenarios if not each.state.isupper()}
+    if project.number >= 3:
+        del expected["undo"], expected["study"]
+        assert (await project.result("undo")).status == "FAILED"
+        assert (await project.output("study"))["evaluations"] == 6
+    outputs = {run: await project.output(run) for run in expected}
 
-    expected = {each.id: each.output for each in project.scenarios if each.id in outputs}
     cooled = pytest.approx(project.shown("simulated")["output"])
     assert outputs.pop("simulation_child")["outputs"] == cooled
     del expected["simulation_child"]
