@@ -141,12 +141,20 @@ class TaskContext:
     def _expand(self, text: str, kind: macros.Field) -> str:
         return macros.expand(text, self._macro_scope, kind) if "{{" in text else text
 
+    def inputs_of(self, templates: list[str]) -> list[str]:
+        """Return texts that identify these data templates and the values that they read. Nothing is rendered."""
+        sources = self._with_macros(templates) if self.task.short else templates
+        return [*filter(None, sources), *(each.encode().decode() for each in self._handles(sources).values())]
+
     async def _variables(self, sources: list[str]) -> dict[str, Value]:
         """Load only the variables that these templates can read, so that an unused 20 MB input costs nothing."""
+        return {name: await self.values.load(handle) for name, handle in self._handles(sources).items()}
+
+    def _handles(self, sources: list[str]) -> dict[str, Handle]:
         names: set[str] = set()
         for found in (_references(source) for source in sources if "{{" in source):
             names.update(found.names, self.state.variables if found.whole else ())
-        return {name: await self.values.load(handle) for name in names if (handle := self.state.variable(name))}
+        return {name: handle for name in sorted(names) if (handle := self.state.variable(name))}
 
 
 class StepContext(TaskContext):

@@ -40,6 +40,8 @@ class ModelCallRecord(Frozen):
     """The digest of the message."""
     finish_reason: str = ""
     error: str | None = None
+    outage: bool = False
+    """The provider was down, or refused the account or the model."""
     seconds: float = 0
     usage: Usage = Usage()
 

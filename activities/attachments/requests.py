@@ -15,57 +15,70 @@ from .store import AttachmentError
 _PAGES_NAMED = 10
 
 
-async def with_contents(ctx: StepContext, messages: Sequence[Message], provider: str, model: str) -> Sequence[Message]:
-    """Return the messages as this model must get them. Raise `ModelError` if it cannot be given one of the files."""
+async def with_contents(
+    ctx: StepContext, messages: Sequence[Message], provider: str, model: str, *, is_last: bool
+) -> tuple[Sequence[Message], list[str]]:
+    """Return the messages as this model must get them, and the names of the files that were left out.
+
+    A file that the model cannot be given raises `ModelError`. But if a tool returned it and this model `is_last` of
+    the candidates, the model is told of the error, as with any other of a tool, and can go on in another way.
+    """
     if not any(message.files for message in messages):
-        return messages
+        return messages, []
     accepted, room = await ctx.services.models.accepted_media(provider, model), limits.REQUEST_FILE_BYTES
-    fix = f"choose another model, or set accepts under [backends.{provider}] if this one can"
-    loaded, sent = [], {}
-    try:
-        for message in messages:
-            texts, images, documents = [], list(message.images), []
-            for named in message.files:
-                # A task attaches its files again in each turn, and a model needs them only once.
-                if named.id in sent:
-                    texts.append(f"<file name={sent[named.id]}>As above.</file>")
-                    continue
+    loaded, sent, left_out = [], {}, []
+    for message in messages:
+        texts, images, documents = [], list(message.images), []
+        for named in message.files:
+            # A task attaches its files again in each turn, and a model needs them only once.
+            if named.id in sent:
+                texts.append(f"<file name={sent[named.id]}>As above.</file>")
+                continue
+            try:
                 # A conversation can be a run's input, so nothing that it says about a file is trusted but the id.
                 file, content = await ctx.services.attachments.load(named.id, ctx.pin.file_scopes)
-                if (room := room - file.size) < 0:
+                if file.size > room:
                     total = limits.REQUEST_FILE_BYTES // limits.MIB
                     raise AttachmentError(file.name, f"takes the files of one request past {total} MiB")
-                text = await _as_text(ctx, file, content, accepted, fix)
-                name = sent[file.id] = json.dumps(file.name, ensure_ascii=False)
-                texts.append(f"<file name={name}/>" if text is None else f"<file name={name}>\n{text}\n</file>")
-                if text is None and file.media_type == PDF:
-                    documents.append(Document(**dict(file), data=base64.b64encode(content).decode()))
-                elif text is None:
-                    images.append(Attachment(data=base64.b64encode(content).decode(), mime_type=file.media_type))
-            said = "\n\n".join([*texts, message.content])
-            changes = {"content": said, "images": tuple(images), "files": tuple(documents)}
-            loaded.append(message.replace(**changes) if message.files else message)
-    except AttachmentError as error:
-        # With this kind, the task's next candidate model is tried.
-        raise ModelError(f"{provider}/{model}: {error}", "capacity") from None
-    return loaded
+                text = await _as_text(ctx, file, content, accepted, provider)
+            except AttachmentError as error:
+                if not (is_last and message.role == "tool"):
+                    # With this kind, the task's next candidate model is tried.
+                    raise ModelError(f"{provider}/{model}: {error}", "capacity") from None
+                texts.append(f"Error: you have not been given this file, because {error}.")
+                left_out.append(f"the file {json.dumps(named.name, ensure_ascii=False)}")
+                continue
+            room -= file.size
+            name = sent[file.id] = json.dumps(file.name, ensure_ascii=False)
+            texts.append(f"<file name={name}/>" if text is None else f"<file name={name}>\n{text}\n</file>")
+            if text is None and file.media_type == PDF:
+                documents.append(Document(**dict(file), data=base64.b64encode(content).decode()))
+            elif text is None:
+                images.append(Attachment(data=base64.b64encode(content).decode(), mime_type=file.media_type))
+        said = "\n\n".join([*texts, message.content])
+        changes = {"content": said, "images": tuple(images), "files": tuple(documents)}
+        loaded.append(message.replace(**changes) if message.files else message)
+    return loaded, left_out
 
 
 async def _as_text(
-    ctx: StepContext, file: AttachedFile, content: bytes, accepted: Collection[Media], fix: str
+    ctx: StepContext, file: AttachedFile, content: bytes, accepted: Collection[Media], provider: str
 ) -> str | None:
     """Return the text that stands for the file, or `None` if the model takes the file itself."""
     if file.media_type == TEXT:
         return content.decode()
     if ("pdf" if file.media_type == PDF else "images") in accepted:
         return None
+    fix = f"choose another model, or set accepts under [backends.{provider}] if this one can"
     if file.media_type != PDF:
         raise AttachmentError(file.name, f"is an image, which this model cannot read; {fix}")
     pages = await ctx.services.attachments.page_texts(file, content)
-    if not any(pages):
-        raise AttachmentError(file.name, f"has no text, as in a scan, and this model cannot read a PDF; {fix}")
-    if blank := [str(number) for number, text in enumerate(pages, 1) if not text]:
-        named = ", ".join(blank[:_PAGES_NAMED]) + ("…" if blank[_PAGES_NAMED:] else "")
-        ctx.warn(f'the model got only the text of "{file.name}", and these pages have none: {named}')
-    missing = "(This page is blank, or an image that you cannot see.)"
-    return "\n\n".join(f"[Page {number}]\n{text or missing}" for number, text in enumerate(pages, 1))
+    scans = [str(number) for number, text in enumerate(pages, 1) if text is None]
+    if scans or not any(pages):
+        named = ", ".join(scans[:_PAGES_NAMED]) + ("…" if scans[_PAGES_NAMED:] else "")
+        problem = f"has a scan or a picture in place of text on page{'s' * (len(scans) > 1)} {named}"
+        fix = f"add the text with OCR, as `ocrmypdf --redo-ocr` does, remove such pages, {fix}"
+        raise AttachmentError(
+            file.name, f"{problem if scans else 'has no text'}, and this model cannot read a PDF; {fix}"
+        )
+    return "\n\n".join(f"[Page {number}]\n{text or '(blank)'}" for number, text in enumerate(pages, 1))

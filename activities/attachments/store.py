@@ -62,7 +62,9 @@ class Attachments:
         self._store = store
         self._pool = ProcessPool(f"{__package__}.pdf_child:serve", memory_limit=limits.PDF_MEMORY_BYTES)
         self._readers = asyncio.Semaphore(limits.PDF_READERS)
-        self._texts: LRUCache[str, list[str]] = LRUCache(_CACHED_TEXT_CHARS, lambda pages: sum(map(len, pages)) + 1_000)
+        self._texts: LRUCache[str, list[str | None]] = LRUCache(
+            _CACHED_TEXT_CHARS, lambda pages: sum(len(page or "") for page in pages) + 1_000
+        )
 
     async def check(self, name: str, content: bytes, scope: str) -> CheckedFile:
         """Return the file as it would be stored for this scope, or raise `AttachmentError`."""
@@ -97,8 +99,8 @@ class Attachments:
         record = await self._record(file_id, scopes)
         return record.file.replace(id=file_id), await self._store.get(record.content)
 
-    async def page_texts(self, file: AttachedFile, content: bytes) -> Sequence[str]:
-        """Return the text of each page of a PDF."""
+    async def page_texts(self, file: AttachedFile, content: bytes) -> Sequence[str | None]:
+        """Return the text of each page of a PDF, or `None` for a page that is a picture."""
         if (pages := self._texts.get(file.id)) is None:
             pages = self._texts[file.id] = await self._read_pdf(file.name, content, with_text=True)
         return pages
@@ -116,7 +118,7 @@ class Attachments:
         # The message is the same in every case, so it tells nothing about another scope's files.
         raise AttachmentError(file_id, "is not stored for this scope; upload or attach the file again")
 
-    async def _read_pdf(self, name: str, content: bytes, *, with_text: bool) -> list[str]:
+    async def _read_pdf(self, name: str, content: bytes, *, with_text: bool) -> list[str | None]:
         async with self._readers, self._pool.reserve() as child:
             try:
                 async with asyncio.timeout(limits.PDF_SECONDS):

@@ -29,7 +29,7 @@ def attach_templates(written: Any) -> tuple[str, ...] | None:
     return tuple(items) if all(isinstance(item, str) and item.strip() for item in items) else None
 
 
-async def attach_sources(ctx: StepContext) -> list[str]:
+async def _attach_sources(ctx: StepContext) -> list[str]:
     """Return the ids and paths that the task's `attach` gives."""
     try:
         return _sources(await ctx.render_data(list(ctx.task.attach))) if ctx.task.attach else []
@@ -42,7 +42,7 @@ async def attach_sources(ctx: StepContext) -> list[str]:
 async def files_of_task(ctx: StepContext, prompt: str, more: Iterable[str] = ()) -> tuple[AttachedFile, ...]:
     """Return the files that go with a prompt, each once. `more` has the ids of any others."""
     # A model that got only a file's id would answer without having seen the file.
-    sources = dict.fromkeys([*more, *await attach_sources(ctx), *FILE_ID.findall(prompt)])
+    sources = dict.fromkeys([*more, *await _attach_sources(ctx), *FILE_ID.findall(prompt)])
     try:
         require_count(len(sources))
         return tuple(dict.fromkeys([await _file(ctx, source) for source in sources]))

@@ -25,7 +25,6 @@ from ...schemas.plan import RetryRules
 from ...schemas.text import clip
 from ...schemas.values import Message, timestamp
 from ..attachments.requests import with_contents
-from ..attachments.tasks import attach_sources
 from ..context import StepContext
 from ..errors import AttemptError, BackOffError, OverBudgetError, WorkerNotReadyError
 from ..models.answers import reply_problem, without_reasoning
@@ -54,6 +53,8 @@ class ModelCallResult(Frozen):
     usage: Usage
     asked: str = ""
     """As in `Meter`."""
+    outage: bool = False
+    """As in `ModelError`."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ async def ask_model(ctx: StepContext, request: ModelRequest, after: ModelAnswer 
 
 
 async def _ask(ctx: StepContext, request: ModelRequest, after: ModelAnswer | None, live: TextPublisher) -> ModelAnswer:
-    allowed, question = ctx.retry_rules.requests, await question_id(ctx, ctx.step.number)
+    allowed, question = ctx.retry_rules.requests, question_id(ctx, ctx.step.number)
     first, failures = (after.requests, after.failures) if after else (0, 0)
     if after and reached_limit(ctx.step.allowance, ctx.usage, MODEL_LIMITS):
         raise OverBudgetError("the model has to be asked once more, and the budget is used up")
@@ -126,7 +127,7 @@ async def earlier_answer(ctx: StepContext, request: ModelRequest) -> str | None:
     """Return the text that the model answered in the attempt before this one, if the reply was complete."""
     if ctx.step.number == 0:
         return None
-    question = await question_id(ctx, ctx.step.number - 1)
+    question = question_id(ctx, ctx.step.number - 1)
     for number in itertools.count():
         async with claimed(ctx.values.store, ctx.run.key, f"{question}-{number}", ModelCallResult) as call:
             if (result := call.result) is None:
@@ -137,10 +138,12 @@ async def earlier_answer(ctx: StepContext, request: ModelRequest) -> str | None:
     raise AssertionError("unreachable")
 
 
-async def question_id(ctx: StepContext, attempt: int) -> str:
+def question_id(ctx: StepContext, attempt: int) -> str:
     """Return the prefix of the claim names of an attempt's requests."""
-    # The input is part of it, because after a Reset the same visit may ask another question.
-    asked = (ctx.step.value.encode().decode(), ctx.instruction, *await attach_sources(ctx))
+    # After a Reset the same visit may ask another question, so the name covers the input and all else that is asked.
+    # A template counts by what it reads: with `now` in it, each try renders another text, and would pay again.
+    templates = [*ctx.task.attach, *([ctx.task.instruction or ""] if ctx.task.short else [])]
+    asked = (ctx.step.value.encode().decode(), ctx.instruction, *ctx.inputs_of(templates))
     return stable_id(*ctx.visit, attempt, ctx.run.pin, *asked)
 
 
@@ -151,6 +154,7 @@ def _record_of(sent: SentRequest, result: ModelCallResult) -> ModelCallRecord:
         reply=result.message,
         finish_reason=result.finish_reason,
         error=result.error,
+        outage=result.outage,
         seconds=result.seconds,
         usage=result.usage,
     )
@@ -188,12 +192,12 @@ async def _request(
         reply, model = error, ""
     now = datetime.now(UTC)
     result = partial(ModelCallResult, at=round(now.timestamp(), 3), seconds=round(clock.used, 3), asked=meter.asked)
-    usage = meter.used + Usage(model_calls=1, repeated_calls=call.earlier_starts)
+    usage = meter.used + Usage(model_calls=int(bool(meter.asked)), repeated_calls=call.earlier_starts)
 
     async def build_result() -> ModelCallResult:
         if isinstance(reply, ModelError):
             wait = _backoff(rules, failures + 1, reply) if reply.retryable else None
-            return result(error=str(reply), backoff=wait, usage=usage)
+            return result(error=str(reply), backoff=wait, usage=usage, outage=reply.outage)
         message = _message(reply, request, stable_id(ctx.run.key, name), now)
         (digest,) = await ctx.values.conversations.save_messages([message])
         notes = [f"{model} was asked without: {', '.join(reply.dropped)}"] if reply.dropped else []
@@ -239,18 +243,20 @@ async def _try_candidates(
     models = ctx.services.models
     fallback, usual = ctx.retry_rules.fallback_model, ctx.pin.choices[ctx.task.id].models
     errors: list[ModelError] = []
-    for provider, model in candidates:
+    for number, (provider, model) in enumerate(candidates, 1):
         try:
             # Waiting for the rate limiter is neither working time nor a call in flight.
             async with models.rate_limited(provider):
-                if not errors:
+                messages, left_out = await with_contents(
+                    ctx, meter.request.messages, provider, model, is_last=number == len(candidates)
+                )
+                if not meter.asked:
                     await call.start(repeatable=True)
-                messages = await with_contents(ctx, meter.request.messages, provider, model)
                 answer_in = partial(models.answers.answer_so_far, f"{provider}/{model}", meter.request.messages)
                 async with clock.running():
                     reply = await meter.complete(provider, model, live.begin_request(answer_in), messages)
             models.answers.learn(f"{provider}/{model}", reply.content)
-            return reply, model
+            return reply.replace(dropped=(*reply.dropped, *dict.fromkeys(left_out))), model
         except ModelError as error:
             errors.append(error)
             # The fallback model may be at another provider than the one that keeps failing.

@@ -115,7 +115,7 @@ async def _opening(ctx: StepContext) -> tuple[Message, ...]:
         fit = json.dumps(schema, ensure_ascii=False)
         system.append(f"{when} with JSON alone, and no other text. It must fit this JSON Schema:\n{fit}")
     text = "\n\n".join(system)
-    question = Message(role="user", content=prompt, files=await files_of_task(ctx, prompt))
+    question = Message(role="user", content=prompt, files=await files_of_task(ctx, f"{text}\n{prompt}"))
     return (Message(role="system", content=text), question) if text.strip() else (question,)
 
 

@@ -104,6 +104,11 @@ class ModelError(Exception):
         return self.unreachable or self.kind == "no_model" or (self.kind == "auth" and self.status == 403)
 
     @property
+    def outage(self) -> bool:
+        """Whether the provider would have failed any request, so that the error says nothing about this one."""
+        return self.retryable or self.kind in ("auth", "billing", "no_model")
+
+    @property
     def is_invalid_request(self) -> bool:
         return self.kind == "permanent" and self.status in (400, 422)
 

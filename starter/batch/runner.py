@@ -194,7 +194,9 @@ class BatchRunner:
         self.totals.any_started |= summary is not None
         self.totals.completed_earlier += summary is not None and summary.status is Status.COMPLETED
         # A blocked run stays blocked until someone retries it by its id.
-        must_run = summary is None or summary.status in (Status.FAILED, Status.CANCELLED)
+        must_run = summary is None or (
+            summary.status in (Status.FAILED, Status.CANCELLED) and await runs.may_run_again(summary)
+        )
         if summary and not summary.status.finished:
             budget.count(run_id, summary := await runs.wait(run_id, on_poll))
         try:

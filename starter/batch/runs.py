@@ -178,15 +178,15 @@ class LineRuns:
         A run that cannot simply be retried is replaced by one with a new id, so this follows a chain of replacements.
         `on_found` is called for every run in that chain.
         """
-        run_id, summary = line_id, await self._find(line_id)
+        run_id, summary = line_id, await self.find(line_id)
         while summary:
             on_found(run_id, summary)
             fell_back, is_stale = await self._fell_back(summary), await self._is_stale(summary)
             failed = summary.status.finished and summary.status is not Status.COMPLETED
-            if not (fell_back or is_stale or failed):
+            if not (fell_back or is_stale or failed) or not await self.may_run_again(summary):
                 break
             next_id = _replacement_id(run_id, fell_back=fell_back)
-            if (replacement := await self._find(next_id)) is None:
+            if (replacement := await self.find(next_id)) is None:
                 if fell_back and (effects := await self._side_effects(summary)):
                     self._warn_once(
                         f"lines that ended with a fallback's error are not run again, since that would repeat {effects}"
@@ -205,6 +205,10 @@ class LineRuns:
                 "to run them all with the change, choose a new --id"
             )
         return run_id, summary
+
+    async def may_run_again(self, summary: RunSummary) -> bool:
+        """Return whether a line whose run has ended without a result gets another go. In a batch, each does."""
+        return True
 
     async def _fell_back(self, summary: RunSummary) -> bool:
         """Return whether a kerf run completed with an error as its result, as it does during a model outage."""
@@ -249,7 +253,7 @@ class LineRuns:
         pin = await self.reader.values.load_record(RunConfig, summary.pin or "")
         return await ResumeRules(self.reader.values, HANDLERS).side_effects(pin, await self.journal(summary))
 
-    async def _find(self, run_id: str) -> RunSummary | None:
+    async def find(self, run_id: str) -> RunSummary | None:
         with suppress(RunNotFoundError), self._connection.translate_errors():
             return summary_of(await self.reader.describe(run_id))
         return None

@@ -18,11 +18,12 @@ from ...schemas.record import RunRecord, Status
 from ..batch.results import LineResult
 from ..batch.rows import InputLine
 from ..batch.runner import BatchBudget, BatchRunner, BatchTotals
-from ..batch.runs import LineIds, LineRuns
+from ..batch.runs import LineIds
 from ..runs.checks import require_model
 from ..runs.history import gave_up
 from .cases import Case, has_matcher
 from .results import CaseResult, case_json, variant_json
+from .runs import CaseRuns
 from .variants import Variant
 
 
@@ -62,7 +63,7 @@ class Evaluation(ExitStack):
         settings = load_settings(project)
 
         def open_batch(variant: Variant, role: str) -> _Batch:
-            runs, plan = LineRuns(project, variant.config), variant.plan
+            runs, plan = CaseRuns(project, variant.config), variant.plan
             # Otherwise the judge or a later variant would be refused only after the first had been paid for.
             priced = budget if runs.reader.connection.embedded else Budget()
             for each in (plan, *plan.callees.values()):

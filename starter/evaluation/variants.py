@@ -1,6 +1,8 @@
 """Prepares the workflows that an evaluation runs: each with one model, and the judge."""
 
+import json
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +17,7 @@ from ...schemas.plan import Plan, Task
 from ..batch.runs import LineConfig
 
 _TOOL_FILES = ("tools/**/*.py", "adapters/**/*.py", MCP_FILE)
+_ACTION = re.compile(r"\{\{.*?\}\}")
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Variant:
         config, compiled = self.config, self.config.compiled
         records = [each and each.encode().decode() for each in (self.plan, compiled.policy, compiled.evaluation)]
         files = [file for pattern in _TOOL_FILES for file in sorted(project.root.glob(pattern)) if file.is_file()]
-        servers = {name: backend.base_url for name, backend in settings.backends.items()}
+        servers = {name: [backend.base_url, backend.accepts] for name, backend in settings.backends.items()}
         return [
             self.name,
             records,
@@ -70,8 +73,11 @@ class Variant:
         """Return the digests of the project's files that an `attach` names, or may get from this input."""
         if not (items := [item for task in self._tasks for item in task.attach]):
             return []
+        # What a template will give is not known yet, so each text and number of the input is tried in its place.
+        parts = ["", *(text for _, text in strings_in([given])), *re.findall(r"\d+", json.dumps(given))]
+        paths = dict.fromkeys(part.join(_ACTION.split(item)) for item in items for part in parts)
         # Unlike the method of `Path`, this takes text that is too long for a name.
-        files = filter(os.path.isfile, (project.root / text for _, text in strings_in([items, given])))
+        files = filter(os.path.isfile, (project.root / path for path in paths))
         inside = (file for file in files if file.resolve().is_relative_to(project.root.resolve()))
         return [digest_of(file.read_bytes()) for file in inside if os.access(file, os.R_OK)]
 

@@ -125,19 +125,22 @@ class PastRunReader:
                     yield past
 
     async def read(self, run: RunListing, summary: RunSummary) -> PastRun | None:
-        """Return an ended run, or None with a warning if its stored values are damaged."""
+        """Return an ended run, or None if it is part of an evaluation or, with a warning, if it is damaged."""
         try:
             return await self._read(self._reader.values, run, summary)
         except DamagedValueError as error:
             _log.warning('skipped run "%s": %s', run.id, error)
             return None
 
-    async def _read(self, values: Values, run: RunListing, summary: RunSummary) -> PastRun:
+    async def _read(self, values: Values, run: RunListing, summary: RunSummary) -> PastRun | None:
+        plan, scope, in_evaluation = await self._pinned(values, summary.pin) if summary.pin else (None, None, False)
+        if in_evaluation:
+            # Its cases would distort the rates of real runs, and `flagged --rerun` would give them side effects.
+            return None
         if summary.was_terminated:
             snapshot, record = await self._reader.read(run.id)
             summary = snapshot.summary.replace(usage=record.usage)
         entries = [entry for _, entry in await Journal(values).entries(summary.journal)] if summary.journal else []
-        plan, scope, in_evaluation = await self._pinned(values, summary.pin) if summary.pin else (None, None, False)
         run_input = entries[0].output if entries else None
         completed, ended = run.status is Status.COMPLETED, run.ended_at or run.started_at
         error = summary.failure.message if summary.failure else "the run was cancelled"
@@ -158,8 +161,7 @@ class PastRunReader:
             log |= await self._kerf_fields(plan, entries, run_input)
         log |= {"id": run.id, "status": run.status.value, "usage": summary.usage.model_dump()}
         failed = not completed or (is_kerf and _has_error(result))
-        # A rerun of an evaluation's case would have real side effects, and perhaps another model.
-        flagged = is_kerf and _is_flagged(result) and not in_evaluation
+        flagged = is_kerf and _is_flagged(result)
         steps = _usage_by_task(entries)
         return PastRun(run.id, ended, log, summary.usage, steps, failed, flagged, run_input, scope, run.labels)
 

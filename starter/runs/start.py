@@ -170,7 +170,8 @@ class RunStarter:
                 scopes = {*inherits.file_scopes} - {caller.scope} if inherits else ()
                 fields |= {
                     "origin": origin,
-                    "evaluation": compiled.evaluation,
+                    # A fork or a continuation of an evaluation's run has no more side effects than that run.
+                    "evaluation": inherits.evaluation if inherits else compiled.evaluation,
                     "inherited_scopes": tuple(sorted(scopes)),
                     "conversations": inherits.conversations if inherits else {},
                 }

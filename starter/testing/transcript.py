@@ -135,7 +135,7 @@ class Transcript:
         return kind.model_validate_json(stored)
 
     async def _add_replies(self, ctx: StepContext, where: dict[str, Any]) -> None:
-        question = await question_id(ctx, ctx.step.number)
+        question = question_id(ctx, ctx.step.number)
         for number in itertools.count():
             if (ctx.run.key, name := f"{question}-{number}") in self._seen_claims:
                 continue

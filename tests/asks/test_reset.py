@@ -247,3 +247,20 @@ async def test_a_reapplied_authenticated_answer_counts_only_if_its_ask_was_open_
 
     await until(refused)
     assert (await answer_authenticated(project, await project.ask(run), "Bo")).state == "applied"
+
+
+@pytest.mark.parametrize(("second", "replies"), [("French", 1), ("German", 2)])
+async def test_after_a_reset_a_reply_is_reused_only_if_its_system_message_reads_the_same(project, second, replies):
+    project.model.respond = lambda request: {"content": request.body["messages"][0]["content"]}
+    definition = chain(
+        {"id": "language", "ask": "Which language?"},
+        {"id": "greet", "llm": "Say hello.", "system": "Write {{.language}}. {{uuidv4}}"},
+    )
+    _, first, history = await answered(project, definition, "answer", value="French")
+
+    await reset(project, history, reset_points(history)[0], signals=False)
+    ask = await project.ask(first.id)
+    await project.client.answer(ask.id, "answer", value=second, by="Ana")
+
+    assert (await project.result(first.id)).output.startswith(f"Write {second}.")
+    assert len(project.model.requests) == replies

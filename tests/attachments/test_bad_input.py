@@ -8,7 +8,7 @@ import pytest
 
 from chainwright.activities.attachments.store import AttachmentError, Attachments
 from chainwright.runtime.store import Store
-from chainwright.schemas import InvalidChainError, RefusedError, limits
+from chainwright.schemas import InvalidChainError, RefusedError, RunNotFoundError, limits
 from support.builders import chain, task
 from support.files import image, pdf
 
@@ -41,8 +41,9 @@ async def test_a_bad_file_is_refused_before_a_run_exists(project, name):
     (file := project.root / name).write_bytes(make())
 
     with pytest.raises(RefusedError, match=f'the attachment ".*{name}" {problem}'):
-        await project.client.start(ASK, attach=[file])
-    assert await project.client.runs() == []
+        await project.client.start(ASK, attach=[file], id=project.queue)
+    with pytest.raises(RunNotFoundError):
+        await project.client.status(project.queue)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
 """Each provider gets a run's files in its own form, which fits the types in its SDK."""
 
+import io
 import json
 import re
 
 import pytest
+from pypdf import PdfWriter
+from pypdf.annotations import FreeText
+from pypdf.generic import TextStringObject
 
 from support.builders import calls, chain, chat, reply_of
 from support.fake_claude import FakeClaude
-from support.files import encoded, image, pdf, text_in
+from support.files import encoded, image, joined, names, pdf, scanned, text_in
 from support.native_server import NativeServer
 from support.project import ProjectHarness
 
@@ -136,23 +140,49 @@ async def test_the_settings_can_say_that_a_model_reads_pdfs(native):
     assert_native("chat", native.model.requests[0].body)
 
 
-async def test_a_model_that_takes_no_pdf_gets_its_text_and_is_told_of_pages_without_any(project):
+async def test_a_model_that_takes_no_pdf_gets_its_text_despite_blank_pages_logos_and_backgrounds(project):
     project.model.script({"content": "42"})
+    recognised = "word " * 30 + "end"
+    pages = ("Größe 7", b"", b"1 g 0 0 300 300 re f", scanned("Total 42", size=40), scanned(recognised))
 
-    record = await project.run(ASK, attach=[("a.pdf", pdf("Größe 7", b"", "Total 42"))])
+    record = await project.run(ASK, attach=[("a.pdf", pdf(*pages))])
 
     assert text_in(project.model.requests[0]) == (
-        '<file name="a.pdf">\n[Page 1]\nGröße 7\n\n[Page 2]\n(This page is blank, or an image that you cannot see.)'
-        "\n\n[Page 3]\nTotal 42\n</file>\n\nWhat is due?"
+        '<file name="a.pdf">\n[Page 1]\nGröße 7\n\n[Page 2]\n(blank)\n\n[Page 3]\n(blank)\n\n[Page 4]\nTotal 42'
+        f"\n\n[Page 5]\n{recognised}\n</file>\n\nWhat is due?"
     )
-    assert record.warnings == ('the model got only the text of "a.pdf", and these pages have none: 2',)
+    assert record.warnings == ()
 
 
-async def test_a_scan_is_an_error_for_a_model_that_takes_no_pdf(project):
-    record = await project.run(ASK, attach=[("scan.pdf", image("pdf"))])
+async def test_the_text_of_a_pdf_has_what_was_filled_in(project):
+    project.model.script({"content": "42"})
+    writer = PdfWriter(clone_from=io.BytesIO(pdf("Amount:")))
+    field = names(T=TextStringObject("amount"), V=TextStringObject("42 EUR"), FT="/Tx")
+    writer.add_annotation(0, names(Subtype="/Widget", Parent=field))
+    writer.add_annotation(0, FreeText(text="Paid in May", rect=(0, 0, 90, 20)))
+    writer.write(form := io.BytesIO())
 
-    assert (record.status, project.model.requests) == ("FAILED", [])
-    assert '"scan.pdf" has no text, as in a scan, and this model cannot read a PDF' in record.error
+    await project.run(ASK, attach=[("form.pdf", form.getvalue())])
+
+    assert "Amount:\namount: 42 EUR\nPaid in May\n" in text_in(project.model.requests[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "where"),
+    [
+        (image("pdf"), "page 1"),
+        (joined(pdf("Terms"), image("pdf"), pdf(b"", "More"), image("pdf")), "pages 2, 5"),
+        (pdf("Terms", scanned("Scanned with a phone")), "page 2"),
+        (pdf("Terms", scanned("", size=40)), "page 2"),
+        (pdf("Terms", b"0 0 m " + b"1 2 3 4 5 6 c " * 60 + b"f"), "page 2"),
+    ],
+    ids=["scan", "some pages", "stamped", "small", "outlines"],
+)
+async def test_a_scanned_page_is_an_error_for_a_model_that_takes_no_pdf_and_counts_as_no_call(project, content, where):
+    record = await project.run(ASK, attach=[("scan.pdf", content)])
+
+    assert (record.status, project.model.requests, record.usage.model_calls) == ("FAILED", [], 0)
+    assert f"in place of text on {where}, and this model cannot read a PDF; add the text with OCR" in record.error
 
 
 async def test_the_claude_program_gets_images_and_the_text_of_a_pdf(project, tmp_path, monkeypatch):

@@ -84,6 +84,14 @@ async def test_only_the_tasks_that_attach_a_file_get_it(project):
     assert [*map(files_in, project.model.requests)] == [[], [RED, BLUE, terms], [BLUE]]
 
 
+async def test_a_file_in_the_system_message_is_attached(project):
+    project.model.script(OK)
+
+    await project.run(chain({"id": "ask", "llm": "Hi", "system": "Use {{.attachments}}"}), attach=[("a", RED)])
+
+    assert files_in(project.model.requests[0]) == [RED]
+
+
 async def test_extract_gets_the_files_of_a_conversation(project):
     project.model.script(OK, {"content": "{}"})
 

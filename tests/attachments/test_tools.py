@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import mcp_project
-from support.builders import calls, chain, task
+from support.builders import calls, chain, task, when
 from support.files import encoded, files_in, image, pdf, text_in
 from support.web_service import WebService, reply
 
@@ -64,14 +64,32 @@ async def test_a_bad_file_from_a_tool_is_that_tools_error(project):
     assert files_in(request) == []
 
 
-async def test_an_image_from_a_tool_fails_an_agent_whose_model_has_no_vision(project):
+async def test_a_tools_file_that_the_model_cannot_read_is_an_error_that_the_model_sees(project):
     project.configure(model="scripted/gpt-3.5-turbo")
+    (project.root / "scan.pdf").write_bytes(image("pdf"))
+    paths = ({"path": name} for name in ("red.png", "scan.pdf", "invoice.pdf"))
+    project.model.script(calls(*paths, tool="local_fs.read_file"), OK)
+
+    record = await project.run(chain({"id": "look", "agent": "Look.", "tools": ["local_fs.read_file"]}))
+
+    assert (record.output, files_in(request := project.model.requests[1])) == ("ok", [])
+    assert 'not been given this file, because the attachment "red.png" is an image' in text_in(request)
+    assert 'the attachment "scan.pdf" has a scan' in text_in(request)
+    assert "Total 42" in text_in(request)
+    assert record.warnings == ('gpt-3.5-turbo was asked without: the file "red.png", the file "scan.pdf"',)
+
+
+async def test_a_tools_image_goes_to_a_later_candidate_that_reads_it(project):
     project.model.script(calls({"name": "red.png"}, tool="camera.shoot"), OK)
+    config = {"models": ["gpt-3.5-turbo", "gpt-4.1"], "tools": ["camera"]}
+    ask = task(
+        "ask", "chat_completion", execute_config=config, branches=[when("equals", "tool_call", "act")], goto="end"
+    )
 
-    record = await project.run(chain({"id": "look", "agent": "Look.", "tools": ["camera"]}))
+    record = await project.run(chain(ask, task("act", "execute_tool_calls", goto="ask")))
 
-    assert (record.status, len(project.model.requests)) == ("FAILED", 1)
-    assert '"shoot.png" is an image, which this model cannot read' in record.error
+    assert [each.body["model"] for each in project.model.requests] == ["gpt-3.5-turbo", "gpt-4.1"], record.error
+    assert files_in(project.model.requests[1]) == [RED]
 
 
 async def test_read_file_gives_an_image_and_a_pdf(project):

@@ -7,6 +7,7 @@ import pytest
 
 from support.batches import asked, prompt, shout
 from support.builders import chain, chat, down
+from support.command import Command
 from support.evaluations import evaluate, outcomes, reasons, workflow, write_cases
 from support.files import image
 
@@ -135,15 +136,19 @@ async def test_the_same_id_runs_only_what_has_changed(cli, project):
     assert (await calls_and_outcomes())[0] == 0
 
 
-async def test_a_case_runs_again_when_its_attached_file_has_changed(cli, project):
-    workflow(project, "read", {"id": "ask", "llm": "Read it.", "attach": "{{.input.file}}"})
+@pytest.mark.parametrize("path", ["{{.input.file}}", "scans/{{.input.number}}.png"])
+async def test_a_case_runs_again_when_its_attached_file_has_changed(cli, project, path):
+    workflow(project, "read", {"id": "ask", "llm": "Read it.", "attach": path})
     project.model.respond = lambda _: {"content": "ok"}
-    write_cases(project, *(({"file": name, "note": "x" * 5000}, "ok") for name in ("a.png", "b.png")))
-
-    (project.root / "a.png").write_bytes(image())
+    inputs = [{"number": each, "note": "x" * 5000} for each in (1, 2)]
+    write_cases(
+        project,
+        *((each | {"file": f"scans/{each['number']}.png"} if "file" in path else each, "ok") for each in inputs),
+    )
+    project.write("scans/1.png", "").write_bytes(image())
 
     for colour in ("green", "blue"):
-        (project.root / "b.png").write_bytes(image(colour=colour))
+        (project.root / "scans/2.png").write_bytes(image(colour=colour))
         await evaluate(cli, "read", "--id", project.queue)
 
     assert len(project.model.requests) == 3
@@ -188,3 +193,36 @@ async def test_a_default_model_that_only_the_worker_knows_is_refused(cli, projec
     write_cases(project, ("a", "A"))
 
     assert "no model is set" in (await cli("eval", "parent", "cases.jsonl", code=2)).err
+
+
+@pytest.mark.parametrize("name", ["strict", "parent", "kerf"])
+async def test_resuming_gives_another_go_after_an_outage_but_not_after_a_bad_reply(cli, project, name):
+    with (project.root / "chainwright.toml").open("a") as settings:
+        settings.write('\n[retry]\nmax_attempts = 2\ninitial_backoff = "1ms"\n')
+    workflow(project, "strict", {**ASK, "schema": {"type": "object"}})
+    workflow(project, "parent", {"id": "sub", "call": "strict"})
+    project.write("workflows/kerf.json", {"task_type": "summarization", "fallback": "flag"})
+    replies = {"CASE-1": {"content": "no JSON"}, "CASE-2": down(503), "CASE-3": down(401), "CASE-4": down(400)}
+    project.model.respond = lambda request: next(each for key, each in replies.items() if key in str(request.body))
+    write_cases(project, *((key, {"has": {"summary": "ok"}}) for key in replies))
+    assert outcomes(await evaluate(cli, name, "--id", project.queue, code=1)) == ["error"] * 4
+
+    project.model.respond = lambda _: {"content": '{"summary": "ok"}'}
+    resumed = await evaluate(cli, name, "--id", project.queue, code=1)
+
+    assert outcomes(resumed) == ["error", "passed", "passed", "error"], reasons(resumed)
+
+
+async def test_resuming_calls_a_tool_again_that_had_failed(project):
+    source = "from pathlib import Path\ndef register(manager):\n"
+    project.write(
+        "tools/db.py", source + "    manager.tool(lambda: Path('up').read_text(), name='get', read_only=True)"
+    )
+    workflow(project, "main", {"id": "get", "tool": "db.get", "with": {}})
+    write_cases(project, ("a", "yes"))
+    await project.work()
+
+    await evaluate(cli := Command(project.root), "main", "--id", project.queue, code=1)
+    project.write("up", "yes")
+
+    assert outcomes(await evaluate(cli, "main", "--id", project.queue)) == ["passed"]

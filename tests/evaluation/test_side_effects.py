@@ -5,7 +5,7 @@ import pytest
 from support.builders import calls, gated
 from support.command import Command
 from support.evaluations import evaluate, outcomes, reasons, workflow, write_cases
-from support.project import PROBE
+from support.project import PROBE, until
 from support.simulations import PHYSICAL, add_rig, request
 
 WORK = {"id": "act", "tool": "probe.work"}
@@ -125,3 +125,21 @@ async def test_nobody_is_asked_or_notified_and_nothing_is_waited_for(project, ta
     assert (outcomes(report), why in reasons(report)[0]) == (["blocked"], True), reasons(report)
     assert (await project.client.approvals(), project.model.requests) == ([], [])
     assert len(project.calls) == ("on_error" in task)
+
+
+async def test_a_fork_and_a_continuation_keep_the_rules_and_logs_and_stats_have_only_real_runs(cli, project):
+    workflow(project, "main", {"id": "say", "llm": "Hi"}, WORK, DONE)
+    project.model.respond = lambda _: {"content": "Hello"}
+    run = (await evaluate(cli, "main", code=1))["cases"][0]["results"][0]["run"]
+
+    fork = await project.result(await project.client.fork(run, "act"))
+    turn = await project.run("main", "Go on", continues=run)
+
+    assert (fork.error_kind, turn.error_kind, project.calls) == ("evaluation", "evaluation", [])
+    real = await project.run("main")
+
+    async def logged():
+        return [each["id"] for each in (await cli("logs", "--json")).json]
+
+    assert await until(logged) == [real.id]
+    assert (await cli("stats", "--json")).json["total_runs"] == 1

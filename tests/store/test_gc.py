@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import time
 from datetime import UTC, datetime
 
@@ -6,6 +7,7 @@ import pytest
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 
+from chainwright.runtime.encryption import KEYS_VARIABLE
 from chainwright.runtime.store import DamagedValueError, digest_of
 from chainwright.runtime.store.metadata import attest, is_attested
 from chainwright.runtime.store.values import Conversations
@@ -16,6 +18,7 @@ from chainwright.schemas.values import Message
 from chainwright.starter.gc.collect import GRACE_SECONDS, collect_garbage
 from support.builders import agent, calls, chain, chat, down, each, gated, outputs, probe, reply_of, said, task
 from support.command import Command
+from support.files import pdf
 from support.project import ProjectHarness, until
 from support.simulations import add_rig, request
 from support.stored import set_modified, write_stored
@@ -111,10 +114,15 @@ async def test_a_waiting_parent_keeps_its_ended_children_its_ask_and_its_attesta
     assert len(project.calls[-1]["input"][0]["output"]) == 3000
 
 
-async def test_an_attachment_stays_as_long_as_a_run_that_has_it(project, gc, open_store):
+@pytest.mark.parametrize("encrypted", [False, True], ids=["plain", "encrypted"])
+async def test_an_attachment_stays_as_long_as_a_run_that_has_it(
+    backend, encrypted, monkeypatch, project, gc, open_store
+):
+    if encrypted:
+        monkeypatch.setenv(KEYS_VARIABLE, base64.b64encode(bytes(range(32))).decode())
     project.model.script({"content": "Read."})
     definition = chain({"id": "go", "approval": "Go?"}, {"id": "ask", "llm": "Read.", "attach": "{{.attachments}}"})
-    run = await project.start(definition, attach=[("a.txt", big("clause").encode())])
+    run = await project.start(definition, attach=[("a.txt", big("clause").encode()), ("b.pdf", pdf("Total 42"))])
     ask = await project.ask(run)
     backdate(project)
 
@@ -122,7 +130,7 @@ async def test_an_attachment_stays_as_long_as_a_run_that_has_it(project, gc, ope
     await project.client.answer(ask.id, "approve")
 
     assert (await project.result(run)).output == "Read."
-    assert big("clause") in said(project.model.requests[0])
+    assert all(text in said(project.model.requests[0]) for text in (big("clause"), "Total 42"))
     await gc(run)
     assert await names(open_store()) == set()
 

@@ -26,9 +26,23 @@ def pdf(*pages, padding=0, password=None, compress=False):
     return written.getvalue()
 
 
+def scanned(text, *, size=300):
+    """Return the drawing commands of a page with this text and a square image."""
+    picture = f"q {size} 0 0 {size} 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID x EI Q"
+    return f"{picture} BT /F1 12 Tf 20 20 Td ({text}) Tj ET".encode()
+
+
+def joined(*documents):
+    writer = PdfWriter()
+    for each in documents:
+        writer.append(io.BytesIO(each))
+    writer.write(written := io.BytesIO())
+    return written.getvalue()
+
+
 def names(**entries):
     return DictionaryObject(
-        {NameObject(f"/{key}"): NameObject(each) if isinstance(each, str) else each for key, each in entries.items()}
+        {NameObject(f"/{key}"): NameObject(each) if type(each) is str else each for key, each in entries.items()}
     )
 
 
