@@ -40,6 +40,8 @@ DYNAMIC_CONFIG = {
     "history.timerProcessorMaxPollRPS": 1000,
     # By default no timer, retry or timeout fires in under a second.
     "history.timerProcessorMaxTimeShift": "50ms",
+    # A workflow task's timeout doubles each time that it is lost again, by default up to ten minutes.
+    "history.workflowTaskRetryMaxInterval": "30s",
     # By default `gc` would wait half a minute for the deletion of a run that has just ended.
     "history.transferProcessorUpdateAckInterval": "2s",
     "system.enableActivityEagerExecution": True,
