@@ -143,11 +143,11 @@ async def call_tool(ctx: StepContext, request: ToolRequest) -> ToolCallResult | 
 
 
 async def interrupted_tool_call(ctx: StepContext, tool: ToolName, position: int | None = None) -> Failure | None:
-    """Describe this call for a cancelled run's record, if it is a side effect that started and has no result."""
-    if ctx.loaded.tools.repeatable(tool):
-        return None
-    call_id = CallId.of(ctx, position, repeatable=False)
-    return await interrupted_call(ctx, tool, call_id.key, call_id.claim())
+    """Withdraw a cancelled run's call. Describe it for the record if it is a side effect that has no result."""
+    repeatable = ctx.loaded.tools.repeatable(tool)
+    call_id = CallId.of(ctx, position, repeatable=repeatable)
+    await ctx.services.tools.withdraw(tool.provider, call_id.key)
+    return None if repeatable else await interrupted_call(ctx, tool, call_id.key, call_id.claim())
 
 
 async def mask_result(ctx: StepContext, result: Any, given: Any) -> tuple[Any, bool]:
@@ -306,6 +306,8 @@ class _Invocation:
         return await self._ctx.services.tools.why_missing(self._tool.provider, self._tool.name)
 
     async def _ask_operator(self, authorized: Authorized, cause: NoAnswer, starts: int) -> WaitForAnswer:
+        if evidence := await self._ctx.services.tools.withdraw(self._tool.provider, self._key):
+            cause = cause.replace(message=f"{cause.message}\n{evidence}")
         detail = await _describe_call(self._ctx, self._tool, authorized.input)
         return await ask_about_outcome(self._ctx, self._tool, detail, self._key, cause, starts)
 

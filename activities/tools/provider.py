@@ -106,3 +106,10 @@ class ProjectToolProvider(ToolProvider):
     def config_error(self) -> str | None:
         """Return why `defined_in` cannot be read at all, in which case `names` is empty."""
         return None
+
+    async def withdraw(self, _key: str, /) -> str | None:
+        """Make sure that the call with this key, which gave no answer, cannot start later. Return what is known of it.
+
+        Only a provider whose calls can outlive their worker needs this.
+        """
+        return None

@@ -89,6 +89,11 @@ class ToolRegistry:
             raise ToolError(f'no tool provider "{provider}"; {hint}')
         return kind.reserve(provider)
 
+    async def withdraw(self, provider: str, key: str) -> str | None:
+        """Keep a call that gave no answer from starting later. See `ProjectToolProvider.withdraw`."""
+        kind = self._kind_of(provider)
+        return await kind.withdraw(key) if isinstance(kind, ProjectToolProvider) else None
+
     async def aclose(self) -> None:
         await asyncio.gather(*(kind.aclose() for kind in (*self._project_kinds, *self._built_in_kinds)))
 

@@ -73,8 +73,9 @@ async def run_chain(
     `chain` is a name in `workflows/`. The output is plain JSON data, or a `result_type` that Pydantic validates. The
     other arguments are those of `Client.start`, so a call with an earlier run's `id` and input waits for that run.
     """
-    info, suffix = workflow.info(), workflow.uuid4().hex[:8]
-    stem = "".join(filter(str.isprintable, info.workflow_id)).encode()[: limits.RUN_ID_BYTES - 9]
+    # A workflow that continues as new keeps its id for years, and a repeated suffix would give it an old run's output.
+    info, suffix = workflow.info(), f"{workflow.random().getrandbits(64):016x}"
+    stem = "".join(filter(str.isprintable, info.workflow_id)).encode()[: limits.RUN_ID_BYTES - len(suffix) - 1]
     run_id = f"{stem.decode(errors='ignore')}.{suffix}" if id is None else id
     options = {"input_type": input_type, "vars": vars, "budget": budget, "labels": labels}
     call = _checked_call(run_id, chain=chain, input=input, **options)

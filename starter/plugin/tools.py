@@ -5,15 +5,21 @@ and limits. The engine claims and stores it like any other tool call, and is the
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from typing import Any
 
 from pydantic import TypeAdapter
 from temporalio import activity, workflow
-from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowFailureError,
+    WorkflowHandle,
+)
 from temporalio.common import RetryPolicy, WorkflowIDConflictPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeoutError
@@ -25,6 +31,7 @@ from temporalio.worker import (
     WorkflowInterceptorClassInput,
 )
 
+from ...activities.errors import WorkerNotReadyError
 from ...activities.tools.current_call import NO_RUN, RunInfo, activity_call, call_in_run
 from ...activities.tools.errors import NoAnswerError, ToolError, describe, suggest, tool_error_from
 from ...activities.tools.provider import ProjectToolProvider, ProviderContext, ToolListing, ToolSession
@@ -38,6 +45,7 @@ from ..runs.start import WORKFLOW_TASK_TIMEOUT
 from .bridge import bridge_queue, why_too_large
 
 _WORKFLOW = "ChainwrightActivityTool"
+_ID_PREFIX = "chainwright-tool-"
 _START = "chainwright.start_tool"
 _FAILED = "ToolFailed"
 """The failure type of an activity that certainly failed. Any other failure leaves its outcome unknown."""
@@ -137,12 +145,11 @@ class ActivityTools(ProjectToolProvider, Interceptor):
         memo = {"run": to_jsonable(run_info), "policy": dict(policy)}
         if problem := why_too_large([call, memo]):
             raise ToolError(f"the input {problem}")
-        handle = client.get_workflow_handle(f"chainwright-tool-{key}")
         try:
             handle = await client.start_workflow(
                 _WORKFLOW,
                 call,
-                id=handle.id,
+                id=_ID_PREFIX + key,
                 task_queue=bridge_queue(queue),
                 # An earlier call with this key lost its worker, and the engine has decided to repeat it.
                 id_conflict_policy=WorkflowIDConflictPolicy.TERMINATE_EXISTING,
@@ -155,18 +162,29 @@ class ActivityTools(ProjectToolProvider, Interceptor):
         except RPCError as error:
             raise ProcessKilledError(f"Temporal did not answer about the activity: {error}") from None
         except (asyncio.CancelledError, ProcessKilledError):
-            # A cancel would need a worker, and until one had applied it the activity could still start.
-            with suppress(RPCError):
-                await handle.terminate(reason="the run no longer waits for this call", rpc_timeout=RPC_TIMEOUT)
+            with suppress(WorkerNotReadyError):
+                await self.withdraw(key)
             raise
+
+    async def withdraw(self, key: str, /) -> str | None:
+        """Terminate the call's workflow. A cancel would need a worker, and meanwhile the activity could still start."""
+        handle = next(iter(self._clients.values())).get_workflow_handle(_ID_PREFIX + key)
+        with _unless_missing():
+            await handle.terminate(reason="the run no longer waits for this call", rpc_timeout=RPC_TIMEOUT)
+        with _unless_missing():
+            ended = await handle.describe(rpc_timeout=RPC_TIMEOUT)
+            if ended.status is WorkflowExecutionStatus.COMPLETED:
+                return f"The activity has returned, and the workflow {handle.id} has its result."
+            if worker := _worker_of(ended):
+                return f"The worker {worker} took the activity. If that worker is alive, it may still be running it."
+        return None
 
     async def _result(self, handle: WorkflowHandle[Any, Any]) -> Any:
         """Wait for the call. A stopping worker gives up one that no worker has taken, or it might wait in vain."""
         result = asyncio.create_task(_despite_outages(handle))
         try:
             while not (await asyncio.wait([result], timeout=_POLL_SECONDS))[0]:
-                pending = (await handle.describe()).raw_description.pending_activities if self.stopping else ()
-                if pending and not pending[0].HasField("last_started_time"):
+                if self.stopping and _worker_of(await handle.describe()) == "":
                     raise ProcessKilledError("the worker stopped before the activity had started")
             return result.result()
         finally:
@@ -210,7 +228,9 @@ class _ToolActivity(ActivityInboundInterceptor):
             return await super().execute_activity(input)
         # A header would save this request, but the user's codec does not cover headers by default.
         handle = self._clients[info.task_queue].get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
-        memo = await (await handle.describe(rpc_timeout=RPC_TIMEOUT)).memo()
+        if (call := await handle.describe(rpc_timeout=RPC_TIMEOUT)).status is not WorkflowExecutionStatus.RUNNING:
+            raise ApplicationError("the call was withdrawn after this worker had taken it")
+        memo = await call.memo()
         activity_call.set(call_in_run(_RUN_INFO.validate_python(memo["run"]), info.activity_id, memo["policy"]))
         try:
             return await super().execute_activity(input)
@@ -219,6 +239,21 @@ class _ToolActivity(ActivityInboundInterceptor):
                 raise
             judged = tool_error_from(error, error.message if isinstance(error, ApplicationError) else describe(error))
             raise ApplicationError(str(judged), type=None if isinstance(judged, NoAnswerError) else _FAILED) from error
+
+
+def _worker_of(call: WorkflowExecutionDescription) -> str | None:
+    """Return the worker that has taken a call's pending activity, `""` if none has, or `None` if none is pending."""
+    return next((each.last_worker_identity for each in call.raw_description.pending_activities), None)
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Ignore a workflow that has ended or never started. After any other error the step waits and tries again."""
+    try:
+        yield
+    except RPCError as error:
+        if not is_not_found(error):
+            raise WorkerNotReadyError(f"Temporal did not answer about an activity: {error}") from None
 
 
 async def _despite_outages(handle: WorkflowHandle[Any, Any]) -> Any:

@@ -4,12 +4,14 @@ import asyncio
 from datetime import timedelta
 
 import pytest
+from temporalio import activity
 from temporalio.client import WorkflowHandle
 from temporalio.service import RPCError
 
 from chainwright.schemas import RunNotFoundError
 from chainwright.starter import ActivityTool, ChainwrightPlugin
 from support.command import Command
+from support.evaluations import write_cases
 from support.own_app import App
 from support.own_worker import Parcel, calls, own, resumed, ship
 from support.project import until
@@ -169,6 +171,38 @@ async def test_an_activity_outlasts_a_kill_of_the_server(project_on_own_server, 
         resumed.append(True)
 
         assert (await caller.result(), len(calls)) == ({"kilograms": 2}, 1)
+
+
+async def test_an_activity_that_is_withdrawn_after_a_worker_took_it_does_not_run(app, project, monkeypatch):
+    describe, refused = WorkflowHandle.describe, asyncio.Event()
+
+    async def stalling(handle, **options):
+        if not (activity.in_activity() and activity.info().workflow_id == handle.id and "-tool-" in handle.id):
+            return await describe(handle, **options)
+        await project.client.cancel(project.queue)
+        await project.result(project.queue)
+        asyncio.current_task().add_done_callback(lambda _: refused.set())
+        return await describe(handle, **options)
+
+    monkeypatch.setattr(WorkflowHandle, "describe", stalling)
+    app.chain(shipping())
+
+    await app.run(id=project.queue)
+    await until(refused.is_set)
+
+    assert calls == []
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+async def test_an_evaluation_runs_only_an_activity_that_is_read_only(idle_app, project, read_only):
+    await idle_app.connect([ActivityTool(ship, idempotent=True, read_only=read_only)])
+    await idle_app.work()
+    idle_app.chain(shipping())
+    write_cases(project, ("x", {"kilograms": 2}))
+
+    ended = await Command(project.root)("eval", "flow", "cases.jsonl", "--json", code=0 if read_only else 1)
+
+    assert (len(calls), "--allow-tool activities.ship" in ended.out) == (int(read_only), not read_only)
 
 
 async def test_a_tool_that_no_worker_has_fails_and_says_why(idle_app):

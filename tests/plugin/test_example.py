@@ -56,7 +56,7 @@ async def test_a_workflow_runs_a_chain_across_a_kill_and_replays(project, tempor
 
     assert await ticket.result() == "We have refunded $25.00 for A-17."
     assert (len(project.model.requests), (project.root / "refunds.log").read_text()) == (1, "A-17 2500\n")
-    assert re.search(r"ticket-1\.\w{8} .*COMPLETED", (await command("runs")).out)
+    assert re.search(r"ticket-1\.\w{16} .*COMPLETED", (await command("runs")).out)
     assert "activities.pay_back" in (await command("show", ask.run_id)).out
 
     async def ended():
@@ -90,5 +90,43 @@ async def test_a_kill_during_an_activity_asks_an_operator_and_repeats_nothing(pr
     await project.client.answer(ask.id, "done", value={"order": "A-17", "cents": 2400})
 
     assert (ask.kind, ask.tool) == ("unknown_outcome", "activities.pay_back")
+    assert f"The worker {first.pid}@" in ask.question
     assert await ticket.result() == "We have refunded $24.00 for A-17."
     assert log.read_text() == "A-17 2500\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("then", ["ask", "cancel", "cancel an idempotent one"])
+async def test_an_activity_that_was_queued_at_a_kill_cannot_start_once_a_person_is_told(
+    project, temporal, start_app, then
+):
+    app, queue = project.root / "app.py", f"{project.queue}-own"
+    whole = app.read_text().replace('"support"', f'"{queue}"')
+    if "idempotent" in then:
+        tools = "tools=[ActivityTool(pay_back, idempotent=True)]"
+        whole = whole.replace("tools=[pay_back]", tools).replace("import ChainB", "import ActivityTool, ChainB")
+    app.write_text(whole.replace("activities=[pay_back]", "activities=[pay_back], no_remote_activities=True"))
+    client = await Client.connect(temporal.address)
+    project.model.script({"content": '{"order": "A-17", "cents": 2500}'})
+    first = start_app()
+    await client.start_workflow("Ticket", "It leaks.", id=project.queue, task_queue=queue)
+    (approval,) = await until(project.client.approvals)
+    await project.client.answer(approval.id, "approve")
+
+    async def queued():
+        query = f"WorkflowType = 'ChainwrightActivityTool' AND TaskQueue = '{queue}.chainwright'"
+        found = await anext(client.list_workflows(query), None)
+        call = found and client.get_workflow_handle(found.id)
+        return call and (await call.describe()).raw_description.pending_activities and call
+
+    call = await until(queued)
+    kill(first)
+    if then != "ask":
+        await project.client.cancel(approval.run_id)
+    start_app()
+    if then == "ask":
+        assert "took the activity" not in (await project.ask(approval.run_id, after=approval)).question
+    else:
+        assert (await project.result(approval.run_id)).status == "CANCELLED"
+
+    assert (await call.describe()).status.name == "TERMINATED"
