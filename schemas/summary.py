@@ -21,6 +21,8 @@ MEMO_CURRENT = "chainwright_current"
 """The memo key of a run that a client of this release has started. See `has_change` in `workflows/scheduling.py`."""
 MEMO_SCOPE = "chainwright_scope"
 """The memo key for the caller's scope. A run without it belongs to the `network_scope` setting."""
+MEMO_HOLDER = "chainwright_holder"
+"""The memo key for the principal of the token that started a run, or `""`. Earlier releases' runs lack it."""
 MEMO_LABELS = "chainwright_labels"
 
 CHAIN_ATTRIBUTE = "ChainwrightChain"

@@ -81,7 +81,7 @@ class RequestContext:
                 )
         except IdTakenError as error:
             forgotten = isinstance(error, ForgottenRunError)
-            which = "that is no longer kept" if forgotten else "with another workflow, input or vars"
+            which = "that is no longer kept" if forgotten else "with another principal, workflow, input or vars"
             raise HTTPException(
                 409, f"this Idempotency-Key has started a run {which}; a new run needs a new key"
             ) from None

@@ -39,6 +39,7 @@ from ...schemas.study import ProposerConfig
 from ...schemas.summary import (
     CHAIN_ATTRIBUTE,
     MEMO_CURRENT,
+    MEMO_HOLDER,
     MEMO_LABELS,
     MEMO_REQUEST,
     MEMO_SCOPE,
@@ -144,6 +145,7 @@ class RunStarter:
         reader = RunReader(self._connection, self._store, self._settings, caller and caller.scope)
         caller = caller or Caller(principal=checks.os_user_name(), scope=self._settings.network_scope)
         memo: dict[str, Any] = {MEMO_SCOPE: caller.scope, MEMO_CURRENT: True, **labels_memo(labels)}
+        memo[MEMO_HOLDER] = caller.principal if caller.authenticated else ""
         with run_start_span(name, run_id), self._connection.translate_errors():
             if isinstance(definition, SimulationRequest):
                 if (vars and not definition.proposer) or continues is not None:
@@ -296,6 +298,9 @@ class RunStarter:
             ) from None
         if await existing.memo_value(MEMO_REQUEST, None) != digest:
             raise IdTakenError(f'the id "{run_id}" belongs to a run with another chain, input or vars; choose a new id')
+        # Tools can tell token holders apart, so the same request from another one may have another answer.
+        if await existing.memo_value(MEMO_HOLDER, memo[MEMO_HOLDER]) != memo[MEMO_HOLDER]:
+            raise IdTakenError(f'the id "{run_id}" belongs to a run of another caller; choose a new id')
         _log.info('run "%s" was started before, so it is not started again', run_id)
 
     async def _id_was_used(self, run_id: str) -> bool:

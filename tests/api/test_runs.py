@@ -37,6 +37,30 @@ async def test_one_key_starts_one_run_and_other_input_conflicts(api):
         assert "Idempotency-Key" in await api.post("/runs", other, key, 409)
 
 
+async def test_a_key_gives_no_principal_the_run_of_another(api):
+    api.project.write("workflows/pay.json", chain(probe(args={"fail": "no"})))
+    api.project.configure(network_scope="north")
+    early, key = {"Idempotency-Key": "before-tokens"}, {"Idempotency-Key": "order-18"}
+    await api.start("echo", early)
+    ana, bo = (api.token(name, "north") for name in ("ana", "bo"))
+    await api.result(run := await api.start("pay", ana | key), ana)
+
+    assert "another principal" in await api.post("/runs", {"workflow": "echo"}, bo | early, 409)
+    await api.post("/runs", {"workflow": "pay"}, bo | key, 409)
+    await api.project.client.retry(run)
+    await api.post("/execute", {"workflow_name": "pay", "input_data": ""}, bo | key, 409)
+    assert await api.start("pay", api.token("ana", "north") | key) == run
+
+
+async def test_a_key_still_gives_a_run_that_does_not_record_its_principal(api, monkeypatch):
+    headers = api.token() | {"Idempotency-Key": "order-19"}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("chainwright.starter.runs.start.MEMO_HOLDER", "unused")
+        run = await api.start("echo", headers)
+
+    assert await api.start("echo", headers) == run
+
+
 async def test_a_caller_can_name_no_file_and_supply_no_chain_or_policy(idle_api):
     project, definition = idle_api.project, chain(probe())
     outside = project.write("outside.json", definition)
