@@ -169,6 +169,7 @@ async def read_ending(ctx: StepContext, item: MapItem, we_cancelled: bool) -> tu
     for warning in summary.warnings:
         ctx.warn(f'in "{summary.chain}": {warning}')
     if summary.status is Status.COMPLETED:
+        item = item.replace(pin=summary.pin, journal=summary.journal)
         return item.replace(state="done", output=summary.output, resume=None, repeats=None), None
     resume = await rules.resume_point(summary)
     item = item.replace(resume=resume, prospect=None if resume else await rules.restart_policy(summary))

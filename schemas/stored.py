@@ -312,6 +312,9 @@ class MapItem(Frozen):
     """For a branch of a run with undos: its side effects that have no undo."""
     position: str | None = None
     """For a branch with undos or lasting side effects: the digest of the `WorkflowState` in which it ended."""
+    pin: str | None = None
+    journal: str | None = None
+    """With `pin`, this lets a reader see how a child got its `output`, without asking Temporal about each child."""
 
     def failed_in(self, attempt: int) -> bool:
         return self.state == "failed" and self.attempt == attempt

@@ -11,7 +11,7 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from support.api import serving
-from support.builders import chain, chat, each, gated, task, when
+from support.builders import chain, chat, down, each, gated, said, task, when
 from support.command import EXECUTABLE, Command
 from support.project import TEST_WAIT_SECONDS, until
 
@@ -247,6 +247,37 @@ async def test_no_result_has_an_instruction_or_reasoning(project):
     assert "SECRET" not in json.dumps(told)
     assert (told["talk"]["output"], told["many"]["output"][0]["output"]) == ("Hi", "Hi")
     assert all("left out" in told[name]["note"] for name in ("sort", "down", "above"))
+
+
+async def test_a_prompt_that_was_passed_on_is_left_out_of_json_and_the_runs_own_data_is_not(project):
+    failing = {"id": "say", "llm": "SECRET: {{.input}}", "on_failure": "out"}
+    picking = task("pick", "route", "keep", [when("equals", "Hi", "keep")], prompt_template="{{.input.text}}")
+    workflows = {
+        "weak": [failing, task("out", goto="end")],
+        "many": [{"id": "each", "map": "weak", "with": ["down", "up"]}],
+        "deep": [
+            {"id": "both", "parallel": {"a": {"call": "many"}, "b": {"set": 1}}},
+            {"id": "out", "set": {"all": "{{.both.a}}"}},
+        ],
+        "boxed": [failing, {"id": "out", "set": {"answer": "{{.say}}"}}],
+        "data": [{"id": "box", "set": {"text": "up"}}, {"id": "inner", "call": "routed"}],
+        "routed": [picking, {"id": "keep", "set": {"text": "{{.input.text}}"}}],
+    }
+    for name, tasks in workflows.items():
+        project.write(f"workflows/{name}.json", {"id": name, "tasks": tasks})
+    project.model.respond = lambda request: down(400) if "down" in said(request) else {"content": "Hi"}
+
+    async with offering(project, *workflows) as client:
+        many, deep, boxed, data = [
+            result(await client.call_tool(name, {"input": "down"})) for name in ("many", "deep", "boxed", "data")
+        ]
+
+    for told in (many, deep, boxed):
+        assert "SECRET" in json.dumps((await project.result(told["run_id"])).output)
+        assert ("SECRET" in json.dumps(told), "left out" in told["note"]) == (False, True)
+    assert [(item["input"], item["output"]) for item in many["output"]] == [("down", None), ("up", "Hi")]
+    assert (deep["output"], boxed["output"]) == ({"all": many["output"]}, {"answer": None})
+    assert (data["output"], "note" in data) == ({"text": "up"}, False)
 
 
 async def test_an_input_that_is_no_object_keeps_its_references_and_data_keeps_its_messages(project):
