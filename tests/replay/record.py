@@ -9,15 +9,19 @@ import os
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from temporalio.client import WorkflowFailureError
 from upgrades.archive import MachineDetails, history_text
 
 from chainwright.schemas import Budget
+from support import own_worker
 from support.builders import after, agent, call, calls, chain, chat, each, gated, probe, task, when, work
 from support.model_server import ModelServer
+from support.own_app import App
 from support.project import ProjectHarness, answer_authenticated, kill, until
 from support.simulations import COOLING, request
 from support.studies import bowl_source, optimization
@@ -329,6 +333,32 @@ async def record(scenario, folder):
                 )
 
 
+async def record_plugin(folder, address):
+    """Record a user's workflow and the plugin's two, for a run that completes and for one that its caller cancels."""
+    with ModelServer() as model:
+        async with ProjectHarness(folder / "plugin", model) as project, (app := App(project, address)).stack:
+            await app.connect()
+            await app.work()
+            for name, then in (("cancelled", "hang"), ("completed", "")):
+                arguments = {"parcel": {"kilograms": 2}, "then": then}
+                app.chain({"id": "ship", "tool": "activities.ship", "with": arguments})
+                caller = await app.call()
+                if then:
+                    await until(lambda: own_worker.calls)
+                    await caller.cancel()
+                with suppress(WorkflowFailureError):
+                    await caller.result()
+                history = await caller.fetch_history()
+                started = (each.child_workflow_execution_started_event_attributes for each in history.events)
+                child = next(each.workflow_execution.workflow_id for each in started if each.initiated_event_id)
+                tool = [each for each in own_worker.calls if each != "cancelled"][-1][2].workflow_id
+                for part, workflow_id in (("caller", caller.id), ("run", child), ("tool", tool)):
+                    history = await app.client.get_workflow_handle(workflow_id).fetch_history()
+                    (FOLDER / "plugin" / f"{name}-{part}.json").write_text(
+                        history_text(history, MachineDetails(folder))
+                    )
+
+
 async def main():
     FOLDER.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, TemporalServer(Path(folder) / "temporal") as server:
@@ -336,6 +366,9 @@ async def main():
         for scenario in SCENARIOS:
             if not any(FOLDER.glob(f"{scenario.__name__}-*.json")):
                 await record(scenario, Path(folder))
+        if not (FOLDER / "plugin").exists():
+            (FOLDER / "plugin").mkdir()
+            await record_plugin(Path(folder), server.address)
 
 
 if __name__ == "__main__":

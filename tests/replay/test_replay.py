@@ -13,7 +13,9 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from temporalio.workflow import NondeterminismError
 
 from chainwright.runtime.temporal.converter import DATA_CONVERTER
+from chainwright.starter import ChainwrightPlugin
 from chainwright.worker import WORKFLOWS
+from support import own_worker
 from support.builders import agent, calls, reply_of
 
 # Unlike the worker's, it restricts our workflow modules, so a clock or a random number in them fails here.
@@ -62,6 +64,15 @@ async def test_a_history_of_other_commands_does_not(replay):
     changed = text.replace(json.dumps("call_tool"), json.dumps("call_model"))
 
     assert isinstance((await replay(changed)).replay_failure, NondeterminismError)
+
+
+@pytest.mark.parametrize("ending", ["completed", "cancelled"])
+@pytest.mark.parametrize("part", ["caller", "run", "tool"])
+async def test_a_recorded_history_of_the_plugin_replays(ending, part, tmp_path):
+    plugin = ChainwrightPlugin(tmp_path, tools=[own_worker.ship])
+    text = (HISTORIES / "plugin" / f"{ending}-{part}.json").read_text()
+
+    await Replayer(workflows=[own_worker.Caller], plugins=[plugin]).replay_workflow(history_of(text))
 
 
 async def test_the_second_run_of_a_warm_worker_replays_in_a_new_process(project):

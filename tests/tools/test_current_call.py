@@ -12,6 +12,7 @@ from chainwright.schemas.stored import Caller, RunConfig
 from support.api import serving
 from support.builders import calls, chat, said
 from support.command import Command
+from support.project import until
 from support.studies import bowl_source, optimization
 
 GUIDE = Path(__file__).parents[2] / "docs/guides/tools.md"
@@ -118,13 +119,39 @@ async def test_without_a_token_there_is_no_caller_and_a_body_cannot_claim_one(pr
     assert served(project) == [(local["id"], ADA, None), (own.id, ADA, None)]
 
 
-async def test_a_start_by_name_as_a_schedules_has_its_vars_and_no_caller(project):
+async def test_a_start_by_name_has_its_vars_and_no_caller(project):
     await project.work()
     request = {"chain": "parent", "vars": ADA}
 
     await (await project.temporal()).execute_workflow("ChainWorkflow", request, id="named", task_queue=project.queue)
 
     assert served(project) == [("named", ADA, None)]
+
+
+@pytest.mark.long
+async def test_a_schedules_run_has_its_own_id_the_schedules_vars_and_no_caller(project):
+    await project.work()
+    command = Command(project.root)
+    await command("schedule", "add", "parent", "x", "--every", "1s", "--var", "customer=ada", "--id", project.queue)
+    try:
+        run, variables, caller = (await until(lambda: served(project)))[0]
+    finally:
+        await command("schedule", "remove", project.queue)
+
+    assert ((await project.result(run)).chain, variables, caller) == ("parent", ADA, None)
+
+
+async def test_each_line_of_a_batch_has_its_own_id_and_the_batchs_vars(project):
+    await project.work()
+    project.write("lines.jsonl", '{"input": "1"}\n{"input": "2"}\n')
+
+    ended = await Command(project.root)(
+        "run", "parent", "--batch", "--input-file", "lines.jsonl", "--var", "customer=ada"
+    )
+
+    first, second = (json.loads(line)["run"] for line in ended.out.splitlines())
+    by_run = {run: rest for run, *rest in served(project)}
+    assert by_run == {first: [ADA, None], second: [ADA, None]}
 
 
 async def test_a_retry_keeps_the_caller_and_a_fork_has_none(project):
