@@ -130,7 +130,8 @@ class _Session:
                 run_id = self._own_run(arguments.get("run_id"))
             else:
                 compiled = await self._offered(call.name)
-                key = (call.meta or {}).get(_IDEMPOTENCY_KEY)
+                if (key := (call.meta or {}).get(_IDEMPOTENCY_KEY)) == "":
+                    raise RefusedError(f"{_IDEMPOTENCY_KEY} is empty; give each new call its own key, or leave it out")
                 run_id = self._id_prefix(call.name) + request_digest(secrets.token_hex() if key is None else key)[:16]
                 await self._start(compiled, arguments, run_id)
             return await self._report(run_id)

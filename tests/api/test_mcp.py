@@ -162,6 +162,7 @@ async def test_a_key_repeats_a_call_without_a_second_run(project):
         twice = [client.call_tool("refund", {"order": "A-17"}, meta={KEY: "ticket"}) for _ in range(2)]
         first, second = map(result, await asyncio.gather(*twice))
         other = await client.call_tool("refund", {"order": "B-52"}, meta={KEY: "ticket"})
+        assert "is empty" in error(await client.call_tool("refund", {"order": "A-17"}, meta={KEY: ""}))
         assert (first, len(project.calls)) == (second, 1)
         without = result(await client.call_tool("refund", {"order": "A-17"}))
 
