@@ -149,9 +149,8 @@ def _repeats_a_call(step: StepView, output: ValueView) -> bool:
 
 def _model_call(call: ModelCallView, previous: ModelCallView | None) -> Iterator[str]:
     settings = [f"{name} {value}" for name, value in call.settings.items()]
-    yield "  ".join(
-        filter(None, (f"request to {_bold(call.model)}", ", ".join(settings), _spent(call.seconds, call.usage)))
-    )
+    title = f"request to {_bold(call.model)}" if call.model else "request, not sent"
+    yield "  ".join(filter(None, (title, ", ".join(settings), _spent(call.seconds, call.usage))))
     same_tools = bool(previous and call.tools and call.tools == previous.tools)
     shared = shared_start(previous.messages, call.messages) if previous and not call.earlier_messages else 0
     repeated = [

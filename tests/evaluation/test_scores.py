@@ -1,5 +1,6 @@
 """`chainwright eval`: scores, comparisons, the judge, the budget and resuming."""
 
+import asyncio
 import json
 import threading
 
@@ -10,6 +11,7 @@ from support.builders import chain, chat, down
 from support.command import Command
 from support.evaluations import evaluate, outcomes, reasons, workflow, write_cases
 from support.files import image
+from support.project import until
 
 ASK = {"id": "ask", "llm": "{{.input}}"}
 GRADE = {"id": "grade", "llm": "grade {{.input.output}}", "schema": {"type": "boolean"}}
@@ -226,3 +228,19 @@ async def test_resuming_calls_a_tool_again_that_had_failed(project):
     project.write("up", "yes")
 
     assert outcomes(await evaluate(cli, "main", "--id", project.queue)) == ["passed"]
+
+
+async def test_resuming_runs_a_cancelled_case_again(cli, project):
+    project.model.respond = lambda _: {"sleep": 100}
+    write_cases(project, ("a", "A"))
+    first = asyncio.create_task(evaluate(cli, "loud", "--id", project.queue, code=1))
+    await project.requests(1)
+
+    async def running():
+        return [each.id for each in await project.client.runs() if each.id.startswith(project.queue)]
+
+    await project.client.cancel(*await until(running))
+    assert outcomes(await first) == ["error"]
+    project.model.respond = shout
+
+    assert outcomes(await evaluate(cli, "loud", "--id", project.queue)) == ["passed"]

@@ -18,6 +18,11 @@ def _one_case(project):
     write_cases(project, ("a", "done"))
 
 
+async def open_asks(project, report):
+    """Return the asks of this evaluation's runs and their children. Other tests leave theirs on the server."""
+    return [each for each in await project.client.approvals() if report["id"] in each.run_id]
+
+
 @pytest.mark.parametrize(
     "task",
     [
@@ -66,7 +71,7 @@ async def test_an_undo_that_is_not_allowed_is_not_made_and_nobody_is_asked_about
 
     report = await evaluate(cli, "main", "--allow-tool", "probe.work", code=1)
 
-    assert (outcomes(report), len(project.calls), await project.client.approvals()) == (["blocked"], 1, [])
+    assert (outcomes(report), len(project.calls), await open_asks(project, report)) == (["blocked"], 1, [])
 
 
 async def test_the_judge_has_no_side_effects_either(cli, project):
@@ -123,7 +128,7 @@ async def test_nobody_is_asked_or_notified_and_nothing_is_waited_for(project, ta
     report = await evaluate(Command(project.root), "main", "--allow-tool", "*", code=1)
 
     assert (outcomes(report), why in reasons(report)[0]) == (["blocked"], True), reasons(report)
-    assert (await project.client.approvals(), project.model.requests) == ([], [])
+    assert (await open_asks(project, report), project.model.requests) == ([], [])
     assert len(project.calls) == ("on_error" in task)
 
 
