@@ -15,19 +15,28 @@ def test_the_public_names_are_exactly_these():
 
     assert public == {
         "chainwright.starter": [
+            "ActivityTool",
             "Adapter",
             "Caller",
+            "ChainBlockedError",
+            "ChainCancelledError",
+            "ChainError",
+            "ChainFailedError",
+            "ChainOutputError",
+            "ChainRefusedError",
+            "ChainwrightPlugin",
             "Client",
             "CurrentCall",
             "NoAnswerError",
             "ToolManager",
             "current_call",
+            "run_chain",
             "set_current_call",
         ],
         "chainwright.worker": ["open_worker"],
     }
     assert " ".join(methods) == (
-        "answer approvals ask cancel evidence fork result retry runs send_event show start status step watch"
+        "answer approvals ask cancel evidence fork result retry runs send_event show start status step stream watch"
     )
     assert [
         getattr(chainwright.schemas, name).__name__ for name in chainwright.schemas.__all__
