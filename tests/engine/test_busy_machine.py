@@ -13,6 +13,7 @@ from support.builders import chain, probe
 pytestmark = pytest.mark.long
 
 RUNS, STEPS, BUSY_PROCESSES = 200, 5, 4
+STALLED_SECONDS = 540
 # It ends with its parent, also if the test is killed.
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(100_000))"
 
@@ -32,7 +33,12 @@ async def test_many_runs_at_once_all_finish_and_make_no_call_twice(project_on_ow
     await project.spawn()
 
     async def run(number):
-        return await project.client.result(await project.client.start(steps, f"run {number}"))
+        run_id = await project.client.start(steps, f"run {number}")
+        try:
+            return await asyncio.wait_for(project.client.result(run_id), STALLED_SECONDS)
+        except TimeoutError:
+            described = await (await project.temporal()).get_workflow_handle(run_id).describe()
+            pytest.fail(f"a run has stalled: {await project.client.status(run_id)!r}\n{described.raw_description}")
 
     records = await asyncio.gather(*map(run, range(RUNS)))
 

@@ -136,7 +136,6 @@ async def test_a_refund_waits_for_the_inbox_and_is_only_for_the_customers_own_or
     assert [line.split()[0] for line in log.read_text().splitlines()] == ["A-17"]
 
 
-@pytest.mark.long
 async def test_the_page_ends_with_the_reply_once_when_the_worker_is_killed_in_mid_reply(chat, project):
     worker, never, ends = await project.spawn(), Event(), Event()
     project.model.script(slowly("Good day,", never), slowly("Good morning,", ends, " Ada.", ""))
