@@ -15,6 +15,8 @@ pytestmark = pytest.mark.long
 
 ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
+# The battery's two studies compute for real, which takes many times longer beside other tests than alone.
+STUDY_SECONDS = 400
 
 
 @pytest.fixture
@@ -33,12 +35,14 @@ async def test_the_examples_are_strictly_valid():
     assert "0 errors, 0 warnings" in (await Command(EXAMPLES)("validate", "--strict")).err
 
 
+@pytest.mark.timeout(STUDY_SECONDS + 100)
 @pytest.mark.parametrize("name", ["invoice", "refunds", "digest", "librarian", "battery", "chat"])
 async def test_a_project_is_strictly_valid_and_its_tests_pass_and_take_every_branch(name):
-    cli = Command(EXAMPLES / name)
+    cli = Command(EXAMPLES / name, seconds=STUDY_SECONDS + 60)
 
     assert "0 errors, 0 warnings" in (await cli("validate", "--strict")).err
-    assert {len(chain["untaken"]) for chain in (await cli("test", "--json")).json["coverage"]} == {0}
+    tested = await cli("test", "--json", "--timeout", STUDY_SECONDS)
+    assert {len(chain["untaken"]) for chain in tested.json["coverage"]} == {0}
 
 
 async def test_an_invoice_is_paid_once_two_have_approved_and_unbooked_if_the_bank_refuses(project):
@@ -206,11 +210,11 @@ async def test_the_wing_study_takes_the_least_power_among_the_model_s_wings_that
     assert "must be a number from 10 to 40" in said(examples.model.requests[1])
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(STUDY_SECONDS + 100)
 async def test_the_battery_is_calibrated_and_its_cheapest_cooling_is_signed_off(project):
     copy(EXAMPLES / "battery", project)
     run = await project.start("design", json.loads((project.root / "bench.json").read_text()))
-    ask = await project.ask(run, seconds=300)  # Two whole studies come before it.
+    ask = await project.ask(run, seconds=STUDY_SECONDS)
     await project.client.answer(ask.id, "approve")
 
     design = (await project.result(run)).output

@@ -65,13 +65,13 @@ class RunningCommand:
 class Command:
     """Runs the command in a folder. It is asynchronous because a test's worker may share the event loop."""
 
-    def __init__(self, folder, program=(EXECUTABLE,)):
-        self.folder, self.program = folder, program
+    def __init__(self, folder, program=(EXECUTABLE,), *, seconds=TEST_WAIT_SECONDS * 2):
+        self.folder, self.program, self._seconds = folder, program, seconds
 
     async def __call__(self, *arguments, stdin=None, code=0, **environment):
         """Run the command to its end, and check its exit code."""
         if self.program == (EXECUTABLE,):
-            async with asyncio.timeout(TEST_WAIT_SECONDS * 2):
+            async with asyncio.timeout(self._seconds):
                 return (await _run_forked(arguments, self.folder, os.environ | environment, stdin)).exits(code)
         async with self.start(*arguments, stdin=DEVNULL if stdin is None else PIPE, **environment) as running:
             return (await running.end(stdin)).exits(code)
