@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 PDF = "application/pdf"
 TEXT = "text/plain"
+FIGURE_NOTE = "[This page also has a picture, which you have not been given.]"
+"""Ends the text of such a page of a PDF, so that a model does not answer as if it had seen the whole page."""
 
 Media = Literal["images", "pdf"]
 """The kinds of file that only some models read."""

@@ -9,12 +9,15 @@ from pypdf import PageObject, PdfReader
 from pypdf.generic import DictionaryObject
 
 from ...schemas import limits
+from ...schemas.files import FIGURE_NOTE
 from ...schemas.text import clip, valid_unicode
 
 # A scanner's name or a page number is often the only text on a scanned page.
 _STAMP_CHARS = 100
 # A blank page may have a border. Letters that were turned into outlines have many more segments.
 _BORDER_SEGMENTS = 50
+# Smaller images are logos. One that fills the page is its background, or the scan that its text was recognised from.
+_FIGURE_SHARES = 0.05, 0.9
 
 
 def serve() -> Callable[[tuple[bytes, bool]], list[str | None] | str]:
@@ -56,10 +59,11 @@ def _text_of(page: PageObject) -> str | None:
             image_area += area
 
     text = page.extract_text(visitor_operand_before=measure).strip()
-    is_covered = image_area and image_area > abs(page.mediabox.width * page.mediabox.height) / 2
-    if (is_covered and len(text) < _STAMP_CHARS) or (not text and (image_area or segments > _BORDER_SEGMENTS)):
+    share = image_area and image_area / max(abs(page.mediabox.width * page.mediabox.height), 1)
+    if (share > 0.5 and len(text) < _STAMP_CHARS) or (not text and (share or segments > _BORDER_SEGMENTS)):
         return None
-    return valid_unicode("\n".join([text, *dict.fromkeys(_filled_in(page))])).strip()
+    note = [FIGURE_NOTE] if _FIGURE_SHARES[0] <= share < _FIGURE_SHARES[1] else []
+    return valid_unicode("\n".join([text, *dict.fromkeys(_filled_in(page)), *note])).strip()
 
 
 def _filled_in(page: PageObject) -> Iterator[str]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Sequence
 
 from ...schemas import limits
-from ...schemas.files import PDF, TEXT, Media
+from ...schemas.files import FIGURE_NOTE, PDF, TEXT, Media
 from ...schemas.values import AttachedFile, Attachment, Message
 from ..context import StepContext
 from ..models.errors import ModelError
@@ -18,7 +18,7 @@ _PAGES_NAMED = 10
 async def with_contents(
     ctx: StepContext, messages: Sequence[Message], provider: str, model: str, *, is_last: bool
 ) -> tuple[Sequence[Message], list[str]]:
-    """Return the messages as this model must get them, and the names of the files that were left out.
+    """Return the messages as this model must get them, and a description of each thing that was left out.
 
     A file that the model cannot be given raises `ModelError`. But if a tool returned it and this model `is_last` of
     the candidates, the model is told of the error, as with any other of a tool, and can go on in another way.
@@ -51,6 +51,8 @@ async def with_contents(
             room -= file.size
             name = sent[file.id] = json.dumps(file.name, ensure_ascii=False)
             texts.append(f"<file name={name}/>" if text is None else f"<file name={name}>\n{text}\n</file>")
+            if text and file.media_type == PDF and FIGURE_NOTE in text:
+                left_out.append(f"the pictures in {name}")
             if text is None and file.media_type == PDF:
                 documents.append(Document(**dict(file), data=base64.b64encode(content).decode()))
             elif text is None:

@@ -154,6 +154,17 @@ async def test_a_model_that_takes_no_pdf_gets_its_text_despite_blank_pages_logos
     assert record.warnings == ()
 
 
+async def test_a_model_that_gets_a_pdf_s_text_is_told_of_each_picture_and_so_is_the_run(project):
+    project.model.script({"content": "I cannot see it."})
+    pages = ("Sales", scanned("Figure 1", size=100), scanned("caption " * 20, size=250))
+
+    record = await project.run(ASK, attach=[("a.pdf", pdf(*pages))])
+
+    told = [page.count("has a picture") for page in text_in(project.model.requests[0]).split("[Page ")[1:]]
+    assert told == [0, 1, 1]
+    assert record.warnings == ('main was asked without: the pictures in "a.pdf"',)
+
+
 async def test_the_text_of_a_pdf_has_what_was_filled_in(project):
     project.model.script({"content": "42"})
     writer = PdfWriter(clone_from=io.BytesIO(pdf("Amount:")))
