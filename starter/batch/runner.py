@@ -252,15 +252,15 @@ class BatchRunner:
         return LineResult(
             row.line,
             summary.status.value,
-            run_id,
-            inputs,
-            output,
-            error,
-            model,
-            warnings,
-            row.others,
-            over_budget,
-            seconds,
+            run=run_id,
+            inputs=inputs,
+            output=output,
+            error=error,
+            model=model,
+            warnings=warnings,
+            others=row.others,
+            over_budget=over_budget,
+            seconds=seconds,
         )
 
 
