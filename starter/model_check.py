@@ -104,7 +104,7 @@ class _ModelProbes:
         meter = Meter(self._client, request)
         try:
             async with asyncio.timeout(self._timeout):
-                reply = await meter.complete(self._provider, self._model, None)
+                reply = await meter.complete(self._provider, self._model)
         except TimeoutError:
             raise _ProbeFailedError(f"no reply within call_timeout_seconds, which is {self._timeout:g}") from None
         finally:

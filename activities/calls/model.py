@@ -252,10 +252,8 @@ async def _try_candidates(
                 )
                 if not meter.asked:
                     await call.start(repeatable=True)
-                answer_in = partial(models.answers.answer_so_far, f"{provider}/{model}", meter.request.messages)
                 async with clock.running():
-                    reply = await meter.complete(provider, model, live.begin_request(answer_in), messages)
-            models.answers.learn(f"{provider}/{model}", reply.content)
+                    reply = await meter.complete(provider, model, live, messages)
             return reply.replace(dropped=(*reply.dropped, *dict.fromkeys(left_out))), model
         except ModelError as error:
             errors.append(error)

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ...compiler.chain.resolve import PinError
+from ...runtime.store.live import TextPublisher
 from ...schemas.budget import Usage
 from ...schemas.plan import Plan
 from ...schemas.stored import ModelChoice
 from ...schemas.values import Message
 from .. import tokens
 from ..models.errors import ModelError
-from ..models.types import ModelReply, ModelRequest, OnText, UsageDetails
+from ..models.types import ModelReply, ModelRequest, UsageDetails
 
 if TYPE_CHECKING:
     from ..models.client import ModelClient
@@ -32,23 +33,24 @@ class Meter:
     """The provider and model that the request went to last."""
 
     async def complete(
-        self, provider: str, model: str, on_text: OnText | None, messages: Sequence[Message] = ()
+        self, provider: str, model: str, live: TextPublisher | None = None, messages: Sequence[Message] = ()
     ) -> ModelReply:
-        """Send the request. `messages` replace its own, and have the content of their files."""
-        details, self.asked = UsageDetails(), f"{provider}/{model}"
+        """Send the request, and give `live` its text. `messages` replace its own, and have their files' content."""
+        details, name, answers = UsageDetails(), f"{provider}/{model}", self.models.answers
+        self.asked = name
+        request = replace(self.request, model=model, messages=messages or self.request.messages)
+        on_text = live and live.begin_request(
+            lambda text: answers.answer_so_far(name, self.request, text, is_parsed=details.has_reasoning)
+        )
         try:
-            reply = await self.models.complete(
-                provider,
-                replace(self.request, model=model, messages=messages or self.request.messages),
-                on_text,
-                details,
-            )
+            reply = await self.models.complete(provider, request, on_text, details)
         except (ModelError, TimeoutError, asyncio.CancelledError) as error:
             # A server that refused the request bills nothing. One that stopped responding may have done the work.
             refused = isinstance(error, ModelError) and not error.interrupted
             if details.received_bytes or details.totals.tokens or details.cost or not refused:
                 self._add(self._estimated(provider, model, details))
             raise
+        answers.learn(name, self.request, reply)
         unreported = details.received_bytes and not reply.usage.tokens
         self._add(self._estimated(provider, model, details) if unreported else reply.usage)
         return reply

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from ...schemas.plan import Think
 from ...schemas.values import Message
+from .types import ModelReply, ModelRequest
 
 # Chat Completions servers use all of these finish reasons, or give none.
 _NORMAL = {"", "stop", "stop_sequence", "end", "end_turn", "eos", "eos_token", "complete", "completed", "normal"}
@@ -19,6 +21,10 @@ _CLOSING_TAGS = {
 _OPENING_TAG = re.compile(rf"\s*({'|'.join(map(re.escape, _CLOSING_TAGS))})")
 # A tag in quotes or between two words is a mention of the tag, not the end of reasoning.
 _LONE_CLOSING_TAG = re.compile(r"""(?<![`"'])(?!(?<=\w )</think> \w)</think>(?![`"'])""")
+# The chat templates of these families write the opening tag themselves. A wrong match only delays one reply's text.
+_UNOPENED_MODELS = re.compile(
+    r"(?i)think|reason|\br1\b|qwq|qwen-?(3\.|[4-9])|deepseek-v(3\.|[4-9])|glm-?(4\.[7-9]|[5-9])|minimax-m|nemotron|kimi-k"
+)
 
 
 def reply_problem(reply: Message, finish_reason: str, *, allow_truncated: bool | None = False) -> str | None:
@@ -66,21 +72,26 @@ def _is_reasoning(before: str) -> bool:
 
 
 class AnswerFilter:
-    """Separates the answer from inline reasoning in replies that are still arriving."""
+    """Separates the answer from inline reasoning in replies that are still arriving.
+
+    Reasoning without an opening tag looks like an answer until it ends. So where it is expected, by the model's name or
+    by its last reply, nothing is shown before the closing tag.
+    """
 
     def __init__(self) -> None:
-        self._unopened: set[str] = set()
-        """The models whose last reasoning had no opening tag. That looks like an answer until it ends."""
+        self._is_unopened: dict[tuple[str, Think | None], bool] = {}
+        """Whether the last reply had only the closing tag, for each model and setting of `think`."""
 
-    def answer_so_far(self, model: str, prompt: Sequence[Message], text: str) -> str:
-        if model in self._unopened and not _LONE_CLOSING_TAG.search(text):
+    def answer_so_far(self, model: str, request: ModelRequest, text: str, *, is_parsed: bool = False) -> str:
+        """Return what may be shown of the text. `is_parsed` says that the server has sent reasoning apart from it."""
+        is_unopened = self._is_unopened.get((model, request.think), bool(_UNOPENED_MODELS.search(model)))
+        if is_unopened and not is_parsed and not _LONE_CLOSING_TAG.search(text):
             return ""
-        answer = without_reasoning(Message(role="assistant", content=text), prompt).content.lstrip()
+        answer = without_reasoning(Message(role="assistant", content=text), request.messages).content.lstrip()
         return "" if any(tag.startswith(answer) for tag in _CLOSING_TAGS) else answer
 
-    def learn(self, model: str, reply: str) -> None:
-        """Note from a complete reply how the model marks its reasoning."""
-        if "</think>" in reply and "<think>" not in reply:
-            self._unopened.add(model)
-        elif reply:
-            self._unopened.discard(model)
+    def learn(self, model: str, request: ModelRequest, reply: ModelReply) -> None:
+        """Note from a reply how the model marks its reasoning. One that was cut off before the tag tells nothing."""
+        is_unopened = "</think>" in reply.content and "<think>" not in reply.content
+        if is_unopened or (reply.content and reply.finish_reason.lower() in _NORMAL):
+            self._is_unopened[model, request.think] = is_unopened

@@ -76,6 +76,8 @@ class UsageDetails:
     response_id: str = ""
     received_bytes: int = 0
     """The size of the text, reasoning and tool calls, for an estimate when the provider reports no counts."""
+    has_reasoning: bool = False
+    """Whether the server has sent reasoning apart from the text."""
     input_tokens: int = 0
     """Includes the tokens that were read from the cache or written to it."""
     output_tokens: int = 0

@@ -158,7 +158,9 @@ class TextWatcher:
             self._renew_at = time.monotonic() + RENEW_SECONDS
             await self._store.put_live(self._marker, b"")
         files = await self._store.list_live(self._folder, _EXPIRY_SECONDS)
-        changed = [message for message, file in files.items() if file != self._files.get(message)]
+        # A bucket's times are whole seconds, so a listing can miss a change. A reply in progress is always read.
+        ended = {each.message for each in self._shown.values() if each.complete}
+        changed = [each for each, file in files.items() if each not in ended or file != self._files.get(each)]
         blobs = await asyncio.gather(*(self._store.get_live(self._folder, _EXPIRY_SECONDS, each) for each in changed))
         return files, [_LiveText.model_validate_json(blob) for blob in blobs if blob]
 

@@ -6,11 +6,13 @@ import pytest
 from models.streams import delta, stream
 
 from chainwright.activities.models.answers import AnswerFilter, reply_problem, without_reasoning
+from chainwright.activities.models.types import ModelReply, ModelRequest
 from chainwright.schemas.values import Message
 from support.builders import agent, calls, chain, chat, probe, reply_of, task, when
 from support.native_server import PROTOCOLS, events, framed
 
 HALF = "We will refund you $1"
+HELLO = ModelRequest("", [])
 OBJECT = {"schema": {"type": "object"}}
 
 
@@ -137,9 +139,36 @@ def test_a_closing_tag_that_the_prompt_holds_is_a_quotation():
 @pytest.mark.parametrize("reasoning", ["", "<think>a <b></think>\n", " <think>a</think><thought>b</thought>"])
 def test_live_text_starts_after_the_reasoning_however_it_is_split(reasoning):
     text = f"{reasoning}<b>42</b> <think>"
-    shown = [AnswerFilter().answer_so_far("model", [], text[:end]) for end in range(len(text) + 1)]
+    shown = [AnswerFilter().answer_so_far("model", HELLO, text[:end]) for end in range(len(text) + 1)]
     assert all(later.startswith(earlier) for earlier, later in pairwise(shown))
     assert shown[-1] == "<b>42</b> <think>"
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "vllm/deepseek-ai/DeepSeek-R1-Distill-Qwen-7B",
+        "ollama/deepseek-r1:8b",
+        "vllm/Qwen/QwQ-32B",
+        "cerebras/qwen-3-235b-a22b-thinking-2507",
+        "local/Qwen3.6-27B",
+        "vllm/zai-org/GLM-4.7",
+    ],
+)
+def test_a_model_whose_template_opens_the_reasoning_shows_none_of_it_in_its_first_reply(model):
+    text = "The instruction says to hide this.</think>\n\nHi."
+    assert {AnswerFilter().answer_so_far(model, HELLO, text[:end]) for end in range(len(text) + 1)} == {
+        *("", "H", "Hi", "Hi.")
+    }
+    assert AnswerFilter().answer_so_far(model, HELLO, "Hi", is_parsed=True) == "Hi"
+
+
+def test_only_a_whole_reply_with_the_same_think_shows_that_a_model_does_not_reason():
+    answers, quick = AnswerFilter(), ModelRequest("", [], think="off")
+    answers.learn("qwq", HELLO, ModelReply(content="Hmm, and", finish_reason="length"))
+    answers.learn("qwq", quick, ModelReply(content="Hi.", finish_reason="stop"))
+
+    assert [answers.answer_so_far("qwq", request, "Text") for request in (HELLO, quick)] == ["", "Text"]
 
 
 async def test_no_handler_takes_reasoning_for_the_answer(project):

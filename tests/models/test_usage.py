@@ -29,7 +29,7 @@ def meter(native, make_client):
 
 async def used_by(meter, provider):
     with pytest.raises(ModelError):
-        await meter.complete(provider, "m", None)
+        await meter.complete(provider, "m")
     return meter.used
 
 
@@ -76,7 +76,7 @@ async def test_a_request_that_reaches_no_server_uses_nothing(make_client):
 
 async def test_a_request_that_is_cancelled_counts_its_prompt(native, meter):
     native.script({"hold": threading.Event()})
-    asking = asyncio.create_task(meter.complete("chat", "m", None))
+    asking = asyncio.create_task(meter.complete("chat", "m"))
     await asyncio.to_thread(native.wait_for_requests, 1)
     asking.cancel()
     await asyncio.wait([asking])
@@ -86,7 +86,7 @@ async def test_a_request_that_is_cancelled_counts_its_prompt(native, meter):
 
 async def test_a_reply_with_no_usage_is_estimated(native, meter):
     native.script({"raw": [delta("stop", content=LONG), DONE]})
-    await meter.complete("chat", "m", None)
+    await meter.complete("chat", "m")
     assert (meter.used.input_tokens, meter.used.output_tokens) == (100, 10_000)
 
 

@@ -4,6 +4,7 @@ Paused text ends in punctuation, because a letter is held back if a secret in th
 """
 
 import asyncio
+import time
 from threading import Event
 
 import pytest
@@ -15,7 +16,7 @@ from support.builders import call, chain, chat, each
 from support.command import Command
 from support.project import kill, until
 from support.screen import Screen
-from support.stored import set_modified, stored_files
+from support.stored import set_modified, stored_bytes, stored_files
 from support.streaming import Consumer, slowly
 
 TWICE = {"retry_policy": {"max_attempts": 2}}
@@ -127,6 +128,22 @@ async def test_reasoning_is_never_a_token(project):
     assert "".join(each.text for each in page.of(Token)) == "Hi, Bo."
 
 
+@pytest.mark.parametrize("reasoning", [("Hmm.", "</think>"), ({"reasoning": "Hmm."}, "")], ids=["inline", "parsed"])
+async def test_a_known_model_s_first_reply_streams_without_its_reasoning(project, reasoning):
+    project.configure(model="scripted/Qwen/QwQ-32B")
+    closes, ends = Event(), Event()
+    project.model.script(slowly(reasoning[0], closes, f"{reasoning[1]}Hi.", ends, ""))
+    page = await follow(project, chain(chat()))
+    if reasoning[1]:
+        await until(lambda: stored_files(project.store, "live/*/*"), "the reply's file")
+    closes.set()
+    await page.shows("Hi.")
+    ends.set()
+    await page.end()
+
+    assert [each.text for each in page.of(Token)] == ["Hi."]
+
+
 async def test_reasoning_without_an_opening_tag_is_withdrawn_and_from_then_on_held_back(project):
     closes, ends = Event(), Event()
     project.model.script(slowly("Hmm.", closes, "</think>Hi.", ""))
@@ -145,6 +162,22 @@ async def test_reasoning_without_an_opening_tag_is_withdrawn_and_from_then_on_he
     ends.set()
     await page.end()
     assert [each.text for each in page.of(Token)] == ["Hi."]
+
+
+async def test_a_change_that_keeps_a_file_s_size_and_time_is_seen(tmp_path):
+    store = Store(tmp_path)
+    publisher, watcher = live.TextPublisher(store, ["run"], EMPTY), live.TextWatcher(store, "run")
+    publisher.begin_request(str)("Hi,")
+    await until(watcher.poll)
+    set_modified(tmp_path, "live/*/m", second := time.time() + 60)
+    await watcher.poll()
+    size = stored_bytes(tmp_path, "live/*/m")
+
+    await publisher.close("Hi,!")
+    set_modified(tmp_path, "live/*/m", second)
+
+    assert stored_bytes(tmp_path, "live/*/m") == size
+    assert ([each.text for each in await watcher.poll()], watcher.unfinished()) == (["!"], [])
 
 
 async def test_nothing_is_written_until_someone_watches_who_then_gets_the_text_up_to_its_limit(tmp_path):

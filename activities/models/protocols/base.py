@@ -168,6 +168,7 @@ class ReplyDecoder(ABC):
         """Add a fragment to a part. Reply text is also streamed to the caller, unless `live` is false."""
         if text:
             part.pieces.append(self.counted(text))
+            self.usage.has_reasoning |= part.kind == "reasoning"
             if live and part.kind == "text" and self._on_text:
                 self._on_text(valid_unicode(text))
 
