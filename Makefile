@@ -6,8 +6,6 @@ SOURCE := activities compiler runtime schemas starter workflows worker.py
 # Many tests wait for Temporal's timeouts, so four processes fill two cores. Each runs a server of its own.
 JOBS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
-# It fills every core on purpose, which would make the tests beside it time out.
-BUSY_TEST := tests/engine/test_busy_machine.py
 
 # The tests start hundreds of processes, which would spend most of their time compiling imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,8 +27,8 @@ test: temporal ## Run the quick tests, on a real Temporal server with a scripted
 	$(PYTEST) --ignore tests/ui
 
 test-long: temporal ## Run the tests that wait for timeouts or start many processes
-	$(PYTEST) --ignore tests/ui --ignore $(BUSY_TEST) -m long
-	$(BIN)/pytest $(BUSY_TEST) -m long
+	$(PYTEST) --ignore tests/ui -m 'long and not alone'
+	$(BIN)/pytest --ignore tests/ui -m alone
 
 test-ui: temporal ## Drive the Temporal web UI in Chromium, which must be on PATH
 	$(BIN)/pytest tests/ui

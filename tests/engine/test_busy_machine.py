@@ -10,7 +10,7 @@ import pytest
 
 from support.builders import chain, probe
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.alone]
 
 RUNS, STEPS, BUSY_PROCESSES = 200, 5, 4
 STALLED_SECONDS = 540

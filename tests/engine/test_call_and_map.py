@@ -261,6 +261,7 @@ async def test_items_that_end_in_reverse_order_around_a_kill_give_the_same_outpu
 
 
 @pytest.mark.long
+@pytest.mark.alone
 @pytest.mark.timeout(900)
 async def test_2000_items_stay_within_temporals_limits_and_a_kill_repeats_no_finished_one(project):
     project.write("workflows/read.json", chain(probe(tool="read")))

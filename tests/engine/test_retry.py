@@ -82,7 +82,9 @@ async def test_a_gated_call_is_asked_about_again(project):
     assert (await project.result(run)).output == "fixed"
 
 
-@pytest.mark.parametrize("count", [12, pytest.param(500, marks=[pytest.mark.long, pytest.mark.timeout(600)])])
+@pytest.mark.parametrize(
+    "count", [12, pytest.param(500, marks=[pytest.mark.long, pytest.mark.alone, pytest.mark.timeout(600)])]
+)
 async def test_a_retry_of_a_map_with_3_failures_runs_those_3_and_then_what_follows(project, count):
     bad = failing(project, "1", "5", "11")
     look = probe(tool="read", **{"with": {"seen": "{{ .each_eval }}"}})
