@@ -18,6 +18,7 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker, WorkflowInstance, WorkflowInstanceDetails
 
 from chainwright.activities.definitions import Activities
+from chainwright.activities.fairness import FairnessInterceptor
 from chainwright.activities.run_ids import RunIdInterceptor, backfill_run_ids
 from chainwright.activities.services import Services
 from chainwright.runtime.encryption import Keyring, encrypted_parts
@@ -90,6 +91,7 @@ async def running_worker(
         workflows=WORKFLOWS,
         activities=activities.all,
         interceptors=[
+            FairnessInterceptor(),
             *guards,
             RunIdInterceptor(store, tenant.namespace_id),
             DetailsInterceptor(client, settings.serve_url),
