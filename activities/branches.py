@@ -30,6 +30,21 @@ def next_task(task: Task, evaluated: str, counters: Mapping[str, int]) -> str | 
     raise FatalError(task.id, f'no branch matches the eval "{clip(evaluated, _SHOWN_CHARS)}"; add a default branch')
 
 
+async def as_case(ctx: TaskContext, evaluated: str) -> str:
+    """Return a short task's eval as its `cases` spell it, such as `1.0` for 1 or `True` for true. Text is unchanged."""
+    cases = [branch.when for branch in ctx.task.branches if branch.operator == "equals"]
+    if (scalar := _scalar(evaluated)) is None or evaluated in cases:
+        return evaluated
+    if (same := next((case for case in cases if _scalar(case) == scalar), None)) is None:
+        return evaluated
+    return same if isinstance(await ctx.render_data(ctx.task.eval_template), int | float | None) else evaluated
+
+
+def _scalar(text: str) -> Decimal | str | None:
+    """Return the number, or the keyword in lower case, that this text stands for."""
+    return text.lower() if text.lower() in ("true", "false", "null") else _number(text)
+
+
 def _matches(task: Task, branch: Branch, evaluated: str, counters: Mapping[str, int]) -> bool:
     if branch.operator in TEXT_OPERATORS:
         # A template in a YAML block ends in a line break, and "é" may be saved as one character or as two.

@@ -19,7 +19,7 @@ from ..schemas.stored import JournalEntry
 from ..schemas.text import clip
 from ..schemas.values import Handle, Value
 from .asks.create import NEVER_EXPIRES, create_ask, who_and_why
-from .branches import is_routed, next_task
+from .branches import as_case, is_routed, next_task
 from .context import Done, StepContext
 from .errors import AttemptError, FatalError, NotStartedError, OverBudgetError, StopError
 from .evaluation import instead_of_asking
@@ -99,6 +99,7 @@ async def _succeed(ctx: StepContext, done: Done) -> StepResult:
         if task.eval_template is not None:
             after = ctx.at(ctx.state.with_result(task.id, done.output, eval_handle))
             evaluated = await after.render_data_text(task.eval_template)
+            evaluated = await as_case(after, evaluated) if task.short else evaluated
             eval_handle = await ctx.values.save_text(evaluated)
         field = "print"
         if task.print_template is not None:

@@ -40,6 +40,22 @@ async def test_cases_compare_the_output_or_the_switch(project):
     assert (await project.run(definition, "odd")).error == 'task "pick": no case matches "odd"; add a case, or next'
 
 
+async def test_a_case_matches_a_number_or_a_boolean_however_it_is_spelt_and_text_only_exactly(project):
+    project.write(
+        "workflows/pick.yaml",
+        """
+        id: pick
+        tasks:
+          - {id: pick, switch: "{{.input.v}}", set: 0, cases: {1.0: hit, 2.50: hit, True: hit}, next: end}
+          - {id: hit, set: "{{.pick_eval}}"}
+        """,
+    )
+
+    outputs = [(await project.run("pick", {"v": value})).output for value in (1.0, 2.5, True, "2.50", "2.5", "true")]
+
+    assert outputs == ["1.0", "2.50", "True", "2.50", 0, 0]
+
+
 async def test_one_visit_more_than_max_visits_fails_the_task(project):
     work = {"id": "work", "tool": "probe.work", "max_visits": 2, "retry_on_failure": 1, "next": "work"}
 
