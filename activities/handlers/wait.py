@@ -71,6 +71,9 @@ async def _begin(ctx: StepContext, config: WaitSection) -> WaitState:
             texts[field] = (await ctx.render_data_text(template)).strip()
         except TemplateError as error:
             raise FatalError(ctx.task.id, f"wait.{field}: {error}") from None
+        # Every run that lacks the value would share the key "null", and could take another's event.
+        if texts[field] == "null" and await ctx.render_data(template) is None:
+            raise AttemptError(f"wait.{field} is null; it must be text or a number", final=True)
         if problem := _problem(field, texts[field]):
             raise AttemptError(problem, final=True)
     now = datetime.now(UTC)

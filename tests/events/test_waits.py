@@ -73,6 +73,14 @@ async def test_events_arrive_under_the_users_own_key_and_are_stored_encrypted(pr
     assert not any(b"secret-" in each for each in (*stored, *history))
 
 
+async def test_a_key_that_is_null_fails_the_task_and_the_text_null_is_a_key(project):
+    await project.client.send_event("paid", 1, key="null")
+    definition = steps(wait(key="{{.input.id}}"))
+
+    assert "wait.key is null" in (await project.run(definition, {"id": None})).error
+    assert (await project.run(definition, {"id": "null"})).output == 1
+
+
 async def test_of_several_runs_that_wait_for_one_key_each_gets_another_event(project):
     runs = [await project.start(steps(wait())) for _ in range(3)]
     for run in runs:
