@@ -145,20 +145,22 @@ def report_odd_numbers(findings: Findings, data: Any, path: DataPath) -> None:
 def keep_number_literals(plan: Plan, findings: Findings) -> Plan:
     """Warn of numbers such as `1.10` under `with`, and keep their literals for tools that expect text there."""
 
-    def with_literals(task: Task, path: DataPath) -> Task:
+    def with_literals(task: Task, at: DataPath, task_id: str) -> Task:
+        if task.undo:
+            task = task.replace(undo=with_literals(task.undo, (*at, "undo"), task_id))
         # The inputs of a simulation are quantities, never text.
         if task.input_template is None or task.handler == "simulate":
             return task
-        shape, literals = task.input_template.shape, []
+        shape, path, literals = task.input_template.shape, (*at, "with"), []
         for place, number in _numbers(shape, path):
             if _LOSSY_NUMBER.fullmatch(literal := _literal(findings, place) or ""):
                 literals.append((place[len(path) :], literal))
                 unless = ", unless the tool's schema asks for text" if task.tool else ""
                 message = f"{shortened(literal)} is the number {number}{unless}; write {quoted(literal)} or {number}"
-                findings.warn("ambiguous", place, message, task.id)
+                findings.warn("ambiguous", place, message, task_id)
         return task.replace(input_template=DataTemplate(shape=shape, spellings=tuple(literals)))
 
-    tasks = tuple(with_literals(task, ("tasks", index, "with")) for index, task in enumerate(plan.tasks))
+    tasks = tuple(with_literals(task, ("tasks", index), task.id) for index, task in enumerate(plan.tasks))
     return plan.replace(tasks=tasks)
 
 

@@ -109,6 +109,11 @@ async def test_a_number_reaches_a_tool_as_it_was_written_only_where_the_tool_tak
     record = await project.run(project.write("workflows/ship.yaml", f"id: ship\ntasks: [{step}]"))
     assert record.output == ["1.10", 19.9, ["1e3"]], record.error
 
+    undo = "{tool: shop.ship, with: {version: 1.10, price: 1, builds: []}}"
+    tasks = f"[{{id: a, set: 1, undo: {undo}}}, {{id: b, fail: stop}}]"
+    record = await project.run(project.write("workflows/ship.yaml", f"id: ship\ntasks: {tasks}"))
+    assert (await project.client.show(record.id)).steps[-1].output.data == ["1.10", 1, []]
+
 
 async def test_an_input_that_is_cut_leaves_a_warning_on_the_run(project):
     tasks = task("first", input_max_bytes=5, goto="fits"), task("fits", input_max_bytes=500, goto="last")
