@@ -91,7 +91,7 @@ def describe_step(step: StepView) -> Iterator[str]:
         yield from _value_block("output", step.output)
     yield from _block("printed", step.printed)
     yield from _block("error", step.error)
-    yield from _block("eval", step.eval)
+    yield from _block("eval", step.eval or None)
     yield from [_fact("next", _exit(step))] if step.next else []
 
 

@@ -231,3 +231,11 @@ async def test_the_requests_of_a_long_agent_do_not_repeat_each_other_without_end
     for request, received in zip(requests, project.model.requests, strict=True):
         messages = messages[: request.earlier_messages] + as_shown(request)
         assert messages == as_received(received)
+
+
+async def test_a_step_without_an_eval_has_no_line_for_one(project):
+    record = await project.run(chain({"id": "a", "set": 1}))
+
+    lines = (await Command(project.root)("show", record.id, "--step", "1")).out.splitlines()
+
+    assert [line.split()[0] for line in lines[-2:]] == ["output", "next"]
