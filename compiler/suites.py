@@ -131,7 +131,7 @@ def entries_of(case: Case) -> Iterator[tuple[DataPath, ScriptEntry]]:
 def _check_entry(entry: ScriptEntry) -> Iterator[tuple[str, str]]:
     if entry.times < 1:
         yield "times", '"times" must be at least 1; or remove the entry'
-    if entry.item is not None and not re.fullmatch(r"\w+(/\w+)*", str(entry.item)):
+    if entry.item is not None and not re.fullmatch(r"(?!-[0-9]+\Z)[^/]+(/[^/]+)*", str(entry.item)):
         yield "item", '"item" is an index from 0 or a branch\'s name, or if they are nested one for each, as in "2/0"'
     if isinstance(entry, DelayedEntry) and entry.sleep:
         try:

@@ -38,9 +38,9 @@ from ...schemas.budget import Budget
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StepInput, StepResult
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.chain_test import DEFAULT_TIMEOUT_SECONDS, Case, ScriptedVerdict
-from ...schemas.plan import Plan
-from ...schemas.record import RunRecord, Status
-from ...schemas.run_state import StartInput
+from ...schemas.plan import START_UNDOS, Plan, undo_id
+from ...schemas.record import ErrorKind, RunRecord, Status
+from ...schemas.run_state import StartInput, StartResult
 from ...schemas.simulation_contracts import AcceptedRequest, SimulationStartResult, StageInput, StageResult
 from ...schemas.stored import Caller, RunConfig
 from ...schemas.text import approver_key
@@ -63,6 +63,7 @@ from .fakes import (
     ScriptedToolChains,
     ScriptedTools,
     as_text,
+    branch_name,
     is_branch,
 )
 
@@ -125,6 +126,8 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
         context = ScriptContext(test.script, run_id, test.script.chains.setdefault(run_id, ""))
         if isinstance(given, StepInput):
             context.task, context.input_type = given.task, given.value.type
+            if is_branch(run_id) and run_id not in test.script.branches:
+                test.script.branches[run_id] = await branch_name(self._interceptor.values, given.run.pin)
         if isinstance(given, StageInput):
             await self._refuse_physical_adapter(given, context)
         CONTEXT.set(context)
@@ -159,8 +162,10 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
             result = result.replace(ask=await self._with_verdict(result.ask, context, test))
         if isinstance(result, SimulationStartResult):
             result = result.replace(asks=tuple([await self._with_verdict(ask, context, test) for ask in result.asks]))
-        if context.run_id in context.script.unscripted:
-            raise _no_entry_error()
+        # Undos still run. So does the start of a further attempt, or what the branch has done would count as unknown.
+        goes_on = isinstance(result, StartResult) or context.task == START_UNDOS or context.task.startswith(undo_id(""))
+        if context.run_id in context.script.unscripted and not goes_on:
+            raise _no_entry_error(context.no_entry_kind)
         return result
 
     async def _with_verdict(self, ask: AskRequest, context: ScriptContext, test: ActiveTest) -> AskRequest:
@@ -193,8 +198,8 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
         return verdict
 
 
-def _no_entry_error() -> ApplicationError:
-    return application_error(RUN_FAILED, NO_ENTRY, Failure(kind="stopped", message=NO_ENTRY))
+def _no_entry_error(kind: ErrorKind = "stopped") -> ApplicationError:
+    return application_error(RUN_FAILED, NO_ENTRY, Failure(kind=kind, message=NO_ENTRY))
 
 
 @dataclass

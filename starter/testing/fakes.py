@@ -27,11 +27,14 @@ from ...compiler.findings import format_path, quoted
 from ...compiler.source.positions import DataPath
 from ...compiler.suites import Difference, entries_of, format_value
 from ...runtime.project import Project
+from ...runtime.store.values import Values
 from ...schemas.budget import Usage
 from ...schemas.files import Media
 from ...schemas.formats.chain_test import TOOL_CHAIN, Case, DelayedEntry, ScriptedReply, ScriptedResult, ScriptEntry
 from ...schemas.formats.policy import Policy
-from ...schemas.plan import ACTIVITIES_PROVIDER, ToolSpec, ToolStep
+from ...schemas.plan import ACTIVITIES_PROVIDER, Plan, ToolSpec, ToolStep
+from ...schemas.record import ErrorKind
+from ...schemas.stored import RunConfig
 from ...schemas.values import Conversation, FunctionCall, Message, ToolCall, Value
 
 E = TypeVar("E", bound=ScriptEntry)
@@ -48,6 +51,8 @@ class Script:
         self.case = case
         self.chains: dict[str, str] = {}
         """The chain's id for the run and for each of its children, by run id, in the order in which they started."""
+        self.branches: dict[str, str] = {}
+        """The name of each parallel branch, by its run id."""
         self.requests: list[dict[str, Any]] = []
         self.tool_calls: list[dict[str, Any]] = []
         self.asks: list[dict[str, Any]] = []
@@ -85,9 +90,10 @@ class Script:
                     return entry_path, entry
                 hint = hint or f"; {format_path(entry_path)} is for {restriction}"
         why = f"no entry is left for {what} {context.location}{hint}. It was about {format_value(text[-200:])}"
-        if any(not part.isdigit() for part in _ITEM.findall(context.run_id)):
-            # The branch ends here, as if the call had not been made.
-            self.unscripted[context.run_id] = (path, why)
+        if branches := [part.end() for part in _ITEM.finditer(context.run_id) if not part[1].isdigit()]:
+            # The branch ends here, with the workflows that it has called, as if the call had not been made.
+            callers = [run for run in self.chains if len(run) >= branches[-1] and context.run_id.startswith(run)]
+            self.unscripted = dict.fromkeys(callers, (path, why)) | self.unscripted
             {"replies": self.requests, "tools": self.tool_calls, "verdicts": self.asks}.get(
                 str(path[0]), self.waits
             ).pop()
@@ -113,7 +119,12 @@ class ScriptContext:
 
     @property
     def item(self) -> str:
-        return map_item(self.run_id)
+        return map_item(self.run_id, self.script.branches)
+
+    @property
+    def no_entry_kind(self) -> ErrorKind:
+        """How a call without an entry ends the run. One that a branch has called runs its undos, as after a cancel."""
+        return "chain" if self.run_id in self.script.unscripted and not is_branch(self.run_id) else "stopped"
 
     @property
     def location(self) -> str:
@@ -125,9 +136,18 @@ class ScriptContext:
 CONTEXT: ContextVar[ScriptContext] = ContextVar("script_context")
 
 
-def map_item(run_id: str) -> str:
-    """Return a child workflow's index in each `map` above it and its name in each `parallel`, such as "2/known"."""
-    return "/".join(_ITEM.findall(run_id))
+def map_item(run_id: str, branches: Mapping[str, str] | None = None, start: int = 0) -> str:
+    """Return a child workflow's index in each `map` above it and its name in each `parallel`, such as "2/known".
+
+    An id has only the letters and digits of a name, so `branches` gives the names by run id.
+    """
+    return "/".join((branches or {}).get(run_id[: part.end()]) or part[1] for part in _ITEM.finditer(run_id, start))
+
+
+async def branch_name(values: Values, pin: str) -> str:
+    """Return the name of the branch whose run has this pin. Of a name with a slash, that is the last part."""
+    plan = await values.load_record(Plan, (await values.load_record(RunConfig, pin)).plan)
+    return plan.id.rpartition("/")[2]
 
 
 def is_branch(run_id: str) -> bool:
@@ -145,7 +165,7 @@ def _unmet_restriction(entry: ScriptEntry, context: ScriptContext, text: str) ->
     wanted = {"task": entry.task, "chain": entry.chain, "item": "" if entry.item is None else str(entry.item)}
     for name, value in (wanted | {name: str(getattr(entry, name, "")) for name in ("model", "event", "key")}).items():
         # An item's entry is also for the branches in that item.
-        is_own = name == "item" and value == "/".join(filter(str.isdigit, context.item.split("/")))
+        is_own = name == "item" and value == "/".join(filter(str.isdigit, _ITEM.findall(context.run_id)))
         if value and value != getattr(context, name) and not is_own:
             return f"the {name} {quoted(value)}"
     return None if entry.when in text else f"one that contains {quoted(entry.when)}"
@@ -185,7 +205,7 @@ class ScriptedModels(ModelClient):
             if not (
                 taken := script.next_entry(("replies",), script.case.replies, context, "a model request", seen["text"])
             ):
-                raise FatalError(context.task, NO_ENTRY, "stopped")
+                raise FatalError(context.task, NO_ENTRY, context.no_entry_kind)
             entry = taken[1]
             if usage and (entry.error or entry.timeout):
                 usage.count(entry.usage.input_tokens, entry.usage.output_tokens)
@@ -386,7 +406,7 @@ async def _entry_for(call: dict[str, Any], run: RunInfo) -> ScriptedResult:
             ("tools", name), entries, context, f"a call of {name}", as_text(call["input"])
         )
     ):
-        raise FatalError(context.task, NO_ENTRY, "stopped")
+        raise FatalError(context.task, NO_ENTRY, context.no_entry_kind)
     return taken[1]
 
 

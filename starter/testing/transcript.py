@@ -34,10 +34,11 @@ from ...schemas.plan import END, Plan, ToolName
 from ...schemas.stored import JournalEntry, RunConfig
 from ...schemas.values import Value
 from ..runs.reader import RunReader
-from .fakes import map_item
+from .fakes import branch_name, is_branch, map_item
 
 Stored = TypeVar("Stored", bound=Frozen)
 
+_INDEX = re.compile(r"0|[1-9][0-9]*")
 _EDITED = re.compile(r"An approver changed the arguments to [^\n]*\. The result:\n")
 _TIMED_OUT = re.compile(r"its timeout of \S+ s ran out|no result within \S+ s; give the task a timeout.*")
 
@@ -60,6 +61,7 @@ class Transcript:
         self._services, self._values, self._reader = services, services.values, reader
         self._run_id = run_id
         self._with_usage = with_usage
+        self._branches: dict[str, str] = {}
         self._calls: dict[tuple[str, str], dict[str, Any]] = {}
         self._verdicts: list[tuple[datetime, dict[str, Any]]] = []
         self._seen_claims: set[tuple[str, str]] = set()
@@ -76,8 +78,10 @@ class Transcript:
         """Add the entries of these executions of a run, and of the child workflows that they started."""
         summary = summary_of(await self._reader.describe(run_id))
         where = {"chain": summary.chain} if run_id != self._run_id else {}
-        if item := map_item(run_id.removeprefix(self._run_id)):
-            where |= {"item": int(item) if item.isdigit() else item}
+        if summary.pin and run_id != self._run_id and is_branch(run_id):
+            self._branches[run_id] = await branch_name(self._values, summary.pin)
+        if item := map_item(run_id, self._branches, len(self._run_id)):
+            where |= {"item": int(item) if _INDEX.fullmatch(item) else item}
         if summary.simulation:
             where.pop("chain", None)
         # A child that used up its share of a budget is started again with the same id.

@@ -140,6 +140,36 @@ async def test_a_failed_branch_is_recorded_with_those_that_it_stopped_and_their_
     assert {each.get("item") for each in test["tools"]["probe.work"]} == {None, *branches}
 
 
+async def test_entries_name_a_branch_as_its_author_does(project):
+    names = ["fraud-check", "é", "ü", "007"]
+    branches = {name: [{"id": "check", **work(give=name)}] for name in names}
+    project.write("workflows/checks.json", chain({"id": "all", "parallel": branches}))
+
+    test = await recorded(project, (await project.run("checks")).id)
+
+    assert {each["item"] for each in test["tools"]["probe.work"]} == set(names)
+
+
+@pytest.mark.parametrize("is_called", [False, True])
+async def test_a_stopped_branch_is_recorded_through_a_further_attempt_and_the_undos_of_its_child(project, is_called):
+    asks = [{"id": "book", **work(), "undo": work()}, {"id": "ask", "approval": "Go?"}]
+    branches = {"asks": {"call": "asks"} if is_called else asks, "fails": work(until="go", fail="sold out")}
+    project.write("workflows/asks.json", chain(*asks))
+    trip = {"id": "all", "parallel": branches, "retry_on_failure": 0 if is_called else 1}
+    project.write("workflows/trip.json", chain(trip))
+    run = await project.start("trip")
+    await project.ask(run)
+    project.write("go", "")
+    await project.result(run)
+
+    test = await recorded(project, run)
+
+    assert test["expect"]["error_kind"] == "task"
+    assert [each["task"] for each in test["tools"]["probe.work"] if each["task"].startswith("undo")] == [
+        "undo book" if is_called else "undo all/asks/book"
+    ]
+
+
 async def test_a_branch_without_an_entry_fails_its_test_if_no_other_has_failed(project):
     branches = {"one": work(), "two": {"approval": "Go?"}}
     project.write("workflows/trip.json", chain({"id": "all", "parallel": branches, "on_failure": "hide"}, task("hide")))
