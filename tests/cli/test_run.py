@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from support.builders import chain, chat, probe, task
+from support.builders import chain, chat, probe, task, work
 from support.command import Command
 from support.project import is_running, until
 
@@ -134,6 +134,15 @@ async def test_cancel_stops_the_run_and_its_call(cli, project):
 
     assert (await cli("status", run, "--json")).json["status"] == "CANCELLED"
     await until(lambda: not is_running(call["pid"]), "the tool's end")
+
+
+async def test_cancel_says_that_an_undo_waits_for_an_answer(cli, project):
+    book = {"id": "book", **work(), "undo": work(fail="no refund")}
+    run = await project.start(chain(book, {"id": "sign", "approval": "Go on?"}))
+    await project.ask(run)
+
+    assert f"may wait for an answer; see `chainwright status {run}`" in (await cli("cancel", run)).err
+    assert "no refund" in (await cli("status", run)).out
 
 
 async def test_cancelling_a_finished_run_exits_1(cli, project):

@@ -251,24 +251,33 @@ def cancel(run_id: RunId) -> None:
     """Stop a run, and the call that it has in flight."""
     import asyncio
 
+    from ....schemas.plan import undo_id
     from ....schemas.record import Status
     from ...runs import start
 
+    reader = open_reader()
+
     async def cancel_and_wait() -> "RunRecord | None":
-        reader = open_reader()
         await start.cancel(reader, run_id)
+        record = None
         with suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS):
                 async for record in reader.watch(run_id):
-                    if record.status.finished:
-                        return record
-                    if record.notice == reader.no_worker_notice:
+                    undo_asks = any(
+                        ask.outcome is None and ask.task.startswith(undo_id("")) for ask in record.approvals
+                    )
+                    if undo_asks or record.notice == reader.no_worker_notice:
                         break
-        return None
+        return record
 
     record = wait(cancel_and_wait())
-    if record is None:
+    if record is None or record.notice == reader.no_worker_notice:
         terminal.say(f"the cancel is recorded; {run_id} stops as soon as a worker takes it up")
+    elif not record.status.finished:
+        terminal.say(
+            f"the cancel is recorded, but {run_id} has not stopped yet. Side effects and undos finish first, and may "
+            f"wait for an answer; see `{terminal.command('status', run_id)}`"
+        )
     elif record.status is Status.CANCELLED:
         terminal.say(f"cancelled {run_id}")
     else:
