@@ -93,6 +93,43 @@ def test_the_certified_estimates_and_standard_errors_are_found_to_four_digits(na
     assert np.array(figures) == pytest.approx(np.array(parameters)[:, 2:], rel=5e-5)
 
 
+def peaks(a, m, s, b=0, n=0, t=1):
+    return a * np.exp(-(((TIMES - m) / s) ** 2)) + b * np.exp(-(((TIMES - n) / t) ** 2))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ranges_around_a_good_guess_lead_to_the_fit_with_its_terms_in_order(seed):
+    truth = {"a": 3, "m": 3, "s": 0.5, "b": 2, "n": 6, "t": 0.8}
+    fit = {name: (value / 9, value * 11) for name, value in truth.items()}
+
+    found = calibrate(peaks, fit, peaks(**truth) + noise(), seed=seed)
+
+    assert not found.failed, found.summary
+    assert {name: each["value"] for name, each in found.output["estimates"].items()} == pytest.approx(truth, rel=0.02)
+
+
+def test_starts_that_agree_on_a_plateau_do_not_end_the_search():
+    fit = {"a": (0, 10), "m": (0, 100), "s": (0, 5)}
+
+    found = [calibrate(peaks, fit, peaks(3, 3, 0.5) + noise(), seed=seed) for seed in range(4)]
+
+    assert [each.summary for each in found if each.failed] == []
+
+
+def test_a_search_that_may_have_missed_the_fit_does_not_blame_the_data_alone():
+    found = calibrate(peaks, {"a": (0, 10), "m": (0, 1e6), "s": (0, 1)}, peaks(3, 3, 0.5) + noise())
+
+    assert (found.failed, "may also have missed a better fit" in found.summary) == (True, True)
+
+
+def test_a_range_that_is_narrower_than_the_error_is_named_as_the_cause():
+    narrow, wide = (calibrate(lambda a: a + 0 * TIMES, {"a": ends}, [2, 4] * 30) for ends in ((2.9, 3.1), (2, 5)))
+
+    assert (narrow.failed, wide.failed) == (True, False)
+    assert "3 ± 0.13, which is wider than its range" in narrow.summary
+    assert "missed" not in narrow.summary
+
+
 @pytest.mark.parametrize("size", [0, 0.01])
 @pytest.mark.parametrize("terms", [1, 2])
 def test_the_structure_that_made_the_data_is_chosen(terms, size):

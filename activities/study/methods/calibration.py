@@ -1,4 +1,4 @@
-"""The search of a `CALIBRATION`: SciPy's bounded least squares, from the best of a Sobol sample."""
+"""The search of a `CALIBRATION`: SciPy's bounded least squares, from several starts."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from .residuals import Residuals, structures
 from .space import sobol, to_inputs, to_point
 
 _SAMPLE_SHARE = 0.1
-_STARTS_SHARE = 0.7
+_STARTS_SHARE = 0.55
 _AGREEING_STARTS = 3
 _START_ITERATIONS = 15
 _FULL_STEPS = 6
@@ -65,17 +65,27 @@ class _Fit:
             yield
 
     def _try_starts(self, samples: int) -> None:
-        """Descend from the best samples, until enough of them agree on the best fit."""
-        points = sobol(len(self._ranges), samples, self._study.seed)
-        sample = self._run([self._structure | to_inputs(self._ranges, point) for point in points], "Sobol")
+        """Descend from the middle of the ranges and from the best samples, until enough agree on the best fit."""
+        size = len(self._ranges)
+        # People put their ranges around a guess, so the middle is often a better start than any sample.
+        points = [np.full(size, 0.5), *sobol(size, samples, self._study.seed)]
+        middle, *sample = self._run([self._structure | to_inputs(self._ranges, point) for point in points], "Sobol")
         costs = []
-        for start in sorted(sample, key=self._residuals.cost):
+        for start in (middle, *sorted(sample, key=self._residuals.cost)):
             if math.isinf(self._residuals.cost(start)):
-                return
-            costs.append(self._descend(start, tolerance=1e-4))
+                continue
+            costs.append(self._descend(start, tolerance=1e-3))
             reached = self._best_cost * (1 + _SAME_COST) + self._residuals.noise
-            if sum(cost <= reached for cost in costs) >= _AGREEING_STARTS:
+            if sum(cost <= reached for cost in costs) >= _AGREEING_STARTS and not self._is_stuck(self._best or start):
                 return
+
+    def _is_stuck(self, trial: Trial) -> bool:
+        """Return whether an input is at a bound or has almost no effect. Poor starts agree on such fits."""
+        effects = np.linalg.norm(self._jacobian(trial, central=False), axis=0)
+        if self._study.compare:
+            effects = effects[effects > 0]  # A simpler structure ignores some inputs.
+        is_flat = np.any(effects**2 < _SAME_COST * self._residuals.cost(trial))
+        return bool(is_flat or abs(to_point(self._ranges, trial.inputs) - 0.5).max() > 0.499)
 
     def _try_range_ends(self, trial: Trial) -> None:
         """Move each input that seems to have no effect to both its bounds, to show whether the structure ignores it."""

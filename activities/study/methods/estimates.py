@@ -20,6 +20,10 @@ _DECISIVE_AIC = 10
 _MORE = "Give other or more data, or move it to `inputs`."
 _SMOOTHER = "Do not round the adapter's outputs, and give its solver a tighter tolerance."
 _NOT_CONVERGED = "The fit has not converged. Raise max_evaluations, or narrow the ranges."
+_MISSED = (
+    "The residuals follow a pattern, so the search may also have missed a better fit. If you trust the model and "
+    "the ranges, narrow the ranges around your best guess, or raise max_evaluations."
+)
 _ROUGH = f"The outputs do not change smoothly with the inputs, so the fit cannot be trusted. {_SMOOTHER}"
 
 
@@ -58,7 +62,8 @@ def _choose(study: Calibration, fits: list["_Estimates"], evaluations: int) -> C
             return Conclusion(output={"candidates": candidates, "evaluations": evaluations}, summary=doubt, failed=True)
         chosen = f"Of {len(fits)} candidates, {describe(best.structure)} fits best. "
     if best.problem:
-        return Conclusion(output=output, summary=chosen + best.problem, failed=True)
+        missed = f" {_MISSED}" if best.widening > 1 and best.problem not in (_NOT_CONVERGED, _ROUGH) else ""
+        return Conclusion(output=output, summary=chosen + best.problem + missed, failed=True)
     found = ", ".join(
         f"{name} = {each['value']:.6g} ± {each.get('adjusted_standard_error', each['standard_error']):.2g}"
         for name, each in output["estimates"].items()
@@ -66,8 +71,8 @@ def _choose(study: Calibration, fits: list["_Estimates"], evaluations: int) -> C
     notes = [f"The fit of {describe(fit.structure)} is not sound. {fit.problem}" for fit in fits[1:] if fit.problem]
     if best.widening > 1:
         notes.append(
-            "Neighbouring residuals are correlated, so the model misses something or the readings are not independent. "
-            f"The standard errors are widened {best.widening:.1f} times for it."
+            "Neighbouring residuals are correlated: the model misses something, the readings are not independent, or "
+            f"the search missed a better fit. The standard errors are widened {best.widening:.1f} times for it."
         )
     summary = f"{chosen}The estimates are {found}, with an RMS residual of {best.rms:.3g}."
     return Conclusion(output=output, summary=summary, trial=best.centre.number, notes=tuple(notes))
@@ -108,7 +113,7 @@ class _Estimates:
         spare = count - size - 2
         self.aic = count * math.log(self._cost / count) + 2 * (size + 1) * count / spare if spare > 0 else None
         self._errors: np.ndarray | None = None
-        self.widening = 1.0
+        self.widening = self._widening()
         self.problem = next(self._singularities(), "") or next(self._problems(), "")
 
     def output(self) -> dict[str, Any]:
@@ -174,7 +179,6 @@ class _Estimates:
         lengths = np.linalg.norm(self._jacobian, axis=0)
         inverse = np.linalg.pinv(self._jacobian / lengths) / lengths[:, None]
         errors = self._errors = np.sqrt(inverse**2 @ self._variances(np.einsum("ij,ji->i", self._jacobian, inverse)))
-        self.widening = self._widening()
         # A further Gauss-Newton step shows where the fit would go without its bounds and its budget.
         rows = list(zip(self.names, self._values, errors, -inverse @ self._misfit, strict=True))
         for name, value, _, move in rows:
@@ -187,8 +191,11 @@ class _Estimates:
             yield _ROUGH
         for name, value, error, _ in rows:
             axis = self._study.fit[name]
-            if 2 * error > axis.high - axis.low or (axis.low >= 0 and error > 2 * value):
-                yield f"The data do not determine {name}: it is {value:.3g} ± {error:.2g}. {_MORE}"
+            found = f"The data do not determine {name}: it is {value:.3g} ± {error:.2g}"
+            if axis.low >= 0 and error > 2 * value:
+                yield f"{found}. {_MORE} If it may be negative, widen its range."
+            if 2 * error > axis.high - axis.low:
+                yield f"{found}, which is wider than its range. {_MORE} If that error will do, widen its range."
         if any(abs(move) > max(0.05 * error, 1e-5 * abs(value)) for _, value, error, move in rows):
             yield _NOT_CONVERGED
         if rival := self._rival(errors):
