@@ -1,5 +1,7 @@
 """The numerics of an optimisation, against plain functions. `make bench PARTS=search` compares them with Optuna."""
 
+import math
+
 import pytest
 
 from chainwright.activities.study.methods import conclude
@@ -73,6 +75,21 @@ def test_mixed_inputs_keep_their_types_and_ranges_and_are_never_repeated():
     assert all(1e-4 <= trial.inputs["x"] <= 10 for trial in trials)
     best = conclude(study, trials).output["best"]["inputs"]
     assert (best["shape"], best["x"]) == ([1, 2], pytest.approx(0.5, abs=0.01))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_best_design_is_also_tried_with_other_choices(seed):
+    def can(r, h, metal, ribs):
+        area = 2 * math.pi * r * (r + h)
+        return {"cost": area * {"tin": 1.3, "alu": 1}[metal] + (ribs - 3) ** 2, "volume": math.pi * r**2 * h}
+
+    sizes = {"r": Range(low=1, high=10), "h": Range(low=1, high=30)}
+    vary = {**sizes, "metal": Choices(choices=("tin", "alu")), "ribs": Range(low=0, high=9, integer=True)}
+
+    best = optimize(can, vary, require={"volume": Requirement(min=330)}, max_evaluations=80, seed=seed).output["best"]
+
+    assert (best["inputs"]["metal"], best["inputs"]["ribs"]) == ("alu", 3)
+    assert best["outputs"]["cost"] == pytest.approx(3 * (2 * math.pi * 330**2) ** (1 / 3), rel=0.01)
 
 
 @pytest.mark.parametrize(("high", "evaluations"), [(12, 36), (14, 40)])

@@ -18,10 +18,11 @@ from ....schemas.study import Choices, Conclusion, Inputs, Optimization, Range, 
 from .log import TrialLog
 from .space import describe, sobol, to_inputs, to_point
 
-_LOCAL = "COBYQA"
+_LOCAL, _NEIGHBOUR = "COBYQA", "neighbour"
 _FIRST_SAMPLES = 10
 _GLOBAL_SHARE = 0.25
 _GLOBAL_SHARE_IF_DISCRETE = 0.6
+_NEIGHBOUR_SHARE = 0.25
 # A round of TPE grows with the study, so that its trials can run at once and its set-up is shared among them.
 _TPE_ROUND_SHARE = 0.05
 _TPE_BEST, _TPE_LATEST = 50, 150
@@ -46,6 +47,8 @@ def search(study: Optimization, log: TrialLog) -> None:
         explored = sum(trial.method != _LOCAL for trial in log.trials)
         if count == 0:
             _sample(study, log, min(_FIRST_SAMPLES, math.ceil(study.max_evaluations / 2)))
+        elif count >= first_global * 2 / 3 and (neighbours := _neighbours(study, log)):
+            log.run(neighbours, _NEIGHBOUR)
         elif real and explored >= max(first_global, share * count) and (start := _local_start(study, log.trials)):
             _refine(study, log, real, start)
         elif explored >= first_global and real and log.round % 2:
@@ -142,6 +145,25 @@ def _distribution(axis: Range | Choices) -> optuna.distributions.BaseDistributio
     if axis.integer:
         return optuna.distributions.IntDistribution(int(axis.low), int(axis.high), log=axis.log)
     return optuna.distributions.FloatDistribution(axis.low, axis.high, log=axis.log)
+
+
+def _neighbours(study: Optimization, log: TrialLog) -> list[Inputs]:
+    """Return the untried inputs that differ from the best trial's in one choice, or by 1 in one whole number.
+
+    TPE keeps to the choices of its best trials, and COBYQA cannot change them, so a poor one would stay.
+    """
+    best = min(log.trials, key=lambda trial: _rank(study, trial))
+    if _rank(study, best)[0]:
+        return []
+    batch = []
+    for name, axis in study.vary.items():
+        if isinstance(axis, Choices):
+            batch += [best.inputs | {name: choice} for choice in axis.choices]
+        elif axis.integer:
+            values = (best.inputs[name] - 1, best.inputs[name] + 1)
+            batch += [best.inputs | {name: value} for value in values if axis.low <= value <= axis.high]
+    left = _NEIGHBOUR_SHARE * study.max_evaluations - sum(trial.method == _NEIGHBOUR for trial in log.trials)
+    return list(itertools.filterfalse(log.has_tried, batch))[: max(int(left), 0)]
 
 
 def _local_start(study: Optimization, trials: Sequence[Trial]) -> Trial | None:
