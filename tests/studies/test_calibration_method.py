@@ -187,6 +187,14 @@ def test_trials_that_fail_do_not_stop_the_fit():
     assert found.output["estimates"]["k"]["value"] == pytest.approx(2, rel=0.02)
 
 
+def test_a_fit_that_is_still_going_names_its_best_trial():
+    study = calibration({"a": (0.1, 10)}, decay(3, 2))
+
+    trials = run_search(study, lambda a: {"y": decay(a, 2).tolist()}, pause_after=1)
+
+    assert conclude(study, trials).summary.endswith("The best so far has a = 1.")
+
+
 def test_only_correlated_residuals_widen_the_errors():
     fit = {"a": (0.1, 10), "k": (0.1, 10)}
     white = calibrate(decay, fit, decay(3, 0.3) + noise())

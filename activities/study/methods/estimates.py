@@ -42,7 +42,8 @@ def conclude(study: Calibration, trials: Sequence[Trial]) -> Conclusion:
             if len(neighbours) == 2 * len(study.fit):
                 break
         else:
-            return Conclusion(summary=f"The fit{where} has not converged in {len(trials):,} trials.", failed=True)
+            best = f" The best so far has {describe(own[0].inputs)}." if own else ""
+            return Conclusion(summary=f"The fit{where} has not converged in {len(trials):,} trials.{best}", failed=True)
         if failed := next((trial for trial in neighbours if residuals.mismatch(trial)), None):
             summary = f"The best fit{where} is at the edge of the model's range: {residuals.mismatch(failed)}"
             return Conclusion(summary=summary, failed=True)
