@@ -52,7 +52,7 @@ async def retry(
     check_store(values, run_id, summary)
     memo = {name: value for name, value in (await description.memo()).items() if memo_data(description, name)}
     if is_study:
-        start, resumed = await resumed_study(values, summary, budget, max_evaluations)
+        start, resumed = await resumed_study(starter.project, values, summary, budget, max_evaluations)
         await starter.resume(run_id, start, memo | {MEMO_SUMMARY: resumed})
         return
     if max_evaluations is not None:

@@ -1,8 +1,10 @@
 """`retry` of a study: it goes on from the trials that it has, if need be with more evaluations or a higher budget."""
 
+from contextlib import aclosing
 from datetime import UTC, datetime
 
 from ...activities.simulation.study_request import check_size
+from ...runtime.project import Project
 from ...runtime.store.values import Values
 from ...schemas import limits
 from ...schemas.budget import Budget, flag_of, format_amount, limits_of, reached_limit, with_overrides
@@ -21,7 +23,7 @@ def has_concluded(summary: RunSummary) -> bool:
 
 
 async def resumed_study(
-    values: Values, summary: RunSummary, budget: Budget, max_evaluations: int | None
+    project: Project, values: Values, summary: RunSummary, budget: Budget, max_evaluations: int | None
 ) -> tuple[SimulationStart, RunSummary]:
     """Return the input and the summary of the study's next execution, or raise `RefusedError`."""
     progress = summary.simulation
@@ -41,6 +43,8 @@ async def resumed_study(
             f"the proposer has used {used}, and would stop again at once; give a higher {flag_of(limit)}"
         )
 
+    await _require_same_adapter(project, accepted)
+
     order = await values.save_record(accepted.replace(proposer=accepted.proposer.replace(budget=budget)))
     retried = StatusChange(status=Status.EXECUTING, at=datetime.now(UTC), reason="retried")
     progress = progress.replace(
@@ -50,6 +54,20 @@ async def resumed_study(
         status=Status.EXECUTING, task="trials", failure=None, waiting=(), refusals=(), simulation=progress
     )
     return SimulationStart(name=summary.chain, order=order, store=summary.store, resumes=True), resumed
+
+
+async def _require_same_adapter(project: Project, accepted: AcceptedRequest) -> None:
+    """Refuse to resume with an edited adapter. The study would fail at once, and a completed one lose its answer."""
+    from ...activities.simulation.registry import AdapterRegistry
+
+    then = accepted.adapter
+    assert then is not None
+    async with aclosing(AdapterRegistry(project)) as adapters:
+        now = await adapters.spec(then.domain)
+    if now and (now.version, now.source_digest) != (then.version, then.source_digest):
+        raise RefusedError(
+            f"the adapter for {then.domain} has changed since the study began; restore it, or start a new study"
+        )
 
 
 def _with_evaluations(accepted: AcceptedRequest, count: int, done: int) -> AcceptedRequest:

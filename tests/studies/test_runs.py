@@ -266,6 +266,11 @@ async def test_a_study_stops_when_its_adapter_is_edited_and_goes_on_once_that_is
     await project.client.retry(run)
     assert (await project.result(run)).status == "COMPLETED"
 
+    project.write("adapters/edited.py", source.replace("x - 1", "x - 2"))
+    with pytest.raises(RefusedError, match="has changed since the study began"):
+        await project.client.retry(run, max_evaluations=9)
+    assert (await project.result(run)).status == "COMPLETED"
+
 
 @pytest.mark.long
 async def test_a_long_study_continues_as_new_and_gives_the_same_trials_whatever_runs_at_once(project, monkeypatch):
