@@ -72,6 +72,7 @@ class ChaosSession:
         self._trips = []
         self._starting = set()
         self._may_start = True
+        self._is_partitioned = False
         self._remote = None
         """The name of the worker that can be cut off."""
         self._spared = None
@@ -192,6 +193,8 @@ class ChaosSession:
             async with self._caught_call(f"an effect of {worker}", lambda: worker not in self._workers) as caught:
                 if not caught:
                     return False
+                self._is_partitioned = True
+                partition.callback(setattr, self, "_is_partitioned", False)
                 partition.enter_context(self._network.partition())
                 started = time.time()
                 await asyncio.sleep(hold)
@@ -221,7 +224,7 @@ class ChaosSession:
 
     async def _start_worker(self, *, remote):
         # This polls, because an event could be cleared again before its waiter wakes up.
-        while not self._may_start:
+        while not self._may_start or (remote and self._is_partitioned):
             await asyncio.sleep(0.02)
         self._starting.add(name := next(self._names))
         self._remote = name if remote else self._remote
