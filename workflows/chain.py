@@ -218,9 +218,9 @@ class ChainWorkflow(BaseWorkflow):
         try:
             result = await self._run_or_catch_up(call, step, StepResult)
         except TooManyLossesError:
-            result = await run_activity(
-                ActivityCall(REPORT_LOSSES, call.label, call.task, local=True), step, StepResult
-            )
+            report = run_activity(ActivityCall(REPORT_LOSSES, call.label, call.task, local=True), step, StepResult)
+            # The undos wait until an operator has said what became of the call.
+            result = await (despite_cancel(report) if step.run.settles and call.activity == CALL_TOOL else report)
         self._state = after_step(self._state, result)
         self._local_seconds = self._local_seconds + result.local_seconds if result.local_seconds else 0
         if isinstance(action := result.action, Wait):

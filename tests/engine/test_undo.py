@@ -1,5 +1,8 @@
 """`undo`: what is undone, in which order, and what `retry` and `fork` do afterwards."""
 
+import os
+import signal
+
 import pytest
 
 from chainwright.schemas import RefusedError
@@ -177,6 +180,23 @@ async def test_a_cancel_lets_the_side_effect_finish_and_undoes_it_and_a_second_c
 
     record = await project.result(run)
     assert (record.status, record.error, ledger(project)) == ("CANCELLED", None, ["a", "b", "-b", "-a"])
+
+
+@pytest.mark.long
+async def test_a_cancelled_run_whose_call_keeps_losing_its_worker_asks_an_operator_and_then_undoes(project):
+    run = await project.start(chain(booking("a"), booking("b", until="go") | {"tool": "probe.read"}, booking("c")))
+    await project.slow_call(run, 2)
+    await project.client.cancel(run)
+    await until_settling(project, run)
+    # The first call belongs to the cancelled activity, so its loss is not among the five.
+    for count in range(2, 8):
+        os.kill((await project.call(count))["pid"], signal.SIGKILL)
+
+    ask = await decide(project, run, "done", value="b")
+
+    record = await project.result(run)
+    assert (ask.kind, record.status, record.error) == ("lost_worker", "CANCELLED", None)
+    assert ledger(project) == ["a", *["b"] * 6, "-b", "-a"]
 
 
 @pytest.mark.long
