@@ -39,7 +39,8 @@ class FairnessInterceptor(worker.Interceptor):
         if self._pause is None and time.monotonic() > self._window_ends:
             if len(self._runs) >= _MANY_RUNS:
                 self._pause = asyncio.create_task(self._wait_until_quiet())
-            self._start_window()
+            self._runs.clear()
+            self._window_ends = time.monotonic() + _WINDOW_SECONDS
         self._runs.add(info.workflow_id)
         if self._pause:
             await asyncio.shield(self._pause)
@@ -50,10 +51,6 @@ class FairnessInterceptor(worker.Interceptor):
             seen = self._arrivals
             await asyncio.sleep(_QUIET_SECONDS)
         self._pause, self._window_ends = None, time.monotonic() + _WINDOW_SECONDS
-
-    def _start_window(self) -> None:
-        self._runs.clear()
-        self._window_ends = time.monotonic() + _WINDOW_SECONDS
 
 
 class _InboundInterceptor(worker.ActivityInboundInterceptor):

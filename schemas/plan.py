@@ -34,6 +34,11 @@ def undo_id(path: str) -> str:
     return f"undo {path}"
 
 
+def is_undo_id(task: str) -> bool:
+    """Return whether this is the id of a task that undoes another."""
+    return task.startswith(undo_id(""))
+
+
 def path_in_branch(parallel: str, branch: str, task: str) -> str:
     """Return the name by which a chain knows a task of one of its branches. A lone task has its branch's name."""
     return f"{parallel}/{task}" if f"{task}/".startswith(f"{branch}/") else f"{parallel}/{branch}/{task}"

@@ -57,6 +57,12 @@ class AdapterSpec(Frozen):
     def has_side_effects(self) -> bool:
         return any(mode != "SIMULATION" for mode in self.modes)
 
+    def why_study_cannot_go_on(self, now: "AdapterSpec") -> str | None:
+        """Return why a study that began with this adapter cannot use it as it is `now`, or `None` if it can."""
+        if (now.version, now.source_digest) == (self.version, self.source_digest):
+            return None
+        return f"the adapter for {self.domain} has changed since the study began; restore it, or start a new study"
+
 
 class Series(Frozen):
     """A curve to plot. Curves with the same two labels share a plot."""

@@ -75,8 +75,7 @@ class TrialRunner:
             raise WorkerNotReadyError(
                 f"this worker has no adapter for {domain} that loads; `chainwright doctor` says why"
             )
-        if (now.version, now.source_digest) != (self._adapter.version, self._adapter.source_digest):
-            message = f"the adapter for {domain} has changed since the study began; restore it, or start a new study"
+        if message := self._adapter.why_study_cannot_go_on(now):
             raise PauseError(Failure(kind="setup", message=message))
 
     async def _saved(self, trial: Trial, result: Result | None = None) -> Trial:

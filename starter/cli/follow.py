@@ -10,7 +10,7 @@ from ...runtime.temporal.client import summary_of
 from ...schemas.asks import AnswerAction
 from ...schemas.budget import flag_of
 from ...schemas.errors import ChainwrightError
-from ...schemas.plan import undo_id
+from ...schemas.plan import is_undo_id
 from ...schemas.record import Ask, RunRecord, Status
 from ..runs.asks import answer
 from ..runs.checks import os_user_name
@@ -81,7 +81,7 @@ async def retry_advice(reader: RunReader, record: RunRecord) -> str | None:
     if not await can_retry(reader.values, summary):
         return None
     last = record.steps[-1] if record.steps else None
-    if last and last.task.startswith(undo_id("")) and summary.position and summary.position.rules.undoes:
+    if last and is_undo_id(last.task) and summary.position and summary.position.rules.undoes:
         return f"to go on from the earliest task that was undone: {terminal.command('retry', record.id)}"
     if record.status is Status.BLOCKED:
         return f"to ask again, keeping all that succeeded: {terminal.command('retry', record.id)}"

@@ -64,10 +64,8 @@ async def _require_same_adapter(project: Project, accepted: AcceptedRequest) -> 
     assert then is not None
     async with aclosing(AdapterRegistry(project)) as adapters:
         now = await adapters.spec(then.domain)
-    if now and (now.version, now.source_digest) != (then.version, then.source_digest):
-        raise RefusedError(
-            f"the adapter for {then.domain} has changed since the study began; restore it, or start a new study"
-        )
+    if now and (why := then.why_study_cannot_go_on(now)):
+        raise RefusedError(why)
 
 
 def _with_evaluations(accepted: AcceptedRequest, count: int, done: int) -> AcceptedRequest:

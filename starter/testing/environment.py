@@ -38,7 +38,7 @@ from ...schemas.budget import Budget
 from ...schemas.contracts import ATTEMPT_FAILED, RUN_FAILED, Failure, StepInput, StepResult
 from ...schemas.errors import RefusedError, RunNotFoundError
 from ...schemas.formats.chain_test import DEFAULT_TIMEOUT_SECONDS, Case, ScriptedVerdict
-from ...schemas.plan import START_UNDOS, Plan, undo_id
+from ...schemas.plan import START_UNDOS, Plan, is_undo_id
 from ...schemas.record import ErrorKind, RunRecord, Status
 from ...schemas.run_state import StartInput, StartResult
 from ...schemas.simulation_contracts import AcceptedRequest, SimulationStartResult, StageInput, StageResult
@@ -163,7 +163,7 @@ class _InboundInterceptor(worker.ActivityInboundInterceptor):
         if isinstance(result, SimulationStartResult):
             result = result.replace(asks=tuple([await self._with_verdict(ask, context, test) for ask in result.asks]))
         # Undos still run. So does the start of a further attempt, or what the branch has done would count as unknown.
-        goes_on = isinstance(result, StartResult) or context.task == START_UNDOS or context.task.startswith(undo_id(""))
+        goes_on = isinstance(result, StartResult) or context.task == START_UNDOS or is_undo_id(context.task)
         if context.run_id in context.script.unscripted and not goes_on:
             raise _no_entry_error(context.no_entry_kind)
         return result

@@ -23,7 +23,7 @@ from ...schemas.base import Frozen
 from ...schemas.errors import Finding, InvalidChainError, RefusedError
 from ...schemas.formats.chain_test import Expect, Suite
 from ...schemas.formats.simulation_task import SimulationRequest
-from ...schemas.plan import ACTIVITIES_PROVIDER, END, Plan, undo_id
+from ...schemas.plan import ACTIVITIES_PROVIDER, END, Plan, is_undo_id
 from ...schemas.record import RunRecord, Status
 from ..definitions import compile_source
 from ..runs.start import CompiledDefinition
@@ -287,7 +287,7 @@ def _path_differences(expect: Expect, record: RunRecord) -> Iterator[Difference]
 
 def _in_any_order(tasks: list[str]) -> list[str]:
     """Sort the undos of each `parallel`. They are run newest first, and branches run side by side."""
-    groups = groupby(tasks, key=lambda task: task.partition("/")[0] if task.startswith(undo_id("")) else task)
+    groups = groupby(tasks, key=lambda task: task.partition("/")[0] if is_undo_id(task) else task)
     return [task for _, group in groups for task in sorted(group)]
 
 

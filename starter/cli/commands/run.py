@@ -251,7 +251,7 @@ def cancel(run_id: RunId) -> None:
     """Stop a run, and the call that it has in flight."""
     import asyncio
 
-    from ....schemas.plan import undo_id
+    from ....schemas.plan import is_undo_id
     from ....schemas.record import Status
     from ...runs import start
 
@@ -263,9 +263,7 @@ def cancel(run_id: RunId) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS):
                 async for record in reader.watch(run_id):
-                    undo_asks = any(
-                        ask.outcome is None and ask.task.startswith(undo_id("")) for ask in record.approvals
-                    )
+                    undo_asks = any(ask.outcome is None and is_undo_id(ask.task) for ask in record.approvals)
                     if undo_asks or record.notice == reader.no_worker_notice:
                         break
         return record
